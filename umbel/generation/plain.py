@@ -1,0 +1,140 @@
+"""Sampling through `model.generate`, for the models and options that the shared-prompt decoder cannot serve."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from itertools import groupby
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import (
+    GenerationConfig,
+    LogitsProcessor,
+    LogitsProcessorList,
+    PreTrainedModel,
+    PreTrainedTokenizerBase,
+    StoppingCriteriaList,
+    StopStringCriteria,
+)
+
+from umbel.generation.protocol import Sampling
+from umbel.generation.waves import WaveBudget, pad_left
+from umbel.modeling.probe import UnsupportedModelError, own_logits, probe_pairs, require_same_logits, run_probe
+from umbel.types import Completion, Ids, Prompt, TokenPair
+from umbel.utils.models import inference
+from umbel.utils.seeds import seeded
+
+
+class PlainGenerate:
+    """Completions are repeatable for the same prompts and seeds, but depend on how those are batched.
+
+    Args:
+        options: Further fields of `GenerationConfig`.
+    """
+
+    name = "generate"
+
+    def __init__(
+        self,
+        model: PreTrainedModel,
+        budget: WaveBudget,
+        tokenizer: PreTrainedTokenizerBase | None = None,
+        options: Mapping[str, Any] | None = None,
+    ) -> None:
+        self._model = model
+        self._budget = budget
+        self._options = dict(options or {})
+        stop_strings = self._options.pop("stop_strings", None)
+        self._stop_strings = StopStringCriteria(tokenizer, stop_strings) if stop_strings else None
+        try:
+            run_probe(model, _prove_padding)
+            self._may_pad = True
+        except UnsupportedModelError:
+            self._may_pad = False
+
+    def generate(self, prompts: Sequence[Prompt], sampling: Sampling) -> list[Completion]:
+        runs = groupby(prompts, key=lambda prompt: self._may_pad or len(prompt.ids))
+        waves = [wave for _, run in runs for wave in self._budget.waves([*run], sampling.max_tokens, False)]
+        with inference(self._model):
+            return [completion for wave in waves for completion in self._sample(wave, sampling)]
+
+    def _sample(self, prompts: list[Prompt], sampling: Sampling) -> list[Completion]:
+        recorder = _LogprobRecorder(sampling.temperature)
+        options = {
+            "do_sample": not sampling.greedy,
+            "max_new_tokens": sampling.max_tokens,
+            "eos_token_id": list(sampling.stop_ids) or None,
+            "logits_processor": LogitsProcessorList([recorder, *sampling.processors()]),
+            "stopping_criteria": StoppingCriteriaList([self._stop_strings] if self._stop_strings else []),
+            **({} if sampling.greedy else {"top_k": 0}),  # or transformers keeps only the 50 likeliest tokens
+            **self._options,
+        }
+        with seeded(*(prompt.seed for prompt in prompts)):
+            sequences = _generate(self._model, [prompt.ids for prompt in prompts], **options)
+
+        logprobs = recorder.finish(sequences)
+        start = sequences.size(1) - logprobs.size(1)
+        rows = zip(sequences[:, start:].tolist(), logprobs.tolist(), self._string_ends(sequences, start), strict=True)
+        return [
+            replace(sampling.completion(ids[:end], row_logprobs), finished=True)
+            if end
+            else sampling.completion(ids, row_logprobs)
+            for ids, row_logprobs, end in rows
+        ]
+
+    def _string_ends(self, sequences: Tensor, start: int) -> list[int]:
+        """The length at which each completion met a stop string, or 0. Padding after it would pass for a stop token."""
+        if self._stop_strings is None:
+            return [0] * len(sequences)
+        ends = range(start + 1, sequences.size(1) + 1)
+        met = torch.stack([self._stop_strings(sequences[:, :end], None) for end in ends], dim=1)
+        return ((met.int().argmax(1) + 1) * met.any(1)).tolist()
+
+
+class _LogprobRecorder(LogitsProcessor):
+    """Keeps one step's distribution until its token is known. `output_scores` would keep every step's."""
+
+    def __init__(self, temperature: float) -> None:
+        self._temperature = temperature
+        self._pending: Tensor | None = None
+        self._columns: list[Tensor] = []
+
+    def __call__(self, input_ids: Tensor, scores: Tensor) -> Tensor:
+        self._record(input_ids)
+        self._pending = (scores.float() / self._temperature).log_softmax(-1)
+        return scores
+
+    def finish(self, sequences: Tensor) -> Tensor:
+        self._record(sequences)
+        return torch.cat(self._columns, dim=1)
+
+    def _record(self, input_ids: Tensor) -> None:
+        if self._pending is not None:
+            self._columns.append(self._pending.gather(1, input_ids[:, -1:]))
+
+
+def _generate(model: PreTrainedModel, prompts: list[Ids], **options: Any) -> Any:
+    input_ids, mask = pad_left(prompts, model.device)
+    defaults = {"use_cache": True, "pad_token_id": (options.get("eos_token_id") or [0])[0]}
+    with _blank_generation_config(model):
+        return model.generate(input_ids=input_ids, attention_mask=mask.long(), **(defaults | options))
+
+
+@contextmanager
+def _blank_generation_config(model: PreTrainedModel) -> Iterator[None]:
+    """transformers fills every option that a call leaves unset from the checkpoint's own config."""
+    own = model.generation_config
+    model.generation_config = GenerationConfig()
+    try:
+        yield
+    finally:
+        model.generation_config = own
+
+
+def _prove_padding(model: PreTrainedModel) -> None:
+    """Some models ignore the attention mask, or count padding among the positions."""
+    prompts = [pair.prompt for pair in probe_pairs(model)[1:3]]
+    output = _generate(model, prompts, max_new_tokens=2, output_logits=True, return_dict_in_generate=True)
+    pairs = [TokenPair(prompt, tuple(row[-2:])) for prompt, row in zip(prompts, output.sequences.tolist(), strict=True)]
+    require_same_logits(model, torch.stack(output.logits, dim=1).flatten(0, 1), own_logits(model, pairs))

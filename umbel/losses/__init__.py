@@ -1,0 +1,39 @@
+"""The maths of the trainers, as pure functions on tensors. None needs a trainer, a config or a process group."""
+
+from umbel.losses.advantages import group_advantages, normalized_sum_advantages, total_rewards
+from umbel.losses.head import LogitTransform, chunked_logprobs
+from umbel.losses.importance import (
+    WeightedAdvantages,
+    importance_ratio,
+    importance_weighted_advantages,
+    log_importance_weights,
+)
+from umbel.losses.masks import off_policy_mask, top_entropy_mask
+from umbel.losses.reduction import loss_weights, token_mean, token_sum
+from umbel.losses.regularizers import adapt_entropy_coef, entropy_bonus, kl_penalty, router_balance_loss
+from umbel.losses.surrogates import cispo_surrogate, clipped_surrogate, sapo_surrogate, vespo_surrogate
+
+__all__ = [
+    "LogitTransform",
+    "WeightedAdvantages",
+    "adapt_entropy_coef",
+    "chunked_logprobs",
+    "cispo_surrogate",
+    "clipped_surrogate",
+    "entropy_bonus",
+    "group_advantages",
+    "importance_ratio",
+    "importance_weighted_advantages",
+    "kl_penalty",
+    "log_importance_weights",
+    "loss_weights",
+    "normalized_sum_advantages",
+    "off_policy_mask",
+    "router_balance_loss",
+    "sapo_surrogate",
+    "token_mean",
+    "token_sum",
+    "top_entropy_mask",
+    "total_rewards",
+    "vespo_surrogate",
+]

@@ -1,0 +1,85 @@
+"""Route a model's attention layers to a function that is passed to its `forward`."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor, nn
+from transformers import AttentionInterface, PreTrainedModel
+
+from umbel.modeling.probe import UnsupportedModelError
+from umbel.modeling.traits import declared_window
+from umbel.utils.models import compute_dtype
+
+_IMPLEMENTATION = "umbel"
+_KEYWORD = "umbel_attention"
+
+
+@dataclass(frozen=True)
+class AttentionOptions:
+    """What one layer asks of its attention. A query sees the last `window` positions, its own included."""
+
+    scale: float
+    window: int | None = None
+    softcap: float | None = None
+    dropout: float = 0.0
+
+    def cap(self, scores: Tensor) -> Tensor:
+        return scores if self.softcap is None else torch.tanh(scores / self.softcap) * self.softcap
+
+
+class Attention(Protocol):
+    def __call__(self, query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions) -> Tensor:
+        """Take `[batch, heads, tokens, width]` and return `[batch, tokens, heads, width]`."""
+
+
+@contextmanager
+def routed_attention(model: PreTrainedModel) -> Iterator[None]:
+    """While this is open, each forward of `model` needs `routed_inputs`.
+
+    Checkpointed layers run again in the backward pass, so keep it open for that too.
+    """
+    config = model.config.get_text_config()
+    previous = config._attn_implementation
+    config._attn_implementation = _IMPLEMENTATION
+    try:
+        yield
+    finally:
+        config._attn_implementation = previous
+
+
+def routed_inputs(input_ids: Tensor, position_ids: Tensor, attention: Attention) -> dict[str, Any]:
+    """The keywords of a forward pass whose layers call `attention`."""
+    return {"input_ids": input_ids, "position_ids": position_ids, "use_cache": False, _KEYWORD: attention}
+
+
+def _route(
+    module: nn.Module,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: Tensor | None,
+    dropout: float = 0.0,
+    scaling: float | None = None,
+    **kwargs: Any,
+) -> tuple[Tensor, None]:
+    if _KEYWORD not in kwargs:
+        raise UnsupportedModelError("its layers do not pass keywords on to their attention")
+    if attention_mask is not None or kwargs.get("position_bias") is not None:
+        raise UnsupportedModelError("its attention has a mask or a bias of its own")
+    if kwargs.get("s_aux") is not None:
+        raise UnsupportedModelError("its attention has sinks")
+    window = declared_window(module)
+    if (kwargs.get("sliding_window") or None) != window:
+        raise UnsupportedModelError("its config and its layers disagree about the sliding window")
+
+    scale = query.size(-1) ** -0.5 if scaling is None else scaling
+    options = AttentionOptions(scale, window, kwargs.get("softcap"), dropout)
+    dtype = compute_dtype(value)
+    with torch.autocast(query.device.type, enabled=False):
+        return kwargs[_KEYWORD](query.to(dtype), key.to(dtype), value.to(dtype), options), None
+
+
+AttentionInterface.register(_IMPLEMENTATION, _route)

@@ -1,0 +1,74 @@
+"""Stand in for a model's output head from inside its forward pass, by module hooks."""
+
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from transformers import PreTrainedModel
+
+from umbel.losses.head import LogitTransform
+from umbel.modeling.probe import UnsupportedModelError
+
+
+def linear_head(model: PreTrainedModel) -> nn.Linear:
+    """The model's output head, provided that its weight and bias are all there is to it."""
+    head = model.get_output_embeddings()
+    if getattr(type(head), "forward", None) is not nn.Linear.forward:
+        raise UnsupportedModelError(f"its output head is a {type(head).__name__}, not a plain linear layer")
+    return head
+
+
+@contextmanager
+def replaced_head(head: nn.Module, compute: Callable[[Tensor], Any]) -> Iterator[None]:
+    """Make `head` return `compute(hidden states)`, while its own product runs on no tokens.
+
+    `compute` runs inside every other hook on the head, which is when a sharded weight is whole.
+    """
+    held: list[Tensor] = []
+
+    def withhold(_: nn.Module, args: tuple[Tensor]) -> tuple[Tensor]:
+        held.append(args[0])
+        return (args[0][..., :0, :].to(next(head.parameters()).dtype),)
+
+    def substitute(*_: Any) -> Any:
+        return compute(held.pop())
+
+    with head.register_forward_pre_hook(withhold), head.register_forward_hook(substitute, prepend=True):
+        yield
+
+
+def float32_head(model: PreTrainedModel) -> AbstractContextManager[None]:
+    """Make the model compute its logits in fp32, whatever its weights' type and the autocast setting."""
+    head = linear_head(model)
+
+    def compute(hidden: Tensor) -> Tensor:
+        with torch.autocast(hidden.device.type, enabled=False):
+            return F.linear(hidden.float(), head.weight.float(), None if head.bias is None else head.bias.float())
+
+    return replaced_head(head, compute)
+
+
+def measure_logit_transform(model: PreTrainedModel) -> LogitTransform:
+    """Find what the model does to its head's output, by making the head return values that we choose.
+
+    Configs name scales and caps in many ways, and a model's real logits may be too small to show a cap.
+    """
+    head = linear_head(model)
+    input_ids = torch.zeros(1, 1, dtype=torch.long, device=model.device)
+    ramp = torch.linspace(-100, 100, head.out_features, device=model.device).view(1, 1, -1)
+
+    def response(values: Tensor) -> Tensor:
+        with replaced_head(head, lambda _: values.clone()):
+            return model(input_ids=input_ids, use_cache=False).logits.float()
+
+    tiny, huge = 2.0**-20, 2.0**30
+    scale, limit = (response(torch.full_like(ramp, value)).max().item() for value in (tiny, huge))
+    scale /= tiny
+    transform = LogitTransform(scale, softcap=limit if limit < scale * huge / 2 else None)
+    actual = response(ramp)
+    if actual.shape != ramp.shape or not torch.allclose(actual, transform(ramp), rtol=1e-4, atol=1e-4):
+        raise UnsupportedModelError("it changes its logits by more than a scale and a soft cap")
+    return transform

@@ -1,0 +1,64 @@
+"""What a model's config says about long sequences, which no short probe can see."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from torch import nn
+from transformers import PreTrainedModel
+
+from umbel.modeling.probe import UnsupportedModelError
+
+_ATTENTION_LAYERS = {"full_attention", "sliding_attention"}
+
+
+def require_plain_attention(model: PreTrainedModel) -> None:
+    """Raise unless every layer mixes tokens by full or sliding-window attention alone."""
+    config = model.config.get_text_config()
+    if others := set(getattr(config, "layer_types", None) or ()) - _ATTENTION_LAYERS:
+        raise UnsupportedModelError(f"it has layers of type {', '.join(sorted(others))}")
+    if getattr(config, "attention_chunk_size", None):
+        raise UnsupportedModelError("it attends in chunks")
+    if getattr(model, "_is_stateful", False):
+        raise UnsupportedModelError("it has recurrent layers")
+
+
+def declared_window(attention_layer: nn.Module) -> int | None:
+    """The sliding window that the config gives this layer."""
+    config: Any = getattr(attention_layer, "config", None)
+    layer_types = getattr(config, "layer_types", None)
+    if layer_types and layer_types[attention_layer.layer_idx] != "sliding_attention":
+        return None
+    return getattr(config, "sliding_window", None) or None
+
+
+def rope_switch_length(model: PreTrainedModel) -> int | None:
+    """The length past which one long row changes the rotary frequencies of every row in its forward pass."""
+    config = model.config.get_text_config()
+    lengths = [
+        rope["original_max_position_embeddings"] if rope["rope_type"] == "longrope" else config.max_position_embeddings
+        for rope in _rope_settings(config)
+        if rope["rope_type"] in ("longrope", "dynamic")
+    ]
+    return min(lengths, default=None)
+
+
+def context_length(model: PreTrainedModel) -> int | None:
+    """The longest sequence that the model is built for, or None if it states no limit."""
+    config = model.config.get_text_config()
+    stated = getattr(config, "max_position_embeddings", None) or getattr(config, "max_seq_len", None)
+    if stated is None or stated < 0:
+        return None
+    stretched = [
+        int((rope.get("factor") or 1) * rope.get("original_max_position_embeddings", stated))
+        for rope in _rope_settings(config)
+        if rope["rope_type"] in ("yarn", "dynamic")
+    ]
+    return max([stated, *stretched])
+
+
+def _rope_settings(config: Any) -> Iterator[dict[str, Any]]:
+    """The rotary settings, which a config holds either once or for each type of layer."""
+    parameters = getattr(config, "rope_parameters", None) or {}
+    for settings in (parameters, *parameters.values()):
+        if isinstance(settings, dict) and "rope_type" in settings:
+            yield settings

@@ -1,0 +1,6 @@
+"""A model and token pairs in, per-token log-probabilities out."""
+
+from umbel.scoring.packing import Packer
+from umbel.scoring.scorer import Scorer, TokenScores
+
+__all__ = ["Packer", "Scorer", "TokenScores"]

@@ -1,0 +1,62 @@
+"""Cutting token pairs into forward passes of bounded size, and sharing them out between ranks."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import accumulate, groupby
+
+from umbel.types import TokenPair
+
+
+@dataclass(frozen=True)
+class Packer:
+    """Packs pairs in order, keeping the completions of a prompt together where they fit. Results are indices.
+
+    Attributes:
+        shares_prompts: Whether a forward pass computes a prompt once, or a padded row for each pair.
+        solo_length: A longer pair gets a forward pass to itself.
+    """
+
+    shares_prompts: bool
+    solo_length: int | None = None
+
+    def pack(self, pairs: Sequence[TokenPair], budget: int, ranks: int = 1) -> list[list[list[int]]]:
+        """For each rank, its forward passes. Only a single pair can exceed `budget` tokens."""
+        return [list(self._passes(pairs, share, budget)) for share in self._shares(pairs, ranks)]
+
+    def tokens(self, pairs: Sequence[TokenPair]) -> int:
+        """At most how many tokens one forward pass over `pairs` holds."""
+        if not self.shares_prompts:
+            return len(pairs) * max(pair.length for pair in pairs)
+        return sum(self._added_tokens(pairs))
+
+    def _added_tokens(self, pairs: Sequence[TokenPair]) -> Iterator[int]:
+        previous = None
+        for pair in pairs:
+            yield len(pair.completion) if self.shares_prompts and pair.prompt == previous else pair.length
+            previous = pair.prompt
+
+    def _shares(self, pairs: Sequence[TokenPair], ranks: int) -> list[list[int]]:
+        """Consecutive runs with about equally many tokens."""
+        costs = list(self._added_tokens(pairs))
+        total = sum(costs)
+        shares: list[list[int]] = [[] for _ in range(ranks)]
+        for number, (cost, end) in enumerate(zip(costs, accumulate(costs), strict=True)):
+            shares[int((end - cost / 2) * ranks / total)].append(number)
+        return shares
+
+    def _passes(self, pairs: Sequence[TokenPair], numbers: list[int], budget: int) -> Iterator[list[int]]:
+        def fits(candidate: list[int]) -> bool:
+            chosen = [pairs[number] for number in candidate]
+            too_long = self.solo_length is not None and any(pair.length > self.solo_length for pair in chosen)
+            return not too_long and self.tokens(chosen) <= budget
+
+        current: list[int] = []
+        for _, members in groupby(numbers, key=lambda number: pairs[number].prompt):
+            group = list(members)
+            for unit in [group] if fits(group) else [[number] for number in group]:
+                if current and not fits(current + unit):
+                    yield current
+                    current = []
+                current = current + unit
+        if current:
+            yield current

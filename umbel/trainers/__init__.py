@@ -1,0 +1,1 @@
+"""The trainers and their configs. Nothing outside this package knows either."""

@@ -1,0 +1,176 @@
+"""The seams between `transformers.Trainer` and a trainer that plans each optimizer step as a whole.
+
+The data loader yields only tickets, one for each nominal micro-batch, which keeps Trainer's arithmetic of steps and
+epochs true. The real micro-batches are made in `get_batch_samples`, which sees a whole step at once.
+"""
+
+import itertools
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, nullcontext
+from pathlib import Path
+from typing import Any, Generic, TypeVar
+
+import torch
+from torch import Tensor, nn
+from torch.utils.data import DataLoader, IterableDataset
+from transformers import Trainer, TrainerCallback
+from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR, get_last_checkpoint
+
+from umbel.trainers.base_config import BaseConfig
+from umbel.utils.distributed import Ranks
+from umbel.utils.metrics import Metrics, Stopwatch
+
+Pack = TypeVar("Pack")
+
+_PHASES = ("sampling", "rewarding", "scoring", "training")
+
+
+class BaseTrainer(Trainer, ABC, Generic[Pack]):
+    """A subclass plans a step as packs, one for each forward pass, and gives each pack's part of the step's loss."""
+
+    loss_is_scaled_for_ga = True
+
+    def __init__(self, model: nn.Module, args: BaseConfig, **options: Any) -> None:
+        use_cache = getattr(model.config, "use_cache", None)
+        super().__init__(model=model, args=args, **options)
+        if use_cache is not None:  # Trainer turns it off, and the saved model would then generate without a cache
+            self.model.config.use_cache = use_cache
+        self._refuse_untested_parallelism()
+        self._ranks = Ranks(args.process_index, args.world_size)
+        self._metrics = Metrics(self._ranks)
+        self._stopwatch = Stopwatch(args.device)
+        self._step_began = self._training_began = 0.0
+        # First in line, so that other callbacks see the step complete.
+        self.callback_handler.callbacks.insert(0, _OnStepEnd(self._end_step))
+
+    @abstractmethod
+    def _tickets_per_epoch(self) -> int | None:
+        """Nominal micro-batches in an epoch, or None for a stream."""
+
+    @abstractmethod
+    def _plan_step(self, tickets: int) -> list[Pack]:
+        """This rank's packs for the next step. Every rank must get the same number, and at least one."""
+
+    @abstractmethod
+    def _pack_loss(self, model: nn.Module, pack: Pack) -> Tensor:
+        """The pack's part of the step's loss, which is the sum over all packs of all ranks."""
+
+    @abstractmethod
+    def _pack_tokens(self, pack: Pack) -> int:
+        """How many tokens the pack's forward pass holds."""
+
+    @abstractmethod
+    def _training_context(self) -> AbstractContextManager[None]:
+        """Held open over the forward and backward passes."""
+
+    @abstractmethod
+    def _save_progress(self, folder: Path) -> None:
+        """Write what a resume needs beyond Trainer's own state. Only the ranks that save call this."""
+
+    @abstractmethod
+    def _start_run(self, checkpoint: Path | None) -> None:
+        """Begin afresh, or from what `_save_progress` wrote."""
+
+    def log_metric(self, name: str, value: Tensor | float, mask: Tensor | None = None) -> None:
+        """Log the mean of every value given for `name` until the next log, on any rank, where `mask` is true.
+
+        It waits neither for the device nor for other ranks, so any hook may call it, and need not on every rank.
+        """
+        self._metrics.mean(name, value, mask)
+
+    def train(self, resume_from_checkpoint: str | Path | bool | None = None, *args: Any, **kwargs: Any) -> Any:
+        """Train, or resume from a checkpoint folder. True takes the last one in `output_dir`."""
+        if self.train_dataset is None:
+            raise ValueError("There is nothing to train on. Pass `train_dataset` to the trainer.")
+        checkpoint = resume_from_checkpoint or None
+        if checkpoint is True and (checkpoint := get_last_checkpoint(self.args.output_dir)) is None:
+            raise ValueError(f"{self.args.output_dir} holds no checkpoint. Call `train()` alone to start afresh.")
+        self._start_run(None if checkpoint is None else Path(str(checkpoint)))
+        return super().train(None if checkpoint is None else str(checkpoint), *args, **kwargs)
+
+    def get_train_dataloader(self) -> DataLoader[int]:
+        tickets = self._tickets_per_epoch()
+        source: Any = _EndlessTickets() if tickets is None else range(tickets)
+        # With a generator of its own, starting an epoch draws nothing from the global one.
+        return DataLoader(source, collate_fn=len, generator=torch.Generator())
+
+    def num_examples(self, dataloader: DataLoader[Any]) -> int:
+        return len(dataloader) * self.args.per_device_train_batch_size * self._ranks.size
+
+    def get_batch_samples(
+        self, epoch_iterator: Iterator[int], num_batches: int, device: torch.device
+    ) -> tuple[list[dict[str, Any]], None]:
+        """One slot for each ticket, as Trainer needs. All the work is in the last, where gradients may sync."""
+        tickets = sum(itertools.islice(epoch_iterator, num_batches))
+        self._stopwatch.seconds.clear()
+        self._step_began = self._stopwatch.now()
+        packs = self._plan_step(tickets)
+        self._training_began = self._stopwatch.now()
+        return [self._slot([]) for _ in range(tickets - 1)] + [self._slot(packs)], None
+
+    def training_step(self, model: nn.Module, inputs: dict[str, Any], num_items_in_batch: Any = None) -> Tensor:
+        loss = torch.zeros((), device=self.args.device)
+        packs, state = inputs["packs"], self.accelerator.gradient_state
+        with self._training_context():
+            for number, pack in enumerate(packs, start=1):
+                state._set_sync_gradients(number == len(packs))
+                syncs = state.sync_gradients or state.plugin_kwargs.get("sync_each_batch", False)
+                with nullcontext() if syncs else self.accelerator.no_sync(model):
+                    loss += super().training_step(model, {"pack": pack})
+        return loss
+
+    def compute_loss(self, model: nn.Module, inputs: dict[str, Any], *_: Any, **__: Any) -> Tensor:
+        # Ranks average their gradients, and the step's loss is a sum.
+        return self._pack_loss(model, inputs["pack"]) * self._ranks.size
+
+    def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
+        if "loss" in logs or "train_loss" in logs:  # Trainer's own logs, which every rank makes together
+            logs.update(self._metrics.flush())
+        super().log(logs, start_time)
+
+    def _end_step(self) -> None:
+        now = self._stopwatch.now()
+        self._stopwatch.seconds["training"] = now - self._training_began
+        self.log_metric("step_time", now - self._step_began)
+        for phase in _PHASES:
+            self.log_metric(f"time/{phase}", self._stopwatch.seconds[phase])
+
+    def _slot(self, packs: list[Pack]) -> dict[str, Any]:
+        # Trainer counts tokens and operations by the size of these two.
+        tokens = torch.ones((), dtype=torch.long).expand(sum(map(self._pack_tokens, packs)))
+        return {"packs": packs, "input_ids": tokens, "attention_mask": tokens}
+
+    def _save_checkpoint(self, model: nn.Module, trial: Any) -> None:
+        # Ours goes first: Trainer's part ends by pushing the folder and deleting older ones.
+        if self.args.should_save:
+            folder = Path(self._get_output_dir(trial)) / f"{PREFIX_CHECKPOINT_DIR}-{self.state.global_step}"
+            folder.mkdir(parents=True, exist_ok=True)
+            self._save_progress(folder)
+        super()._save_checkpoint(model, trial)
+
+    def _refuse_untested_parallelism(self) -> None:
+        if self.args.n_gpu > 1:
+            raise NotImplementedError(
+                f"One process sees {self.args.n_gpu} GPUs, and Umbel does not use `DataParallel`. Start the script "
+                "with `accelerate launch`, or choose one GPU with `CUDA_VISIBLE_DEVICES`."
+            )
+        splits_model = self.get_tp_size() * self.get_cp_size() * self.get_sp_size() > 1
+        if splits_model or self.is_fsdp_enabled or self.is_deepspeed_enabled:
+            raise NotImplementedError(
+                "Umbel runs on one process or under DDP. Turn off FSDP, DeepSpeed and tensor, context and sequence "
+                "parallelism, and use `peft_config` or `max_tokens_per_microbatch` to save memory."
+            )
+
+
+class _EndlessTickets(IterableDataset[int]):
+    def __iter__(self) -> Iterator[int]:
+        return itertools.count()
+
+
+class _OnStepEnd(TrainerCallback):
+    def __init__(self, action: Callable[[], None]) -> None:
+        self._action = action
+
+    def on_step_end(self, *_: Any, **__: Any) -> None:
+        self._action()

@@ -1,0 +1,73 @@
+"""The options that all of Umbel's trainers share."""
+
+import os
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from transformers import TrainingArguments
+
+from umbel.trainers.options import COUNT, check_options, option
+
+# Options of `TrainingArguments` that act on parts of `Trainer` which we replace: their inert value, and the remedy.
+_REFUSED: dict[str, tuple[Any, str]] = {
+    "auto_find_batch_size": (False, "Set `max_tokens_per_microbatch`, which bounds memory and keeps the update."),
+    "batch_eval_metrics": (False, "`compute_metrics` is called once, with the whole evaluation."),
+    "bf16_full_eval": (False, "Evaluation runs in the precision of training: set `bf16`."),
+    "fp16_full_eval": (False, "Evaluation runs in the precision of training: set `fp16`."),
+    "label_smoothing_factor": (0.0, "There are no labels to smooth. Remove it."),
+    "torch_compile": (False, "Unpadded batches change shape at every step. Remove it."),
+    "train_sampling_strategy": ("random", "Use `shuffle_dataset`. Batches are unpadded, so order costs no speed."),
+}
+
+
+@dataclass
+class BaseConfig(TrainingArguments):
+    """`TrainingArguments` with defaults that work on any hardware."""
+
+    _VALID_DICT_FIELDS = [*TrainingArguments._VALID_DICT_FIELDS, "model_init_kwargs"]  # noqa: RUF012
+
+    learning_rate: float = option(1e-6, "The optimizer's initial learning rate.")
+    logging_steps: float = option(10, "Log every so many steps, or below 1, at this share of the run.")
+    bf16: bool | None = option(None, "Compute in bf16. By default, wherever the hardware has it and `fp16` is off.")
+    gradient_checkpointing: bool = option(True, "Recompute activations in the backward pass, to save memory.")
+    remove_unused_columns: bool | None = option(False, "Hide all columns but `prompt` from the reward functions.")
+
+    model_init_kwargs: dict[str, Any] | str | None = option(
+        None, "Keywords for `from_pretrained` when the model is given by name. Weights load in fp32 by default."
+    )
+    trust_remote_code: bool = option(False, "Run code that comes with a model or tokenizer that is given by name.")
+    disable_dropout: bool = option(False, "Turn the model's dropout off in the training pass too.")
+    max_tokens_per_microbatch: int | None = option(
+        None,
+        "The most tokens in one forward pass; a longer sample runs alone. By default, as many as "
+        "`per_device_train_batch_size` padded rows would hold. It changes memory and speed, not the update.",
+        COUNT,
+    )
+    pad_to_multiple_of: int | str | None = option("auto", "Accepted for TRL's sake. There is no padding to round.")
+
+    def __post_init__(self) -> None:
+        self.use_cpu: bool = self.use_cpu or not torch.accelerator.is_available()
+        if self.bf16 is None:
+            wants_fp16 = self.fp16 or os.environ.get("ACCELERATE_MIXED_PRECISION") == "fp16"
+            self.bf16 = not wants_fp16 and has_native_bf16(on_cpu=self.use_cpu)
+        # Newer transformers has renamed this option, and would warn about our default.
+        if getattr(self, "activation_checkpointing", False) is None:
+            self.activation_checkpointing = self.gradient_checkpointing
+        super().__post_init__()
+
+        for name, (inert, remedy) in _REFUSED.items():
+            if (value := getattr(self, name, inert)) != inert:
+                raise NotImplementedError(f"`{name}={value!r}` is not supported. {remedy}")
+        for name in ("per_device_train_batch_size", "per_device_eval_batch_size", "gradient_accumulation_steps"):
+            if not COUNT.holds(value := getattr(self, name)):
+                raise ValueError(f"`{name}` is {value!r}, but must be {COUNT.words}.")
+        check_options(self)
+
+
+def has_native_bf16(on_cpu: bool) -> bool:
+    """Emulated bf16 runs almost anywhere, but several times slower than fp32."""
+    if not on_cpu:
+        return torch.cuda.is_available() and torch.cuda.is_bf16_supported(including_emulation=False)
+    capabilities = torch.cpu.get_capabilities()
+    return any(capabilities.get(name) for name in ("avx512_bf16", "amx_bf16", "bf16"))

@@ -1,0 +1,72 @@
+"""Declaring config fields together with their rules, so that none is misread or silently ignored."""
+
+import dataclasses
+import difflib
+import math
+import typing
+import warnings
+from collections.abc import Callable
+from typing import Any, Literal, NamedTuple
+
+
+class Rule(NamedTuple):
+    """A test, and the words that complete "must be …" or "has no effect without …"."""
+
+    holds: Callable[[Any], bool]
+    words: str
+
+
+COUNT = Rule(lambda value: isinstance(value, int) and value >= 1, "a whole number, at least 1")
+POSITIVE = Rule(lambda value: 0 < value < math.inf, "above 0")
+NON_NEGATIVE = Rule(lambda value: 0 <= value < math.inf, "0 or more")
+FRACTION = Rule(lambda value: 0 <= value <= 1, "between 0 and 1")
+
+
+def option(
+    default: Any, help: str, valid: Rule | None = None, needs: Rule | None = None, refused: str | None = None
+) -> Any:
+    """A config field.
+
+    Args:
+        valid: What any value but None must satisfy.
+        needs: What the config must satisfy for a value other than the default to have an effect.
+        refused: Makes any value but the default an error, and says what to do instead.
+    """
+    return dataclasses.field(
+        default=default, metadata={"help": help, "valid": valid, "needs": needs, "refused": refused}
+    )
+
+
+def check_options(config: Any) -> None:
+    """Apply the rules of each field that was declared by `option`."""
+    for field in dataclasses.fields(config):
+        if "valid" not in field.metadata:
+            continue
+        name, value = field.name, getattr(config, field.name)
+        valid, needs, refused = (field.metadata[key] for key in ("valid", "needs", "refused"))
+        if typing.get_origin(field.type) is Literal:
+            require_choice(name, value, typing.get_args(field.type))
+        if valid and not _satisfies(value, valid, optional=type(None) in typing.get_args(field.type)):
+            raise ValueError(f"`{name}` is {value!r}, but must be {valid.words}.")
+        if value != field.default and refused:
+            raise NotImplementedError(f"`{name}={value!r}` is not supported. {refused}")
+        if value != field.default and needs and not needs.holds(config):
+            warnings.warn(f"`{name}={value!r}` has no effect without {needs.words}.", stacklevel=2)
+
+
+def require_choice(name: str, value: Any, choices: tuple[str, ...]) -> None:
+    if value not in choices:
+        raise ValueError(f"`{name}` is {value!r}. Choose from {', '.join(map(repr, choices))}.{hint(value, choices)}")
+
+
+def hint(value: Any, known: typing.Iterable[str]) -> str:
+    return "".join(f" Did you mean {match!r}?" for match in difflib.get_close_matches(str(value), list(known), n=1))
+
+
+def _satisfies(value: Any, rule: Rule, optional: bool) -> bool:
+    if value is None:
+        return optional
+    try:
+        return rule.holds(value)
+    except TypeError:
+        return False

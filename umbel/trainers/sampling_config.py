@@ -1,0 +1,116 @@
+"""The options of sampling, for any trainer that generates."""
+
+import json
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from transformers import GenerationConfig
+
+from umbel.trainers.base_config import BaseConfig
+from umbel.trainers.options import COUNT, FRACTION, NON_NEGATIVE, POSITIVE, Rule, hint, option
+
+_VLLM = Rule(lambda config: config.use_vllm, "`use_vllm=True`")
+_NO_ENGINE = "Umbel samples in process for now: remove it, and see `generation_backend`."
+
+# Keys of `generation_kwargs` that are another name for a field of ours.
+_ALIASES = {"max_new_tokens": "max_completion_length"} | {
+    name: name for name in ("temperature", "top_k", "top_p", "min_p", "repetition_penalty", "cache_implementation")
+}
+_RESERVED = {
+    "num_return_sequences": "Set `num_generations`.",
+    "max_length": "Set `max_completion_length`.",
+    "num_beams": "Beam search does not sample from the policy. Remove it.",
+    "prompt_lookup_num_tokens": "Assisted decoding takes one row at a time. Remove it.",
+    **dict.fromkeys(
+        ["return_dict_in_generate", "output_scores", "output_logits", "output_attentions", "output_hidden_states"],
+        "Only token ids leave a back end. Use `rollout_func` to collect more.",
+    ),
+}
+
+
+@dataclass
+class SamplingConfig(BaseConfig):
+    """How prompts are encoded and completions drawn."""
+
+    _VALID_DICT_FIELDS = [*BaseConfig._VALID_DICT_FIELDS, "generation_kwargs", "chat_template_kwargs"]  # noqa: RUF012
+
+    max_prompt_length: int | None = option(None, "A longer prompt keeps only its last tokens, and is counted.", COUNT)
+    max_completion_length: int | None = option(512, "The most new tokens. None fills the model's context.", COUNT)
+    chat_template_kwargs: dict[str, Any] | str | None = option(None, "Keywords for `apply_chat_template`.")
+    temperature: float = option(
+        1.0,
+        "Divides the logits, in sampling and in the loss.",
+        Rule(POSITIVE.holds, "above 0; for greedy decoding, set `generation_kwargs={'do_sample': False}`"),
+    )
+    top_p: float = option(1.0, "Sample from the likeliest tokens that hold this much probability.", FRACTION)
+    top_k: int | None = option(0, "Sample from this many likeliest tokens. 0 or None keeps all.", NON_NEGATIVE)
+    min_p: float | None = option(None, "Drop tokens below this share of the likeliest one's probability.", FRACTION)
+    repetition_penalty: float = option(1.0, "Above 1, discourages tokens of the prompt and the completion.", POSITIVE)
+    generation_kwargs: dict[str, Any] | str | None = option(
+        None, "Fields of `GenerationConfig`, which override those above. Unusual ones select the 'generate' back end."
+    )
+    generation_backend: Literal["auto", "decoder", "generate"] = option(
+        "auto", "The shared-prompt decoder, or `model.generate`. 'auto' takes the decoder wherever it can serve."
+    )
+    generation_memory_gb: float | None = option(
+        None, "GiB for sampling's cache and logits. By default a quarter of the GPU, or 4 on other devices.", POSITIVE
+    )
+    cache_implementation: str | None = option(None, "The cache of `model.generate`. It selects that back end.")
+    ds3_gather_for_generation: bool = option(True, "Accepted for TRL's sake. It concerns DeepSpeed ZeRO-3 only.")
+
+    use_transformers_continuous_batching: bool = option(False, "Not supported.", refused=_NO_ENGINE)
+    use_transformers_paged: bool = option(False, "Not supported.", refused=_NO_ENGINE)
+    transformers_continuous_batching_config: dict[str, Any] | str | None = option(
+        None, "Not supported.", refused=_NO_ENGINE
+    )
+    use_vllm: bool = option(False, "Not supported.", refused=_NO_ENGINE)
+    vllm_mode: Literal["colocate", "server"] = option("colocate", "For vLLM.", needs=_VLLM)
+    vllm_model_impl: str = option("vllm", "For vLLM.", needs=_VLLM)
+    vllm_enable_sleep_mode: bool = option(False, "For vLLM.", needs=_VLLM)
+    vllm_structured_outputs_regex: str | None = option(None, "For vLLM.", needs=_VLLM)
+    vllm_server_base_url: str | None = option(None, "For vLLM.", needs=_VLLM)
+    vllm_server_host: str = option("0.0.0.0", "For vLLM.", needs=_VLLM)
+    vllm_server_port: int = option(8000, "For vLLM.", needs=_VLLM)
+    vllm_server_timeout: float = option(240.0, "For vLLM.", needs=_VLLM)
+    vllm_group_port: int = option(51216, "For vLLM.", needs=_VLLM)
+    vllm_gpu_memory_utilization: float = option(0.3, "For vLLM.", needs=_VLLM)
+    vllm_max_model_length: int | None = option(None, "For vLLM.", needs=_VLLM)
+    vllm_tensor_parallel_size: int = option(1, "For vLLM.", needs=_VLLM)
+    vllm_importance_sampling_correction: bool = option(True, "For vLLM.", needs=_VLLM)
+    vllm_importance_sampling_mode: str = option("sequence_mask", "For vLLM.", needs=_VLLM)
+    vllm_importance_sampling_clip_max: float | None = option(3.0, "For vLLM.", needs=_VLLM)
+    vllm_importance_sampling_clip_min: float | None = option(None, "For vLLM.", needs=_VLLM)
+    vllm_importance_sampling_cap: float | None = option(None, "For vLLM.", needs=_VLLM)
+
+    def __post_init__(self) -> None:
+        if isinstance(self.generation_kwargs, str):
+            self.generation_kwargs = json.loads(self.generation_kwargs)
+        for key, value in self._generation_kwargs().items():
+            if key in _ALIASES:
+                setattr(self, _ALIASES[key], value)
+            elif key in _RESERVED and value not in (None, False, 1):
+                raise ValueError(f"`generation_kwargs` cannot hold {key!r}. {_RESERVED[key]}")
+            elif key not in (known := vars(GenerationConfig())):
+                raise ValueError(
+                    f"`generation_kwargs` holds {key!r}, which `GenerationConfig` lacks.{hint(key, known)}"
+                )
+        if self.top_k == -1:  # vLLM's spelling of "all"
+            self.top_k = 0
+        super().__post_init__()
+        if self.generation_backend == "decoder" and (options := self.generate_only_options()):
+            raise ValueError(
+                f"The shared-prompt decoder cannot serve {sorted(options)}. Remove them, or set "
+                "`generation_backend='auto'`."
+            )
+
+    def generate_only_options(self) -> dict[str, Any]:
+        """The options that only `model.generate` understands."""
+        served = {*_ALIASES, *_RESERVED, "do_sample", "eos_token_id", "pad_token_id", "bos_token_id", "use_cache"}
+        options = {key: value for key, value in self._generation_kwargs().items() if key not in served}
+        return options | ({"cache_implementation": self.cache_implementation} if self.cache_implementation else {})
+
+    def generation_option(self, key: str, default: Any = None) -> Any:
+        return self._generation_kwargs().get(key, default)
+
+    def _generation_kwargs(self) -> dict[str, Any]:
+        return dict(self.generation_kwargs or {})  # type: ignore[arg-type]

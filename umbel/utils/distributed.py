@@ -1,0 +1,63 @@
+"""Collectives that cannot hang: a failure on one rank is raised on all."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import torch.distributed as dist
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Ranks:
+    """This process among the data-parallel ones. Every rank must make the same calls in the same order."""
+
+    rank: int = 0
+    size: int = 1
+
+    @property
+    def is_main(self) -> bool:
+        return self.rank == 0
+
+    def share(self, items: Sequence[T]) -> list[T]:
+        """This rank's consecutive part of `items`."""
+        return list(items[len(items) * self.rank // self.size : len(items) * (self.rank + 1) // self.size])
+
+    def gather(self, work: Callable[[], list[T]]) -> list[T]:
+        """Run `work` on each rank, and return the results joined in the order of the ranks."""
+        if self.size == 1:
+            return work()
+        try:
+            result = work()
+        except Exception as error:
+            self._exchange(_Failure(f"Rank {self.rank} failed with {type(error).__name__}: {error}"))
+            raise
+        parts = self._exchange(result)
+        for part in parts:
+            if isinstance(part, _Failure):
+                raise RuntimeError(part.message)
+        return [item for part in parts for item in part]
+
+    def agree(self, work: Callable[[], T]) -> T:
+        """Run `work` on each rank, and return the main rank's result on all."""
+        result: list[T] = []
+
+        def run() -> list[None]:
+            result.append(work())
+            return []
+
+        self.gather(run)
+        if self.size > 1:
+            dist.broadcast_object_list(result, src=0)
+        return result[0]
+
+    def _exchange(self, value: Any) -> list[Any]:
+        values = [None] * self.size
+        dist.all_gather_object(values, value)
+        return values
+
+
+@dataclass(frozen=True)
+class _Failure:
+    message: str

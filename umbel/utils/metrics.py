@@ -1,0 +1,88 @@
+"""Metrics that stay on the device until they are logged, and merge across micro-batches and ranks."""
+
+import time
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Literal
+
+import torch
+from torch import Tensor
+
+from umbel.utils.distributed import Ranks
+
+_SIGNS = {"min": -1, "max": 1}
+
+
+class Metrics:
+    """Ranks need not record the same names, nor equally often."""
+
+    def __init__(self, ranks: Ranks) -> None:
+        self._ranks = ranks
+        self._ratios: dict[str, tuple[Tensor | float, Tensor | float]] = {}
+        self._extremes: dict[tuple[str, str], Tensor] = {}
+
+    def ratio(self, name: str, total: Tensor | float, count: Tensor | float) -> None:
+        """Report Σ total / Σ count. A name whose count stays 0 is left out."""
+        old_total, old_count = self._ratios.get(name, (0.0, 0.0))
+        self._ratios[name] = (old_total + total, old_count + count)
+
+    def mean(self, name: str, values: Tensor | float, mask: Tensor | None = None) -> None:
+        """Report the mean of all values, or of those that `mask` keeps."""
+        values = torch.as_tensor(values).detach().float()
+        if mask is None:
+            self.ratio(name, values.sum(), values.numel())
+        else:
+            values, mask = torch.broadcast_tensors(values, mask.bool())
+            self.ratio(name, torch.where(mask, values, 0.0).sum(), mask.sum())
+
+    def extreme(self, name: str, kind: Literal["min", "max"], values: Tensor | int, mask: Tensor | None = None) -> None:
+        """Report the least or greatest of all values, or of those that `mask` keeps."""
+        signed = torch.as_tensor(values).detach() * _SIGNS[kind]
+        best = (signed if mask is None else torch.where(mask, signed, -torch.inf)).max()
+        self._extremes[name, kind] = torch.maximum(self._extremes.get((name, kind), best), best)
+
+    @contextmanager
+    def apart(self) -> Iterator[None]:
+        """Set the records aside meanwhile, so that an evaluation's do not mix with training's."""
+        held = self._ratios, self._extremes
+        self._ratios, self._extremes = {}, {}
+        try:
+            yield
+        finally:
+            self._ratios, self._extremes = held
+
+    def flush(self) -> dict[str, float]:
+        """Merge all ranks' records and start afresh. Every rank must call this."""
+        ratios = [(name, float(total), float(count)) for name, (total, count) in self._ratios.items()]
+        extremes = [(name, kind, float(best)) for (name, kind), best in self._extremes.items()]
+        self._ratios, self._extremes = {}, {}
+
+        merged: dict[str, tuple[float, float]] = defaultdict(lambda: (0.0, 0.0))
+        for name, total, count in self._ranks.gather(lambda: ratios):
+            merged[name] = (merged[name][0] + total, merged[name][1] + count)
+        results = {name: total / count for name, (total, count) in merged.items() if count}
+        for name, kind, best in sorted(self._ranks.gather(lambda: extremes)):  # the best of each name comes last
+            if best != -torch.inf:
+                results[name] = best * _SIGNS[kind]
+        return results
+
+
+class Stopwatch:
+    """Seconds spent in each phase of a step."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self.seconds: dict[str, float] = defaultdict(float)
+
+    def now(self) -> float:
+        """The time once the device has caught up. Call it between phases, never within one."""
+        if self._device.type != "cpu":
+            torch.accelerator.synchronize()
+        return time.perf_counter()
+
+    @contextmanager
+    def phase(self, name: str) -> Iterator[None]:
+        start = self.now()
+        yield
+        self.seconds[name] += self.now() - start

@@ -1,0 +1,72 @@
+"""Loading models, and switching their modes without leaving a trace."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from transformers import AutoModelForCausalLM, AutoTokenizer, PreTrainedModel, PreTrainedTokenizerBase
+
+
+def load_causal_lm(name: str, options: Mapping[str, Any]) -> PreTrainedModel:
+    """Load in fp32 unless told otherwise: small updates vanish in half-precision weights."""
+    precision = {} if {"dtype", "torch_dtype"} & options.keys() else {"dtype": torch.float32}
+    return AutoModelForCausalLM.from_pretrained(name, **precision, **options)
+
+
+def load_tokenizer(model: nn.Module, argument: str, **options: Any) -> PreTrainedTokenizerBase:
+    """The tokenizer stored beside `model`. `argument` is how the caller could pass one instead."""
+    if not (name := base_model(model).name_or_path):
+        raise ValueError(
+            f"This {type(model).__name__} was built in memory, so it has no tokenizer to load. Pass `{argument}`."
+        )
+    return AutoTokenizer.from_pretrained(name, **options)
+
+
+def base_model(model: Any) -> PreTrainedModel:
+    """The transformers model inside a PEFT wrapper. Adapters sit in its layers, so they still apply."""
+    return model.get_base_model() if hasattr(model, "get_base_model") else model
+
+
+def stop_ids(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase) -> tuple[int, ...]:
+    """Every token that either the model or the tokenizer takes for the end of a completion."""
+    sources = (tokenizer, getattr(model, "generation_config", None))
+    return tuple(dict.fromkeys(token for source in sources for token in as_ids(getattr(source, "eos_token_id", None))))
+
+
+def as_ids(value: int | Sequence[int] | None) -> tuple[int, ...]:
+    return () if value is None else (value,) if isinstance(value, int) else tuple(value)
+
+
+def disable_dropout(model: nn.Module) -> None:
+    for module in model.modules():
+        if isinstance(module, nn.Dropout):
+            module.p = 0.0
+        if isinstance(getattr(module, "attention_dropout", None), float):
+            module.attention_dropout = 0.0  # type: ignore[assignment]
+
+
+@contextmanager
+def inference(model: nn.Module) -> Iterator[None]:
+    """No gradient and no dropout. Each module gets its own mode back afterwards."""
+    modes = [(module, module.training) for module in model.modules()]
+    model.eval()
+    try:
+        with torch.no_grad():
+            yield
+    finally:
+        for module, training in modes:
+            module.training = training
+
+
+def compute_dtype(tensor: Tensor) -> torch.dtype:
+    """The precision in which a matrix product of `tensor` would run here."""
+    kind = tensor.device.type
+    return torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else tensor.dtype
+
+
+def index_tensor(values: Sequence[Any], device: torch.device) -> Tensor:
+    """Integers on `device`, sent without waiting for the work that is queued there."""
+    return torch.from_numpy(np.array(values, dtype=np.int64)).to(device, non_blocking=True)

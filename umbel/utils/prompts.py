@@ -1,0 +1,124 @@
+"""From data set rows to token ids, and from ids back to completions in the prompt's own format."""
+
+import warnings
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from transformers import PreTrainedTokenizerBase
+
+from umbel.types import Ids, Prompt
+
+# No tokenizer makes more tokens than a text has bytes, and few chat templates add more than this.
+_TEMPLATE_TOKENS = 512
+
+
+@dataclass
+class PromptEncoder:
+    """Tokenises prompts and refuses those that cannot be trained on, naming the row.
+
+    Attributes:
+        room: The most tokens that a prompt may have and still leave its completion space in the context.
+        max_length: A longer prompt keeps only its last tokens.
+        keep_columns: Whether a row's other columns travel with its prompt.
+        cut: How many prompts `max_length` has shortened.
+    """
+
+    tokenizer: PreTrainedTokenizerBase
+    room: int | None = None
+    max_length: int | None = None
+    template_options: Mapping[str, Any] = field(default_factory=dict)
+    keep_columns: bool = True
+    cut: int = 0
+
+    def encode(self, row: Any, index: int) -> Prompt:
+        ids = self._tokenize(self._prompt_of(row, index), index)
+        if self.max_length is not None and len(ids) > self.max_length:
+            if not self.cut:
+                warnings.warn(
+                    f"The prompt of row {index} has {len(ids)} tokens. It and any others over `max_prompt_length` keep "
+                    f"their last {self.max_length}; the metric `prompts/cut` counts them.",
+                    stacklevel=2,
+                )
+            self.cut += 1
+            ids = ids[-self.max_length :]
+        self._require_room(len(ids), index)
+        return Prompt(ids, dict(row) if self.keep_columns else {"prompt": row["prompt"]}, index)
+
+    def check(self, rows: Iterable[Any]) -> None:
+        """Find bad rows before training starts, tokenising only the first and those that might be too long."""
+        for index, row in enumerate(rows):
+            prompt = self._prompt_of(row, index)
+            might_overflow = self.room is not None and len(str(prompt).encode()) + _TEMPLATE_TOKENS > self.room
+            if index == 0 or might_overflow:
+                length = len(self._tokenize(prompt, index))
+                self._require_room(min(length, self.max_length or length), index)
+
+    def _prompt_of(self, row: Any, index: int) -> str | list[Any]:
+        if not isinstance(row, Mapping):
+            raise TypeError(f"Row {index} is a {type(row).__name__}. Each row must be a dict with a 'prompt' key.")
+        if "prompt" not in row:
+            raise ValueError(
+                f"Row {index} has no 'prompt' column, only {list(row)}. Rename the column that holds the prompts, "
+                "for example with `dataset.rename_column('question', 'prompt')`."
+            )
+        prompt = row["prompt"]
+        if prompt is None or (isinstance(prompt, str | list) and not prompt):
+            raise ValueError(f"The prompt of row {index} is empty. Fill it in or filter the row out.")
+        if not isinstance(prompt, str) and not (isinstance(prompt, list) and all(map(_is_message, prompt))):
+            raise TypeError(
+                f"The prompt of row {index} is {prompt!r:.80}. It must be a string, or a list of messages such as "
+                "[{'role': 'user', 'content': '…'}]."
+            )
+        if row.get("image") is not None or row.get("images") or (isinstance(prompt, list) and _has_media(prompt)):
+            raise NotImplementedError(f"Row {index} holds an image or other media. Umbel trains on text only.")
+        return prompt
+
+    def _tokenize(self, prompt: str | list[Any], index: int) -> Ids:
+        if isinstance(prompt, str):
+            ids = self.tokenizer(prompt, verbose=False)["input_ids"]
+            bos = self.tokenizer.bos_token_id
+            if ids[:2] == [bos, bos]:  # the text was already templated
+                ids = ids[1:]
+        else:
+            ids = self._tokenize_chat(prompt, index)
+        if not ids:
+            raise ValueError(f"The prompt of row {index} is empty once tokenised. Fill it in or filter the row out.")
+        return tuple(ids)
+
+    def _tokenize_chat(self, messages: list[Any], index: int) -> list[int]:
+        continues = messages[-1]["role"] == "assistant"
+        options = {"add_generation_prompt": not continues, "continue_final_message": continues, **self.template_options}
+        try:
+            text = self.tokenizer.apply_chat_template(messages, tokenize=False, **options)
+        except Exception as error:
+            raise ValueError(
+                f"The chat template could not format the prompt of row {index}: {error} "
+                "Mend the messages, set `tokenizer.chat_template`, or give prompts as strings."
+            ) from error
+        return self.tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]
+
+    def _require_room(self, length: int, index: int) -> None:
+        if self.room is not None and length > self.room:
+            raise ValueError(
+                f"The prompt of row {index} has {length} tokens, but the model's context leaves {self.room} beside the "
+                "completion. Lower `max_completion_length`, filter the row out, or set `max_prompt_length` to keep "
+                "only the end of long prompts."
+            )
+
+
+def decode_completion(
+    tokenizer: PreTrainedTokenizerBase, prompt: Any, ids: Sequence[int]
+) -> str | list[dict[str, str]]:
+    """A string for a string prompt, and an assistant message for a chat."""
+    text = tokenizer.decode(list(ids), skip_special_tokens=True)
+    return text if isinstance(prompt, str) else [{"role": "assistant", "content": text}]
+
+
+def _is_message(value: Any) -> bool:
+    return isinstance(value, Mapping) and "role" in value
+
+
+def _has_media(messages: list[Any]) -> bool:
+    parts = (part for message in messages if isinstance(message.get("content"), list) for part in message["content"])
+    return any(isinstance(part, Mapping) and part.get("type", "text") != "text" for part in parts)

@@ -1,0 +1,84 @@
+"""Reading a data set, sized or streamed, in an order that depends on the seed alone."""
+
+import random
+from collections.abc import Iterable, Iterator
+from itertools import islice
+from typing import Any, TypeAlias
+
+from torch.utils.data import IterableDataset
+
+from umbel.utils.seeds import derive_seed
+
+NumberedRow: TypeAlias = tuple[int, Any]
+
+_STREAM_SHUFFLE_ROWS = 1000
+
+
+def is_stream(dataset: Any) -> bool:
+    return isinstance(dataset, IterableDataset) or not (hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__"))
+
+
+def all_rows(dataset: Any) -> Iterator[Any]:
+    if is_stream(dataset) or hasattr(dataset, "__iter__"):
+        return iter(dataset)
+    return (dataset[index] for index in range(len(dataset)))
+
+
+def require_rows(available: int, needed: int) -> None:
+    if available < needed:
+        raise ValueError(
+            f"The training set has {available} rows, but one rollout needs {needed} prompts (`generation_batch_size` "
+            "/ `num_generations`). Add rows, lower the batch size or raise `num_generations`."
+        )
+
+
+class RowCursor:
+    """Passes over a data set without end. Its whole state is `(epoch, offset)`.
+
+    Args:
+        seed: Each pass is shuffled by this and its number. None keeps the order.
+    """
+
+    def __init__(self, dataset: Any, seed: int | None, epoch: int = 0, offset: int = 0) -> None:
+        self._dataset = dataset
+        self._seed = seed
+        self.epoch = epoch
+        self.offset = offset
+        self._rows = self._rest_of_pass()
+
+    def take(self, count: int) -> list[NumberedRow]:
+        """The next rows. Too few left at the end of a pass are skipped, so no row comes twice in one batch."""
+        rows = list(islice(self._rows, count))
+        if len(rows) < count:
+            seen = self.offset + len(rows)
+            self.epoch, self.offset = self.epoch + 1, 0
+            self._rows = self._rest_of_pass()
+            rows = list(islice(self._rows, count))
+            require_rows(min(seen, count), count)
+            if len(rows) < count:
+                raise ValueError(
+                    f"The training stream ended after {seen} rows and could not be read again. Lower `max_steps`, or "
+                    "pass a stream that starts afresh each time it is iterated, such as a `datasets.IterableDataset`."
+                )
+        self.offset += count
+        return rows
+
+    def _rest_of_pass(self) -> Iterator[NumberedRow]:
+        shuffler = None if self._seed is None else random.Random(derive_seed(self._seed, self.epoch))
+        if is_stream(self._dataset):
+            if hasattr(self._dataset, "set_epoch"):
+                self._dataset.set_epoch(self.epoch)
+            rows = enumerate(self._dataset)
+            return islice(_shuffled(rows, shuffler) if shuffler else rows, self.offset, None)
+        order = list(range(len(self._dataset)))
+        if shuffler:
+            shuffler.shuffle(order)
+        return ((index, self._dataset[index]) for index in order[self.offset :])
+
+
+def _shuffled(rows: Iterable[NumberedRow], shuffler: random.Random) -> Iterator[NumberedRow]:
+    """Shuffle a block at a time, so that a stream no longer than a block comes in the same order as a list."""
+    source = iter(rows)
+    while block := list(islice(source, _STREAM_SHUFFLE_ROWS)):
+        shuffler.shuffle(block)
+        yield from block
