@@ -44,8 +44,9 @@ def disable_dropout(model: nn.Module) -> None:
     for module in model.modules():
         if isinstance(module, nn.Dropout):
             module.p = 0.0
-        if isinstance(getattr(module, "attention_dropout", None), float):
-            module.attention_dropout = 0.0  # type: ignore[assignment]
+        for name, value in vars(module).items():  # rates that a layer hands to the functional form
+            if "dropout" in name and isinstance(value, float):
+                setattr(module, name, 0.0)
 
 
 @contextmanager

@@ -1,0 +1,10 @@
+import os
+
+os.environ.setdefault("HF_HUB_OFFLINE", "1")
+
+import torch
+from hypothesis import settings
+
+torch.set_num_threads(1)  # the models are tiny, and tests run side by side
+settings.register_profile("umbel", derandomize=True, deadline=None, max_examples=30, database=None)
+settings.load_profile("umbel")

@@ -1,0 +1,144 @@
+"""Tiny random models of many architectures, and a tokenizer for them."""
+
+import string
+from dataclasses import dataclass, field
+
+import torch
+from tokenizers import Tokenizer, decoders, models, processors
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+
+PAD, BOS, EOS = 0, 1, 2
+TOKENS = ["<pad>", "<s>", "</s>", *string.ascii_lowercase, " ", ":", "ab"]
+VOCABULARY = len(TOKENS)
+CHAT_TEMPLATE = (
+    "{{ bos_token }}{% for m in messages %}{{ m.role[0] }}:{{ m.content }} {% endfor %}"
+    "{% if add_generation_prompt %}a:{{ opening }}{% endif %}"
+)
+
+
+def tiny_tokenizer(adds_bos=False):
+    """A token for each letter, and one for "ab", so that some ids do not survive decoding and encoding again."""
+    core = Tokenizer(models.BPE({token: number for number, token in enumerate(TOKENS)}, [("a", "b")]))
+    core.decoder = decoders.Fuse()
+    if adds_bos:
+        core.post_processor = processors.TemplateProcessing(single="<s> $A", special_tokens=[("<s>", BOS)])
+    special = {"pad_token": "<pad>", "bos_token": "<s>", "eos_token": "</s>"}
+    return PreTrainedTokenizerFast(tokenizer_object=core, chat_template=CHAT_TEMPLATE, **special)
+
+
+@dataclass(frozen=True)
+class Architecture:
+    """A model type, and the paths that it must take."""
+
+    model_type: str
+    options: dict = field(default_factory=dict)
+    shares_prompts: bool = True
+    decodes: bool | None = None
+
+    @property
+    def backend(self):
+        return "decoder" if (self.shares_prompts if self.decodes is None else self.decodes) else "generate"
+
+
+ATTENTION = {"intermediate_size": 48, "num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 8}
+HEADS = {"num_attention_heads": 4}
+MIXED_WINDOWS = {"sliding_window": 4, "layer_types": ["sliding_attention", "full_attention"]}
+EXPERTS = {"num_experts_per_tok": 2, "router_aux_loss_coef": 0.0}
+LONG_ROPE = {
+    "rope_type": "longrope",
+    "rope_theta": 100.0,
+    "short_factor": [1.0] * 4,
+    "long_factor": [3.0] * 4,
+    "original_max_position_embeddings": 13,
+}
+
+ARCHITECTURES = {
+    "llama": Architecture("llama", ATTENTION),
+    "llama-tied": Architecture("llama", ATTENTION | {"tie_word_embeddings": True}),
+    "qwen2": Architecture("qwen2", ATTENTION),
+    "qwen2-window": Architecture("qwen2", ATTENTION | MIXED_WINDOWS | {"use_sliding_window": True}),
+    "qwen3": Architecture("qwen3", ATTENTION),
+    "qwen3-moe": Architecture("qwen3_moe", ATTENTION | EXPERTS | {"num_experts": 4, "moe_intermediate_size": 16}),
+    "mistral-window": Architecture("mistral", ATTENTION | {"sliding_window": 4}),
+    "mixtral": Architecture("mixtral", ATTENTION | EXPERTS | {"num_local_experts": 4}),
+    "gemma": Architecture("gemma", ATTENTION),
+    "gemma2-soft-caps": Architecture(
+        "gemma2",
+        ATTENTION
+        | MIXED_WINDOWS
+        | {"attn_logit_softcapping": 1.0, "final_logit_softcapping": 2.0, "query_pre_attn_scalar": 5},
+    ),
+    "gemma3-window": Architecture("gemma3_text", ATTENTION | MIXED_WINDOWS | {"query_pre_attn_scalar": 8}),
+    "cohere-logit-scale": Architecture("cohere", ATTENTION | {"logit_scale": 0.3}),
+    "granite-logit-scale": Architecture("granite", ATTENTION | {"logits_scaling": 3.0, "attention_multiplier": 0.2}),
+    "phi-head-bias": Architecture("phi", HEADS | {"intermediate_size": 48}),
+    "gpt2-learned-positions": Architecture("gpt2", HEADS),
+    "opt-learned-positions": Architecture("opt", HEADS | {"ffn_dim": 48, "word_embed_proj_dim": 32, "init_std": 0.2}),
+    "gpt-neox": Architecture("gpt_neox", HEADS | {"intermediate_size": 48}),
+    "phi3-long-rope": Architecture(
+        "phi3", ATTENTION | {"rope_parameters": LONG_ROPE, "original_max_position_embeddings": 13}, decodes=False
+    ),
+    "bloom-alibi": Architecture("bloom", HEADS, shares_prompts=False),
+    "falcon-alibi": Architecture("falcon", HEADS | {"alibi": True}, shares_prompts=False),
+    "gpt-neo-local": Architecture(
+        "gpt_neo", HEADS | {"attention_types": [[["local", "global"], 1]], "window_size": 4}, shares_prompts=False
+    ),
+    "gpt-oss-sinks": Architecture(
+        "gpt_oss", ATTENTION | MIXED_WINDOWS | EXPERTS | {"num_local_experts": 4}, shares_prompts=False
+    ),
+    "lfm2-convolution": Architecture(
+        "lfm2", ATTENTION | {"layer_types": ["conv", "full_attention"]}, shares_prompts=False
+    ),
+    "jamba-recurrent": Architecture(
+        "jamba",
+        ATTENTION
+        | {"attn_layer_period": 2, "attn_layer_offset": 1, "num_experts": 1, "num_experts_per_tok": 1}
+        | {"mamba_d_state": 4, "use_mamba_kernels": False, "router_aux_loss_coef": 0.0},
+        shares_prompts=False,
+    ),
+    "mamba": Architecture("mamba", {"state_size": 4}, shares_prompts=False),
+}
+
+
+def tiny_config(name="llama", **overrides):
+    architecture = ARCHITECTURES[name]
+    shared = {
+        "vocab_size": VOCABULARY,
+        "hidden_size": 32,
+        "num_hidden_layers": 2,
+        "max_position_embeddings": 512,
+        "initializer_range": 0.2,  # large enough for a wrong position or mask to show
+        "pad_token_id": PAD,
+        "bos_token_id": BOS,
+        "eos_token_id": EOS,
+    }
+    return AutoConfig.for_model(architecture.model_type, **shared | architecture.options | overrides)
+
+
+def tiny_model(name="llama", seed=0, **overrides):
+    torch.manual_seed(seed)
+    model = AutoModelForCausalLM.from_config(tiny_config(name, **overrides), dtype=torch.float32)
+    if (bias := getattr(model.get_output_embeddings(), "bias", None)) is not None:
+        torch.nn.init.normal_(bias)
+    return model.eval()
+
+
+def naive_logits(model, prompt, completion):
+    """The logits that predict each completion token, from the model's own forward on this sequence alone."""
+    ids = torch.tensor([[*prompt, *completion[:-1]]], device=model.device)
+    return model(input_ids=ids, use_cache=False).logits[0, len(prompt) - 1 :].float()
+
+
+def naive_scores(model, prompt, completion, temperature=1.0):
+    """Each completion token's log-probability and entropy."""
+    logprobs = (naive_logits(model, prompt, completion) / temperature).log_softmax(-1)
+    return logprobs[range(len(completion)), list(completion)], -(logprobs.exp() * logprobs).sum(-1)
+
+
+def flat(tensors):
+    return torch.cat([tensor.detach().flatten().double().cpu() for tensor in tensors])
+
+
+def relative_error(actual, expected):
+    assert expected.norm() > 0, "the comparison is empty"
+    return ((actual - expected).norm() / expected.norm()).item()
