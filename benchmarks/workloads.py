@@ -45,7 +45,10 @@ def word_problem(draw: random.Random) -> tuple[str, str]:
         f"{name} gives {given} of them to a friend. How many {things} does {name} have left?"
     )
     total = boxes * each
-    solution = f"There are {boxes} * {each} = {total} at first, and {total} - {given} = {total - given} are left."
+    solution = (
+        f"At first {name} has {boxes} * {each} = {total} {things}. After giving some to the friend, "
+        f"{total} - {given} = {total - given} are left. The answer is {total - given}."
+    )
     return question, solution
 
 
