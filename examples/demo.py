@@ -11,6 +11,18 @@ from umbel import GRPOConfig, GRPOTrainer
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 END_OF_TURN = 2  # the id of this model's <|im_end|>
 NAMES = ["Anna", "Ben", "Clara", "David", "Emma", "Frank", "Grace", "Henry", "Iris", "Jack", "Kate", "Leo"]
+SETTINGS = {
+    "output_dir": "outputs/demo",
+    "per_device_train_batch_size": 48,  # 6 prompts × 8 completions
+    "per_device_eval_batch_size": 96,
+    "max_completion_length": 12,
+    "learning_rate": 1e-5,
+    "lr_scheduler_type": "constant",
+    "max_steps": 20,
+    "logging_steps": 20,
+    "save_strategy": "no",
+    "gradient_checkpointing": False,
+}
 
 
 def coin_rows(count: int, seed: int) -> list[dict]:
@@ -34,19 +46,8 @@ def correct(completions, completion_ids, answer, **_):
     ]
 
 
-def main() -> None:
-    config = GRPOConfig(
-        output_dir="outputs/demo",
-        per_device_train_batch_size=48,  # 6 prompts × 8 completions
-        per_device_eval_batch_size=96,
-        max_completion_length=12,
-        learning_rate=1e-5,
-        lr_scheduler_type="constant",
-        max_steps=25,
-        logging_steps=25,
-        save_strategy="no",
-        gradient_checkpointing=False,
-    )
+def run_demo(trainer_class: type[GRPOTrainer] = GRPOTrainer, **settings) -> None:
+    config = GRPOConfig(**SETTINGS | settings)
 
     def show_replies(evaluation):
         print()
@@ -56,7 +57,7 @@ def main() -> None:
             print(f"  {row['prompt'][-1]['content']}\n    answer {row['answer']}, replies {replies!r}")
         return {}
 
-    trainer = GRPOTrainer(
+    trainer = trainer_class(
         MODEL,
         correct,
         config,
@@ -73,4 +74,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    main()
+    run_demo()

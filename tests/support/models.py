@@ -1,11 +1,14 @@
 """Tiny random models of many architectures, and a tokenizer for them."""
 
+import random
 import string
 from dataclasses import dataclass, field
 
 import torch
 from tokenizers import Tokenizer, decoders, models, processors
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+
+from umbel.types import TokenPair
 
 PAD, BOS, EOS = 0, 1, 2
 TOKENS = ["<pad>", "<s>", "</s>", *string.ascii_lowercase, " ", ":", "ab"]
@@ -142,3 +145,30 @@ def flat(tensors):
 def relative_error(actual, expected):
     assert expected.norm() > 0, "the comparison is empty"
     return ((actual - expected).norm() / expected.norm()).item()
+
+
+def random_pairs(common, prompts, completions):
+    """Prompts of `common` shared tokens and then each of these lengths, each with completions of these lengths."""
+    draw = random.Random(0)
+
+    def tokens(count):
+        return tuple(draw.choices(range(3, VOCABULARY), k=count))
+
+    start = tokens(common)
+    return [TokenPair(prompt, tokens(n)) for prompt in [start + tokens(n) for n in prompts] for n in completions]
+
+
+def assert_scores_match(scorer, pairs, temperature, tolerance=1e-4):
+    """The values, and the gradient of a random mix of them, are those of one sequence at a time."""
+    parameters = list(scorer.model.parameters())
+    mix = torch.randn(2, len(pairs), 1024, generator=torch.Generator().manual_seed(0)).to(scorer.model.device)
+    with scorer.active():
+        ours = torch.stack(scorer.score(pairs)[:2])
+        mix = mix[..., : ours.size(-1)]
+        our_gradient = torch.autograd.grad((ours * mix).sum(), parameters)
+
+    naive = torch.zeros_like(ours)
+    for row, pair in enumerate(pairs):
+        naive[:, row, : len(pair.completion)] = torch.stack(naive_scores(scorer.model, *pair, temperature))
+    assert relative_error(flat([ours]), flat([naive])) < tolerance / 10
+    assert relative_error(flat(our_gradient), flat(torch.autograd.grad((naive * mix).sum(), parameters))) < tolerance

@@ -102,6 +102,17 @@ def scripted(*completions):
     return Scripted
 
 
+def with_token_losses(per_length, *completions):
+    """A token's loss is looked up by its completion's length. Its gradient is that times the log-probability's."""
+
+    class Fixed(scripted(*completions)):
+        def token_loss(self, batch):
+            value = torch.tensor([[per_length[len(sample.completion.ids)]] for sample in batch.samples])
+            return value * (1 + batch.logprobs - batch.logprobs.detach())
+
+    return Fixed
+
+
 def samples_of(groups):
     return [sample for group in groups for sample in group.samples]
 

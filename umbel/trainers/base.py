@@ -15,9 +15,10 @@ import torch
 from torch import Tensor, nn
 from torch.utils.data import DataLoader, IterableDataset
 from transformers import Trainer, TrainerCallback
-from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR, get_last_checkpoint
+from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR
 
 from umbel.trainers.base_config import BaseConfig
+from umbel.trainers.checkpoints import last_whole_checkpoint
 from umbel.utils.distributed import Ranks
 from umbel.utils.metrics import Metrics, Stopwatch
 
@@ -84,7 +85,7 @@ class BaseTrainer(Trainer, ABC, Generic[Pack]):
         if self.train_dataset is None:
             raise ValueError("There is nothing to train on. Pass `train_dataset` to the trainer.")
         checkpoint = resume_from_checkpoint or None
-        if checkpoint is True and (checkpoint := get_last_checkpoint(self.args.output_dir)) is None:
+        if checkpoint is True and (checkpoint := last_whole_checkpoint(Path(self.args.output_dir))) is None:
             raise ValueError(f"{self.args.output_dir} holds no checkpoint. Call `train()` alone to start afresh.")
         self._start_run(None if checkpoint is None else Path(str(checkpoint)))
         return super().train(None if checkpoint is None else str(checkpoint), *args, **kwargs)

@@ -21,6 +21,9 @@ POSITIVE = Rule(lambda value: 0 < value < math.inf, "above 0")
 NON_NEGATIVE = Rule(lambda value: 0 <= value < math.inf, "0 or more")
 FRACTION = Rule(lambda value: 0 <= value <= 1, "between 0 and 1")
 
+# Kept apart from the fields' metadata, all of which `HfArgumentParser` hands to argparse.
+_RULES: dict[Any, tuple[Rule | None, Rule | None, str | None]] = {}
+
 
 def option(
     default: Any, help: str, valid: Rule | None = None, needs: Rule | None = None, refused: str | None = None
@@ -32,18 +35,18 @@ def option(
         needs: What the config must satisfy for a value other than the default to have an effect.
         refused: Makes any value but the default an error, and says what to do instead.
     """
-    return dataclasses.field(
-        default=default, metadata={"help": help, "valid": valid, "needs": needs, "refused": refused}
-    )
+    field = dataclasses.field(default=default, metadata={"help": help})
+    _RULES[field] = (valid, needs, refused)
+    return field
 
 
 def check_options(config: Any) -> None:
     """Apply the rules of each field that was declared by `option`."""
     for field in dataclasses.fields(config):
-        if "valid" not in field.metadata:
+        if field not in _RULES:
             continue
         name, value = field.name, getattr(config, field.name)
-        valid, needs, refused = (field.metadata[key] for key in ("valid", "needs", "refused"))
+        valid, needs, refused = _RULES[field]
         if typing.get_origin(field.type) is Literal:
             require_choice(name, value, typing.get_args(field.type))
         if valid and not _satisfies(value, valid, optional=type(None) in typing.get_args(field.type)):

@@ -88,7 +88,7 @@ class SamplingConfig(BaseConfig):
         for key, value in self._generation_kwargs().items():
             if key in _ALIASES:
                 setattr(self, _ALIASES[key], value)
-            elif key in _RESERVED and value not in (None, False, 1):
+            elif key in _RESERVED and value and (value is True or value != 1):
                 raise ValueError(f"`generation_kwargs` cannot hold {key!r}. {_RESERVED[key]}")
             elif key not in (known := vars(GenerationConfig())):
                 raise ValueError(

@@ -1,0 +1,181 @@
+"""What every back end must do."""
+
+import copy
+from dataclasses import replace
+
+import pytest
+import torch
+from transformers import GenerationConfig
+
+from tests.support.models import ARCHITECTURES, VOCABULARY, naive_logits, naive_scores, tiny_model, tiny_tokenizer
+from tests.support.sampling import PROMPTS, assert_greedy_matches, make_backend, requests
+from umbel.generation import PlainGenerate, Sampling, WaveBudget
+
+both = pytest.mark.parametrize("kind", ["decoder", "generate"])
+
+
+@pytest.mark.parametrize(
+    ("name", "kind"), sorted({(name, kind) for name, a in ARCHITECTURES.items() for kind in (a.backend, "generate")})
+)
+def test_greedy_decoding_matches_the_models_own(name, kind):
+    # Past its switch, the long-rope model's own cache disagrees with its own forward.
+    assert_greedy_matches(kind, tiny_model(name), max_tokens=4 if name == "phi3-long-rope" else 12)
+
+
+@both
+@pytest.mark.parametrize("name", ["llama", "gemma2-soft-caps", "gpt2-learned-positions"])
+def test_logprobs_are_the_scorers_while_rows_finish(kind, name):
+    model = tiny_model(name)
+    prompts = requests([*PROMPTS, PROMPTS[0]], repeats=5)
+    sampling = Sampling(max_tokens=20, stop_ids=(2, 5, 6), temperature=0.7, top_k=20, repetition_penalty=1.2)
+    completions = make_backend(kind, model).generate(prompts, sampling)
+
+    assert len({len(completion.ids) for completion in completions}) > 4
+    for prompt, completion in zip(prompts, completions, strict=True):
+        assert not set(completion.ids[:-1]) & {2, 5, 6}
+        assert completion.finished == (completion.ids[-1] in (2, 5, 6))
+        assert completion.finished or len(completion.ids) == 20
+        expected = naive_scores(model, prompt.ids, completion.ids, 0.7)[0]
+        assert completion.logprobs == pytest.approx(expected.tolist(), abs=1e-4)
+
+
+def expected_distribution(logits, prompt, sampling):
+    seen = torch.isin(torch.arange(VOCABULARY), torch.tensor(prompt))
+    penalty = sampling.repetition_penalty
+    logits = torch.where(seen, torch.where(logits > 0, logits / penalty, logits * penalty), logits)
+    chances = (logits / sampling.temperature).softmax(-1)
+    likelier = chances > chances[:, None]
+    keep = (likelier.sum(-1) < (sampling.top_k or VOCABULARY)) & ((likelier * chances).sum(-1) < sampling.top_p)
+    chances = chances * (keep & (chances >= sampling.min_p * chances.max()))
+    return chances / chances.sum()
+
+
+@both
+@pytest.mark.parametrize(
+    "options", [{}, {"temperature": 0.5}, {"top_k": 3}, {"top_p": 0.6}, {"min_p": 0.3}, {"repetition_penalty": 5.0}]
+)
+@torch.no_grad()
+def test_sampled_frequencies_match_the_softmax(kind, options):
+    model, draws, sampling = tiny_model(), 4000, Sampling(max_tokens=1, **options)
+    prompts = requests(PROMPTS[:2], repeats=draws)  # of unequal length, so that one is padded
+    tokens = torch.tensor([completion.ids[0] for completion in make_backend(kind, model).generate(prompts, sampling)])
+
+    for prompt, drawn in zip(PROMPTS[:2], tokens.split(draws), strict=True):
+        expected = draws * expected_distribution(naive_logits(model, prompt, (0,))[0], prompt, sampling)
+        counts = drawn.bincount(minlength=VOCABULARY)
+        assert not counts[expected == 0].any()
+        assert ((counts - expected).abs() <= 4.5 * expected.sqrt() + 2).all()
+
+
+@both
+def test_seeds_fix_the_samples_and_leave_the_global_generator_alone(kind):
+    backend, sampling = make_backend(kind, tiny_model()), Sampling(max_tokens=6)
+    state = torch.get_rng_state()
+    first, again, other = (backend.generate(requests(PROMPTS, 2, seed), sampling) for seed in (0, 0, 100))
+
+    assert first == again
+    assert len({completion.ids for completion in first + other}) == 2 * len(first)
+    assert torch.equal(torch.get_rng_state(), state)
+
+
+@both
+def test_the_checkpoints_sampling_settings_neither_apply_nor_change(kind):
+    model, sampling = tiny_model(), Sampling(max_tokens=8)
+    expected = make_backend(kind, model).generate(requests(PROMPTS, 3), sampling)
+    model.generation_config = GenerationConfig(
+        do_sample=True, temperature=0.1, top_k=2, repetition_penalty=3.0, suppress_tokens=[9, 10], max_new_tokens=2
+    )
+    settings = copy.deepcopy(model.generation_config)
+
+    assert make_backend(kind, model).generate(requests(PROMPTS, 3), sampling) == expected
+    assert model.generation_config == settings
+
+
+@both
+def test_the_model_is_left_as_it_was(kind):
+    model = tiny_model("gpt2-learned-positions").train()
+    model.gradient_checkpointing_enable()
+    model.transformer.h[0].eval()
+
+    def state():
+        modules = [
+            (m.training, getattr(m, "gradient_checkpointing", None), len(m._forward_hooks)) for m in model.modules()
+        ]
+        return modules, model.dtype, model.config._attn_implementation, model.config.to_dict()
+
+    before, sampling = state(), Sampling(max_tokens=5)
+    (completion,) = make_backend(kind, model).generate(requests(PROMPTS[:1]), sampling)
+    assert state() == before
+    without_dropout = naive_scores(model.eval(), PROMPTS[0], completion.ids)[0]
+    assert completion.logprobs == pytest.approx(without_dropout.tolist(), abs=1e-4)
+
+
+@both
+def test_new_weights_are_used_at_once(kind):
+    model = tiny_model()
+    backend = make_backend(kind, model)
+    backend.generate(requests(PROMPTS), Sampling(max_tokens=4))
+    model.load_state_dict(tiny_model(seed=1).state_dict())
+
+    completion = backend.generate(requests(PROMPTS), Sampling(max_tokens=4))[0]
+    assert completion.logprobs == pytest.approx(naive_scores(model, PROMPTS[0], completion.ids)[0].tolist(), abs=1e-4)
+
+
+@both
+def test_memory_does_not_grow_with_the_number_of_prompts(kind):
+    model, rows = tiny_model(), []
+    backend = make_backend(kind, model, gibibytes=2e-4)
+    model.lm_head.register_forward_hook(lambda _module, _args, logits: rows.append(logits[..., 0].numel()))
+
+    def largest_batch(repeats):
+        rows.clear()
+        assert len(backend.generate(requests(PROMPTS[:1], repeats), Sampling(max_tokens=8))) == repeats
+        return max(rows)
+
+    assert 1 < largest_batch(128) == largest_batch(512) < 128
+
+
+def test_decoder_samples_do_not_depend_on_their_neighbours():
+    backend, sampling = make_backend("decoder", tiny_model()), Sampling(max_tokens=12, stop_ids=(2, 5, 6))
+    prompts = requests(PROMPTS, 4)
+    together = [completion.ids for completion in backend.generate(prompts, sampling)]
+    assert together == [backend.generate([prompt], sampling)[0].ids for prompt in prompts]
+
+
+def test_decoder_prefills_each_prompt_once_and_drops_finished_rows():
+    model, tokens = tiny_model(), []
+    backend = make_backend("decoder", model)
+    model.model.embed_tokens.register_forward_hook(lambda _module, args, _: tokens.append(args[0].numel()))
+    completions = backend.generate(requests(PROMPTS, 6), Sampling(max_tokens=15, stop_ids=(2, 5, 6)))
+
+    assert tokens[0] == sum(map(len, PROMPTS))
+    assert sum(tokens[1:]) == sum(len(completion.ids) - 1 for completion in completions)
+
+
+def test_decoder_reports_diverged_weights():
+    model = tiny_model()
+    backend = make_backend("decoder", model)
+    model.model.norm.weight.data[0] = torch.nan
+    with pytest.raises(FloatingPointError, match="diverged"):
+        backend.generate(requests(PROMPTS), Sampling(max_tokens=3))
+
+
+def test_generate_ends_a_completion_at_its_stop_string():
+    model, tokenizer = tiny_model(), tiny_tokenizer()
+    sampling, budget = Sampling(max_tokens=30, stop_ids=(2,)), WaveBudget.for_model(model)
+    completions = PlainGenerate(model, budget, tokenizer, {"stop_strings": ["e", "t"]}).generate(
+        requests(PROMPTS, 6), sampling
+    )
+    stops = {2, *tokenizer.convert_tokens_to_ids(["e", "t"])}
+
+    assert {completion.ids[-1] for completion in completions} & stops - {2}
+    for completion in completions:
+        assert not set(completion.ids[:-1]) & stops
+        assert completion.finished == (completion.ids[-1] in stops)
+
+
+def test_a_completion_ends_at_its_first_stop_id():
+    sampling = Sampling(max_tokens=4, stop_ids=(1, 106))
+    assert sampling.completion([5, 106, 0, 0], [-1.0] * 4).ids == (5, 106)
+    assert replace(sampling, stop_ids=(2,)).completion([5, 2, 2, 2], [-1.0] * 4).ids == (5, 2)
+    assert not sampling.completion([5, 6, 0, 0], [-1.0] * 4).finished

@@ -1,0 +1,47 @@
+import pytest
+import torch
+from transformers import AutoModelForSequenceClassification
+
+from tests.support.models import tiny_config, tiny_model, tiny_tokenizer
+from tests.support.training import samples_of, spread_reward, train
+from umbel.rewards import RewardModel
+
+
+def classifier(**options):
+    torch.manual_seed(0)
+    return AutoModelForSequenceClassification.from_config(tiny_config(**{"num_labels": 1} | options)).eval()
+
+
+def own_score(model, text):
+    return model(**tiny_tokenizer()(text, return_tensors="pt")).logits.item()
+
+
+@pytest.mark.parametrize("pad_id", [0, None])
+def test_a_batch_scores_as_each_text_does_alone(pad_id):
+    model = classifier(pad_token_id=pad_id)
+    reward = RewardModel(model, tiny_tokenizer(), batch_size=2)
+    chat = [[{"role": "user", "content": "hi"}], [{"role": "assistant", "content": "yo"}]]
+
+    expected = [own_score(model, text) for text in ("xy", "longer one", "zzz", "<s>u:hi a:yo ")]
+    assert reward(["x", "longer ", "zz", chat[0]], ["y", "one", "z", chat[1]]) == pytest.approx(expected, abs=1e-5)
+
+
+def test_a_model_by_name_beside_a_function(tmp_path):
+    model, tokenizer = classifier(), tiny_tokenizer()
+    for part in (model, tokenizer):
+        part.save_pretrained(tmp_path / "critic")
+    trainer = train(rewards=[spread_reward, str(tmp_path / "critic")], reward_weights=[1.0, 2.0])
+
+    for sample in samples_of(trainer.rollouts[0]):
+        score = own_score(model, tokenizer.decode(sample.prompt.ids + sample.completion.ids, skip_special_tokens=True))
+        assert sample.reward == pytest.approx(spread_reward([sample.completion.ids])[0] + 2 * score, abs=1e-4)
+    assert "rewards/critic/mean" in trainer.state.log_history[0]
+
+
+def test_models_that_give_no_single_trained_score_are_refused(tmp_path):
+    for model in (tiny_model(), classifier(num_labels=3)):
+        with pytest.raises(ValueError, match="one label"):
+            RewardModel(model, tiny_tokenizer())
+    tiny_model().save_pretrained(tmp_path)
+    with pytest.raises(ValueError, match="would be random"):
+        RewardModel(str(tmp_path), tiny_tokenizer())

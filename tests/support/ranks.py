@@ -1,0 +1,101 @@
+"""Run under torchrun: trains many cases on two processes, and saves what each rank ended with."""
+
+import sys
+from pathlib import Path
+
+import torch
+
+from tests.support.cases import run_case
+from tests.support.models import EOS, flat, tiny_model
+from tests.support.training import ROWS, make_trainer, samples_of, scripted, sparse_reward, train, with_token_losses
+from umbel import GRPOTrainer
+
+OPTIONS = [
+    *("dapo", "grpo", "kl", "moving-reference", "scale-batch", "normalize-then-sum", "entropy-quantile"),
+    *("adaptive-entropy", "filtering", "weighted", "weighted-across-steps", "weighted-filtering-across-packs"),
+]
+ARCHITECTURES = ["llama-tied", "gemma2-soft-caps", "qwen3-moe", "gpt2-learned-positions", "lfm2-convolution"]
+
+
+class Unruly(GRPOTrainer):
+    """Its ranks disagree on what to keep, and log different metrics."""
+
+    def select_samples(self, groups):
+        return [] if self.args.process_index else super().select_samples(groups)
+
+    def token_loss(self, batch):
+        self.log_metric(f"only/{self.args.process_index}", 7.0)
+        return super().token_loss(batch)
+
+
+class KeepsOne(GRPOTrainer):
+    def select_samples(self, groups):
+        return groups[0].samples[:1] if self.state.global_step != 1 else []
+
+
+def runs(processes):
+    """Each gives the same update on one process and on two."""
+
+    def sized(*args, size=12, **options):
+        return lambda: train(*args, per_device_train_batch_size=size // processes, **{"max_steps": 2} | options)
+
+    def architecture(name):
+        # A rollout of 3 groups puts one on both ranks. A scripted one does not depend on the back end's batches.
+        kind = scripted([9, 10, EOS], [11, EOS], [12, 13, 14, 15, EOS])
+        return lambda: sized(kind, tiny_model(name), beta=0.1, gradient_checkpointing=name != "qwen3-moe")()
+
+    return {
+        **{name: lambda name=name: run_case(name, processes) for name in OPTIONS},
+        **{name: architecture(name) for name in ARCHITECTURES},
+        "bnpo": lambda: train(
+            loss_type="bnpo", per_device_train_batch_size=3, gradient_accumulation_steps=4 // processes
+        ),
+        "by-hand": sized(with_token_losses({1: 4.0, 3: 0.0}, [EOS], [9, 9, EOS]), size=2, num_generations=2),
+        "empty-rank-and-step": sized(KeepsOne, max_steps=3),
+        "unruly": sized(Unruly),
+        "dynamic-sampling": sized(rewards=sparse_reward, dynamic_sampling=True),
+        "evaluation": sized(extra={"eval_dataset": ROWS[:5]}, eval_strategy="steps", num_generations_eval=3, beta=0.1),
+    }
+
+
+def summary(trainer):
+    update = flat(trainer.model.parameters()) - flat(trainer.start.parameters())
+    return {"update": update, "logs": trainer.state.log_history, "world": trainer.accelerator.num_processes}
+
+
+def streams():
+    """Both ranks sample one prompt."""
+    found = {}
+    for backend, seed, attempt in [(b, s, a) for b in ("decoder", "generate") for s in (1, 2) for a in (0, 1)]:
+        trainer = train(generation_backend=backend, seed=seed, per_device_train_batch_size=2, generation_kwargs=None)
+        ids = [sample.completion.ids for sample in samples_of(trainer.rollouts[0])]
+        found[backend, seed, attempt] = [tuple(ids[:2]), tuple(ids[2:])]
+    return found
+
+
+def failure():
+    def fragile(number):
+        return [1 / (row - 3) for row in number]
+
+    try:
+        train(rewards=fragile)
+    except Exception as error:
+        return str(error)
+
+
+def resumed(folder):
+    options = {"output_dir": folder / "run", "num_iterations": 2, "max_steps": 3, "per_device_train_batch_size": 6}
+    unbroken = train(save_strategy="steps", save_steps=1, **options)
+    unbroken.accelerator.wait_for_everyone()
+    again = make_trainer(**options)
+    again.train(folder / "run" / "checkpoint-1")
+    return [summary(trainer)["update"] for trainer in (unbroken, again)]
+
+
+if __name__ == "__main__":
+    folder = Path(sys.argv[1])
+    results = {name: summary(run()) for name, run in runs(processes=2).items()}
+    results |= {"streams": streams(), "failure": failure(), "resumed": resumed(folder)}
+    torch.save(results, folder / f"rank-{torch.distributed.get_rank()}.pt")
+    torch.distributed.barrier()
+    torch.distributed.destroy_process_group()

@@ -1,0 +1,99 @@
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+from datasets import Dataset
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from tests.support.models import flat, tiny_model
+from tests.support.training import ROWS, WithEnvironment, logged, make_trainer, sparse_reward, train
+from umbel.trainers.progress import STATE_FILE, Progress
+
+FORMAT_1 = Path(__file__).parent / "checkpoint_format_1"
+REUSED = {"steps_per_generation": 3, "gradient_accumulation_steps": 2, "per_device_train_batch_size": 4}
+SCENARIOS = {
+    "later-epoch": {"model": "gpt2-learned-positions", "disable_dropout": False, "generation_backend": "generate"},
+    "mid-rollout": REUSED | {"num_iterations": 2, "importance_weighted_advantages": True, "gradient_filtering": True},
+    "moving-reference": REUSED | {"beta": 0.2, "sync_ref_model": True, "ref_model_sync_steps": 2},
+    "dynamic-stream": REUSED | {"stream": True, "rewards": sparse_reward, "dynamic_sampling": True},
+    "adaptive-entropy": {"use_adaptive_entropy": True, "entropy_target": 9.0, "entropy_coef_delta": 0.1},
+}
+
+
+@pytest.mark.parametrize("name", SCENARIOS)
+def test_a_resume_from_any_step_ends_on_the_same_weights(name, tmp_path):
+    def make(**more):
+        options = SCENARIOS[name] | {"max_steps": 7, "shuffle_dataset": True, "optim": "adamw_torch"} | more
+        rows = Dataset.from_list(ROWS[:7]).to_iterable_dataset() if options.pop("stream", False) else ROWS[:7]
+        model = tiny_model(options.pop("model", "llama"))
+        return make_trainer(WithEnvironment, model, rows=rows, learning_rate=1e-3, output_dir=tmp_path, **options)
+
+    unbroken = make(save_strategy="steps", save_steps=1)
+    unbroken.train()
+    for step in range(1, 7):
+        resumed = make()
+        resumed.train(resume_from_checkpoint=tmp_path / f"checkpoint-{step}")
+        assert torch.equal(flat(resumed.model.parameters()), flat(unbroken.model.parameters())), step
+        assert logged(resumed, "num_tokens") == logged(unbroken, "num_tokens")
+
+
+def test_a_checkpoint_cut_short_is_passed_over(tmp_path):
+    options = {"output_dir": tmp_path, "max_steps": 3, "save_strategy": "steps", "save_steps": 1}
+    unbroken = train(**options)
+    (tmp_path / "checkpoint-3" / "trainer_state.json").unlink()
+    state = tmp_path / "checkpoint-2" / "trainer_state.json"
+    state.write_text(state.read_text()[:100])
+
+    resumed = make_trainer(**options)
+    resumed.train(resume_from_checkpoint=True)
+    assert len(resumed.rollouts) == 2
+    assert torch.equal(flat(resumed.model.parameters()), flat(unbroken.model.parameters()))
+
+
+def test_a_checkpoint_that_cannot_be_resumed_says_why(tmp_path):
+    with pytest.raises(ValueError, match="holds no checkpoint"):
+        make_trainer(output_dir=tmp_path).train(resume_from_checkpoint=True)
+    train(output_dir=tmp_path, save_strategy="steps", save_steps=1)
+    folder = tmp_path / "checkpoint-1"
+
+    with pytest.raises(ValueError, match="trained with num_generations = 4"):
+        make_trainer(num_generations=2).train(folder)
+    (folder / STATE_FILE).write_text(json.dumps({"format_version": 99}))
+    with pytest.raises(ValueError, match="Upgrade Umbel"):
+        make_trainer().train(folder)
+    (folder / STATE_FILE).unlink()
+    with pytest.raises(FileNotFoundError, match="pass the folder as `model`"):
+        make_trainer().train(folder)
+
+
+def test_format_1_opens_whole(tmp_path):
+    shape = json.loads((FORMAT_1 / STATE_FILE).read_text())["progress"]["shape"]
+    progress = Progress.load(shutil.copytree(FORMAT_1, tmp_path / "old"), shape)
+    kept, dropped = progress.rollout.samples
+
+    assert (progress.cursor, progress.prompts, progress.tokens, progress.dealt) == ((1, 2), 9, 77, 5)
+    assert (progress.entropy_coef, progress.entropy_is_low, progress.rollout.kept) == (0.25, True, {kept})
+    assert (kept.prompt.ids, kept.prompt.row, kept.prompt.index, kept.prompt.seed) == ((3, 4), {"prompt": "ab"}, 1, 7)
+    assert (kept.completion.ids, kept.completion.logprobs, kept.loss_mask) == ((9, 2), (-1, -2), (False, True))
+    assert (kept.rewards, kept.reward, kept.advantage.item(), kept.policy_version) == ((1,), 1, 0.5, 4)
+    assert [part.tolist() for part in (kept.old_logprobs, kept.ref_logprobs, kept.extras["t"])] == [
+        [-1, -2],
+        [-3, -4],
+        [5],
+    ]
+    assert (dropped.reward, dropped.completion.finished, dropped.old_logprobs) == (None, False, None)
+
+
+def test_the_saved_model_loads_with_its_configs_unchanged(tmp_path):
+    model = tiny_model()
+    model.generation_config.update(do_sample=True, temperature=0.3, top_k=2)
+    trainer = train(model=model, gradient_checkpointing=True)
+    trainer.save_model(tmp_path)
+    loaded = AutoModelForCausalLM.from_pretrained(tmp_path)
+
+    assert torch.equal(flat(loaded.parameters()), flat(trainer.model.parameters()))
+    assert (loaded.generation_config.temperature, loaded.generation_config.top_k) == (0.3, 2)
+    assert (loaded.config.use_cache, loaded.config._attn_implementation) == (True, "sdpa")
+    assert AutoTokenizer.from_pretrained(tmp_path).chat_template == trainer.processing_class.chat_template

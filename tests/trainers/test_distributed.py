@@ -1,0 +1,79 @@
+"""Two real DDP processes, in one launch, against one process. That one is held to the oracle elsewhere."""
+
+import os
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+from tests.support.models import relative_error
+from tests.support.ranks import runs, summary
+from tests.support.training import make_trainer
+
+pytestmark = pytest.mark.xdist_group("two-ranks")
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("ranks")
+    with socket.create_server(("127.0.0.1", 0)) as spare:
+        port = spare.getsockname()[1]
+    launch = f"-m torch.distributed.run --nproc-per-node 2 --master-addr 127.0.0.1 --master-port {port}"
+    loopback = {"GLOO_SOCKET_IFNAME": "lo"} if sys.platform == "linux" else {}
+    done = subprocess.run(
+        [sys.executable, *launch.split(), "-m", "tests.support.ranks", str(folder)],
+        env=os.environ | loopback | {"OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": ""},
+        cwd=Path(__file__).parents[2],
+        capture_output=True,
+        text=True,
+        timeout=600,
+    )
+    assert done.returncode == 0, done.stderr[-5000:]
+    return folder
+
+
+@pytest.fixture(scope="module")
+def ranks(folder):
+    return [torch.load(folder / f"rank-{rank}.pt") for rank in range(2)]
+
+
+@pytest.mark.parametrize("name", runs(processes=1))
+def test_two_processes_equal_one(ranks, name):
+    first, second = (results[name] for results in ranks)
+    alone = summary(runs(processes=1)[name]())
+
+    assert (first["world"], second["world"], alone["world"]) == (2, 2, 1)
+    assert torch.equal(first["update"], second["update"])
+    assert relative_error(first["update"], alone["update"]) < 1e-4
+    for ours, expected in zip(first["logs"], alone["logs"], strict=True):
+        expected = {
+            key: value for key, value in expected.items() if not any(x in key for x in ("time", "second", "flos"))
+        }
+        assert {key: ours[key] for key in expected} == pytest.approx(expected, rel=2e-3, abs=1e-4)
+
+
+def test_a_metric_of_one_rank_reaches_the_log(ranks):
+    assert ranks[0]["unruly"]["logs"][0]["only/1"] == 7
+
+
+@pytest.mark.parametrize("backend", ["decoder", "generate"])
+def test_two_seeds_and_two_ranks_give_four_repeatable_streams(ranks, backend):
+    streams = ranks[0]["streams"]
+    assert len({*streams[backend, 1, 0], *streams[backend, 2, 0]}) == 4
+    assert all(streams[backend, seed, 0] == streams[backend, seed, 1] for seed in (1, 2))
+
+
+def test_an_error_in_one_ranks_reward_stops_both(ranks):
+    assert all("'fragile' raised ZeroDivisionError on row 3" in results["failure"] for results in ranks)
+
+
+def test_a_checkpoint_of_two_processes_resumes_on_two_and_on_one(ranks, folder):
+    unbroken, resumed = ranks[0]["resumed"]
+    assert torch.equal(resumed, unbroken)
+
+    alone = make_trainer(num_iterations=2, max_steps=3, per_device_train_batch_size=12)
+    alone.train(folder / "run" / "checkpoint-1")
+    assert relative_error(summary(alone)["update"], unbroken) < 1e-4
