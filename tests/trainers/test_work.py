@@ -28,7 +28,7 @@ def count_work(*args, **options):
 
 
 def test_on_policy_at_beta_0_there_is_one_pass_and_no_reference():
-    trainer, sizes = count_work(EqualLengths, rows=EQUAL_ROWS, gradient_accumulation_steps=2, max_steps=2)
+    trainer, sizes = count_work(EqualLengths, rows=EQUAL_ROWS, per_device_train_batch_size=16, max_steps=2)
     assert trainer.ref_model is None
     assert sizes == {"training": [4 * GROUP_TOKENS] * 2, "no_grad": [], "reference": []}
 

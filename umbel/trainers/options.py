@@ -42,14 +42,15 @@ def option(
 
 def check_options(config: Any) -> None:
     """Apply the rules of each field that was declared by `option`."""
+    types = typing.get_type_hints(type(config))  # `HfArgumentParser` rewrites each `field.type`
     for field in dataclasses.fields(config):
         if field not in _RULES:
             continue
         name, value = field.name, getattr(config, field.name)
         valid, needs, refused = _RULES[field]
-        if typing.get_origin(field.type) is Literal:
-            require_choice(name, value, typing.get_args(field.type))
-        if valid and not _satisfies(value, valid, optional=type(None) in typing.get_args(field.type)):
+        if typing.get_origin(types[name]) is Literal:
+            require_choice(name, value, typing.get_args(types[name]))
+        if valid and not _satisfies(value, valid, optional=type(None) in typing.get_args(types[name])):
             raise ValueError(f"`{name}` is {value!r}, but must be {valid.words}.")
         if value != field.default and refused:
             raise NotImplementedError(f"`{name}={value!r}` is not supported. {refused}")
