@@ -83,7 +83,7 @@ OUR_DEFAULTS = {
     "max_prompt_length": None, "max_tokens_per_microbatch": None, "generation_backend": "auto",
     "generation_memory_gb": None, "dynamic_sampling": False, "dynamic_sampling_max_rounds": 3,
     "importance_weighted_advantages": False, "importance_weight_clip": 5.0, "importance_weight_level": "sequence",
-    "gradient_filtering": False, "gradient_filtering_threshold": 0.0,
+    "logging_nan_inf_filter": False, "gradient_filtering": False, "gradient_filtering_threshold": 0.0,
 }
 # fmt: on
 

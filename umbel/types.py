@@ -1,5 +1,6 @@
 """The values that pass between the stages of training, and to and from the trainer's hooks."""
 
+import copy
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeAlias
@@ -41,6 +42,11 @@ class Prompt:
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "ids", _as_tuple(self.ids))
+
+    @property
+    def content(self) -> Any:
+        """The row's string or messages. It is a copy, so that appending a turn does not change the data set."""
+        return copy.deepcopy(self.row["prompt"])
 
 
 @dataclass(frozen=True)

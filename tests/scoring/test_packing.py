@@ -7,7 +7,9 @@ from umbel.scoring import Packer
 LENGTHS = st.lists(st.integers(1, 30), min_size=1, max_size=6)
 
 
-@given(LENGTHS, LENGTHS, st.integers(1, 200), st.integers(1, 4), st.booleans())
+@given(
+    LENGTHS, st.lists(st.integers(0, 30), min_size=1, max_size=6), st.integers(1, 200), st.integers(1, 4), st.booleans()
+)
 def test_every_pair_is_packed_once_in_order_within_the_budget(prompts, completions, budget, ranks, shares_prompts):
     pairs, packer = random_pairs(0, prompts, completions), Packer(shares_prompts, solo_length=50)
     shares = packer.pack(pairs, budget, ranks)

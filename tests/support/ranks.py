@@ -1,5 +1,6 @@
 """Run under torchrun: trains many cases on two processes, and saves what each rank ended with."""
 
+import os
 import sys
 from pathlib import Path
 
@@ -53,6 +54,7 @@ def runs(processes):
         "by-hand": sized(with_token_losses({1: 4.0, 3: 0.0}, [EOS], [9, 9, EOS]), size=2, num_generations=2),
         "empty-rank-and-step": sized(KeepsOne, max_steps=3),
         "unruly": sized(Unruly),
+        "rows-differ": lambda: sized(rows=ROWS[int(os.environ.get("RANK", 0)) :])(),
         "dynamic-sampling": sized(rewards=sparse_reward, dynamic_sampling=True),
         "evaluation": sized(extra={"eval_dataset": ROWS[:5]}, eval_strategy="steps", num_generations_eval=3, beta=0.1),
     }

@@ -19,7 +19,9 @@ def test_update_equals_the_oracles(name):
     assert_matches_oracle(trainer)
 
 
-@pytest.mark.parametrize(("targets", "chunks_head"), [(["q_proj", "v_proj"], True), (["q_proj", "lm_head"], False)])
+@pytest.mark.parametrize(
+    ("targets", "chunks_head"), [(["q_proj", "embed_tokens"], True), (["q_proj", "lm_head"], False)]
+)
 def test_a_trained_adapter_is_its_own_reference(targets, chunks_head):
     model = get_peft_model(tiny_model(), LoraConfig(target_modules=targets, r=4, init_lora_weights=False))
     trainer = train(model=model, beta=0.1, max_steps=2, gradient_checkpointing=True)
@@ -35,6 +37,7 @@ def test_peft_config_trains_only_the_adapter():
 
     assert_matches_oracle(trainer)
     pairs = zip(trainer.model.named_parameters(), trainer.start.parameters(), strict=True)
+    assert trainer.ref_model.lm_head.weight is trainer.model.lm_head.weight
     assert all(torch.equal(now, before) for (name, now), before in pairs if "lora" not in name)
 
 

@@ -23,10 +23,10 @@ def test_flags_parse_and_a_config_survives_replace():
     flags = "--loss_type grpo --scale_rewards false --no_gradient_checkpointing --reward_weights 1 0.5 --use_cpu"
     arguments = [*flags.split(), "--generation_kwargs", '{"top_k": 5}', "--steps_per_generation", "2"]
     (config,) = HfArgumentParser(GRPOConfig).parse_args_into_dataclasses(arguments)
-    config = dataclasses.replace(config, beta=0.1)
+    config = dataclasses.replace(config, per_device_train_batch_size=16)
 
     assert (config.loss_type, config.scale_rewards, config.gradient_checkpointing) == ("grpo", "none", False)
-    assert (config.reward_weights, config.top_k, config.generation_batch_size) == ([1, 0.5], 5, 16)
+    assert (config.reward_weights, config.top_k, config.generation_batch_size) == ([1, 0.5], 5, 32)
 
 
 @pytest.mark.parametrize(

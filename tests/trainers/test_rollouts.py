@@ -241,3 +241,26 @@ def test_dynamic_sampling_gives_up_after_its_rounds():
     options = {"dynamic_sampling": True, "dynamic_sampling_max_rounds": 2}
     trainer = train(rewards=lambda prompts: torch.ones(len(prompts)), **options)
     assert (rows_of(trainer), logged(trainer, "dynamic_sampling/sampled_ratio")) == ([[4, 5]], [3])
+
+
+def test_a_rollout_func_may_append_to_its_prompts_and_runs_without_dropout():
+    rows, modes = [{"prompt": [{"role": "user", "content": text}]} for text in ("x", "y")], []
+
+    def rollout(prompts, trainer):
+        modes.append((trainer.model.training, trainer.is_evaluating))
+        for messages in prompts:
+            messages.append({"role": "assistant", "content": "z"})
+        return {"prompt_ids": [[3]] * len(prompts), "completion_ids": [[len(messages)] for messages in prompts]}
+
+    trainer = train(
+        rewards=lambda prompts: list(map(len, prompts)), rows=rows, extra={"rollout_func": rollout}, max_steps=2
+    )
+    trainer.evaluate(rows)
+    assert (set(completions_of(trainer)), logged(trainer, "reward")) == ({(2,)}, [1, 1])
+    assert modes == [(False, False), (False, False), (False, True)]
+
+
+def test_surprisal_covers_groups_that_are_skipped():
+    trainer = train(rewards=lambda prompts: [0] * len(prompts))
+    logprobs = torch.cat([naive_scores(trainer.start, *s.tokens)[0] for s in samples_of(trainer.rollouts[0])])
+    assert logged(trainer, "sampling/surprisal") == pytest.approx([-logprobs.mean().item()], rel=1e-4)

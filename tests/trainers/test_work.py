@@ -120,3 +120,9 @@ def test_importance_weights_cost_a_pass_only_for_groups_that_span_micro_batches(
     assert len(logged(trainer, "iw/ess")) == 2
     assert all(0.25 <= share < 1 for share in logged(trainer, "iw/ess"))
     assert_matches_oracle(trainer)
+
+
+def test_importance_weights_are_free_of_dropout_noise():
+    options = {"importance_weighted_advantages": True, "num_iterations": 2, "max_steps": 2, "learning_rate": 1e-9}
+    trainer, _ = count_work(EqualLengths, tiny_model("gpt2-learned-positions"), disable_dropout=False, **options)
+    assert logged(trainer, "iw/ess") == pytest.approx([1], abs=1e-6)

@@ -33,7 +33,7 @@ class WaveBudget:
         else:
             total = _DEFAULT_BUDGET_BYTES
         config = model.config.get_text_config()
-        vocabulary, width = model.get_input_embeddings().num_embeddings, model.get_input_embeddings().embedding_dim
+        vocabulary, width = model.get_input_embeddings().weight.shape
         heads = getattr(config, "num_attention_heads", None) or 1
         head_width = getattr(config, "head_dim", None) or width // heads
         key_width = (getattr(config, "num_key_value_heads", None) or heads) * head_width

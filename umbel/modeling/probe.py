@@ -8,7 +8,7 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from umbel.types import TokenPair
-from umbel.utils.models import inference
+from umbel.utils.models import inference, vocabulary_size
 from umbel.utils.seeds import seeded
 
 T = TypeVar("T")
@@ -32,7 +32,7 @@ def run_probe(model: PreTrainedModel, probe: Callable[[PreTrainedModel], T]) -> 
 
 def probe_pairs(model: PreTrainedModel) -> list[TokenPair]:
     """Two prompts of unequal length with a common start, each with two completions of three tokens."""
-    vocabulary = model.get_input_embeddings().num_embeddings
+    vocabulary = vocabulary_size(model)
     # Special tokens gather at both ends of a vocabulary, and some models treat them specially.
     tokens = torch.randint(vocabulary // 8, vocabulary // 2, (23,), generator=torch.Generator().manual_seed(0))
     common, first, second, *completions = (tuple(part.tolist()) for part in tokens.split([3, 2, 6, 3, 3, 3, 3]))

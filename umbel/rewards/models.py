@@ -6,6 +6,7 @@ import torch
 from transformers import AutoModelForSequenceClassification, PreTrainedModel, PreTrainedTokenizerBase
 
 from umbel.utils.models import base_model, index_tensor, inference, load_tokenizer
+from umbel.utils.prompts import encode_text
 
 
 class RewardModel:
@@ -43,7 +44,7 @@ class RewardModel:
 
     def _encode(self, text: str | list[Any]) -> list[int]:
         if isinstance(text, str):
-            return self._tokenizer(text)["input_ids"]
+            return encode_text(self._tokenizer, text)
         return self._tokenizer.apply_chat_template(text, tokenize=True, return_dict=True)["input_ids"]
 
     def _score(self, rows: list[list[int]]) -> torch.Tensor:

@@ -41,7 +41,7 @@ class Packer:
         total = sum(costs)
         shares: list[list[int]] = [[] for _ in range(ranks)]
         for number, (cost, end) in enumerate(zip(costs, accumulate(costs), strict=True)):
-            shares[int((end - cost / 2) * ranks / total)].append(number)
+            shares[min(int((end - cost / 2) * ranks / total), ranks - 1)].append(number)
         return shares
 
     def _passes(self, pairs: Sequence[TokenPair], numbers: list[int], budget: int) -> Iterator[list[int]]:

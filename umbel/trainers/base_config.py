@@ -14,6 +14,7 @@ _REFUSED: dict[str, tuple[Any, str]] = {
     "auto_find_batch_size": (False, "Set `max_tokens_per_microbatch`, which bounds memory and keeps the update."),
     "batch_eval_metrics": (False, "`compute_metrics` is called once, with the whole evaluation."),
     "bf16_full_eval": (False, "Evaluation runs in the precision of training: set `bf16`."),
+    "enable_jit_checkpoint": (False, "It saves in the middle of a step, which cannot be resumed. Use `save_steps`."),
     "fp16_full_eval": (False, "Evaluation runs in the precision of training: set `fp16`."),
     "label_smoothing_factor": (0.0, "There are no labels to smooth. Remove it."),
     "torch_compile": (False, "Unpadded batches change shape at every step. Remove it."),
@@ -31,6 +32,7 @@ class BaseConfig(TrainingArguments):
     logging_steps: float = option(10, "Log every so many steps, or below 1, at this share of the run.")
     bf16: bool | None = option(None, "Compute in bf16. By default, wherever the hardware has it and `fp16` is off.")
     gradient_checkpointing: bool = option(True, "Recompute activations in the backward pass, to save memory.")
+    logging_nan_inf_filter: bool = option(False, "Log the running mean in place of a loss that is not finite.")
     remove_unused_columns: bool | None = option(False, "Hide all columns but `prompt` from the reward functions.")
 
     model_init_kwargs: dict[str, Any] | str | None = option(

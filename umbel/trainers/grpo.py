@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers import PreTrainedTokenizerBase, TrainerCallback
+from transformers import PreTrainedTokenizerBase, Trainer, TrainerCallback
 
 from umbel.losses import group_advantages, normalized_sum_advantages
 from umbel.trainers.evaluation import RolloutPrediction
@@ -18,15 +18,19 @@ from umbel.trainers.policy import Reference, load_policy, policy_tokenizer, prep
 from umbel.trainers.rollout_trainer import RolloutTrainer
 from umbel.trainers.step import exceeds
 from umbel.types import Group, MicroBatch, Prompt, Sample
+from umbel.utils.models import inference
 
-# TRL's private methods are never called here, so an override would silently do nothing.
-_HOOK_FOR_TRL_METHOD = {
+# Methods of TRL's trainer that are never called here, so that an override would silently do nothing.
+_REPLACEMENTS = {
     "_generate_and_score_completions": "`compute_advantages`, or `generate`, `compute_rewards` or `select_samples`",
     "_generate": "`generate`",
     "_generate_single_turn": "`generate`",
     "_calculate_rewards": "`compute_rewards`",
     "_compute_loss": "`token_loss`",
     "_get_per_token_logps_and_entropies": "`token_loss`, whose batch has the log-probabilities and entropies",
+    "prediction_step": "`token_loss`, or pass `compute_metrics`",
+    "_get_train_sampler": "nothing: order the rows yourself, or stream them, with `shuffle_dataset=False`",
+    "_get_eval_sampler": "nothing: each row is evaluated once, in order",
 }
 
 
@@ -82,6 +86,10 @@ class GRPOTrainer(RolloutTrainer):
             )
         if not reward_funcs and not self._overrides("compute_rewards", "compute_advantages", "token_loss"):
             raise ValueError("There is no reward to learn from. Pass `reward_funcs`.")
+        if rollout_func is not None and args.max_prompt_length is not None:
+            raise ValueError(
+                "`rollout_func` tokenises its own prompts. Cut them there, and remove `max_prompt_length`."
+            )
 
         model = load_policy(model, args, quantization_config)
         tokenizer = policy_tokenizer(processing_class, model, args)
@@ -108,8 +116,8 @@ class GRPOTrainer(RolloutTrainer):
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
-        for method, hook in _HOOK_FOR_TRL_METHOD.items():
-            if hasattr(cls, method):
+        for method, hook in _REPLACEMENTS.items():
+            if getattr(cls, method, None) is not getattr(Trainer, method, None):
                 raise TypeError(f"{cls.__name__} defines TRL's `{method}`, which Umbel never calls. Override {hook}.")
 
     @property
@@ -118,10 +126,10 @@ class GRPOTrainer(RolloutTrainer):
 
     def generate(self, prompts: list[Prompt]) -> list[Sample]:
         """One sample for each of this rank's prompts, which come repeated once for each completion."""
-        with self.accelerator.autocast():
+        with self.accelerator.autocast(), inference(self.model):
             if self.rollout_func is None:
                 return self._sampler(prompts)
-            output = self.rollout_func([prompt.row["prompt"] for prompt in prompts], self)
+            output = self.rollout_func([prompt.content for prompt in prompts], self)
         return self._sampler.read_rollout(prompts, output)
 
     def compute_rewards(self, samples: list[Sample]) -> Tensor:

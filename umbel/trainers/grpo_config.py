@@ -19,6 +19,10 @@ def _with_loss(*names: str) -> Rule:
     return Rule(lambda config: config.loss_type in names, f"a `loss_type` of {' or '.join(map(repr, names))}")
 
 
+class _Derived(int):
+    """A size that we worked out, and must work out again when `dataclasses.replace` hands it back."""
+
+
 _CLIPPED = ("dapo", "grpo", "dr_grpo", "bnpo", "luspo")
 _WEIGHTED = _with("importance_weighted_advantages")
 _ADAPTIVE = _with("use_adaptive_entropy")
@@ -132,6 +136,9 @@ class GRPOConfig(SamplingConfig):
     log_multimodal: bool = option(True, "For `log_completions`.", needs=_with("log_completions"))
 
     def __post_init__(self) -> None:
+        for name in ("generation_batch_size", "steps_per_generation"):
+            if isinstance(getattr(self, name), _Derived):
+                setattr(self, name, None)
         self.scale_rewards = {"true": "group", "false": "none"}.get(str(self.scale_rewards).lower(), self.scale_rewards)
         require_choice("scale_rewards", self.scale_rewards, ("group", "batch", "none"))
         super().__post_init__()
@@ -184,4 +191,5 @@ class GRPOConfig(SamplingConfig):
                 f"{self.slot_size}. Set `generation_batch_size` to {' or '.join(map(str, nearest))}"
                 + ("." if self.generation_batch_size else f", or `{name}` to {slots}.")
             )
-        self.generation_batch_size, self.steps_per_generation = size, size // self.slot_size
+        self.generation_batch_size = self.generation_batch_size or _Derived(size)
+        self.steps_per_generation = self.steps_per_generation or _Derived(size // self.slot_size)

@@ -58,7 +58,7 @@ class Judge:
                 sample.extras[column] = value
 
         shared["log_extra"] = log_extra
-        prompts = [sample.prompt.row["prompt"] for sample in samples]
+        prompts = [sample.prompt.content for sample in samples]
         ids = [list(sample.completion.ids) for sample in samples]
         completions = [decode_completion(self._tokenizer, *pair) for pair in zip(prompts, ids, strict=True)]
         ours = {"prompts": prompts, "completions": completions, "completion_ids": ids}

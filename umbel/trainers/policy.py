@@ -7,12 +7,12 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors.torch import load_model, save_model
+from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
-from transformers import PreTrainedTokenizerBase
+from transformers import PreTrainedTokenizerBase, ProcessorMixin
 
 from umbel.trainers.base_config import BaseConfig
-from umbel.utils.models import base_model, disable_dropout, load_causal_lm, load_tokenizer
+from umbel.utils.models import disable_dropout, load_causal_lm, load_tokenizer, vocabulary_size
 from umbel.utils.seeds import seeded
 
 # Half the gap between neighbouring bf16 values, at a typical weight's size of 0.03. Adam steps by the learning rate.
@@ -33,7 +33,7 @@ def load_policy(model: str | Path | nn.Module, args: BaseConfig, quantization_co
 
 def policy_tokenizer(processing_class: Any, model: nn.Module, args: BaseConfig) -> PreTrainedTokenizerBase:
     if processing_class is not None:
-        return getattr(processing_class, "tokenizer", processing_class)
+        return processing_class.tokenizer if isinstance(processing_class, ProcessorMixin) else processing_class
     options = _load_options(args)
     shared = {key: options[key] for key in ("trust_remote_code", "revision", "token", "cache_dir") if key in options}
     return load_tokenizer(model, "processing_class", **shared)
@@ -43,8 +43,11 @@ def prepare_policy(model: nn.Module, args: BaseConfig, peft_config: Any = None) 
     """Add the adapter, if any, and make sure that the model can learn as it stands."""
     if peft_config is not None:
         model = _add_adapter(model, peft_config, args.seed)
-    if getattr(getattr(model, "active_peft_config", None), "is_prompt_learning", False):
-        raise NotImplementedError("Adapters that add virtual tokens are not supported. Use LoRA or the like.")
+    adapter = getattr(model, "active_peft_config", None)
+    if getattr(adapter, "is_prompt_learning", False) or getattr(adapter, "alora_invocation_tokens", None):
+        raise NotImplementedError(
+            "Adapters that add virtual tokens, or act on part of a sequence, are not supported. Use LoRA or the like."
+        )
     trainable = [parameter for parameter in model.parameters() if parameter.requires_grad]
     if not trainable:
         raise ValueError("The model has no trainable parameter. If it is a saved adapter, load it `is_trainable=True`.")
@@ -64,9 +67,10 @@ class Reference:
 
     def __init__(self, policy: nn.Module, source: str | Path | nn.Module | None, args: BaseConfig) -> None:
         if source is None:
-            source = copy.deepcopy(policy).requires_grad_(False)
+            frozen = {id(parameter): parameter for parameter in policy.parameters() if not parameter.requires_grad}
+            source = copy.deepcopy(policy, memo=frozen).requires_grad_(False)  # what cannot change is shared
         self.model = source if isinstance(source, nn.Module) else load_causal_lm(str(source), _load_options(args))
-        sizes = [base_model(model).get_input_embeddings().num_embeddings for model in (policy, self.model)]
+        sizes = [vocabulary_size(model) for model in (policy, self.model)]
         if sizes[1] < sizes[0]:
             raise ValueError(
                 f"The reference knows {sizes[1]} tokens and the policy {sizes[0]}. Use a reference with the policy's "
@@ -81,16 +85,17 @@ class Reference:
 
     @torch.no_grad()
     def move_towards(self, policy: nn.Module, share: float) -> None:
-        for ours, theirs in self._pairs(policy):
+        for _, ours, theirs in self._pairs(policy):
             ours.lerp_(theirs.to(ours), share)
 
-    def save(self, path: Path) -> None:
-        save_model(self.model, str(path))
+    def save(self, policy: nn.Module, path: Path) -> None:
+        """Write the parameters that `move_towards` changes."""
+        save_file({name: ours.detach().contiguous() for name, ours, _ in self._pairs(policy)}, path)
 
     def load(self, path: Path) -> None:
-        load_model(self.model, path)
+        self.model.load_state_dict(load_file(path), strict=False)
 
-    def _pairs(self, policy: nn.Module) -> Iterator[tuple[Tensor, Tensor]]:
+    def _pairs(self, policy: nn.Module) -> Iterator[tuple[str, Tensor, Tensor]]:
         ours = dict(self.model.named_parameters())
         for name, parameter in policy.named_parameters():
             if not parameter.requires_grad:
@@ -100,7 +105,7 @@ class Reference:
                     f"`sync_ref_model` mixes the policy into the reference, which has no parameter like {name}. "
                     "Leave `ref_model` out, so that the reference is a copy."
                 )
-            yield ours[name], parameter
+            yield name, ours[name], parameter
 
 
 def _load_options(args: BaseConfig) -> dict[str, Any]:

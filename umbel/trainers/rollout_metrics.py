@@ -1,5 +1,7 @@
 """What is logged about a rollout's completions and rewards."""
 
+import math
+
 import torch
 
 from umbel.losses.advantages import reward_std
@@ -19,6 +21,11 @@ def rollout_metrics(groups: list[Group], reward_names: list[str]) -> dict[str, f
         metrics[f"completions/mean_{name}"] = sum(values) / len(values)
         metrics[f"completions/min_{name}"] = min(values)
         metrics[f"completions/max_{name}"] = max(values)
+
+    # Unlike `entropy`, this sees the groups that were skipped, which are the ones that have collapsed.
+    reported = (zip(s.completion.logprobs, s.loss_mask, strict=True) for s in samples if s.completion.logprobs)
+    if logprobs := [value for row in reported for value, is_own in row if is_own and math.isfinite(value)]:
+        metrics["sampling/surprisal"] = -sum(logprobs) / len(logprobs)
 
     raw = torch.tensor([sample.rewards for sample in samples]).T
     series = {("reward", "reward_std"): torch.cat([group.rewards for group in groups])}

@@ -2,8 +2,8 @@
 
 import warnings
 from abc import abstractmethod
-from collections.abc import Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -32,7 +32,7 @@ from umbel.trainers.sampler import Sampler, prompt_encoder
 from umbel.trainers.schedule import Rollout, Schedule, Slot
 from umbel.trainers.step import Pack, StepPlanner
 from umbel.types import Group, MicroBatch, Prompt, Sample, TokenPair
-from umbel.utils.models import base_model, inference
+from umbel.utils.models import base_model, inference, vocabulary_size
 from umbel.utils.rows import NumberedRow, all_rows, is_stream
 from umbel.utils.seeds import derive_seed
 
@@ -41,7 +41,14 @@ _SILENT_ROLLOUTS_TO_WARN = 10
 
 
 class RolloutTrainer(BaseTrainer[Pack]):
+    """Runs the hooks that a subclass defines.
+
+    Attributes:
+        is_evaluating: Whether the hooks are running for an evaluation.
+    """
+
     args: GRPOConfig
+    is_evaluating = False
 
     def __init__(
         self,
@@ -60,14 +67,18 @@ class RolloutTrainer(BaseTrainer[Pack]):
         super().__init__(model, args, **options)
 
         def scorer(of: nn.Module) -> Scorer:
-            return Scorer(of, args.temperature, args.cast_lm_head_to_fp32)
+            made = Scorer(of, args.temperature, args.cast_lm_head_to_fp32)
+            # Each rank cuts the step for all, so all must cut alike even if a probe was close on one.
+            made.packer = replace(made.packer, shares_prompts=all(self._ranks.gather(lambda: [made.shares_prompts])))
+            return made
 
         self._judge, self._reference = judge, reference
         self._sampler = Sampler(self.model, tokenizer, args, args.cast_lm_head_to_fp32)
         self._scorer = scorer(self.model)
         base = base_model(self.model)
-        vocabulary = base.get_input_embeddings().num_embeddings
-        self._rollouts = RolloutMaker(self, judge, self._ranks, self._stopwatch, vocabulary, context_length(base))
+        self._rollouts = RolloutMaker(
+            self, judge, self._ranks, self._stopwatch, vocabulary_size(base), context_length(base)
+        )
         entropy = EntropyControl(args, self._ranks)
         self._objective = Objective(args, lambda batch: self.token_loss(batch), self._metrics, entropy, router_coef)
         passes = Passes(args, self._ranks, self._stopwatch, self.accelerator.autocast)
@@ -115,7 +126,8 @@ class RolloutTrainer(BaseTrainer[Pack]):
         args, sampled = self.args, []
 
         def sample(count: int) -> list[Group]:
-            groups = self._rollouts.sample_groups(self._feed.take(count), args.num_generations, self.state.global_step)
+            prompts = self._ranks.agree(lambda: self._feed.take(count))  # a stream may differ between ranks
+            groups = self._rollouts.sample_groups(prompts, args.num_generations, self.state.global_step)
             sampled.extend(groups)
             return groups
 
@@ -182,7 +194,7 @@ class RolloutTrainer(BaseTrainer[Pack]):
             progress = Progress.load(checkpoint, self._batch_shape())
             if args.ignore_data_skip:
                 progress = replace(progress, cursor=(0, 0), dealt=0, rollout=None)
-            if self._reference and (checkpoint / REFERENCE_FILE).exists():
+            if self._reference and args.sync_ref_model and (checkpoint / REFERENCE_FILE).exists():
                 self._reference.load(checkpoint / REFERENCE_FILE)
         self._feed = PromptFeed(self.train_dataset, self._encoder, args, progress.cursor, progress.prompts)
         self._schedule = Schedule(args.slots_per_rollout, args.num_iterations, progress.dealt, progress.rollout)
@@ -203,7 +215,7 @@ class RolloutTrainer(BaseTrainer[Pack]):
             rollout=schedule.rollout,
         ).save(folder)
         if self._reference and self.args.sync_ref_model:
-            self._reference.save(folder / REFERENCE_FILE)
+            self._reference.save(self.model, folder / REFERENCE_FILE)
 
     # Evaluation
 
@@ -211,10 +223,12 @@ class RolloutTrainer(BaseTrainer[Pack]):
         """Batches of numbered rows, the same on every rank."""
         dataset = self.eval_dataset if eval_dataset is None else eval_dataset
         dataset = self.eval_dataset[dataset] if isinstance(dataset, str) else dataset
-        rows: Any = [] if dataset is None else list(enumerate(all_rows(dataset)))
+        rows: Any = [] if dataset is None else self._ranks.agree(lambda: list(enumerate(all_rows(dataset))))
         if not rows:
             raise ValueError("There is nothing to evaluate on. Pass an `eval_dataset` with at least one row.")
-        size = max(self.args.per_device_eval_batch_size * self._ranks.size // self._eval_group_size, 1)
+        # Sampling bounds its own memory, so it need never take less at once than it does in training.
+        completions = self.args.per_device_eval_batch_size * self._ranks.size
+        size = max(completions // self._eval_group_size, self.args.prompts_per_rollout)
         return DataLoader(rows, batch_size=size, collate_fn=list, generator=torch.Generator())
 
     def get_test_dataloader(self, test_dataset: Any) -> DataLoader[Any]:
@@ -227,7 +241,7 @@ class RolloutTrainer(BaseTrainer[Pack]):
         if callable(getattr(self.optimizer, "eval", None)):  # schedule-free optimizers swap in their average
             self.optimizer.eval()
         self.callback_handler.eval_dataloader = dataloader
-        with self._metrics.apart():
+        with self._evaluating():
             groups = [group for rows in dataloader for group in self._eval_groups(rows)]
             rollout = self._rollouts.finish(groups, select=False)
             slots = [Slot(rollout, rollout.samples)]
@@ -243,6 +257,15 @@ class RolloutTrainer(BaseTrainer[Pack]):
         prefix = f"{metric_key_prefix}_"
         metrics = {prefix + name.removeprefix(prefix): value for name, value in metrics.items()}
         return EvalLoopOutput(prediction.predictions, prediction.label_ids, metrics, num_samples=len(groups))
+
+    @contextmanager
+    def _evaluating(self) -> Iterator[None]:
+        self.is_evaluating = True
+        try:
+            with self._metrics.apart():
+                yield
+        finally:
+            self.is_evaluating = False
 
     def _eval_groups(self, rows: list[NumberedRow]) -> list[Group]:
         # Each evaluation draws the same random numbers, so a change in its metrics is the policy's.

@@ -48,7 +48,9 @@ class RolloutMaker:
         requests = [
             replace(prompt, seed=derive_seed(prompt.seed, member)) for prompt in prompts for member in range(size)
         ]
-        samples = self.ranks.gather(lambda: self._sample(self.ranks.share(requests), version))
+        mine = self.ranks.share(requests)
+        # A rank with no share runs the hooks all the same, in case they hold collectives of the user's own.
+        samples = self.ranks.gather(lambda: self._sample(mine or requests[:1], version)[: len(mine)])
         unscored = [sample for sample in samples if sample.reward is None]
         if unscored and self.judge.names and not self._warned_unscored:
             self._warned_unscored = True
@@ -76,8 +78,6 @@ class RolloutMaker:
         return self.ranks.agree(run_hooks)
 
     def _sample(self, prompts: list[Prompt], version: int) -> list[Sample]:
-        if not prompts:
-            return []
         with seeded(prompts[0].seed, "hooks"):
             with self.stopwatch.phase("sampling"):
                 samples = self.hooks.generate(prompts)

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from dataclasses import dataclass, field
+from functools import cached_property
 
 import torch
 from torch import Tensor
@@ -14,6 +15,7 @@ from umbel.trainers.reweighting import Reweighter, scored_samples
 from umbel.trainers.schedule import Slot
 from umbel.types import Group, Sample, spread
 from umbel.utils.metrics import Metrics
+from umbel.utils.models import dropout_rates
 
 _CPU = torch.device("cpu")
 
@@ -117,6 +119,10 @@ class StepPlanner:
         if self.args.sync_ref_model:
             self._score_reference(list(used), rows)
 
+    @cached_property
+    def _has_dropout(self) -> bool:
+        return bool(dropout_rates(self.policy.model))
+
     def _counted_tokens(self, sample: Sample) -> int:
         return 0 if self.args.mask_truncated_completions and not sample.completion.finished else sum(sample.loss_mask)
 
@@ -154,7 +160,8 @@ class StepPlanner:
             members = [*scored_samples(group), *(entry.sample for entry in stale[group])]
             return len({batch_of.get(sample) for sample in members}) == 1
 
-        inline = set() if needs_entropy else set(filter(fits_one_pack, stale))
+        # Under dropout the training pass is too noisy to weigh by: its noise would add up over a completion.
+        inline = set() if needs_entropy or self._has_dropout else set(filter(fits_one_pack, stale))
         ahead = [group for group in stale if group not in inline]
         members = [sample for group in ahead for sample in scored_samples(group)]
         scores = self.passes.score(self.policy, [*members, *(entries if needs_entropy else ())], rows)

@@ -40,13 +40,24 @@ def as_ids(value: int | Sequence[int] | None) -> tuple[int, ...]:
     return () if value is None else (value,) if isinstance(value, int) else tuple(value)
 
 
+def vocabulary_size(model: nn.Module) -> int:
+    """Read off the weight, since an adapter's wrapper has that but not an embedding's other attributes."""
+    return len(base_model(model).get_input_embeddings().weight)
+
+
+def dropout_rates(model: nn.Module) -> list[tuple[nn.Module, str]]:
+    """Each module and attribute that holds a dropout rate above 0, also those handed to the functional form."""
+    return [
+        (module, name)
+        for module in model.modules()
+        for name, value in vars(module).items()
+        if (name == "p" if isinstance(module, nn.Dropout) else "dropout" in name) and isinstance(value, float) and value
+    ]
+
+
 def disable_dropout(model: nn.Module) -> None:
-    for module in model.modules():
-        if isinstance(module, nn.Dropout):
-            module.p = 0.0
-        for name, value in vars(module).items():  # rates that a layer hands to the functional form
-            if "dropout" in name and isinstance(value, float):
-                setattr(module, name, 0.0)
+    for module, name in dropout_rates(model):
+        setattr(module, name, 0.0)
 
 
 @contextmanager

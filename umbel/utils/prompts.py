@@ -75,13 +75,7 @@ class PromptEncoder:
         return prompt
 
     def _tokenize(self, prompt: str | list[Any], index: int) -> Ids:
-        if isinstance(prompt, str):
-            ids = self.tokenizer(prompt, verbose=False)["input_ids"]
-            bos = self.tokenizer.bos_token_id
-            if ids[:2] == [bos, bos]:  # the text was already templated
-                ids = ids[1:]
-        else:
-            ids = self._tokenize_chat(prompt, index)
+        ids = encode_text(self.tokenizer, prompt) if isinstance(prompt, str) else self._tokenize_chat(prompt, index)
         if not ids:
             raise ValueError(f"The prompt of row {index} is empty once tokenised. Fill it in or filter the row out.")
         return tuple(ids)
@@ -90,13 +84,12 @@ class PromptEncoder:
         continues = messages[-1]["role"] == "assistant"
         options = {"add_generation_prompt": not continues, "continue_final_message": continues, **self.template_options}
         try:
-            text = self.tokenizer.apply_chat_template(messages, tokenize=False, **options)
+            return self.tokenizer.apply_chat_template(messages, tokenize=True, return_dict=True, **options)["input_ids"]
         except Exception as error:
             raise ValueError(
                 f"The chat template could not format the prompt of row {index}: {error} "
                 "Mend the messages, set `tokenizer.chat_template`, or give prompts as strings."
             ) from error
-        return self.tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]
 
     def _require_room(self, length: int, index: int) -> None:
         if self.room is not None and length > self.room:
@@ -105,6 +98,12 @@ class PromptEncoder:
                 "completion. Lower `max_completion_length`, filter the row out, or set `max_prompt_length` to keep "
                 "only the end of long prompts."
             )
+
+
+def encode_text(tokenizer: PreTrainedTokenizerBase, text: str) -> list[int]:
+    """With the tokenizer's special tokens, but one BOS only if the text was already templated."""
+    ids = tokenizer(text, verbose=False)["input_ids"]
+    return ids[1:] if ids[:2] == [tokenizer.bos_token_id] * 2 else ids
 
 
 def decode_completion(

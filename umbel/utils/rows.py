@@ -66,7 +66,7 @@ class RowCursor:
     def _rest_of_pass(self) -> Iterator[NumberedRow]:
         shuffler = None if self._seed is None else random.Random(derive_seed(self._seed, self.epoch))
         if is_stream(self._dataset):
-            if hasattr(self._dataset, "set_epoch"):
+            if shuffler and hasattr(self._dataset, "set_epoch"):
                 self._dataset.set_epoch(self.epoch)
             rows = enumerate(self._dataset)
             return islice(_shuffled(rows, shuffler) if shuffler else rows, self.offset, None)
