@@ -4,8 +4,11 @@ TORCH ?= torch==2.13.0
 OLDEST_TRANSFORMERS := 5.19.0
 TRL_VERSIONS := 1.14.2 1.20.0
 BIN := .venv/bin
+# The variables keep vLLM on the loopback interface, and stop its usage reports.
+ENGINES := VLLM_HOST_IP=127.0.0.1 GLOO_SOCKET_IFNAME=lo VLLM_NO_USAGE_STATS=1 DO_NOT_TRACK=1 TORCHDYNAMO_DISABLE=1 \
+	.venv-engines/bin/python
 
-.PHONY: demo test test-oldest lint bench differential comparison
+.PHONY: demo test test-oldest test-engines lint bench bench-backends differential comparison
 
 demo: .venv/ready
 	$(BIN)/python examples/demo.py
@@ -16,6 +19,9 @@ test: lint
 test-oldest: .venv/ready .venv/oldest/ready
 	PYTHONPATH=$(CURDIR)/.venv/oldest $(BIN)/pytest -q -n auto --maxprocesses 8 $(ARGS)
 
+test-engines: .venv-engines/ready
+	$(ENGINES) -m pytest -q tests/engines $(ARGS)
+
 lint: .venv/ready
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
@@ -24,6 +30,9 @@ lint: .venv/ready
 
 bench: .venv/ready $(TRL_VERSIONS:%=.venv-trl-%/ready)
 	$(BIN)/python -m benchmarks.speed $(foreach v,$(TRL_VERSIONS),--peer "TRL $(v)" .venv-trl-$(v)/bin/python) $(ARGS)
+
+bench-backends: .venv-engines/ready
+	$(ENGINES) -m benchmarks.backends $(ARGS)
 
 differential: .venv/ready .venv-trl-1.20.0/ready
 	$(BIN)/python -m benchmarks.differential --trl-python .venv-trl-1.20.0/bin/python
@@ -39,6 +48,12 @@ comparison: .venv/ready
 
 .venv/oldest/ready: | .venv/ready
 	$(BIN)/pip install -q --no-deps --upgrade --target .venv/oldest transformers==$(OLDEST_TRANSFORMERS)
+	touch $@
+
+.venv-engines/ready: pyproject.toml tests/engines/install.py
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install -q torch==2.13.0
+	$(@D)/bin/python tests/engines/install.py
 	touch $@
 
 .venv-trl-%/ready:

@@ -29,9 +29,9 @@ def run(variant: str, seed: int) -> list[dict]:
     """A point for each evaluation. Its seconds are those of the training steps alone."""
     schedule = {"max_steps": STEPS, "logging_steps": 1, "eval_strategy": "steps", "eval_steps": EVERY}
     with tempfile.TemporaryDirectory() as folder:
-        options = {"output_dir": folder, "seed": seed, "eval_on_start": True, "num_generations_eval": 2}
+        options = {"output_dir": folder, "seed": seed, "eval_on_start": True, "num_generations_eval": 4}
         config = GRPOConfig(**SETTINGS | schedule | options | VARIANTS[variant], disable_tqdm=True)
-        trainer = GRPOTrainer(MODEL, correct, config, coin_rows(150, seed=0), coin_rows(48, seed=1))
+        trainer = GRPOTrainer(MODEL, correct, config, coin_rows(150, seed=0), coin_rows(24, seed=1))
         trainer.train()
     points, seconds, kept = [], 0.0, []
     for log in trainer.state.log_history:

@@ -15,6 +15,7 @@ LOSSES = {
     "chunked_logprobs": "hidden weight targets bias transform chunk_size",
     "cispo_surrogate": "ratio advantages logprobs max_ratio",
     "clipped_surrogate": "ratio advantages epsilon_low epsilon_high delta",
+    "engine_correction": "old_logprobs sampler_logprobs mask mode clip_min clip_max",
     "entropy_bonus": "entropy mask tokens",
     "group_advantages": "rewards scale",
     "importance_ratio": "logprobs old_logprobs mask level",
@@ -38,7 +39,8 @@ CLASSES = {
     "callbacks optimizers quantization_config peft_config tools rollout_func environment_factory ref_model "
     "compute_metrics",
     "Group": "samples",
-    "MicroBatch": "samples mask logprobs entropy advantages old_logprobs sampler_logprobs ref_logprobs high_entropy",
+    "MicroBatch": "samples mask logprobs entropy advantages old_logprobs sampler_logprobs ref_logprobs high_entropy "
+    "engine_correction",
     "Prompt": "ids row index seed",
     "RolloutPrediction": "groups",
     "Sample": "prompt completion loss_mask extras rewards reward advantage policy_version old_logprobs ref_logprobs",
@@ -50,6 +52,7 @@ HOOKS = {
     "select_samples": "self groups",
     "token_loss": "self batch",
     "log_metric": "self name value mask",
+    "close": "self",
 }
 # fmt: off
 TRL_DEFAULTS = {
@@ -84,12 +87,13 @@ OUR_DEFAULTS = {
     "generation_memory_gb": None, "dynamic_sampling": False, "dynamic_sampling_max_rounds": 3,
     "importance_weighted_advantages": False, "importance_weight_clip": 5.0, "importance_weight_level": "sequence",
     "logging_nan_inf_filter": False, "gradient_filtering": False, "gradient_filtering_threshold": 0.0,
+    "vllm_max_logprob_gap": None, "vllm_weight_transfer": "auto", "vllm_weights_dir": None,
 }
 # fmt: on
 
 
 def test_exported_names():
-    assert set(umbel.__all__) == {*CLASSES, "GRPOConfig", "RewardError", "losses"}
+    assert set(umbel.__all__) == {*CLASSES, "EngineError", "GRPOConfig", "RewardError", "losses"}
     assert set(umbel.losses.__all__) == set(LOSSES)
 
 

@@ -81,7 +81,7 @@ class Sample:
         reward: Their weighted sum, or None if no function applied.
         advantage: A scalar, or one value for each token.
         policy_version: The number of optimizer steps that the sampling policy had taken.
-        old_logprobs: Under the sampling policy. Set only if the sample is trained on after that policy has moved.
+        old_logprobs: Under the sampling policy. Set only if the training pass cannot supply them.
         ref_logprobs: Under the reference. Set only if a KL term needs them.
     """
 
@@ -136,6 +136,8 @@ class MicroBatch:
         sampler_logprobs: As the generation back end reported them, or else `old_logprobs`.
         ref_logprobs: Under the reference, or None when `beta` is 0.
         high_entropy: The tokens within the step's `top_entropy_quantile`.
+        engine_correction: Under vLLM, the weight of each token, or as `[samples, 1]` of each completion, that makes up
+            for the engine's rounding. The trainer applies it, except that the `vespo` loss takes it into its kernel.
     """
 
     samples: list[Sample]
@@ -147,6 +149,7 @@ class MicroBatch:
     sampler_logprobs: Tensor
     ref_logprobs: Tensor | None
     high_entropy: Tensor
+    engine_correction: Tensor | None = None
 
     def extra(self, name: str) -> Tensor:
         """A numeric field of `Sample.extras`, with one value for each sample or for each token."""

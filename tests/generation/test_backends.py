@@ -1,4 +1,4 @@
-"""What every back end must do."""
+"""The back ends that need nothing but transformers."""
 
 import copy
 from dataclasses import replace
@@ -7,11 +7,42 @@ import pytest
 import torch
 from transformers import GenerationConfig
 
-from tests.support.models import ARCHITECTURES, VOCABULARY, naive_logits, naive_scores, tiny_model, tiny_tokenizer
+from tests.support.conformance import Conformance, Rig, engine_model
+from tests.support.models import ARCHITECTURES, naive_scores, tiny_model, tiny_tokenizer
 from tests.support.sampling import PROMPTS, assert_greedy_matches, make_backend, requests
-from umbel.generation import PlainGenerate, Sampling, WaveBudget
+from umbel.generation import EngineError, PlainGenerate, Sampling, WaveBudget
 
 both = pytest.mark.parametrize("kind", ["decoder", "generate"])
+every = pytest.mark.parametrize("kind", ["decoder", "generate", "continuous"])
+
+
+class TestOwnBackends(Conformance):
+    @pytest.fixture(params=[(kind, tied) for kind in ("decoder", "generate") for tied in (False, True)], ids=str)
+    def rig(self, request):
+        kind, tied = request.param
+        return Rig(make_backend(kind, model := engine_model(tied)), model)
+
+
+class TestContinuousBatching(Conformance):
+    draws = 100
+
+    @pytest.fixture(params=["untied", "tied"])
+    def rig(self, request):
+        return Rig(make_backend("continuous", model := engine_model(request.param == "tied")), model)
+
+    def test_a_failure_is_raised(self, rig):
+        rig.model.lm_head.register_forward_hook(
+            lambda _module, _args, logits: 1 / (logits.size(1) != len(PROMPTS)) * logits
+        )
+        with pytest.raises(EngineError, match="finished 0 of 4 completions"):
+            rig.generate(requests(PROMPTS), Sampling(max_tokens=3))
+
+    def test_the_cache_is_sized_from_the_work_and_bounded(self, rig):
+        def blocks(count, backend=rig.backend):
+            return backend._batching_config(requests(PROMPTS[:1], count), max_tokens=8).num_blocks
+
+        assert blocks(100) == 10 * blocks(10) <= 200
+        assert blocks(10**4, make_backend("continuous", rig.model, gibibytes=0.01)) * 256 * 1024 <= 0.01 * 2**30
 
 
 @pytest.mark.parametrize(
@@ -39,46 +70,7 @@ def test_logprobs_are_the_scorers_while_rows_finish(kind, name):
         assert completion.logprobs == pytest.approx(expected.tolist(), abs=1e-4)
 
 
-def expected_distribution(logits, prompt, sampling):
-    seen = torch.isin(torch.arange(VOCABULARY), torch.tensor(prompt))
-    penalty = sampling.repetition_penalty
-    logits = torch.where(seen, torch.where(logits > 0, logits / penalty, logits * penalty), logits)
-    chances = (logits / sampling.temperature).softmax(-1)
-    likelier = chances > chances[:, None]
-    keep = (likelier.sum(-1) < (sampling.top_k or VOCABULARY)) & ((likelier * chances).sum(-1) < sampling.top_p)
-    chances = chances * (keep & (chances >= sampling.min_p * chances.max()))
-    return chances / chances.sum()
-
-
-@both
-@pytest.mark.parametrize(
-    "options", [{}, {"temperature": 0.5}, {"top_k": 3}, {"top_p": 0.6}, {"min_p": 0.3}, {"repetition_penalty": 5.0}]
-)
-@torch.no_grad()
-def test_sampled_frequencies_match_the_softmax(kind, options):
-    model, draws, sampling = tiny_model(), 4000, Sampling(max_tokens=1, **options)
-    prompts = requests(PROMPTS[:2], repeats=draws)  # of unequal length, so that one is padded
-    tokens = torch.tensor([completion.ids[0] for completion in make_backend(kind, model).generate(prompts, sampling)])
-
-    for prompt, drawn in zip(PROMPTS[:2], tokens.split(draws), strict=True):
-        expected = draws * expected_distribution(naive_logits(model, prompt, (0,))[0], prompt, sampling)
-        counts = drawn.bincount(minlength=VOCABULARY)
-        assert not counts[expected == 0].any()
-        assert ((counts - expected).abs() <= 4.5 * expected.sqrt() + 2).all()
-
-
-@both
-def test_seeds_fix_the_samples_and_leave_the_global_generator_alone(kind):
-    backend, sampling = make_backend(kind, tiny_model()), Sampling(max_tokens=6)
-    state = torch.get_rng_state()
-    first, again, other = (backend.generate(requests(PROMPTS, 2, seed), sampling) for seed in (0, 0, 100))
-
-    assert first == again
-    assert len({completion.ids for completion in first + other}) == 2 * len(first)
-    assert torch.equal(torch.get_rng_state(), state)
-
-
-@both
+@every
 def test_the_checkpoints_sampling_settings_neither_apply_nor_change(kind):
     model, sampling = tiny_model(), Sampling(max_tokens=8)
     expected = make_backend(kind, model).generate(requests(PROMPTS, 3), sampling)
@@ -92,7 +84,7 @@ def test_the_checkpoints_sampling_settings_neither_apply_nor_change(kind):
 
 
 @both
-def test_the_model_is_left_as_it_was(kind):
+def test_dropout_is_off_and_checkpointing_is_left_on(kind):
     model = tiny_model("gpt2-learned-positions").train()
     model.gradient_checkpointing_enable()
     model.transformer.h[0].eval()
@@ -108,17 +100,6 @@ def test_the_model_is_left_as_it_was(kind):
     assert state() == before
     without_dropout = naive_scores(model.eval(), PROMPTS[0], completion.ids)[0]
     assert completion.logprobs == pytest.approx(without_dropout.tolist(), abs=1e-4)
-
-
-@both
-def test_new_weights_are_used_at_once(kind):
-    model = tiny_model()
-    backend = make_backend(kind, model)
-    backend.generate(requests(PROMPTS), Sampling(max_tokens=4))
-    model.load_state_dict(tiny_model(seed=1).state_dict())
-
-    completion = backend.generate(requests(PROMPTS), Sampling(max_tokens=4))[0]
-    assert completion.logprobs == pytest.approx(naive_scores(model, PROMPTS[0], completion.ids)[0].tolist(), abs=1e-4)
 
 
 @both

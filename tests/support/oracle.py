@@ -134,6 +134,21 @@ class Oracle:
         whole_group = all(abs(member.advantage) <= c.gradient_filtering_threshold for member in self.group_of[episode])
         return whole_group or bool((torch.as_tensor(advantage).abs() <= c.gradient_filtering_threshold).all())
 
+    def sampler(self, episode):
+        if episode.sampler_logprobs is None:
+            return episode.old
+        return episode.old.new_tensor(episode.sampler_logprobs)[torch.tensor(episode.mask)]
+
+    def engine_correction(self, episode):
+        c = self.c
+        if not (c.use_vllm and c.vllm_importance_sampling_correction):
+            return torch.ones(1, device=self.model.device)
+        level, action = c.vllm_importance_sampling_mode.split("_")
+        ratios = (episode.old - self.sampler(episode)).exp()
+        ratios = ratios.prod(0, keepdim=True) if level == "sequence" else ratios
+        low, high = c.vllm_importance_sampling_clip_min or 0, c.vllm_importance_sampling_clip_max or math.inf
+        return ratios.clamp(low, high) if action == "truncate" else ratios * (ratios >= low) * (ratios <= high)
+
     def builtin_surrogate(self, logprobs, old, advantage):
         c = self.c
         ratio = (logprobs - old).exp()
@@ -164,23 +179,28 @@ class Oracle:
 
         entropies = torch.cat([entropy for _, entropy in scores.values()])
         floor = torch.quantile(entropies.detach().double(), 1 - c.top_entropy_quantile) * (1 - 1e-5)
-        log_ratios, kls = [], []
+        log_ratios, kls, corrections = [], [], []
         for i, (logprobs, entropy) in scores.items():
             episode, advantage = episodes[i], advantages[i]
             log_ratios.append(logprobs - episode.old)
-            terms = self.surrogate(logprobs, episode.old, advantage) * (entropy >= floor)
-            if c.off_policy_mask_threshold is not None:
-                sampler = episode.old
-                if episode.sampler_logprobs is not None:
-                    sampler = sampler.new_tensor(episode.sampler_logprobs)[torch.tensor(episode.mask)]
-                if advantage < 0 and (sampler - logprobs).mean() > c.off_policy_mask_threshold:
-                    terms = terms * 0
+            correction = self.engine_correction(episode)
+            corrections.append(correction)
+            if c.loss_type == "vespo":  # W is multiplied by it
+                shift = correction.prod().clamp(min=1e-30).log() / len(logprobs)
+                terms = self.surrogate(logprobs, episode.old - shift, advantage)
+            else:
+                terms = self.surrogate(logprobs, episode.old, advantage) * correction
+            terms = terms * (entropy >= floor)
+            limit = c.off_policy_mask_threshold
+            if limit is not None and advantage < 0 and (self.sampler(episode) - logprobs).mean() > limit:
+                terms = terms * 0
             if c.beta:
                 gap = episode.ref - logprobs
                 kls.append((gap.exp() - gap - 1) * (log_ratios[-1].exp() if c.use_bias_correction_kl else 1))
                 terms = terms + c.beta * kls[-1]
             loss = loss + terms.sum() / self.denominator(i, lengths)
         self.logs[-1] |= {"entropy": entropies.mean().item(), "drift": torch.cat(log_ratios).abs().max().item()}
+        self.logs[-1]["corrections"] = torch.cat(corrections)
         self.logs[-1] |= {"kl": torch.cat(kls).mean().item()} if kls else {}
         return loss - self.entropy_bonus(entropies[entropies >= floor], sum(lengths))
 

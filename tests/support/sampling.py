@@ -2,15 +2,14 @@ import torch
 
 from tests.support.models import naive_logits
 from umbel import Prompt
-from umbel.generation import PlainGenerate, Sampling, SharedPromptDecoder, WaveBudget
+from umbel.generation import ContinuousBatching, PlainGenerate, Sampling, SharedPromptDecoder, WaveBudget
 
 PROMPTS = [(7, 2, 8), (9, 10, 11, 12, 13, 14, 15, 16, 17), (20,), (7, 2, 8, 21, 22)]
 
 
 def make_backend(kind, model, gibibytes=None):
-    return {"decoder": SharedPromptDecoder, "generate": PlainGenerate}[kind](
-        model, WaveBudget.for_model(model, gibibytes)
-    )
+    kinds = {"decoder": SharedPromptDecoder, "generate": PlainGenerate, "continuous": ContinuousBatching}
+    return kinds[kind](model, WaveBudget.for_model(model, gibibytes))
 
 
 def requests(prompts, repeats=1, first_seed=0):

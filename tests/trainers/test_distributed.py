@@ -1,14 +1,10 @@
 """Two real DDP processes, in one launch, against one process. That one is held to the oracle elsewhere."""
 
-import os
-import socket
-import subprocess
-import sys
-from pathlib import Path
 
 import pytest
 import torch
 
+from tests.support.launch import run_on_two_ranks
 from tests.support.models import relative_error
 from tests.support.ranks import runs, summary
 from tests.support.training import make_trainer
@@ -18,26 +14,12 @@ pytestmark = pytest.mark.xdist_group("two-ranks")
 
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("ranks")
-    with socket.create_server(("127.0.0.1", 0)) as spare:
-        port = spare.getsockname()[1]
-    launch = f"-m torch.distributed.run --nproc-per-node 2 --master-addr 127.0.0.1 --master-port {port}"
-    loopback = {"GLOO_SOCKET_IFNAME": "lo"} if sys.platform == "linux" else {}
-    done = subprocess.run(
-        [sys.executable, *launch.split(), "-m", "tests.support.ranks", str(folder)],
-        env=os.environ | loopback | {"OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": ""},
-        cwd=Path(__file__).parents[2],
-        capture_output=True,
-        text=True,
-        timeout=600,
-    )
-    assert done.returncode == 0, done.stderr[-5000:]
-    return folder
+    return tmp_path_factory.mktemp("ranks")
 
 
 @pytest.fixture(scope="module")
 def ranks(folder):
-    return [torch.load(folder / f"rank-{rank}.pt") for rank in range(2)]
+    return run_on_two_ranks("tests.support.ranks", folder)
 
 
 @pytest.mark.parametrize("name", runs(processes=1))

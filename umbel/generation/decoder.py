@@ -7,7 +7,7 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from umbel.generation.cache import SharedCache
-from umbel.generation.protocol import Sampling
+from umbel.generation.protocol import GenerationBackend, Sampling
 from umbel.generation.waves import WaveBudget, pad_left
 from umbel.modeling.attention import routed_attention, routed_inputs
 from umbel.modeling.layout import SharedLayout
@@ -20,7 +20,7 @@ from umbel.utils.models import index_tensor, inference
 _ACCELERATOR_CHECK_INTERVAL = 8
 
 
-class SharedPromptDecoder:
+class SharedPromptDecoder(GenerationBackend):
     """A completion depends on its prompt and seed alone, not on the batch, the wave or the rank that drew it.
 
     Raises:

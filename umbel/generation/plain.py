@@ -18,7 +18,7 @@ from transformers import (
     StopStringCriteria,
 )
 
-from umbel.generation.protocol import Sampling
+from umbel.generation.protocol import GenerationBackend, Sampling
 from umbel.generation.waves import WaveBudget, pad_left
 from umbel.modeling.probe import UnsupportedModelError, own_logits, probe_pairs, require_same_logits, run_probe
 from umbel.types import Completion, Ids, Prompt, TokenPair
@@ -26,7 +26,7 @@ from umbel.utils.models import inference
 from umbel.utils.seeds import seeded
 
 
-class PlainGenerate:
+class PlainGenerate(GenerationBackend):
     """Completions are repeatable for the same prompts and seeds, but depend on how those are batched.
 
     Args:

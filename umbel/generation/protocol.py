@@ -1,10 +1,11 @@
 """What every generation back end is asked, and what it answers."""
 
 import math
+from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Protocol
 
+from torch import Tensor
 from transformers import (
     LogitsProcessorList,
     MinPLogitsWarper,
@@ -29,14 +30,27 @@ class Sampling:
     min_p: float = 0.0
     repetition_penalty: float = 1.0
     greedy: bool = False
+    regex: str | None = None
+
+    @property
+    def reshapes(self) -> bool:
+        """Whether more than the temperature stands between the model's distribution and the one sampled from."""
+        return self.repetition_penalty != 1 or bool(self.cuts())
 
     def processors(self) -> LogitsProcessorList:
         """The steps from a model's logits to those that are sampled from."""
+        return LogitsProcessorList([*self.scalings(), *self.cuts()])
+
+    def scalings(self) -> LogitsProcessorList:
         steps = LogitsProcessorList()
         if self.repetition_penalty != 1:
             steps.append(RepetitionPenaltyLogitsProcessor(float(self.repetition_penalty)))
         if self.temperature != 1:
             steps.append(TemperatureLogitsWarper(float(self.temperature)))
+        return steps
+
+    def cuts(self) -> LogitsProcessorList:
+        steps = LogitsProcessorList()
         if self.top_k > 0:
             steps.append(TopKLogitsWarper(self.top_k))
         if self.top_p < 1:
@@ -44,6 +58,13 @@ class Sampling:
         if self.min_p > 0:
             steps.append(MinPLogitsWarper(self.min_p))
         return steps
+
+    def renormalized_logprobs(self, logits: Tensor, history: Tensor, tokens: Tensor) -> Tensor:
+        """The log-probability with which each of `tokens` is drawn, given its logits and the ids before it."""
+        scaled, tokens = self.scalings()(history, logits), tokens.unsqueeze(-1)
+        # A token that was drawn was kept, even if rounding puts it just outside the cut here.
+        kept = self.cuts()(history, scaled).scatter(-1, tokens, scaled.gather(-1, tokens))
+        return kept.log_softmax(-1).gather(-1, tokens).squeeze(-1)
 
     def completion(self, ids: Sequence[int], logprobs: Sequence[float]) -> Completion:
         """The completion that ends at the first stop token of `ids`."""
@@ -57,10 +78,37 @@ class Sampling:
         return Completion(tuple(ids[:length]), finished=stop is not None, logprobs=tuple(logprobs[:length]))
 
 
-class GenerationBackend(Protocol):
-    """Ids in, ids out. A back end samples from the model's current weights and leaves the model as it found it."""
+class EngineError(RuntimeError):
+    """A generation engine cannot be reached, is set up wrongly, or does not hold the trained weights."""
+
+
+class GenerationBackend(ABC):
+    """Ids in, ids out. A back end leaves the trained model and the global random generators as it found them.
+
+    Attributes:
+        name: For messages.
+        renormalizes: Whether its log-probabilities are those after the penalty and the cuts, not just the temperature.
+        stale_remedy: What to do if it disagrees with the trained model just after a sync.
+    """
 
     name: str
+    renormalizes = False
+    stale_remedy = ""
 
+    @abstractmethod
     def generate(self, prompts: Sequence[Prompt], sampling: Sampling) -> list[Completion]:
         """One completion for each entry, in order. Repeat a prompt, with other seeds, to get several."""
+
+    def sync(self) -> Sequence["GenerationBackend"]:
+        """Get ready to generate from the model's current weights. Every rank calls this together.
+
+        Returns:
+            The engines to which this rank has just sent weights, so that the caller can check each.
+        """
+        return ()
+
+    def rest(self) -> None:  # noqa: B027 - optional
+        """Free what training could use until the next `sync`."""
+
+    def close(self) -> None:  # noqa: B027 - optional
+        """Free everything for good."""

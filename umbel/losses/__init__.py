@@ -1,6 +1,7 @@
 """The maths of the trainers, as pure functions on tensors. None needs a trainer, a config or a process group."""
 
 from umbel.losses.advantages import group_advantages, normalized_sum_advantages, total_rewards
+from umbel.losses.correction import engine_correction
 from umbel.losses.head import LogitTransform, chunked_logprobs
 from umbel.losses.importance import (
     WeightedAdvantages,
@@ -20,6 +21,7 @@ __all__ = [
     "chunked_logprobs",
     "cispo_surrogate",
     "clipped_surrogate",
+    "engine_correction",
     "entropy_bonus",
     "group_advantages",
     "importance_ratio",

@@ -29,9 +29,9 @@ def replaced_head(head: nn.Module, compute: Callable[[Tensor], Any]) -> Iterator
     """
     held: list[Tensor] = []
 
-    def withhold(_: nn.Module, args: tuple[Tensor]) -> tuple[Tensor]:
+    def withhold(module: nn.Module, args: tuple[Tensor]) -> tuple[Tensor]:
         held.append(args[0])
-        return (args[0][..., :0, :].to(next(head.parameters()).dtype),)
+        return (args[0][..., :0, :].to(next(module.parameters()).dtype),)
 
     def substitute(*_: Any) -> Any:
         return compute(held.pop())
@@ -43,12 +43,13 @@ def replaced_head(head: nn.Module, compute: Callable[[Tensor], Any]) -> Iterator
 def float32_head(model: PreTrainedModel) -> AbstractContextManager[None]:
     """Make the model compute its logits in fp32, whatever its weights' type and the autocast setting."""
     head = linear_head(model)
+    return replaced_head(head, lambda hidden: head_product(head, hidden, torch.float32))
 
-    def compute(hidden: Tensor) -> Tensor:
-        with torch.autocast(hidden.device.type, enabled=False):
-            return F.linear(hidden.float(), head.weight.float(), None if head.bias is None else head.bias.float())
 
-    return replaced_head(head, compute)
+def head_product(head: nn.Linear, hidden: Tensor, dtype: torch.dtype) -> Tensor:
+    """The head's own result in `dtype`, without its hooks."""
+    with torch.autocast(hidden.device.type, enabled=False):
+        return F.linear(hidden.to(dtype), head.weight.to(dtype), None if head.bias is None else head.bias.to(dtype))
 
 
 def measure_logit_transform(model: PreTrainedModel) -> LogitTransform:

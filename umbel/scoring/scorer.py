@@ -13,10 +13,11 @@ from transformers import PreTrainedModel
 from umbel.losses.head import chunked_logprobs, logprobs_and_entropy
 from umbel.losses.regularizers import router_balance_loss
 from umbel.modeling.attention import routed_attention
-from umbel.modeling.head import float32_head, linear_head, measure_logit_transform, replaced_head
+from umbel.modeling.head import float32_head, head_product, linear_head, measure_logit_transform, replaced_head
 from umbel.modeling.layout import SharedLayout
 from umbel.modeling.probe import UnsupportedModelError, own_logits, probe_pairs, require_same_logits, run_probe
 from umbel.modeling.traits import require_plain_attention, rope_switch_length
+from umbel.scoring.logits import RowScore, score_rows
 from umbel.scoring.packing import Packer
 from umbel.scoring.padded import PaddedLayout
 from umbel.types import TokenPair
@@ -28,10 +29,11 @@ T = TypeVar("T")
 
 
 class TokenScores(NamedTuple):
-    """`logprobs` and `entropy` are fp32 `[pairs, completion tokens]`, padded with zeros."""
+    """All but the router loss are fp32 `[pairs, completion tokens]`, padded with zeros."""
 
     logprobs: Tensor
     entropy: Tensor
+    row_scores: Tensor | None = None
     router_loss: Tensor | None = None
 
 
@@ -48,7 +50,7 @@ class Scorer:
         self.model = model
         self._base = base_model(model)
         self._temperature = temperature
-        self._fp32_head = fp32_head
+        self.fp32_head = fp32_head
         self._transform = self._probe(measure_logit_transform, "holds all its logits at once")
         self.chunks_head = self._transform is not None
         self.shares_prompts = bool(self._probe(_prove_shared_layout, "is scored on padded rows, prompts repeated"))
@@ -59,7 +61,11 @@ class Scorer:
         return routed_attention(self._base) if self.shares_prompts else nullcontext()
 
     def score(
-        self, pairs: Sequence[TokenPair], wrapped: nn.Module | None = None, router_loss: bool = False
+        self,
+        pairs: Sequence[TokenPair],
+        wrapped: nn.Module | None = None,
+        router_loss: bool = False,
+        row_score: RowScore | None = None,
     ) -> TokenScores:
         """Score the completions in one forward pass, through `wrapped` if an engine such as DDP wraps the model."""
         device = self._base.device
@@ -67,46 +73,56 @@ class Scorer:
         fed = pairs if router_loss else [TokenPair(prompt, completion[:-1]) for prompt, completion in pairs]
         layout = (SharedLayout if self.shares_prompts else PaddedLayout)(fed, device)
         places = _predicting_places(pairs, layout.places, device)
-        targets = index_tensor([token for pair in pairs for token in pair.completion], device)
         inputs = layout.inputs()
         if hasattr(self._base.config.get_text_config(), "output_router_logits"):
             inputs["output_router_logits"] = router_loss
 
         with ExitStack() as hooks:
-            read_head = hooks.enter_context(self._scoring_head(places, targets))
+            read_head = hooks.enter_context(self._scoring_head(pairs, places, row_score))
 
             def to_scores(_module: nn.Module, _args: Any, output: Any) -> TokenScores:
-                logprobs, entropy = (_pad(values, pairs) for values in read_head(output))
+                logprobs, entropy, *row_scores = (_pad(values, pairs) for values in read_head(output))
                 balance = self._router_loss(output, layout.token_counts()) if router_loss else None
-                return TokenScores(logprobs, entropy, balance)
+                return TokenScores(logprobs, entropy, row_scores[0] if row_scores else None, balance)
 
             # DDP and FSDP follow the forward's result to find what the backward pass will reach.
             hooks.enter_context(self.model.register_forward_hook(to_scores, prepend=True))
             return TokenScores(*(wrapped or self.model)(**inputs))
 
     @contextmanager
-    def _scoring_head(self, places: Tensor, targets: Tensor) -> Iterator[Callable[[Any], tuple[Tensor, Tensor]]]:
-        """Yield a function from the model's output to the targets' log-probabilities and entropies."""
-        if self._transform is None:
-            with float32_head(self._base) if self._fp32_head else nullcontext():
-                yield lambda output: logprobs_and_entropy(
-                    output.logits.flatten(0, 1)[places].float() / self._temperature, targets
-                )
+    def _scoring_head(
+        self, pairs: Sequence[TokenPair], places: Tensor, row_score: RowScore | None
+    ) -> Iterator[Callable[[Any], tuple[Tensor, ...]]]:
+        """Yield a function from the model's output to the flat log-probabilities, entropies and any row scores."""
+        targets = index_tensor([token for pair in pairs for token in pair.completion], places.device)
+
+        def rows(states: Tensor, to_logits: Callable[[Tensor], Tensor]) -> list[Tensor]:
+            return [score_rows(states, to_logits, pairs, row_score)] if row_score else []
+
+        def from_logits(output: Any) -> tuple[Tensor, ...]:
+            logits = output.logits.flatten(0, 1)[places].float()
+            return *logprobs_and_entropy(logits / self._temperature, targets), *rows(logits, torch.clone)
+
+        if (transform := self._transform) is None:
+            with float32_head(self._base) if self.fp32_head else nullcontext():
+                yield from_logits
             return
 
-        head, transform = linear_head(self._base), replace(self._transform, temperature=self._temperature)
-        results: list[tuple[Tensor, Tensor]] = []
+        head = linear_head(self._base)
+        results: list[tuple[Tensor, ...]] = []
 
-        def compute(hidden: Tensor) -> tuple[Tensor, Tensor]:
-            dtype = torch.float32 if self._fp32_head else compute_dtype(hidden)
+        def from_hidden(hidden: Tensor) -> tuple[Tensor, ...]:
+            dtype = torch.float32 if self.fp32_head else compute_dtype(hidden)
             hidden = hidden.flatten(0, 1).index_select(0, places.to(hidden.device)).to(dtype)
-            return chunked_logprobs(hidden, head.weight, targets.to(hidden.device), head.bias, transform)
+            tempered = replace(transform, temperature=self._temperature)
+            scores = chunked_logprobs(hidden, head.weight, targets.to(hidden.device), head.bias, tempered)
+            return *scores, *rows(hidden, lambda part: transform(head_product(head, part, dtype).float()))
 
-        def collect(_module: nn.Module, _args: Any, result: tuple[Tensor, Tensor]) -> Tensor:
+        def collect(_module: nn.Module, _args: Any, result: tuple[Tensor, ...]) -> Tensor:
             results.append(result)
             return result[0].new_empty(1, 0, head.out_features)  # the model goes on with the logits of no tokens
 
-        with replaced_head(head, compute), head.register_forward_hook(collect):
+        with replaced_head(head, from_hidden), head.register_forward_hook(collect):
             yield lambda _: results.pop()
 
     def _router_loss(self, output: Any, token_counts: Tensor) -> Tensor:

@@ -25,7 +25,7 @@ from umbel.utils.metrics import Metrics, Stopwatch
 
 Pack = TypeVar("Pack")
 
-_PHASES = ("sampling", "rewarding", "scoring", "training")
+_PHASES = ("syncing", "sampling", "rewarding", "scoring", "training")
 
 
 class BaseTrainer(Trainer, ABC, Generic[Pack]):

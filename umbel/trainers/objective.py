@@ -24,6 +24,8 @@ def surrogate_loss(batch: MicroBatch, args: GRPOConfig, metrics: Metrics) -> Ten
     advantages, logprobs, mask = batch.advantages, batch.logprobs, batch.mask
     if args.loss_type == "vespo":
         log_weight = losses.token_sum(logprobs - batch.old_logprobs, mask)
+        if batch.engine_correction is not None:
+            log_weight = log_weight + batch.engine_correction.log().sum(-1, keepdim=True)
         positive, negative = (args.vespo_k_pos, args.vespo_lambda_pos), (args.vespo_k_neg, args.vespo_lambda_neg)
         return losses.vespo_surrogate(log_weight, advantages, logprobs, positive, negative)
 
@@ -134,6 +136,8 @@ class Objective:
                 batch.logprobs, batch.sampler_logprobs, batch.advantages, batch.mask, args.off_policy_mask_threshold
             )
         loss = torch.where(keep, loss, 0.0)
+        if batch.engine_correction is not None and args.loss_type != "vespo":
+            loss = loss * batch.engine_correction
         if args.beta and batch.ref_logprobs is not None:
             kl = losses.kl_penalty(batch.logprobs, batch.ref_logprobs)
             if args.use_bias_correction_kl:
@@ -159,7 +163,11 @@ class Objective:
                 mask = mask & (advantages.abs() > self.args.gradient_filtering_threshold).any(-1, keepdim=True)
 
         old = table([e.sample.old_logprobs if e.stale else None for e in entries], scores.logprobs.detach())
-        sampler = table([sample.completion.logprobs for sample in samples], old)
+        reported = table([sample.completion.logprobs for sample in samples])
+        correction = None
+        if self.args.corrects_engine:
+            at_sampling = table([sample.old_logprobs for sample in samples], scores.logprobs.detach())
+            correction = self._engine_correction(at_sampling, reported, mask)
         has_reference = samples[0].ref_logprobs is not None
 
         def masked(values: Tensor) -> Tensor:
@@ -172,10 +180,26 @@ class Objective:
             entropy=masked(scores.entropy),
             advantages=masked(advantages),
             old_logprobs=masked(old),
-            sampler_logprobs=masked(sampler),
+            sampler_logprobs=masked(torch.where(reported.isnan(), old, reported)),
             ref_logprobs=masked(table([sample.ref_logprobs for sample in samples])) if has_reference else None,
             high_entropy=mask & table([entry.high_entropy for entry in entries]).bool(),
+            engine_correction=correction,
         )
+
+    def _engine_correction(self, trainer: Tensor, engine: Tensor, mask: Tensor) -> Tensor:
+        args, metrics, mode = self.args, self.metrics, self.args.vllm_importance_sampling_mode
+        bounds = args.vllm_importance_sampling_clip_min, args.vllm_importance_sampling_clip_max
+        correction = losses.engine_correction(trainer, engine, mask, mode, *bounds)
+
+        known, difference = mask & ~engine.isnan(), (trainer - engine).abs()
+        metrics.mean("sampling/sampling_logp_difference/mean", difference, known)
+        metrics.extreme("sampling/sampling_logp_difference/max", "max", difference, known)
+        units = mask.any(-1, keepdim=True) if mode.startswith("sequence") else mask
+        metrics.mean("sampling/importance_sampling_ratio/mean", correction, units)
+        metrics.extreme("sampling/importance_sampling_ratio/min", "min", correction, units)
+        metrics.extreme("sampling/importance_sampling_ratio/max", "max", correction, units)
+        metrics.effective_share("sampling/importance_sampling_ratio/ess", correction, units)
+        return correction
 
     @staticmethod
     def _column(pack: Pack, name: str, device: torch.device) -> Tensor:

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from umbel.scoring import Scorer
+from umbel.scoring import RowScore, Scorer
 from umbel.trainers.base_config import BaseConfig
 from umbel.types import Sample
 from umbel.utils.distributed import Ranks
@@ -21,6 +21,7 @@ class SampleScores(NamedTuple):
 
     logprobs: Tensor
     entropy: Tensor
+    row_scores: Tensor | None = None
 
 
 @dataclass
@@ -39,7 +40,9 @@ class Passes:
         shares = scorer.packer.pack(pairs, budget, self.ranks.size)
         return [[[samples[number] for number in numbers] for numbers in share] for share in shares]
 
-    def score(self, scorer: Scorer, samples: Iterable[Sample], rows: int) -> dict[Sample, SampleScores]:
+    def score(
+        self, scorer: Scorer, samples: Iterable[Sample], rows: int, row_score: RowScore | None = None
+    ) -> dict[Sample, SampleScores]:
         """Every sample's scores, on every rank."""
         distinct = list(dict.fromkeys(samples))
         if not distinct:
@@ -48,7 +51,8 @@ class Passes:
 
         def score_mine() -> list[Any]:
             with inference(scorer.model), scorer.active(), self.autocast():
-                tables = [torch.stack(scorer.score([s.tokens for s in batch])[:2], dim=1) for batch in mine]
+                results = [scorer.score([sample.tokens for sample in batch], row_score=row_score) for batch in mine]
+            tables = [torch.stack([part for part in result if part is not None], dim=1) for result in results]
             return [
                 row[:, : len(sample.completion.ids)].copy()
                 for batch, table in zip(mine, tables, strict=True)

@@ -1,6 +1,7 @@
 """The loop that on-policy trainers share: prompts to rollouts, rollouts to steps. It leaves five hooks open."""
 
 import warnings
+import weakref
 from abc import abstractmethod
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
@@ -73,8 +74,9 @@ class RolloutTrainer(BaseTrainer[Pack]):
             return made
 
         self._judge, self._reference = judge, reference
-        self._sampler = Sampler(self.model, tokenizer, args, args.cast_lm_head_to_fp32)
         self._scorer = scorer(self.model)
+        self._sampler = Sampler(self._scorer, tokenizer, args, self._ranks, self._metrics)
+        self._close_backend = weakref.finalize(self, self._sampler.backend.close)
         base = base_model(self.model)
         self._rollouts = RolloutMaker(
             self, judge, self._ranks, self._stopwatch, vocabulary_size(base), context_length(base)
@@ -106,6 +108,25 @@ class RolloutTrainer(BaseTrainer[Pack]):
     def _drop_threshold(self) -> float | None:
         """The largest |advantage| that is not trained on, or None to train on all."""
 
+    def close(self) -> None:
+        """Shut the generation engine down. That also happens when the trainer is collected, or the program ends."""
+        self._close_backend()
+
+    def end(self) -> None:
+        self.close()
+        super().end()
+
+    def _sample_groups(self, prompts: list[Prompt], size: int) -> list[Group]:
+        with self._stopwatch.phase("syncing"), self.accelerator.autocast():
+            self._ranks.run(lambda: self._sampler.sync(prompts[0]))
+        return self._rollouts.sample_groups(prompts, size, self.state.global_step)
+
+    def _finish_rollout(self, groups: list[Group], rows: int) -> Rollout:
+        self._sampler.backend.rest()
+        rollout = self._rollouts.finish(groups, select=not self.is_evaluating)
+        self._planner.align_sampler(rollout, self._sampler.renormalize, rows)
+        return rollout
+
     # Training
 
     def _tickets_per_epoch(self) -> int | None:
@@ -127,13 +148,13 @@ class RolloutTrainer(BaseTrainer[Pack]):
 
         def sample(count: int) -> list[Group]:
             prompts = self._ranks.agree(lambda: self._feed.take(count))  # a stream may differ between ranks
-            groups = self._rollouts.sample_groups(prompts, args.num_generations, self.state.global_step)
+            groups = self._sample_groups(prompts, args.num_generations)
             sampled.extend(groups)
             return groups
 
         rounds = args.dynamic_sampling_max_rounds if args.dynamic_sampling else 0
         groups = replace_flat_groups(sample(args.prompts_per_rollout), sample, rounds)
-        rollout = self._rollouts.finish(groups)
+        rollout = self._finish_rollout(groups, args.per_device_train_batch_size)
 
         self._tokens += sum(sample.tokens.length for group in sampled for sample in group.samples)
         for name, value in rollout_metrics(sampled, self._judge.names).items():
@@ -242,10 +263,10 @@ class RolloutTrainer(BaseTrainer[Pack]):
             self.optimizer.eval()
         self.callback_handler.eval_dataloader = dataloader
         with self._evaluating():
-            groups = [group for rows in dataloader for group in self._eval_groups(rows)]
-            rollout = self._rollouts.finish(groups, select=False)
-            slots = [Slot(rollout, rollout.samples)]
+            groups = [group for batch in dataloader for group in self._eval_groups(batch)]
             rows = self.args.per_device_eval_batch_size
+            rollout = self._finish_rollout(groups, rows)
+            slots = [Slot(rollout, rollout.samples)]
             packs = self._planner.plan(slots, self.state.global_step, rows, self._eval_group_size)
             with inference(self.model), self._scorer.active():
                 self.log_metric("loss", sum(self._pack_loss(self.model, pack) for pack in packs) * self._ranks.size)
@@ -271,7 +292,7 @@ class RolloutTrainer(BaseTrainer[Pack]):
         # Each evaluation draws the same random numbers, so a change in its metrics is the policy's.
         seed = derive_seed(self.args.seed, "evaluation")
         prompts = [replace(self._encoder.encode(row, index), seed=derive_seed(seed, index)) for index, row in rows]
-        groups = self._rollouts.sample_groups(prompts, self._eval_group_size, self.state.global_step)
+        groups = self._sample_groups(prompts, self._eval_group_size)
         self.callback_handler.on_prediction_step(self.args, self.state, self.control)
         return groups
 

@@ -1,6 +1,5 @@
 """From a config to completions: the choice of back end, and a user's own `rollout_func`."""
 
-import logging
 from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import replace
@@ -9,22 +8,24 @@ from typing import Any
 from torch import nn
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
-from umbel.generation import GenerationBackend, PlainGenerate, Sampling, SharedPromptDecoder, WaveBudget
+from umbel.generation import Sampling
 from umbel.modeling.head import float32_head
-from umbel.modeling.probe import UnsupportedModelError
 from umbel.modeling.traits import context_length
+from umbel.scoring import RowScore, Scorer
+from umbel.trainers.backends import build_backend, compute_precision
+from umbel.trainers.engine_check import check_engine, rounding_gap
 from umbel.trainers.sampling_config import SamplingConfig
 from umbel.types import Completion, Prompt, Sample
+from umbel.utils.distributed import Ranks
+from umbel.utils.metrics import Metrics
 from umbel.utils.models import as_ids, base_model, stop_ids
 from umbel.utils.prompts import PromptEncoder
-
-logger = logging.getLogger(__name__)
 
 _ROLLOUT_KEYS = ("prompt_ids", "completion_ids", "logprobs", "env_mask")
 
 
 def prompt_encoder(model: nn.Module, tokenizer: PreTrainedTokenizerBase, args: SamplingConfig) -> PromptEncoder:
-    context = context_length(base_model(model))
+    context = _context(base_model(model), args)
     if context is None and args.max_completion_length is None:
         raise ValueError("This model states no context length to fill. Give `max_completion_length` a value.")
     room = None if context is None else context - (args.max_completion_length or 1)
@@ -38,16 +39,17 @@ def prompt_encoder(model: nn.Module, tokenizer: PreTrainedTokenizerBase, args: S
 
 
 class Sampler:
-    """Draws completions from `model` as `args` asks."""
+    """Draws completions from the model that `scorer` scores, as `args` asks."""
 
     def __init__(
-        self, model: nn.Module, tokenizer: PreTrainedTokenizerBase, args: SamplingConfig, fp32_head: bool = False
+        self, scorer: Scorer, tokenizer: PreTrainedTokenizerBase, args: SamplingConfig, ranks: Ranks, metrics: Metrics
     ) -> None:
-        self._model = base_model(model)
-        self._fp32_head = fp32_head
-        self._fills_context = args.max_completion_length is None
-        self._sampling = Sampling(
-            max_tokens=args.max_completion_length or context_length(self._model) or 0,
+        self._scorer = scorer
+        self._model = base_model(scorer.model)
+        self._args = args
+        self._metrics = metrics
+        self.sampling = Sampling(
+            max_tokens=args.max_completion_length or _context(self._model, args) or 0,
             stop_ids=as_ids(args.generation_option("eos_token_id")) or stop_ids(self._model, tokenizer),
             temperature=args.temperature,
             top_k=args.top_k or 0,
@@ -55,16 +57,35 @@ class Sampler:
             min_p=args.min_p or 0.0,
             repetition_penalty=args.repetition_penalty,
             greedy=not args.generation_option("do_sample", True),
+            regex=args.vllm_structured_outputs_regex if args.use_vllm else None,
         )
-        self.backend = _choose_backend(self._model, tokenizer, args)
+        self.backend = build_backend(self._model, tokenizer, args, ranks)
+
+    @property
+    def renormalize(self) -> RowScore | None:
+        """How to reproduce the back end's log-probabilities, if the temperature alone does not."""
+        return self.sampling.renormalized_logprobs if self.backend.renormalizes and self.sampling.reshapes else None
+
+    def sync(self, prompt: Prompt) -> None:
+        """Bring the back end to the current weights, and try any engine that got new ones on `prompt`."""
+        for engine in self.backend.sync():
+            dtypes = [compute_precision(self._model, self._args), *getattr(self.backend, "dtypes", ())]
+            limit = self._args.vllm_max_logprob_gap or rounding_gap(dtypes)
+            gap = check_engine(engine, self._scorer, prompt, self._sampling_for([prompt]), limit)
+            self._metrics.extreme("sampling/sync_gap", "max", gap)
 
     def __call__(self, prompts: Sequence[Prompt]) -> list[Sample]:
-        sampling = self._sampling
-        if self._fills_context:
-            sampling = replace(sampling, max_tokens=sampling.max_tokens - max(len(prompt.ids) for prompt in prompts))
-        with float32_head(self._model) if self._fp32_head else nullcontext():
-            completions = self.backend.generate(prompts, sampling)
+        with float32_head(self._model) if self._scorer.fp32_head else nullcontext():
+            completions = self.backend.generate(prompts, self._sampling_for(prompts))
+        if self.backend.renormalizes and (self.sampling.greedy or self.sampling.regex):
+            # The trainer cannot reproduce the distribution that these are of, so it could not compare with them.
+            completions = [replace(completion, logprobs=None) for completion in completions]
         return [Sample(prompt, completion) for prompt, completion in zip(prompts, completions, strict=True)]
+
+    def _sampling_for(self, prompts: Sequence[Prompt]) -> Sampling:
+        if self._args.max_completion_length is not None:
+            return self.sampling
+        return replace(self.sampling, max_tokens=self.sampling.max_tokens - max(len(prompt.ids) for prompt in prompts))
 
     def read_rollout(self, prompts: Sequence[Prompt], output: Any) -> list[Sample]:
         """The samples in what a `rollout_func` returned for `prompts`."""
@@ -83,28 +104,13 @@ class Sampler:
             raise ValueError(
                 f"`rollout_func` must give row {prompt.index} a completion, and at least one prompt token."
             )
-        completion = Completion(ids, not len(ids) or int(ids[-1]) in self._sampling.stop_ids, logprobs)
+        completion = Completion(ids, not len(ids) or int(ids[-1]) in self.sampling.stop_ids, logprobs)
         return Sample(replace(prompt, ids=prompt_ids), completion, () if env_mask is None else env_mask, fields)
 
 
-def _choose_backend(
-    model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, args: SamplingConfig
-) -> GenerationBackend:
-    budget = WaveBudget.for_model(model, args.generation_memory_gb)
-    options = args.generate_only_options()
-    if args.generation_backend != "generate":
-        try:
-            if options:
-                raise UnsupportedModelError(f"only that takes {sorted(options)}")
-            return SharedPromptDecoder(model, budget)
-        except UnsupportedModelError as reason:
-            if args.generation_backend == "decoder":
-                raise ValueError(
-                    f"The shared-prompt decoder cannot serve {type(model).__name__}, because {reason}. Set "
-                    "`generation_backend='auto'`."
-                ) from reason
-            logger.warning("%s samples through `model.generate`, because %s.", type(model).__name__, reason)
-    return PlainGenerate(model, budget, tokenizer, options)
+def _context(model: PreTrainedModel, args: SamplingConfig) -> int | None:
+    engine_limit = args.vllm_max_model_length if args.use_vllm and args.vllm_mode == "colocate" else None
+    return min(filter(None, (context_length(model), engine_limit)), default=None)
 
 
 def _per_prompt(key: str, values: Any, count: int) -> Sequence[Any]:

@@ -6,11 +6,8 @@ from typing import Any, Literal
 
 from transformers import GenerationConfig
 
-from umbel.trainers.base_config import BaseConfig
+from umbel.trainers.engine_config import EngineConfig
 from umbel.trainers.options import COUNT, FRACTION, NON_NEGATIVE, POSITIVE, Rule, hint, option
-
-_VLLM = Rule(lambda config: config.use_vllm, "`use_vllm=True`")
-_NO_ENGINE = "Umbel samples in process for now: remove it, and see `generation_backend`."
 
 # Keys of `generation_kwargs` that are another name for a field of ours.
 _ALIASES = {"max_new_tokens": "max_completion_length"} | {
@@ -29,10 +26,10 @@ _RESERVED = {
 
 
 @dataclass
-class SamplingConfig(BaseConfig):
+class SamplingConfig(EngineConfig):
     """How prompts are encoded and completions drawn."""
 
-    _VALID_DICT_FIELDS = [*BaseConfig._VALID_DICT_FIELDS, "generation_kwargs", "chat_template_kwargs"]  # noqa: RUF012
+    _VALID_DICT_FIELDS = [*EngineConfig._VALID_DICT_FIELDS, "generation_kwargs", "chat_template_kwargs"]  # noqa: RUF012
 
     max_prompt_length: int | None = option(None, "A longer prompt keeps only its last tokens, and is counted.", COUNT)
     max_completion_length: int | None = option(512, "The most new tokens. None fills the model's context.", COUNT)
@@ -58,30 +55,6 @@ class SamplingConfig(BaseConfig):
     cache_implementation: str | None = option(None, "The cache of `model.generate`. It selects that back end.")
     ds3_gather_for_generation: bool = option(True, "Accepted for TRL's sake. It concerns DeepSpeed ZeRO-3 only.")
 
-    use_transformers_continuous_batching: bool = option(False, "Not supported.", refused=_NO_ENGINE)
-    use_transformers_paged: bool = option(False, "Not supported.", refused=_NO_ENGINE)
-    transformers_continuous_batching_config: dict[str, Any] | str | None = option(
-        None, "Not supported.", refused=_NO_ENGINE
-    )
-    use_vllm: bool = option(False, "Not supported.", refused=_NO_ENGINE)
-    vllm_mode: Literal["colocate", "server"] = option("colocate", "For vLLM.", needs=_VLLM)
-    vllm_model_impl: str = option("vllm", "For vLLM.", needs=_VLLM)
-    vllm_enable_sleep_mode: bool = option(False, "For vLLM.", needs=_VLLM)
-    vllm_structured_outputs_regex: str | None = option(None, "For vLLM.", needs=_VLLM)
-    vllm_server_base_url: str | None = option(None, "For vLLM.", needs=_VLLM)
-    vllm_server_host: str = option("0.0.0.0", "For vLLM.", needs=_VLLM)
-    vllm_server_port: int = option(8000, "For vLLM.", needs=_VLLM)
-    vllm_server_timeout: float = option(240.0, "For vLLM.", needs=_VLLM)
-    vllm_group_port: int = option(51216, "For vLLM.", needs=_VLLM)
-    vllm_gpu_memory_utilization: float = option(0.3, "For vLLM.", needs=_VLLM)
-    vllm_max_model_length: int | None = option(None, "For vLLM.", needs=_VLLM)
-    vllm_tensor_parallel_size: int = option(1, "For vLLM.", needs=_VLLM)
-    vllm_importance_sampling_correction: bool = option(True, "For vLLM.", needs=_VLLM)
-    vllm_importance_sampling_mode: str = option("sequence_mask", "For vLLM.", needs=_VLLM)
-    vllm_importance_sampling_clip_max: float | None = option(3.0, "For vLLM.", needs=_VLLM)
-    vllm_importance_sampling_clip_min: float | None = option(None, "For vLLM.", needs=_VLLM)
-    vllm_importance_sampling_cap: float | None = option(None, "For vLLM.", needs=_VLLM)
-
     def __post_init__(self) -> None:
         if isinstance(self.generation_kwargs, str):
             self.generation_kwargs = json.loads(self.generation_kwargs)
@@ -97,10 +70,21 @@ class SamplingConfig(BaseConfig):
         if self.top_k == -1:  # vLLM's spelling of "all"
             self.top_k = 0
         super().__post_init__()
-        if self.generation_backend == "decoder" and (options := self.generate_only_options()):
+        self._require_backend_support()
+
+    def _require_backend_support(self) -> None:
+        engine = "vLLM" if self.use_vllm else "Continuous batching" if self.use_transformers_continuous_batching else ""
+        if engine and self.generation_backend != "auto":
+            raise ValueError(f"{engine} and `generation_backend={self.generation_backend!r}` are both on. Choose one.")
+        if self.use_vllm and not 0.01 <= self.temperature <= 2:
+            raise ValueError(f"vLLM samples at a `temperature` from 0.01 to 2, not {self.temperature}. Change it.")
+        unserved = sorted(self.generate_only_options())
+        if self.use_transformers_continuous_batching and self.repetition_penalty != 1:
+            unserved.append("repetition_penalty")
+        if unserved and (engine or self.generation_backend == "decoder"):
             raise ValueError(
-                f"The shared-prompt decoder cannot serve {sorted(options)}. Remove them, or set "
-                "`generation_backend='auto'`."
+                f"{engine or 'The shared-prompt decoder'} cannot serve {unserved}. Remove that, or let "
+                "`generation_backend='auto'` choose the back end."
             )
 
     def generate_only_options(self) -> dict[str, Any]:

@@ -1,18 +1,18 @@
 """Planning an optimizer step: fix every token's weight, then drop, cut and spread the samples freely."""
 
 from collections import defaultdict
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 import torch
 from torch import Tensor
 
 from umbel.losses import loss_weights, top_entropy_mask
-from umbel.scoring import Scorer
+from umbel.scoring import RowScore, Scorer
 from umbel.trainers.grpo_config import GRPOConfig
 from umbel.trainers.passes import Passes, SampleScores
 from umbel.trainers.reweighting import Reweighter, scored_samples
-from umbel.trainers.schedule import Slot
+from umbel.trainers.schedule import Rollout, Slot
 from umbel.types import Group, Sample, spread
 from umbel.utils.metrics import Metrics
 from umbel.utils.models import dropout_rates
@@ -112,12 +112,29 @@ class StepPlanner:
         if self.args.importance_weighted_advantages:
             groups = dict.fromkeys(used.values())
             needed = [s for group in groups for s in group.samples if s in used or s.reward is not None]
-        for sample, scores in self.passes.score(
-            self.policy, [s for s in needed if s.old_logprobs is None], rows
-        ).items():
+        missing = [sample for sample in needed if sample.old_logprobs is None]
+        for sample, scores in self.passes.score(self.policy, missing, rows).items():
             sample.old_logprobs = scores.logprobs
         if self.args.sync_ref_model:
             self._score_reference(list(used), rows)
+
+    def align_sampler(self, rollout: Rollout, renormalize: RowScore | None, rows: int) -> None:
+        """Put a fresh rollout's sampler log-probabilities on the same footing as the trainer's, if the loss reads them.
+
+        An engine reports them over the tokens that survive top-k and the like. `renormalize` makes the same cut on
+        the trainer's logits, and the difference that this makes there is taken off the engine's.
+        """
+        corrects = self.args.corrects_engine
+        is_read = corrects or self.args.off_policy_mask_threshold is not None
+        if not (renormalize and is_read) and not (corrects and self._has_dropout):
+            return
+        whole = Slot(rollout, rollout.samples)
+        samples = [s for s in whole.samples if self._is_trained(s, whole) and s.completion.logprobs]
+        for sample, scores in self.passes.score(self.policy, samples, rows, renormalize).items():
+            sample.old_logprobs = scores.logprobs
+            if scores.row_scores is not None:
+                aligned = torch.tensor(sample.completion.logprobs) + scores.logprobs - scores.row_scores
+                sample.completion = replace(sample.completion, logprobs=tuple(aligned.tolist()))
 
     @cached_property
     def _has_dropout(self) -> bool:

@@ -39,15 +39,19 @@ class Ranks:
                 raise RuntimeError(part.message)
         return [item for part in parts for item in part]
 
+    def run(self, work: Callable[[], Any]) -> None:
+        """Run `work` on each rank, and wait for all."""
+
+        def without_result() -> list[None]:
+            work()
+            return []
+
+        self.gather(without_result)
+
     def agree(self, work: Callable[[], T]) -> T:
         """Run `work` on each rank, and return the main rank's result on all."""
         result: list[T] = []
-
-        def run() -> list[None]:
-            result.append(work())
-            return []
-
-        self.gather(run)
+        self.run(lambda: result.append(work()))
         if self.size > 1:
             dist.broadcast_object_list(result, src=0)
         return result[0]

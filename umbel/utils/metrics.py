@@ -12,6 +12,7 @@ from torch import Tensor
 from umbel.utils.distributed import Ranks
 
 _SIGNS = {"min": -1, "max": 1}
+_SQUARED = "\0squared"
 
 
 class Metrics:
@@ -36,11 +37,18 @@ class Metrics:
             values, mask = torch.broadcast_tensors(values, mask.bool())
             self.ratio(name, torch.where(mask, values, 0.0).sum(), mask.sum())
 
-    def extreme(self, name: str, kind: Literal["min", "max"], values: Tensor | int, mask: Tensor | None = None) -> None:
+    def extreme(
+        self, name: str, kind: Literal["min", "max"], values: Tensor | float, mask: Tensor | None = None
+    ) -> None:
         """Report the least or greatest of all values, or of those that `mask` keeps."""
         signed = torch.as_tensor(values).detach() * _SIGNS[kind]
         best = (signed if mask is None else torch.where(mask, signed, -torch.inf)).max()
         self._extremes[name, kind] = torch.maximum(self._extremes.get((name, kind), best), best)
+
+    def effective_share(self, name: str, weights: Tensor, mask: Tensor) -> None:
+        """Report the weights' effective sample size, (Σ w)² / Σ w², as a share of their number."""
+        self.mean(name, weights, mask)
+        self.mean(name + _SQUARED, weights.square(), mask)
 
     @contextmanager
     def apart(self) -> Iterator[None]:
@@ -62,6 +70,8 @@ class Metrics:
         for name, total, count in self._ranks.gather(lambda: ratios):
             merged[name] = (merged[name][0] + total, merged[name][1] + count)
         results = {name: total / count for name, (total, count) in merged.items() if count}
+        for name in [name for name in results if name + _SQUARED in results]:
+            results[name] = results[name] ** 2 / (results.pop(name + _SQUARED) or 1)
         for name, kind, best in sorted(self._ranks.gather(lambda: extremes)):  # the best of each name comes last
             if best != -torch.inf:
                 results[name] = best * _SIGNS[kind]

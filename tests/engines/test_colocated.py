@@ -1,0 +1,78 @@
+import gc
+import re
+
+import pytest
+import torch
+from peft import LoraConfig
+
+from tests.support.conformance import Conformance, Rig, engine_model
+from tests.support.models import naive_scores
+from tests.support.training import ROWS, assert_matches_oracle, logged, make_trainer, samples_of, train
+from umbel import EngineError
+from umbel.generation import ColocatedVllm
+from umbel.utils.distributed import Ranks
+
+RATIO = "sampling/importance_sampling_ratio"
+
+
+class TestConformance(Conformance):
+    draws = 300
+
+    @pytest.fixture(scope="class", params=["untied", "tied-and-sleeping"])
+    def rig(self, request):
+        model, state = engine_model(tied=request.param != "untied"), torch.get_rng_state()
+        backend = ColocatedVllm(model, torch.float32, Ranks(), sleeps=request.param != "untied")
+        assert torch.equal(torch.get_rng_state(), state)
+        yield Rig(backend, model)
+        backend.close()
+
+    def test_weights_are_sent_only_when_they_have_changed(self, rig):
+        rig.backend.sync()
+        assert not rig.backend.sync()
+        rig.model.model.norm.weight.data[0] += 1
+        assert rig.backend.sync()
+        rig.model.model.norm.weight.data[0] -= 1
+
+
+def test_training_evaluating_resuming_and_closing(tmp_path):
+    options = {"use_vllm": True, "top_k": 6, "top_p": 0.9, "temperature": 0.8, "beta": 0.1, "num_iterations": 2}
+    saving = {"output_dir": tmp_path, "save_strategy": "steps", "save_steps": 2, "max_steps": 4}
+    trainer = train(model=engine_model(tied=True), learning_rate=0.01, **options, **saving)
+
+    assert_matches_oracle(trainer)
+    assert logged(trainer, f"{RATIO}/min") + logged(trainer, f"{RATIO}/max") == pytest.approx([1] * 8, abs=2e-3)
+    assert len(logged(trainer, "sampling/sync_gap")) == 2
+    assert trainer.evaluate(ROWS[:3])["eval_sampling/sampling_logp_difference/max"] < 2e-3
+
+    trainer.train(tmp_path / "checkpoint-2")  # the engine holds the weights of step 4
+    assert [s.completion.ids for s in samples_of(trainer.rollouts[-1])] == [
+        s.completion.ids for s in samples_of(trainer.rollouts[1])
+    ]
+    trainer.close()
+    assert not torch.distributed.is_initialized()
+    with pytest.raises(EngineError, match="shut down"):
+        trainer.evaluate(ROWS[:1])
+
+
+def test_lora_in_bf16_and_the_engine_goes_with_its_trainer():
+    extra = {"peft_config": LoraConfig(target_modules="all-linear", r=4, init_lora_weights=False)}
+    trainer = train(model=engine_model(), extra=extra, use_vllm=True, bf16=True, max_steps=2, learning_rate=0.003)
+    assert max(logged(trainer, "sampling/sampling_logp_difference/mean")) < 0.15
+    sample, backend = trainer.rollouts[0][0].samples[0], trainer._sampler.backend
+    assert sample.completion.logprobs == pytest.approx(naive_scores(trainer.start, *sample.tokens)[0].tolist(), abs=0.4)
+
+    del trainer
+    gc.collect()
+    assert backend._engine is None
+
+
+def test_structured_outputs():
+    pattern = "[xyz]{2,3}:"
+    trainer = make_trainer(
+        model=engine_model(), use_vllm=True, vllm_structured_outputs_regex=pattern, generation_kwargs=None
+    )
+    trainer.train()
+    trainer.close()
+    for sample in samples_of(trainer.rollouts[0]):
+        assert re.fullmatch(pattern + "</s>", trainer.processing_class.decode(sample.completion.ids))
+    assert_matches_oracle(trainer)

@@ -1,0 +1,155 @@
+import re
+import signal
+import threading
+import time
+
+import pytest
+from transformers import TrainerCallback
+
+from tests.engines import gloo
+from tests.engines.servers import STOCK_SERVE
+from tests.support.conformance import Conformance, Rig, engine_model
+from tests.support.launch import free_port
+from tests.support.models import tiny_model
+from tests.support.training import assert_matches_oracle, logged, make_trainer, samples_of, train
+from umbel import EngineError
+from umbel.generation import VllmServers
+from umbel.generation.vllm import server as server_module
+from umbel.generation.vllm.server import TransferOptions
+from umbel.utils.distributed import Ranks
+
+
+class TestConformance(Conformance):
+    draws = 128
+
+    @pytest.fixture(scope="class", params=[("tied", "folder"), ("untied", "folder"), ("untied", "nccl")], ids="-".join)
+    def rig(self, request, servers, tmp_path_factory):
+        name, kind = request.param
+        model, folder = engine_model(tied=name == "tied"), tmp_path_factory.mktemp("weights")
+        with pytest.MonkeyPatch.context() as patch:
+            if kind == "nccl":
+                gloo.install(patch.setattr)
+            backend = VllmServers(model, [servers[name].url], 60, TransferOptions(kind, folder, free_port()), Ranks())
+            yield Rig(backend, model)
+            backend.close()
+        assert not list(folder.iterdir())
+
+    def test_weights_are_sent_only_when_they_have_changed(self, rig):
+        rig.backend.sync()
+        assert not rig.backend.sync()
+
+
+class After(TrainerCallback):
+    def __init__(self, step, action):
+        self.step, self.action = step, action
+
+    def on_step_end(self, args, state, control, **_):
+        if state.global_step == self.step:
+            self.action()
+
+
+def fails(server, problem):
+    return pytest.raises(EngineError, match=f"(?s){re.escape(server.url)} .*{problem}")
+
+
+def test_training_by_the_weight_transfer_routes(servers, monkeypatch):
+    gloo.install(monkeypatch.setattr)
+    options = {"vllm_weight_transfer": "nccl", "vllm_group_port": free_port(), "top_p": 0.8, "max_steps": 3}
+    trainer = train(model=engine_model(), learning_rate=0.01, **servers["untied"].options(), **options)
+    trainer.close()
+    assert_matches_oracle(trainer)
+    assert max(logged(trainer, "sampling/sampling_logp_difference/max")) < 2e-3
+
+
+def test_structured_outputs(servers):
+    options = {"vllm_structured_outputs_regex": "[xyz]{2,3}:", "generation_kwargs": None}
+    trainer = train(model=engine_model(), **servers["untied"].options(), **options)
+    texts = [trainer.processing_class.decode(sample.completion.ids) for sample in samples_of(trainer.rollouts[0])]
+    assert all(re.fullmatch("[xyz]{2,3}:</s>", text) for text in texts)
+
+
+def test_two_servers_share_the_prompts_and_one_is_restarted_and_then_killed(servers, launch):
+    first, second = servers["untied"], launch().wait()
+
+    def restart():
+        second.kill()
+        second.start()  # the trainer waits for it
+
+    before = first.client.tokens_generated()
+    options = first.options(second) | {"learning_rate": 0.01, "per_device_train_batch_size": 16}
+    trainer = train(model=engine_model(), extra={"callbacks": [After(2, restart)]}, max_steps=3, **options)
+    assert_matches_oracle(trainer)
+    assert max(logged(trainer, "sampling/sampling_logp_difference/max")) < 2e-3
+    sampled = sum(len(s.completion.ids) for groups in trainer.rollouts for s in samples_of(groups[::2]))
+    assert first.client.tokens_generated() - before == sampled + 3 * 32  # with the check after each sync
+
+    trainer = make_trainer(
+        model=engine_model(), max_completion_length=400, generation_kwargs={"eos_token_id": 99}, **options
+    )
+    generate = trainer.generate
+    trainer.generate = lambda prompts: threading.Timer(0.3, second.kill).start() or generate(prompts)
+    with fails(second, "went away.*resume from a checkpoint"):
+        trainer.train()
+
+
+@pytest.mark.parametrize(("moment", "problem"), [("between steps", "did not answer"), ("sampling", "no progress")])
+def test_a_server_that_hangs(servers, moment, problem):
+    server = servers["untied"]
+    trainer = make_trainer(model=engine_model(), max_steps=2, vllm_server_timeout=3, **server.options())
+    if moment == "sampling":
+        generate = trainer.generate
+        trainer.generate = lambda prompts: server.signal(signal.SIGSTOP) or generate(prompts)
+    else:
+        trainer.add_callback(After(1, lambda: server.signal(signal.SIGSTOP)))
+    try:
+        with fails(server, f"{problem}.*`vllm_server_timeout`"):
+            trainer.train()
+    finally:
+        server.signal(signal.SIGCONT)
+        time.sleep(1)  # it works off the requests that were left waiting
+
+
+def test_a_long_rollout_may_outlast_the_timeout_while_tokens_come(servers):
+    options = {"max_completion_length": 480, "generation_kwargs": {"eos_token_id": 99}, "vllm_server_timeout": 1.5}
+    trainer = train(model=engine_model(), per_device_train_batch_size=32, **servers["untied"].options(), **options)
+    assert logged(trainer, "completions/min_length") == [480]
+
+
+def test_a_server_of_another_model(servers):
+    with fails(servers["untied"], "serves another model.*hidden_size is 64, and the trained one's is 32"):
+        make_trainer(model=tiny_model(), **servers["untied"].options())
+
+
+def test_a_stale_tied_head_stops_the_run(servers, monkeypatch):
+    """Without our worker extension, this is what stock vLLM does on a CPU."""
+    monkeypatch.setattr(server_module, "WORKER_EXTENSION", "none")
+    with fails(servers["tied"], "does not hold the trained weights.*umbel serve"):
+        train(model=engine_model(tied=True, seed=3), **servers["tied"].options())
+
+
+def test_weights_that_another_trainer_replaces_are_noticed(servers):
+    server = servers["untied"]
+    trainer = make_trainer(model=engine_model(), **server.options())
+    generate = trainer.generate
+
+    def meddle(prompts):
+        server.client.call("/update_weight_version", {"new_version": "theirs"})
+        return generate(prompts)
+
+    trainer.generate = meddle
+    with fails(server, "another trainer"):
+        trainer.train()
+
+
+def test_servers_without_the_needed_flags(servers, launch):
+    plain = launch(command=STOCK_SERVE)
+    in_dev_mode = launch(command=STOCK_SERVE, environment={"VLLM_SERVER_DEV_MODE": "1"})
+    for server, problem, options in [
+        (plain, "VLLM_SERVER_DEV_MODE=1", {}),
+        (in_dev_mode, "without `--logprobs-mode processed_logprobs --generation-config vllm`", {}),
+        (servers["tied"], "without `--weight-transfer-config", {"vllm_weight_transfer": "nccl"}),
+    ]:
+        with fails(server.wait(), problem):
+            make_trainer(model=engine_model(), **server.options(), **options)
+    plain.kill()
+    in_dev_mode.kill()

@@ -1,0 +1,44 @@
+"""The `umbel` command. It imports nothing heavy until a subcommand needs it."""
+
+import argparse
+import importlib.util
+import os
+import sys
+from collections.abc import Sequence
+
+_LOOPBACK = ("127.0.0.1", "localhost", "::1")
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    parser = argparse.ArgumentParser(prog="umbel", description="Reinforcement learning for language models.")
+    commands = parser.add_subparsers(dest="command", required=True)
+    serve = commands.add_parser(
+        "serve",
+        allow_abbrev=False,
+        help="start a vLLM server for a trainer to sample from",
+        description="Run `vllm serve` with the flags that training needs. Any further flags are passed on to it.",
+    )
+    serve.add_argument("model", help="the name or folder of the model that you will train")
+    serve.add_argument("--host", default="127.0.0.1", help="whoever can reach this address can replace the weights")
+    serve.add_argument("--port", type=int, default=8000)
+    options, further = parser.parse_known_args(arguments)
+    _serve(options.model, options.host, options.port, further)
+
+
+def _serve(model: str, host: str, port: int, further: Sequence[str]) -> None:
+    from umbel.generation.vllm.common import MISSING_VLLM
+    from umbel.generation.vllm.server import serve_flags
+
+    if importlib.util.find_spec("vllm") is None:
+        sys.exit(MISSING_VLLM)
+    defaults = {"VLLM_HOST_IP": "127.0.0.1"} if host in _LOOPBACK else {}
+    if not defaults:
+        print(
+            f"Warning: the routes that replace this server's weights have no authentication. Let only the trainer "
+            f"reach port {port} on {host}.",
+            file=sys.stderr,
+            flush=True,
+        )
+    command = ["-m", "vllm.entrypoints.cli.main", "serve", model, "--host", host, "--port", str(port)]
+    environment = {**defaults, **os.environ, "VLLM_SERVER_DEV_MODE": "1"}
+    os.execve(sys.executable, [sys.executable, *command, *serve_flags(), *further], environment)

@@ -1,0 +1,91 @@
+"""Sampling through the continuous batching of transformers."""
+
+import copy
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import nn
+from transformers import ContinuousBatchingConfig, GenerationConfig, PreTrainedModel
+
+from umbel.generation.protocol import EngineError, GenerationBackend, Sampling
+from umbel.generation.waves import WaveBudget
+from umbel.types import Completion, Prompt
+from umbel.utils.models import compute_dtype
+from umbel.utils.seeds import derive_seed, seeded
+
+_PAGE_TOKENS = 256
+# Without flash attention, a forward pass attends over all its requests' keys under one mask.
+_BATCH_TOKENS = 2048
+
+
+class ContinuousBatching(GenerationBackend):
+    """Completions are repeatable for the same prompts and seeds, but depend on how those are batched.
+
+    Args:
+        options: Fields of `ContinuousBatchingConfig`, which override the sizes that are worked out here.
+    """
+
+    name = "continuous"
+    renormalizes = True
+
+    def __init__(self, model: PreTrainedModel, budget: WaveBudget, options: Mapping[str, Any] | None = None) -> None:
+        self._model = model
+        self._budget = budget
+        self._options = dict(options or {})
+
+    def generate(self, prompts: Sequence[Prompt], sampling: Sampling) -> list[Completion]:
+        generation = GenerationConfig(
+            do_sample=not sampling.greedy,
+            max_new_tokens=sampling.max_tokens,
+            eos_token_id=list(sampling.stop_ids) or -1,
+        )
+        if not sampling.greedy:
+            cuts = {"top_k": sampling.top_k, "top_p": sampling.top_p, "min_p": sampling.min_p or None}
+            generation.update(temperature=float(sampling.temperature), **cuts)
+        batching = self._batching_config(prompts, sampling.max_tokens)
+        with seeded(batching.seed):  # the manager reseeds the global generator
+            inputs = [list(prompt.ids) for prompt in prompts]
+            results = _twin(self._model).generate_batch(inputs, generation, batching, progress_bar=False).values()
+
+        errors = [result.error for result in results if result.error]  # it logs failures, and does not raise them
+        if errors or len(results) != len(prompts):
+            raise EngineError(
+                f"Continuous batching finished {len(results) - len(errors)} of {len(prompts)} completions: "
+                f"{errors[0] if errors else 'its thread stopped'}. Check `transformers_continuous_batching_config`, "
+                "or turn `use_transformers_continuous_batching` off."
+            )
+        return [sampling.completion(result.generated_tokens, result.logprobs) for result in results]
+
+    def _batching_config(self, prompts: Sequence[Prompt], max_tokens: int) -> ContinuousBatchingConfig:
+        """Left to itself, the cache would take nearly all free memory."""
+        page = self._options.get("page_size") or self._options.get("block_size") or _PAGE_TOKENS
+        pages = [math.ceil((len(prompt.ids) + max_tokens) / page) + 1 for prompt in prompts]
+        affordable = self._budget.total // (page * self._budget.cached_token)
+        layer_kinds = len(set(getattr(self._model.config.get_text_config(), "layer_types", None) or [None]))
+        defaults = {
+            "page_size": page,
+            "num_blocks": layer_kinds * max(min(sum(pages), affordable), 2 * max(pages)),
+            "max_batch_tokens": min(sum(len(prompt.ids) for prompt in prompts), _BATCH_TOKENS),
+            "auto_switch_to_flash": self._model.device.type != "cpu",
+        }
+        ours = {"return_logprobs": True, "seed": derive_seed(*(prompt.seed for prompt in prompts)) % 2**31}
+        return ContinuousBatchingConfig(**defaults | self._options | ours)
+
+
+def _twin(model: PreTrainedModel) -> PreTrainedModel:
+    """The model with modules of its own, and its weights shared, or cast once to the precision of computing.
+
+    Continuous batching changes its model's mode and attention, runs in a thread that autocast does not reach, and
+    crashes on a forward that accelerate has wrapped.
+    """
+    weights = {}
+    for parameter in model.parameters():
+        dtype = compute_dtype(parameter) if parameter.dtype == torch.float32 else parameter.dtype
+        is_plain = type(parameter) is nn.Parameter  # quantised weights are subclasses
+        weights[id(parameter)] = nn.Parameter(parameter.detach().to(dtype), False) if is_plain else parameter
+    twin = copy.deepcopy(model, memo=weights)
+    if vars(twin).pop("_original_forward", None):
+        del twin.forward
+    return twin

@@ -1,0 +1,162 @@
+"""vLLM in the training process: an engine for each rank, or for each tensor-parallel group of ranks."""
+
+import copy
+import gc
+import os
+import tempfile
+import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
+
+from umbel.generation.protocol import EngineError, GenerationBackend, Sampling
+from umbel.generation.vllm.common import import_vllm, in_order, to_requests
+from umbel.generation.vllm.weights import Weights, fingerprint, require_sendable
+from umbel.generation.vllm.worker import WORKER_EXTENSION
+from umbel.types import Completion, Prompt
+from umbel.utils.distributed import Ranks
+from umbel.utils.seeds import seeded
+
+_CPU_CACHE_BYTES = 2**30
+
+
+class ColocatedVllm(GenerationBackend):
+    """The engine starts empty and gets its weights from the trained model, so that need not be on disk.
+
+    Args:
+        tokenizer: Needed only for structured outputs.
+        sleeps: Whether the engine gives its memory back while the model trains.
+        engine_options: Keywords of `vllm.LLM`.
+    """
+
+    name = "vLLM"
+    renormalizes = True
+    stale_remedy = "vLLM may implement this model differently. Try `vllm_model_impl='transformers'`."
+
+    def __init__(
+        self,
+        model: PreTrainedModel,
+        dtype: torch.dtype,
+        ranks: Ranks,
+        tokenizer: PreTrainedTokenizerBase | None = None,
+        sleeps: bool = False,
+        **engine_options: Any,
+    ) -> None:
+        require_sendable(model)
+        # Weights reach the engine by reference, so it must live in this very process.
+        os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
+        self._vllm = import_vllm()
+        self._weights = Weights(model, dtype)
+        self._ranks = ranks
+        self._group_size = engine_options.get("tensor_parallel_size", 1)
+        self._sleeps, self._is_asleep = sleeps, False
+        self._held: str | None = None
+        self._owns_process_group = not dist.is_initialized()
+        self._folder = tempfile.TemporaryDirectory(prefix="umbel-vllm-")
+
+        on_cpu = model.device.type == "cpu"
+        if sleeps and on_cpu:
+            warnings.warn("`vllm_enable_sleep_mode` frees no memory on a CPU.", stacklevel=2)
+        options = {
+            "dtype": dtype,
+            "load_format": "dummy",
+            "skip_tokenizer_init": tokenizer is None,
+            "generation_config": "vllm",
+            "logprobs_mode": "processed_logprobs",
+            "max_model_len": -1,  # as long as the cache allows
+            "enable_sleep_mode": sleeps and not on_cpu,
+            "distributed_executor_backend": "external_launcher" if ranks.size > 1 else "uni",
+            "worker_extension_cls": WORKER_EXTENSION,
+            **({"enforce_eager": True, "kv_cache_memory_bytes": _CPU_CACHE_BYTES} if on_cpu else {}),
+            **{name: value for name, value in engine_options.items() if value is not None},
+        }
+        with self._isolated():
+            self._engine: Any = self._vllm.LLM(_describe(model, tokenizer, Path(self._folder.name)), **options)
+        gc.unfreeze()  # vLLM exempts all that exists so far from collection, and the trainer could then never go
+        self.rest()
+
+    def sync(self) -> Sequence[GenerationBackend]:
+        if self._engine is None:
+            raise EngineError("vLLM was shut down with its trainer. Build a new trainer to sample again.")
+        current = fingerprint(self._weights.model)
+        if current == self._held:
+            return ()
+        with self._isolated():
+            if self._is_asleep:
+                torch.cuda.empty_cache()
+                self._engine.wake_up(tags=["weights"])  # the cache comes after, to leave room for the reload
+            self._engine.collective_rpc("reload_weights", kwargs={"weights_iterator": self._weights.named_parameters()})
+            self._engine.collective_rpc("repack_head")
+            if self._is_asleep:
+                self._engine.wake_up(tags=["kv_cache"])
+            if not self._engine.reset_prefix_cache():
+                raise EngineError("vLLM kept prefixes that were cached under older weights. Please report this.")
+        self._held, self._is_asleep = current, False
+        return [self]
+
+    def generate(self, prompts: Sequence[Prompt], sampling: Sampling) -> list[Completion]:
+        if self._group_size == 1:
+            return self._generate(prompts, sampling)
+        # The ranks of a tensor-parallel group run one engine, and so must all put the same requests.
+        calls = self._ranks.gather(lambda: [([Prompt(p.ids, seed=p.seed) for p in prompts], sampling)])
+        first = self._ranks.rank - self._ranks.rank % self._group_size
+        group = calls[first : first + self._group_size]
+        tightest = min((each for _, each in group), key=lambda each: each.max_tokens)
+        start = sum(len(theirs) for theirs, _ in calls[first : self._ranks.rank])
+        completions = self._generate([prompt for theirs, _ in group for prompt in theirs], tightest)
+        return completions[start : start + len(prompts)]
+
+    def rest(self) -> None:
+        if self._sleeps and not self._is_asleep:
+            self._engine.sleep(level=2)  # which discards the weights: they will have changed by the next rollout
+            self._held, self._is_asleep = None, True
+
+    def close(self) -> None:
+        if self._engine is None:
+            return
+        self._engine.llm_engine.engine_core.shutdown()
+        self._engine = None
+        if self._owns_process_group:
+            import_vllm("vllm.distributed").cleanup_dist_env_and_memory()
+        self._folder.cleanup()
+        gc.collect()
+
+    def _generate(self, prompts: Sequence[Prompt], sampling: Sampling) -> list[Completion]:
+        requests = to_requests(prompts)
+        grammar = self._vllm.sampling_params.StructuredOutputsParams(regex=sampling.regex) if sampling.regex else None
+        parameters = [
+            self._vllm.SamplingParams(**request.parameters(sampling), detokenize=False, structured_outputs=grammar)
+            for request in requests
+        ]
+        with self._isolated():
+            inputs = [{"prompt_token_ids": list(request.ids)} for request in requests]
+            answers = self._engine.generate(inputs, parameters, use_tqdm=False)
+
+        def read(output: Any) -> Completion:
+            steps = zip(output.token_ids, output.logprobs, strict=True)
+            return sampling.completion(output.token_ids, [known[token].logprob for token, known in steps])
+
+        return in_order(requests, ([*map(read, answer.outputs)] for answer in answers))
+
+    @contextmanager
+    def _isolated(self) -> Iterator[None]:
+        """vLLM reseeds the global generators, and must not run under the trainer's autocast."""
+        with seeded(0), torch.autocast(self._weights.model.device.type, enabled=False):
+            yield
+
+
+def _describe(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase | None, folder: Path) -> str:
+    """Where vLLM can read the config of the model as it now is."""
+    if getattr(model.config, "auto_map", None):  # its code lives beside the original config
+        return model.name_or_path
+    config = copy.deepcopy(model.config)
+    config.architectures = [type(model).__name__]
+    config.save_pretrained(folder)
+    if tokenizer is not None:
+        tokenizer.save_pretrained(folder)
+    return str(folder)

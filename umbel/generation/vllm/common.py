@@ -1,0 +1,69 @@
+"""What vLLM in process and as a server have in common: how requests are put, and how answers are read."""
+
+import importlib
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from types import ModuleType
+from typing import Any
+
+from umbel.generation.protocol import Sampling
+from umbel.types import Completion, Ids, Prompt
+from umbel.utils.seeds import derive_seed
+
+MISSING_VLLM = """vLLM is not installed. Add the `vllm` extra: in Umbel's folder, run `pip install ".[vllm]"`."""
+
+
+def import_vllm(module: str = "vllm") -> ModuleType:
+    try:
+        return importlib.import_module(module)
+    except ModuleNotFoundError as error:
+        if error.name != "vllm":
+            raise
+        raise ImportError(MISSING_VLLM) from error
+
+
+@dataclass(frozen=True)
+class Request:
+    """One prompt, sent once for all its completions.
+
+    Attributes:
+        places: Where those completions belong in the answer.
+    """
+
+    ids: Ids
+    places: list[int]
+    seed: int
+
+    def parameters(self, sampling: Sampling) -> dict[str, Any]:
+        """By the names that `SamplingParams` and the server share. Each is given, so that no default applies."""
+        return {
+            "n": len(self.places),
+            "seed": self.seed,
+            "max_tokens": sampling.max_tokens,
+            "temperature": 0.0 if sampling.greedy else sampling.temperature,
+            "top_k": sampling.top_k,
+            "top_p": sampling.top_p,
+            "min_p": sampling.min_p,
+            "repetition_penalty": sampling.repetition_penalty,
+            "stop_token_ids": list(sampling.stop_ids),
+            "ignore_eos": True,  # only our stop ids count
+            "logprobs": 0,
+        }
+
+
+def to_requests(prompts: Sequence[Prompt]) -> list[Request]:
+    places: dict[Ids, list[int]] = defaultdict(list)
+    for place, prompt in enumerate(prompts):
+        places[prompt.ids].append(place)
+    # vLLM adds each completion's number to the seed, and the sum must still fit 63 bits.
+    return [Request(ids, own, derive_seed(*(prompts[p].seed for p in own)) >> 1) for ids, own in places.items()]
+
+
+def in_order(requests: Sequence[Request], answers: Iterable[Sequence[Completion]]) -> list[Completion]:
+    placed = {
+        place: completion
+        for request, completions in zip(requests, answers, strict=True)
+        for place, completion in zip(request.places, completions, strict=True)
+    }
+    return [placed[place] for place in range(len(placed))]

@@ -1,0 +1,180 @@
+"""One vLLM server: checking that it suits the model, keeping its weights current, and sampling from it."""
+
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+from multiprocessing.pool import ThreadPool
+from pathlib import Path
+from typing import Any, Literal, TypeAlias
+
+import torch
+from transformers import AutoConfig, PreTrainedModel
+
+from umbel.generation.protocol import GenerationBackend, Sampling
+from umbel.generation.vllm.client import START_COMMAND, ServerClient
+from umbel.generation.vllm.common import Request, in_order, to_requests
+from umbel.generation.vllm.transfer import FolderTransfer, NcclTransfer, Transfer
+from umbel.generation.vllm.weights import Weights
+from umbel.generation.vllm.worker import WORKER_EXTENSION
+from umbel.types import Completion, Prompt
+
+TransferKind: TypeAlias = Literal["auto", "nccl", "folder"]
+
+_OPEN_REQUESTS = 128
+_RESET_PAUSE_SECONDS = 0.2
+_NEEDED_FLAGS = {"logprobs_mode": "processed_logprobs", "generation_config": "vllm"}
+_SHAPE = ("model_type", "vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads")
+
+
+def serve_flags() -> list[str]:
+    """What `vllm serve` needs on this machine for a trainer to use it."""
+    flags = [word for name, value in _NEEDED_FLAGS.items() for word in (_flag(name), value)]
+    if torch.cuda.is_available():
+        return [*flags, "--weight-transfer-config", '{"backend":"nccl"}']
+    return [*flags, "--worker-extension-cls", WORKER_EXTENSION]
+
+
+def _flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+@dataclass(frozen=True)
+class TransferOptions:
+    kind: TransferKind
+    folder: Path
+    port: int
+
+
+class VllmServer(GenerationBackend):
+    """The server itself stores which weights it holds, so a restart, or another trainer's sync, shows.
+
+    Attributes:
+        expected: The fingerprint of the weights that it must hold.
+    """
+
+    renormalizes = True
+    stale_remedy = (
+        f"Restart it with {START_COMMAND} for this very model. On a CPU, plain `vllm serve` keeps the old output "
+        "head of a model with tied embeddings."
+    )
+
+    def __init__(self, client: ServerClient, model: PreTrainedModel, options: TransferOptions) -> None:
+        self.name = f"The vLLM server at {client.url}"
+        self.expected: str | None = None
+        self._client = client
+        self._model = model
+        self._options = options
+        self._transfer: Transfer | None = None
+        self._sent: str | None = None
+        self._config: dict[str, Any] = {}
+
+    def inspect(self) -> torch.dtype:
+        """Raise unless the server is up, has the needed flags and serves this architecture. Return its precision."""
+        self._client.wait_until_up()
+        self._config = self._client.call("/server_info?config_format=json")["vllm_config"]
+        served = self._config["model_config"]
+        if wrong := [f"{_flag(name)} {value}" for name, value in _NEEDED_FLAGS.items() if served[name] != value]:
+            raise self._client.error(f"was started without `{' '.join(wrong)}`. Restart it with {START_COMMAND}.")
+        if self._options.kind == "nccl" and not self._offers_nccl():
+            raise self._client.error(
+                """was started without `--weight-transfer-config '{"backend":"nccl"}'`. Restart it with """
+                f"{START_COMMAND}, or set `vllm_weight_transfer='folder'`."
+            )
+        self._require_same_architecture(served["model"], served["revision"])
+        return getattr(torch, served["dtype"].removeprefix("torch."))
+
+    def update(self) -> bool:
+        """Send the weights unless the server has them. Return whether it needed them."""
+        self._client.wait_until_up()
+        held = self._held()
+        if held == self.expected == self._sent:
+            return False
+        if held != self._sent or self._transfer is None:  # it is new to us, or has been restarted
+            weights = Weights(self._model, self.inspect())
+            self._transfer = self._connect(weights)
+
+        self._label("umbel-incomplete")
+        self._transfer.send()
+        if self._config["parallel_config"]["worker_extension_cls"] == WORKER_EXTENSION:
+            self._client.call("/collective_rpc", {"method": "repack_head"})
+        self._reset_prefix_cache()
+        self._label(self.expected)
+        return True
+
+    def generate(self, prompts: Sequence[Prompt], sampling: Sampling) -> list[Completion]:
+        requests = to_requests(prompts)
+        return in_order(requests, self.answer(requests, sampling))
+
+    def answer(self, requests: Sequence[Request], sampling: Sampling) -> list[list[Completion]]:
+        """A long rollout may take any time, provided that the server keeps producing tokens."""
+        with ThreadPool(max(min(len(requests), _OPEN_REQUESTS), 1)) as pool:  # its threads do not hold up an exit
+            pending = [pool.apply_async(self._complete, (request, sampling)) for request in requests]
+            answers, count = [], self._client.tokens_generated()
+            for result in pending:
+                result.wait(self._client.timeout)
+                while not result.ready():
+                    before, count = count, self._client.tokens_generated()
+                    if count is None or count == before:
+                        raise self._client.too_slow("sampling")
+                    result.wait(self._client.timeout)
+                answers.append(result.get())
+        if self._held() != self.expected:
+            raise self._client.error(
+                "changed its weights while it sampled: it was restarted, or another trainer uses it. Give each run "
+                "servers of its own, and resume from a checkpoint."
+            )
+        return answers
+
+    def close(self) -> None:
+        transfer, self._transfer = self._transfer, None
+        if transfer is not None:
+            transfer.close()
+
+    def _complete(self, request: Request, sampling: Sampling) -> list[Completion]:
+        body = {"prompt": request.ids, "return_token_ids": True, "return_tokens_as_token_ids": True}
+        body |= request.parameters(sampling) | (
+            {"structured_outputs": {"regex": sampling.regex}} if sampling.regex else {}
+        )
+        choices = self._client.call("/v1/completions", body, patient=True)["choices"]
+        if unfinished := {choice["finish_reason"] for choice in choices} - {"stop", "length"}:
+            raise self._client.error(f"gave up a completion ({unfinished.pop()}). See its log, and restart it.")
+        ordered = sorted(choices, key=lambda choice: choice["index"])
+        return [sampling.completion(choice["token_ids"], choice["logprobs"]["token_logprobs"]) for choice in ordered]
+
+    def _require_same_architecture(self, name: str, revision: str | None) -> None:
+        try:
+            theirs = AutoConfig.from_pretrained(name, revision=revision, trust_remote_code=False).get_text_config()
+        except (OSError, ValueError):
+            return  # only the server can read it; another model then fails the first sync, or the check after it
+        ours = self._model.config.get_text_config()
+        for key in _SHAPE:
+            if (served := getattr(theirs, key, None)) != (trained := getattr(ours, key, None)):
+                raise self._client.error(
+                    f"serves another model, {name!r}: its {key} is {served!r}, and the trained one's is {trained!r}. "
+                    "Restart it with the model that you train."
+                )
+
+    def _offers_nccl(self) -> bool:
+        return (self._config["weight_transfer_config"] or {}).get("backend") == "nccl"
+
+    def _connect(self, weights: Weights) -> Transfer:
+        self.close()
+        kind = self._options.kind
+        if kind == "nccl" or (kind == "auto" and self._offers_nccl() and self._model.device.type == "cuda"):
+            return NcclTransfer(self._client, weights, self._options.port)
+        return FolderTransfer(self._client, weights, self._options.folder)
+
+    def _held(self) -> str:
+        return self._client.call("/weight_info")["weight_version"]
+
+    def _label(self, version: str | None) -> None:
+        self._client.call("/update_weight_version", {"new_version": version})
+        self._sent = version
+
+    def _reset_prefix_cache(self) -> None:
+        """The server declines while any request still holds blocks."""
+        deadline = time.monotonic() + self._client.timeout
+        while not self._client.call("/reset_prefix_cache", {})["success"]:
+            if time.monotonic() > deadline:
+                raise self._client.error("is too busy to drop its cached prefixes. Let no one else send it requests.")
+            time.sleep(_RESET_PAUSE_SECONDS)

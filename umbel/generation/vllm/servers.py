@@ -1,0 +1,59 @@
+"""vLLM as one or more servers, which share the prompts between them."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from multiprocessing.pool import ThreadPool
+
+from transformers import PreTrainedModel
+
+from umbel.generation.protocol import GenerationBackend, Sampling
+from umbel.generation.vllm.client import ServerClient
+from umbel.generation.vllm.common import in_order, to_requests
+from umbel.generation.vllm.server import TransferOptions, VllmServer
+from umbel.generation.vllm.weights import fingerprint, require_sendable
+from umbel.types import Completion, Prompt
+from umbel.utils.distributed import Ranks
+
+
+class VllmServers(GenerationBackend):
+    """The main rank sends the weights. Each rank sends its own prompts.
+
+    Attributes:
+        dtypes: The precision of each server.
+    """
+
+    name = "vLLM servers"
+    renormalizes = True
+
+    def __init__(
+        self, model: PreTrainedModel, urls: Sequence[str], timeout: float, transfer: TransferOptions, ranks: Ranks
+    ) -> None:
+        require_sendable(model)
+        self._model = model
+        self._ranks = ranks
+        self._servers = [
+            VllmServer(ServerClient(url, timeout), model, replace(transfer, port=transfer.port + number))
+            for number, url in enumerate(urls)
+        ]
+        self.dtypes = ranks.gather(lambda: [server.inspect() for server in self._servers if ranks.is_main])
+
+    def sync(self) -> Sequence[GenerationBackend]:
+        (current,) = self._ranks.gather(lambda: [fingerprint(self._model)] if self._ranks.is_main else [])
+        for server in self._servers:
+            server.expected = current
+        return [server for server in self._servers if self._ranks.is_main and server.update()]
+
+    def generate(self, prompts: Sequence[Prompt], sampling: Sampling) -> list[Completion]:
+        requests, count = to_requests(prompts), len(self._servers)
+        # Ranks start at different servers, or ranks with one prompt each would all use the first.
+        shares = [requests[(number - self._ranks.rank) % count :: count] for number in range(count)]
+        with ThreadPool(count) as pool:
+            pending = [
+                pool.apply_async(s.answer, (share, sampling)) for s, share in zip(self._servers, shares, strict=True)
+            ]
+            answers = [answer for result in pending for answer in result.get()]
+        return in_order([request for share in shares for request in share], answers)
+
+    def close(self) -> None:
+        for server in self._servers:
+            server.close()

@@ -1,0 +1,118 @@
+"""The two ways in which weights reach a vLLM server."""
+
+import shutil
+import threading
+import uuid
+from collections.abc import Callable
+from concurrent.futures import Future, wait
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, Protocol
+
+import torch
+
+from umbel.generation.protocol import EngineError
+from umbel.generation.vllm.client import ServerClient
+from umbel.generation.vllm.common import import_vllm
+from umbel.generation.vllm.weights import Weights
+
+
+class Transfer(Protocol):
+    def send(self) -> None: ...
+    def close(self) -> None: ...
+
+
+class FolderTransfer:
+    """Through a folder that the trainer and the server both see under the same path. It works on any hardware."""
+
+    def __init__(self, client: ServerClient, weights: Weights, root: Path) -> None:
+        self._client = client
+        self._weights = weights
+        self._root = root.resolve()
+
+    def send(self) -> None:
+        folder = self._root / uuid.uuid4().hex  # always a new name, so that no file cache can serve old weights
+        try:
+            self._weights.save(folder)
+            self._client.call("/collective_rpc", {"method": "reload_weights", "kwargs": {"weights_path": str(folder)}})
+        except EngineError as error:
+            raise EngineError(
+                f"{error} It was loading weights from {self._root}: set `vllm_weights_dir` to a folder that it can "
+                "read under the same path, and check that it serves the model that you train. Restart it either way, "
+                "since a failed reload leaves it broken."
+            ) from error
+        finally:
+            shutil.rmtree(folder, ignore_errors=True)
+
+    def close(self) -> None:
+        pass
+
+
+class NcclTransfer:
+    """By vLLM's own weight-transfer API, which broadcasts each tensor from this GPU to the server's."""
+
+    def __init__(self, client: ServerClient, weights: Weights, port: int) -> None:
+        transfer = import_vllm("vllm.distributed.weight_transfer")
+        nccl = import_vllm("vllm.distributed.weight_transfer.nccl_engine")
+        self._client = client
+        self._device = weights.model.device
+        group = nccl.NCCLTrainerInitInfo(
+            master_address=client.own_address(),
+            master_port=port,
+            world_size=1 + client.call("/get_world_size")["world_size"],
+            rank=0,
+            packed=False,  # packing would reserve gigabytes on both sides
+        )
+        routes, source = _Routes(client), transfer.ModuleSource(weights)
+        self._engine = self._bounded(
+            lambda: transfer.WeightTransferTrainerFactory.trainer_init(group, client=routes, source=source),
+            f"joining this machine's port {port} (`vllm_group_port`)",
+        )
+
+    def send(self) -> None:
+        self._bounded(self._engine.send_weights, "receiving weights")
+
+    def close(self) -> None:
+        with suppress(RuntimeError):  # the server may be gone already
+            self._bounded(self._engine.shutdown, "leaving the group for weights")
+
+    def _bounded(self, work: Callable[[], Any], task: str) -> Any:
+        """A collective with a dead peer never returns, so it runs in a thread that can be left behind."""
+        outcome: Future[Any] = Future()
+
+        def run() -> None:
+            try:
+                if self._device.type == "cuda":
+                    torch.cuda.set_device(self._device)
+                outcome.set_result(work())
+            except Exception as error:
+                outcome.set_exception(error)
+
+        threading.Thread(target=run, daemon=True).start()
+        if not wait([outcome], self._client.timeout).done:
+            raise self._client.too_slow(task)
+        if (error := outcome.exception()) and not isinstance(error, EngineError):
+            raise self._client.error(
+                f"failed in {task}: {error}. Restart it on GPUs that the trainer does not use, or set "
+                "`vllm_weights_dir` to send weights through a folder."
+            ) from error
+        return outcome.result()
+
+
+class _Routes:
+    """vLLM's `VLLMWeightSyncClient`, with our timeouts and messages."""
+
+    def __init__(self, client: ServerClient) -> None:
+        self._call = client.call
+
+    def init_weight_transfer_engine(self, init_info: dict[str, Any]) -> None:
+        self._call("/init_weight_transfer_engine", {"init_info": init_info})
+
+    def start_weight_update(self) -> None:
+        self._call("/start_weight_update", {})
+
+    def update_weights(self, update_info: Any) -> None:
+        self._call("/update_weights", {"update_info": update_info})
+
+    def finish_weight_update(self, weight_version: str | None = None) -> None:
+        self._call("/finish_weight_update", {"weight_version": weight_version})

@@ -1,0 +1,71 @@
+"""Building the generation back end that a config asks for."""
+
+import logging
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
+
+from umbel import generation
+from umbel.generation.vllm.server import TransferOptions
+from umbel.modeling.probe import UnsupportedModelError
+from umbel.trainers.sampling_config import SamplingConfig
+from umbel.utils.distributed import Ranks
+
+logger = logging.getLogger(__name__)
+
+
+def build_backend(
+    model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, args: SamplingConfig, ranks: Ranks
+) -> generation.GenerationBackend:
+    if args.use_vllm:
+        return _servers(model, args, ranks) if args.vllm_mode == "server" else _colocated(model, tokenizer, args, ranks)
+    budget = generation.WaveBudget.for_model(model, args.generation_memory_gb)
+    if args.use_transformers_continuous_batching:
+        batching: Any = args.transformers_continuous_batching_config
+        return generation.ContinuousBatching(model, budget, batching)
+
+    options = args.generate_only_options()
+    if args.generation_backend != "generate":
+        try:
+            if options:
+                raise UnsupportedModelError(f"only that takes {sorted(options)}")
+            return generation.SharedPromptDecoder(model, budget)
+        except UnsupportedModelError as reason:
+            if args.generation_backend == "decoder":
+                raise ValueError(
+                    f"The shared-prompt decoder cannot serve {type(model).__name__}, because {reason}. Set "
+                    "`generation_backend='auto'`."
+                ) from reason
+            logger.warning("%s samples through `model.generate`, because %s.", type(model).__name__, reason)
+    return generation.PlainGenerate(model, budget, tokenizer, options)
+
+
+def compute_precision(model: PreTrainedModel, args: SamplingConfig) -> torch.dtype:
+    return {"bf16": torch.bfloat16, "fp16": torch.float16}.get(args.mixed_precision, model.dtype)
+
+
+def _colocated(
+    model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, args: SamplingConfig, ranks: Ranks
+) -> generation.ColocatedVllm:
+    return generation.ColocatedVllm(
+        model,
+        compute_precision(model, args),
+        ranks,
+        tokenizer=tokenizer if args.vllm_structured_outputs_regex else None,
+        sleeps=args.vllm_enable_sleep_mode,
+        tensor_parallel_size=args.vllm_tensor_parallel_size,
+        gpu_memory_utilization=args.vllm_gpu_memory_utilization,
+        kv_cache_memory_bytes=args.generation_memory_gb and int(args.generation_memory_gb * 2**30),
+        max_model_len=args.vllm_max_model_length,
+        model_impl=args.vllm_model_impl,
+        trust_remote_code=args.trust_remote_code,
+    )
+
+
+def _servers(model: PreTrainedModel, args: SamplingConfig, ranks: Ranks) -> generation.VllmServers:
+    kind = "folder" if args.vllm_weights_dir else args.vllm_weight_transfer
+    folder = Path(args.vllm_weights_dir or Path(args.output_dir) / "vllm_weights")
+    transfer = TransferOptions(kind, folder, args.vllm_group_port)
+    return generation.VllmServers(model, args.server_urls(), args.vllm_server_timeout, transfer, ranks)
