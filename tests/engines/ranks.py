@@ -18,7 +18,8 @@ def run(**options):
     options = {"use_vllm": True, "per_device_train_batch_size": 2, "max_steps": 3, "learning_rate": 0.01} | options
     trainer = train(model=engine_model(), top_k=20, **options)
     trainer.close()
-    assert_matches_oracle(trainer)
+    if trainer.accelerator.is_main_process:  # the samples that other ranks recorded are replaced by its own
+        assert_matches_oracle(trainer)
     return {
         "world": trainer.accelerator.num_processes,
         "weights": flat(trainer.model.parameters()),

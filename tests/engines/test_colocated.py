@@ -1,4 +1,3 @@
-import gc
 import re
 
 import pytest
@@ -6,7 +5,7 @@ import torch
 from peft import LoraConfig
 
 from tests.support.conformance import Conformance, Rig, engine_model
-from tests.support.models import naive_scores
+from tests.support.models import naive_scores, tiny_tokenizer
 from tests.support.training import ROWS, assert_matches_oracle, logged, make_trainer, samples_of, train
 from umbel import EngineError
 from umbel.generation import ColocatedVllm
@@ -21,7 +20,7 @@ class TestConformance(Conformance):
     @pytest.fixture(scope="class", params=["untied", "tied-and-sleeping"])
     def rig(self, request):
         model, state = engine_model(tied=request.param != "untied"), torch.get_rng_state()
-        backend = ColocatedVllm(model, torch.float32, Ranks(), sleeps=request.param != "untied")
+        backend = ColocatedVllm(model, tiny_tokenizer(), torch.float32, Ranks(), sleeps=request.param != "untied")
         assert torch.equal(torch.get_rng_state(), state)
         yield Rig(backend, model)
         backend.close()
@@ -54,15 +53,14 @@ def test_training_evaluating_resuming_and_closing(tmp_path):
         trainer.evaluate(ROWS[:1])
 
 
-def test_lora_in_bf16_and_the_engine_goes_with_its_trainer():
+def test_lora_in_bf16_and_the_engine_ends_with_its_trainer():
     extra = {"peft_config": LoraConfig(target_modules="all-linear", r=4, init_lora_weights=False)}
     trainer = train(model=engine_model(), extra=extra, use_vllm=True, bf16=True, max_steps=2, learning_rate=0.003)
     assert max(logged(trainer, "sampling/sampling_logp_difference/mean")) < 0.15
     sample, backend = trainer.rollouts[0][0].samples[0], trainer._sampler.backend
     assert sample.completion.logprobs == pytest.approx(naive_scores(trainer.start, *sample.tokens)[0].tolist(), abs=0.4)
 
-    del trainer
-    gc.collect()
+    trainer.end()
     assert backend._engine is None
 
 

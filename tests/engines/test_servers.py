@@ -2,6 +2,7 @@ import re
 import signal
 import threading
 import time
+from dataclasses import replace
 
 import pytest
 from transformers import TrainerCallback
@@ -48,6 +49,12 @@ class After(TrainerCallback):
             self.action()
 
 
+def never_stopping(**options):
+    trainer = make_trainer(model=engine_model(), max_completion_length=480, **options)
+    trainer._sampler.sampling = replace(trainer._sampler.sampling, stop_ids=())
+    return trainer
+
+
 def fails(server, problem):
     return pytest.raises(EngineError, match=f"(?s){re.escape(server.url)} .*{problem}")
 
@@ -83,9 +90,7 @@ def test_two_servers_share_the_prompts_and_one_is_restarted_and_then_killed(serv
     sampled = sum(len(s.completion.ids) for groups in trainer.rollouts for s in samples_of(groups[::2]))
     assert first.client.tokens_generated() - before == sampled + 3 * 32  # with the check after each sync
 
-    trainer = make_trainer(
-        model=engine_model(), max_completion_length=400, generation_kwargs={"eos_token_id": 99}, **options
-    )
+    trainer = never_stopping(**options)
     generate = trainer.generate
     trainer.generate = lambda prompts: threading.Timer(0.3, second.kill).start() or generate(prompts)
     with fails(second, "went away.*resume from a checkpoint"):
@@ -110,8 +115,8 @@ def test_a_server_that_hangs(servers, moment, problem):
 
 
 def test_a_long_rollout_may_outlast_the_timeout_while_tokens_come(servers):
-    options = {"max_completion_length": 480, "generation_kwargs": {"eos_token_id": 99}, "vllm_server_timeout": 1.5}
-    trainer = train(model=engine_model(), per_device_train_batch_size=32, **servers["untied"].options(), **options)
+    trainer = never_stopping(per_device_train_batch_size=48, vllm_server_timeout=3, **servers["untied"].options())
+    trainer.train()
     assert logged(trainer, "completions/min_length") == [480]
 
 

@@ -22,7 +22,7 @@ def run_on_two_ranks(module, folder, *arguments):
         cwd=Path(__file__).parents[2],
         capture_output=True,
         text=True,
-        timeout=600,
+        timeout=400,
     )
     assert done.returncode == 0, done.stderr[-8000:]
     return [torch.load(folder / f"rank-{rank}.pt") for rank in range(2)]

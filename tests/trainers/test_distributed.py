@@ -1,6 +1,5 @@
 """Two real DDP processes, in one launch, against one process. That one is held to the oracle elsewhere."""
 
-
 import pytest
 import torch
 

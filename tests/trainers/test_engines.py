@@ -1,6 +1,7 @@
 """The trainer's side of an outside engine. Real vLLM is in `tests/engines`; here a faulty one is put in its place."""
 
 import copy
+import gc
 import random
 import socket
 import subprocess
@@ -132,3 +133,12 @@ def test_a_missing_vllm_names_the_extra(monkeypatch):
 def test_the_command_line_answers_without_loading_torch():
     code = "import sys, umbel.cli; sys.modules['torch'] = None; umbel.cli.main(['serve', '--help'])"
     assert "--host" in subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout
+
+
+def test_the_engine_is_closed_when_its_trainer_is_collected(faulty, monkeypatch):
+    faulty()
+    closed = []
+    monkeypatch.setattr(Faulty, "close", lambda self: closed.append(self))
+    train(use_vllm=True)
+    gc.collect()
+    assert len(closed) == 1

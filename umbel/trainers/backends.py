@@ -51,9 +51,9 @@ def _colocated(
 ) -> generation.ColocatedVllm:
     return generation.ColocatedVllm(
         model,
+        tokenizer,
         compute_precision(model, args),
         ranks,
-        tokenizer=tokenizer if args.vllm_structured_outputs_regex else None,
         sleeps=args.vllm_enable_sleep_mode,
         tensor_parallel_size=args.vllm_tensor_parallel_size,
         gpu_memory_utilization=args.vllm_gpu_memory_utilization,

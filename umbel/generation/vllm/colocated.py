@@ -29,7 +29,6 @@ class ColocatedVllm(GenerationBackend):
     """The engine starts empty and gets its weights from the trained model, so that need not be on disk.
 
     Args:
-        tokenizer: Needed only for structured outputs.
         sleeps: Whether the engine gives its memory back while the model trains.
         engine_options: Keywords of `vllm.LLM`.
     """
@@ -41,9 +40,9 @@ class ColocatedVllm(GenerationBackend):
     def __init__(
         self,
         model: PreTrainedModel,
+        tokenizer: PreTrainedTokenizerBase,
         dtype: torch.dtype,
         ranks: Ranks,
-        tokenizer: PreTrainedTokenizerBase | None = None,
         sleeps: bool = False,
         **engine_options: Any,
     ) -> None:
@@ -65,7 +64,6 @@ class ColocatedVllm(GenerationBackend):
         options = {
             "dtype": dtype,
             "load_format": "dummy",
-            "skip_tokenizer_init": tokenizer is None,
             "generation_config": "vllm",
             "logprobs_mode": "processed_logprobs",
             "max_model_len": -1,  # as long as the cache allows
@@ -119,10 +117,12 @@ class ColocatedVllm(GenerationBackend):
     def close(self) -> None:
         if self._engine is None:
             return
-        self._engine.llm_engine.engine_core.shutdown()
-        self._engine = None
         if self._owns_process_group:
-            import_vllm("vllm.distributed").cleanup_dist_env_and_memory()
+            self._engine.llm_engine.engine_core.shutdown()
+        else:  # the core would destroy the trainer's process group too
+            self._engine.llm_engine.model_executor.shutdown()
+            import_vllm("vllm.distributed").destroy_model_parallel()
+        self._engine = None
         self._folder.cleanup()
         gc.collect()
 
@@ -150,13 +150,12 @@ class ColocatedVllm(GenerationBackend):
             yield
 
 
-def _describe(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase | None, folder: Path) -> str:
+def _describe(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, folder: Path) -> str:
     """Where vLLM can read the config of the model as it now is."""
     if getattr(model.config, "auto_map", None):  # its code lives beside the original config
         return model.name_or_path
     config = copy.deepcopy(model.config)
     config.architectures = [type(model).__name__]
     config.save_pretrained(folder)
-    if tokenizer is not None:
-        tokenizer.save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
     return str(folder)
