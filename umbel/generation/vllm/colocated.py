@@ -119,7 +119,8 @@ class ColocatedVllm(GenerationBackend):
             return
         if self._owns_process_group:
             self._engine.llm_engine.engine_core.shutdown()
-        else:  # the core would destroy the trainer's process group too
+        else:  # the core would destroy the trainer's process group too, now or when it is collected
+            self._engine.llm_engine.engine_core._finalizer.detach()
             self._engine.llm_engine.model_executor.shutdown()
             import_vllm("vllm.distributed").destroy_model_parallel()
         self._engine = None
