@@ -4,10 +4,10 @@ import pytest
 import torch
 from peft import LoraConfig
 
-from tests.support.conformance import Conformance, Rig, engine_model
+from tests.support.conformance import Conformance, Rig, engine_model, naive_sampler_logprobs
 from tests.support.models import naive_scores, tiny_tokenizer
 from tests.support.training import ROWS, assert_matches_oracle, logged, make_trainer, samples_of, train
-from umbel import EngineError
+from umbel import EngineError, Prompt
 from umbel.generation import ColocatedVllm
 from umbel.utils.distributed import Ranks
 
@@ -34,7 +34,15 @@ class TestConformance(Conformance):
 
 
 def test_training_evaluating_resuming_and_closing(tmp_path):
-    options = {"use_vllm": True, "top_k": 6, "top_p": 0.9, "temperature": 0.8, "beta": 0.1, "num_iterations": 2}
+    options = {
+        "use_vllm": True,
+        "top_k": 6,
+        "top_p": 0.7,
+        "min_p": 0.3,
+        "temperature": 0.8,
+        "beta": 0.1,
+        "num_iterations": 2,
+    }
     saving = {"output_dir": tmp_path, "save_strategy": "steps", "save_steps": 2, "max_steps": 4}
     trainer = train(model=engine_model(tied=True), learning_rate=0.01, **options, **saving)
 
@@ -43,7 +51,14 @@ def test_training_evaluating_resuming_and_closing(tmp_path):
     assert len(logged(trainer, "sampling/sync_gap")) == 2
     assert trainer.evaluate(ROWS[:3])["eval_sampling/sampling_logp_difference/max"] < 2e-3
 
-    trainer.train(tmp_path / "checkpoint-2")  # the engine holds the weights of step 4
+    trainer.model.load_state_dict(trainer.start.state_dict())  # outside any rollout, as a callback might
+    (sample,) = trainer.generate([Prompt((7, 8, 9))])
+    expected = naive_sampler_logprobs(trainer.start, *sample.tokens, trainer._sampler.sampling)
+    assert sample.completion.logprobs == pytest.approx(expected, abs=2e-3)
+    with pytest.raises(EngineError, match="cache holds 512"):
+        trainer.generate([Prompt((7,) * 510)])
+
+    trainer.train(tmp_path / "checkpoint-2")  # the engine holds other weights
     assert [s.completion.ids for s in samples_of(trainer.rollouts[-1])] == [
         s.completion.ids for s in samples_of(trainer.rollouts[1])
     ]

@@ -49,3 +49,11 @@ def test_the_fingerprint_sees_one_bit():
     assert fingerprint(tiny_model()) == before
     weight[3, 4] = torch.nextafter(weight[3, 4], torch.tensor(9.0))
     assert fingerprint(model) != before
+
+
+def test_the_fingerprint_sees_an_adapter_being_turned_off():
+    model = get_peft_model(tiny_model(), LoraConfig(target_modules=["q_proj"]))
+    before = fingerprint(model.get_base_model())
+    with model.disable_adapter():
+        assert fingerprint(model.get_base_model()) != before
+    assert fingerprint(model.get_base_model()) == before

@@ -45,10 +45,11 @@ def naive_distribution(logits, history, sampling):
     penalty = sampling.repetition_penalty
     logits = torch.where(seen, torch.where(logits > 0, logits / penalty, logits * penalty), logits)
     chances = (logits / sampling.temperature).softmax(-1)
-    likelier = chances > chances[:, None]
+    likelier, above_min_p = chances > chances[:, None], chances >= sampling.min_p * chances.max()
+    chances = chances * above_min_p if sampling.min_p_first else chances
     chances = chances * (likelier.sum(-1) < (sampling.top_k or VOCABULARY))
     chances = chances * ((likelier * chances).sum(-1) <= sampling.top_p * chances.sum() + 1e-6)
-    chances = chances * (chances >= sampling.min_p * chances.max())
+    chances = chances * above_min_p
     return chances / chances.sum()
 
 
@@ -86,14 +87,18 @@ class Conformance:
         assert {(len(completion.ids), completion.finished) for completion in completions} == {(12, False)}
 
     def test_logprobs_under_cuts_and_a_penalty(self, rig):
-        options = shaping_for(rig, {"temperature": 1.3, "top_k": 8, "top_p": 0.9, "repetition_penalty": 1.3})
+        options = shaping_for(
+            rig, {"temperature": 1.3, "top_k": 8, "top_p": 0.7, "min_p": 0.3, "repetition_penalty": 1.3}
+        )
+        options["min_p_first"] = rig.backend.name.startswith("vLLM")
         prompts, sampling = requests(PROMPTS, 2), Sampling(max_tokens=6, stop_ids=STOPS, **options)
         rig.assert_logprobs(prompts, rig.generate(prompts, sampling), sampling)
 
     @torch.no_grad()
     def test_greedy(self, rig):
-        for prompt, completion in zip(PROMPTS, rig.generate(requests(PROMPTS), Sampling(6, greedy=True)), strict=True):
-            assert list(completion.ids) == naive_logits(rig.model, prompt, completion.ids).argmax(-1).tolist()
+        prompts = requests(PROMPTS, 2)
+        for prompt, completion in zip(prompts, rig.generate(prompts, Sampling(6, greedy=True)), strict=True):
+            assert list(completion.ids) == naive_logits(rig.model, prompt.ids, completion.ids).argmax(-1).tolist()
 
     @pytest.mark.parametrize("options", SHAPINGS, ids=str)
     @torch.no_grad()

@@ -1,7 +1,9 @@
 """Run under torchrun: trains many cases on two processes, and saves what each rank ended with."""
 
+import itertools
 import os
 import sys
+from contextlib import suppress
 from pathlib import Path
 
 import torch
@@ -10,11 +12,17 @@ from tests.support.cases import run_case
 from tests.support.models import EOS, flat, tiny_model
 from tests.support.training import ROWS, make_trainer, samples_of, scripted, sparse_reward, train, with_token_losses
 from umbel import GRPOTrainer
+from umbel.utils.distributed import Ranks
 
 OPTIONS = [
     *("dapo", "grpo", "kl", "moving-reference", "scale-batch", "normalize-then-sum", "entropy-quantile"),
     *("adaptive-entropy", "filtering", "weighted", "weighted-across-steps", "weighted-filtering-across-packs"),
 ]
+BACKENDS = {
+    "decoder": {},
+    "generate": {"generation_backend": "generate"},
+    "continuous": {"use_transformers_continuous_batching": True},
+}
 ARCHITECTURES = ["llama-tied", "gemma2-soft-caps", "qwen3-moe", "gpt2-learned-positions", "lfm2-convolution"]
 
 
@@ -68,8 +76,8 @@ def summary(trainer):
 def streams():
     """Both ranks sample one prompt."""
     found = {}
-    for backend, seed, attempt in [(b, s, a) for b in ("decoder", "generate") for s in (1, 2) for a in (0, 1)]:
-        trainer = train(generation_backend=backend, seed=seed, per_device_train_batch_size=2, generation_kwargs=None)
+    for backend, seed, attempt in itertools.product(BACKENDS, (1, 2), (0, 1)):
+        trainer = train(seed=seed, per_device_train_batch_size=2, generation_kwargs=None, **BACKENDS[backend])
         ids = [sample.completion.ids for sample in samples_of(trainer.rollouts[0])]
         found[backend, seed, attempt] = [tuple(ids[:2]), tuple(ids[2:])]
     return found
@@ -85,6 +93,14 @@ def failure():
         return str(error)
 
 
+def nested_failure():
+    """One rank fails before a collective that the other is already in. They must come out in step."""
+    ranks = Ranks(torch.distributed.get_rank(), 2)
+    with suppress(ZeroDivisionError, RuntimeError):
+        ranks.run(lambda: (1 / ranks.rank, ranks.gather(list)))
+    return ranks.gather(lambda: [ranks.rank])
+
+
 def resumed(folder):
     options = {"output_dir": folder / "run", "num_iterations": 2, "max_steps": 3, "per_device_train_batch_size": 6}
     unbroken = train(save_strategy="steps", save_steps=1, **options)
@@ -97,7 +113,7 @@ def resumed(folder):
 if __name__ == "__main__":
     folder = Path(sys.argv[1])
     results = {name: summary(run()) for name, run in runs(processes=2).items()}
-    results |= {"streams": streams(), "failure": failure(), "resumed": resumed(folder)}
+    results |= {"streams": streams(), "failure": failure(), "nested": nested_failure(), "resumed": resumed(folder)}
     torch.save(results, folder / f"rank-{torch.distributed.get_rank()}.pt")
     torch.distributed.barrier()
     torch.distributed.destroy_process_group()

@@ -5,7 +5,7 @@ import torch
 
 from tests.support.launch import run_on_two_ranks
 from tests.support.models import relative_error
-from tests.support.ranks import runs, summary
+from tests.support.ranks import BACKENDS, runs, summary
 from tests.support.training import make_trainer
 
 pytestmark = pytest.mark.xdist_group("two-ranks")
@@ -40,7 +40,7 @@ def test_a_metric_of_one_rank_reaches_the_log(ranks):
     assert ranks[0]["unruly"]["logs"][0]["only/1"] == 7
 
 
-@pytest.mark.parametrize("backend", ["decoder", "generate"])
+@pytest.mark.parametrize("backend", BACKENDS)
 def test_two_seeds_and_two_ranks_give_four_repeatable_streams(ranks, backend):
     streams = ranks[0]["streams"]
     assert len({*streams[backend, 1, 0], *streams[backend, 2, 0]}) == 4
@@ -49,6 +49,7 @@ def test_two_seeds_and_two_ranks_give_four_repeatable_streams(ranks, backend):
 
 def test_an_error_in_one_ranks_reward_stops_both(ranks):
     assert all("'fragile' raised ZeroDivisionError on row 3" in results["failure"] for results in ranks)
+    assert [results["nested"] for results in ranks] == [[0, 1]] * 2
 
 
 def test_a_checkpoint_of_two_processes_resumes_on_two_and_on_one(ranks, folder):

@@ -20,7 +20,11 @@ from umbel.types import Completion, Prompt
 
 @dataclass(frozen=True)
 class Sampling:
-    """How to draw completions. Nothing else shapes them: a checkpoint's own sampling settings play no part."""
+    """How to draw completions. Nothing else shapes them: a checkpoint's own sampling settings play no part.
+
+    Attributes:
+        min_p_first: Whether min-p cuts before top-p, as in vLLM, or after it, as in transformers.
+    """
 
     max_tokens: int
     stop_ids: tuple[int, ...] = ()
@@ -31,6 +35,7 @@ class Sampling:
     repetition_penalty: float = 1.0
     greedy: bool = False
     regex: str | None = None
+    min_p_first: bool = False
 
     @property
     def reshapes(self) -> bool:
@@ -56,7 +61,7 @@ class Sampling:
         if self.top_p < 1:
             steps.append(TopPLogitsWarper(self.top_p))
         if self.min_p > 0:
-            steps.append(MinPLogitsWarper(self.min_p))
+            steps.insert(0 if self.min_p_first else len(steps), MinPLogitsWarper(self.min_p))
         return steps
 
     def renormalized_logprobs(self, logits: Tensor, history: Tensor, tokens: Tensor) -> Tensor:

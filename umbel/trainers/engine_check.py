@@ -11,7 +11,7 @@ from umbel.types import Prompt, TokenPair
 from umbel.utils.models import inference
 from umbel.utils.seeds import derive_seed
 
-_ROWS, _TOKENS = 8, 4
+_ROWS, _TOKENS = 4, 16  # long enough to get past an opening that every policy writes alike
 _FP32_GAP, _HALF_PRECISION_GAP = 0.01, 0.25
 
 

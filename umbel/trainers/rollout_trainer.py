@@ -122,7 +122,7 @@ class RolloutTrainer(BaseTrainer[Pack]):
         return self._rollouts.sample_groups(prompts, size, self.state.global_step)
 
     def _finish_rollout(self, groups: list[Group], rows: int) -> Rollout:
-        self._sampler.backend.rest()
+        self._sampler.rest()
         rollout = self._rollouts.finish(groups, select=not self.is_evaluating)
         self._planner.align_sampler(rollout, self._sampler.renormalize, rows)
         return rollout

@@ -48,16 +48,20 @@ class Sampler:
         self._model = base_model(scorer.model)
         self._args = args
         self._metrics = metrics
+        self._is_synced = False
+        regex = args.vllm_structured_outputs_regex if args.use_vllm else None
+        stops = as_ids(args.generation_option("eos_token_id")) or stop_ids(self._model, tokenizer)
         self.sampling = Sampling(
             max_tokens=args.max_completion_length or _context(self._model, args) or 0,
-            stop_ids=as_ids(args.generation_option("eos_token_id")) or stop_ids(self._model, tokenizer),
+            stop_ids=stops + as_ids(tokenizer.eos_token_id if regex else None),  # a pattern ends with that token
             temperature=args.temperature,
             top_k=args.top_k or 0,
             top_p=args.top_p,
             min_p=args.min_p or 0.0,
             repetition_penalty=args.repetition_penalty,
             greedy=not args.generation_option("do_sample", True),
-            regex=args.vllm_structured_outputs_regex if args.use_vllm else None,
+            regex=regex,
+            min_p_first=args.use_vllm,
         )
         self.backend = build_backend(self._model, tokenizer, args, ranks)
 
@@ -73,8 +77,23 @@ class Sampler:
             limit = self._args.vllm_max_logprob_gap or rounding_gap(dtypes)
             gap = check_engine(engine, self._scorer, prompt, self._sampling_for([prompt]), limit)
             self._metrics.extreme("sampling/sync_gap", "max", gap)
+        self._is_synced = True
+
+    def rest(self) -> None:
+        """From now on, the weights may change."""
+        self._is_synced = False
+        self.backend.rest()
 
     def __call__(self, prompts: Sequence[Prompt]) -> list[Sample]:
+        if self._is_synced:
+            return self._sample(prompts)
+        self.sync(prompts[0])  # outside a rollout, as from a callback
+        try:
+            return self._sample(prompts)
+        finally:
+            self.rest()
+
+    def _sample(self, prompts: Sequence[Prompt]) -> list[Sample]:
         with float32_head(self._model) if self._scorer.fp32_head else nullcontext():
             completions = self.backend.generate(prompts, self._sampling_for(prompts))
         if self.backend.renormalizes and (self.sampling.greedy or self.sampling.regex):

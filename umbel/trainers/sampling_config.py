@@ -50,7 +50,10 @@ class SamplingConfig(EngineConfig):
         "auto", "The shared-prompt decoder, or `model.generate`. 'auto' takes the decoder wherever it can serve."
     )
     generation_memory_gb: float | None = option(
-        None, "GiB for sampling's cache and logits. By default a quarter of the GPU, or 4 on other devices.", POSITIVE
+        None,
+        "GiB for sampling's cache and logits. By default a quarter of the GPU, or 4 on other devices.",
+        POSITIVE,
+        Rule(lambda c: not (c.use_vllm and c.vllm_mode == "server"), "a back end in this process; servers have flags"),
     )
     cache_implementation: str | None = option(None, "The cache of `model.generate`. It selects that back end.")
     ds3_gather_for_generation: bool = option(True, "Accepted for TRL's sake. It concerns DeepSpeed ZeRO-3 only.")

@@ -8,6 +8,8 @@ import torch.distributed as dist
 
 T = TypeVar("T")
 
+_ON_EVERY_RANK = "Every rank stops with this error."
+
 
 @dataclass(frozen=True)
 class Ranks:
@@ -31,12 +33,16 @@ class Ranks:
         try:
             result = work()
         except Exception as error:
-            self._exchange(_Failure(f"Rank {self.rank} failed with {type(error).__name__}: {error}"))
+            if _ON_EVERY_RANK not in getattr(error, "__notes__", ()):  # or a collective within `work` has told all
+                self._exchange(_Failure(f"Rank {self.rank} failed with {type(error).__name__}: {error}"))
+                error.add_note(_ON_EVERY_RANK)
             raise
         parts = self._exchange(result)
         for part in parts:
             if isinstance(part, _Failure):
-                raise RuntimeError(part.message)
+                failure = RuntimeError(part.message)
+                failure.add_note(_ON_EVERY_RANK)
+                raise failure
         return [item for part in parts for item in part]
 
     def run(self, work: Callable[[], Any]) -> None:

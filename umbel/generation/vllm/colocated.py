@@ -49,6 +49,8 @@ class ColocatedVllm(GenerationBackend):
         require_sendable(model)
         # Weights reach the engine by reference, so it must live in this very process.
         os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
+        if torch.backends.cuda.matmul.fp32_precision == "tf32":  # vLLM sets this for the whole process
+            os.environ.setdefault("VLLM_FLOAT32_MATMUL_PRECISION", "high")
         self._vllm = import_vllm()
         self._weights = Weights(model, dtype)
         self._ranks = ranks
@@ -129,6 +131,12 @@ class ColocatedVllm(GenerationBackend):
 
     def _generate(self, prompts: Sequence[Prompt], sampling: Sampling) -> list[Completion]:
         requests = to_requests(prompts)
+        needed = max(len(request.ids) for request in requests) + sampling.max_tokens
+        if needed > (limit := self._engine.llm_engine.model_config.max_model_len):  # it would silently stop early
+            raise EngineError(
+                f"A prompt and its completion may take {needed} tokens, but vLLM's cache holds {limit}. Raise "
+                "`vllm_gpu_memory_utilization` or `generation_memory_gb`, or lower `max_completion_length`."
+            )
         grammar = self._vllm.sampling_params.StructuredOutputsParams(regex=sampling.regex) if sampling.regex else None
         parameters = [
             self._vllm.SamplingParams(**request.parameters(sampling), detokenize=False, structured_outputs=grammar)

@@ -4,6 +4,7 @@ import importlib
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from itertools import cycle
 from types import ModuleType
 from typing import Any
 
@@ -38,7 +39,7 @@ class Request:
     def parameters(self, sampling: Sampling) -> dict[str, Any]:
         """By the names that `SamplingParams` and the server share. Each is given, so that no default applies."""
         return {
-            "n": len(self.places),
+            "n": 1 if sampling.greedy else len(self.places),  # vLLM will not repeat itself
             "seed": self.seed,
             "max_tokens": sampling.max_tokens,
             "temperature": 0.0 if sampling.greedy else sampling.temperature,
@@ -64,6 +65,6 @@ def in_order(requests: Sequence[Request], answers: Iterable[Sequence[Completion]
     placed = {
         place: completion
         for request, completions in zip(requests, answers, strict=True)
-        for place, completion in zip(request.places, completions, strict=True)
+        for place, completion in zip(request.places, cycle(completions))
     }
     return [placed[place] for place in range(len(placed))]

@@ -30,7 +30,8 @@ def serve_flags() -> list[str]:
     """What `vllm serve` needs on this machine for a trainer to use it."""
     flags = [word for name, value in _NEEDED_FLAGS.items() for word in (_flag(name), value)]
     if torch.cuda.is_available():
-        return [*flags, "--weight-transfer-config", '{"backend":"nccl"}']
+        # Left to itself, the cache would take the room that incoming weights need.
+        return [*flags, "--weight-transfer-config", '{"backend":"nccl"}', "--gpu-memory-utilization", "0.9"]
     return [*flags, "--worker-extension-cls", WORKER_EXTENSION]
 
 

@@ -70,7 +70,11 @@ class NcclTransfer:
         )
 
     def send(self) -> None:
-        self._bounded(self._engine.send_weights, "receiving weights")
+        try:
+            self._bounded(self._engine.send_weights, "receiving weights")
+        except EngineError:
+            self.close()  # aborts a broadcast that is stuck on the GPU, ahead of the collective that reports this
+            raise
 
     def close(self) -> None:
         with suppress(RuntimeError):  # the server may be gone already

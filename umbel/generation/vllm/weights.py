@@ -20,7 +20,8 @@ _BITS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 def fingerprint(model: PreTrainedModel) -> str:
     """Changes whenever a weight does, be it by a step, a resume or a user's hand. It costs one read of the weights."""
     sums = [weight.view(_BITS[weight.element_size()]).sum().to(model.device) for weight in model.state_dict().values()]
-    return "umbel-" + hashlib.blake2b(torch.stack(sums).cpu().numpy().tobytes(), digest_size=12).hexdigest()
+    adapters = [(_adapters_in_use(layer), layer.scaling) for layer in model.modules() if hasattr(layer, "lora_A")]
+    return "umbel-" + hashlib.blake2b(repr((torch.stack(sums).tolist(), adapters)).encode(), digest_size=12).hexdigest()
 
 
 def require_sendable(model: PreTrainedModel) -> None:
@@ -73,9 +74,10 @@ class Weights:
             yield name.replace(".base_layer.", "."), value.to(self.dtype) if is_weight else value
 
 
+def _adapters_in_use(layer: Any) -> list[str]:
+    return [] if layer.merged or layer.disable_adapters else [name for name in layer.active_adapters if name in layer.r]
+
+
 @torch.no_grad()
 def _lora_delta(layer: Any) -> Tensor | float:
-    adapters = (
-        [] if layer.merged or layer.disable_adapters else [name for name in layer.active_adapters if name in layer.r]
-    )
-    return sum((layer.get_delta_weight(name) for name in adapters), start=0.0)
+    return sum(map(layer.get_delta_weight, _adapters_in_use(layer)), start=0.0)
