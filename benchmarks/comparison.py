@@ -15,21 +15,25 @@ import matplotlib.pyplot as plt
 from examples.demo import MODEL, SETTINGS, coin_rows, correct
 from umbel import GRPOConfig, GRPOTrainer
 
-REUSED = {"num_iterations": 4}
+REUSED = {"num_iterations": 4, "max_steps": 24, "eval_steps": 8}  # its steps are cheaper, so it gets more
 VARIANTS = {
     "On-policy": {},
     "With filtering": {"gradient_filtering": True, "gradient_filtering_threshold": 0.6},
     "Reused for 4 steps": REUSED,
     "Reused, importance-weighted": REUSED | {"importance_weighted_advantages": True},
 }
-STEPS, EVERY = 16, 4
 
 
 def run(variant: str, seed: int) -> list[dict]:
     """A point for each evaluation. Its seconds are those of the training steps alone."""
-    schedule = {"max_steps": STEPS, "logging_steps": 1, "eval_strategy": "steps", "eval_steps": EVERY}
+    schedule = {"max_steps": 16, "logging_steps": 1, "eval_strategy": "steps", "eval_steps": 4}
     with tempfile.TemporaryDirectory() as folder:
-        options = {"output_dir": folder, "seed": seed, "eval_on_start": True, "num_generations_eval": 4}
+        options = {
+            "output_dir": folder,
+            "seed": seed,
+            "eval_on_start": not VARIANTS[variant],
+            "num_generations_eval": 4,
+        }
         config = GRPOConfig(**SETTINGS | schedule | options | VARIANTS[variant], disable_tqdm=True)
         trainer = GRPOTrainer(MODEL, correct, config, coin_rows(150, seed=0), coin_rows(24, seed=1))
         trainer.train()
@@ -46,7 +50,7 @@ def run(variant: str, seed: int) -> list[dict]:
 
 def report(results: dict[str, dict[str, list[dict]]], plot: Path) -> None:
     _, axes = plt.subplots(figsize=(7, 4.2), layout="constrained")
-    print(f"| | Seconds for {STEPS} steps | Share trained on | Final accuracy | Each seed |\n|---|---|---|---|---|")
+    print("| | Steps | Seconds | Share trained on | Final accuracy | Each seed |\n|---|---|---|---|---|---|")
     for number, (variant, by_seed) in enumerate(results.items()):
         runs = list(by_seed.values())
         for points in runs:
@@ -56,10 +60,10 @@ def report(results: dict[str, dict[str, list[dict]]], plot: Path) -> None:
         means = {key: [mean(p[key] for p in points) for points in zip(*runs, strict=True)] for key in runs[0][0]}
         axes.plot(means["seconds"], means["accuracy"], f"C{number}o-", lw=2, label=variant)
         each = ", ".join(f"{points[-1]['accuracy']:.2f}" for points in runs)
-        seconds, kept, accuracy = (means[key][-1] for key in ("seconds", "kept", "accuracy"))
-        print(f"| {variant} | {seconds:.0f} | {kept:.2f} | {accuracy:.2f} | {each} |")
+        step, seconds, kept, accuracy = (means[key][-1] for key in ("step", "seconds", "kept", "accuracy"))
+        print(f"| {variant} | {step} | {seconds:.0f} | {kept:.2f} | {accuracy:.2f} | {each} |")
     axes.set(xlabel="Seconds of training, sampling included", ylabel="Held-out accuracy", ylim=(0, 1))
-    axes.set_title(f"Means over seeds, every {EVERY} steps; single seeds in the background", fontsize=10)
+    axes.set_title("Means over seeds, with single seeds in the background", fontsize=10)
     axes.legend(frameon=False)
     plt.savefig(plot, dpi=110)
 
@@ -77,7 +81,9 @@ def main() -> None:
         for variant in VARIANTS:
             if str(seed) not in results.setdefault(variant, {}):
                 with multiprocessing.get_context("spawn").Pool(1) as fresh_process:
-                    results[variant][str(seed)] = fresh_process.apply(run, (variant, seed))
+                    points = fresh_process.apply(run, (variant, seed))
+                start = results["On-policy"].get(str(seed), [])[:1]  # all variants begin from the same model
+                results[variant][str(seed)] = start + points
                 options.results.write_text(json.dumps(results))
     report(results, options.plot)
 

@@ -18,8 +18,8 @@ SETTINGS = {
     "max_completion_length": 12,
     "learning_rate": 1e-5,
     "lr_scheduler_type": "constant",
-    "max_steps": 20,
-    "logging_steps": 20,
+    "max_steps": 25,
+    "logging_steps": 25,
     "save_strategy": "no",
     "gradient_checkpointing": False,
 }
