@@ -69,6 +69,7 @@ ARCHITECTURES = {
         "gemma2",
         ATTENTION
         | MIXED_WINDOWS
+        | {"attn_implementation": "eager"}  # under "sdpa", older transformers leaves the cap out
         | {"attn_logit_softcapping": 1.0, "final_logit_softcapping": 2.0, "query_pre_attn_scalar": 5},
     ),
     "gemma3-window": Architecture("gemma3_text", ATTENTION | MIXED_WINDOWS | {"query_pre_attn_scalar": 8}),
