@@ -1,0 +1,133 @@
+"""The README.md that is saved beside a trained model."""
+
+import os
+import re
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from importlib import metadata
+from pathlib import Path, PureWindowsPath
+from typing import Any, Literal
+
+import yaml
+
+from umbel.report.text import as_number, visible
+
+_PAPERS = {
+    "GRPO": ("DeepSeekMath", "2402.03300"),
+    "MiniLLM": ("MiniLLM", "2306.08543"),
+    "KTO": ("KTO", "2402.01306"),
+}
+_LIBRARIES = ("umbel", "transformers", "torch", "accelerate", "datasets")
+_HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?", re.ASCII)
+_DATA_FILE = re.compile(r".*\.(jsonl?|[ct]sv|parquet)(\.gz)?", re.IGNORECASE)
+
+_CARD = """\
+---
+{front_matter}---
+
+# {name}
+
+{summary}
+
+## Use
+
+```python
+{usage}
+```
+
+{tables}
+"""
+_USAGE = """\
+{imports}
+
+path = {name!r}  # this folder, or its id on the Hub
+tokenizer = AutoTokenizer.from_pretrained(path)
+model = {loader}.from_pretrained(path)"""
+
+
+def model_card(
+    *,
+    name: str,
+    base_model: str | None,
+    method: Literal["GRPO", "MiniLLM", "KTO"],
+    dataset: str | None,
+    tags: Sequence[str],
+    is_adapter: bool,
+    settings: Mapping[str, Any],
+    metrics: Mapping[str, float],
+) -> str:
+    """A model card for the Hub. A card gets published, so of any local path it keeps only the last part."""
+    name = _public(name)
+    paper, arxiv = _PAPERS[method]
+    front_matter = {
+        "model_name": name,
+        "library_name": "peft" if is_adapter else "transformers",
+        "pipeline_tag": "text-generation",
+        # The Hub refuses a card whose `base_model` or `datasets` is not one of its ids.
+        "base_model": base_model if base_model and _is_hub_id(base_model) else None,
+        "datasets": [dataset] if dataset and _is_hub_id(dataset) else None,
+        # Trainer leaves alone a README.md that lacks `generated_from_trainer`, taking it for the user's own.
+        "tags": list(dict.fromkeys(["generated_from_trainer", "umbel", method.lower(), *tags])),
+    }
+    summary = (
+        f"{'An adapter for' if is_adapter else 'A fine-tuned version of'} "
+        f"{_code(_public(base_model)) if base_model else 'a language model'}, trained with Umbel"
+        f"{f' on {_code(_public(dataset))}' if dataset else ''}. "
+        f"The method is {method}, from the {paper} paper ([arXiv:{arxiv}](https://arxiv.org/abs/{arxiv}))."
+    )
+    tables = {
+        "Settings": {key: _public(value) for key, value in settings.items()},
+        "Last metrics": {key: as_number(value) for key, value in metrics.items()},
+        "Versions": _versions([*_LIBRARIES, "peft"] if is_adapter else _LIBRARIES),
+    }
+    return _CARD.format(
+        front_matter=yaml.safe_dump({key: value for key, value in front_matter.items() if value}, sort_keys=False),
+        name=_code(name),
+        summary=summary,
+        usage=_usage(name, is_adapter),
+        tables="\n\n".join(_table(title, rows) for title, rows in tables.items() if rows),
+    )
+
+
+def _usage(name: str, is_adapter: bool) -> str:
+    if is_adapter:
+        imports = "from peft import AutoPeftModelForCausalLM\nfrom transformers import AutoTokenizer"
+        return _USAGE.format(imports=imports, name=name, loader="AutoPeftModelForCausalLM")
+    imports = "from transformers import AutoModelForCausalLM, AutoTokenizer"
+    return _USAGE.format(imports=imports, name=name, loader="AutoModelForCausalLM")
+
+
+def _is_hub_id(name: str) -> bool:
+    return bool(_HUB_ID.fullmatch(name)) and not _DATA_FILE.fullmatch(name) and not os.path.exists(name)
+
+
+def _public(value: Any) -> str:
+    """A value as text, without the folders of any path in it."""
+    if isinstance(value, Mapping):
+        return "{" + ", ".join(f"{_public(key)}: {_public(item)}" for key, item in value.items()) + "}"
+    if isinstance(value, list | tuple):
+        return "[" + ", ".join(map(_public, value)) + "]"
+    text = str(value)
+    if isinstance(value, Path) or not _is_hub_id(text):
+        return PureWindowsPath(text).name or text  # it splits at either kind of slash
+    return text
+
+
+def _code(text: str) -> str:
+    """Markdown and HTML mean nothing in a code span, so long as nothing ends it."""
+    return "`" + " ".join(visible(text).replace("`", "'").split()) + "`"
+
+
+def _table(title: str, rows: Mapping[str, str]) -> str:
+    cells = ([_code(text).replace("|", "\\|") for text in row] for row in rows.items())
+    return "\n".join(
+        [f"## {title}\n", "| Name | Value |", "|---|---|", *(f"| {key} | {text} |" for key, text in cells)]
+    )
+
+
+def _versions(libraries: Sequence[str]) -> dict[str, str]:
+    versions = {}
+    for library in libraries:
+        with suppress(metadata.PackageNotFoundError):
+            versions[library] = metadata.version(library)
+    return versions

@@ -1,0 +1,125 @@
+"""The files that a run keeps in its `output_dir`. docs/watching.md describes their format.
+
+Nothing is ever deleted from them. Each line names the attempt that wrote it, and the start of an attempt says which
+steps of the earlier ones it replaces.
+"""
+
+import math
+import uuid
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, fields
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Any
+from urllib.parse import quote
+
+from umbel.report.jsonl import append_lines, plain, read_lines
+
+FORMAT_VERSION = 1
+STARTS_FILE = "starts.jsonl"
+METRICS_FILE = "metrics.jsonl"
+COMPLETIONS_FOLDER = "completions"
+
+
+@dataclass(frozen=True)
+class LoggedCompletion:
+    """One completion, in JSON values. None stands for a number that is missing or not finite.
+
+    Attributes:
+        group: The place of its group among those logged with it.
+        row: The place of its prompt in the data set.
+        rewards: Each reward function's own result, by name.
+        advantage: The scalar, or the mean of `token_advantages` over the tokens that the policy wrote.
+        length: How many tokens the policy wrote.
+        columns: The data set's columns beside `prompt`.
+    """
+
+    group: int
+    row: int
+    prompt: str
+    completion: str
+    reward: float | None
+    rewards: dict[str, float | None]
+    advantage: float | None
+    token_advantages: list[float | None] | None
+    finished: bool
+    length: int
+    columns: dict[str, Any]
+    extras: dict[str, Any]
+
+    @classmethod
+    def from_line(cls, line: Mapping[str, Any]) -> "LoggedCompletion":
+        return cls(**{part.name: line[part.name] for part in fields(cls)})
+
+
+class RunWriter:
+    """Appends to a run's files."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self._attempt, self._has_started = _new_attempt(), False
+
+    def start(self, step: int) -> None:
+        """Training begins or resumes after `step` steps. An evaluation before the first start belongs to it."""
+        if self._has_started:
+            self._attempt = _new_attempt()
+        self._has_started = True
+        self._append(STARTS_FILE, step, [{}])
+
+    def metrics(self, step: int, metrics: Mapping[str, Any]) -> None:
+        self._append(METRICS_FILE, step, [{"metrics": metrics}])
+
+    def completions(self, step: int, split: str, completions: Sequence[LoggedCompletion]) -> None:
+        name = quote(plain(split), safe="")[:200]  # the name of an evaluation set may hold a slash, or anything
+        self._append(f"{COMPLETIONS_FOLDER}/{name}.jsonl", step, [{"split": split, **vars(one)} for one in completions])
+
+    def _append(self, name: str, step: int, records: Sequence[Mapping[str, Any]]) -> None:
+        time = datetime.now(UTC).isoformat(timespec="microseconds")
+        stamp = {"format_version": FORMAT_VERSION, "attempt": self._attempt, "time": time, "step": step}
+        append_lines(self._folder / name, ({**stamp, **record} for record in records))
+
+
+def read_metrics(run: str | Path) -> Iterator[dict[str, Any]]:
+    """The lines of the run's metrics file that are part of its current history."""
+    return _current_lines(Path(run), [Path(run, METRICS_FILE)])
+
+
+def read_completions(run: str | Path) -> Iterator[dict[str, Any]]:
+    """The lines of all the run's completion files that are part of its current history, one file after another."""
+    return _current_lines(Path(run), sorted(Path(run, COMPLETIONS_FOLDER).glob("*.jsonl")))
+
+
+def _current_lines(run: Path, paths: Sequence[Path]) -> Iterator[dict[str, Any]]:
+    last_steps = _last_steps(run)
+    for path in paths:
+        for line in _our_lines(path):
+            # Where nothing was ever trained, there are only evaluations, and they all count.
+            if not last_steps or line["step"] <= last_steps.get(line["attempt"], -1):
+                yield line
+
+
+def _last_steps(run: Path) -> dict[str, float]:
+    """For each attempt in the current history, the last of its steps that no later attempt has replaced."""
+    last_steps: dict[str, float] = {}
+    for start in _our_lines(run / STARTS_FILE):
+        if start["step"] == 0:
+            last_steps.clear()
+        last_steps = {attempt: min(last, start["step"]) for attempt, last in last_steps.items()}
+        last_steps[start["attempt"]] = math.inf
+    return last_steps
+
+
+def _our_lines(path: Path) -> Iterator[dict[str, Any]]:
+    for line in read_lines(path):
+        version = line.get("format_version")
+        if not isinstance(version, int):  # another program has a file of this name
+            continue
+        if version > FORMAT_VERSION:
+            raise ValueError(
+                f"{path} has format version {version}, and this Umbel reads up to {FORMAT_VERSION}. Upgrade Umbel."
+            )
+        yield line
+
+
+def _new_attempt() -> str:
+    return uuid.uuid4().hex[:12]  # not from `random`, which a resumed run has seeded alike

@@ -1,0 +1,51 @@
+"""Files of JSON lines that take any value, only ever grow, and survive a kill."""
+
+import json
+import math
+import os
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from umbel.report.text import visible
+
+
+def plain(value: Any) -> Any:
+    """The nearest value that strict JSON parsers take: None for NaN and infinity, and text for what is foreign."""
+    if hasattr(value, "tolist"):  # tensors, arrays and their scalars
+        value = value.tolist()
+    if value is None or isinstance(value, int):
+        return value
+    if isinstance(value, float):
+        return value if math.isfinite(value) else None
+    if isinstance(value, Mapping):
+        return {plain(str(key)): plain(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [plain(item) for item in value]
+    return str(value).encode(errors="backslashreplace").decode()  # UTF-8 cannot hold a lone surrogate
+
+
+def append_lines(path: Path, records: Iterable[Mapping[str, Any]]) -> None:
+    # `visible` writes JSON's own escapes, so the values are unchanged and the file is safe to `cat`.
+    text = "".join(visible(json.dumps(plain(record), ensure_ascii=False)) + "\n" for record in records)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with path.open("a+b") as file:
+        if file.tell():
+            file.seek(-1, os.SEEK_END)
+            if file.read(1) != b"\n":  # a kill cut the last line short, and it must not take ours with it
+                text = "\n" + text
+        file.write(text.encode())
+
+
+def read_lines(path: Path) -> Iterator[dict[str, Any]]:
+    """Every whole line's object. A file that is not there has none."""
+    if not path.is_file():
+        return
+    with path.open("rb") as file:
+        for line in file:
+            try:
+                record = json.loads(line)
+            except ValueError:
+                continue
+            if isinstance(record, dict):
+                yield record

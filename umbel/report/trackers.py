@@ -1,0 +1,48 @@
+"""Completions as a table in wandb and trackio, beside the metrics that Trainer's own callbacks send there."""
+
+from collections.abc import Collection, Sequence
+from typing import Any
+
+from umbel.report.files import LoggedCompletion
+from umbel.report.text import as_text, visible
+
+
+def send_completions(trackers: Collection[str], step: int, split: str, completions: Sequence[LoggedCompletion]) -> None:
+    """Send a table to each of `trackers` that takes tables and has a run open."""
+    if not {"wandb", "trackio"}.intersection(trackers):
+        return
+    rows = [_row(step, one) for one in completions]
+    columns = list(dict.fromkeys(name for row in rows for name in row))
+    data = [[row.get(name) for name in columns] for row in rows]
+    # Trainer's callbacks give the step in this field, and leave the trackers' own counters alone.
+    key, axis = f"completions/{visible(split)}", {"train/global_step": step}
+
+    if "wandb" in trackers:
+        import wandb
+
+        if wandb.run is not None:
+            wandb.log({key: wandb.Table(columns=columns, data=data), **axis})
+    if "trackio" in trackers:
+        import trackio
+
+        if trackio.context_vars.current_run.get() is not None:
+            trackio.log({key: trackio.Table(columns=columns, data=data), **axis})
+
+
+def _row(step: int, one: LoggedCompletion) -> dict[str, Any]:
+    """The user's own fields go as text, because a tracker wants one type in each column."""
+    row = {
+        "step": step,
+        "group": one.group,
+        "row": one.row,
+        "prompt": visible(one.prompt),
+        "completion": visible(one.completion),
+        "reward": one.reward,
+        **{f"rewards/{name}": value for name, value in one.rewards.items()},
+        "advantage": one.advantage,
+        "finished": one.finished,
+        "length": one.length,
+        **{f"columns/{name}": as_text(value) for name, value in one.columns.items()},
+        **{f"extras/{name}": as_text(value) for name, value in one.extras.items()},
+    }
+    return {visible(name): value for name, value in row.items()}
