@@ -1,0 +1,145 @@
+import csv
+import io
+import json
+
+import pyarrow
+import pyarrow.parquet
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from umbel.data import Columns, read_rows
+
+ROWS = [
+    {"prompt": "Café; 3, or 4?", "solution": "007", "label": "false"},
+    {"prompt": 'Say "no"\nand go', "solution": "NA", "label": " 1"},
+]
+
+
+def table(rows=ROWS, delimiter=",", **options):
+    text = io.StringIO()
+    writer = csv.DictWriter(text, list(rows[0]), delimiter=delimiter, lineterminator="\n", **options)
+    writer.writeheader()
+    writer.writerows(rows)
+    return text.getvalue()
+
+
+def lines(rows=ROWS):
+    return "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in rows)
+
+
+@pytest.fixture
+def read(tmp_path):
+    def read(name, content, columns=None):
+        (tmp_path / name).write_bytes(content if isinstance(content, bytes) else content.encode())
+        return read_rows(tmp_path / name, columns)
+
+    return read
+
+
+SAVINGS = {
+    "clean": lambda text: text,
+    "bom": lambda text: text.encode("utf-8-sig"),
+    "utf-16": lambda text: text.encode("utf-16"),
+    "utf-16-unmarked": lambda text: text.encode("utf-16-be"),
+    "crlf": lambda text: text.replace("\n", "\r\n"),
+    "cr": lambda text: text.replace("\n", "\r"),
+    "blank-lines": lambda text: f"\n \n{text}\n\n",
+    "no-last-newline": str.rstrip,
+    "capitals-and-spaces": lambda text: text.replace("prompt", " Prompt ").replace("label", "LABEL"),
+}
+CLEAN = {"a.csv": table(), "a.TSV": table(delimiter="\t"), "a.jsonl": lines(), "a.json": json.dumps(ROWS, indent=1)}
+
+
+@pytest.mark.parametrize("saving", SAVINGS)
+@pytest.mark.parametrize("name", CLEAN)
+def test_however_a_file_was_saved(read, name, saving):
+    assert read(name, SAVINGS[saving](CLEAN[name])) == ROWS
+
+
+LAYOUTS = {
+    "semicolons.csv": table(delimiter=";"),
+    "tabs.csv": table(delimiter="\t"),
+    "excel-hint.csv": "sep=:\n" + table(delimiter=":"),
+    "rows-of-commas.csv": f",,\n{table()},,\n",
+    "index.csv": table([{"": str(number), **row} for number, row in enumerate(ROWS)]),
+    "margin.csv": table([{**row, "": ""} for row in ROWS]),
+    "spaced.csv": table(quoting=csv.QUOTE_ALL).replace('","', '", "'),
+    "joined.csv": table(ROWS[:1]) + table(ROWS[1:]),
+    "joined.jsonl": f"\ufeff{lines(ROWS[:1])}\ufeff{lines(ROWS[1:])}",
+    "lines.json": lines(),
+    "list.jsonl": json.dumps(ROWS),
+    "wrapped.json": json.dumps({"data": ROWS}),
+    "indented.jsonl": "\n".join(json.dumps(row, indent=2) for row in ROWS),
+}
+
+
+@pytest.mark.parametrize("name", LAYOUTS)
+def test_layouts(read, name):
+    assert read(name, LAYOUTS[name]) == ROWS
+
+
+def test_a_lone_chat_is_a_row_and_not_a_list_of_rows(read):
+    rows = [{"prompt": [{"role": "user", "content": "hi"}]}]
+    assert read("a.jsonl", lines(rows)) == rows
+
+
+def test_a_long_cell(read):
+    assert read("a.csv", "prompt\n" + "a" * 200_000) == [{"prompt": "a" * 200_000}]
+
+
+FAULTS = [
+    ("a.csv", 'prompt,label\n"a\nb",1\nc, d,1\n', "a.csv, line 4: The row has 3 cells.*names 2.*quotes"),
+    ("a.csv", "sep=,\nprompt,label\na\n", "line 3: The row has 1 cells, but the header on line 2"),
+    ("a.csv", "My rows,\nprompt,label\na,1\n", "line 2: .*'My rows'.*Put the header first"),
+    ("a.csv", 'prompt,label\na,1\n"b,1\nc,0\n', "line 3: A cell opens with a double quote"),
+    ("a.csv", "prompt,prompt\na,b\n", "line 1: Two columns are named 'prompt'"),
+    ("a.csv", "prompt,Prompt\na,b\n", "Two of the columns .* read as 'prompt'"),
+    ("a.csv", "prompt\na\ncafé\n".encode("cp1252"), "line 3: .*Save the file as UTF-8"),
+    ("a.csv", "prompt,label\n", "holds no rows"),
+    ("a.jsonl", "", "holds no rows"),
+    ("a.jsonl", '{"prompt": "a"}\n\n{"prompt": "b"\n{"prompt": "c"}\n', "line 3: .*not valid JSON"),
+    ("a.jsonl", '{"prompt": "a"}\n"b"\n', "line 2: 'b' is not a row"),
+    ("a.json", '[{"prompt": "a"}, 7]', "item 2 of the list: 7 is not a row"),
+    ("a.parquet", "prompt\na\n", "not a Parquet file"),
+    ("a.xlsx", "", r"Save it as one of \.jsonl"),
+]
+
+
+@pytest.mark.parametrize(("name", "content", "message"), FAULTS)
+def test_a_fault_names_its_place_and_cause(read, name, content, message):
+    with pytest.raises(ValueError, match=message):
+        read(name, content)
+
+
+def test_a_missing_file(tmp_path):
+    with pytest.raises(FileNotFoundError, match="no data file"):
+        read_rows(tmp_path / "a.csv")
+
+
+def test_named_columns_take_the_place_of_any_others(read):
+    columns = Columns({"prompt": "question", "solution": "answer"}, expected=["unit"])
+    rows = read("a.csv", "Question,solution,answer,Unit,Note\nq,working,3,cm,n\n", columns)
+    assert rows == [{"prompt": "q", "solution": "3", "unit": "cm", "Note": "n"}]
+    swap = Columns({"chosen": "rejected", "rejected": "chosen"})
+    assert read("a.csv", "chosen,rejected\na,b\n", swap) == [{"chosen": "b", "rejected": "a"}]
+    with pytest.raises(ValueError, match=r"line 2: There is no column 'answer' .* only \['question'\]"):
+        read("a.jsonl", '{"question": "q", "answer": "3"}\n{"question": "q"}', columns)
+
+
+# In a table, a carriage return is a line ending like any other.
+CELLS = st.text(st.sampled_from(",;\t|\"'\n 0") | st.characters(codec="utf-8", exclude_characters="\r"), max_size=12)
+
+
+@given(
+    rows=st.lists(st.fixed_dictionaries({"prompt": CELLS.filter(str.strip), "solution": CELLS}), min_size=1),
+    encoding=st.sampled_from(["utf-8", "utf-8-sig", "utf-16"]),
+    newline=st.sampled_from(["\n", "\r\n"]),
+)
+def test_any_rows_survive_every_format(tmp_path_factory, rows, encoding, newline):
+    folder = tmp_path_factory.mktemp("rows")
+    texts = {"a.csv": table(rows), "b.csv": table(rows, ";"), "a.tsv": table(rows, "\t"), "a.jsonl": lines(rows)}
+    for name, text in (texts | {"a.json": json.dumps(rows)}).items():
+        (folder / name).write_text(text, encoding=encoding, newline=newline)
+    pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), folder / "a.parquet")
+    assert [read_rows(path) for path in folder.iterdir()] == [rows] * 6

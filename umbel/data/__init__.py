@@ -1,0 +1,6 @@
+"""Reading a user's file into rows."""
+
+from umbel.data.columns import Columns, Row
+from umbel.data.files import SUFFIXES, read_rows
+
+__all__ = ["SUFFIXES", "Columns", "Row", "read_rows"]

@@ -1,0 +1,42 @@
+"""Giving a row's columns the names by which trainers and reward functions look for them."""
+
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field
+from typing import Any, TypeAlias
+
+Row: TypeAlias = dict[str, Any]
+
+_TRAINERS_COLUMNS = ("prompt", "completion", "label", "chosen", "rejected", "solution")
+
+
+@dataclass(frozen=True)
+class Columns:
+    """Names are matched whatever their case and the spaces around them. Other columns lose only those spaces.
+
+    Attributes:
+        sources: For a column that we need, its name in the data, as in `{"prompt": "question"}`.
+        expected: Names to match beyond the trainers' own.
+    """
+
+    sources: Mapping[str, str] = field(default_factory=dict)
+    expected: Collection[str] = ()
+
+    def rename(self, row: Mapping[str, Any]) -> Row:
+        known = {_loose(name): name for name in (*_TRAINERS_COLUMNS, *self.expected, *self.sources.values())}
+        tidy: Row = {}
+        for written, value in row.items():
+            name = known.get(_loose(written), written.strip())
+            if name in tidy:
+                raise ValueError(f"Two of the columns {list(row)} read as {name!r}. Rename or remove one.")
+            tidy[name] = value
+
+        sources = {name: known[_loose(source)] for name, source in self.sources.items()}
+        for name, source in sources.items():
+            if source not in tidy:
+                raise ValueError(f"There is no column {source!r} to take the {name} from, only {list(tidy)}.")
+        others = {name: value for name, value in tidy.items() if name not in sources.values()}
+        return others | {name: tidy[source] for name, source in sources.items()}
+
+
+def _loose(name: str) -> str:
+    return name.strip().casefold()
