@@ -1,12 +1,14 @@
 """A new algorithm that changes the advantage: REINFORCE with a leave-one-out baseline (RLOO).
 
-python -m examples.leave_one_out
+It takes the arguments of `umbel grpo`:
+
+accelerate launch examples/leave_one_out.py --model_name_or_path MODEL --dataset_name DATA --reward_funcs REWARD
 """
 
 import torch
 
-from examples.demo import run_demo
-from umbel import Group, GRPOTrainer
+from umbel import Group, GRPOConfig, GRPOTrainer
+from umbel.scripts import run_training
 
 
 class LeaveOneOutTrainer(GRPOTrainer):
@@ -20,4 +22,4 @@ class LeaveOneOutTrainer(GRPOTrainer):
 
 
 if __name__ == "__main__":
-    run_demo(LeaveOneOutTrainer, output_dir="outputs/leave_one_out")
+    run_training(LeaveOneOutTrainer, GRPOConfig, output_dir="outputs/leave_one_out")

@@ -1,12 +1,14 @@
 """A new algorithm that changes the loss: a trust region on each token's probability, in place of one on its ratio.
 
-python -m examples.trust_region
+It takes the arguments of `umbel grpo`:
+
+accelerate launch examples/trust_region.py --model_name_or_path MODEL --dataset_name DATA --reward_funcs REWARD
 """
 
 import torch
 
-from examples.demo import run_demo
-from umbel import GRPOTrainer, MicroBatch
+from umbel import GRPOConfig, GRPOTrainer, MicroBatch
+from umbel.scripts import run_training
 
 
 class TrustRegionTrainer(GRPOTrainer):
@@ -27,4 +29,4 @@ class TrustRegionTrainer(GRPOTrainer):
 
 if __name__ == "__main__":
     # A trust region has work to do only when a rollout is used more than once.
-    run_demo(TrustRegionTrainer, output_dir="outputs/trust_region", num_iterations=2)
+    run_training(TrustRegionTrainer, GRPOConfig, output_dir="outputs/trust_region", num_iterations=2)

@@ -1,13 +1,11 @@
 import inspect
-import json
 
 import pytest
 import torch
 
-from examples import dash
 from examples.leave_one_out import LeaveOneOutTrainer
 from examples.trust_region import TrustRegionTrainer
-from tests.support.models import naive_scores, tiny_model, tiny_tokenizer
+from tests.support.models import naive_scores, tiny_model
 from tests.support.training import (
     assert_matches_oracle,
     logged,
@@ -46,21 +44,6 @@ def test_trust_region_example():
 @pytest.mark.parametrize("example", [LeaveOneOutTrainer, TrustRegionTrainer])
 def test_a_new_algorithm_is_short(example):
     assert len(inspect.getsourcelines(example)[0]) < 25
-
-
-def test_dash_example_trains_from_a_file(tmp_path):
-    for part in (tiny_model(), tiny_tokenizer()):
-        part.save_pretrained(tmp_path / "model")
-    rows = [{"question": "how many", "answer": f"so\n#### {number},000"} for number in range(4)]
-    (tmp_path / "rows.jsonl").write_text("\n".join(map(json.dumps, rows)))
-    flags = "--generation_batch_size 32 --per_device_train_batch_size 8 --gradient_accumulation_steps 1 --max_steps 2"
-    paths = f"--model {tmp_path / 'model'} --dataset {tmp_path / 'rows.jsonl'} --output_dir {tmp_path / 'out'}"
-    trainer = dash.main(f"{flags} {paths} --max_completion_length 4 --use_cpu".split())
-
-    assert trainer.args.gradient_filtering and trainer.args.importance_weighted_advantages
-    assert trainer.state.global_step == 2 and (tmp_path / "out" / "model.safetensors").exists()
-    replies = [[{"content": text}] for text in ("so 3 and then $2,000.", "2000.0", "2000 or 3", "none")]
-    assert dash.correct(replies, answer=[trainer.train_dataset[2]["answer"]] * 4) == [1, 1, 0, 0]
 
 
 def test_advantages_for_each_token():

@@ -1,36 +1,35 @@
-"""The `umbel` command. It imports nothing heavy until a subcommand needs it."""
+"""`umbel serve`: a vLLM server for a trainer to sample from."""
 
 import argparse
 import importlib.util
 import os
 import sys
 from collections.abc import Sequence
+from typing import Any
 
 _LOOPBACK = ("127.0.0.1", "localhost", "::1")
 
 
-def main(arguments: Sequence[str] | None = None) -> None:
-    parser = argparse.ArgumentParser(prog="umbel", description="Reinforcement learning for language models.")
-    commands = parser.add_subparsers(dest="command", required=True)
-    serve = commands.add_parser(
+def add_commands(commands: Any) -> None:
+    parser = commands.add_parser(
         "serve",
         allow_abbrev=False,
         help="start a vLLM server for a trainer to sample from",
         description="Run `vllm serve` with the flags that training needs. Any further flags are passed on to it.",
     )
-    serve.add_argument("model", help="the name or folder of the model that you will train")
-    serve.add_argument("--host", default="127.0.0.1", help="whoever can reach this address can replace the weights")
-    serve.add_argument("--port", type=int, default=8000)
-    options, further = parser.parse_known_args(arguments)
-    _serve(options.model, options.host, options.port, further)
+    parser.add_argument("model", help="the name or folder of the model that you will train")
+    parser.add_argument("--host", default="127.0.0.1", help="whoever can reach this address can replace the weights")
+    parser.add_argument("--port", type=int, default=8000)
+    parser.set_defaults(run=_serve, passes_flags_on=True)
 
 
-def _serve(model: str, host: str, port: int, further: Sequence[str]) -> None:
+def _serve(options: argparse.Namespace, further: Sequence[str]) -> None:
     from umbel.generation.vllm.common import MISSING_VLLM
     from umbel.generation.vllm.server import serve_flags
 
     if importlib.util.find_spec("vllm") is None:
         sys.exit(MISSING_VLLM)
+    model, host, port = options.model, options.host, options.port
     defaults = {"VLLM_HOST_IP": "127.0.0.1"} if host in _LOOPBACK else {}
     if not defaults:
         print(

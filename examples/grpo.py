@@ -1,0 +1,12 @@
+r"""GRPO on GSM8K, or on any prompts and rewards. It takes the arguments of `umbel grpo`.
+
+accelerate launch examples/grpo.py --model_name_or_path Qwen/Qwen2.5-0.5B-Instruct --output_dir outputs/grpo \
+    --dataset_name openai/gsm8k --dataset_config main --prompt_column question --solution_column answer \
+    --system_prompt 'Think step by step, and put the answer in \boxed{}.' --reward_funcs accuracy_reward
+"""
+
+from umbel import GRPOConfig, GRPOTrainer
+from umbel.scripts import run_training
+
+if __name__ == "__main__":
+    run_training(GRPOTrainer, GRPOConfig)

@@ -1,0 +1,61 @@
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+import umbel.report
+from umbel.cli import main
+from umbel.cli.train import COMMANDS
+
+WITHOUT_HEAVY_IMPORTS = (
+    "import runpy, sys; sys.modules.update(torch=None, transformers=None, datasets=None); "
+    "runpy.run_module('umbel', run_name='__main__')"
+)
+
+
+def printed(capsys, *arguments):
+    with pytest.raises(SystemExit, match="0"):
+        main(arguments)
+    return capsys.readouterr().out
+
+
+@pytest.mark.parametrize(("command", "word"), [([], "minillm"), (["grpo"], "--help-all")])
+def test_help_loads_nothing_heavy(command, word):
+    arguments = [sys.executable, "-c", WITHOUT_HEAVY_IMPORTS, *command, "--help"]
+    assert word in subprocess.run(arguments, capture_output=True, text=True, check=True).stdout
+
+
+@pytest.mark.parametrize("command", COMMANDS)
+def test_the_short_help_names_only_real_flags(command, capsys):
+    short, full = (
+        set(re.findall(r"--[a-z_]+\b(?!-)", printed(capsys, command, flag))) for flag in ("--help", "--help-all")
+    )
+    assert "--dataset_name" in short and short < full
+
+
+def test_env(capsys):
+    main(["env"])
+    text = capsys.readouterr().out
+    assert re.search(rf"torch +{torch.__version__.partition('+')[0]}", text) and "vLLM in process" in text
+
+
+def test_report_passes_its_runs_on(monkeypatch):
+    calls = []
+    monkeypatch.setattr(umbel.report, "write_report", lambda *arguments: calls.append(arguments))
+    main(["report", "a", "b"])
+    main(["report", "a", "--output", "a.html"])
+    assert calls == [([Path("a"), Path("b")], Path("report.html")), ([Path("a")], Path("a.html"))]
+
+
+def test_report_on_what_is_no_run(tmp_path):
+    with pytest.raises(SystemExit, match=r"^Error: .*absent"):
+        main(["report", str(tmp_path / "absent"), "--output", str(tmp_path / "report.html")])
+
+
+def test_an_unknown_flag_is_refused(capsys):
+    with pytest.raises(SystemExit, match="2"):
+        main(["report", "a", "--title", "b"])
+    assert "unrecognized arguments: --title" in capsys.readouterr().err

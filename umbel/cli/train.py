@@ -1,0 +1,92 @@
+"""`umbel grpo`, `umbel minillm` and `umbel kto`.
+
+Their options are the fields of dataclasses that take seconds to import, so `--help` shows the main ones from here.
+"""
+
+import argparse
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import umbel
+
+
+class Command(NamedTuple):
+    algorithm: str
+    summary: str
+    flags: dict[str, str]
+
+
+_REWARDS = {"--reward_funcs REWARD …": "built-in names such as accuracy_reward, file.py:function, or reward models"}
+_SAMPLING = {
+    "--num_generations N": "completions for each prompt",
+    "--max_completion_length N": "the most tokens in one",
+    "--use_vllm": "sample with vLLM",
+}
+_SOURCES = {
+    "--model_name_or_path MODEL": "the name or folder of the model to train",
+    "--dataset_name DATA": "a JSONL, JSON, CSV, TSV or Parquet file, or a data set on the hub",
+    "--output_dir FOLDER": "where the model, checkpoints and logs go",
+    "--config FILE": "a YAML file of options; flags override it",
+}
+_COMMON = {
+    "--prompt_column NAME": "the column of prompts, if it is not `prompt`",
+    "--as_chat": "put string prompts in the model's chat template",
+    "--system_prompt TEXT": "the same, after this system message",
+    "--eval_dataset_name DATA": "rows to evaluate on",
+    "--use_peft": "train a LoRA adapter",
+    "--learning_rate RATE": "the optimizer's initial learning rate",
+    "--per_device_train_batch_size N": "completions in a batch",
+    "--max_steps N": "stop after this many steps",
+    "--save_steps N": "save a checkpoint this often",
+    "--resume_from_checkpoint FOLDER": "a checkpoint, or `true` for the last whole one",
+}
+COMMANDS = {
+    "grpo": Command(
+        "GRPO",
+        "reinforce the completions that earn more reward than their group",
+        {
+            **_REWARDS,
+            "--solution_column NAME": "the column of answers, if it is not `solution`",
+            **_SAMPLING,
+            "--log_completions": "print and keep completions, for `umbel report`",
+        },
+    ),
+    "minillm": Command(
+        "MiniLLM",
+        "distil a teacher on the student's own completions",
+        {"--teacher_model_name_or_path MODEL": "the model to learn from", **_SAMPLING},
+    ),
+    "kto": Command(
+        "KTO",
+        "learn from completions that are labelled good or bad",
+        {
+            "--completion_column NAME": "the column of completions, if it is not `completion`",
+            "--label_column NAME": "the column of labels, if it is not `label`",
+            "--beta BETA": "how tightly to hold to the reference model",
+        },
+    ),
+}
+
+
+def add_commands(commands: Any) -> None:
+    for name, command in COMMANDS.items():
+        flags = [f"  {flag:<35} {words}" for flag, words in (_SOURCES | command.flags | _COMMON).items()]
+        parser = commands.add_parser(
+            name,
+            allow_abbrev=False,
+            help=f"{command.algorithm}: {command.summary}",
+            usage="%(prog)s --model_name_or_path MODEL --dataset_name DATA [--OPTION VALUE …]",
+            description="\n".join([f"{command.algorithm}: {command.summary}.", "", "main options:", *flags]),
+            epilog=f"On several devices: accelerate launch -m umbel {name} …",
+            formatter_class=argparse.RawDescriptionHelpFormatter,
+        )
+        parser.add_argument("--help-all", action="store_true", help="list every option, which takes a few seconds")
+        parser.set_defaults(run=_train, passes_flags_on=True)
+
+
+def _train(options: argparse.Namespace, flags: Sequence[str]) -> None:
+    from umbel.scripts import run_training
+
+    algorithm = COMMANDS[options.command].algorithm
+    trainer_class, config_class = (getattr(umbel, algorithm + kind) for kind in ("Trainer", "Config"))
+    run_training(trainer_class, config_class, ["--help"] if options.help_all else flags)

@@ -1,0 +1,70 @@
+"""The options of a script that say what to train on, and with which rewards."""
+
+import dataclasses
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+from umbel.trainers.options import check_options, option
+
+
+@dataclass
+class ScriptArguments:
+    """TRL's `ScriptArguments`, by the same names and defaults."""
+
+    dataset_name: str | None = option(None, "A data set on the hub, or a JSONL, JSON, CSV, TSV or Parquet file.")
+    dataset_config: str | None = option(None, "The subset of a data set on the hub.")
+    dataset_train_split: str = option("train", "Its split to train on.")
+    dataset_test_split: str = option("test", "Its split to evaluate on.")
+    dataset_streaming: bool = option(False, "Stream it, in place of downloading it. That needs `max_steps`.")
+    ignore_bias_buffers: bool = option(False, "Not supported.", refused="Set `ddp_broadcast_buffers=False`.")
+
+    def __post_init__(self) -> None:
+        check_options(self)
+
+
+@dataclass
+class RunArguments(ScriptArguments):
+    """What every trainer's command takes, beyond its config and `ModelConfig`."""
+
+    needed_columns: ClassVar[tuple[str, ...]] = ("prompt",)
+    reply_columns: ClassVar[tuple[str, ...]] = ()  # those that `as_chat` makes the assistant's
+
+    eval_dataset_name: str | None = option(None, "A file or data set to evaluate on. By default, `dataset_name`.")
+    prompt_column: str | None = option(None, "The column to use as `prompt`.")
+    solution_column: str | None = option(None, "The column to use as `solution`, which the accuracy rewards read.")
+    as_chat: bool = option(False, "Make each string prompt a user's message, for the model's chat template.")
+    system_prompt: str | None = option(None, "A system message to put before each prompt. It implies `as_chat`.")
+    reward_funcs: list[str] | None = option(
+        None, "Each is a built-in reward, `file.py:function`, or the name or folder of a reward model."
+    )
+    reward_model_name_or_path: str | None = option(None, "A reward model, which goes before `reward_funcs`.")
+
+    def column_sources(self) -> dict[str, str]:
+        """What the options that end in `_column` ask for, as in `{"prompt": "question"}`."""
+        names = [field.name for field in dataclasses.fields(self) if field.name.endswith("_column")]
+        return {name.removesuffix("_column"): source for name in names if (source := getattr(self, name))}
+
+    def trainer_keywords(self) -> dict[str, Any]:
+        """Those that only this kind of trainer takes."""
+        return {}
+
+
+@dataclass
+class MiniLLMArguments(RunArguments):
+    teacher_model_name_or_path: str | None = option(None, "The name or folder of the model to learn from.")
+
+    def trainer_keywords(self) -> dict[str, Any]:
+        if not self.teacher_model_name_or_path:
+            raise ValueError("There is no teacher to learn from. Name one with `--teacher_model_name_or_path`.")
+        return {"teacher_model": self.teacher_model_name_or_path}
+
+
+@dataclass
+class KTOArguments(RunArguments):
+    needed_columns: ClassVar[tuple[str, ...]] = ()  # a pair may hold its prompt
+    reply_columns: ClassVar[tuple[str, ...]] = ("completion", "chosen", "rejected")
+
+    completion_column: str | None = option(None, "The column to use as `completion`.")
+    label_column: str | None = option(None, "The column to use as `label`: whether the completion is desirable.")
+    chosen_column: str | None = option(None, "The column to use as `chosen`, the better of a pair.")
+    rejected_column: str | None = option(None, "The column to use as `rejected`, the worse of a pair.")

@@ -1,0 +1,92 @@
+"""The options of a script that say which model to load, and how to adapt and quantise it."""
+
+import importlib.util
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from transformers import BitsAndBytesConfig
+
+from umbel.trainers.options import COUNT, FRACTION, POSITIVE, Rule, check_options, option
+
+_DTYPES = ("auto", "bfloat16", "float16", "float32")
+_DTYPE = Rule(lambda dtype: dtype in _DTYPES, f"one of {', '.join(map(repr, _DTYPES))}")
+_PEFT = Rule(lambda config: config.use_peft, "`use_peft=True`")
+_FOUR_BITS = Rule(lambda config: config.load_in_4bit, "`load_in_4bit=True`")
+
+
+@dataclass
+class ModelConfig:
+    """TRL's `ModelConfig`, by the same names and defaults."""
+
+    model_name_or_path: str | None = option(None, "The name or folder of the model to train.")
+    model_revision: str | None = option(None, "Its branch, tag or commit on the hub.")
+    dtype: str | None = option("float32", f"The precision of its weights: {_DTYPE.words}.", _DTYPE)
+    attn_implementation: str | None = option(None, "Its attention, such as 'sdpa' or 'eager'.")
+
+    use_peft: bool = option(False, "Train a LoRA adapter, and leave the weights frozen.")
+    lora_r: int = option(16, "The adapter's rank.", COUNT, _PEFT)
+    lora_alpha: int = option(32, "Its output is scaled by this over the rank.", POSITIVE, _PEFT)
+    lora_dropout: float = option(0.05, "The dropout on its input.", FRACTION, _PEFT)
+    lora_target_modules: list[str] | None = option(None, "The layers to adapt, a pattern or 'all-linear'.", needs=_PEFT)
+    lora_target_parameters: list[str] | None = option(None, "Bare parameters to adapt, such as experts'.", needs=_PEFT)
+    lora_modules_to_save: list[str] | None = option(None, "Layers to train in full beside the adapter.", needs=_PEFT)
+    lora_task_type: str = option("CAUSAL_LM", "PEFT's name for the kind of model.", needs=_PEFT)
+    use_rslora: bool = option(False, "Scale by the square root of the rank instead.", needs=_PEFT)
+    use_dora: bool = option(False, "Learn each weight's magnitude apart from its direction.", needs=_PEFT)
+
+    load_in_8bit: bool = option(False, "Quantise the frozen weights to 8 bits, with bitsandbytes.")
+    load_in_4bit: bool = option(False, "Quantise the frozen weights to 4 bits, with bitsandbytes.")
+    bnb_4bit_quant_type: Literal["fp4", "nf4"] = option("nf4", "The 4-bit format.", needs=_FOUR_BITS)
+    use_bnb_nested_quant: bool = option(False, "Quantise the quantisation's constants too.", needs=_FOUR_BITS)
+    bnb_4bit_quant_storage: str | None = option(None, "The dtype that 4-bit values are packed in.", needs=_FOUR_BITS)
+
+    def __post_init__(self) -> None:
+        check_options(self)
+        if self.load_in_8bit and self.load_in_4bit:
+            raise ValueError("`load_in_8bit` and `load_in_4bit` are both set. Choose one.")
+        match self.lora_target_modules:
+            case [pattern] if not pattern.isidentifier():  # PEFT takes a pattern, or "all-linear", only as a string
+                self.lora_target_modules = pattern  # type: ignore[assignment]
+
+
+def get_peft_config(model_args: ModelConfig) -> Any:
+    """The `peft.LoraConfig` that `model_args` describes, or None without `use_peft`."""
+    if not model_args.use_peft:
+        return None
+    if importlib.util.find_spec("peft") is None:
+        raise ImportError(
+            """`use_peft` needs PEFT. Add the `peft` extra: in Umbel's folder, run `pip install ".[peft]"`."""
+        )
+    from peft import LoraConfig
+
+    return LoraConfig(
+        task_type=model_args.lora_task_type,
+        r=model_args.lora_r,
+        lora_alpha=model_args.lora_alpha,
+        lora_dropout=model_args.lora_dropout,
+        target_modules=model_args.lora_target_modules,
+        target_parameters=model_args.lora_target_parameters,
+        modules_to_save=model_args.lora_modules_to_save,
+        use_rslora=model_args.use_rslora,
+        use_dora=model_args.use_dora,
+    )
+
+
+def get_quantization_config(model_args: ModelConfig) -> BitsAndBytesConfig | None:
+    """The quantisation that `model_args` describes, or None."""
+    if model_args.load_in_4bit:
+        return BitsAndBytesConfig(
+            load_in_4bit=True,
+            bnb_4bit_compute_dtype=None if model_args.dtype == "auto" else model_args.dtype,
+            bnb_4bit_quant_type=model_args.bnb_4bit_quant_type,
+            bnb_4bit_use_double_quant=model_args.use_bnb_nested_quant,
+            bnb_4bit_quant_storage=model_args.bnb_4bit_quant_storage,
+        )
+    return BitsAndBytesConfig(load_in_8bit=True) if model_args.load_in_8bit else None
+
+
+def load_options(model_args: ModelConfig) -> dict[str, Any]:
+    """The keywords for `from_pretrained` that differ from the trainers' defaults."""
+    dtype = None if model_args.dtype == "float32" else model_args.dtype
+    options = {"revision": model_args.model_revision, "attn_implementation": model_args.attn_implementation}
+    return {name: value for name, value in (options | {"dtype": dtype}).items() if value is not None}

@@ -1,0 +1,119 @@
+"""Filling dataclasses from flags and a YAML file."""
+
+import argparse
+import os
+import sys
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import yaml
+from transformers import HfArgumentParser
+from transformers.hf_argparser import string_to_bool
+
+from umbel.trainers.options import hint
+
+
+class TrlParser(HfArgumentParser):
+    """An `HfArgumentParser` that also reads `--config FILE.yaml`. Flags override the file."""
+
+    def __init__(self, dataclass_types: Any = None, **kwargs: Any) -> None:
+        super().__init__(dataclass_types, **{"allow_abbrev": False} | kwargs)
+        for action in self._actions:
+            if action.type is string_to_bool:  # or a switch whose default is None, like `--bf16`, would need a value
+                action.nargs, action.const = "?", True
+        self.add_argument(
+            "--config",
+            default=argparse.SUPPRESS,
+            metavar="FILE",
+            help="A YAML file of these options, and of environment variables under `env`. Flags override it.",
+        )
+
+    def parse_args_and_config(
+        self,
+        args: Iterable[str] | None = None,
+        return_remaining_strings: bool = False,
+        fail_with_unknown_args: bool = True,
+        separate_remaining_strings: bool = False,
+    ) -> tuple[Any, ...]:
+        """One instance of each dataclass. An unknown flag, or an unknown key in the file, is an error.
+
+        Args:
+            return_remaining_strings: Append the unknown ones instead, as a list of flags and their values.
+            fail_with_unknown_args: If False, the file may hold unknown keys.
+            separate_remaining_strings: Append two lists: the file's, and then the command line's.
+        """
+        finder = argparse.ArgumentParser(self.prog, add_help=False, allow_abbrev=False)
+        finder.add_argument("--config", type=Path, action="append", default=[])
+        found, flags = finder.parse_known_args(sys.argv[1:] if args is None else list(args))
+        from_file = [word for path in found.config for word in self._apply_file(path)]
+        from_flags = self.parse_known_args(flags)[1]
+        if not return_remaining_strings:
+            if fail_with_unknown_args:
+                self._refuse(from_file, "The config file")
+            self._refuse(from_flags, "The command line")
+
+        *instances, _ = self.parse_args_into_dataclasses(flags, return_remaining_strings=True, look_for_args_file=False)
+        remaining = [from_file, from_flags] if separate_remaining_strings else [from_file + from_flags]
+        return (*instances, *remaining) if return_remaining_strings else tuple(instances)
+
+    def set_defaults_with_config(self, **kwargs: Any) -> list[str]:
+        """Make these values the defaults. Return those that are no option, as a list of flags and their values."""
+        actions = {action.dest: action for action in reversed(self._actions)}  # `--x` comes before its `--no_x`
+        unknown = []
+        for name, value in kwargs.items():
+            if (action := actions.get(name.replace("-", "_"))) is None or action.default is argparse.SUPPRESS:
+                unknown += [f"--{name}", str(value)]
+            else:
+                action.default, action.required = _read_value(action, value), False
+        return unknown
+
+    def _apply_file(self, path: Path) -> list[str]:
+        options = _read_yaml(path)
+        environment = options.pop("env", None) or {}
+        if not isinstance(environment, dict):
+            raise ValueError(f"`env` in {path} is {environment!r:.80}. Put a `NAME: value` on each line below it.")
+        os.environ.update({str(name): str(value) for name, value in environment.items()})
+        return self.set_defaults_with_config(**options)
+
+    def _refuse(self, unknown: list[str], source: str) -> None:
+        if unknown:
+            name = unknown[0].removeprefix("--").partition("=")[0]
+            remedy = hint(name, (action.dest for action in self._actions)) or " Remove it."
+            raise ValueError(f"{source} has {name!r}, which is not an option.{remedy}")
+
+
+def _read_yaml(path: Path) -> dict[str, Any]:
+    if not path.is_file():
+        raise FileNotFoundError(f"There is no config file {path}. Give its path from {Path.cwd()}, or in full.")
+    try:
+        with path.open("rb") as file:
+            options = yaml.safe_load(file) or {}
+    except yaml.YAMLError as error:
+        raise ValueError(f"The config file is not valid YAML: {error}") from error
+    if not isinstance(options, dict):
+        raise ValueError(f"{path} holds {options!r:.80}. Put an `option: value` on each line.")
+    return {str(name): value for name, value in options.items()}
+
+
+def _read_value(action: argparse.Action, value: Any) -> Any:
+    """Read a value as its flag would be read. YAML alone takes `1e-6` for text, and `no` for False."""
+    if action.nargs == "+" and value is not None:
+        return [_read_item(action, item) for item in (value if isinstance(value, list) else [value])]
+    return _read_item(action, value)
+
+
+def _read_item(action: argparse.Action, value: Any) -> Any:
+    choices = list(action.choices or ())
+    if value is False and "no" in choices:
+        return "no"
+    takes_anything = action.type is str and isinstance(value, bool)  # as `resume_from_checkpoint` does
+    if takes_anything or not isinstance(value, str | int | float) or not callable(action.type):
+        return value
+    try:
+        item = action.type(str(value))
+    except (ValueError, argparse.ArgumentTypeError) as error:
+        raise ValueError(f"`{action.dest}` cannot be {value!r}: {error}") from error
+    if choices and item not in choices:
+        raise ValueError(f"`{action.dest}` is {value!r}. Choose from {', '.join(map(repr, choices))}.")
+    return item

@@ -1,0 +1,88 @@
+"""A whole training run from flags or YAML: what `umbel grpo`, its siblings and the examples all do."""
+
+import os
+import sys
+from collections.abc import Sequence
+from typing import Any, TypeVar
+
+from transformers import Trainer
+
+from umbel.generation import EngineError
+from umbel.report.text import visible
+from umbel.scripts.arguments import KTOArguments, MiniLLMArguments, RunArguments
+from umbel.scripts.model_config import ModelConfig, get_peft_config, get_quantization_config, load_options
+from umbel.scripts.parser import TrlParser
+from umbel.scripts.rewards import columns_read_by, load_reward
+from umbel.scripts.sources import load_datasets
+from umbel.trainers.base_config import BaseConfig
+
+AnyTrainer = TypeVar("AnyTrainer", bound=Trainer)
+
+_MISTAKES = (EngineError, ImportError, NotImplementedError, OSError, TypeError, ValueError)
+
+
+def run_training(
+    trainer_class: type[AnyTrainer],
+    config_class: type[BaseConfig],
+    arguments: Sequence[str] | None = None,
+    **defaults: Any,
+) -> AnyTrainer:
+    """Read the options, train, and save. A mistake in them ends the program with its message alone.
+
+    Args:
+        arguments: By default, the program's own.
+        defaults: Values for any of the options. A config file and flags override them.
+    """
+    trainer = None
+    try:
+        run, model, config = _parse(config_class, arguments, defaults)
+        trainer = _build(trainer_class, run, model, config)
+        _train(trainer, config)
+    except _MISTAKES as error:
+        # An error after a step has succeeded, or a TypeError in training, is likelier a fault in code than in options.
+        is_fault = trainer is not None and (trainer.state.global_step > 0 or isinstance(error, TypeError))
+        if is_fault or os.environ.get("UMBEL_TRACEBACK"):
+            raise
+        sys.exit(visible("\n".join([f"Error: {error}", *getattr(error, "__notes__", [])])))
+    return trainer
+
+
+def _parse(config_class: type[BaseConfig], arguments: Sequence[str] | None, defaults: dict[str, Any]) -> Sequence[Any]:
+    kinds = {"MiniLLMConfig": MiniLLMArguments, "KTOConfig": KTOArguments}
+    run_class = next((kinds[base.__name__] for base in config_class.__mro__ if base.__name__ in kinds), RunArguments)
+    usage = "--model_name_or_path MODEL --dataset_name DATA [--config FILE] [--OPTION VALUE …]"
+    parser = TrlParser([run_class, ModelConfig, config_class], usage=usage)
+    if unknown := parser.set_defaults_with_config(**defaults):
+        raise TypeError(f"`run_training` got a default for {unknown[0]}, which is not an option. Remove it.")
+    return parser.parse_args_and_config(arguments)
+
+
+def _build(trainer_class: type[AnyTrainer], run: RunArguments, model: ModelConfig, config: Any) -> AnyTrainer:
+    if not model.model_name_or_path:
+        raise ValueError("There is no model to train. Name one with `--model_name_or_path`.")
+    config.model_init_kwargs = (config.model_init_kwargs or {}) | load_options(model) or None
+    reward_models = [run.reward_model_name_or_path] if run.reward_model_name_or_path else []
+    rewards = [*reward_models, *map(load_reward, run.reward_funcs or [])]
+    evaluates = config.do_eval or config.eval_on_start or config.eval_strategy != "no"
+    train_dataset, eval_dataset = load_datasets(run, evaluates, columns_read_by(rewards))
+    return trainer_class(
+        model=model.model_name_or_path,
+        reward_funcs=rewards or None,
+        args=config,
+        train_dataset=train_dataset,
+        eval_dataset=eval_dataset,
+        peft_config=get_peft_config(model),
+        quantization_config=get_quantization_config(model),
+        **run.trainer_keywords(),
+    )
+
+
+def _train(trainer: Trainer, config: BaseConfig) -> None:
+    checkpoint = config.resume_from_checkpoint
+    trainer.train(resume_from_checkpoint={"true": True, "false": None}.get(str(checkpoint).lower(), checkpoint))
+    trainer.save_model()  # which also pushes, if `push_to_hub` is set
+    if trainer.eval_dataset is not None and config.eval_strategy == "no":
+        trainer.evaluate()
+    if trainer.is_world_process_zero():
+        print(visible(f"The model is in {config.output_dir}."))
+    trainer.end()

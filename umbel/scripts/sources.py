@@ -1,0 +1,89 @@
+"""Loading the training and evaluation rows that a script's options name."""
+
+from collections.abc import Collection, Iterable
+from functools import partial
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+import datasets
+
+from umbel.data import SUFFIXES, Columns, Row, read_rows
+from umbel.scripts.arguments import RunArguments, ScriptArguments
+
+_ROWS_CHECKED = 1000  # the first rows may lack a column that later ones have
+
+
+def load_datasets(run: RunArguments, evaluates: bool, needed: Collection[str] = ()) -> tuple[Any, Any]:
+    """The rows to train on, and those to evaluate on or None. `needed` are columns that reward functions read."""
+    if not run.dataset_name:
+        raise ValueError("There is nothing to train on. Name a file or a data set with `--dataset_name`.")
+    eval_name = run.eval_dataset_name or (run.dataset_name if evaluates else None)
+    if evaluates and not run.eval_dataset_name and _is_file(run.dataset_name):
+        raise ValueError("There is nothing to evaluate on. Name a second file with `--eval_dataset_name`.")
+    _refuse_unused_hub_options(run, eval_name)
+    columns = Columns(run.column_sources(), (*run.needed_columns, *needed))
+    train = _load(run.dataset_name, run.dataset_train_split, columns, run)
+    return train, _load(eval_name, run.dataset_test_split, columns, run) if eval_name else None
+
+
+def _load(name: str, split: str, columns: Columns, run: RunArguments) -> Any:
+    if _is_file(name):
+        rows = [_formatted(row, number, run) for number, row in enumerate(read_rows(name, columns))]
+    else:
+        dataset = datasets.load_dataset(name, run.dataset_config, split=split, streaming=run.dataset_streaming)
+        originals = dataset.column_names or list(next(iter(dataset)))  # a stream may not know its columns
+        rows = dataset.map(partial(_prepared, columns=columns, run=run), with_indices=True, remove_columns=originals)
+    for column in columns.expected:
+        _require_column(rows, column, name)
+    return rows
+
+
+def _require_column(rows: Iterable[Row], column: str, name: str) -> None:
+    if not any(column in row for row in islice(rows, _ROWS_CHECKED)):
+        remedy = (
+            f"Say which one to use with `--{column}_column`."
+            if hasattr(RunArguments, f"{column}_column")
+            else "A reward function reads it: rename a column, or that parameter."
+        )
+        raise ValueError(f"{name} has no column {column!r}, only {list(next(iter(rows), ()))}. {remedy}")
+
+
+def _is_file(name: str) -> bool:
+    path = Path(name)
+    return path.is_file() or (path.suffix.lower() in SUFFIXES and not path.is_dir())
+
+
+def _refuse_unused_hub_options(run: RunArguments, eval_name: str | None) -> None:
+    train_is_hub, eval_is_hub = (name is not None and not _is_file(name) for name in (run.dataset_name, eval_name))
+    is_used = {
+        "dataset_config": train_is_hub or eval_is_hub,
+        "dataset_streaming": train_is_hub or eval_is_hub,
+        "dataset_train_split": train_is_hub,
+        "dataset_test_split": eval_is_hub,
+    }
+    for name, used in is_used.items():
+        if not used and getattr(run, name) != getattr(ScriptArguments, name):
+            remedy = "Remove it, or set `eval_strategy`." if train_is_hub and not eval_name else "Remove it."
+            raise ValueError(f"`{name}` applies to no data set of this run: files have no splits or subsets. {remedy}")
+
+
+def _prepared(row: Row, number: int, columns: Columns, run: RunArguments) -> Row:
+    return _formatted(columns.rename(row), number, run)
+
+
+def _formatted(row: Row, number: int, run: RunArguments) -> Row:
+    """The row as a chat, if that was asked for. What is neither text nor messages is left for the trainer to refuse."""
+    if not run.as_chat and run.system_prompt is None:
+        return row
+    if "prompt" not in row:
+        raise ValueError(f"Row {number} has no prompt to make a chat of, only {list(row)}. Set `--prompt_column`.")
+    roles = {"prompt": "user"} | dict.fromkeys(run.reply_columns, "assistant")
+    texts = [name for name in roles if isinstance(row.get(name), str) and (row[name] or name != "prompt")]
+    chat = {**row, **{name: [{"role": roles[name], "content": row[name]}] for name in texts}}
+    match chat["prompt"]:
+        case [{"role": "system"}, *_] if run.system_prompt is not None:
+            raise ValueError(f"Row {number} has a system message of its own. Remove that, or `--system_prompt`.")
+        case [_, *_] if run.system_prompt is not None:
+            chat["prompt"] = [{"role": "system", "content": run.system_prompt}, *chat["prompt"]]
+    return chat
