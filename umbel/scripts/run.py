@@ -82,7 +82,7 @@ def _train(trainer: Trainer, config: BaseConfig) -> None:
     trainer.train(resume_from_checkpoint={"true": True, "false": None}.get(str(checkpoint).lower(), checkpoint))
     trainer.save_model()  # which also pushes, if `push_to_hub` is set
     if trainer.eval_dataset is not None and config.eval_strategy == "no":
-        trainer.evaluate()
+        trainer.log_metrics("eval", trainer.evaluate())
     if trainer.is_world_process_zero():
         print(visible(f"The model is in {config.output_dir}."))
     trainer.end()
