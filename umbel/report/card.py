@@ -66,7 +66,6 @@ def model_card(
         # The Hub refuses a card whose `base_model` or `datasets` is not one of its ids.
         "base_model": base_model if base_model and _is_hub_id(base_model) else None,
         "datasets": [dataset] if dataset and _is_hub_id(dataset) else None,
-        # Trainer leaves alone a README.md that lacks `generated_from_trainer`, taking it for the user's own.
         "tags": list(dict.fromkeys(["generated_from_trainer", "umbel", method.lower(), *tags])),
     }
     summary = (

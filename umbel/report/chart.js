@@ -1,0 +1,99 @@
+// One metric's chart. A line is {label, color, dashes, points}, and a point is [step, value or null].
+
+const HEIGHT = 170;
+const MARGIN = { left: 50, right: 14, top: 8, bottom: 20 };
+const PIXELS_PER_BIN = 4;
+const MOST_DOTS = 30;
+
+/** Round values that enclose low and high. */
+function ticks(low, high, count, leastGap = 0) {
+  const rough = Math.max((high - low) / count, leastGap);
+  const power = 10 ** Math.floor(Math.log10(rough));
+  const gap = [1, 2, 5, 10].find((factor) => factor * power >= rough) * power;
+  const first = Math.floor(low / gap);
+  return Array.from({ length: Math.ceil(high / gap) - first + 1 }, (_, at) => (first + at) * gap);
+}
+
+function valueTicks(lines) {
+  const values = lines.flatMap((line) => line.points.map(([, value]) => value)).filter((value) => value !== null);
+  if (!values.some(Boolean)) return ticks(0, 1, 4);
+  const [low, high] = [Math.min, Math.max].map((pick) => values.reduce((a, b) => pick(a, b)));
+  const isFlat = high - low <= Math.abs(high) * 1e-3;
+  const room = isFlat ? Math.abs(high) / 10 : 0;
+  return ticks(low - room, high + room, 4);
+}
+
+/** Points that would fall within a few pixels become one, so drawing costs the same for a run of any length. */
+function bins(points, x) {
+  const finite = points.filter(([, value]) => value !== null);
+  return [...Map.groupBy(finite, ([step]) => Math.floor(x(step) / PIXELS_PER_BIN)).values()].map((bin) => {
+    const mean = (part) => bin.reduce((sum, point) => sum + point[part], 0) / bin.length;
+    const values = bin.map(([, value]) => value);
+    return { step: mean(0), mean: mean(1), low: Math.min(...values), high: Math.max(...values) };
+  });
+}
+
+function drawLine(line, x, y) {
+  const binned = bins(line.points, x);
+  const trace = (part) => binned.map((bin) => `${x(bin.step).toFixed(1)},${y(bin[part]).toFixed(1)}`);
+  const dots = binned.length <= MOST_DOTS ? binned : [];
+  return svg(
+    "g",
+    { class: "line", color: line.color },
+    svg("polygon", { points: [...trace("high"), ...trace("low").reverse()].join(" ") }),
+    svg("polyline", { points: trace("mean").join(" "), "stroke-dasharray": line.dashes }),
+    dots.map((bin) => svg("circle", { cx: x(bin.step), cy: y(bin.mean), r: 2.5 })),
+  );
+}
+
+function swatch({ color, dashes }) {
+  const stroke = svg("polyline", { points: "0,4 22,4", "stroke-dasharray": dashes });
+  return svg("svg", { class: "line swatch", color, width: 22, height: 8 }, stroke);
+}
+
+function readings(lines, step) {
+  return lines.map((line) => {
+    const [found, value] = line.points[nearest(line.points.map(([each]) => each), step)];
+    const label = html("span", {}, `${line.label}, step ${found}`);
+    return html("div", {}, swatch(line), label, html("b", {}, formatNumber(value)));
+  });
+}
+
+function warnings(lines) {
+  return lines.flatMap(({ label, points }) => {
+    const bad = points.filter(([, value]) => value === null);
+    if (!bad.length) return [];
+    const where = bad.length > 1 ? `${bad.length} steps, from step` : "step";
+    return html("p", { class: "warning" }, `${label}: not finite at ${where} ${bad[0][0]}`);
+  });
+}
+
+/** Draws into `plot`, at its present width. A click calls `onPick` with a step. */
+function drawChart(plot, lines, lastStep, onPick) {
+  const width = plot.clientWidth;
+  const [left, right, top, bottom] = [MARGIN.left, width - MARGIN.right, MARGIN.top, HEIGHT - MARGIN.bottom];
+  const levels = valueTicks(lines);
+  const steps = ticks(0, lastStep, width / 80, 1).filter((step) => step <= lastStep);
+  const x = (step) => left + ((right - left) * step) / lastStep;
+  const y = (value) => bottom - ((bottom - top) * (value - levels[0])) / (levels.at(-1) - levels[0]);
+  const stepAt = (event) => ((event.clientX - plot.getBoundingClientRect().x - left) / (right - left)) * lastStep;
+
+  const cursor = svg("line", { class: "cursor", x1: left, x2: left, y1: top, y2: bottom });
+  const tooltip = html("div", { class: "tooltip" });
+  const picture = svg(
+    "svg",
+    { height: HEIGHT },
+    levels.map((level) => svg("line", { class: "grid", x1: left, x2: right, y1: y(level), y2: y(level) })),
+    levels.map((level) => svg("text", { x: left - 6, y: y(level) + 4, "text-anchor": "end" }, formatNumber(level))),
+    steps.map((step) => svg("text", { x: x(step), y: HEIGHT - 3, "text-anchor": "middle" }, step)),
+    lines.map((line) => drawLine(line, x, y)),
+    cursor,
+  );
+  picture.onpointermove = (event) => {
+    const step = Math.min(Math.max(stepAt(event), 0), lastStep);
+    fill(cursor, { x1: x(step), x2: x(step) }, []);
+    tooltip.replaceChildren(...readings(lines, step));
+  };
+  picture.onclick = (event) => onPick(stepAt(event));
+  plot.replaceChildren(picture, tooltip, ...warnings(lines));
+}

@@ -1,0 +1,103 @@
+"""The best and the worst group of each logged step, cut down until a browser can hold them all."""
+
+import json
+from collections.abc import Iterable, Mapping, Sequence
+from itertools import groupby
+from operator import itemgetter
+from statistics import fmean
+from typing import Any, NamedTuple, TypeAlias
+
+from umbel.report.files import LoggedCompletion
+from umbel.report.text import as_text, shorten, visible
+
+LoggedGroup: TypeAlias = list[LoggedCompletion]
+Extremes: TypeAlias = dict[str, dict[int, dict[str, LoggedGroup]]]  # split → step → heading → group
+
+
+class _Detail(NamedTuple):
+    completions: int  # of one group
+    characters: int  # of one text
+
+
+_DETAILS = [
+    _Detail(32, 20_000),
+    _Detail(16, 4000),
+    _Detail(8, 2000),
+    _Detail(4, 1000),
+    _Detail(2, 600),
+    _Detail(2, 200),
+]
+_BUDGET = 20_000_000  # characters of JSON
+
+
+def collect_extremes(lines: Iterable[Mapping[str, Any]]) -> Extremes:
+    """It holds one step's completions at a time. If a step was evaluated twice, the later one counts."""
+    extremes: Extremes = {}
+    for (split, step, _), together in groupby(lines, itemgetter("split", "step", "time")):
+        groups = [list(map(LoggedCompletion.from_line, group)) for _, group in groupby(together, itemgetter("group"))]
+        extremes.setdefault(split, {})[step] = _choose(groups)
+    return extremes
+
+
+def completion_logs(runs: Sequence[Extremes]) -> list[dict[str, Any]]:
+    """A log for each run and split, in the most detail that fits the budget. No step is left out."""
+    for detail in _DETAILS:
+        logs = [
+            {"run": run, "split": visible(split), "steps": [_step(*item, detail) for item in sorted(steps.items())]}
+            for run, extremes in enumerate(runs)
+            for split, steps in sorted(extremes.items(), key=lambda item: item[0] != "train")
+        ]
+        if len(json.dumps(logs)) <= _BUDGET:
+            break
+    return logs
+
+
+def _choose(groups: list[LoggedGroup]) -> dict[str, LoggedGroup]:
+    if len(groups) == 1:
+        return {"Only group": groups[0]}
+    means = {number: mean for number, group in enumerate(groups) if (mean := _mean_reward(group)) is not None}
+    if len(means) < 2:
+        return {"First group": groups[0], "Last group": groups[-1]}
+    best, *_, worst = sorted(means, key=lambda number: -means[number])
+    return {"Best group": groups[best], "Worst group": groups[worst]}
+
+
+def _mean_reward(group: LoggedGroup) -> float | None:
+    rewards = [one.reward for one in group if one.reward is not None]
+    return fmean(rewards) if rewards else None
+
+
+def _step(step: int, groups: Mapping[str, LoggedGroup], detail: _Detail) -> dict[str, Any]:
+    return {"step": step, "groups": [_group(heading, group, detail) for heading, group in groups.items()]}
+
+
+def _group(heading: str, group: LoggedGroup, detail: _Detail) -> dict[str, Any]:
+    ranked = sorted(group, key=lambda one: (one.reward is None, -(one.reward or 0)))
+    half = detail.completions // 2
+    shown = ranked if len(ranked) <= detail.completions else ranked[:half] + ranked[-half:]
+    return {
+        "heading": heading,
+        "reward": _mean_reward(group),
+        "row": group[0].row,
+        "size": len(group),
+        "distinct": len({one.completion for one in group}),
+        "prompt": visible(shorten(group[0].prompt, detail.characters)),
+        "columns": _fields(group[0].columns, detail),
+        "completions": [_completion(one, detail) for one in shown],
+    }
+
+
+def _completion(one: LoggedCompletion, detail: _Detail) -> dict[str, Any]:
+    return {
+        "text": visible(shorten(one.completion, detail.characters)),
+        "reward": one.reward,
+        "rewards": [(visible(name), value) for name, value in one.rewards.items()],
+        "advantage": one.advantage,
+        "length": one.length,
+        "finished": one.finished,
+        "extras": _fields(one.extras, detail),
+    }
+
+
+def _fields(values: Mapping[str, Any], detail: _Detail) -> list[tuple[str, str]]:
+    return [(visible(name), shorten(as_text(value), detail.characters // 4)) for name, value in values.items()]

@@ -1,0 +1,60 @@
+// The best and the worst group of one logged step, and the controls that choose the step.
+
+const score = (name, value, kind = "") => html("span", { class: `score ${kind}` }, `${name} `, html("b", {}, value));
+const fields = (pairs) => html("dl", {}, pairs.flatMap(([name, text]) => [html("dt", {}, name), html("dd", {}, text)]));
+
+function completionView({ text, reward, rewards, advantage, length, finished, extras }) {
+  const scores = html(
+    "div",
+    { class: "scores" },
+    reward !== null && score("reward", formatNumber(reward), "total"),
+    rewards.map(([name, value]) => score(name, formatNumber(value))),
+    (reward !== null || Boolean(advantage)) && score("advantage", formatNumber(advantage)),
+    score("tokens", length),
+    !finished && html("span", { class: "score warning" }, "cut short"),
+  );
+  const push = advantage > 0 ? "raised" : advantage < 0 ? "lowered" : "";
+  return html("li", { class: push }, scores, html("pre", {}, text), fields(extras));
+}
+
+function groupView({ heading, reward, row, size, distinct, prompt, columns, completions }) {
+  const facts = [
+    reward !== null && `mean reward ${formatNumber(reward)}`,
+    `row ${row}`,
+    size > 1 && `${distinct} of ${size} distinct`,
+    completions.length < size && `${size - completions.length} from the middle not shown`,
+  ];
+  return html(
+    "article",
+    { class: "card" },
+    html("h3", {}, heading, html("small", {}, facts.filter(Boolean).join(" · "))),
+    html("div", { class: "prompt" }, html("pre", {}, prompt), fields(columns)),
+    html("ol", {}, completions.map(completionView)),
+  );
+}
+
+/** Fills the completions section, and returns a function that turns it to the logged step nearest to a given one. */
+function browseGroups(logs, labelOf) {
+  const [choice, position, earlier, later] = ["log", "position", "earlier", "later"].map(byId);
+  const steps = () => logs[choice.selectedIndex].steps;
+  let shown;
+
+  function show(at) {
+    shown = steps()[at];
+    position.max = steps().length - 1;
+    position.value = at;
+    earlier.disabled = at === 0;
+    later.disabled = at === steps().length - 1;
+    byId("step").value = `Step ${shown.step}`;
+    byId("groups").replaceChildren(...shown.groups.map(groupView));
+  }
+  const showNear = (step) => show(nearest(steps().map((each) => each.step), step));
+
+  choice.append(...logs.map((log) => html("option", {}, labelOf(log))));
+  choice.onchange = () => showNear(shown.step);
+  position.oninput = () => show(position.valueAsNumber);
+  earlier.onclick = () => show(position.valueAsNumber - 1);
+  later.onclick = () => show(position.valueAsNumber + 1);
+  show(steps().length - 1);
+  return showNear;
+}

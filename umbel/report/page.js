@@ -1,0 +1,54 @@
+// Lays the page out. A run has a colour, and a split has a pattern of dashes.
+
+const COLORS = 8; // --run-0 and on, in the style sheet
+const EVALUATION_DASHES = ["6 3", "1.5 3", "9 3 1.5 3", "3 6"];
+
+const { runs, sections, logs } = JSON.parse(byId("data").textContent);
+const allLines = sections.flatMap((section) => section.charts).flatMap((chart) => chart.lines);
+const evaluations = [...new Set(allLines.map((line) => line.split))].filter((split) => split !== "train");
+const hiddenRuns = new Set();
+const redraws = [];
+
+const isShown = (line) => !hiddenRuns.has(line.run);
+const labelOf = ({ run, split }) => (runs.length > 1 ? `${runs[run]}, ${split}` : split);
+const colorOf = (run) => `var(--run-${run % COLORS})`;
+const dashesOf = (split) => EVALUATION_DASHES[evaluations.indexOf(split) % EVALUATION_DASHES.length] ?? "none";
+const styled = (line) => ({ ...line, label: labelOf(line), color: colorOf(line.run), dashes: dashesOf(line.split) });
+const showGroupsNear = logs.length ? browseGroups(logs, labelOf) : null;
+
+function pickStep(step) {
+  if (!showGroupsNear) return;
+  showGroupsNear(step);
+  byId("completions").scrollIntoView();
+}
+
+function chartView({ metric, title, lines }) {
+  const plot = html("div", { class: "plot" });
+  redraws.push((lastStep) => drawChart(plot, lines.filter(isShown).map(styled), lastStep, pickStep));
+  return html("article", { class: "card" }, html("h3", {}, title, html("small", {}, metric)), plot);
+}
+
+function redraw() {
+  const lastStep = allLines.filter(isShown).reduce((last, line) => Math.max(last, line.points.at(-1)[0]), 1);
+  for (const draw of redraws) draw(lastStep);
+}
+
+function runSwitch(name, run) {
+  const box = html("input", { type: "checkbox", checked: "", style: `accent-color: ${colorOf(run)}` });
+  box.onchange = () => {
+    if (box.checked) hiddenRuns.delete(run);
+    else hiddenRuns.add(run);
+    redraw();
+  };
+  return html("label", {}, box, name);
+}
+
+const splitKey = (split) => html("span", {}, swatch({ color: "var(--faint)", dashes: dashesOf(split) }), split);
+
+byId("legend").append(...runs.map(runSwitch), ...["train", ...evaluations].map(splitKey));
+for (const { title, charts } of sections) {
+  const grid = html("div", { class: "charts" }, charts.map(chartView));
+  byId("curves").append(html("section", {}, html("h2", {}, title), grid));
+}
+redraw();
+addEventListener("resize", redraw);

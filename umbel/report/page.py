@@ -1,0 +1,51 @@
+"""One HTML page about some runs, with its data, style and scripts inside it."""
+
+import os
+from collections.abc import Sequence
+from pathlib import Path
+
+from jinja2 import Environment, PackageLoader, StrictUndefined
+
+from umbel.report.curves import chart_sections, collect_curves
+from umbel.report.extremes import collect_extremes, completion_logs
+from umbel.report.files import METRICS_FILE, read_completions, read_metrics
+from umbel.report.text import visible
+
+
+def write_report(runs: Sequence[Path], output: Path) -> None:
+    """Write a page that compares `runs`, each the `output_dir` of a run that has logged at least once."""
+    if not runs:
+        raise ValueError("There is no run to report on. Give the `output_dir` of at least one.")
+    for run in runs:
+        _require_metrics(Path(run))
+    folders = list(dict.fromkeys(Path(os.path.abspath(run)) for run in runs))
+    data = {
+        "runs": _names(folders),
+        "sections": chart_sections([collect_curves(read_metrics(folder)) for folder in folders]),
+        "logs": completion_logs([collect_extremes(read_completions(folder)) for folder in folders]),
+    }
+    templates = Environment(loader=PackageLoader("umbel.report", "."), autoescape=True, undefined=StrictUndefined)
+    page = templates.get_template("page.html").render(data=data)
+    try:
+        Path(output).parent.mkdir(parents=True, exist_ok=True)
+        Path(output).write_text(page, encoding="utf-8")
+    except OSError as error:
+        raise OSError(f"The report cannot be written to {output}: {error.strerror}. Choose another file.") from error
+
+
+def _require_metrics(run: Path) -> None:
+    if not run.is_dir():
+        raise NotADirectoryError(f"{visible(str(run))} is not a folder. Give the `output_dir` of a run.")
+    if next(read_metrics(run), None) is None:
+        raise ValueError(
+            f"{visible(str(run))} has no {METRICS_FILE} with metrics of Umbel's. Give the `output_dir` of a run, not "
+            "one of its checkpoints, and wait until it has trained for `logging_steps` steps."
+        )
+
+
+def _names(folders: Sequence[Path]) -> list[str]:
+    """Each folder's own name, or where two share one, as much of the paths as differs."""
+    if len({folder.name for folder in folders}) == len(folders):
+        return [visible(folder.name) for folder in folders]
+    common = os.path.commonpath([folder.parent for folder in folders])
+    return [visible(str(folder.relative_to(common))) for folder in folders]
