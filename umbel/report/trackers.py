@@ -14,8 +14,8 @@ def send_completions(trackers: Collection[str], step: int, split: str, completio
     rows = [_row(step, one) for one in completions]
     columns = list(dict.fromkeys(name for row in rows for name in row))
     data = [[row.get(name) for name in columns] for row in rows]
-    # Trainer's callbacks give the step in this field, and leave the trackers' own counters alone.
-    key, axis = f"completions/{visible(split)}", {"train/global_step": step}
+    key = f"completions/{visible(split)}"[:100]  # wandb makes it part of a name of at most 128 characters
+    axis = {"train/global_step": step}  # as Trainer's callbacks give it, leaving the trackers' own counters alone
 
     if "wandb" in trackers:
         import wandb

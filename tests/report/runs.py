@@ -1,0 +1,41 @@
+"""Made-up runs, written through the real writer, and the data of a page about them."""
+
+import json
+import re
+
+from umbel.report import write_report
+from umbel.report.files import LoggedCompletion, RunWriter
+
+HOSTILE = "</script><img src=x onerror=window.ran=1><b>{{ 7 }}&amp;<!--\x1b[2J\x9b\u202e"
+SPELT_OUT = r"</script><img src=x onerror=window.ran=1><b>{{ 7 }}&amp;<!--\u001b[2J\u009b\u202e"
+
+
+def completion(text="text", reward=1.0, group=0, **fields):
+    defaults = {
+        "row": 10 + group,
+        "prompt": f"prompt {group}",
+        "rewards": {} if reward is None else {"exact": reward},
+        "advantage": 0.0,
+        "token_advantages": None,
+        "finished": True,
+        "length": 3,
+        "columns": {},
+        "extras": {},
+    }
+    return LoggedCompletion(group=group, completion=text, reward=reward, **defaults | fields)
+
+
+def evaluation(prefix, **metrics):
+    """As Trainer logs it."""
+    return {f"{prefix}_{name}": value for name, value in (metrics | {"samples_per_second": 1.0}).items()}
+
+
+def started(folder, step=0):
+    writer = RunWriter(folder)
+    writer.start(step)
+    return writer
+
+
+def page_data(*runs):
+    write_report(runs, output := runs[0] / "report.html")
+    return json.loads(re.search(r'type="application/json">(.*?)</script>', output.read_text(encoding="utf-8"))[1])
