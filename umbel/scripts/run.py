@@ -15,6 +15,8 @@ from umbel.scripts.parser import TrlParser
 from umbel.scripts.rewards import columns_read_by, load_reward
 from umbel.scripts.sources import load_datasets
 from umbel.trainers.base_config import BaseConfig
+from umbel.trainers.kto_config import KTOConfig
+from umbel.trainers.minillm_config import MiniLLMConfig
 
 AnyTrainer = TypeVar("AnyTrainer", bound=Trainer)
 
@@ -48,8 +50,8 @@ def run_training(
 
 
 def _parse(config_class: type[BaseConfig], arguments: Sequence[str] | None, defaults: dict[str, Any]) -> Sequence[Any]:
-    kinds = {"MiniLLMConfig": MiniLLMArguments, "KTOConfig": KTOArguments}
-    run_class = next((kinds[base.__name__] for base in config_class.__mro__ if base.__name__ in kinds), RunArguments)
+    kinds = {MiniLLMConfig: MiniLLMArguments, KTOConfig: KTOArguments}
+    run_class = next((kinds[kind] for kind in kinds if issubclass(config_class, kind)), RunArguments)
     usage = "--model_name_or_path MODEL --dataset_name DATA [--config FILE] [--OPTION VALUE …]"
     parser = TrlParser([run_class, ModelConfig, config_class], usage=usage)
     if unknown := parser.set_defaults_with_config(**defaults):
