@@ -19,8 +19,9 @@ def print_completions(title: str, completions: Sequence[LoggedCompletion]) -> No
         return Text(visible(text).encode(console.encoding, "backslashreplace").decode(console.encoding))
 
     table = Table(title=cell(title), title_justify="left", show_lines=True, expand=True)
-    for header, ratio in (("Prompt", 3), ("Completion", 5), ("Scores", 3)):
-        table.add_column(header, ratio=ratio, overflow="fold")
+    table.add_column("Prompt", ratio=2, overflow="fold")
+    table.add_column("Completion", ratio=3, overflow="fold")
+    table.add_column("Scores", max_width=console.width // 3, overflow="fold")
     previous = None
     for one in completions:
         prompt = Text("(same)", "dim") if one.prompt == previous else cell(shorten(one.prompt, _PROMPT_LIMIT))

@@ -28,6 +28,7 @@ _SECTIONS = {
     },
     "Seconds in a step": {"step_time": "Whole step", "time/*": "Phase: *"},
 }
+_IDLE_SECONDS = 1e-3  # a phase that never took longer gets no chart
 _EVALUATION_MARK = "_samples_per_second"  # Trainer logs this with every evaluation, under its prefix
 
 
@@ -55,12 +56,13 @@ def _charts(wanted: Mapping[str, str], runs: Sequence[Curves]) -> Iterator[dict[
     for pattern, title in wanted.items():
         before, _, after = pattern.partition("*")
         for metric in (metric for metric in logged if fnmatchcase(metric, pattern)):
-            lines = [
+            lines: list[dict[str, Any]] = [
                 {"run": run, "split": visible(split), "points": sorted(points.items())}
                 for run, curves in enumerate(runs)
                 for split, points in curves.get(metric, {}).items()
             ]
-            is_idle_phase = metric.startswith("time/") and not any(y for line in lines for _, y in line["points"])
+            values = (value or 0 for line in lines for _, value in line["points"])
+            is_idle_phase = metric.startswith("time/") and max(values) < _IDLE_SECONDS
             if not is_idle_phase:
                 name = metric.removeprefix(before).removesuffix(after)
                 yield {"metric": visible(metric), "title": visible(title.replace("*", name)), "lines": lines}
