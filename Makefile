@@ -8,7 +8,7 @@ BIN := .venv/bin
 ENGINES := VLLM_HOST_IP=127.0.0.1 GLOO_SOCKET_IFNAME=lo VLLM_NO_USAGE_STATS=1 DO_NOT_TRACK=1 TORCHDYNAMO_DISABLE=1 \
 	.venv-engines/bin/python
 
-.PHONY: demo test test-oldest test-engines lint bench bench-backends differential comparison
+.PHONY: demo test test-oldest test-engines test-browser lint bench bench-backends differential comparison
 
 demo: .venv/ready
 	$(BIN)/python examples/demo.py
@@ -21,6 +21,9 @@ test-oldest: .venv/ready .venv/oldest/ready
 
 test-engines: .venv-engines/ready
 	$(ENGINES) -m pytest -q tests/engines $(ARGS)
+
+test-browser: .venv/ready
+	$(BIN)/pytest -q tests/browser $(ARGS)
 
 lint: .venv/ready
 	$(BIN)/ruff check .

@@ -9,6 +9,13 @@ from transformers import TrainingArguments
 import umbel
 
 LOSSES = {
+    "FusedLinearKTOLoss": "beta desirable_weight undesirable_weight loss_type ignore_index chunk_size mean_logits",
+    "Head": "hidden weight bias transform",
+    "HeadScores": "logprobs entropy mean_logits teacher_logprobs reverse_kl",
+    "KTOStatistics": "chosen_logps rejected_logps chosen_logits rejected_logits chosen_rewards rejected_rewards "
+    "chosen_count rejected_count",
+    "chunked_reverse_kl": "student teacher targets chunk_size",
+    "discounted_returns": "rewards mask gamma length_normalization skip_own",
     "LogitTransform": "scale softcap temperature",
     "WeightedAdvantages": "advantages effective_share clamped",
     "adapt_entropy_coef": "coef entropy target delta bounds",
@@ -40,7 +47,14 @@ CLASSES = {
     "compute_metrics",
     "Group": "samples",
     "MicroBatch": "samples mask logprobs entropy advantages old_logprobs sampler_logprobs ref_logprobs high_entropy "
-    "engine_correction",
+    "engine_correction teacher",
+    "FeedbackPrediction": "samples rewards",
+    "KTOTrainer": "model ref_model args data_collator train_dataset eval_dataset processing_class compute_metrics "
+    "callbacks optimizers quantization_config peft_config reward_funcs reward_processing_classes",
+    "MiniLLMTrainer": "model teacher_model reward_funcs args train_dataset eval_dataset processing_class "
+    "reward_processing_classes callbacks optimizers peft_config rollout_func quantization_config ref_model "
+    "compute_metrics teacher_processing_class pretrain_dataset",
+    "TeacherScores": "logprobs student_logprobs reverse_kl",
     "Prompt": "ids row index seed",
     "RolloutPrediction": "groups",
     "Sample": "prompt completion loss_mask extras rewards reward advantage policy_version old_logprobs ref_logprobs",
@@ -89,11 +103,40 @@ OUR_DEFAULTS = {
     "logging_nan_inf_filter": False, "gradient_filtering": False, "gradient_filtering_threshold": 0.0,
     "vllm_max_logprob_gap": None, "vllm_weight_transfer": "auto", "vllm_weights_dir": None,
 }
+MINILLM_DEFAULTS = {
+    "teacher_model_init_kwargs": None, "disable_dropout": True, "rkl_advantage": True,
+    "single_step_decomposition": True, "kd_temperature": 1.0, "gamma": 0.0, "length_normalization": True,
+    "on_policy_logq": False, "teacher_mixed_alpha": 0.0, "pretrain_loss_coef": 1.0, "pretrain_batch_size": None,
+    "pretrain_max_length": 512,
+}
+TRL_KTO_DEFAULTS = {
+    "learning_rate": 1e-6, "bf16": None, "gradient_checkpointing": True, "logging_steps": 10,
+    "model_init_kwargs": None, "trust_remote_code": False, "router_aux_loss_coef": None, "disable_dropout": True,
+    "dataset_num_proc": None, "max_length": 1024, "pad_to_multiple_of": "auto", "precompute_ref_log_probs": False,
+    "precompute_ref_batch_size": None, "loss_type": "kto", "beta": 0.1, "desirable_weight": 1.0,
+    "undesirable_weight": 1.0, "activation_offloading": False, "sync_ref_model": False, "ref_model_mixup_alpha": 0.6,
+    "ref_model_sync_steps": 512,
+}
+OUR_KTO_DEFAULTS = {
+    "precompute_ref_cache_dir": None, "generate_during_eval": False, "num_generations": 1, "reward_threshold": 0.5,
+    "use_liger_loss": False,
+}
 # fmt: on
+SCRIPT_HELPERS = {"ModelConfig", "ScriptArguments", "TrlParser", "get_peft_config", "get_quantization_config"}
 
 
 def test_exported_names():
-    assert set(umbel.__all__) == {*CLASSES, "EngineError", "GRPOConfig", "RewardError", "losses"}
+    configs = {"GRPOConfig", "KTOConfig", "MiniLLMConfig"}
+    assert set(umbel.__all__) == {
+        *CLASSES,
+        *SCRIPT_HELPERS,
+        *configs,
+        "EngineError",
+        "RewardError",
+        "losses",
+        "rewards",
+    }
+    assert all(getattr(umbel, name) for name in umbel.__all__)
     assert set(umbel.losses.__all__) == set(LOSSES)
 
 
@@ -102,7 +145,14 @@ def test_parameters_and_their_order(owner, pinned):
     assert {name: " ".join(inspect.signature(getattr(owner, name)).parameters) for name in pinned} == pinned
 
 
+def own_defaults(config):
+    fields = set(dataclasses.fields(config)) - set(dataclasses.fields(TrainingArguments))
+    return {field.name: field.default for field in fields}
+
+
 def test_config_fields_and_defaults():
-    fields = set(dataclasses.fields(umbel.GRPOConfig)) - set(dataclasses.fields(TrainingArguments))
-    ours = {field.name: field.default for field in fields}
-    assert ours == TRL_DEFAULTS | OUR_DEFAULTS
+    grpo = TRL_DEFAULTS | OUR_DEFAULTS
+    assert own_defaults(umbel.GRPOConfig) == grpo
+    assert own_defaults(umbel.MiniLLMConfig) == grpo | MINILLM_DEFAULTS
+    kto, pinned = own_defaults(umbel.KTOConfig), TRL_KTO_DEFAULTS | OUR_KTO_DEFAULTS
+    assert kto == {name: grpo[name] for name in kto.keys() - pinned.keys()} | pinned

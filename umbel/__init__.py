@@ -4,45 +4,68 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from umbel import losses
+    from umbel import losses, rewards
     from umbel.generation import EngineError
     from umbel.rewards import RewardError
-    from umbel.trainers.evaluation import RolloutPrediction
+    from umbel.scripts import ModelConfig, ScriptArguments, TrlParser, get_peft_config, get_quantization_config
+    from umbel.trainers.evaluation import FeedbackPrediction, RolloutPrediction
     from umbel.trainers.grpo import GRPOTrainer
     from umbel.trainers.grpo_config import GRPOConfig
-    from umbel.types import Completion, Group, MicroBatch, Prompt, Sample
+    from umbel.trainers.kto import KTOTrainer
+    from umbel.trainers.kto_config import KTOConfig
+    from umbel.trainers.minillm import MiniLLMTrainer
+    from umbel.trainers.minillm_config import MiniLLMConfig
+    from umbel.types import Completion, Group, MicroBatch, Prompt, Sample, TeacherScores
 
 __all__ = [
     "Completion",
     "EngineError",
+    "FeedbackPrediction",
     "GRPOConfig",
     "GRPOTrainer",
     "Group",
+    "KTOConfig",
+    "KTOTrainer",
     "MicroBatch",
+    "MiniLLMConfig",
+    "MiniLLMTrainer",
+    "ModelConfig",
     "Prompt",
     "RewardError",
     "RolloutPrediction",
     "Sample",
+    "ScriptArguments",
+    "TeacherScores",
+    "TrlParser",
+    "get_peft_config",
+    "get_quantization_config",
     "losses",
+    "rewards",
 ]
 
 # Names load on first use, so that the command line, and `umbel.losses` alone, do not wait for transformers.
-_MODULES = {
-    "EngineError": "generation",
-    "GRPOConfig": "trainers.grpo_config",
-    "GRPOTrainer": "trainers.grpo",
-    "RewardError": "rewards",
-    "RolloutPrediction": "trainers.evaluation",
-    **dict.fromkeys(["Completion", "Group", "MicroBatch", "Prompt", "Sample"], "types"),
+_NAMES = {
+    "generation": ["EngineError"],
+    "rewards": ["RewardError"],
+    "scripts": ["ModelConfig", "ScriptArguments", "TrlParser", "get_peft_config", "get_quantization_config"],
+    "trainers.evaluation": ["FeedbackPrediction", "RolloutPrediction"],
+    "trainers.grpo": ["GRPOTrainer"],
+    "trainers.grpo_config": ["GRPOConfig"],
+    "trainers.kto": ["KTOTrainer"],
+    "trainers.kto_config": ["KTOConfig"],
+    "trainers.minillm": ["MiniLLMTrainer"],
+    "trainers.minillm_config": ["MiniLLMConfig"],
+    "types": ["Completion", "Group", "MicroBatch", "Prompt", "Sample", "TeacherScores"],
 }
 
 if not TYPE_CHECKING:  # or type checkers would accept any name
 
     def __getattr__(name: str) -> Any:
-        if name == "losses":
-            return importlib.import_module("umbel.losses")
-        if name in _MODULES:
-            return getattr(importlib.import_module(f"umbel.{_MODULES[name]}"), name)
+        if name in ("losses", "rewards"):
+            return importlib.import_module(f"umbel.{name}")
+        for module, names in _NAMES.items():
+            if name in names:
+                return getattr(importlib.import_module(f"umbel.{module}"), name)
         raise AttributeError(f"module 'umbel' has no attribute {name!r}")
 
     def __dir__() -> list[str]:

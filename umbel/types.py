@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, TypeAlias
 import torch
 from torch import Tensor
 
-__all__ = ["Completion", "Group", "MicroBatch", "Prompt", "Sample"]
+__all__ = ["Completion", "Group", "MicroBatch", "Prompt", "Sample", "TeacherScores"]
 
 Ids: TypeAlias = tuple[int, ...]
 
@@ -123,6 +123,20 @@ class Group:
         return torch.tensor([torch.nan if sample.reward is None else sample.reward for sample in self.samples])
 
 
+class TeacherScores(NamedTuple):
+    """A micro-batch's tokens at `kd_temperature`, over the ids that student and teacher share.
+
+    Attributes:
+        logprobs: Under the teacher.
+        student_logprobs: Under the trained policy, with gradient.
+        reverse_kl: KL(student ‖ teacher) over the whole vocabulary, with gradient.
+    """
+
+    logprobs: Tensor
+    student_logprobs: Tensor
+    reverse_kl: Tensor
+
+
 @dataclass(frozen=True)
 class MicroBatch:
     """What a per-token loss sees. Every tensor is `[samples, tokens]` and is 0 wherever `mask` is false.
@@ -138,6 +152,7 @@ class MicroBatch:
         high_entropy: The tokens within the step's `top_entropy_quantile`.
         engine_correction: Under vLLM, the weight of each token, or as `[samples, 1]` of each completion, that makes up
             for the engine's rounding. The trainer applies it, except that the `vespo` loss takes it into its kernel.
+        teacher: Under `MiniLLMTrainer`, how the teacher sees these tokens.
     """
 
     samples: list[Sample]
@@ -150,6 +165,7 @@ class MicroBatch:
     ref_logprobs: Tensor | None
     high_entropy: Tensor
     engine_correction: Tensor | None = None
+    teacher: TeacherScores | None = None
 
     def extra(self, name: str) -> Tensor:
         """A numeric field of `Sample.extras`, with one value for each sample or for each token."""

@@ -31,7 +31,8 @@ def patchy_reward(completion_ids, **_):
     return [None if sum(ids) % 4 == 0 else float(ids[0] % 5) for ids in completion_ids]
 
 
-def make_config(**options):
+def make_config(config=GRPOConfig, **options):
+    sampling = {"num_generations": 4, "max_completion_length": 8, "generation_kwargs": {"eos_token_id": STOP_IDS}}
     defaults = {
         "output_dir": OUTPUT.name,
         "use_cpu": True,
@@ -41,9 +42,6 @@ def make_config(**options):
         "lr_scheduler_type": "constant",
         "max_grad_norm": 0.0,
         "per_device_train_batch_size": 8,
-        "num_generations": 4,
-        "max_completion_length": 8,
-        "generation_kwargs": {"eos_token_id": STOP_IDS},
         "max_steps": 1,
         "logging_steps": 1,
         "save_strategy": "no",
@@ -52,7 +50,7 @@ def make_config(**options):
         "gradient_checkpointing": False,
         "shuffle_dataset": False,
     }
-    return GRPOConfig(**defaults | options)
+    return config(**defaults | (sampling if issubclass(config, GRPOConfig) else {}) | options)
 
 
 def make_trainer(kind=GRPOTrainer, model=None, rewards=spread_reward, rows=ROWS, extra=None, **options):

@@ -60,11 +60,14 @@ def test_a_checkpoint_that_cannot_be_resumed_says_why(tmp_path):
 
     with pytest.raises(ValueError, match="trained with num_generations = 4"):
         make_trainer(num_generations=2).train(folder)
-    (folder / STATE_FILE).write_text(json.dumps({"format_version": 99}))
-    with pytest.raises(ValueError, match="Upgrade Umbel"):
-        make_trainer().train(folder)
-    (folder / STATE_FILE).unlink()
-    with pytest.raises(FileNotFoundError, match="pass the folder as `model`"):
+    for name in (STATE_FILE, "umbel_manifest.json"):
+        text = (folder / name).read_text()
+        (folder / name).write_text(text.replace('"format_version": 1', '"format_version": 9'))
+        with pytest.raises(ValueError, match="Upgrade Umbel"):
+            make_trainer().train(folder)
+        (folder / name).write_text(text)
+    (folder / "optimizer.pt").unlink()
+    with pytest.raises(ValueError, match=r"optimizer.pt is missing.*pass the folder as `model`"):
         make_trainer().train(folder)
 
 

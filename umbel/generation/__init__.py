@@ -2,6 +2,7 @@
 
 from umbel.generation.continuous import ContinuousBatching
 from umbel.generation.decoder import SharedPromptDecoder
+from umbel.generation.mixture import Mixture
 from umbel.generation.plain import PlainGenerate
 from umbel.generation.protocol import EngineError, GenerationBackend, Sampling
 from umbel.generation.vllm.colocated import ColocatedVllm
@@ -13,6 +14,7 @@ __all__ = [
     "ContinuousBatching",
     "EngineError",
     "GenerationBackend",
+    "Mixture",
     "PlainGenerate",
     "Sampling",
     "SharedPromptDecoder",

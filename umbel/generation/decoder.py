@@ -1,12 +1,14 @@
 """The shared-prompt decoder: each prompt is prefilled and cached once, and finished rows leave the batch."""
 
 from collections.abc import Sequence
+from contextlib import ExitStack
 
 import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
 from umbel.generation.cache import SharedCache
+from umbel.generation.mixture import Mixture
 from umbel.generation.protocol import GenerationBackend, Sampling
 from umbel.generation.waves import WaveBudget, pad_left
 from umbel.modeling.attention import routed_attention, routed_inputs
@@ -29,21 +31,26 @@ class SharedPromptDecoder(GenerationBackend):
 
     name = "decoder"
 
-    def __init__(self, model: PreTrainedModel, budget: WaveBudget) -> None:
-        run_probe(model, _prove_decoding)
+    def __init__(self, model: PreTrainedModel, budget: WaveBudget, teacher: PreTrainedModel | None = None) -> None:
+        for each in (model, teacher) if teacher else (model,):
+            run_probe(each, _prove_decoding)
         self._model = model
         self._budget = budget
 
     def generate(self, prompts: Sequence[Prompt], sampling: Sampling) -> list[Completion]:
         waves = self._budget.waves(prompts, sampling.max_tokens, shares_prompts=True)
-        with inference(self._model), routed_attention(self._model):
+        with ExitStack() as modes:
+            for model in (self._model, sampling.mixture.teacher) if sampling.mixture else (self._model,):
+                modes.enter_context(inference(model))
+                modes.enter_context(routed_attention(model))
             return [completion for wave in waves for completion in self._sample(wave, sampling)]
 
     def _sample(self, prompts: list[Prompt], sampling: Sampling) -> list[Completion]:
         device, limit = self._model.device, sampling.max_tokens
-        batch = _Batch(self._model, [prompt.ids for prompt in prompts], limit)
+        ids, mixture = [prompt.ids for prompt in prompts], sampling.mixture
+        batch = _MixedBatch(self._model, ids, sampling, mixture) if mixture else _Batch(self._model, ids, limit)
         draws = torch.stack([_uniform(prompt.seed, limit) for prompt in prompts]).to(device, non_blocking=True)
-        history, _ = pad_left([prompt.ids for prompt in prompts], device)
+        history, _ = pad_left(ids, device)
         start = history.size(1)
         history = torch.cat([history, history.new_zeros(len(prompts), limit)], dim=1)
         logprobs = torch.zeros(len(prompts), limit, device=device)
@@ -100,6 +107,27 @@ class _Batch:
         kept = index_tensor(order, self._model.device)
         self._positions = self._positions[kept]
         return kept
+
+
+class _MixedBatch(_Batch):
+    """The same rows under the model and a teacher."""
+
+    def __init__(self, model: PreTrainedModel, prompts: list[Ids], sampling: Sampling, mixture: Mixture) -> None:
+        super().__init__(model, prompts, sampling.max_tokens)
+        self._mixture = mixture
+        self._temperature = sampling.temperature
+        self._taught = _Batch(mixture.teacher, prompts, sampling.max_tokens)
+
+    def prefill(self) -> Tensor:
+        return self._mixture.logits(super().prefill(), self._taught.prefill(), self._temperature)
+
+    def step(self, tokens: Tensor) -> Tensor:
+        taught = self._taught.step(self._mixture.readable(tokens))
+        return self._mixture.logits(super().step(tokens), taught, self._temperature)
+
+    def keep(self, order: list[int]) -> Tensor:
+        self._taught.keep(order)
+        return super().keep(order)
 
 
 def _uniform(seed: int, count: int) -> Tensor:

@@ -7,6 +7,7 @@ from itertools import groupby
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 from transformers import (
     GenerationConfig,
@@ -18,6 +19,7 @@ from transformers import (
     StopStringCriteria,
 )
 
+from umbel.generation.mixture import Mixture
 from umbel.generation.protocol import GenerationBackend, Sampling
 from umbel.generation.waves import WaveBudget, pad_left
 from umbel.modeling.probe import UnsupportedModelError, own_logits, probe_pairs, require_same_logits, run_probe
@@ -41,6 +43,7 @@ class PlainGenerate(GenerationBackend):
         budget: WaveBudget,
         tokenizer: PreTrainedTokenizerBase | None = None,
         options: Mapping[str, Any] | None = None,
+        teacher: PreTrainedModel | None = None,
     ) -> None:
         self._model = model
         self._budget = budget
@@ -48,7 +51,8 @@ class PlainGenerate(GenerationBackend):
         stop_strings = self._options.pop("stop_strings", None)
         self._stop_strings = StopStringCriteria(tokenizer, stop_strings) if stop_strings else None
         try:
-            run_probe(model, _prove_padding)
+            for each in (model, teacher) if teacher else (model,):
+                run_probe(each, _prove_padding)
             self._may_pad = True
         except UnsupportedModelError:
             self._may_pad = False
@@ -61,11 +65,12 @@ class PlainGenerate(GenerationBackend):
 
     def _sample(self, prompts: list[Prompt], sampling: Sampling) -> list[Completion]:
         recorder = _LogprobRecorder(sampling.temperature)
+        mixer = [_Mixer(sampling.mixture, prompts, sampling.temperature)] if sampling.mixture else []
         options = {
             "do_sample": not sampling.greedy,
             "max_new_tokens": sampling.max_tokens,
             "eos_token_id": list(sampling.stop_ids) or None,
-            "logits_processor": LogitsProcessorList([recorder, *sampling.processors()]),
+            "logits_processor": LogitsProcessorList([*mixer, recorder, *sampling.processors()]),
             "stopping_criteria": StoppingCriteriaList([self._stop_strings] if self._stop_strings else []),
             **({} if sampling.greedy else {"top_k": 0}),  # or transformers keeps only the 50 likeliest tokens
             **self._options,
@@ -90,6 +95,26 @@ class PlainGenerate(GenerationBackend):
         ends = range(start + 1, sequences.size(1) + 1)
         met = torch.stack([self._stop_strings(sequences[:, :end], None) for end in ends], dim=1)
         return ((met.int().argmax(1) + 1) * met.any(1)).tolist()
+
+
+class _Mixer(LogitsProcessor):
+    """Runs the teacher in step, on a cache of its own if it keeps the usual kind."""
+
+    def __init__(self, mixture: Mixture, prompts: list[Prompt], temperature: float) -> None:
+        self._mixture = mixture
+        self._temperature = temperature
+        self._real = pad_left([prompt.ids for prompt in prompts], mixture.teacher.device)[1].long()
+        self._cache = None
+
+    def __call__(self, input_ids: Tensor, scores: Tensor) -> Tensor:
+        mask = F.pad(self._real, (0, input_ids.size(1) - self._real.size(1)), value=1)
+        new = slice(None if self._cache is None else -1, None)
+        ids, positions = self._mixture.readable(input_ids[:, new]), (mask.cumsum(-1) - 1).clamp(min=0)[:, new]
+        inputs = {"attention_mask": mask, "position_ids": positions, "past_key_values": self._cache, "use_cache": True}
+        with inference(self._mixture.teacher):
+            output = self._mixture.teacher(input_ids=ids, logits_to_keep=1, **inputs)
+        self._cache = output.get("past_key_values")
+        return self._mixture.logits(scores, output.logits[:, -1], self._temperature)
 
 
 class _LogprobRecorder(LogitsProcessor):

@@ -15,6 +15,7 @@ from transformers import (
     TopPLogitsWarper,
 )
 
+from umbel.generation.mixture import Mixture
 from umbel.types import Completion, Prompt
 
 
@@ -24,6 +25,7 @@ class Sampling:
 
     Attributes:
         min_p_first: Whether min-p cuts before top-p, as in vLLM, or after it, as in transformers.
+        mixture: A teacher to mix in. Only the decoder and `generate` can.
     """
 
     max_tokens: int
@@ -36,6 +38,7 @@ class Sampling:
     greedy: bool = False
     regex: str | None = None
     min_p_first: bool = False
+    mixture: Mixture | None = None
 
     @property
     def reshapes(self) -> bool:

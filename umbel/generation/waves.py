@@ -1,7 +1,7 @@
 """Bounding the memory of sampling, by cutting a rollout into waves that are sampled one after another."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 
 import torch
 from torch import Tensor
@@ -42,6 +42,12 @@ class WaveBudget:
             cached_token=2 * getattr(config, "num_hidden_layers", 1) * key_width * _FLOAT_BYTES,
             prefilled_token=16 * width * _FLOAT_BYTES,
             logits_row=6 * vocabulary * _FLOAT_BYTES,
+        )
+
+    def beside(self, other: "WaveBudget") -> "WaveBudget":
+        """The same total, for two models that decode in step."""
+        return WaveBudget(
+            self.total, *(ours + theirs for ours, theirs in zip(astuple(self)[1:], astuple(other)[1:], strict=True))
         )
 
     def waves(self, prompts: Sequence[Prompt], max_tokens: int, shares_prompts: bool) -> Iterator[list[Prompt]]:

@@ -2,25 +2,33 @@
 
 from umbel.losses.advantages import group_advantages, normalized_sum_advantages, total_rewards
 from umbel.losses.correction import engine_correction
-from umbel.losses.head import LogitTransform, chunked_logprobs
+from umbel.losses.distillation import chunked_reverse_kl, discounted_returns
+from umbel.losses.head import Head, HeadScores, LogitTransform, chunked_logprobs
 from umbel.losses.importance import (
     WeightedAdvantages,
     importance_ratio,
     importance_weighted_advantages,
     log_importance_weights,
 )
+from umbel.losses.kto import FusedLinearKTOLoss, KTOStatistics
 from umbel.losses.masks import off_policy_mask, top_entropy_mask
 from umbel.losses.reduction import loss_weights, token_mean, token_sum
 from umbel.losses.regularizers import adapt_entropy_coef, entropy_bonus, kl_penalty, router_balance_loss
 from umbel.losses.surrogates import cispo_surrogate, clipped_surrogate, sapo_surrogate, vespo_surrogate
 
 __all__ = [
+    "FusedLinearKTOLoss",
+    "Head",
+    "HeadScores",
+    "KTOStatistics",
     "LogitTransform",
     "WeightedAdvantages",
     "adapt_entropy_coef",
     "chunked_logprobs",
+    "chunked_reverse_kl",
     "cispo_surrogate",
     "clipped_surrogate",
+    "discounted_returns",
     "engine_correction",
     "entropy_bonus",
     "group_advantages",

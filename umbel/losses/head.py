@@ -1,8 +1,8 @@
-"""From hidden states to log-probabilities and entropies, one slice of the vocabulary at a time."""
+"""From hidden states to what losses need of the softmax, one slice of the vocabulary at a time."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -12,6 +12,7 @@ from torch import Tensor
 _CPU_CHUNK_ELEMENTS = 2**20
 _ACCELERATOR_CHUNK_ELEMENTS = 2**26
 _MIN_CHUNK_SIZE = 512
+_LOWEST_LOGIT = -1e30  # a model may bar a token with -inf, and 0 × -inf is NaN
 
 
 @dataclass(frozen=True)
@@ -35,6 +36,76 @@ class LogitTransform:
         return (1 - (transformed * (self.temperature / self.softcap)).square()) * linear
 
 
+@dataclass(frozen=True)
+class Head:
+    """Logits that have not been multiplied out.
+
+    Attributes:
+        hidden: `[tokens, width]`. It sets the precision of the matrix products.
+        weight: `[vocabulary, width]`, or None if `hidden` holds the logits already.
+    """
+
+    hidden: Tensor
+    weight: Tensor | None
+    bias: Tensor | None = None
+    transform: LogitTransform = LogitTransform()
+
+    @property
+    def vocabulary(self) -> int:
+        return self.hidden.size(-1) if self.weight is None else len(self.weight)
+
+    def at(self, temperature: float, vocabulary: int | None = None) -> "Head":
+        """The same head at another temperature, over the first `vocabulary` ids."""
+        head = replace(self, transform=replace(self.transform, temperature=temperature))
+        if vocabulary is None or vocabulary >= self.vocabulary:
+            return head
+        if self.weight is None:
+            return replace(head, hidden=self.hidden[:, :vocabulary])
+        return replace(
+            head, weight=self.weight[:vocabulary], bias=None if self.bias is None else self.bias[:vocabulary]
+        )
+
+    def logits(self, span: slice = slice(None)) -> Tensor:
+        """A new fp32 tensor with the logits of the ids in `span`."""
+        if self.weight is None:
+            return self.transform(self.hidden[:, span].float().clamp(min=_LOWEST_LOGIT))
+        weight, bias = (None if part is None else part[span].to(self.hidden.dtype) for part in (self.weight, self.bias))
+        with torch.autocast(self.hidden.device.type, enabled=False):
+            return self.transform(F.linear(self.hidden, weight, bias).float())  # type: ignore[arg-type]
+
+
+class HeadScores(NamedTuple):
+    """One fp32 value for each token. Those that were not asked for are 0.
+
+    Attributes:
+        logprobs: Of the targets. It is differentiable, as are `entropy` and `reverse_kl`.
+        mean_logits: Over the vocabulary.
+        reverse_kl: KL(head ‖ teacher), exactly.
+    """
+
+    logprobs: Tensor
+    entropy: Tensor
+    mean_logits: Tensor
+    teacher_logprobs: Tensor
+    reverse_kl: Tensor
+
+
+def score_head(
+    head: Head,
+    targets: Tensor,
+    teacher: Head | None = None,
+    entropy: bool = False,
+    mean_logits: bool = False,
+    chunk_size: int | None = None,
+) -> HeadScores:
+    """No more than `tokens × chunk_size` logits of a head exist at a time, forward or backward."""
+    if chunk_size is None:
+        elements = _CPU_CHUNK_ELEMENTS if targets.device.type == "cpu" else _ACCELERATOR_CHUNK_ELEMENTS
+        chunk_size = max(elements // max(len(targets), 1) // _MIN_CHUNK_SIZE, 1) * _MIN_CHUNK_SIZE
+    job = _Job(targets, head.transform, teacher, entropy, mean_logits, chunk_size)
+    return HeadScores(*_ChunkedHead.apply(head.hidden, head.weight, head.bias, job))
+
+
 def chunked_logprobs(
     hidden: Tensor,
     weight: Tensor,
@@ -48,93 +119,116 @@ def chunked_logprobs(
     `hidden` is `[tokens, width]` and sets the precision of the matrix products. No more than
     `tokens × chunk_size` logits exist at a time, forward or backward.
     """
-    if chunk_size is None:
-        elements = _CPU_CHUNK_ELEMENTS if hidden.device.type == "cpu" else _ACCELERATOR_CHUNK_ELEMENTS
-        chunk_size = max(elements // max(len(hidden), 1) // _MIN_CHUNK_SIZE, 1) * _MIN_CHUNK_SIZE
-    return _ChunkedLogprobs.apply(hidden, weight, bias, targets, transform, chunk_size)
-
-
-def logprobs_and_entropy(logits: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
-    """The same two results from whole logits."""
-    # A model may bar a token with -inf, and 0 × -inf is NaN.
-    logprobs = logits.float().log_softmax(-1).clamp(min=-1e30)
-    return logprobs.gather(-1, targets.unsqueeze(-1)).squeeze(-1), -(logprobs.exp() * logprobs).sum(-1)
+    return score_head(Head(hidden, weight, bias, transform), targets, entropy=True, chunk_size=chunk_size)[:2]
 
 
 @dataclass(frozen=True)
-class _Chunk:
-    span: slice
-    weight: Tensor
-    logits: Tensor
-    has_target: Tensor
-    target_column: Tensor
+class _Job:
+    targets: Tensor
+    transform: LogitTransform
+    teacher: Head | None
+    entropy: bool
+    mean_logits: bool
+    chunk_size: int
+
+    def slices(self, vocabulary: int) -> Iterator[tuple[slice, Tensor, Tensor]]:
+        """Each span of ids, with every target's column in it and whether the target lies there at all."""
+        for start in range(0, vocabulary, self.chunk_size):
+            stop, offset = min(start + self.chunk_size, vocabulary), self.targets.unsqueeze(-1) - start
+            column = offset.clamp(0, stop - start - 1)
+            yield slice(start, stop), column, column == offset
 
 
-def _chunks(
-    hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor, transform: LogitTransform, size: int
-) -> Iterator[_Chunk]:
-    for start in range(0, len(weight), size):
-        span = slice(start, start + size)
-        rows = weight[span].to(hidden.dtype)
-        logits = F.linear(hidden, rows, None if bias is None else bias[span].to(hidden.dtype))
-        column = (targets - start).clamp(0, len(rows) - 1)
-        yield _Chunk(span, rows, transform(logits.float()), column == targets - start, column.unsqueeze(-1))
+class _Softmax:
+    """A softmax that sees its logits a slice at a time. Every tensor is `[tokens, 1]`.
+
+    Attributes:
+        mass: Σ e^(logit − peak). `moment` weighs each logit's depth below the peak by those terms, and `gap` its gap.
+    """
+
+    def __init__(self, zeros: Tensor) -> None:
+        self.target = self.mass = self.moment = self.gap = zeros
+        self.peak = zeros + torch.finfo(zeros.dtype).min / 2
+
+    def add(self, logits: Tensor, column: Tensor, has_target: Tensor, entropy: bool, gaps: Tensor | None) -> None:
+        """Overwrites `logits` and `gaps`."""
+        self.target = torch.where(has_target, logits.gather(-1, column), self.target)
+        peak = torch.maximum(self.peak, logits.amax(-1, keepdim=True))
+        drop, self.peak = self.peak - peak, peak
+        depths, fade = logits.sub_(peak), drop.exp()
+        terms = depths.exp() if entropy else depths.exp_()
+        if entropy:
+            self.moment = (self.moment + drop * self.mass) * fade + depths.mul_(terms).sum(-1, keepdim=True)
+        if gaps is not None:
+            self.gap = self.gap * fade + gaps.mul_(terms).sum(-1, keepdim=True)
+        self.mass = self.mass * fade + terms.sum(-1, keepdim=True)
+
+    @property
+    def normalizer(self) -> Tensor:
+        return self.peak + self.mass.log()
 
 
-class _ChunkedLogprobs(torch.autograd.Function):
+class _ChunkedHead(torch.autograd.Function):
     """Slices run along the vocabulary, so each row of the weight's gradient is written exactly once."""
 
     @staticmethod
-    def forward(
-        ctx: Any,
-        hidden: Tensor,
-        weight: Tensor,
-        bias: Tensor | None,
-        targets: Tensor,
-        transform: LogitTransform,
-        size: int,
-    ) -> tuple[Tensor, Tensor]:
-        target_logits = hidden.new_zeros(len(hidden), dtype=torch.float32)
-        summaries = []
-        with torch.autocast(hidden.device.type, enabled=False):
-            for chunk in _chunks(hidden, weight, bias, targets, transform, size):
-                picked = chunk.logits.gather(-1, chunk.target_column).squeeze(-1)
-                target_logits = torch.where(chunk.has_target, picked, target_logits)
-                peak = chunk.logits.amax(-1)
-                shifted = chunk.logits.sub_(peak.unsqueeze(-1))
-                mass = shifted.exp()
-                summaries.append(torch.stack([peak, mass.sum(-1), mass.mul_(shifted).sum(-1)]))
-        peaks, masses, moments = torch.stack(summaries, dim=-1)
-        normalizer = (peaks + masses.log()).logsumexp(-1)
-        offsets = peaks - normalizer.unsqueeze(-1)
-        entropy = -(offsets.exp() * (moments + offsets * masses)).sum(-1)
+    def forward(ctx: Any, hidden: Tensor, weight: Tensor | None, bias: Tensor | None, job: _Job) -> tuple[Tensor, ...]:
+        head = Head(hidden, weight, bias, job.transform)
+        zeros = hidden.new_zeros(len(hidden), 1, dtype=torch.float32)
+        ours, theirs, total = _Softmax(zeros), _Softmax(zeros), zeros.clone()
+        for span, column, has_target in job.slices(head.vocabulary):
+            logits, gaps = head.logits(span), None
+            if job.mean_logits:
+                total += logits.sum(-1, keepdim=True)
+            if job.teacher is not None:
+                # By the gaps between logits, so that equal heads give exactly 0.
+                gaps = logits - (taught := job.teacher.logits(span))
+                theirs.add(taught, column, has_target, entropy=False, gaps=None)
+            ours.add(logits, column, has_target, job.entropy, gaps)
 
-        ctx.save_for_backward(hidden, weight, bias, targets, normalizer, entropy)
-        ctx.transform, ctx.size = transform, size
+        normalizer, entropy, gap, taught, kl = ours.normalizer, zeros, zeros, zeros, zeros
+        if job.entropy:
+            entropy = ours.mass.log() - ours.moment / ours.mass
+        if job.teacher is not None:
+            gap, taught = ours.gap / ours.mass, theirs.target - theirs.normalizer
+            kl = gap - (normalizer - theirs.normalizer)
+        columns = (ours.target - normalizer, entropy, total / head.vocabulary, taught, kl)
+        scores = HeadScores(*(column[:, 0].clone() for column in columns))
+
+        ctx.job = job
+        ctx.save_for_backward(hidden, weight, bias, normalizer, entropy, gap)
         ctx.set_materialize_grads(False)
-        return target_logits - normalizer, entropy
+        ctx.mark_non_differentiable(scores.mean_logits, scores.teacher_logprobs)
+        return tuple(scores)
 
     @staticmethod
     @torch.autograd.function.once_differentiable
-    def backward(ctx: Any, d_logprobs: Tensor | None, d_entropy: Tensor | None) -> tuple[Tensor | None, ...]:
-        hidden, weight, bias, targets, normalizer, entropy = ctx.saved_tensors
-        d_logprobs = (torch.zeros_like(entropy) if d_logprobs is None else d_logprobs).unsqueeze(-1)
+    def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
+        hidden, weight, bias, normalizer, entropy, gap = ctx.saved_tensors
+        job, head = ctx.job, Head(hidden, weight, bias, ctx.job.transform)
+        d_logprobs, d_entropy, _, _, d_kl = (None if grad is None else grad.unsqueeze(-1) for grad in grads)
+        d_logprobs = torch.zeros_like(normalizer) if d_logprobs is None else d_logprobs
         d_hidden = torch.zeros_like(hidden, dtype=torch.float32)
-        d_weight = torch.empty_like(weight) if ctx.needs_input_grad[1] else None
-        d_bias = torch.empty_like(bias) if ctx.needs_input_grad[2] else None
-        with torch.autocast(hidden.device.type, enabled=False):
-            for chunk in _chunks(hidden, weight, bias, targets, ctx.transform, ctx.size):
-                slope = ctx.transform.slope(chunk.logits)
-                logprobs = chunk.logits.sub_(normalizer.unsqueeze(-1))
-                pull = d_logprobs
-                if d_entropy is not None:
-                    pull = pull + d_entropy.unsqueeze(-1) * (logprobs + entropy.unsqueeze(-1))
-                d_logits = logprobs.exp_().mul_(-pull)
-                d_logits.scatter_add_(-1, chunk.target_column, d_logprobs * chunk.has_target.unsqueeze(-1))
-                d_logits = d_logits.mul_(slope).to(hidden.dtype)
-                d_hidden += d_logits @ chunk.weight
+        d_weight = torch.empty_like(weight) if weight is not None and ctx.needs_input_grad[1] else None
+        d_bias = torch.empty_like(bias) if bias is not None and ctx.needs_input_grad[2] else None
+
+        for span, column, has_target in job.slices(head.vocabulary):
+            logits = head.logits(span)
+            slope, push = job.transform.slope(logits), -d_logprobs
+            if d_kl is not None and job.teacher is not None:
+                push = (logits - job.teacher.logits(span)).sub_(gap).mul_(d_kl).add_(push)
+            logprobs = logits.sub_(normalizer)
+            if d_entropy is not None and job.entropy:
+                push = push - d_entropy * (logprobs + entropy)
+            d_logits = logprobs.exp_().mul_(push).scatter_add_(-1, column, d_logprobs * has_target)
+            d_logits = (d_logits if isinstance(slope, float) and slope == 1 else d_logits.mul_(slope)).to(hidden.dtype)
+            if weight is None:
+                d_hidden[:, span] = d_logits
+                continue
+            with torch.autocast(hidden.device.type, enabled=False):
+                d_hidden += d_logits @ weight[span].to(hidden.dtype)
                 if d_weight is not None:
-                    d_weight[chunk.span] = d_logits.T @ hidden
-                if d_bias is not None:
-                    d_bias[chunk.span] = d_logits.sum(0)
-        return d_hidden.to(hidden.dtype), d_weight, d_bias, None, None, None
+                    d_weight[span] = d_logits.T @ hidden
+            if d_bias is not None:
+                d_bias[span] = d_logits.sum(0)
+        return d_hidden.to(hidden.dtype), d_weight, d_bias, None

@@ -5,11 +5,10 @@ from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from umbel.losses.head import LogitTransform
+from umbel.losses.head import Head, LogitTransform
 from umbel.modeling.probe import UnsupportedModelError
 
 
@@ -43,13 +42,7 @@ def replaced_head(head: nn.Module, compute: Callable[[Tensor], Any]) -> Iterator
 def float32_head(model: PreTrainedModel) -> AbstractContextManager[None]:
     """Make the model compute its logits in fp32, whatever its weights' type and the autocast setting."""
     head = linear_head(model)
-    return replaced_head(head, lambda hidden: head_product(head, hidden, torch.float32))
-
-
-def head_product(head: nn.Linear, hidden: Tensor, dtype: torch.dtype) -> Tensor:
-    """The head's own result in `dtype`, without its hooks."""
-    with torch.autocast(hidden.device.type, enabled=False):
-        return F.linear(hidden.to(dtype), head.weight.to(dtype), None if head.bias is None else head.bias.to(dtype))
+    return replaced_head(head, lambda hidden: Head(hidden.float(), head.weight, head.bias).logits())
 
 
 def measure_logit_transform(model: PreTrainedModel) -> LogitTransform:

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
+from umbel.modeling.sharding import gathered
 from umbel.types import TokenPair
 from umbel.utils.models import inference, vocabulary_size
 from umbel.utils.seeds import seeded
@@ -21,7 +22,7 @@ class UnsupportedModelError(Exception):
 def run_probe(model: PreTrainedModel, probe: Callable[[PreTrainedModel], T]) -> T:
     """Run `probe`, leaving no trace. However it fails, the failure is an `UnsupportedModelError`."""
     try:
-        with inference(model), seeded(0):
+        with inference(model), seeded(0), gathered(model.parameters()):
             return probe(model)
     except (UnsupportedModelError, torch.OutOfMemoryError):
         raise

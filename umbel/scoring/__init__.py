@@ -1,7 +1,7 @@
 """A model and token pairs in, per-token log-probabilities out."""
 
-from umbel.scoring.logits import RowScore
 from umbel.scoring.packing import Packer
+from umbel.scoring.readers import Reader, RowScore
 from umbel.scoring.scorer import Scorer, TokenScores
 
-__all__ = ["Packer", "RowScore", "Scorer", "TokenScores"]
+__all__ = ["Packer", "Reader", "RowScore", "Scorer", "TokenScores"]

@@ -19,6 +19,11 @@ class Packer:
     shares_prompts: bool
     solo_length: int | None = None
 
+    def suiting(self, other: "Packer") -> "Packer":
+        """For passes that a second model must run too."""
+        solo_length = min(filter(None, (self.solo_length, other.solo_length)), default=None)
+        return Packer(self.shares_prompts and other.shares_prompts, solo_length)
+
     def pack(self, pairs: Sequence[TokenPair], budget: int, ranks: int = 1) -> list[list[list[int]]]:
         """For each rank, its forward passes. Only a single pair can exceed `budget` tokens."""
         return [list(self._passes(pairs, share, budget)) for share in self._shares(pairs, ranks)]

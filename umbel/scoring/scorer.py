@@ -1,5 +1,6 @@
 """One forward pass from token pairs to log-probabilities, on the fastest path that the model is proven to allow."""
 
+import copy
 import logging
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
@@ -10,16 +11,17 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from umbel.losses.head import chunked_logprobs, logprobs_and_entropy
+from umbel.losses.head import Head
 from umbel.losses.regularizers import router_balance_loss
 from umbel.modeling.attention import routed_attention
-from umbel.modeling.head import float32_head, head_product, linear_head, measure_logit_transform, replaced_head
+from umbel.modeling.head import float32_head, linear_head, measure_logit_transform, replaced_head
 from umbel.modeling.layout import SharedLayout
 from umbel.modeling.probe import UnsupportedModelError, own_logits, probe_pairs, require_same_logits, run_probe
+from umbel.modeling.sharding import is_sharded
 from umbel.modeling.traits import require_plain_attention, rope_switch_length
-from umbel.scoring.logits import RowScore, score_rows
 from umbel.scoring.packing import Packer
 from umbel.scoring.padded import PaddedLayout
+from umbel.scoring.readers import Reader, logprobs_and_entropy
 from umbel.types import TokenPair
 from umbel.utils.models import base_model, compute_dtype, index_tensor
 
@@ -29,16 +31,20 @@ T = TypeVar("T")
 
 
 class TokenScores(NamedTuple):
-    """All but the router loss are fp32 `[pairs, completion tokens]`, padded with zeros."""
+    """All but the router loss are fp32 `[pairs, completion tokens]`, padded with zeros.
+
+    Attributes:
+        further: Whatever else the reader returned.
+    """
 
     logprobs: Tensor
     entropy: Tensor
-    row_scores: Tensor | None = None
+    further: tuple[Tensor, ...] = ()
     router_loss: Tensor | None = None
 
 
 class Scorer:
-    """Scores completions under `model`, which must already be on its device.
+    """Scores completions under `model`.
 
     Attributes:
         shares_prompts: Whether the model passed the probe of the shared-prompt layout.
@@ -49,12 +55,18 @@ class Scorer:
     def __init__(self, model: nn.Module, temperature: float = 1.0, fp32_head: bool = False) -> None:
         self.model = model
         self._base = base_model(model)
-        self._temperature = temperature
+        self.temperature = temperature
         self.fp32_head = fp32_head
         self._transform = self._probe(measure_logit_transform, "holds all its logits at once")
         self.chunks_head = self._transform is not None
         self.shares_prompts = bool(self._probe(_prove_shared_layout, "is scored on padded rows, prompts repeated"))
         self.packer = Packer(self.shares_prompts, rope_switch_length(self._base))
+
+    def at(self, temperature: float) -> "Scorer":
+        """The same scorer at another temperature."""
+        other = copy.copy(self)
+        other.temperature = temperature
+        return other
 
     def active(self) -> AbstractContextManager[None]:
         """Call `score`, and run the backward pass of its result, inside this context."""
@@ -65,64 +77,70 @@ class Scorer:
         pairs: Sequence[TokenPair],
         wrapped: nn.Module | None = None,
         router_loss: bool = False,
-        row_score: RowScore | None = None,
+        read: Reader = logprobs_and_entropy,
     ) -> TokenScores:
         """Score the completions in one forward pass, through `wrapped` if an engine such as DDP wraps the model."""
         device = self._base.device
         # A completion's last token predicts nothing, so only the router has a use for it.
         fed = pairs if router_loss else [TokenPair(prompt, completion[:-1]) for prompt, completion in pairs]
         layout = (SharedLayout if self.shares_prompts else PaddedLayout)(fed, device)
-        places = _predicting_places(pairs, layout.places, device)
         inputs = layout.inputs()
         if hasattr(self._base.config.get_text_config(), "output_router_logits"):
             inputs["output_router_logits"] = router_loss
+        places = _predicting_places(pairs, layout.places, device)
+        targets = index_tensor([token for pair in pairs for token in pair.completion], device)
+
+        def read_head(head: Head) -> tuple[Tensor, ...]:
+            return tuple(read(head.at(self.temperature), targets.to(head.hidden.device), pairs))
 
         with ExitStack() as hooks:
-            read_head = hooks.enter_context(self._scoring_head(pairs, places, row_score))
+            read_output = hooks.enter_context(self._reading_head(places, read_head))
 
             def to_scores(_module: nn.Module, _args: Any, output: Any) -> TokenScores:
-                logprobs, entropy, *row_scores = (_pad(values, pairs) for values in read_head(output))
+                logprobs, entropy, *further = _pad(read_output(output), pairs)
                 balance = self._router_loss(output, layout.token_counts()) if router_loss else None
-                return TokenScores(logprobs, entropy, row_scores[0] if row_scores else None, balance)
+                return TokenScores(logprobs, entropy, tuple(further), balance)
 
             # DDP and FSDP follow the forward's result to find what the backward pass will reach.
             hooks.enter_context(self.model.register_forward_hook(to_scores, prepend=True))
             return TokenScores(*(wrapped or self.model)(**inputs))
 
+    def head(self, pairs: Sequence[TokenPair]) -> Head:
+        """Run all of the model but its head, and return that with the hidden states of the completions' tokens."""
+        held: list[Head] = []
+
+        def keep(head: Head, targets: Tensor, _pairs: Sequence[TokenPair]) -> list[Tensor]:
+            if head.weight is not None and is_sharded(self.model):  # its weights are about to be freed
+                head = replace(head, weight=head.weight.clone(), bias=None if head.bias is None else head.bias.clone())
+            held.append(head)
+            return [targets.float()] * 2
+
+        self.score(pairs, read=keep)
+        return held.pop()
+
     @contextmanager
-    def _scoring_head(
-        self, pairs: Sequence[TokenPair], places: Tensor, row_score: RowScore | None
+    def _reading_head(
+        self, places: Tensor, read: Callable[[Head], tuple[Tensor, ...]]
     ) -> Iterator[Callable[[Any], tuple[Tensor, ...]]]:
-        """Yield a function from the model's output to the flat log-probabilities, entropies and any row scores."""
-        targets = index_tensor([token for pair in pairs for token in pair.completion], places.device)
-
-        def rows(states: Tensor, to_logits: Callable[[Tensor], Tensor]) -> list[Tensor]:
-            return [score_rows(states, to_logits, pairs, row_score)] if row_score else []
-
-        def from_logits(output: Any) -> tuple[Tensor, ...]:
-            logits = output.logits.flatten(0, 1)[places].float()
-            return *logprobs_and_entropy(logits / self._temperature, targets), *rows(logits, torch.clone)
-
+        """Yield a function from the model's output to what `read` makes of the head at `places`."""
         if (transform := self._transform) is None:
             with float32_head(self._base) if self.fp32_head else nullcontext():
-                yield from_logits
+                yield lambda output: read(Head(output.logits.flatten(0, 1)[places], weight=None))
             return
 
-        head = linear_head(self._base)
+        module = linear_head(self._base)
         results: list[tuple[Tensor, ...]] = []
 
         def from_hidden(hidden: Tensor) -> tuple[Tensor, ...]:
             dtype = torch.float32 if self.fp32_head else compute_dtype(hidden)
             hidden = hidden.flatten(0, 1).index_select(0, places.to(hidden.device)).to(dtype)
-            tempered = replace(transform, temperature=self._temperature)
-            scores = chunked_logprobs(hidden, head.weight, targets.to(hidden.device), head.bias, tempered)
-            return *scores, *rows(hidden, lambda part: transform(head_product(head, part, dtype).float()))
+            return read(Head(hidden, module.weight, module.bias, transform))
 
         def collect(_module: nn.Module, _args: Any, result: tuple[Tensor, ...]) -> Tensor:
             results.append(result)
-            return result[0].new_empty(1, 0, head.out_features)  # the model goes on with the logits of no tokens
+            return result[0].new_empty(1, 0, module.out_features)  # the model goes on with the logits of no tokens
 
-        with replaced_head(head, from_hidden), head.register_forward_hook(collect):
+        with replaced_head(module, from_hidden), module.register_forward_hook(collect):
             yield lambda _: results.pop()
 
     def _router_loss(self, output: Any, token_counts: Tensor) -> Tensor:
@@ -155,9 +173,9 @@ def _predicting_places(pairs: Sequence[TokenPair], places: list[list[int]], devi
     return index_tensor([place for row in rows for place in row], device)
 
 
-def _pad(values: Tensor, pairs: Sequence[TokenPair]) -> Tensor:
+def _pad(series: Sequence[Tensor], pairs: Sequence[TokenPair]) -> list[Tensor]:
     lengths = [len(pair.completion) for pair in pairs]
     width = max(lengths)
-    cells = [row * width + column for row, length in enumerate(lengths) for column in range(length)]
-    table = values.new_zeros(len(pairs) * width).index_copy(0, index_tensor(cells, values.device), values)
-    return table.view(len(pairs), width)
+    places = [row * width + column for row, length in enumerate(lengths) for column in range(length)]
+    cells = index_tensor(places, series[0].device)
+    return [each.new_zeros(len(pairs) * width).index_copy(0, cells, each).view(len(pairs), width) for each in series]

@@ -10,6 +10,7 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 from umbel import generation
 from umbel.generation.vllm.server import TransferOptions
 from umbel.modeling.probe import UnsupportedModelError
+from umbel.modeling.replica import Replica
 from umbel.trainers.sampling_config import SamplingConfig
 from umbel.utils.distributed import Ranks
 
@@ -17,11 +18,20 @@ logger = logging.getLogger(__name__)
 
 
 def build_backend(
-    model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, args: SamplingConfig, ranks: Ranks
+    model: PreTrainedModel,
+    tokenizer: PreTrainedTokenizerBase,
+    args: SamplingConfig,
+    ranks: Ranks,
+    replica: Replica | None = None,
+    teacher: PreTrainedModel | None = None,
 ) -> generation.GenerationBackend:
+    """`replica` is the one whose `model` this is, if any, and `teacher` a model that may be mixed in."""
+    if args.use_vllm and args.vllm_mode == "server":
+        return _servers(model, args, ranks, replica)
     if args.use_vllm:
-        return _servers(model, args, ranks) if args.vllm_mode == "server" else _colocated(model, tokenizer, args, ranks)
+        return _colocated(model, tokenizer, args, ranks, replica)
     budget = generation.WaveBudget.for_model(model, args.generation_memory_gb)
+    budget = budget.beside(generation.WaveBudget.for_model(teacher)) if teacher else budget
     if args.use_transformers_continuous_batching:
         batching: Any = args.transformers_continuous_batching_config
         return generation.ContinuousBatching(model, budget, batching)
@@ -31,7 +41,7 @@ def build_backend(
         try:
             if options:
                 raise UnsupportedModelError(f"only that takes {sorted(options)}")
-            return generation.SharedPromptDecoder(model, budget)
+            return generation.SharedPromptDecoder(model, budget, teacher)
         except UnsupportedModelError as reason:
             if args.generation_backend == "decoder":
                 raise ValueError(
@@ -39,7 +49,7 @@ def build_backend(
                     "`generation_backend='auto'`."
                 ) from reason
             logger.warning("%s samples through `model.generate`, because %s.", type(model).__name__, reason)
-    return generation.PlainGenerate(model, budget, tokenizer, options)
+    return generation.PlainGenerate(model, budget, tokenizer, options, teacher)
 
 
 def compute_precision(model: PreTrainedModel, args: SamplingConfig) -> torch.dtype:
@@ -47,7 +57,11 @@ def compute_precision(model: PreTrainedModel, args: SamplingConfig) -> torch.dty
 
 
 def _colocated(
-    model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, args: SamplingConfig, ranks: Ranks
+    model: PreTrainedModel,
+    tokenizer: PreTrainedTokenizerBase,
+    args: SamplingConfig,
+    ranks: Ranks,
+    replica: Replica | None,
 ) -> generation.ColocatedVllm:
     return generation.ColocatedVllm(
         model,
@@ -55,6 +69,7 @@ def _colocated(
         compute_precision(model, args),
         ranks,
         sleeps=args.vllm_enable_sleep_mode,
+        replica=replica,
         tensor_parallel_size=args.vllm_tensor_parallel_size,
         gpu_memory_utilization=args.vllm_gpu_memory_utilization,
         kv_cache_memory_bytes=args.generation_memory_gb and int(args.generation_memory_gb * 2**30),
@@ -64,8 +79,10 @@ def _colocated(
     )
 
 
-def _servers(model: PreTrainedModel, args: SamplingConfig, ranks: Ranks) -> generation.VllmServers:
+def _servers(
+    model: PreTrainedModel, args: SamplingConfig, ranks: Ranks, replica: Replica | None
+) -> generation.VllmServers:
     kind = "folder" if args.vllm_weights_dir else args.vllm_weight_transfer
     folder = Path(args.vllm_weights_dir or Path(args.output_dir) / "vllm_weights")
     transfer = TransferOptions(kind, folder, args.vllm_group_port)
-    return generation.VllmServers(model, args.server_urls(), args.vllm_server_timeout, transfer, ranks)
+    return generation.VllmServers(model, args.server_urls(), args.vllm_server_timeout, transfer, ranks, replica)

@@ -5,6 +5,7 @@ epochs true. The real micro-batches are made in `get_batch_samples`, which sees 
 """
 
 import itertools
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, nullcontext
@@ -15,12 +16,13 @@ import torch
 from torch import Tensor, nn
 from torch.utils.data import DataLoader, IterableDataset
 from transformers import Trainer, TrainerCallback
-from transformers.trainer import TRAINER_STATE_NAME
 from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR
 
+from umbel.trainers import checkpoints
 from umbel.trainers.base_config import BaseConfig
-from umbel.trainers.checkpoints import last_whole_checkpoint
-from umbel.utils.distributed import Ranks
+from umbel.trainers.parallelism import Parallelism
+from umbel.trainers.safeguards import GradientGuard, Termination
+from umbel.utils.distributed import DeferredFailure, Ranks
 from umbel.utils.metrics import Metrics, Stopwatch
 
 Pack = TypeVar("Pack")
@@ -40,11 +42,17 @@ class BaseTrainer(Trainer, ABC, Generic[Pack]):
             self.model.config.use_cache = use_cache
         self._refuse_untested_parallelism()
         self._ranks = Ranks(args.process_index, args.world_size)
+        self._parallelism = Parallelism(self.accelerator)
+        self._parallelism.equalize(self.model)
         self._metrics = Metrics(self._ranks)
+        self._failure = DeferredFailure(self._ranks)
+        self._guard = GradientGuard(self._metrics)
+        self._termination = Termination(self._ranks)
+        self._has_trained = False
         self._stopwatch = Stopwatch(args.device)
         self._step_began = self._training_began = 0.0
         # First in line, so that other callbacks see the step complete.
-        self.callback_handler.callbacks.insert(0, _OnStepEnd(self._end_step))
+        self.callback_handler.callbacks.insert(0, _Events(self._begin_training, self._end_step))
 
     @abstractmethod
     def _tickets_per_epoch(self) -> int | None:
@@ -68,7 +76,7 @@ class BaseTrainer(Trainer, ABC, Generic[Pack]):
 
     @abstractmethod
     def _save_progress(self, folder: Path) -> None:
-        """Write what a resume needs beyond Trainer's own state. Only the ranks that save call this."""
+        """Write what a resume needs beyond Trainer's own state. Every rank calls this."""
 
     @abstractmethod
     def _start_run(self, checkpoint: Path | None) -> None:
@@ -85,11 +93,25 @@ class BaseTrainer(Trainer, ABC, Generic[Pack]):
         """Train, or resume from a checkpoint folder. True takes the last one in `output_dir`."""
         if self.train_dataset is None:
             raise ValueError("There is nothing to train on. Pass `train_dataset` to the trainer.")
-        checkpoint = resume_from_checkpoint or None
-        if checkpoint is True and (checkpoint := last_whole_checkpoint(Path(self.args.output_dir))) is None:
-            raise ValueError(f"{self.args.output_dir} holds no checkpoint. Call `train()` alone to start afresh.")
-        self._start_run(None if checkpoint is None else Path(str(checkpoint)))
-        return super().train(None if checkpoint is None else str(checkpoint), *args, **kwargs)
+        checkpoint = None
+        if resume_from_checkpoint is True:
+            checkpoint = self._ranks.agree(lambda: checkpoints.last_whole_checkpoint(Path(self.args.output_dir)))
+        elif resume_from_checkpoint:
+            checkpoints.require_whole(checkpoint := Path(resume_from_checkpoint))
+        self._start_run(checkpoint)
+        with self._termination.deferred():
+            return super().train(checkpoint and str(checkpoint), *args, **kwargs)
+
+    def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
+        """Save a model that `from_pretrained` loads. Under sharding, every rank must call this."""
+        if not self._parallelism.shards_weights:
+            super().save_model(output_dir, _internal_call)
+            return
+        state = self._parallelism.whole_state(self.model, keeps=self.args.should_save)
+        if self.args.should_save:
+            self._save(output_dir, state)
+        if self.args.push_to_hub and not _internal_call:
+            self.push_to_hub(commit_message="Model save", revision=self.args.hub_revision)
 
     def get_train_dataloader(self) -> DataLoader[int]:
         tickets = self._tickets_per_epoch()
@@ -114,12 +136,15 @@ class BaseTrainer(Trainer, ABC, Generic[Pack]):
     def training_step(self, model: nn.Module, inputs: dict[str, Any], num_items_in_batch: Any = None) -> Tensor:
         loss = torch.zeros((), device=self.args.device)
         packs, state = inputs["packs"], self.accelerator.gradient_state
+        # Only DDP is told to wait: FSDP2 would hold whole gradients meanwhile, and DeepSpeed reads the state itself.
+        defers = not (self.is_fsdp_enabled or self.is_deepspeed_enabled or state.plugin_kwargs.get("sync_each_batch"))
         with self._training_context():
             for number, pack in enumerate(packs, start=1):
                 state._set_sync_gradients(number == len(packs))
-                syncs = state.sync_gradients or state.plugin_kwargs.get("sync_each_batch", False)
-                with nullcontext() if syncs else self.accelerator.no_sync(model):
+                with nullcontext() if state.sync_gradients or not defers else self.accelerator.no_sync(model):
                     loss += super().training_step(model, {"pack": pack})
+        if packs:
+            self._failure.raise_on_every_rank()
         return loss
 
     def compute_loss(self, model: nn.Module, inputs: dict[str, Any], *_: Any, **__: Any) -> Tensor:
@@ -128,10 +153,27 @@ class BaseTrainer(Trainer, ABC, Generic[Pack]):
 
     def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
         if "loss" in logs or "train_loss" in logs:  # Trainer's own logs, which every rank makes together
-            logs.update(self._metrics.flush())
+            logs.update(self._flush_metrics())
         super().log(logs, start_time)
 
+    def _flush_metrics(self) -> dict[str, float]:
+        return self._metrics.flush()
+
+    def _begin_training(self) -> None:
+        self._has_trained = True
+        if self.is_deepspeed_enabled:
+            self._guard.watch_deepspeed(self.model_wrapped)
+
+    def _get_grad_norm(self, model: nn.Module, grad_norm: Any = None) -> Any:
+        norm = super()._get_grad_norm(model, grad_norm)
+        is_ours = not self.is_deepspeed_enabled and self.accelerator.scaler is None  # fp16 overflows by design
+        if is_ours and not self._guard.allows(math.isfinite(norm)):
+            model.zero_grad()  # an optimizer passes over parameters without a gradient
+        return norm
+
     def _end_step(self) -> None:
+        if self._termination.is_due():
+            self.control.should_save = self.control.should_training_stop = True
         now = self._stopwatch.now()
         self._stopwatch.seconds["training"] = now - self._training_began
         self.log_metric("step_time", now - self._step_began)
@@ -145,12 +187,15 @@ class BaseTrainer(Trainer, ABC, Generic[Pack]):
 
     def _save_checkpoint(self, model: nn.Module, trial: Any) -> None:
         # Ours goes first: Trainer's part ends by pushing the folder and deleting older ones.
-        if self.args.should_save:
-            folder = Path(self._get_output_dir(trial)) / f"{PREFIX_CHECKPOINT_DIR}-{self.state.global_step}"
-            folder.mkdir(parents=True, exist_ok=True)
-            (folder / TRAINER_STATE_NAME).unlink(missing_ok=True)  # an earlier run's would vouch for a partial save
-            self._save_progress(folder)
+        folder = Path(self._get_output_dir(trial)) / f"{PREFIX_CHECKPOINT_DIR}-{self.state.global_step}"
+        self._ranks.run(lambda: checkpoints.unseal(folder) if self.args.should_save else None)
+        self._ranks.run(lambda: self._save_progress(folder))
         super()._save_checkpoint(model, trial)
+
+    def _save_rng_state(self, output_dir: str) -> None:
+        """The last thing that every rank writes. No older checkpoint is deleted until all have."""
+        self._ranks.run(lambda: Trainer._save_rng_state(self, output_dir))
+        self._ranks.run(lambda: checkpoints.seal(Path(output_dir)) if self.args.should_save else None)
 
     def _refuse_untested_parallelism(self) -> None:
         if self.args.n_gpu > 1:
@@ -158,11 +203,10 @@ class BaseTrainer(Trainer, ABC, Generic[Pack]):
                 f"One process sees {self.args.n_gpu} GPUs, and Umbel does not use `DataParallel`. Start the script "
                 "with `accelerate launch`, or choose one GPU with `CUDA_VISIBLE_DEVICES`."
             )
-        splits_model = self.get_tp_size() * self.get_cp_size() * self.get_sp_size() > 1
-        if splits_model or self.is_fsdp_enabled or self.is_deepspeed_enabled:
+        if self.get_tp_size() * self.get_cp_size() * self.get_sp_size() > 1:
             raise NotImplementedError(
-                "Umbel runs on one process or under DDP. Turn off FSDP, DeepSpeed and tensor, context and sequence "
-                "parallelism, and use `peft_config` or `max_tokens_per_microbatch` to save memory."
+                "Umbel does not train under tensor, context or sequence parallelism. Use FSDP2 or DeepSpeed, and "
+                "`max_tokens_per_microbatch`, to save memory."
             )
 
 
@@ -171,9 +215,12 @@ class _EndlessTickets(IterableDataset[int]):
         return itertools.count()
 
 
-class _OnStepEnd(TrainerCallback):
-    def __init__(self, action: Callable[[], None]) -> None:
-        self._action = action
+class _Events(TrainerCallback):
+    def __init__(self, on_begin: Callable[[], None], on_step_end: Callable[[], None]) -> None:
+        self._on_begin, self._on_step_end = on_begin, on_step_end
+
+    def on_train_begin(self, *_: Any, **__: Any) -> None:
+        self._on_begin()
 
     def on_step_end(self, *_: Any, **__: Any) -> None:
-        self._action()
+        self._on_step_end()

@@ -2,19 +2,18 @@
 
 import os
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar, Self
 
 import torch
 from transformers import TrainingArguments
 
-from umbel.trainers.options import COUNT, check_options, option
+from umbel.trainers.options import COUNT, FRACTION, NON_NEGATIVE, check_options, needing, option
 
 # Options of `TrainingArguments` that act on parts of `Trainer` which we replace: their inert value, and the remedy.
 _REFUSED: dict[str, tuple[Any, str]] = {
     "auto_find_batch_size": (False, "Set `max_tokens_per_microbatch`, which bounds memory and keeps the update."),
     "batch_eval_metrics": (False, "`compute_metrics` is called once, with the whole evaluation."),
     "bf16_full_eval": (False, "Evaluation runs in the precision of training: set `bf16`."),
-    "enable_jit_checkpoint": (False, "It saves in the middle of a step, which cannot be resumed. Use `save_steps`."),
     "fp16_full_eval": (False, "Evaluation runs in the precision of training: set `fp16`."),
     "label_smoothing_factor": (0.0, "There are no labels to smooth. Remove it."),
     "torch_compile": (False, "Unpadded batches change shape at every step. Remove it."),
@@ -27,6 +26,7 @@ class BaseConfig(TrainingArguments):
     """`TrainingArguments` with defaults that work on any hardware."""
 
     _VALID_DICT_FIELDS = [*TrainingArguments._VALID_DICT_FIELDS, "model_init_kwargs"]  # noqa: RUF012
+    _also_served: ClassVar[tuple[tuple[str, Any], ...]] = ()
 
     learning_rate: float = option(1e-6, "The optimizer's initial learning rate.")
     logging_steps: float = option(10, "Log every so many steps, or below 1, at this share of the run.")
@@ -47,6 +47,13 @@ class BaseConfig(TrainingArguments):
         COUNT,
     )
     pad_to_multiple_of: int | str | None = option("auto", "Accepted for TRL's sake. There is no padding to round.")
+    shuffle_dataset: bool | None = option(True, "Shuffle the rows in each epoch, by `data_seed` or else `seed`.")
+    sync_ref_model: bool = option(False, "Move the reference towards the policy now and then.")
+    ref_model_mixup_alpha: float = option(0.6, "The policy's share in that move.", FRACTION, needing("sync_ref_model"))
+    ref_model_sync_steps: int = option(512, "Steps between those moves.", COUNT, needing("sync_ref_model"))
+    router_aux_loss_coef: float | None = option(
+        None, "The weight of a mixture of experts' balancing loss. By default, the model config's.", NON_NEGATIVE
+    )
 
     def __post_init__(self) -> None:
         self.use_cpu: bool = self.use_cpu or not torch.accelerator.is_available()
@@ -56,15 +63,33 @@ class BaseConfig(TrainingArguments):
         # Newer transformers has renamed this option, and would warn about our default.
         if getattr(self, "activation_checkpointing", False) is None:
             self.activation_checkpointing = self.gradient_checkpointing
+        self.enable_jit_checkpoint = False  # SIGTERM always saves, and at the end of a step, which can be resumed
         super().__post_init__()
 
         for name, (inert, remedy) in _REFUSED.items():
-            if (value := getattr(self, name, inert)) != inert:
+            if (value := getattr(self, name, inert)) != inert and (name, value) not in self._also_served:
                 raise NotImplementedError(f"`{name}={value!r}` is not supported. {remedy}")
         for name in ("per_device_train_batch_size", "per_device_eval_batch_size", "gradient_accumulation_steps"):
             if not COUNT.holds(value := getattr(self, name)):
                 raise ValueError(f"`{name}` is {value!r}, but must be {COUNT.words}.")
         check_options(self)
+
+    @classmethod
+    def given(cls, args: Any) -> Self:
+        """What a trainer was passed as `args`, or the defaults."""
+        if args is not None and not isinstance(args, cls):
+            raise TypeError(f"`args` is a {type(args).__module__}.{type(args).__name__}. Use `umbel.{cls.__name__}`.")
+        return args or cls()
+
+    @property
+    def shuffle_seed(self) -> int | None:
+        """None keeps the rows in order."""
+        return None if not self.shuffle_dataset else self.seed if self.data_seed is None else self.data_seed
+
+    @property
+    def slot_size(self) -> int:
+        """The samples in one nominal micro-batch on every rank."""
+        return self.per_device_train_batch_size * self.world_size
 
 
 def has_native_bf16(on_cpu: bool) -> bool:

@@ -1,7 +1,8 @@
-"""Finding the checkpoint to resume from."""
+"""Telling a whole checkpoint from one that a kill, a full disk or a deletion has cut short."""
 
 import json
 import logging
+import os
 from pathlib import Path
 
 from transformers.trainer import TRAINER_STATE_NAME
@@ -9,15 +10,61 @@ from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR
 
 logger = logging.getLogger(__name__)
 
+MANIFEST_FILE = "umbel_manifest.json"
+FORMAT_VERSION = 1
 
-def last_whole_checkpoint(output_dir: Path) -> Path | None:
-    """Trainer writes its own state last, so a checkpoint in which that cannot be read was cut short."""
+_REWRITTEN = (MANIFEST_FILE, TRAINER_STATE_NAME, "README.md")
+
+
+def unseal(folder: Path) -> None:
+    """Before saving into `folder`: an earlier run's files would vouch for a partial save."""
+    folder.mkdir(parents=True, exist_ok=True)
+    for name in (MANIFEST_FILE, TRAINER_STATE_NAME):
+        (folder / name).unlink(missing_ok=True)
+
+
+def seal(folder: Path) -> None:
+    """Once every rank has written its part: force the files to disk, and list them. Trainer's own state comes last."""
+    files = [path for path in sorted(folder.rglob("*")) if path.is_file() and path.name not in _REWRITTEN]
+    sizes = {path.relative_to(folder).as_posix(): path.stat().st_size for path in files}
+    (folder / MANIFEST_FILE).write_text(json.dumps({"format_version": FORMAT_VERSION, "files": sizes}, indent=1))
+    for path in (*files, folder / MANIFEST_FILE):
+        with path.open("rb+") as file:
+            os.fsync(file.fileno())
+
+
+def require_whole(folder: Path) -> None:
+    if not folder.is_dir():
+        raise FileNotFoundError(f"There is no checkpoint {folder}. Pass True to resume from the last one.")
+    if fault := _fault(folder):
+        raise ValueError(
+            f"{folder} cannot be resumed, because {fault}. It was cut short, saved with `save_only_model`, or not "
+            "saved by Umbel. Pass True to resume from the last whole checkpoint, or pass the folder as `model` and "
+            "train afresh."
+        )
+
+
+def last_whole_checkpoint(output_dir: Path) -> Path:
     folders = {folder.name.rpartition("-")[2]: folder for folder in output_dir.glob(f"{PREFIX_CHECKPOINT_DIR}-*")}
     for step in sorted(filter(str.isdecimal, folders), key=int, reverse=True):
-        try:
-            json.loads((folders[step] / TRAINER_STATE_NAME).read_bytes())
-        except (OSError, ValueError):
-            logger.warning("Passing over %s, which was not saved to the end.", folders[step])
-        else:
+        if not (fault := _fault(folders[step])):
             return folders[step]
+        logger.warning("Passing over %s, because %s.", folders[step], fault)
+    raise ValueError(f"{output_dir} holds no checkpoint that can be resumed. Leave the option out to start afresh.")
+
+
+def _fault(folder: Path) -> str | None:
+    documents = {}
+    for name in (TRAINER_STATE_NAME, MANIFEST_FILE):
+        try:
+            documents[name] = json.loads((folder / name).read_bytes())
+        except (OSError, ValueError):
+            return f"its {name} cannot be read"
+    if (version := documents[MANIFEST_FILE]["format_version"]) > FORMAT_VERSION:
+        raise ValueError(
+            f"{folder} has format version {version}, and this Umbel reads up to {FORMAT_VERSION}. Upgrade Umbel."
+        )
+    for name, size in documents[MANIFEST_FILE]["files"].items():
+        if not (folder / name).is_file() or (folder / name).stat().st_size != size:
+            return f"its {name} is missing or has changed in size"
     return None

@@ -8,16 +8,14 @@ from urllib.parse import urlsplit
 from transformers import ContinuousBatchingConfig
 
 from umbel.generation.vllm.server import TransferKind
-from umbel.losses.correction import CorrectionMode
 from umbel.trainers.base_config import BaseConfig
-from umbel.trainers.options import COUNT, NON_NEGATIVE, POSITIVE, Rule, hint, option
+from umbel.trainers.options import COUNT, POSITIVE, Rule, hint, option
 
 _BATCHING = Rule(lambda c: c.use_transformers_continuous_batching, "`use_transformers_continuous_batching=True`")
 _VLLM = Rule(lambda c: c.use_vllm, "`use_vllm=True`")
 _COLOCATED = Rule(lambda c: c.use_vllm and c.vllm_mode == "colocate", "`use_vllm=True` and `vllm_mode='colocate'`")
 _SERVER = Rule(lambda c: c.use_vllm and c.vllm_mode == "server", "`use_vllm=True` and `vllm_mode='server'`")
 _ADDRESS = Rule(lambda c: _SERVER.holds(c) and not c.vllm_server_base_url, f"{_SERVER.words}, and no base URL")
-_CORRECTED = Rule(lambda c: c.corrects_engine, "`use_vllm=True` and `vllm_importance_sampling_correction=True`")
 _PORT = Rule(lambda port: 0 < port < 2**16, "a port number")
 
 
@@ -70,21 +68,8 @@ class EngineConfig(BaseConfig):
         51216, "This machine's port for NCCL, plus 1 for each further server.", _PORT, _SERVER
     )
 
-    vllm_importance_sampling_correction: bool = option(
-        True, "Weight the loss by the trainer's probabilities over the engine's.", needs=_VLLM
-    )
-    vllm_importance_sampling_mode: CorrectionMode = option(
-        "sequence_mask", "For each token or completion; truncated, or zeroed, outside the bounds.", needs=_CORRECTED
-    )
-    vllm_importance_sampling_clip_max: float | None = option(3.0, "That weight's upper bound.", POSITIVE, _CORRECTED)
-    vllm_importance_sampling_clip_min: float | None = option(None, "Its lower bound.", NON_NEGATIVE, _CORRECTED)
-    vllm_importance_sampling_cap: float | None = option(None, "The older name of the upper bound.", POSITIVE)
-
     def __post_init__(self) -> None:
         self.use_transformers_continuous_batching |= self.use_transformers_paged
-        self.vllm_importance_sampling_clip_max = (
-            self.vllm_importance_sampling_cap or self.vllm_importance_sampling_clip_max
-        )
         if isinstance(self.vllm_server_base_url, list | tuple):
             self.vllm_server_base_url = ",".join(self.vllm_server_base_url)
         super().__post_init__()
@@ -98,18 +83,11 @@ class EngineConfig(BaseConfig):
             )
         if self.vllm_weights_dir and self.vllm_weight_transfer == "nccl":
             raise ValueError("`vllm_weights_dir` is for sending weights through a folder, not by NCCL. Remove one.")
-        low, high = self.vllm_importance_sampling_clip_min, self.vllm_importance_sampling_clip_max
-        if low is not None and high is not None and low >= high:
-            raise ValueError("`vllm_importance_sampling_clip_min` must be below `vllm_importance_sampling_clip_max`.")
         known = [field.name for field in dataclasses.fields(ContinuousBatchingConfig)]
         for key in self.transformers_continuous_batching_config or ():
             if key not in known or key in ("seed", "return_logprobs"):
                 raise ValueError(f"`transformers_continuous_batching_config` cannot hold {key!r}.{hint(key, known)}")
         self.server_urls()
-
-    @property
-    def corrects_engine(self) -> bool:
-        return self.use_vllm and self.vllm_importance_sampling_correction
 
     def server_urls(self) -> list[str]:
         host = "127.0.0.1" if self.vllm_server_host == "0.0.0.0" else self.vllm_server_host

@@ -3,7 +3,8 @@
 import numpy as np
 from transformers import EvalPrediction
 
-from umbel.types import Group
+from umbel.types import Group, Sample
+from umbel.utils.feedback import LABEL
 
 _PADDING = -100
 
@@ -23,3 +24,18 @@ class RolloutPrediction(EvalPrediction):
         predictions = np.array([row + (_PADDING,) * (width - len(row)) for row in rows], dtype=np.int64)
         super().__init__(predictions, label_ids=np.concatenate([group.rewards.numpy() for group in groups]))
         self.groups = groups
+
+
+class FeedbackPrediction(EvalPrediction):
+    """Every labelled row of a KTO evaluation. A pair is two rows, its chosen side first.
+
+    Attributes:
+        predictions: Each row's implicit reward, β times its log-ratio. It is 0 if its completion was cut to nothing.
+        label_ids: Whether it is desirable.
+        samples: The rows themselves.
+    """
+
+    def __init__(self, samples: list[Sample], rewards: dict[int, float]) -> None:
+        predictions = np.array([rewards.get(place, 0.0) for place in range(len(samples))])
+        super().__init__(predictions, label_ids=np.array([sample.extras[LABEL] for sample in samples]))
+        self.samples = samples

@@ -1,10 +1,10 @@
 """The supply of training prompts."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from typing import Any
 
-from umbel.trainers.grpo_config import GRPOConfig
+from umbel.trainers.base_config import BaseConfig
 from umbel.types import Prompt
 from umbel.utils.prompts import PromptEncoder
 from umbel.utils.rows import RowCursor, all_rows, is_stream, require_rows
@@ -15,10 +15,9 @@ class PromptFeed:
     """Gives every rank the same prompts. Each has a seed that depends only on `seed` and how many came before it."""
 
     def __init__(
-        self, dataset: Any, encoder: PromptEncoder, args: GRPOConfig, position: tuple[int, int], taken: int
+        self, dataset: Any, encoder: PromptEncoder, args: BaseConfig, position: tuple[int, int], taken: int
     ) -> None:
-        data_seed = args.seed if args.data_seed is None else args.data_seed
-        self._cursor = RowCursor(dataset, data_seed if args.shuffle_dataset else None, *position)
+        self._cursor = RowCursor(dataset, args.shuffle_seed, *position)
         self._encoder = encoder
         self._seed = args.seed
         self.taken = taken
@@ -36,24 +35,36 @@ class PromptFeed:
         ]
 
 
-def check_datasets(train_dataset: Any, eval_dataset: Any, encoder: PromptEncoder, args: GRPOConfig) -> None:
-    """Refuse bad data before any model runs. A stream's rows are checked as they arrive."""
+def named_datasets(eval_dataset: Any) -> Mapping[str, Any]:
+    if eval_dataset is None:
+        return {}
+    return eval_dataset if isinstance(eval_dataset, Mapping) else {"eval_dataset": eval_dataset}
+
+
+def check_datasets(
+    train_dataset: Any, eval_dataset: Any, check: Callable[[Iterable[Any]], None], args: BaseConfig, prompts: int = 1
+) -> None:
+    """Refuse bad data before any model runs. A stream's rows are checked as they arrive.
+
+    Args:
+        check: Raises on the first bad row.
+        prompts: How many a rollout needs.
+    """
     if isinstance(train_dataset, Mapping | str):
         raise TypeError(
             f"`train_dataset` is a {type(train_dataset).__name__}. Pass the rows themselves: one split of a loaded "
             "data set, such as `dataset['train']`, or a list of dicts."
         )
     if train_dataset is not None and not is_stream(train_dataset):
-        require_rows(len(train_dataset), args.prompts_per_rollout)
+        require_rows(len(train_dataset), prompts)
     elif train_dataset is not None and args.max_steps <= 0:
         raise ValueError("A streamed training set has no length to count epochs by. Set `max_steps`.")
 
-    evaluation = eval_dataset if isinstance(eval_dataset, Mapping) else {"eval_dataset": eval_dataset}
-    for name, dataset in [("train_dataset", train_dataset), *evaluation.items()]:
+    for name, dataset in [("train_dataset", train_dataset), *named_datasets(eval_dataset).items()]:
         if dataset is None or is_stream(dataset):
             continue
         try:
-            encoder.check(all_rows(dataset))
+            check(all_rows(dataset))
         except Exception as error:
             error.add_note(f"The row is in {name!r}.")
             raise

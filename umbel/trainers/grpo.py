@@ -3,7 +3,7 @@
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
@@ -13,8 +13,9 @@ from umbel.losses import group_advantages, normalized_sum_advantages
 from umbel.trainers.evaluation import RolloutPrediction
 from umbel.trainers.grpo_config import GRPOConfig
 from umbel.trainers.judge import Judge, RewardSource
+from umbel.trainers.model_card import Method
 from umbel.trainers.objective import surrogate_loss
-from umbel.trainers.policy import Reference, load_policy, policy_tokenizer, prepare_policy
+from umbel.trainers.policy import load_policy, policy_tokenizer, prepare_policy
 from umbel.trainers.rollout_trainer import RolloutTrainer
 from umbel.trainers.step import exceeds
 from umbel.types import Group, MicroBatch, Prompt, Sample
@@ -56,6 +57,8 @@ class GRPOTrainer(RolloutTrainer):
         compute_metrics: Turns an evaluation's `RolloutPrediction` into further metrics.
     """
 
+    _method: ClassVar[Method] = "GRPO"
+
     def __init__(
         self,
         model: str | Path | nn.Module,
@@ -76,9 +79,7 @@ class GRPOTrainer(RolloutTrainer):
         ref_model: str | Path | nn.Module | None = None,
         compute_metrics: Callable[[RolloutPrediction], dict[str, float]] | None = None,
     ) -> None:
-        args = GRPOConfig() if args is None else args
-        if not isinstance(args, GRPOConfig):
-            raise TypeError(f"`args` is a {type(args).__module__}.{type(args).__name__}. Use `umbel.GRPOConfig`.")
+        args = GRPOConfig.given(args)
         if tools or environment_factory is not None:
             raise NotImplementedError(
                 "`tools` and `environment_factory` are not supported. Run the turns in `rollout_func`, and return an "
@@ -94,18 +95,14 @@ class GRPOTrainer(RolloutTrainer):
         model = load_policy(model, args, quantization_config)
         tokenizer = policy_tokenizer(processing_class, model, args)
         judge = Judge(reward_funcs, reward_processing_classes, args.reward_weights, tokenizer, args)
-        if ref_model is model:
-            raise ValueError(
-                "`ref_model` is the model being trained, so it would move with it. Leave it out for a copy."
-            )
-        model = prepare_policy(model, args, peft_config)
+        model = prepare_policy(model, args, peft_config, ref_model)
         self.rollout_func = rollout_func
         super().__init__(
             model,
             args,
             tokenizer,
             judge,
-            self._load_reference(model, ref_model, args),
+            ref_model,
             train_dataset=train_dataset,
             eval_dataset=eval_dataset,
             processing_class=tokenizer if processing_class is None else processing_class,
@@ -120,21 +117,13 @@ class GRPOTrainer(RolloutTrainer):
             if getattr(cls, method, None) is not getattr(Trainer, method, None):
                 raise TypeError(f"{cls.__name__} defines TRL's `{method}`, which Umbel never calls. Override {hook}.")
 
-    @property
-    def ref_model(self) -> nn.Module | None:
-        return self._reference.model if self._reference else None
-
     def generate(self, prompts: list[Prompt]) -> list[Sample]:
         """One sample for each of this rank's prompts, which come repeated once for each completion."""
+        if self.rollout_func is None:
+            return super().generate(prompts)
         with self.accelerator.autocast(), inference(self.model):
-            if self.rollout_func is None:
-                return self._sampler(prompts)
             output = self.rollout_func([prompt.content for prompt in prompts], self)
         return self._sampler.read_rollout(prompts, output)
-
-    def compute_rewards(self, samples: list[Sample]) -> Tensor:
-        """The raw rewards of this rank's samples, as `[samples, reward functions]`. NaN means "does not apply"."""
-        return self._judge(samples, trainer_state=self.state, log_metric=self.log_metric)
 
     def compute_advantages(self, groups: list[Group]) -> Tensor | Sequence[Sequence[Tensor | float]]:
         """For each group of the whole rollout, each sample's advantage: a scalar, or a tensor over its tokens."""
@@ -174,12 +163,9 @@ class GRPOTrainer(RolloutTrainer):
     def _overrides(self, *hooks: str) -> bool:
         return any(getattr(getattr(self, hook), "__func__", None) is not getattr(GRPOTrainer, hook) for hook in hooks)
 
-    def _load_reference(self, policy: nn.Module, source: Any, args: GRPOConfig) -> Reference | None:
-        if args.beta or (source is not None and self._overrides("token_loss")):
-            reference = Reference(policy, source, args)
-            if args.sync_ref_model:
-                reference.require_same_parameters(policy)
-            return reference
-        if source is not None or args.sync_ref_model:
-            warnings.warn("`ref_model` and `sync_ref_model` have no effect without `beta` above 0.", stacklevel=3)
-        return None
+    def _needs_reference(self, ref_model: Any) -> bool:
+        if self.args.beta or (ref_model is not None and self._overrides("token_loss")):
+            return True
+        if ref_model is not None or self.args.sync_ref_model:
+            warnings.warn("`ref_model` and `sync_ref_model` have no effect without `beta` above 0.", stacklevel=4)
+        return False

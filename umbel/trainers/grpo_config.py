@@ -5,14 +5,11 @@ from dataclasses import dataclass
 from typing import ClassVar
 
 from umbel.losses.advantages import Aggregation
+from umbel.losses.correction import CorrectionMode
 from umbel.losses.importance import RatioLevel, WeightLevel
 from umbel.losses.reduction import LossType
-from umbel.trainers.options import COUNT, FRACTION, NON_NEGATIVE, POSITIVE, Rule, option, require_choice
+from umbel.trainers.options import COUNT, FRACTION, NON_NEGATIVE, POSITIVE, Rule, needing, option, require_choice
 from umbel.trainers.sampling_config import SamplingConfig
-
-
-def _with(name: str) -> Rule:
-    return Rule(lambda config: getattr(config, name), f"`{name}=True`")
 
 
 def _with_loss(*names: str) -> Rule:
@@ -24,9 +21,9 @@ class _Derived(int):
 
 
 _CLIPPED = ("dapo", "grpo", "dr_grpo", "bnpo", "luspo")
-_WEIGHTED = _with("importance_weighted_advantages")
-_ADAPTIVE = _with("use_adaptive_entropy")
-_NO_LOG = "Print or store completions from a reward function, which sees them all."
+_WEIGHTED = needing("importance_weighted_advantages")
+_ADAPTIVE = needing("use_adaptive_entropy")
+_CORRECTED = Rule(lambda c: c.corrects_engine, "`use_vllm=True` and `vllm_importance_sampling_correction=True`")
 
 
 @dataclass
@@ -45,17 +42,11 @@ class GRPOConfig(SamplingConfig):
         None, "The same size, counted in nominal micro-batches. By default, `gradient_accumulation_steps`.", COUNT
     )
     num_iterations: int = option(1, "How often each rollout is trained on.", COUNT)
-    shuffle_dataset: bool | None = option(True, "Shuffle the prompts in each epoch, by `data_seed` or else `seed`.")
     mask_truncated_completions: bool = option(False, "Give no loss to completions that the length limit cut short.")
     dynamic_sampling: bool = option(False, "Replace groups of equal rewards with groups from further prompts.")
-    dynamic_sampling_max_rounds: int = option(3, "The most rounds of replacement.", COUNT, _with("dynamic_sampling"))
+    dynamic_sampling_max_rounds: int = option(3, "The most rounds of replacement.", COUNT, needing("dynamic_sampling"))
 
     # Advantages
-    reward_weights: list[float] | None = option(
-        None,
-        "A weight for each reward function. By default, all 1.",
-        Rule(lambda weights: all(map(math.isfinite, weights)), "a list of finite numbers"),
-    )
     multi_objective_aggregation: Aggregation = option(
         "sum_then_normalize", "Whether reward functions are standardised together, or each in its group first."
     )
@@ -83,7 +74,7 @@ class GRPOConfig(SamplingConfig):
     )
     gradient_filtering: bool = option(False, "Drop completions with a small advantage before any pass over them.")
     gradient_filtering_threshold: float = option(
-        0.0, "The largest |advantage| that is dropped.", NON_NEGATIVE, _with("gradient_filtering")
+        0.0, "The largest |advantage| that is dropped.", NON_NEGATIVE, needing("gradient_filtering")
     )
 
     # The policy loss
@@ -114,26 +105,30 @@ class GRPOConfig(SamplingConfig):
     # Regularisers
     beta: float = option(0.0, "The weight of the KL term. At 0, no reference is loaded.", NON_NEGATIVE)
     use_bias_correction_kl: bool = option(True, "Multiply the KL term by the importance ratio.")
-    sync_ref_model: bool = option(False, "Move the reference towards the policy now and then.")
-    ref_model_mixup_alpha: float = option(0.6, "The policy's share in that move.", FRACTION, _with("sync_ref_model"))
-    ref_model_sync_steps: int = option(512, "Steps between those moves.", COUNT, _with("sync_ref_model"))
     entropy_coef: float = option(0.0, "The weight of the entropy bonus, or its first value if adaptive.")
     use_adaptive_entropy: bool = option(False, "Give the bonus only while entropy is low, and adapt its weight.")
     entropy_target: float = option(0.2, "The entropy, in nats a token, that counts as low.", NON_NEGATIVE, _ADAPTIVE)
     entropy_coef_delta: float = option(0.005, "How far the weight moves in a step.", NON_NEGATIVE, _ADAPTIVE)
     entropy_coef_min: float = option(0.0, "The weight's lower bound.", needs=_ADAPTIVE)
     entropy_coef_max: float = option(1.0, "The weight's upper bound.", needs=_ADAPTIVE)
-    router_aux_loss_coef: float | None = option(
-        None, "The weight of a mixture of experts' balancing loss. By default, the model config's.", NON_NEGATIVE
+
+    # The engine correction
+    vllm_importance_sampling_correction: bool = option(
+        True, "Weight the loss by the trainer's probabilities over the engine's.", needs=needing("use_vllm")
     )
+    vllm_importance_sampling_mode: CorrectionMode = option(
+        "sequence_mask", "For each token or completion; truncated, or zeroed, outside the bounds.", needs=_CORRECTED
+    )
+    vllm_importance_sampling_clip_max: float | None = option(3.0, "That weight's upper bound.", POSITIVE, _CORRECTED)
+    vllm_importance_sampling_clip_min: float | None = option(None, "Its lower bound.", NON_NEGATIVE, _CORRECTED)
+    vllm_importance_sampling_cap: float | None = option(None, "The older name of the upper bound.", POSITIVE)
 
     # Parts of TRL that Umbel lacks
     max_tool_calling_iterations: int | None = option(None, "Not supported.", refused="Call tools in `rollout_func`.")
-    log_completions: bool = option(False, "Not supported.", refused=_NO_LOG)
-    log_completions_hub_repo: str | None = option(None, "Not supported.", refused=_NO_LOG)
-    num_completions_to_print: int | None = option(None, "For `log_completions`.", needs=_with("log_completions"))
-    log_unique_prompts: bool = option(False, "For `log_completions`.", needs=_with("log_completions"))
-    log_multimodal: bool = option(True, "For `log_completions`.", needs=_with("log_completions"))
+    log_completions_hub_repo: str | None = option(
+        None, "Not supported.", refused="`log_completions` writes files in `output_dir`. Upload those."
+    )
+    log_multimodal: bool = option(True, "Accepted for TRL's sake. There are no images to log.")
 
     def __post_init__(self) -> None:
         for name in ("generation_batch_size", "steps_per_generation"):
@@ -141,7 +136,13 @@ class GRPOConfig(SamplingConfig):
                 setattr(self, name, None)
         self.scale_rewards = {"true": "group", "false": "none"}.get(str(self.scale_rewards).lower(), self.scale_rewards)
         require_choice("scale_rewards", self.scale_rewards, ("group", "batch", "none"))
+        self.vllm_importance_sampling_clip_max = (
+            self.vllm_importance_sampling_cap or self.vllm_importance_sampling_clip_max
+        )
         super().__post_init__()
+        low, high = self.vllm_importance_sampling_clip_min, self.vllm_importance_sampling_clip_max
+        if low is not None and high is not None and low >= high:
+            raise ValueError("`vllm_importance_sampling_clip_min` must be below `vllm_importance_sampling_clip_max`.")
         if self.num_generations < self._smallest_group:
             raise ValueError(
                 f"`num_generations` is {self.num_generations}, but an advantage compares completions of one prompt. "
@@ -154,14 +155,13 @@ class GRPOConfig(SamplingConfig):
         self._settle_rollout_size()
 
     @property
+    def corrects_engine(self) -> bool:
+        return self.use_vllm and self.vllm_importance_sampling_correction
+
+    @property
     def reuses_rollouts(self) -> bool:
         """Whether some rollout is trained on after the policy that sampled it has moved."""
         return self.gradient_accumulation_steps % (self.slots_per_rollout * self.num_iterations) != 0
-
-    @property
-    def slot_size(self) -> int:
-        """The completions in one nominal micro-batch on every rank."""
-        return self.per_device_train_batch_size * self.world_size
 
     @property
     def slots_per_rollout(self) -> int:

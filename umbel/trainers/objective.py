@@ -6,17 +6,16 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from umbel import losses
 from umbel.scoring import TokenScores
 from umbel.trainers.grpo_config import GRPOConfig
 from umbel.trainers.reweighting import Reweighter
 from umbel.trainers.step import Pack
-from umbel.types import MicroBatch, spread
+from umbel.types import MicroBatch, TeacherScores, spread
 from umbel.utils.distributed import Ranks
 from umbel.utils.metrics import Metrics
-from umbel.utils.models import base_model
 
 
 def surrogate_loss(batch: MicroBatch, args: GRPOConfig, metrics: Metrics) -> Tensor:
@@ -47,18 +46,6 @@ def surrogate_loss(batch: MicroBatch, args: GRPOConfig, metrics: Metrics) -> Ten
     metrics.extreme("clip_ratio/low_min", "min", losses.token_mean(low.float(), mask), has_tokens)
     metrics.extreme("clip_ratio/high_max", "max", losses.token_mean(high.float(), mask), has_tokens)
     return losses.clipped_surrogate(ratio, advantages, args.epsilon, epsilon_high, args.delta)
-
-
-def router_coefficient(model: nn.Module, args: GRPOConfig) -> float:
-    config = base_model(model).config.get_text_config()
-    if hasattr(config, "output_router_logits") and getattr(config, "num_experts_per_tok", None):
-        declared = getattr(config, "router_aux_loss_coef", None) or 0.0
-        return declared if args.router_aux_loss_coef is None else args.router_aux_loss_coef
-    if args.router_aux_loss_coef:
-        raise ValueError(
-            f"`router_aux_loss_coef` is set, but {type(model).__name__} reports no router logits. Remove it."
-        )
-    return 0.0
 
 
 class EntropyControl:
@@ -99,14 +86,9 @@ class Objective:
     router_coef: float
 
     def __call__(self, pack: Pack, scores: TokenScores) -> Tensor:
-        # Every pack reaches every parameter, whatever the hook returns, so that each rank's backward pass is the same.
-        loss = scores.logprobs.sum() * 0
-        if not pack.entries:
-            return loss
-
         batch = self._micro_batch(pack, scores)
         weights, uses = (self._column(pack, name, batch.mask.device) for name in ("weight", "uses"))
-        loss = loss + (torch.where(batch.mask, self._regularized(batch), 0.0) * weights).sum()
+        loss = (torch.where(batch.mask, self._regularized(batch), 0.0) * weights).sum()
 
         kept = batch.mask.any(-1, keepdim=True) * uses
         self.metrics.ratio("samples/kept_ratio", kept.sum(), 0)
@@ -184,6 +166,7 @@ class Objective:
             ref_logprobs=masked(table([sample.ref_logprobs for sample in samples])) if has_reference else None,
             high_entropy=mask & table([entry.high_entropy for entry in entries]).bool(),
             engine_correction=correction,
+            teacher=TeacherScores(*map(masked, scores.further)) if scores.further else None,
         )
 
     def _engine_correction(self, trainer: Tensor, engine: Tensor, mask: Tensor) -> Tensor:

@@ -25,6 +25,10 @@ FRACTION = Rule(lambda value: 0 <= value <= 1, "between 0 and 1")
 _RULES: dict[Any, tuple[Rule | None, Rule | None, str | None]] = {}
 
 
+def needing(switch: str) -> Rule:
+    return Rule(lambda config: getattr(config, switch), f"`{switch}=True`")
+
+
 def option(
     default: Any, help: str, valid: Rule | None = None, needs: Rule | None = None, refused: str | None = None
 ) -> Any:
@@ -56,6 +60,14 @@ def check_options(config: Any) -> None:
             raise NotImplementedError(f"`{name}={value!r}` is not supported. {refused}")
         if value != field.default and needs and not needs.holds(config):
             warnings.warn(f"`{name}={value!r}` has no effect without {needs.words}.", stacklevel=2)
+
+
+def warn_if_set(config: Any, names: typing.Iterable[str], lacking: str) -> None:
+    """For options whose effect depends on what a trainer is given, which a config cannot know."""
+    defaults = {field.name: field.default for field in dataclasses.fields(config)}
+    for name in names:
+        if (value := getattr(config, name)) != defaults[name]:
+            warnings.warn(f"`{name}={value!r}` has no effect without {lacking}.", stacklevel=4)
 
 
 def require_choice(name: str, value: Any, choices: tuple[str, ...]) -> None:

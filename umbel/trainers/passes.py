@@ -1,37 +1,54 @@
-"""Forward passes without gradient: for the reference, the old policy, and a look ahead at the current one."""
+"""Cutting samples into forward passes, and running those that need no gradient."""
 
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple, TypeVar
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from umbel.scoring import RowScore, Scorer
+from umbel.modeling.sharding import is_sharded, reshard
+from umbel.scoring import Reader, Scorer
+from umbel.scoring.readers import logprobs_alone
 from umbel.trainers.base_config import BaseConfig
-from umbel.types import Sample
+from umbel.types import Sample, TokenPair
 from umbel.utils.distributed import Ranks
 from umbel.utils.metrics import Stopwatch
 from umbel.utils.models import inference
 
+T = TypeVar("T")
+
+_FILLER = TokenPair(prompt=(0,), completion=(0,))
+
 
 class SampleScores(NamedTuple):
-    """One value for each completion token, on the CPU."""
+    """What a reader returned for each completion token, on the CPU."""
 
     logprobs: Tensor
     entropy: Tensor
     row_scores: Tensor | None = None
 
 
+def pairs_of(samples: Sequence[Sample]) -> list[TokenPair]:
+    """A pass without samples still runs, on one token, to keep its rank in step with the others."""
+    return [sample.tokens for sample in samples] or [_FILLER]
+
+
 @dataclass
 class Passes:
-    """Cuts samples into forward passes of bounded size, shared between the ranks."""
+    """Forward passes of bounded size, shared between the ranks."""
 
     args: BaseConfig
     ranks: Ranks
     stopwatch: Stopwatch
     autocast: Callable[[], AbstractContextManager[Any]]
+
+    def scorer(self, model: nn.Module, temperature: float = 1.0, fp32_head: bool = False) -> Scorer:
+        """Each rank cuts the step for all, so all must cut alike even if a probe was close on one."""
+        made = Scorer(model, temperature, fp32_head)
+        made.packer = replace(made.packer, shares_prompts=all(self.ranks.gather(lambda: [made.shares_prompts])))
+        return made
 
     def cut(self, scorer: Scorer, samples: Sequence[Sample], rows: int) -> list[list[list[Sample]]]:
         """For each rank, its forward passes: each no larger than `rows` padded rows, unless the config sets a bound."""
@@ -40,23 +57,30 @@ class Passes:
         shares = scorer.packer.pack(pairs, budget, self.ranks.size)
         return [[[samples[number] for number in numbers] for numbers in share] for share in shares]
 
+    def mine(self, shares: list[list[list[T]]]) -> list[list[T]]:
+        """This rank's passes, and then empty ones until it has as many as any other, and at least one."""
+        own = shares[self.ranks.rank]
+        return own + [[] for _ in range(max(1, *map(len, shares)) - len(own))]
+
     def score(
-        self, scorer: Scorer, samples: Iterable[Sample], rows: int, row_score: RowScore | None = None
+        self, scorer: Scorer, samples: Iterable[Sample], rows: int, read: Reader = logprobs_alone
     ) -> dict[Sample, SampleScores]:
         """Every sample's scores, on every rank."""
         distinct = list(dict.fromkeys(samples))
         if not distinct:
             return {}
-        mine = self.cut(scorer, distinct, rows)[self.ranks.rank]
+        in_step = is_sharded(scorer.model)
+        mine = [batch for batch in self.mine(self.cut(scorer, distinct, rows)) if batch or in_step]
 
         def score_mine() -> list[Any]:
             with inference(scorer.model), scorer.active(), self.autocast():
-                results = [scorer.score([sample.tokens for sample in batch], row_score=row_score) for batch in mine]
-            tables = [torch.stack([part for part in result if part is not None], dim=1) for result in results]
+                results = [scorer.score(pairs_of(batch), read=read) for batch in mine]
+            reshard(scorer.model)
+            tables = [torch.stack([each.logprobs, each.entropy, *each.further], dim=1) for each in results]
             return [
                 row[:, : len(sample.completion.ids)].copy()
                 for batch, table in zip(mine, tables, strict=True)
-                for sample, row in zip(batch, table.cpu().numpy(), strict=True)
+                for sample, row in zip(batch, table.cpu().numpy(), strict=False)
             ]
 
         with self.stopwatch.phase("scoring"):

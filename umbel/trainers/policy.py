@@ -1,18 +1,15 @@
 """Getting the trained model and its reference ready."""
 
-import copy
 import warnings
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors.torch import load_file, save_file
-from torch import Tensor, nn
+from torch import nn
 from transformers import PreTrainedTokenizerBase, ProcessorMixin
 
 from umbel.trainers.base_config import BaseConfig
-from umbel.utils.models import disable_dropout, load_causal_lm, load_tokenizer, vocabulary_size
+from umbel.utils.models import base_model, disable_dropout, load_causal_lm, load_tokenizer
 from umbel.utils.seeds import seeded
 
 # Half the gap between neighbouring bf16 values, at a typical weight's size of 0.03. Adam steps by the learning rate.
@@ -28,19 +25,21 @@ def load_policy(model: str | Path | nn.Module, args: BaseConfig, quantization_co
             )
         return model
     quantization = {} if quantization_config is None else {"quantization_config": quantization_config}
-    return load_causal_lm(str(model), _load_options(args) | quantization)
+    return load_causal_lm(str(model), load_options(args) | quantization)
 
 
 def policy_tokenizer(processing_class: Any, model: nn.Module, args: BaseConfig) -> PreTrainedTokenizerBase:
     if processing_class is not None:
         return processing_class.tokenizer if isinstance(processing_class, ProcessorMixin) else processing_class
-    options = _load_options(args)
+    options = load_options(args)
     shared = {key: options[key] for key in ("trust_remote_code", "revision", "token", "cache_dir") if key in options}
     return load_tokenizer(model, "processing_class", **shared)
 
 
-def prepare_policy(model: nn.Module, args: BaseConfig, peft_config: Any = None) -> nn.Module:
+def prepare_policy(model: nn.Module, args: BaseConfig, peft_config: Any, ref_model: Any) -> nn.Module:
     """Add the adapter, if any, and make sure that the model can learn as it stands."""
+    if ref_model is model:
+        raise ValueError("`ref_model` is the model being trained, so it would move with it. Leave it out for a copy.")
     if peft_config is not None:
         model = _add_adapter(model, peft_config, args.seed)
     adapter = getattr(model, "active_peft_config", None)
@@ -62,53 +61,19 @@ def prepare_policy(model: nn.Module, args: BaseConfig, peft_config: Any = None) 
     return model
 
 
-class Reference:
-    """The frozen model that the KL term pulls towards: `source`, or a copy of the policy as it stands."""
-
-    def __init__(self, policy: nn.Module, source: str | Path | nn.Module | None, args: BaseConfig) -> None:
-        if source is None:
-            frozen = {id(parameter): parameter for parameter in policy.parameters() if not parameter.requires_grad}
-            source = copy.deepcopy(policy, memo=frozen).requires_grad_(False)  # what cannot change is shared
-        self.model = source if isinstance(source, nn.Module) else load_causal_lm(str(source), _load_options(args))
-        sizes = [vocabulary_size(model) for model in (policy, self.model)]
-        if sizes[1] < sizes[0]:
-            raise ValueError(
-                f"The reference knows {sizes[1]} tokens and the policy {sizes[0]}. Use a reference with the policy's "
-                "tokenizer, and resize its embeddings to match."
-            )
-        if not getattr(self.model, "hf_device_map", None):
-            self.model.to(args.device)
-
-    def require_same_parameters(self, policy: nn.Module) -> None:
-        """Check now what `move_towards` will need many steps later."""
-        list(self._pairs(policy))
-
-    @torch.no_grad()
-    def move_towards(self, policy: nn.Module, share: float) -> None:
-        for _, ours, theirs in self._pairs(policy):
-            ours.lerp_(theirs.to(ours), share)
-
-    def save(self, policy: nn.Module, path: Path) -> None:
-        """Write the parameters that `move_towards` changes."""
-        save_file({name: ours.detach().contiguous() for name, ours, _ in self._pairs(policy)}, path)
-
-    def load(self, path: Path) -> None:
-        self.model.load_state_dict(load_file(path), strict=False)
-
-    def _pairs(self, policy: nn.Module) -> Iterator[tuple[str, Tensor, Tensor]]:
-        ours = dict(self.model.named_parameters())
-        for name, parameter in policy.named_parameters():
-            if not parameter.requires_grad:
-                continue
-            if name not in ours or ours[name].shape != parameter.shape:
-                raise ValueError(
-                    f"`sync_ref_model` mixes the policy into the reference, which has no parameter like {name}. "
-                    "Leave `ref_model` out, so that the reference is a copy."
-                )
-            yield name, ours[name], parameter
+def router_coefficient(model: nn.Module, args: BaseConfig) -> float:
+    config = base_model(model).config.get_text_config()
+    if hasattr(config, "output_router_logits") and getattr(config, "num_experts_per_tok", None):
+        declared = getattr(config, "router_aux_loss_coef", None) or 0.0
+        return declared if args.router_aux_loss_coef is None else args.router_aux_loss_coef
+    if args.router_aux_loss_coef:
+        raise ValueError(
+            f"`router_aux_loss_coef` is set, but {type(model).__name__} reports no router logits. Remove it."
+        )
+    return 0.0
 
 
-def _load_options(args: BaseConfig) -> dict[str, Any]:
+def load_options(args: BaseConfig) -> dict[str, Any]:
     return {"trust_remote_code": args.trust_remote_code} | dict(args.model_init_kwargs or {})  # type: ignore[arg-type]
 
 

@@ -26,15 +26,16 @@ class Progress:
     """Where a run stands.
 
     Attributes:
-        shape: The batch sizes that give the counters their meaning.
+        shape: The trainer, engine and batch sizes that give the checkpoint its meaning.
         cursor: The epoch and offset of the next prompt.
         prompts: How many prompts have been sampled. Seeds follow from it.
         tokens: How many prompt and completion tokens have been sampled.
         dealt: How many nominal micro-batches have been trained on.
         rollout: One that later steps will still train on.
+        extra: What only one algorithm needs.
     """
 
-    shape: dict[str, int]
+    shape: dict[str, Any]
     cursor: tuple[int, int] = (0, 0)
     prompts: int = 0
     tokens: int = 0
@@ -42,6 +43,7 @@ class Progress:
     entropy_coef: float = 0.0
     entropy_is_low: bool = False
     rollout: Rollout | None = field(default=None, repr=False)
+    extra: dict[str, Any] = field(default_factory=dict)
 
     def save(self, folder: Path) -> None:
         tensors: dict[str, Tensor] = {}
@@ -69,13 +71,8 @@ class Progress:
         (folder / STATE_FILE).write_text(text, encoding="utf-8")
 
     @classmethod
-    def load(cls, folder: Path, shape: dict[str, int]) -> "Progress":
+    def load(cls, folder: Path, shape: dict[str, Any]) -> "Progress":
         """Read a checkpoint's progress, provided that it was made with batches of the same `shape`."""
-        if not (folder / STATE_FILE).is_file():
-            raise FileNotFoundError(
-                f"{folder} has no {STATE_FILE}, so it is not a checkpoint of Umbel's. To go on from its weights, pass "
-                "the folder as `model` and train afresh."
-            )
         tensors = load_file(folder / TENSOR_FILE)
         stored = json.loads(
             (folder / STATE_FILE).read_text(encoding="utf-8"),
@@ -87,9 +84,9 @@ class Progress:
                 "Upgrade Umbel."
             )
         fields = stored["progress"]
-        if changed := [f"{name} = {value}" for name, value in fields["shape"].items() if shape[name] != value]:
+        if changed := [f"{name} = {value}" for name, value in fields["shape"].items() if shape.get(name) != value]:
             raise ValueError(
-                f"{folder} was trained with {', '.join(changed)}, and its place in the data means nothing otherwise. "
+                f"{folder} was trained with {', '.join(changed)}, and its state means nothing otherwise. "
                 "Restore that, or pass the folder as `model` and train afresh."
             )
         return cls(**fields | {"cursor": tuple(fields["cursor"]), "rollout": _read_rollout(fields["rollout"])})

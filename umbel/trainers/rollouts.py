@@ -19,15 +19,18 @@ from umbel.utils.metrics import Stopwatch
 from umbel.utils.seeds import derive_seed, seeded
 
 
-class Hooks(Protocol):
+class SamplingHooks(Protocol):
     def generate(self, prompts: list[Prompt]) -> list[Sample]: ...
     def compute_rewards(self, samples: list[Sample]) -> Tensor: ...
+
+
+class AdvantageHooks(Protocol):
     def compute_advantages(self, groups: list[Group]) -> Tensor | Sequence[Sequence[Tensor | float]]: ...
     def select_samples(self, groups: list[Group]) -> list[Sample]: ...
 
 
 @dataclass
-class RolloutMaker:
+class GroupMaker:
     """No hook takes part in a collective, so whatever one does, it cannot leave the ranks out of step.
 
     Attributes:
@@ -35,7 +38,7 @@ class RolloutMaker:
         context: No sample may be longer than this.
     """
 
-    hooks: Hooks
+    hooks: SamplingHooks
     judge: Judge
     ranks: Ranks
     stopwatch: Stopwatch
@@ -43,7 +46,7 @@ class RolloutMaker:
     context: int | None
     _warned_unscored: bool = False
 
-    def sample_groups(self, prompts: list[Prompt], size: int, version: int) -> list[Group]:
+    def sample(self, prompts: list[Prompt], size: int, version: int) -> list[Group]:
         """Rewarded groups of `size` completions, one for each prompt, on every rank."""
         requests = [
             replace(prompt, seed=derive_seed(prompt.seed, member)) for prompt in prompts for member in range(size)
@@ -60,22 +63,6 @@ class RolloutMaker:
                 stacklevel=2,
             )
         return [Group(samples[start : start + size]) for start in range(0, len(samples), size)]
-
-    def finish(self, groups: list[Group], select: bool = True) -> Rollout:
-        """Set the advantages and choose what to train on. The main rank's answer holds for all."""
-
-        def run_hooks() -> Rollout:
-            samples = [sample for group in groups for sample in group.samples]
-            with seeded(samples[0].prompt.seed, "advantages"):
-                _set_advantages(groups, self.hooks.compute_advantages(groups))
-                kept = self.hooks.select_samples(groups) if select else samples
-            if [sample for group in groups for sample in group.samples] != samples:
-                raise ValueError("A hook changed `group.samples`. To drop samples, leave them out in `select_samples`.")
-            if not all(isinstance(sample, Sample) for sample in kept) or not set(kept) <= set(samples):
-                raise ValueError("`select_samples` must return some of the very samples in the groups, in one list.")
-            return Rollout(groups, set(kept))
-
-        return self.ranks.agree(run_hooks)
 
     def _sample(self, prompts: list[Prompt], version: int) -> list[Sample]:
         with seeded(prompts[0].seed, "hooks"):
@@ -112,6 +99,23 @@ class RolloutMaker:
                     f"A sample of row {sample.prompt.index} has {len(ids)} tokens, more than the model's context of "
                     f"{self.context}. End the completion earlier."
                 )
+
+
+def finish_rollout(hooks: AdvantageHooks, ranks: Ranks, groups: list[Group], select: bool) -> Rollout:
+    """Set the advantages and choose what to train on. The main rank's answer holds for all."""
+
+    def run_hooks() -> Rollout:
+        samples = [sample for group in groups for sample in group.samples]
+        with seeded(samples[0].prompt.seed, "advantages"):
+            _set_advantages(groups, hooks.compute_advantages(groups))
+            kept = hooks.select_samples(groups) if select else samples
+        if [sample for group in groups for sample in group.samples] != samples:
+            raise ValueError("A hook changed `group.samples`. To drop samples, leave them out in `select_samples`.")
+        if not all(isinstance(sample, Sample) for sample in kept) or not set(kept) <= set(samples):
+            raise ValueError("`select_samples` must return some of the very samples in the groups, in one list.")
+        return Rollout(groups, set(kept))
+
+    return ranks.agree(run_hooks)
 
 
 def replace_flat_groups(groups: list[Group], sample_more: Callable[[int], list[Group]], rounds: int) -> list[Group]:

@@ -1,30 +1,40 @@
 """From a config to completions: the choice of back end, and a user's own `rollout_func`."""
 
-from collections.abc import Mapping, Sequence
-from contextlib import nullcontext
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import replace
 from typing import Any
 
 from torch import nn
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
-from umbel.generation import Sampling
+from umbel.generation import Mixture, Sampling
 from umbel.modeling.head import float32_head
+from umbel.modeling.replica import Replica
 from umbel.modeling.traits import context_length
 from umbel.scoring import RowScore, Scorer
 from umbel.trainers.backends import build_backend, compute_precision
-from umbel.trainers.engine_check import check_engine, rounding_gap
+from umbel.trainers.engine_check import Trial, check_trials, rounding_gap
+from umbel.trainers.passes import Passes
 from umbel.trainers.sampling_config import SamplingConfig
 from umbel.types import Completion, Prompt, Sample
-from umbel.utils.distributed import Ranks
 from umbel.utils.metrics import Metrics
-from umbel.utils.models import as_ids, base_model, stop_ids
+from umbel.utils.models import as_ids, base_model, inference, stop_ids
 from umbel.utils.prompts import PromptEncoder
 
 _ROLLOUT_KEYS = ("prompt_ids", "completion_ids", "logprobs", "env_mask")
 
 
-def prompt_encoder(model: nn.Module, tokenizer: PreTrainedTokenizerBase, args: SamplingConfig) -> PromptEncoder:
+def prompt_encoder(
+    model: nn.Module, tokenizer: PreTrainedTokenizerBase, args: SamplingConfig, samples: bool = True
+) -> PromptEncoder:
+    """If the trainer `samples`, a prompt must leave room for its completion."""
+    template_options: Any = args.chat_template_kwargs or {}
+    room = _room(model, args) if samples else None
+    return PromptEncoder(tokenizer, room, args.max_prompt_length, template_options, not args.remove_unused_columns)
+
+
+def _room(model: nn.Module, args: SamplingConfig) -> int | None:
     context = _context(base_model(model), args)
     if context is None and args.max_completion_length is None:
         raise ValueError("This model states no context length to fill. Give `max_completion_length` a value.")
@@ -34,18 +44,32 @@ def prompt_encoder(model: nn.Module, tokenizer: PreTrainedTokenizerBase, args: S
             f"`max_completion_length={args.max_completion_length}` leaves no room for a prompt in the model's context "
             f"of {context} tokens. Lower it."
         )
-    template_options: Any = args.chat_template_kwargs or {}
-    return PromptEncoder(tokenizer, room, args.max_prompt_length, template_options, not args.remove_unused_columns)
+    return room
 
 
 class Sampler:
-    """Draws completions from the model that `scorer` scores, as `args` asks."""
+    """Draws completions from the model that `scorer` scores, as `args` asks, or from its `replica` if it is sharded."""
 
     def __init__(
-        self, scorer: Scorer, tokenizer: PreTrainedTokenizerBase, args: SamplingConfig, ranks: Ranks, metrics: Metrics
+        self,
+        scorer: Scorer,
+        tokenizer: PreTrainedTokenizerBase,
+        args: SamplingConfig,
+        passes: Passes,
+        metrics: Metrics,
+        replica: Replica | None,
     ) -> None:
         self._scorer = scorer
-        self._model = base_model(scorer.model)
+        self._model = replica.model if replica else base_model(scorer.model)
+        self._tokenizer = tokenizer
+        self._passes = passes
+        self._replicas = [replica] if replica and not args.use_vllm else []  # vLLM takes a module at a time
+        self._gathered = ExitStack()
+        if self._replicas and not args.ds3_gather_for_generation:
+            raise ValueError(
+                "Sampling in this process needs the whole model on each device. Leave `ds3_gather_for_generation` on, "
+                "or set `use_vllm=True`."
+            )
         self._args = args
         self._metrics = metrics
         self._is_synced = False
@@ -63,7 +87,25 @@ class Sampler:
             regex=regex,
             min_p_first=args.use_vllm,
         )
-        self.backend = build_backend(self._model, tokenizer, args, ranks)
+        with self._gather():
+            self.backend = build_backend(self._model, tokenizer, args, passes.ranks, replica)
+
+    def mix_in(self, teacher: PreTrainedModel | Replica, share: float) -> None:
+        """From now on, give `teacher` this share in each token's probability."""
+        if isinstance(teacher, Replica):
+            self._replicas.append(teacher)
+            teacher = teacher.model
+        with self._gather():
+            self.backend = build_backend(self._model, self._tokenizer, self._args, self._passes.ranks, None, teacher)
+        self.sampling = replace(self.sampling, mixture=Mixture(teacher, share))
+
+    @contextmanager
+    def unmixed(self) -> Iterator[None]:
+        sampling, self.sampling = self.sampling, replace(self.sampling, mixture=None)
+        try:
+            yield
+        finally:
+            self.sampling = sampling
 
     @property
     def renormalize(self) -> RowScore | None:
@@ -72,16 +114,18 @@ class Sampler:
 
     def sync(self, prompt: Prompt) -> None:
         """Bring the back end to the current weights, and try any engine that got new ones on `prompt`."""
-        for engine in self.backend.sync():
-            dtypes = [compute_precision(self._model, self._args), *getattr(self.backend, "dtypes", ())]
-            limit = self._args.vllm_max_logprob_gap or rounding_gap(dtypes)
-            gap = check_engine(engine, self._scorer, prompt, self._sampling_for([prompt]), limit)
-            self._metrics.extreme("sampling/sync_gap", "max", gap)
+        if not self._is_synced:
+            self._gather()
+        if self._args.use_vllm:
+            sampling, ranks = self._sampling_for([prompt]), self._passes.ranks
+            if trials := ranks.gather(lambda: [Trial.run(each, prompt, sampling) for each in self.backend.sync()]):
+                self._check(trials)
         self._is_synced = True
 
     def rest(self) -> None:
         """From now on, the weights may change."""
         self._is_synced = False
+        self._gathered.close()
         self.backend.rest()
 
     def __call__(self, prompts: Sequence[Prompt]) -> list[Sample]:
@@ -93,8 +137,21 @@ class Sampler:
         finally:
             self.rest()
 
+    def _gather(self) -> ExitStack:
+        for replica in self._replicas:
+            self._gathered.enter_context(replica.filled())
+        return self._gathered
+
+    def _check(self, trials: list[Trial]) -> None:
+        dtypes = [compute_precision(self._model, self._args), *getattr(self.backend, "dtypes", ())]
+        limit = self._args.vllm_max_logprob_gap or rounding_gap(dtypes)
+        gap = check_trials(
+            trials, lambda samples: self._passes.score(self._scorer, samples, len(trials[0].samples)), limit
+        )
+        self._metrics.extreme("sampling/sync_gap", "max", gap)
+
     def _sample(self, prompts: Sequence[Prompt]) -> list[Sample]:
-        with float32_head(self._model) if self._scorer.fp32_head else nullcontext():
+        with inference(self._model), float32_head(self._model) if self._scorer.fp32_head else nullcontext():
             completions = self.backend.generate(prompts, self._sampling_for(prompts))
         if self.backend.renormalizes and (self.sampling.greedy or self.sampling.regex):
             # The trainer cannot reproduce the distribution that these are of, so it could not compare with them.

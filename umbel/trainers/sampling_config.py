@@ -1,6 +1,7 @@
 """The options of sampling, for any trainer that generates."""
 
 import json
+import math
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -23,11 +24,12 @@ _RESERVED = {
         "Only token ids leave a back end. Use `rollout_func` to collect more.",
     ),
 }
+_LOGGING = Rule(lambda config: config.logs_completions, "`log_completions=True`")
 
 
 @dataclass
 class SamplingConfig(EngineConfig):
-    """How prompts are encoded and completions drawn."""
+    """How prompts are encoded and completions drawn, rewarded and logged."""
 
     _VALID_DICT_FIELDS = [*EngineConfig._VALID_DICT_FIELDS, "generation_kwargs", "chat_template_kwargs"]  # noqa: RUF012
 
@@ -56,7 +58,16 @@ class SamplingConfig(EngineConfig):
         Rule(lambda c: not (c.use_vllm and c.vllm_mode == "server"), "a back end in this process; servers have flags"),
     )
     cache_implementation: str | None = option(None, "The cache of `model.generate`. It selects that back end.")
-    ds3_gather_for_generation: bool = option(True, "Accepted for TRL's sake. It concerns DeepSpeed ZeRO-3 only.")
+    ds3_gather_for_generation: bool = option(True, "Under sharding, sample from gathered weights. Only vLLM need not.")
+
+    reward_weights: list[float] | None = option(
+        None,
+        "A weight for each reward function. By default, all 1.",
+        Rule(lambda weights: all(map(math.isfinite, weights)), "a list of finite numbers"),
+    )
+    log_completions: bool = option(False, "At each log and evaluation, print completions and append them to files.")
+    num_completions_to_print: int | None = option(None, "How many to print. By default, all.", NON_NEGATIVE, _LOGGING)
+    log_unique_prompts: bool = option(False, "Show one completion of each prompt. The files get all.", needs=_LOGGING)
 
     def __post_init__(self) -> None:
         if isinstance(self.generation_kwargs, str):
@@ -89,6 +100,10 @@ class SamplingConfig(EngineConfig):
                 f"{engine or 'The shared-prompt decoder'} cannot serve {unserved}. Remove that, or let "
                 "`generation_backend='auto'` choose the back end."
             )
+
+    @property
+    def logs_completions(self) -> bool:
+        return self.log_completions
 
     def generate_only_options(self) -> dict[str, Any]:
         """The options that only `model.generate` understands."""

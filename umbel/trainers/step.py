@@ -9,8 +9,10 @@ from torch import Tensor
 
 from umbel.losses import loss_weights, top_entropy_mask
 from umbel.scoring import RowScore, Scorer
+from umbel.scoring.readers import logprobs_alone, logprobs_and_entropy, with_row_scores
 from umbel.trainers.grpo_config import GRPOConfig
 from umbel.trainers.passes import Passes, SampleScores
+from umbel.trainers.reference import Reference
 from umbel.trainers.reweighting import Reweighter, scored_samples
 from umbel.trainers.schedule import Rollout, Slot
 from umbel.types import Group, Sample, spread
@@ -65,7 +67,7 @@ class StepPlanner:
 
     args: GRPOConfig
     policy: Scorer
-    reference: Scorer | None
+    reference: Reference | None
     passes: Passes
     metrics: Metrics
 
@@ -95,14 +97,12 @@ class StepPlanner:
             entropy_tokens = sum(map(self._counted_tokens, samples))
         self.metrics.ratio("samples/kept_ratio", 0, len(samples) / len(shares))
 
-        def pack(batch: list[Sample]) -> Pack:
-            kept = [entries[sample] for sample in batch if sample in entries]
+        def pack(kept: list[Entry]) -> Pack:
             groups = dict.fromkeys(entry.group for entry in kept if entry.group in inline)
             return Pack(kept, list(groups), len(samples), entropy_tokens)
 
-        packs = [[made for made in map(pack, share) if made.entries] for share in shares]
-        mine = packs[self.passes.ranks.rank]
-        return mine + [Pack() for _ in range(max(1, *map(len, packs)) - len(mine))]
+        kept = [[[entries[sample] for sample in batch if sample in entries] for batch in share] for share in shares]
+        return list(map(pack, self.passes.mine([list(filter(None, share)) for share in kept])))
 
     def prepare_reuse(self, slots: list[Slot]) -> None:
         """Before the policy moves, record what later steps will need to know of it about `slots`."""
@@ -130,7 +130,8 @@ class StepPlanner:
             return
         whole = Slot(rollout, rollout.samples)
         samples = [s for s in whole.samples if self._is_trained(s, whole) and s.completion.logprobs]
-        for sample, scores in self.passes.score(self.policy, samples, rows, renormalize).items():
+        read = with_row_scores(renormalize) if renormalize else logprobs_alone
+        for sample, scores in self.passes.score(self.policy, samples, rows, read).items():
             sample.old_logprobs = scores.logprobs
             if scores.row_scores is not None:
                 aligned = torch.tensor(sample.completion.logprobs) + scores.logprobs - scores.row_scores
@@ -181,7 +182,8 @@ class StepPlanner:
         inline = set() if needs_entropy or self._has_dropout else set(filter(fits_one_pack, stale))
         ahead = [group for group in stale if group not in inline]
         members = [sample for group in ahead for sample in scored_samples(group)]
-        scores = self.passes.score(self.policy, [*members, *(entries if needs_entropy else ())], rows)
+        read = logprobs_and_entropy if needs_entropy else logprobs_alone
+        scores = self.passes.score(self.policy, [*members, *(entries if needs_entropy else ())], rows, read)
         if ahead:
             self._reweigh(ahead, members, scores, entries)
         _drop_small(entries, [entry for entry in entries.values() if entry.group not in inline], threshold)
@@ -212,9 +214,7 @@ class StepPlanner:
 
     def _score_reference(self, samples: list[Sample], rows: int) -> None:
         if self.reference is not None:
-            missing = [sample for sample in samples if sample.ref_logprobs is None]
-            for sample, scores in self.passes.score(self.reference, missing, rows).items():
-                sample.ref_logprobs = scores.logprobs
+            self.reference.score(samples, rows)
 
 
 def exceeds(advantage: Tensor, threshold: float | None) -> bool:

@@ -1,7 +1,8 @@
 """Collectives that cannot hang: a failure on one rank is raised on all."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 import torch.distributed as dist
@@ -66,6 +67,32 @@ class Ranks:
         values = [None] * self.size
         dist.all_gather_object(values, value)
         return values
+
+
+@dataclass
+class DeferredFailure:
+    """Holds an error back while other ranks wait for this one in a collective that cannot carry it."""
+
+    ranks: Ranks
+    _errors: list[Exception] = field(default_factory=list)
+
+    @contextmanager
+    def deferred(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            if self.ranks.size == 1:
+                raise
+            self._errors.append(error)
+
+    def raise_on_every_rank(self) -> None:
+        errors, self._errors = self._errors, []
+
+        def raise_first() -> None:
+            if errors:
+                raise errors[0]
+
+        self.ranks.run(raise_first)
 
 
 @dataclass(frozen=True)

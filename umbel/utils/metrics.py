@@ -83,6 +83,7 @@ class Stopwatch:
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
+        self._is_timing = False
         self.seconds: dict[str, float] = defaultdict(float)
 
     def now(self) -> float:
@@ -93,6 +94,10 @@ class Stopwatch:
 
     @contextmanager
     def phase(self, name: str) -> Iterator[None]:
-        start = self.now()
-        yield
-        self.seconds[name] += self.now() - start
+        """A phase within another counts towards the outer one only."""
+        start, was_timing, self._is_timing = self.now(), self._is_timing, True
+        try:
+            yield
+        finally:
+            self._is_timing = was_timing
+        self.seconds[name] += 0 if was_timing else self.now() - start

@@ -10,9 +10,9 @@ from torch import Tensor, nn
 from transformers import AutoModelForCausalLM, AutoTokenizer, PreTrainedModel, PreTrainedTokenizerBase
 
 
-def load_causal_lm(name: str, options: Mapping[str, Any]) -> PreTrainedModel:
+def load_causal_lm(name: str, options: Mapping[str, Any], dtype: torch.dtype | None = None) -> PreTrainedModel:
     """Load in fp32 unless told otherwise: small updates vanish in half-precision weights."""
-    precision = {} if {"dtype", "torch_dtype"} & options.keys() else {"dtype": torch.float32}
+    precision = {} if {"dtype", "torch_dtype"} & options.keys() else {"dtype": dtype or torch.float32}
     return AutoModelForCausalLM.from_pretrained(name, **precision, **options)
 
 
@@ -42,7 +42,8 @@ def as_ids(value: int | Sequence[int] | None) -> tuple[int, ...]:
 
 def vocabulary_size(model: nn.Module) -> int:
     """Read off the weight, since an adapter's wrapper has that but not an embedding's other attributes."""
-    return len(base_model(model).get_input_embeddings().weight)
+    weight = base_model(model).get_input_embeddings().weight
+    return getattr(weight, "ds_shape", weight.shape)[0]  # ZeRO-3 leaves an empty tensor in its place
 
 
 def dropout_rates(model: nn.Module) -> list[tuple[nn.Module, str]]:

@@ -32,7 +32,7 @@ class PromptEncoder:
     cut: int = 0
 
     def encode(self, row: Any, index: int) -> Prompt:
-        ids = self._tokenize(self._prompt_of(row, index), index)
+        ids = self.tokenize(self.prompt_of(row, index), index)
         if self.max_length is not None and len(ids) > self.max_length:
             if not self.cut:
                 warnings.warn(
@@ -48,13 +48,13 @@ class PromptEncoder:
     def check(self, rows: Iterable[Any]) -> None:
         """Find bad rows before training starts, tokenising only the first and those that might be too long."""
         for index, row in enumerate(rows):
-            prompt = self._prompt_of(row, index)
+            prompt = self.prompt_of(row, index)
             might_overflow = self.room is not None and len(str(prompt).encode()) + _TEMPLATE_TOKENS > self.room
             if index == 0 or might_overflow:
-                length = len(self._tokenize(prompt, index))
+                length = len(self.tokenize(prompt, index))
                 self._require_room(min(length, self.max_length or length), index)
 
-    def _prompt_of(self, row: Any, index: int) -> str | list[Any]:
+    def prompt_of(self, row: Any, index: int) -> str | list[Any]:
         if not isinstance(row, Mapping):
             raise TypeError(f"Row {index} is a {type(row).__name__}. Each row must be a dict with a 'prompt' key.")
         if "prompt" not in row:
@@ -65,7 +65,7 @@ class PromptEncoder:
         prompt = row["prompt"]
         if prompt is None or (isinstance(prompt, str | list) and not prompt):
             raise ValueError(f"The prompt of row {index} is empty. Fill it in or filter the row out.")
-        if not isinstance(prompt, str) and not (isinstance(prompt, list) and all(map(_is_message, prompt))):
+        if not isinstance(prompt, str) and not is_conversation(prompt):
             raise TypeError(
                 f"The prompt of row {index} is {prompt!r:.80}. It must be a string, or a list of messages such as "
                 "[{'role': 'user', 'content': '…'}]."
@@ -74,15 +74,17 @@ class PromptEncoder:
             raise NotImplementedError(f"Row {index} holds an image or other media. Umbel trains on text only.")
         return prompt
 
-    def _tokenize(self, prompt: str | list[Any], index: int) -> Ids:
-        ids = encode_text(self.tokenizer, prompt) if isinstance(prompt, str) else self._tokenize_chat(prompt, index)
+    def tokenize(self, prompt: str | list[Any], index: int) -> Ids:
+        ids = encode_text(self.tokenizer, prompt) if isinstance(prompt, str) else self.tokenize_chat(prompt, index)
         if not ids:
             raise ValueError(f"The prompt of row {index} is empty once tokenised. Fill it in or filter the row out.")
         return tuple(ids)
 
-    def _tokenize_chat(self, messages: list[Any], index: int) -> list[int]:
+    def tokenize_chat(self, messages: list[Any], index: int, is_complete: bool = False) -> list[int]:
+        """Unless the conversation `is_complete`, the ids lead into the assistant's turn, or on within it."""
         continues = messages[-1]["role"] == "assistant"
-        options = {"add_generation_prompt": not continues, "continue_final_message": continues, **self.template_options}
+        opening = {} if is_complete else {"add_generation_prompt": not continues, "continue_final_message": continues}
+        options = {**opening, **self.template_options}
         try:
             return self.tokenizer.apply_chat_template(messages, tokenize=True, return_dict=True, **options)["input_ids"]
         except Exception as error:
@@ -114,8 +116,10 @@ def decode_completion(
     return text if isinstance(prompt, str) else [{"role": "assistant", "content": text}]
 
 
-def _is_message(value: Any) -> bool:
-    return isinstance(value, Mapping) and "role" in value
+def is_conversation(value: Any) -> bool:
+    return (
+        isinstance(value, list) and bool(value) and all(isinstance(each, Mapping) and "role" in each for each in value)
+    )
 
 
 def _has_media(messages: list[Any]) -> bool:

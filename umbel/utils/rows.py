@@ -25,6 +25,8 @@ def all_rows(dataset: Any) -> Iterator[Any]:
 
 
 def require_rows(available: int, needed: int) -> None:
+    if not available:
+        raise ValueError("The training set is empty. Check the file, the split and any filter.")
     if available < needed:
         raise ValueError(
             f"The training set has {available} rows, but one rollout needs {needed} prompts (`generation_batch_size` "
@@ -37,11 +39,15 @@ class RowCursor:
 
     Args:
         seed: Each pass is shuffled by this and its number. None keeps the order.
+        reshuffles: If not, every pass has the order of the first.
     """
 
-    def __init__(self, dataset: Any, seed: int | None, epoch: int = 0, offset: int = 0) -> None:
+    def __init__(
+        self, dataset: Any, seed: int | None, epoch: int = 0, offset: int = 0, reshuffles: bool = True
+    ) -> None:
         self._dataset = dataset
         self._seed = seed
+        self._reshuffles = reshuffles
         self.epoch = epoch
         self.offset = offset
         self._rows = self._rest_of_pass()
@@ -63,11 +69,21 @@ class RowCursor:
         self.offset += count
         return rows
 
+    def take_up_to(self, count: int) -> list[NumberedRow]:
+        """The next rows, or as many as are left in this pass."""
+        return self._more(count) or self.take(1) + self._more(count - 1)
+
+    def _more(self, count: int) -> list[NumberedRow]:
+        rows = list(islice(self._rows, count))
+        self.offset += len(rows)
+        return rows
+
     def _rest_of_pass(self) -> Iterator[NumberedRow]:
-        shuffler = None if self._seed is None else random.Random(derive_seed(self._seed, self.epoch))
+        epoch = self.epoch if self._reshuffles else 0
+        shuffler = None if self._seed is None else random.Random(derive_seed(self._seed, epoch))
         if is_stream(self._dataset):
             if shuffler and hasattr(self._dataset, "set_epoch"):
-                self._dataset.set_epoch(self.epoch)
+                self._dataset.set_epoch(epoch)
             rows = enumerate(self._dataset)
             return islice(_shuffled(rows, shuffler) if shuffler else rows, self.offset, None)
         order = list(range(len(self._dataset)))

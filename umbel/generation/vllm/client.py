@@ -36,7 +36,7 @@ class ServerClient:
         deadline = time.monotonic() + self.timeout
         while True:
             try:
-                self._send("/health", None, max(deadline - time.monotonic(), _POLL_SECONDS))
+                self._request("/health", None, max(deadline - time.monotonic(), _POLL_SECONDS))
                 return
             except (OSError, http.client.HTTPException) as error:
                 if time.monotonic() + _POLL_SECONDS > deadline:
@@ -47,9 +47,17 @@ class ServerClient:
                 time.sleep(_POLL_SECONDS)
 
     def call(self, route: str, body: dict[str, Any] | None = None, patient: bool = False) -> Any:
+        """`send`, for a route that answers in JSON."""
+        text = self.send(route, body, patient)
+        try:
+            return json.loads(text or "null")
+        except ValueError as error:
+            raise self.error(f"answered {route} with {text!r:.80}, so it is not vLLM. Check the address.") from error
+
+    def send(self, route: str, body: dict[str, Any] | None = None, patient: bool = False) -> str:
         """GET, or POST if there is a body. A `patient` call has no timeout, so its caller must keep watch."""
         try:
-            text = self._send(route, body, None if patient else self.timeout)
+            return self._request(route, body, None if patient else self.timeout)
         except urllib.error.HTTPError as error:
             raise self.error(f"answered {route} with status {error.code}{_advice(error)}") from error
         except (OSError, http.client.HTTPException) as error:
@@ -58,10 +66,6 @@ class ServerClient:
             raise self.error(
                 f"went away during {route} ({error}). See its log, start it again, and resume from a checkpoint."
             ) from error
-        try:
-            return json.loads(text or "null")
-        except ValueError as error:
-            raise self.error(f"answered {route} with {text!r:.80}, so it is not vLLM. Check the address.") from error
 
     def too_slow(self, task: str) -> EngineError:
         return self.error(
@@ -72,7 +76,7 @@ class ServerClient:
     def tokens_generated(self) -> float | None:
         """The server's own count, or None if it keeps none or does not answer."""
         try:
-            text = self._send("/metrics", None, self.timeout)
+            text = self._request("/metrics", None, self.timeout)
         except (OSError, http.client.HTTPException):
             return None
         return sum(map(float, re.findall(r"^vllm:generation_tokens_total\S* (\S+)$", text, re.MULTILINE)))
@@ -83,7 +87,7 @@ class ServerClient:
         with socket.create_connection((self._address.hostname, port), self.timeout) as connection:
             return connection.getsockname()[0]
 
-    def _send(self, route: str, body: dict[str, Any] | None, timeout: float | None) -> str:
+    def _request(self, route: str, body: dict[str, Any] | None, timeout: float | None) -> str:
         headers = {"Content-Type": "application/json"}
         if key := os.environ.get("VLLM_API_KEY"):
             headers["Authorization"] = f"Bearer {key}"
@@ -94,7 +98,10 @@ class ServerClient:
 
 def _advice(error: urllib.error.HTTPError) -> str:
     if error.code == 404:
-        return f". It lacks the routes for training: start it with {START_COMMAND}, or with VLLM_SERVER_DEV_MODE=1."
+        return (
+            f". It lacks the routes for training: start it with {START_COMMAND}, "
+            "or with VLLM_SERVER_DEV_MODE=1 and, for adapters, VLLM_ALLOW_RUNTIME_LORA_UPDATING=1."
+        )
     if error.code == 401:
         return ". Set VLLM_API_KEY to the key that it was started with."
     remedy = "Mend that, in the config or in its flags." if error.code < 500 else "See its log, and restart it."

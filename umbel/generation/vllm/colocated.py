@@ -18,11 +18,13 @@ from umbel.generation.protocol import EngineError, GenerationBackend, Sampling
 from umbel.generation.vllm.common import import_vllm, in_order, to_requests
 from umbel.generation.vllm.weights import Weights, fingerprint, require_sendable
 from umbel.generation.vllm.worker import WORKER_EXTENSION
+from umbel.modeling.replica import Replica
 from umbel.types import Completion, Prompt
 from umbel.utils.distributed import Ranks
 from umbel.utils.seeds import seeded
 
-_CPU_CACHE_BYTES = 2**30
+# On a CPU, vLLM crashes when it prefills a seeded request in chunks.
+_CPU_OPTIONS = {"enforce_eager": True, "kv_cache_memory_bytes": 2**30, "enable_chunked_prefill": False}
 
 
 class ColocatedVllm(GenerationBackend):
@@ -30,6 +32,7 @@ class ColocatedVllm(GenerationBackend):
 
     Args:
         sleeps: Whether the engine gives its memory back while the model trains.
+        replica: If the trained model is sharded, the replica whose `model` this is.
         engine_options: Keywords of `vllm.LLM`.
     """
 
@@ -44,6 +47,7 @@ class ColocatedVllm(GenerationBackend):
         dtype: torch.dtype,
         ranks: Ranks,
         sleeps: bool = False,
+        replica: Replica | None = None,
         **engine_options: Any,
     ) -> None:
         require_sendable(model)
@@ -52,7 +56,8 @@ class ColocatedVllm(GenerationBackend):
         if torch.backends.cuda.matmul.fp32_precision == "tf32":  # vLLM sets this for the whole process
             os.environ.setdefault("VLLM_FLOAT32_MATMUL_PRECISION", "high")
         self._vllm = import_vllm()
-        self._weights = Weights(model, dtype)
+        self._weights = Weights(model, dtype, replica)
+        self._trained = replica.source if replica else model
         self._ranks = ranks
         self._group_size = engine_options.get("tensor_parallel_size", 1)
         self._sleeps, self._is_asleep = sleeps, False
@@ -72,7 +77,7 @@ class ColocatedVllm(GenerationBackend):
             "enable_sleep_mode": sleeps and not on_cpu,
             "distributed_executor_backend": "external_launcher" if ranks.size > 1 else "uni",
             "worker_extension_cls": WORKER_EXTENSION,
-            **({"enforce_eager": True, "kv_cache_memory_bytes": _CPU_CACHE_BYTES} if on_cpu else {}),
+            **(_CPU_OPTIONS if on_cpu else {}),
             **{name: value for name, value in engine_options.items() if value is not None},
         }
         with self._isolated():
@@ -83,7 +88,7 @@ class ColocatedVllm(GenerationBackend):
     def sync(self) -> Sequence[GenerationBackend]:
         if self._engine is None:
             raise EngineError("vLLM was shut down with its trainer. Build a new trainer to sample again.")
-        current = fingerprint(self._weights.model)
+        current = fingerprint(self._trained, self._ranks)
         if current == self._held:
             return ()
         with self._isolated():

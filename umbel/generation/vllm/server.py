@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from multiprocessing.pool import ThreadPool
 from pathlib import Path
-from typing import Any, Literal, TypeAlias
+from typing import Any, Literal, NamedTuple, TypeAlias
 
 import torch
 from transformers import AutoConfig, PreTrainedModel
@@ -13,7 +13,7 @@ from transformers import AutoConfig, PreTrainedModel
 from umbel.generation.protocol import GenerationBackend, Sampling
 from umbel.generation.vllm.client import START_COMMAND, ServerClient
 from umbel.generation.vllm.common import Request, in_order, to_requests
-from umbel.generation.vllm.transfer import FolderTransfer, NcclTransfer, Transfer
+from umbel.generation.vllm.transfer import ADAPTER_NAME, FolderTransfer, NcclTransfer, Transfer
 from umbel.generation.vllm.weights import Weights
 from umbel.generation.vllm.worker import WORKER_EXTENSION
 from umbel.types import Completion, Prompt
@@ -32,7 +32,8 @@ def serve_flags() -> list[str]:
     if torch.cuda.is_available():
         # Left to itself, the cache would take the room that incoming weights need.
         return [*flags, "--weight-transfer-config", '{"backend":"nccl"}', "--gpu-memory-utilization", "0.9"]
-    return [*flags, "--worker-extension-cls", WORKER_EXTENSION]
+    # On a CPU, vLLM crashes when it prefills a seeded request in chunks.
+    return [*flags, "--worker-extension-cls", WORKER_EXTENSION, "--no-enable-chunked-prefill"]
 
 
 def _flag(name: str) -> str:
@@ -46,12 +47,15 @@ class TransferOptions:
     port: int
 
 
-class VllmServer(GenerationBackend):
-    """The server itself stores which weights it holds, so a restart, or another trainer's sync, shows.
+class Offer(NamedTuple):
+    """What a server can take. A rank of 0 means no adapters."""
 
-    Attributes:
-        expected: The fingerprint of the weights that it must hold.
-    """
+    dtype: torch.dtype
+    max_adapter_rank: int
+
+
+class VllmServer(GenerationBackend):
+    """The server itself stores which weights it holds, so a restart, or another trainer's sync, shows."""
 
     renormalizes = True
     stale_remedy = (
@@ -61,7 +65,8 @@ class VllmServer(GenerationBackend):
 
     def __init__(self, client: ServerClient, model: PreTrainedModel, options: TransferOptions) -> None:
         self.name = f"The vLLM server at {client.url}"
-        self.expected: str | None = None
+        self._expected: str | None = None
+        self._weights: Any = None
         self._client = client
         self._model = model
         self._options = options
@@ -69,8 +74,8 @@ class VllmServer(GenerationBackend):
         self._sent: str | None = None
         self._config: dict[str, Any] = {}
 
-    def inspect(self) -> torch.dtype:
-        """Raise unless the server is up, has the needed flags and serves this architecture. Return its precision."""
+    def inspect(self) -> Offer:
+        """Raise unless the server is up, has the needed flags and serves this architecture."""
         self._client.wait_until_up()
         self._config = self._client.call("/server_info?config_format=json")["vllm_config"]
         served = self._config["model_config"]
@@ -82,24 +87,29 @@ class VllmServer(GenerationBackend):
                 f"{START_COMMAND}, or set `vllm_weight_transfer='folder'`."
             )
         self._require_same_architecture(served["model"], served["revision"])
-        return getattr(torch, served["dtype"].removeprefix("torch."))
+        lora = self._config["lora_config"] or {}
+        return Offer(getattr(torch, served["dtype"].removeprefix("torch.")), lora.get("max_lora_rank", 0))
+
+    def expect(self, fingerprint: str, weights: Weights) -> None:
+        """These are the weights that it must hold from now on."""
+        self._expected, self._weights = fingerprint, weights
 
     def update(self) -> bool:
         """Send the weights unless the server has them. Return whether it needed them."""
         self._client.wait_until_up()
         held = self._held()
-        if held == self.expected == self._sent:
+        if held == self._expected == self._sent:
             return False
         if held != self._sent or self._transfer is None:  # it is new to us, or has been restarted
-            weights = Weights(self._model, self.inspect())
-            self._transfer = self._connect(weights)
+            self.inspect()
+            self._transfer = self._connect(self._weights)
 
         self._label("umbel-incomplete")
         self._transfer.send()
-        if self._config["parallel_config"]["worker_extension_cls"] == WORKER_EXTENSION:
+        if self._config["parallel_config"]["worker_extension_cls"] == WORKER_EXTENSION and not self._weights.is_adapter:
             self._client.call("/collective_rpc", {"method": "repack_head"})
         self._reset_prefix_cache()
-        self._label(self.expected)
+        self._label(self._expected)
         return True
 
     def generate(self, prompts: Sequence[Prompt], sampling: Sampling) -> list[Completion]:
@@ -119,7 +129,7 @@ class VllmServer(GenerationBackend):
                         raise self._client.too_slow("sampling")
                     result.wait(self._client.timeout)
                 answers.append(result.get())
-        if self._held() != self.expected:
+        if self._held() != self._expected:
             raise self._client.error(
                 "changed its weights while it sampled: it was restarted, or another trainer uses it. Give each run "
                 "servers of its own, and resume from a checkpoint."
@@ -136,6 +146,7 @@ class VllmServer(GenerationBackend):
         body |= request.parameters(sampling) | (
             {"structured_outputs": {"regex": sampling.regex}} if sampling.regex else {}
         )
+        body |= {"model": ADAPTER_NAME} if self._weights.is_adapter else {}
         choices = self._client.call("/v1/completions", body, patient=True)["choices"]
         if unfinished := {choice["finish_reason"] for choice in choices} - {"stop", "length"}:
             raise self._client.error(f"gave up a completion ({unfinished.pop()}). See its log, and restart it.")
@@ -161,7 +172,8 @@ class VllmServer(GenerationBackend):
     def _connect(self, weights: Weights) -> Transfer:
         self.close()
         kind = self._options.kind
-        if kind == "nccl" or (kind == "auto" and self._offers_nccl() and self._model.device.type == "cuda"):
+        on_gpus = self._offers_nccl() and self._model.device.type == "cuda"
+        if kind == "nccl" or (kind == "auto" and on_gpus and not weights.is_adapter):
             return NcclTransfer(self._client, weights, self._options.port)
         return FolderTransfer(self._client, weights, self._options.folder)
 

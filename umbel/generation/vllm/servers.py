@@ -4,13 +4,15 @@ from collections.abc import Sequence
 from dataclasses import replace
 from multiprocessing.pool import ThreadPool
 
+import torch
 from transformers import PreTrainedModel
 
 from umbel.generation.protocol import GenerationBackend, Sampling
 from umbel.generation.vllm.client import ServerClient
 from umbel.generation.vllm.common import in_order, to_requests
 from umbel.generation.vllm.server import TransferOptions, VllmServer
-from umbel.generation.vllm.weights import fingerprint, require_sendable
+from umbel.generation.vllm.weights import Weights, adapter_rank, fingerprint, require_sendable
+from umbel.modeling.replica import Replica
 from umbel.types import Completion, Prompt
 from umbel.utils.distributed import Ranks
 
@@ -26,22 +28,35 @@ class VllmServers(GenerationBackend):
     renormalizes = True
 
     def __init__(
-        self, model: PreTrainedModel, urls: Sequence[str], timeout: float, transfer: TransferOptions, ranks: Ranks
+        self,
+        model: PreTrainedModel,
+        urls: Sequence[str],
+        timeout: float,
+        transfer: TransferOptions,
+        ranks: Ranks,
+        replica: Replica | None = None,
     ) -> None:
         require_sendable(model)
-        self._model = model
+        self._trained = replica.source if replica else model
         self._ranks = ranks
         self._servers = [
             VllmServer(ServerClient(url, timeout), model, replace(transfer, port=transfer.port + number))
             for number, url in enumerate(urls)
         ]
-        self.dtypes = ranks.gather(lambda: [server.inspect() for server in self._servers if ranks.is_main])
+        offers = ranks.gather(lambda: [server.inspect() for server in self._servers if ranks.is_main])
+        self.dtypes = [offer.dtype for offer in offers]
+        rank = None if transfer.kind == "nccl" else adapter_rank(model)
+        is_adapter = rank is not None and all(offer.max_adapter_rank >= rank for offer in offers)
+        self._weights = Weights(
+            model, self.dtypes[0] if len(set(self.dtypes)) == 1 else torch.float32, replica, is_adapter
+        )
 
     def sync(self) -> Sequence[GenerationBackend]:
-        (current,) = self._ranks.gather(lambda: [fingerprint(self._model)] if self._ranks.is_main else [])
+        current, is_main = fingerprint(self._trained, self._ranks), self._ranks.is_main
         for server in self._servers:
-            server.expected = current
-        return [server for server in self._servers if self._ranks.is_main and server.update()]
+            server.expect(current, self._weights)
+        with self._weights.staged(keeps=is_main):
+            return [server for server in self._servers if is_main and server.update()]
 
     def generate(self, prompts: Sequence[Prompt], sampling: Sampling) -> list[Completion]:
         requests, count = to_requests(prompts), len(self._servers)

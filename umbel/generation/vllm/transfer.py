@@ -16,6 +16,8 @@ from umbel.generation.vllm.client import ServerClient
 from umbel.generation.vllm.common import import_vllm
 from umbel.generation.vllm.weights import Weights
 
+ADAPTER_NAME = "umbel"
+
 
 class Transfer(Protocol):
     def send(self) -> None: ...
@@ -29,12 +31,19 @@ class FolderTransfer:
         self._client = client
         self._weights = weights
         self._root = root.resolve()
+        self._last: Path | None = None
 
     def send(self) -> None:
         folder = self._root / uuid.uuid4().hex  # always a new name, so that no file cache can serve old weights
         try:
             self._weights.save(folder)
-            self._client.call("/collective_rpc", {"method": "reload_weights", "kwargs": {"weights_path": str(folder)}})
+            if self._weights.is_adapter:
+                adapter = {"lora_name": ADAPTER_NAME, "lora_path": str(folder), "load_inplace": True}
+                self._client.send("/v1/load_lora_adapter", adapter)
+            else:
+                self._client.call(
+                    "/collective_rpc", {"method": "reload_weights", "kwargs": {"weights_path": str(folder)}}
+                )
         except EngineError as error:
             raise EngineError(
                 f"{error} It was loading weights from {self._root}: set `vllm_weights_dir` to a folder that it can "
@@ -42,10 +51,14 @@ class FolderTransfer:
                 "since a failed reload leaves it broken."
             ) from error
         finally:
-            shutil.rmtree(folder, ignore_errors=True)
+            self.close()
+            self._last = folder
+            if not self._weights.is_adapter:  # the server may read an adapter again for any request
+                self.close()
 
     def close(self) -> None:
-        pass
+        if self._last is not None:
+            shutil.rmtree(self._last, ignore_errors=True)
 
 
 class NcclTransfer:

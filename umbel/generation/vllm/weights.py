@@ -1,27 +1,35 @@
 """The trained weights as an engine wants them: named as in a checkpoint, adapters merged, one tensor at a time."""
 
 import hashlib
+import json
 from collections.abc import Iterator
-from dataclasses import dataclass
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import dataclass, field
 from itertools import groupby
 from pathlib import Path
 from typing import Any
 
 import torch
 from safetensors.torch import save_file
-from torch import Tensor
+from torch import Tensor, nn
 from transformers import PreTrainedModel
 from transformers.core_model_loading import revert_weight_conversion
+
+from umbel.modeling.replica import Replica
+from umbel.modeling.sharding import local, named_tensors
+from umbel.utils.distributed import Ranks
 
 _SHARD_BYTES = 2**30
 _BITS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
-def fingerprint(model: PreTrainedModel) -> str:
+def fingerprint(model: PreTrainedModel, ranks: Ranks = Ranks()) -> str:
     """Changes whenever a weight does, be it by a step, a resume or a user's hand. It costs one read of the weights."""
-    sums = [weight.view(_BITS[weight.element_size()]).sum().to(model.device) for weight in model.state_dict().values()]
-    adapters = [(_adapters_in_use(layer), layer.scaling) for layer in model.modules() if hasattr(layer, "lora_A")]
-    return "umbel-" + hashlib.blake2b(repr((torch.stack(sums).tolist(), adapters)).encode(), digest_size=12).hexdigest()
+    parts = map(local, named_tensors(model).values())
+    sums = torch.stack([part.view(_BITS[part.element_size()]).sum().to(model.device) for part in parts])
+    adapters = [(_adapters_in_use(layer), layer.scaling) for layer in _lora_layers(model).values()]
+    state = repr((ranks.gather(sums.tolist), adapters))
+    return "umbel-" + hashlib.blake2b(state.encode(), digest_size=12).hexdigest()
 
 
 def require_sendable(model: PreTrainedModel) -> None:
@@ -36,48 +44,99 @@ def require_sendable(model: PreTrainedModel) -> None:
             )
 
 
-@dataclass(frozen=True)
+def adapter_rank(model: PreTrainedModel) -> int | None:
+    """The rank of the model's one LoRA adapter, if that is all that it trains and vLLM can hold it apart."""
+    adapters, layers = list(getattr(model, "peft_config", {}).values()), _lora_layers(model).values()
+    if len(adapters) != 1 or adapters[0].bias != "none" or model.get_output_embeddings() in layers:
+        return None
+    if not all(isinstance(layer.base_layer, nn.Linear) for layer in layers):
+        return None
+    return max(rank for layer in layers for rank in layer.r.values())
+
+
+@dataclass
 class Weights:
-    """The model is only read. Beyond it, no more than one module's tensors exist at a time."""
+    """The model is only read. Beyond it, no more than one module's tensors exist at a time.
+
+    Attributes:
+        replica: If the trained model is sharded, the replica whose `model` this is. All ranks must then read together.
+        is_adapter: Whether only the LoRA adapter is meant, in the format of PEFT.
+    """
 
     model: PreTrainedModel
     dtype: torch.dtype
+    replica: Replica | None = None
+    is_adapter: bool = False
+    _staged: list[tuple[str, Tensor]] = field(default_factory=list)
 
     def named_parameters(self) -> Iterator[tuple[str, Tensor]]:
         """By this name, so that vLLM's `ModuleSource` takes us for a module."""
-        for _, tensors in groupby(self._merged(), key=lambda pair: pair[0].rpartition(".")[0]):
-            # transformers fuses a checkpoint's experts as it loads them, and vLLM expects them apart.
-            for name, tensor in revert_weight_conversion(self.model, dict(tensors)).items():
-                yield name, tensor.contiguous()
+        if self._staged:
+            return ((name, tensor.to(self.model.device)) for name, tensor in self._staged)
+        return self._adapter() if self.is_adapter else self._merged()
+
+    @contextmanager
+    def staged(self, keeps: bool) -> Iterator[None]:
+        """Gather sharded weights on the host of the rank that `keeps` them, which may then read them alone."""
+        if self.replica is not None:
+            self._staged = [(name, tensor.cpu()) for name, tensor in self.named_parameters() if keeps]
+        try:
+            yield
+        finally:
+            self._staged = []
 
     def save(self, folder: Path) -> None:
         folder.mkdir(parents=True)
         shard: dict[str, Tensor] = {}
         for number, (name, tensor) in enumerate(self.named_parameters()):
-            if sum(held.nbytes for held in shard.values()) > _SHARD_BYTES:
+            if not self.is_adapter and sum(held.nbytes for held in shard.values()) > _SHARD_BYTES:
                 save_file(shard, folder / f"part-{number}.safetensors")
                 shard = {}
             shard[name] = tensor.to("cpu", copy=True)
-        save_file(shard, folder / "part-last.safetensors")
+        save_file(shard, folder / ("adapter_model.safetensors" if self.is_adapter else "part-last.safetensors"))
+        if self.is_adapter:
+            rank, targets = adapter_rank(self.model), {name.rpartition(".")[2] for name in _lora_layers(self.model)}
+            config = {"peft_type": "LORA", "r": rank, "lora_alpha": rank, "target_modules": sorted(targets)}
+            (folder / "adapter_config.json").write_text(json.dumps(config))
+
+    def _adapter(self) -> Iterator[tuple[str, Tensor]]:
+        """Each layer's own scale is folded into its B."""
+        for name, layer in _lora_layers(self.model).items():
+            for adapter in layer.lora_A:
+                scale = layer.scaling[adapter] if adapter in _adapters_in_use(layer) else 0
+                for part, factor in (("lora_A", 1), ("lora_B", scale)):
+                    with self._filled(f"{name}.{part}"):
+                        weight = getattr(layer, part)[adapter].weight.detach() * factor
+                    yield f"base_model.model.{name}.{part}.weight", weight.to(self.dtype)
 
     def _merged(self) -> Iterator[tuple[str, Tensor]]:
-        seen: set[int] = set()
-        for name, tensor in self.model.state_dict(keep_vars=True).items():
-            if ".lora_" in name or id(tensor) in seen:  # a tied head is the embedding again
-                continue
-            seen.add(id(tensor))
-            value = tensor.detach()
-            if name.endswith(".base_layer.weight"):
-                value = value + _lora_delta(self.model.get_submodule(name.removesuffix(".base_layer.weight")))
-            # Buffers keep their precision: some, such as a router's bias, need it.
-            is_weight = isinstance(tensor, torch.nn.Parameter) and tensor.is_floating_point()
-            yield name.replace(".base_layer.", "."), value.to(self.dtype) if is_weight else value
+        seen: set[Tensor] = set()
+        state = [pair for pair in self.model.state_dict(keep_vars=True).items() if ".lora_" not in pair[0]]
+        for owner, pairs in groupby(state, key=lambda pair: pair[0].rpartition(".")[0].removesuffix(".base_layer")):
+            own = {name: tensor for name, tensor in pairs if tensor not in seen}  # a tied head is the embedding again
+            seen.update(own.values())
+            with self._filled(owner) if own else nullcontext():
+                tensors = {name.replace(".base_layer.", "."): self._merge(name, each) for name, each in own.items()}
+            # transformers fuses a checkpoint's experts as it loads them, and vLLM expects them apart.
+            for name, tensor in revert_weight_conversion(self.model, tensors).items():
+                yield name, tensor.contiguous()
+
+    @torch.no_grad()
+    def _merge(self, name: str, tensor: Tensor) -> Tensor:
+        value = tensor.detach()
+        if name.endswith(".base_layer.weight"):
+            layer = self.model.get_submodule(name.removesuffix(".base_layer.weight"))
+            value = sum(map(layer.get_delta_weight, _adapters_in_use(layer)), start=value)
+        # Buffers keep their precision: some, such as a router's bias, need it.
+        return value.to(self.dtype) if isinstance(tensor, nn.Parameter) and tensor.is_floating_point() else value
+
+    def _filled(self, module: str) -> AbstractContextManager[None]:
+        return nullcontext() if self.replica is None else self.replica.filled(module)
+
+
+def _lora_layers(model: PreTrainedModel) -> dict[str, Any]:
+    return {name: layer for name, layer in model.named_modules() if hasattr(layer, "lora_A")}
 
 
 def _adapters_in_use(layer: Any) -> list[str]:
     return [] if layer.merged or layer.disable_adapters else [name for name in layer.active_adapters if name in layer.r]
-
-
-@torch.no_grad()
-def _lora_delta(layer: Any) -> Tensor | float:
-    return sum(map(layer.get_delta_weight, _adapters_in_use(layer)), start=0.0)

@@ -1,0 +1,82 @@
+"""Reading and writing weights alike whether they are whole, or sharded by FSDP2 or DeepSpeed ZeRO-3.
+
+On sharded weights all but `local` are collectives: every rank must make the same calls in the same order.
+"""
+
+from collections.abc import Iterable
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any, cast
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
+from torch.distributed.tensor import DTensor, distribute_tensor
+
+
+def is_sharded(model: nn.Module) -> bool:
+    return isinstance(model, FSDPModule) or any(map(_is_partitioned, model.parameters()))
+
+
+def gathered(parameters: Iterable[Tensor], writes: bool = False) -> AbstractContextManager[Any]:
+    """Make ZeRO-3's parameters whole meanwhile. A model that loads under it is partitioned from the start."""
+    if not (partitioned := [each for each in parameters if _is_partitioned(each) and (writes or not each.numel())]):
+        return nullcontext()
+    from deepspeed.zero import GatheredParameters
+
+    return GatheredParameters(partitioned, modifier_rank=0 if writes else None)
+
+
+def reshard(model: nn.Module) -> None:
+    """Drop the gathered, perhaps rounded, weights that FSDP2 keeps after a forward pass without gradient."""
+    for module in model.modules():
+        if isinstance(module, FSDPModule):
+            module.reshard()
+
+
+def named_tensors(model: nn.Module) -> dict[str, Tensor]:
+    """The state dict, with the very tensors that the engine keeps."""
+    reshard(model)
+    return model.state_dict(keep_vars=True)
+
+
+def whole(tensor: Tensor) -> Tensor:
+    if isinstance(tensor, DTensor):
+        return cast(DTensor, tensor.detach().to(tensor.device_mesh.device_type)).full_tensor()
+    with gathered([tensor]):
+        return tensor.detach().clone() if _is_partitioned(tensor) else tensor.detach()
+
+
+def local(tensor: Tensor) -> Tensor:
+    """This rank's part."""
+    return (tensor.to_local() if isinstance(tensor, DTensor) else getattr(tensor, "ds_tensor", tensor)).detach()
+
+
+@torch.no_grad()
+def assign(tensor: Tensor, value: Tensor) -> None:
+    """Overwrite `tensor` with the whole `value`, which is the same on every rank."""
+    if isinstance(tensor, DTensor):
+        value = distribute_tensor(value, tensor.device_mesh, tensor.placements, src_data_rank=None)
+    with gathered([tensor], writes=True):
+        tensor.copy_(value)
+
+
+@torch.no_grad()
+def broadcast_weights(model: nn.Module, device: torch.device) -> None:
+    """Give every rank the main one's weights. To save host memory, FSDP2 may have loaded them only there."""
+    for tensor in model.state_dict().values():
+        dist.broadcast(sent := tensor.to(device).contiguous(), src=0)
+        tensor.copy_(sent)
+
+
+def shard_frozen(model: nn.Module, dtype: torch.dtype | None) -> None:
+    """Shard a model that only ever runs forward, to compute in `dtype`. FSDP2 does that under either engine."""
+    precision = MixedPrecisionPolicy(param_dtype=dtype)
+    layers = {name for module in model.modules() for name in getattr(module, "_no_split_modules", None) or ()}
+    for module in reversed(list(model.modules())):
+        if module is model or type(module).__name__ in layers:
+            fully_shard(module, mp_policy=precision)
+
+
+def _is_partitioned(tensor: Tensor) -> bool:
+    return hasattr(tensor, "ds_id")

@@ -1,0 +1,120 @@
+"""The frozen model that the trained one is held close to."""
+
+import copy
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+
+import torch
+from safetensors.torch import load_file, save_file
+from torch import Tensor, nn
+
+from umbel.modeling.sharding import assign, gathered, named_tensors, whole
+from umbel.scoring import Scorer
+from umbel.trainers.parallelism import Parallelism
+from umbel.trainers.passes import Passes
+from umbel.trainers.policy import load_options
+from umbel.types import Sample
+from umbel.utils.models import load_causal_lm, vocabulary_size
+
+
+class Reference:
+    """`source`, or the policy as it stands. With an adapter, there is never a second copy of the base.
+
+    Under sharding, every rank must call each method together.
+    """
+
+    def __init__(
+        self, policy: Scorer, source: str | Path | nn.Module | None, passes: Passes, parallelism: Parallelism
+    ) -> None:
+        self._policy, self._passes = policy.model, passes
+        self._adapter: dict[str, Tensor] = {}
+        if source is None and parallelism.shards_weights and hasattr(policy.model, "peft_config"):
+            # Two models cannot share a sharded base, so the policy runs on its first adapter for a while.
+            self._adapter = {
+                name: whole(each).to(passes.args.device, copy=True) for name, each in self._trained().items()
+            }
+            self._scorer = policy
+            return
+
+        if source is None:
+            model = _frozen_copy(policy.model, shares=not parallelism.shards_weights)
+        else:
+            model = source if isinstance(source, nn.Module) else load_causal_lm(str(source), load_options(passes.args))
+            model = parallelism.loaded_whole(model)
+        if vocabulary_size(model) < vocabulary_size(policy.model):
+            raise ValueError(
+                f"The reference knows {vocabulary_size(model)} tokens and the policy {vocabulary_size(policy.model)}. "
+                "Use a reference with the policy's tokenizer, and resize its embeddings to match."
+            )
+        parallelism.place_frozen(model)
+        self._scorer = passes.scorer(model, policy.temperature, policy.fp32_head)
+        if passes.args.sync_ref_model:
+            self._moving()  # fails now, not many steps later
+
+    @property
+    def model(self) -> nn.Module | None:
+        """None if the reference has no model of its own."""
+        return None if self._adapter else self._scorer.model
+
+    def score(self, samples: Sequence[Sample], rows: int) -> None:
+        """Set `ref_logprobs` wherever it is missing."""
+        if missing := [sample for sample in samples if sample.ref_logprobs is None]:
+            with self._swapped_in():
+                for sample, scores in self._passes.score(self._scorer, missing, rows).items():
+                    sample.ref_logprobs = scores.logprobs
+
+    def weights(self) -> Iterator[tuple[str, Tensor]]:
+        for name, tensor in named_tensors(self._scorer.model).items():
+            yield name, whole(self._adapter.get(name, tensor))
+
+    def move_towards_policy(self, share: float) -> None:
+        trained = self._trained()
+        for name, tensor in self._moving().items():
+            ours = whole(tensor)
+            assign(tensor, ours.lerp(whole(trained[name]).to(ours), share))
+
+    def save(self, path: Path, writes: bool) -> None:
+        """Write the parameters that `move_towards_policy` changes."""
+        gathering = ((name, whole(tensor)) for name, tensor in self._moving().items())
+        if tensors := {name: tensor.cpu().contiguous() for name, tensor in gathering if writes}:
+            save_file(tensors, path)
+
+    def load(self, path: Path) -> None:
+        stored = load_file(path)
+        for name, tensor in self._moving().items():
+            assign(tensor, stored[name].to(tensor))
+
+    @contextmanager
+    def _swapped_in(self) -> Iterator[None]:
+        trained = self._trained() if self._adapter else {}
+        held = {name: whole(tensor).clone() for name, tensor in trained.items()}
+        for name, tensor in trained.items():
+            assign(tensor, self._adapter[name])
+        try:
+            yield
+        finally:
+            for name, tensor in trained.items():
+                assign(tensor, held[name])
+
+    def _trained(self) -> dict[str, Tensor]:
+        names = {tensor: name for name, tensor in named_tensors(self._policy).items() if tensor.requires_grad}
+        return {name: tensor for tensor, name in names.items()}  # a tied weight comes once
+
+    def _moving(self) -> dict[str, Tensor]:
+        ours, trained = self._adapter or named_tensors(self._scorer.model), self._trained()
+        for name, tensor in trained.items():
+            if name not in ours or ours[name].shape != getattr(tensor, "ds_shape", tensor.shape):
+                raise ValueError(
+                    f"`sync_ref_model` mixes the policy into the reference, which has no parameter like {name}. "
+                    "Leave `ref_model` out, so that the reference is a copy."
+                )
+        return {name: ours[name] for name in trained}
+
+
+@torch.no_grad()
+def _frozen_copy(model: nn.Module, shares: bool) -> nn.Module:
+    """If it `shares`, what cannot change is not copied."""
+    frozen = {id(parameter): parameter for parameter in model.parameters() if shares and not parameter.requires_grad}
+    with gathered(model.parameters()):
+        return copy.deepcopy(model, memo=frozen).requires_grad_(False)
