@@ -16,6 +16,7 @@ from datasets import Dataset
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 
+from benchmarks import differential_kto
 from tests.support.models import EOS, VOCABULARY, flat, relative_error, tiny_model, tiny_tokenizer
 
 TOLERANCE = 1e-3
@@ -114,12 +115,14 @@ def train_all(library_name: str, folder: Path) -> None:
             if name in COMPARED_METRICS or name.startswith(("rewards/", "completions/", "clip_ratio/", "cispo")):
                 values = [entry[name] for entry in trainer.state.log_history if name in entry]
                 results[f"{number}/{name}"] = torch.tensor(values, dtype=torch.float64)
+    results |= differential_kto.train_all(library, folder, len(CASES))
     save_file(results, folder / f"{library_name}.safetensors")
 
 
 def compare(trl_python: str, folder: Path) -> bool:
     tiny_model("llama").save_pretrained(folder / "llama")
     tiny_model("mixtral", router_aux_loss_coef=0.3).save_pretrained(folder / "mixtral")
+    tiny_model(seed=3, initializer_range=1.0).save_pretrained(folder / "other")
     for library, python in (("umbel", sys.executable), ("trl", trl_python)):
         command = [python, "-m", "benchmarks.differential", "--train", library, str(folder)]
         if (done := subprocess.run(command, capture_output=True, text=True, check=False)).returncode:
@@ -127,13 +130,13 @@ def compare(trl_python: str, folder: Path) -> bool:
 
     ours, theirs = (load_file(folder / f"{library}.safetensors") for library in ("umbel", "trl"))
     errors = []
-    for number, case in enumerate(CASES):
+    for number, case in enumerate([*CASES, *({"trainer": "KTO"} | case for case in differential_kto.CASES)]):
         errors.append(relative_error(ours[f"{number}/update"], theirs[f"{number}/update"]))
         shared = [key for key in theirs if key.startswith(f"{number}/") and not key.endswith("/update")]
         differing = [key.partition("/")[2] for key in shared if not agree(ours.get(key), theirs[key])]
         note = f"  metrics that differ: {', '.join(sorted(differing))}" if differing else ""
         print(f"{'ok  ' if errors[-1] < TOLERANCE else 'FAIL'} {errors[-1]:.1e}  {case}{note}")
-    print(f"\n{len(CASES)} cases; the largest relative difference between the updates is {max(errors):.1e}.")
+    print(f"\n{len(errors)} cases; the largest relative difference between the updates is {max(errors):.1e}.")
     return max(errors) < TOLERANCE
 
 

@@ -5,59 +5,88 @@ import json
 import os
 import subprocess
 import sys
+from dataclasses import asdict
 from statistics import median
 
-from benchmarks.workloads import WORKLOADS
+from benchmarks.workloads import WORKLOADS, Workload
 
 # Without these, glibc returns large blocks to the system after each use, which slows TRL more than Umbel.
 ALLOCATOR = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": "17179869184"}
+HAS_MINILLM = "from importlib.util import find_spec; exit(not find_spec('trl.experimental.minillm'))"
 
 
-def run_worker(python: str, **options) -> dict:
-    command = [python, "-m", "benchmarks.worker", json.dumps(options)]
+def job_parser(description: str) -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(description=description)
+    parser.add_argument("--steps", type=int, default=1, help="timed steps in each process, after one to warm up")
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--teacher", default="HuggingFaceTB/SmolLM2-360M-Instruct")
+    parser.add_argument("--gsm8k", help="a JSONL file of questions and answers for KTO, in place of generated ones")
+    parser.add_argument("--random-weights", action="store_true", help="read only each model's config and tokenizer")
+    parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
+    return parser
+
+
+def job(options: argparse.Namespace, library: str, workload: Workload, **more) -> dict:
+    shared = {key: getattr(options, key) for key in ("steps", "model", "teacher", "gsm8k", "random_weights", "device")}
+    return (
+        shared
+        | {"library": library, "workload": asdict(workload), "settings": "fastest", "without": None, "warm_up": 1}
+        | more
+    )
+
+
+def run_jobs(python: str, jobs: list[dict]) -> list[dict]:
+    """In one process, so only the first job's peak memory is its own."""
+    command = [python, "-m", "benchmarks.worker", json.dumps(jobs)]
     done = subprocess.run(command, env=os.environ | ALLOCATOR, capture_output=True, text=True, check=False)
     if done.returncode:
-        sys.exit(f"{options['library']} failed with status {done.returncode}:\n{done.stderr[-3000:]}")
-    return json.loads(done.stdout.splitlines()[-1])
+        sys.exit(f"{jobs[0]['library']} failed with status {done.returncode}:\n{done.stderr[-3000:]}")
+    return [json.loads(part.splitlines()[0]) for part in done.stdout.split("\nRESULT ")[1:]]
+
+
+def summary(results: list[dict]) -> dict:
+    steps = [step | {"total": step["sampling"] + step["training"]} for result in results for step in result["steps"]]
+    medians = {key: median(step[key] for step in steps) for key in steps[0]}
+    return medians | {"peak": max(result["peak_bytes"] for result in results) / 1e9}
+
+
+def cells(figures: dict) -> str:
+    seconds = (f"{figures[key]:.3g}" for key in ("total", "sampling", "training"))
+    return " | ".join([*seconds, f"{figures['tokens']:.0f}", f"{figures['peak']:.1f}"])
 
 
 def print_table(title: str, runs: dict[str, list[dict]]) -> None:
-    first = runs["Umbel"][0]
-    print(f"\n{title}: {first['precision']}, prompts of about {first['prompt_tokens']} tokens\n")
+    first, ours = runs["Umbel"][0], summary(runs["Umbel"])["total"]
+    limit = median(seconds for result in runs["Umbel"] for seconds in result["product_seconds"])
+    print(f"\n{title}: {first['precision']}, prompts of about {first['prompt_tokens']} tokens.", end=" ")
+    print(f"Matrix products alone would take {limit:.3g} s, {limit / ours:.0%} of Umbel's step.\n")
     print("| | Step (s) | Sampling (s) | Training (s) | Tokens sampled | Peak memory (GB) | Time over Umbel's |")
     print("|---|---|---|---|---|---|---|")
-    ours = None
     for name, results in runs.items():
-        steps = [step for result in results for step in result["steps"]]
-        total = median(step["sampling"] + step["training"] for step in steps)
-        sampling, training, tokens = (median(step[key] for step in steps) for key in ("sampling", "training", "tokens"))
-        peak = max(result["peak_bytes"] for result in results) / 1e9
-        ours = ours or total
-        cells = [name, f"{total:.3g}", f"{sampling:.3g}", f"{training:.3g}", f"{tokens:.0f}", f"{peak:.1f}"]
-        print(f"| {' | '.join(cells)} | {total / ours:.2f}× |", flush=True)
+        print(f"| {name} | {cells(figures := summary(results))} | {figures['total'] / ours:.2f}× |", flush=True)
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = job_parser(__doc__)
     parser.add_argument("--peer", nargs=2, action="append", default=[], metavar=("NAME", "PYTHON"), help="a TRL to run")
-    parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=["few-shot"])
-    parser.add_argument("--settings", nargs="+", choices=["fastest", "defaults"], default=["fastest"])
-    parser.add_argument("--rounds", type=int, default=2, help="processes for each library")
-    parser.add_argument("--steps", type=int, default=1, help="timed steps in each, after one to warm up")
-    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    parser.add_argument("--random-weights", action="store_true", help="read only the model's config and tokenizer")
-    parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
+    parser.add_argument("--workloads", nargs="*", choices=WORKLOADS, default=list(WORKLOADS), help="at their fastest")
+    parser.add_argument("--defaults", nargs="*", choices=WORKLOADS, default=["few-shot"], help="with default settings")
+    parser.add_argument("--rounds", type=int, default=1, help="processes for each library")
     options = parser.parse_args()
 
-    sides = [("Umbel", "umbel", sys.executable), *((name, "trl", python) for name, python in options.peer)]
-    shared = {key: getattr(options, key) for key in ("steps", "model", "random_weights", "device")}
-    for workload in options.workloads:
-        for settings in options.settings:
-            runs = {name: [] for name, _, _ in sides}
-            for name, library, python in sides * options.rounds:
-                print(f"Running {name} …", file=sys.stderr, flush=True)
-                runs[name].append(run_worker(python, library=library, workload=workload, settings=settings, **shared))
-            print_table(f"{workload}, {settings}", runs)
+    for name, settings in [
+        *((each, "fastest") for each in options.workloads),
+        *((each, "defaults") for each in options.defaults),
+    ]:
+        peers = [
+            peer for peer in options.peer if name != "MiniLLM" or not subprocess.call([peer[1], "-c", HAS_MINILLM])
+        ]
+        sides = [("Umbel", "umbel", sys.executable), *((side, "trl", python) for side, python in peers)]
+        runs = {side: [] for side, _, _ in sides}
+        for side, library, python in sides * options.rounds:
+            print(f"Running {side} …", file=sys.stderr, flush=True)
+            runs[side] += run_jobs(python, [job(options, library, WORKLOADS[name], settings=settings)])
+        print_table(f"{name}, {settings}", runs)
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""Time a few optimizer steps of one library, through the API that Umbel and TRL share. Prints one line of JSON."""
+"""Time a few optimizer steps of one library, through the API that Umbel and TRL share."""
 
 import argparse
 import importlib
@@ -6,19 +6,20 @@ import json
 import resource
 import tempfile
 import time
+from contextlib import nullcontext
 
 import torch
 from datasets import Dataset
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, TrainerCallback
 
-from benchmarks.workloads import WORKLOADS, rewards
+from benchmarks.workloads import Workload, rewards
 
 
 class Clock(TrainerCallback):
     """Splits a step where the reward function is called: before it lies sampling, after it training."""
 
     def __init__(self):
-        self.steps = []
+        self.steps, self.tokens = [], 0
 
     def now(self):
         if torch.cuda.is_initialized():
@@ -30,14 +31,14 @@ class Clock(TrainerCallback):
         return rewards(flat)
 
     def on_train_begin(self, *_, **__):
-        self.began = self.now()
+        self.began = self.sampled = self.now()
 
     def on_step_end(self, *_, **__):
         ended = self.now()
         self.steps.append(
             {"sampling": self.sampled - self.began, "training": ended - self.sampled, "tokens": self.tokens}
         )
-        self.began = ended
+        self.began = self.sampled = ended
 
 
 def has_bf16(device: str) -> bool:
@@ -46,49 +47,79 @@ def has_bf16(device: str) -> bool:
     return any(torch.cpu.get_capabilities().get(name) for name in ("avx512_bf16", "amx_bf16", "bf16"))
 
 
-def measure(options: argparse.Namespace) -> dict:
-    library = importlib.import_module(options.library)
-    workload = WORKLOADS[options.workload]
-    bf16, fastest = has_bf16(options.device), options.settings == "fastest"
-    dtype = torch.bfloat16 if bf16 and fastest else torch.float32
-    torch.manual_seed(0)
-    if options.random_weights:
-        with torch.device(options.device):
-            model = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(options.model), dtype=dtype)
-    else:
-        model = AutoModelForCausalLM.from_pretrained(options.model, dtype=dtype)
-    tokenizer = AutoTokenizer.from_pretrained(options.model)
-    rows = workload.rows(4 * (options.steps + 1))
+def load(name: str, dtype: torch.dtype, job: argparse.Namespace):
+    if not job.random_weights:
+        return AutoModelForCausalLM.from_pretrained(name, dtype=dtype)
+    with torch.device(job.device):
+        return AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(name), dtype=dtype)
 
-    clock = Clock()
-    with tempfile.TemporaryDirectory() as folder:
-        config = library.GRPOConfig(
+
+def build(job: argparse.Namespace, dtype: torch.dtype, clock: Clock, **settings):
+    workload = Workload(**job.workload)
+    in_trl_extras = (job.library, workload.method) == ("trl", "MiniLLM")
+    library = importlib.import_module("trl.experimental.minillm" if in_trl_extras else job.library)
+    model = load(job.model, dtype, job)
+    keywords = {
+        "train_dataset": Dataset.from_list(workload.rows(job.steps + job.warm_up, job.gsm8k)),
+        "processing_class": AutoTokenizer.from_pretrained(job.model),
+        "callbacks": [clock],
+    }
+    if workload.method == "KTO":
+        keywords["ref_model"] = load(job.model, dtype, job)
+        settings |= {"shuffle_dataset": False} if job.library == "umbel" else {}
+    else:
+        keywords["reward_funcs"] = clock.reward
+        settings |= {
+            "num_generations": workload.group_size,
+            "max_completion_length": workload.max_new_tokens,
+            "shuffle_dataset": False,
+        }
+    if workload.method == "MiniLLM":
+        keywords["teacher_model"] = load(job.teacher, dtype, job)
+    config = getattr(library, f"{workload.method}Config")(**settings)
+    return getattr(library, f"{workload.method}Trainer")(model=model, args=config, **keywords)
+
+
+def measure(job: argparse.Namespace) -> dict:
+    bf16, fastest = has_bf16(job.device), job.settings == "fastest"
+    dtype, clock = torch.bfloat16 if bf16 and fastest else torch.float32, Clock()
+    torch.manual_seed(0)
+    is_ours = job.library == "umbel"
+    switched_off = importlib.import_module("benchmarks.techniques").WITHOUT[job.without] if job.without else nullcontext
+    with tempfile.TemporaryDirectory() as folder, switched_off():
+        trainer = build(
+            job,
+            dtype,
+            clock,
             output_dir=folder,
-            use_cpu=options.device == "cpu",
+            use_cpu=job.device == "cpu",
             bf16=bf16 and not fastest,
             per_device_train_batch_size=8,
             gradient_accumulation_steps=4,
-            num_generations=8,
-            max_completion_length=workload.max_new_tokens,
-            max_steps=options.steps + 1,
-            shuffle_dataset=False,
+            max_steps=job.steps + job.warm_up,
             save_strategy="no",
             disable_tqdm=True,
             **({"gradient_checkpointing": False} if fastest else {}),
         )
-        dataset = Dataset.from_list(rows)
-        library.GRPOTrainer(model, clock.reward, config, dataset, processing_class=tokenizer, callbacks=[clock]).train()
+        products = importlib.import_module("benchmarks.products").Products(trainer) if is_ours else None
+        trainer.train()
 
-    on_gpu = options.device == "cuda"
+    prompt = trainer.processing_class.apply_chat_template(
+        Workload(**job.workload).rows(1, job.gsm8k)[0]["prompt"], add_generation_prompt=True
+    )
     return {
-        "steps": clock.steps[1:],  # the first warms up
-        "peak_bytes": torch.cuda.max_memory_allocated() if on_gpu else resource.getrusage(0).ru_maxrss * 1024,
-        "prompt_tokens": len(tokenizer.apply_chat_template(rows[0]["prompt"], add_generation_prompt=True)["input_ids"]),
+        "steps": clock.steps[job.warm_up :],
+        "peak_bytes": torch.cuda.max_memory_allocated()
+        if job.device == "cuda"
+        else resource.getrusage(0).ru_maxrss * 1024,
+        "product_seconds": products and products.seconds(torch.bfloat16 if bf16 else torch.float32)[job.warm_up :],
+        "prompt_tokens": len(prompt["input_ids"]),
         "precision": "fp32" if not bf16 else "bf16" if fastest else "bf16 over fp32",
     }
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("options", type=json.loads)
-    print(json.dumps(measure(argparse.Namespace(**parser.parse_args().options))))
+    parser.add_argument("jobs", type=json.loads)
+    for each in parser.parse_args().jobs:
+        print(f"\nRESULT {json.dumps(measure(argparse.Namespace(**each)))}", flush=True)

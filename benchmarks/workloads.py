@@ -1,40 +1,75 @@
 """The benchmark's prompts and rewards. Both libraries get exactly these."""
 
+import json
 import random
 from dataclasses import dataclass
+from pathlib import Path
 
 NAMES = ["Maya", "Tom", "Priya", "Omar", "Lena", "Carlos", "Yuki", "Sam"]
 THINGS = ["apples", "pencils", "stickers", "marbles", "books", "shells"]
+SYSTEM = {"role": "system", "content": "Solve the problem step by step, then state the final number."}
+COMPLETIONS = 32  # in a step
 
 
 @dataclass(frozen=True)
 class Workload:
-    """32 completions a step, as 4 prompts × 8."""
+    """A step has 32 completions, in 4 batches of 8.
 
-    examples: int
-    max_new_tokens: int
+    Attributes:
+        examples: Worked problems before each question. They are the same in every prompt unless `own_examples`.
+        flat_share: Of groups whose rewards are all equal.
+    """
+
+    method: str = "GRPO"
+    examples: int = 0
+    max_new_tokens: int = 64
+    group_size: int = 8
     flat_share: float = 0.0
+    own_examples: bool = False
 
-    def rows(self, count: int) -> list[dict]:
-        draw = random.Random(0)
-        start = [{"role": "system", "content": "Solve the problem step by step, then state the final number."}]
-        for _ in range(self.examples):
-            question, solution = word_problem(draw)
-            start += [{"role": "user", "content": question}, {"role": "assistant", "content": solution}]
+    def rows(self, steps: int, gsm8k: str | None = None) -> list[dict]:
+        draw, count = random.Random(0), steps * COMPLETIONS // self.group_size
+        if self.method == "KTO":
+            problems = read_gsm8k(gsm8k, count) if gsm8k else [several_problems(draw) for _ in range(count)]
+            return [
+                {
+                    "prompt": [SYSTEM, turn("user", question)],
+                    "completion": [turn("assistant", answer)],
+                    "label": bool(n % 2),
+                }
+                for n, (question, answer) in enumerate(problems)
+            ]
+        common = self._examples(draw)
         return [
             {
-                "prompt": [*start, {"role": "user", "content": word_problem(draw)[0]}],
+                "prompt": [
+                    SYSTEM,
+                    *(self._examples(draw) if self.own_examples else common),
+                    turn("user", word_problem(draw)[0]),
+                ],
                 "flat": number % 4 < 4 * self.flat_share,
             }
             for number in range(count)
         ]
 
+    def _examples(self, draw: random.Random) -> list[dict]:
+        problems = [word_problem(draw) for _ in range(self.examples)]
+        return [
+            each for question, solution in problems for each in (turn("user", question), turn("assistant", solution))
+        ]
+
 
 WORKLOADS = {
-    "few-shot": Workload(examples=2, max_new_tokens=64),
-    "sparse": Workload(examples=2, max_new_tokens=64, flat_share=0.5),
-    "long": Workload(examples=0, max_new_tokens=256),
+    "few-shot": Workload(examples=2),
+    "sparse": Workload(examples=2, flat_share=0.5),
+    "long": Workload(max_new_tokens=256),
+    "MiniLLM": Workload("MiniLLM", group_size=4, flat_share=1.0),
+    "KTO": Workload("KTO", group_size=1),
 }
+
+
+def turn(role: str, content: str) -> dict:
+    return {"role": role, "content": content}
 
 
 def word_problem(draw: random.Random) -> tuple[str, str]:
@@ -50,6 +85,16 @@ def word_problem(draw: random.Random) -> tuple[str, str]:
         f"{total} - {given} = {total - given} are left. The answer is {total - given}."
     )
     return question, solution
+
+
+def several_problems(draw: random.Random) -> tuple[str, str]:
+    """A question and an answer about as long, and as varied in length, as GSM8K's."""
+    questions, solutions = zip(*(word_problem(draw) for _ in range(draw.choice([1, 2, 2, 3, 4]))), strict=True)
+    return " ".join(questions[: 1 + len(questions) // 4]), " ".join(solutions)
+
+
+def read_gsm8k(path: str, count: int) -> list[tuple[str, str]]:
+    return [(row["question"], row["answer"]) for row in map(json.loads, Path(path).read_text().splitlines()[:count])]
 
 
 def rewards(flat: list[bool]) -> list[float]:

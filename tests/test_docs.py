@@ -1,12 +1,15 @@
 """The manual's code runs, and its links lead somewhere."""
 
 import re
+import warnings
 from pathlib import Path
 
 import pytest
 
+import umbel
 from tests.support.models import tiny_model, tiny_tokenizer
-from tests.support.training import assert_matches_oracle, train
+from tests.support.options_page import PAGE, options_page
+from tests.support.training import assert_matches_oracle, logged, train
 
 ROOT = Path(__file__).parents[1]
 
@@ -21,12 +24,40 @@ def run(code):
     return names
 
 
-def test_the_readmes_script(tmp_path, monkeypatch):
+@pytest.fixture
+def stand_ins(tmp_path, monkeypatch):
+    """A folder is found before the hub."""
     monkeypatch.chdir(tmp_path)
-    for part in (tiny_model(), tiny_tokenizer()):
-        part.save_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct")  # a folder is found before the hub
+    for seed, size in enumerate(("135M", "360M")):
+        for part in (tiny_model(seed=seed), tiny_tokenizer()):
+            part.save_pretrained(f"HuggingFaceTB/SmolLM2-{size}-Instruct")
+
+
+def test_the_readmes_script(stand_ins):
     assert run(code_blocks("README.md")[0])["trainer"].state.global_step == 10
     assert Path("outputs/brief/model.safetensors").exists()
+
+
+@pytest.mark.parametrize(("page", "metric"), [("minillm", "minillm/reverse_kl"), ("kto", "rewards/margins")])
+def test_each_trainers_script(stand_ins, page, metric):
+    assert logged(run(code_blocks(f"docs/{page}.md")[0])["trainer"], metric)[0] > 0
+
+
+def test_the_kto_loss_alone():
+    names = run(code_blocks("docs/kto.md")[1])
+    assert (names["statistics"].chosen_count, names["statistics"].rejected_count) == (1, 1)
+    assert names["hidden"].grad[:, 2:].all() and not names["hidden"].grad[:, :2].any()
+
+
+def test_every_recipe_is_a_config_that_draws_no_warning():
+    recipes = re.findall(r"\| `(\w+Config)` \| `(.*)` \|", (ROOT / "docs/recipes.md").read_text())
+    with warnings.catch_warnings(action="error"):
+        configs = [eval(f"umbel.{config}(use_cpu=True, {options})", {"umbel": umbel}) for config, options in recipes]
+    assert len(configs) == 12
+
+
+def test_the_list_of_options_is_current():
+    assert PAGE.read_text() == options_page()
 
 
 def test_the_example_algorithm():

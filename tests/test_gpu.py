@@ -6,6 +6,8 @@ import pytest
 import torch
 
 from tests.support.cases import run_case
+from tests.support.distillation import assert_distils_as_oracle, distil
+from tests.support.feedback import assert_matches_kto_oracle, train_kto
 from tests.support.models import (
     ARCHITECTURES,
     assert_scores_match,
@@ -49,6 +51,11 @@ def test_architectures(name):
 )
 def test_options(name):
     assert_matches_oracle(run_case(name, use_cpu=False))
+
+
+def test_minillm_and_kto():
+    assert_distils_as_oracle(distil(use_cpu=False, gamma=1.0, teacher_mixed_alpha=0.2, max_steps=2))
+    assert_matches_kto_oracle(train_kto(use_cpu=False, max_steps=3))
 
 
 @pytest.mark.parametrize("name", ["llama", "mistral-window", "gemma2-soft-caps"])

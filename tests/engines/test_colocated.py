@@ -5,10 +5,12 @@ import torch
 from peft import LoraConfig
 
 from tests.support.conformance import Conformance, Rig, engine_model, naive_sampler_logprobs
+from tests.support.distillation import assert_distils_as_oracle, distil
+from tests.support.feedback import assert_matches_kto_oracle, train_kto
 from tests.support.models import naive_scores, tiny_tokenizer
-from tests.support.training import ROWS, assert_matches_oracle, logged, make_trainer, samples_of, train
+from tests.support.training import ROWS, assert_matches_oracle, logged, make_trainer, samples_of, spread_reward, train
 from umbel import EngineError, Prompt
-from umbel.generation import ColocatedVllm
+from umbel.generation import ColocatedVllm, Sampling
 from umbel.utils.distributed import Ranks
 
 RATIO = "sampling/importance_sampling_ratio"
@@ -24,6 +26,11 @@ class TestConformance(Conformance):
         assert torch.equal(torch.get_rng_state(), state)
         yield Rig(backend, model)
         backend.close()
+
+    def test_more_prompt_tokens_than_one_prefill_takes(self, rig):
+        rig.backend.sync()
+        prompts = [Prompt((3 + number % 25, 3 + number // 25) * 225, seed=number) for number in range(40)]
+        assert [len(each.ids) for each in rig.backend.generate(prompts, Sampling(2))] == [2] * 40
 
     def test_weights_are_sent_only_when_they_have_changed(self, rig):
         rig.backend.sync()
@@ -77,6 +84,23 @@ def test_lora_in_bf16_and_the_engine_ends_with_its_trainer():
 
     trainer.end()
     assert backend._engine is None
+
+
+def test_minillm_and_online_kto():
+    distiller = distil(model=engine_model(), use_vllm=True, gamma=0.5, max_steps=2, learning_rate=0.01)
+    distiller.close()
+    assert_distils_as_oracle(distiller)
+
+    online = {
+        "rows": ROWS,
+        "extra": {"reward_funcs": spread_reward},
+        "reward_threshold": 1.0,
+        "max_completion_length": 6,
+    }
+    trainer = train_kto(engine_model(), use_vllm=True, max_steps=2, **online)
+    trainer.close()
+    assert_matches_kto_oracle(trainer)
+    assert max(logged(trainer, "sampling/sync_gap")) < 2e-3
 
 
 def test_structured_outputs():

@@ -5,6 +5,7 @@ import time
 from dataclasses import replace
 
 import pytest
+from peft import LoraConfig
 from transformers import TrainerCallback
 
 from tests.engines import gloo
@@ -66,6 +67,29 @@ def test_training_by_the_weight_transfer_routes(servers, monkeypatch):
     trainer.close()
     assert_matches_oracle(trainer)
     assert max(logged(trainer, "sampling/sampling_logp_difference/max")) < 2e-3
+
+
+def test_a_server_that_takes_adapters_gets_only_the_adapter(launch, tmp_path):
+    server = launch(flags=["--enable-lora", "--max-lora-rank", "8"]).wait()
+    lora = {"target_modules": "all-linear", "r": 4, "rank_pattern": {"o_proj": 2}, "use_rslora": True}
+    options = server.options() | {"output_dir": tmp_path, "max_steps": 3, "learning_rate": 0.003}
+
+    def make(seed):
+        extra = {"peft_config": LoraConfig(**lora, init_lora_weights=False)}
+        return make_trainer(model=engine_model(seed=seed), extra=extra, **options)
+
+    trainer = make(seed=7)  # the server's own base
+    trainer.train()
+    assert {path.name for path in (tmp_path / "vllm_weights").glob("*/*")} == {
+        "adapter_config.json",
+        "adapter_model.safetensors",
+    }
+    trainer.close()
+    assert_matches_oracle(trainer)
+    assert max(logged(trainer, "sampling/sampling_logp_difference/max")) < 2e-3
+    with pytest.raises(EngineError, match="does not hold the trained weights"):
+        make(seed=0).train()
+    server.kill()
 
 
 def test_structured_outputs(servers):

@@ -69,7 +69,7 @@ class DistillationOracle(Oracle):
             rater = self.model if c.on_policy_logq else self.students[episode.born]
             rewards = (p[chosen] - self.shared(rater, episode, c.kd_temperature)[chosen]).tolist()
             returns = naive_returns(rewards, c.gamma, c.single_step_decomposition, c.length_normalization)
-            advantage = episode.advantage + torch.tensor(returns) * c.rkl_advantage
+            advantage = episode.advantage + torch.tensor(returns, device=q.device) * c.rkl_advantage
             terms = self.builtin_surrogate(self.scores(self.model, episode)[0], episode.old, advantage)
             kls.append((q.exp() * (q - p.detach())).sum(-1))
             terms = terms + kls[-1] * c.single_step_decomposition

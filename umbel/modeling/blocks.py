@@ -34,6 +34,7 @@ class BlockAttention:
     """An `Attention` for the row that `families` cover, in order."""
 
     def __init__(self, families: Sequence[Family], positions: Sequence[int], device: torch.device) -> None:
+        self.families = families
         least = _CPU_BLOCK_TOKENS if device.type == "cpu" else _ACCELERATOR_BLOCK_TOKENS
         parts = [part for family in families for part in _split(family, max(least, len(family.context) // 2))]
         self._blocks = [_Block(part, positions, device) for part in parts]

@@ -22,9 +22,9 @@ def gathered(parameters: Iterable[Tensor], writes: bool = False) -> AbstractCont
     """Make ZeRO-3's parameters whole meanwhile. A model that loads under it is partitioned from the start."""
     if not (partitioned := [each for each in parameters if _is_partitioned(each) and (writes or not each.numel())]):
         return nullcontext()
-    from deepspeed.zero import GatheredParameters
+    from deepspeed import zero
 
-    return GatheredParameters(partitioned, modifier_rank=0 if writes else None)
+    return zero.GatheredParameters(partitioned, modifier_rank=0 if writes else None)
 
 
 def reshard(model: nn.Module) -> None:

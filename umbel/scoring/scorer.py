@@ -134,10 +134,12 @@ class Scorer:
         def from_hidden(hidden: Tensor) -> tuple[Tensor, ...]:
             dtype = torch.float32 if self.fp32_head else compute_dtype(hidden)
             hidden = hidden.flatten(0, 1).index_select(0, places.to(hidden.device)).to(dtype)
-            return read(Head(hidden, module.weight, module.bias, transform))
+            result = read(Head(hidden, module.weight, module.bias, transform))
+            # ZeRO-3 gathers for each result that gets a gradient, and ranks would differ in which ones do.
+            return (torch.stack(result),) if is_sharded(module) else result
 
         def collect(_module: nn.Module, _args: Any, result: tuple[Tensor, ...]) -> Tensor:
-            results.append(result)
+            results.append(result if len(result) > 1 else result[0].unbind())
             return result[0].new_empty(1, 0, module.out_features)  # the model goes on with the logits of no tokens
 
         with replaced_head(module, from_hidden), module.register_forward_hook(collect):

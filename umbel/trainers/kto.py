@@ -99,7 +99,7 @@ class KTOTrainer(PolicyTrainer[KTOPack]):
             compute_metrics=compute_metrics,
         )
         self._scorer = self._passes.scorer(self.model)
-        self._reference = Reference(self._scorer, ref_model, self._passes, self._parallelism)
+        self._reference = Reference(self.model, ref_model, self._passes, self._parallelism)
         limit = LengthLimit(min(filter(None, (args.max_length, context_length(base_model(model)))), default=None))
         self._planner = KTOPlanner(args, self._scorer, self._reference.score, limit, self._passes, self._metrics)
         self._objective = KTOObjective(args, self._metrics, router_coefficient(model, args))

@@ -10,7 +10,7 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 
 from umbel.modeling.sharding import assign, gathered, named_tensors, whole
-from umbel.scoring import Scorer
+from umbel.trainers.base_config import BaseConfig
 from umbel.trainers.parallelism import Parallelism
 from umbel.trainers.passes import Passes
 from umbel.trainers.policy import load_options
@@ -25,37 +25,34 @@ class Reference:
     """
 
     def __init__(
-        self, policy: Scorer, source: str | Path | nn.Module | None, passes: Passes, parallelism: Parallelism
+        self,
+        policy: nn.Module,
+        source: str | Path | nn.Module | None,
+        passes: Passes,
+        parallelism: Parallelism,
+        temperature: float = 1.0,
+        fp32_head: bool = False,
     ) -> None:
-        self._policy, self._passes = policy.model, passes
+        self._policy, self._passes = policy, passes
         self._adapter: dict[str, Tensor] = {}
-        if source is None and parallelism.shards_weights and hasattr(policy.model, "peft_config"):
+        if source is None and parallelism.shards_weights and hasattr(policy, "peft_config"):
             # Two models cannot share a sharded base, so the policy runs on its first adapter for a while.
-            self._adapter = {
-                name: whole(each).to(passes.args.device, copy=True) for name, each in self._trained().items()
-            }
-            self._scorer = policy
-            return
-
-        if source is None:
-            model = _frozen_copy(policy.model, shares=not parallelism.shards_weights)
+            self._model, device = policy, passes.args.device
+            self._adapter = {name: whole(each).to(device, copy=True) for name, each in self._trained().items()}
+        elif source is None:
+            self._model = _frozen_copy(policy, shares=not parallelism.shards_weights)
         else:
-            model = source if isinstance(source, nn.Module) else load_causal_lm(str(source), load_options(passes.args))
-            model = parallelism.loaded_whole(model)
-        if vocabulary_size(model) < vocabulary_size(policy.model):
-            raise ValueError(
-                f"The reference knows {vocabulary_size(model)} tokens and the policy {vocabulary_size(policy.model)}. "
-                "Use a reference with the policy's tokenizer, and resize its embeddings to match."
-            )
-        parallelism.place_frozen(model)
-        self._scorer = passes.scorer(model, policy.temperature, policy.fp32_head)
+            self._model = parallelism.loaded_whole(_load(source, policy, passes.args))
         if passes.args.sync_ref_model:
             self._moving()  # fails now, not many steps later
+        if not self._adapter:
+            parallelism.place_frozen(self._model)
+        self._scorer = passes.scorer(self._model, temperature, fp32_head)
 
     @property
     def model(self) -> nn.Module | None:
         """None if the reference has no model of its own."""
-        return None if self._adapter else self._scorer.model
+        return None if self._adapter else self._model
 
     def score(self, samples: Sequence[Sample], rows: int) -> None:
         """Set `ref_logprobs` wherever it is missing."""
@@ -65,7 +62,7 @@ class Reference:
                     sample.ref_logprobs = scores.logprobs
 
     def weights(self) -> Iterator[tuple[str, Tensor]]:
-        for name, tensor in named_tensors(self._scorer.model).items():
+        for name, tensor in named_tensors(self._model).items():
             yield name, whole(self._adapter.get(name, tensor))
 
     def move_towards_policy(self, share: float) -> None:
@@ -102,7 +99,7 @@ class Reference:
         return {name: tensor for tensor, name in names.items()}  # a tied weight comes once
 
     def _moving(self) -> dict[str, Tensor]:
-        ours, trained = self._adapter or named_tensors(self._scorer.model), self._trained()
+        ours, trained = self._adapter or named_tensors(self._model), self._trained()
         for name, tensor in trained.items():
             if name not in ours or ours[name].shape != getattr(tensor, "ds_shape", tensor.shape):
                 raise ValueError(
@@ -110,6 +107,16 @@ class Reference:
                     "Leave `ref_model` out, so that the reference is a copy."
                 )
         return {name: ours[name] for name in trained}
+
+
+def _load(source: str | Path | nn.Module, policy: nn.Module, args: BaseConfig) -> nn.Module:
+    model = source if isinstance(source, nn.Module) else load_causal_lm(str(source), load_options(args))
+    if vocabulary_size(model) < vocabulary_size(policy):
+        raise ValueError(
+            f"The reference knows {vocabulary_size(model)} tokens and the policy {vocabulary_size(policy)}. Use a "
+            "reference with the policy's tokenizer, and resize its embeddings to match."
+        )
+    return model
 
 
 @torch.no_grad()

@@ -46,14 +46,16 @@ class RolloutTrainer(PolicyTrainer[Pack]):
         check_datasets(
             options["train_dataset"], options["eval_dataset"], self._encoder.check, args, args.prompts_per_rollout
         )
+        router_coef = router_coefficient(model, args)
         super().__init__(model, args, tokenizer, judge, **options)
-        self._scorer = self._passes.scorer(self.model, args.temperature, args.cast_lm_head_to_fp32)
+        head = args.temperature, args.cast_lm_head_to_fp32
         if self._needs_reference(ref_model):
-            self._reference = Reference(self._scorer, ref_model, self._passes, self._parallelism)
+            self._reference = Reference(self.model, ref_model, self._passes, self._parallelism, *head)
         if args.cast_lm_head_to_fp32:
             _require_linear_heads(self.model, self.ref_model or self.model)
+        self._scorer = self._passes.scorer(self.model, *head)
         self._build_sampler(self._scorer)
-        entropy, router_coef = EntropyControl(args, self._ranks), router_coefficient(model, args)
+        entropy = EntropyControl(args, self._ranks)
         self._objective = Objective(args, lambda batch: self.token_loss(batch), self._metrics, entropy, router_coef)
         self._planner = StepPlanner(args, self._scorer, self._reference, self._passes, self._metrics)
         self._silent_rollouts = 0

@@ -1,0 +1,56 @@
+"""How long a step's linear layers alone would take, at the best rate of this machine: a limit on any implementation."""
+
+import time
+
+import torch
+from transformers import TrainerCallback
+
+_WIDTHS = (576, 1536)
+
+
+class Products(TrainerCallback):
+    """Counts the operations on the tokens that Umbel runs. Attention and all recomputation are left out."""
+
+    def __init__(self, trainer):
+        self._device, self._steps, self._decoding, self._bulk = trainer.args.device, [], 0, 0
+        for model in filter(None, (trainer.model, trainer.ref_model, getattr(trainer, "teacher_model", None))):
+            model.register_forward_pre_hook(self._count, with_kwargs=True)
+        trainer.add_callback(self)
+
+    def _count(self, model, _args, inputs):
+        head = model.get_output_embeddings().weight.numel()
+        body = sum(each.weight.numel() for each in model.modules() if isinstance(each, torch.nn.Linear)) - head
+        rows, tokens = inputs["input_ids"].shape
+        if rows > 1 or tokens == 1:
+            self._decoding += 2 * (body + head) * rows * tokens
+            return
+        predicted = (
+            0
+            if "logits_to_keep" in inputs
+            else sum(len(piece) + 1 for family in inputs["umbel_attention"].families[2:] for piece in family.pieces)
+        )
+        self._bulk += 2 * (body * tokens + head * predicted) * (3 if torch.is_grad_enabled() else 1)
+
+    def on_step_end(self, *_, **__):
+        self._steps.append((self._decoding, self._bulk))
+        self._decoding = self._bulk = 0
+
+    def seconds(self, dtype):
+        few, many = (self._rate(rows, dtype) for rows in (32, 2048))
+        return [decoding / few + bulk / many for decoding, bulk in self._steps]
+
+    def _rate(self, rows, dtype):
+        weight, states = (
+            torch.randn(size, _WIDTHS[0], dtype=dtype, device=self._device) for size in (_WIDTHS[1], rows)
+        )
+
+        def best_seconds(product):
+            times = []
+            for _ in range(20):
+                began = time.perf_counter()
+                product()[0, 0].item()
+                times.append(time.perf_counter() - began)
+            return min(times)
+
+        seconds = min(best_seconds(lambda: states @ weight.T), best_seconds(lambda: weight @ states.T))
+        return 2 * rows * weight.numel() / seconds

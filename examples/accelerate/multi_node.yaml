@@ -1,0 +1,16 @@
+# FSDP2 on two machines of 8 GPUs, which must see one output_dir. Start it on each with its own --machine_rank,
+# and the first machine's address as --main_process_ip.
+compute_environment: LOCAL_MACHINE
+mixed_precision: bf16
+distributed_type: FSDP
+num_machines: 2
+num_processes: 16
+main_process_port: 29500
+rdzv_backend: static
+same_network: true
+fsdp_config:
+  fsdp_version: 2
+  fsdp_auto_wrap_policy: TRANSFORMER_BASED_WRAP
+  fsdp_reshard_after_forward: true
+  fsdp_state_dict_type: SHARDED_STATE_DICT
+  fsdp_cpu_ram_efficient_loading: false

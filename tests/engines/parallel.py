@@ -1,0 +1,249 @@
+"""Run under torchrun: every trainer under one parallel engine. Each case also runs on one plain process."""
+
+import json
+import os
+import sys
+from pathlib import Path
+
+import torch
+from accelerate import DistributedType, PartialState
+from accelerate.state import AcceleratorState
+from peft import LoraConfig, PeftModel
+from transformers import AutoModelForCausalLM
+
+from tests.support.conformance import engine_model
+from tests.support.distillation import make_distiller
+from tests.support.feedback import FEEDBACK, make_kto
+from tests.support.models import flat, tiny_model
+from tests.support.ranks import KeepsOne
+from tests.support.training import ROWS, logged, make_trainer, spread_reward
+from umbel import GRPOTrainer
+from umbel.modeling import sharding
+
+ENGINES = ["ddp", "fsdp2", "zero1", "zero2", "zero3"]
+SHARDING = ["fsdp2", "zero3"]
+TRAINED_LORA = {"target_modules": ["q_proj", "down_proj"], "r": 4, "init_lora_weights": False}
+TEXTS = ["the quick brown fox", "jumps over", "the lazy dog"]
+CUT = {"max_tokens_per_microbatch": 30}
+
+
+class Poisoned(GRPOTrainer):
+    """In the second step, the first group's loss is NaN. It lies on one rank."""
+
+    def token_loss(self, batch):
+        bad = self.state.global_step == 1 and any(sample.prompt.index == 3 for sample in batch.samples)
+        return super().token_loss(batch) * (torch.nan if bad else 1)
+
+
+class Fragile(GRPOTrainer):
+    def token_loss(self, batch):
+        return super().token_loss(batch) * (1 / self.args.process_index)
+
+
+def forget_engine():
+    """accelerate takes only one DeepSpeed config in a process."""
+    AcceleratorState._shared_state.clear()
+
+
+def cases(processes, folder, **engine):
+    """Each makes a trainer. Loading from a folder lets ZeRO-3 partition a model as it loads."""
+
+    def sized(make, size=12, **options):
+        def build(**more):
+            forget_engine()
+            fresh = {name: value() if name in ("model", "extra") else value for name, value in options.items()}
+            shape = {"per_device_train_batch_size": size // processes, "max_steps": 3, "output_dir": folder / "run"}
+            return make(**shape | engine | fresh | more)
+
+        return build
+
+    def lora(**more):
+        return lambda: {"peft_config": LoraConfig(**TRAINED_LORA | more)}
+
+    def stored(name):
+        return lambda: str(folder.parent / name)
+
+    moving = {"beta": 0.2, "sync_ref_model": True, "ref_model_sync_steps": 1}
+    return {
+        "grpo": sized(make_trainer, beta=0.2, num_iterations=2, importance_weighted_advantages=True, **CUT),
+        "grpo-tied": sized(
+            make_trainer, model=stored("tied"), gradient_checkpointing=True, max_grad_norm=0.1, **moving
+        ),
+        "grpo-lora": sized(make_trainer, model=stored("tied"), extra=lora(), **moving, **CUT),
+        "grpo-lora-on-the-head": sized(make_trainer, extra=lora(target_modules=["v_proj", "lm_head"]), beta=0.2),
+        "grpo-filtered": sized(
+            make_trainer, 6, gradient_accumulation_steps=2, gradient_filtering=True, gradient_filtering_threshold=0.7
+        ),
+        "grpo-empty-rank": sized(make_trainer, kind=KeepsOne, beta=0.2),
+        "grpo-poisoned": sized(make_trainer, kind=Poisoned),
+        "minillm": sized(
+            make_distiller, gamma=1.0, teacher_mixed_alpha=0.3, extra=lambda: {"pretrain_dataset": TEXTS}, **CUT
+        ),
+        "minillm-tied": sized(
+            make_distiller, model=stored("tied"), teacher=str(folder.parent / "teacher"), extra=lora()
+        ),
+        "kto": sized(make_kto, 2, gradient_accumulation_steps=2, model=stored("tied"), **CUT),
+        "kto-lora": sized(make_kto, 10, extra=lora()),  # its second step has one row
+        "kto-precomputed": sized(
+            make_kto, 4, model=stored("tied"), precompute_ref_log_probs=True, shuffle_dataset=True
+        ),
+        "kto-online": sized(
+            make_kto,
+            4,
+            rows=ROWS,
+            extra=lambda: {"reward_funcs": spread_reward},
+            reward_threshold=1.0,
+            max_completion_length=6,
+        ),
+    }
+
+
+def weights(model):
+    return flat(map(sharding.whole, dict.fromkeys(sharding.named_tensors(model).values())))
+
+
+def run(make, name, folder):
+    trainer = make()
+    held_out = FEEDBACK[:5] if name.startswith("kto") and "online" not in name else ROWS[:3]
+    evaluates = "precomputed" not in name
+    start, losses = weights(trainer.model), [trainer.evaluate(held_out)["eval_loss"]] if evaluates else []
+    trainer.train()
+    losses += logged(trainer, "loss") + ([trainer.evaluate(held_out)["eval_loss"]] if evaluates else [])
+    trainer.save_model(str(folder / name))
+    frozen = [getattr(trainer, "teacher_model", None), trainer.ref_model]
+    return {
+        "update": weights(trainer.model) - start,
+        "weights": weights(trainer.model),
+        "losses": losses,
+        "skipped": logged(trainer, "skipped_steps"),
+        "world": trainer.accelerator.num_processes,
+        "wrapper": type(trainer.model_wrapped).__name__,
+        "zero": trainer.is_deepspeed_enabled and trainer.model_wrapped.zero_optimization_stage(),
+        "optimized": sum(
+            sharding.local(p).numel() for group in _optimizer(trainer).param_groups for p in group["params"]
+        ),
+        "shares": [_share(model) for model in (trainer.model, *filter(None, frozen))],
+        "fast": (trainer._scorer.shares_prompts, trainer._scorer.chunks_head),
+    }
+
+
+def load_saved(folder, name):
+    if not (folder / name / "adapter_config.json").exists():
+        return AutoModelForCausalLM.from_pretrained(folder / name)
+    base = json.loads((folder / name / "adapter_config.json").read_text())["base_model_name_or_path"]
+    return PeftModel.from_pretrained(
+        AutoModelForCausalLM.from_pretrained(base) if base else tiny_model(), folder / name
+    )
+
+
+def resumed(make, folder):
+    options = {"optim": "adamw_torch", "learning_rate": 1e-3, "output_dir": folder}
+    unbroken = make(save_strategy="steps", save_steps=1, **options)
+    unbroken.train()
+    torch.distributed.barrier()
+    again = make(**options)
+    again.train(folder / "checkpoint-1")
+    return [weights(trainer.model) for trainer in (unbroken, again)]
+
+
+def with_vllm(engine, **options):
+    forget_engine()
+    trainer = make_trainer(
+        model=engine_model(tied=True),
+        use_vllm=True,
+        per_device_train_batch_size=4,
+        max_steps=3,
+        learning_rate=0.01,
+        **engine,
+        **options,
+    )
+    start = weights(trainer.model)
+    trainer.train()
+    trainer.close()
+    return {
+        "gap": max(logged(trainer, "sampling/sampling_logp_difference/max")),
+        "moved": (weights(trainer.model) - start).norm().item(),
+    }
+
+
+def failure(engine):
+    forget_engine()
+    try:
+        make_trainer(Fragile, **engine).train()
+    except Exception as error:
+        return str(error)
+
+
+def _optimizer(trainer):
+    optimizer = trainer.optimizer
+    while hasattr(optimizer, "optimizer"):
+        optimizer = optimizer.optimizer
+    return optimizer
+
+
+def _share(model):
+    tensors = dict.fromkeys(sharding.named_tensors(model).values())
+    return sum(sharding.local(each).numel() for each in tensors) / sum(sharding.whole(each).numel() for each in tensors)
+
+
+def engine_options(engine):
+    if engine == "fsdp2":
+        _allow_fsdp_on_cpu()
+        return {"fsdp": True, "fsdp_config": {"version": 2, "state_dict_type": "SHARDED_STATE_DICT"}}
+    if engine == "ddp":
+        return {}
+    os.environ["ACCELERATE_USE_DEEPSPEED"] = "true"
+    PartialState(backend="gloo")
+    zero = {"stage": int(engine[-1]), "stage3_param_persistence_threshold": 100}
+    automatic = (
+        "train_batch_size",
+        "train_micro_batch_size_per_gpu",
+        "gradient_accumulation_steps",
+        "gradient_clipping",
+    )
+    config = dict.fromkeys(automatic, "auto") | {
+        "zero_optimization": zero,
+        "zero_allow_untested_optimizer": True,
+        "bf16": {"enabled": "auto"},
+    }
+    return {"deepspeed": config, "accelerator_config": {"use_configured_state": True}}
+
+
+def _allow_fsdp_on_cpu():
+    """accelerate would silently run DDP instead."""
+    initialize = AcceleratorState.__init__
+
+    def with_fsdp(self, *args, fsdp_plugin=None, **kwargs):
+        initialize(self, *args, fsdp_plugin=fsdp_plugin, **kwargs)
+        if fsdp_plugin is not None and self.distributed_type == DistributedType.MULTI_CPU:
+            self.distributed_type = PartialState._shared_state["distributed_type"] = DistributedType.FSDP
+            self.fsdp_plugin = fsdp_plugin
+            if self._mixed_precision != "no":
+                fsdp_plugin.set_mixed_precision(self._mixed_precision)
+
+    AcceleratorState.__init__ = with_fsdp
+
+
+if __name__ == "__main__":
+    folder, name, url = Path(sys.argv[1]), sys.argv[2], sys.argv[3]
+    engine = engine_options(name)
+    made = cases(2, folder, **engine)
+    results = {case: run(make, case, folder) for case, make in made.items()}
+    results["resumed"] = {
+        case: resumed(made[case], folder / f"resumed-{case}")
+        for case in ("grpo", "grpo-tied", "grpo-lora", "minillm", "kto")
+    }
+    results["failure"] = failure(engine)
+    if url != "none":
+        on_server = {"vllm_mode": "server", "vllm_server_base_url": url}
+        results["vllm"] = {
+            "colocated": with_vllm(engine),
+            "colocated-lora": with_vllm(engine, extra={"peft_config": LoraConfig(**TRAINED_LORA)}),
+            "server": with_vllm(engine, **on_server),
+        }
+    results["bf16"] = {
+        case: run(lambda make=made[case]: make(bf16=True), case, folder / "bf16")
+        for case in ("minillm", "kto", "kto-lora")
+    }
+    torch.save(results, folder / f"rank-{torch.distributed.get_rank()}.pt")
+    torch.distributed.barrier()

@@ -1,0 +1,85 @@
+"""Two real processes under each engine, in one launch each, against one process. That is held to oracles elsewhere."""
+
+import functools
+import math
+from pathlib import Path
+
+import pytest
+import torch
+
+from tests.engines.parallel import ENGINES, SHARDING, cases, load_saved, run, weights
+from tests.support.distillation import tiny_teacher
+from tests.support.launch import run_on_two_ranks
+from tests.support.models import relative_error, tiny_model, tiny_tokenizer
+
+WRAPPERS = {"ddp": "DistributedDataParallel", "fsdp2": "FSDP"}
+
+
+@pytest.fixture(scope="module")
+def root(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("parallel")
+    for name, model in {"tied": tiny_model("llama-tied"), "teacher": tiny_teacher("llama-tied")}.items():
+        for part in (model, tiny_tokenizer()):
+            part.save_pretrained(folder / name)
+    return folder
+
+
+@pytest.fixture(scope="module")
+def alone(root):
+    return functools.cache(lambda name: run(cases(1, root / "alone")[name], name, root / "alone"))
+
+
+@pytest.fixture(scope="module", params=ENGINES)
+def engine(request):
+    return request.param
+
+
+@pytest.fixture(scope="module")
+def ranks(engine, root, request):
+    url = request.getfixturevalue("servers")["tied"].url if engine in SHARDING else "none"
+    (root / engine).mkdir()
+    return run_on_two_ranks("tests.engines.parallel", root / engine, engine, url)
+
+
+@pytest.mark.parametrize("name", cases(1, Path()))
+def test_two_processes_reach_the_weights_of_one(engine, ranks, alone, root, name):
+    first, second, expected = ranks[0][name], ranks[1][name], alone(name)
+    assert torch.equal(first["weights"], second["weights"])
+    assert relative_error(first["update"], expected["update"]) < 1e-4
+    assert first["losses"] == pytest.approx(expected["losses"], rel=1e-3, abs=1e-5, nan_ok=True)
+    assert (first["fast"], first["skipped"]) == (expected["fast"], expected["skipped"])
+    assert torch.equal(weights(load_saved(root / engine, name)), first["weights"])
+
+    assert (first["world"], expected["world"]) == (2, 1)
+    assert first["wrapper"].startswith(WRAPPERS.get(engine, "DeepSpeedEngine"))
+    assert first["zero"] == (engine.startswith("zero") and int(engine[-1]))
+    assert first["optimized"] / expected["optimized"] == pytest.approx(1 if engine == "ddp" else 0.5, abs=0.02)
+    assert first["shares"] == pytest.approx([0.5 if engine in SHARDING else 1] * len(first["shares"]), abs=0.02)
+    # Under sharding, an adapter's reference has no model of its own.
+    assert len(first["shares"]) == len(expected["shares"]) - (engine in SHARDING and "lora" in name)
+
+
+def test_a_loss_that_is_not_finite_shows_in_the_log_and_not_in_the_weights(ranks):
+    result = ranks[0]["grpo-poisoned"]
+    assert [math.isnan(loss) for loss in result["losses"]] == [False, False, True, False, False]
+    assert result["skipped"] == [1]
+    assert result["weights"].isfinite().all()
+
+
+def test_a_resume_ends_on_the_same_weights(ranks):
+    assert [name for name, pair in ranks[0]["resumed"].items() if not torch.equal(*pair)] == []
+
+
+def test_an_error_in_one_ranks_loss_stops_both(ranks):
+    assert all("division by zero" in results["failure"] for results in ranks)
+
+
+def test_in_bf16_the_reference_starts_as_the_policy_and_the_losses_stay_close(ranks, alone):
+    for name, result in ranks[0]["bf16"].items():
+        assert result["losses"][:2] == pytest.approx(alone(name)["losses"][:2], rel=0.25 if name == "minillm" else 0.02)
+
+
+def test_vllm_holds_the_current_weights_of_a_sharded_model(engine, ranks):
+    results = ranks[0].get("vllm", {})
+    assert len(results) == 3 * (engine in SHARDING)
+    assert all(result["gap"] < 2e-3 and result["moved"] > 0.02 for result in results.values()), results
