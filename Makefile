@@ -8,7 +8,7 @@ BIN := .venv/bin
 ENGINES := VLLM_HOST_IP=127.0.0.1 GLOO_SOCKET_IFNAME=lo VLLM_NO_USAGE_STATS=1 DO_NOT_TRACK=1 TORCHDYNAMO_DISABLE=1 \
 	.venv-engines/bin/python
 
-.PHONY: demo test test-oldest test-engines test-browser lint bench bench-backends differential comparison
+.PHONY: demo test test-oldest test-engines test-browser lint bench bench-backends bench-techniques bench-sweep differential comparison
 
 demo: .venv/ready
 	$(BIN)/python examples/demo.py
@@ -36,6 +36,12 @@ bench: .venv/ready $(TRL_VERSIONS:%=.venv-trl-%/ready)
 
 bench-backends: .venv-engines/ready
 	$(ENGINES) -m benchmarks.backends $(ARGS)
+
+bench-techniques: .venv/ready
+	$(BIN)/python -m benchmarks.techniques $(ARGS)
+
+bench-sweep: .venv/ready .venv-trl-1.14.2/ready
+	$(BIN)/python -m benchmarks.sweep .venv-trl-1.14.2/bin/python $(ARGS)
 
 differential: .venv/ready .venv-trl-1.20.0/ready
 	$(BIN)/python -m benchmarks.differential --trl-python .venv-trl-1.20.0/bin/python

@@ -38,7 +38,7 @@ def distil(steps: int, **settings) -> list[dict]:
             learning_rate=3e-5,
             max_steps=steps,
             eval_strategy="steps",
-            eval_steps=steps // 5,
+            eval_steps=steps // 4,
             eval_on_start=True,
             save_strategy="no",
             gradient_checkpointing=False,

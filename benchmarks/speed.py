@@ -5,7 +5,7 @@ import json
 import os
 import subprocess
 import sys
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from statistics import median
 
 from benchmarks.workloads import WORKLOADS, Workload
@@ -72,7 +72,7 @@ def main() -> None:
     parser.add_argument("--workloads", nargs="*", choices=WORKLOADS, default=list(WORKLOADS), help="at their fastest")
     parser.add_argument("--defaults", nargs="*", choices=WORKLOADS, default=["few-shot"], help="with default settings")
     parser.add_argument("--rounds", type=int, default=1, help="processes for each library")
-    options = parser.parse_args()
+    options, measured = parser.parse_args(), {}
 
     for name, settings in [
         *((each, "fastest") for each in options.workloads),
@@ -82,10 +82,13 @@ def main() -> None:
             peer for peer in options.peer if name != "MiniLLM" or not subprocess.call([peer[1], "-c", HAS_MINILLM])
         ]
         sides = [("Umbel", "umbel", sys.executable), *((side, "trl", python) for side, python in peers)]
-        runs = {side: [] for side, _, _ in sides}
+        # TRL does the same work whatever the rewards are, so one measurement of it serves 'few-shot' and 'sparse'.
+        runs = {"Umbel": []} | measured.get((replace(WORKLOADS[name], flat_share=0), settings), {})
+        sides = [side for side in sides if not runs.setdefault(side[0], [])]
         for side, library, python in sides * options.rounds:
             print(f"Running {side} …", file=sys.stderr, flush=True)
             runs[side] += run_jobs(python, [job(options, library, WORKLOADS[name], settings=settings)])
+        measured[replace(WORKLOADS[name], flat_share=0), settings] = {side: runs[side] for side, _ in peers}
         print_table(f"{name}, {settings}", runs)
 
 

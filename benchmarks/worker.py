@@ -84,7 +84,7 @@ def measure(job: argparse.Namespace) -> dict:
     bf16, fastest = has_bf16(job.device), job.settings == "fastest"
     dtype, clock = torch.bfloat16 if bf16 and fastest else torch.float32, Clock()
     torch.manual_seed(0)
-    is_ours = job.library == "umbel"
+    is_ours = job.library == "umbel" and not job.without
     switched_off = importlib.import_module("benchmarks.techniques").WITHOUT[job.without] if job.without else nullcontext
     with tempfile.TemporaryDirectory() as folder, switched_off():
         trainer = build(

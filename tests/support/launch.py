@@ -16,13 +16,18 @@ def run_on_two_ranks(module, folder, *arguments):
     """Run `module` under torchrun, and return what each rank saved in `folder`."""
     launch = f"-m torch.distributed.run --nproc-per-node 2 --master-addr 127.0.0.1 --master-port {free_port()}"
     loopback = {"GLOO_SOCKET_IFNAME": "lo"} if sys.platform == "linux" else {}
-    done = subprocess.run(
+    with subprocess.Popen(
         [sys.executable, *launch.split(), "-m", module, str(folder), *arguments],
         env=os.environ | loopback | {"OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": ""},
         cwd=Path(__file__).parents[2],
-        capture_output=True,
+        stdout=subprocess.DEVNULL,
+        stderr=subprocess.PIPE,
         text=True,
-        timeout=400,
-    )
-    assert done.returncode == 0, done.stderr[-8000:]
+    ) as launcher:
+        try:
+            _, errors = launcher.communicate(timeout=500)
+        except subprocess.TimeoutExpired:
+            launcher.terminate()  # unlike a kill, this ends the ranks too
+            _, errors = launcher.communicate()
+    assert launcher.returncode == 0, errors[-8000:]
     return [torch.load(folder / f"rank-{rank}.pt") for rank in range(2)]

@@ -34,15 +34,14 @@ class SharedCache:
         self._capacity = capacity
         self._device = device
         self._prompt_places, real = pad_left(layout.places, device)
-        self._padding = ~real
+        self._padding = real.float().log()[:, None, None]  # to add to the scores
         self._layers: list[_Layer] = []
         self._calls = 0
         self._seat(owners)
 
     def prefill(self, query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions) -> Tensor:
-        # Small half-precision products are slow on a CPU.
-        dtype = torch.float32 if self._device.type == "cpu" else key.dtype
-        prompt = [states[0, :, self._prompt_places].transpose(0, 1).to(dtype).contiguous() for states in (key, value)]
+        # In fp32: some models' scores are large enough for half precision to distort the softmax.
+        prompt = [states[0, :, self._prompt_places].transpose(0, 1).float().contiguous() for states in (key, value)]
         own = [states.new_empty(len(self._owners), states.size(1), self._capacity, states.size(3)) for states in prompt]
         self._layers.append(_Layer(prompt, own))
         return self._layout.attention(query, key, value, options)
@@ -55,18 +54,17 @@ class SharedCache:
             cached[:rows, :, step] = new[:, :, 0]
 
         # Prompts end in the same column, so a window starts at the same place in every row.
-        width = self._padding.size(1)
+        width = self._padding.size(-1)
         start = max(width + step + 1 - options.window, 0) if options.window else 0
         prompt_key, prompt_value = (states[:, :, start:] for states in layer.prompt)
         own_key, own_value = (states[:rows, :, max(start - width, 0) : step + 1] for states in layer.own)
 
-        queries = query.reshape(rows, key.size(1), -1, query.size(-1)).to(own_key.dtype)
-        on_prompt = options.cap(_scores(self._by_prompt(queries), prompt_key, options.scale))
-        on_prompt.masked_fill_(self._padding[:, None, None, start:], -torch.inf)
-        on_own = options.cap(_scores(queries, own_key, options.scale))
-        weights = torch.cat([self._by_row(on_prompt), on_own], dim=-1).softmax(-1).to(own_value.dtype)
-        prompt_weights, own_weights = weights.split([on_prompt.size(-1), on_own.size(-1)], dim=-1)
-        output = self._by_row(self._by_prompt(prompt_weights) @ prompt_value) + own_weights @ own_value
+        queries = query.reshape(rows, key.size(1), -1, query.size(-1)).float() * options.scale
+        output, own_normalizer = _attend(options.cap(queries @ own_key.mT), own_value)
+        if start < width:
+            scores = options.cap(self._by_prompt(queries) @ prompt_key.mT).add_(self._padding[..., start:])
+            on_prompt, normalizer = map(self._by_row, _attend(scores, prompt_value))
+            output = output.lerp(on_prompt, (normalizer - own_normalizer).sigmoid())  # each part by its mass
         return output.reshape(rows, 1, query.size(1), -1).to(query.dtype)
 
     def keep(self, order: list[int]) -> None:
@@ -111,9 +109,7 @@ class SharedCache:
         return values.unflatten(2, (self._seats_each, -1)).transpose(1, 2).flatten(0, 1).index_select(0, self._seats)
 
 
-def _scores(queries: Tensor, keys: Tensor, scale: float) -> Tensor:
-    """Attention scores in fp32. Some models' scores are large enough for half precision to distort the softmax."""
-    if queries.is_cuda and queries.dtype != torch.float32:
-        product = torch.bmm(queries.flatten(0, 1), keys.flatten(0, 1).mT, out_dtype=torch.float32)
-        return product.unflatten(0, queries.shape[:2]).mul_(scale)
-    return (queries @ keys.mT).float().mul_(scale)
+def _attend(scores: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
+    """The output over these keys alone, and the logarithm of its softmax's denominator."""
+    weights = scores.softmax(-1)
+    return weights @ values, scores.amax(-1, keepdim=True) - weights.amax(-1, keepdim=True).log()

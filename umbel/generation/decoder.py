@@ -8,6 +8,7 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from umbel.generation.cache import SharedCache
+from umbel.generation.linear import prepacked_linears
 from umbel.generation.mixture import Mixture
 from umbel.generation.protocol import GenerationBackend, Sampling
 from umbel.generation.waves import WaveBudget, pad_left
@@ -43,6 +44,7 @@ class SharedPromptDecoder(GenerationBackend):
             for model in (self._model, sampling.mixture.teacher) if sampling.mixture else (self._model,):
                 modes.enter_context(inference(model))
                 modes.enter_context(routed_attention(model))
+                modes.enter_context(prepacked_linears(model, len(prompts)))
             return [completion for wave in waves for completion in self._sample(wave, sampling)]
 
     def _sample(self, prompts: list[Prompt], sampling: Sampling) -> list[Completion]:

@@ -7,12 +7,12 @@ enough to pay for its copy of that context.
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from itertools import chain
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.nn.attention.bias import causal_lower_right
 
 from umbel.modeling.attention import AttentionOptions
 from umbel.utils.models import index_tensor
@@ -72,7 +72,7 @@ class _Block:
         owners = [-1] * len(family.context) + [piece.start for piece in family.pieces for _ in piece]
         self._owners = index_tensor(owners, device)
         self._positions = index_tensor([positions[place] for place in self.keys], device)
-        self._biases: dict[tuple[int | None, torch.dtype], Tensor] = {}
+        self._biases: dict[tuple[int | None, torch.dtype, int], Tensor] = {}
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions) -> Tensor:
         window = options.window if options.window and options.window < self._longest else None
@@ -83,24 +83,20 @@ class _Block:
             scores = options.cap(query @ key.mT * options.scale) + self._bias(window, query.dtype)
             return F.dropout(scores.softmax(-1, dtype=torch.float32), options.dropout).to(value.dtype) @ value
 
-        is_causal = self._is_one_sequence and window is None
-        mask: Tensor | None
-        if is_causal and self.queries == len(self.keys):
-            mask = None
-        elif is_causal and query.is_cuda:
-            mask = causal_lower_right(self.queries, len(self.keys))  # lets flash attention run
-        else:
-            mask = self._bias(window, query.dtype)
-        grouped = key.size(1) != query.size(1)
-        return F.scaled_dot_product_attention(
-            query, key, value, mask, options.dropout, is_causal=mask is None, scale=options.scale, enable_gqa=grouped
-        )
+        attend = partial(F.scaled_dot_product_attention, dropout_p=options.dropout, scale=options.scale)
+        group = query.size(1) // key.size(1)
+        if self._is_one_sequence and window is None and self.queries == len(self.keys):
+            return attend(query, key, value, is_causal=True, enable_gqa=group > 1)
+        # A key head's queries go in as one longer matrix, which a CPU multiplies faster.
+        stacked = query.reshape(1, key.size(1), group * self.queries, -1)
+        return attend(stacked, key, value, self._bias(window, query.dtype, group)).reshape(*query.shape[:3], -1)
 
-    def _bias(self, window: int | None, dtype: torch.dtype) -> Tensor:
-        """The additive `[queries, keys]` mask, built once and shared by all layers."""
-        if (window, dtype) not in self._biases:
+    def _bias(self, window: int | None, dtype: torch.dtype, repeats: int = 1) -> Tensor:
+        """The additive `[repeats × queries, keys]` mask, built once and shared by all layers."""
+        if (window, dtype, repeats) not in self._biases:
             distance = self._positions[-self.queries :, None] - self._positions
             related = (self._owners == -1) | (self._owners == self._owners[-self.queries :, None])
             visible = related & (distance >= 0) & (distance < (window or self._longest))
-            self._biases[window, dtype] = torch.zeros_like(visible, dtype=dtype).masked_fill_(~visible, -torch.inf)
-        return self._biases[window, dtype]
+            bias = torch.zeros_like(visible, dtype=dtype).masked_fill_(~visible, -torch.inf)
+            self._biases[window, dtype, repeats] = bias.repeat(repeats, 1)
+        return self._biases[window, dtype, repeats]

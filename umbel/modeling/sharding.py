@@ -3,8 +3,9 @@
 On sharded weights all but `local` are collectives: every rank must make the same calls in the same order.
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass, field
 from typing import Any, cast
 
 import torch
@@ -76,6 +77,27 @@ def shard_frozen(model: nn.Module, dtype: torch.dtype | None) -> None:
     for module in reversed(list(model.modules())):
         if module is model or type(module).__name__ in layers:
             fully_shard(module, mp_policy=precision)
+
+
+@dataclass
+class Bundle:
+    """Carries tensors out of a module, as one if it `joins` them.
+
+    ZeRO-3 takes a step for each output that gets a gradient, and ranks would differ in which ones do.
+    """
+
+    joins: bool
+    _shapes: list[torch.Size] = field(default_factory=list)
+
+    def wrap(self, tensors: Sequence[Tensor]) -> tuple[Tensor, ...]:
+        self._shapes = [tensor.shape for tensor in tensors]
+        return (torch.cat([tensor.flatten() for tensor in tensors]),) if self.joins else tuple(tensors)
+
+    def unwrap(self, wrapped: Sequence[Tensor]) -> tuple[Tensor, ...]:
+        if not self.joins:
+            return tuple(wrapped)
+        parts = wrapped[0].split([shape.numel() for shape in self._shapes])
+        return tuple(part.view(shape) for part, shape in zip(parts, self._shapes, strict=True))
 
 
 def _is_partitioned(tensor: Tensor) -> bool:

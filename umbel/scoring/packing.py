@@ -24,9 +24,17 @@ class Packer:
         solo_length = min(filter(None, (self.solo_length, other.solo_length)), default=None)
         return Packer(self.shares_prompts and other.shares_prompts, solo_length)
 
-    def pack(self, pairs: Sequence[TokenPair], budget: int, ranks: int = 1) -> list[list[list[int]]]:
-        """For each rank, its forward passes. Only a single pair can exceed `budget` tokens."""
-        return [list(self._passes(pairs, share, budget)) for share in self._shares(pairs, ranks)]
+    def pack(
+        self, pairs: Sequence[TokenPair], budget: int, ranks: int = 1, enough: int | None = None
+    ) -> list[list[list[int]]]:
+        """For each rank, its forward passes. Only a single pair can exceed `budget` tokens.
+
+        A pass takes on a further prompt only if it then has no more than `enough`.
+        """
+        return [
+            list(self._passes(pairs, share, budget, min(enough or budget, budget)))
+            for share in self._shares(pairs, ranks)
+        ]
 
     def tokens(self, pairs: Sequence[TokenPair]) -> int:
         """At most how many tokens one forward pass over `pairs` holds."""
@@ -49,17 +57,17 @@ class Packer:
             shares[min(int((end - cost / 2) * ranks / total), ranks - 1)].append(number)
         return shares
 
-    def _passes(self, pairs: Sequence[TokenPair], numbers: list[int], budget: int) -> Iterator[list[int]]:
-        def fits(candidate: list[int]) -> bool:
+    def _passes(self, pairs: Sequence[TokenPair], numbers: list[int], budget: int, enough: int) -> Iterator[list[int]]:
+        def fits(candidate: list[int], limit: int) -> bool:
             chosen = [pairs[number] for number in candidate]
             too_long = self.solo_length is not None and any(pair.length > self.solo_length for pair in chosen)
-            return not too_long and self.tokens(chosen) <= budget
+            return not too_long and self.tokens(chosen) <= limit
 
         current: list[int] = []
         for _, members in groupby(numbers, key=lambda number: pairs[number].prompt):
             group = list(members)
-            for unit in [group] if fits(group) else [[number] for number in group]:
-                if current and not fits(current + unit):
+            for unit in [group] if fits(group, budget) else [[number] for number in group]:
+                if current and not fits(current + unit, budget if current[-1] in group else enough):
                     yield current
                     current = []
                 current = current + unit

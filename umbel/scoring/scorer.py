@@ -17,7 +17,7 @@ from umbel.modeling.attention import routed_attention
 from umbel.modeling.head import float32_head, linear_head, measure_logit_transform, replaced_head
 from umbel.modeling.layout import SharedLayout
 from umbel.modeling.probe import UnsupportedModelError, own_logits, probe_pairs, require_same_logits, run_probe
-from umbel.modeling.sharding import is_sharded
+from umbel.modeling.sharding import Bundle, is_sharded
 from umbel.modeling.traits import require_plain_attention, rope_switch_length
 from umbel.scoring.packing import Packer
 from umbel.scoring.padded import PaddedLayout
@@ -95,15 +95,17 @@ class Scorer:
 
         with ExitStack() as hooks:
             read_output = hooks.enter_context(self._reading_head(places, read_head))
+            bundle = Bundle(joins=is_sharded(self.model))
 
-            def to_scores(_module: nn.Module, _args: Any, output: Any) -> TokenScores:
-                logprobs, entropy, *further = _pad(read_output(output), pairs)
-                balance = self._router_loss(output, layout.token_counts()) if router_loss else None
-                return TokenScores(logprobs, entropy, tuple(further), balance)
+            def to_scores(_module: nn.Module, _args: Any, output: Any) -> tuple[Tensor, ...]:
+                balance = [self._router_loss(output, layout.token_counts())] if router_loss else []
+                return bundle.wrap([*_pad(read_output(output), pairs), *balance])
 
             # DDP and FSDP follow the forward's result to find what the backward pass will reach.
             hooks.enter_context(self.model.register_forward_hook(to_scores, prepend=True))
-            return TokenScores(*(wrapped or self.model)(**inputs))
+            logprobs, entropy, *further = bundle.unwrap((wrapped or self.model)(**inputs))
+        balance = further.pop() if router_loss else None
+        return TokenScores(logprobs, entropy, tuple(further), balance)
 
     def head(self, pairs: Sequence[TokenPair]) -> Head:
         """Run all of the model but its head, and return that with the hidden states of the completions' tokens."""
@@ -129,17 +131,16 @@ class Scorer:
             return
 
         module = linear_head(self._base)
+        bundle = Bundle(joins=is_sharded(module))
         results: list[tuple[Tensor, ...]] = []
 
         def from_hidden(hidden: Tensor) -> tuple[Tensor, ...]:
             dtype = torch.float32 if self.fp32_head else compute_dtype(hidden)
             hidden = hidden.flatten(0, 1).index_select(0, places.to(hidden.device)).to(dtype)
-            result = read(Head(hidden, module.weight, module.bias, transform))
-            # ZeRO-3 gathers for each result that gets a gradient, and ranks would differ in which ones do.
-            return (torch.stack(result),) if is_sharded(module) else result
+            return bundle.wrap(read(Head(hidden, module.weight, module.bias, transform)))
 
         def collect(_module: nn.Module, _args: Any, result: tuple[Tensor, ...]) -> Tensor:
-            results.append(result if len(result) > 1 else result[0].unbind())
+            results.append(bundle.unwrap(result))
             return result[0].new_empty(1, 0, module.out_features)  # the model goes on with the logits of no tokens
 
         with replaced_head(module, from_hidden), module.register_forward_hook(collect):

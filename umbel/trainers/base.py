@@ -156,6 +156,11 @@ class BaseTrainer(Trainer, ABC, Generic[Pack]):
             logs.update(self._flush_metrics())
         super().log(logs, start_time)
 
+    def _maybe_log_save_evaluate(self, tr_loss: Tensor, *args: Any, **kwargs: Any) -> None:
+        super()._maybe_log_save_evaluate(tr_loss, *args, **kwargs)
+        if self._globalstep_last_logged == self.state.global_step:
+            tr_loss.zero_()  # Trainer resets it by subtraction, which would keep one NaN for ever
+
     def _flush_metrics(self) -> dict[str, float]:
         return self._metrics.flush()
 

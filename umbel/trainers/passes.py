@@ -19,6 +19,7 @@ from umbel.utils.models import inference
 
 T = TypeVar("T")
 
+_ENOUGH_FOR_A_CPU = 1400  # tokens: a larger pass gains little speed there, and takes more memory
 _FILLER = TokenPair(prompt=(0,), completion=(0,))
 
 
@@ -54,7 +55,8 @@ class Passes:
         """For each rank, its forward passes: each no larger than `rows` padded rows, unless the config sets a bound."""
         pairs = [sample.tokens for sample in samples]
         budget = self.args.max_tokens_per_microbatch or rows * max((pair.length for pair in pairs), default=0)
-        shares = scorer.packer.pack(pairs, budget, self.ranks.size)
+        is_small = self.args.device.type == "cpu" and not self.args.max_tokens_per_microbatch
+        shares = scorer.packer.pack(pairs, budget, self.ranks.size, _ENOUGH_FOR_A_CPU if is_small else None)
         return [[[samples[number] for number in numbers] for numbers in share] for share in shares]
 
     def mine(self, shares: list[list[list[T]]]) -> list[list[T]]:
