@@ -1,6 +1,5 @@
 # Weights, gradients and optimizer state are sharded. Set the number of GPUs with --num_processes.
 compute_environment: LOCAL_MACHINE
-mixed_precision: bf16
 distributed_type: FSDP
 num_machines: 1
 num_processes: 8

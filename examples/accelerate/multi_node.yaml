@@ -1,7 +1,6 @@
 # FSDP2 on two machines of 8 GPUs, which must see one output_dir. Start it on each with its own --machine_rank,
 # and the first machine's address as --main_process_ip.
 compute_environment: LOCAL_MACHINE
-mixed_precision: bf16
 distributed_type: FSDP
 num_machines: 2
 num_processes: 16

@@ -1,12 +1,10 @@
 # Gradients and optimizer state are sharded. Set the number of GPUs with --num_processes.
 compute_environment: LOCAL_MACHINE
-mixed_precision: bf16
 distributed_type: DEEPSPEED
 num_machines: 1
 num_processes: 8
 deepspeed_config:
   zero_stage: 2
-  zero3_init_flag: false
   gradient_accumulation_steps: auto
   gradient_clipping: auto
   offload_optimizer_device: none

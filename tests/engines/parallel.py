@@ -74,6 +74,7 @@ def cases(processes, folder, **engine):
         "grpo-filtered": sized(
             make_trainer, 6, gradient_accumulation_steps=2, gradient_filtering=True, gradient_filtering_threshold=0.7
         ),
+        "grpo-reward-model": sized(make_trainer, rewards=str(folder.parent / "judge")),
         "grpo-empty-rank": sized(make_trainer, kind=KeepsOne, beta=0.2),
         "grpo-poisoned": sized(make_trainer, kind=Poisoned),
         "minillm": sized(

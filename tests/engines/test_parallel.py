@@ -1,16 +1,21 @@
 """Two real processes under each engine, in one launch each, against one process. That is held to oracles elsewhere."""
 
 import functools
+import json
 import math
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
 import torch
+from transformers import AutoModelForSequenceClassification
 
 from tests.engines.parallel import ENGINES, SHARDING, cases, load_saved, run, weights
 from tests.support.distillation import tiny_teacher
-from tests.support.launch import run_on_two_ranks
-from tests.support.models import relative_error, tiny_model, tiny_tokenizer
+from tests.support.launch import free_port, run_on_two_ranks
+from tests.support.models import relative_error, tiny_config, tiny_model, tiny_tokenizer
+from tests.support.training import WORDS
 
 WRAPPERS = {"ddp": "DistributedDataParallel", "fsdp2": "FSDP"}
 
@@ -18,7 +23,9 @@ WRAPPERS = {"ddp": "DistributedDataParallel", "fsdp2": "FSDP"}
 @pytest.fixture(scope="module")
 def root(tmp_path_factory):
     folder = tmp_path_factory.mktemp("parallel")
-    for name, model in {"tied": tiny_model("llama-tied"), "teacher": tiny_teacher("llama-tied")}.items():
+    models = {"tied": tiny_model("llama-tied"), "teacher": tiny_teacher("llama-tied")}
+    models["judge"] = AutoModelForSequenceClassification.from_config(tiny_config(num_labels=1))
+    for name, model in models.items():
         for part in (model, tiny_tokenizer()):
             part.save_pretrained(folder / name)
     return folder
@@ -83,3 +90,18 @@ def test_vllm_holds_the_current_weights_of_a_sharded_model(engine, ranks):
     results = ranks[0].get("vllm", {})
     assert len(results) == 3 * (engine in SHARDING)
     assert all(result["gap"] < 2e-3 and result["moved"] > 0.02 for result in results.values()), results
+
+
+def test_the_shipped_zero3_config_runs_the_minillm_example(root):
+    (root / "prompts.csv").write_text("prompt\n" + "".join(f"say {word}\n" for word in WORDS))
+    launch = f"--config_file examples/accelerate/zero3.yaml --num_processes 2 --main_process_port {free_port()}"
+    flags = f"--model_name_or_path {root}/tied --teacher_model_name_or_path {root}/teacher --output_dir {root}/launched"
+    sizes = f"--dataset_name {root}/prompts.csv --max_steps 2 --max_completion_length 4 --gradient_accumulation_steps 2"
+    command = f"-m accelerate.commands.launch {launch} --main_process_ip 127.0.0.1 examples/minillm.py {flags} {sizes}"
+    done = subprocess.run(
+        [sys.executable, *command.split()], cwd=Path(__file__).parents[2], capture_output=True, text=True, timeout=300
+    )
+    assert done.returncode == 0, done.stderr[-6000:]
+    state = json.loads((root / "launched" / "checkpoint-2" / "umbel_state.json").read_text())
+    assert state["progress"]["shape"]["engine"] == "DeepSpeed ZeRO-3 on 2 processes"
+    assert load_saved(root, "launched").num_parameters() == tiny_model("llama-tied").num_parameters()

@@ -80,7 +80,7 @@ def test_a_server_that_takes_adapters_gets_only_the_adapter(launch, tmp_path):
 
     trainer = make(seed=7)  # the server's own base
     trainer.train()
-    assert {path.name for path in (tmp_path / "vllm_weights").glob("*/*")} == {
+    assert {path.name for path in (tmp_path / "_vllm_weights").glob("*/*")} == {
         "adapter_config.json",
         "adapter_model.safetensors",
     }

@@ -37,7 +37,7 @@ def test_format_1_opens_whole():
     ]
 
 
-@pytest.mark.parametrize("name", ["starts.jsonl", "metrics.jsonl", "completions/train.jsonl"])
+@pytest.mark.parametrize("name", ["starts.jsonl", "metrics.jsonl", "_completions/train.jsonl"])
 def test_a_newer_format_is_refused(tmp_path, name):
     log(started(tmp_path), "a", 1)
     (tmp_path / name).write_text('{"format_version": 2}\n')
@@ -107,7 +107,7 @@ def test_each_split_has_its_own_file_in_the_folder(tmp_path):
     writer = started(tmp_path)
     for split in splits:
         writer.completions(1, split, [completion()])
-    assert len(list((tmp_path / "completions").iterdir())) == len(splits)
+    assert len(list((tmp_path / "_completions").iterdir())) == len(splits)
     assert sorted(line["split"] for line in read_completions(tmp_path)) == sorted(splits)
 
 

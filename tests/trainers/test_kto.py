@@ -106,8 +106,8 @@ def test_a_precomputed_reference_is_right_under_shuffling_and_frees_its_model(tm
 
 
 def test_the_cache_is_used_only_for_the_same_model_and_tokens(tmp_path):
-    def passes(seed=3, **options):
-        reference, calls = tiny_model(seed=seed), []
+    def passes(seed=3, epsilon=1e-6, **options):
+        reference, calls = tiny_model(seed=seed, rms_norm_eps=epsilon), []
         reference.register_forward_pre_hook(
             lambda _, __, inputs: calls.append(inputs["input_ids"].numel()), with_kwargs=True
         )
@@ -116,8 +116,8 @@ def test_the_cache_is_used_only_for_the_same_model_and_tokens(tmp_path):
 
     computing, probing = passes(), passes()
     assert computing > probing
-    assert min(passes(seed=4), passes(rows=FEEDBACK[1:]), passes(max_length=12)) > probing
-    for path in (tmp_path / "reference_cache").iterdir():
+    assert min(passes(seed=4), passes(epsilon=0.1), passes(rows=FEEDBACK[1:]), passes(max_length=12)) > probing
+    for path in (tmp_path / "_reference_cache").iterdir():
         path.write_bytes(path.read_bytes()[:40])
     assert (passes(), passes()) == (computing, probing)
 

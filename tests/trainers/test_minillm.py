@@ -4,7 +4,7 @@ from collections import Counter
 
 import pytest
 import torch
-from peft import LoraConfig
+from peft import LoraConfig, get_peft_model
 from tokenizers import Tokenizer, models
 from transformers import PreTrainedTokenizerFast
 
@@ -163,6 +163,20 @@ def test_a_teacher_by_name_and_one_with_another_tokenizer(tmp_path):
         make_distiller(tmp_path)
 
 
+def test_a_teacher_without_a_tokenizer_and_one_that_is_the_students_base(tmp_path):
+    tiny_teacher().save_pretrained(tmp_path)
+    with pytest.warns(UserWarning, match="no tokenizer stored with it"):
+        make_distiller(tmp_path)
+    base = tiny_model()
+    with pytest.raises(ValueError, match="is the model being trained"):
+        make_distiller(base, model=get_peft_model(base, LoraConfig(target_modules=["q_proj"])))
+
+
+def test_the_teacher_cannot_bring_back_a_barred_token():
+    trainer = distil(teacher_mixed_alpha=0.9, generation_kwargs={"suppress_tokens": list(range(28))})
+    assert min(token for sample in samples_of(trainer.rollouts[0]) for token in sample.completion.ids) == 28
+
+
 def test_a_resume_ends_on_the_same_weights(tmp_path):
     options = REUSED | PAPER | {"kd_temperature": 2.0, "max_steps": 5, "pretrain_batch_size": 2, "output_dir": tmp_path}
     unbroken = distil(extra={"pretrain_dataset": TEXTS}, save_strategy="steps", save_steps=1, **options)
@@ -176,6 +190,8 @@ def test_a_resume_ends_on_the_same_weights(tmp_path):
     ("options", "message"),
     [
         ({"teacher_mixed_alpha": 0.2, "use_vllm": True}, "neither vLLM nor"),
+        ({"importance_sampling_level": "sequence", "gamma": 1.0}, "average away"),
+        ({"teacher": tiny_teacher(max_position_embeddings=20)}, "row 4 has 13 tokens"),
         ({"teacher_mixed_alpha": 1.0}, "below 1"),
         ({"rkl_advantage": False, "single_step_decomposition": False}, "teaches nothing"),
         ({"gradient_filtering": True}, "Pass `reward_funcs`"),

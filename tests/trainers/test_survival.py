@@ -14,8 +14,9 @@ from accelerate.commands.config.config_args import load_config_from_file
 from peft import LoraConfig
 
 from tests.support.models import flat, tiny_model
-from tests.support.training import logged, make_trainer, spread_reward, train
+from tests.support.training import ROWS, logged, make_trainer, spread_reward, train
 from umbel import GRPOTrainer
+from umbel.trainers.checkpoints import last_whole_checkpoint
 
 ROOT = Path(__file__).parents[2]
 SAVING = {"max_steps": 4, "optim": "adamw_torch", "learning_rate": 1e-3}
@@ -39,19 +40,31 @@ def test_a_run_that_is_killed_again_and_again_ends_on_the_same_weights(tmp_path)
     assert torch.equal(*(torch.load(tmp_path / name / "weights.pt") for name in ("killed", "unbroken")))
 
 
-def test_sigterm_ends_the_step_saves_and_exits(tmp_path):
-    def interrupted(completion_ids, trainer_state, **_):
-        if trainer_state.global_step == 1:
+KEEPING_THE_BEST = {
+    "eval_strategy": "steps",
+    "eval_steps": 1,
+    "save_strategy": "best",
+    "metric_for_best_model": "reward",
+}
+
+
+@pytest.mark.parametrize("options", [{}, KEEPING_THE_BEST | {"load_best_model_at_end": True, "save_total_limit": 1}])
+def test_sigterm_ends_the_step_saves_and_exits(tmp_path, options):
+    def interrupted(completion_ids, trainer_state, number, **_):
+        if trainer_state.global_step == 1 and 2 in number:
             signal.raise_signal(signal.SIGTERM)
         return spread_reward(completion_ids)
 
     handler = signal.getsignal(signal.SIGTERM)
     with pytest.raises(SystemExit, match="143"):
-        train(rewards=interrupted, output_dir=tmp_path, enable_jit_checkpoint=True, **SAVING)
-    assert ([path.name for path in tmp_path.glob("checkpoint-*")], signal.getsignal(signal.SIGTERM)) == (
-        ["checkpoint-2"],
-        handler,
-    )
+        train(
+            rewards=interrupted,
+            output_dir=tmp_path,
+            enable_jit_checkpoint=True,
+            extra={"eval_dataset": ROWS[:1]},
+            **SAVING | options,
+        )
+    assert (last_whole_checkpoint(tmp_path).name, signal.getsignal(signal.SIGTERM)) == ("checkpoint-2", handler)
 
     resumed = make_trainer(output_dir=tmp_path, **SAVING)
     resumed.train(resume_from_checkpoint=True)
@@ -80,6 +93,14 @@ def test_a_full_disk_does_not_cost_the_checkpoint_before(tmp_path, monkeypatch, 
     resumed.train(resume_from_checkpoint=True)
     assert len(resumed.rollouts) == 2
     assert torch.equal(weights(resumed), weights(train(**SAVING)))
+
+
+def test_the_last_step_of_an_epoch_is_saved_once(tmp_path, monkeypatch):
+    saves, save = [], torch.save
+    monkeypatch.setattr(torch, "save", lambda value, path: (saves.append(Path(path).name), save(value, path)))
+    options = {"eval_strategy": "epoch", "save_strategy": "epoch", "load_best_model_at_end": True, "max_steps": 2}
+    trainer = train(rows=ROWS[:4], extra={"eval_dataset": ROWS[:1]}, output_dir=tmp_path, **options)
+    assert (saves.count("optimizer.pt"), trainer.state.best_model_checkpoint) == (1, str(tmp_path / "checkpoint-2"))
 
 
 def poisoned(steps, poison):

@@ -57,3 +57,35 @@ def test_strings_without_a_prompt_part_at_a_word():
 def test_an_error_in_a_pair_names_the_pairs_row():
     with pytest.raises(ValueError, match="prompt of row 1 is empty"):
         texts([{"chosen": "a b", "rejected": "a c"}, {"chosen": "x", "rejected": "y"}])
+
+
+def test_a_script_without_spaces_keeps_its_whole_prompt():
+    (row, _) = unpaired([{"chosen": "用户: 你好吗好", "rejected": "用户: 你好吗坏"}])
+    assert (row["prompt"], row["completion"]) == ("用户: 你好吗", "好")
+
+
+@pytest.mark.parametrize("source", [list, iter])
+def test_joined_data_sets_whose_gaps_are_filled_with_none(source):
+    def filled(messages):
+        return [message | {"tool_calls": None} for message in messages]
+
+    rows = [
+        {"prompt": ASK, "completion": NO, "label": False, "chosen": None, "rejected": None},
+        {"prompt": ASK, "completion": None, "label": None, "chosen": filled(ASK + YES), "rejected": filled(ASK + NO)},
+    ]
+    assert [row[1:] for row in texts(source(rows))] == [("no ", False), ("yes ", True), ("no ", False)]
+
+
+def test_a_reply_that_the_prompt_has_begun():
+    rows = [{"prompt": [*ASK, {"role": "assistant", "content": "oh"}], "completion": " yes", "label": True}]
+    assert texts(rows) == [("<s>u:hi a:oh", " yes ", True)]
+
+
+def test_a_template_that_moves_the_system_message_once_a_reply_follows():
+    template = (
+        "{% for m in messages if m.role != 'system' %}{{ m.role[0] }}:"
+        "{% if loop.last and m.role == 'user' and messages[0].role == 'system' %}{{ messages[0].content }} {% endif %}"
+        "{{ m.content }} {% endfor %}{% if add_generation_prompt %}a:{% endif %}"
+    )
+    rows = [{"prompt": [{"role": "system", "content": "be very polite"}, *ASK], "completion": YES, "label": True}]
+    assert texts(rows, template_options={"chat_template": template}) == [("u:be very polite hi a:", "yes ", True)]

@@ -20,8 +20,8 @@ class Mixture:
 
     def logits(self, own: Tensor, taught: Tensor, temperature: float) -> Tensor:
         """Logits that give the mixture once they are divided by `temperature`."""
-        taught = (taught[:, : own.size(-1)].float() / temperature).log_softmax(-1)
-        taught = F.pad(taught, (0, own.size(-1) - taught.size(-1)), value=-math.inf)
+        taught = F.pad(taught.float(), (0, own.size(-1) - taught.size(-1)), value=-math.inf)
+        taught = (taught.masked_fill(own.isneginf(), -math.inf) / temperature).log_softmax(-1)  # barred stays barred
         own = (own.float() / temperature).log_softmax(-1)
         return torch.logaddexp(own + math.log1p(-self.share), taught + math.log(self.share)) * temperature
 

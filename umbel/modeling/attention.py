@@ -1,7 +1,6 @@
 """Route a model's attention layers to a function that is passed to its `forward`."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -9,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from transformers import AttentionInterface, PreTrainedModel
 
-from umbel.modeling.probe import UnsupportedModelError
+from umbel.modeling.probe import UnsupportedModelError, attention_named
 from umbel.modeling.traits import declared_window
 from umbel.utils.models import compute_dtype
 
@@ -35,19 +34,12 @@ class Attention(Protocol):
         """Take `[batch, heads, tokens, width]` and return `[batch, tokens, heads, width]`."""
 
 
-@contextmanager
-def routed_attention(model: PreTrainedModel) -> Iterator[None]:
+def routed_attention(model: PreTrainedModel) -> AbstractContextManager[None]:
     """While this is open, each forward of `model` needs `routed_inputs`.
 
     Checkpointed layers run again in the backward pass, so keep it open for that too.
     """
-    config = model.config.get_text_config()
-    previous = config._attn_implementation
-    config._attn_implementation = _IMPLEMENTATION
-    try:
-        yield
-    finally:
-        config._attn_implementation = previous
+    return attention_named(model, _IMPLEMENTATION)
 
 
 def routed_inputs(input_ids: Tensor, position_ids: Tensor, attention: Attention) -> dict[str, Any]:

@@ -1,6 +1,7 @@
 """Fast paths prove themselves: each is compared with the model's own forward before it is used."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import TypeVar
 
 import torch
@@ -22,13 +23,29 @@ class UnsupportedModelError(Exception):
 def run_probe(model: PreTrainedModel, probe: Callable[[PreTrainedModel], T]) -> T:
     """Run `probe`, leaving no trace. However it fails, the failure is an `UnsupportedModelError`."""
     try:
-        with inference(model), seeded(0), gathered(model.parameters()):
+        with inference(model), seeded(0), gathered(model.parameters()), _runnable_attention(model):
             return probe(model)
     except (UnsupportedModelError, torch.OutOfMemoryError):
         raise
     except Exception as error:
         first_line = str(error).partition("\n")[0]
         raise UnsupportedModelError(f"a trial run failed with {type(error).__name__}: {first_line}") from error
+
+
+@contextmanager
+def attention_named(model: PreTrainedModel, implementation: str) -> Iterator[None]:
+    config = model.config.get_text_config()
+    previous, config._attn_implementation = config._attn_implementation, implementation
+    try:
+        yield
+    finally:
+        config._attn_implementation = previous
+
+
+def _runnable_attention(model: PreTrainedModel) -> AbstractContextManager[None]:
+    """Flash attention takes neither a model that waits on the host for its engine, nor fp32 outside autocast."""
+    is_flash = "flash" in (model.config.get_text_config()._attn_implementation or "")
+    return attention_named(model, "eager") if is_flash else nullcontext()
 
 
 def probe_pairs(model: PreTrainedModel) -> list[TokenPair]:

@@ -3,6 +3,7 @@
 On sharded weights all but `local` are collectives: every rank must make the same calls in the same order.
 """
 
+import copy
 from collections.abc import Iterable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
@@ -46,6 +47,12 @@ def whole(tensor: Tensor) -> Tensor:
         return cast(DTensor, tensor.detach().to(tensor.device_mesh.device_type)).full_tensor()
     with gathered([tensor]):
         return tensor.detach().clone() if _is_partitioned(tensor) else tensor.detach()
+
+
+def whole_copy(model: nn.Module, shared: Iterable[Tensor] = ()) -> nn.Module:
+    """A frozen copy that has the very parameters `shared`. Partitioned ones come to the host, one at a time."""
+    gathered_ones = {id(each): nn.Parameter(whole(each).cpu()) for each in filter(_is_partitioned, model.parameters())}
+    return copy.deepcopy(model, memo=gathered_ones | {id(each): each for each in shared}).requires_grad_(False)
 
 
 def local(tensor: Tensor) -> Tensor:

@@ -18,7 +18,7 @@ from umbel.report.jsonl import append_lines, plain, read_lines
 FORMAT_VERSION = 1
 STARTS_FILE = "starts.jsonl"
 METRICS_FILE = "metrics.jsonl"
-COMPLETIONS_FOLDER = "completions"
+COMPLETIONS_FOLDER = "_completions"  # the _ keeps `push_to_hub` from publishing users' data
 
 
 @dataclass(frozen=True)

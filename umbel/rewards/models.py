@@ -5,7 +5,8 @@ from typing import Any
 import torch
 from transformers import AutoModelForSequenceClassification, PreTrainedModel, PreTrainedTokenizerBase
 
-from umbel.utils.models import base_model, index_tensor, inference, load_tokenizer
+from umbel.modeling.sharding import is_sharded, whole_copy
+from umbel.utils.models import base_model, index_tensor, inference, load_tokenizer, loading_whole
 from umbel.utils.prompts import encode_text
 
 
@@ -21,6 +22,7 @@ class RewardModel:
         **load_options: Any,
     ) -> None:
         self._model = _load(model, load_options) if isinstance(model, str) else model
+        self._model = whole_copy(self._model) if is_sharded(self._model) else self._model
         base = base_model(self._model)
         self.__name__ = base.name_or_path.rstrip("/").rpartition("/")[2] or type(base).__name__
         if base.can_generate() or base.config.num_labels != 1:
@@ -55,7 +57,8 @@ class RewardModel:
 
 
 def _load(name: str, options: dict[str, Any]) -> PreTrainedModel:
-    model, report = AutoModelForSequenceClassification.from_pretrained(name, output_loading_info=True, **options)
+    with loading_whole():
+        model, report = AutoModelForSequenceClassification.from_pretrained(name, output_loading_info=True, **options)
     if missing := sorted(report["missing_keys"]):
         raise ValueError(
             f"The reward model {name!r} has no weights for {', '.join(missing[:3])}, so its rewards would be random. "

@@ -83,6 +83,6 @@ def _servers(
     model: PreTrainedModel, args: SamplingConfig, ranks: Ranks, replica: Replica | None
 ) -> generation.VllmServers:
     kind = "folder" if args.vllm_weights_dir else args.vllm_weight_transfer
-    folder = Path(args.vllm_weights_dir or Path(args.output_dir) / "vllm_weights")
+    folder = Path(args.vllm_weights_dir or Path(args.output_dir) / "_vllm_weights")  # the _ keeps it off the hub
     transfer = TransferOptions(kind, folder, args.vllm_group_port)
     return generation.VllmServers(model, args.server_urls(), args.vllm_server_timeout, transfer, ranks, replica)

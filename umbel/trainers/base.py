@@ -43,12 +43,13 @@ class BaseTrainer(Trainer, ABC, Generic[Pack]):
         self._refuse_untested_parallelism()
         self._ranks = Ranks(args.process_index, args.world_size)
         self._parallelism = Parallelism(self.accelerator)
-        self._parallelism.equalize(self.model)
+        self._parallelism.place_trained(self.model)
         self._metrics = Metrics(self._ranks)
         self._failure = DeferredFailure(self._ranks)
         self._guard = GradientGuard(self._metrics)
         self._termination = Termination(self._ranks)
         self._has_trained = False
+        self._last_saved: Path | None = None
         self._stopwatch = Stopwatch(args.device)
         self._step_began = self._training_began = 0.0
         # First in line, so that other callbacks see the step complete.
@@ -157,7 +158,11 @@ class BaseTrainer(Trainer, ABC, Generic[Pack]):
         super().log(logs, start_time)
 
     def _maybe_log_save_evaluate(self, tr_loss: Tensor, *args: Any, **kwargs: Any) -> None:
+        if is_ending := self._termination.is_due():
+            self.control.should_evaluate, self.control.should_save = False, True
         super()._maybe_log_save_evaluate(tr_loss, *args, **kwargs)
+        if is_ending:
+            self._termination.exit()  # here, since Trainer's own ending may delete all checkpoints but the best
         if self._globalstep_last_logged == self.state.global_step:
             tr_loss.zero_()  # Trainer resets it by subtraction, which would keep one NaN for ever
 
@@ -165,7 +170,7 @@ class BaseTrainer(Trainer, ABC, Generic[Pack]):
         return self._metrics.flush()
 
     def _begin_training(self) -> None:
-        self._has_trained = True
+        self._has_trained, self._last_saved = True, None
         if self.is_deepspeed_enabled:
             self._guard.watch_deepspeed(self.model_wrapped)
 
@@ -177,8 +182,6 @@ class BaseTrainer(Trainer, ABC, Generic[Pack]):
         return norm
 
     def _end_step(self) -> None:
-        if self._termination.is_due():
-            self.control.should_save = self.control.should_training_stop = True
         now = self._stopwatch.now()
         self._stopwatch.seconds["training"] = now - self._training_began
         self.log_metric("step_time", now - self._step_began)
@@ -193,9 +196,14 @@ class BaseTrainer(Trainer, ABC, Generic[Pack]):
     def _save_checkpoint(self, model: nn.Module, trial: Any) -> None:
         # Ours goes first: Trainer's part ends by pushing the folder and deleting older ones.
         folder = Path(self._get_output_dir(trial)) / f"{PREFIX_CHECKPOINT_DIR}-{self.state.global_step}"
+        if folder == self._last_saved:  # a step that ends an epoch is saved twice, and the first may be the only one
+            if self.state.best_global_step == self.state.global_step:
+                self.state.best_model_checkpoint = str(folder)
+            return
         self._ranks.run(lambda: checkpoints.unseal(folder) if self.args.should_save else None)
         self._ranks.run(lambda: self._save_progress(folder))
         super()._save_checkpoint(model, trial)
+        self._last_saved = folder
 
     def _save_rng_state(self, output_dir: str) -> None:
         """The last thing that every rank writes. No older checkpoint is deleted until all have."""

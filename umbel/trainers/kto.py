@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -89,7 +90,7 @@ class KTOTrainer(PolicyTrainer[KTOPack]):
         super().__init__(
             model,
             args,
-            tokenizer,
+            encoder,
             judge,
             train_dataset=train_dataset,
             eval_dataset=eval_dataset,
@@ -98,16 +99,16 @@ class KTOTrainer(PolicyTrainer[KTOPack]):
             optimizers=optimizers,
             compute_metrics=compute_metrics,
         )
-        self._scorer = self._passes.scorer(self.model)
         self._reference = Reference(self.model, ref_model, self._passes, self._parallelism)
+        self._scorer = self._passes.scorer(self.model)
         limit = LengthLimit(min(filter(None, (args.max_length, context_length(base_model(model)))), default=None))
         self._planner = KTOPlanner(args, self._scorer, self._reference.score, limit, self._passes, self._metrics)
         self._objective = KTOObjective(args, self._metrics, router_coefficient(model, args))
-        self._watch = ClassWatch(is_needed=bool(reward_funcs) or is_stream(train_dataset))
+        self._watch = ClassWatch(args, is_needed=bool(reward_funcs) or is_stream(train_dataset))
         if args.precompute_ref_log_probs:
             self._planner.score_reference, self._reference = self._precompute(self._reference).score, None
         if reward_funcs or args.generate_during_eval:
-            self._encoder = prompt_encoder(model, tokenizer, args)
+            self._eval_encoder = prompt_encoder(model, tokenizer, args)
             self._build_sampler(self._scorer.at(args.temperature))
 
     def _precompute(self, reference: Reference) -> PrecomputedReference:
@@ -125,7 +126,7 @@ class KTOTrainer(PolicyTrainer[KTOPack]):
             for dataset in named_datasets(self.eval_dataset).values():
                 yield self._planner.pair_up(self._in_eval_order(feed.held_out(dataset)), None).for_reference
 
-        folder = Path(args.precompute_ref_cache_dir or Path(args.output_dir) / "reference_cache")
+        folder = Path(args.precompute_ref_cache_dir or Path(args.output_dir) / "_reference_cache")
         rows = args.precompute_ref_batch_size or args.per_device_train_batch_size
         with self._runnable():
             return PrecomputedReference(reference, batches, rows, args.mixed_precision, folder, self._ranks)
@@ -136,11 +137,12 @@ class KTOTrainer(PolicyTrainer[KTOPack]):
         return self._feed.tickets_per_epoch
 
     def _plan_step(self, tickets: int) -> list[KTOPack]:
-        rows = self._ranks.agree(lambda: self._feed.take(tickets * self.args.slot_size))  # a stream may differ
+        take = partial(self._feed.take, tickets * self.args.slot_size)
+        rows = take() if isinstance(self._feed, OnlineFeed) else self._ranks.agree(take)  # a stream may differ
         step = self._planner.pair_up(rows, self._previous)
         self._previous = step.last_completion
         self._tokens += sum(row.tokens.length for row in step.trained)
-        self._watch.observe(row.extras[LABEL] for row in rows)
+        self._watch.observe((row.extras[LABEL] for row in rows), self.state.global_step + 1 == self.state.max_steps)
         return self._planner.plan(step, self.args.per_device_train_batch_size)
 
     def _sample_for_step(self, prompts: list[Prompt]) -> list[Group]:
@@ -200,7 +202,7 @@ class KTOTrainer(PolicyTrainer[KTOPack]):
         return FeedbackPrediction(rows, dict(self._ranks.gather(lambda: rewards))), metrics
 
     def _sample_held_out(self, batches: Iterable[list[NumberedRow]], size: int, split: str) -> list[Group]:
-        groups = [group for batch in batches for group in self._eval_groups(batch, self._encoder, size)]
+        groups = [group for batch in batches for group in self._eval_groups(batch, self._eval_encoder, size)]
         self._sampler.rest()
         if self.args.logs_completions:
             self._run_log.completions(self.state.global_step, split, groups)

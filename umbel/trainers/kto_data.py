@@ -12,20 +12,16 @@ _LARGEST_IMBALANCE = 4 / 3
 _ROWS_TO_JUDGE = 128
 
 
-def _warn_of_one_class(labels: list[bool]) -> None:
-    warnings.warn(
-        f"All {len(labels)} training rows seen are {'desirable' if labels[0] else 'undesirable'}. KTO can learn from "
-        "one class, but nothing then pulls the other way. Check the labels, or in online KTO, `reward_threshold`.",
-        stacklevel=3,
-    )
-
-
 def advise_on_balance(labels: Iterable[bool], args: KTOConfig) -> None:
     flags = list(labels)
     counts = {"desirable": sum(flags), "undesirable": len(flags) - sum(flags)}
     rare, common = sorted(counts, key=counts.__getitem__)
     if not counts[rare]:
-        _warn_of_one_class(flags)
+        warnings.warn(
+            f"All {len(flags)} training rows seen are {common}. KTO can learn from one class, but nothing then pulls "
+            "the other way. Check the labels, or in online KTO, `reward_threshold`.",
+            stacklevel=2,
+        )
         return
     weights = {name: getattr(args, f"{name}_weight") for name in counts}
     even = weights[common] * counts[common] / counts[rare]
@@ -39,17 +35,17 @@ def advise_on_balance(labels: Iterable[bool], args: KTOConfig) -> None:
 
 @dataclass
 class ClassWatch:
-    """Warns once if rows that could not be counted ahead all have one label."""
+    """Gives the same advice on the first rows of a run whose rows could not be counted ahead."""
 
+    args: KTOConfig
     is_needed: bool
     _labels: list[bool] = field(default_factory=list)
 
-    def observe(self, labels: Iterable[bool]) -> None:
+    def observe(self, labels: Iterable[bool], is_last: bool) -> None:
         self._labels += labels if self.is_needed else ()
-        if self.is_needed and len(self._labels) >= _ROWS_TO_JUDGE:
+        if self.is_needed and len(self._labels) >= (1 if is_last else _ROWS_TO_JUDGE):
             self.is_needed = False
-            if len(set(self._labels)) == 1:
-                _warn_of_one_class(self._labels)
+            advise_on_balance(self._labels, self.args)
 
 
 @dataclass

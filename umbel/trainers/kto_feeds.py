@@ -21,7 +21,6 @@ class LabelledFeed:
 
     def __init__(self, train_dataset: Any, eval_dataset: Any, encoder: PromptEncoder, args: KTOConfig) -> None:
         self._encoder, self._args = FeedbackEncoder(encoder), args
-        self._dataset = train_dataset
         labels: list[list[bool]] = []
 
         def read_labels(rows: Iterable[Any]) -> None:
@@ -30,10 +29,11 @@ class LabelledFeed:
         check_datasets(train_dataset, eval_dataset, read_labels, args)
         if train_dataset is not None and not is_stream(train_dataset):
             advise_on_balance(labels[0], args)
+        self._dataset = unpaired(train_dataset)
 
     @property
     def tickets_per_epoch(self) -> int | None:
-        return None if is_stream(self._dataset) else math.ceil(len(unpaired(self._dataset)) / self._args.slot_size)
+        return None if is_stream(self._dataset) else math.ceil(len(self._dataset) / self._args.slot_size)
 
     @property
     def position(self) -> tuple[int, int]:
@@ -41,7 +41,7 @@ class LabelledFeed:
 
     def go_to(self, progress: Progress) -> None:
         args = self._args
-        self._cursor = RowCursor(unpaired(self._dataset), args.shuffle_seed, *progress.cursor, args.reshuffles)
+        self._cursor = RowCursor(self._dataset, args.shuffle_seed, *progress.cursor, args.reshuffles)
 
     def take(self, count: int) -> list[Sample]:
         return [self._encoder.encode(row, index) for index, row in self._cursor.take_up_to(count)]

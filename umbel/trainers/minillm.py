@@ -18,6 +18,7 @@ from umbel.trainers.grpo import GRPOTrainer
 from umbel.trainers.judge import RewardSource
 from umbel.trainers.minillm_config import MiniLLMConfig
 from umbel.trainers.passes import pairs_of
+from umbel.trainers.policy import require_apart
 from umbel.trainers.pretraining import TextFeed, TextPack
 from umbel.trainers.progress import Progress
 from umbel.trainers.teacher import Teacher
@@ -62,8 +63,7 @@ class MiniLLMTrainer(GRPOTrainer):
         pretrain_dataset: Any = None,
     ) -> None:
         args = MiniLLMConfig.given(args)
-        if teacher_model is model and isinstance(model, nn.Module):
-            raise ValueError("`teacher_model` is the model being trained, so it would move with it. Pass a copy.")
+        require_apart(model, teacher_model, "teacher_model")
         has_rewards = bool(reward_funcs) or type(self).compute_rewards is not MiniLLMTrainer.compute_rewards
         args.require_inputs(has_rewards, pretrain_dataset is not None, rollout_func is not None)
         super().__init__(
@@ -86,13 +86,11 @@ class MiniLLMTrainer(GRPOTrainer):
             teacher_model, self._scorer, self._tokenizer, teacher_processing_class, self._passes, self._parallelism
         )
         self._scorer.packer = self._scorer.packer.suiting(self._teacher.packer)
-        contexts = [context_length(base_model(each)) for each in (self.model, self.teacher_model)]
-        self._groups.context = min(filter(None, contexts), default=None)
+        self._fit_context_of(self.teacher_model)
         if args.teacher_mixed_alpha:
             self._sampler.mix_in(self._teacher.sampled_from, args.teacher_mixed_alpha)
-        self._texts = (
-            None if pretrain_dataset is None else TextFeed(pretrain_dataset, self._tokenizer, args, contexts[0])
-        )
+        context = context_length(base_model(self.model))
+        self._texts = None if pretrain_dataset is None else TextFeed(pretrain_dataset, self._tokenizer, args, context)
 
     @property
     def teacher_model(self) -> nn.Module:
@@ -115,7 +113,9 @@ class MiniLLMTrainer(GRPOTrainer):
             )
         loss = super().token_loss(replace(batch, advantages=advantages))
         if args.single_step_decomposition:
-            loss = loss + teacher.reverse_kl
+            # The trainer applies the engine correction around this method, except under 'vespo'.
+            correction = batch.engine_correction if args.loss_type == "vespo" else None
+            loss = loss + teacher.reverse_kl * (1 if correction is None else correction)
         if args.teacher_mixed_alpha and not self.is_evaluating:
             # The sampler's are the mixture's. Only rounding can take the ratio past its bound.
             weight = (batch.old_logprobs - batch.sampler_logprobs).exp()

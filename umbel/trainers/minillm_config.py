@@ -47,6 +47,12 @@ class MiniLLMConfig(GRPOConfig):
                 "With `rkl_advantage` and `single_step_decomposition` both off, the teacher teaches nothing. Turn one "
                 "on, or use `GRPOTrainer`."
             )
+        has_returns = self.rkl_advantage and (self.gamma or not self.single_step_decomposition)
+        if has_returns and self.importance_sampling_level == "sequence":
+            raise ValueError(
+                "One ratio for a whole completion would average away each token's own return. Leave "
+                "`importance_sampling_level` at 'token', or turn `rkl_advantage` off."
+            )
         if self.teacher_mixed_alpha and (self.use_vllm or self.use_transformers_continuous_batching):
             raise ValueError(
                 "`teacher_mixed_alpha` runs the teacher in step with the student, which neither vLLM nor continuous "

@@ -1,6 +1,5 @@
 """What differs between one process, DDP, FSDP2 and DeepSpeed."""
 
-import copy
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
@@ -43,18 +42,21 @@ class Parallelism:
             return f"DeepSpeed ZeRO-{self._zero_stage} on {self._accelerator.num_processes} processes"
         return "FSDP2" if self.is_fsdp else "DDP or one process"
 
-    def equalize(self, model: nn.Module) -> None:
+    def place_trained(self, model: nn.Module) -> None:
+        """Trainer leaves that to DeepSpeed, but the back ends are built for the device that they find the model on."""
+        self._equalize(model)
+        if self._zero_stage is not None and not self.shards_weights and not getattr(model, "is_quantized", False):
+            model.to(self._accelerator.device)
+
+    def _equalize(self, model: nn.Module) -> None:
         """Make sure that every rank holds the weights, before they are probed or copied."""
         if self.is_fsdp and not sharding.is_sharded(model):
             sharding.broadcast_weights(model, self._accelerator.device)
 
     def loaded_whole(self, model: nn.Module) -> nn.Module:
         """A model other than the trained one, whole on every rank, however the engine had it loaded."""
-        self.equalize(model)
-        if self._zero_stage == 3 and sharding.is_sharded(model):
-            with sharding.gathered(model.parameters()):
-                return copy.deepcopy(model)
-        return model
+        self._equalize(model)
+        return sharding.whole_copy(model) if self._zero_stage == 3 and sharding.is_sharded(model) else model
 
     def place_frozen(self, model: nn.Module) -> None:
         """Shard a reference or a teacher if the trained model is sharded, and let it compute as that does."""

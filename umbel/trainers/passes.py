@@ -86,5 +86,6 @@ class Passes:
             ]
 
         with self.stopwatch.phase("scoring"):
-            rows_of_all = self.ranks.gather(score_mine)
+            # Ranks that wait for this one's weights cannot be told of its error, so it must end the launch.
+            rows_of_all = self.ranks.gather(score_mine().copy if in_step else score_mine)
         return {sample: SampleScores(*torch.from_numpy(row)) for sample, row in zip(distinct, rows_of_all, strict=True)}

@@ -31,15 +31,20 @@ def load_policy(model: str | Path | nn.Module, args: BaseConfig, quantization_co
 def policy_tokenizer(processing_class: Any, model: nn.Module, args: BaseConfig) -> PreTrainedTokenizerBase:
     if processing_class is not None:
         return processing_class.tokenizer if isinstance(processing_class, ProcessorMixin) else processing_class
-    options = load_options(args)
-    shared = {key: options[key] for key in ("trust_remote_code", "revision", "token", "cache_dir") if key in options}
-    return load_tokenizer(model, "processing_class", **shared)
+    return load_tokenizer(model, "processing_class", **load_options(args))
+
+
+def require_apart(model: Any, frozen: Any, argument: str) -> None:
+    """PEFT adds its adapter to the base model in place, so that too moves with the policy."""
+    if isinstance(frozen, nn.Module) and base_model(frozen) is base_model(model):
+        raise ValueError(
+            f"`{argument}` is the model being trained, so it would move with it. Pass a copy, or its name."
+        )
 
 
 def prepare_policy(model: nn.Module, args: BaseConfig, peft_config: Any, ref_model: Any) -> nn.Module:
     """Add the adapter, if any, and make sure that the model can learn as it stands."""
-    if ref_model is model:
-        raise ValueError("`ref_model` is the model being trained, so it would move with it. Leave it out for a copy.")
+    require_apart(model, ref_model, "ref_model")
     if peft_config is not None:
         model = _add_adapter(model, peft_config, args.seed)
     adapter = getattr(model, "active_peft_config", None)

@@ -54,12 +54,14 @@ class PolicyTrainer(BaseTrainer[Pack]):
     _scorer: Scorer
     _sampler: Sampler
 
-    def __init__(self, model: nn.Module, args: SamplingConfig, tokenizer: Any, judge: Judge, **options: Any) -> None:
+    def __init__(
+        self, model: nn.Module, args: SamplingConfig, encoder: PromptEncoder, judge: Judge, **options: Any
+    ) -> None:
         super().__init__(model, args, **options)
-        self._tokenizer, self._judge = tokenizer, judge
+        self._encoder, self._tokenizer, self._judge = encoder, encoder.tokenizer, judge
         self._passes = Passes(args, self._ranks, self._stopwatch, self.accelerator.autocast)
         self._reference: Reference | None = None
-        self._run_log = RunLog(args, tokenizer, judge.names)
+        self._run_log = RunLog(args, encoder.tokenizer, judge.names)
         self._unlogged: list[Group] = []
         self._close_backend: Any = lambda: None
         self._tokens = 0
@@ -122,7 +124,7 @@ class PolicyTrainer(BaseTrainer[Pack]):
     def _sample_groups(self, prompts: list[Prompt], size: int) -> list[Group]:
         """Call `self._sampler.rest()` after the last groups of these weights."""
         with self._stopwatch.phase("syncing"), self.accelerator.autocast():
-            self._ranks.run(lambda: self._sampler.sync(prompts[0]))
+            self._sampler.sync(prompts[0])
         return self._groups.sample(prompts, size, self.state.global_step)
 
     def _eval_groups(self, rows: list[NumberedRow], encoder: PromptEncoder, size: int) -> list[Group]:
@@ -156,6 +158,8 @@ class PolicyTrainer(BaseTrainer[Pack]):
         if self._reference and args.sync_ref_model and self.state.global_step % args.ref_model_sync_steps == 0:
             self._reference.move_towards_policy(args.ref_model_mixup_alpha)
         self._metrics.extreme("num_tokens", "max", self._tokens)
+        if args.max_prompt_length is not None:
+            self._metrics.extreme("prompts/cut", "max", self._encoder.cut)
         super()._end_step()
 
     def log(self, logs: dict[str, float], start_time: float | None = None) -> None:

@@ -25,7 +25,7 @@ class PrecomputedReference:
 
     Args:
         batches: Yields every sample that will be asked for, a bounded number at a time. It is called twice.
-        description: Whatever else than the weights and the tokens decides the scores.
+        precision: Of computing.
     """
 
     def __init__(
@@ -33,14 +33,11 @@ class PrecomputedReference:
         reference: Reference,
         batches: Callable[[], Iterable[list[Sample]]],
         rows: int,
-        description: str,
+        precision: str,
         folder: Path,
         ranks: Ranks,
     ) -> None:
-        digest = hashlib.blake2b(f"{FORMAT_VERSION} {description}".encode(), digest_size=16)
-        for name, weight in reference.weights():
-            digest.update(name.encode())
-            digest.update(weight.cpu().contiguous().flatten().view(torch.uint8).numpy().data)
+        digest = hashlib.blake2b(f"{FORMAT_VERSION} {reference.checksum()} {precision}".encode(), digest_size=16)
         for batch in batches():
             digest.update(np.array(list(map(_key, batch))).tobytes())
         path = folder / f"{digest.hexdigest()}.safetensors"

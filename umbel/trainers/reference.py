@@ -1,6 +1,6 @@
 """The frozen model that the trained one is held close to."""
 
-import copy
+import hashlib
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -9,13 +9,13 @@ import torch
 from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 
-from umbel.modeling.sharding import assign, gathered, named_tensors, whole
+from umbel.modeling.sharding import assign, named_tensors, whole, whole_copy
 from umbel.trainers.base_config import BaseConfig
 from umbel.trainers.parallelism import Parallelism
 from umbel.trainers.passes import Passes
 from umbel.trainers.policy import load_options
 from umbel.types import Sample
-from umbel.utils.models import load_causal_lm, vocabulary_size
+from umbel.utils.models import base_model, load_causal_lm, loading_whole, vocabulary_size
 
 
 class Reference:
@@ -40,7 +40,8 @@ class Reference:
             self._model, device = policy, passes.args.device
             self._adapter = {name: whole(each).to(device, copy=True) for name, each in self._trained().items()}
         elif source is None:
-            self._model = _frozen_copy(policy, shares=not parallelism.shards_weights)
+            frozen = [each for each in policy.parameters() if not each.requires_grad]
+            self._model = whole_copy(policy, shared=() if parallelism.shards_weights else frozen)
         else:
             self._model = parallelism.loaded_whole(_load(source, policy, passes.args))
         if passes.args.sync_ref_model:
@@ -61,9 +62,15 @@ class Reference:
                 for sample, scores in self._passes.score(self._scorer, missing, rows).items():
                     sample.ref_logprobs = scores.logprobs
 
-    def weights(self) -> Iterator[tuple[str, Tensor]]:
+    def checksum(self) -> str:
+        """Of all that decides its scores: its config, the scale of any adapter, and every weight."""
+        config = base_model(self._model).config.to_dict()
+        settings = {key: config[key] for key in sorted(config.keys() - {"_name_or_path", "transformers_version"})}
+        scales = [layer.scaling for layer in self._model.modules() if hasattr(layer, "lora_A")]
+        digest = hashlib.blake2b(repr((settings, scales)).encode())
         for name, tensor in named_tensors(self._model).items():
-            yield name, whole(self._adapter.get(name, tensor))
+            digest.update(whole(self._adapter.get(name, tensor)).cpu().flatten().view(torch.uint8).numpy().data)
+        return digest.hexdigest()
 
     def move_towards_policy(self, share: float) -> None:
         trained = self._trained()
@@ -110,18 +117,11 @@ class Reference:
 
 
 def _load(source: str | Path | nn.Module, policy: nn.Module, args: BaseConfig) -> nn.Module:
-    model = source if isinstance(source, nn.Module) else load_causal_lm(str(source), load_options(args))
+    with loading_whole():
+        model = source if isinstance(source, nn.Module) else load_causal_lm(str(source), load_options(args))
     if vocabulary_size(model) < vocabulary_size(policy):
         raise ValueError(
             f"The reference knows {vocabulary_size(model)} tokens and the policy {vocabulary_size(policy)}. Use a "
             "reference with the policy's tokenizer, and resize its embeddings to match."
         )
     return model
-
-
-@torch.no_grad()
-def _frozen_copy(model: nn.Module, shares: bool) -> nn.Module:
-    """If it `shares`, what cannot change is not copied."""
-    frozen = {id(parameter): parameter for parameter in model.parameters() if shares and not parameter.requires_grad}
-    with gathered(model.parameters()):
-        return copy.deepcopy(model, memo=frozen).requires_grad_(False)

@@ -1,5 +1,6 @@
 """The loop that on-policy trainers share: prompts to rollouts, rollouts to steps."""
 
+import math
 import warnings
 from abc import abstractmethod
 from collections.abc import Sequence
@@ -11,6 +12,7 @@ from torch.utils.data import DataLoader
 
 from umbel.modeling.head import linear_head
 from umbel.modeling.probe import UnsupportedModelError
+from umbel.modeling.traits import context_length
 from umbel.scoring import TokenScores
 from umbel.trainers.evaluation import RolloutPrediction
 from umbel.trainers.feed import PromptFeed, check_datasets
@@ -42,12 +44,10 @@ class RolloutTrainer(PolicyTrainer[Pack]):
     def __init__(
         self, model: nn.Module, args: GRPOConfig, tokenizer: Any, judge: Judge, ref_model: Any, **options: Any
     ) -> None:
-        self._encoder = prompt_encoder(model, tokenizer, args)
-        check_datasets(
-            options["train_dataset"], options["eval_dataset"], self._encoder.check, args, args.prompts_per_rollout
-        )
+        encoder = prompt_encoder(model, tokenizer, args)
+        check_datasets(options["train_dataset"], options["eval_dataset"], encoder.check, args, args.prompts_per_rollout)
         router_coef = router_coefficient(model, args)
-        super().__init__(model, args, tokenizer, judge, **options)
+        super().__init__(model, args, encoder, judge, **options)
         head = args.temperature, args.cast_lm_head_to_fp32
         if self._needs_reference(ref_model):
             self._reference = Reference(self.model, ref_model, self._passes, self._parallelism, *head)
@@ -75,6 +75,18 @@ class RolloutTrainer(PolicyTrainer[Pack]):
 
     @abstractmethod
     def _needs_reference(self, ref_model: Any) -> bool: ...
+
+    def _fit_context_of(self, other: nn.Module) -> None:
+        """Keep samples short enough for a second model too."""
+        context, args = context_length(base_model(other)), self.args
+        if context is None or context >= (self._groups.context or math.inf):
+            return
+        self._groups.context = context
+        rooms = (self._encoder.room, prompt_encoder(other, self._tokenizer, args).room)
+        self._encoder.room = min(filter(None, rooms))
+        check_datasets(self.train_dataset, self.eval_dataset, self._encoder.check, args)
+        sampling = self._sampler.sampling
+        self._sampler.sampling = replace(sampling, max_tokens=min(sampling.max_tokens, context))
 
     def _finish_rollout(self, groups: list[Group], rows: int) -> Rollout:
         self._sampler.rest()
@@ -147,8 +159,6 @@ class RolloutTrainer(PolicyTrainer[Pack]):
         entropy.end_step()
         if args.use_adaptive_entropy:
             self.log_metric("entropy_coef", entropy.coef)
-        if args.max_prompt_length is not None:
-            self._metrics.extreme("prompts/cut", "max", self._encoder.cut)
         super()._end_step()
 
     # Checkpoints

@@ -5,7 +5,7 @@ import signal
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 
@@ -63,12 +63,11 @@ class Termination:
 
     def __init__(self, ranks: Ranks) -> None:
         self._ranks = ranks
-        self._signalled = self._agreed = False
+        self._signalled = False
 
     @contextmanager
     def deferred(self) -> Iterator[None]:
-        """Exits on leaving if the signal came, so that no script takes the run for finished."""
-        self._signalled = self._agreed = False
+        self._signalled = False
         if threading.current_thread() is not threading.main_thread():  # which alone gets signals
             yield
             return
@@ -77,16 +76,18 @@ class Termination:
             yield
         finally:
             signal.signal(signal.SIGTERM, signal.SIG_DFL if previous is None else previous)
-        if self._agreed:
-            logger.warning("Stopped by SIGTERM, with a checkpoint saved. Resume with `resume_from_checkpoint=True`.")
-            raise SystemExit(128 + signal.SIGTERM)
         if self._signalled:  # after the last step, which no checkpoint needs to follow
             signal.raise_signal(signal.SIGTERM)
 
     def is_due(self) -> bool:
         """Whether any rank has had the signal. Every rank must ask."""
-        self._agreed = any(self._ranks.gather(lambda: [self._signalled]))
-        return self._agreed
+        return any(self._ranks.gather(lambda: [self._signalled]))
+
+    def exit(self) -> NoReturn:
+        """`train` does not return, so that no script takes the run for finished."""
+        self._ranks.run(lambda: None)  # a launcher ends all ranks when one exits, and the main one may still be saving
+        logger.warning("Stopped by SIGTERM, with a checkpoint saved. Resume with `resume_from_checkpoint=True`.")
+        raise SystemExit(128 + signal.SIGTERM)
 
     def _note(self, *_: Any) -> None:
         self._signalled = True

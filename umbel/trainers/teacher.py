@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers import AutoTokenizer, PreTrainedTokenizerBase
+from transformers import PreTrainedTokenizerBase
 
 from umbel.losses import Head, chunked_reverse_kl
 from umbel.modeling.sharding import reshard
@@ -17,7 +17,7 @@ from umbel.trainers.minillm_config import MiniLLMConfig
 from umbel.trainers.parallelism import Parallelism
 from umbel.trainers.passes import Passes
 from umbel.types import TokenPair
-from umbel.utils.models import base_model, inference, load_causal_lm, vocabulary_size
+from umbel.utils.models import base_model, inference, load_causal_lm, load_tokenizer, loading_whole, vocabulary_size
 
 
 class Teacher:
@@ -80,16 +80,18 @@ def _load(source: str | Path | nn.Module, args: MiniLLMConfig, precision: torch.
                 "instead, or pass them to `from_pretrained` yourself."
             )
         return source
-    return load_causal_lm(str(source), {"trust_remote_code": args.trust_remote_code} | options, precision)
+    with loading_whole():
+        return load_causal_lm(str(source), {"trust_remote_code": args.trust_remote_code} | options, precision)
 
 
 def _stored_tokenizer(model: nn.Module, args: MiniLLMConfig) -> PreTrainedTokenizerBase | None:
     if not (name := base_model(model).name_or_path):
         return None  # it was built in memory
     options: Any = args.teacher_model_init_kwargs or {}
-    shared = {key: options[key] for key in ("trust_remote_code", "revision", "token", "cache_dir") if key in options}
     try:
-        return AutoTokenizer.from_pretrained(name, **{"trust_remote_code": args.trust_remote_code} | shared)
+        return load_tokenizer(
+            model, "teacher_processing_class", **{"trust_remote_code": args.trust_remote_code} | options
+        )
     except (OSError, ValueError):
         warnings.warn(
             f"The teacher {name!r} has no tokenizer stored with it, so it is taken to have the student's. To have "

@@ -1,5 +1,6 @@
 """From rows of thumbs-up and thumbs-down data, or of pairs, to labelled token ids."""
 
+import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
@@ -11,6 +12,8 @@ from umbel.utils.rows import all_rows, is_stream
 LABEL = "label"
 SOURCE_ROW = "\0row"
 
+_LAST_WORD = re.compile(r"\s[A-Za-z0-9]*\Z")
+_SEAM_TOKENS = 8  # a template may open a reply with a few tokens, such as <think>, that a finished one lacks
 _SPELLINGS = dict.fromkeys(("1", "1.0", "true", "t", "yes", "y"), True)
 _SPELLINGS |= dict.fromkeys(("0", "0.0", "false", "f", "no", "n"), False)
 
@@ -26,25 +29,28 @@ def read_label(value: Any, index: int) -> bool:
 
 
 def is_paired(row: Any) -> bool:
-    return isinstance(row, Mapping) and {"chosen", "rejected"} <= row.keys() and LABEL not in row
+    """Joining data sets fills each one's missing columns with None."""
+    return (
+        isinstance(row, Mapping) and row.get(LABEL) is None and (row.get("chosen"), row.get("rejected")) != (None, None)
+    )
 
 
 def unpaired(dataset: Any) -> Any:
     """`dataset`, with each row of `chosen` and `rejected` as two labelled rows."""
-    if is_stream(dataset):
-        return _UnpairedStream(dataset)
-    return _UnpairedRows(dataset) if len(dataset) and is_paired(dataset[0]) else dataset
+    return _UnpairedStream(dataset) if is_stream(dataset) else _UnpairedRows(dataset)
 
 
-@dataclass
 class _UnpairedRows:
-    pairs: Any
+    def __init__(self, rows: Any) -> None:
+        self._rows = rows
+        self._places = [(index, side) for index, row in enumerate(all_rows(rows)) for side in range(1 + is_paired(row))]
 
     def __len__(self) -> int:
-        return 2 * len(self.pairs)
+        return len(self._places)
 
-    def __getitem__(self, place: int) -> dict[str, Any]:
-        return split_pair(self.pairs[place // 2], place // 2)[place % 2]
+    def __getitem__(self, place: int) -> Any:
+        index, side = self._places[place]
+        return _labelled_rows(self._rows[index], index)[side]
 
 
 @dataclass
@@ -53,28 +59,28 @@ class _UnpairedStream:
 
     def __iter__(self) -> Iterator[Any]:
         for index, row in enumerate(all_rows(self.rows)):
-            yield from split_pair(row, index) if is_paired(row) else [row]
+            yield from _labelled_rows(row, index)
 
     def set_epoch(self, epoch: int) -> None:
         if hasattr(self.rows, "set_epoch"):
             self.rows.set_epoch(epoch)
 
 
-def split_pair(row: Any, index: int) -> list[dict[str, Any]]:
-    """Without a prompt of its own, a pair's is whatever both sides begin with."""
-    sides = [row.get("chosen"), row.get("rejected")] if isinstance(row, Mapping) else [None]
-    if not (all(isinstance(side, str) for side in sides) or all(map(is_conversation, sides))):
+def _labelled_rows(row: Any, index: int) -> list[Any]:
+    """Without a prompt of its own, a pair's is whatever both sides begin with, less a word that they part in."""
+    if not is_paired(row):
+        return [{**row, SOURCE_ROW: index} if isinstance(row, Mapping) else row]
+    prompt, chosen, rejected = (_without_blanks(row.get(name)) for name in ("prompt", "chosen", "rejected"))
+    is_chat = is_conversation(chosen) and is_conversation(rejected)
+    if not is_chat and not (isinstance(chosen, str) and isinstance(rejected, str)):
         raise ValueError(
             f"Row {index} needs a 'chosen' and a 'rejected' that are both strings or both lists of messages."
         )
-    chosen, rejected = row["chosen"], row["rejected"]
-    prompt = row.get("prompt")
-    opens_with_prompt = not isinstance(chosen, str) and chosen[0]["role"] != "assistant"
-    if prompt is None or (opens_with_prompt and not is_conversation(prompt)):
+    if prompt is None or (is_chat and chosen[0]["role"] != "assistant" and not is_conversation(prompt)):
         shared = _common_length(chosen, rejected)
-        shared = len(chosen[:shared].rsplit(" ", 1)[0]) if isinstance(chosen, str) else min(shared, len(chosen) - 1)
+        shared = min(shared, len(chosen) - 1) if is_chat else len(_LAST_WORD.sub("", chosen[:shared]))
         prompt, chosen, rejected = chosen[:shared], chosen[shared:], rejected[shared:]
-    elif not isinstance(chosen, str) and chosen[: len(prompt)] == prompt == rejected[: len(prompt)]:
+    elif is_chat and chosen[: len(prompt)] == prompt == rejected[: len(prompt)]:
         chosen, rejected = chosen[len(prompt) :], rejected[len(prompt) :]
     rest = {name: value for name, value in row.items() if name not in ("chosen", "rejected")}
     rest |= {"prompt": prompt, SOURCE_ROW: index}
@@ -109,20 +115,41 @@ class FeedbackEncoder:
         label, row = self.label(row, index), dict(row)
         index = row.pop(SOURCE_ROW, index)
         prompt = self.prompts.encode(row, index)
-        ids = self._whole_text(row["prompt"], row["completion"], index)
-        # The split is in the ids of the whole text, since a token may span the two parts.
-        whole_prompt = self.prompts.tokenize(row["prompt"], index)
-        split = max(_common_length(whole_prompt, ids), 1)
-        prompt = replace(prompt, ids=ids[:split][-(self.prompts.max_length or split) :])
-        return Sample(prompt, Completion(ids[split:]), extras={LABEL: label})
+        prompt_ids, ids = self._split(row["prompt"], row["completion"], index)
+        prompt = replace(prompt, ids=prompt_ids[-(self.prompts.max_length or len(prompt_ids)) :])
+        return Sample(prompt, Completion(ids), extras={LABEL: label})
+
+    def _split(self, prompt: Any, completion: Any, index: int) -> tuple[Ids, Ids]:
+        """The split is in the ids of the whole text, since a token may span the two parts."""
+        alone, whole = self.prompts.tokenize(prompt, index), self._whole_text(prompt, completion, index)
+        split = max(_common_length(alone, whole), 1)
+        if isinstance(prompt, str) or len(alone) - split <= _SEAM_TOKENS:
+            return whole[:split], whole[split:]
+        if len(prompt) > 1:  # some templates write the system message into the last turn only
+            return alone, self._split(prompt[-1:], completion, index)[1]
+        raise ValueError(
+            f"The chat template writes the prompt of row {index} differently once a reply follows, so the reply cannot "
+            "be told apart. Give prompts and completions as formatted strings, or set `tokenizer.chat_template`."
+        )
 
     def _whole_text(self, prompt: Any, completion: Any, index: int) -> Ids:
         tokenizer = self.prompts.tokenizer
-        if not isinstance(prompt, str):
-            reply = [{"role": "assistant", "content": completion}] if isinstance(completion, str) else completion
-            return tuple(self.prompts.tokenize_chat(prompt + reply, index, is_complete=True))
-        ids, end = encode_text(tokenizer, prompt + completion), tokenizer.eos_token_id
-        return tuple(ids if end is None or ids[-1] == end else [*ids, end])
+        if isinstance(prompt, str):
+            ids, end = encode_text(tokenizer, prompt + completion), tokenizer.eos_token_id
+            return tuple(ids if end is None or ids[-1] == end else [*ids, end])
+        reply = [{"role": "assistant", "content": completion}] if isinstance(completion, str) else completion
+        if prompt[-1]["role"] == reply[0]["role"] == "assistant":  # the prompt has begun the reply
+            prompt, reply = (
+                prompt[:-1],
+                [{**reply[0], "content": prompt[-1]["content"] + reply[0]["content"]}, *reply[1:]],
+            )
+        return tuple(self.prompts.tokenize_chat(prompt + reply, index, is_complete=True))
+
+
+def _without_blanks(value: Any) -> Any:
+    if not is_conversation(value):
+        return value
+    return [{key: part for key, part in message.items() if part is not None or key == "content"} for message in value]
 
 
 def _common_length(first: Any, second: Any) -> int:

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 from transformers import AutoModelForCausalLM, AutoTokenizer, PreTrainedModel, PreTrainedTokenizerBase
+from transformers.integrations import deepspeed
 
 
 def load_causal_lm(name: str, options: Mapping[str, Any], dtype: torch.dtype | None = None) -> PreTrainedModel:
@@ -16,13 +17,31 @@ def load_causal_lm(name: str, options: Mapping[str, Any], dtype: torch.dtype | N
     return AutoModelForCausalLM.from_pretrained(name, **precision, **options)
 
 
+@contextmanager
+def loading_whole() -> Iterator[None]:
+    """Under ZeRO-3, transformers partitions every model as it loads, also those that the engine will never run."""
+    config = deepspeed._hf_deepspeed_config_weak_ref
+    deepspeed.unset_hf_deepspeed_config()
+    try:
+        yield
+    finally:
+        deepspeed._hf_deepspeed_config_weak_ref = config
+
+
 def load_tokenizer(model: nn.Module, argument: str, **options: Any) -> PreTrainedTokenizerBase:
-    """The tokenizer stored beside `model`. `argument` is how the caller could pass one instead."""
+    """The tokenizer stored beside `model`. `argument` is how the caller could pass one instead.
+
+    Of the `options` that loaded the model, those apply that say where it is stored.
+    """
     if not (name := base_model(model).name_or_path):
         raise ValueError(
             f"This {type(model).__name__} was built in memory, so it has no tokenizer to load. Pass `{argument}`."
         )
-    return AutoTokenizer.from_pretrained(name, **options)
+    places = ("trust_remote_code", "revision", "subfolder", "token", "cache_dir")
+    tokenizer = AutoTokenizer.from_pretrained(name, **{key: options[key] for key in places if key in options})
+    if tokenizer.get_vocab().keys() <= set(tokenizer.all_special_tokens):  # what transformers makes of no files
+        raise ValueError(f"{name!r} has no tokenizer stored with it. Pass `{argument}`.")
+    return tokenizer
 
 
 def base_model(model: Any) -> PreTrainedModel:
