@@ -167,10 +167,10 @@ def with_vllm(engine, **options):
     }
 
 
-def failure(engine):
+def failure(engine, **options):
     forget_engine()
     try:
-        make_trainer(Fragile, **engine).train()
+        make_trainer(Fragile, **engine, **options).train()
     except Exception as error:
         return str(error)
 
@@ -234,7 +234,7 @@ if __name__ == "__main__":
         case: resumed(made[case], folder / f"resumed-{case}")
         for case in ("grpo", "grpo-tied", "grpo-lora", "minillm", "kto")
     }
-    results["failure"] = failure(engine)
+    results["failure"], results["ungathered"] = failure(engine), failure(engine, ds3_gather_for_generation=False)
     if url != "none":
         on_server = {"vllm_mode": "server", "vllm_server_base_url": url}
         results["vllm"] = {

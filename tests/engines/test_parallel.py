@@ -81,6 +81,10 @@ def test_an_error_in_one_ranks_loss_stops_both(ranks):
     assert all("division by zero" in results["failure"] for results in ranks)
 
 
+def test_a_sharded_model_cannot_sample_ungathered(engine, ranks):
+    assert ("needs the whole model" in ranks[0]["ungathered"]) == (engine in SHARDING)
+
+
 def test_in_bf16_the_reference_starts_as_the_policy_and_the_losses_stay_close(ranks, alone):
     for name, result in ranks[0]["bf16"].items():
         assert result["losses"][:2] == pytest.approx(alone(name)["losses"][:2], rel=0.25 if name == "minillm" else 0.02)

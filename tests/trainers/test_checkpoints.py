@@ -100,3 +100,14 @@ def test_the_saved_model_loads_with_its_configs_unchanged(tmp_path):
     assert (loaded.generation_config.temperature, loaded.generation_config.top_k) == (0.3, 2)
     assert (loaded.config.use_cache, loaded.config._attn_implementation) == (True, "sdpa")
     assert AutoTokenizer.from_pretrained(tmp_path).chat_template == trainer.processing_class.chat_template
+
+
+def test_a_saved_model_gets_a_card_that_never_replaces_a_users_readme(tmp_path):
+    trainer = train(epsilon=0.3, max_steps=2)
+    trainer.save_model(tmp_path / "new")
+    card = (tmp_path / "new" / "README.md").read_text()
+    assert all(part in card for part in ("2402.03300", "`epsilon` | `0.3`", "`steps` | `2`", "`reward`"))
+
+    (tmp_path / "README.md").write_text("My notes")
+    trainer.save_model(tmp_path)
+    assert (tmp_path / "README.md").read_text() == "My notes"

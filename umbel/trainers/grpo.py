@@ -16,6 +16,7 @@ from umbel.trainers.judge import Judge, RewardSource
 from umbel.trainers.model_card import Method
 from umbel.trainers.objective import surrogate_loss
 from umbel.trainers.policy import load_policy, policy_tokenizer, prepare_policy
+from umbel.trainers.rollout_func import read_rollout
 from umbel.trainers.rollout_trainer import RolloutTrainer
 from umbel.trainers.step import exceeds
 from umbel.types import Group, MicroBatch, Prompt, Sample
@@ -123,7 +124,7 @@ class GRPOTrainer(RolloutTrainer):
             return super().generate(prompts)
         with self.accelerator.autocast(), inference(self.model):
             output = self.rollout_func([prompt.content for prompt in prompts], self)
-        return self._sampler.read_rollout(prompts, output)
+        return read_rollout(prompts, output, self._sampler.sampling.stop_ids)
 
     def compute_advantages(self, groups: list[Group]) -> Tensor | Sequence[Sequence[Tensor | float]]:
         """For each group of the whole rollout, each sample's advantage: a scalar, or a tensor over its tokens."""

@@ -36,7 +36,9 @@ def write_model_card(
     dataset: str | None = None,
     tags: Any = None,
 ) -> None:
-    args, history = trainer.args, trainer.state.log_history
+    args, history, path = trainer.args, trainer.state.log_history, folder / "README.md"
+    if path.exists() and not path.read_bytes().startswith(b"---"):
+        return  # it is no model card, but the user's own
     card = model_card(
         name=name or args.hub_model_id or Path(args.output_dir).resolve().name,
         base_model=base_model(trainer.model).name_or_path or None,
@@ -47,7 +49,7 @@ def write_model_card(
         settings=_settings(args) | {"steps": trainer.state.global_step},
         metrics={name: value for entry in history for name, value in entry.items() if _is_outcome(name)},
     )
-    (folder / "README.md").write_text(card, encoding="utf-8")
+    path.write_text(card, encoding="utf-8")
 
 
 def _settings(args: TrainingArguments) -> dict[str, Any]:

@@ -1,6 +1,6 @@
-"""From a config to completions: the choice of back end, and a user's own `rollout_func`."""
+"""From a config to completions, by whichever back end it asks for."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import replace
 from typing import Any
@@ -17,12 +17,10 @@ from umbel.trainers.backends import build_backend, compute_precision
 from umbel.trainers.engine_check import Trial, check_trials, rounding_gap
 from umbel.trainers.passes import Passes
 from umbel.trainers.sampling_config import SamplingConfig
-from umbel.types import Completion, Prompt, Sample
+from umbel.types import Prompt, Sample
 from umbel.utils.metrics import Metrics
 from umbel.utils.models import as_ids, base_model, inference, stop_ids
 from umbel.utils.prompts import PromptEncoder
-
-_ROLLOUT_KEYS = ("prompt_ids", "completion_ids", "logprobs", "env_mask")
 
 
 def prompt_encoder(
@@ -163,40 +161,7 @@ class Sampler:
             return self.sampling
         return replace(self.sampling, max_tokens=self.sampling.max_tokens - max(len(prompt.ids) for prompt in prompts))
 
-    def read_rollout(self, prompts: Sequence[Prompt], output: Any) -> list[Sample]:
-        """The samples in what a `rollout_func` returned for `prompts`."""
-        if not isinstance(output, Mapping) or not {"prompt_ids", "completion_ids"} <= output.keys():
-            found = f"the keys {list(output)}" if isinstance(output, Mapping) else f"a {type(output).__name__}"
-            raise ValueError(f"`rollout_func` returned {found}. Return a dict with 'prompt_ids' and 'completion_ids'.")
-        columns = {key: _per_prompt(key, values, len(prompts)) for key, values in output.items()}
-        return [
-            self._read_sample(prompt, {key: values[place] for key, values in columns.items()})
-            for place, prompt in enumerate(prompts)
-        ]
-
-    def _read_sample(self, prompt: Prompt, fields: dict[str, Any]) -> Sample:
-        prompt_ids, ids, logprobs, env_mask = (fields.pop(key, None) for key in _ROLLOUT_KEYS)
-        if prompt_ids is None or ids is None or not len(prompt_ids):
-            raise ValueError(
-                f"`rollout_func` must give row {prompt.index} a completion, and at least one prompt token."
-            )
-        completion = Completion(ids, not len(ids) or int(ids[-1]) in self.sampling.stop_ids, logprobs)
-        return Sample(replace(prompt, ids=prompt_ids), completion, () if env_mask is None else env_mask, fields)
-
 
 def _context(model: PreTrainedModel, args: SamplingConfig) -> int | None:
     engine_limit = args.vllm_max_model_length if args.use_vllm and args.vllm_mode == "colocate" else None
     return min(filter(None, (context_length(model), engine_limit)), default=None)
-
-
-def _per_prompt(key: str, values: Any, count: int) -> Sequence[Any]:
-    if isinstance(values, str | Mapping) or not hasattr(values, "__len__"):
-        if values is not None and key in _ROLLOUT_KEYS:
-            raise ValueError(f"`rollout_func` returned {values!r:.80} for {key!r}. Return a list for each prompt.")
-        return [values] * count
-    if len(values) != count:
-        raise ValueError(
-            f"`rollout_func` returned {len(values)} entries for {key!r}, but was given {count} prompts. They are "
-            "already repeated once for each completion, so return one entry for each."
-        )
-    return values

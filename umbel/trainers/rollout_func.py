@@ -1,0 +1,42 @@
+"""Reading what a user's own `rollout_func` returns."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+from umbel.types import Completion, Ids, Prompt, Sample
+
+_ROLLOUT_KEYS = ("prompt_ids", "completion_ids", "logprobs", "env_mask")
+
+
+def read_rollout(prompts: Sequence[Prompt], output: Any, stop_ids: Ids) -> list[Sample]:
+    """The samples in what a `rollout_func` returned for `prompts`."""
+    if not isinstance(output, Mapping) or not {"prompt_ids", "completion_ids"} <= output.keys():
+        found = f"the keys {list(output)}" if isinstance(output, Mapping) else f"a {type(output).__name__}"
+        raise ValueError(f"`rollout_func` returned {found}. Return a dict with 'prompt_ids' and 'completion_ids'.")
+    columns = {key: _per_prompt(key, values, len(prompts)) for key, values in output.items()}
+    return [
+        _read_sample(prompt, {key: values[place] for key, values in columns.items()}, stop_ids)
+        for place, prompt in enumerate(prompts)
+    ]
+
+
+def _read_sample(prompt: Prompt, fields: dict[str, Any], stop_ids: Ids) -> Sample:
+    prompt_ids, ids, logprobs, env_mask = (fields.pop(key, None) for key in _ROLLOUT_KEYS)
+    if prompt_ids is None or ids is None or not len(prompt_ids):
+        raise ValueError(f"`rollout_func` must give row {prompt.index} a completion, and at least one prompt token.")
+    completion = Completion(ids, not len(ids) or int(ids[-1]) in stop_ids, logprobs)
+    return Sample(replace(prompt, ids=prompt_ids), completion, () if env_mask is None else env_mask, fields)
+
+
+def _per_prompt(key: str, values: Any, count: int) -> Sequence[Any]:
+    if isinstance(values, str | Mapping) or not hasattr(values, "__len__"):
+        if values is not None and key in _ROLLOUT_KEYS:
+            raise ValueError(f"`rollout_func` returned {values!r:.80} for {key!r}. Return a list for each prompt.")
+        return [values] * count
+    if len(values) != count:
+        raise ValueError(
+            f"`rollout_func` returned {len(values)} entries for {key!r}, but was given {count} prompts. They are "
+            "already repeated once for each completion, so return one entry for each."
+        )
+    return values
