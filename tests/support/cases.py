@@ -42,7 +42,7 @@ OPTION_CASES = {
     "temperature": Case({"temperature": 0.7}),
     "kl": Case({"beta": 0.3}),
     "kl-uncorrected": Case({"use_bias_correction_kl": False}, {"beta": 0.3}),
-    "moving-reference": Case({"sync_ref_model": True, "ref_model_sync_steps": 1}, {"beta": 0.5, "num_iterations": 2}),
+    "moving-reference": Case({"sync_ref_model": True, "ref_model_sync_steps": 1, "ref_model_mixup_alpha": 0.8}, {"beta": 0.5, "num_iterations": 2}),
     "scale-batch": Case({"scale_rewards": "batch"}, **TWO_REWARDS),
     "scale-none": Case({"scale_rewards": "none"}),
     "reward-weights": Case({"reward_weights": [2.0, -0.5]}, **TWO_REWARDS),
@@ -58,6 +58,7 @@ OPTION_CASES = {
     "adaptive-entropy": Case(
         {"use_adaptive_entropy": True, "entropy_target": 5.0, "entropy_coef_delta": 0.2, "entropy_coef_max": 0.5}
     ),
+    "adaptive-entropy-floor": Case({"entropy_coef_min": 0.3}, {"use_adaptive_entropy": True, "entropy_target": 5.0}),
     "filtering": Case({"gradient_filtering": True, "gradient_filtering_threshold": 0.7}),
     "filtering-kl": Case({"gradient_filtering": True}, {"beta": 0.3, "entropy_coef": 0.2}, **SPARSE),
     "weighted": Case(WEIGHTED),

@@ -82,6 +82,12 @@ def test_equal_weights_give_a_correction_of_1_under_any_cut(faulty, model, cut):
     assert logged(trainer, f"{RATIO}/min") + logged(trainer, f"{RATIO}/max") == pytest.approx([1] * 4, abs=1e-3)
 
 
+def test_the_engine_correction_can_be_turned_off(faulty):
+    faulty(noise=0.4)
+    trainer = train(use_vllm=True, vllm_max_logprob_gap=1.0, vllm_importance_sampling_correction=False)
+    assert assert_matches_oracle(trainer).logs[0]["corrections"].unique().tolist() == [1]
+
+
 def test_top_k_by_hand():
     logits, token, mask = torch.tensor([[0.5, 0.3, 0.2]]).log(), torch.tensor([0]), torch.ones(1, 1)
     ours = Sampling(1, top_k=2).renormalized_logprobs(logits, token[None], token)
