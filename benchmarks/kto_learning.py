@@ -29,6 +29,7 @@ if __name__ == "__main__":
             per_device_train_batch_size=16,
             per_device_eval_batch_size=64,
             learning_rate=1e-5,
+            lr_scheduler_type="constant",
             max_steps=20,
             eval_strategy="steps",
             eval_steps=5,
