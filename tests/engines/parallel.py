@@ -10,6 +10,7 @@ from accelerate import DistributedType, PartialState
 from accelerate.state import AcceleratorState
 from peft import LoraConfig, PeftModel
 from transformers import AutoModelForCausalLM
+from transformers.integrations.deepspeed import unset_hf_deepspeed_config
 
 from tests.support.conformance import engine_model
 from tests.support.distillation import make_distiller
@@ -41,8 +42,9 @@ class Fragile(GRPOTrainer):
 
 
 def forget_engine():
-    """accelerate takes only one DeepSpeed config in a process."""
+    """accelerate takes only one DeepSpeed config in a process, and under ZeRO-3 a new model draws other weights."""
     AcceleratorState._shared_state.clear()
+    unset_hf_deepspeed_config()
 
 
 def cases(processes, folder, **engine):
@@ -120,9 +122,7 @@ def run(make, name, folder):
         "world": trainer.accelerator.num_processes,
         "wrapper": type(trainer.model_wrapped).__name__,
         "zero": trainer.is_deepspeed_enabled and trainer.model_wrapped.zero_optimization_stage(),
-        "optimized": sum(
-            sharding.local(p).numel() for group in _optimizer(trainer).param_groups for p in group["params"]
-        ),
+        "optimized": _optimized_elements(trainer),
         "shares": [_share(model) for model in (trainer.model, *filter(None, frozen))],
         "fast": (trainer._scorer.shares_prompts, trainer._scorer.chunks_head),
     }
@@ -175,11 +175,12 @@ def failure(engine, **options):
         return str(error)
 
 
-def _optimizer(trainer):
+def _optimized_elements(trainer):
     optimizer = trainer.optimizer
-    while hasattr(optimizer, "optimizer"):
+    while hasattr(optimizer, "optimizer") and not hasattr(optimizer, "fp32_partitioned_groups_flat"):
         optimizer = optimizer.optimizer
-    return optimizer
+    held = [each for group in optimizer.param_groups for each in group["params"]]
+    return sum(sharding.local(each).numel() for each in getattr(optimizer, "fp32_partitioned_groups_flat", held))
 
 
 def _share(model):

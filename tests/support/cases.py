@@ -42,7 +42,10 @@ OPTION_CASES = {
     "temperature": Case({"temperature": 0.7}),
     "kl": Case({"beta": 0.3}),
     "kl-uncorrected": Case({"use_bias_correction_kl": False}, {"beta": 0.3}),
-    "moving-reference": Case({"sync_ref_model": True, "ref_model_sync_steps": 1, "ref_model_mixup_alpha": 0.8}, {"beta": 0.5, "num_iterations": 2}),
+    "moving-reference": Case(
+        {"sync_ref_model": True, "ref_model_sync_steps": 1, "ref_model_mixup_alpha": 0.8},
+        {"beta": 0.5, "num_iterations": 2},
+    ),
     "scale-batch": Case({"scale_rewards": "batch"}, **TWO_REWARDS),
     "scale-none": Case({"scale_rewards": "none"}),
     "reward-weights": Case({"reward_weights": [2.0, -0.5]}, **TWO_REWARDS),

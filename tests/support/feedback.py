@@ -17,11 +17,12 @@ FEEDBACK = [
 
 def make_kto(model=None, rows=FEEDBACK, extra=None, **options):
     """Records the start, and the labelled rows of every step."""
+    model = tiny_model() if model is None else model
     config = make_config(
         KTOConfig, **{"per_device_train_batch_size": 4, "beta": 0.3, "undesirable_weight": 1.75} | options
     )
     extra = {"processing_class": tiny_tokenizer()} | (extra or {})
-    trainer = KTOTrainer(tiny_model() if model is None else model, args=config, train_dataset=rows, **extra)
+    trainer = KTOTrainer(model, args=config, train_dataset=rows, **extra)
     trainer.start, trainer.steps, take = copy.deepcopy(trainer.model), [], trainer._feed.take
 
     def record(count):
