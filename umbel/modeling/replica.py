@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from umbel.modeling.sharding import named_tensors, whole
+from umbel.utils.models import whole_shape
 
 
 class Replica:
@@ -23,7 +24,7 @@ class Replica:
     def __init__(self, source: PreTrainedModel, device: torch.device, dtype: torch.dtype | None = None) -> None:
         def hollow(parameter: Tensor) -> nn.Parameter:
             kind = dtype if dtype and parameter.is_floating_point() else parameter.dtype
-            shape = getattr(parameter, "ds_shape", parameter.shape)
+            shape = whole_shape(parameter)
             return nn.Parameter(torch.zeros((), dtype=kind, device=device).expand(shape), requires_grad=False)
 
         self.source = source

@@ -15,7 +15,7 @@ from umbel.trainers.parallelism import Parallelism
 from umbel.trainers.passes import Passes
 from umbel.trainers.policy import load_options
 from umbel.types import Sample
-from umbel.utils.models import base_model, load_causal_lm, loading_whole, vocabulary_size
+from umbel.utils.models import base_model, load_causal_lm, loading_whole, lora_layers, vocabulary_size, whole_shape
 
 
 class Reference:
@@ -66,7 +66,7 @@ class Reference:
         """Of all that decides its scores: its config, the scale of any adapter, and every weight."""
         config = base_model(self._model).config.to_dict()
         settings = {key: config[key] for key in sorted(config.keys() - {"_name_or_path", "transformers_version"})}
-        scales = [layer.scaling for layer in self._model.modules() if hasattr(layer, "lora_A")]
+        scales = [layer.scaling for layer in lora_layers(self._model).values()]
         digest = hashlib.blake2b(repr((settings, scales)).encode())
         for name, tensor in named_tensors(self._model).items():
             digest.update(whole(self._adapter.get(name, tensor)).cpu().flatten().view(torch.uint8).numpy().data)
@@ -108,7 +108,7 @@ class Reference:
     def _moving(self) -> dict[str, Tensor]:
         ours, trained = self._adapter or named_tensors(self._model), self._trained()
         for name, tensor in trained.items():
-            if name not in ours or ours[name].shape != getattr(tensor, "ds_shape", tensor.shape):
+            if name not in ours or ours[name].shape != whole_shape(tensor):
                 raise ValueError(
                     f"`sync_ref_model` mixes the policy into the reference, which has no parameter like {name}. "
                     "Leave `ref_model` out, so that the reference is a copy."

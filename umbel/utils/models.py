@@ -61,8 +61,15 @@ def as_ids(value: int | Sequence[int] | None) -> tuple[int, ...]:
 
 def vocabulary_size(model: nn.Module) -> int:
     """Read off the weight, since an adapter's wrapper has that but not an embedding's other attributes."""
-    weight = base_model(model).get_input_embeddings().weight
-    return getattr(weight, "ds_shape", weight.shape)[0]  # ZeRO-3 leaves an empty tensor in its place
+    return whole_shape(base_model(model).get_input_embeddings().weight)[0]
+
+
+def whole_shape(parameter: Tensor) -> torch.Size:
+    return getattr(parameter, "ds_shape", parameter.shape)  # ZeRO-3 leaves an empty tensor in its place
+
+
+def lora_layers(model: nn.Module) -> dict[str, Any]:
+    return {name: layer for name, layer in model.named_modules() if hasattr(layer, "lora_A")}
 
 
 def dropout_rates(model: nn.Module) -> list[tuple[nn.Module, str]]:

@@ -18,6 +18,7 @@ from transformers.core_model_loading import revert_weight_conversion
 from umbel.modeling.replica import Replica
 from umbel.modeling.sharding import local, named_tensors
 from umbel.utils.distributed import Ranks
+from umbel.utils.models import lora_layers
 
 _SHARD_BYTES = 2**30
 _BITS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
@@ -27,7 +28,7 @@ def fingerprint(model: PreTrainedModel, ranks: Ranks = Ranks()) -> str:
     """Changes whenever a weight does, be it by a step, a resume or a user's hand. It costs one read of the weights."""
     parts = map(local, named_tensors(model).values())
     sums = torch.stack([part.view(_BITS[part.element_size()]).sum().to(model.device) for part in parts])
-    adapters = [(_adapters_in_use(layer), layer.scaling) for layer in _lora_layers(model).values()]
+    adapters = [(_adapters_in_use(layer), layer.scaling) for layer in lora_layers(model).values()]
     state = repr((ranks.gather(sums.tolist), adapters))
     return "umbel-" + hashlib.blake2b(state.encode(), digest_size=12).hexdigest()
 
@@ -46,7 +47,7 @@ def require_sendable(model: PreTrainedModel) -> None:
 
 def adapter_rank(model: PreTrainedModel) -> int | None:
     """The rank of the model's one LoRA adapter, if that is all that it trains and vLLM can hold it apart."""
-    adapters, layers = list(getattr(model, "peft_config", {}).values()), _lora_layers(model).values()
+    adapters, layers = list(getattr(model, "peft_config", {}).values()), lora_layers(model).values()
     if len(adapters) != 1 or adapters[0].bias != "none" or model.get_output_embeddings() in layers:
         return None
     if not all(isinstance(layer.base_layer, nn.Linear) for layer in layers):
@@ -95,13 +96,13 @@ class Weights:
             shard[name] = tensor.to("cpu", copy=True)
         save_file(shard, folder / ("adapter_model.safetensors" if self.is_adapter else "part-last.safetensors"))
         if self.is_adapter:
-            rank, targets = adapter_rank(self.model), {name.rpartition(".")[2] for name in _lora_layers(self.model)}
+            rank, targets = adapter_rank(self.model), {name.rpartition(".")[2] for name in lora_layers(self.model)}
             config = {"peft_type": "LORA", "r": rank, "lora_alpha": rank, "target_modules": sorted(targets)}
             (folder / "adapter_config.json").write_text(json.dumps(config))
 
     def _adapter(self) -> Iterator[tuple[str, Tensor]]:
         """Each layer's own scale is folded into its B."""
-        for name, layer in _lora_layers(self.model).items():
+        for name, layer in lora_layers(self.model).items():
             for adapter in layer.lora_A:
                 scale = layer.scaling[adapter] if adapter in _adapters_in_use(layer) else 0
                 for part, factor in (("lora_A", 1), ("lora_B", scale)):
@@ -132,10 +133,6 @@ class Weights:
 
     def _filled(self, module: str) -> AbstractContextManager[None]:
         return nullcontext() if self.replica is None else self.replica.filled(module)
-
-
-def _lora_layers(model: PreTrainedModel) -> dict[str, Any]:
-    return {name: layer for name, layer in model.named_modules() if hasattr(layer, "lora_A")}
 
 
 def _adapters_in_use(layer: Any) -> list[str]:
