@@ -7,14 +7,15 @@ enough to pay for its copy of that context.
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from functools import partial
-from itertools import chain
+from functools import cached_property, partial
+from itertools import chain, pairwise
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from umbel.modeling.attention import AttentionOptions
+from umbel.modeling.cpu_attention import Tile, tiled_attention
 from umbel.utils.models import index_tensor
 
 # Below these sizes, a call's fixed cost outweighs the masked-out work that a smaller block saves.
@@ -35,12 +36,17 @@ class BlockAttention:
 
     def __init__(self, families: Sequence[Family], positions: Sequence[int], device: torch.device) -> None:
         self.families = families
-        least = _CPU_BLOCK_TOKENS if device.type == "cpu" else _ACCELERATOR_BLOCK_TOKENS
-        parts = [part for family in families for part in _split(family, max(least, len(family.context) // 2))]
+        if device.type == "cpu":
+            parts = [part for family in families for run in _runs(family, _CPU_BLOCK_TOKENS) for part in _cut(run)]
+        else:
+            parts = [run for family in families for run in _runs(family, _ACCELERATOR_BLOCK_TOKENS)]
         self._blocks = [_Block(part, positions, device) for part in parts]
-        self._key_places = index_tensor([place for block in self._blocks for place in block.keys], device)
 
     def __call__(self, query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions) -> Tensor:
+        if _suits_tiles(key, value, options):
+            tiles = [block.tile(options.window, query.dtype, query.size(1) // key.size(1)) for block in self._blocks]
+            return tiled_attention(query, key, value, tiles, options.scale)
+
         # One gather and one split: slicing for each block would zero-fill a whole row for each in the backward pass.
         key_counts = [len(block.keys) for block in self._blocks]
         keys, values = (states.index_select(2, self._key_places).split(key_counts, 2) for states in (key, value))
@@ -51,8 +57,17 @@ class BlockAttention:
         ]
         return torch.cat(outputs, dim=1)
 
+    @cached_property
+    def _key_places(self) -> Tensor:
+        return torch.cat([block.keys for block in self._blocks])
 
-def _split(family: Family, limit: int) -> Iterator[Family]:
+
+def _suits_tiles(key: Tensor, value: Tensor, options: AttentionOptions) -> bool:
+    return key.device.type == "cpu" and key.shape == value.shape and options.softcap is None and not options.dropout
+
+
+def _runs(family: Family, least: int) -> Iterator[Family]:
+    limit = max(least, len(family.context) // 2)
     pieces: list[range] = []
     for piece in filter(None, family.pieces):
         if pieces and piece.stop - pieces[0].start > limit:
@@ -63,40 +78,52 @@ def _split(family: Family, limit: int) -> Iterator[Family]:
         yield Family(family.context, pieces)
 
 
+def _cut(run: Family) -> Iterator[Family]:
+    """A long piece as equal parts, each the context of the next, so that few of its masked-out scores are computed."""
+    piece, *others = run.pieces
+    if others or (count := round(len(piece) / _CPU_BLOCK_TOKENS)) < 2:
+        yield run
+        return
+    for start, stop in pairwise(len(piece) * number // count for number in range(count + 1)):
+        yield Family([*run.context, *piece[:start]], [piece[start:stop]])
+
+
 class _Block:
     def __init__(self, family: Family, positions: Sequence[int], device: torch.device) -> None:
-        self.keys = [*family.context, *chain(*family.pieces)]
-        self.queries = len(self.keys) - len(family.context)
+        keys = [*family.context, *chain(*family.pieces)]
+        self.keys = index_tensor(keys, device)
+        self.queries = len(keys) - len(family.context)
         self._is_one_sequence = len(family.pieces) == 1
         self._longest = len(family.context) + max(map(len, family.pieces))
         owners = [-1] * len(family.context) + [piece.start for piece in family.pieces for _ in piece]
         self._owners = index_tensor(owners, device)
-        self._positions = index_tensor([positions[place] for place in self.keys], device)
-        self._biases: dict[tuple[int | None, torch.dtype, int], Tensor] = {}
+        self._positions = index_tensor([positions[place] for place in keys], device)
+        self._biases: dict[tuple[int, torch.dtype, int], Tensor] = {}
+
+    def tile(self, window: int | None, dtype: torch.dtype, group: int) -> Tile:
+        return Tile(self.queries, self.keys, self._bias(window, dtype, group))
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions) -> Tensor:
-        window = options.window if options.window and options.window < self._longest else None
-        if options.softcap is not None or query.device.type != "cpu":
-            # Only some accelerator kernels take grouped heads, and the one that takes anything holds every score.
-            key, value = (states.repeat_interleave(query.size(1) // states.size(1), 1) for states in (key, value))
+        # Only some kernels take grouped heads, and the one that takes anything holds every score.
+        key, value = (states.repeat_interleave(query.size(1) // states.size(1), 1) for states in (key, value))
         if options.softcap is not None:
-            scores = options.cap(query @ key.mT * options.scale) + self._bias(window, query.dtype)
+            scores = options.cap(query @ key.mT * options.scale) + self._bias(options.window, query.dtype)
             return F.dropout(scores.softmax(-1, dtype=torch.float32), options.dropout).to(value.dtype) @ value
 
         attend = partial(F.scaled_dot_product_attention, dropout_p=options.dropout, scale=options.scale)
-        group = query.size(1) // key.size(1)
-        if self._is_one_sequence and window is None and self.queries == len(self.keys):
-            return attend(query, key, value, is_causal=True, enable_gqa=group > 1)
-        # A key head's queries go in as one longer matrix, which a CPU multiplies faster.
-        stacked = query.reshape(1, key.size(1), group * self.queries, -1)
-        return attend(stacked, key, value, self._bias(window, query.dtype, group)).reshape(*query.shape[:3], -1)
+        if self._is_one_sequence and self._reach(options.window) == self.queries == len(self.keys):
+            return attend(query, key, value, is_causal=True)
+        return attend(query, key, value, self._bias(options.window, query.dtype))
+
+    def _reach(self, window: int | None) -> int:
+        return min(window or self._longest, self._longest)
 
     def _bias(self, window: int | None, dtype: torch.dtype, repeats: int = 1) -> Tensor:
         """The additive `[repeats × queries, keys]` mask, built once and shared by all layers."""
-        if (window, dtype, repeats) not in self._biases:
+        if (kind := (self._reach(window), dtype, repeats)) not in self._biases:
             distance = self._positions[-self.queries :, None] - self._positions
             related = (self._owners == -1) | (self._owners == self._owners[-self.queries :, None])
-            visible = related & (distance >= 0) & (distance < (window or self._longest))
+            visible = related & (distance >= 0) & (distance < self._reach(window))
             bias = torch.zeros_like(visible, dtype=dtype).masked_fill_(~visible, -torch.inf)
-            self._biases[window, dtype, repeats] = bias.repeat(repeats, 1)
-        return self._biases[window, dtype, repeats]
+            self._biases[kind] = bias.repeat(repeats, 1)
+        return self._biases[kind]

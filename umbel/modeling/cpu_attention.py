@@ -1,0 +1,84 @@
+"""Attention over blocks on a CPU, where torch's own backward pass takes three times as long as plain products do."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+
+class Tile(NamedTuple):
+    """The next `queries` tokens of the row, the places of their `keys`, and the `[group × queries, keys]` mask."""
+
+    queries: int
+    keys: Tensor
+    bias: Tensor
+
+
+def tiled_attention(query: Tensor, key: Tensor, value: Tensor, tiles: Sequence[Tile], scale: float) -> Tensor:
+    """Shapes are an `Attention`'s, with a batch of one. Neither scores nor copies of keys outlive their tile."""
+    grouped = query[0].unflatten(0, (key.size(1), -1))
+    return _TiledAttention.apply(grouped, key[0], value[0], tiles, scale).flatten(0, 1).transpose(0, 1).unsqueeze(0)
+
+
+class _TiledAttention(torch.autograd.Function):
+    """Queries and outputs are `[key heads, group, tokens, width]`, and keys and values lack the group."""
+
+    @staticmethod
+    def forward(ctx: Any, query: Tensor, key: Tensor, value: Tensor, tiles: Sequence[Tile], scale: float) -> Tensor:
+        output = _token_major(query)
+        normalizer = query.new_empty(*query.shape[:-1], 1, dtype=torch.promote_types(query.dtype, torch.float32))
+        for tile, span in _spans(tiles):
+            states = _stacked(query, span), key.index_select(1, tile.keys), value.index_select(1, tile.keys)
+            results = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu(
+                *(each[None] for each in states), attn_mask=tile.bias, scale=scale
+            )
+            for whole, part in zip((output, normalizer), results, strict=True):
+                _unstack(part, whole, span)
+        ctx.save_for_backward(query, key, value, output, normalizer)
+        ctx.tiles, ctx.scale = tiles, scale
+        return output
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, d_output: Tensor) -> tuple[Tensor | None, ...]:
+        query, key, value, output, normalizer = ctx.saved_tensors
+        # A product is rounded after its addend is added. Less its row's normalizer, a score that matters is near 0,
+        # where bf16 is fine-grained. What the normalizer's own rounding does to a row is taken out of its gradient.
+        rounded = normalizer.to(query.dtype)
+        d_output = (d_output * (rounded - normalizer).exp()).to(query.dtype)
+        mean = (d_output * output).sum(-1, keepdim=True)
+        d_query = _token_major(query)
+        d_key, d_value = (normalizer.new_zeros(key.shape) for _ in range(2))
+        with torch.autocast("cpu", enabled=False):
+            for tile, span in _spans(ctx.tiles):
+                queries, d_outputs = _stacked(query, span), _stacked(d_output, span)
+                keys, values = key.index_select(1, tile.keys), value.index_select(1, tile.keys)
+                weights = (tile.bias - _stacked(rounded, span)).baddbmm_(queries, keys.mT, alpha=ctx.scale).exp_()
+                d_scores = _stacked(mean, span).baddbmm(d_outputs, values.mT, beta=-ctx.scale, alpha=ctx.scale)
+                d_scores.mul_(weights)
+                _unstack(d_scores @ keys, d_query, span)
+                d_key.index_add_(1, tile.keys, (d_scores.mT @ queries).to(d_key.dtype))
+                d_value.index_add_(1, tile.keys, (weights.mT @ d_outputs).to(d_value.dtype))
+        return d_query, d_key.to(key.dtype), d_value.to(value.dtype), None, None
+
+
+def _spans(tiles: Sequence[Tile]) -> Iterator[tuple[Tile, slice]]:
+    start = 0
+    for tile in tiles:
+        yield tile, slice(start, start := start + tile.queries)
+
+
+def _stacked(grouped: Tensor, span: slice) -> Tensor:
+    """A key head's queries as one longer matrix, which a CPU multiplies faster."""
+    return grouped[:, :, span].flatten(1, 2).contiguous()
+
+
+def _unstack(stacked: Tensor, grouped: Tensor, span: slice) -> None:
+    part = grouped[:, :, span]
+    part.copy_(stacked.reshape(part.shape))
+
+
+def _token_major(grouped: Tensor) -> Tensor:
+    """An empty tensor of the same shape, laid out as the model's projections read it, so that they need no copy."""
+    return torch.empty_permuted(grouped.shape, (2, 0, 1, 3), dtype=grouped.dtype, device=grouped.device)
