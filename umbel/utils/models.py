@@ -1,14 +1,16 @@
 """Loading models, and switching their modes without leaving a trace."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 from transformers import AutoModelForCausalLM, AutoTokenizer, PreTrainedModel, PreTrainedTokenizerBase
 from transformers.integrations import deepspeed
+
+M = TypeVar("M", bound=nn.Module)
 
 
 def load_causal_lm(name: str, options: Mapping[str, Any], dtype: torch.dtype | None = None) -> PreTrainedModel:
@@ -98,6 +100,19 @@ def inference(model: nn.Module) -> Iterator[None]:
     finally:
         for module, training in modes:
             module.training = training
+
+
+@contextmanager
+def replaced_forwards(modules: Iterable[M], make: Callable[[M], Callable[..., Any]]) -> Iterator[None]:
+    """Meanwhile each module runs what `make` returns for it, unless someone else has replaced its `forward` already."""
+    ours = [module for module in modules if "forward" not in vars(module)]
+    try:
+        for module in ours:
+            vars(module)["forward"] = make(module)
+        yield
+    finally:
+        for module in ours:
+            vars(module).pop("forward", None)
 
 
 def compute_dtype(tensor: Tensor) -> torch.dtype:
