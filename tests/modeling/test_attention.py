@@ -1,0 +1,67 @@
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from tests.support.models import flat, relative_error
+from umbel.modeling.attention import AttentionOptions
+from umbel.modeling.layout import SharedLayout
+from umbel.types import TokenPair
+
+CPU = torch.device("cpu")
+
+
+def naive_attention(layout, query, key, value, options):
+    """One mask over the whole row, in float64."""
+    length, group = query.size(2), query.size(1) // key.size(1)
+    visible = torch.zeros(length, length, dtype=torch.bool)
+    for places in map(torch.tensor, layout.places):
+        alone = torch.ones(len(places), len(places), dtype=torch.bool).tril().triu(1 - (options.window or length))
+        visible[places[:, None], places] = alone
+    key, value = (states.double().repeat_interleave(group, 1) for states in (key, value))
+    scores = (query.double() @ key.mT * options.scale).masked_fill(~visible, -torch.inf)
+    return (scores.softmax(-1) @ value).transpose(1, 2)
+
+
+def errors(shape, heads, options, dtype, value_width=16, offset=0.0):
+    """Of the output, and of the gradients of the queries, keys and values."""
+    common, prompts, completions = shape
+    pairs = [
+        TokenPair((0,) * common + (number,) * prompt, (0,) * completion)
+        for number, prompt in enumerate(prompts, start=1)
+        for completion in completions
+    ]
+    layout, generator = SharedLayout(pairs, CPU), torch.Generator().manual_seed(0)
+    length = len(layout.token_counts())
+    query, key, value, mix = (
+        torch.randn(1, count, length, width, generator=generator)
+        for count, width in zip([*heads, heads[1], heads[0]], [16, 16, value_width, value_width], strict=True)
+    )
+    query[..., 0] += offset
+    key[..., 0] = offset  # raises every score of a row alike, which the softmax ignores
+    states = [each.to(dtype).requires_grad_() for each in (query, key, value)]
+
+    def results(output):
+        return output, *torch.autograd.grad((output * mix.transpose(1, 2)).sum(), states)
+
+    ours, naive = results(layout.attention(*states, options)), results(naive_attention(layout, *states, options))
+    return [relative_error(flat([a[..., 1:]]), flat([b[..., 1:]])) for a, b in zip(ours, naive, strict=True)]
+
+
+LENGTHS = st.sampled_from([3, 40, 129, 200])
+SHAPES = st.tuples(
+    st.sampled_from([0, 5, 330]), st.lists(LENGTHS, min_size=1, max_size=2), st.lists(LENGTHS, min_size=1, max_size=3)
+)
+
+
+# Values of another width take the path that an accelerator takes.
+@given(SHAPES, st.sampled_from([(2, 2), (6, 2), (3, 1)]), st.sampled_from([None, 2, 150]), st.sampled_from([16, 8]))
+def test_any_layout_attends_as_under_one_mask(shape, heads, window, value_width):
+    assert max(errors(shape, heads, AttentionOptions(0.3, window), torch.float32, value_width)) < 1e-5
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("offset", [0.0, 25.0])
+def test_large_scores_cost_no_precision(dtype, offset):
+    """With the offset, scores are about 190, where neighbouring bf16 values are 1 apart."""
+    assert max(errors((20, [60, 9], [200, 70]), (6, 2), AttentionOptions(0.3), dtype, offset=offset)) < 0.015

@@ -1,0 +1,56 @@
+import pytest
+import torch
+from transformers.models.gemma.modeling_gemma import GemmaRMSNorm
+from transformers.models.llama.modeling_llama import LlamaRMSNorm
+from transformers.models.olmo2.modeling_olmo2 import Olmo2RMSNorm
+from transformers.models.qwen3.modeling_qwen3 import Qwen3RMSNorm
+
+from tests.support.models import flat, relative_error
+from umbel.modeling.norms import lean_norms
+
+BF16, FP32 = torch.bfloat16, torch.float32
+
+
+def random_norm(kind, dtype=FP32):
+    torch.manual_seed(0)
+    norm = kind(32, eps=0.01)
+    torch.nn.init.normal_(norm.weight)
+    return norm.to(dtype)
+
+
+def output_and_gradients(norm, states):
+    output = norm(states := states.detach().requires_grad_())
+    mix = torch.linspace(-1, 2, output.numel()).view_as(output)
+    return output, torch.autograd.grad((output * mix).sum(), [states, norm.weight])
+
+
+@pytest.mark.parametrize("kind", [LlamaRMSNorm, Qwen3RMSNorm, GemmaRMSNorm, Olmo2RMSNorm])
+@pytest.mark.parametrize(("inputs", "weights"), [(FP32, FP32), (BF16, BF16), (BF16, FP32), (FP32, BF16)])
+@pytest.mark.parametrize("size", [0.05, 30.0])  # below and above the root of epsilon
+def test_values_are_the_models_own_and_gradients_are_autograds(kind, inputs, weights, size):
+    norm = random_norm(kind, weights)
+    states = (torch.randn(2, 7, 3, 32) * size).to(inputs).transpose(1, 2)
+    with lean_norms(norm), torch.autocast("cpu", BF16):
+        output, gradients = output_and_gradients(norm, states)
+    plain_output, plain_gradients = output_and_gradients(norm, states)
+
+    assert torch.equal(output, plain_output)
+    for ours, plain in zip(gradients, plain_gradients, strict=True):
+        assert relative_error(flat([ours]), flat([plain])) < (1e-6 if inputs == weights == FP32 else 0.01)
+    assert "forward" not in vars(norm)
+
+
+@pytest.mark.parametrize("kind", [LlamaRMSNorm, Qwen3RMSNorm])
+def test_only_the_input_and_the_weight_are_saved(kind):
+    norm, states, saved = random_norm(kind, BF16), torch.ones(5, 32, dtype=BF16, requires_grad=True), []
+    with lean_norms(norm), torch.autograd.graph.saved_tensors_hooks(saved.append, lambda _: None):
+        norm(states)
+    assert [each.data_ptr() for each in saved] == [states.data_ptr(), norm.weight.data_ptr()]
+
+
+def test_a_forward_that_someone_else_has_set_stays():
+    norm = random_norm(LlamaRMSNorm)
+    norm.forward = torch.neg
+    with lean_norms(norm):
+        assert norm(torch.ones(32)).sum() == -32
+    assert norm.forward is torch.neg
