@@ -53,6 +53,13 @@ def test_options(name):
     assert_matches_oracle(run_case(name, use_cpu=False))
 
 
+def test_liger_layers():
+    pytest.importorskip("liger_kernel")
+    # Its rotary kernel is left out: that replaces a function for the whole process, and so for the oracle too.
+    liger = {"use_liger_kernel": True, "liger_kernel_config": {"rope": False}}
+    assert_matches_oracle(train(model=tiny_model("qwen3"), use_cpu=False, beta=0.1, **liger))
+
+
 def test_minillm_and_kto():
     assert_distils_as_oracle(distil(use_cpu=False, gamma=1.0, teacher_mixed_alpha=0.2, max_steps=2))
     assert_matches_kto_oracle(train_kto(use_cpu=False, max_steps=3))
