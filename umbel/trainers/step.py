@@ -1,7 +1,7 @@
 """Planning an optimizer step: fix every token's weight, then drop, cut and spread the samples freely."""
 
 from collections import defaultdict
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import torch
@@ -51,10 +51,10 @@ class Pack:
         entropy_tokens: The tokens over which the whole step's mean entropy is taken.
     """
 
-    entries: list[Entry] = field(default_factory=list)
-    reweigh: list[Group] = field(default_factory=list)
-    step_samples: int = 0
-    entropy_tokens: int = 0
+    entries: list[Entry]
+    reweigh: list[Group]
+    step_samples: int
+    entropy_tokens: int
 
     @property
     def samples(self) -> list[Sample]:
