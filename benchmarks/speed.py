@@ -52,7 +52,7 @@ def summary(results: list[dict]) -> dict:
 
 def cells(figures: dict) -> str:
     seconds = (f"{figures[key]:.3g}" for key in ("total", "sampling", "training"))
-    return " | ".join([*seconds, f"{figures['tokens']:.0f}", f"{figures['peak']:.1f}"])
+    return " | ".join([*seconds, f"{figures['tokens']:.0f}", f"{figures['peak']:.2f}"])
 
 
 def print_table(title: str, runs: dict[str, list[dict]]) -> None:
@@ -63,7 +63,14 @@ def print_table(title: str, runs: dict[str, list[dict]]) -> None:
     print("| | Step (s) | Sampling (s) | Training (s) | Tokens sampled | Peak memory (GB) | Time over Umbel's |")
     print("|---|---|---|---|---|---|---|")
     for name, results in runs.items():
-        print(f"| {name} | {cells(figures := summary(results))} | {figures['total'] / ours:.2f}× |", flush=True)
+        print(f"| {name} | {cells(figures := summary(results))} | {figures['total'] / ours:.2f}× |")
+    print()
+    for name, results in runs.items():
+        totals = (step["sampling"] + step["training"] for result in results for step in result["steps"])
+        print(f"{name}'s steps (s):", ", ".join(f"{total:.3g}" for total in totals), flush=True)
+    if parts := [step for result in runs["Umbel"] for step in result["parts"] or ()]:
+        seconds = (f"{part} {median(step[part] for step in parts):.1f}" for part in parts[0])
+        print("Within Umbel's step (s):", "; ".join(seconds), flush=True)
 
 
 def main() -> None:

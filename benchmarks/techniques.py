@@ -13,26 +13,41 @@ def failing(probe: str):
     return lambda: patch(probe, side_effect=UnsupportedModelError("it is switched off"))
 
 
+def returning(function: str, result):
+    return lambda: patch(function, lambda *_: result)
+
+
 WITHOUT = {
     "nothing": nullcontext,
     "the shared-prompt layout": failing("umbel.scoring.scorer._prove_shared_layout"),
-    "sharing the start of all prompts": lambda: patch("umbel.modeling.layout._common_start", return_value=()),
+    "sharing the start of all prompts": returning("umbel.modeling.layout._common_start", ()),
+    "skipping flat groups": returning("umbel.GRPOTrainer._drop_threshold", None),
     "the chunked head": failing("umbel.scoring.scorer.measure_logit_transform"),
+    "tiled attention": returning("umbel.modeling.blocks._suits_tiles", False),
+    "lean norms": returning("umbel.modeling.norms._is_llama_norm", False),
     "the decoder": failing("umbel.generation.decoder._prove_decoding"),
-    "prepacked weights in decoding": lambda: patch("umbel.generation.linear._gains", return_value=False),
-    "skipping flat groups": lambda: patch("umbel.GRPOTrainer._drop_threshold", return_value=None),
+    "prepacked weights in decoding": returning("umbel.generation.linear._gains", False),
+    "reading the cache in place": returning("umbel.generation.own_tokens.OwnTokens._sums_rows", False),
 }
 
 
 def main() -> None:
-    options = job_parser(__doc__).parse_args()
-    jobs = [job(options, "umbel", WORKLOADS["sparse"], without=name) for name in WITHOUT]
-    print("| Switched off | Step (s) | Sampling (s) | Training (s) |\n|---|---|---|---|")
-    for name, result in zip(WITHOUT, run_jobs(sys.executable, jobs), strict=True):
-        print(
-            f"| {name.capitalize()} |",
-            *(f"{summary([result])[key]:.3g} |" for key in ("total", "sampling", "training")),
-        )
+    parser = job_parser(__doc__)
+    parser.add_argument("--workload", choices=WORKLOADS, default="sparse")
+    parser.add_argument("--rounds", type=int, default=4, help="how often each is timed, in turns")
+    options = parser.parse_args()
+
+    # The first round shows each one's memory, and so needs a process for each.
+    jobs = [job(options, "umbel", WORKLOADS[options.workload], without=name) for name in WITHOUT]
+    results = [run_jobs(sys.executable, [each])[0] for each in jobs]
+    if repeats := [each | {"warm_up": 0} for each in jobs] * (options.rounds - 1):
+        results += run_jobs(sys.executable, [jobs[0], *repeats])[1:]
+
+    print("| Switched off | Sampling (s) | Training (s) | Peak memory (GB) |\n|---|---|---|---|")
+    for place, name in enumerate(WITHOUT):
+        rounds = [summary([result]) for result in results[place :: len(jobs)]]
+        fastest = (f"{min(each[phase] for each in rounds):.1f} |" for phase in ("sampling", "training"))
+        print(f"| {name.capitalize()} |", *fastest, f"{rounds[0]['peak']:.2f} |")
 
 
 if __name__ == "__main__":

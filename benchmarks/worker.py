@@ -102,7 +102,9 @@ def measure(job: argparse.Namespace) -> dict:
             **({"gradient_checkpointing": False} if fastest else {}),
         )
         products = importlib.import_module("benchmarks.products").Products(trainer) if is_ours else None
-        trainer.train()
+        parts = importlib.import_module("benchmarks.parts").Parts(trainer) if is_ours and job.device == "cpu" else None
+        with parts.timing() if parts else nullcontext():
+            trainer.train()
 
     prompt = trainer.processing_class.apply_chat_template(
         Workload(**job.workload).rows(1, job.gsm8k)[0]["prompt"], add_generation_prompt=True
@@ -113,6 +115,7 @@ def measure(job: argparse.Namespace) -> dict:
         if job.device == "cuda"
         else resource.getrusage(0).ru_maxrss * 1024,
         "product_seconds": products and products.seconds(torch.bfloat16 if bf16 else torch.float32)[job.warm_up :],
+        "parts": parts and parts.steps[job.warm_up :],
         "prompt_tokens": len(prompt["input_ids"]),
         "precision": "fp32" if not bf16 else "bf16" if fastest else "bf16 over fp32",
     }

@@ -18,6 +18,7 @@ class Workload:
     Attributes:
         examples: Worked problems before each question. They are the same in every prompt unless `own_examples`.
         flat_share: Of groups whose rewards are all equal.
+        brief: A prompt of a few words in place of a word problem, so that there is next to nothing to share.
     """
 
     method: str = "GRPO"
@@ -26,6 +27,7 @@ class Workload:
     group_size: int = 8
     flat_share: float = 0.0
     own_examples: bool = False
+    brief: bool = False
 
     def rows(self, steps: int, gsm8k: str | None = None) -> list[dict]:
         draw, count = random.Random(0), steps * COMPLETIONS // self.group_size
@@ -39,6 +41,9 @@ class Workload:
                 }
                 for n, (question, answer) in enumerate(problems)
             ]
+        if self.brief:
+            stories = (f"Tell a story about {draw.choice(NAMES)}'s {draw.choice(THINGS)}." for _ in range(count))
+            return [{"prompt": [turn("system", "Write."), turn("user", story)], "flat": False} for story in stories]
         common = self._examples(draw)
         return [
             {

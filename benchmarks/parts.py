@@ -1,0 +1,54 @@
+"""Where a step's time goes on a CPU, by timers around the parts that Umbel computes itself."""
+
+import time
+from collections import Counter
+from contextlib import ExitStack, contextmanager
+from unittest.mock import patch
+
+from transformers import TrainerCallback
+
+from umbel.generation import linear
+from umbel.generation.cache import SharedCache
+from umbel.losses.head import _ChunkedHead
+from umbel.modeling.cpu_attention import _TiledAttention
+
+PARTS = {
+    "decoding: linear layers": [],
+    "decoding: attention": [(SharedCache, "decode")],
+    "attention": [(_TiledAttention, "forward"), (_TiledAttention, "backward")],
+    "head": [(_ChunkedHead, "forward"), (_ChunkedHead, "backward")],
+}
+
+
+class Parts(TrainerCallback):
+    """Each step's seconds in each part. A prefill's linear layers count as decoding's."""
+
+    def __init__(self, trainer):
+        self.steps, self._seconds = [], Counter()
+        trainer.add_callback(self)
+
+    @contextmanager
+    def timing(self):
+        prepack = linear._prepacked
+
+        def timed_layer(*args, **kwargs):
+            return self._timed("decoding: linear layers", prepack(*args, **kwargs))
+
+        with ExitStack() as patches:
+            patches.enter_context(patch.object(linear, "_prepacked", timed_layer))
+            for part, places in PARTS.items():
+                for owner, name in places:
+                    patches.enter_context(patch.object(owner, name, self._timed(part, getattr(owner, name))))
+            yield
+
+    def on_step_end(self, *_, **__):
+        self.steps.append({part: self._seconds.pop(part, 0.0) for part in PARTS})
+
+    def _timed(self, part, function):
+        def timed(*args):
+            began = time.perf_counter()
+            result = function(*args)
+            self._seconds[part] += time.perf_counter() - began
+            return result
+
+        return timed
