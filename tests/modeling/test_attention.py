@@ -61,7 +61,7 @@ def test_any_layout_attends_as_under_one_mask(shape, heads, window, value_width)
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
-@pytest.mark.parametrize("offset", [0.0, 25.0])
+@pytest.mark.parametrize("offset", [0.0, 25.0, 55.0, 250.0, 450.0])
 def test_large_scores_cost_no_precision(dtype, offset):
-    """With the offset, scores are about 190, where neighbouring bf16 values are 1 apart."""
+    """The offsets give scores from 190, where neighbouring bf16 values are 1 apart, to 60,000."""
     assert max(errors((20, [60, 9], [200, 70]), (6, 2), AttentionOptions(0.3), dtype, offset=offset)) < 0.015

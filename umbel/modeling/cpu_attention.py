@@ -6,6 +6,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+_LARGEST_HALF_PRECISION_SCORE = 1024  # beyond this, a normalizer in bf16 may be off by more than 2
+
 
 class Tile(NamedTuple):
     """The next `queries` tokens of the row, the places of their `keys`, and the `[group × queries, keys]` mask."""
@@ -43,6 +45,8 @@ class _TiledAttention(torch.autograd.Function):
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, d_output: Tensor) -> tuple[Tensor | None, ...]:
         query, key, value, output, normalizer = ctx.saved_tensors
+        if normalizer.abs().max() > _LARGEST_HALF_PRECISION_SCORE:
+            query, key, value = (states.to(normalizer.dtype) for states in (query, key, value))
         # A product is rounded after its addend is added. Less its row's normalizer, a score that matters is near 0,
         # where bf16 is fine-grained. What the normalizer's own rounding does to a row is taken out of its gradient.
         rounded = normalizer.to(query.dtype)
