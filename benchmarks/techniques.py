@@ -24,7 +24,7 @@ WITHOUT = {
     "skipping flat groups": returning("umbel.GRPOTrainer._drop_threshold", None),
     "the chunked head": failing("umbel.scoring.scorer.measure_logit_transform"),
     "tiled attention": returning("umbel.modeling.blocks._suits_tiles", False),
-    "lean norms": returning("umbel.modeling.norms._is_llama_norm", False),
+    "lean norms and gates": returning("umbel.modeling.lean._is_like", False),
     "the decoder": failing("umbel.generation.decoder._prove_decoding"),
     "prepacked weights in decoding": returning("umbel.generation.linear._gains", False),
     "reading the cache in place": returning("umbel.generation.own_tokens.OwnTokens._sums_rows", False),

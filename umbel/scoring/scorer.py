@@ -16,7 +16,7 @@ from umbel.losses.regularizers import router_balance_loss
 from umbel.modeling.attention import routed_attention
 from umbel.modeling.head import float32_head, linear_head, measure_logit_transform, replaced_head
 from umbel.modeling.layout import SharedLayout
-from umbel.modeling.norms import lean_norms
+from umbel.modeling.lean import lean_layers
 from umbel.modeling.probe import UnsupportedModelError, own_logits, probe_pairs, require_same_logits, run_probe
 from umbel.modeling.sharding import Bundle, is_sharded
 from umbel.modeling.traits import require_plain_attention, rope_switch_length
@@ -72,7 +72,7 @@ class Scorer:
     @contextmanager
     def active(self) -> Iterator[None]:
         """Call `score`, and run the backward pass of its result, inside this context."""
-        with routed_attention(self._base) if self.shares_prompts else nullcontext(), lean_norms(self._base):
+        with routed_attention(self._base) if self.shares_prompts else nullcontext(), lean_layers(self._base):
             yield
 
     def score(
