@@ -60,6 +60,7 @@ def test_flags_parse_and_a_config_survives_replace():
         ({"use_transformers_paged": True, "repetition_penalty": 1.1}, "cannot serve .'repetition_penalty'"),
         ({"use_transformers_paged": True, "transformers_continuous_batching_config": {"blocks": 1}}, "'num_blocks'"),
         ({"auto_find_batch_size": True}, "max_tokens_per_microbatch"),
+        ({"use_liger_kernel": True}, "needs a GPU"),
         ({"log_completions_hub_repo": "me/logs"}, "not supported"),
     ],
 )

@@ -69,6 +69,8 @@ class BaseConfig(TrainingArguments):
         for name, (inert, remedy) in _REFUSED.items():
             if (value := getattr(self, name, inert)) != inert and (name, value) not in self._also_served:
                 raise NotImplementedError(f"`{name}={value!r}` is not supported. {remedy}")
+        if self.use_liger_kernel and self.use_cpu:
+            raise ValueError("`use_liger_kernel` needs a GPU, and this run is on a CPU. Remove it.")
         for name in ("per_device_train_batch_size", "per_device_eval_batch_size", "gradient_accumulation_steps"):
             if not COUNT.holds(value := getattr(self, name)):
                 raise ValueError(f"`{name}` is {value!r}, but must be {COUNT.words}.")
