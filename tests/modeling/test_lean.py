@@ -9,7 +9,7 @@ from transformers.models.qwen3.modeling_qwen3 import Qwen3MLP, Qwen3RMSNorm
 from tests.support.models import flat, relative_error
 from umbel.modeling.lean import lean_layers
 
-BF16, FP32 = torch.bfloat16, torch.float32
+BF16, FP32, FP64 = torch.bfloat16, torch.float32, torch.float64
 
 
 def random_norm(kind, dtype=FP32):
@@ -31,7 +31,7 @@ def output_and_gradients(layer, states):
 
 
 @pytest.mark.parametrize("kind", [LlamaRMSNorm, Qwen3RMSNorm, GemmaRMSNorm, Olmo2RMSNorm])
-@pytest.mark.parametrize(("inputs", "weights"), [(FP32, FP32), (BF16, BF16), (BF16, FP32), (FP32, BF16)])
+@pytest.mark.parametrize(("inputs", "weights"), [(FP32, FP32), (BF16, BF16), (BF16, FP32), (FP32, BF16), (FP64, FP64)])
 @pytest.mark.parametrize("size", [0.05, 30.0])  # below and above the root of epsilon
 def test_values_are_the_models_own_and_gradients_are_autograds(kind, inputs, weights, size):
     norm = random_norm(kind, weights)
@@ -42,7 +42,7 @@ def test_values_are_the_models_own_and_gradients_are_autograds(kind, inputs, wei
 
     assert torch.equal(output, plain_output)
     for ours, plain in zip(gradients, plain_gradients, strict=True):
-        assert relative_error(flat([ours]), flat([plain])) < (1e-6 if inputs == weights == FP32 else 0.01)
+        assert relative_error(flat([ours]), flat([plain])) < (0.01 if BF16 in (inputs, weights) else 1e-6)
     assert "forward" not in vars(norm)
 
 
@@ -71,6 +71,22 @@ def test_an_mlp_saves_three_wide_tensors_not_four(kind):
     with lean_layers(mlp), torch.autograd.graph.saved_tensors_hooks(saved.append, lambda _: None):
         mlp(torch.ones(5, 32, requires_grad=True))
     assert [each.shape for each in saved].count((5, 48)) == 3
+
+
+@pytest.mark.parametrize(
+    ("layer", "forward"),
+    [
+        (random_mlp(LlamaMLP), lambda self, x: self.down_proj(self.gate_proj(x) * self.up_proj(x))),
+        (random_mlp(LlamaMLP), lambda self, x: self.down_proj(self.gate_proj(x) + self.up_proj(x) / self.hidden_size)),
+        (random_norm(LlamaRMSNorm), lambda self, x: self.weight * x.tanh()),
+    ],
+)
+def test_a_patched_class_is_left_alone(layer, forward, monkeypatch):
+    monkeypatch.setattr(type(layer), "forward", forward)
+    states = torch.randn(3, 32)
+    plain = output_and_gradients(layer, states)
+    with lean_layers(layer):
+        torch.testing.assert_close(output_and_gradients(layer, states), plain, rtol=0, atol=0)
 
 
 def test_a_forward_that_someone_else_has_set_stays():

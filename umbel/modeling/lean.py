@@ -2,7 +2,9 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import partial
+from functools import cache, partial
+from operator import attrgetter
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -13,12 +15,17 @@ from transformers.models.llama.modeling_llama import LlamaMLP, LlamaRMSNorm
 
 from umbel.utils.models import replaced_forwards
 
+Forward = Callable[..., Any]
+
+_EXAMPLE = torch.linspace(-90, 60, 16, dtype=torch.float32, device="cpu")
+
 
 @contextmanager
 def lean_layers(model: nn.Module) -> Iterator[None]:
     """Meanwhile, on a CPU, these layers give the same values but save less for the backward pass."""
-    norms = [each for each in model.modules() if _is_like(each, LlamaRMSNorm)]
-    mlps = [each for each in model.modules() if _is_like(each, LlamaMLP) and type(each.act_fn) is SiLUActivation]
+    modules = list(model.modules())
+    norms = [each for each in modules if _is_rms_norm(type(each).forward) and _is_on_cpu(each)]
+    mlps = [each for each in modules if _is_gated_mlp(type(each).forward) and _has_silu(each) and _is_on_cpu(each)]
     with (
         replaced_forwards(norms, lambda norm: partial(_norm_forward, norm)),
         replaced_forwards(mlps, lambda mlp: partial(_mlp_forward, mlp)),
@@ -26,22 +33,47 @@ def lean_layers(model: nn.Module) -> Iterator[None]:
         yield
 
 
-def _is_like(module: nn.Module, kind: type[nn.Module]) -> bool:
+@cache
+def _is_rms_norm(forward: Forward) -> bool:
+    norm = SimpleNamespace(weight=_EXAMPLE.cos(), variance_epsilon=9.0)
+    expected = F.rms_norm(_EXAMPLE, _EXAMPLE.shape, norm.weight, norm.variance_epsilon)
+    return _has_code_of(forward, LlamaRMSNorm.forward) and _gives(forward, norm, expected)
+
+
+@cache
+def _is_gated_mlp(forward: Forward) -> bool:
+    mlp = SimpleNamespace(gate_proj=torch.neg, up_proj=torch.square, down_proj=torch.asinh, act_fn=F.silu)
+    return _has_code_of(forward, LlamaMLP.forward) and _gives(forward, mlp, _mlp_forward(mlp, _EXAMPLE))
+
+
+def _has_code_of(forward: Forward, known: Forward) -> bool:
     """transformers gives each model a class of its own, with a copy of the same code."""
-    has_same_code = _instructions(type(module).forward) == _instructions(kind.forward)
-    return has_same_code and all(parameter.device.type == "cpu" for parameter in module.parameters())
+    ours, theirs = (getattr(each, "__code__", None) for each in (forward, known))
+    parts = attrgetter("co_code", "co_names", "co_consts")
+    return ours is not None and theirs is not None and parts(ours) == parts(theirs)
 
 
-def _instructions(function: Callable[..., Any]) -> tuple[Any, ...] | None:
-    code = getattr(function, "__code__", None)
-    return code and (code.co_code, code.co_names, code.co_consts)
+def _gives(forward: Forward, stand_in: SimpleNamespace, expected: Tensor) -> bool:
+    """That code may have been patched, or have changed since this was written."""
+    try:
+        return torch.allclose(forward(stand_in, _EXAMPLE.clone()), expected)
+    except Exception:  # whatever else it needs, it is not the code that we know
+        return False
+
+
+def _has_silu(mlp: nn.Module) -> bool:
+    return type(mlp.act_fn) is SiLUActivation
+
+
+def _is_on_cpu(module: nn.Module) -> bool:
+    return all(parameter.device.type == "cpu" for parameter in module.parameters())
 
 
 def _norm_forward(norm: nn.Module, hidden_states: Tensor) -> Tensor:
     return _Norm.apply(hidden_states, norm.weight, norm)
 
 
-def _mlp_forward(mlp: LlamaMLP, x: Tensor) -> Tensor:
+def _mlp_forward(mlp: Any, x: Tensor) -> Tensor:
     return mlp.down_proj(_Gate.apply(mlp.gate_proj(x), mlp.up_proj(x)))
 
 
@@ -59,7 +91,8 @@ class _Norm(torch.autograd.Function):
     def backward(ctx: Any, d_output: Tensor) -> tuple[Tensor | None, ...]:
         states, weight = ctx.saved_tensors
         width, weight = states.size(-1), weight.to(d_output.dtype)
-        length = torch.linalg.vector_norm(states, dim=-1, keepdim=True, dtype=torch.float32)
+        precision = torch.promote_types(states.dtype, torch.float32)
+        length = torch.linalg.vector_norm(states, dim=-1, keepdim=True, dtype=precision)
         scale = (length.square() / width + ctx.epsilon).rsqrt().to(d_output.dtype)
         normalized = states * scale
         products = d_output * normalized
