@@ -45,6 +45,7 @@ def errors(shape, heads, options, dtype, value_width=16, offset=0.0):
         return output, *torch.autograd.grad((output * mix.transpose(1, 2)).sum(), states)
 
     ours, naive = results(layout.attention(*states, options)), results(naive_attention(layout, *states, options))
+    # The offset's own channel is left out: its true gradient is 0, and any kernel's rounding grows with it.
     return [relative_error(flat([a[..., 1:]]), flat([b[..., 1:]])) for a, b in zip(ours, naive, strict=True)]
 
 
@@ -65,3 +66,16 @@ def test_any_layout_attends_as_under_one_mask(shape, heads, window, value_width)
 def test_large_scores_cost_no_precision(dtype, offset):
     """The offsets give scores from 190, where neighbouring bf16 values are 1 apart, to 60,000."""
     assert max(errors((20, [60, 9], [200, 70]), (6, 2), AttentionOptions(0.3), dtype, offset=offset)) < 0.015
+
+
+def test_diffuse_attention_over_a_long_context_stays_precise_in_bf16():
+    assert max(errors((2000, [9], [70]), (2, 1), AttentionOptions(0.02), torch.bfloat16)) < 0.015
+
+
+@pytest.mark.parametrize("window", [None, 200])
+def test_tiles_and_their_masks_do_not_grow_with_the_context(window, monkeypatch):
+    layout, tiles = SharedLayout([TokenPair((0,) * 4000, (0,) * 100)] * 8, CPU), []
+    monkeypatch.setattr("umbel.modeling.blocks.tiled_attention", lambda *arguments: tiles.extend(arguments[3]))
+    layout.attention(*torch.zeros(3, 1, 1, 4800, 2), AttentionOptions(1.0, window))
+    assert sum(len(tile.last_bias) for tile in tiles) == 4800
+    assert max(tile.last_bias.numel() for tile in tiles) <= 192 * (192 + (window or 0))

@@ -36,15 +36,12 @@ class BlockAttention:
 
     def __init__(self, families: Sequence[Family], positions: Sequence[int], device: torch.device) -> None:
         self.families = families
-        if device.type == "cpu":
-            parts = [part for family in families for run in _runs(family, _CPU_BLOCK_TOKENS) for part in _cut(run)]
-        else:
-            parts = [run for family in families for run in _runs(family, _ACCELERATOR_BLOCK_TOKENS)]
-        self._blocks = [_Block(part, positions, device) for part in parts]
+        self._block = partial(_Block, positions=positions, device=device)
+        self._least = _CPU_BLOCK_TOKENS if device.type == "cpu" else _ACCELERATOR_BLOCK_TOKENS
 
     def __call__(self, query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions) -> Tensor:
         if _suits_tiles(key, value, options):
-            tiles = [block.tile(options.window, query.dtype, query.size(1) // key.size(1)) for block in self._blocks]
+            tiles = [block.tile(options.window, query.dtype) for block in self._small_blocks]
             return tiled_attention(query, key, value, tiles, options.scale)
 
         # One gather and one split: slicing for each block would zero-fill a whole row for each in the backward pass.
@@ -58,6 +55,17 @@ class BlockAttention:
         return torch.cat(outputs, dim=1)
 
     @cached_property
+    def _blocks(self) -> list["_Block"]:
+        limits = ((family, max(self._least, len(family.context) // 2)) for family in self.families)
+        return [self._block(run) for family, limit in limits for run in _runs(family, limit)]
+
+    @cached_property
+    def _small_blocks(self) -> list["_Block"]:
+        """A tile holds all its scores, and its copy of the context is soon freed, so it is short in any context."""
+        runs = (run for family in self.families for run in _runs(family, _CPU_BLOCK_TOKENS))
+        return [self._block(part) for run in runs for part in _cut(run)]
+
+    @cached_property
     def _key_places(self) -> Tensor:
         return torch.cat([block.keys for block in self._blocks])
 
@@ -66,8 +74,7 @@ def _suits_tiles(key: Tensor, value: Tensor, options: AttentionOptions) -> bool:
     return key.device.type == "cpu" and key.shape == value.shape and options.softcap is None and not options.dropout
 
 
-def _runs(family: Family, least: int) -> Iterator[Family]:
-    limit = max(least, len(family.context) // 2)
+def _runs(family: Family, limit: int) -> Iterator[Family]:
     pieces: list[range] = []
     for piece in filter(None, family.pieces):
         if pieces and piece.stop - pieces[0].start > limit:
@@ -92,7 +99,8 @@ class _Block:
     def __init__(self, family: Family, positions: Sequence[int], device: torch.device) -> None:
         keys = [*family.context, *chain(*family.pieces)]
         self.keys = index_tensor(keys, device)
-        self.queries = len(keys) - len(family.context)
+        self._context = len(family.context)
+        self.queries = len(keys) - self._context
         self._is_one_sequence = len(family.pieces) == 1
         self._longest = len(family.context) + max(map(len, family.pieces))
         owners = [-1] * len(family.context) + [piece.start for piece in family.pieces for _ in piece]
@@ -100,8 +108,11 @@ class _Block:
         self._positions = index_tensor([positions[place] for place in keys], device)
         self._biases: dict[tuple[int, torch.dtype, int], Tensor] = {}
 
-    def tile(self, window: int | None, dtype: torch.dtype, group: int) -> Tile:
-        return Tile(self.queries, self.keys, self._bias(window, dtype, group))
+    def tile(self, window: int | None, dtype: torch.dtype) -> Tile:
+        if (reach := self._reach(window)) == self._longest:
+            return Tile(self.keys, self._bias(window, dtype, start=self._context))
+        start = max(self._context + 1 - reach, 0)
+        return Tile(self.keys[start:], self._bias(window, dtype, start))
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions) -> Tensor:
         # Only some kernels take grouped heads, and the one that takes anything holds every score.
@@ -118,12 +129,12 @@ class _Block:
     def _reach(self, window: int | None) -> int:
         return min(window or self._longest, self._longest)
 
-    def _bias(self, window: int | None, dtype: torch.dtype, repeats: int = 1) -> Tensor:
-        """The additive `[repeats × queries, keys]` mask, built once and shared by all layers."""
-        if (kind := (self._reach(window), dtype, repeats)) not in self._biases:
-            distance = self._positions[-self.queries :, None] - self._positions
-            related = (self._owners == -1) | (self._owners == self._owners[-self.queries :, None])
+    def _bias(self, window: int | None, dtype: torch.dtype, start: int = 0) -> Tensor:
+        """The additive `[queries, keys]` mask of the keys from `start` on, built once and shared by all layers."""
+        if (kind := (self._reach(window), dtype, start)) not in self._biases:
+            owners = self._owners[start:]
+            distance = self._positions[-self.queries :, None] - self._positions[start:]
+            related = (owners == -1) | (owners == owners[-self.queries :, None])
             visible = related & (distance >= 0) & (distance < self._reach(window))
-            bias = torch.zeros_like(visible, dtype=dtype).masked_fill_(~visible, -torch.inf)
-            self._biases[kind] = bias.repeat(repeats, 1)
+            self._biases[kind] = torch.zeros_like(visible, dtype=dtype).masked_fill_(~visible, -torch.inf)
         return self._biases[kind]

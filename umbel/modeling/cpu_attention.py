@@ -10,11 +10,21 @@ _LARGEST_HALF_PRECISION_SCORE = 1024  # beyond this, a normalizer in bf16 may be
 
 
 class Tile(NamedTuple):
-    """The next `queries` tokens of the row, the places of their `keys`, and the `[group × queries, keys]` mask."""
+    """The row's next few queries.
 
-    queries: int
+    Attributes:
+        keys: The places of their keys.
+        last_bias: The additive `[queries, keys]` mask of the last of those. Every query sees all that come before.
+    """
+
     keys: Tensor
-    bias: Tensor
+    last_bias: Tensor
+
+    def bias(self, group: int) -> Tensor:
+        """`[group × queries, keys]`. Kept for every tile, these would grow with the square of a prompt's length."""
+        bias = self.last_bias.new_zeros(group, len(self.last_bias), len(self.keys))
+        bias[..., -self.last_bias.size(1) :] = self.last_bias
+        return bias.flatten(0, 1)
 
 
 def tiled_attention(query: Tensor, key: Tensor, value: Tensor, tiles: Sequence[Tile], scale: float) -> Tensor:
@@ -33,7 +43,7 @@ class _TiledAttention(torch.autograd.Function):
         for tile, span in _spans(tiles):
             states = _stacked(query, span), key.index_select(1, tile.keys), value.index_select(1, tile.keys)
             results = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu(
-                *(each[None] for each in states), attn_mask=tile.bias, scale=scale
+                *(each[None] for each in states), attn_mask=tile.bias(query.size(1)), scale=scale
             )
             for whole, part in zip((output, normalizer), results, strict=True):
                 _unstack(part, whole, span)
@@ -47,8 +57,8 @@ class _TiledAttention(torch.autograd.Function):
         query, key, value, output, normalizer = ctx.saved_tensors
         if normalizer.abs().max() > _LARGEST_HALF_PRECISION_SCORE:
             query, key, value = (states.to(normalizer.dtype) for states in (query, key, value))
-        # A product is rounded after its addend is added. Less its row's normalizer, a score that matters is near 0,
-        # where bf16 is fine-grained. What the normalizer's own rounding does to a row is taken out of its gradient.
+        # A product is rounded after its addend is added. Less its row's normalizer, a score is a log-probability, so
+        # the more it matters, the finer it is rounded. The normalizer's own rounding is taken out of the gradient.
         rounded = normalizer.to(query.dtype)
         d_output = (d_output * (rounded - normalizer).exp()).to(query.dtype)
         mean = (d_output * output).sum(-1, keepdim=True)
@@ -58,7 +68,8 @@ class _TiledAttention(torch.autograd.Function):
             for tile, span in _spans(ctx.tiles):
                 queries, d_outputs = _stacked(query, span), _stacked(d_output, span)
                 keys, values = key.index_select(1, tile.keys), value.index_select(1, tile.keys)
-                weights = (tile.bias - _stacked(rounded, span)).baddbmm_(queries, keys.mT, alpha=ctx.scale).exp_()
+                weights = tile.bias(query.size(1)) - _stacked(rounded, span)
+                weights.baddbmm_(queries, keys.mT, alpha=ctx.scale).exp_()
                 d_scores = _stacked(mean, span).baddbmm(d_outputs, values.mT, beta=-ctx.scale, alpha=ctx.scale)
                 d_scores.mul_(weights)
                 _unstack(d_scores @ keys, d_query, span)
@@ -70,7 +81,7 @@ class _TiledAttention(torch.autograd.Function):
 def _spans(tiles: Sequence[Tile]) -> Iterator[tuple[Tile, slice]]:
     start = 0
     for tile in tiles:
-        yield tile, slice(start, start := start + tile.queries)
+        yield tile, slice(start, start := start + len(tile.last_bias))
 
 
 def _stacked(grouped: Tensor, span: slice) -> Tensor:
