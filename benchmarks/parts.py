@@ -21,7 +21,7 @@ PARTS = {
 
 
 class Parts(TrainerCallback):
-    """Each step's seconds in each part. A prefill's linear layers count as decoding's."""
+    """Each step's seconds in each part. A prefill's linear layers count as decoding's, but its attention does not."""
 
     def __init__(self, trainer):
         self.steps, self._seconds = [], Counter()

@@ -28,20 +28,15 @@ def job_parser(description: str) -> argparse.ArgumentParser:
 
 def job(options: argparse.Namespace, library: str, workload: Workload, **more) -> dict:
     shared = {key: getattr(options, key) for key in ("steps", "model", "teacher", "gsm8k", "random_weights", "device")}
-    return (
-        shared
-        | {"library": library, "workload": asdict(workload), "settings": "fastest", "without": None, "warm_up": 1}
-        | more
-    )
+    return shared | {"library": library, "workload": asdict(workload), "settings": "fastest", "without": None} | more
 
 
-def run_jobs(python: str, jobs: list[dict]) -> list[dict]:
-    """In one process, so only the first job's peak memory is its own."""
-    command = [python, "-m", "benchmarks.worker", json.dumps(jobs)]
+def run_job(python: str, job: dict) -> dict:
+    command = [python, "-m", "benchmarks.worker", json.dumps(job)]
     done = subprocess.run(command, env=os.environ | ALLOCATOR, capture_output=True, text=True, check=False)
     if done.returncode:
-        sys.exit(f"{jobs[0]['library']} failed with status {done.returncode}:\n{done.stderr[-3000:]}")
-    return [json.loads(part.splitlines()[0]) for part in done.stdout.split("\nRESULT ")[1:]]
+        sys.exit(f"{job['library']} failed with status {done.returncode}:\n{done.stderr[-3000:]}")
+    return json.loads(done.stdout.rpartition("\nRESULT ")[2].splitlines()[0])
 
 
 def summary(results: list[dict]) -> dict:
@@ -94,7 +89,7 @@ def main() -> None:
         sides = [side for side in sides if not runs.setdefault(side[0], [])]
         for side, library, python in sides * options.rounds:
             print(f"Running {side} …", file=sys.stderr, flush=True)
-            runs[side] += run_jobs(python, [job(options, library, WORKLOADS[name], settings=settings)])
+            runs[side].append(run_job(python, job(options, library, WORKLOADS[name], settings=settings)))
         measured[replace(WORKLOADS[name], flat_share=0), settings] = {side: runs[side] for side, _ in peers}
         print_table(f"{name}, {settings}", runs)
 

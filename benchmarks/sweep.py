@@ -6,22 +6,19 @@ from pathlib import Path
 
 import matplotlib.pyplot as plt
 
-from benchmarks.speed import job, job_parser, run_jobs, summary
+from benchmarks.speed import cells, job, job_parser, run_job, summary
 from benchmarks.workloads import Workload
 
 GROUP_SIZES = (2, 4, 16)
-# The longest is first, so that its warm-up step leaves the allocator ready for all.
-PROMPTS = [*(Workload(examples=count, own_examples=True) for count in (4, 2, 0)), Workload(brief=True)]
+PROMPTS = [Workload(brief=True), *(Workload(examples=count, own_examples=True) for count in (0, 2, 4))]
 PANELS = {"total": "The whole step", "training": "Training alone"}
 
 
-def measure(options, python: str, library: str, shapes: list[Workload]) -> dict[Workload, dict]:
-    jobs = [job(options, library, shape, warm_up=int(not place)) for place, shape in enumerate(shapes)]
-    results = run_jobs(python, jobs)
-    return {
-        shape: summary([result]) | {"prompt": result["prompt_tokens"]}
-        for shape, result in zip(shapes, results, strict=True)
-    }
+def measure(options, python: str, library: str, workload: Workload) -> dict:
+    result = run_job(python, job(options, library, workload))
+    figures = summary([result]) | {"prompt": result["prompt_tokens"]}
+    print(f"| {library} | {figures['prompt']} | {workload.group_size} | {cells(figures)} |", flush=True)
+    return figures
 
 
 def main() -> None:
@@ -31,14 +28,18 @@ def main() -> None:
     parser.add_argument("--plot", type=Path, default=Path("docs/speedup.png"))
     options = parser.parse_args()
 
-    shapes = [replace(prompt, group_size=size) for prompt in PROMPTS for size in options.group_sizes]
-    ours = measure(options, sys.executable, "umbel", shapes)
-    theirs = measure(options, options.trl_python, "trl", PROMPTS)  # it computes every row, whatever the groups are
+    print("| | Prompt tokens | Group | Step (s) | Sampling (s) | Training (s) | Tokens sampled | Peak memory (GB) |")
+    print("|---" * 8 + "|")
+    ours, theirs = {}, {}
+    for prompt in PROMPTS:
+        theirs[prompt] = measure(options, options.trl_python, "trl", prompt)  # it computes every row in any groups
+        for size in options.group_sizes:
+            ours[prompt, size] = measure(options, sys.executable, "umbel", replace(prompt, group_size=size))
 
     figure, panels = plt.subplots(1, len(PANELS), figsize=(9, 3.6), sharey=True, layout="constrained")
     for panel, (phase, title) in zip(panels, PANELS.items(), strict=True):
         for size in options.group_sizes:
-            pairs = [(ours[replace(prompt, group_size=size)], theirs[prompt]) for prompt in reversed(PROMPTS)]
+            pairs = [(ours[prompt, size], theirs[prompt]) for prompt in PROMPTS]
             points = [(peer["prompt"], peer[phase] / mine[phase]) for mine, peer in pairs]
             print(f"{title}, groups of {size}:", *(f"{ratio:.2f}× at {tokens} tokens;" for tokens, ratio in points))
             panel.plot(*zip(*points, strict=True), marker="o", label=f"groups of {size}")

@@ -4,7 +4,7 @@ import sys
 from contextlib import nullcontext
 from unittest.mock import patch
 
-from benchmarks.speed import job, job_parser, run_jobs, summary
+from benchmarks.speed import job, job_parser, run_job, summary
 from benchmarks.workloads import WORKLOADS
 from umbel.modeling.probe import UnsupportedModelError
 
@@ -24,7 +24,7 @@ WITHOUT = {
     "skipping flat groups": returning("umbel.GRPOTrainer._drop_threshold", None),
     "the chunked head": failing("umbel.scoring.scorer.measure_logit_transform"),
     "tiled attention": returning("umbel.modeling.blocks._suits_tiles", False),
-    "lean norms and gates": returning("umbel.modeling.lean._is_like", False),
+    "lean norms and gates": returning("umbel.modeling.lean._is_on_cpu", False),
     "the decoder": failing("umbel.generation.decoder._prove_decoding"),
     "prepacked weights in decoding": returning("umbel.generation.linear._gains", False),
     "reading the cache in place": returning("umbel.generation.own_tokens.OwnTokens._sums_rows", False),
@@ -34,20 +34,18 @@ WITHOUT = {
 def main() -> None:
     parser = job_parser(__doc__)
     parser.add_argument("--workload", choices=WORKLOADS, default="sparse")
-    parser.add_argument("--rounds", type=int, default=4, help="how often each is timed, in turns")
+    parser.add_argument("--rounds", type=int, default=3, help="how often each is timed, in turns")
     options = parser.parse_args()
 
-    # The first round shows each one's memory, and so needs a process for each.
-    jobs = [job(options, "umbel", WORKLOADS[options.workload], without=name) for name in WITHOUT]
-    results = [run_jobs(sys.executable, [each])[0] for each in jobs]
-    if repeats := [each | {"warm_up": 0} for each in jobs] * (options.rounds - 1):
-        results += run_jobs(sys.executable, [jobs[0], *repeats])[1:]
+    rounds = {name: [] for name in WITHOUT}
+    for name in [*WITHOUT] * options.rounds:
+        result = run_job(sys.executable, job(options, "umbel", WORKLOADS[options.workload], without=name))
+        rounds[name].append(summary([result]))
 
     print("| Switched off | Sampling (s) | Training (s) | Peak memory (GB) |\n|---|---|---|---|")
-    for place, name in enumerate(WITHOUT):
-        rounds = [summary([result]) for result in results[place :: len(jobs)]]
-        fastest = (f"{min(each[phase] for each in rounds):.1f} |" for phase in ("sampling", "training"))
-        print(f"| {name.capitalize()} |", *fastest, f"{rounds[0]['peak']:.2f} |")
+    for name, figures in rounds.items():
+        sampling, training, peak = (min(each[key] for each in figures) for key in ("sampling", "training", "peak"))
+        print(f"| {name.capitalize()} | {sampling:.1f} | {training:.1f} | {peak:.2f} |")
 
 
 if __name__ == "__main__":

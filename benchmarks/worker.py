@@ -14,6 +14,8 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, Traine
 
 from benchmarks.workloads import Workload, rewards
 
+WARM_UP_STEPS = 1
+
 
 class Clock(TrainerCallback):
     """Splits a step where the reward function is called: before it lies sampling, after it training."""
@@ -60,7 +62,7 @@ def build(job: argparse.Namespace, dtype: torch.dtype, clock: Clock, **settings)
     library = importlib.import_module("trl.experimental.minillm" if in_trl_extras else job.library)
     model = load(job.model, dtype, job)
     keywords = {
-        "train_dataset": Dataset.from_list(workload.rows(job.steps + job.warm_up, job.gsm8k)),
+        "train_dataset": Dataset.from_list(workload.rows(job.steps + WARM_UP_STEPS, job.gsm8k)),
         "processing_class": AutoTokenizer.from_pretrained(job.model),
         "callbacks": [clock],
     }
@@ -96,7 +98,7 @@ def measure(job: argparse.Namespace) -> dict:
             bf16=bf16 and not fastest,
             per_device_train_batch_size=8,
             gradient_accumulation_steps=4,
-            max_steps=job.steps + job.warm_up,
+            max_steps=job.steps + WARM_UP_STEPS,
             save_strategy="no",
             disable_tqdm=True,
             **({"gradient_checkpointing": False} if fastest else {}),
@@ -110,12 +112,12 @@ def measure(job: argparse.Namespace) -> dict:
         Workload(**job.workload).rows(1, job.gsm8k)[0]["prompt"], add_generation_prompt=True
     )
     return {
-        "steps": clock.steps[job.warm_up :],
+        "steps": clock.steps[WARM_UP_STEPS:],
         "peak_bytes": torch.cuda.max_memory_allocated()
         if job.device == "cuda"
         else resource.getrusage(0).ru_maxrss * 1024,
-        "product_seconds": products and products.seconds(torch.bfloat16 if bf16 else torch.float32)[job.warm_up :],
-        "parts": parts and parts.steps[job.warm_up :],
+        "product_seconds": products and products.seconds(torch.bfloat16 if bf16 else torch.float32)[WARM_UP_STEPS:],
+        "parts": parts and parts.steps[WARM_UP_STEPS:],
         "prompt_tokens": len(prompt["input_ids"]),
         "precision": "fp32" if not bf16 else "bf16" if fastest else "bf16 over fp32",
     }
@@ -123,6 +125,5 @@ def measure(job: argparse.Namespace) -> dict:
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("jobs", type=json.loads)
-    for each in parser.parse_args().jobs:
-        print(f"\nRESULT {json.dumps(measure(argparse.Namespace(**each)))}", flush=True)
+    parser.add_argument("job", type=json.loads)
+    print(f"\nRESULT {json.dumps(measure(argparse.Namespace(**parser.parse_args().job)))}", flush=True)
