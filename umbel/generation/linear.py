@@ -11,7 +11,7 @@ from umbel.utils.models import compute_dtype, replaced_forwards
 
 
 def prepacked_linears(model: nn.Module, rows: int) -> AbstractContextManager[None]:
-    """In bf16, a CPU rearranges a weight for every product, which for few rows costs as much as the product does.
+    """A CPU rearranges a weight for every product, which for few rows can cost as much as the product does.
 
     Meanwhile, each plain linear layer uses a copy that was cast and rearranged once.
     """
@@ -20,18 +20,21 @@ def prepacked_linears(model: nn.Module, rows: int) -> AbstractContextManager[Non
 
 
 def _gains(weight: Tensor) -> bool:
-    is_suited = type(weight) is nn.Parameter and weight.device.type == "cpu" and compute_dtype(weight) == torch.bfloat16
-    return is_suited and torch.backends.mkldnn.is_available() and torch.ops.mkldnn._is_mkldnn_bf16_supported()
+    if type(weight) is not nn.Parameter or weight.device.type != "cpu" or not torch.backends.mkldnn.is_available():
+        return False
+    dtype = compute_dtype(weight)
+    return dtype == torch.float32 or (dtype == torch.bfloat16 and torch.ops.mkldnn._is_mkldnn_bf16_supported())
 
 
 def _prepacked(layer: nn.Linear, rows: int) -> Callable[[Tensor], Tensor]:
-    weight = torch.ops.mkldnn._reorder_linear_weight(layer.weight.detach().bfloat16(), rows)
-    bias = None if layer.bias is None else layer.bias.detach().bfloat16()
+    dtype = compute_dtype(layer.weight)
+    weight = torch.ops.mkldnn._reorder_linear_weight(layer.weight.detach().to(dtype), rows)
+    bias = None if layer.bias is None else layer.bias.detach().to(dtype)
     product = torch.ops.mkldnn._linear_pointwise.default
 
     def forward(states: Tensor) -> Tensor:
         if not states.numel():  # as when a hook stands in for the output head
             return states.new_empty(*states.shape[:-1], layer.out_features)
-        return product(states.bfloat16(), weight, bias, "none", [], "")
+        return product(states.to(dtype), weight, bias, "none", [], "")
 
     return forward
