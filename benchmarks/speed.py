@@ -3,8 +3,11 @@
 import argparse
 import json
 import os
+import re
+import signal
 import subprocess
 import sys
+from contextlib import nullcontext, suppress
 from dataclasses import asdict, replace
 from statistics import median
 
@@ -13,6 +16,7 @@ from benchmarks.workloads import WORKLOADS, Workload
 # Without these, glibc returns large blocks to the system after each use, which slows TRL more than Umbel.
 ALLOCATOR = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": "17179869184"}
 HAS_MINILLM = "from importlib.util import find_spec; exit(not find_spec('trl.experimental.minillm'))"
+OUT_OF_MEMORY = re.compile("MemoryError|can't allocate memory")
 
 
 def job_parser(description: str) -> argparse.ArgumentParser:
@@ -34,6 +38,8 @@ def job(options: argparse.Namespace, library: str, workload: Workload, **more) -
 def run_job(python: str, job: dict) -> dict:
     command = [python, "-m", "benchmarks.worker", json.dumps(job)]
     done = subprocess.run(command, env=os.environ | ALLOCATOR, capture_output=True, text=True, check=False)
+    if done.returncode == -signal.SIGKILL or (done.returncode and OUT_OF_MEMORY.search(done.stderr)):
+        raise MemoryError(f"{job['library']} ran out of memory:\n{done.stderr[-500:]}")
     if done.returncode:
         sys.exit(f"{job['library']} failed with status {done.returncode}:\n{done.stderr[-3000:]}")
     return json.loads(done.stdout.rpartition("\nRESULT ")[2].splitlines()[0])
@@ -58,7 +64,10 @@ def print_table(title: str, runs: dict[str, list[dict]]) -> None:
     print("| | Step (s) | Sampling (s) | Training (s) | Tokens sampled | Peak memory (GB) | Time over Umbel's |")
     print("|---|---|---|---|---|---|---|")
     for name, results in runs.items():
-        print(f"| {name} | {cells(figures := summary(results))} | {figures['total'] / ours:.2f}× |")
+        if results:
+            print(f"| {name} | {cells(figures := summary(results))} | {figures['total'] / ours:.2f}× |")
+        else:
+            print(f"| {name} | out of memory | | | | | |")
     print()
     for name, results in runs.items():
         totals = (step["sampling"] + step["training"] for result in results for step in result["steps"])
@@ -89,7 +98,8 @@ def main() -> None:
         sides = [side for side in sides if not runs.setdefault(side[0], [])]
         for side, library, python in sides * options.rounds:
             print(f"Running {side} …", file=sys.stderr, flush=True)
-            runs[side].append(run_job(python, job(options, library, WORKLOADS[name], settings=settings)))
+            with suppress(MemoryError) if library == "trl" else nullcontext():  # its table says so
+                runs[side].append(run_job(python, job(options, library, WORKLOADS[name], settings=settings)))
         measured[replace(WORKLOADS[name], flat_share=0), settings] = {side: runs[side] for side, _ in peers}
         print_table(f"{name}, {settings}", runs)
 
