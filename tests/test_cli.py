@@ -7,6 +7,7 @@ import pytest
 import torch
 
 import umbel.report
+from tests.support.models import tiny_model, tiny_tokenizer
 from umbel.cli import main
 from umbel.cli.train import COMMANDS
 
@@ -40,6 +41,28 @@ def test_env(capsys):
     main(["env"])
     text = capsys.readouterr().out
     assert re.search(rf"torch +{torch.__version__.partition('+')[0]}", text) and "vLLM in process" in text
+
+
+@pytest.mark.parametrize(
+    ("name", "flags", "engine"), [("llama", [], "on"), ("bloom-alibi", ["--use_peft"], "off, because")]
+)
+def test_check_reports_the_fast_paths_and_a_step(tmp_path, capsys, name, flags, engine):
+    for part in (tiny_model(name), tiny_tokenizer()):
+        part.save_pretrained(tmp_path)
+    files = sorted(tmp_path.iterdir())
+    main(["check", str(tmp_path), "--use_cpu", *flags])
+
+    text = capsys.readouterr().out
+    assert text.startswith("Machine\n") and sorted(tmp_path.iterdir()) == files
+    assert re.search(rf"\n  engine +{engine}", text) and re.search("cuda_graphs +off, because it needs", text)
+    assert float(re.search(r"gradient norm +(\S+)", text)[1]) > 0 and re.search(r"warm step +\d+\.\d+ s", text)
+
+
+def test_check_reports_a_failure_as_text(tmp_path, capsys):
+    with pytest.raises(SystemExit, match="1"):
+        main(["check", str(tmp_path / "absent\x1b[2J")])
+    text = capsys.readouterr().out
+    assert "\nFailure\n" in text and "Packages" in text and "\x1b" not in text
 
 
 def test_report_passes_its_runs_on(monkeypatch):

@@ -4,10 +4,14 @@ import warnings
 
 import pytest
 import torch
+from peft import LoraConfig
+from torch._dynamo.utils import counters
 
+from tests.support.attention import branching_sequences, paged_error, tree_errors
 from tests.support.cases import run_case
 from tests.support.distillation import assert_distils_as_oracle, distil
 from tests.support.feedback import assert_matches_kto_oracle, train_kto
+from tests.support.heads import head_errors
 from tests.support.models import (
     ARCHITECTURES,
     assert_scores_match,
@@ -16,12 +20,28 @@ from tests.support.models import (
     random_pairs,
     relative_error,
     tiny_model,
+    tiny_tokenizer,
 )
 from tests.support.oracle import Oracle
-from tests.support.sampling import PROMPTS, assert_greedy_matches, make_backend, requests
+from tests.support.sampling import (
+    PROMPTS,
+    assert_drawn_as_alone,
+    assert_greedy_matches,
+    make_backend,
+    requests,
+    run_engine,
+    varied_requests,
+)
 from tests.support.training import assert_matches_oracle, episodes, make_trainer, train, update
-from umbel.generation import Sampling
+from umbel.cli import main
+from umbel.generation import Engine, Sampling, WaveBudget
+from umbel.kernels.attention import AttentionOptions
+from umbel.kernels.tree_flex import FlexAttention
+from umbel.kernels.tree_varlen import VarlenAttention
+from umbel.losses.head import FusedHead, LogitTransform
+from umbel.modeling.target import Target
 from umbel.scoring import Scorer
+from umbel.types import TokenPair
 
 pytestmark = pytest.mark.skipif(torch.cuda.device_count() != 1, reason="needs exactly one visible CUDA device")
 
@@ -34,14 +54,26 @@ def exact_convolutions():
         yield
 
 
+@pytest.fixture(autouse=True)
+def nothing_compiled():
+    """All these models together would pass the limit on compilations."""
+    torch.compiler.reset()
+
+
+def paths_off(owner):
+    return {name: path for name, path in owner.fast_paths.items() if not path and "varlen" not in name}
+
+
 @pytest.mark.parametrize("name", ARCHITECTURES)
 def test_architectures(name):
     options = {"beta": 0.1, "num_iterations": 2, "max_steps": 2, "gradient_checkpointing": True, "use_cpu": False}
-    trainer = train(model=tiny_model(name), **options)
+    trainer, architecture = train(model=tiny_model(name), **options), ARCHITECTURES[name]
 
     assert trainer.model.device.type == "cuda"
-    assert trainer._scorer.shares_prompts == ARCHITECTURES[name].shares_prompts
-    assert trainer._sampler.backend.name == ARCHITECTURES[name].backend
+    assert bool(trainer.fast_paths["flex_attention"]) == architecture.shares_prompts
+    assert bool(trainer.fast_paths["paged_attention"]) == (architecture.backend == "decoder")
+    if architecture.backend == "decoder" and "num_experts_per_tok" not in architecture.options:
+        assert paths_off(trainer) == {}
     assert_matches_oracle(trainer)
     assert_greedy_matches(ARCHITECTURES[name].backend, tiny_model(name).cuda(), 4 if "long-rope" in name else 20)
 
@@ -51,6 +83,14 @@ def test_architectures(name):
 )
 def test_options(name):
     assert_matches_oracle(run_case(name, use_cpu=False))
+
+
+@pytest.mark.parametrize("torch_compile", [None, False])
+def test_lora_with_and_without_compiling(torch_compile):
+    adapter = {"peft_config": LoraConfig(target_modules="all-linear", init_lora_weights=False)}
+    trainer = train(extra=adapter, use_cpu=False, beta=0.1, gradient_checkpointing=True, torch_compile=torch_compile)
+    assert trainer.fast_paths["cuda_graphs"] and bool(trainer.fast_paths["compiled_layers"]) == (torch_compile is None)
+    assert_matches_oracle(trainer)
 
 
 def test_liger_layers():
@@ -86,12 +126,116 @@ def test_decoding_in_bf16_while_rows_finish(name):
     assert relative_error(ours, exact) < 0.03
 
 
-@pytest.mark.parametrize("precision", [{"bf16": None}, {"bf16": None, "fp16": True}])
+@pytest.mark.parametrize(
+    "precision", [{"bf16": None}, {"bf16": None, "fp16": True}, {"bf16": None, "torch_compile": False}]
+)
 def test_mixed_precision_stays_near_the_fp32_update(precision):
     trainer = train(use_cpu=False, beta=0.1, **precision)
     oracle = Oracle(trainer.start, trainer.args, episodes(trainer.rollouts)).train()
+    assert trainer.fast_paths["varlen_attention" if "torch_compile" in precision else "flex_attention"]
     assert trainer.accelerator.mixed_precision == ("fp16" if "fp16" in precision else "bf16")
     assert relative_error(update(trainer.model, trainer.start), update(oracle.model, trainer.start)) < 0.1
+
+
+PRECISIONS = pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-4), (torch.bfloat16, 0.02)])
+ATTENTIONS = [
+    (AttentionOptions(0.1), (16, 8), (128, 128)),
+    (AttentionOptions(0.1, window=100), (7, 1), (80, 80)),
+    (AttentionOptions(0.1, window=300, softcap=2.0), (2, 2), (256, 256)),
+    (AttentionOptions(0.1), (2, 2), (192, 128)),
+]
+
+
+@PRECISIONS
+@pytest.mark.parametrize("arguments", ATTENTIONS, ids=str)
+def test_paged_attention(arguments, dtype, tolerance):
+    from umbel.kernels.paged_triton import TritonPagedAttention
+
+    groups = [([64, 7] * 12, [*range(0, 700, 20), None]), ([], [5]), ([3], [None])]
+    assert paged_error(TritonPagedAttention, groups, *arguments, dtype, "cuda") < tolerance
+
+
+@PRECISIONS
+@pytest.mark.parametrize("arguments", ATTENTIONS, ids=str)
+def test_flex_attention(arguments, dtype, tolerance):
+    for sequences in (branching_sequences(0, 8, 700), branching_sequences(1, 3, 5)):
+        assert max(tree_errors(FlexAttention, sequences, *arguments, dtype, "cuda")) < tolerance
+
+
+@pytest.mark.parametrize("arguments", ATTENTIONS[:2], ids=str)
+def test_varlen_attention(arguments):
+    assert max(tree_errors(VarlenAttention, branching_sequences(0, 8, 700), *arguments, torch.bfloat16, "cuda")) < 0.02
+
+
+@PRECISIONS
+@pytest.mark.parametrize("teacher", [None, LogitTransform(2.0)])
+@pytest.mark.parametrize("transform", [LogitTransform(), LogitTransform(0.5, 3.0, 0.7)])
+def test_fused_head(transform, teacher, dtype, tolerance):
+    outputs = [0, 1, 4] if teacher else [0, 1]
+    assert max(head_errors(FusedHead, transform, teacher, outputs, 2100, dtype, "cuda")) < 3 * tolerance
+
+
+@pytest.mark.parametrize("gibibytes", [None, 4e-4], ids=["roomy", "full"])
+@pytest.mark.parametrize(
+    "shaping", [{}, {"top_k": 20, "top_p": 0.9, "min_p": 0.02, "repetition_penalty": 1.4}], ids=str
+)
+def test_the_graphed_engine_draws_as_each_request_would_alone(shaping, gibibytes):
+    model, sampling = tiny_model("gemma2-soft-caps").cuda(), Sampling(max_tokens=200, temperature=1.3, **shaping)
+    with Engine(model, sampling, WaveBudget.for_model(model, gibibytes), max_rows=40) as engine:
+        pairs = run_engine(engine, varied_requests(90, group=35, longest=200))
+    assert paths_off(engine) == {}
+    assert_drawn_as_alone(model, sampling, pairs)
+
+
+def test_a_model_that_makes_the_host_wait_decodes_eagerly():
+    model, sampling = tiny_model().cuda(), Sampling(max_tokens=20)
+    model.model.embed_tokens.register_forward_pre_hook(lambda _, args: (args[0].cpu().cuda(),))
+    with Engine(model, sampling) as engine:
+        assert_drawn_as_alone(model, sampling, run_engine(engine, varied_requests(8, group=4, longest=20)))
+    assert list(paths_off(engine)) == ["cuda_graphs"]
+
+
+def test_sampling_gives_its_memory_back():
+    backend, allocated = make_backend("decoder", tiny_model().cuda()), []
+    for rows in (4, 200):
+        backend.generate(requests(PROMPTS, rows), Sampling(max_tokens=200))
+        allocated.append(torch.cuda.memory_allocated())
+    assert allocated[1] <= allocated[0]
+
+
+@pytest.mark.parametrize("compiles", [True, False], ids=["flex", "varlen"])
+def test_memory_is_linear_in_tokens_at_32000(compiles):
+    model = tiny_model(max_position_embeddings=40_000).cuda()
+    with torch.autocast("cuda", torch.bfloat16):
+        scorer = Scorer(model, target=None if compiles else Target(model.device, torch.bfloat16))
+
+    def peak(length):
+        torch.cuda.reset_peak_memory_stats()
+        before = torch.cuda.memory_allocated()
+        with scorer.active():
+            with torch.autocast("cuda", torch.bfloat16):
+                scores = scorer.score([TokenPair((3,) * 100, (token,) * length) for token in (4, 5)])
+            scores.logprobs.sum().backward()
+        return torch.cuda.max_memory_allocated() - before
+
+    peak(500)  # compiling takes memory of its own
+    assert peak(32_000) < 4.5 * peak(8000)
+
+
+def test_other_lengths_compile_nothing_more():
+    scorer, graphs = Scorer(tiny_model("qwen3", max_position_embeddings=4096).cuda()), []
+    for length in (900, 20, 333, 1024, 7, 600, 129, 256, 61):
+        assert_scores_match(scorer, random_pairs(9, [5, 40], [length, 3]), 1.0, tolerance=2e-4)
+        graphs.append(counters["stats"]["unique_graphs"])
+    assert graphs[-1] == graphs[3]
+
+
+def test_check(tmp_path, capsys):
+    for part in (tiny_model(), tiny_tokenizer()):
+        part.save_pretrained(tmp_path)
+    main(["check", str(tmp_path)])
+    text = capsys.readouterr().out
+    assert text.count("off, because") == 1 and "peak memory" in text  # varlen, which flex replaces
 
 
 def host_syncs(work):
@@ -107,21 +251,26 @@ def host_syncs(work):
 def test_a_training_pass_never_waits_for_the_device():
     options = {"importance_weighted_advantages": True, "gradient_filtering": True, "off_policy_mask_threshold": 0.5}
     trainer = make_trainer(
-        use_cpu=False, bf16=True, beta=0.1, entropy_coef=0.1, num_iterations=2, max_steps=2, **options
+        use_cpu=False, bf16=True, beta=0.1, entropy_coef=0.1, num_iterations=2, max_steps=4, **options
     )
     syncs, step = [], trainer.training_step
 
     def watched(*args):
         results = []
-        syncs.extend(host_syncs(lambda: results.append(step(*args))))
+        found = host_syncs(lambda: results.append(step(*args)))
+        syncs.extend(found if trainer.state.global_step >= 2 else ())  # the compiler times its kernels at first
         return results[0]
 
     trainer.training_step = watched
     trainer.train()
-    assert (trainer.state.global_step, syncs) == (2, [])
+    assert (trainer.state.global_step, syncs) == (4, [])
 
 
-def test_decoding_waits_for_the_device_once_in_eight_tokens():
+def test_decoding_waits_for_the_device_once_in_sixteen_tokens():
     backend = make_backend("decoder", tiny_model().cuda())
-    syncs = host_syncs(lambda: backend.generate(requests(PROMPTS, 4), Sampling(max_tokens=64, stop_ids=(2,), top_k=30)))
-    assert 0 < len(syncs) <= 64 // 8 + 2, syncs
+
+    def syncs(tokens):
+        return host_syncs(lambda: backend.generate(requests(PROMPTS, 4), Sampling(max_tokens=tokens, top_k=30)))
+
+    syncs(4)  # compiles
+    assert 0 < len(syncs(65 + 160)) - len(syncs(65)) <= 2 * 160 // 16  # for the tokens and their log-probabilities

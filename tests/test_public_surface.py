@@ -101,7 +101,7 @@ OUR_DEFAULTS = {
     "generation_memory_gb": None, "dynamic_sampling": False, "dynamic_sampling_max_rounds": 3,
     "importance_weighted_advantages": False, "importance_weight_clip": 5.0, "importance_weight_level": "sequence",
     "logging_nan_inf_filter": False, "gradient_filtering": False, "gradient_filtering_threshold": 0.0,
-    "vllm_max_logprob_gap": None, "vllm_weight_transfer": "auto", "vllm_weights_dir": None,
+    "vllm_max_logprob_gap": None, "vllm_weight_transfer": "auto", "vllm_weights_dir": None, "torch_compile": None,
 }
 MINILLM_DEFAULTS = {
     "teacher_model_init_kwargs": None, "disable_dropout": True, "rkl_advantage": True,

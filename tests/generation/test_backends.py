@@ -129,7 +129,7 @@ def test_decoder_prefills_each_prompt_once_and_drops_finished_rows():
     model.model.embed_tokens.register_forward_hook(lambda _module, args, _: tokens.append(args[0].numel()))
     completions = backend.generate(requests(PROMPTS, 6), Sampling(max_tokens=15, stop_ids=(2, 5, 6)))
 
-    assert tokens[0] == sum(map(len, PROMPTS))
+    assert tokens[0] == sum(map(len, PROMPTS)) - 3  # one prompt begins with another
     assert sum(tokens[1:]) == sum(len(completion.ids) - 1 for completion in completions)
 
 

@@ -4,8 +4,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.support.models import flat, relative_error
-from umbel.modeling.attention import AttentionOptions
-from umbel.modeling.layout import SharedLayout
+from umbel.kernels.attention import AttentionOptions
+from umbel.modeling.layout import TreeLayout
 from umbel.types import TokenPair
 
 CPU = torch.device("cpu")
@@ -27,11 +27,11 @@ def errors(shape, heads, options, dtype, value_width=16, offset=0.0):
     """Of the output, and of the gradients of the queries, keys and values."""
     common, prompts, completions = shape
     pairs = [
-        TokenPair((0,) * common + (number,) * prompt, (0,) * completion)
+        TokenPair((0,) * common + (number,) * prompt, (completion,) * completion)
         for number, prompt in enumerate(prompts, start=1)
         for completion in completions
     ]
-    layout, generator = SharedLayout(pairs, CPU), torch.Generator().manual_seed(0)
+    layout, generator = TreeLayout(pairs, CPU), torch.Generator().manual_seed(0)
     length = len(layout.token_counts())
     query, key, value, mix = (
         torch.randn(1, count, length, width, generator=generator)
@@ -74,8 +74,8 @@ def test_diffuse_attention_over_a_long_context_stays_precise_in_bf16():
 
 @pytest.mark.parametrize("window", [None, 200])
 def test_tiles_and_their_masks_do_not_grow_with_the_context(window, monkeypatch):
-    layout, tiles = SharedLayout([TokenPair((0,) * 4000, (0,) * 100)] * 8, CPU), []
-    monkeypatch.setattr("umbel.modeling.blocks.tiled_attention", lambda *arguments: tiles.extend(arguments[3]))
+    layout, tiles = TreeLayout([TokenPair((0,) * 4000, (n,) * 100) for n in range(8)], CPU), []
+    monkeypatch.setattr("umbel.kernels.tree_plain.tiled_attention", lambda *arguments: tiles.extend(arguments[3]))
     layout.attention(*torch.zeros(3, 1, 1, 4800, 2), AttentionOptions(1.0, window))
     assert sum(len(tile.last_bias) for tile in tiles) == 4800
     assert max(tile.last_bias.numel() for tile in tiles) <= 192 * (192 + (window or 0))

@@ -102,7 +102,7 @@ def test_the_model_is_pushed_once(monkeypatch):
         ("--prompt_column=", "no column 'prompt'.*--prompt_column"),
         ("--reward_funcs accuracy_reward", "--solution_column"),
         ("--per_device_train_batch_size 16", "has 4 rows"),
-        ("--torch_compile", "is not supported"),
+        ("--auto_find_batch_size", "is not supported"),
         ("--resume_from_checkpoint true", "holds no checkpoint"),
         ("--label_column good", "'label_column', which is not an option"),
         ("--config absent.yaml", "no config file"),

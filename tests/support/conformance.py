@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from tests.support.models import VOCABULARY, naive_logits, tiny_model
-from tests.support.sampling import PROMPTS, requests
+from tests.support.sampling import PROMPTS, naive_distribution, requests
 from umbel.generation import GenerationBackend, Sampling
 
 STOPS = (2, 5, 6)
@@ -38,19 +38,6 @@ class Rig:
         for prompt, completion in zip(prompts, completions, strict=True):
             expected = naive_sampler_logprobs(self.model, prompt.ids, completion.ids, sampling)
             assert completion.logprobs == pytest.approx(expected, abs=2e-3)
-
-
-def naive_distribution(logits, history, sampling):
-    seen = torch.isin(torch.arange(VOCABULARY), torch.tensor(history))
-    penalty = sampling.repetition_penalty
-    logits = torch.where(seen, torch.where(logits > 0, logits / penalty, logits * penalty), logits)
-    chances = (logits / sampling.temperature).softmax(-1)
-    likelier, above_min_p = chances > chances[:, None], chances >= sampling.min_p * chances.max()
-    chances = chances * above_min_p if sampling.min_p_first else chances
-    chances = chances * (likelier.sum(-1) < (sampling.top_k or VOCABULARY))
-    chances = chances * ((likelier * chances).sum(-1) <= sampling.top_p * chances.sum() + 1e-6)
-    chances = chances * above_min_p
-    return chances / chances.sum()
 
 
 def naive_sampler_logprobs(model, prompt, completion, sampling):

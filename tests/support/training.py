@@ -148,8 +148,7 @@ def forward_sizes(model):
     sizes = {"training": [], "no_grad": []}
 
     def record(_module, _args, kwargs):
-        is_sampling = "logits_to_keep" in kwargs or getattr(kwargs.get("umbel_attention"), "__name__", "") == "decode"
-        if not is_sampling:
+        if "logits_to_keep" not in kwargs:
             sizes["training" if torch.is_grad_enabled() else "no_grad"].append(kwargs["input_ids"].numel())
 
     with model.register_forward_pre_hook(record, with_kwargs=True):

@@ -13,9 +13,9 @@ def test_update_equals_the_oracles(name):
     options = {"beta": 0.1, "temperature": 0.8, "num_iterations": 2, "max_steps": 2, "gradient_checkpointing": True}
     trainer = train(model=tiny_model(name), per_device_train_batch_size=6, gradient_accumulation_steps=2, **options)
 
-    assert trainer._scorer.shares_prompts == ARCHITECTURES[name].shares_prompts
-    assert trainer._scorer.chunks_head
-    assert trainer._sampler.backend.name == ARCHITECTURES[name].backend
+    assert bool(trainer.fast_paths["prefix_tree"]) == ARCHITECTURES[name].shares_prompts
+    assert trainer.fast_paths["chunked_head"]
+    assert bool(trainer.fast_paths["engine"]) == (ARCHITECTURES[name].backend == "decoder")
     assert_matches_oracle(trainer)
 
 
@@ -26,7 +26,7 @@ def test_a_trained_adapter_is_its_own_reference(targets, chunks_head):
     model = get_peft_model(tiny_model(), LoraConfig(target_modules=targets, r=4, init_lora_weights=False))
     trainer = train(model=model, beta=0.1, max_steps=2, gradient_checkpointing=True)
 
-    assert (trainer._scorer.shares_prompts, trainer._scorer.chunks_head) == (True, chunks_head)
+    assert trainer.fast_paths["prefix_tree"] and bool(trainer.fast_paths["chunked_head"]) == chunks_head
     assert trainer.state.log_history[0]["kl"] == pytest.approx(0, abs=1e-9)
     assert_matches_oracle(trainer)
 

@@ -33,6 +33,9 @@ def test_flags_parse_and_a_config_survives_replace():
     ("options", "message"),
     [
         ({"loss_type": "drgrpo"}, "Did you mean 'dr_grpo'"),
+        ({"torch_compile": False, "torch_compile_mode": "default"}, "leaves no use"),
+        ({"torch_compile_backend": "inducter"}, "Did you mean 'inductor'"),
+        ({"torch_compile_mode": "reduce-overhead"}, "its own CUDA graphs"),
         ({"scale_rewards": "std"}, "'group', 'batch', 'none'"),
         ({"generation_backend": "fast"}, "'auto', 'decoder', 'generate'"),
         ({"importance_sampling_level": "word"}, "'token', 'sequence'"),

@@ -49,7 +49,9 @@ class Faulty(GenerationBackend):
 
 @pytest.fixture
 def faulty(monkeypatch):
-    return lambda **faults: monkeypatch.setattr(sampler, "build_backend", lambda model, *_: Faulty(model, **faults))
+    return lambda **faults: monkeypatch.setattr(
+        sampler, "build_backend", lambda model, *_: (Faulty(model, **faults), {})
+    )
 
 
 @pytest.mark.parametrize("loss_type", ["dapo", "vespo"])

@@ -88,7 +88,7 @@ def test_a_prompt_is_computed_once_for_both_sides_of_a_pair_and_their_mismatches
     trainer = make_kto(rows=rows, shuffle_dataset=True, undesirable_weight=1.0)
     with forward_sizes(trainer.model) as policy, forward_sizes(trainer.ref_model) as reference:
         trainer.train()
-    assert (policy["training"], policy["no_grad"], reference["no_grad"]) == ([120], [120], [140])
+    assert policy["training"] == policy["no_grad"] == reference["no_grad"] == [2 * (50 + len(" goodrim"))]
     assert_matches_kto_oracle(trainer)
 
 

@@ -106,7 +106,8 @@ def test_generation_kwargs_that_the_decoder_lacks_select_generate():
 def test_without_a_length_limit_completions_fill_the_context():
     model = tiny_model("gpt2-learned-positions", max_position_embeddings=16)
     trainer = train(model=model, max_completion_length=None, generation_kwargs=None)
-    assert max(sample.tokens.length for sample in samples_of(trainer.rollouts[0])) == 16
+    cut = [sample for sample in samples_of(trainer.rollouts[0]) if not sample.completion.finished]
+    assert {sample.tokens.length for sample in cut} == {16} and len({len(sample.prompt.ids) for sample in cut}) == 2
 
 
 @both_backends

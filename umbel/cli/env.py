@@ -1,30 +1,34 @@
 """`umbel env`: what is installed, and what can run with it."""
 
-import argparse
 import platform
 from importlib import metadata
 from typing import Any
 
 _REQUIRED = ("umbel", "torch", "transformers", "accelerate", "datasets")
-_OPTIONAL = ("peft", "math-verify", "bitsandbytes", "vllm", "deepspeed", "wandb", "trackio")
+_OPTIONAL = ("triton", "peft", "math-verify", "bitsandbytes", "vllm", "deepspeed", "wandb", "trackio")
 
 
 def add_commands(commands: Any) -> None:
     summary = "print versions, devices, and which back ends can run"
-    commands.add_parser("env", help=summary, description=summary).set_defaults(run=_print_environment)
+    commands.add_parser("env", help=summary, description=summary).set_defaults(
+        run=lambda _: print_sections(environment())
+    )
 
 
-def _print_environment(_: argparse.Namespace) -> None:
+def environment() -> dict[str, dict[str, str]]:
     has_vllm = _version("vllm") is not None
-    sections = {
+    return {
         "Machine": {"platform": platform.platform(), "python": platform.python_version(), "devices": _devices()},
         "Packages": {name: _version(name) or "not installed" for name in (*_REQUIRED, *_OPTIONAL)},
         "Back ends": {
-            **dict.fromkeys(["shared-prompt decoder", "generate", "continuous batching"], "can run"),
+            **dict.fromkeys(["Umbel's engine", "generate", "continuous batching"], "can run"),
             "vLLM in process": "can run" if has_vllm else "needs the `vllm` extra",
             "vLLM server": "can run" if has_vllm else "can use one; starting one, or NCCL, needs the `vllm` extra",
         },
     }
+
+
+def print_sections(sections: dict[str, dict[str, str]]) -> None:
     for title, entries in sections.items():
         print(title, *(f"  {name:<22} {value}" for name, value in entries.items()), sep="\n")
 

@@ -2,6 +2,8 @@
 
 from umbel.generation.continuous import ContinuousBatching
 from umbel.generation.decoder import SharedPromptDecoder
+from umbel.generation.engine.engine import Engine
+from umbel.generation.engine.rows import Request
 from umbel.generation.mixture import Mixture
 from umbel.generation.plain import PlainGenerate
 from umbel.generation.protocol import EngineError, GenerationBackend, Sampling
@@ -12,10 +14,12 @@ from umbel.generation.waves import WaveBudget
 __all__ = [
     "ColocatedVllm",
     "ContinuousBatching",
+    "Engine",
     "EngineError",
     "GenerationBackend",
     "Mixture",
     "PlainGenerate",
+    "Request",
     "Sampling",
     "SharedPromptDecoder",
     "VllmServers",

@@ -1,18 +1,15 @@
 """Sampling through the continuous batching of transformers."""
 
-import copy
 import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-import torch
-from torch import nn
 from transformers import ContinuousBatchingConfig, GenerationConfig, PreTrainedModel
 
 from umbel.generation.protocol import EngineError, GenerationBackend, Sampling
 from umbel.generation.waves import WaveBudget
+from umbel.modeling.twin import half_twin
 from umbel.types import Completion, Prompt
-from umbel.utils.models import compute_dtype
 from umbel.utils.seeds import derive_seed, seeded
 
 _PAGE_TOKENS = 256
@@ -47,7 +44,8 @@ class ContinuousBatching(GenerationBackend):
         batching = self._batching_config(prompts, sampling.max_tokens)
         with seeded(batching.seed):  # the manager reseeds the global generator
             inputs = [list(prompt.ids) for prompt in prompts]
-            results = _twin(self._model).generate_batch(inputs, generation, batching, progress_bar=False).values()
+            # It changes its model's mode and attention, and runs in a thread that autocast does not reach.
+            results = half_twin(self._model).generate_batch(inputs, generation, batching, progress_bar=False).values()
 
         errors = [result.error for result in results if result.error]  # it logs failures, and does not raise them
         if errors or len(results) != len(prompts):
@@ -72,20 +70,3 @@ class ContinuousBatching(GenerationBackend):
         }
         ours = {"return_logprobs": True, "seed": derive_seed(*(prompt.seed for prompt in prompts)) % 2**31}
         return ContinuousBatchingConfig(**defaults | self._options | ours)
-
-
-def _twin(model: PreTrainedModel) -> PreTrainedModel:
-    """The model with modules of its own, and its weights shared, or cast once to the precision of computing.
-
-    Continuous batching changes its model's mode and attention, runs in a thread that autocast does not reach, and
-    crashes on a forward that accelerate has wrapped.
-    """
-    weights = {}
-    for parameter in model.parameters():
-        dtype = compute_dtype(parameter) if parameter.dtype == torch.float32 else parameter.dtype
-        is_plain = type(parameter) is nn.Parameter  # quantised weights are subclasses
-        weights[id(parameter)] = nn.Parameter(parameter.detach().to(dtype), False) if is_plain else parameter
-    twin = copy.deepcopy(model, memo=weights)
-    if vars(twin).pop("_original_forward", None):
-        del twin.forward
-    return twin

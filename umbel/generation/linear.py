@@ -7,7 +7,8 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
-from umbel.utils.models import compute_dtype, replaced_forwards
+from umbel.utils.models import replaced_forwards
+from umbel.utils.tensors import compute_dtype
 
 
 def prepacked_linears(model: nn.Module, rows: int) -> AbstractContextManager[None]:

@@ -25,7 +25,8 @@ class Sampling:
 
     Attributes:
         min_p_first: Whether min-p cuts before top-p, as in vLLM, or after it, as in transformers.
-        mixture: A teacher to mix in. Only the decoder and `generate` can.
+        mixture: A teacher to mix in. Only the engine and `generate` can.
+        max_length: The most tokens in a prompt and its completion together. Only the engine keeps to it.
     """
 
     max_tokens: int
@@ -39,6 +40,7 @@ class Sampling:
     regex: str | None = None
     min_p_first: bool = False
     mixture: Mixture | None = None
+    max_length: int | None = None
 
     @property
     def reshapes(self) -> bool:
@@ -96,11 +98,13 @@ class GenerationBackend(ABC):
     Attributes:
         name: For messages.
         renormalizes: Whether its log-probabilities are those after the penalty and the cuts, not just the temperature.
+        limits_each_prompt: Whether it keeps to `Sampling.max_length`.
         stale_remedy: What to do if it disagrees with the trained model just after a sync.
     """
 
     name: str
     renormalizes = False
+    limits_each_prompt = False
     stale_remedy = ""
 
     @abstractmethod

@@ -8,7 +8,7 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from umbel.types import Ids, Prompt
-from umbel.utils.models import index_tensor
+from umbel.utils.tensors import index_tensor
 
 _FLOAT_BYTES = 4
 _DEFAULT_BUDGET_BYTES = 4 * 2**30

@@ -8,32 +8,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from umbel.kernels.head_plain import LOWEST_LOGIT, HeadKernel, LogitTransform, Slice, Sums, Upstream
+
 # A CPU is fastest when a slice stays in its cache, and an accelerator when there are few kernel launches.
 _CPU_CHUNK_ELEMENTS = 2**20
 _ACCELERATOR_CHUNK_ELEMENTS = 2**26
 _MIN_CHUNK_SIZE = 512
-_LOWEST_LOGIT = -1e30  # a model may bar a token with -inf, and 0 × -inf is NaN
-
-
-@dataclass(frozen=True)
-class LogitTransform:
-    """What stands between a linear head and the softmax: `softcap · tanh(scale · x / softcap) / temperature`."""
-
-    scale: float = 1.0
-    softcap: float | None = None
-    temperature: float = 1.0
-
-    def __call__(self, logits: Tensor) -> Tensor:
-        if self.softcap is not None:
-            return (logits * (self.scale / self.softcap)).tanh_() * (self.softcap / self.temperature)
-        return logits if self.scale == self.temperature else logits * (self.scale / self.temperature)
-
-    def slope(self, transformed: Tensor) -> Tensor | float:
-        """The derivative, given the transform's result."""
-        linear = self.scale / self.temperature
-        if self.softcap is None:
-            return linear
-        return (1 - (transformed * (self.temperature / self.softcap)).square()) * linear
 
 
 @dataclass(frozen=True)
@@ -49,6 +29,10 @@ class Head:
     weight: Tensor | None
     bias: Tensor | None = None
     transform: LogitTransform = LogitTransform()
+
+    @property
+    def kernel(self) -> HeadKernel:
+        return HeadKernel()
 
     @property
     def vocabulary(self) -> int:
@@ -67,11 +51,25 @@ class Head:
 
     def logits(self, span: slice = slice(None)) -> Tensor:
         """A new fp32 tensor with the logits of the ids in `span`."""
+        return self.products(span).logits()
+
+    def products(self, span: slice) -> Slice:
+        """A new tensor for the ids in `span`."""
         if self.weight is None:
-            return self.transform(self.hidden[:, span].float().clamp(min=_LOWEST_LOGIT))
+            return Slice(self.hidden[:, span].float().clamp(min=LOWEST_LOGIT), self.transform)
         weight, bias = (None if part is None else part[span].to(self.hidden.dtype) for part in (self.weight, self.bias))
         with torch.autocast(self.hidden.device.type, enabled=False):
-            return self.transform(F.linear(self.hidden, weight, bias).float())  # type: ignore[arg-type]
+            return Slice(F.linear(self.hidden, weight, bias), self.transform)  # type: ignore[arg-type]
+
+
+class FusedHead(Head):
+    """The same, with its elementwise work in Triton."""
+
+    @property
+    def kernel(self) -> HeadKernel:
+        from umbel.kernels.head_triton import TritonHeadKernel
+
+        return TritonHeadKernel()
 
 
 class HeadScores(NamedTuple):
@@ -102,7 +100,7 @@ def score_head(
     if chunk_size is None:
         elements = _CPU_CHUNK_ELEMENTS if targets.device.type == "cpu" else _ACCELERATOR_CHUNK_ELEMENTS
         chunk_size = max(elements // max(len(targets), 1) // _MIN_CHUNK_SIZE, 1) * _MIN_CHUNK_SIZE
-    job = _Job(targets, head.transform, teacher, entropy, mean_logits, chunk_size)
+    job = _Job(head.kernel, targets, head.transform, teacher, entropy, mean_logits, chunk_size)
     return HeadScores(*_ChunkedHead.apply(head.hidden, head.weight, head.bias, job))
 
 
@@ -124,6 +122,7 @@ def chunked_logprobs(
 
 @dataclass(frozen=True)
 class _Job:
+    kernel: HeadKernel
     targets: Tensor
     transform: LogitTransform
     teacher: Head | None
@@ -131,41 +130,12 @@ class _Job:
     mean_logits: bool
     chunk_size: int
 
-    def slices(self, vocabulary: int) -> Iterator[tuple[slice, Tensor, Tensor]]:
-        """Each span of ids, with every target's column in it and whether the target lies there at all."""
-        for start in range(0, vocabulary, self.chunk_size):
-            stop, offset = min(start + self.chunk_size, vocabulary), self.targets.unsqueeze(-1) - start
-            column = offset.clamp(0, stop - start - 1)
-            yield slice(start, stop), column, column == offset
-
-
-class _Softmax:
-    """A softmax that sees its logits a slice at a time. Every tensor is `[tokens, 1]`.
-
-    Attributes:
-        mass: Σ e^(logit − peak). `moment` weighs each logit's depth below the peak by those terms, and `gap` its gap.
-    """
-
-    def __init__(self, zeros: Tensor) -> None:
-        self.target = self.mass = self.moment = self.gap = zeros
-        self.peak = zeros + torch.finfo(zeros.dtype).min / 2
-
-    def add(self, logits: Tensor, column: Tensor, has_target: Tensor, entropy: bool, gaps: Tensor | None) -> None:
-        """Overwrites `logits` and `gaps`."""
-        self.target = torch.where(has_target, logits.gather(-1, column), self.target)
-        peak = torch.maximum(self.peak, logits.amax(-1, keepdim=True))
-        drop, self.peak = self.peak - peak, peak
-        depths, fade = logits.sub_(peak), drop.exp()
-        terms = depths.exp() if entropy else depths.exp_()
-        if entropy:
-            self.moment = (self.moment + drop * self.mass) * fade + depths.mul_(terms).sum(-1, keepdim=True)
-        if gaps is not None:
-            self.gap = self.gap * fade + gaps.mul_(terms).sum(-1, keepdim=True)
-        self.mass = self.mass * fade + terms.sum(-1, keepdim=True)
-
-    @property
-    def normalizer(self) -> Tensor:
-        return self.peak + self.mass.log()
+    def slices(self, head: Head, teacher: Head | None) -> Iterator[tuple[slice, Slice, Slice | None, Tensor]]:
+        """Each span of ids, with both heads' products there, and the targets counted from its start."""
+        for start in range(0, head.vocabulary, self.chunk_size):
+            span = slice(start, min(start + self.chunk_size, head.vocabulary))
+            taught = None if teacher is None else teacher.products(span)
+            yield span, head.products(span), taught, self.targets.unsqueeze(-1) - start
 
 
 class _ChunkedHead(torch.autograd.Function):
@@ -174,26 +144,20 @@ class _ChunkedHead(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, hidden: Tensor, weight: Tensor | None, bias: Tensor | None, job: _Job) -> tuple[Tensor, ...]:
         head = Head(hidden, weight, bias, job.transform)
-        zeros = hidden.new_zeros(len(hidden), 1, dtype=torch.float32)
-        ours, theirs, total = _Softmax(zeros), _Softmax(zeros), zeros.clone()
-        for span, column, has_target in job.slices(head.vocabulary):
-            logits, gaps = head.logits(span), None
-            if job.mean_logits:
-                total += logits.sum(-1, keepdim=True)
-            if job.teacher is not None:
-                # By the gaps between logits, so that equal heads give exactly 0.
-                gaps = logits - (taught := job.teacher.logits(span))
-                theirs.add(taught, column, has_target, entropy=False, gaps=None)
-            ours.add(logits, column, has_target, job.entropy, gaps)
+        ours, theirs = (Sums.empty(len(hidden), hidden.device) for _ in range(2))
+        for _, products, taught_products, targets in job.slices(head, job.teacher):
+            job.kernel.add(products, taught_products, targets, ours, theirs, job.entropy, job.mean_logits)
 
-        normalizer, entropy, gap, taught, kl = ours.normalizer, zeros, zeros, zeros, zeros
+        normalizer = ours.normalizer
+        entropy = mean = gap = taught = kl = torch.zeros_like(normalizer)
         if job.entropy:
             entropy = ours.mass.log() - ours.moment / ours.mass
+        if job.mean_logits:
+            mean = ours.total / head.vocabulary
         if job.teacher is not None:
             gap, taught = ours.gap / ours.mass, theirs.target - theirs.normalizer
             kl = gap - (normalizer - theirs.normalizer)
-        columns = (ours.target - normalizer, entropy, total / head.vocabulary, taught, kl)
-        scores = HeadScores(*(column[:, 0].clone() for column in columns))
+        scores = HeadScores(*(each[:, 0].clone() for each in (ours.target - normalizer, entropy, mean, taught, kl)))
 
         ctx.job = job
         ctx.save_for_backward(hidden, weight, bias, normalizer, entropy, gap)
@@ -208,27 +172,20 @@ class _ChunkedHead(torch.autograd.Function):
         job, head = ctx.job, Head(hidden, weight, bias, ctx.job.transform)
         d_logprobs, d_entropy, _, _, d_kl = (None if grad is None else grad.unsqueeze(-1) for grad in grads)
         d_logprobs = torch.zeros_like(normalizer) if d_logprobs is None else d_logprobs
+        upstream = Upstream(normalizer, entropy, gap, d_logprobs, d_entropy if job.entropy else None, d_kl)
         d_hidden = torch.zeros_like(hidden, dtype=torch.float32)
         d_weight = torch.empty_like(weight) if weight is not None and ctx.needs_input_grad[1] else None
         d_bias = torch.empty_like(bias) if bias is not None and ctx.needs_input_grad[2] else None
 
-        for span, column, has_target in job.slices(head.vocabulary):
-            logits = head.logits(span)
-            slope, push = job.transform.slope(logits), -d_logprobs
-            if d_kl is not None and job.teacher is not None:
-                push = (logits - job.teacher.logits(span)).sub_(gap).mul_(d_kl).add_(push)
-            logprobs = logits.sub_(normalizer)
-            if d_entropy is not None and job.entropy:
-                push = push - d_entropy * (logprobs + entropy)
-            d_logits = logprobs.exp_().mul_(push).scatter_add_(-1, column, d_logprobs * has_target)
-            d_logits = (d_logits if isinstance(slope, float) and slope == 1 else d_logits.mul_(slope)).to(hidden.dtype)
+        for span, products, taught_products, targets in job.slices(head, None if d_kl is None else job.teacher):
+            d_products = job.kernel.gradient(products, taught_products, targets, upstream)
             if weight is None:
-                d_hidden[:, span] = d_logits
+                d_hidden[:, span] = d_products
                 continue
             with torch.autocast(hidden.device.type, enabled=False):
-                d_hidden += d_logits @ weight[span].to(hidden.dtype)
+                d_hidden += d_products @ weight[span].to(hidden.dtype)
                 if d_weight is not None:
-                    d_weight[span] = d_logits.T @ hidden
+                    d_weight[span] = d_products.T @ hidden
             if d_bias is not None:
-                d_bias[span] = d_logits.sum(0)
+                d_bias[span] = d_products.sum(0)
         return d_hidden.to(hidden.dtype), d_weight, d_bias, None

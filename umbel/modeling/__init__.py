@@ -1,1 +1,1 @@
-"""Running an unmodified causal language model with each prompt computed once. Scoring and generation share this."""
+"""Running an unmodified language model on the fast paths, and proving them. Scoring and generation share this."""

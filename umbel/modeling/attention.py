@@ -2,36 +2,26 @@
 
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from transformers import AttentionInterface, PreTrainedModel
 
+from umbel.kernels.attention import Attention, AttentionOptions
 from umbel.modeling.probe import UnsupportedModelError, attention_named
 from umbel.modeling.traits import declared_window
-from umbel.utils.models import compute_dtype
+from umbel.utils.tensors import compute_dtype
 
 _IMPLEMENTATION = "umbel"
 _KEYWORD = "umbel_attention"
 
 
 @dataclass(frozen=True)
-class AttentionOptions:
-    """What one layer asks of its attention. A query sees the last `window` positions, its own included."""
+class Routed:
+    """One type for every attention, so that a compiled layer does not specialise on it."""
 
-    scale: float
-    window: int | None = None
-    softcap: float | None = None
-    dropout: float = 0.0
-
-    def cap(self, scores: Tensor) -> Tensor:
-        return scores if self.softcap is None else torch.tanh(scores / self.softcap) * self.softcap
-
-
-class Attention(Protocol):
-    def __call__(self, query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions) -> Tensor:
-        """Take `[batch, heads, tokens, width]` and return `[batch, tokens, heads, width]`."""
+    attention: Attention
 
 
 def routed_attention(model: PreTrainedModel) -> AbstractContextManager[None]:
@@ -44,7 +34,7 @@ def routed_attention(model: PreTrainedModel) -> AbstractContextManager[None]:
 
 def routed_inputs(input_ids: Tensor, position_ids: Tensor, attention: Attention) -> dict[str, Any]:
     """The keywords of a forward pass whose layers call `attention`."""
-    return {"input_ids": input_ids, "position_ids": position_ids, "use_cache": False, _KEYWORD: attention}
+    return {"input_ids": input_ids, "position_ids": position_ids, "use_cache": False, _KEYWORD: Routed(attention)}
 
 
 def _route(
@@ -71,7 +61,8 @@ def _route(
     options = AttentionOptions(scale, window, kwargs.get("softcap"), dropout)
     dtype = compute_dtype(value)
     with torch.autocast(query.device.type, enabled=False):
-        return kwargs[_KEYWORD](query.to(dtype), key.to(dtype), value.to(dtype), options), None
+        return kwargs[_KEYWORD].attention(query.to(dtype), key.to(dtype), value.to(dtype), options), None
 
 
-AttentionInterface.register(_IMPLEMENTATION, _route)
+# Layers are compiled around their attention, whose shapes and kernels change from pass to pass.
+AttentionInterface.register(_IMPLEMENTATION, torch.compiler.disable(_route))

@@ -1,70 +1,61 @@
-"""The shared-prompt layout: many prompt and completion pairs as one unpadded row.
+"""A prefix tree as one unpadded row for a model's forward pass.
 
-    [ start common to all prompts | rest of prompt 1 | rest of prompt 2 | completions of 1 … | completions of 2 … ]
-
-Each piece continues the positions of what precedes it in its own sequence, and attends to that and to itself.
+Each token has its position in its own sequences, and attends to its ancestors and itself.
 """
 
-from collections import defaultdict
-from collections.abc import Collection, Sequence
-from itertools import chain, takewhile
+from collections.abc import Sequence
+from functools import cached_property
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from umbel.modeling.attention import Attention, routed_inputs
-from umbel.modeling.blocks import BlockAttention, Family
-from umbel.types import Ids, TokenPair
-from umbel.utils.models import index_tensor
+from umbel.kernels.attention import Attention, AttentionOptions, TreeAttention
+from umbel.kernels.tree_plain import BlockAttention
+from umbel.modeling.attention import routed_inputs
+from umbel.tree import Integers, PrefixTree
+from umbel.types import TokenPair
+from umbel.utils.tensors import index_tensor
 
 
-class SharedLayout:
-    """Pairs laid out with every shared token once.
+class TreeLayout:
+    """Pairs laid out with every shared start once.
+
+    Args:
+        kernel: Computes the attention. Plain blocks take any call that it refuses.
 
     Attributes:
         places: For each pair, where in the row each of its tokens stands.
-        attention: Gives each token exactly the keys that it would see in its own sequence.
     """
 
-    def __init__(self, pairs: Sequence[TokenPair], device: torch.device) -> None:
+    def __init__(
+        self, pairs: Sequence[TokenPair], device: torch.device, kernel: type[TreeAttention] = BlockAttention
+    ) -> None:
+        self.tree = PrefixTree([pair.prompt + pair.completion for pair in pairs])
+        self.places = self.tree.places
         self._device = device
-        self._ids: list[int] = []
-        self._positions: list[int] = []
+        self._kernel = kernel(self.tree, device)
 
-        members: dict[Ids, list[int]] = defaultdict(list)
-        for number, pair in enumerate(pairs):
-            members[pair.prompt].append(number)
-        root = self._append(_common_start(members), position=0)
-        rests = {prompt: self._append(prompt[len(root) :], position=len(root)) for prompt in members}
-        families = [Family(context=[], pieces=[root]), Family(context=[*root], pieces=[*rests.values()])]
-
-        self.places: list[list[int]] = [[] for _ in pairs]
-        for prompt, numbers in members.items():
-            family = Family(context=[*root, *rests[prompt]], pieces=[])
-            for number in numbers:
-                family.pieces.append(self._append(pairs[number].completion, position=len(prompt)))
-                self.places[number] = [*family.context, *family.pieces[-1]]
-            families.append(family)
-        self.attention = BlockAttention(families, self._positions, device)
+    def attention(self, query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions) -> Tensor:
+        kernel = self._plain if self._kernel.refusal(query, value, options) else self._kernel
+        return kernel(query, key, value, options)
 
     def inputs(self, attention: Attention | None = None) -> dict[str, Any]:
         """The keywords for the model's forward."""
-        ids, positions = (index_tensor([values], self._device) for values in (self._ids, self._positions))
+        ids, positions = (index_tensor(values[None], self._device) for values in (self.tree.ids, self.tree.positions))
         return routed_inputs(ids, positions, attention or self.attention)
 
     def token_counts(self) -> Tensor:
         """For each token of the row, how many pairs it belongs to."""
-        return torch.tensor(list(chain(*self.places))).bincount().to(self._device, non_blocking=True)
+        return index_tensor(np.bincount(np.concatenate(self.places)), self._device)
 
-    def _append(self, ids: Ids, position: int) -> range:
-        start = len(self._ids)
-        self._ids += ids
-        self._positions += range(position, position + len(ids))
-        return range(start, len(self._ids))
+    @cached_property
+    def _plain(self) -> TreeAttention:
+        return BlockAttention(self.tree, self._device)
 
 
-def _common_start(prompts: Collection[Ids]) -> Ids:
-    # What the first and the last in sorted order share, all share.
-    columns = zip(min(prompts), max(prompts), strict=False)
-    return tuple(first for first, _ in takewhile(lambda column: column[0] == column[1], columns))
+def predicting_places(pairs: Sequence[TokenPair], places: Sequence[Integers], device: torch.device) -> Tensor:
+    """Where the token before each completion token stands."""
+    rows = [row[len(pair.prompt) - 1 : pair.length - 1] for pair, row in zip(pairs, places, strict=True)]
+    return index_tensor(np.concatenate(rows), device)

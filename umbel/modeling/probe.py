@@ -1,6 +1,6 @@
 """Fast paths prove themselves: each is compared with the model's own forward before it is used."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import TypeVar
 
@@ -15,6 +15,8 @@ from umbel.utils.seeds import seeded
 
 T = TypeVar("T")
 
+MODEL_HALF_TOLERANCE = 0.15  # real weights magnify rounding far more than random tensors do
+
 
 class UnsupportedModelError(Exception):
     """A fast path would not reproduce this model's results. The message completes "because …"."""
@@ -22,14 +24,26 @@ class UnsupportedModelError(Exception):
 
 def run_probe(model: PreTrainedModel, probe: Callable[[PreTrainedModel], T]) -> T:
     """Run `probe`, leaving no trace. However it fails, the failure is an `UnsupportedModelError`."""
+    with trial(), inference(model), gathered(model.parameters()), _runnable_attention(model):
+        return probe(model)
+
+
+@contextmanager
+def trial() -> Iterator[None]:
+    """The global generators are left alone, and any failure but a lack of memory is an `UnsupportedModelError`."""
     try:
-        with inference(model), seeded(0), gathered(model.parameters()), _runnable_attention(model):
-            return probe(model)
+        with seeded(0):
+            yield
     except (UnsupportedModelError, torch.OutOfMemoryError):
         raise
     except Exception as error:
-        first_line = str(error).partition("\n")[0]
-        raise UnsupportedModelError(f"a trial run failed with {type(error).__name__}: {first_line}") from error
+        raise UnsupportedModelError(f"a trial run failed with {summary(error)}") from error
+
+
+def summary(error: Exception) -> str:
+    """As one line. A compiler's error names its cause on its second."""
+    words = " ".join(str(error).strip().splitlines()[:2])[:300].strip().rstrip(".")
+    return f"{type(error).__name__}: {words}"
 
 
 @contextmanager
@@ -76,9 +90,23 @@ def require_same_logits(model: PreTrainedModel, actual: Tensor, expected: Tensor
         raise UnsupportedModelError(f"its logits differed from its own forward's by {error:.1%} in a trial run")
 
 
+def require_same_values(
+    actual: Sequence[Tensor], expected: Sequence[Tensor], dtype: torch.dtype, half_tolerance: float = 0.05
+) -> None:
+    """Raise unless each of a kernel's results is the plain one's, to within the rounding of `dtype`."""
+    for ours, plain in zip(actual, expected, strict=True):
+        error = ((ours.float() - plain.float()).norm() / plain.float().norm().clamp(min=1e-12)).item()
+        if not error <= (_fp32_tolerance(plain.device) if dtype.itemsize >= 4 else half_tolerance):
+            raise UnsupportedModelError(f"it differed from the plain path by {error:.1%} in a trial run")
+
+
 def _tolerance(model: PreTrainedModel) -> float:
-    autocasts = hasattr(model, "_original_forward")  # accelerate has prepared it for mixed precision
+    # accelerate leaves this attribute on a model that it has prepared for mixed precision.
+    autocasts = hasattr(model, "_original_forward") or torch.is_autocast_enabled(model.device.type)
     if autocasts or any(parameter.dtype != torch.float32 for parameter in model.parameters()):
-        return 0.15
-    uses_tf32 = model.device.type == "cuda" and torch.backends.cuda.matmul.fp32_precision == "tf32"
-    return 2e-2 if uses_tf32 else 2e-4
+        return MODEL_HALF_TOLERANCE
+    return _fp32_tolerance(model.device)
+
+
+def _fp32_tolerance(device: torch.device) -> float:
+    return 2e-2 if device.type == "cuda" and torch.backends.cuda.matmul.fp32_precision == "tf32" else 2e-4

@@ -56,6 +56,12 @@ def context_length(model: PreTrainedModel) -> int | None:
     return max([stated, *stretched])
 
 
+def hard_length_limit(model: PreTrainedModel) -> int | None:
+    """The longest sequence that can be sampled at all: rotary positions go on, but a table of positions ends."""
+    context = None if any(_rope_settings(model.config.get_text_config())) else context_length(model)
+    return context and context + 1  # the last token is never fed to the model
+
+
 def _rope_settings(config: Any) -> Iterator[dict[str, Any]]:
     """The rotary settings, which a config holds either once or for each type of layer."""
     parameters = getattr(config, "rope_parameters", None) or {}

@@ -6,8 +6,9 @@ import torch
 from transformers import AutoModelForSequenceClassification, PreTrainedModel, PreTrainedTokenizerBase
 
 from umbel.modeling.sharding import is_sharded, whole_copy
-from umbel.utils.models import base_model, index_tensor, inference, load_tokenizer, loading_whole
+from umbel.utils.models import base_model, inference, load_tokenizer, loading_whole
 from umbel.utils.prompts import encode_text
+from umbel.utils.tensors import index_tensor
 
 
 class RewardModel:

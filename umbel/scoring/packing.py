@@ -4,6 +4,9 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import accumulate, groupby
 
+import numpy as np
+
+from umbel.tree import Integers, PrefixTree
 from umbel.types import TokenPair
 
 
@@ -12,7 +15,7 @@ class Packer:
     """Packs pairs in order, keeping the completions of a prompt together where they fit. Results are indices.
 
     Attributes:
-        shares_prompts: Whether a forward pass computes a prompt once, or a padded row for each pair.
+        shares_prompts: Whether a forward pass holds a prefix tree, or a padded row for each pair.
         solo_length: A longer pair gets a forward pass to itself.
     """
 
@@ -38,9 +41,10 @@ class Packer:
 
     def tokens(self, pairs: Sequence[TokenPair]) -> int:
         """At most how many tokens one forward pass over `pairs` holds."""
-        if not self.shares_prompts:
-            return len(pairs) * max(pair.length for pair in pairs)
-        return sum(self._added_tokens(pairs))
+        return self._size(list(map(_joined, pairs)))
+
+    def _size(self, sequences: list[Integers]) -> int:
+        return len(PrefixTree(sequences)) if self.shares_prompts else len(sequences) * max(map(len, sequences))
 
     def _added_tokens(self, pairs: Sequence[TokenPair]) -> Iterator[int]:
         previous = None
@@ -58,10 +62,12 @@ class Packer:
         return shares
 
     def _passes(self, pairs: Sequence[TokenPair], numbers: list[int], budget: int, enough: int) -> Iterator[list[int]]:
+        sequences = {number: _joined(pairs[number]) for number in numbers}
+
         def fits(candidate: list[int], limit: int) -> bool:
-            chosen = [pairs[number] for number in candidate]
-            too_long = self.solo_length is not None and any(pair.length > self.solo_length for pair in chosen)
-            return not too_long and self.tokens(chosen) <= limit
+            chosen = [sequences[number] for number in candidate]
+            too_long = self.solo_length is not None and max(map(len, chosen)) > self.solo_length
+            return not too_long and (len(chosen) * max(map(len, chosen)) <= limit or self._size(chosen) <= limit)
 
         current: list[int] = []
         for _, members in groupby(numbers, key=lambda number: pairs[number].prompt):
@@ -73,3 +79,7 @@ class Packer:
                 current = current + unit
         if current:
             yield current
+
+
+def _joined(pair: TokenPair) -> Integers:
+    return np.array(pair.prompt + pair.completion, dtype=np.int64)

@@ -3,11 +3,12 @@
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from umbel.types import TokenPair
-from umbel.utils.models import index_tensor
+from umbel.utils.tensors import index_tensor
 
 
 class PaddedLayout:
@@ -20,7 +21,7 @@ class PaddedLayout:
     def __init__(self, pairs: Sequence[TokenPair], device: torch.device) -> None:
         rows = [pair.prompt + pair.completion for pair in pairs]
         width = max(map(len, rows))
-        self.places = [list(range(number * width, number * width + len(row))) for number, row in enumerate(rows)]
+        self.places = [number * width + np.arange(len(row)) for number, row in enumerate(rows)]
         self._ids = index_tensor([row + row[-1:] * (width - len(row)) for row in rows], device)
         self._mask = index_tensor([[1] * len(row) + [0] * (width - len(row)) for row in rows], device)
 

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from umbel.losses.head import Head, score_head
 from umbel.types import TokenPair
-from umbel.utils.models import index_tensor
+from umbel.utils.tensors import index_tensor
 
 # From the head at the completions' tokens, their ids and the pairs, to values for each of those tokens: the
 # log-probability, the entropy, and any more.

@@ -1,34 +1,33 @@
 """One forward pass from token pairs to log-probabilities, on the fastest path that the model is proven to allow."""
 
 import copy
-import logging
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import replace
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor, nn
-from transformers import PreTrainedModel
 
-from umbel.losses.head import Head
+from umbel.losses.head import FusedHead, Head
 from umbel.losses.regularizers import router_balance_loss
 from umbel.modeling.attention import routed_attention
-from umbel.modeling.head import float32_head, linear_head, measure_logit_transform, replaced_head
-from umbel.modeling.layout import SharedLayout
+from umbel.modeling.fast_paths import FastPaths
+from umbel.modeling.head import float32_head, linear_head, replaced_head
+from umbel.modeling.layers import compiled_layers
+from umbel.modeling.layout import TreeLayout, predicting_places
 from umbel.modeling.lean import lean_layers
-from umbel.modeling.probe import UnsupportedModelError, own_logits, probe_pairs, require_same_logits, run_probe
 from umbel.modeling.sharding import Bundle, is_sharded
-from umbel.modeling.traits import require_plain_attention, rope_switch_length
+from umbel.modeling.target import Target, is_current
+from umbel.modeling.traits import rope_switch_length
 from umbel.scoring.packing import Packer
 from umbel.scoring.padded import PaddedLayout
+from umbel.scoring.paths import prove_body, prove_head
 from umbel.scoring.readers import Reader, logprobs_and_entropy
 from umbel.types import TokenPair
-from umbel.utils.models import base_model, compute_dtype, index_tensor
-
-logger = logging.getLogger(__name__)
-
-T = TypeVar("T")
+from umbel.utils.models import base_model
+from umbel.utils.tensors import compute_dtype, index_tensor
 
 
 class TokenScores(NamedTuple):
@@ -47,20 +46,33 @@ class TokenScores(NamedTuple):
 class Scorer:
     """Scores completions under `model`.
 
+    Args:
+        target: Where and how the model will run. By default, where it is and under the present autocast.
+        trains: Whether the fast paths must serve a backward pass too.
+
     Attributes:
-        shares_prompts: Whether the model passed the probe of the shared-prompt layout.
-        chunks_head: Whether it passed the probe of the chunked head.
+        fast_paths: Which ones the model has passed the proof of.
         packer: Cuts pairs into forward passes that suit this model.
     """
 
-    def __init__(self, model: nn.Module, temperature: float = 1.0, fp32_head: bool = False) -> None:
+    def __init__(
+        self,
+        model: nn.Module,
+        temperature: float = 1.0,
+        fp32_head: bool = False,
+        target: Target | None = None,
+        trains: bool = True,
+    ) -> None:
         self.model = model
         self._base = base_model(model)
         self.temperature = temperature
         self.fp32_head = fp32_head
-        self._transform = self._probe(measure_logit_transform, "holds all its logits at once")
-        self.chunks_head = self._transform is not None
-        self.shares_prompts = bool(self._probe(_prove_shared_layout, "is scored on padded rows, prompts repeated"))
+        self.fast_paths = FastPaths()
+        self._target = target or Target.of(self._base)
+        self._transform = prove_head(self._base, self._target, fp32_head, self.fast_paths)
+        self._attention = prove_body(self._base, self._target, trains, self.fast_paths)
+        self.chunks_head = bool(self.fast_paths["chunked_head"])
+        self.shares_prompts = bool(self.fast_paths["prefix_tree"])
         self.packer = Packer(self.shares_prompts, rope_switch_length(self._base))
 
     def at(self, temperature: float) -> "Scorer":
@@ -72,7 +84,11 @@ class Scorer:
     @contextmanager
     def active(self) -> Iterator[None]:
         """Call `score`, and run the backward pass of its result, inside this context."""
-        with routed_attention(self._base) if self.shares_prompts else nullcontext(), lean_layers(self._base):
+        compiler = self._target.compiler if self.fast_paths["compiled_layers"] else None
+        with (
+            routed_attention(self._base) if self.shares_prompts else nullcontext(),
+            compiled_layers(self._base, compiler) if compiler else lean_layers(self._base),
+        ):
             yield
 
     def score(
@@ -86,11 +102,11 @@ class Scorer:
         device = self._base.device
         # A completion's last token predicts nothing, so only the router has a use for it.
         fed = pairs if router_loss else [TokenPair(prompt, completion[:-1]) for prompt, completion in pairs]
-        layout = (SharedLayout if self.shares_prompts else PaddedLayout)(fed, device)
+        layout = TreeLayout(fed, device, self._attention) if self.shares_prompts else PaddedLayout(fed, device)
         inputs = layout.inputs()
         if hasattr(self._base.config.get_text_config(), "output_router_logits"):
             inputs["output_router_logits"] = router_loss
-        places = _predicting_places(pairs, layout.places, device)
+        places = predicting_places(pairs, layout.places, device)
         targets = index_tensor([token for pair in pairs for token in pair.completion], device)
 
         def read_head(head: Head) -> tuple[Tensor, ...]:
@@ -140,7 +156,8 @@ class Scorer:
         def from_hidden(hidden: Tensor) -> tuple[Tensor, ...]:
             dtype = torch.float32 if self.fp32_head else compute_dtype(hidden)
             hidden = hidden.flatten(0, 1).index_select(0, places.to(hidden.device)).to(dtype)
-            return bundle.wrap(read(Head(hidden, module.weight, module.bias, transform)))
+            is_fused = self.fast_paths["fused_head"] and is_current(hidden.device)
+            return bundle.wrap(read((FusedHead if is_fused else Head)(hidden, module.weight, module.bias, transform)))
 
         def collect(_module: nn.Module, _args: Any, result: tuple[Tensor, ...]) -> Tensor:
             results.append(bundle.unwrap(result))
@@ -155,33 +172,9 @@ class Scorer:
             [logits for logits in output.router_logits if logits is not None], top_k, token_counts
         )
 
-    def _probe(self, probe: Callable[[PreTrainedModel], T], consequence: str) -> T | None:
-        try:
-            return run_probe(self._base, probe)
-        except UnsupportedModelError as reason:
-            logger.warning("%s %s, because %s.", type(self._base).__name__, consequence, reason)
-            return None
-
-
-def _prove_shared_layout(model: PreTrainedModel) -> bool:
-    require_plain_attention(model)
-    pairs = probe_pairs(model)
-    layout = SharedLayout(pairs, model.device)
-    with routed_attention(model):
-        logits = model(**layout.inputs()).logits[0, _predicting_places(pairs, layout.places, model.device)]
-    require_same_logits(model, logits, own_logits(model, pairs))
-    return True
-
-
-def _predicting_places(pairs: Sequence[TokenPair], places: list[list[int]], device: torch.device) -> Tensor:
-    """Where the token before each completion token stands."""
-    rows = (row[len(pair.prompt) - 1 : pair.length - 1] for pair, row in zip(pairs, places, strict=True))
-    return index_tensor([place for row in rows for place in row], device)
-
 
 def _pad(series: Sequence[Tensor], pairs: Sequence[TokenPair]) -> list[Tensor]:
-    lengths = [len(pair.completion) for pair in pairs]
-    width = max(lengths)
-    places = [row * width + column for row, length in enumerate(lengths) for column in range(length)]
-    cells = index_tensor(places, series[0].device)
+    lengths = np.array([len(pair.completion) for pair in pairs])
+    width = int(lengths.max())
+    cells = index_tensor(np.flatnonzero(np.arange(width) < lengths[:, None]), series[0].device)
     return [each.new_zeros(len(pairs) * width).index_copy(0, cells, each).view(len(pairs), width) for each in series]

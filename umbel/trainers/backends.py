@@ -8,9 +8,12 @@ import torch
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from umbel import generation
+from umbel.generation.engine.proofs import ENGINE_PATHS
 from umbel.generation.vllm.server import TransferOptions
+from umbel.modeling.fast_paths import FastPath, FastPaths
 from umbel.modeling.probe import UnsupportedModelError
 from umbel.modeling.replica import Replica
+from umbel.trainers.passes import Passes
 from umbel.trainers.sampling_config import SamplingConfig
 from umbel.utils.distributed import Ranks
 
@@ -21,35 +24,42 @@ def build_backend(
     model: PreTrainedModel,
     tokenizer: PreTrainedTokenizerBase,
     args: SamplingConfig,
-    ranks: Ranks,
+    passes: Passes,
+    sampling: generation.Sampling,
     replica: Replica | None = None,
-    teacher: PreTrainedModel | None = None,
-) -> generation.GenerationBackend:
-    """`replica` is the one whose `model` this is, if any, and `teacher` a model that may be mixed in."""
+) -> tuple[generation.GenerationBackend, FastPaths]:
+    """The back end, and the fast paths of sampling. `replica` is the one whose `model` this is, if any."""
     if args.use_vllm and args.vllm_mode == "server":
-        return _servers(model, args, ranks, replica)
+        return _servers(model, args, passes.ranks, replica), _without_engine("`use_vllm` is on")
     if args.use_vllm:
-        return _colocated(model, tokenizer, args, ranks, replica)
+        return _colocated(model, tokenizer, args, passes.ranks, replica), _without_engine("`use_vllm` is on")
+    teacher = sampling.mixture.teacher if sampling.mixture else None
     budget = generation.WaveBudget.for_model(model, args.generation_memory_gb)
     budget = budget.beside(generation.WaveBudget.for_model(teacher)) if teacher else budget
     if args.use_transformers_continuous_batching:
         batching: Any = args.transformers_continuous_batching_config
-        return generation.ContinuousBatching(model, budget, batching)
+        return generation.ContinuousBatching(model, budget, batching), _without_engine("continuous batching is on")
 
-    options = args.generate_only_options()
+    options, reason = args.generate_only_options(), "`generation_backend` is 'generate'"
     if args.generation_backend != "generate":
         try:
             if options:
-                raise UnsupportedModelError(f"only that takes {sorted(options)}")
-            return generation.SharedPromptDecoder(model, budget, teacher)
-        except UnsupportedModelError as reason:
+                raise UnsupportedModelError(f"only `model.generate` takes {sorted(options)}")
+            decoder = generation.SharedPromptDecoder(model, budget, teacher, target=passes.target, sampling=sampling)
+            return decoder, decoder.proof.fast_paths
+        except UnsupportedModelError as error:
             if args.generation_backend == "decoder":
                 raise ValueError(
-                    f"The shared-prompt decoder cannot serve {type(model).__name__}, because {reason}. Set "
+                    f"Umbel's engine cannot serve {type(model).__name__}, because {error}. Set "
                     "`generation_backend='auto'`."
-                ) from reason
+                ) from error
+            reason = str(error)
             logger.warning("%s samples through `model.generate`, because %s.", type(model).__name__, reason)
-    return generation.PlainGenerate(model, budget, tokenizer, options, teacher)
+    return generation.PlainGenerate(model, budget, tokenizer, options, teacher), _without_engine(reason)
+
+
+def _without_engine(reason: str) -> FastPaths:
+    return FastPaths({name: FastPath(reason if name == "engine" else "it needs `engine`") for name in ENGINE_PATHS})
 
 
 def compute_precision(model: PreTrainedModel, args: SamplingConfig) -> torch.dtype:

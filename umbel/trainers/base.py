@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any, Generic, TypeVar
 
 import torch
+from accelerate.utils import TorchDynamoPlugin
 from torch import Tensor, nn
 from torch.utils.data import DataLoader, IterableDataset
 from transformers import Trainer, TrainerCallback
@@ -209,6 +210,10 @@ class BaseTrainer(Trainer, ABC, Generic[Pack]):
         """The last thing that every rank writes. No older checkpoint is deleted until all have."""
         self._ranks.run(lambda: Trainer._save_rng_state(self, output_dir))
         self._ranks.run(lambda: checkpoints.seal(Path(output_dir)) if self.args.should_save else None)
+
+    def _build_accelerator_args(self, **kwargs: Any) -> dict[str, Any]:
+        """Layers are compiled one at a time. The whole model would compile anew for each layout."""
+        return super()._build_accelerator_args(**kwargs) | {"dynamo_plugin": TorchDynamoPlugin(backend="no")}
 
     def _refuse_untested_parallelism(self) -> None:
         if self.args.n_gpu > 1:

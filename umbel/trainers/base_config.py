@@ -7,7 +7,9 @@ from typing import Any, ClassVar, Self
 import torch
 from transformers import TrainingArguments
 
-from umbel.trainers.options import COUNT, FRACTION, NON_NEGATIVE, check_options, needing, option
+from umbel.kernels.compiler import Compiler
+from umbel.modeling.target import is_cuda
+from umbel.trainers.options import COUNT, FRACTION, NON_NEGATIVE, check_options, needing, option, require_choice
 
 # Options of `TrainingArguments` that act on parts of `Trainer` which we replace: their inert value, and the remedy.
 _REFUSED: dict[str, tuple[Any, str]] = {
@@ -16,9 +18,9 @@ _REFUSED: dict[str, tuple[Any, str]] = {
     "bf16_full_eval": (False, "Evaluation runs in the precision of training: set `bf16`."),
     "fp16_full_eval": (False, "Evaluation runs in the precision of training: set `fp16`."),
     "label_smoothing_factor": (0.0, "There are no labels to smooth. Remove it."),
-    "torch_compile": (False, "Unpadded batches change shape at every step. Remove it."),
     "train_sampling_strategy": ("random", "Use `shuffle_dataset`. Batches are unpadded, so order costs no speed."),
 }
+_COMPILING = ("torch_compile", "torch_compile_backend", "torch_compile_mode")
 
 
 @dataclass
@@ -32,6 +34,9 @@ class BaseConfig(TrainingArguments):
     logging_steps: float = option(10, "Log every so many steps, or below 1, at this share of the run.")
     bf16: bool | None = option(None, "Compute in bf16. By default, wherever the hardware has it and `fp16` is off.")
     gradient_checkpointing: bool = option(True, "Recompute activations in the backward pass, to save memory.")
+    torch_compile: bool | None = option(
+        None, "Compile each layer, the sampler and FlexAttention. By default, on CUDA. False compiles nothing."
+    )
     logging_nan_inf_filter: bool = option(False, "Log the running mean in place of a loss that is not finite.")
     remove_unused_columns: bool | None = option(False, "Hide all columns but `prompt` from the reward functions.")
 
@@ -64,7 +69,12 @@ class BaseConfig(TrainingArguments):
         if getattr(self, "activation_checkpointing", False) is None:
             self.activation_checkpointing = self.gradient_checkpointing
         self.enable_jit_checkpoint = False  # SIGTERM always saves, and at the end of a step, which can be resumed
+        # Hidden meanwhile, or transformers would switch TF32 on, which changes the update.
+        compiling = {name: getattr(self, name) for name in _COMPILING}
+        self.__dict__.update(dict.fromkeys(_COMPILING))
         super().__post_init__()
+        self.__dict__.update(compiling)
+        self._check_compiling()
 
         for name, (inert, remedy) in _REFUSED.items():
             if (value := getattr(self, name, inert)) != inert and (name, value) not in self._also_served:
@@ -75,6 +85,25 @@ class BaseConfig(TrainingArguments):
             if not COUNT.holds(value := getattr(self, name)):
                 raise ValueError(f"`{name}` is {value!r}, but must be {COUNT.words}.")
         check_options(self)
+
+    def _check_compiling(self) -> None:
+        backend, mode = self.torch_compile_backend, self.torch_compile_mode
+        if self.torch_compile is False and (backend or mode):
+            raise ValueError("`torch_compile=False` leaves no use for its `_backend` and `_mode`. Remove them, or it.")
+        if backend:
+            require_choice("torch_compile_backend", backend, tuple(torch.compiler.list_backends(exclude_tags=())))
+        if backend == "cudagraphs" or mode not in (None, "default", "max-autotune-no-cudagraphs"):
+            raise ValueError(
+                "Umbel records its own CUDA graphs, so the compiler must not. Leave `torch_compile_backend` alone, and "
+                "set `torch_compile_mode` to 'default' or 'max-autotune-no-cudagraphs'."
+            )
+
+    @property
+    def compiler(self) -> Compiler | None:
+        backend, mode = self.torch_compile_backend, self.torch_compile_mode
+        by_default = bool(backend or mode) or is_cuda(self.device)
+        is_on = by_default if self.torch_compile is None else self.torch_compile
+        return Compiler(backend or "inductor", mode) if is_on else None
 
     @classmethod
     def given(cls, args: Any) -> Self:

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedTokenizerBase, TrainerCallback
 
 from umbel.losses import discounted_returns
+from umbel.modeling.fast_paths import FastPaths
 from umbel.modeling.traits import context_length
 from umbel.scoring import TokenScores
 from umbel.scoring.readers import logprobs_alone
@@ -95,6 +96,10 @@ class MiniLLMTrainer(GRPOTrainer):
     @property
     def teacher_model(self) -> nn.Module:
         return self._teacher.model
+
+    @property
+    def fast_paths(self) -> FastPaths:
+        return FastPaths(super().fast_paths | self._teacher.fast_paths.of("teacher"))
 
     def generate(self, prompts: list[Prompt]) -> list[Sample]:
         """A padded head may draw an id that the teacher lacks. The completion then ends before it."""

@@ -8,8 +8,10 @@ import torch
 from accelerate import Accelerator
 from torch import Tensor, nn
 
+from umbel.kernels.compiler import Compiler
 from umbel.modeling import sharding
 from umbel.modeling.replica import Replica
+from umbel.modeling.target import Target
 from umbel.utils.models import base_model
 
 
@@ -41,6 +43,11 @@ class Parallelism:
         if self._zero_stage is not None:
             return f"DeepSpeed ZeRO-{self._zero_stage} on {self._accelerator.num_processes} processes"
         return "FSDP2" if self.is_fsdp else "DDP or one process"
+
+    def target(self, compiler: Compiler | None) -> Target:
+        """How the trained model will run once the engine has taken it over."""
+        casts_weights = self.is_fsdp or self._zero_stage is not None
+        return Target(self._accelerator.device, self.precision, compiler, casts_weights, self._zero_stage == 3)
 
     def place_trained(self, model: nn.Module) -> None:
         """Trainer leaves that to DeepSpeed, but the back ends are built for the device that they find the model on."""

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from umbel.modeling.sharding import is_sharded, reshard
+from umbel.modeling.target import Target
 from umbel.scoring import Reader, Scorer
 from umbel.scoring.readers import logprobs_alone
 from umbel.trainers.base_config import BaseConfig
@@ -44,10 +45,13 @@ class Passes:
     ranks: Ranks
     stopwatch: Stopwatch
     autocast: Callable[[], AbstractContextManager[Any]]
+    target: Target
 
-    def scorer(self, model: nn.Module, temperature: float = 1.0, fp32_head: bool = False) -> Scorer:
+    def scorer(
+        self, model: nn.Module, temperature: float = 1.0, fp32_head: bool = False, trains: bool = True
+    ) -> Scorer:
         """Each rank cuts the step for all, so all must cut alike even if a probe was close on one."""
-        made = Scorer(model, temperature, fp32_head)
+        made = Scorer(model, temperature, fp32_head, self.target, trains)
         made.packer = replace(made.packer, shares_prompts=all(self.ranks.gather(lambda: [made.shares_prompts])))
         return made
 

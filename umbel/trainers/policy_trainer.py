@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from torch.utils.data import DataLoader
 from transformers.trainer_utils import EvalLoopOutput
 
+from umbel.modeling.fast_paths import FastPaths
 from umbel.modeling.sharding import reshard
 from umbel.modeling.traits import context_length
 from umbel.scoring import Scorer, TokenScores
@@ -59,7 +60,8 @@ class PolicyTrainer(BaseTrainer[Pack]):
     ) -> None:
         super().__init__(model, args, **options)
         self._encoder, self._tokenizer, self._judge = encoder, encoder.tokenizer, judge
-        self._passes = Passes(args, self._ranks, self._stopwatch, self.accelerator.autocast)
+        target = self._parallelism.target(args.compiler)
+        self._passes = Passes(args, self._ranks, self._stopwatch, self.accelerator.autocast, target)
         self._reference: Reference | None = None
         self._run_log = RunLog(args, encoder.tokenizer, judge.names)
         self._unlogged: list[Group] = []
@@ -92,6 +94,13 @@ class PolicyTrainer(BaseTrainer[Pack]):
     @property
     def ref_model(self) -> nn.Module | None:
         return self._reference.model if self._reference else None
+
+    @property
+    def fast_paths(self) -> FastPaths:
+        """For each fast path, whether it is on, and if not, why. Those of a second model begin with its role."""
+        sampling = self._sampler.fast_paths if hasattr(self, "_sampler") else {}
+        reference = self._reference.fast_paths.of("reference") if self._reference else {}
+        return FastPaths({**self._scorer.fast_paths, **sampling, **reference})
 
     def generate(self, prompts: list[Prompt]) -> list[Sample]:
         """One sample for each of this rank's prompts, which come repeated once for each completion."""

@@ -48,7 +48,8 @@ class Reference:
             self._moving()  # fails now, not many steps later
         if not self._adapter:
             parallelism.place_frozen(self._model)
-        self._scorer = passes.scorer(self._model, temperature, fp32_head)
+        self._scorer = passes.scorer(self._model, temperature, fp32_head, trains=False)
+        self.fast_paths = self._scorer.fast_paths
 
     @property
     def model(self) -> nn.Module | None:

@@ -9,7 +9,7 @@ from umbel.losses import importance_weighted_advantages, log_importance_weights
 from umbel.trainers.grpo_config import GRPOConfig
 from umbel.types import Group, Sample, spread
 from umbel.utils.metrics import Metrics
-from umbel.utils.models import index_tensor
+from umbel.utils.tensors import index_tensor
 
 
 def scored_samples(group: Group) -> list[Sample]:

@@ -86,16 +86,17 @@ class Sampler:
             min_p_first=args.use_vllm,
         )
         with self._gather():
-            self.backend = build_backend(self._model, tokenizer, args, passes.ranks, replica)
+            self.backend, self.fast_paths = build_backend(self._model, tokenizer, args, passes, self.sampling, replica)
 
     def mix_in(self, teacher: PreTrainedModel | Replica, share: float) -> None:
         """From now on, give `teacher` this share in each token's probability."""
         if isinstance(teacher, Replica):
             self._replicas.append(teacher)
             teacher = teacher.model
-        with self._gather():
-            self.backend = build_backend(self._model, self._tokenizer, self._args, self._passes.ranks, None, teacher)
         self.sampling = replace(self.sampling, mixture=Mixture(teacher, share))
+        with self._gather():
+            built = build_backend(self._model, self._tokenizer, self._args, self._passes, self.sampling)
+        self.backend, self.fast_paths = built
 
     @contextmanager
     def unmixed(self) -> Iterator[None]:
@@ -159,6 +160,8 @@ class Sampler:
     def _sampling_for(self, prompts: Sequence[Prompt]) -> Sampling:
         if self._args.max_completion_length is not None:
             return self.sampling
+        if self.backend.limits_each_prompt:
+            return replace(self.sampling, max_length=self.sampling.max_tokens)
         return replace(self.sampling, max_tokens=self.sampling.max_tokens - max(len(prompt.ids) for prompt in prompts))
 
 

@@ -49,7 +49,8 @@ class SamplingConfig(EngineConfig):
         None, "Fields of `GenerationConfig`, which override those above. Unusual ones select the 'generate' back end."
     )
     generation_backend: Literal["auto", "decoder", "generate"] = option(
-        "auto", "The shared-prompt decoder, or `model.generate`. 'auto' takes the decoder wherever it can serve."
+        "auto",
+        "'decoder' is Umbel's engine, and 'generate' is `model.generate`. 'auto' prefers the engine.",
     )
     generation_memory_gb: float | None = option(
         None,
@@ -97,7 +98,7 @@ class SamplingConfig(EngineConfig):
             unserved.append("repetition_penalty")
         if unserved and (engine or self.generation_backend == "decoder"):
             raise ValueError(
-                f"{engine or 'The shared-prompt decoder'} cannot serve {unserved}. Remove that, or let "
+                f"{engine or 'The engine'} cannot serve {unserved}. Remove that, or let "
                 "`generation_backend='auto'` choose the back end."
             )
 

@@ -42,7 +42,8 @@ class Teacher:
         _require_same_tokens(self.model, student_tokenizer, tokenizer or _stored_tokenizer(self.model, args))
         self.sampled_from = parallelism.replica(self.model) or base_model(self.model)
         parallelism.place_frozen(self.model)
-        self._scorer: Scorer = passes.scorer(self.model, args.kd_temperature, args.cast_lm_head_to_fp32)
+        self._scorer: Scorer = passes.scorer(self.model, args.kd_temperature, args.cast_lm_head_to_fp32, trains=False)
+        self.fast_paths = self._scorer.fast_paths
         self._temperature = args.kd_temperature
         self.packer = self._scorer.packer
         self.vocabulary = vocabulary_size(self.model)

@@ -4,7 +4,6 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, TypeVar
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 from transformers import AutoModelForCausalLM, AutoTokenizer, PreTrainedModel, PreTrainedTokenizerBase
@@ -113,14 +112,3 @@ def replaced_forwards(modules: Iterable[M], make: Callable[[M], Callable[..., An
     finally:
         for module in ours:
             vars(module).pop("forward", None)
-
-
-def compute_dtype(tensor: Tensor) -> torch.dtype:
-    """The precision in which a matrix product of `tensor` would run here."""
-    kind = tensor.device.type
-    return torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else tensor.dtype
-
-
-def index_tensor(values: Sequence[Any], device: torch.device) -> Tensor:
-    """Integers on `device`, sent without waiting for the work that is queued there."""
-    return torch.from_numpy(np.array(values, dtype=np.int64)).to(device, non_blocking=True)

@@ -1,0 +1,45 @@
+"""The kernels of decoding that run on any device."""
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from tests.support.attention import paged_error
+from umbel.kernels.attention import AttentionOptions
+from umbel.kernels.draw import draw
+from umbel.kernels.paged_plain import PagedAttention
+
+MEMBERS = st.tuples(st.integers(0, 40), st.lists(st.none() | st.integers(0, 40), max_size=4)).map(
+    lambda m: [m[0], *m[1]]
+)
+GROUPS = st.lists(st.tuples(st.lists(st.integers(1, 16), max_size=4), MEMBERS), min_size=1, max_size=3)
+
+
+@given(GROUPS, st.sampled_from([None, 1, 20]), st.sampled_from([None, 1.5]), st.sampled_from([(2, 2), (6, 2), (7, 1)]))
+def test_paged_attention_is_attention_over_each_rows_past(groups, window, softcap, heads):
+    assert paged_error(PagedAttention, groups, AttentionOptions(0.3, window, softcap), heads, (12, 6), page=16) < 1e-5
+
+
+def test_paged_attention_in_parts_and_in_bf16(monkeypatch):
+    monkeypatch.setattr("umbel.kernels.paged_plain._MOST_ELEMENTS", 1)
+    groups = [([64, 3], [0, 100]), ([9], [4])]
+    assert paged_error(PagedAttention, groups, AttentionOptions(0.3)) < 1e-5
+    assert paged_error(PagedAttention, groups, AttentionOptions(30.0), dtype=torch.bfloat16) < 4e-3
+
+
+@pytest.mark.parametrize("vocabulary", [7, 512, 1500])
+def test_draws_invert_the_cumulative_distribution(vocabulary):
+    logits, count = torch.randn(vocabulary, generator=torch.Generator().manual_seed(0)) * 3, 4000
+    uniform = (torch.arange(count) + 0.5) / count
+    tokens, logprobs = draw(logits.expand(count, -1), uniform, 0.7)
+
+    chances = (logits.double() / 0.7).softmax(-1)
+    ends = chances.cumsum(0)[tokens]
+    assert ((ends - chances[tokens] - 1e-5 < uniform) & (uniform < ends + 1e-5)).all()
+    torch.testing.assert_close(logprobs, chances[tokens].log().float())
+
+
+def test_a_barred_token_is_not_drawn_at_either_end():
+    logits = torch.full((2, 1500), -torch.inf).index_fill(1, torch.tensor([600, 700, 1100]), 0.1)
+    assert draw(logits, torch.tensor([2.0**-24, 1.0]), 1.0)[0].tolist() == [600, 1100]

@@ -1,0 +1,98 @@
+"""Attention by its definition, in float64, and each kernel's error against that."""
+
+import random
+
+import torch
+
+from tests.support.models import flat, relative_error
+from umbel.kernels.paged_plain import Pool, Segments
+from umbel.tree import PrefixTree
+
+
+def naive_attention(query, key, value, options):
+    """The last queries of one sequence. Each argument is `[heads, tokens, width]`, and so is the result."""
+    key, value = (states.double().repeat_interleave(len(query) // len(key), 0) for states in (key, value))
+    positions = torch.arange(key.size(1), device=key.device)
+    distance = positions[-query.size(1) :, None] - positions
+    scores = query.double() @ key.mT * options.scale
+    scores = scores if options.softcap is None else (scores / options.softcap).tanh() * options.softcap
+    return scores.masked_fill((distance < 0) | (distance >= (options.window or 2**30)), -torch.inf).softmax(-1) @ value
+
+
+def branching_sequences(seed, count, longest):
+    """Each continues a random start of an earlier one, so they branch at every depth."""
+    draw, sequences = random.Random(seed), [[0]]
+    for _ in range(count):
+        start = (earlier := draw.choice(sequences))[: draw.randint(0, len(earlier))]
+        sequences.append(start + draw.choices(range(50), k=draw.randint(1, longest)))
+    return sequences
+
+
+def tree_errors(kernel, sequences, options, heads=(4, 2), widths=(16, 16), dtype=torch.float32, device="cpu"):
+    """Of the output, and of the gradients of the queries, keys and values."""
+    tree, generator = PrefixTree(sequences), torch.Generator().manual_seed(0)
+    sizes = zip([*heads, heads[1], heads[0]], [widths[0], widths[0], widths[1], widths[1]], strict=True)
+    *states, mix = (torch.randn(1, len(tree), *size, generator=generator).to(device, dtype) for size in sizes)
+    states = [each.transpose(1, 2).requires_grad_() for each in states]
+
+    naive = torch.zeros_like(mix, dtype=torch.float64)
+    for places in (torch.tensor(each, device=device) for each in tree.places):
+        alone = naive_attention(*(each[0, :, places] for each in states), options)
+        naive = naive.index_copy(1, places, alone.transpose(0, 1)[None])
+
+    def results(output):
+        return output, *torch.autograd.grad((output * mix).sum(), states)
+
+    ours = results(kernel(tree, torch.device(device))(*states, options))
+    return [relative_error(flat([a]), flat([b])) for a, b in zip(ours, results(naive), strict=True)]
+
+
+def paged_error(kernel, groups, options, heads=(4, 2), widths=(16, 16), dtype=torch.float32, device="cpu", page=64):
+    """Of a step over two levels.
+
+    Args:
+        groups: For each, the tokens in each page of its context, and how many each row has drawn. None is idle.
+    """
+    generator, longest = torch.Generator().manual_seed(0), max(n or 0 for _, rows in groups for n in rows)
+    rows = [(number, drawn) for number, (_, members) in enumerate(groups) for drawn in members]
+    entries, own_entries = max(len(fills) for fills, _ in groups) + 1, longest // page + 1
+    numbers = torch.randperm(len(groups) * entries + len(rows) * own_entries, generator=generator)
+    shared_pages, own_pages = numbers.split([len(groups) * entries, len(rows) * own_entries])
+    shared_pages, own_pages = shared_pages.view(-1, entries), own_pages.view(-1, own_entries)
+
+    def random_states(*size):
+        return torch.randn(size, generator=generator).to(device, dtype)
+
+    pool = Pool(*(random_states(len(numbers), heads[1], page, width) for width in widths))
+    sizes = (heads[0], widths[0]), (heads[1], widths[0]), (heads[1], widths[1])
+    query, key, value = (random_states(1, len(rows), *size).transpose(1, 2) for size in sizes)
+
+    expected = []
+    for row, (group, drawn) in enumerate(rows):
+        if drawn is not None:
+            history = [
+                [
+                    *(
+                        states[number, :, :fill]
+                        for number, fill in zip(shared_pages[group], groups[group][0], strict=False)
+                    ),
+                    states[own_pages[row]].transpose(0, 1).flatten(1, 2)[:, :drawn],
+                    new[0, :, row, None],
+                ]
+                for states, new in zip(pool, (key, value), strict=True)
+            ]
+            expected.append(naive_attention(query[0, :, row, None], *(torch.cat(h, 1) for h in history), options))
+
+    seats = [[row for row, (group, _) in enumerate(rows) if group == number] for number in range(len(groups))]
+    seats = torch.tensor([each + [-1] * (max(map(len, seats)) - len(each)) for each in seats])
+    bounds = torch.tensor([[0, *fills] + [0] * (entries - len(fills)) for fills, _ in groups]).cumsum(1)
+    starts, drawn = bounds[[group for group, _ in rows], -1], torch.tensor([n or 0 for _, n in rows])
+    is_live = torch.tensor([n is not None for _, n in rows])
+    own = torch.arange(len(rows))[:, None], own_pages, starts[:, None] + torch.arange(own_entries + 1) * page
+    levels = [Segments(*(each.to(device) for each in level)) for level in ((seats, shared_pages, bounds), own)]
+    places = own_pages[range(len(rows)), drawn // page] * page + drawn % page
+    attention = kernel(torch.where(is_live, starts + drawn, -1).to(device), places.to(device), levels)
+    output = attention(query, key, value, pool, options)[0]
+
+    assert output.isfinite().all()
+    return relative_error(flat([output[is_live.to(device)]]), flat(expected))

@@ -1,0 +1,36 @@
+"""`umbel check`: which fast paths a model gets on this machine, and how long a short step takes."""
+
+import argparse
+import sys
+from typing import Any
+
+from umbel.cli.env import environment, print_sections
+
+
+def add_commands(commands: Any) -> None:
+    summary = "prove the fast paths on a model, time a short step, and print a report to paste into a bug report"
+    parser = commands.add_parser("check", help=summary, description=summary, allow_abbrev=False)
+    parser.add_argument("model", metavar="MODEL", help="a model's name or folder. Nothing is written to it.")
+    dtypes = ["float32", "bfloat16", "float16"]
+    parser.add_argument("--dtype", choices=dtypes, default="float32", help="of the weights. Default: %(default)s")
+    parser.add_argument("--torch_compile", choices=["true", "false"], help="by default, on CUDA")
+    parser.add_argument("--use_peft", action="store_true", help="train a LoRA adapter, which takes less memory")
+    parser.add_argument("--use_cpu", action="store_true", help="leave any GPU alone")
+    parser.add_argument("--trust_remote_code", action="store_true", help="run code that comes with the model")
+    parser.set_defaults(run=_check)
+
+
+def _check(options: argparse.Namespace) -> None:
+    from umbel.scripts.check import check_model
+
+    sections = {title: entries for title, entries in environment().items() if title != "Back ends"}
+    settings = {
+        "model_init_kwargs": {"dtype": options.dtype},
+        "torch_compile": options.torch_compile and options.torch_compile == "true",
+        "use_cpu": options.use_cpu,
+        "trust_remote_code": options.trust_remote_code,
+    }
+    sections |= check_model(options.model, settings, options.use_peft)
+    print_sections(sections)
+    if "Failure" in sections:
+        sys.exit(1)

@@ -1,0 +1,214 @@
+"""The engine as its callers see it: requests go in at any time, and futures come out."""
+
+import threading
+import time
+from collections import deque
+from collections.abc import Callable
+from concurrent.futures import Future
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any, Self
+
+import numpy as np
+from transformers import PreTrainedModel
+
+from umbel.generation.engine.decoding import Decoding
+from umbel.generation.engine.limits import Limits
+from umbel.generation.engine.proofs import EngineProof
+from umbel.generation.engine.rows import Request, Row
+from umbel.generation.protocol import EngineError, Sampling
+from umbel.generation.waves import WaveBudget
+from umbel.modeling.fast_paths import FastPaths
+from umbel.modeling.target import Target
+from umbel.modeling.traits import hard_length_limit
+from umbel.types import Completion
+from umbel.utils.models import vocabulary_size
+
+
+class Engine:
+    """Samples from `model`, in the precision of the autocast under which it is made. Any thread may call it.
+
+    It has no thread of its own: it advances while someone waits for a result, or calls `step`. A completion depends
+    on its prompt and seed alone, up to rounding.
+
+    Args:
+        budget: Bounds the cache, a prefill and a step's logits. By default, `WaveBudget.for_model`.
+        max_rows: The most completions in a step, if that is fewer than the budget allows.
+        proof: That of an earlier engine for this model, which saves proving the fast paths again.
+
+    Raises:
+        UnsupportedModelError: If the engine does not reproduce the model's own logits.
+    """
+
+    def __init__(
+        self,
+        model: PreTrainedModel,
+        sampling: Sampling,
+        budget: WaveBudget | None = None,
+        *,
+        max_rows: int | None = None,
+        proof: EngineProof | None = None,
+    ) -> None:
+        if sampling.regex:
+            raise ValueError("The engine cannot hold completions to a pattern. Remove `regex`, or sample with vLLM.")
+        if max_rows is not None and max_rows < 1:
+            raise ValueError(f"`max_rows` is {max_rows}, but must be at least 1.")
+        self._model, self._sampling, self._target = model, sampling, Target.of(model)
+        self.proof = proof or EngineProof(model, sampling, self._target)
+        if budget is None:
+            budget = WaveBudget.for_model(model)
+            budget = budget.beside(WaveBudget.for_model(sampling.mixture.teacher)) if sampling.mixture else budget
+        limits = Limits.of(budget, self._target, (self._target.precision or model.dtype).itemsize)
+        self._limits = replace(limits, rows=min(limits.rows, max_rows or limits.rows))
+        self._vocabulary = vocabulary_size(model)
+        self._max_length = min(filter(None, (sampling.max_length, hard_length_limit(model))), default=None)
+        self._lock = threading.RLock()
+        self._submitted: deque[tuple[Row, _Result]] = deque()
+        self._futures: dict[Row, _Result] = {}
+        self._ended: deque[tuple[Row, _Result]] = deque()
+        self._cancelling = threading.Event()
+        self._decoding: Decoding | None = None
+        self._is_closed = False
+        self.version = 0
+
+    @property
+    def fast_paths(self) -> FastPaths:
+        return self.proof.fast_paths
+
+    def submit(self, request: Request) -> Future[Completion]:
+        """It never waits for a step. Cancelling the future frees the request's place."""
+        if self._is_closed:
+            raise EngineError("This engine has been closed. Make a new one.")
+        future = _Result(self.step, self._cancelling)
+        self._submitted.append((self._row(request), future))
+        return future
+
+    def step(self) -> bool:
+        """Take in new requests, decode a few tokens, and finish the futures that are due. False if idle."""
+        with self._lock:
+            try:
+                self._take_in()
+                if has_work := bool(self._futures or self._ended):
+                    self._advance()
+            except BaseException as error:  # pages may be half written, so nothing can go on
+                self._abandon(error)
+                raise
+        self._finish_ended()
+        return has_work
+
+    def load_weights(self, version: int) -> None:
+        """Call this after each change to the model's weights. Unfinished requests go on, and nothing cached is kept."""
+        with self._lock:
+            self._drop_decoding()
+            self.version = version
+
+    def close(self) -> None:
+        """Free the cache and the cast weights. Unfinished requests fail."""
+        with self._lock:
+            self._is_closed = True
+            self._abandon(EngineError("The engine was closed before this request had finished."))
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: Any) -> None:
+        self.close()
+
+    def _row(self, request: Request) -> Row:
+        ids = np.asarray(request.ids.tolist() if hasattr(request.ids, "tolist") else request.ids)
+        if ids.ndim != 1 or not ids.size or ids.dtype.kind not in "iu":
+            raise ValueError(f"A request's `ids` are {request.ids!r:.60}. Give a list of at least one token id.")
+        if not 0 <= ids.min() <= ids.max() < self._vocabulary:
+            raise ValueError(
+                f"A request has token ids from {ids.min()} to {ids.max()}, but the model knows only 0 to "
+                f"{self._vocabulary - 1}. Use the model's own tokenizer, and no padding."
+            )
+        limit = self._sampling.max_tokens if request.max_tokens is None else request.max_tokens
+        if not isinstance(limit, int | np.integer) or limit < 1:
+            raise ValueError(f"A request's `max_tokens` is {limit!r}, but must be a whole number, at least 1.")
+        if not isinstance(request.seed, int | np.integer) or not -(2**63) <= request.seed < 2**64:
+            raise ValueError(f"A request's `seed` is {request.seed!r}, but must be a whole number of up to 64 bits.")
+        if self._max_length is not None and (limit := min(limit, self._max_length - len(ids))) < 1:
+            raise ValueError(f"A prompt has {len(ids)} tokens, and no sequence may pass {self._max_length}. Cut it.")
+        return Row(ids.tolist(), int(request.seed), int(limit))
+
+    def _take_in(self) -> None:
+        new = dict(self._submitted.popleft() for _ in range(len(self._submitted)))
+        self._futures |= new
+        if self._decoding is None and self._futures:
+            kernels, drop_graphs = self.proof.kernels, self.proof.drop_graphs
+            self._decoding = Decoding(self._model, self._sampling, self._target, kernels, self._limits, drop_graphs)
+            new = self._futures  # with those that were running on earlier weights
+        if self._decoding is not None:
+            self._decoding.scheduler.waiting.extend(new)
+            if self._cancelling.is_set():
+                self._drop_cancelled(self._decoding)
+
+    def _drop_cancelled(self, decoding: Decoding) -> None:
+        self._cancelling.clear()
+        for row in [row for row, future in self._futures.items() if future.cancelled()]:
+            row.is_done = True
+            self._futures.pop(row).set_running_or_notify_cancel()
+        decoding.scheduler.retire(also_waiting=True)
+
+    def _advance(self) -> None:
+        if self._decoding is not None and self._futures:
+            self._ended.extend((row, self._futures.pop(row)) for row in self._decoding.advance())
+
+    def _finish_ended(self) -> None:
+        """Outside the lock and one at a time, since a future's callback may wait for another."""
+        while True:
+            try:
+                row, future = self._ended.popleft()
+                future.finish(self._sampling.completion(row.drawn, row.logprobs))
+            except IndexError:
+                return
+            except FloatingPointError as error:
+                future.finish(error)
+
+    def _drop_decoding(self) -> None:
+        if self._decoding is not None:
+            self._decoding.close()
+        self._decoding = None
+
+    def _abandon(self, error: BaseException) -> None:
+        self._drop_decoding()
+        futures = [*self._futures.values(), *(self._submitted.popleft()[1] for _ in range(len(self._submitted)))]
+        self._futures = {}
+        for future in futures:
+            future.finish(error)
+
+
+class _Result(Future[Completion]):
+    """Waiting for it drives the engine."""
+
+    def __init__(self, step: Callable[[], bool], cancelling: threading.Event) -> None:
+        super().__init__()
+        self._step, self._cancelling = step, cancelling
+
+    def cancel(self) -> bool:
+        if is_cancelled := super().cancel():
+            self._cancelling.set()
+        return is_cancelled
+
+    def result(self, timeout: float | None = None) -> Completion:
+        return super().result(self._drive(timeout))
+
+    def exception(self, timeout: float | None = None) -> BaseException | None:
+        return super().exception(self._drive(timeout))
+
+    def finish(self, outcome: Completion | BaseException) -> None:
+        if not self.set_running_or_notify_cancel():
+            return
+        if isinstance(outcome, BaseException):
+            self.set_exception(outcome)
+        else:
+            self.set_result(outcome)
+
+    def _drive(self, timeout: float | None) -> float | None:
+        """Returns what is left of `timeout`."""
+        deadline = None if timeout is None else time.monotonic() + timeout
+        with suppress(Exception):  # the engine gives its error to every unfinished request
+            while not self.done() and (deadline is None or time.monotonic() < deadline) and self._step():
+                pass
+        return None if deadline is None else max(deadline - time.monotonic(), 0)

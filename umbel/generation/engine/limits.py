@@ -1,0 +1,49 @@
+"""How much the engine takes on at once."""
+
+from dataclasses import dataclass
+
+from umbel.generation.waves import WaveBudget
+from umbel.modeling.target import Target
+
+
+@dataclass(frozen=True)
+class Limits:
+    """Sizes, worked out from the memory budget and the kind of device.
+
+    Attributes:
+        page: The tokens in a page.
+        pages: In the cache. Only a row that runs alone may take more.
+        first_pages: The cache grows to this many at once, if the work may need them.
+        rows: In a step.
+        prefill: The tokens in one forward pass over prompts.
+        steps: Taken before the host looks at the results, which makes it wait for an accelerator.
+        pads: Whether a step's shapes are rounded up, so that they seldom change.
+    """
+
+    page: int
+    pages: int
+    first_pages: int
+    rows: int
+    prefill: int
+    steps: int
+    pads: bool
+
+    @classmethod
+    def of(cls, budget: WaveBudget, target: Target, itemsize: int) -> "Limits":
+        """The cache gets three quarters of the budget. A prefill and a step's logits use the rest in turn."""
+        on_cpu, rest = not target.is_accelerator, budget.total // 4
+        page = page_size(target)
+        page_bytes = page * budget.cached_token * itemsize // 4
+        return cls(
+            page=page,
+            pages=(budget.total - rest) // page_bytes,
+            first_pages=0 if on_cpu else 2**32 // page_bytes,  # growing it costs a new graph
+            rows=min(max(rest // budget.logits_row, 1), 256 if on_cpu else 1024),
+            prefill=min(max(rest // budget.prefilled_token, 16), 2048 if on_cpu else 16384),
+            steps=1 if on_cpu else 16,
+            pads=not on_cpu,
+        )
+
+
+def page_size(target: Target) -> int:
+    return 64 if target.is_accelerator else 16

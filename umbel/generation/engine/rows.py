@@ -1,0 +1,77 @@
+"""A request, and its state while the engine works on it."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from umbel.generation.engine.pages import Chain, Page
+
+
+@dataclass(frozen=True)
+class Request:
+    """One completion to draw.
+
+    Attributes:
+        ids: The prompt.
+        seed: Fixes the draws. Equal requests give equal completions, so give each of a group its own.
+        max_tokens: By default, that of the engine's `Sampling`.
+    """
+
+    ids: Sequence[int]
+    seed: int
+    max_tokens: int | None = None
+
+
+@dataclass(eq=False)
+class Row:
+    """While it runs, the cache holds all its `ids` but the last.
+
+    Attributes:
+        ids: The prompt, and then what has been drawn.
+        context: The pages that it came to the batch with, which its group shares. They hold `start` tokens.
+        own: The pages that it has taken since.
+        seen: Under a repetition penalty, which ids of the vocabulary it has.
+    """
+
+    ids: list[int]
+    seed: int
+    limit: int
+    logprobs: list[float] = field(default_factory=list)
+    is_done: bool = False
+    context: Chain = ()
+    start: int = 0
+    own: list[Page] = field(default_factory=list)
+    seen: Tensor | None = None
+
+    @property
+    def left(self) -> int:
+        return self.limit - len(self.logprobs)
+
+    @property
+    def drawn(self) -> list[int]:
+        return self.ids[len(self.ids) - len(self.logprobs) :]
+
+    def own_tokens_after(self, steps: int) -> int:
+        return len(self.ids) - 1 - self.start + min(steps, self.left)
+
+    def uniform(self, count: int) -> NDArray[np.float32]:
+        """The numbers that decide its next tokens. There are fewer if it has fewer left."""
+        return self._uniform[len(self.logprobs) :][:count]
+
+    def extend(self, tokens: Sequence[int], logprobs: Sequence[float], stop_ids: Sequence[int]) -> None:
+        """Take tokens up to its end."""
+        for token, logprob in zip(tokens, logprobs, strict=True):
+            if self.is_done:
+                return
+            self.ids.append(token)
+            self.logprobs.append(logprob)
+            self.is_done = token in stop_ids or not self.left
+
+    @cached_property
+    def _uniform(self) -> NDArray[np.float32]:
+        return (1 - torch.rand(self.limit, generator=torch.Generator().manual_seed(self.seed), device="cpu")).numpy()

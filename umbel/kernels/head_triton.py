@@ -1,0 +1,127 @@
+"""The head's elementwise work in Triton: a slice is read once each way, and no fp32 copy of it is stored."""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from umbel.kernels.head_plain import HeadKernel, LogitTransform, Slice, Sums, Upstream
+
+_BLOCK = 2048
+
+
+class TritonHeadKernel(HeadKernel):
+    def add(
+        self, ours: Slice, theirs: Slice | None, targets: Tensor, sums: Sums, taught: Sums, entropy: bool, mean: bool
+    ) -> None:
+        other, (tokens, width) = theirs or ours, ours.products.shape
+        _add[(tokens,)](
+            ours.products.contiguous(), other.products.contiguous(), targets, *sums, *taught[:3],
+            width, *_factors(ours.transform), *_factors(other.transform),
+            CAPS=ours.transform.softcap is not None, TEACHER_CAPS=other.transform.softcap is not None,
+            TEACHER=theirs is not None, BLOCK=_BLOCK,
+        )  # fmt: skip
+
+    def gradient(self, ours: Slice, theirs: Slice | None, targets: Tensor, upstream: Upstream) -> Tensor:
+        other, products = theirs or ours, ours.products.contiguous()
+        tokens, width = products.shape
+        columns = [(upstream.d_logprobs if each is None else each).contiguous() for each in upstream]
+        _gradient[tokens, triton.cdiv(width, _BLOCK)](
+            products, other.products.contiguous(), targets, *columns,
+            width, *_factors(ours.transform), *_factors(other.transform),
+            CAPS=ours.transform.softcap is not None, TEACHER_CAPS=other.transform.softcap is not None,
+            TEACHER=theirs is not None and upstream.d_kl is not None, ENTROPY=upstream.d_entropy is not None,
+            BLOCK=_BLOCK,
+        )  # fmt: skip
+        return products
+
+
+def _factors(transform: LogitTransform) -> tuple[float, float]:
+    """The transform is `tanh(x · inner) · outer`, or without a cap `x · inner`."""
+    if transform.softcap is None:
+        return transform.scale / transform.temperature, 1.0
+    return transform.scale / transform.softcap, transform.softcap / transform.temperature
+
+
+# fmt: off
+@triton.jit
+def _logits(
+    products: tl.tensor, is_real: tl.tensor, inner: tl.tensor, outer: tl.tensor, CAPS: tl.constexpr
+) -> tl.tensor:
+    logits = tl.load(products, mask=is_real, other=0.0).to(tl.float32) * inner
+    if CAPS:
+        logits = (2 * tl.sigmoid(2 * logits) - 1) * outer
+    return logits
+
+
+@triton.jit
+def _add(
+    products: tl.tensor, teacher_products: tl.tensor, targets: tl.tensor,
+    peaks: tl.tensor, masses: tl.tensor, hits: tl.tensor, moments: tl.tensor, gaps: tl.tensor, totals: tl.tensor,
+    teacher_peaks: tl.tensor, teacher_masses: tl.tensor, teacher_hits: tl.tensor,
+    width: tl.tensor, inner: tl.tensor, outer: tl.tensor, teacher_inner: tl.tensor, teacher_outer: tl.tensor,
+    CAPS: tl.constexpr, TEACHER_CAPS: tl.constexpr, TEACHER: tl.constexpr, BLOCK: tl.constexpr,
+) -> None:
+    """The moment and the total cost nothing beside the read, so they are always kept."""
+    token = tl.program_id(0).to(tl.int64)
+    ours, theirs = products + token * width, teacher_products + token * width
+    peak, mass, moment = tl.load(peaks + token), tl.load(masses + token), tl.load(moments + token)
+    gap, total = tl.load(gaps + token), tl.load(totals + token)
+    teacher_peak, teacher_mass = tl.load(teacher_peaks + token), tl.load(teacher_masses + token)
+    for start in range(0, width, BLOCK):
+        column = start + tl.arange(0, BLOCK)
+        is_real = column < width
+        logits = _logits(ours + column, is_real, inner, outer, CAPS)
+        higher = tl.maximum(peak, tl.max(tl.where(is_real, logits, peak), 0))
+        depths, fade = tl.where(is_real, logits - higher, 0.0), tl.exp(peak - higher)
+        terms = tl.where(is_real, tl.exp(depths), 0.0)
+        moment = (moment + (peak - higher) * mass) * fade + tl.sum(depths * terms, 0)
+        peak, mass, total = higher, mass * fade + tl.sum(terms, 0), total + tl.sum(logits, 0)
+        if TEACHER:
+            taught = _logits(theirs + column, is_real, teacher_inner, teacher_outer, TEACHER_CAPS)
+            gap = gap * fade + tl.sum((logits - taught) * terms, 0)
+            teacher_higher = tl.maximum(teacher_peak, tl.max(tl.where(is_real, taught, teacher_peak), 0))
+            teacher_terms = tl.where(is_real, tl.exp(tl.where(is_real, taught - teacher_higher, 0.0)), 0.0)
+            teacher_mass = teacher_mass * tl.exp(teacher_peak - teacher_higher) + tl.sum(teacher_terms, 0)
+            teacher_peak = teacher_higher
+
+    target = tl.load(targets + token)
+    has_target = (target >= 0) & (target < width)
+    tl.store(hits + token, _logits(ours + target, has_target, inner, outer, CAPS), mask=has_target)
+    tl.store(peaks + token, peak)
+    tl.store(masses + token, mass)
+    tl.store(moments + token, moment)
+    tl.store(totals + token, total)
+    if TEACHER:
+        hit = _logits(theirs + target, has_target, teacher_inner, teacher_outer, TEACHER_CAPS)
+        tl.store(teacher_hits + token, hit, mask=has_target)
+        tl.store(teacher_peaks + token, teacher_peak)
+        tl.store(teacher_masses + token, teacher_mass)
+        tl.store(gaps + token, gap)
+
+
+@triton.jit
+def _gradient(
+    products: tl.tensor, teacher_products: tl.tensor, targets: tl.tensor,
+    normalizers: tl.tensor, entropies: tl.tensor, gaps: tl.tensor,
+    d_logprobs: tl.tensor, d_entropies: tl.tensor, d_kls: tl.tensor,
+    width: tl.tensor, inner: tl.tensor, outer: tl.tensor, teacher_inner: tl.tensor, teacher_outer: tl.tensor,
+    CAPS: tl.constexpr, TEACHER_CAPS: tl.constexpr, TEACHER: tl.constexpr, ENTROPY: tl.constexpr, BLOCK: tl.constexpr,
+) -> None:
+    """It overwrites `products`."""
+    token = tl.program_id(0).to(tl.int64)
+    column = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    places, is_real = token * width + column, column < width
+    logits = _logits(products + places, is_real, inner, outer, CAPS)
+    logprobs = tl.where(is_real, logits - tl.load(normalizers + token), 0.0)
+    d_logprob = tl.load(d_logprobs + token)
+    push = tl.zeros([BLOCK], tl.float32) - d_logprob
+    if TEACHER:
+        taught = _logits(teacher_products + places, is_real, teacher_inner, teacher_outer, TEACHER_CAPS)
+        push += (logits - taught - tl.load(gaps + token)) * tl.load(d_kls + token)
+    if ENTROPY:
+        push -= (logprobs + tl.load(entropies + token)) * tl.load(d_entropies + token)
+    result = (tl.exp(logprobs) * push + tl.where(column == tl.load(targets + token), d_logprob, 0.0)) * inner
+    if CAPS:
+        result *= outer - logits * logits / outer
+    tl.store(products + places, result, mask=is_real)
+# fmt: on

@@ -1,0 +1,179 @@
+"""Attention over a paged cache in Triton. It reads the pages where they lie, and only those that a row can see."""
+
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from umbel.kernels.attention import AttentionOptions
+from umbel.kernels.paged_plain import PagedAttention, Pool, Segments
+
+_PROGRAMS = 512  # enough to fill a device. With fewer segments, several programs share one's pages.
+_MOST_SPLITS = 8
+_TILE_BYTES = 2**14  # of the queries, keys or values that a program holds, so that all fit any card's shared memory
+
+
+class TritonPagedAttention(PagedAttention):
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        self._spans: dict[int | None, list[Tensor]] = {}
+
+    def __call__(self, query: Tensor, key: Tensor, value: Tensor, pool: Pool, options: AttentionOptions) -> Tensor:
+        query, key, value = (each[0] if each.stride(-1) == 1 else each[0].contiguous() for each in (query, key, value))
+        (heads, rows, _), key_heads, value_width = query.shape, len(key), value.size(-1)
+        sizes = constants(heads, pool)
+        _store[rows, key_heads](key, value, *pool, self._places, *key.stride()[:2], *value.stride()[:2], **sizes)
+
+        if options.window not in self._spans:
+            self._spans[options.window] = [self._span(level, options.window) for level in self._levels]
+        splits = [
+            max(min(_PROGRAMS // (len(level.seats) * key_heads), _MOST_SPLITS, level.pages.size(1)), 1)
+            for level in self._levels
+        ]
+        parts = sum(splits)
+        outputs = query.new_empty(rows, heads, parts, value_width, dtype=torch.float32)
+        normalizers = query.new_empty(rows, heads, parts, dtype=torch.float32)
+        for number, (level, span) in enumerate(zip(self._levels, self._spans[options.window], strict=True)):
+            (segments, seats), entries = level.seats.shape, level.pages.size(1)
+            tiles = tile_sizes(seats * heads // key_heads, pool)
+            grid = segments * triton.cdiv(seats * heads // key_heads, tiles["QUERIES"]), key_heads, splits[number]
+            _attend[grid](
+                query, *pool, outputs, normalizers, self._positions, *level, span,
+                options.scale, options.softcap or 0.0, options.window or 2**30, *query.stride()[:2],
+                seats, entries, sum(splits[:number]), parts,
+                CAPS=bool(options.softcap), **sizes, **tiles, num_stages=2,
+            )  # fmt: skip
+
+        output = query.new_empty(1, rows, heads, value_width)
+        most = _MOST_SPLITS * triton.next_power_of_2(len(splits))
+        _merge[(rows * heads,)](outputs, normalizers, output, self._positions, parts, MOST=most, **sizes, num_warps=1)
+        return output
+
+    def _span(self, level: Segments, window: int | None) -> Tensor:
+        """`[segments, 2]`: the first entry that any live row sees, and the one after the last."""
+        seated = torch.where(level.seats >= 0, self._positions[level.seats.clamp(min=0)], -1)
+        starts, stops = level.bounds[:, :-1], level.bounds[:, 1:]
+        last = ((starts <= seated.amax(1, keepdim=True)) & (starts < stops)).sum(1)
+        if not window:
+            return torch.stack([torch.zeros_like(last), last], dim=1)
+        horizon = torch.where(seated >= 0, seated, 2**30).amin(1, keepdim=True) - window
+        return torch.stack([(stops <= horizon + 1).sum(1), last], dim=1)
+
+
+def constants(heads: int, pool: Pool) -> dict[str, int]:
+    """A `…_BLOCK` is a width rounded up to what Triton takes."""
+    (_, key_heads, page, key_width), value_width = pool.keys.shape, pool.values.size(-1)
+    return {
+        "HEADS": heads,
+        "KEY_HEADS": key_heads,
+        "PAGE": page,
+        "KEY_WIDTH": key_width,
+        "VALUE_WIDTH": value_width,
+        "KEY_BLOCK": _rounded(key_width),
+        "VALUE_BLOCK": _rounded(value_width),
+    }
+
+
+def tile_sizes(queries: int, pool: Pool) -> dict[str, int]:
+    """How many of a segment's `queries`, and of a page's keys, a program takes at a time."""
+    row_bytes = _rounded(max(pool.keys.size(-1), pool.values.size(-1))) * pool.keys.element_size()
+    most = min(max(_TILE_BYTES // row_bytes, 16), 64)
+    return {"QUERIES": min(_rounded(queries), most), "KEYS": min(pool.keys.size(2), most)}
+
+
+def _rounded(size: int) -> int:
+    return max(triton.next_power_of_2(size), 16)
+
+
+# fmt: off
+@triton.jit
+def _store(
+    key: tl.tensor, value: tl.tensor, keys: tl.tensor, values: tl.tensor, places: tl.tensor,
+    key_head_stride: tl.tensor, key_row_stride: tl.tensor, value_head_stride: tl.tensor, value_row_stride: tl.tensor,
+    HEADS: tl.constexpr, KEY_HEADS: tl.constexpr, PAGE: tl.constexpr,
+    KEY_WIDTH: tl.constexpr, VALUE_WIDTH: tl.constexpr, KEY_BLOCK: tl.constexpr, VALUE_BLOCK: tl.constexpr,
+) -> None:
+    row, head = tl.program_id(0), tl.program_id(1)
+    k, v = tl.arange(0, KEY_BLOCK), tl.arange(0, VALUE_BLOCK)
+    place = tl.load(places + row)
+    slot = (place // PAGE * KEY_HEADS + head) * PAGE + place % PAGE
+    own_key = tl.load(key + head * key_head_stride + row * key_row_stride + k, mask=k < KEY_WIDTH)
+    own_value = tl.load(value + head * value_head_stride + row * value_row_stride + v, mask=v < VALUE_WIDTH)
+    tl.store(keys + slot * KEY_WIDTH + k, own_key, mask=k < KEY_WIDTH)
+    tl.store(values + slot * VALUE_WIDTH + v, own_value, mask=v < VALUE_WIDTH)
+
+
+@triton.jit(do_not_specialize=["window", "seat_count", "entries", "first_part", "parts"])
+def _attend(
+    query: tl.tensor, keys: tl.tensor, values: tl.tensor, outputs: tl.tensor, normalizers: tl.tensor,
+    positions: tl.tensor, seats: tl.tensor, pages: tl.tensor, bounds: tl.tensor, spans: tl.tensor,
+    scale: tl.tensor, cap: tl.tensor, window: tl.tensor, head_stride: tl.tensor, row_stride: tl.tensor,
+    seat_count: tl.tensor, entries: tl.tensor, first_part: tl.tensor, parts: tl.tensor,
+    CAPS: tl.constexpr, HEADS: tl.constexpr, KEY_HEADS: tl.constexpr, PAGE: tl.constexpr,
+    KEY_WIDTH: tl.constexpr, VALUE_WIDTH: tl.constexpr, KEY_BLOCK: tl.constexpr, VALUE_BLOCK: tl.constexpr,
+    QUERIES: tl.constexpr, KEYS: tl.constexpr,
+) -> None:
+    """One tile of a segment's queries for one key head, over every `splits`-th tile of the segment's keys."""
+    GROUP: tl.constexpr = HEADS // KEY_HEADS
+    TILES: tl.constexpr = PAGE // KEYS
+    query_tiles = tl.cdiv(seat_count * GROUP, QUERIES)
+    segment, key_head = tl.program_id(0) // query_tiles, tl.program_id(1)
+    split, splits = tl.program_id(2), tl.num_programs(2)
+    m = tl.program_id(0) % query_tiles * QUERIES + tl.arange(0, QUERIES)
+    n, k, v = tl.arange(0, KEYS), tl.arange(0, KEY_BLOCK), tl.arange(0, VALUE_BLOCK)
+    is_key, is_value = (k < KEY_WIDTH)[None, :], (v < VALUE_WIDTH)[None, :]
+
+    seat, head = m // GROUP, key_head * GROUP + m % GROUP
+    row = tl.load(seats + segment * seat_count + seat, mask=seat < seat_count, other=-1)
+    position = tl.load(positions + row, mask=row >= 0, other=-1).to(tl.int32)
+    is_live, latest = position >= 0, tl.max(position, 0)
+    starts = query + (head * head_stride + row * row_stride)[:, None]
+    queries = tl.load(starts + k[None, :], mask=is_live[:, None] & is_key, other=0.0)
+
+    peak = tl.full([QUERIES], -1e30, tl.float32)
+    mass, total = tl.zeros([QUERIES], tl.float32), tl.zeros([QUERIES, VALUE_BLOCK], tl.float32)
+    first = tl.load(spans + segment * 2).to(tl.int32)
+    last = tl.where(latest >= 0, tl.load(spans + segment * 2 + 1).to(tl.int32), 0)
+    for tile in range(first * TILES + split, last * TILES, splits):
+        entry, offset = tile // TILES, tile % TILES * KEYS + n
+        page = tl.load(pages + segment * entries + entry)
+        held = tl.load(bounds + segment * (entries + 1) + entry).to(tl.int32) + offset
+        is_held = (held < tl.load(bounds + segment * (entries + 1) + entry + 1).to(tl.int32)) & (held <= latest)
+        slots = ((page * KEY_HEADS + key_head) * PAGE + offset)[:, None]
+        tile_keys = tl.load(keys + slots * KEY_WIDTH + k[None, :], mask=is_held[:, None] & is_key, other=0.0)
+        tile_values = tl.load(values + slots * VALUE_WIDTH + v[None, :], mask=is_held[:, None] & is_value, other=0.0)
+
+        scores = tl.dot(queries, tl.trans(tile_keys), input_precision="ieee") * scale
+        if CAPS:
+            scores = (2 * tl.sigmoid(2 * scores / cap) - 1) * cap
+        distance = position[:, None] - held[None, :]
+        scores = tl.where(is_held[None, :] & (distance >= 0) & (distance < window), scores, -1e30)
+        higher = tl.maximum(peak, tl.max(scores, 1))
+        terms, fade = tl.exp(scores - higher[:, None]), tl.exp(peak - higher)
+        total = total * fade[:, None] + tl.dot(terms.to(tile_values.dtype), tile_values, input_precision="ieee")
+        mass, peak = mass * fade + tl.sum(terms, 1), higher
+
+    mass = tl.maximum(mass, 1e-30)
+    part = (row * HEADS + head) * parts + first_part + split
+    tl.store(normalizers + part, peak + tl.log(mass), mask=is_live)
+    targets = outputs + part[:, None] * VALUE_WIDTH + v[None, :]
+    tl.store(targets, total / mass[:, None], mask=is_live[:, None] & is_value)
+
+
+@triton.jit(do_not_specialize=["parts"])
+def _merge(
+    outputs: tl.tensor, normalizers: tl.tensor, output: tl.tensor, positions: tl.tensor, parts: tl.tensor,
+    MOST: tl.constexpr, HEADS: tl.constexpr, KEY_HEADS: tl.constexpr, PAGE: tl.constexpr,
+    KEY_WIDTH: tl.constexpr, VALUE_WIDTH: tl.constexpr, KEY_BLOCK: tl.constexpr, VALUE_BLOCK: tl.constexpr,
+) -> None:
+    query, p, v = tl.program_id(0).to(tl.int64), tl.arange(0, MOST), tl.arange(0, VALUE_BLOCK)
+    is_written = p < tl.where(tl.load(positions + query // HEADS) >= 0, parts, 0)
+    normalizer = tl.load(normalizers + query * parts + p, mask=is_written, other=-1e30)
+    weights = tl.exp(normalizer - tl.max(normalizer, 0))
+    sources = outputs + (query * parts + p)[:, None] * VALUE_WIDTH + v[None, :]
+    partial = tl.load(sources, mask=is_written[:, None] & (v < VALUE_WIDTH)[None, :], other=0.0)
+    merged = tl.sum(partial * weights[:, None], 0) / tl.sum(weights, 0)
+    tl.store(output + query * VALUE_WIDTH + v, merged, mask=v < VALUE_WIDTH)
+# fmt: on

@@ -1,0 +1,115 @@
+"""Each kernel against its plain version: on the target device, in its precision, and at the model's own sizes.
+
+They run on random tensors, so they need no weights on the device.
+"""
+
+from dataclasses import replace
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+from transformers import PreTrainedModel
+
+from umbel.kernels.attention import AttentionOptions, TreeAttention
+from umbel.kernels.paged_plain import PagedAttention, Pool, Segments
+from umbel.kernels.tree_plain import BlockAttention
+from umbel.losses.head import FusedHead, Head, LogitTransform, score_head
+from umbel.modeling.attention import routed_attention
+from umbel.modeling.layout import TreeLayout
+from umbel.modeling.probe import UnsupportedModelError, probe_pairs, require_same_values, run_probe
+from umbel.modeling.target import Target
+from umbel.tree import PrefixTree
+from umbel.utils.tensors import index_tensor
+
+# A model's own window and cap may be too large to show in a trial.
+_TRIAL_WINDOW, _TRIAL_CAP = 150, 2.0
+
+
+class AttentionKind(NamedTuple):
+    """What some of a model's layers ask for."""
+
+    heads: int
+    key_heads: int
+    width: int
+    value_width: int
+    dtype: torch.dtype
+    options: AttentionOptions
+
+    def random_states(self, tokens: int, device: torch.device) -> list[Tensor]:
+        """Queries, keys and values, laid out as a layer's are. Their scores vary by about 1."""
+        sizes = (self.heads, self.width), (self.key_heads, self.width), (self.key_heads, self.value_width)
+        query, key, value = (torch.randn(1, tokens, *size, device=device).transpose(1, 2) for size in sizes)
+        return [each.to(self.dtype) for each in (query / (self.options.scale * self.width**0.5), key, value)]
+
+
+def attention_kinds(model: PreTrainedModel, target: Target, trains: bool = False) -> list[AttentionKind]:
+    kinds: dict[AttentionKind, None] = {}
+
+    def probe(model: PreTrainedModel) -> None:
+        layout = TreeLayout(probe_pairs(model), model.device)
+
+        def record(query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions) -> Tensor:
+            window, cap = options.window and min(options.window, _TRIAL_WINDOW), options.softcap and _TRIAL_CAP
+            shortened = replace(options, window=window, softcap=cap)
+            sizes = query.size(1), key.size(1), key.size(3), value.size(3)
+            kinds[AttentionKind(*sizes, target.precision or query.dtype, shortened)] = None
+            return layout.attention(query, key, value, options)
+
+        nn.Module.train(model, trains)  # to see any dropout. The model's own method would also swap its kernels.
+        with routed_attention(model):
+            model(**layout.inputs(record))
+
+    run_probe(model, probe)
+    return list(kinds)
+
+
+def prove_tree_attention(model: PreTrainedModel, target: Target, kernel: type[TreeAttention], trains: bool) -> None:
+    """The tree has whole blocks, blocks that are cut by a branch, and blocks that are skipped."""
+    tree = PrefixTree([[0] * 40 + [prompt] * 250 + [size] * size for prompt in (1, 2) for size in (3, 70, 141)])
+    for kind in attention_kinds(model, target, trains):
+        states = [each.requires_grad_(trains) for each in kind.random_states(len(tree), target.device)]
+        if reason := kernel.refusal(states[0], states[2], kind.options):
+            raise UnsupportedModelError(reason)
+        upstream = torch.randn(1, len(tree), kind.heads, kind.value_width, device=target.device, dtype=kind.dtype)
+        results = []
+        for each in (kernel, BlockAttention):
+            with torch.set_grad_enabled(trains), torch.autocast(target.device.type, enabled=False):
+                output = each(tree, target.device)(states[0], states[1], states[2], kind.options)
+                results.append([output, *(torch.autograd.grad(output, states, upstream) if trains else ())])
+        require_same_values(results[0], results[1], kind.dtype)
+
+
+def prove_paged_attention(model: PreTrainedModel, target: Target, kernel: type[PagedAttention], page: int) -> None:
+    """Three rows share a context whose pages are not all full, and each has pages of its own."""
+    context = 2 * page + 5
+    shared = [[0, 1, 2, -1]], [[2, 0, 1]], [[0, page, page + 5, context]]
+    own = [[0], [1], [2]], [[3, 4], [5, 6], [7, 8]], [[context + page * number for number in range(3)]] * 3
+    levels = [Segments(*(index_tensor(each, target.device) for each in level)) for level in (shared, own)]
+    offsets = index_tensor([0, page - 1, page + 3], target.device)
+    positions, places = context + offsets, levels[1].pages[:, 0] * page + offsets
+    for kind in attention_kinds(model, target):
+        query, key, value = kind.random_states(3, target.device)
+        sizes = [(9, kind.key_heads, page, width) for width in (kind.width, kind.value_width)]
+        stored = [torch.randn(size, device=target.device, dtype=kind.dtype) for size in sizes]
+        results = []
+        for each in (kernel, PagedAttention):
+            pool = Pool(*(states.clone() for states in stored))
+            with torch.autocast(target.device.type, enabled=False):
+                results.append([each(positions, places, levels)(query, key, value, pool, kind.options), *pool])
+        require_same_values(results[0], results[1], kind.dtype)
+
+
+def prove_fused_head(transform: LogitTransform, dtype: torch.dtype, device: torch.device) -> None:
+    """Every output and gradient, with and without a teacher, over several slices of which the last is short."""
+    hidden, teacher_hidden = torch.randn(2, 5, 32, device=device, dtype=dtype)
+    weight, targets = torch.randn(5001, 32, device=device) / 2, torch.randint(5001, (5,), device=device)
+    inputs, mix = [hidden.clone().requires_grad_(), weight.clone().requires_grad_()], torch.randn(5, 5, device=device)
+    transform = replace(transform, temperature=0.8)
+    for teacher in (None, Head(teacher_hidden, weight, None, transform)):
+        results = []
+        for kind in (FusedHead, Head):
+            with torch.enable_grad():
+                head = kind(inputs[0], inputs[1], None, transform)
+                scores = torch.stack(score_head(head, targets, teacher, True, True, chunk_size=3072))
+                results.append([scores, *torch.autograd.grad((scores * mix).sum(), inputs)])
+        require_same_values(results[0], results[1], dtype)

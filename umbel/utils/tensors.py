@@ -1,0 +1,17 @@
+"""Small helpers for tensors, which need nothing but torch."""
+
+import numpy as np
+import torch
+from numpy.typing import ArrayLike
+from torch import Tensor
+
+
+def compute_dtype(tensor: Tensor) -> torch.dtype:
+    """The precision in which a matrix product of `tensor` would run here."""
+    kind = tensor.device.type
+    return torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else tensor.dtype
+
+
+def index_tensor(values: ArrayLike, device: torch.device) -> Tensor:
+    """Integers on `device`, sent without waiting for the work that is queued there."""
+    return torch.from_numpy(np.array(values, dtype=np.int64)).to(device, non_blocking=True)
