@@ -1,0 +1,79 @@
+"""What lets a CPU take the paths of a GPU. Each stand-in reads the very arguments that the real kernel would get."""
+
+from contextlib import ExitStack, contextmanager
+from itertools import pairwise
+from unittest.mock import patch
+
+import torch
+
+from tests.kernels.replay import ReplayedGraphs
+from tests.support.attention import naive_attention
+from umbel.kernels import compiler
+from umbel.kernels.attention import AttentionOptions
+from umbel.modeling.target import Target
+
+
+def listed_blocks(counts, numbers):
+    assert counts.dtype == numbers.dtype == torch.int32
+    is_listed = torch.arange(numbers.size(-1)) < counts[0, 0, :, None]
+    return torch.zeros_like(is_listed).scatter(1, numbers[0, 0].long(), is_listed)
+
+
+def visible_by(mask):
+    """As the kernel does, it skips blocks that are not listed, and applies no mask in those listed as full."""
+    some, every = (
+        listed_blocks(mask.kv_num_blocks, mask.kv_indices),
+        listed_blocks(mask.full_kv_num_blocks, mask.full_kv_indices),
+    )
+    assert not (some & every).any()
+    assert torch.equal(listed_blocks(mask.q_num_blocks, mask.q_indices), some.T)  # the backward pass reads these
+    assert torch.equal(listed_blocks(mask.full_q_num_blocks, mask.full_q_indices), every.T)
+    places = torch.arange(len(some) * mask.BLOCK_SIZE[0])
+    some, every = (blocks[places // mask.BLOCK_SIZE[0]][:, places // mask.BLOCK_SIZE[1]] for blocks in (some, every))
+    return (every | (some & mask.mask_mod(0, 0, places[:, None], places)))[: mask.shape[-2], : mask.shape[-1]]
+
+
+def dense_flex(query, key, value, score_mod, mask, scale):
+    assert mask.shape[-2:] == (query.size(2), key.size(2)) and query.size(3) >= 16
+    key, value = (states.float().repeat_interleave(query.size(1) // key.size(1), 1) for states in (key, value))
+    scores = query.float() @ key.mT * scale
+    scores = scores if score_mod is None else score_mod(scores, 0, 0, 0, 0)
+    return (scores.masked_fill(~visible_by(mask), -torch.inf).softmax(-1) @ value).to(query.dtype)
+
+
+def dense_varlen(query, key, value, query_offsets, key_offsets, most_queries, most_keys, *, scale, window_size, **_):
+    assert query_offsets.dtype == key_offsets.dtype == torch.int32 and query.dtype.itemsize == 2
+    assert (query_offsets.diff().max(), key_offsets.diff().max(), window_size[1]) == (most_queries, most_keys, 0)
+    options = AttentionOptions(scale, window=window_size[0] + 1 or None)
+    spans = zip(pairwise(query_offsets.tolist()), pairwise(key_offsets.tolist()), strict=True)
+    outputs = [
+        naive_attention(*(each.transpose(0, 1) for each in (query[a:b], key[c:d], value[c:d])), options)
+        for (a, b), (c, d) in spans
+    ]
+    return torch.cat(outputs, dim=1).transpose(0, 1).to(query.dtype)
+
+
+@contextmanager
+def simulated_cuda(triton=False, compiles=False):
+    """The interpreter and the compiler are slow, so each is on only where a test asks for it."""
+
+    class Graphs(ReplayedGraphs):
+        pass
+
+    def compiled(_, function):
+        return compiler._compiled(function, "aot_eager", None) if compiles else function
+
+    patches = [
+        patch("umbel.modeling.target.is_cuda", lambda _: True),
+        patch("umbel.trainers.base_config.is_cuda", lambda _: True),
+        patch("umbel.generation.engine.graphs.Graphs", Graphs),
+        patch("umbel.kernels.tree_flex._kernel", dense_flex),
+        patch("umbel.kernels.tree_varlen.varlen_attn", dense_varlen),
+        patch("umbel.kernels.paged_triton._PROGRAMS", 1),  # the interpreter's time goes by the program
+        patch.object(compiler.Compiler, "__call__", compiled),
+        *([] if triton else [patch.object(Target, "without_triton", lambda _: "the interpreter is slow")]),
+    ]
+    with ExitStack() as stack:
+        for each in patches:
+            stack.enter_context(each)
+        yield Graphs

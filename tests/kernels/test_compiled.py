@@ -1,0 +1,101 @@
+"""The compiled paths under `aot_eager`, which traces as the real compiler does."""
+
+import pytest
+import torch
+from peft import LoraConfig
+from torch._dynamo.utils import counters
+
+from tests.kernels import ranks
+from tests.kernels.stand_ins import dense_flex
+from tests.support.attention import branching_sequences
+from tests.support.launch import run_on_two_ranks
+from tests.support.models import assert_scores_match, random_pairs, relative_error, tiny_model
+from tests.support.sampling import assert_drawn_as_alone, run_engine, varied_requests
+from tests.support.training import assert_matches_oracle, make_trainer, train
+from umbel.generation import Engine, Sampling
+from umbel.kernels import compiler, tree_flex
+from umbel.kernels.attention import AttentionOptions
+from umbel.scoring import Scorer
+from umbel.tree import PrefixTree
+
+
+@pytest.fixture(autouse=True)
+def nothing_compiled():
+    torch.compiler.reset()
+    counters.clear()
+
+
+def graphs():
+    return counters["stats"]["unique_graphs"]
+
+
+def test_layers_compile_once_for_all_layers_and_lengths(cuda):
+    cuda(compiles=True)
+    scorer = Scorer(tiny_model("qwen3", num_hidden_layers=12, initializer_range=0.1))
+    assert scorer.fast_paths["compiled_layers"]
+    assert_scores_match(scorer, random_pairs(3, [4, 9], [2, 8]), 1.0)
+    assert 0 < (first := graphs()) < 12
+
+    for lengths in ([2], [30, 29], [128], [150, 7, 300]):
+        assert_scores_match(scorer, random_pairs(0, [3], lengths), 1.0)
+    assert graphs() == first
+
+
+def test_a_second_rollout_of_other_sizes_compiles_nothing(cuda):
+    cuda(compiles=True)
+    model, sampling, proof, counts = tiny_model("qwen3"), Sampling(max_tokens=9, stop_ids=(2,), top_k=9), None, []
+    for seed, (count, group) in enumerate([(20, 4), (70, 7), (3, 1), (130, 65)]):
+        with Engine(model, sampling, proof=proof) as engine:
+            assert_drawn_as_alone(model, sampling, run_engine(engine, varied_requests(count, group, 20, seed)))
+        proof = engine.proof
+        counts.append(graphs())
+    assert proof.fast_paths["compiled_decoding"] and proof.fast_paths["cuda_graphs"]
+    assert counts[0] > 0 and counts[1:] == counts[:1] * 3
+
+
+@pytest.mark.parametrize("extra", [{}, {"peft_config": LoraConfig(target_modules="all-linear")}], ids=["whole", "LoRA"])
+def test_torch_compile_gives_the_oracles_update_on_a_cpu_too(extra):
+    options = {"beta": 0.1, "gradient_checkpointing": True, "max_steps": 2, "max_tokens_per_microbatch": 30}
+    trainer = train(extra=extra, torch_compile=True, torch_compile_backend="aot_eager", **options)
+    assert all(
+        trainer.fast_paths[name] for name in ("compiled_layers", "compiled_decoding", "reference/compiled_layers")
+    )
+    assert trainer.model_wrapped is trainer.model and graphs() > 0
+    assert_matches_oracle(trainer)
+
+
+def test_a_compiler_that_gets_the_gradient_wrong_is_not_used(monkeypatch):
+    def wrong(_, function):
+        def call(*args, **keywords):
+            result = function(*args, **keywords)
+            return 2 * result - result.detach() if torch.is_grad_enabled() else result
+
+        return call
+
+    monkeypatch.setattr(compiler.Compiler, "__call__", wrong)
+    paths = make_trainer(torch_compile=True).fast_paths
+    assert "differed from the plain path" in paths["compiled_layers"].reason and paths["compiled_decoding"]
+
+
+@pytest.mark.parametrize("options", [AttentionOptions(0.3), AttentionOptions(0.3, 150, 2.0)], ids=str)
+def test_the_real_flex_traces_once_for_all_trees(monkeypatch, options):
+    """Forward only, which is all that a CPU has."""
+    traced, counts = compiler.Compiler("aot_eager")(tree_flex._flex), []
+    for seed, longest in enumerate([300, 2, 700, 40, 130]):
+        tree = PrefixTree(branching_sequences(seed, 5, longest))
+        states = [torch.randn(1, len(tree), heads, 24).transpose(1, 2) for heads in (14, 7, 7)]
+        outputs = []
+        for kernel in (traced, dense_flex):
+            monkeypatch.setattr(tree_flex, "_kernel", kernel)
+            outputs.append(tree_flex.FlexAttention(tree, torch.device("cpu"))(*states, options))
+        torch.testing.assert_close(*outputs)
+        counts.append(graphs())
+    assert counts[0] > 0 and counts[1:] == counts[:1] * 4
+
+
+@pytest.mark.parametrize("engine", ["ddp", "fsdp2"])
+def test_compiled_layers_on_two_ranks(tmp_path, engine):
+    expected = ranks.run(1)["update"]
+    for result in run_on_two_ranks("tests.kernels.ranks", tmp_path, engine):
+        assert result["is_compiled"] and result["graphs"] <= 12  # not once for each layer
+        assert relative_error(result["update"], expected) < 1e-4

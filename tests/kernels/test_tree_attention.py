@@ -1,0 +1,64 @@
+"""Flex and varlen attention, which have no backward pass on a CPU, through dense stand-ins."""
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from torch.nn.attention.flex_attention import create_block_mask
+
+from tests.kernels.stand_ins import listed_blocks, simulated_cuda
+from tests.support.attention import branching_sequences, tree_errors
+from tests.support.memory import largest_tensor
+from umbel.kernels.attention import AttentionOptions
+from umbel.kernels.tree_flex import FlexAttention
+from umbel.kernels.tree_varlen import VarlenAttention
+from umbel.tree import PrefixTree
+
+CPU = torch.device("cpu")
+TREES = st.builds(branching_sequences, st.integers(0, 99), st.integers(2, 5), st.sampled_from([5, 100, 400]))
+WINDOWS = st.sampled_from([None, 2, 129, 300])
+LONG = [[0] * 500 + [number] * 32_000 for number in range(1, 3)]
+
+
+@given(TREES, WINDOWS, st.sampled_from([None, 1.5]), st.sampled_from([(16, 16), (8, 8), (24, 20)]))
+def test_flex_attends_as_each_sequence_would_alone(sequences, window, softcap, widths):
+    with simulated_cuda():
+        assert max(tree_errors(FlexAttention, sequences, AttentionOptions(0.3, window, softcap), widths=widths)) < 1e-5
+
+
+@given(TREES, WINDOWS)
+def test_varlen_attends_as_each_sequence_would_alone(sequences, window):
+    with simulated_cuda():
+        assert max(tree_errors(VarlenAttention, sequences, AttentionOptions(0.3, window), dtype=torch.float16)) < 3e-3
+
+
+@settings(max_examples=10)
+@given(st.builds(branching_sequences, st.integers(0, 99), st.just(6), st.just(700)))
+def test_the_blocks_are_those_that_torch_finds_by_trying_every_pair(sequences):
+    ours = FlexAttention(PrefixTree(sequences), CPU).block_mask(None)
+    theirs = create_block_mask(ours.mask_mod, None, None, *ours.shape[-2:], device="cpu")
+    for names in (("kv_num_blocks", "kv_indices"), ("full_kv_num_blocks", "full_kv_indices")):
+        assert torch.equal(*(listed_blocks(*(getattr(mask, name) for name in names)) for mask in (ours, theirs)))
+
+
+@pytest.mark.parametrize(("window", "most_blocks"), [(None, 258 * 129 * 2), (1024, 504 * 10)])
+def test_the_mask_of_long_completions_has_an_entry_for_each_block_not_for_each_token(window, most_blocks):
+    tree = PrefixTree(LONG)
+    with largest_tensor() as largest:
+        mask = FlexAttention(tree, CPU).block_mask(window)
+    assert largest.elements < 4 * len(tree)
+    assert (mask.kv_num_blocks + mask.full_kv_num_blocks).sum() <= most_blocks
+
+
+def test_varlen_keeps_no_copy_of_a_context_for_the_backward_pass(cuda):
+    cuda()
+    tree, saved = PrefixTree([[0] * 300 + [number] * 10 for number in range(1, 21)]), []
+    states = [torch.randn(1, 2, len(tree), 8, dtype=torch.float16, requires_grad=True) for _ in range(3)]
+    with torch.autograd.graph.saved_tensors_hooks(saved.append, lambda _: None):
+        VarlenAttention(tree, CPU)(*states, AttentionOptions(0.3))
+    assert 0 < sum(each.numel() for each in saved) <= sum(each.numel() for each in states)
+
+
+def test_flex_refuses_to_run_uncompiled():
+    with torch.compiler.set_stance("force_eager"), pytest.raises(RuntimeError, match="would hold every score"):
+        FlexAttention(PrefixTree([[1, 2]]), CPU)(*torch.zeros(3, 1, 1, 2, 16), AttentionOptions(1.0))
