@@ -3,12 +3,14 @@ PYTHON ?= python3
 TORCH ?= torch==2.13.0
 OLDEST_TRANSFORMERS := 5.19.0
 TRL_VERSIONS := 1.14.2 1.20.0
+PEERS = $(foreach v,$(TRL_VERSIONS),--peer "TRL $(v)" .venv-trl-$(v)/bin/python)
 BIN := .venv/bin
 # The variables keep vLLM on the loopback interface, and stop its usage reports.
 ENGINES := VLLM_HOST_IP=127.0.0.1 GLOO_SOCKET_IFNAME=lo VLLM_NO_USAGE_STATS=1 DO_NOT_TRACK=1 TORCHDYNAMO_DISABLE=1 \
 	.venv-engines/bin/python
 
-.PHONY: demo test test-oldest test-engines test-browser lint bench bench-backends bench-techniques bench-sweep differential comparison
+.PHONY: demo test test-oldest test-kernels test-engines test-browser lint bench bench-gpu bench-backends bench-techniques \
+	bench-cpu-kernels bench-sweep differential comparison
 
 demo: .venv/ready
 	$(BIN)/python examples/demo.py
@@ -18,6 +20,9 @@ test: lint
 
 test-oldest: .venv/ready .venv/oldest/ready
 	PYTHONPATH=$(CURDIR)/.venv/oldest $(BIN)/pytest -q -n auto --maxprocesses 8 $(ARGS)
+
+test-kernels: .venv/ready
+	$(BIN)/pytest -q -n auto --maxprocesses 8 tests/kernels $(ARGS)
 
 test-engines: .venv-engines/ready
 	$(ENGINES) -m pytest -q tests/engines $(ARGS)
@@ -32,13 +37,19 @@ lint: .venv/ready
 	$(BIN)/lint-imports
 
 bench: .venv/ready $(TRL_VERSIONS:%=.venv-trl-%/ready)
-	$(BIN)/python -m benchmarks.speed $(foreach v,$(TRL_VERSIONS),--peer "TRL $(v)" .venv-trl-$(v)/bin/python) $(ARGS)
+	$(BIN)/python -m benchmarks.speed $(PEERS) $(ARGS)
+
+bench-gpu: .venv/ready $(TRL_VERSIONS:%=.venv-trl-%/ready)
+	$(BIN)/python -m benchmarks.gpu $(PEERS) $(ARGS)
 
 bench-backends: .venv-engines/ready
 	$(ENGINES) -m benchmarks.backends $(ARGS)
 
 bench-techniques: .venv/ready
 	$(BIN)/python -m benchmarks.techniques $(ARGS)
+
+bench-cpu-kernels: .venv/ready
+	$(BIN)/python -m benchmarks.cpu_kernels $(ARGS)
 
 bench-sweep: .venv/ready .venv-trl-1.14.2/ready
 	$(BIN)/python -m benchmarks.sweep .venv-trl-1.14.2/bin/python $(ARGS)
@@ -68,5 +79,5 @@ comparison: .venv/ready
 .venv-trl-%/ready:
 	$(PYTHON) -m venv $(@D)
 	$(@D)/bin/pip install -q "$(TORCH)"
-	$(@D)/bin/pip install -q trl==$*
+	$(@D)/bin/pip install -q trl==$* peft
 	touch $@

@@ -13,7 +13,7 @@ from umbel.trainers.base_config import has_native_bf16
 
 PORT = 8417
 BACKENDS = {
-    "decoder": {},
+    "engine": {},
     "generate": {"generation_backend": "generate"},
     "continuous batching": {"use_transformers_continuous_batching": True},
     "vLLM in process": {"use_vllm": True},

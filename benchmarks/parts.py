@@ -8,20 +8,20 @@ from unittest.mock import patch
 from transformers import TrainerCallback
 
 from umbel.generation import linear
-from umbel.generation.cache import SharedCache
+from umbel.kernels.paged_plain import PagedAttention
+from umbel.kernels.tree_cpu import _TiledAttention
 from umbel.losses.head import _ChunkedHead
-from umbel.modeling.cpu_attention import _TiledAttention
 
 PARTS = {
     "decoding: linear layers": [],
-    "decoding: attention": [(SharedCache, "decode")],
+    "decoding: attention": [(PagedAttention, "__call__")],
     "attention": [(_TiledAttention, "forward"), (_TiledAttention, "backward")],
     "head": [(_ChunkedHead, "forward"), (_ChunkedHead, "backward")],
 }
 
 
 class Parts(TrainerCallback):
-    """Each step's seconds in each part. A prefill's linear layers count as decoding's, but its attention does not."""
+    """Each step's seconds in each part. A prefill counts as decoding."""
 
     def __init__(self, trainer):
         self.steps, self._seconds = [], Counter()

@@ -1,9 +1,13 @@
 """How long a step's linear layers alone would take, at the best rate of this machine: a limit on any implementation."""
 
 import time
+from contextlib import contextmanager
+from unittest.mock import patch
 
 import torch
 from transformers import TrainerCallback
+
+from umbel.scoring import Scorer
 
 _WIDTHS = (576, 1536)
 
@@ -17,19 +21,28 @@ class Products(TrainerCallback):
             model.register_forward_pre_hook(self._count, with_kwargs=True)
         trainer.add_callback(self)
 
+    @contextmanager
+    def counting_heads(self):
+        score = Scorer.score
+
+        def counted(scorer, pairs, *args, **kwargs):
+            tokens = sum(len(pair.completion) for pair in pairs)
+            self._add_bulk(scorer.model.get_output_embeddings().weight.numel() * tokens)
+            return score(scorer, pairs, *args, **kwargs)
+
+        with patch.object(Scorer, "score", counted):
+            yield
+
     def _count(self, model, _args, inputs):
-        head = model.get_output_embeddings().weight.numel()
+        head, tokens = model.get_output_embeddings().weight.numel(), inputs["input_ids"].numel()
         body = sum(each.weight.numel() for each in model.modules() if isinstance(each, torch.nn.Linear)) - head
-        rows, tokens = inputs["input_ids"].shape
-        if rows > 1 or tokens == 1:
-            self._decoding += 2 * (body + head) * rows * tokens
-            return
-        predicted = (
-            0
-            if "logits_to_keep" in inputs
-            else sum(len(piece) + 1 for family in inputs["umbel_attention"].families[2:] for piece in family.pieces)
-        )
-        self._bulk += 2 * (body * tokens + head * predicted) * (3 if torch.is_grad_enabled() else 1)
+        if isinstance(inputs.get("logits_to_keep"), int):  # a decoding step
+            self._decoding += 2 * (body + head) * tokens
+        else:
+            self._add_bulk(body * tokens)
+
+    def _add_bulk(self, multiplications):
+        self._bulk += 2 * multiplications * (3 if torch.is_grad_enabled() else 1)
 
     def on_step_end(self, *_, **__):
         self._steps.append((self._decoding, self._bulk))

@@ -1,22 +1,14 @@
 """Umbel beside TRL: each in a process of its own, one at a time, alternating. Only ratios from one run count."""
 
 import argparse
-import json
 import os
-import re
-import signal
-import subprocess
 import sys
 from contextlib import nullcontext, suppress
 from dataclasses import asdict, replace
 from statistics import median
 
+from benchmarks.sides import Side, add_side_options, sides_of
 from benchmarks.workloads import WORKLOADS, Workload
-
-# Without these, glibc returns large blocks to the system after each use, which slows TRL more than Umbel.
-ALLOCATOR = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": "17179869184"}
-HAS_MINILLM = "from importlib.util import find_spec; exit(not find_spec('trl.experimental.minillm'))"
-OUT_OF_MEMORY = re.compile("MemoryError|can't allocate memory")
 
 
 def job_parser(description: str) -> argparse.ArgumentParser:
@@ -30,19 +22,12 @@ def job_parser(description: str) -> argparse.ArgumentParser:
     return parser
 
 
-def job(options: argparse.Namespace, library: str, workload: Workload, **more) -> dict:
-    shared = {key: getattr(options, key) for key in ("steps", "model", "teacher", "gsm8k", "random_weights", "device")}
-    return shared | {"library": library, "workload": asdict(workload), "settings": "fastest", "without": None} | more
-
-
-def run_job(python: str, job: dict) -> dict:
-    command = [python, "-m", "benchmarks.worker", json.dumps(job)]
-    done = subprocess.run(command, env=os.environ | ALLOCATOR, capture_output=True, text=True, check=False)
-    if done.returncode == -signal.SIGKILL or (done.returncode and OUT_OF_MEMORY.search(done.stderr)):
-        raise MemoryError(f"{job['library']} ran out of memory:\n{done.stderr[-500:]}")
-    if done.returncode:
-        sys.exit(f"{job['library']} failed with status {done.returncode}:\n{done.stderr[-3000:]}")
-    return json.loads(done.stdout.rpartition("\nRESULT ")[2].splitlines()[0])
+def run_job(side: Side, options: argparse.Namespace, workload: Workload, **more) -> dict:
+    shared = {key: getattr(options, key) for key in ("steps", "model", "teacher", "random_weights", "device")}
+    shared["gsm8k"] = options.gsm8k and os.path.abspath(options.gsm8k)
+    return side.run(
+        "benchmarks.worker", shared | {"workload": asdict(workload), "settings": "fastest", "without": None} | more
+    )
 
 
 def summary(results: list[dict]) -> dict:
@@ -77,31 +62,35 @@ def print_table(title: str, runs: dict[str, list[dict]]) -> None:
         print("Within Umbel's step (s):", "; ".join(seconds), flush=True)
 
 
-def main() -> None:
-    parser = job_parser(__doc__)
-    parser.add_argument("--peer", nargs=2, action="append", default=[], metavar=("NAME", "PYTHON"), help="a TRL to run")
-    parser.add_argument("--workloads", nargs="*", choices=WORKLOADS, default=list(WORKLOADS), help="at their fastest")
-    parser.add_argument("--defaults", nargs="*", choices=WORKLOADS, default=["few-shot"], help="with default settings")
-    parser.add_argument("--rounds", type=int, default=1, help="processes for each library")
-    options, measured = parser.parse_args(), {}
-
+def compare(options: argparse.Namespace, sides: list[Side]) -> None:
+    measured = {}
     for name, settings in [
         *((each, "fastest") for each in options.workloads),
         *((each, "defaults") for each in options.defaults),
     ]:
-        peers = [
-            peer for peer in options.peer if name != "MiniLLM" or not subprocess.call([peer[1], "-c", HAS_MINILLM])
+        able = [
+            side for side in sides if name != "MiniLLM" or side.library != "trl" or side.has("trl.experimental.minillm")
         ]
-        sides = [("Umbel", "umbel", sys.executable), *((side, "trl", python) for side, python in peers)]
         # TRL does the same work whatever the rewards are, so one measurement of it serves 'few-shot' and 'sparse'.
-        runs = {"Umbel": []} | measured.get((replace(WORKLOADS[name], flat_share=0), settings), {})
-        sides = [side for side in sides if not runs.setdefault(side[0], [])]
-        for side, library, python in sides * options.rounds:
-            print(f"Running {side} …", file=sys.stderr, flush=True)
-            with suppress(MemoryError) if library == "trl" else nullcontext():  # its table says so
-                runs[side].append(run_job(python, job(options, library, WORKLOADS[name], settings=settings)))
-        measured[replace(WORKLOADS[name], flat_share=0), settings] = {side: runs[side] for side, _ in peers}
+        kind = replace(WORKLOADS[name], flat_share=0), settings
+        runs = {side.name: [] for side in able} | measured.get(kind, {})
+        for side in [side for side in able if not runs[side.name]] * options.rounds:
+            print(f"Running {side.name} …", file=sys.stderr, flush=True)
+            with suppress(MemoryError) if side.library == "trl" else nullcontext():  # its table says so
+                runs[side.name].append(run_job(side, options, WORKLOADS[name], settings=settings))
+        measured[kind] = {side.name: runs[side.name] for side in able if side.library == "trl"}
         print_table(f"{name}, {settings}", runs)
+
+
+def main() -> None:
+    parser = job_parser(__doc__)
+    add_side_options(parser)
+    parser.add_argument("--workloads", nargs="*", choices=WORKLOADS, default=list(WORKLOADS), help="at their fastest")
+    parser.add_argument("--defaults", nargs="*", choices=WORKLOADS, default=["few-shot"], help="with default settings")
+    parser.add_argument("--rounds", type=int, default=1, help="processes for each library")
+    options = parser.parse_args()
+    with sides_of(options) as sides:
+        compare(options, sides)
 
 
 if __name__ == "__main__":

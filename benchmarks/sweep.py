@@ -1,12 +1,12 @@
 """The speed-up over TRL against the prompts' length and the group's size. No two prompts share their examples."""
 
-import sys
 from dataclasses import replace
 from pathlib import Path
 
 import matplotlib.pyplot as plt
 
-from benchmarks.speed import cells, job, job_parser, run_job, summary
+from benchmarks.sides import Side
+from benchmarks.speed import cells, job_parser, run_job, summary
 from benchmarks.workloads import Workload
 
 GROUP_SIZES = (2, 4, 16)
@@ -14,10 +14,10 @@ PROMPTS = [Workload(brief=True), *(Workload(examples=count, own_examples=True) f
 PANELS = {"total": "The whole step", "training": "Training alone"}
 
 
-def measure(options, python: str, library: str, workload: Workload) -> dict:
-    result = run_job(python, job(options, library, workload))
+def measure(options, side: Side, workload: Workload) -> dict:
+    result = run_job(side, options, workload)
     figures = summary([result]) | {"prompt": result["prompt_tokens"]}
-    print(f"| {library} | {figures['prompt']} | {workload.group_size} | {cells(figures)} |", flush=True)
+    print(f"| {side.name} | {figures['prompt']} | {workload.group_size} | {cells(figures)} |", flush=True)
     return figures
 
 
@@ -32,9 +32,9 @@ def main() -> None:
     print("|---" * 8 + "|")
     ours, theirs = {}, {}
     for prompt in PROMPTS:
-        theirs[prompt] = measure(options, options.trl_python, "trl", prompt)  # it computes every row in any groups
+        theirs[prompt] = measure(options, Side("TRL", "trl", options.trl_python), prompt)  # the same in any groups
         for size in options.group_sizes:
-            ours[prompt, size] = measure(options, sys.executable, "umbel", replace(prompt, group_size=size))
+            ours[prompt, size] = measure(options, Side(), replace(prompt, group_size=size))
 
     figure, panels = plt.subplots(1, len(PANELS), figsize=(9, 3.6), sharey=True, layout="constrained")
     for panel, (phase, title) in zip(panels, PANELS.items(), strict=True):

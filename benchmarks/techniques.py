@@ -1,10 +1,10 @@
 """What each technique is worth: a workload with that one switched off."""
 
-import sys
 from contextlib import nullcontext
 from unittest.mock import patch
 
-from benchmarks.speed import job, job_parser, run_job, summary
+from benchmarks.sides import Side
+from benchmarks.speed import job_parser, run_job, summary
 from benchmarks.workloads import WORKLOADS
 from umbel.modeling.probe import UnsupportedModelError
 
@@ -19,15 +19,10 @@ def returning(function: str, result):
 
 WITHOUT = {
     "nothing": nullcontext,
-    "the shared-prompt layout": failing("umbel.scoring.scorer._prove_shared_layout"),
-    "sharing the start of all prompts": returning("umbel.modeling.layout._common_start", ()),
+    "the prefix tree": failing("umbel.scoring.paths._prove_tree_layout"),
     "skipping flat groups": returning("umbel.GRPOTrainer._drop_threshold", None),
-    "the chunked head": failing("umbel.scoring.scorer.measure_logit_transform"),
-    "tiled attention": returning("umbel.modeling.blocks._suits_tiles", False),
-    "lean norms and gates": returning("umbel.modeling.lean._is_on_cpu", False),
-    "the decoder": failing("umbel.generation.decoder._prove_decoding"),
-    "prepacked weights in decoding": returning("umbel.generation.linear._gains", False),
-    "reading the cache in place": returning("umbel.generation.own_tokens.OwnTokens._sums_rows", False),
+    "the chunked head": failing("umbel.scoring.paths.measure_logit_transform"),
+    "the engine": failing("umbel.generation.engine.proofs.require_plain_attention"),
 }
 
 
@@ -39,7 +34,7 @@ def main() -> None:
 
     rounds = {name: [] for name in WITHOUT}
     for name in [*WITHOUT] * options.rounds:
-        result = run_job(sys.executable, job(options, "umbel", WORKLOADS[options.workload], without=name))
+        result = run_job(Side(), options, WORKLOADS[options.workload], without=name)
         rounds[name].append(summary([result]))
 
     print("| Switched off | Sampling (s) | Training (s) | Peak memory (GB) |\n|---|---|---|---|")

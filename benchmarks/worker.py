@@ -49,6 +49,10 @@ def has_bf16(device: str) -> bool:
     return any(torch.cpu.get_capabilities().get(name) for name in ("avx512_bf16", "amx_bf16", "bf16"))
 
 
+def peak_bytes(device: str) -> int:
+    return torch.cuda.max_memory_allocated() if device == "cuda" else resource.getrusage(0).ru_maxrss * 1024
+
+
 def load(name: str, dtype: torch.dtype, job: argparse.Namespace):
     if not job.random_weights:
         return AutoModelForCausalLM.from_pretrained(name, dtype=dtype)
@@ -86,7 +90,7 @@ def measure(job: argparse.Namespace) -> dict:
     bf16, fastest = has_bf16(job.device), job.settings == "fastest"
     dtype, clock = torch.bfloat16 if bf16 and fastest else torch.float32, Clock()
     torch.manual_seed(0)
-    is_ours = job.library == "umbel" and not job.without
+    is_ours = job.is_current and not job.without
     switched_off = importlib.import_module("benchmarks.techniques").WITHOUT[job.without] if job.without else nullcontext
     with tempfile.TemporaryDirectory() as folder, switched_off():
         trainer = build(
@@ -105,7 +109,7 @@ def measure(job: argparse.Namespace) -> dict:
         )
         products = importlib.import_module("benchmarks.products").Products(trainer) if is_ours else None
         parts = importlib.import_module("benchmarks.parts").Parts(trainer) if is_ours and job.device == "cpu" else None
-        with parts.timing() if parts else nullcontext():
+        with parts.timing() if parts else nullcontext(), products.counting_heads() if products else nullcontext():
             trainer.train()
 
     prompt = trainer.processing_class.apply_chat_template(
@@ -113,9 +117,7 @@ def measure(job: argparse.Namespace) -> dict:
     )
     return {
         "steps": clock.steps[WARM_UP_STEPS:],
-        "peak_bytes": torch.cuda.max_memory_allocated()
-        if job.device == "cuda"
-        else resource.getrusage(0).ru_maxrss * 1024,
+        "peak_bytes": peak_bytes(job.device),
         "product_seconds": products and products.seconds(torch.bfloat16 if bf16 else torch.float32)[WARM_UP_STEPS:],
         "parts": parts and parts.steps[WARM_UP_STEPS:],
         "prompt_tokens": len(prompt["input_ids"]),

@@ -1,0 +1,82 @@
+"""What each hand-written CPU kernel is worth, timed in turns within one process so that drift falls on all alike."""
+
+import argparse
+import random
+import time
+from collections import defaultdict
+from contextlib import nullcontext
+from statistics import median
+from unittest.mock import patch
+
+import torch
+from transformers import AutoModelForCausalLM
+
+from umbel import Prompt
+from umbel.generation import Sampling, SharedPromptDecoder, WaveBudget
+from umbel.scoring import Scorer
+from umbel.types import TokenPair
+
+# For each kernel, the phase that it serves and the test that switches it on.
+KERNELS = {
+    "Tiled attention": ("training", "umbel.kernels.tree_plain._suits_tiles"),
+    "Lean layers": ("training", "umbel.modeling.lean._is_on_cpu"),
+    "Prepacked weights": ("decoding", "umbel.generation.linear._gains"),
+}
+
+
+def phases(model) -> dict:
+    """Each runs its work, and returns the bytes that it kept for a backward pass."""
+    draw, weights = random.Random(0), {each.data_ptr() for each in model.parameters()}
+    scorer, decoder = Scorer(model), SharedPromptDecoder(model, WaveBudget.for_model(model))
+
+    def ids(count: int) -> tuple[int, ...]:
+        return tuple(draw.choices(range(100, 40_000), k=count))
+
+    prompts = [ids(75) for _ in range(4)]
+    pairs = [TokenPair(prompts[0], ids(length)) for length in (256, 120, 90, 200, 256, 60)]
+
+    def training() -> int:
+        kept = {}
+
+        def keep(tensor: torch.Tensor) -> torch.Tensor:
+            kept[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
+            return tensor
+
+        with scorer.active(), torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor):
+            scorer.score(pairs).logprobs.sum().backward()
+        return sum(size for address, size in kept.items() if address not in weights)
+
+    def decoding() -> int:
+        decoder.generate([Prompt(prompts[seed // 8], seed=seed) for seed in range(32)], Sampling(max_tokens=24))
+        return 0
+
+    return {"training": training, "decoding": decoding}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--rounds", type=int, default=5)
+    options = parser.parse_args()
+    work = phases(AutoModelForCausalLM.from_pretrained(options.model, dtype=torch.float32))
+
+    seconds, kept = defaultdict(list), {}
+    for name, (phase, switch) in [*((each, (each, None)) for each in work), *KERNELS.items()] * options.rounds:
+        with patch(switch, lambda *_: False) if switch else nullcontext():
+            began = time.perf_counter()
+            kept[name] = work[phase]()
+            seconds[name].append(time.perf_counter() - began)
+
+    print(
+        "| Kernel | Phase | Seconds with it | Without | GB kept for the backward pass | Without |",
+        "|---" * 6 + "|",
+        sep="\n",
+    )
+    for name, (phase, _) in KERNELS.items():
+        times = (f"{median(seconds[each]):.1f}" for each in (phase, name))
+        sizes = (f"{kept[each] / 1e9:.2f}" if kept[each] else "" for each in (phase, name))
+        print(f"| {' | '.join([name, phase, *times, *sizes])} |")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,96 @@
+"""Full-size models with random weights, and prompts for them. Nothing is downloaded."""
+
+import math
+import random
+from dataclasses import dataclass
+
+import torch
+from tokenizers import Tokenizer, models, pre_tokenizers
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+
+PAD, EOS = 0, 1
+_SIZES = ("vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads")
+SHAPES = {  # Qwen3's
+    "tiny": (512, 64, 128, 2, 8),
+    "0.6b": (151936, 1024, 3072, 28, 16),
+    "1.7b": (151936, 2048, 6144, 28, 16),
+    "8b": (151936, 4096, 12288, 36, 32),
+}
+
+
+@dataclass(frozen=True)
+class Workload:
+    """One step. A group of 1 stands for KTO.
+
+    Attributes:
+        common: Tokens that all prompts begin with.
+        own: The fewest and the most that a prompt has beyond those.
+        mean: The mean length of a completion, were it not cut at `longest`.
+    """
+
+    prompts: int
+    group: int
+    common: int
+    own: tuple[int, int]
+    longest: int
+    mean: int = 0
+
+    def rows(self, steps: int, vocabulary: int) -> list[dict]:
+        draw = random.Random(0)
+
+        def text(count: int) -> str:
+            return "".join(f" w{draw.randrange(3, vocabulary)}" for _ in range(count))
+
+        start = text(self.common)
+        rows = [{"prompt": start + text(draw.randint(*self.own))} for _ in range(steps * self.prompts)]
+        for number, row in enumerate(rows if self.group == 1 else ()):
+            row |= {"completion": text(draw.randint(self.longest // 11, self.longest)), "label": number % 2 == 0}
+        return rows
+
+
+WORKLOADS = {
+    "reasoning": Workload(16, 8, 32, (64, 128), 512, mean=400),
+    "documents": Workload(8, 8, 512, (1024, 2048), 128, mean=100),
+    "KTO": Workload(64, 1, 0, (50, 450), 550),
+    "toy": Workload(2, 4, 5, (8, 16), 24, mean=10),
+}
+
+
+def make_tokenizer(vocabulary: int) -> PreTrainedTokenizerFast:
+    words = ["<pad>", "<eos>", "<unk>", *(f"w{number}" for number in range(3, vocabulary))]
+    core = Tokenizer(models.WordLevel({word: number for number, word in enumerate(words)}, unk_token="<unk>"))
+    core.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    return PreTrainedTokenizerFast(tokenizer_object=core, pad_token="<pad>", eos_token="<eos>", unk_token="<unk>")
+
+
+def make_model(shape: str, dtype: torch.dtype, device: str):
+    torch.manual_seed(0)
+    config = AutoConfig.for_model(
+        "qwen3",
+        **dict(zip(_SIZES, SHAPES[shape], strict=True)),
+        head_dim=32 if shape == "tiny" else 128,
+        num_key_value_heads=8,
+        max_position_embeddings=40960,
+        tie_word_embeddings=False,
+        pad_token_id=PAD,
+        eos_token_id=EOS,
+        bos_token_id=None,
+    )
+    with torch.device(device):
+        return AutoModelForCausalLM.from_config(config, dtype=dtype)
+
+
+@torch.no_grad()
+def set_mean_length(model, mean: int) -> None:
+    """Make the stop token come with probability about 1 / `mean`, so that lengths vary as real ones do.
+
+    Channel 0 of the residual stream is held constant, and only the stop token's logit reads it.
+    """
+    model.model.embed_tokens.weight[:, 0] = 0.05
+    for layer in model.model.layers:
+        layer.self_attn.o_proj.weight[0] = layer.mlp.down_proj.weight[0] = 0
+    model.lm_head.weight[:, 0] = model.lm_head.weight[EOS] = 0
+    ids = torch.randint(3, model.config.vocab_size, (4, 256), device=model.device)
+    hidden = model.model(ids).last_hidden_state[:, 128:]
+    normalizer = model.lm_head(hidden).float().logsumexp(-1).mean()
+    model.lm_head.weight[EOS, 0] = (normalizer - math.log(mean)) / hidden[..., 0].float().mean()
