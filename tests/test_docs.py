@@ -43,6 +43,11 @@ def test_each_trainers_script(stand_ins, page, metric):
     assert logged(run(code_blocks(f"docs/{page}.md")[0])["trainer"], metric)[0] > 0
 
 
+def test_the_engine_alone(stand_ins):
+    names = run(code_blocks("docs/sampling.md")[0])
+    assert len({future.result().ids for future in names["futures"]}) > 1 and len(names["second"].result().ids) <= 5
+
+
 def test_the_kto_loss_alone():
     names = run(code_blocks("docs/kto.md")[1])
     assert (names["statistics"].chosen_count, names["statistics"].rejected_count) == (1, 1)

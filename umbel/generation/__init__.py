@@ -10,6 +10,7 @@ from umbel.generation.protocol import EngineError, GenerationBackend, Sampling
 from umbel.generation.vllm.colocated import ColocatedVllm
 from umbel.generation.vllm.servers import VllmServers
 from umbel.generation.waves import WaveBudget
+from umbel.modeling.probe import UnsupportedModelError
 
 __all__ = [
     "ColocatedVllm",
@@ -22,6 +23,7 @@ __all__ = [
     "Request",
     "Sampling",
     "SharedPromptDecoder",
+    "UnsupportedModelError",
     "VllmServers",
     "WaveBudget",
 ]

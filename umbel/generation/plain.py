@@ -1,4 +1,4 @@
-"""Sampling through `model.generate`, for the models and options that the shared-prompt decoder cannot serve."""
+"""Sampling through `model.generate`, for the models and options that the engine cannot serve."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
