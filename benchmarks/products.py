@@ -23,14 +23,14 @@ class Products(TrainerCallback):
 
     @contextmanager
     def counting_heads(self):
-        score = Scorer.score
+        run = Scorer.run
 
         def counted(scorer, pairs, *args, **kwargs):
             tokens = sum(len(pair.completion) for pair in pairs)
             self._add_bulk(scorer.model.get_output_embeddings().weight.numel() * tokens)
-            return score(scorer, pairs, *args, **kwargs)
+            return run(scorer, pairs, *args, **kwargs)
 
-        with patch.object(Scorer, "score", counted):
+        with patch.object(Scorer, "run", counted):
             yield
 
     def _count(self, model, _args, inputs):

@@ -1,14 +1,18 @@
 """The values that pass between the stages of training, and to and from the trainer's hooks."""
 
 import copy
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, TypeAlias
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
-__all__ = ["Completion", "Group", "MicroBatch", "Prompt", "Sample", "TeacherScores"]
+from umbel.arrays import TupleView, as_array
+
+__all__ = ["Completion", "Group", "MicroBatch", "Prompt", "Sample", "Sequence", "TeacherScores"]
 
 Ids: TypeAlias = tuple[int, ...]
 
@@ -24,6 +28,48 @@ class TokenPair(NamedTuple):
         return len(self.prompt) + len(self.completion)
 
 
+@dataclass(frozen=True, eq=False)
+class Sequence:
+    """Tokens that a model reads from their start. Give lists, arrays or tensors; it holds arrays.
+
+    Attributes:
+        prompt: The ids that are only read.
+        completion: The ids after them, which are scored. The other fields have a value for each of these, or are None.
+        loss_mask: Whether the policy wrote it.
+        logprobs: The sampler's log-probability of it, NaN where there is none.
+        versions: The version of the policy that drew it.
+    """
+
+    prompt: Any
+    completion: Any
+    loss_mask: Any = None
+    logprobs: Any = None
+    versions: Any = None
+
+    def __post_init__(self) -> None:
+        kinds = {"prompt": np.int32, "completion": np.int32, "loss_mask": bool, "logprobs": np.float32}
+        for name, dtype in (kinds | {"versions": np.int32}).items():
+            if (values := getattr(self, name)) is not None:
+                object.__setattr__(self, name, values := as_array(values, dtype))
+                if name != "prompt" and len(values) != len(self.completion):
+                    raise ValueError(
+                        f"A sequence has {len(self.completion)} completion tokens but {len(values)} entries in its "
+                        f"`{name}`. Give one for each."
+                    )
+
+    @property
+    def length(self) -> int:
+        return len(self.prompt) + len(self.completion)
+
+
+Tokens: TypeAlias = TokenPair | Sequence
+
+
+def joined(tokens: Tokens) -> NDArray[np.int64]:
+    """The prompt's ids, and then the completion's."""
+    return np.concatenate([tokens.prompt, tokens.completion], dtype=np.int64, casting="unsafe")
+
+
 @dataclass(frozen=True)
 class Prompt:
     """A request for one completion of a data set row.
@@ -35,13 +81,14 @@ class Prompt:
         seed: Fixes the random draws for this completion.
     """
 
-    ids: Ids
+    ids: TupleView[Ids] = TupleView(np.int32)
     row: Mapping[str, Any] = field(default_factory=dict)
     index: int = 0
     seed: int = 0
 
-    def __post_init__(self) -> None:
-        object.__setattr__(self, "ids", _as_tuple(self.ids))
+    @property
+    def id_array(self) -> NDArray[Any]:
+        return vars(self)["ids"]
 
     @property
     def content(self) -> Any:
@@ -59,20 +106,40 @@ class Completion:
         logprobs: The sampler's log-probability of each token, at the sampling temperature.
     """
 
-    ids: Ids
+    ids: TupleView[Ids] = TupleView(np.int32)
     finished: bool = True
-    logprobs: tuple[float, ...] | None = None
+    logprobs: TupleView[tuple[float, ...] | None] = TupleView(np.float32, None)
 
-    def __post_init__(self) -> None:
-        object.__setattr__(self, "ids", _as_tuple(self.ids))
-        if self.logprobs is not None:  # an environment's tokens have none
-            values = (torch.nan if value is None else value for value in _as_tuple(self.logprobs))
-            object.__setattr__(self, "logprobs", tuple(values))
+    @property
+    def id_array(self) -> NDArray[Any]:
+        return vars(self)["ids"]
+
+    @property
+    def logprob_array(self) -> NDArray[Any] | None:
+        return vars(self)["logprobs"]
+
+    @property
+    def length(self) -> int:
+        return len(self.id_array)
+
+
+class Fork(NamedTuple):
+    """From the completion's token `start` on, the policy read `prompt` in place of all that came before."""
+
+    start: int
+    prompt: NDArray[Any]
+
+
+class Unset(int):
+    """A default that can be told from the same number given on purpose."""
 
 
 @dataclass(eq=False)
 class Sample:
-    """A completion, and what training learns about it on the way to the loss.
+    """An episode, and what training learns about it on the way to the loss.
+
+    It is one `Sequence` or several. Its `completion`, and every value that is kept for each token, runs through
+    theirs one after another.
 
     Attributes:
         loss_mask: For each completion token, whether the policy wrote it. Leave it empty if it wrote them all.
@@ -83,32 +150,86 @@ class Sample:
         policy_version: The number of optimizer steps that the sampling policy had taken.
         old_logprobs: Under the sampling policy. Set only if the training pass cannot supply them.
         ref_logprobs: Under the reference. Set only if a KL term needs them.
+        forks: Where each sequence after the first begins.
+        versions: Each token's own policy version, if they differ. `policy_version` is then the oldest.
     """
 
     prompt: Prompt
     completion: Completion
-    loss_mask: tuple[bool, ...] = ()
+    loss_mask: TupleView[tuple[bool, ...]] = TupleView(bool, ())
     extras: dict[str, Any] = field(default_factory=dict)
     rewards: tuple[float, ...] = ()
     reward: float | None = None
     advantage: Tensor = field(default_factory=lambda: torch.zeros(()))
-    policy_version: int = 0
+    policy_version: int = Unset(0)
     old_logprobs: Tensor | None = None
     ref_logprobs: Tensor | None = None
+    forks: tuple[Fork, ...] = ()
+    versions: NDArray[Any] | None = None
 
     def __post_init__(self) -> None:
-        length = len(self.completion.ids)
-        self.loss_mask = tuple(map(bool, _as_tuple(self.loss_mask))) or (True,) * length
-        for name, values in (("loss mask", self.loss_mask), ("log-probabilities", self.completion.logprobs)):
+        if self.mask_array is None or not len(self.mask_array):
+            vars(self)["loss_mask"] = np.broadcast_to(True, self.completion.length)  # which takes no memory
+        self.check_lengths()
+
+    @classmethod
+    def from_sequences(cls, prompt: Prompt, sequences: Iterable[Sequence], finished: bool = True) -> "Sample":
+        """One episode of `prompt`'s row, as when the history is rewritten between turns. It gets one reward."""
+        if not (parts := list(sequences)):
+            raise ValueError(f"An episode of row {prompt.index} has no sequence. Give it at least one.")
+
+        def column(name: str, filler: Any) -> NDArray[Any] | None:
+            rows = [(getattr(part, name), len(part.completion)) for part in parts]
+            filled = [np.full(length, filler) if row is None else row for row, length in rows]
+            return np.concatenate(filled) if any(row is not None for row, _ in rows) else None
+
+        if len({part.versions is None for part in parts}) > 1:
+            raise ValueError(f"Only some sequences of row {prompt.index} have `versions`. Give them to all, or none.")
+        starts, versions = np.cumsum([len(part.completion) for part in parts]).tolist(), column("versions", 0)
+        return cls(
+            Prompt(parts[0].prompt, prompt.row, prompt.index, prompt.seed),
+            Completion(column("completion", 0), finished, column("logprobs", np.nan)),
+            column("loss_mask", True),
+            policy_version=Unset(0) if versions is None or not len(versions) else int(versions.min()),
+            forks=tuple(map(Fork, starts, [part.prompt for part in parts[1:]])),
+            versions=versions,
+        )
+
+    @property
+    def sequences(self) -> list[Sequence]:
+        """They share this sample's arrays."""
+        length = self.completion.length
+        firsts = [Fork(0, self.prompt.id_array), *(fork for fork in self.forks if fork.start < length)]
+        versions = np.broadcast_to(np.int32(self.policy_version), length) if self.versions is None else self.versions
+        columns = self.completion.id_array, self.mask_array, self.completion.logprob_array, versions
+        return [
+            Sequence(prompt, *(None if column is None else column[start:stop] for column in columns))
+            for (start, prompt), stop in zip(firsts, [*(fork.start for fork in firsts[1:]), length], strict=True)
+        ]
+
+    @property
+    def mask_array(self) -> NDArray[np.bool_]:
+        return vars(self)["loss_mask"]
+
+    @property
+    def tokens(self) -> TokenPair:
+        """Of a sample that is one sequence."""
+        return TokenPair(self.prompt.ids, self.completion.ids)
+
+    def first_tokens(self, count: int) -> "Sample":
+        """A copy whose completion is cut short."""
+        ids, logprobs = self.completion.id_array, self.completion.logprob_array
+        completion = Completion(ids[:count], False, None if logprobs is None else logprobs[:count])
+        return replace(self, completion=completion, loss_mask=self.mask_array[:count])
+
+    def check_lengths(self) -> None:
+        length = self.completion.length
+        for name, values in (("loss mask", self.mask_array), ("log-probabilities", self.completion.logprob_array)):
             if values is not None and len(values) != length:
                 raise ValueError(
                     f"A completion of row {self.prompt.index} has {length} tokens but {len(values)} entries in its "
                     f"{name}. Give one entry for each completion token."
                 )
-
-    @property
-    def tokens(self) -> TokenPair:
-        return TokenPair(self.prompt.ids, self.completion.ids)
 
 
 @dataclass(eq=False)
@@ -152,7 +273,10 @@ class MicroBatch:
         high_entropy: The tokens within the step's `top_entropy_quantile`.
         engine_correction: Under vLLM, the weight of each token, or as `[samples, 1]` of each completion, that makes up
             for the engine's rounding. The trainer applies it, except that the `vespo` loss takes it into its kernel.
-        teacher: Under `MiniLLMTrainer`, how the teacher sees these tokens.
+        teacher: How the teacher sees these tokens, if the trainer `reads` that.
+        hidden_states: What the output head gets, as `[samples, tokens, width]`, if the trainer `reads` that.
+        heads: The output of each of the trainer's own heads, as `[samples, tokens, …]`.
+        units: The rows of each unit that `select_samples` returned, in its order. A lone sample is a unit of one.
     """
 
     samples: list[Sample]
@@ -166,6 +290,9 @@ class MicroBatch:
     high_entropy: Tensor
     engine_correction: Tensor | None = None
     teacher: TeacherScores | None = None
+    hidden_states: Tensor | None = None
+    heads: Mapping[str, Tensor] = field(default_factory=dict)
+    units: list[slice] = field(default_factory=list)
 
     def extra(self, name: str) -> Tensor:
         """A numeric field of `Sample.extras`, with one value for each sample or for each token."""
@@ -179,19 +306,14 @@ class MicroBatch:
 
 def spread(samples: list[Sample], values: list[Any], device: torch.device) -> Tensor:
     """Lay out a scalar or a per-token sequence for each sample as a zero-padded `[samples, tokens]` tensor."""
-    lengths = [len(sample.completion.ids) for sample in samples]
-    table = torch.zeros(len(samples), max(lengths))
+    lengths = [sample.completion.length for sample in samples]
+    table = np.zeros((len(samples), max(lengths)), dtype=np.float32)
     for row, sample, length, value in zip(table, samples, lengths, values, strict=True):
-        value = torch.as_tensor(value, dtype=torch.float32)
+        value = value.detach().float().cpu().numpy() if isinstance(value, Tensor) else np.asarray(value)
         if value.shape not in ((), (length,)):
             raise ValueError(
                 f"A completion of row {sample.prompt.index} has {length} tokens but a value of shape "
                 f"{tuple(value.shape)}. Give a scalar, or one value for each token."
             )
         row[:length] = value
-    return table.to(device, non_blocking=True)
-
-
-def _as_tuple(values: Any) -> tuple[Any, ...]:
-    """Hooks may hand us lists, arrays or tensors."""
-    return tuple(values.tolist() if hasattr(values, "tolist") else values)
+    return torch.from_numpy(table).to(device, non_blocking=True)

@@ -44,11 +44,13 @@ class WaveBudget:
             logits_row=6 * vocabulary * _FLOAT_BYTES,
         )
 
-    def beside(self, other: "WaveBudget") -> "WaveBudget":
+    def combined_with(self, other: "WaveBudget") -> "WaveBudget":
         """The same total, for two models that decode in step."""
         return WaveBudget(
             self.total, *(ours + theirs for ours, theirs in zip(astuple(self)[1:], astuple(other)[1:], strict=True))
         )
+
+    beside = combined_with  # its released name
 
     def waves(self, prompts: Sequence[Prompt], max_tokens: int, shares_prompts: bool) -> Iterator[list[Prompt]]:
         """Consecutive runs of `prompts`, each within the budget unless it is a single prompt."""

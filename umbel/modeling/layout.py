@@ -15,7 +15,7 @@ from umbel.kernels.attention import Attention, AttentionOptions, TreeAttention
 from umbel.kernels.tree_plain import BlockAttention
 from umbel.modeling.attention import routed_inputs
 from umbel.tree import Integers, PrefixTree
-from umbel.types import TokenPair
+from umbel.types import Tokens, joined
 from umbel.utils.tensors import index_tensor
 
 
@@ -30,9 +30,9 @@ class TreeLayout:
     """
 
     def __init__(
-        self, pairs: Sequence[TokenPair], device: torch.device, kernel: type[TreeAttention] = BlockAttention
+        self, pairs: Sequence[Tokens], device: torch.device, kernel: type[TreeAttention] = BlockAttention
     ) -> None:
-        self.tree = PrefixTree([pair.prompt + pair.completion for pair in pairs])
+        self.tree = PrefixTree(list(map(joined, pairs)))
         self.places = self.tree.places
         self._device = device
         self._kernel = kernel(self.tree, device)
@@ -55,7 +55,7 @@ class TreeLayout:
         return BlockAttention(self.tree, self._device)
 
 
-def predicting_places(pairs: Sequence[TokenPair], places: Sequence[Integers], device: torch.device) -> Tensor:
+def predicting_places(pairs: Sequence[Tokens], places: Sequence[Integers], device: torch.device) -> Tensor:
     """Where the token before each completion token stands."""
     rows = [row[len(pair.prompt) - 1 : pair.length - 1] for pair, row in zip(pairs, places, strict=True)]
     return index_tensor(np.concatenate(rows), device)

@@ -1,85 +1,119 @@
-"""Cutting token pairs into forward passes of bounded size, and sharing them out between ranks."""
+"""Cutting sequences into forward passes of bounded size, and sharing them out between ranks."""
 
-from collections.abc import Iterator, Sequence
+import zlib
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import accumulate, groupby
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
-from umbel.tree import Integers, PrefixTree
-from umbel.types import TokenPair
+from umbel.tree import PrefixTree
+from umbel.types import Tokens, joined
+
+Unit: TypeAlias = Sequence[Tokens]  # sequences that go into one forward pass, whatever their size
+
+
+class Size(NamedTuple):
+    """All that dividing work between ranks needs to know of a sequence. Equal prompts have equal keys."""
+
+    prompt_key: int
+    prompt: int
+    completion: int
+
+    @classmethod
+    def of(cls, tokens: Tokens) -> "Size":
+        return cls(_prompt_key(tokens), len(tokens.prompt), len(tokens.completion))
 
 
 @dataclass(frozen=True)
 class Packer:
-    """Packs pairs in order, keeping the completions of a prompt together where they fit. Results are indices.
+    """Packs in order, keeping the completions of a prompt together where they fit. Results are indices.
 
     Attributes:
-        shares_prompts: Whether a forward pass holds a prefix tree, or a padded row for each pair.
-        solo_length: A longer pair gets a forward pass to itself.
+        shares_prompts: Whether a forward pass holds a prefix tree, or a padded row for each sequence.
+        solo_length: A longer sequence gets a forward pass to itself.
     """
 
     shares_prompts: bool
     solo_length: int | None = None
 
-    def suiting(self, other: "Packer") -> "Packer":
+    def combined_with(self, other: "Packer") -> "Packer":
         """For passes that a second model must run too."""
         solo_length = min(filter(None, (self.solo_length, other.solo_length)), default=None)
         return Packer(self.shares_prompts and other.shares_prompts, solo_length)
 
-    def pack(
-        self, pairs: Sequence[TokenPair], budget: int, ranks: int = 1, enough: int | None = None
-    ) -> list[list[list[int]]]:
-        """For each rank, its forward passes. Only a single pair can exceed `budget` tokens.
+    suiting = combined_with  # its released name
 
-        A pass takes on a further prompt only if it then has no more than `enough`.
-        """
+    def pack(
+        self, pairs: Sequence[Tokens], budget: int, ranks: int = 1, enough: int | None = None
+    ) -> list[list[list[int]]]:
+        """`share` and then `cut`: for each rank, its forward passes."""
         return [
-            list(self._passes(pairs, share, budget, min(enough or budget, budget)))
-            for share in self._shares(pairs, ranks)
+            [[share[place] for place in places] for places in self.cut([[pairs[n]] for n in share], budget, enough)]
+            for share in self.share([[Size.of(pair)] for pair in pairs], ranks)
         ]
 
-    def tokens(self, pairs: Sequence[TokenPair]) -> int:
-        """At most how many tokens one forward pass over `pairs` holds."""
-        return self._size(list(map(_joined, pairs)))
-
-    def _size(self, sequences: list[Integers]) -> int:
-        return len(PrefixTree(sequences)) if self.shares_prompts else len(sequences) * max(map(len, sequences))
-
-    def _added_tokens(self, pairs: Sequence[TokenPair]) -> Iterator[int]:
-        previous = None
-        for pair in pairs:
-            yield len(pair.completion) if self.shares_prompts and pair.prompt == previous else pair.length
-            previous = pair.prompt
-
-    def _shares(self, pairs: Sequence[TokenPair], ranks: int) -> list[list[int]]:
-        """Consecutive runs with about equally many tokens."""
-        costs = list(self._added_tokens(pairs))
-        total = sum(costs)
+    def share(self, units: Sequence[Iterable[Size]], ranks: int) -> list[list[int]]:
+        """For each rank, a consecutive run of the units, with about equally many tokens."""
+        costs = list(self._added_tokens(units))
+        total = sum(costs) or 1
         shares: list[list[int]] = [[] for _ in range(ranks)]
         for number, (cost, end) in enumerate(zip(costs, accumulate(costs), strict=True)):
             shares[min(int((end - cost / 2) * ranks / total), ranks - 1)].append(number)
         return shares
 
-    def _passes(self, pairs: Sequence[TokenPair], numbers: list[int], budget: int, enough: int) -> Iterator[list[int]]:
-        sequences = {number: _joined(pairs[number]) for number in numbers}
+    def cut(self, units: Sequence[Unit], budget: int, enough: int | None = None) -> list[list[int]]:
+        """Forward passes. Only a single unit can exceed `budget` tokens.
 
-        def fits(candidate: list[int], limit: int) -> bool:
-            chosen = [sequences[number] for number in candidate]
-            too_long = self.solo_length is not None and max(map(len, chosen)) > self.solo_length
-            return not too_long and (len(chosen) * max(map(len, chosen)) <= limit or self._size(chosen) <= limit)
+        A pass takes on a further prompt only if it then has no more than `enough`.
+        """
+        for unit in units:
+            if len(unit) > 1 and self._has_solo(unit):
+                raise NotImplementedError(
+                    f"This model changes its rotary scale beyond {self.solo_length} tokens, so a longer sequence "
+                    "needs a forward pass to itself. Keep units and episodes of several sequences below that length."
+                )
 
-        current: list[int] = []
-        for _, members in groupby(numbers, key=lambda number: pairs[number].prompt):
+        def fits(numbers: list[int], limit: int) -> bool:
+            chosen = [each for number in numbers for each in units[number]]
+            return not self._has_solo(chosen) and self._is_within(chosen, limit)
+
+        passes: list[list[int]] = []
+        for _, members in groupby(range(len(units)), key=lambda number: _prompt_key(units[number][0])):
             group = list(members)
-            for unit in [group] if fits(group, budget) else [[number] for number in group]:
-                if current and not fits(current + unit, budget if current[-1] in group else enough):
-                    yield current
-                    current = []
-                current = current + unit
-        if current:
-            yield current
+            for part in [group] if fits(group, budget) else [[number] for number in group]:
+                limit = budget if passes and passes[-1][-1] in group else min(enough or budget, budget)
+                if passes and fits(passes[-1] + part, limit):
+                    passes[-1] = passes[-1] + part
+                else:
+                    passes.append(part)
+        return passes
+
+    def tokens(self, pairs: Sequence[Tokens]) -> int:
+        """At most how many tokens one forward pass over `pairs` holds."""
+        return len(PrefixTree(list(map(joined, pairs)))) if self.shares_prompts else _padded_tokens(pairs)
+
+    def _is_within(self, pairs: Sequence[Tokens], limit: int) -> bool:
+        return _padded_tokens(pairs) <= limit or self.tokens(pairs) <= limit
+
+    def _has_solo(self, pairs: Sequence[Tokens]) -> bool:
+        return self.solo_length is not None and any(pair.length > self.solo_length for pair in pairs)
+
+    def _added_tokens(self, units: Sequence[Iterable[Size]]) -> Iterator[int]:
+        previous = None
+        for unit in units:
+            added = 0
+            for key, prompt, completion in unit:
+                added += completion + (0 if self.shares_prompts and key == previous else prompt)
+                previous = key
+            yield added
 
 
-def _joined(pair: TokenPair) -> Integers:
-    return np.array(pair.prompt + pair.completion, dtype=np.int64)
+def _padded_tokens(pairs: Sequence[Tokens]) -> int:
+    return len(pairs) * max(pair.length for pair in pairs)
+
+
+def _prompt_key(tokens: Tokens) -> int:
+    """The same in every process. A collision only makes the plan a little worse."""
+    return zlib.crc32(np.ascontiguousarray(tokens.prompt, dtype=np.int32).data)

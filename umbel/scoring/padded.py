@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from umbel.types import TokenPair
+from umbel.types import Tokens, joined
 from umbel.utils.tensors import index_tensor
 
 
@@ -18,12 +18,12 @@ class PaddedLayout:
         places: For each pair, where in the flattened batch each of its tokens stands.
     """
 
-    def __init__(self, pairs: Sequence[TokenPair], device: torch.device) -> None:
-        rows = [pair.prompt + pair.completion for pair in pairs]
+    def __init__(self, pairs: Sequence[Tokens], device: torch.device) -> None:
+        rows = list(map(joined, pairs))
         width = max(map(len, rows))
         self.places = [number * width + np.arange(len(row)) for number, row in enumerate(rows)]
-        self._ids = index_tensor([row + row[-1:] * (width - len(row)) for row in rows], device)
-        self._mask = index_tensor([[1] * len(row) + [0] * (width - len(row)) for row in rows], device)
+        self._ids = index_tensor([np.pad(row, (0, width - len(row)), "edge") for row in rows], device)
+        self._mask = index_tensor([np.arange(width) < len(row) for row in rows], device)
 
     def inputs(self) -> dict[str, Any]:
         return {"input_ids": self._ids, "attention_mask": self._mask, "use_cache": False}

@@ -25,7 +25,7 @@ from umbel.scoring.packing import Packer
 from umbel.scoring.padded import PaddedLayout
 from umbel.scoring.paths import prove_body, prove_head
 from umbel.scoring.readers import Reader, logprobs_and_entropy
-from umbel.types import TokenPair
+from umbel.types import TokenPair, Tokens
 from umbel.utils.models import base_model
 from umbel.utils.tensors import compute_dtype, index_tensor
 
@@ -93,51 +93,75 @@ class Scorer:
 
     def score(
         self,
-        pairs: Sequence[TokenPair],
+        pairs: Sequence[Tokens],
         wrapped: nn.Module | None = None,
         router_loss: bool = False,
         read: Reader = logprobs_and_entropy,
     ) -> TokenScores:
         """Score the completions in one forward pass, through `wrapped` if an engine such as DDP wraps the model."""
+        series = list(self.run(pairs, wrapped, router_loss, read))
+        balance = series.pop() if router_loss else None
+        logprobs, entropy, *further = as_rows(series, [len(pair.completion) for pair in pairs])
+        return TokenScores(logprobs, entropy, tuple(further), balance)
+
+    def run(
+        self,
+        pairs: Sequence[Tokens],
+        wrapped: nn.Module | None = None,
+        router_loss: bool = False,
+        read: Reader = logprobs_and_entropy,
+        read_hidden: Callable[[Tensor], Sequence[Tensor]] | None = None,
+    ) -> tuple[Tensor, ...]:
+        """The same, unpadded: what `read` returns, then what `read_hidden` makes of the head's input, then the loss."""
         device = self._base.device
         # A completion's last token predicts nothing, so only the router has a use for it.
-        fed = pairs if router_loss else [TokenPair(prompt, completion[:-1]) for prompt, completion in pairs]
+        fed = pairs if router_loss else [TokenPair(pair.prompt, pair.completion[:-1]) for pair in pairs]
         layout = TreeLayout(fed, device, self._attention) if self.shares_prompts else PaddedLayout(fed, device)
         inputs = layout.inputs()
         if hasattr(self._base.config.get_text_config(), "output_router_logits"):
             inputs["output_router_logits"] = router_loss
         places = predicting_places(pairs, layout.places, device)
-        targets = index_tensor([token for pair in pairs for token in pair.completion], device)
+        targets = index_tensor(np.concatenate([pair.completion for pair in pairs]), device)
 
         def read_head(head: Head) -> tuple[Tensor, ...]:
             return tuple(read(head.at(self.temperature), targets.to(head.hidden.device), pairs))
 
         with ExitStack() as hooks:
             read_output = hooks.enter_context(self._reading_head(places, read_head))
+            hidden = hooks.enter_context(self._keeping_hidden(places)) if read_hidden else []
             bundle = Bundle(joins=is_sharded(self.model))
 
             def to_scores(_module: nn.Module, _args: Any, output: Any) -> tuple[Tensor, ...]:
+                own = read_hidden(hidden.pop()) if read_hidden else ()
                 balance = [self._router_loss(output, layout.token_counts())] if router_loss else []
-                return bundle.wrap([*_pad(read_output(output), pairs), *balance])
+                return bundle.wrap([*read_output(output), *own, *balance])
 
             # DDP and FSDP follow the forward's result to find what the backward pass will reach.
             hooks.enter_context(self.model.register_forward_hook(to_scores, prepend=True))
-            logprobs, entropy, *further = bundle.unwrap((wrapped or self.model)(**inputs))
-        balance = further.pop() if router_loss else None
-        return TokenScores(logprobs, entropy, tuple(further), balance)
+            return bundle.unwrap((wrapped or self.model)(**inputs))
 
-    def head(self, pairs: Sequence[TokenPair]) -> Head:
+    def head(self, pairs: Sequence[Tokens]) -> Head:
         """Run all of the model but its head, and return that with the hidden states of the completions' tokens."""
         held: list[Head] = []
 
-        def keep(head: Head, targets: Tensor, _pairs: Sequence[TokenPair]) -> list[Tensor]:
+        def keep(head: Head, targets: Tensor, _pairs: Sequence[Tokens]) -> list[Tensor]:
             if head.weight is not None and is_sharded(self.model):  # its weights are about to be freed
                 head = replace(head, weight=head.weight.clone(), bias=None if head.bias is None else head.bias.clone())
             held.append(head)
-            return [targets.float()] * 2
+            return [targets.float()]
 
-        self.score(pairs, read=keep)
+        self.run(pairs, read=keep)
         return held.pop()
+
+    @contextmanager
+    def _keeping_hidden(self, places: Tensor) -> Iterator[list[Tensor]]:
+        held: list[Tensor] = []
+
+        def keep(_module: nn.Module, args: tuple[Tensor]) -> None:
+            held.append(args[0].flatten(0, 1).index_select(0, places.to(args[0].device)))
+
+        with self._base.get_output_embeddings().register_forward_pre_hook(keep, prepend=True):
+            yield held
 
     @contextmanager
     def _reading_head(
@@ -173,8 +197,9 @@ class Scorer:
         )
 
 
-def _pad(series: Sequence[Tensor], pairs: Sequence[TokenPair]) -> list[Tensor]:
-    lengths = np.array([len(pair.completion) for pair in pairs])
-    width = int(lengths.max())
-    cells = index_tensor(np.flatnonzero(np.arange(width) < lengths[:, None]), series[0].device)
-    return [each.new_zeros(len(pairs) * width).index_copy(0, cells, each).view(len(pairs), width) for each in series]
+def as_rows(series: Sequence[Tensor], lengths: Sequence[int]) -> list[Tensor]:
+    """Cut each `[tokens, …]` tensor into rows of `lengths`, as `[rows, longest, …]` padded with zeros."""
+    shape = len(lengths), max(lengths)
+    cells = index_tensor(np.flatnonzero(np.arange(shape[1]) < np.array(lengths)[:, None]), series[0].device)
+    blanks = (each.new_zeros(shape[0] * shape[1], *each.shape[1:]) for each in series)
+    return [blank.index_copy(0, cells, each).unflatten(0, shape) for blank, each in zip(blanks, series, strict=True)]

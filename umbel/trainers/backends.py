@@ -35,7 +35,7 @@ def build_backend(
         return _colocated(model, tokenizer, args, passes.ranks, replica), _without_engine("`use_vllm` is on")
     teacher = sampling.mixture.teacher if sampling.mixture else None
     budget = generation.WaveBudget.for_model(model, args.generation_memory_gb)
-    budget = budget.beside(generation.WaveBudget.for_model(teacher)) if teacher else budget
+    budget = budget.combined_with(generation.WaveBudget.for_model(teacher)) if teacher else budget
     if args.use_transformers_continuous_batching:
         batching: Any = args.transformers_continuous_batching_config
         return generation.ContinuousBatching(model, budget, batching), _without_engine("continuous batching is on")

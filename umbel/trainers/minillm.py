@@ -86,7 +86,7 @@ class MiniLLMTrainer(GRPOTrainer):
         self._teacher = Teacher(
             teacher_model, self._scorer, self._tokenizer, teacher_processing_class, self._passes, self._parallelism
         )
-        self._scorer.packer = self._scorer.packer.suiting(self._teacher.packer)
+        self._scorer.packer = self._scorer.packer.combined_with(self._teacher.packer)
         self._fit_context_of(self.teacher_model)
         if args.teacher_mixed_alpha:
             self._sampler.mix_in(self._teacher.sampled_from, args.teacher_mixed_alpha)
