@@ -11,7 +11,7 @@ from tests.support.models import flat, tiny_model
 from tests.support.training import forward_sizes, make_config, make_trainer, samples_of, train
 from tests.test_public_surface import TRL_DEFAULTS, TRL_KTO_DEFAULTS
 from umbel import GRPOConfig, KTOConfig, Prompt, generation
-from umbel.trainers.policy import load_options
+from umbel.trainers.base.policy import load_options
 
 TESTS = Path(__file__).parent
 WITHOUT_EFFECT = {"pad_to_multiple_of": 8, "log_multimodal": False, "dataset_num_proc": 2}

@@ -9,12 +9,12 @@ if TYPE_CHECKING:
     from umbel.rewards import RewardError
     from umbel.scripts import ModelConfig, ScriptArguments, TrlParser, get_peft_config, get_quantization_config
     from umbel.trainers.evaluation import FeedbackPrediction, RolloutPrediction
-    from umbel.trainers.grpo import GRPOTrainer
-    from umbel.trainers.grpo_config import GRPOConfig
-    from umbel.trainers.kto import KTOTrainer
-    from umbel.trainers.kto_config import KTOConfig
-    from umbel.trainers.minillm import MiniLLMTrainer
-    from umbel.trainers.minillm_config import MiniLLMConfig
+    from umbel.trainers.grpo.config import GRPOConfig
+    from umbel.trainers.grpo.trainer import GRPOTrainer
+    from umbel.trainers.kto.config import KTOConfig
+    from umbel.trainers.kto.trainer import KTOTrainer
+    from umbel.trainers.minillm.config import MiniLLMConfig
+    from umbel.trainers.minillm.trainer import MiniLLMTrainer
     from umbel.types import Completion, Group, MicroBatch, Prompt, Sample, TeacherScores
 
 __all__ = [
@@ -49,12 +49,12 @@ _NAMES = {
     "rewards": ["RewardError"],
     "scripts": ["ModelConfig", "ScriptArguments", "TrlParser", "get_peft_config", "get_quantization_config"],
     "trainers.evaluation": ["FeedbackPrediction", "RolloutPrediction"],
-    "trainers.grpo": ["GRPOTrainer"],
-    "trainers.grpo_config": ["GRPOConfig"],
-    "trainers.kto": ["KTOTrainer"],
-    "trainers.kto_config": ["KTOConfig"],
-    "trainers.minillm": ["MiniLLMTrainer"],
-    "trainers.minillm_config": ["MiniLLMConfig"],
+    "trainers.grpo.trainer": ["GRPOTrainer"],
+    "trainers.grpo.config": ["GRPOConfig"],
+    "trainers.kto.trainer": ["KTOTrainer"],
+    "trainers.kto.config": ["KTOConfig"],
+    "trainers.minillm.trainer": ["MiniLLMTrainer"],
+    "trainers.minillm.config": ["MiniLLMConfig"],
     "types": ["Completion", "Group", "MicroBatch", "Prompt", "Sample", "TeacherScores"],
 }
 

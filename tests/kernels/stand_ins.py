@@ -65,7 +65,7 @@ def simulated_cuda(triton=False, compiles=False):
 
     patches = [
         patch("umbel.modeling.target.is_cuda", lambda _: True),
-        patch("umbel.trainers.base_config.is_cuda", lambda _: True),
+        patch("umbel.trainers.base.config.is_cuda", lambda _: True),
         patch("umbel.generation.engine.graphs.Graphs", Graphs),
         patch("umbel.kernels.tree_flex._kernel", dense_flex),
         patch("umbel.kernels.tree_varlen.varlen_attn", dense_varlen),

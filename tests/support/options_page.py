@@ -4,9 +4,9 @@ import dataclasses
 from pathlib import Path
 
 from umbel import GRPOConfig, KTOConfig, MiniLLMConfig
-from umbel.trainers.base_config import BaseConfig
-from umbel.trainers.engine_config import EngineConfig
-from umbel.trainers.sampling_config import SamplingConfig
+from umbel.trainers.base.config import BaseConfig
+from umbel.trainers.rollout.config import SamplingConfig
+from umbel.trainers.rollout.engine_config import EngineConfig
 
 PAGE = Path(__file__).parents[2] / "docs" / "options.md"
 SECTIONS = {

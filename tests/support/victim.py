@@ -13,7 +13,7 @@ from transformers import TrainerCallback
 
 from tests.support.models import flat
 from tests.support.training import ROWS, make_trainer
-from umbel.trainers.checkpoints import last_whole_checkpoint
+from umbel.trainers.base.checkpoints import last_whole_checkpoint
 
 STEPS = 8
 OPTIONS = {

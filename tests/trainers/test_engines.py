@@ -18,7 +18,7 @@ from tests.support.sampling import make_backend
 from tests.support.training import WithEnvironment, assert_matches_oracle, episodes, logged, make_trainer, train, update
 from umbel import EngineError, losses
 from umbel.generation import GenerationBackend, Sampling
-from umbel.trainers import sampler
+from umbel.trainers.rollout import sampler
 
 RATIO = "sampling/importance_sampling_ratio"
 

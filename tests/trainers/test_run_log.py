@@ -11,7 +11,7 @@ import torch
 
 from tests.support.models import EOS, tiny_tokenizer
 from umbel.report.files import read_completions, read_metrics
-from umbel.trainers.run_log import RunLog
+from umbel.trainers.base.logs import RunLog
 from umbel.types import Completion, Group, Prompt, Sample
 
 HOSTILE = "[/bold][red]<b>x</b>:smile:\x1b[2J\x9b1m\u202e\r\ud800"

@@ -16,7 +16,7 @@ from peft import LoraConfig
 from tests.support.models import flat, tiny_model
 from tests.support.training import ROWS, logged, make_trainer, spread_reward, train
 from umbel import GRPOTrainer
-from umbel.trainers.checkpoints import last_whole_checkpoint
+from umbel.trainers.base.checkpoints import last_whole_checkpoint
 
 ROOT = Path(__file__).parents[2]
 SAVING = {"max_steps": 4, "optim": "adamw_torch", "learning_rate": 1e-3}

@@ -1,4 +1,4 @@
-"""Reading a user's file into rows."""
+"""From users' files to rows, and from rows to token ids."""
 
 from umbel.data.columns import Columns, Row
 from umbel.data.files import SUFFIXES, read_rows

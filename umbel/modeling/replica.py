@@ -22,13 +22,14 @@ class Replica:
     """
 
     def __init__(self, source: PreTrainedModel, device: torch.device, dtype: torch.dtype | None = None) -> None:
-        def hollow(parameter: Tensor) -> nn.Parameter:
+        def placeholder(parameter: Tensor) -> nn.Parameter:
             kind = dtype if dtype and parameter.is_floating_point() else parameter.dtype
             shape = whole_shape(parameter)
             return nn.Parameter(torch.zeros((), dtype=kind, device=device).expand(shape), requires_grad=False)
 
         self.source = source
-        self.model = copy.deepcopy(source, memo={id(each): hollow(each) for each in source.parameters()}).to(device)
+        placeholders = {id(each): placeholder(each) for each in source.parameters()}
+        self.model = copy.deepcopy(source, memo=placeholders).to(device)
 
     @contextmanager
     def filled(self, module: str = "") -> Iterator[None]:
@@ -36,11 +37,11 @@ class Replica:
         sources = named_tensors(self.source.get_submodule(module))
         state = self.model.get_submodule(module).state_dict(keep_vars=True)
         names = {tensor: name for name, tensor in state.items()}  # a tied weight comes once
-        hollows = {tensor: tensor.data for tensor in names if isinstance(tensor, nn.Parameter)}
+        placeholders = {tensor: tensor.data for tensor in names if isinstance(tensor, nn.Parameter)}
         try:
             for tensor, name in names.items():
                 tensor.data = whole(sources[name]).to(tensor)
             yield
         finally:
-            for tensor, hollow in hollows.items():
-                tensor.data = hollow
+            for tensor, placeholder in placeholders.items():
+                tensor.data = placeholder

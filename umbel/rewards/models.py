@@ -5,9 +5,9 @@ from typing import Any
 import torch
 from transformers import AutoModelForSequenceClassification, PreTrainedModel, PreTrainedTokenizerBase
 
+from umbel.data.prompts import encode_text
 from umbel.modeling.sharding import is_sharded, whole_copy
 from umbel.utils.models import base_model, inference, load_tokenizer, loading_whole
-from umbel.utils.prompts import encode_text
 from umbel.utils.tensors import index_tensor
 
 

@@ -4,7 +4,7 @@ import dataclasses
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
-from umbel.trainers.options import check_options, option
+from umbel.trainers.base.options import check_options, option
 
 
 @dataclass

@@ -11,8 +11,8 @@ import torch
 from transformers import PrinterCallback
 
 from umbel.report.text import visible
-from umbel.trainers.grpo import GRPOTrainer
-from umbel.trainers.grpo_config import GRPOConfig
+from umbel.trainers.grpo.config import GRPOConfig
+from umbel.trainers.grpo.trainer import GRPOTrainer
 from umbel.utils.models import base_model
 
 Section = tuple[str, dict[str, str]]

@@ -11,7 +11,7 @@ import yaml
 from transformers import HfArgumentParser
 from transformers.hf_argparser import string_to_bool
 
-from umbel.trainers.options import hint
+from umbel.trainers.base.options import hint
 
 
 class TrlParser(HfArgumentParser):

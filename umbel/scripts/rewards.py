@@ -13,8 +13,8 @@ from typing import Any
 
 from umbel import rewards
 from umbel.rewards.answers import import_math_verify
-from umbel.trainers.judge import RewardSource
-from umbel.trainers.options import hint
+from umbel.trainers.base.options import hint
+from umbel.trainers.rollout.rewards import RewardSource
 
 _BUILT_IN = {name: getattr(rewards, name) for name in rewards.__all__ if name.islower()}
 _FUNCTION = re.compile(r"(?:(?P<file>.+?\.py):)?(?P<name>\w+)(?P<arguments>\(.*\))?", re.DOTALL)

@@ -14,9 +14,9 @@ from umbel.scripts.model_config import ModelConfig, get_peft_config, get_quantiz
 from umbel.scripts.parser import TrlParser
 from umbel.scripts.rewards import columns_read_by, load_reward
 from umbel.scripts.sources import load_datasets
-from umbel.trainers.base_config import BaseConfig
-from umbel.trainers.kto_config import KTOConfig
-from umbel.trainers.minillm_config import MiniLLMConfig
+from umbel.trainers.base.config import BaseConfig
+from umbel.trainers.kto.config import KTOConfig
+from umbel.trainers.minillm.config import MiniLLMConfig
 
 AnyTrainer = TypeVar("AnyTrainer", bound=Trainer)
 

@@ -3,8 +3,8 @@
 import numpy as np
 from transformers import EvalPrediction
 
+from umbel.data.feedback import LABEL
 from umbel.types import Group, Sample
-from umbel.utils.feedback import LABEL
 
 _PADDING = -100
 

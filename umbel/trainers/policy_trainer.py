@@ -13,24 +13,24 @@ from torch import Tensor, nn
 from torch.utils.data import DataLoader
 from transformers.trainer_utils import EvalLoopOutput
 
+from umbel.data.prompts import PromptEncoder
+from umbel.data.rows import NumberedRow, all_rows
 from umbel.modeling.fast_paths import FastPaths
 from umbel.modeling.sharding import reshard
 from umbel.modeling.traits import context_length
 from umbel.scoring import Scorer, TokenScores
-from umbel.trainers.base import BaseTrainer
-from umbel.trainers.judge import Judge
-from umbel.trainers.model_card import Method, write_model_card
-from umbel.trainers.passes import Passes, pairs_of
-from umbel.trainers.progress import REFERENCE_FILE, Progress
-from umbel.trainers.reference import Reference
-from umbel.trainers.rollouts import GroupMaker
-from umbel.trainers.run_log import RunLog
-from umbel.trainers.sampler import Sampler
-from umbel.trainers.sampling_config import SamplingConfig
+from umbel.trainers.base.logs import RunLog
+from umbel.trainers.base.model_card import Method, write_model_card
+from umbel.trainers.base.passes import Passes, pairs_of
+from umbel.trainers.base.reference import Reference
+from umbel.trainers.base.state import REFERENCE_FILE, Progress
+from umbel.trainers.base.trainer import BaseTrainer
+from umbel.trainers.rollout.config import SamplingConfig
+from umbel.trainers.rollout.groups import GroupMaker
+from umbel.trainers.rollout.rewards import RewardFunctions
+from umbel.trainers.rollout.sampler import Sampler
 from umbel.types import Group, Prompt, Sample
 from umbel.utils.models import base_model, inference, vocabulary_size
-from umbel.utils.prompts import PromptEncoder
-from umbel.utils.rows import NumberedRow, all_rows
 from umbel.utils.seeds import derive_seed
 
 
@@ -56,7 +56,7 @@ class PolicyTrainer(BaseTrainer[Pack]):
     _sampler: Sampler
 
     def __init__(
-        self, model: nn.Module, args: SamplingConfig, encoder: PromptEncoder, judge: Judge, **options: Any
+        self, model: nn.Module, args: SamplingConfig, encoder: PromptEncoder, judge: RewardFunctions, **options: Any
     ) -> None:
         super().__init__(model, args, **options)
         self._encoder, self._tokenizer, self._judge = encoder, encoder.tokenizer, judge
@@ -220,7 +220,7 @@ class PolicyTrainer(BaseTrainer[Pack]):
         """Batches of numbered rows, the same on every rank."""
         dataset = self.eval_dataset if eval_dataset is None else eval_dataset
         dataset = self.eval_dataset[dataset] if isinstance(dataset, str) else dataset
-        rows: Any = [] if dataset is None else self._ranks.agree(lambda: list(enumerate(all_rows(dataset))))
+        rows: Any = [] if dataset is None else self._ranks.from_main(lambda: list(enumerate(all_rows(dataset))))
         if not rows:
             raise ValueError("There is nothing to evaluate on. Pass an `eval_dataset` with at least one row.")
         return DataLoader(rows, batch_size=self._eval_batch_rows(), collate_fn=list, generator=torch.Generator())

@@ -10,28 +10,28 @@ from typing import Any
 from torch import Tensor, nn
 from torch.utils.data import DataLoader
 
+from umbel.data.rows import is_stream
 from umbel.modeling.head import linear_head
 from umbel.modeling.probe import UnsupportedModelError
 from umbel.modeling.traits import context_length
 from umbel.scoring import TokenScores
+from umbel.trainers.base.passes import pairs_of
+from umbel.trainers.base.policy import router_coefficient
+from umbel.trainers.base.reference import Reference
+from umbel.trainers.base.state import Progress
 from umbel.trainers.evaluation import RolloutPrediction
-from umbel.trainers.feed import PromptFeed, check_datasets
-from umbel.trainers.grpo_config import GRPOConfig
-from umbel.trainers.judge import Judge
-from umbel.trainers.objective import EntropyControl, Objective
-from umbel.trainers.passes import pairs_of
-from umbel.trainers.policy import router_coefficient
+from umbel.trainers.grpo.config import GRPOConfig
+from umbel.trainers.grpo.objective import EntropyControl, Objective
+from umbel.trainers.grpo.plan import Pack, StepPlanner
 from umbel.trainers.policy_trainer import PolicyTrainer
-from umbel.trainers.progress import Progress
-from umbel.trainers.reference import Reference
-from umbel.trainers.rollout_metrics import rollout_metrics
-from umbel.trainers.rollouts import finish_rollout, replace_flat_groups
-from umbel.trainers.sampler import prompt_encoder
-from umbel.trainers.schedule import Rollout, Schedule, Slot
-from umbel.trainers.step import Pack, StepPlanner
+from umbel.trainers.rollout.groups import finish_rollout, replace_flat_groups
+from umbel.trainers.rollout.metrics import rollout_metrics
+from umbel.trainers.rollout.prompts import PromptFeed, check_datasets
+from umbel.trainers.rollout.rewards import RewardFunctions
+from umbel.trainers.rollout.sampler import prompt_encoder
+from umbel.trainers.rollout.schedule import Rollout, Schedule, Slot
 from umbel.types import Group, MicroBatch, Sample
 from umbel.utils.models import base_model
-from umbel.utils.rows import is_stream
 
 _SILENT_ROLLOUTS_TO_WARN = 10
 
@@ -42,7 +42,7 @@ class RolloutTrainer(PolicyTrainer[Pack]):
     args: GRPOConfig
 
     def __init__(
-        self, model: nn.Module, args: GRPOConfig, tokenizer: Any, judge: Judge, ref_model: Any, **options: Any
+        self, model: nn.Module, args: GRPOConfig, tokenizer: Any, judge: RewardFunctions, ref_model: Any, **options: Any
     ) -> None:
         encoder = prompt_encoder(model, tokenizer, args)
         check_datasets(options["train_dataset"], options["eval_dataset"], encoder.check, args, args.prompts_per_rollout)
@@ -114,7 +114,7 @@ class RolloutTrainer(PolicyTrainer[Pack]):
         args, sampled = self.args, []
 
         def sample(count: int) -> list[Group]:
-            prompts = self._ranks.agree(lambda: self._feed.take(count))  # a stream may differ between ranks
+            prompts = self._ranks.from_main(lambda: self._feed.take(count))  # a stream may differ between ranks
             groups = self._sample_groups(prompts, args.num_generations)
             sampled.extend(groups)
             return groups

@@ -55,7 +55,7 @@ class Ranks:
 
         self.gather(without_result)
 
-    def agree(self, work: Callable[[], T]) -> T:
+    def from_main(self, work: Callable[[], T]) -> T:
         """Run `work` on each rank, and return the main rank's result on all."""
         result: list[T] = []
         self.run(lambda: result.append(work()))

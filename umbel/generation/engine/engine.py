@@ -57,7 +57,8 @@ class Engine:
         self.proof = proof or EngineProof(model, sampling, self._target)
         if budget is None:
             budget = WaveBudget.for_model(model)
-            budget = budget.combined_with(WaveBudget.for_model(sampling.mixture.teacher)) if sampling.mixture else budget
+            if sampling.mixture:
+                budget = budget.combined_with(WaveBudget.for_model(sampling.mixture.teacher))
         limits = Limits.of(budget, self._target, (self._target.precision or model.dtype).itemsize)
         self._limits = replace(limits, rows=min(limits.rows, max_rows or limits.rows))
         self._vocabulary = vocabulary_size(model)

@@ -1,0 +1,1 @@
+"""What every trainer needs. It knows nothing of sampling or rewards."""

@@ -1,0 +1,139 @@
+"""The options that all of Umbel's trainers share."""
+
+import os
+from dataclasses import dataclass
+from typing import Any, ClassVar, Self
+
+import torch
+from transformers import TrainingArguments
+
+from umbel.kernels.compiler import Compiler
+from umbel.modeling.target import is_cuda
+from umbel.trainers.base.options import (
+    COUNT,
+    FRACTION,
+    NON_NEGATIVE,
+    check_options,
+    needing,
+    option,
+    require_choice,
+)
+
+# Options of `TrainingArguments` that act on parts of `Trainer` which we replace: their inert value, and the remedy.
+_REFUSED: dict[str, tuple[Any, str]] = {
+    "auto_find_batch_size": (False, "Set `max_tokens_per_microbatch`, which bounds memory and keeps the update."),
+    "batch_eval_metrics": (False, "`compute_metrics` is called once, with the whole evaluation."),
+    "bf16_full_eval": (False, "Evaluation runs in the precision of training: set `bf16`."),
+    "fp16_full_eval": (False, "Evaluation runs in the precision of training: set `fp16`."),
+    "label_smoothing_factor": (0.0, "There are no labels to smooth. Remove it."),
+    "train_sampling_strategy": ("random", "Use `shuffle_dataset`. Batches are unpadded, so order costs no speed."),
+}
+_COMPILING = ("torch_compile", "torch_compile_backend", "torch_compile_mode")
+
+
+@dataclass
+class BaseConfig(TrainingArguments):
+    """`TrainingArguments` with defaults that work on any hardware."""
+
+    _VALID_DICT_FIELDS = [*TrainingArguments._VALID_DICT_FIELDS, "model_init_kwargs"]  # noqa: RUF012
+    _also_served: ClassVar[tuple[tuple[str, Any], ...]] = ()
+
+    learning_rate: float = option(1e-6, "The optimizer's initial learning rate.")
+    logging_steps: float = option(10, "Log every so many steps, or below 1, at this share of the run.")
+    bf16: bool | None = option(None, "Compute in bf16. By default, wherever the hardware has it and `fp16` is off.")
+    gradient_checkpointing: bool = option(True, "Recompute activations in the backward pass, to save memory.")
+    torch_compile: bool | None = option(
+        None, "Compile each layer, the sampler and FlexAttention. By default, on CUDA. False compiles nothing."
+    )
+    logging_nan_inf_filter: bool = option(False, "Log the running mean in place of a loss that is not finite.")
+    remove_unused_columns: bool | None = option(False, "Hide all columns but `prompt` from the reward functions.")
+
+    model_init_kwargs: dict[str, Any] | str | None = option(
+        None, "Keywords for `from_pretrained` when the model is given by name. Weights load in fp32 by default."
+    )
+    trust_remote_code: bool = option(False, "Run code that comes with a model or tokenizer that is given by name.")
+    disable_dropout: bool = option(False, "Turn the model's dropout off in the training pass too.")
+    max_tokens_per_microbatch: int | None = option(
+        None,
+        "The most tokens in one forward pass; a longer sample runs alone. By default, as many as "
+        "`per_device_train_batch_size` padded rows would hold. It changes memory and speed, not the update.",
+        COUNT,
+    )
+    pad_to_multiple_of: int | str | None = option("auto", "Accepted for TRL's sake. There is no padding to round.")
+    shuffle_dataset: bool | None = option(True, "Shuffle the rows in each epoch, by `data_seed` or else `seed`.")
+    sync_ref_model: bool = option(False, "Move the reference towards the policy now and then.")
+    ref_model_mixup_alpha: float = option(0.6, "The policy's share in that move.", FRACTION, needing("sync_ref_model"))
+    ref_model_sync_steps: int = option(512, "Steps between those moves.", COUNT, needing("sync_ref_model"))
+    router_aux_loss_coef: float | None = option(
+        None, "The weight of a mixture of experts' balancing loss. By default, the model config's.", NON_NEGATIVE
+    )
+
+    def __post_init__(self) -> None:
+        self.use_cpu: bool = self.use_cpu or not torch.accelerator.is_available()
+        if self.bf16 is None:
+            wants_fp16 = self.fp16 or os.environ.get("ACCELERATE_MIXED_PRECISION") == "fp16"
+            self.bf16 = not wants_fp16 and has_native_bf16(on_cpu=self.use_cpu)
+        # Newer transformers has renamed this option, and would warn about our default.
+        if getattr(self, "activation_checkpointing", False) is None:
+            self.activation_checkpointing = self.gradient_checkpointing
+        self.enable_jit_checkpoint = False  # SIGTERM always saves, and at the end of a step, which can be resumed
+        # Hidden meanwhile, or transformers would switch TF32 on, which changes the update.
+        compiling = {name: getattr(self, name) for name in _COMPILING}
+        self.__dict__.update(dict.fromkeys(_COMPILING))
+        super().__post_init__()
+        self.__dict__.update(compiling)
+        self._check_compiling()
+
+        for name, (inert, remedy) in _REFUSED.items():
+            if (value := getattr(self, name, inert)) != inert and (name, value) not in self._also_served:
+                raise NotImplementedError(f"`{name}={value!r}` is not supported. {remedy}")
+        if self.use_liger_kernel and self.use_cpu:
+            raise ValueError("`use_liger_kernel` needs a GPU, and this run is on a CPU. Remove it.")
+        for name in ("per_device_train_batch_size", "per_device_eval_batch_size", "gradient_accumulation_steps"):
+            if not COUNT.holds(value := getattr(self, name)):
+                raise ValueError(f"`{name}` is {value!r}, but must be {COUNT.words}.")
+        check_options(self)
+
+    def _check_compiling(self) -> None:
+        backend, mode = self.torch_compile_backend, self.torch_compile_mode
+        if self.torch_compile is False and (backend or mode):
+            raise ValueError("`torch_compile=False` leaves no use for its `_backend` and `_mode`. Remove them, or it.")
+        if backend:
+            require_choice("torch_compile_backend", backend, tuple(torch.compiler.list_backends(exclude_tags=())))
+        if backend == "cudagraphs" or mode not in (None, "default", "max-autotune-no-cudagraphs"):
+            raise ValueError(
+                "Umbel records its own CUDA graphs, so the compiler must not. Leave `torch_compile_backend` alone, and "
+                "set `torch_compile_mode` to 'default' or 'max-autotune-no-cudagraphs'."
+            )
+
+    @property
+    def compiler(self) -> Compiler | None:
+        backend, mode = self.torch_compile_backend, self.torch_compile_mode
+        by_default = bool(backend or mode) or is_cuda(self.device)
+        is_on = by_default if self.torch_compile is None else self.torch_compile
+        return Compiler(backend or "inductor", mode) if is_on else None
+
+    @classmethod
+    def given(cls, args: Any) -> Self:
+        """What a trainer was passed as `args`, or the defaults."""
+        if args is not None and not isinstance(args, cls):
+            raise TypeError(f"`args` is a {type(args).__module__}.{type(args).__name__}. Use `umbel.{cls.__name__}`.")
+        return args or cls()
+
+    @property
+    def shuffle_seed(self) -> int | None:
+        """None keeps the rows in order."""
+        return None if not self.shuffle_dataset else self.seed if self.data_seed is None else self.data_seed
+
+    @property
+    def slot_size(self) -> int:
+        """The samples in one nominal micro-batch on every rank."""
+        return self.per_device_train_batch_size * self.world_size
+
+
+def has_native_bf16(on_cpu: bool) -> bool:
+    """Emulated bf16 runs almost anywhere, but several times slower than fp32."""
+    if not on_cpu:
+        return torch.cuda.is_available() and torch.cuda.is_bf16_supported(including_emulation=False)
+    capabilities = torch.cpu.get_capabilities()
+    return any(capabilities.get(name) for name in ("avx512_bf16", "amx_bf16", "bf16"))

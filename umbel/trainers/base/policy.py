@@ -1,0 +1,91 @@
+"""Getting the trained model and its reference ready."""
+
+import warnings
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+from transformers import PreTrainedTokenizerBase, ProcessorMixin
+
+from umbel.trainers.base.config import BaseConfig
+from umbel.utils.models import base_model, disable_dropout, load_causal_lm, load_tokenizer
+from umbel.utils.seeds import seeded
+
+# Half the gap between neighbouring bf16 values, at a typical weight's size of 0.03. Adam steps by the learning rate.
+_SMALLEST_BF16_STEP = 6e-5
+
+
+def load_policy(model: str | Path | nn.Module, args: BaseConfig, quantization_config: Any = None) -> nn.Module:
+    if isinstance(model, nn.Module):
+        if args.model_init_kwargs or quantization_config is not None:
+            raise ValueError(
+                "`model_init_kwargs` and `quantization_config` say how to load a model, but this one is already "
+                "loaded. Give its name instead, or pass them to `from_pretrained` yourself."
+            )
+        return model
+    quantization = {} if quantization_config is None else {"quantization_config": quantization_config}
+    return load_causal_lm(str(model), load_options(args) | quantization)
+
+
+def policy_tokenizer(processing_class: Any, model: nn.Module, args: BaseConfig) -> PreTrainedTokenizerBase:
+    if processing_class is not None:
+        return processing_class.tokenizer if isinstance(processing_class, ProcessorMixin) else processing_class
+    return load_tokenizer(model, "processing_class", **load_options(args))
+
+
+def require_apart(model: Any, frozen: Any, argument: str) -> None:
+    """PEFT adds its adapter to the base model in place, so that too moves with the policy."""
+    if isinstance(frozen, nn.Module) and base_model(frozen) is base_model(model):
+        raise ValueError(
+            f"`{argument}` is the model being trained, so it would move with it. Pass a copy, or its name."
+        )
+
+
+def prepare_policy(model: nn.Module, args: BaseConfig, peft_config: Any, ref_model: Any) -> nn.Module:
+    """Add the adapter, if any, and make sure that the model can learn as it stands."""
+    require_apart(model, ref_model, "ref_model")
+    if peft_config is not None:
+        model = _add_adapter(model, peft_config, args.seed)
+    adapter = getattr(model, "active_peft_config", None)
+    if getattr(adapter, "is_prompt_learning", False) or getattr(adapter, "alora_invocation_tokens", None):
+        raise NotImplementedError(
+            "Adapters that add virtual tokens, or act on part of a sequence, are not supported. Use LoRA or the like."
+        )
+    trainable = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    if not trainable:
+        raise ValueError("The model has no trainable parameter. If it is a saved adapter, load it `is_trainable=True`.")
+    if args.learning_rate < _SMALLEST_BF16_STEP and any(parameter.dtype == torch.bfloat16 for parameter in trainable):
+        warnings.warn(
+            f"The trained weights are bf16, in which most updates at a learning rate of {args.learning_rate:g} will "
+            "round away. Load the model with `dtype=torch.float32`; `bf16=True` still computes in bf16.",
+            stacklevel=2,
+        )
+    if args.disable_dropout:
+        disable_dropout(model)
+    return model
+
+
+def router_coefficient(model: nn.Module, args: BaseConfig) -> float:
+    config = base_model(model).config.get_text_config()
+    if hasattr(config, "output_router_logits") and getattr(config, "num_experts_per_tok", None):
+        declared = getattr(config, "router_aux_loss_coef", None) or 0.0
+        return declared if args.router_aux_loss_coef is None else args.router_aux_loss_coef
+    if args.router_aux_loss_coef:
+        raise ValueError(
+            f"`router_aux_loss_coef` is set, but {type(model).__name__} reports no router logits. Remove it."
+        )
+    return 0.0
+
+
+def load_options(args: BaseConfig) -> dict[str, Any]:
+    return {"trust_remote_code": args.trust_remote_code} | dict(args.model_init_kwargs or {})  # type: ignore[arg-type]
+
+
+def _add_adapter(model: nn.Module, peft_config: Any, seed: int) -> nn.Module:
+    from peft import PeftModel, get_peft_model  # whoever made a `peft_config` has it installed
+
+    if isinstance(model, PeftModel):
+        raise ValueError("The model already has an adapter. Leave `peft_config` out to train it, or merge it first.")
+    with seeded(seed, "adapter"):  # Trainer seeds only later, and ranks must start alike
+        return get_peft_model(model, peft_config)

@@ -1,0 +1,128 @@
+"""The frozen model that the trained one is held close to."""
+
+import hashlib
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+
+import torch
+from safetensors.torch import load_file, save_file
+from torch import Tensor, nn
+
+from umbel.modeling.sharding import assign, named_tensors, whole, whole_copy
+from umbel.trainers.base.config import BaseConfig
+from umbel.trainers.base.parallelism import Parallelism
+from umbel.trainers.base.passes import Passes
+from umbel.trainers.base.policy import load_options
+from umbel.types import Sample
+from umbel.utils.models import base_model, load_causal_lm, loading_whole, lora_layers, vocabulary_size, whole_shape
+
+
+class Reference:
+    """`source`, or the policy as it stands. With an adapter, there is never a second copy of the base.
+
+    Under sharding, every rank must call each method together.
+    """
+
+    def __init__(
+        self,
+        policy: nn.Module,
+        source: str | Path | nn.Module | None,
+        passes: Passes,
+        parallelism: Parallelism,
+        temperature: float = 1.0,
+        fp32_head: bool = False,
+    ) -> None:
+        self._policy, self._passes = policy, passes
+        self._adapter: dict[str, Tensor] = {}
+        if source is None and parallelism.shards_weights and hasattr(policy, "peft_config"):
+            # Two models cannot share a sharded base, so the policy runs on its first adapter for a while.
+            self._model, device = policy, passes.args.device
+            self._adapter = {name: whole(each).to(device, copy=True) for name, each in self._trained().items()}
+        elif source is None:
+            frozen = [each for each in policy.parameters() if not each.requires_grad]
+            self._model = whole_copy(policy, shared=() if parallelism.shards_weights else frozen)
+        else:
+            self._model = parallelism.loaded_whole(_load(source, policy, passes.args))
+        if passes.args.sync_ref_model:
+            self._moving()  # fails now, not many steps later
+        if not self._adapter:
+            parallelism.place_frozen(self._model)
+        self._scorer = passes.scorer(self._model, temperature, fp32_head, trains=False)
+        self.fast_paths = self._scorer.fast_paths
+
+    @property
+    def model(self) -> nn.Module | None:
+        """None if the reference has no model of its own."""
+        return None if self._adapter else self._model
+
+    def score(self, samples: Sequence[Sample], rows: int) -> None:
+        """Set `ref_logprobs` wherever it is missing."""
+        if missing := [sample for sample in samples if sample.ref_logprobs is None]:
+            with self._swapped_in():
+                for sample, scores in self._passes.score(self._scorer, missing, rows).items():
+                    sample.ref_logprobs = scores.logprobs
+
+    def checksum(self) -> str:
+        """Of all that decides its scores: its config, the scale of any adapter, and every weight."""
+        config = base_model(self._model).config.to_dict()
+        settings = {key: config[key] for key in sorted(config.keys() - {"_name_or_path", "transformers_version"})}
+        scales = [layer.scaling for layer in lora_layers(self._model).values()]
+        digest = hashlib.blake2b(repr((settings, scales)).encode())
+        for name, tensor in named_tensors(self._model).items():
+            digest.update(whole(self._adapter.get(name, tensor)).cpu().flatten().view(torch.uint8).numpy().data)
+        return digest.hexdigest()
+
+    def move_towards_policy(self, share: float) -> None:
+        trained = self._trained()
+        for name, tensor in self._moving().items():
+            ours = whole(tensor)
+            assign(tensor, ours.lerp(whole(trained[name]).to(ours), share))
+
+    def save(self, path: Path, writes: bool) -> None:
+        """Write the parameters that `move_towards_policy` changes."""
+        gathering = ((name, whole(tensor)) for name, tensor in self._moving().items())
+        if tensors := {name: tensor.cpu().contiguous() for name, tensor in gathering if writes}:
+            save_file(tensors, path)
+
+    def load(self, path: Path) -> None:
+        stored = load_file(path)
+        for name, tensor in self._moving().items():
+            assign(tensor, stored[name].to(tensor))
+
+    @contextmanager
+    def _swapped_in(self) -> Iterator[None]:
+        trained = self._trained() if self._adapter else {}
+        held = {name: whole(tensor).clone() for name, tensor in trained.items()}
+        for name, tensor in trained.items():
+            assign(tensor, self._adapter[name])
+        try:
+            yield
+        finally:
+            for name, tensor in trained.items():
+                assign(tensor, held[name])
+
+    def _trained(self) -> dict[str, Tensor]:
+        names = {tensor: name for name, tensor in named_tensors(self._policy).items() if tensor.requires_grad}
+        return {name: tensor for tensor, name in names.items()}  # a tied weight comes once
+
+    def _moving(self) -> dict[str, Tensor]:
+        ours, trained = self._adapter or named_tensors(self._model), self._trained()
+        for name, tensor in trained.items():
+            if name not in ours or ours[name].shape != whole_shape(tensor):
+                raise ValueError(
+                    f"`sync_ref_model` mixes the policy into the reference, which has no parameter like {name}. "
+                    "Leave `ref_model` out, so that the reference is a copy."
+                )
+        return {name: ours[name] for name in trained}
+
+
+def _load(source: str | Path | nn.Module, policy: nn.Module, args: BaseConfig) -> nn.Module:
+    with loading_whole():
+        model = source if isinstance(source, nn.Module) else load_causal_lm(str(source), load_options(args))
+    if vocabulary_size(model) < vocabulary_size(policy):
+        raise ValueError(
+            f"The reference knows {vocabulary_size(model)} tokens and the policy {vocabulary_size(policy)}. Use a "
+            "reference with the policy's tokenizer, and resize its embeddings to match."
+        )
+    return model

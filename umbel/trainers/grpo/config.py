@@ -1,0 +1,204 @@
+"""The options of `GRPOTrainer`."""
+
+import math
+from dataclasses import dataclass
+from typing import ClassVar
+
+from umbel.losses.advantages import Aggregation
+from umbel.losses.correction import CorrectionMode
+from umbel.losses.importance import RatioLevel, WeightLevel
+from umbel.losses.reduction import LossType
+from umbel.trainers.base.options import (
+    COUNT,
+    FRACTION,
+    NON_NEGATIVE,
+    POSITIVE,
+    Rule,
+    needing,
+    option,
+    require_choice,
+)
+from umbel.trainers.rollout.config import SamplingConfig
+
+
+def _with_loss(*names: str) -> Rule:
+    return Rule(lambda config: config.loss_type in names, f"a `loss_type` of {' or '.join(map(repr, names))}")
+
+
+class _Derived(int):
+    """A size that we worked out, and must work out again when `dataclasses.replace` hands it back."""
+
+
+_CLIPPED = ("dapo", "grpo", "dr_grpo", "bnpo", "luspo")
+_WEIGHTED = needing("importance_weighted_advantages")
+_ADAPTIVE = needing("use_adaptive_entropy")
+_CORRECTED = Rule(lambda c: c.corrects_engine, "`use_vllm=True` and `vllm_importance_sampling_correction=True`")
+
+
+@dataclass
+class GRPOConfig(SamplingConfig):
+    """TRL's `GRPOConfig`, by the same names and defaults, and Umbel's own options."""
+
+    _smallest_group: ClassVar[int] = 2
+
+    # Rollouts
+    num_generations: int = option(8, "Completions for each prompt.", COUNT)
+    num_generations_eval: int | None = option(None, "The same in evaluation. By default, `num_generations`.", COUNT)
+    generation_batch_size: int | None = option(
+        None, "Completions in a rollout, over all ranks. By default, those of one optimizer step.", COUNT
+    )
+    steps_per_generation: int | None = option(
+        None, "The same size, counted in nominal micro-batches. By default, `gradient_accumulation_steps`.", COUNT
+    )
+    num_iterations: int = option(1, "How often each rollout is trained on.", COUNT)
+    mask_truncated_completions: bool = option(False, "Give no loss to completions that the length limit cut short.")
+    dynamic_sampling: bool = option(False, "Replace groups of equal rewards with groups from further prompts.")
+    dynamic_sampling_max_rounds: int = option(3, "The most rounds of replacement.", COUNT, needing("dynamic_sampling"))
+
+    # Advantages
+    multi_objective_aggregation: Aggregation = option(
+        "sum_then_normalize", "Whether reward functions are standardised together, or each in its group first."
+    )
+    scale_rewards: str = option(
+        "group",
+        "Divide by the rewards' deviation in the 'group' (or True), in the rollout ('batch'), or by 'none' (or False).",
+        needs=Rule(
+            lambda config: config.multi_objective_aggregation == "sum_then_normalize",
+            "`multi_objective_aggregation='sum_then_normalize'`",
+        ),
+    )
+    importance_weighted_advantages: bool = option(
+        False,
+        "Re-estimate each group's baseline for the current policy when a rollout is reused.",
+        needs=Rule(
+            lambda config: config.reuses_rollouts,
+            "a rollout that serves several steps: raise `generation_batch_size` or `num_iterations`",
+        ),
+    )
+    importance_weight_clip: float | None = option(
+        5.0, "Holds those weights within [1/c, c]. None leaves them.", Rule(lambda c: c >= 1, "at least 1"), _WEIGHTED
+    )
+    importance_weight_level: WeightLevel = option(
+        "sequence", "Whether a completion's log-weight is the sum or the mean over its tokens.", needs=_WEIGHTED
+    )
+    gradient_filtering: bool = option(False, "Drop completions with a small advantage before any pass over them.")
+    gradient_filtering_threshold: float = option(
+        0.0, "The largest |advantage| that is dropped.", NON_NEGATIVE, needing("gradient_filtering")
+    )
+
+    # The policy loss
+    loss_type: LossType = option("dapo", "The per-token surrogate, and how it is averaged over the step.")
+    importance_sampling_level: RatioLevel = option(
+        "token", "Whether the ratio is each token's own, or the geometric mean over its completion."
+    )
+    epsilon: float = option(0.2, "The ratio is clipped below at 1 − ε.", NON_NEGATIVE, _with_loss(*_CLIPPED))
+    epsilon_high: float | None = option(
+        None,
+        "The ratio is clipped above at 1 + this, by default `epsilon`. For 'cispo', the cap itself, by default 5.",
+        NON_NEGATIVE,
+        _with_loss(*_CLIPPED, "cispo"),
+    )
+    delta: float | None = option(None, "Also caps the ratio for negative advantages.", POSITIVE, _with_loss(*_CLIPPED))
+    sapo_temperature_pos: float = option(1.0, "SAPO's τ for positive advantages.", POSITIVE, _with_loss("sapo"))
+    sapo_temperature_neg: float = option(1.05, "SAPO's τ for the others.", POSITIVE, _with_loss("sapo"))
+    vespo_k_pos: float = option(2.0, "VESPO's k for advantages of 0 or more.", NON_NEGATIVE, _with_loss("vespo"))
+    vespo_lambda_pos: float = option(3.0, "VESPO's λ for the same.", NON_NEGATIVE, _with_loss("vespo"))
+    vespo_k_neg: float = option(3.0, "VESPO's k for negative advantages.", NON_NEGATIVE, _with_loss("vespo"))
+    vespo_lambda_neg: float = option(2.0, "VESPO's λ for the same.", NON_NEGATIVE, _with_loss("vespo"))
+    off_policy_mask_threshold: float | None = option(
+        None, "Mask completions of negative advantage that have lost more nats a token than this.", NON_NEGATIVE
+    )
+    top_entropy_quantile: float = option(1.0, "Train on this share of the step's tokens, by entropy.", FRACTION)
+    cast_lm_head_to_fp32: bool = option(False, "Compute logits in fp32, in sampling and in scoring.")
+
+    # Regularisers
+    beta: float = option(0.0, "The weight of the KL term. At 0, no reference is loaded.", NON_NEGATIVE)
+    use_bias_correction_kl: bool = option(True, "Multiply the KL term by the importance ratio.")
+    entropy_coef: float = option(0.0, "The weight of the entropy bonus, or its first value if adaptive.")
+    use_adaptive_entropy: bool = option(False, "Give the bonus only while entropy is low, and adapt its weight.")
+    entropy_target: float = option(0.2, "The entropy, in nats a token, that counts as low.", NON_NEGATIVE, _ADAPTIVE)
+    entropy_coef_delta: float = option(0.005, "How far the weight moves in a step.", NON_NEGATIVE, _ADAPTIVE)
+    entropy_coef_min: float = option(0.0, "The weight's lower bound.", needs=_ADAPTIVE)
+    entropy_coef_max: float = option(1.0, "The weight's upper bound.", needs=_ADAPTIVE)
+
+    # The engine correction
+    vllm_importance_sampling_correction: bool = option(
+        True, "Weight the loss by the trainer's probabilities over the engine's.", needs=needing("use_vllm")
+    )
+    vllm_importance_sampling_mode: CorrectionMode = option(
+        "sequence_mask", "For each token or completion; truncated, or zeroed, outside the bounds.", needs=_CORRECTED
+    )
+    vllm_importance_sampling_clip_max: float | None = option(3.0, "That weight's upper bound.", POSITIVE, _CORRECTED)
+    vllm_importance_sampling_clip_min: float | None = option(None, "Its lower bound.", NON_NEGATIVE, _CORRECTED)
+    vllm_importance_sampling_cap: float | None = option(None, "The older name of the upper bound.", POSITIVE)
+
+    # Parts of TRL that Umbel lacks
+    max_tool_calling_iterations: int | None = option(None, "Not supported.", refused="Call tools in `rollout_func`.")
+    log_completions_hub_repo: str | None = option(
+        None, "Not supported.", refused="`log_completions` writes files in `output_dir`. Upload those."
+    )
+    log_multimodal: bool = option(True, "Accepted for TRL's sake. There are no images to log.")
+
+    def __post_init__(self) -> None:
+        for name in ("generation_batch_size", "steps_per_generation"):
+            if isinstance(getattr(self, name), _Derived):
+                setattr(self, name, None)
+        self.scale_rewards = {"true": "group", "false": "none"}.get(str(self.scale_rewards).lower(), self.scale_rewards)
+        require_choice("scale_rewards", self.scale_rewards, ("group", "batch", "none"))
+        self.vllm_importance_sampling_clip_max = (
+            self.vllm_importance_sampling_cap or self.vllm_importance_sampling_clip_max
+        )
+        super().__post_init__()
+        low, high = self.vllm_importance_sampling_clip_min, self.vllm_importance_sampling_clip_max
+        if low is not None and high is not None and low >= high:
+            raise ValueError("`vllm_importance_sampling_clip_min` must be below `vllm_importance_sampling_clip_max`.")
+        if self.num_generations < self._smallest_group:
+            raise ValueError(
+                f"`num_generations` is {self.num_generations}, but an advantage compares completions of one prompt. "
+                f"Set it to at least {self._smallest_group}."
+            )
+        if self.loss_type == "dr_grpo" and self.max_completion_length is None:
+            raise ValueError("The 'dr_grpo' loss divides by `max_completion_length`. Give it a value.")
+        if self.entropy_coef_min > self.entropy_coef_max:
+            raise ValueError("`entropy_coef_min` is above `entropy_coef_max`. Swap them.")
+        self._settle_rollout_size()
+
+    @property
+    def corrects_engine(self) -> bool:
+        return self.use_vllm and self.vllm_importance_sampling_correction
+
+    @property
+    def reuses_rollouts(self) -> bool:
+        """Whether some rollout is trained on after the policy that sampled it has moved."""
+        return self.gradient_accumulation_steps % (self.slots_per_rollout * self.num_iterations) != 0
+
+    @property
+    def slots_per_rollout(self) -> int:
+        if self.generation_batch_size is not None:
+            return max(self.generation_batch_size // self.slot_size, 1)
+        return self.steps_per_generation or self.gradient_accumulation_steps
+
+    @property
+    def prompts_per_rollout(self) -> int:
+        return self.slots_per_rollout * self.slot_size // self.num_generations
+
+    def _settle_rollout_size(self) -> None:
+        size = self.generation_batch_size or self.slots_per_rollout * self.slot_size
+        if self.steps_per_generation is not None and self.steps_per_generation * self.slot_size != size:
+            raise ValueError(
+                f"`generation_batch_size={size}` and `steps_per_generation={self.steps_per_generation}` give different "
+                "rollout sizes. Set only one of them."
+            )
+        unit = math.lcm(self.slot_size, self.num_generations)
+        if size % unit:
+            nearest = [count * unit for count in (size // unit, size // unit + 1) if count]
+            name = "steps_per_generation" if self.steps_per_generation else "gradient_accumulation_steps"
+            slots = " or ".join(str(near // self.slot_size) for near in nearest)
+            raise ValueError(
+                f"A rollout of {size} completions must divide both into groups of `num_generations` = "
+                f"{self.num_generations} and into batches of `per_device_train_batch_size` × processes = "
+                f"{self.slot_size}. Set `generation_batch_size` to {' or '.join(map(str, nearest))}"
+                + ("." if self.generation_batch_size else f", or `{name}` to {slots}.")
+            )
+        self.generation_batch_size = self.generation_batch_size or _Derived(size)
+        self.steps_per_generation = self.steps_per_generation or _Derived(size // self.slot_size)

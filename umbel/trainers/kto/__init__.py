@@ -1,0 +1,1 @@
+"""Learning from completions that are marked desirable or undesirable."""

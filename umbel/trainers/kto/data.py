@@ -1,0 +1,74 @@
+"""What KTO says about its data before and while it trains: the balance of classes, and what `max_length` cut."""
+
+import warnings
+from collections.abc import Iterable
+from dataclasses import dataclass, field, replace
+
+from umbel.trainers.kto.config import KTOConfig
+from umbel.types import Completion, Sample
+
+# The paper's range for (desirable weight × rows) / (undesirable weight × rows), which is as good either way round.
+_LARGEST_IMBALANCE = 4 / 3
+_ROWS_TO_JUDGE = 128
+
+
+def advise_on_balance(labels: Iterable[bool], args: KTOConfig) -> None:
+    flags = list(labels)
+    counts = {"desirable": sum(flags), "undesirable": len(flags) - sum(flags)}
+    rare, common = sorted(counts, key=counts.__getitem__)
+    if not counts[rare]:
+        warnings.warn(
+            f"All {len(flags)} training rows seen are {common}. KTO can learn from one class, but nothing then pulls "
+            "the other way. Check the labels, or in online KTO, `reward_threshold`.",
+            stacklevel=2,
+        )
+        return
+    weights = {name: getattr(args, f"{name}_weight") for name in counts}
+    even = weights[common] * counts[common] / counts[rare]
+    if not 1 / _LARGEST_IMBALANCE <= weights[rare] / even <= _LARGEST_IMBALANCE:
+        warnings.warn(
+            f"With {counts['desirable']} desirable and {counts['undesirable']} undesirable rows, one class outweighs "
+            f"the other. Set `{rare}_weight` between {even:.3g} and {even * _LARGEST_IMBALANCE:.3g}.",
+            stacklevel=2,
+        )
+
+
+@dataclass
+class ClassWatch:
+    """Gives the same advice on the first rows of a run whose rows could not be counted ahead."""
+
+    args: KTOConfig
+    is_needed: bool
+    _labels: list[bool] = field(default_factory=list)
+
+    def observe(self, labels: Iterable[bool], is_last: bool) -> None:
+        self._labels += labels if self.is_needed else ()
+        if self.is_needed and len(self._labels) >= (1 if is_last else _ROWS_TO_JUDGE):
+            self.is_needed = False
+            advise_on_balance(self._labels, self.args)
+
+
+@dataclass
+class LengthLimit:
+    """Keeps the first `tokens` of a prompt and its completion together."""
+
+    tokens: int | None
+    _has_warned: bool = False
+
+    def apply(self, sample: Sample) -> Sample:
+        """A sample that is cut is no longer `finished`. Its completion may be left empty."""
+        if self.tokens is None or sample.tokens.length <= self.tokens:
+            return sample
+        room = max(self.tokens - len(sample.prompt.ids), 0)
+        return replace(sample, completion=Completion(sample.completion.ids[:room], finished=False), loss_mask=())
+
+    def report_empty(self, rows: list[Sample]) -> None:
+        sample = next((row for row in rows if not row.completion.ids), None)
+        if sample is not None and not self._has_warned:
+            self._has_warned = True
+            warnings.warn(
+                f"The prompt of row {sample.prompt.index} has {len(sample.prompt.ids)} tokens, which leaves its "
+                f"completion none within {self.tokens}. Such rows teach nothing, and the metric `rows/empty_ratio` "
+                "counts them. Raise `max_length`, or set `max_prompt_length` to keep only the end of long prompts.",
+                stacklevel=2,
+            )

@@ -1,0 +1,85 @@
+"""A reference's scores, worked out ahead and kept on disk, so that its model need not stay in memory."""
+
+import hashlib
+import logging
+import os
+from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path
+
+import numpy as np
+import torch
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save_file
+
+from umbel.trainers.base.reference import Reference
+from umbel.types import Sample
+from umbel.utils.distributed import Ranks
+
+logger = logging.getLogger(__name__)
+
+FORMAT_VERSION = 1
+
+
+class PrecomputedReference:
+    """Scores are looked up by their tokens, so no order of rows can pair one with the wrong sample.
+
+    Args:
+        batches: Yields every sample that will be asked for, a bounded number at a time. It is called twice.
+        precision: Of computing.
+    """
+
+    def __init__(
+        self,
+        reference: Reference,
+        batches: Callable[[], Iterable[list[Sample]]],
+        rows: int,
+        precision: str,
+        folder: Path,
+        ranks: Ranks,
+    ) -> None:
+        digest = hashlib.blake2b(f"{FORMAT_VERSION} {reference.checksum()} {precision}".encode(), digest_size=16)
+        for batch in batches():
+            digest.update(np.array(list(map(_key, batch))).tobytes())
+        path = folder / f"{digest.hexdigest()}.safetensors"
+
+        self._totals = ranks.from_main(lambda: _read(path))
+        if self._totals:
+            return
+        for batch in batches():
+            missing = [sample for sample in batch if _key(sample) not in self._totals]
+            reference.score(missing, rows)
+            self._totals |= {_key(sample): sample.ref_logprobs.sum().item() for sample in missing}  # type: ignore[union-attr]
+        ranks.run(lambda: _write(path, self._totals) if ranks.is_main else None)
+
+    def score(self, samples: Sequence[Sample], _rows: int) -> None:
+        """Set each `ref_logprobs` to its total, which is all that is kept."""
+        for sample in samples:
+            if (total := self._totals.get(_key(sample))) is None:
+                raise ValueError(
+                    f"The reference has no precomputed score for row {sample.prompt.index}, and its model has been "
+                    "freed. Pass these rows as `eval_dataset` when you build the trainer, or turn "
+                    "`precompute_ref_log_probs` off."
+                )
+            sample.ref_logprobs = torch.tensor(total)
+
+
+def _key(sample: Sample) -> int:
+    return int.from_bytes(hashlib.blake2b(repr(tuple(sample.tokens)).encode(), digest_size=8).digest(), signed=True)
+
+
+def _read(path: Path) -> dict[int, float]:
+    if not path.exists():
+        return {}
+    try:
+        with safe_open(path, "pt") as stored:
+            return dict(zip(stored.get_tensor("keys").tolist(), stored.get_tensor("totals").tolist(), strict=True))
+    except SafetensorError as error:
+        logger.warning("Computing the reference's scores again, because %s cannot be read: %s", path, error)
+        return {}
+
+
+def _write(path: Path, totals: dict[int, float]) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    tensors = {"keys": torch.tensor(list(totals), dtype=torch.int64), "totals": torch.tensor(list(totals.values()))}
+    save_file(tensors, partial := path.with_suffix(f".{os.getpid()}.partial"), {"format_version": str(FORMAT_VERSION)})
+    partial.replace(path)

@@ -1,0 +1,1 @@
+"""From prompts to rewarded groups, for the trainers that sample."""

@@ -1,0 +1,98 @@
+"""Building the generation back end that a config asks for."""
+
+import logging
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
+
+from umbel import generation
+from umbel.generation.engine.proofs import ENGINE_PATHS
+from umbel.generation.vllm.server import TransferOptions
+from umbel.modeling.fast_paths import FastPath, FastPaths
+from umbel.modeling.probe import UnsupportedModelError
+from umbel.modeling.replica import Replica
+from umbel.trainers.base.passes import Passes
+from umbel.trainers.rollout.config import SamplingConfig
+from umbel.utils.distributed import Ranks
+
+logger = logging.getLogger(__name__)
+
+
+def build_backend(
+    model: PreTrainedModel,
+    tokenizer: PreTrainedTokenizerBase,
+    args: SamplingConfig,
+    passes: Passes,
+    sampling: generation.Sampling,
+    replica: Replica | None = None,
+) -> tuple[generation.GenerationBackend, FastPaths]:
+    """The back end, and the fast paths of sampling. `replica` is the one whose `model` this is, if any."""
+    if args.use_vllm and args.vllm_mode == "server":
+        return _servers(model, args, passes.ranks, replica), _without_engine("`use_vllm` is on")
+    if args.use_vllm:
+        return _colocated(model, tokenizer, args, passes.ranks, replica), _without_engine("`use_vllm` is on")
+    teacher = sampling.mixture.teacher if sampling.mixture else None
+    budget = generation.WaveBudget.for_model(model, args.generation_memory_gb)
+    budget = budget.combined_with(generation.WaveBudget.for_model(teacher)) if teacher else budget
+    if args.use_transformers_continuous_batching:
+        batching: Any = args.transformers_continuous_batching_config
+        return generation.ContinuousBatching(model, budget, batching), _without_engine("continuous batching is on")
+
+    options, reason = args.generate_only_options(), "`generation_backend` is 'generate'"
+    if args.generation_backend != "generate":
+        try:
+            if options:
+                raise UnsupportedModelError(f"only `model.generate` takes {sorted(options)}")
+            decoder = generation.SharedPromptDecoder(model, budget, teacher, target=passes.target, sampling=sampling)
+            return decoder, decoder.proof.fast_paths
+        except UnsupportedModelError as error:
+            if args.generation_backend == "decoder":
+                raise ValueError(
+                    f"Umbel's engine cannot serve {type(model).__name__}, because {error}. Set "
+                    "`generation_backend='auto'`."
+                ) from error
+            reason = str(error)
+            logger.warning("%s samples through `model.generate`, because %s.", type(model).__name__, reason)
+    return generation.PlainGenerate(model, budget, tokenizer, options, teacher), _without_engine(reason)
+
+
+def _without_engine(reason: str) -> FastPaths:
+    return FastPaths({name: FastPath(reason if name == "engine" else "it needs `engine`") for name in ENGINE_PATHS})
+
+
+def compute_precision(model: PreTrainedModel, args: SamplingConfig) -> torch.dtype:
+    return {"bf16": torch.bfloat16, "fp16": torch.float16}.get(args.mixed_precision, model.dtype)
+
+
+def _colocated(
+    model: PreTrainedModel,
+    tokenizer: PreTrainedTokenizerBase,
+    args: SamplingConfig,
+    ranks: Ranks,
+    replica: Replica | None,
+) -> generation.ColocatedVllm:
+    return generation.ColocatedVllm(
+        model,
+        tokenizer,
+        compute_precision(model, args),
+        ranks,
+        sleeps=args.vllm_enable_sleep_mode,
+        replica=replica,
+        tensor_parallel_size=args.vllm_tensor_parallel_size,
+        gpu_memory_utilization=args.vllm_gpu_memory_utilization,
+        kv_cache_memory_bytes=args.generation_memory_gb and int(args.generation_memory_gb * 2**30),
+        max_model_len=args.vllm_max_model_length,
+        model_impl=args.vllm_model_impl,
+        trust_remote_code=args.trust_remote_code,
+    )
+
+
+def _servers(
+    model: PreTrainedModel, args: SamplingConfig, ranks: Ranks, replica: Replica | None
+) -> generation.VllmServers:
+    kind = "folder" if args.vllm_weights_dir else args.vllm_weight_transfer
+    folder = Path(args.vllm_weights_dir or Path(args.output_dir) / "_vllm_weights")  # the _ keeps it off the hub
+    transfer = TransferOptions(kind, folder, args.vllm_group_port)
+    return generation.VllmServers(model, args.server_urls(), args.vllm_server_timeout, transfer, ranks, replica)
