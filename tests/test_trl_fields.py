@@ -1,7 +1,6 @@
 """Every field of TRL's configs works, has no effect here, or raises. None is silently ignored."""
 
-import re
-from pathlib import Path
+import dataclasses
 
 import pytest
 import torch
@@ -9,11 +8,10 @@ import torch
 from tests.support.feedback import make_kto, train_kto
 from tests.support.models import flat, tiny_model
 from tests.support.training import forward_sizes, make_config, make_trainer, samples_of, train
-from tests.test_public_surface import TRL_DEFAULTS, TRL_KTO_DEFAULTS
+from tests.support.trl_defaults import TRL_DEFAULTS, TRL_KTO_DEFAULTS
 from umbel import GRPOConfig, KTOConfig, Prompt, generation
 from umbel.trainers.base.policy import load_options
 
-TESTS = Path(__file__).parent
 WITHOUT_EFFECT = {"pad_to_multiple_of": 8, "log_multimodal": False, "dataset_num_proc": 2}
 REFUSED = {"max_tool_calling_iterations": 3, "log_completions_hub_repo": "me/logs", "activation_offloading": True}
 
@@ -30,12 +28,10 @@ def test_fields_that_raise(name):
         make_config(GRPOConfig if name in TRL_DEFAULTS else KTOConfig, **{name: REFUSED[name]})
 
 
-def test_every_other_field_is_read_by_the_source_and_set_by_a_test():
-    source = "".join(path.read_text() for path in (TESTS.parent / "umbel").rglob("*.py"))
-    tests = "".join(path.read_text() for path in TESTS.rglob("*.py") if path.name != "test_public_surface.py")
-    working = {*TRL_DEFAULTS, *TRL_KTO_DEFAULTS} - {*WITHOUT_EFFECT, *REFUSED, "logging_steps"}  # Trainer reads that
-    assert [name for name in working if not re.search(rf'(args|self|config)(\.|, "){name}\b', source)] == []
-    assert [name for name in working if not re.search(rf'\b{name}(=|":)', tests)] == []
+@pytest.mark.parametrize(("config", "defaults"), [(GRPOConfig, TRL_DEFAULTS), (KTOConfig, TRL_KTO_DEFAULTS)])
+def test_every_field_has_trls_default(config, defaults):
+    ours = {field.name: field.default for field in dataclasses.fields(config)}
+    assert {name: ours.get(name, "missing") for name in defaults} == defaults
 
 
 def test_the_fields_of_rows_and_prompts():
@@ -51,7 +47,7 @@ def test_the_fields_of_rows_and_prompts():
 
 def test_the_fields_of_loading_and_sampling():
     assert load_options(make_config(trust_remote_code=True)) == {"trust_remote_code": True}
-    assert train(cache_implementation="static")._sampler.backend.name == "generate"
+    assert train(cache_implementation="static").sampler.backend.name == "generate"
     config = make_config(use_vllm=True, vllm_mode="server", vllm_server_host="::1", vllm_importance_sampling_cap=2.0)
     assert (config.server_urls(), config.vllm_importance_sampling_clip_max) == (["http://[::1]:8000"], 2)
 

@@ -8,6 +8,10 @@ if TYPE_CHECKING:
     from umbel.generation import EngineError
     from umbel.rewards import RewardError
     from umbel.scripts import ModelConfig, ScriptArguments, TrlParser, get_peft_config, get_quantization_config
+    from umbel.trainers.base.config import BaseConfig
+    from umbel.trainers.base.pack import Pack, Scores
+    from umbel.trainers.base.source import Source
+    from umbel.trainers.base.trainer import BaseTrainer
     from umbel.trainers.evaluation import FeedbackPrediction, RolloutPrediction
     from umbel.trainers.grpo.config import GRPOConfig
     from umbel.trainers.grpo.trainer import GRPOTrainer
@@ -15,9 +19,11 @@ if TYPE_CHECKING:
     from umbel.trainers.kto.trainer import KTOTrainer
     from umbel.trainers.minillm.config import MiniLLMConfig
     from umbel.trainers.minillm.trainer import MiniLLMTrainer
-    from umbel.types import Completion, Group, MicroBatch, Prompt, Sample, TeacherScores
+    from umbel.types import Completion, Group, MicroBatch, Prompt, Sample, Sequence, TeacherScores
 
 __all__ = [
+    "BaseConfig",
+    "BaseTrainer",
     "Completion",
     "EngineError",
     "FeedbackPrediction",
@@ -30,11 +36,15 @@ __all__ = [
     "MiniLLMConfig",
     "MiniLLMTrainer",
     "ModelConfig",
+    "Pack",
     "Prompt",
     "RewardError",
     "RolloutPrediction",
     "Sample",
+    "Scores",
     "ScriptArguments",
+    "Sequence",
+    "Source",
     "TeacherScores",
     "TrlParser",
     "get_peft_config",
@@ -48,6 +58,10 @@ _NAMES = {
     "generation": ["EngineError"],
     "rewards": ["RewardError"],
     "scripts": ["ModelConfig", "ScriptArguments", "TrlParser", "get_peft_config", "get_quantization_config"],
+    "trainers.base.config": ["BaseConfig"],
+    "trainers.base.pack": ["Pack", "Scores"],
+    "trainers.base.source": ["Source"],
+    "trainers.base.trainer": ["BaseTrainer"],
     "trainers.evaluation": ["FeedbackPrediction", "RolloutPrediction"],
     "trainers.grpo.trainer": ["GRPOTrainer"],
     "trainers.grpo.config": ["GRPOConfig"],
@@ -55,7 +69,7 @@ _NAMES = {
     "trainers.kto.config": ["KTOConfig"],
     "trainers.minillm.trainer": ["MiniLLMTrainer"],
     "trainers.minillm.config": ["MiniLLMConfig"],
-    "types": ["Completion", "Group", "MicroBatch", "Prompt", "Sample", "TeacherScores"],
+    "types": ["Completion", "Group", "MicroBatch", "Prompt", "Sample", "Sequence", "TeacherScores"],
 }
 
 if not TYPE_CHECKING:  # or type checkers would accept any name

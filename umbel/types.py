@@ -200,7 +200,9 @@ class Sample:
         """They share this sample's arrays."""
         length = self.completion.length
         firsts = [Fork(0, self.prompt.id_array), *(fork for fork in self.forks if fork.start < length)]
-        versions = np.broadcast_to(np.int32(self.policy_version), length) if self.versions is None else self.versions
+        versions = self.versions
+        if versions is None and not isinstance(self.policy_version, Unset):
+            versions = np.broadcast_to(np.int32(self.policy_version), length)
         columns = self.completion.id_array, self.mask_array, self.completion.logprob_array, versions
         return [
             Sequence(prompt, *(None if column is None else column[start:stop] for column in columns))

@@ -12,7 +12,10 @@ from peft import LoraConfig, PeftModel
 from transformers import AutoModelForCausalLM
 from transformers.integrations.deepspeed import unset_hf_deepspeed_config
 
+from examples.online_dpo import OnlineDPOTrainer
+from examples.reinforce_plus_plus import ReinforcePlusPlusTrainer
 from tests.support.conformance import engine_model
+from tests.support.custom import make_value_trainer
 from tests.support.distillation import make_distiller
 from tests.support.feedback import FEEDBACK, make_kto
 from tests.support.models import flat, tiny_model
@@ -79,6 +82,10 @@ def cases(processes, folder, **engine):
         "grpo-reward-model": sized(make_trainer, rewards=str(folder.parent / "judge")),
         "grpo-empty-rank": sized(make_trainer, kind=KeepsOne, beta=0.2),
         "grpo-poisoned": sized(make_trainer, kind=Poisoned),
+        "grpo-value-head": sized(make_value_trainer, **CUT),
+        "grpo-value-head-lora": sized(make_value_trainer, model=stored("tied"), extra=lora()),
+        "grpo-pairs": sized(make_trainer, kind=OnlineDPOTrainer, loss_type="grpo", **CUT),
+        "grpo-scoring-hook": sized(make_trainer, kind=ReinforcePlusPlusTrainer, num_generations=1, extra=lora()),
         "minillm": sized(
             make_distiller, gamma=1.0, teacher_mixed_alpha=0.3, extra=lambda: {"pretrain_dataset": TEXTS}, **CUT
         ),
@@ -124,7 +131,7 @@ def run(make, name, folder):
         "zero": trainer.is_deepspeed_enabled and trainer.model_wrapped.zero_optimization_stage(),
         "optimized": _optimized_elements(trainer),
         "shares": [_share(model) for model in (trainer.model, *filter(None, frozen))],
-        "fast": (trainer._scorer.shares_prompts, trainer._scorer.chunks_head),
+        "fast": tuple(bool(trainer.fast_paths[name]) for name in ("prefix_tree", "chunked_head")),
     }
 
 
@@ -233,7 +240,7 @@ if __name__ == "__main__":
     results = {case: run(make, case, folder) for case, make in made.items()}
     results["resumed"] = {
         case: resumed(made[case], folder / f"resumed-{case}")
-        for case in ("grpo", "grpo-tied", "grpo-lora", "minillm", "kto")
+        for case in ("grpo", "grpo-value-head", "grpo-tied", "grpo-lora", "minillm", "kto")
     }
     results["failure"], results["ungathered"] = failure(engine), failure(engine, ds3_gather_for_generation=False)
     if url != "none":

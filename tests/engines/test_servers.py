@@ -2,7 +2,6 @@ import re
 import signal
 import threading
 import time
-from dataclasses import replace
 
 import pytest
 from peft import LoraConfig
@@ -51,9 +50,8 @@ class After(TrainerCallback):
 
 
 def never_stopping(**options):
-    trainer = make_trainer(model=engine_model(), max_completion_length=480, **options)
-    trainer._sampler.sampling = replace(trainer._sampler.sampling, stop_ids=())
-    return trainer
+    unknown_stop = {"eos_token_id": [engine_model().config.vocab_size]}
+    return make_trainer(model=engine_model(), max_completion_length=480, generation_kwargs=unknown_stop, **options)
 
 
 def fails(server, problem):

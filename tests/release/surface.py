@@ -50,7 +50,7 @@ def signatures():
             each = getattr(value, member, None)
             is_field = member in getattr(value, "__dataclass_fields__", ())
             if not member.startswith("_") and not is_field:
-                found[f"{name}.{member}"] = parameters(each) if inspect.isroutine(each) else None
+                found[f"{name}.{member}"] = parameters(each) if inspect.isroutine(each) and callable(each) else None
     return found
 
 

@@ -53,6 +53,8 @@ def test_a_command_and_its_example_train_alike(command, monkeypatch):
         ("dash", "--generation_batch_size 8", "gradient_filtering", True),
         ("leave_one_out", "", "output_dir", "out"),
         ("trust_region", "", "num_iterations", 2),
+        ("online_dpo", "", "loss_type", "grpo"),
+        ("reinforce_plus_plus", "--num_generations 1", "num_generations", 1),
     ],
 )
 def test_the_other_examples_take_the_same_arguments(example, flags, option, value, monkeypatch):

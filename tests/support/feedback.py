@@ -23,13 +23,13 @@ def make_kto(model=None, rows=FEEDBACK, extra=None, **options):
     )
     extra = {"processing_class": tiny_tokenizer()} | (extra or {})
     trainer = KTOTrainer(model, args=config, train_dataset=rows, **extra)
-    trainer.start, trainer.steps, take = copy.deepcopy(trainer.model), [], trainer._feed.take
+    trainer.start, trainer.steps, plan_step = copy.deepcopy(trainer.model), [], trainer.plan_step
 
-    def record(count):
-        trainer.steps.append(take(count))
-        return trainer.steps[-1]
+    def record(rows):
+        trainer.steps += [] if trainer.is_evaluating else [rows]
+        return plan_step(rows)
 
-    trainer._feed.take = record
+    trainer.plan_step = record
     return trainer
 
 

@@ -8,7 +8,10 @@ from pathlib import Path
 
 import torch
 
+from examples.online_dpo import OnlineDPOTrainer
+from examples.reinforce_plus_plus import ReinforcePlusPlusTrainer
 from tests.support.cases import run_case
+from tests.support.custom import Episodic, Ragged, make_sft, make_value_trainer
 from tests.support.models import EOS, flat, tiny_model
 from tests.support.training import ROWS, make_trainer, samples_of, scripted, sparse_reward, train, with_token_losses
 from umbel import GRPOTrainer
@@ -48,6 +51,14 @@ def runs(processes):
     def sized(*args, size=12, **options):
         return lambda: train(*args, per_device_train_batch_size=size // processes, **{"max_steps": 2} | options)
 
+    def trained(make, size):
+        def run():
+            trainer = make(per_device_train_batch_size=size // processes, max_steps=3)
+            trainer.train()
+            return trainer
+
+        return run
+
     def architecture(name):
         # A rollout of 3 groups puts one on both ranks. A scripted one does not depend on the back end's batches.
         kind = scripted([9, 10, EOS], [11, EOS], [12, 13, 14, 15, EOS])
@@ -61,6 +72,12 @@ def runs(processes):
         ),
         "by-hand": sized(with_token_losses({1: 4.0, 3: 0.0}, [EOS], [9, 9, EOS]), size=2, num_generations=2),
         "empty-rank-and-step": sized(KeepsOne, max_steps=3),
+        "pairs": sized(OnlineDPOTrainer, loss_type="grpo", max_tokens_per_microbatch=16),
+        "scoring-hook": sized(ReinforcePlusPlusTrainer, num_generations=1),
+        "episodes": sized(Episodic, num_iterations=2, beta=0.1),
+        "ragged": sized(Ragged, num_iterations=2, importance_weighted_advantages=True),
+        "value-head": trained(make_value_trainer, 12),
+        "own-trainer": trained(make_sft, 4),
         "unruly": sized(Unruly),
         "rows-differ": lambda: sized(rows=ROWS[int(os.environ.get("RANK", 0)) :])(),
         "dynamic-sampling": sized(rewards=sparse_reward, dynamic_sampling=True),
@@ -93,6 +110,21 @@ def failure():
         return str(error)
 
 
+def held_samples():
+    """How many of a rollout's 16 samples this rank holds in each of two steps."""
+    trainer, counts = make_trainer(generation_batch_size=16, per_device_train_batch_size=4, max_steps=2, beta=0.1), []
+    plan_step = trainer.plan_step
+
+    def count(data):
+        packs = plan_step(data)
+        counts.append(sum(info.sample is not None for info in data.batches[0].rollout.infos))
+        return packs
+
+    trainer.plan_step = count
+    trainer.train()
+    return counts
+
+
 def nested_failure():
     """One rank fails before a collective that the other is already in. They must come out in step."""
     ranks = Ranks(torch.distributed.get_rank(), 2)
@@ -114,6 +146,7 @@ if __name__ == "__main__":
     folder = Path(sys.argv[1])
     results = {name: summary(run()) for name, run in runs(processes=2).items()}
     results |= {"streams": streams(), "failure": failure(), "nested": nested_failure(), "resumed": resumed(folder)}
+    results["held"] = held_samples()
     torch.save(results, folder / f"rank-{torch.distributed.get_rank()}.pt")
     torch.distributed.barrier()
     torch.distributed.destroy_process_group()

@@ -11,6 +11,7 @@ import torch
 from tests.support.models import EOS, flat, relative_error, tiny_model, tiny_tokenizer
 from tests.support.oracle import Episode, Oracle
 from umbel import Completion, GRPOConfig, GRPOTrainer, Sample
+from umbel.trainers.rollout.schedule import whole_groups
 
 OUTPUT = tempfile.TemporaryDirectory()
 STOP_IDS = [EOS, 5, 6, 7, 8]  # many, so that a random model's completions differ in length
@@ -60,13 +61,14 @@ def make_trainer(kind=GRPOTrainer, model=None, rewards=spread_reward, rows=ROWS,
         model, rewards, make_config(**options), rows, **{"processing_class": tiny_tokenizer()} | (extra or {})
     )
     trainer.start, trainer.rollouts = copy.deepcopy(trainer.model), []
-    compute_advantages = trainer.compute_advantages
+    plan_step = trainer.plan_step
 
-    def record(groups):
-        trainer.rollouts.append(groups)
-        return compute_advantages(groups)
+    def record(data):
+        packs = plan_step(data)
+        trainer.rollouts += [whole_groups(trainer.ranks, rollout.groups) for rollout in data.fresh]
+        return packs
 
-    trainer.compute_advantages = record
+    trainer.plan_step = record
     return trainer
 
 

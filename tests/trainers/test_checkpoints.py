@@ -1,5 +1,5 @@
 import json
-import shutil
+import re
 from pathlib import Path
 
 import pytest
@@ -8,8 +8,8 @@ from datasets import Dataset
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from tests.support.models import flat, tiny_model
-from tests.support.training import ROWS, WithEnvironment, logged, make_trainer, sparse_reward, train
-from umbel.trainers.base.state import STATE_FILE, Progress
+from tests.support.training import ROWS, WithEnvironment, logged, make_trainer, scripted, sparse_reward, train
+from umbel.trainers.base.state import STATE_FILE, load_state
 
 FORMAT_1 = Path(__file__).parent / "checkpoint_format_1"
 REUSED = {"steps_per_generation": 3, "gradient_accumulation_steps": 2, "per_device_train_batch_size": 4}
@@ -62,7 +62,7 @@ def test_a_checkpoint_that_cannot_be_resumed_says_why(tmp_path):
         make_trainer(num_generations=2).train(folder)
     for name in (STATE_FILE, "umbel_manifest.json"):
         text = (folder / name).read_text()
-        (folder / name).write_text(text.replace('"format_version": 1', '"format_version": 9'))
+        (folder / name).write_text(re.sub(r'"format_version": \d', '"format_version": 9', text))
         with pytest.raises(ValueError, match="Upgrade Umbel"):
             make_trainer().train(folder)
         (folder / name).write_text(text)
@@ -71,13 +71,24 @@ def test_a_checkpoint_that_cannot_be_resumed_says_why(tmp_path):
         make_trainer().train(folder)
 
 
-def test_format_1_opens_whole(tmp_path):
-    shape = json.loads((FORMAT_1 / STATE_FILE).read_text())["progress"]["shape"]
-    progress = Progress.load(shutil.copytree(FORMAT_1, tmp_path / "old"), shape)
-    kept, dropped = progress.rollout.samples
+def test_tokens_are_stored_as_tensors(tmp_path):
+    def size(length):
+        options = {"output_dir": tmp_path / str(length), "save_strategy": "steps", "save_steps": 1}
+        train(scripted([9] * length, [10] * length), num_iterations=2, **options)
+        state = tmp_path / str(length) / "checkpoint-1" / STATE_FILE
+        assert json.loads(state.read_text())["format_version"] == 2
+        return state.stat().st_size
 
-    assert (progress.cursor, progress.prompts, progress.tokens, progress.dealt) == ((1, 2), 9, 77, 5)
-    assert (progress.entropy_coef, progress.entropy_is_low, progress.rollout.kept) == (0.25, True, {kept})
+    assert size(200) < size(2) + 200
+
+
+def test_format_1_opens_whole():
+    _, state = load_state(FORMAT_1)
+    source, place = state["source"], state["source"]["place"]
+    kept, dropped = place["rollout"]["samples"]
+
+    assert (place["cursor"], source["prompts"], source["tokens"], place["dealt"]) == ([1, 2], 9, 77, 5)
+    assert (state["entropy"], place["rollout"]["units"]) == ({"coef": 0.25, "is_low": True}, [[0]])
     assert (kept.prompt.ids, kept.prompt.row, kept.prompt.index, kept.prompt.seed) == ((3, 4), {"prompt": "ab"}, 1, 7)
     assert (kept.completion.ids, kept.completion.logprobs, kept.loss_mask) == ((9, 2), (-1, -2), (False, True))
     assert (kept.rewards, kept.reward, kept.advantage.item(), kept.policy_version) == ((1,), 1, 0.5, 4)

@@ -39,7 +39,7 @@ def test_flags_parse_and_a_config_survives_replace():
         ({"scale_rewards": "std"}, "'group', 'batch', 'none'"),
         ({"generation_backend": "fast"}, "'auto', 'decoder', 'generate'"),
         ({"importance_sampling_level": "word"}, "'token', 'sequence'"),
-        ({"num_generations": 1}, "at least 2"),
+        ({"num_generations": 1, "dynamic_sampling": True}, "at least 2"),
         ({"num_generations": 3}, "`generation_batch_size` to 24, or `gradient_accumulation_steps` to 3"),
         ({"generation_batch_size": 20}, r"`generation_batch_size` to 16 or 24\."),
         ({"generation_batch_size": 16, "steps_per_generation": 3}, "only one"),

@@ -36,6 +36,11 @@ def test_two_processes_equal_one(ranks, name):
         assert {key: ours[key] for key in expected} == pytest.approx(expected, rel=2e-3, abs=1e-4)
 
 
+def test_one_rank_alone_holds_each_sample(ranks):
+    assert [first + second for first, second in zip(*(each["held"] for each in ranks), strict=True)] == [16, 16]
+    assert all(3 <= count <= 13 for count in ranks[0]["held"])
+
+
 def test_a_metric_of_one_rank_reaches_the_log(ranks):
     assert ranks[0]["unruly"]["logs"][0]["only/1"] == 7
 

@@ -108,7 +108,7 @@ def test_an_engine_that_ignores_a_sync_stops_the_run_before_it_is_sampled_from(f
 @pytest.mark.parametrize("flag", ["use_transformers_continuous_batching", "use_transformers_paged"])
 def test_continuous_batching_trains(flag):
     trainer = train(max_steps=2, top_k=5, off_policy_mask_threshold=0.02, **{flag: True})
-    assert trainer._sampler.backend.name == "continuous"
+    assert trainer.sampler.backend.name == "continuous"
     assert_matches_oracle(trainer)
     sample = max(trainer.rollouts[0][0].samples, key=lambda sample: sample.advantage)
     assert sample.completion.logprobs == pytest.approx(

@@ -90,16 +90,17 @@ def test_the_models_stop_ids_join_the_tokenizers_and_padding_may_be_a_stop(backe
 @both_backends
 def test_sampler_old_and_current_logprobs_agree_under_temperature_and_top_k(backend):
     trainer = train(temperature=0.5, top_k=2, num_iterations=2, generation_backend=backend)
-    for sample in trainer._schedule.rollout.kept:
+    kept = [sample for sample in samples_of(trainer.rollouts[0]) if sample.advantage]
+    for sample in kept:
         expected = naive_scores(trainer.start, *sample.tokens, 0.5)[0].tolist()
         assert sample.old_logprobs.tolist() == pytest.approx(expected, abs=1e-4)
         assert sample.completion.logprobs == pytest.approx(expected, abs=1e-4)
-    assert trainer._schedule.rollout.kept
+    assert kept
 
 
 def test_generation_kwargs_that_the_decoder_lacks_select_generate():
     trainer = train(generation_kwargs={"suppress_tokens": list(range(20)), "max_new_tokens": 3})
-    assert trainer._sampler.backend.name == "generate"
+    assert trainer.sampler.backend.name == "generate"
     assert all(len(ids) == 3 and min(ids) >= 20 for ids in completions_of(trainer))
 
 

@@ -1,4 +1,4 @@
-"""What `RunLog` writes, prints and sends. The trackers here are stand-ins that record what they are given."""
+"""What a run's logs write, print and send. The trackers here are stand-ins that record what they are given."""
 
 import datetime
 import io
@@ -10,9 +10,13 @@ import pytest
 import torch
 
 from tests.support.models import EOS, tiny_tokenizer
+from tests.support.training import make_config
 from umbel.report.files import read_completions, read_metrics
 from umbel.trainers.base.logs import RunLog
+from umbel.trainers.rollout.completions import CompletionLog
+from umbel.trainers.rollout.info import SampleInfo
 from umbel.types import Completion, Group, Prompt, Sample
+from umbel.utils.distributed import Ranks
 
 HOSTILE = "[/bold][red]<b>x</b>:smile:\x1b[2J\x9b1m\u202e\r\ud800"
 SPELT_OUT = r"[/bold][red]<b>x</b>:smile:\u001b[2J\u009b1m\u202e\u000d\ud800"
@@ -30,9 +34,16 @@ def wide_terminal(monkeypatch):
     monkeypatch.setenv("COLUMNS", "400")
 
 
-def make_log(folder, names=("exact", "brief"), tokenizer=None, **options):
-    args = SimpleNamespace(**{"output_dir": str(folder), "process_index": 0, "report_to": []} | options)
-    return RunLog(args, tokenizer or Characters(), names)
+def make_log(folder, names=("exact", "brief"), tokenizer=None, rank=0, report_to=(), **options):
+    args, ranks = make_config(output_dir=folder, log_completions=True, **options), Ranks(rank)
+    args.report_to = list(report_to)
+    log = RunLog(args, ranks)
+    completions = CompletionLog(args, tokenizer or Characters(), names, log.writer, ranks)
+
+    def write(step, split, groups):
+        completions.write(step, split, [[SampleInfo.of(each, 0, 0, 0) for each in group.samples] for group in groups])
+
+    return SimpleNamespace(start=log.start, metrics=log.write, completions=write)
 
 
 def sample(prompt, completion, row=None, **fields):
@@ -102,7 +113,7 @@ def test_a_resume_replaces_the_steps_that_it_repeats(tmp_path):
 
 def test_other_ranks_do_nothing(tmp_path, capsys, monkeypatch):
     sent = install_tracker(monkeypatch, "wandb")
-    log = make_log(tmp_path, process_index=1, report_to=["wandb"])
+    log = make_log(tmp_path, rank=1, report_to=["wandb"])
     log.start(0)
     log.metrics(1, {"loss": 0.0})
     log.completions(1, "train", groups())

@@ -52,6 +52,10 @@ class RowCursor:
         self.offset = offset
         self._rows = self._rest_of_pass()
 
+    @property
+    def position(self) -> tuple[int, int]:
+        return self.epoch, self.offset
+
     def take(self, count: int) -> list[NumberedRow]:
         """The next rows. Too few left at the end of a pass are skipped, so no row comes twice in one batch."""
         rows = list(islice(self._rows, count))

@@ -84,16 +84,23 @@ class HeadKernel:
     """`targets` is `[tokens, 1]`, and counts from the slice's first id."""
 
     def add(
-        self, ours: Slice, theirs: Slice | None, targets: Tensor, sums: Sums, taught: Sums, entropy: bool, mean: bool
+        self,
+        ours: Slice,
+        theirs: Slice | None,
+        targets: Tensor,
+        sums: Sums,
+        teacher_sums: Sums,
+        entropy: bool,
+        mean: bool,
     ) -> None:
-        """Take a slice into `sums`, and the teacher's into `taught`. The moment and the total are kept on request."""
+        """Take each model's slice into its sums. The moment and the total are kept on request."""
         logits, gaps = ours.logits(), None
         if mean:
             sums.total.add_(logits.sum(-1, keepdim=True))
         if theirs is not None:
             # By the gaps between logits, so that equal heads give exactly 0.
             gaps = logits - (teacher_logits := theirs.logits())
-            _add(taught, teacher_logits, targets, entropy=False, gaps=None)
+            _add(teacher_sums, teacher_logits, targets, entropy=False, gaps=None)
         _add(sums, logits, targets, entropy, gaps)
 
     def gradient(self, ours: Slice, theirs: Slice | None, targets: Tensor, upstream: Upstream) -> Tensor:

@@ -11,11 +11,18 @@ _BLOCK = 2048
 
 class TritonHeadKernel(HeadKernel):
     def add(
-        self, ours: Slice, theirs: Slice | None, targets: Tensor, sums: Sums, taught: Sums, entropy: bool, mean: bool
+        self,
+        ours: Slice,
+        theirs: Slice | None,
+        targets: Tensor,
+        sums: Sums,
+        teacher_sums: Sums,
+        entropy: bool,
+        mean: bool,
     ) -> None:
         other, (tokens, width) = theirs or ours, ours.products.shape
         _add[(tokens,)](
-            ours.products.contiguous(), other.products.contiguous(), targets, *sums, *taught[:3],
+            ours.products.contiguous(), other.products.contiguous(), targets, *sums, *teacher_sums[:3],
             width, *_factors(ours.transform), *_factors(other.transform),
             CAPS=ours.transform.softcap is not None, TEACHER_CAPS=other.transform.softcap is not None,
             TEACHER=theirs is not None, BLOCK=_BLOCK,
@@ -77,10 +84,10 @@ def _add(
         moment = (moment + (peak - higher) * mass) * fade + tl.sum(depths * terms, 0)
         peak, mass, total = higher, mass * fade + tl.sum(terms, 0), total + tl.sum(logits, 0)
         if TEACHER:
-            taught = _logits(theirs + column, is_real, teacher_inner, teacher_outer, TEACHER_CAPS)
-            gap = gap * fade + tl.sum((logits - taught) * terms, 0)
-            teacher_higher = tl.maximum(teacher_peak, tl.max(tl.where(is_real, taught, teacher_peak), 0))
-            teacher_terms = tl.where(is_real, tl.exp(tl.where(is_real, taught - teacher_higher, 0.0)), 0.0)
+            teacher_logits = _logits(theirs + column, is_real, teacher_inner, teacher_outer, TEACHER_CAPS)
+            gap = gap * fade + tl.sum((logits - teacher_logits) * terms, 0)
+            teacher_higher = tl.maximum(teacher_peak, tl.max(tl.where(is_real, teacher_logits, teacher_peak), 0))
+            teacher_terms = tl.where(is_real, tl.exp(tl.where(is_real, teacher_logits - teacher_higher, 0.0)), 0.0)
             teacher_mass = teacher_mass * tl.exp(teacher_peak - teacher_higher) + tl.sum(teacher_terms, 0)
             teacher_peak = teacher_higher
 
@@ -116,8 +123,8 @@ def _gradient(
     d_logprob = tl.load(d_logprobs + token)
     push = tl.zeros([BLOCK], tl.float32) - d_logprob
     if TEACHER:
-        taught = _logits(teacher_products + places, is_real, teacher_inner, teacher_outer, TEACHER_CAPS)
-        push += (logits - taught - tl.load(gaps + token)) * tl.load(d_kls + token)
+        teacher_logits = _logits(teacher_products + places, is_real, teacher_inner, teacher_outer, TEACHER_CAPS)
+        push += (logits - teacher_logits - tl.load(gaps + token)) * tl.load(d_kls + token)
     if ENTROPY:
         push -= (logprobs + tl.load(entropies + token)) * tl.load(d_entropies + token)
     result = (tl.exp(logprobs) * push + tl.where(column == tl.load(targets + token), d_logprob, 0.0)) * inner

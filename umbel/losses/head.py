@@ -134,8 +134,8 @@ class _Job:
         """Each span of ids, with both heads' products there, and the targets counted from its start."""
         for start in range(0, head.vocabulary, self.chunk_size):
             span = slice(start, min(start + self.chunk_size, head.vocabulary))
-            taught = None if teacher is None else teacher.products(span)
-            yield span, head.products(span), taught, self.targets.unsqueeze(-1) - start
+            teacher_products = None if teacher is None else teacher.products(span)
+            yield span, head.products(span), teacher_products, self.targets.unsqueeze(-1) - start
 
 
 class _ChunkedHead(torch.autograd.Function):
@@ -145,19 +145,21 @@ class _ChunkedHead(torch.autograd.Function):
     def forward(ctx: Any, hidden: Tensor, weight: Tensor | None, bias: Tensor | None, job: _Job) -> tuple[Tensor, ...]:
         head = Head(hidden, weight, bias, job.transform)
         ours, theirs = (Sums.empty(len(hidden), hidden.device) for _ in range(2))
-        for _, products, taught_products, targets in job.slices(head, job.teacher):
-            job.kernel.add(products, taught_products, targets, ours, theirs, job.entropy, job.mean_logits)
+        for _, products, teacher_products, targets in job.slices(head, job.teacher):
+            job.kernel.add(products, teacher_products, targets, ours, theirs, job.entropy, job.mean_logits)
 
         normalizer = ours.normalizer
-        entropy = mean = gap = taught = kl = torch.zeros_like(normalizer)
+        entropy = mean = gap = teacher_logprobs = kl = torch.zeros_like(normalizer)
         if job.entropy:
             entropy = ours.mass.log() - ours.moment / ours.mass
         if job.mean_logits:
             mean = ours.total / head.vocabulary
         if job.teacher is not None:
-            gap, taught = ours.gap / ours.mass, theirs.target - theirs.normalizer
+            gap, teacher_logprobs = ours.gap / ours.mass, theirs.target - theirs.normalizer
             kl = gap - (normalizer - theirs.normalizer)
-        scores = HeadScores(*(each[:, 0].clone() for each in (ours.target - normalizer, entropy, mean, taught, kl)))
+        scores = HeadScores(
+            *(each[:, 0].clone() for each in (ours.target - normalizer, entropy, mean, teacher_logprobs, kl))
+        )
 
         ctx.job = job
         ctx.save_for_backward(hidden, weight, bias, normalizer, entropy, gap)
@@ -177,8 +179,8 @@ class _ChunkedHead(torch.autograd.Function):
         d_weight = torch.empty_like(weight) if weight is not None and ctx.needs_input_grad[1] else None
         d_bias = torch.empty_like(bias) if bias is not None and ctx.needs_input_grad[2] else None
 
-        for span, products, taught_products, targets in job.slices(head, None if d_kl is None else job.teacher):
-            d_products = job.kernel.gradient(products, taught_products, targets, upstream)
+        for span, products, teacher_products, targets in job.slices(head, None if d_kl is None else job.teacher):
+            d_products = job.kernel.gradient(products, teacher_products, targets, upstream)
             if weight is None:
                 d_hidden[:, span] = d_products
                 continue

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from importlib import metadata
 from pathlib import Path, PureWindowsPath
-from typing import Any, Literal
+from typing import Any
 
 import yaml
 
@@ -49,7 +49,7 @@ def model_card(
     *,
     name: str,
     base_model: str | None,
-    method: Literal["GRPO", "MiniLLM", "KTO"],
+    method: str,
     dataset: str | None,
     tags: Sequence[str],
     is_adapter: bool,
@@ -58,7 +58,6 @@ def model_card(
 ) -> str:
     """A model card for the Hub. A card gets published, so of any local path it keeps only the last part."""
     name = _public(name)
-    paper, arxiv = _PAPERS[method]
     front_matter = {
         "model_name": name,
         "library_name": "peft" if is_adapter else "transformers",
@@ -72,7 +71,7 @@ def model_card(
         f"{'An adapter for' if is_adapter else 'A fine-tuned version of'} "
         f"{_code(_public(base_model)) if base_model else 'a language model'}, trained with Umbel"
         f"{f' on {_code(_public(dataset))}' if dataset else ''}. "
-        f"The method is {method}, from the {paper} paper ([arXiv:{arxiv}](https://arxiv.org/abs/{arxiv}))."
+        f"The method is {_cited(method)}."
     )
     tables = {
         "Settings": {key: _public(value) for key, value in settings.items()},
@@ -86,6 +85,13 @@ def model_card(
         usage=_usage(name, is_adapter),
         tables="\n\n".join(_table(title, rows) for title, rows in tables.items() if rows),
     )
+
+
+def _cited(method: str) -> str:
+    if method not in _PAPERS:
+        return _code(method)
+    paper, arxiv = _PAPERS[method]
+    return f"{method}, from the {paper} paper ([arXiv:{arxiv}](https://arxiv.org/abs/{arxiv}))"
 
 
 def _usage(name: str, is_adapter: bool) -> str:

@@ -132,9 +132,10 @@ class Scorer:
             bundle = Bundle(joins=is_sharded(self.model))
 
             def to_scores(_module: nn.Module, _args: Any, output: Any) -> tuple[Tensor, ...]:
+                series = read_output(output)
                 own = read_hidden(hidden.pop()) if read_hidden else ()
                 balance = [self._router_loss(output, layout.token_counts())] if router_loss else []
-                return bundle.wrap([*read_output(output), *own, *balance])
+                return bundle.wrap([*series, *own, *balance])
 
             # DDP and FSDP follow the forward's result to find what the backward pass will reach.
             hooks.enter_context(self.model.register_forward_hook(to_scores, prepend=True))

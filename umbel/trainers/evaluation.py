@@ -19,9 +19,10 @@ class RolloutPrediction(EvalPrediction):
     """
 
     def __init__(self, groups: list[Group]) -> None:
-        rows = [sample.completion.ids for group in groups for sample in group.samples]
-        width = max(map(len, rows))
-        predictions = np.array([row + (_PADDING,) * (width - len(row)) for row in rows], dtype=np.int64)
+        rows = [sample.completion.id_array for group in groups for sample in group.samples]
+        predictions = np.full((len(rows), max(map(len, rows))), _PADDING, dtype=np.int64)
+        for padded, row in zip(predictions, rows, strict=True):
+            padded[: len(row)] = row
         super().__init__(predictions, label_ids=np.concatenate([group.rewards.numpy() for group in groups]))
         self.groups = groups
 

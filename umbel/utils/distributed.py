@@ -1,15 +1,20 @@
 """Collectives that cannot hang: a failure on one rank is raised on all."""
 
+import pickle
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
+import numpy as np
+import torch
 import torch.distributed as dist
 
 T = TypeVar("T")
 
 _ON_EVERY_RANK = "Every rank stops with this error."
+_ENDS_THE_LAUNCH = "The other ranks are waiting for this one's weights, so the launcher must end them."
+_CPU = torch.device("cpu")
 
 
 @dataclass(frozen=True)
@@ -18,6 +23,7 @@ class Ranks:
 
     rank: int = 0
     size: int = 1
+    device: torch.device = _CPU
 
     @property
     def is_main(self) -> bool:
@@ -34,7 +40,8 @@ class Ranks:
         try:
             result = work()
         except Exception as error:
-            if _ON_EVERY_RANK not in getattr(error, "__notes__", ()):  # or a collective within `work` has told all
+            # A collective within `work` may have told all ranks already, or found that they cannot be told.
+            if not {_ON_EVERY_RANK, _ENDS_THE_LAUNCH} & set(getattr(error, "__notes__", ())):
                 self._exchange(_Failure(f"Rank {self.rank} failed with {type(error).__name__}: {error}"))
                 error.add_note(_ON_EVERY_RANK)
             raise
@@ -46,22 +53,45 @@ class Ranks:
                 raise failure
         return [item for part in parts for item in part]
 
-    def run(self, work: Callable[[], Any]) -> None:
-        """Run `work` on each rank, and wait for all."""
+    def run(self, work: Callable[[], T]) -> T:
+        """Run `work` on each rank, wait for all, and return this rank's result."""
+        result: list[T] = []
 
-        def without_result() -> list[None]:
-            work()
+        def keep_result() -> list[None]:
+            result.append(work())
             return []
 
-        self.gather(without_result)
+        self.gather(keep_result)
+        return result[0]
 
     def from_main(self, work: Callable[[], T]) -> T:
         """Run `work` on each rank, and return the main rank's result on all."""
-        result: list[T] = []
-        self.run(lambda: result.append(work()))
+        result = [self.run(work)]
         if self.size > 1:
             dist.broadcast_object_list(result, src=0)
         return result[0]
+
+    def send(self, parcels: Sequence[T]) -> list[T]:
+        """Give each rank its parcel and no other, and return the one that each rank has for this one."""
+        if self.size == 1:
+            return list(parcels)
+        packed = self.run(lambda: [pickle.dumps(None if to == self.rank else each) for to, each in enumerate(parcels)])
+        outgoing = list(map(len, packed))
+        incoming = [sizes[self.rank] for sizes in self.gather(lambda: [outgoing])]
+        sent = torch.frombuffer(bytearray().join(packed), dtype=torch.uint8).to(self.device)
+        dist.all_to_all_single(received := sent.new_empty(sum(incoming)), sent, incoming, outgoing)
+        parts = np.split(received.cpu().numpy(), np.cumsum(incoming[:-1]))
+        return [parcels[rank] if rank == self.rank else pickle.loads(part.data) for rank, part in enumerate(parts)]
+
+    @contextmanager
+    def sharing_weights(self) -> Iterator[None]:
+        """Around the passes of a sharded model, whose collectives cannot carry an error."""
+        try:
+            yield
+        except Exception as error:
+            if self.size > 1:
+                error.add_note(_ENDS_THE_LAUNCH)
+            raise
 
     def _exchange(self, value: Any) -> list[Any]:
         values = [None] * self.size

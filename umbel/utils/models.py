@@ -92,7 +92,8 @@ def disable_dropout(model: nn.Module) -> None:
 def inference(model: nn.Module) -> Iterator[None]:
     """No gradient and no dropout. Each module gets its own mode back afterwards."""
     modes = [(module, module.training) for module in model.modules()]
-    model.eval()
+    for module, _ in modes:
+        module.training = False  # `eval` would also have transformers swap its kernels in, over our replaced forwards
     try:
         with torch.no_grad():
             yield

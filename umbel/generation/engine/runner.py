@@ -64,8 +64,8 @@ class Runner:
         own = self._forward(*self._models[0], tokens, positions, attention, keep)
         if (mixture := self._sampling.mixture) is None:
             return own
-        taught = self._forward(*self._models[1], mixture.readable(tokens), positions, attention, keep)
-        return mixture.logits(own, taught, self._sampling.temperature)
+        teacher_logits = self._forward(*self._models[1], mixture.readable(tokens), positions, attention, keep)
+        return mixture.logits(own, teacher_logits, self._sampling.temperature)
 
     def grow(self, pages: int) -> None:
         """A layer at a time, so that the old cache and the new never both exist whole."""

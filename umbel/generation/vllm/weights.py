@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 from transformers.core_model_loading import revert_weight_conversion
 
+from umbel.modeling.own_heads import is_own_head
 from umbel.modeling.replica import Replica
 from umbel.modeling.sharding import local, named_tensors
 from umbel.utils.distributed import Ranks
@@ -112,7 +113,8 @@ class Weights:
 
     def _merged(self) -> Iterator[tuple[str, Tensor]]:
         seen: set[Tensor] = set()
-        state = [pair for pair in self.model.state_dict(keep_vars=True).items() if ".lora_" not in pair[0]]
+        named = self.model.state_dict(keep_vars=True).items()
+        state = [(name, tensor) for name, tensor in named if ".lora_" not in name and not is_own_head(name)]
         for owner, pairs in groupby(state, key=lambda pair: pair[0].rpartition(".")[0].removesuffix(".base_layer")):
             own = {name: tensor for name, tensor in pairs if tensor not in seen}  # a tied head is the embedding again
             seen.update(own.values())

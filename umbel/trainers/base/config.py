@@ -68,6 +68,12 @@ class BaseConfig(TrainingArguments):
         None, "The weight of a mixture of experts' balancing loss. By default, the model config's.", NON_NEGATIVE
     )
 
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        """Let an option that takes a dict take it as JSON too, which is how a flag gives it."""
+        super().__init_subclass__(**kwargs)
+        takes_json = [name for name, kind in cls.__annotations__.items() if kind == dict[str, Any] | str | None]
+        cls._VALID_DICT_FIELDS = [*cls._VALID_DICT_FIELDS, *takes_json]
+
     def __post_init__(self) -> None:
         self.use_cpu: bool = self.use_cpu or not torch.accelerator.is_available()
         if self.bf16 is None:
@@ -126,9 +132,41 @@ class BaseConfig(TrainingArguments):
         return None if not self.shuffle_dataset else self.seed if self.data_seed is None else self.data_seed
 
     @property
-    def slot_size(self) -> int:
-        """The samples in one nominal micro-batch on every rank."""
+    def global_batch_size(self) -> int:
+        """The samples in one batch, over all ranks."""
         return self.per_device_train_batch_size * self.world_size
+
+    slot_size = global_batch_size  # its released name
+
+    @property
+    def eval_rows_at_once(self) -> int:
+        return self.per_device_eval_batch_size * self.world_size
+
+    @property
+    def precision(self) -> torch.dtype | None:
+        """The dtype of matrix products, if it is not the weights' own."""
+        return {"bf16": torch.bfloat16, "fp16": torch.float16}.get(self.mixed_precision)
+
+    # A config that has options for these overrides them.
+
+    @property
+    def scoring_temperature(self) -> float:
+        """Of the policy and the reference."""
+        return 1.0
+
+    @property
+    def teacher_temperature(self) -> float:
+        """Of the teacher, and of the policy where the two are compared."""
+        return self.scoring_temperature
+
+    @property
+    def teacher_load_options(self) -> dict[str, Any]:
+        """Keywords for the teacher's `from_pretrained`."""
+        return {}
+
+    @property
+    def has_fp32_head(self) -> bool:
+        return False
 
 
 def has_native_bf16(on_cpu: bool) -> bool:

@@ -2,14 +2,12 @@
 
 import dataclasses
 from pathlib import Path
-from typing import Any, Literal, TypeAlias
+from typing import Any
 
 from transformers import Trainer, TrainingArguments
 
 from umbel.report.card import model_card
 from umbel.utils.models import base_model
-
-Method: TypeAlias = Literal["GRPO", "MiniLLM", "KTO"]
 
 _ALWAYS_SHOWN = (
     "learning_rate",
@@ -30,7 +28,7 @@ _PRIVATE = (
 
 def write_model_card(
     trainer: Trainer,
-    method: Method,
+    method: str,
     folder: Path,
     name: str | None = None,
     dataset: str | None = None,
@@ -61,7 +59,7 @@ def _settings(args: TrainingArguments) -> dict[str, Any]:
         if field.name not in generic and not field.name.startswith(_PRIVATE)
         if isinstance(value := getattr(args, field.name), int | float) and value != field.default
     ]
-    return {name: getattr(args, name) for name in (*_ALWAYS_SHOWN, *changed)}
+    return {name: getattr(args, name) for name in (*_ALWAYS_SHOWN, *changed) if hasattr(args, name)}
 
 
 def _is_outcome(name: str) -> bool:

@@ -7,11 +7,14 @@ from dataclasses import replace
 import torch
 from accelerate import Accelerator
 from torch import Tensor, nn
+from transformers import Trainer
 
-from umbel.kernels.compiler import Compiler
 from umbel.modeling import sharding
 from umbel.modeling.replica import Replica
 from umbel.modeling.target import Target
+from umbel.scoring import Scorer
+from umbel.trainers.base.config import BaseConfig
+from umbel.utils.distributed import Ranks
 from umbel.utils.models import base_model
 
 
@@ -20,10 +23,14 @@ class Parallelism:
 
     Attributes:
         shards_weights: Whether a rank holds only a part of each weight.
-        precision: Of computing, if it is mixed.
+        precision: The dtype of matrix products, if it is mixed.
+        target: How the trained model will run once the engine has taken it over.
     """
 
-    def __init__(self, accelerator: Accelerator) -> None:
+    def __init__(self, accelerator: Accelerator, args: BaseConfig) -> None:
+        self.ranks = Ranks(args.process_index, args.world_size, args.device)
+        self.autocast = accelerator.autocast
+        self._args = args
         self._accelerator = accelerator
         self._fsdp = getattr(accelerator.state, "fsdp_plugin", None)
         deepspeed = getattr(accelerator.state, "deepspeed_plugin", None)
@@ -31,6 +38,8 @@ class Parallelism:
         self.is_fsdp = self._fsdp is not None
         self.shards_weights = self.is_fsdp or self._zero_stage == 3
         self.precision = {"bf16": torch.bfloat16, "fp16": torch.float16}.get(accelerator.mixed_precision)
+        casts_weights = self.is_fsdp or self._zero_stage is not None
+        self.target = Target(accelerator.device, self.precision, args.compiler, casts_weights, self._zero_stage == 3)
         if self._fsdp is not None and self._fsdp.fsdp_version != 2:
             raise NotImplementedError("Umbel runs under FSDP2, not FSDP1. Set `fsdp_version: 2`.")
         if self._fsdp is not None and (policy := self._fsdp.mixed_precision_policy) is not None:
@@ -44,10 +53,8 @@ class Parallelism:
             return f"DeepSpeed ZeRO-{self._zero_stage} on {self._accelerator.num_processes} processes"
         return "FSDP2" if self.is_fsdp else "DDP or one process"
 
-    def target(self, compiler: Compiler | None) -> Target:
-        """How the trained model will run once the engine has taken it over."""
-        casts_weights = self.is_fsdp or self._zero_stage is not None
-        return Target(self._accelerator.device, self.precision, compiler, casts_weights, self._zero_stage == 3)
+    def scorer(self, model: nn.Module, trains: bool) -> Scorer:
+        return Scorer(model, fp32_head=self._args.has_fp32_head, target=self.target, trains=trains)
 
     def place_trained(self, model: nn.Module) -> None:
         """Trainer leaves that to DeepSpeed, but the back ends are built for the device that they find the model on."""
@@ -100,3 +107,16 @@ class Parallelism:
         gathered = ((tensor, sharding.whole(tensor)) for tensor in dict.fromkeys(state.values()))
         held = {tensor: value.cpu() for tensor, value in gathered if keeps}
         return {name: held[tensor] for name, tensor in state.items() if keeps}
+
+
+def refuse_untested_parallelism(trainer: Trainer) -> None:
+    if trainer.args.n_gpu > 1:
+        raise NotImplementedError(
+            f"One process sees {trainer.args.n_gpu} GPUs, and Umbel does not use `DataParallel`. Start the script "
+            "with `accelerate launch`, or choose one GPU with `CUDA_VISIBLE_DEVICES`."
+        )
+    if trainer.get_tp_size() * trainer.get_cp_size() * trainer.get_sp_size() > 1:
+        raise NotImplementedError(
+            "Umbel does not train under tensor, context or sequence parallelism. Use FSDP2 or DeepSpeed, and "
+            "`max_tokens_per_microbatch`, to save memory."
+        )

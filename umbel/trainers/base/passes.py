@@ -1,95 +1,210 @@
-"""Cutting samples into forward passes, and running those that need no gradient."""
+"""Cutting samples into packs, and running them through the policy, the reference or the teacher."""
 
-from collections.abc import Callable, Iterable, Sequence
-from contextlib import AbstractContextManager
-from dataclasses import dataclass, replace
-from typing import Any, NamedTuple, TypeVar
+from collections.abc import Collection, Iterable, Iterator
+from contextlib import contextmanager, nullcontext
+from dataclasses import replace
+from typing import Literal, TypeAlias, TypeVar
 
 import torch
 from torch import Tensor, nn
 
-from umbel.modeling.sharding import is_sharded, reshard
-from umbel.modeling.target import Target
-from umbel.scoring import Reader, Scorer
-from umbel.scoring.readers import logprobs_alone
+from umbel.modeling.fast_paths import FastPaths
+from umbel.modeling.own_heads import own_heads
+from umbel.modeling.sharding import reshard
+from umbel.scoring import Packer, RowScore, Scorer
+from umbel.scoring.packing import Size
+from umbel.scoring.scorer import as_rows
 from umbel.trainers.base.config import BaseConfig
-from umbel.types import Sample, TokenPair
-from umbel.utils.distributed import Ranks
+from umbel.trainers.base.options import require_choice
+from umbel.trainers.base.pack import Pack, Scores, check_reads, masked
+from umbel.trainers.base.parallelism import Parallelism
+from umbel.trainers.base.reading import Reading
+from umbel.trainers.base.reference import Reference
+from umbel.trainers.base.teacher import Teacher
+from umbel.types import Sample, spread
+from umbel.utils.distributed import DeferredFailure
 from umbel.utils.metrics import Stopwatch
 from umbel.utils.models import inference
 
 T = TypeVar("T")
+Role: TypeAlias = Literal["policy", "reference", "teacher"]
 
-_ENOUGH_FOR_A_CPU = 1400  # tokens: a larger pass gains little speed there, and takes more memory
-_FILLER = TokenPair(prompt=(0,), completion=(0,))
-
-
-class SampleScores(NamedTuple):
-    """What a reader returned for each completion token, on the CPU."""
-
-    logprobs: Tensor
-    entropy: Tensor
-    row_scores: Tensor | None = None
+_ENOUGH_FOR_A_CPU = 1400  # tokens: a larger pack gains little speed there, and takes more memory
+_REMEDIES = {
+    "reference": "Set `needs_reference = True` on the trainer's class, or pass `ref_model`.",
+    "teacher": "Pass `teacher_model` to the trainer.",
+}
 
 
-def pairs_of(samples: Sequence[Sample]) -> list[TokenPair]:
-    """A pass without samples still runs, on one token, to keep its rank in step with the others."""
-    return [sample.tokens for sample in samples] or [_FILLER]
-
-
-@dataclass
 class Passes:
-    """Forward passes of bounded size, shared between the ranks."""
+    """Each rank works on samples of its own.
 
-    args: BaseConfig
-    ranks: Ranks
-    stopwatch: Stopwatch
-    autocast: Callable[[], AbstractContextManager[Any]]
-    target: Target
+    Attributes:
+        failure: Holds the errors of packs' losses until every rank has run its backward passes.
+    """
 
-    def scorer(
-        self, model: nn.Module, temperature: float = 1.0, fp32_head: bool = False, trains: bool = True
-    ) -> Scorer:
-        """Each rank cuts the step for all, so all must cut alike even if a probe was close on one."""
-        made = Scorer(model, temperature, fp32_head, self.target, trains)
-        made.packer = replace(made.packer, shares_prompts=all(self.ranks.gather(lambda: [made.shares_prompts])))
-        return made
+    def __init__(
+        self,
+        policy: nn.Module,
+        reference: Reference | None,
+        teacher: Teacher | None,
+        args: BaseConfig,
+        parallelism: Parallelism,
+        stopwatch: Stopwatch,
+    ) -> None:
+        self.policy = parallelism.scorer(policy, trains=True)
+        self.reference, self.teacher = reference, teacher
+        self.args, self.parallelism, self.ranks, self.stopwatch = args, parallelism, parallelism.ranks, stopwatch
+        self.failure = DeferredFailure(self.ranks)
+        # Ranks must divide work alike, even if a proof was close on one.
+        self._common_packer = Packer(all(self.ranks.gather(lambda: [self.policy.shares_prompts])))
+        self._batch_size: int | None = None
+        self._is_in_loss = False
 
-    def cut(self, scorer: Scorer, samples: Sequence[Sample], rows: int) -> list[list[list[Sample]]]:
-        """For each rank, its forward passes: each no larger than `rows` padded rows, unless the config sets a bound."""
-        pairs = [sample.tokens for sample in samples]
-        budget = self.args.max_tokens_per_microbatch or rows * max((pair.length for pair in pairs), default=0)
-        is_small = self.args.device.type == "cpu" and not self.args.max_tokens_per_microbatch
-        shares = scorer.packer.pack(pairs, budget, self.ranks.size, _ENOUGH_FOR_A_CPU if is_small else None)
-        return [[[samples[number] for number in numbers] for numbers in share] for share in shares]
+    @property
+    def fast_paths(self) -> FastPaths:
+        others = {"reference": self.reference, "teacher": self.teacher}
+        named = [each.scorer.fast_paths.of(role) for role, each in others.items() if each]
+        return FastPaths({name: path for paths in (self.policy.fast_paths, *named) for name, path in paths.items()})
 
-    def mine(self, shares: list[list[list[T]]]) -> list[list[T]]:
-        """This rank's passes, and then empty ones until it has as many as any other, and at least one."""
-        own = shares[self.ranks.rank]
-        return own + [[] for _ in range(max(1, *map(len, shares)) - len(own))]
+    def scorer(self, role: Role) -> Scorer:
+        require_choice("model", role, ("policy", "reference", "teacher"))
+        if role == "policy":
+            return self.policy
+        if (holder := self.reference if role == "reference" else self.teacher) is None:
+            raise ValueError(f"This trainer has no {role}. {_REMEDIES[role]}")
+        return holder.scorer
+
+    def free_reference(self) -> None:
+        self.reference = None
+
+    # Dividing work
+
+    @contextmanager
+    def sized(self, batch_size: int) -> Iterator[None]:
+        """Meanwhile this stands in for `per_device_train_batch_size`, which bounds a pack."""
+        previous, self._batch_size = self._batch_size, batch_size
+        try:
+            yield
+        finally:
+            self._batch_size = previous
+
+    def shares(self, units: list[T], sizes: Iterable[Iterable[Size]]) -> list[list[T]]:
+        """For each rank, its part of `units`, which all ranks know by their `sizes`."""
+        shares = self._common_packer.share(list(sizes), self.ranks.size)
+        return [[units[number] for number in share] for share in shares]
+
+    def mine(self, units: list[list[Sample]]) -> list[list[Sample]]:
+        """This rank's part of units that every rank holds."""
+        sizes = ([Size.of(each) for sample in unit for each in sample.sequences] for unit in units)
+        return self.shares(units, sizes)[self.ranks.rank]
+
+    def cut(self, units: list[list[Sample]], role: Role = "policy", read: Collection[str] = ()) -> list[list[Sample]]:
+        """The samples of each pack. It is no larger than a padded batch, unless the config sets a bound."""
+        args, packer = self.args, self.scorer(role).packer
+        if "teacher" in read:
+            packer = packer.combined_with(self.scorer("teacher").packer)
+        sequences = [[each for sample in unit for each in sample.sequences] for unit in units]
+        longest = max((each.length for unit in sequences for each in unit), default=0)
+        budget = args.max_tokens_per_microbatch or (self._batch_size or args.per_device_train_batch_size) * longest
+        is_small = args.device.type == "cpu" and not args.max_tokens_per_microbatch
+        packs = packer.cut(sequences, budget, _ENOUGH_FOR_A_CPU if is_small else None)
+        return [[sample for number in numbers for sample in units[number]] for numbers in packs]
+
+    def in_step(self, packs: list[list[Sample]], blank: Pack) -> list[Pack]:
+        """Packs like `blank`, and then empty ones until this rank has as many as any other, and at least one."""
+        return [replace(blank, samples=samples) for samples in self._padded(packs) or [[]]]
+
+    def tokens(self, pack: Pack) -> int:
+        sequences = [each for sample in pack.samples for each in sample.sequences]
+        return self.policy.packer.tokens(sequences) if sequences else 0
+
+    def _padded(self, packs: list[list[Sample]]) -> list[list[Sample]]:
+        return packs + [[] for _ in range(max(self.ranks.gather(lambda: [len(packs)])) - len(packs))]
+
+    # Running it
+
+    def loss(self, pack: Pack, wrapped: nn.Module) -> Tensor:
+        """Call it, and run its backward pass, while `policy` is active."""
+        with self.parallelism.autocast():
+            named = self._reading("policy", [*pack.read, "heads"], pack.temperature)(self.policy, pack.samples, wrapped)
+        router_loss = named.pop("router_loss", None)
+        # Every pack reaches every parameter, whatever its loss does, so that each rank's backward pass is the same.
+        reached = [each.sum() for name, each in named.items() if name == "logprobs" or name.startswith("heads/")]
+        loss = torch.stack(reached).sum() * 0
+        if pack.samples:
+            tables = as_rows(list(named.values()), [sample.completion.length for sample in pack.samples])
+            mask = spread(pack.samples, [sample.mask_array for sample in pack.samples], loss.device).bool()
+            with self.failure.deferred():
+                loss = loss + self._own_loss(pack, Scores.of(dict(zip(named, tables, strict=True)), mask, router_loss))
+        return loss
+
+    def _own_loss(self, pack: Pack, scores: Scores) -> Tensor:
+        self._is_in_loss = True
+        try:
+            loss = pack.loss(pack.samples, scores)
+        finally:
+            self._is_in_loss = False
+        if not isinstance(loss, Tensor) or loss.dim():
+            raise ValueError(f"A pack's loss returned {loss!r:.80}. Return its part of the step's loss, as a scalar.")
+        return loss
 
     def score(
-        self, scorer: Scorer, samples: Iterable[Sample], rows: int, read: Reader = logprobs_alone
-    ) -> dict[Sample, SampleScores]:
-        """Every sample's scores, on every rank."""
-        distinct = list(dict.fromkeys(samples))
-        if not distinct:
-            return {}
-        in_step = is_sharded(scorer.model)
-        mine = [batch for batch in self.mine(self.cut(scorer, distinct, rows)) if batch or in_step]
-
-        def score_mine() -> list[Any]:
-            with inference(scorer.model), scorer.active(), self.autocast():
-                results = [scorer.score(pairs_of(batch), read=read) for batch in mine]
+        self,
+        samples: list[Sample],
+        role: Role = "policy",
+        read: Collection[str] = (),
+        temperature: float | None = None,
+        vocabulary: int | None = None,
+        row_score: RowScore | None = None,
+    ) -> list[dict[str, Tensor]]:
+        """Each sample's values by name, without gradient and on the CPU. Under sharding, every rank must call this."""
+        scorer, in_step = self.scorer(role), self.parallelism.shards_weights
+        reading = replace(self._reading(role, read, temperature), vocabulary=vocabulary, row_score=row_score)
+        if in_step and self._is_in_loss:
+            raise RuntimeError(
+                "A sharded model cannot score from within a loss, which not all ranks run equally often. Score in an "
+                "earlier hook, such as `compute_rewards`, and keep the result in `sample.extras`."
+            )
+        packs = self.cut([[sample] for sample in dict.fromkeys(samples)], role, read)
+        if not (packs := self._padded(packs) if in_step else packs):
+            return []
+        with (
+            self.stopwatch.phase("scoring"),
+            self.ranks.sharing_weights() if in_step else nullcontext(),
+            self.reference.swapped_in() if self.reference and role == "reference" else nullcontext(),
+        ):
+            with inference(scorer.model), scorer.active(), self.parallelism.autocast():
+                results = [reading(scorer, pack) for pack in packs]
             reshard(scorer.model)
-            tables = [torch.stack([each.logprobs, each.entropy, *each.further], dim=1) for each in results]
-            return [
-                row[:, : len(sample.completion.ids)].copy()
-                for batch, table in zip(mine, tables, strict=True)
-                for sample, row in zip(batch, table.cpu().numpy(), strict=False)
-            ]
+            scores = dict(pair for each in zip(packs, results, strict=True) for pair in _for_each_sample(*each))
+        return [scores[sample] for sample in samples]
 
-        with self.stopwatch.phase("scoring"):
-            # Ranks that wait for this one's weights cannot be told of its error, so it must end the launch.
-            rows_of_all = self.ranks.gather(score_mine().copy if in_step else score_mine)
-        return {sample: SampleScores(*torch.from_numpy(row)) for sample, row in zip(distinct, rows_of_all, strict=True)}
+    def score_reference(self, samples: Iterable[Sample]) -> None:
+        """Set `ref_logprobs` wherever it is missing."""
+        missing = [sample for sample in samples if sample.ref_logprobs is None]
+        for sample, scores in zip(missing, self.score(missing, "reference"), strict=True):
+            sample.ref_logprobs = scores["logprobs"]
+
+    def _reading(self, role: Role, read: Collection[str], temperature: float | None) -> Reading:
+        check_reads(read)
+        if role != "policy" and {"heads", "teacher"} & set(read):
+            raise ValueError(f"Only the policy has 'heads' and a 'teacher' to read, not the {role}. Leave those out.")
+        if "teacher" in read:
+            self.scorer("teacher")
+        usual = self.args.teacher_temperature if role == "teacher" else self.args.scoring_temperature
+        return Reading(
+            read,
+            temperature or usual,
+            teacher=self.teacher if "teacher" in read else None,
+            teacher_temperature=self.args.teacher_temperature,
+            heads=own_heads(self.policy.model) if "heads" in read else {},
+        )
+
+
+def _for_each_sample(samples: list[Sample], named: dict[str, Tensor]) -> Iterator[tuple[Sample, dict[str, Tensor]]]:
+    lengths = [sample.completion.length for sample in samples]
+    parts = {name: each.cpu().split(lengths) for name, each in named.items()} if samples else {}
+    for number, sample in enumerate(samples):
+        mask = torch.tensor(sample.mask_array)
+        yield sample, {name: masked(each[number], mask) for name, each in parts.items()}

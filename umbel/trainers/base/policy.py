@@ -1,4 +1,4 @@
-"""Getting the trained model and its reference ready."""
+"""Getting the trained model ready."""
 
 import warnings
 from pathlib import Path
@@ -8,6 +8,8 @@ import torch
 from torch import nn
 from transformers import PreTrainedTokenizerBase, ProcessorMixin
 
+from umbel.modeling.head import linear_head
+from umbel.modeling.probe import UnsupportedModelError
 from umbel.trainers.base.config import BaseConfig
 from umbel.utils.models import base_model, disable_dropout, load_causal_lm, load_tokenizer
 from umbel.utils.seeds import seeded
@@ -64,6 +66,13 @@ def prepare_policy(model: nn.Module, args: BaseConfig, peft_config: Any, ref_mod
     if args.disable_dropout:
         disable_dropout(model)
     return model
+
+
+def require_linear_head(model: nn.Module) -> None:
+    try:
+        linear_head(base_model(model))
+    except UnsupportedModelError as reason:
+        raise ValueError(f"`cast_lm_head_to_fp32` cannot serve this model, because {reason}. Turn it off.") from reason
 
 
 def router_coefficient(model: nn.Module, args: BaseConfig) -> float:

@@ -1,7 +1,7 @@
 """The frozen model that the trained one is held close to."""
 
 import hashlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -9,12 +9,11 @@ import torch
 from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 
+from umbel.modeling.own_heads import is_own_head
 from umbel.modeling.sharding import assign, named_tensors, whole, whole_copy
 from umbel.trainers.base.config import BaseConfig
 from umbel.trainers.base.parallelism import Parallelism
-from umbel.trainers.base.passes import Passes
 from umbel.trainers.base.policy import load_options
-from umbel.types import Sample
 from umbel.utils.models import base_model, load_causal_lm, loading_whole, lora_layers, vocabulary_size, whole_shape
 
 
@@ -25,43 +24,29 @@ class Reference:
     """
 
     def __init__(
-        self,
-        policy: nn.Module,
-        source: str | Path | nn.Module | None,
-        passes: Passes,
-        parallelism: Parallelism,
-        temperature: float = 1.0,
-        fp32_head: bool = False,
+        self, policy: nn.Module, source: str | Path | nn.Module | None, args: BaseConfig, parallelism: Parallelism
     ) -> None:
-        self._policy, self._passes = policy, passes
+        self._policy = policy
         self._adapter: dict[str, Tensor] = {}
         if source is None and parallelism.shards_weights and hasattr(policy, "peft_config"):
             # Two models cannot share a sharded base, so the policy runs on its first adapter for a while.
-            self._model, device = policy, passes.args.device
+            self._model, device = policy, args.device
             self._adapter = {name: whole(each).to(device, copy=True) for name, each in self._trained().items()}
         elif source is None:
             frozen = [each for each in policy.parameters() if not each.requires_grad]
             self._model = whole_copy(policy, shared=() if parallelism.shards_weights else frozen)
         else:
-            self._model = parallelism.loaded_whole(_load(source, policy, passes.args))
-        if passes.args.sync_ref_model:
+            self._model = parallelism.loaded_whole(_load(source, policy, args))
+        if args.sync_ref_model:
             self._moving()  # fails now, not many steps later
         if not self._adapter:
             parallelism.place_frozen(self._model)
-        self._scorer = passes.scorer(self._model, temperature, fp32_head, trains=False)
-        self.fast_paths = self._scorer.fast_paths
+        self.scorer = parallelism.scorer(self._model, trains=False)
 
     @property
     def model(self) -> nn.Module | None:
         """None if the reference has no model of its own."""
         return None if self._adapter else self._model
-
-    def score(self, samples: Sequence[Sample], rows: int) -> None:
-        """Set `ref_logprobs` wherever it is missing."""
-        if missing := [sample for sample in samples if sample.ref_logprobs is None]:
-            with self._swapped_in():
-                for sample, scores in self._passes.score(self._scorer, missing, rows).items():
-                    sample.ref_logprobs = scores.logprobs
 
     def checksum(self) -> str:
         """Of all that decides its scores: its config, the scale of any adapter, and every weight."""
@@ -91,7 +76,8 @@ class Reference:
             assign(tensor, stored[name].to(tensor))
 
     @contextmanager
-    def _swapped_in(self) -> Iterator[None]:
+    def swapped_in(self) -> Iterator[None]:
+        """`scorer` gives the reference's scores only meanwhile."""
         trained = self._trained() if self._adapter else {}
         held = {name: whole(tensor).clone() for name, tensor in trained.items()}
         for name, tensor in trained.items():
@@ -104,7 +90,7 @@ class Reference:
 
     def _trained(self) -> dict[str, Tensor]:
         names = {tensor: name for name, tensor in named_tensors(self._policy).items() if tensor.requires_grad}
-        return {name: tensor for tensor, name in names.items()}  # a tied weight comes once
+        return {name: tensor for tensor, name in names.items() if not is_own_head(name)}  # a tied weight comes once
 
     def _moving(self) -> dict[str, Tensor]:
         ours, trained = self._adapter or named_tensors(self._model), self._trained()

@@ -1,22 +1,18 @@
-"""The model that a student learns from: loading it, checking that it speaks the same tokens, and consulting it."""
+"""The model that a student learns from: loading it, checking that it speaks the same tokens, and placing it."""
 
 import warnings
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-import torch
-from torch import Tensor, nn
+from torch import nn
 from transformers import PreTrainedTokenizerBase
 
-from umbel.losses import Head, chunked_reverse_kl
+from umbel.losses import Head
 from umbel.modeling.sharding import reshard
-from umbel.scoring import Reader, Scorer
-from umbel.scoring.readers import logprobs_alone, logprobs_and_entropy
+from umbel.trainers.base.config import BaseConfig
 from umbel.trainers.base.parallelism import Parallelism
-from umbel.trainers.base.passes import Passes
-from umbel.trainers.minillm.config import MiniLLMConfig
-from umbel.types import TokenPair
+from umbel.types import Tokens
 from umbel.utils.models import base_model, inference, load_causal_lm, load_tokenizer, loading_whole, vocabulary_size
 
 
@@ -25,74 +21,45 @@ class Teacher:
 
     Attributes:
         sampled_from: What a sampler can mix in.
-        sees_policy: Whether the student is compared with it at the temperature, and over the ids, that it samples by.
     """
 
-    def __init__(
-        self,
-        source: str | Path | nn.Module,
-        student: Scorer,
-        student_tokenizer: PreTrainedTokenizerBase,
-        tokenizer: PreTrainedTokenizerBase | None,
-        passes: Passes,
-        parallelism: Parallelism,
-    ) -> None:
-        args: Any = passes.args
-        self.model = parallelism.loaded_whole(_load(source, args, parallelism.precision))
-        _require_same_tokens(self.model, student_tokenizer, tokenizer or _stored_tokenizer(self.model, args))
+    def __init__(self, model: nn.Module, parallelism: Parallelism) -> None:
+        self.model = parallelism.loaded_whole(model)
         self.sampled_from = parallelism.replica(self.model) or base_model(self.model)
         parallelism.place_frozen(self.model)
-        self._scorer: Scorer = passes.scorer(self.model, args.kd_temperature, args.cast_lm_head_to_fp32, trains=False)
-        self.fast_paths = self._scorer.fast_paths
-        self._temperature = args.kd_temperature
-        self.packer = self._scorer.packer
-        self.vocabulary = vocabulary_size(self.model)
-        self.sees_policy = (
-            student.temperature == self._temperature and vocabulary_size(student.model) <= self.vocabulary
-        )
+        self.scorer = parallelism.scorer(self.model, trains=False)
 
-    def view(self, student: Head, targets: Tensor, pairs: Sequence[TokenPair]) -> Sequence[Tensor]:
-        """Reads the student's log-probabilities as they are compared with the teacher's."""
-        return logprobs_alone(student.at(self._temperature, self.vocabulary), targets, pairs)
-
-    def reader(self, pairs: Sequence[TokenPair]) -> Reader:
-        """Run the teacher's backbone on `pairs`, and return what reads the student's head beside the teacher's.
-
-        That gives the policy's two usual scores, and then those of `TeacherScores`.
-        """
-        with inference(self.model), self._scorer.active():
-            taught = self._scorer.head(pairs)
+    def head(self, sequences: Sequence[Tokens], temperature: float) -> Head:
+        """Run its backbone, so that its head can be read beside the student's."""
+        with inference(self.model), self.scorer.active():
+            head = self.scorer.at(temperature).head(sequences)
         reshard(self.model)
-
-        def read(head: Head, targets: Tensor, pairs: Sequence[TokenPair]) -> Sequence[Tensor]:
-            both = chunked_reverse_kl(head.at(self._temperature), taught, targets)
-            own = both[:2] if self.sees_policy else logprobs_and_entropy(head, targets, pairs)
-            return *own, both.teacher_logprobs, both.logprobs, both.reverse_kl
-
-        return read
+        return head
 
 
-def _load(source: str | Path | nn.Module, args: MiniLLMConfig, precision: torch.dtype | None) -> nn.Module:
-    options: Any = args.teacher_model_init_kwargs or {}
-    if isinstance(source, nn.Module):
-        if options:
-            raise ValueError(
-                "`teacher_model_init_kwargs` says how to load a teacher, but this one is already loaded. Give its name "
-                "instead, or pass them to `from_pretrained` yourself."
-            )
-        return source
+def load_teacher(
+    source: str | Path | nn.Module,
+    tokenizer: PreTrainedTokenizerBase | None,
+    student_tokenizer: PreTrainedTokenizerBase,
+    args: BaseConfig,
+) -> nn.Module:
+    if isinstance(source, nn.Module) and args.teacher_load_options:
+        raise ValueError(
+            "`teacher_model_init_kwargs` says how to load a teacher, but this one is already loaded. Give its name "
+            "instead, or pass them to `from_pretrained` yourself."
+        )
+    options = {"trust_remote_code": args.trust_remote_code} | args.teacher_load_options
     with loading_whole():
-        return load_causal_lm(str(source), {"trust_remote_code": args.trust_remote_code} | options, precision)
+        model = source if isinstance(source, nn.Module) else load_causal_lm(str(source), options, args.precision)
+    _require_same_tokens(model, student_tokenizer, tokenizer or _stored_tokenizer(model, options))
+    return model
 
 
-def _stored_tokenizer(model: nn.Module, args: MiniLLMConfig) -> PreTrainedTokenizerBase | None:
+def _stored_tokenizer(model: nn.Module, options: dict[str, Any]) -> PreTrainedTokenizerBase | None:
     if not (name := base_model(model).name_or_path):
         return None  # it was built in memory
-    options: Any = args.teacher_model_init_kwargs or {}
     try:
-        return load_tokenizer(
-            model, "teacher_processing_class", **{"trust_remote_code": args.trust_remote_code} | options
-        )
+        return load_tokenizer(model, "teacher_processing_class", **options)
     except (OSError, ValueError):
         warnings.warn(
             f"The teacher {name!r} has no tokenizer stored with it, so it is taken to have the student's. To have "

@@ -1,162 +1,370 @@
-"""The seams between `transformers.Trainer` and a trainer that plans each optimizer step as a whole.
-
-The data loader yields only tickets, one for each nominal micro-batch, which keeps Trainer's arithmetic of steps and
-epochs true. The real micro-batches are made in `get_batch_samples`, which sees a whole step at once.
-"""
+"""A `transformers.Trainer` that plans each optimizer step as a whole. `run_step` shows the step."""
 
 import itertools
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import cached_property
 from pathlib import Path
-from typing import Any, Generic, TypeVar
+from typing import Any, ClassVar
 
 import torch
 from accelerate.utils import TorchDynamoPlugin
 from torch import Tensor, nn
-from torch.utils.data import DataLoader, IterableDataset
-from transformers import Trainer, TrainerCallback
-from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR
+from torch.utils.data import DataLoader
+from transformers import EvalPrediction, PreTrainedTokenizerBase, Trainer, TrainerCallback
+from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR, EvalLoopOutput
 
+from umbel.data.rows import NumberedRow
+from umbel.modeling.fast_paths import FastPaths
+from umbel.modeling.own_heads import attach_heads, load_heads, own_heads, save_heads
+from umbel.modeling.sharding import reshard
+from umbel.modeling.traits import context_length
+from umbel.trainers.base.batches import counting_loader, row_loader, token_counts
 from umbel.trainers.base.config import BaseConfig
-from umbel.trainers.base.parallelism import Parallelism
+from umbel.trainers.base.logs import RunLog
+from umbel.trainers.base.model_card import write_model_card
+from umbel.trainers.base.models import Models
+from umbel.trainers.base.pack import Loss, Pack, Scores, check_reads
+from umbel.trainers.base.parallelism import Parallelism, refuse_untested_parallelism
+from umbel.trainers.base.passes import Passes, Role
+from umbel.trainers.base.policy import prepare_policy, require_linear_head
+from umbel.trainers.base.reference import Reference
 from umbel.trainers.base.safeguards import GradientGuard, Termination
-from umbel.trainers.base.trainer import checkpoints
-from umbel.utils.distributed import DeferredFailure, Ranks
-from umbel.utils.metrics import Metrics, Stopwatch
+from umbel.trainers.base.saving import Saver
+from umbel.trainers.base.source import RowSource, Source, check_train_dataset, numbered_rows
+from umbel.trainers.base.teacher import Teacher
+from umbel.trainers.base.tokens import as_sample, as_unit, check_tokens
+from umbel.types import Sample, Sequence
+from umbel.utils.models import base_model, inference, vocabulary_size
 
-Pack = TypeVar("Pack")
 
-_PHASES = ("syncing", "sampling", "rewarding", "scoring", "training")
+class BaseTrainer(Trainer, ABC):
+    """A subclass has one job: `plan_step`. It gets the fast paths, sharding, exact resumes and the run's logs.
 
+    Args:
+        model: A causal language model, or its name or folder.
+        processing_class: The tokenizer. By default, the one stored with the model.
+        ref_model: A frozen model to score under. With `needs_reference`, by default a copy of `model` as it was passed.
+        teacher_model: A further frozen model with the same tokenizer, or its name or folder.
+        teacher_processing_class: The teacher's tokenizer, to check. By default, the one stored with it, if any.
+        heads: Modules by name, which run on the hidden state of each completion token, and train with the model.
 
-class BaseTrainer(Trainer, ABC, Generic[Pack]):
-    """A subclass plans a step as packs, one for each forward pass, and gives each pack's part of the step's loss."""
+    Attributes:
+        algorithm: Its name in checkpoints and the model card. By default, the class's.
+        is_evaluating: Whether the hooks are running for an evaluation.
+        ranks: This process among the data-parallel ones, with collectives that cannot hang.
+    """
 
+    args: BaseConfig
+    algorithm: ClassVar[str | None] = None
+    needs_reference = False
+    is_evaluating = False
     loss_is_scaled_for_ga = True
 
-    def __init__(self, model: nn.Module, args: BaseConfig, **options: Any) -> None:
-        use_cache = getattr(model.config, "use_cache", None)
-        super().__init__(model=model, args=args, **options)
+    def __init__(
+        self,
+        model: str | Path | nn.Module | Models,
+        args: BaseConfig | None = None,
+        train_dataset: Any = None,
+        eval_dataset: Any = None,
+        processing_class: PreTrainedTokenizerBase | None = None,
+        *,
+        callbacks: list[TrainerCallback] | None = None,
+        optimizers: tuple[torch.optim.Optimizer | None, torch.optim.lr_scheduler.LRScheduler | None] = (None, None),
+        compute_metrics: Callable[[Any], dict[str, float]] | None = None,
+        quantization_config: Any = None,
+        peft_config: Any = None,
+        ref_model: str | Path | nn.Module | None = None,
+        teacher_model: str | Path | nn.Module | None = None,
+        teacher_processing_class: PreTrainedTokenizerBase | None = None,
+        heads: Mapping[str, nn.Module] | None = None,
+    ) -> None:
+        args = BaseConfig.given(args)
+        check_train_dataset(train_dataset, args)
+        sources = processing_class, quantization_config, teacher_model, teacher_processing_class
+        models = model if isinstance(model, Models) else Models.load(model, args, *sources)
+        policy = prepare_policy(models.policy, args, peft_config, ref_model)
+        if heads:
+            attach_heads(policy, heads)
+        use_cache = getattr(policy.config, "use_cache", None)
+        super().__init__(
+            model=policy,
+            args=args,
+            train_dataset=train_dataset,
+            eval_dataset=eval_dataset,
+            processing_class=models.processing_class,
+            callbacks=callbacks,
+            optimizers=optimizers,
+            compute_metrics=compute_metrics,
+        )
         if use_cache is not None:  # Trainer turns it off, and the saved model would then generate without a cache
             self.model.config.use_cache = use_cache
-        self._refuse_untested_parallelism()
-        self._ranks = Ranks(args.process_index, args.world_size)
-        self._parallelism = Parallelism(self.accelerator)
-        self._parallelism.place_trained(self.model)
-        self._metrics = Metrics(self._ranks)
-        self._failure = DeferredFailure(self._ranks)
-        self._guard = GradientGuard(self._metrics)
-        self._termination = Termination(self._ranks)
+        refuse_untested_parallelism(self)
+
+        self._parallelism = parallelism = Parallelism(self.accelerator, args)
+        parallelism.place_trained(self.model)
+        has_reference = self.needs_reference or ref_model is not None
+        reference = Reference(self.model, ref_model, args, parallelism) if has_reference else None
+        teacher = None if models.teacher is None else Teacher(models.teacher, parallelism)
+        for each in (self.model, *([reference.scorer.model] if reference else [])) if args.has_fp32_head else ():
+            require_linear_head(each)
+        self.ranks = parallelism.ranks
+        self._log = RunLog(args, self.ranks)
+        self._passes = Passes(self.model, reference, teacher, args, parallelism, self._log.stopwatch)
+        self._saver = Saver(args, self._passes)
+        self._guard, self._termination = GradientGuard(self._log.metrics), Termination(self.ranks)
         self._has_trained = False
         self._last_saved: Path | None = None
-        self._stopwatch = Stopwatch(args.device)
-        self._step_began = self._training_began = 0.0
         # First in line, so that other callbacks see the step complete.
         self.callback_handler.callbacks.insert(0, _Events(self._begin_training, self._end_step))
 
-    @abstractmethod
-    def _tickets_per_epoch(self) -> int | None:
-        """Nominal micro-batches in an epoch, or None for a stream."""
+    def run_step(self, model: nn.Module, batches: int) -> tuple[Tensor, list[Pack]]:
+        """Leave the gradient of one whole step in `model`, for Trainer to apply. Return this rank's loss and packs."""
+        self._log.begin_step()
+        data = self.ranks.run(lambda: self.source.take(self.state.global_step, batches))
+        packs = self._in_step(self.ranks.run(lambda: self.plan_step(data)))
+
+        self._log.begin_packs()
+        loss = torch.zeros((), device=self.args.device)
+        with self._passes.policy.active():
+            for pack in packs:
+                with self._syncing_gradients(model, pack is packs[-1]):
+                    loss += super().training_step(model, {"pack": pack})  # `compute_loss`, and its backward pass
+        self._passes.failure.raise_on_every_rank()
+        return loss, packs
+
+    # What a subclass defines
 
     @abstractmethod
-    def _plan_step(self, tickets: int) -> list[Pack]:
-        """This rank's packs for the next step. Every rank must get the same number, and at least one."""
+    def plan_step(self, data: Any) -> list[Pack]:
+        """This rank's packs for what the source gave, as `pack` makes them. Several calls' lists may be joined."""
 
-    @abstractmethod
-    def _pack_loss(self, model: nn.Module, pack: Pack) -> Tensor:
-        """The pack's part of the step's loss, which is the sum over all packs of all ranks."""
+    def make_source(self) -> Source[Any]:
+        """At the start of each run. By default, a step gets a list of rows, the same on every rank."""
+        return RowSource(self.train_dataset, self.args, self.ranks)
 
-    @abstractmethod
-    def _pack_tokens(self, pack: Pack) -> int:
-        """How many tokens the pack's forward pass holds."""
+    def end_step(self) -> None:
+        """After each optimizer step, on every rank."""
 
-    @abstractmethod
-    def _training_context(self) -> AbstractContextManager[None]:
-        """Held open over the forward and backward passes."""
+    def state_dict(self) -> dict[str, Any]:
+        """What a resume needs: JSON values, tensors, arrays and `Sample`s. The main rank's is saved."""
+        return {"source": self.source.state_dict()}
 
-    @abstractmethod
-    def _save_progress(self, folder: Path) -> None:
-        """Write what a resume needs beyond Trainer's own state. Every rank calls this."""
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """At the start of each run. `state` is empty unless the run resumes."""
+        if state:
+            self.source.load_state_dict(state["source"])
 
-    @abstractmethod
-    def _start_run(self, checkpoint: Path | None) -> None:
-        """Begin afresh, or from what `_save_progress` wrote."""
+    def batch_shape(self) -> dict[str, Any]:
+        """The options without which a checkpoint's place in the data means nothing. A resume must have the same."""
+        steps, size = self.args.gradient_accumulation_steps, self.args.global_batch_size
+        return {"gradient_accumulation_steps": steps, "batch size × processes": size}
+
+    def evaluate_rows(self, rows: list[NumberedRow], split: str) -> EvalPrediction:
+        """Log an evaluation's metrics, and return what `compute_metrics` gets. By default, all rows are one step."""
+        self.evaluate_step([row for _, row in rows])
+        return EvalPrediction([row for _, row in rows], None)
+
+    def derived_metrics(self, metrics: Mapping[str, float]) -> dict[str, float]:
+        """Further metrics from those that are about to be logged."""
+        return {}
+
+    def close(self) -> None:
+        """Shut any generation engine down. That also happens when the trainer is collected, or the program ends."""
+
+    # What a subclass calls
+
+    def pack(
+        self, units: Iterable[Any], loss: Loss, read: Collection[str] = (), temperature: float | None = None
+    ) -> list[Pack]:
+        """This rank's packs. Every rank calls this, with the same units.
+
+        Args:
+            units: Each is a `Sample`, a `Sequence`, or a list of them that stays in one pack, in its order.
+            loss: From a pack's samples and `Scores` to its part of the step's loss. Divide by counts of the whole step.
+            read: The fields of `Scores` that it needs.
+        """
+        check_reads(read)
+        whole = list(filter(None, map(as_unit, units)))
+        self._check_tokens(itertools.chain(*whole), "policy", read)
+        packs = self._passes.cut(self._passes.mine(whole), read=read)
+        return self._passes.in_step(packs, Pack([], loss, read, temperature))
+
+    def score(
+        self,
+        sequences: Iterable[Sample | Sequence],
+        model: Role = "policy",
+        read: Collection[str] = (),
+        temperature: float | None = None,
+        vocabulary: int | None = None,
+    ) -> list[Scores]:
+        """Score each one's completion on this rank, without gradient. Under sharding, every rank must call this.
+
+        Args:
+            model: "policy", "reference" or "teacher".
+            read: The fields of `Scores` to set beyond `logprobs`.
+            temperature: By default, the one at which the trainer scores that model.
+            vocabulary: Normalise over this many first ids only.
+        """
+        if "router_loss" in read:
+            raise ValueError("'router_loss' is a pack's, not a sequence's. Read it in a loss.")
+        samples = list(map(as_sample, sequences))
+        self._check_tokens(samples, model, read)
+        with self._runnable():
+            named = self._passes.score(samples, model, read, temperature, vocabulary)
+        return [Scores.of(each, torch.tensor(sample.mask_array)) for sample, each in zip(samples, named, strict=True)]
+
+    def evaluate_step(self, data: Any) -> None:
+        """Plan `data` as a step, and log its loss without training."""
+        packs = self._in_step(self.ranks.run(lambda: self.plan_step(data)))
+        with inference(self.model), self._passes.policy.active():
+            self.log_metric("loss", sum(self._passes.loss(pack, self.model) for pack in packs) * self.ranks.size)
+        reshard(self.model)
+        self._passes.failure.raise_on_every_rank()
 
     def log_metric(self, name: str, value: Tensor | float, mask: Tensor | None = None) -> None:
         """Log the mean of every value given for `name` until the next log, on any rank, where `mask` is true.
 
         It waits neither for the device nor for other ranks, so any hook may call it, and need not on every rank.
         """
-        self._metrics.mean(name, value, mask)
+        self._log.metrics.mean(name, value, mask)
+
+    @cached_property
+    def source(self) -> Source[Any]:
+        return self.make_source()
+
+    @property
+    def ref_model(self) -> nn.Module | None:
+        return self._passes.reference.model if self._passes.reference else None
+
+    @property
+    def teacher_model(self) -> nn.Module | None:
+        return self._passes.teacher.model if self._passes.teacher else None
+
+    @property
+    def heads(self) -> Mapping[str, nn.Module]:
+        return own_heads(self.model)
+
+    @property
+    def fast_paths(self) -> FastPaths:
+        """For each fast path, whether it is on, and if not, why. Those of a second model begin with its role."""
+        return self._passes.fast_paths
+
+    # Trainer's public methods
 
     def train(self, resume_from_checkpoint: str | Path | bool | None = None, *args: Any, **kwargs: Any) -> Any:
         """Train, or resume from a checkpoint folder. True takes the last one in `output_dir`."""
         if self.train_dataset is None:
             raise ValueError("There is nothing to train on. Pass `train_dataset` to the trainer.")
-        checkpoint = None
-        if resume_from_checkpoint is True:
-            checkpoint = self._ranks.from_main(lambda: checkpoints.last_whole_checkpoint(Path(self.args.output_dir)))
-        elif resume_from_checkpoint:
-            checkpoints.require_whole(checkpoint := Path(resume_from_checkpoint))
-        self._start_run(checkpoint)
+        checkpoint = self._saver.find(resume_from_checkpoint)
+        self.source = self.make_source()
+        self.load_state_dict(self._saver.load(checkpoint, self._run_shape()) if checkpoint else {})
         with self._termination.deferred():
             return super().train(checkpoint and str(checkpoint), *args, **kwargs)
 
-    def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
-        """Save a model that `from_pretrained` loads. Under sharding, every rank must call this."""
-        if not self._parallelism.shards_weights:
-            super().save_model(output_dir, _internal_call)
-            return
-        state = self._parallelism.whole_state(self.model, keeps=self.args.should_save)
-        if self.args.should_save:
-            self._save(output_dir, state)
-        if self.args.push_to_hub and not _internal_call:
-            self.push_to_hub(commit_message="Model save", revision=self.args.hub_revision)
+    def end(self) -> None:
+        self.close()
+        super().end()
 
     def get_train_dataloader(self) -> DataLoader[int]:
-        tickets = self._tickets_per_epoch()
-        source: Any = _EndlessTickets() if tickets is None else range(tickets)
-        # With a generator of its own, starting an epoch draws nothing from the global one.
-        return DataLoader(source, collate_fn=len, generator=torch.Generator())
+        return counting_loader(self.source.batches_per_epoch)
 
     def num_examples(self, dataloader: DataLoader[Any]) -> int:
-        return len(dataloader) * self.args.per_device_train_batch_size * self._ranks.size
+        return len(dataloader) * self.args.global_batch_size
 
     def get_batch_samples(
         self, epoch_iterator: Iterator[int], num_batches: int, device: torch.device
     ) -> tuple[list[dict[str, Any]], None]:
-        """One slot for each ticket, as Trainer needs. All the work is in the last, where gradients may sync."""
-        tickets = sum(itertools.islice(epoch_iterator, num_batches))
-        self._stopwatch.seconds.clear()
-        self._step_began = self._stopwatch.now()
-        packs = self._plan_step(tickets)
-        self._training_began = self._stopwatch.now()
-        return [self._slot([]) for _ in range(tickets - 1)] + [self._slot(packs)], None
+        """Inputs for each batch, as Trainer needs. All the work is done in the last, where gradients may sync."""
+        batches = sum(itertools.islice(epoch_iterator, num_batches))
+        return [{"batches": count, **token_counts(0)} for count in [0] * (batches - 1) + [batches]], None
 
     def training_step(self, model: nn.Module, inputs: dict[str, Any], num_items_in_batch: Any = None) -> Tensor:
-        loss = torch.zeros((), device=self.args.device)
-        packs, state = inputs["packs"], self.accelerator.gradient_state
-        # Only DDP is told to wait: FSDP2 would hold whole gradients meanwhile, and DeepSpeed reads the state itself.
-        defers = not (self.is_fsdp_enabled or self.is_deepspeed_enabled or state.plugin_kwargs.get("sync_each_batch"))
-        with self._training_context():
-            for number, pack in enumerate(packs, start=1):
-                state._set_sync_gradients(number == len(packs))
-                with nullcontext() if state.sync_gradients or not defers else self.accelerator.no_sync(model):
-                    loss += super().training_step(model, {"pack": pack})
-        if packs:
-            self._failure.raise_on_every_rank()
+        if not inputs["batches"]:
+            return torch.zeros((), device=self.args.device)
+        loss, packs = self.run_step(model, inputs["batches"])
+        inputs.update(token_counts(sum(map(self._passes.tokens, packs))))
         return loss
 
     def compute_loss(self, model: nn.Module, inputs: dict[str, Any], *_: Any, **__: Any) -> Tensor:
         # Ranks average their gradients, and the step's loss is a sum.
-        return self._pack_loss(model, inputs["pack"]) * self._ranks.size
+        return self._passes.loss(inputs["pack"], model) * self.ranks.size
 
     def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
         if "loss" in logs or "train_loss" in logs:  # Trainer's own logs, which every rank makes together
             logs.update(self._flush_metrics())
         super().log(logs, start_time)
+        self._log.write(self.state.global_step, logs)
+
+    def get_eval_dataloader(self, eval_dataset: Any = None) -> DataLoader[Any]:
+        """Batches of numbered rows, the same on every rank."""
+        dataset = self.eval_dataset if eval_dataset is None else eval_dataset
+        dataset = self.eval_dataset[dataset] if isinstance(dataset, str) else dataset
+        return row_loader(numbered_rows(dataset, self.ranks), self.args.eval_rows_at_once)
+
+    def get_test_dataloader(self, test_dataset: Any) -> DataLoader[Any]:
+        return self.get_eval_dataloader(test_dataset)
+
+    def evaluation_loop(
+        self, dataloader: DataLoader[Any], *_: Any, metric_key_prefix: str = "eval", **__: Any
+    ) -> EvalLoopOutput:
+        """Treat the whole data set as one step, so that no result depends on the batch size."""
+        if callable(getattr(self.optimizer, "eval", None)):  # schedule-free optimizers swap in their average
+            self.optimizer.eval()
+        self.callback_handler.eval_dataloader = dataloader
+        rows = [row for batch in dataloader for row in batch]
+        with self._evaluating():
+            prediction = self.evaluate_rows(rows, metric_key_prefix)
+            metrics = self._flush_metrics()
+        if self.compute_metrics is not None:
+            metrics |= self.compute_metrics(prediction)
+        prefix = f"{metric_key_prefix}_"
+        metrics = {prefix + name.removeprefix(prefix): value for name, value in metrics.items()}
+        return EvalLoopOutput(prediction.predictions, prediction.label_ids, metrics, len(rows))
+
+    def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
+        """Save a model that `from_pretrained` loads. Under sharding, every rank must call this."""
+        folder, writes = Path(output_dir or self.args.output_dir), self.args.should_save
+        if self._parallelism.shards_weights:
+            state = self._parallelism.whole_state(self.model, keeps=writes)
+            if writes:
+                self._save(output_dir, state)
+        else:
+            super().save_model(output_dir, _internal_call=True)
+        save_heads(self.model, folder, writes)
+        if writes:
+            write_model_card(self, self._algorithm, folder)
+        if self.args.push_to_hub and not _internal_call:
+            self.push_to_hub(commit_message="Model save", revision=self.args.hub_revision)
+
+    def create_model_card(
+        self, model_name: str | None = None, dataset_name: str | None = None, tags: Any = None, **_: Any
+    ) -> None:
+        """Write README.md in `output_dir`. `save_model` and `push_to_hub` do so too."""
+        if self.is_world_process_zero():
+            write_model_card(self, self._algorithm, Path(self.args.output_dir), model_name, dataset_name, tags)
+
+    # Trainer's and accelerate's private methods. No other file reaches one.
+
+    def _build_accelerator_args(self, **kwargs: Any) -> dict[str, Any]:
+        """Layers are compiled one at a time. The whole model would compile anew for each layout."""
+        return super()._build_accelerator_args(**kwargs) | {"dynamo_plugin": TorchDynamoPlugin(backend="no")}
+
+    def _syncing_gradients(self, model: nn.Module, syncs: bool) -> AbstractContextManager[None]:
+        state = self.accelerator.gradient_state
+        state._set_sync_gradients(syncs)
+        # Only DDP is told to wait: FSDP2 would hold whole gradients meanwhile, and DeepSpeed reads the state itself.
+        waits = not (self.is_fsdp_enabled or self.is_deepspeed_enabled or state.plugin_kwargs.get("sync_each_batch"))
+        return self.accelerator.no_sync(model) if waits and not syncs else nullcontext()
+
+    def _get_grad_norm(self, model: nn.Module, grad_norm: Any = None) -> Any:
+        norm = super()._get_grad_norm(model, grad_norm)
+        is_ours = not self.is_deepspeed_enabled and self.accelerator.scaler is None  # fp16 overflows by design
+        if is_ours and not self._guard.allows(math.isfinite(norm)):
+            model.zero_grad()  # an optimizer passes over parameters without a gradient
+        return norm
 
     def _maybe_log_save_evaluate(self, tr_loss: Tensor, *args: Any, **kwargs: Any) -> None:
         if is_ending := self._termination.is_due():
@@ -167,70 +375,76 @@ class BaseTrainer(Trainer, ABC, Generic[Pack]):
         if self._globalstep_last_logged == self.state.global_step:
             tr_loss.zero_()  # Trainer resets it by subtraction, which would keep one NaN for ever
 
-    def _flush_metrics(self) -> dict[str, float]:
-        return self._metrics.flush()
-
-    def _begin_training(self) -> None:
-        self._has_trained, self._last_saved = True, None
-        if self.is_deepspeed_enabled:
-            self._guard.watch_deepspeed(self.model_wrapped)
-
-    def _get_grad_norm(self, model: nn.Module, grad_norm: Any = None) -> Any:
-        norm = super()._get_grad_norm(model, grad_norm)
-        is_ours = not self.is_deepspeed_enabled and self.accelerator.scaler is None  # fp16 overflows by design
-        if is_ours and not self._guard.allows(math.isfinite(norm)):
-            model.zero_grad()  # an optimizer passes over parameters without a gradient
-        return norm
-
-    def _end_step(self) -> None:
-        now = self._stopwatch.now()
-        self._stopwatch.seconds["training"] = now - self._training_began
-        self.log_metric("step_time", now - self._step_began)
-        for phase in _PHASES:
-            self.log_metric(f"time/{phase}", self._stopwatch.seconds[phase])
-
-    def _slot(self, packs: list[Pack]) -> dict[str, Any]:
-        # Trainer counts tokens and operations by the size of these two.
-        tokens = torch.ones((), dtype=torch.long).expand(sum(map(self._pack_tokens, packs)))
-        return {"packs": packs, "input_ids": tokens, "attention_mask": tokens}
-
     def _save_checkpoint(self, model: nn.Module, trial: Any) -> None:
-        # Ours goes first: Trainer's part ends by pushing the folder and deleting older ones.
         folder = Path(self._get_output_dir(trial)) / f"{PREFIX_CHECKPOINT_DIR}-{self.state.global_step}"
         if folder == self._last_saved:  # a step that ends an epoch is saved twice, and the first may be the only one
             if self.state.best_global_step == self.state.global_step:
                 self.state.best_model_checkpoint = str(folder)
             return
-        self._ranks.run(lambda: checkpoints.unseal(folder) if self.args.should_save else None)
-        self._ranks.run(lambda: self._save_progress(folder))
+        self._saver.begin(folder, self._run_shape(), self.ranks.run(self.state_dict))
         super()._save_checkpoint(model, trial)
         self._last_saved = folder
 
     def _save_rng_state(self, output_dir: str) -> None:
         """The last thing that every rank writes. No older checkpoint is deleted until all have."""
-        self._ranks.run(lambda: Trainer._save_rng_state(self, output_dir))
-        self._ranks.run(lambda: checkpoints.seal(Path(output_dir)) if self.args.should_save else None)
+        self.ranks.run(lambda: Trainer._save_rng_state(self, output_dir))
+        self._saver.finish(Path(output_dir))
 
-    def _build_accelerator_args(self, **kwargs: Any) -> dict[str, Any]:
-        """Layers are compiled one at a time. The whole model would compile anew for each layout."""
-        return super()._build_accelerator_args(**kwargs) | {"dynamo_plugin": TorchDynamoPlugin(backend="no")}
+    def _load_best_model(self) -> None:
+        super()._load_best_model()
+        load_heads(self.model, Path(self.state.best_model_checkpoint))
 
-    def _refuse_untested_parallelism(self) -> None:
-        if self.args.n_gpu > 1:
-            raise NotImplementedError(
-                f"One process sees {self.args.n_gpu} GPUs, and Umbel does not use `DataParallel`. Start the script "
-                "with `accelerate launch`, or choose one GPU with `CUDA_VISIBLE_DEVICES`."
+    # Our own
+
+    @property
+    def _algorithm(self) -> str:
+        return self.algorithm or type(self).__name__
+
+    def _run_shape(self) -> dict[str, Any]:
+        return {"trainer": self._algorithm, "engine": self._parallelism.checkpoint_kind} | self.batch_shape()
+
+    def _in_step(self, packs: Any) -> list[Pack]:
+        counts = self.ranks.gather(lambda: [len(packs) if isinstance(packs, list) else 0])
+        if not min(counts) or len(set(counts)) > 1:
+            raise ValueError(
+                f"`plan_step` must return a list of packs, as many on each rank, but the ranks have {counts}. Make "
+                "them by `self.pack`, and return all of them."
             )
-        if self.get_tp_size() * self.get_cp_size() * self.get_sp_size() > 1:
-            raise NotImplementedError(
-                "Umbel does not train under tensor, context or sequence parallelism. Use FSDP2 or DeepSpeed, and "
-                "`max_tokens_per_microbatch`, to save memory."
-            )
+        return packs
 
+    def _check_tokens(self, samples: Iterable[Sample], role: Role, read: Collection[str]) -> None:
+        samples = list(samples)
+        for model in (self._passes.scorer(each).model for each in ([role, "teacher"] if "teacher" in read else [role])):
+            check_tokens(samples, vocabulary_size(model), context_length(base_model(model)))
 
-class _EndlessTickets(IterableDataset[int]):
-    def __iter__(self) -> Iterator[int]:
-        return itertools.count()
+    def _begin_training(self) -> None:
+        self._has_trained, self._last_saved = True, None
+        if self.is_deepspeed_enabled:
+            self._guard.watch_deepspeed(self.model_wrapped)
+        self._log.start(self.state.global_step)
+
+    def _end_step(self) -> None:
+        args, reference = self.args, self._passes.reference
+        if reference and args.sync_ref_model and self.state.global_step % args.ref_model_sync_steps == 0:
+            reference.move_towards_policy(args.ref_model_mixup_alpha)
+        self.end_step()
+        self._log.end_step()
+
+    def _flush_metrics(self) -> dict[str, float]:
+        metrics = self._log.metrics.flush()
+        return metrics | self.derived_metrics(metrics)
+
+    @contextmanager
+    def _evaluating(self) -> Iterator[None]:
+        self.is_evaluating = True
+        try:
+            with self._log.metrics.apart(), self._passes.sized(self.args.per_device_eval_batch_size), self._runnable():
+                yield
+        finally:
+            self.is_evaluating = False
+
+    def _runnable(self) -> AbstractContextManager[None]:
+        return nullcontext() if self._has_trained else self._parallelism.before_training(self.model)
 
 
 class _Events(TrainerCallback):

@@ -1,15 +1,12 @@
 """The options of `GRPOTrainer`."""
 
-import math
 from dataclasses import dataclass
-from typing import ClassVar
 
 from umbel.losses.advantages import Aggregation
 from umbel.losses.correction import CorrectionMode
 from umbel.losses.importance import RatioLevel, WeightLevel
 from umbel.losses.reduction import LossType
 from umbel.trainers.base.options import (
-    COUNT,
     FRACTION,
     NON_NEGATIVE,
     POSITIVE,
@@ -18,15 +15,11 @@ from umbel.trainers.base.options import (
     option,
     require_choice,
 )
-from umbel.trainers.rollout.config import SamplingConfig
+from umbel.trainers.rollout.config import RolloutConfig
 
 
 def _with_loss(*names: str) -> Rule:
     return Rule(lambda config: config.loss_type in names, f"a `loss_type` of {' or '.join(map(repr, names))}")
-
-
-class _Derived(int):
-    """A size that we worked out, and must work out again when `dataclasses.replace` hands it back."""
 
 
 _CLIPPED = ("dapo", "grpo", "dr_grpo", "bnpo", "luspo")
@@ -36,24 +29,8 @@ _CORRECTED = Rule(lambda c: c.corrects_engine, "`use_vllm=True` and `vllm_import
 
 
 @dataclass
-class GRPOConfig(SamplingConfig):
+class GRPOConfig(RolloutConfig):
     """TRL's `GRPOConfig`, by the same names and defaults, and Umbel's own options."""
-
-    _smallest_group: ClassVar[int] = 2
-
-    # Rollouts
-    num_generations: int = option(8, "Completions for each prompt.", COUNT)
-    num_generations_eval: int | None = option(None, "The same in evaluation. By default, `num_generations`.", COUNT)
-    generation_batch_size: int | None = option(
-        None, "Completions in a rollout, over all ranks. By default, those of one optimizer step.", COUNT
-    )
-    steps_per_generation: int | None = option(
-        None, "The same size, counted in nominal micro-batches. By default, `gradient_accumulation_steps`.", COUNT
-    )
-    num_iterations: int = option(1, "How often each rollout is trained on.", COUNT)
-    mask_truncated_completions: bool = option(False, "Give no loss to completions that the length limit cut short.")
-    dynamic_sampling: bool = option(False, "Replace groups of equal rewards with groups from further prompts.")
-    dynamic_sampling_max_rounds: int = option(3, "The most rounds of replacement.", COUNT, needing("dynamic_sampling"))
 
     # Advantages
     multi_objective_aggregation: Aggregation = option(
@@ -140,9 +117,6 @@ class GRPOConfig(SamplingConfig):
     log_multimodal: bool = option(True, "Accepted for TRL's sake. There are no images to log.")
 
     def __post_init__(self) -> None:
-        for name in ("generation_batch_size", "steps_per_generation"):
-            if isinstance(getattr(self, name), _Derived):
-                setattr(self, name, None)
         self.scale_rewards = {"true": "group", "false": "none"}.get(str(self.scale_rewards).lower(), self.scale_rewards)
         require_choice("scale_rewards", self.scale_rewards, ("group", "batch", "none"))
         self.vllm_importance_sampling_clip_max = (
@@ -152,53 +126,22 @@ class GRPOConfig(SamplingConfig):
         low, high = self.vllm_importance_sampling_clip_min, self.vllm_importance_sampling_clip_max
         if low is not None and high is not None and low >= high:
             raise ValueError("`vllm_importance_sampling_clip_min` must be below `vllm_importance_sampling_clip_max`.")
-        if self.num_generations < self._smallest_group:
-            raise ValueError(
-                f"`num_generations` is {self.num_generations}, but an advantage compares completions of one prompt. "
-                f"Set it to at least {self._smallest_group}."
-            )
+        for name in ("dynamic_sampling", "importance_weighted_advantages"):
+            if getattr(self, name) and self.num_generations == 1:
+                raise ValueError(f"`{name}` compares completions of one prompt. Set `num_generations` to at least 2.")
         if self.loss_type == "dr_grpo" and self.max_completion_length is None:
             raise ValueError("The 'dr_grpo' loss divides by `max_completion_length`. Give it a value.")
         if self.entropy_coef_min > self.entropy_coef_max:
             raise ValueError("`entropy_coef_min` is above `entropy_coef_max`. Swap them.")
-        self._settle_rollout_size()
 
     @property
     def corrects_engine(self) -> bool:
         return self.use_vllm and self.vllm_importance_sampling_correction
 
     @property
-    def reuses_rollouts(self) -> bool:
-        """Whether some rollout is trained on after the policy that sampled it has moved."""
-        return self.gradient_accumulation_steps % (self.slots_per_rollout * self.num_iterations) != 0
+    def scoring_temperature(self) -> float:
+        return self.temperature
 
     @property
-    def slots_per_rollout(self) -> int:
-        if self.generation_batch_size is not None:
-            return max(self.generation_batch_size // self.slot_size, 1)
-        return self.steps_per_generation or self.gradient_accumulation_steps
-
-    @property
-    def prompts_per_rollout(self) -> int:
-        return self.slots_per_rollout * self.slot_size // self.num_generations
-
-    def _settle_rollout_size(self) -> None:
-        size = self.generation_batch_size or self.slots_per_rollout * self.slot_size
-        if self.steps_per_generation is not None and self.steps_per_generation * self.slot_size != size:
-            raise ValueError(
-                f"`generation_batch_size={size}` and `steps_per_generation={self.steps_per_generation}` give different "
-                "rollout sizes. Set only one of them."
-            )
-        unit = math.lcm(self.slot_size, self.num_generations)
-        if size % unit:
-            nearest = [count * unit for count in (size // unit, size // unit + 1) if count]
-            name = "steps_per_generation" if self.steps_per_generation else "gradient_accumulation_steps"
-            slots = " or ".join(str(near // self.slot_size) for near in nearest)
-            raise ValueError(
-                f"A rollout of {size} completions must divide both into groups of `num_generations` = "
-                f"{self.num_generations} and into batches of `per_device_train_batch_size` × processes = "
-                f"{self.slot_size}. Set `generation_batch_size` to {' or '.join(map(str, nearest))}"
-                + ("." if self.generation_batch_size else f", or `{name}` to {slots}.")
-            )
-        self.generation_batch_size = self.generation_batch_size or _Derived(size)
-        self.steps_per_generation = self.steps_per_generation or _Derived(size // self.slot_size)
+    def has_fp32_head(self) -> bool:
+        return self.cast_lm_head_to_fp32

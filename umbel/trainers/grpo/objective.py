@@ -3,76 +3,20 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from itertools import accumulate, groupby, pairwise
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from umbel import losses
-from umbel.scoring import TokenScores
+from umbel.trainers.base.pack import Scores, masked
 from umbel.trainers.grpo.config import GRPOConfig
-from umbel.trainers.grpo.plan import Pack
-from umbel.trainers.grpo.reweighting import Reweighter
-from umbel.types import MicroBatch, TeacherScores, spread
-from umbel.utils.distributed import Ranks
+from umbel.trainers.grpo.entropy import EntropyControl
+from umbel.trainers.grpo.plan import Entry, StepPlan
+from umbel.trainers.grpo.reweighting import Reweighter, log_weights
+from umbel.types import MicroBatch, Sample, TeacherScores, spread
 from umbel.utils.metrics import Metrics
-
-
-def surrogate_loss(batch: MicroBatch, args: GRPOConfig, metrics: Metrics) -> Tensor:
-    """The per-token policy loss that `loss_type` names."""
-    advantages, logprobs, mask = batch.advantages, batch.logprobs, batch.mask
-    if args.loss_type == "vespo":
-        log_weight = losses.token_sum(logprobs - batch.old_logprobs, mask)
-        if batch.engine_correction is not None:
-            log_weight = log_weight + batch.engine_correction.log().sum(-1, keepdim=True)
-        positive, negative = (args.vespo_k_pos, args.vespo_lambda_pos), (args.vespo_k_neg, args.vespo_lambda_neg)
-        return losses.vespo_surrogate(log_weight, advantages, logprobs, positive, negative)
-
-    ratio = losses.importance_ratio(logprobs, batch.old_logprobs, mask, args.importance_sampling_level)
-    if args.loss_type == "sapo":
-        return losses.sapo_surrogate(ratio, advantages, args.sapo_temperature_pos, args.sapo_temperature_neg)
-    # Clipping is counted in the ratio's own unit: tokens, or whole completions.
-    has_tokens = mask.any(-1, keepdim=True)
-    units = mask if args.importance_sampling_level == "token" else mask & (mask.cumsum(-1) == 1)
-    if args.loss_type == "cispo":
-        cap = 5.0 if args.epsilon_high is None else args.epsilon_high
-        metrics.mean("cispo_clip_ratio", (ratio > cap) & (advantages > 0), units)
-        return losses.cispo_surrogate(ratio, advantages, logprobs, cap)
-
-    epsilon_high = args.epsilon if args.epsilon_high is None else args.epsilon_high
-    low, high = (ratio < 1 - args.epsilon) & (advantages < 0), (ratio > 1 + epsilon_high) & (advantages > 0)
-    for name, clipped in (("low", low), ("high", high), ("region", low | high)):
-        metrics.mean(f"clip_ratio/{name}_mean", clipped, units)
-    metrics.extreme("clip_ratio/low_min", "min", losses.token_mean(low.float(), mask), has_tokens)
-    metrics.extreme("clip_ratio/high_max", "max", losses.token_mean(high.float(), mask), has_tokens)
-    return losses.clipped_surrogate(ratio, advantages, args.epsilon, epsilon_high, args.delta)
-
-
-class EntropyControl:
-    """The weight of the entropy bonus, which may adapt to the entropy of the step before."""
-
-    def __init__(self, args: GRPOConfig, ranks: Ranks) -> None:
-        self._args = args
-        self._step = Metrics(ranks)
-        self.coef = args.entropy_coef
-        self.is_low = False
-
-    @property
-    def weight(self) -> float:
-        return self.coef if self.is_low or not self._args.use_adaptive_entropy else 0.0
-
-    def observe(self, entropy: Tensor, mask: Tensor) -> None:
-        if self._args.use_adaptive_entropy:
-            self._step.mean("entropy", entropy, mask)
-
-    def end_step(self) -> None:
-        args = self._args
-        if args.use_adaptive_entropy and (entropy := self._step.flush().get("entropy")) is not None:
-            bounds = (args.entropy_coef_min, args.entropy_coef_max)
-            self.coef = losses.adapt_entropy_coef(
-                self.coef, entropy, args.entropy_target, args.entropy_coef_delta, bounds
-            )
-            self.is_low = entropy <= args.entropy_target
 
 
 @dataclass
@@ -80,14 +24,17 @@ class Objective:
     """Wraps a per-token loss in the masks, the regularisers and the step's weights, none of which it can disturb."""
 
     args: GRPOConfig
+    plan: StepPlan
     token_loss: Callable[[MicroBatch], Tensor]
     metrics: Metrics
     entropy: EntropyControl
     router_coef: float
 
-    def __call__(self, pack: Pack, scores: TokenScores) -> Tensor:
-        batch = self._micro_batch(pack, scores)
-        weights, uses = (self._column(pack, name, batch.mask.device) for name in ("weight", "uses"))
+    def __call__(self, samples: list[Sample], scores: Scores) -> Tensor:
+        entries = [self.plan.entries[sample] for sample in samples]
+        batch = self._micro_batch(samples, entries, scores)
+        columns = torch.tensor([(entry.weight, entry.uses) for entry in entries])
+        weights, uses = columns.to(batch.mask.device, non_blocking=True).split(1, dim=1)
         loss = (torch.where(batch.mask, self._regularized(batch), 0.0) * weights).sum()
 
         kept = batch.mask.any(-1, keepdim=True) * uses
@@ -96,11 +43,11 @@ class Objective:
         if torch.is_grad_enabled():  # evaluation must not steer the coefficient
             self.entropy.observe(batch.entropy, batch.high_entropy)
         if self.entropy.weight:
-            bonus = losses.entropy_bonus(batch.entropy * uses, batch.high_entropy, pack.entropy_tokens)
+            bonus = losses.entropy_bonus(batch.entropy * uses, batch.high_entropy, self.plan.entropy_tokens)
             loss = loss - self.entropy.weight * bonus
         if scores.router_loss is not None:
             self.metrics.mean("aux_loss", scores.router_loss)
-            loss = loss + self.router_coef * scores.router_loss * kept.sum() / pack.step_samples
+            loss = loss + self.router_coef * scores.router_loss * kept.sum() / self.plan.step_samples
         return loss
 
     def _regularized(self, batch: MicroBatch) -> Tensor:
@@ -128,45 +75,45 @@ class Objective:
             loss = loss + args.beta * kl
         return loss
 
-    def _micro_batch(self, pack: Pack, scores: TokenScores) -> MicroBatch:
-        samples, entries, device = pack.samples, pack.entries, scores.logprobs.device
-
+    def _micro_batch(self, samples: list[Sample], entries: list[Entry], scores: Scores) -> MicroBatch:
         def table(values: list[Any], fallback: Tensor | None = None) -> Tensor:
             """Where a sample has no value, the result is `fallback`."""
-            laid_out = spread(samples, [math.nan if value is None else value for value in values], device)
+            laid_out = spread(samples, [math.nan if value is None else value for value in values], scores.mask.device)
             return laid_out if fallback is None else torch.where(laid_out.isnan(), fallback, laid_out)
 
-        mask = table([sample.loss_mask for sample in samples]).bool()
-        advantages = table([entry.advantage for entry in entries])
-        if pack.reweigh:
-            shifts = Reweighter(self.args, self.metrics).shifts(pack.reweigh, samples, scores.logprobs)
-            advantages = torch.where(mask, advantages + shifts.unsqueeze(-1), 0.0)
+        mask = scores.mask & table([entry.is_trained for entry in entries]).bool()
+        advantages = table([entry.info.held.advantage + entry.shift for entry in entries])
+        if groups := list({each.group[0]: each.group for each in entries if each.is_reweighed_in_pack}.values()):
+            infos, weights = [entry.info for entry in entries], log_weights(samples, scores.logprobs, self.args)
+            shifts = Reweighter(self.args, self.metrics).shifts(groups, infos, weights)
+            advantages = masked(advantages + shifts.unsqueeze(-1), mask)
             if self.args.gradient_filtering:  # too late to save their cost, but the update must not depend on the cut
                 mask = mask & (advantages.abs() > self.args.gradient_filtering_threshold).any(-1, keepdim=True)
 
-        old = table([e.sample.old_logprobs if e.stale else None for e in entries], scores.logprobs.detach())
-        reported = table([sample.completion.logprobs for sample in samples])
+        old = table([each.info.held.old_logprobs if each.stale else None for each in entries], scores.logprobs.detach())
+        reported = table([sample.completion.logprob_array for sample in samples])
         correction = None
         if self.args.corrects_engine:
             at_sampling = table([sample.old_logprobs for sample in samples], scores.logprobs.detach())
             correction = self._engine_correction(at_sampling, reported, mask)
-        has_reference = samples[0].ref_logprobs is not None
-
-        def masked(values: Tensor) -> Tensor:
-            return torch.where(mask, values, 0.0)
-
+        references = [sample.ref_logprobs for sample in samples]
+        unit_sizes = (len(list(unit)) for _, unit in groupby(entries, key=lambda entry: entry.unit[0]))
+        assert scores.entropy is not None
         return MicroBatch(
             samples=samples,
             mask=mask,
-            logprobs=masked(scores.logprobs),
-            entropy=masked(scores.entropy),
-            advantages=masked(advantages),
-            old_logprobs=masked(old),
-            sampler_logprobs=masked(torch.where(reported.isnan(), old, reported)),
-            ref_logprobs=masked(table([sample.ref_logprobs for sample in samples])) if has_reference else None,
+            logprobs=masked(scores.logprobs, mask),
+            entropy=masked(scores.entropy, mask),
+            advantages=masked(advantages, mask),
+            old_logprobs=masked(old, mask),
+            sampler_logprobs=masked(torch.where(reported.isnan(), old, reported), mask),
+            ref_logprobs=None if references[0] is None else masked(table(references), mask),
             high_entropy=mask & table([entry.high_entropy for entry in entries]).bool(),
             engine_correction=correction,
-            teacher=TeacherScores(*map(masked, scores.further)) if scores.further else None,
+            teacher=scores.teacher and TeacherScores(*(masked(each, mask) for each in scores.teacher)),
+            hidden_states=None if scores.hidden_states is None else masked(scores.hidden_states, mask),
+            heads={name: masked(values, mask) for name, values in scores.heads.items()},
+            units=[slice(*ends) for ends in pairwise(accumulate(unit_sizes, initial=0))],
         )
 
     def _engine_correction(self, trainer: Tensor, engine: Tensor, mask: Tensor) -> Tensor:
@@ -183,7 +130,3 @@ class Objective:
         metrics.extreme("sampling/importance_sampling_ratio/max", "max", correction, units)
         metrics.effective_share("sampling/importance_sampling_ratio/ess", correction, units)
         return correction
-
-    @staticmethod
-    def _column(pack: Pack, name: str, device: torch.device) -> Tensor:
-        return torch.tensor([[getattr(entry, name)] for entry in pack.entries]).to(device, non_blocking=True)

@@ -1,228 +1,209 @@
-"""Planning an optimizer step: fix every token's weight, then drop, cut and spread the samples freely."""
+"""Planning an optimizer step: fix every token's weight, then drop, share out and cut the samples freely."""
 
-from collections import defaultdict
-from dataclasses import dataclass, replace
-from functools import cached_property
+from dataclasses import dataclass, field
+from itertools import chain
 
 import torch
 from torch import Tensor
 
 from umbel.losses import loss_weights, top_entropy_mask
-from umbel.scoring import RowScore, Scorer
-from umbel.scoring.readers import logprobs_alone, logprobs_and_entropy, with_row_scores
-from umbel.trainers.base.passes import Passes, SampleScores
-from umbel.trainers.base.reference import Reference
+from umbel.trainers.base.passes import Passes
 from umbel.trainers.grpo.config import GRPOConfig
-from umbel.trainers.grpo.reweighting import Reweighter, scored_samples
-from umbel.trainers.rollout.schedule import Rollout, Slot
-from umbel.types import Group, Sample, spread
+from umbel.trainers.grpo.reweighting import Reweighter, log_weights, scored_members
+from umbel.trainers.rollout.info import SampleInfo, hand_over, held_here
+from umbel.trainers.rollout.schedule import Batch, Rollout
+from umbel.types import Sample
 from umbel.utils.metrics import Metrics
-from umbel.utils.models import dropout_rates
 
-_CPU = torch.device("cpu")
+Infos = list[SampleInfo]
 
 
-@dataclass
+@dataclass(eq=False)
 class Entry:
     """A sample's part in one step.
 
     Attributes:
+        stale: Whether the policy has moved since it was sampled.
+        is_trained: If not, it is computed only for the sake of its unit, and none of its tokens count.
         weight: Of each of its tokens in the step's loss.
         uses: How often the step holds the sample. It is computed once all the same.
-        stale: Whether the policy has moved since it was sampled.
+        shift: What importance weighting adds to its advantage.
+        is_reweighed_in_pack: Whether that shift is yet to come, from the training pass itself.
     """
 
-    sample: Sample
-    group: Group
-    advantage: Tensor
+    info: SampleInfo
+    group: Infos
+    unit: Infos
     stale: bool
+    is_trained: bool
     weight: float = 0.0
     uses: int = 0
+    shift: float = 0.0
+    is_reweighed_in_pack: bool = False
     high_entropy: Tensor | bool = True
 
 
 @dataclass
-class Pack:
-    """One forward pass. An empty one only keeps its rank in step with the others.
+class StepPlan:
+    """This rank's part of a step.
 
     Attributes:
-        reweigh: The groups whose importance weights come from this very pass.
         step_samples: The completions in the whole step, dropped ones included.
         entropy_tokens: The tokens over which the whole step's mean entropy is taken.
     """
 
-    entries: list[Entry]
-    reweigh: list[Group]
+    packs: list[list[Sample]]
+    entries: dict[Sample, Entry]
     step_samples: int
     entropy_tokens: int
-
-    @property
-    def samples(self) -> list[Sample]:
-        return [entry.sample for entry in self.entries]
 
 
 @dataclass
 class StepPlanner:
-    """Every rank computes the same plan for all ranks, and takes its own part of it."""
+    """Plans one step. Every rank weighs all samples by their infos, and gets the tokens of its own share alone.
+
+    Attributes:
+        version: Of the current policy.
+        threshold: Importance-weighted advantages up to this size are dropped.
+        has_dropout: Whether the training pass is noisy.
+    """
 
     args: GRPOConfig
-    policy: Scorer
-    reference: Reference | None
     passes: Passes
     metrics: Metrics
+    version: int
+    threshold: float | None
+    has_dropout: bool
+    _entries: dict[SampleInfo, Entry] = field(default_factory=dict)
 
-    def plan(
-        self, slots: list[Slot], version: int, rows: int, nominal_size: int, threshold: float | None = None
-    ) -> list[Pack]:
-        """This rank's packs.
+    def plan(self, batches: list[Batch], reads: list[str]) -> StepPlan:
+        infos = [info for batch in batches for info in batch.infos]
+        self._weigh(batches)
+        self._drop_small([entry for entry in self._entries.values() if not entry.stale])
+        packs = self.passes.cut(self._take_share(), read=reads)
+        high_entropy_tokens = self._score_ahead(packs)
 
-        Args:
-            version: Of the current policy.
-            rows: A pack holds no more tokens than this many padded rows.
-            nominal_size: The completions in a nominal micro-batch.
-            threshold: Importance-weighted advantages up to this size are dropped.
-        """
-        samples = [sample for slot in slots for sample in slot.samples]
-        entries = self._weigh(slots, version, nominal_size)
-        _drop_small(entries, [entry for entry in entries.values() if not entry.stale], threshold)
-        shares = self.passes.cut(self.policy, list(entries), rows)
-        inline = self._look_ahead(entries, [batch for share in shares for batch in share], rows, threshold)
-        self._score_reference(list(entries), rows)
+        entries = {info.sample: entry for info, entry in self._entries.items() if info.sample is not None}
+        packs = [kept for pack in packs if (kept := [sample for sample in pack if sample in entries])]
+        self.metrics.ratio("samples/kept_ratio", 0, len(infos) / self.passes.ranks.size)
+        all_tokens = sum(counted_tokens(info, self.args) for info in infos)
+        return StepPlan(packs, entries, len(infos), high_entropy_tokens or all_tokens)
 
-        if self.args.top_entropy_quantile < 1:
-            entropy_tokens = sum(
-                entry.uses * int(torch.as_tensor(entry.high_entropy).sum()) for entry in entries.values()
-            )
-        else:
-            entropy_tokens = sum(map(self._counted_tokens, samples))
-        self.metrics.ratio("samples/kept_ratio", 0, len(samples) / len(shares))
-
-        def pack(kept: list[Entry]) -> Pack:
-            groups = dict.fromkeys(entry.group for entry in kept if entry.group in inline)
-            return Pack(kept, list(groups), len(samples), entropy_tokens)
-
-        kept = [[[entries[sample] for sample in batch if sample in entries] for batch in share] for share in shares]
-        return list(map(pack, self.passes.mine([list(filter(None, share)) for share in kept])))
-
-    def prepare_reuse(self, slots: list[Slot]) -> None:
-        """Before the policy moves, record what later steps will need to know of it about `slots`."""
-        rows = self.args.per_device_train_batch_size
-        used = {s: slot.rollout.group_of[s] for slot in slots for s in slot.samples if self._is_trained(s, slot)}
-        needed = list(used)
-        if self.args.importance_weighted_advantages:
-            groups = dict.fromkeys(used.values())
-            needed = [s for group in groups for s in group.samples if s in used or s.reward is not None]
-        missing = [sample for sample in needed if sample.old_logprobs is None]
-        for sample, scores in self.passes.score(self.policy, missing, rows).items():
-            sample.old_logprobs = scores.logprobs
-        if self.args.sync_ref_model:
-            self._score_reference(list(used), rows)
-
-    def align_sampler(self, rollout: Rollout, renormalize: RowScore | None, rows: int) -> None:
-        """Put a fresh rollout's sampler log-probabilities on the same footing as the trainer's, if the loss reads them.
-
-        An engine reports them over the tokens that survive top-k and the like. `renormalize` makes the same cut on
-        the trainer's logits, and the difference that this makes there is taken off the engine's.
-        """
-        corrects = self.args.corrects_engine
-        is_read = corrects or self.args.off_policy_mask_threshold is not None
-        if not (renormalize and is_read) and not (corrects and self._has_dropout):
-            return
-        whole = Slot(rollout, rollout.samples)
-        samples = [s for s in whole.samples if self._is_trained(s, whole) and s.completion.logprobs]
-        read = with_row_scores(renormalize) if renormalize else logprobs_alone
-        for sample, scores in self.passes.score(self.policy, samples, rows, read).items():
-            sample.old_logprobs = scores.logprobs
-            if scores.row_scores is not None:
-                aligned = torch.tensor(sample.completion.logprobs) + scores.logprobs - scores.row_scores
-                sample.completion = replace(sample.completion, logprobs=tuple(aligned.tolist()))
-
-    @cached_property
-    def _has_dropout(self) -> bool:
-        return bool(dropout_rates(self.policy.model))
-
-    def _counted_tokens(self, sample: Sample) -> int:
-        return 0 if self.args.mask_truncated_completions and not sample.completion.finished else sum(sample.loss_mask)
-
-    def _is_trained(self, sample: Sample, slot: Slot) -> bool:
-        return sample in slot.rollout.kept and self._counted_tokens(sample) > 0
-
-    def _weigh(self, slots: list[Slot], version: int, nominal_size: int) -> dict[Sample, Entry]:
+    def _weigh(self, batches: list[Batch]) -> None:
         """The step's denominators come from all its samples. Only then are any left out."""
-        uses = [(sample, slot) for slot in slots for sample in slot.samples]
-        lengths = torch.tensor([self._counted_tokens(sample) for sample, _ in uses]).view(-1, nominal_size)
-        weights = loss_weights(lengths, self.args.loss_type, self.args.max_completion_length)
-        entries: dict[Sample, Entry] = {}
-        for (sample, slot), weight in zip(uses, weights.flatten().tolist(), strict=True):
-            if not self._is_trained(sample, slot):
+        uses = [(info, batch.rollout) for batch in batches for info in batch.infos]
+        for (info, rollout), weight in zip(uses, _token_weights(batches, self.args), strict=True):
+            if (unit := rollout.unit_of.get(info)) is None:
                 continue
-            stale = sample.policy_version != version
-            entry = entries.setdefault(sample, Entry(sample, slot.rollout.group_of[sample], sample.advantage, stale))
-            entry.weight += weight
-            entry.uses += 1
-        return entries
+            if info not in self._entries:
+                stale, is_trained = info.version != self.version, counted_tokens(info, self.args) > 0
+                self._entries[info] = Entry(info, rollout.groups[info.group], unit, stale, is_trained)
+            self._entries[info].weight += weight
+            self._entries[info].uses += 1
+        for unit in self._units():
+            if not all(info in self._entries for info in unit):
+                raise ValueError(
+                    f"`select_samples` keeps a sample of row {unit[0].row} with one that another step trains on. "
+                    "Form units within a group, and let a step's completions be a multiple of `num_generations`."
+                )
 
-    def _look_ahead(
-        self, entries: dict[Sample, Entry], batches: list[list[Sample]], rows: int, threshold: float | None
-    ) -> set[Group]:
-        """Settle whatever needs the current policy's view of more than one pack, and return the other stale groups."""
+    def _units(self) -> list[Infos]:
+        return list({entry.unit[0]: entry.unit for entry in self._entries.values()}.values())
+
+    def _drop_small(self, settled: list[Entry]) -> None:
+        """A unit goes once none of its samples is trained on."""
+        for entry in settled:
+            entry.is_trained &= exceeds(entry.info.advantage + entry.shift, self.threshold)
+        needed = {entry.unit[0] for entry in self._entries.values() if entry.is_trained}
+        self._entries = {info: entry for info, entry in self._entries.items() if entry.unit[0] in needed}
+
+    def _take_share(self) -> list[list[Sample]]:
+        """This rank's units, whose tokens it gets from their owners."""
+        units = self._units()
+        shares = self.passes.shares(units, ([size for info in unit for size in info.sizes] for unit in units))
+        hand_over(self.passes.ranks, [list(chain(*share)) for share in shares])
+        return list(map(held_here, shares[self.passes.ranks.rank]))
+
+    def _score_ahead(self, packs: list[list[Sample]]) -> int | None:
+        """Reweigh the groups that span packs. Mark the step's tokens of high entropy, and return their number."""
         needs_entropy = self.args.top_entropy_quantile < 1
-        stale: dict[Group, list[Entry]] = defaultdict(list)
-        if self.args.importance_weighted_advantages:
-            for entry in entries.values():
-                if entry.stale and scored_samples(entry.group):
-                    stale[entry.group].append(entry)
-        batch_of = {sample: number for number, batch in enumerate(batches) for sample in batch}
-
-        def fits_one_pack(group: Group) -> bool:
-            members = [*scored_samples(group), *(entry.sample for entry in stale[group])]
-            return len({batch_of.get(sample) for sample in members}) == 1
-
         # Under dropout the training pass is too noisy to weigh by: its noise would add up over a completion.
-        inline = set() if needs_entropy or self._has_dropout else set(filter(fits_one_pack, stale))
-        ahead = [group for group in stale if group not in inline]
-        members = [sample for group in ahead for sample in scored_samples(group)]
-        read = logprobs_and_entropy if needs_entropy else logprobs_alone
-        scores = self.passes.score(self.policy, [*members, *(entries if needs_entropy else ())], rows, read)
-        if ahead:
-            self._reweigh(ahead, members, scores, entries)
-        _drop_small(entries, [entry for entry in entries.values() if entry.group not in inline], threshold)
-        if needs_entropy and entries:
-            self._mark_high_entropy(list(entries.values()), scores)
-        return inline
+        spanning = self._stale_groups_that_span([] if needs_entropy or self.has_dropout else packs)
+        members = [info for group in spanning for info in scored_members(group)]
+        samples = held_here([*members, *(self._entries if needs_entropy else ())])
+        scores = {}
+        if spanning or needs_entropy:
+            scores = dict(zip(samples, self.passes.score(samples, read=["entropy"] * needs_entropy), strict=True))
+        if spanning:
+            self._reweigh(spanning, members, scores)
+        self._drop_small([entry for entry in self._entries.values() if not entry.is_reweighed_in_pack])
+        return self._mark_high_entropy(scores) if needs_entropy else None
 
-    def _reweigh(
-        self,
-        groups: list[Group],
-        members: list[Sample],
-        scores: dict[Sample, SampleScores],
-        entries: dict[Sample, Entry],
-    ) -> None:
-        logprobs = spread(members, [scores[sample].logprobs for sample in members], _CPU)
-        shifts = Reweighter(self.args, self.metrics).shifts(groups, members, logprobs, log=self.passes.ranks.is_main)
-        for sample, shift in zip(members, shifts, strict=True):
-            if sample in entries:
-                entries[sample].advantage = sample.advantage + shift
+    def _stale_groups_that_span(self, packs: list[list[Sample]]) -> list[Infos]:
+        """Those that lie within one of some rank's `packs` are marked to be reweighed there."""
+        if not self.args.importance_weighted_advantages:
+            return []
+        stale: dict[SampleInfo, list[Entry]] = {}
+        for entry in self._entries.values():
+            if entry.stale and scored_members(entry.group):
+                stale.setdefault(entry.group[0], []).append(entry)
+        pack_of = {sample: number for number, pack in enumerate(packs) for sample in pack}
 
-    def _mark_high_entropy(self, entries: list[Entry], scores: dict[Sample, SampleScores]) -> None:
-        uses = [entry for entry in entries for _ in range(entry.uses)]
-        entropy = torch.cat([scores[entry.sample].entropy for entry in uses])
-        mask = torch.tensor([flag for entry in uses for flag in entry.sample.loss_mask])
-        high = top_entropy_mask(entropy, mask, self.args.top_entropy_quantile)
-        for entry, flags in zip(uses, high.split([len(entry.sample.loss_mask) for entry in uses]), strict=True):
-            entry.high_entropy = flags
+        def is_in_one_pack(entries: list[Entry]) -> bool:
+            members = [*scored_members(entries[0].group), *(entry.info for entry in entries)]
+            places = {pack_of.get(info.sample) if info.sample else None for info in members}
+            return len(places) == 1 and None not in places
 
-    def _score_reference(self, samples: list[Sample], rows: int) -> None:
-        if self.reference is not None:
-            self.reference.score(samples, rows)
+        groups = list(stale.values())
+        for number in self.passes.ranks.gather(lambda: [n for n, each in enumerate(groups) if is_in_one_pack(each)]):
+            for entry in groups[number]:
+                entry.is_reweighed_in_pack = True
+        return [first.group for first, *_ in groups if not first.is_reweighed_in_pack]
+
+    def _reweigh(self, groups: list[Infos], members: Infos, scores: dict[Sample, dict[str, Tensor]]) -> None:
+        def own_weights() -> list[tuple[int, float]]:
+            held = [(number, info.sample) for number, info in enumerate(members) if info.sample is not None]
+            return [(n, log_weights([each], scores[each]["logprobs"][None], self.args).item()) for n, each in held]
+
+        weights = torch.tensor([weight for _, weight in sorted(self.passes.ranks.gather(own_weights))])
+        shifts = Reweighter(self.args, self.metrics).shifts(groups, members, weights, log=self.passes.ranks.is_main)
+        for info, shift in zip(members, shifts.tolist(), strict=True):
+            if info in self._entries:
+                self._entries[info].shift = shift
+
+    def _mark_high_entropy(self, scores: dict[Sample, dict[str, Tensor]]) -> int:
+        held = [entry for entry in self._entries.values() if entry.info.sample is not None and entry.is_trained]
+        masks = {entry: torch.tensor(entry.info.held.mask_array) for entry in held}
+        own = [scores[entry.info.held]["entropy"][masks[entry]].repeat(entry.uses) for entry in held]
+        entropy = torch.cat(self.passes.ranks.gather(lambda: [torch.cat([torch.empty(0), *own])]))
+        if not len(entropy):
+            return 0
+        high = entropy[top_entropy_mask(entropy, torch.ones_like(entropy), self.args.top_entropy_quantile)]
+        for entry in held:
+            entry.high_entropy = masks[entry] & (scores[entry.info.held]["entropy"] >= high.min())
+        return len(high)
 
 
-def exceeds(advantage: Tensor, threshold: float | None) -> bool:
+def exceeds(advantage: Tensor | float, threshold: float | None) -> bool:
     """Whether a sample with this advantage is trained on. Without a threshold, all are."""
-    return threshold is None or bool((advantage.abs() > threshold).any())
+    return threshold is None or bool((torch.as_tensor(advantage).abs() > threshold).any())
 
 
-def _drop_small(entries: dict[Sample, Entry], settled: list[Entry], threshold: float | None) -> None:
-    for entry in settled:
-        if not exceeds(entry.advantage, threshold):
-            del entries[entry.sample]
+def counted_tokens(info: SampleInfo, args: GRPOConfig) -> int:
+    return 0 if args.mask_truncated_completions and not info.finished else info.own_tokens
+
+
+def is_trained(info: SampleInfo, rollout: Rollout, args: GRPOConfig) -> bool:
+    return info in rollout.unit_of and counted_tokens(info, args) > 0
+
+
+def _token_weights(batches: list[Batch], args: GRPOConfig) -> list[float]:
+    """For each sample of each batch. Only 'bnpo' averages within batches."""
+    rows = [[counted_tokens(info, args) for info in batch.infos] for batch in batches if batch.infos]
+    if not rows:
+        return []
+    rows = rows if args.loss_type == "bnpo" else [list(chain(*rows))]
+    width = max(map(len, rows))
+    lengths = torch.tensor([row + [0] * (width - len(row)) for row in rows])
+    weights = loss_weights(lengths, args.loss_type, args.max_completion_length).tolist()
+    return [weight for padded, row in zip(weights, rows, strict=True) for weight in padded[: len(row)]]

@@ -2,26 +2,44 @@
 
 import warnings
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
+from torch.nn.utils.rnn import pad_sequence
 from transformers import PreTrainedTokenizerBase, Trainer, TrainerCallback
 
+from umbel.data.rows import NumberedRow
 from umbel.losses import group_advantages, normalized_sum_advantages
-from umbel.trainers.base.model_card import Method
-from umbel.trainers.base.policy import load_policy, policy_tokenizer, prepare_policy
+from umbel.modeling.fast_paths import FastPaths
+from umbel.trainers.base.models import Models
+from umbel.trainers.base.pack import Pack, check_reads
+from umbel.trainers.base.policy import router_coefficient
+from umbel.trainers.base.source import check_rows, check_train_dataset
+from umbel.trainers.base.trainer import BaseTrainer
 from umbel.trainers.evaluation import RolloutPrediction
 from umbel.trainers.grpo.config import GRPOConfig
-from umbel.trainers.grpo.objective import surrogate_loss
-from umbel.trainers.grpo.plan import exceeds
+from umbel.trainers.grpo.entropy import EntropyControl
+from umbel.trainers.grpo.objective import Objective
+from umbel.trainers.grpo.plan import StepPlanner, exceeds
+from umbel.trainers.grpo.recording import align_sampler, record_for_reuse
+from umbel.trainers.grpo.surrogate import surrogate_loss
+from umbel.trainers.rollout.advantages import Advantages, rollout_from_infos, rollout_from_samples
+from umbel.trainers.rollout.groups import GroupMaker
+from umbel.trainers.rollout.info import SampleInfo
+from umbel.trainers.rollout.metrics import log_rollout
+from umbel.trainers.rollout.prompts import PromptFeed, prompt_encoder, sampling_context
 from umbel.trainers.rollout.rewards import RewardFunctions, RewardSource
 from umbel.trainers.rollout.rollout_func import read_rollout
-from umbel.trainers.rollout_trainer import RolloutTrainer
+from umbel.trainers.rollout.sampler import Sampler
+from umbel.trainers.rollout.schedule import Batch, Rollout, StepSamples, whole_groups
+from umbel.trainers.rollout.source import RolloutSource
 from umbel.types import Group, MicroBatch, Prompt, Sample
-from umbel.utils.models import inference
+from umbel.utils.models import dropout_rates, inference
 
+_HOOKS = ("generate", "compute_rewards", "compute_advantages", "select_samples", "token_loss")
 # Methods of TRL's trainer that are never called here, so that an override would silently do nothing.
 _REPLACEMENTS = {
     "_generate_and_score_completions": "`compute_advantages`, or `generate`, `compute_rewards` or `select_samples`",
@@ -36,7 +54,7 @@ _REPLACEMENTS = {
 }
 
 
-class GRPOTrainer(RolloutTrainer):
+class GRPOTrainer(BaseTrainer):
     """Samples a group of completions for each prompt, and reinforces those that beat their group.
 
     Each rollout passes through five hooks:
@@ -56,9 +74,17 @@ class GRPOTrainer(RolloutTrainer):
             with `prompt_ids`, `completion_ids`, and optionally `logprobs`, `env_mask` and fields of its own.
         ref_model: The KL term's reference. By default, a copy of `model` as it was passed.
         compute_metrics: Turns an evaluation's `RolloutPrediction` into further metrics.
+        teacher_model, teacher_processing_class, heads: As for `BaseTrainer`, for hooks of your own.
+
+    Attributes:
+        reads: Which of "hidden_states" and "teacher" `token_loss` needs in its batch.
+        needs_reference: Keep a reference for the hooks, even if `beta` is 0.
     """
 
-    _method: ClassVar[Method] = "GRPO"
+    args: GRPOConfig
+    source: RolloutSource
+    algorithm: ClassVar[str | None] = "GRPO"
+    reads: Sequence[str] = ()
 
     def __init__(
         self,
@@ -79,6 +105,9 @@ class GRPOTrainer(RolloutTrainer):
         *,
         ref_model: str | Path | nn.Module | None = None,
         compute_metrics: Callable[[RolloutPrediction], dict[str, float]] | None = None,
+        teacher_model: str | Path | nn.Module | None = None,
+        teacher_processing_class: PreTrainedTokenizerBase | None = None,
+        heads: Mapping[str, nn.Module] | None = None,
     ) -> None:
         args = GRPOConfig.given(args)
         if tools or environment_factory is not None:
@@ -86,31 +115,32 @@ class GRPOTrainer(RolloutTrainer):
                 "`tools` and `environment_factory` are not supported. Run the turns in `rollout_func`, and return an "
                 "`env_mask` that is 0 on the tokens which the model did not write."
             )
-        if not reward_funcs and not self._overrides("compute_rewards", "compute_advantages", "token_loss"):
-            raise ValueError("There is no reward to learn from. Pass `reward_funcs`.")
-        if rollout_func is not None and args.max_prompt_length is not None:
-            raise ValueError(
-                "`rollout_func` tokenises its own prompts. Cut them there, and remove `max_prompt_length`."
-            )
-
-        model = load_policy(model, args, quantization_config)
-        tokenizer = policy_tokenizer(processing_class, model, args)
-        judge = RewardFunctions(reward_funcs, reward_processing_classes, args.reward_weights, tokenizer, args)
-        model = prepare_policy(model, args, peft_config, ref_model)
-        self.rollout_func = rollout_func
+        self._check_inputs(args, bool(reward_funcs), rollout_func is not None)
+        check_train_dataset(train_dataset, args, args.prompts_per_rollout)
+        models = Models.load(
+            model, args, processing_class, quantization_config, teacher_model, teacher_processing_class
+        )
+        rewards = RewardFunctions(reward_funcs, reward_processing_classes, args.reward_weights, models.tokenizer, args)
+        self._encoder = prompt_encoder(models, args)
+        check_rows(train_dataset, eval_dataset, self._encoder.check)
+        self._router_coef = router_coefficient(models.policy, args)
+        self.needs_reference = self._wants_reference(args, ref_model)
         super().__init__(
-            model,
+            models,
             args,
-            tokenizer,
-            judge,
-            ref_model,
-            train_dataset=train_dataset,
-            eval_dataset=eval_dataset,
-            processing_class=tokenizer if processing_class is None else processing_class,
+            train_dataset,
+            eval_dataset,
             callbacks=callbacks,
             optimizers=optimizers,
             compute_metrics=compute_metrics,
+            peft_config=peft_config,
+            ref_model=ref_model if self.needs_reference else None,
+            heads=heads,
         )
+        self.rollout_func, self._is_in_rollout_func = rollout_func, False
+        self.sampler = Sampler(models.tokenizer, args, sampling_context(models, args), self._passes, self._log.metrics)
+        self._groups = GroupMaker(self, self.sampler, rewards, self._passes, self._log)
+        self._entropy = EntropyControl(args, self.ranks)
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
@@ -118,24 +148,43 @@ class GRPOTrainer(RolloutTrainer):
             if getattr(cls, method, None) is not getattr(Trainer, method, None):
                 raise TypeError(f"{cls.__name__} defines TRL's `{method}`, which Umbel never calls. Override {hook}.")
 
-    def generate(self, prompts: list[Prompt]) -> list[Sample]:
-        """One sample for each of this rank's prompts, which come repeated once for each completion."""
-        if self.rollout_func is None:
-            return super().generate(prompts)
-        with self.accelerator.autocast(), inference(self.model):
-            output = self.rollout_func([prompt.content for prompt in prompts], self)
-        return read_rollout(prompts, output, self._sampler.sampling.stop_ids)
+    # The hooks
 
-    def compute_advantages(self, groups: list[Group]) -> Tensor | Sequence[Sequence[Tensor | float]]:
+    def generate(self, prompts: list[Prompt]) -> list[Sample]:
+        """One sample for each of this rank's prompts, which come repeated once for each completion.
+
+        An override may give a list in place of a sample, even an empty one. Groups then differ in size.
+        """
+        if self.rollout_func is None or self._is_in_rollout_func:
+            return self.sampler(prompts)
+        self._is_in_rollout_func = True
+        try:
+            with self.accelerator.autocast(), inference(self.model):
+                output = self.rollout_func([prompt.content for prompt in prompts], self)
+        finally:
+            self._is_in_rollout_func = False
+        return read_rollout(prompts, output, self.sampler.sampling.stop_ids)
+
+    def compute_rewards(self, samples: list[Sample]) -> Tensor:
+        """The raw rewards of this rank's samples, as `[samples, reward functions]`. NaN means "does not apply"."""
+        return self._groups.rewards(samples, trainer_state=self.state, log_metric=self.log_metric)
+
+    def compute_advantages(self, groups: list[Group]) -> Advantages:
         """For each group of the whole rollout, each sample's advantage: a scalar, or a tensor over its tokens."""
+        padded = partial(pad_sequence, batch_first=True, padding_value=torch.nan)
         if self.args.multi_objective_aggregation == "normalize_then_sum":
-            rewards = torch.tensor([[sample.rewards for sample in group.samples] for group in groups])
-            return normalized_sum_advantages(rewards, self._judge.weights_for(rewards.size(-1)))
-        scale: Any = self.args.scale_rewards
-        return group_advantages(torch.stack([group.rewards for group in groups]), scale)
+            rewards = padded([torch.tensor([sample.rewards for sample in group.samples]) for group in groups])
+            table = normalized_sum_advantages(rewards, self._groups.rewards.weights_for(rewards.size(-1)))
+        else:
+            table = group_advantages(padded([group.rewards for group in groups]), self.args.scale_rewards)  # type: ignore[arg-type]
+        sizes = [len(group.samples) for group in groups]
+        return table if min(sizes) == max(sizes) else [row[:size] for row, size in zip(table, sizes, strict=True)]
 
     def select_samples(self, groups: list[Group]) -> list[Sample]:
-        """The samples of the whole rollout to train on. The others cost nothing, but stay in the denominators."""
+        """The samples of the whole rollout to train on. The others cost nothing, but stay in the denominators.
+
+        An override may give a list in place of a sample. That is a unit: it stays in one batch of `token_loss`.
+        """
         threshold = self._drop_threshold()
 
         def matters(sample: Sample) -> bool:
@@ -150,13 +199,90 @@ class GRPOTrainer(RolloutTrainer):
 
         The trainer then applies the masks, adds the KL, entropy and router terms, and averages as `loss_type` says.
         """
-        return surrogate_loss(batch, self.args, self._metrics)
+        return surrogate_loss(batch, self.args, self._log.metrics)
+
+    def before_reuse(self, samples: list[Sample]) -> None:
+        """The last chance to `score` this rank's samples of later steps under the policy that drew them."""
+
+    def encode_prompt(self, prompt: str | list[Any]) -> Prompt:
+        """A string or a list of messages, tokenised as a row's prompt is, for `generate` or `score`."""
+        return self._encoder.encode({"prompt": prompt}, 0)
+
+    # The step
+
+    def make_source(self) -> RolloutSource:
+        feed = PromptFeed(self.train_dataset, self._encoder, self.args, self.ranks)
+        return RolloutSource(self.train_dataset, feed, self._groups, self._make_rollout, self.args, self._log.metrics)
+
+    def plan_step(self, data: StepSamples) -> list[Pack]:
+        args, passes, metrics, version = self.args, self._passes, self._log.metrics, self.state.global_step
+        has_dropout = bool(dropout_rates(self.model))
+        reads = ["entropy", *self.reads, *(["router_loss"] if self._router_coef else [])]
+        reads_reference = args.beta or (passes.reference and self._overrides("token_loss"))
+
+        for rollout in data.fresh:
+            align_sampler(rollout, version, self.sampler.renormalize, has_dropout, args, passes)
+        if data.reused:
+            self.before_reuse(reused := record_for_reuse(data.reused, args, passes))
+            if reads_reference and args.sync_ref_model:
+                passes.score_reference(reused)
+        # Only now are the weighted advantages known, so `select_samples` has left this to the plan.
+        threshold = self._drop_threshold() if args.importance_weighted_advantages else None
+        plan = StepPlanner(args, passes, metrics, version, threshold, has_dropout).plan(data.batches, reads)
+        if reads_reference:
+            passes.score_reference(plan.entries)
+        loss = Objective(args, plan, self.token_loss, metrics, self._entropy, self._router_coef)
+        return passes.in_step(plan.packs, Pack([], loss, reads))
+
+    def end_step(self) -> None:
+        self._entropy.end_step()
+        if self.args.use_adaptive_entropy:
+            self.log_metric("entropy_coef", self._entropy.coef)
+        self._log.tokens(self.source.tokens, self._encoder.cut if self.args.max_prompt_length else None)
+
+    def evaluate_rows(self, rows: list[NumberedRow], split: str) -> RolloutPrediction:
+        rollout = self._make_rollout(self._groups.held_out(rows, self._encoder, self.args.eval_group_size))
+        self.evaluate_step(StepSamples([Batch(rollout, group) for group in rollout.groups], fresh=[rollout]))
+        log_rollout(self._log.metrics, rollout.groups, self._groups.rewards.names)
+        self._groups.completions.write(self.state.global_step, split, rollout.groups)
+        return RolloutPrediction(whole_groups(self.ranks, rollout.groups))
+
+    def state_dict(self) -> dict[str, Any]:
+        return super().state_dict() | {"entropy": self._entropy.state_dict()}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        super().load_state_dict(state)
+        self._entropy.load_state_dict(state.get("entropy", {}))
+
+    def batch_shape(self) -> dict[str, Any]:
+        names = ("generation_batch_size", "num_generations", "num_iterations")
+        return {name: getattr(self.args, name) for name in names} | super().batch_shape()
+
+    @property
+    def fast_paths(self) -> FastPaths:
+        return FastPaths(super().fast_paths | self.sampler.fast_paths)
+
+    def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
+        super().log(logs, start_time)
+        if "loss" in logs:
+            self._groups.completions.write_latest(self.state.global_step)
+
+    def close(self) -> None:
+        self.sampler.close()
+
+    def _make_rollout(self, groups: list[list[SampleInfo]]) -> Rollout:
+        if self._overrides("compute_advantages", "select_samples"):
+            return rollout_from_samples(self, groups, self.ranks)
+        return rollout_from_infos(self, groups)
 
     def _drop_threshold(self) -> float | None:
+        """The largest |advantage| that is not trained on, or None to train on all."""
         args = self.args
+        if self.is_evaluating:
+            return None
         if args.gradient_filtering:
             return args.gradient_filtering_threshold
-        has_other_terms = args.beta or args.entropy_coef or args.use_adaptive_entropy or self._objective.router_coef
+        has_other_terms = args.beta or args.entropy_coef or args.use_adaptive_entropy or self._router_coef
         if has_other_terms or args.top_entropy_quantile < 1 or self._overrides("token_loss", "compute_loss"):
             return None
         return 0.0  # the loss is the advantage times something, so these samples have no gradient
@@ -164,9 +290,23 @@ class GRPOTrainer(RolloutTrainer):
     def _overrides(self, *hooks: str) -> bool:
         return any(getattr(getattr(self, hook), "__func__", None) is not getattr(GRPOTrainer, hook) for hook in hooks)
 
-    def _needs_reference(self, ref_model: Any) -> bool:
-        if self.args.beta or (ref_model is not None and self._overrides("token_loss")):
+    def _check_inputs(self, args: GRPOConfig, has_rewards: bool, has_rollout_func: bool) -> None:
+        check_reads(self.reads)
+        if not has_rewards and not self._overrides("compute_rewards", "compute_advantages", "token_loss"):
+            raise ValueError("There is no reward to learn from. Pass `reward_funcs`.")
+        if args.num_generations == 1 and not self._overrides("compute_advantages", "token_loss"):
+            raise ValueError(
+                "`num_generations` is 1, but an advantage compares completions of one prompt. Set it to at least 2, "
+                "or give a baseline of your own in `compute_advantages`."
+            )
+        if has_rollout_func and args.max_prompt_length is not None:
+            raise ValueError(
+                "`rollout_func` tokenises its own prompts. Cut them there, and remove `max_prompt_length`."
+            )
+
+    def _wants_reference(self, args: GRPOConfig, ref_model: Any) -> bool:
+        if args.beta or self.needs_reference or (ref_model is not None and self._overrides(*_HOOKS)):
             return True
-        if ref_model is not None or self.args.sync_ref_model:
-            warnings.warn("`ref_model` and `sync_ref_model` have no effect without `beta` above 0.", stacklevel=4)
+        if ref_model is not None or args.sync_ref_model:
+            warnings.warn("`ref_model` and `sync_ref_model` have no effect without `beta` above 0.", stacklevel=3)
         return False

@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 from umbel.losses.kto import KTOLossType
 from umbel.trainers.base.config import BaseConfig
 from umbel.trainers.base.options import COUNT, POSITIVE, Rule, needing, option, warn_if_set
-from umbel.trainers.rollout.config import SamplingConfig
+from umbel.trainers.rollout.sampling_config import SamplingConfig
 
 _PRECOMPUTED = needing("precompute_ref_log_probs")
 
@@ -52,7 +52,7 @@ class KTOConfig(SamplingConfig):
 
     def require_inputs(self, is_online: bool) -> None:
         """Check the options that depend on whether the trainer has reward functions."""
-        size = self.slot_size * self.gradient_accumulation_steps
+        size = self.global_batch_size * self.gradient_accumulation_steps
         if is_online and self.precompute_ref_log_probs:
             raise ValueError("Sampled completions are not known ahead. Turn `precompute_ref_log_probs` off.")
         if is_online and size % self.num_generations:
@@ -70,6 +70,11 @@ class KTOConfig(SamplingConfig):
     @property
     def logs_completions(self) -> bool:
         return self.log_completions or self.generate_during_eval
+
+    @property
+    def prompts_per_step(self) -> int:
+        """In online KTO."""
+        return self.global_batch_size * self.gradient_accumulation_steps // self.num_generations
 
     @property
     def reshuffles(self) -> bool:

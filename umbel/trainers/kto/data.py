@@ -2,10 +2,10 @@
 
 import warnings
 from collections.abc import Iterable
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 
 from umbel.trainers.kto.config import KTOConfig
-from umbel.types import Completion, Sample
+from umbel.types import Sample
 
 # The paper's range for (desirable weight × rows) / (undesirable weight × rows), which is as good either way round.
 _LARGEST_IMBALANCE = 4 / 3
@@ -57,13 +57,12 @@ class LengthLimit:
 
     def apply(self, sample: Sample) -> Sample:
         """A sample that is cut is no longer `finished`. Its completion may be left empty."""
-        if self.tokens is None or sample.tokens.length <= self.tokens:
+        if self.tokens is None or (room := self.tokens - len(sample.prompt.id_array)) >= sample.completion.length:
             return sample
-        room = max(self.tokens - len(sample.prompt.ids), 0)
-        return replace(sample, completion=Completion(sample.completion.ids[:room], finished=False), loss_mask=())
+        return sample.first_tokens(max(room, 0))
 
     def report_empty(self, rows: list[Sample]) -> None:
-        sample = next((row for row in rows if not row.completion.ids), None)
+        sample = next((row for row in rows if not row.completion.length), None)
         if sample is not None and not self._has_warned:
             self._has_warned = True
             warnings.warn(

@@ -1,101 +1,69 @@
-"""Planning a KTO step: the mismatched pairs and their baseline are those of the whole step, however it is cut."""
+"""A KTO step's rows, their mismatched pairs, and the baseline that those give."""
 
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
 from statistics import fmean
 
-from umbel.scoring import Scorer
-from umbel.trainers.base.passes import Passes
+from umbel.trainers.base.passes import Passes, Role
 from umbel.trainers.kto.config import KTOConfig
 from umbel.trainers.kto.data import LengthLimit
-from umbel.types import Completion, Ids, Sample
+from umbel.types import Ids, Sample
 from umbel.utils.metrics import Metrics
 
 
 @dataclass
 class KTOStep:
-    """A step's rows, within `max_length`.
+    """A step's rows, within `max_length`. Every rank holds them all.
 
     Attributes:
         cut: How many of them that shortened.
-        trained: Those that have a completion left.
+        trained: Those that have a token of the policy's left.
         mismatched: Each of their prompts with the completion of the row before it, cyclically.
-        last_completion: For the step after.
+        last: The partner of the next step's row, should that have only one.
     """
 
     rows: list[Sample]
     cut: int
     trained: list[Sample]
     mismatched: list[Sample]
-    last_completion: Ids | None
+    last: Sample | None
+
+    @classmethod
+    def of(cls, rows: list[Sample], previous: Sample | None, limit: LengthLimit, args: KTOConfig) -> "KTOStep":
+        """`previous` is the `last` of the step before."""
+        limited = list(map(limit.apply, rows))
+        trained = [row for row in limited if row.mask_array.any()]
+        partners = [*trained[-1:], *trained[:-1]] if len(trained) != 1 else [previous]
+        mismatched = [
+            limit.apply(Sample(row.prompt, partner.completion, partner.mask_array))
+            for row, partner in zip(trained, partners, strict=True)
+            if partner and args.loss_type == "kto"
+        ]
+        cut = sum(ours is not row for ours, row in zip(limited, rows, strict=True))
+        return cls(limited, cut, trained, mismatched, trained[-1] if trained else previous)
 
     @property
     def for_reference(self) -> list[Sample]:
-        return _side_by_side(self.trained + self.mismatched)
+        return side_by_side(self.trained + self.mismatched)
+
+    def report(self, limit: LengthLimit, metrics: Metrics) -> None:
+        limit.report_empty(self.rows)
+        metrics.ratio("rows/cut_ratio", self.cut, len(self.rows))
+        metrics.ratio("rows/empty_ratio", len(self.rows) - len(self.trained), len(self.rows))
+
+    def baseline(self, passes: Passes, reference: Mapping[Sample, float]) -> float:
+        """The paper's z. `reference` has each pair's total log-probability."""
+        if not (pairs := side_by_side(self.mismatched)):
+            return 0.0
+        policy = totals(passes, pairs, "policy")
+        return max(fmean(total - reference[pair] for pair, total in zip(pairs, policy, strict=True)), 0.0)
 
 
-@dataclass
-class KTOPack:
-    """One forward pass.
-
-    Attributes:
-        step_rows: How many rows the whole step has.
-        baseline: The step's z.
-    """
-
-    samples: list[Sample]
-    step_rows: int
-    baseline: float
-
-
-@dataclass
-class KTOPlanner:
-    """Every rank computes the same plan for all ranks, and takes its own part of it.
-
-    Attributes:
-        score_reference: Sets the `ref_logprobs` of samples, in passes of so many rows.
-    """
-
-    args: KTOConfig
-    policy: Scorer
-    score_reference: Callable[[Sequence[Sample], int], None]
-    limit: LengthLimit
-    passes: Passes
-    metrics: Metrics
-
-    def pair_up(self, rows: list[Sample], previous: Ids | None) -> KTOStep:
-        """`previous` is the last completion of the step before, which is the partner of a step's only row."""
-        limited = list(map(self.limit.apply, rows))
-        trained = [row for row in limited if row.completion.ids]
-        completions = [row.completion.ids for row in trained]
-        partners = completions[-1:] + completions[:-1] if len(trained) != 1 else [previous or ()]
-        mismatched = [
-            self.limit.apply(Sample(row.prompt, Completion(ids)))
-            for row, ids in zip(trained, partners, strict=True)
-            if ids and self.args.loss_type == "kto"
-        ]
-        cut = sum(ours is not row for ours, row in zip(limited, rows, strict=True))
-        return KTOStep(limited, cut, trained, mismatched, completions[-1] if completions else previous)
-
-    def plan(self, step: KTOStep, batch_rows: int) -> list[KTOPack]:
-        """This rank's packs, each no larger than `batch_rows` padded rows."""
-        self.limit.report_empty(step.rows)
-        self.metrics.ratio("rows/cut_ratio", step.cut, len(step.rows))
-        self.metrics.ratio("rows/empty_ratio", len(step.rows) - len(step.trained), len(step.rows))
-
-        self.score_reference(step.for_reference, batch_rows)
-        scores = self.passes.score(self.policy, _side_by_side(step.mismatched), batch_rows)
-        log_ratios = [scores[pair].logprobs.sum().item() - reference_total(pair) for pair in step.mismatched]
-        baseline = max(fmean(log_ratios), 0.0) if log_ratios else 0.0
-        self.metrics.mean("kl", baseline)
-        shares = self.passes.cut(self.policy, _side_by_side(step.trained), batch_rows)
-        return [KTOPack(batch, len(step.rows), baseline) for batch in self.passes.mine(shares)]
-
-
-def reference_total(sample: Sample) -> float:
-    assert sample.ref_logprobs is not None
-    return sample.ref_logprobs.sum().item()
+def totals(passes: Passes, samples: list[Sample], role: Role) -> list[float]:
+    """Each completion's log-probability. The ranks share the work, and all get the results."""
+    mine = [sample for (sample,) in passes.mine([[sample] for sample in samples])]
+    return passes.ranks.gather(lambda: [each["logprobs"].sum().item() for each in passes.score(mine, role)])
 
 
 def with_same_prompt(samples: list[Sample]) -> list[list[Sample]]:
@@ -105,6 +73,6 @@ def with_same_prompt(samples: list[Sample]) -> list[list[Sample]]:
     return list(groups.values())
 
 
-def _side_by_side(samples: list[Sample]) -> list[Sample]:
+def side_by_side(samples: list[Sample]) -> list[Sample]:
     """In this order, a forward pass computes each prompt once."""
     return [sample for group in with_same_prompt(samples) for sample in group]

@@ -3,7 +3,7 @@
 import hashlib
 import logging
 import os
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from pathlib import Path
 
 import numpy as np
@@ -11,9 +11,9 @@ import torch
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 
-from umbel.trainers.base.reference import Reference
+from umbel.trainers.base.passes import Passes
+from umbel.trainers.kto.plan import totals
 from umbel.types import Sample
-from umbel.utils.distributed import Ranks
 
 logger = logging.getLogger(__name__)
 
@@ -25,18 +25,14 @@ class PrecomputedReference:
 
     Args:
         batches: Yields every sample that will be asked for, a bounded number at a time. It is called twice.
-        precision: Of computing.
+        precision: The name of the dtype of matrix products.
     """
 
     def __init__(
-        self,
-        reference: Reference,
-        batches: Callable[[], Iterable[list[Sample]]],
-        rows: int,
-        precision: str,
-        folder: Path,
-        ranks: Ranks,
+        self, passes: Passes, batches: Callable[[], Iterable[list[Sample]]], precision: str, folder: Path
     ) -> None:
+        ranks, reference = passes.ranks, passes.reference
+        assert reference is not None
         digest = hashlib.blake2b(f"{FORMAT_VERSION} {reference.checksum()} {precision}".encode(), digest_size=16)
         for batch in batches():
             digest.update(np.array(list(map(_key, batch))).tobytes())
@@ -47,20 +43,19 @@ class PrecomputedReference:
             return
         for batch in batches():
             missing = [sample for sample in batch if _key(sample) not in self._totals]
-            reference.score(missing, rows)
-            self._totals |= {_key(sample): sample.ref_logprobs.sum().item() for sample in missing}  # type: ignore[union-attr]
+            self._totals.update(zip(map(_key, missing), totals(passes, missing, "reference"), strict=True))
         ranks.run(lambda: _write(path, self._totals) if ranks.is_main else None)
 
-    def score(self, samples: Sequence[Sample], _rows: int) -> None:
-        """Set each `ref_logprobs` to its total, which is all that is kept."""
-        for sample in samples:
-            if (total := self._totals.get(_key(sample))) is None:
+    def totals(self, samples: list[Sample]) -> list[float]:
+        keys = list(map(_key, samples))
+        for key, sample in zip(keys, samples, strict=True):
+            if key not in self._totals:
                 raise ValueError(
                     f"The reference has no precomputed score for row {sample.prompt.index}, and its model has been "
                     "freed. Pass these rows as `eval_dataset` when you build the trainer, or turn "
                     "`precompute_ref_log_probs` off."
                 )
-            sample.ref_logprobs = torch.tensor(total)
+        return [self._totals[key] for key in keys]
 
 
 def _key(sample: Sample) -> int:

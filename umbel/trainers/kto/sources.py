@@ -1,23 +1,28 @@
 """Where KTO's labelled rows come from: a data set, or the policy's own completions and their rewards."""
 
-import math
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from itertools import zip_longest
 from typing import Any
 
 from umbel.data.feedback import LABEL, FeedbackEncoder, unpaired
 from umbel.data.prompts import PromptEncoder
-from umbel.data.rows import RowCursor, all_rows, is_stream
-from umbel.trainers.base.state import Progress
+from umbel.data.rows import all_rows, is_stream
+from umbel.trainers.base.source import RowSource, Source, check_rows, check_train_dataset
 from umbel.trainers.kto.config import KTOConfig
 from umbel.trainers.kto.data import advise_on_balance
-from umbel.trainers.rollout.prompts import PromptFeed, check_datasets
-from umbel.types import Group, Prompt, Sample
+from umbel.trainers.rollout.groups import GroupMaker, renumbered
+from umbel.trainers.rollout.info import SampleInfo
+from umbel.trainers.rollout.metrics import log_rollout
+from umbel.trainers.rollout.prompts import PromptFeed
+from umbel.trainers.rollout.schedule import whole_groups
+from umbel.types import Sample
+from umbel.utils.distributed import Ranks
+from umbel.utils.metrics import Metrics
 
 
-class LabelledFeed:
-    """Every row comes once in an epoch, so an epoch's last step may be short."""
-
-    taken = 0
+class LabelledData:
+    """Data sets whose rows have been checked, with each pair as two rows."""
 
     def __init__(self, train_dataset: Any, eval_dataset: Any, encoder: PromptEncoder, args: KTOConfig) -> None:
         self._encoder, self._args = FeedbackEncoder(encoder), args
@@ -26,83 +31,68 @@ class LabelledFeed:
         def read_labels(rows: Iterable[Any]) -> None:
             labels.append([self._encoder.label(row, index) for index, row in enumerate(unpaired(rows))])
 
-        check_datasets(train_dataset, eval_dataset, read_labels, args)
+        check_train_dataset(train_dataset, args)
+        check_rows(train_dataset, eval_dataset, read_labels)
         if train_dataset is not None and not is_stream(train_dataset):
             advise_on_balance(labels[0], args)
         self._dataset = unpaired(train_dataset)
 
-    @property
-    def tickets_per_epoch(self) -> int | None:
-        return None if is_stream(self._dataset) else math.ceil(len(self._dataset) / self._args.slot_size)
+    def source(self, ranks: Ranks) -> RowSource:
+        return RowSource(self._dataset, self._args, ranks, self._encoder.encode, self._args.reshuffles)
 
-    @property
-    def position(self) -> tuple[int, int]:
-        return self._cursor.epoch, self._cursor.offset
-
-    def go_to(self, progress: Progress) -> None:
-        args = self._args
-        self._cursor = RowCursor(self._dataset, args.shuffle_seed, *progress.cursor, args.reshuffles)
-
-    def take(self, count: int) -> list[Sample]:
-        return [self._encoder.encode(row, index) for index, row in self._cursor.take_up_to(count)]
-
-    def steps(self) -> Iterator[list[Sample]]:
+    def steps(self, ranks: Ranks) -> Iterator[list[Sample]]:
         """The steps of the first epoch, and the first of the next."""
-        size = self._args.slot_size * self._args.gradient_accumulation_steps
-        self.go_to(Progress({}))
-        while self._cursor.epoch == 0:
-            yield self.take(size)
+        source = self.source(ranks)
+        while source.epoch == 0:
+            yield source.take(0, self._args.gradient_accumulation_steps)
 
     def held_out(self, dataset: Any) -> list[Sample]:
         return [self._encoder.encode(row, index) for index, row in enumerate(unpaired(all_rows(dataset)))]
 
 
-class OnlineFeed:
-    """`sample` turns prompts into rewarded groups."""
+@dataclass
+class OnlineSource(Source[list[Sample]]):
+    """Samples each step's rows from the current policy."""
 
-    def __init__(
-        self,
-        train_dataset: Any,
-        eval_dataset: Any,
-        encoder: PromptEncoder,
-        args: KTOConfig,
-        sample: Callable[[list[Prompt]], list[Group]],
-    ) -> None:
-        self._dataset, self._encoder, self._args, self._sample = train_dataset, encoder, args, sample
-        self._prompts_per_step = args.slot_size * args.gradient_accumulation_steps // args.num_generations
-
-        def check(rows: Iterable[Any]) -> None:
-            encoder.check(map(_require_unlabelled, rows))
-
-        check_datasets(train_dataset, eval_dataset, check, args, self._prompts_per_step)
+    dataset: Any
+    feed: PromptFeed
+    maker: GroupMaker
+    args: KTOConfig
+    metrics: Metrics
 
     @property
-    def tickets_per_epoch(self) -> int | None:
-        if is_stream(self._dataset):
+    def batches_per_epoch(self) -> int | None:
+        if is_stream(self.dataset):
             return None
-        return len(self._dataset) // self._prompts_per_step * self._args.gradient_accumulation_steps
+        return len(self.dataset) // self.args.prompts_per_step * self.args.gradient_accumulation_steps
 
-    @property
-    def position(self) -> tuple[int, int]:
-        return self._prompts.position
+    def take(self, version: int, batches: int) -> list[Sample]:
+        prompts = self.feed.take(batches * self.args.global_batch_size // self.args.num_generations)
+        with self.maker.sampler.session():
+            groups = renumbered(self.maker.sample(prompts, self.args.num_generations, version))
+        self.maker.completions.keep(groups)
+        return labelled(groups, self.maker, self.args, self.metrics)
 
-    @property
-    def taken(self) -> int:
-        return self._prompts.taken
+    def state_dict(self) -> dict[str, Any]:
+        return self.feed.state_dict()
 
-    def go_to(self, progress: Progress) -> None:
-        self._prompts = PromptFeed(self._dataset, self._encoder, self._args, progress.cursor, progress.prompts)
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self.feed.load_state_dict(state)
 
-    def take(self, count: int) -> list[Sample]:
-        return self.label(self._sample(self._prompts.take(count // self._args.num_generations)))
 
-    def label(self, groups: list[Group]) -> list[Sample]:
-        """The completions that have a reward. Groups take turns, so that a row's neighbour has another prompt."""
-        turns = zip(*(group.samples for group in groups), strict=True)
-        rewarded = [(sample, sample.reward) for turn in turns for sample in turn if sample.reward is not None]
-        for sample, reward in rewarded:
-            sample.extras[LABEL] = reward >= self._args.reward_threshold
-        return [sample for sample, _ in rewarded]
+def labelled(groups: list[list[SampleInfo]], maker: GroupMaker, args: KTOConfig, metrics: Metrics) -> list[Sample]:
+    """The completions that have a reward. Groups take turns, so that a row's neighbour has another prompt."""
+    log_rollout(metrics, groups, maker.rewards.names)
+    turns = zip_longest(*(group.samples for group in whole_groups(maker.passes.ranks, groups)))
+    rewarded = [(sample, sample.reward) for turn in turns for sample in turn if sample and sample.reward is not None]
+    for sample, reward in rewarded:
+        sample.extras[LABEL] = reward >= args.reward_threshold
+    return [sample for sample, _ in rewarded]
+
+
+def check_prompts(train_dataset: Any, eval_dataset: Any, encoder: PromptEncoder, args: KTOConfig) -> None:
+    check_train_dataset(train_dataset, args, args.prompts_per_step)
+    check_rows(train_dataset, eval_dataset, lambda rows: encoder.check(map(_require_unlabelled, rows)))
 
 
 def _require_unlabelled(row: Any) -> Any:

@@ -1,42 +1,37 @@
 """KTO (arXiv 2402.01306): learning from completions that are each marked desirable or undesirable."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import replace
-from functools import partial
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils.data import DataLoader
 from transformers import PreTrainedTokenizerBase, TrainerCallback
 
 from umbel.data.feedback import LABEL
 from umbel.data.rows import NumberedRow, RowCursor, is_stream
-from umbel.modeling.traits import context_length
-from umbel.scoring import TokenScores
-from umbel.scoring.readers import with_mean_logits
-from umbel.trainers.base.passes import pairs_of
-from umbel.trainers.base.policy import load_policy, policy_tokenizer, prepare_policy, router_coefficient
-from umbel.trainers.base.reference import Reference
-from umbel.trainers.base.state import Progress
+from umbel.modeling.fast_paths import FastPaths
+from umbel.trainers.base.models import Models
+from umbel.trainers.base.pack import Pack
+from umbel.trainers.base.policy import router_coefficient
+from umbel.trainers.base.source import Source, named_datasets
+from umbel.trainers.base.trainer import BaseTrainer
 from umbel.trainers.evaluation import FeedbackPrediction
 from umbel.trainers.kto.config import KTOConfig
 from umbel.trainers.kto.data import ClassWatch, LengthLimit
 from umbel.trainers.kto.objective import PLACE, KTOObjective
-from umbel.trainers.kto.plan import KTOPack, KTOPlanner, with_same_prompt
+from umbel.trainers.kto.plan import KTOStep, side_by_side, totals, with_same_prompt
 from umbel.trainers.kto.precomputed import PrecomputedReference
-from umbel.trainers.kto.sources import LabelledFeed, OnlineFeed
-from umbel.trainers.policy_trainer import PolicyTrainer
-from umbel.trainers.rollout.metrics import rollout_metrics
-from umbel.trainers.rollout.prompts import named_datasets
+from umbel.trainers.kto.sources import LabelledData, OnlineSource, check_prompts, labelled
+from umbel.trainers.rollout.groups import GroupMaker
+from umbel.trainers.rollout.prompts import PromptFeed, prompt_encoder, sampling_context
 from umbel.trainers.rollout.rewards import RewardFunctions, RewardSource
-from umbel.trainers.rollout.sampler import prompt_encoder
-from umbel.types import Group, Ids, Prompt, Sample
-from umbel.utils.models import base_model
+from umbel.trainers.rollout.sampler import Sampler
+from umbel.types import Prompt, Sample
 
 
-class KTOTrainer(PolicyTrainer[KTOPack]):
+class KTOTrainer(BaseTrainer):
     """Raises the likelihood of desirable completions over a reference's, and lowers that of undesirable ones.
 
     Args:
@@ -50,8 +45,8 @@ class KTOTrainer(PolicyTrainer[KTOPack]):
     """
 
     args: KTOConfig
-    _method = "KTO"
-    _previous: Ids | None = None
+    algorithm = "KTO"
+    needs_reference = True
 
     def __init__(
         self,
@@ -75,138 +70,140 @@ class KTOTrainer(PolicyTrainer[KTOPack]):
         if data_collator is not None:
             raise NotImplementedError("Batches are packed without padding, so there is no `data_collator`. Remove it.")
         args.require_inputs(is_online=bool(reward_funcs))
-        model = load_policy(model, args, quantization_config)
-        tokenizer = policy_tokenizer(processing_class, model, args)
-        judge = RewardFunctions(reward_funcs, reward_processing_classes, args.reward_weights, tokenizer, args)
-        model = prepare_policy(model, args, peft_config, ref_model)
-
-        self._feed: LabelledFeed | OnlineFeed
+        models = Models.load(model, args, processing_class, quantization_config)
+        self._rewards = RewardFunctions(
+            reward_funcs, reward_processing_classes, args.reward_weights, models.tokenizer, args
+        )
+        self._samples = bool(reward_funcs) or args.generate_during_eval
+        self._encoder = prompt_encoder(models, args, samples=bool(reward_funcs))
+        self._held_out_encoder = prompt_encoder(models, args, self._samples)
+        self._data = None if reward_funcs else LabelledData(train_dataset, eval_dataset, self._encoder, args)
         if reward_funcs:
-            encoder = prompt_encoder(model, tokenizer, args)
-            self._feed = OnlineFeed(train_dataset, eval_dataset, encoder, args, self._sample_for_step)
-        else:
-            encoder = prompt_encoder(model, tokenizer, args, samples=False)
-            self._feed = LabelledFeed(train_dataset, eval_dataset, encoder, args)
+            check_prompts(train_dataset, eval_dataset, self._encoder, args)
+        self._router_coef = router_coefficient(models.policy, args)
         super().__init__(
-            model,
+            models,
             args,
-            encoder,
-            judge,
-            train_dataset=train_dataset,
-            eval_dataset=eval_dataset,
-            processing_class=tokenizer if processing_class is None else processing_class,
+            train_dataset,
+            eval_dataset,
             callbacks=callbacks,
             optimizers=optimizers,
             compute_metrics=compute_metrics,
+            peft_config=peft_config,
+            ref_model=ref_model,
         )
-        self._reference = Reference(self.model, ref_model, self._passes, self._parallelism)
-        self._scorer = self._passes.scorer(self.model)
-        limit = LengthLimit(min(filter(None, (args.max_length, context_length(base_model(model)))), default=None))
-        self._planner = KTOPlanner(args, self._scorer, self._reference.score, limit, self._passes, self._metrics)
-        self._objective = KTOObjective(args, self._metrics, router_coefficient(model, args))
+        self._limit = LengthLimit(min(filter(None, (args.max_length, models.context)), default=None))
+        self._context = sampling_context(models, args)
         self._watch = ClassWatch(args, is_needed=bool(reward_funcs) or is_stream(train_dataset))
-        if args.precompute_ref_log_probs:
-            self._planner.score_reference, self._reference = self._precompute(self._reference).score, None
-        if reward_funcs or args.generate_during_eval:
-            self._eval_encoder = prompt_encoder(model, tokenizer, args)
-            self._build_sampler(self._scorer.at(args.temperature))
+        self._previous: Sample | None = None
+        self._tokens = 0
+        self._held_out_rewards: list[tuple[int, float]] = []
+        self._reference_totals: Callable[[list[Sample]], list[float]] = (
+            self._precompute().totals
+            if args.precompute_ref_log_probs
+            else partial(totals, self._passes, role="reference")
+        )
+        self._groups = GroupMaker(self, self.sampler, self._rewards, self._passes, self._log) if self._samples else None
 
-    def _precompute(self, reference: Reference) -> PrecomputedReference:
-        args, feed = self.args, self._feed
-        assert isinstance(feed, LabelledFeed)
+    @cached_property
+    def sampler(self) -> Sampler:
+        """Built when first used, since labelled data needs none."""
+        return Sampler(self._encoder.tokenizer, self.args, self._context, self._passes, self._log.metrics)
+
+    def generate(self, prompts: list[Prompt]) -> list[Sample]:
+        """One sample for each of this rank's prompts, which come repeated once for each completion."""
+        return self.sampler(prompts)
+
+    def compute_rewards(self, samples: list[Sample]) -> Tensor:
+        """The raw rewards of this rank's samples, as `[samples, reward functions]`. NaN means "does not apply"."""
+        return self._rewards(samples, trainer_state=self.state, log_metric=self.log_metric)
+
+    def make_source(self) -> Source[list[Sample]]:
+        if self._data:
+            return self._data.source(self.ranks)
+        assert self._groups is not None
+        feed = PromptFeed(self.train_dataset, self._encoder, self.args, self.ranks)
+        return OnlineSource(self.train_dataset, feed, self._groups, self.args, self._log.metrics)
+
+    def plan_step(self, data: list[Sample]) -> list[Pack]:
+        """The mismatched pairs and their baseline are those of the whole step, however it is cut."""
+        metrics = self._log.metrics
+        step = KTOStep.of(data, None if self.is_evaluating else self._previous, self._limit, self.args)
+        step.report(self._limit, metrics)
+        if not self.is_evaluating:
+            self._previous = step.last
+            self._tokens += sum(each.length for row in step.trained for each in row.sequences)
+            self._watch.observe((row.extras[LABEL] for row in data), self.state.global_step + 1 == self.state.max_steps)
+
+        reference = dict(zip(step.for_reference, self._reference_totals(step.for_reference), strict=True))
+        baseline = step.baseline(self._passes, reference)
+        metrics.mean("kl", baseline)
+        record = self._held_out_rewards.extend if self.is_evaluating else None
+        loss = KTOObjective(self.args, reference, baseline, len(step.rows), self._router_coef, metrics, record)
+        return self.pack(side_by_side(step.trained), loss, loss.reads)
+
+    def end_step(self) -> None:
+        self._log.tokens(self._tokens, self._encoder.cut if self.args.max_prompt_length else None)
+
+    def derived_metrics(self, metrics: Mapping[str, float]) -> dict[str, float]:
+        if {"rewards/chosen", "rewards/rejected"} <= metrics.keys():
+            return {"rewards/margins": metrics["rewards/chosen"] - metrics["rewards/rejected"]}
+        return {}
+
+    def evaluate_rows(self, rows: list[NumberedRow], split: str) -> FeedbackPrediction:
+        args, samples = self.args, self._data.held_out(row for _, row in rows) if self._data else []
+        if self._groups:
+            firsts = [same[0].prompt for same in with_same_prompt(samples)[: args.eval_rows_at_once]]
+            prompts = [(each.index, {"prompt": each.content}) for each in firsts] if self._data else rows
+            groups = self._groups.held_out(prompts, self._held_out_encoder, 1 if self._data else args.num_generations)
+            samples = samples if self._data else labelled(groups, self._groups, args, self._log.metrics)
+            self._groups.completions.write(self.state.global_step, split, groups)
+        for place, sample in enumerate(samples):
+            sample.extras[PLACE] = place
+        self._held_out_rewards.clear()
+        self.evaluate_step(self._in_eval_order(samples))
+        return FeedbackPrediction(samples, dict(self.ranks.gather(self._held_out_rewards.copy)))
+
+    def state_dict(self) -> dict[str, Any]:
+        return super().state_dict() | {"previous": self._previous, "tokens": self._tokens}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        super().load_state_dict(state)
+        self._previous, self._tokens = state.get("previous"), state.get("tokens", 0)
+
+    @property
+    def fast_paths(self) -> FastPaths:
+        return FastPaths(super().fast_paths | (self.sampler.fast_paths if self._samples else {}))
+
+    def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
+        super().log(logs, start_time)
+        if "loss" in logs and self._groups:
+            self._groups.completions.write_latest(self.state.global_step)
+
+    def close(self) -> None:
+        if "sampler" in vars(self):
+            self.sampler.close()
+
+    def _precompute(self) -> PrecomputedReference:
+        args, data = self.args, self._data
+        assert data is not None
         if self.train_dataset is not None and is_stream(self.train_dataset):
             raise ValueError("A stream's rows are not known ahead. Turn `precompute_ref_log_probs` off.")
 
         def batches() -> Iterator[list[Sample]]:
             previous = None
-            for rows in feed.steps() if self.train_dataset is not None else ():
-                step = self._planner.pair_up(rows, previous)
-                previous = step.last_completion
+            for rows in data.steps(self.ranks) if self.train_dataset is not None else ():
+                step = KTOStep.of(rows, previous, self._limit, args)
+                previous = step.last
                 yield step.for_reference
             for dataset in named_datasets(self.eval_dataset).values():
-                yield self._planner.pair_up(self._in_eval_order(feed.held_out(dataset)), None).for_reference
+                yield KTOStep.of(self._in_eval_order(data.held_out(dataset)), None, self._limit, args).for_reference
 
         folder = Path(args.precompute_ref_cache_dir or Path(args.output_dir) / "_reference_cache")
-        rows = args.precompute_ref_batch_size or args.per_device_train_batch_size
-        with self._runnable():
-            return PrecomputedReference(reference, batches, rows, args.mixed_precision, folder, self._ranks)
-
-    # Training
-
-    def _tickets_per_epoch(self) -> int | None:
-        return self._feed.tickets_per_epoch
-
-    def _plan_step(self, tickets: int) -> list[KTOPack]:
-        take = partial(self._feed.take, tickets * self.args.slot_size)
-        rows = take() if isinstance(self._feed, OnlineFeed) else self._ranks.from_main(take)  # a stream may differ
-        step = self._planner.pair_up(rows, self._previous)
-        self._previous = step.last_completion
-        self._tokens += sum(row.tokens.length for row in step.trained)
-        self._watch.observe((row.extras[LABEL] for row in rows), self.state.global_step + 1 == self.state.max_steps)
-        return self._planner.plan(step, self.args.per_device_train_batch_size)
-
-    def _sample_for_step(self, prompts: list[Prompt]) -> list[Group]:
-        self._unlogged = self._sample_groups(self._ranks.from_main(lambda: prompts), self.args.num_generations)
-        self._sampler.rest()
-        for name, value in rollout_metrics(self._unlogged, self._judge.names).items():
-            self.log_metric(name, value)
-        return self._unlogged
-
-    def _score_pack(self, model: nn.Module, pack: KTOPack) -> TokenScores:
-        balances_router = bool(self._objective.router_coef and pack.samples)
-        return self._scorer.score(pairs_of(pack.samples), model, balances_router, with_mean_logits)
-
-    def _scores_to_loss(self, pack: KTOPack, scores: TokenScores) -> Tensor:
-        return self._objective(pack, scores)
-
-    def _flush_metrics(self) -> dict[str, float]:
-        metrics = super()._flush_metrics()
-        if {"rewards/chosen", "rewards/rejected"} <= metrics.keys():
-            metrics["rewards/margins"] = metrics["rewards/chosen"] - metrics["rewards/rejected"]
-        return metrics
-
-    # Checkpoints
-
-    def _batch_shape(self) -> dict[str, Any]:
-        args = self.args
-        return {
-            "gradient_accumulation_steps": args.gradient_accumulation_steps,
-            "batch size × processes": args.slot_size,
-        }
-
-    def _progress(self, blank: Progress) -> Progress:
-        return replace(blank, cursor=self._feed.position, prompts=self._feed.taken, extra={"previous": self._previous})
-
-    def _resume(self, progress: Progress | None) -> None:
-        progress = progress or Progress({})
-        self._feed.go_to(progress)
-        self._previous = tuple(progress.extra.get("previous") or ()) or None
-
-    # Evaluation
-
-    def _evaluate_rows(self, batches: DataLoader[Any], split: str) -> tuple[FeedbackPrediction, dict[str, float]]:
-        args, feed = self.args, self._feed
-        if isinstance(feed, OnlineFeed):
-            groups = self._sample_held_out(batches, args.num_generations, split)
-            rows, metrics = feed.label(groups), rollout_metrics(groups, self._judge.names)
-        else:
-            rows, metrics = feed.held_out(row for batch in batches for _, row in batch), {}
-            if args.generate_during_eval:
-                firsts = [same[0].prompt for same in with_same_prompt(rows)[: self._eval_batch_rows()]]
-                self._sample_held_out([[(each.index, {"prompt": each.content}) for each in firsts]], 1, split)
-        for place, row in enumerate(rows):
-            row.extras[PLACE] = place
-        step = self._planner.pair_up(self._in_eval_order(rows), None)
-        with self._objective.recording() as rewards:
-            self._log_eval_loss(self._planner.plan(step, args.per_device_eval_batch_size))
-        return FeedbackPrediction(rows, dict(self._ranks.gather(lambda: rewards))), metrics
-
-    def _sample_held_out(self, batches: Iterable[list[NumberedRow]], size: int, split: str) -> list[Group]:
-        groups = [group for batch in batches for group in self._eval_groups(batch, self._eval_encoder, size)]
-        self._sampler.rest()
-        if self.args.logs_completions:
-            self._run_log.completions(self.state.global_step, split, groups)
-        return groups
+        with self._runnable(), self._passes.sized(args.precompute_ref_batch_size or args.per_device_train_batch_size):
+            precomputed = PrecomputedReference(self._passes, batches, args.mixed_precision, folder)
+        self._passes.free_reference()
+        return precomputed
 
     def _in_eval_order(self, rows: list[Sample]) -> list[Sample]:
         """Shuffled once, or the two sides of a pair would be each other's mismatched completion."""

@@ -1,7 +1,7 @@
 """The options of `MiniLLMTrainer`."""
 
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import Any
 
 from umbel.trainers.base.options import (
     COUNT,
@@ -21,9 +21,6 @@ _ADVANTAGE = needing("rkl_advantage")
 @dataclass
 class MiniLLMConfig(GRPOConfig):
     """`GRPOConfig`, and how the student learns from its teacher."""
-
-    _VALID_DICT_FIELDS = [*GRPOConfig._VALID_DICT_FIELDS, "teacher_model_init_kwargs"]  # noqa: RUF012
-    _smallest_group: ClassVar[int] = 1
 
     teacher_model_init_kwargs: dict[str, Any] | str | None = option(
         None,
@@ -72,13 +69,23 @@ class MiniLLMConfig(GRPOConfig):
                 "A mixture has no logits for `repetition_penalty` to act on. Remove it, or `teacher_mixed_alpha`."
             )
 
+    @property
+    def teacher_temperature(self) -> float:
+        return self.kd_temperature
+
+    @property
+    def teacher_load_options(self) -> dict[str, Any]:
+        return dict(self.teacher_model_init_kwargs or {})  # type: ignore[arg-type]
+
+    @property
+    def teacher_share(self) -> float:
+        return self.teacher_mixed_alpha
+
     def require_inputs(self, has_rewards: bool, has_texts: bool, has_rollout_func: bool) -> None:
         """Check the options that depend on what else the trainer is given."""
         for name in ("gradient_filtering", "dynamic_sampling", "importance_weighted_advantages"):
             if getattr(self, name) and not has_rewards:
                 raise ValueError(f"`{name}` goes by rewards, and there are none. Pass `reward_funcs`, or turn it off.")
-        if has_rewards and self.num_generations == 1:
-            raise ValueError("A reward's advantage compares completions of one prompt. Set `num_generations` above 1.")
         if has_rollout_func and self.teacher_mixed_alpha:
             raise ValueError("`rollout_func` does its own sampling, so the teacher cannot be mixed in. Remove either.")
         if not has_texts:

@@ -10,21 +10,15 @@ from torch import Tensor, nn
 from transformers import PreTrainedTokenizerBase, TrainerCallback
 
 from umbel.losses import discounted_returns
-from umbel.modeling.fast_paths import FastPaths
-from umbel.modeling.traits import context_length
-from umbel.scoring import TokenScores
-from umbel.scoring.readers import logprobs_alone
-from umbel.trainers.base.passes import pairs_of
-from umbel.trainers.base.policy import require_apart
-from umbel.trainers.base.state import Progress
-from umbel.trainers.base.teacher import Teacher
+from umbel.trainers.base.pack import Pack
 from umbel.trainers.evaluation import RolloutPrediction
 from umbel.trainers.grpo.trainer import GRPOTrainer
 from umbel.trainers.minillm.config import MiniLLMConfig
-from umbel.trainers.minillm.pretraining import TextFeed, TextPack
+from umbel.trainers.minillm.pretraining import Texts, check_texts
 from umbel.trainers.rollout.rewards import RewardSource
-from umbel.types import Completion, MicroBatch, Prompt, Sample, spread
-from umbel.utils.models import base_model
+from umbel.trainers.rollout.schedule import StepSamples
+from umbel.types import MicroBatch, Prompt, Sample, spread
+from umbel.utils.models import vocabulary_size
 
 _SAMPLING_LOGQ = "minillm/sampling_logq"
 
@@ -40,7 +34,8 @@ class MiniLLMTrainer(GRPOTrainer):
     """
 
     args: MiniLLMConfig
-    _method = "MiniLLM"
+    algorithm = "MiniLLM"
+    reads = ("teacher",)
 
     def __init__(
         self,
@@ -62,11 +57,20 @@ class MiniLLMTrainer(GRPOTrainer):
         compute_metrics: Callable[[RolloutPrediction], dict[str, float]] | None = None,
         teacher_processing_class: PreTrainedTokenizerBase | None = None,
         pretrain_dataset: Any = None,
+        heads: Mapping[str, nn.Module] | None = None,
     ) -> None:
         args = MiniLLMConfig.given(args)
-        require_apart(model, teacher_model, "teacher_model")
+        if teacher_model is None:
+            raise ValueError("There is no teacher to learn from. Pass `teacher_model`, or use `GRPOTrainer`.")
         has_rewards = bool(reward_funcs) or type(self).compute_rewards is not MiniLLMTrainer.compute_rewards
         args.require_inputs(has_rewards, pretrain_dataset is not None, rollout_func is not None)
+        if (
+            has_rewards
+            and args.num_generations == 1
+            and type(self).compute_advantages is GRPOTrainer.compute_advantages
+        ):
+            raise ValueError("A reward's advantage compares completions of one prompt. Set `num_generations` above 1.")
+        check_texts(pretrain_dataset)
         super().__init__(
             model,
             reward_funcs,
@@ -82,28 +86,24 @@ class MiniLLMTrainer(GRPOTrainer):
             rollout_func=rollout_func,
             ref_model=ref_model,
             compute_metrics=compute_metrics,
+            teacher_model=teacher_model,
+            teacher_processing_class=teacher_processing_class,
+            heads=heads,
         )
-        self._teacher = Teacher(
-            teacher_model, self._scorer, self._tokenizer, teacher_processing_class, self._passes, self._parallelism
-        )
-        self._scorer.packer = self._scorer.packer.combined_with(self._teacher.packer)
-        self._fit_context_of(self.teacher_model)
-        if args.teacher_mixed_alpha:
-            self._sampler.mix_in(self._teacher.sampled_from, args.teacher_mixed_alpha)
-        context = context_length(base_model(self.model))
-        self._texts = None if pretrain_dataset is None else TextFeed(pretrain_dataset, self._tokenizer, args, context)
-
-    @property
-    def teacher_model(self) -> nn.Module:
-        return self._teacher.model
-
-    @property
-    def fast_paths(self) -> FastPaths:
-        return FastPaths(super().fast_paths | self._teacher.fast_paths.of("teacher"))
+        assert self.teacher_model is not None
+        self._shared_ids = vocabulary_size(self.teacher_model)
+        self._texts = None if pretrain_dataset is None else Texts(pretrain_dataset, self)
 
     def generate(self, prompts: list[Prompt]) -> list[Sample]:
         """A padded head may draw an id that the teacher lacks. The completion then ends before it."""
-        return [_cut_at_unknown(sample, self._teacher.vocabulary) for sample in super().generate(prompts)]
+        return [_cut_at_unknown(sample, self._shared_ids) for sample in super().generate(prompts)]
+
+    def before_reuse(self, samples: list[Sample]) -> None:
+        args = self.args
+        if args.rkl_advantage and not args.on_policy_logq and not self._compares_as_sampled():
+            scored = self.score(samples, temperature=args.kd_temperature, vocabulary=self._shared_ids)
+            for sample, scores in zip(samples, scored, strict=True):
+                sample.extras[_SAMPLING_LOGQ] = scores.logprobs
 
     def token_loss(self, batch: MicroBatch) -> Tensor:
         args, teacher = self.args, batch.teacher
@@ -127,55 +127,38 @@ class MiniLLMTrainer(GRPOTrainer):
             loss = loss * weight.clamp(max=1 / (1 - args.teacher_mixed_alpha))
         return loss
 
+    def plan_step(self, data: StepSamples) -> list[Pack]:
+        packs = super().plan_step(data)
+        if self._texts and not self.is_evaluating:
+            packs += self._texts.packs(len(data.batches) * self.args.per_device_train_batch_size)
+        return packs
+
+    def state_dict(self) -> dict[str, Any]:
+        return super().state_dict() | ({"texts": self._texts.source.state_dict()} if self._texts else {})
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        super().load_state_dict(state)
+        if self._texts:
+            self._texts.source.load_state_dict(state.get("texts", {}))
+
     def _student_logq(self, batch: MicroBatch, current: Tensor) -> Tensor:
         if self.args.on_policy_logq:
             return current
-        if self._teacher.sees_policy:
+        if self._compares_as_sampled():
             return batch.old_logprobs
-        version = self.state.global_step
-        recorded = [torch.nan if s.policy_version == version else s.extras[_SAMPLING_LOGQ] for s in batch.samples]
+        is_stale = [sample.policy_version != self.state.global_step for sample in batch.samples]
+        recorded = [
+            sample.extras.get(_SAMPLING_LOGQ, torch.nan) if stale else torch.nan
+            for sample, stale in zip(batch.samples, is_stale, strict=True)
+        ]
         table = spread(batch.samples, recorded, current.device)
         return torch.where(table.isnan(), current, table)
 
-    # The seams that add the teacher's pass, and the plain texts
-
-    def _plan_step(self, tickets: int) -> list[Any]:
-        args, packs = self.args, super()._plan_step(tickets)
-        if args.rkl_advantage and not args.on_policy_logq and not self._teacher.sees_policy:
-            waiting = [s for slot in self._schedule.upcoming() for s in slot.samples if _SAMPLING_LOGQ not in s.extras]
-            scored = self._passes.score(self._scorer, waiting, args.per_device_train_batch_size, self._teacher.view)
-            for sample, scores in scored.items():
-                sample.extras[_SAMPLING_LOGQ] = scores.logprobs
-        return [
-            *packs,
-            *(self._texts.plan(self._passes, self._scorer, tickets * args.slot_size) if self._texts else ()),
-        ]
-
-    def _score_pack(self, model: nn.Module, pack: Any) -> TokenScores:
-        pairs = pairs_of(pack.samples)
-        if isinstance(pack, TextPack):
-            return self._scorer.at(1.0).score(pairs, model, read=logprobs_alone)
-        return self._scorer.score(pairs, model, self._balances_router(pack), self._teacher.reader(pairs))
-
-    def _scores_to_loss(self, pack: Any, scores: TokenScores) -> Tensor:
-        if not isinstance(pack, TextPack):
-            return super()._scores_to_loss(pack, scores)
-        total = -scores.logprobs.sum()
-        self._metrics.ratio("minillm/pretrain_loss", total.detach(), sum(len(s.completion.ids) for s in pack.samples))
-        return total * pack.weight
-
-    def _progress(self, blank: Progress) -> Progress:
-        return replace(super()._progress(blank), extra={"texts": self._texts.position} if self._texts else {})
-
-    def _resume(self, progress: Progress | None) -> None:
-        super()._resume(progress)
-        if self._texts:
-            self._texts.go_to(*(progress.extra if progress else {}).get("texts", (0, 0)))
+    def _compares_as_sampled(self) -> bool:
+        """Whether the student is compared with its teacher at the temperature, and over the ids, that it samples by."""
+        return self.args.temperature == self.args.kd_temperature and vocabulary_size(self.model) <= self._shared_ids
 
 
 def _cut_at_unknown(sample: Sample, vocabulary: int) -> Sample:
-    ids, logprobs = sample.completion.ids, sample.completion.logprobs
-    if (end := next((place for place, token in enumerate(ids) if token >= vocabulary), None)) is None:
-        return sample
-    completion = Completion(ids[:end], finished=False, logprobs=logprobs and logprobs[:end])
-    return replace(sample, completion=completion, loss_mask=sample.loss_mask[:end])
+    (unknown,) = (sample.completion.id_array >= vocabulary).nonzero()
+    return sample.first_tokens(unknown[0]) if len(unknown) else sample

@@ -13,8 +13,8 @@ from umbel.generation.vllm.server import TransferOptions
 from umbel.modeling.fast_paths import FastPath, FastPaths
 from umbel.modeling.probe import UnsupportedModelError
 from umbel.modeling.replica import Replica
-from umbel.trainers.base.passes import Passes
-from umbel.trainers.rollout.config import SamplingConfig
+from umbel.trainers.base.parallelism import Parallelism
+from umbel.trainers.rollout.sampling_config import SamplingConfig
 from umbel.utils.distributed import Ranks
 
 logger = logging.getLogger(__name__)
@@ -24,15 +24,16 @@ def build_backend(
     model: PreTrainedModel,
     tokenizer: PreTrainedTokenizerBase,
     args: SamplingConfig,
-    passes: Passes,
+    parallelism: Parallelism,
     sampling: generation.Sampling,
     replica: Replica | None = None,
 ) -> tuple[generation.GenerationBackend, FastPaths]:
     """The back end, and the fast paths of sampling. `replica` is the one whose `model` this is, if any."""
+    ranks, target = parallelism.ranks, parallelism.target
     if args.use_vllm and args.vllm_mode == "server":
-        return _servers(model, args, passes.ranks, replica), _without_engine("`use_vllm` is on")
+        return _servers(model, args, ranks, replica), _without_engine("`use_vllm` is on")
     if args.use_vllm:
-        return _colocated(model, tokenizer, args, passes.ranks, replica), _without_engine("`use_vllm` is on")
+        return _colocated(model, tokenizer, args, ranks, replica), _without_engine("`use_vllm` is on")
     teacher = sampling.mixture.teacher if sampling.mixture else None
     budget = generation.WaveBudget.for_model(model, args.generation_memory_gb)
     budget = budget.combined_with(generation.WaveBudget.for_model(teacher)) if teacher else budget
@@ -45,7 +46,7 @@ def build_backend(
         try:
             if options:
                 raise UnsupportedModelError(f"only `model.generate` takes {sorted(options)}")
-            decoder = generation.SharedPromptDecoder(model, budget, teacher, target=passes.target, sampling=sampling)
+            decoder = generation.SharedPromptDecoder(model, budget, teacher, target=target, sampling=sampling)
             return decoder, decoder.proof.fast_paths
         except UnsupportedModelError as error:
             if args.generation_backend == "decoder":
@@ -63,7 +64,7 @@ def _without_engine(reason: str) -> FastPaths:
 
 
 def compute_precision(model: PreTrainedModel, args: SamplingConfig) -> torch.dtype:
-    return {"bf16": torch.bfloat16, "fp16": torch.float16}.get(args.mixed_precision, model.dtype)
+    return args.precision or model.dtype
 
 
 def _colocated(

@@ -4,9 +4,9 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import torch
+from torch import Tensor
 
 from umbel.generation import EngineError, GenerationBackend, Sampling
-from umbel.trainers.base.passes import SampleScores
 from umbel.types import Prompt, Sample
 from umbel.utils.seeds import derive_seed
 
@@ -37,13 +37,11 @@ class Trial:
         return cls(engine.name, engine.stale_remedy, sampling.temperature, samples)
 
 
-def check_trials(
-    trials: list[Trial], score: Callable[[list[Sample]], dict[Sample, SampleScores]], limit: float
-) -> float:
+def check_trials(trials: list[Trial], score: Callable[[list[Sample]], list[Tensor]], limit: float) -> float:
     """Return the largest mean gap between an engine's and the trainer's log-probabilities, or raise above `limit`."""
-    scores, gaps = score([sample for trial in trials for sample in trial.samples]), []
+    gaps = []
     for trial in trials:
-        ours = torch.stack([scores[sample].logprobs for sample in trial.samples])
+        ours = torch.stack(score(trial.samples))
         theirs = torch.tensor([sample.completion.logprobs for sample in trial.samples])
         gaps.append((ours - theirs).abs().mean().item() * min(trial.temperature, 1))  # a low one magnifies rounding
         if not gaps[-1] <= limit:

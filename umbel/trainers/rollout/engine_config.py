@@ -23,8 +23,6 @@ _PORT = Rule(lambda port: 0 < port < 2**16, "a port number")
 class EngineConfig(BaseConfig):
     """Which outside engine samples, if any, and how it is set up."""
 
-    _VALID_DICT_FIELDS = [*BaseConfig._VALID_DICT_FIELDS, "transformers_continuous_batching_config"]  # noqa: RUF012
-
     use_transformers_continuous_batching: bool = option(False, "Sample by the continuous batching of transformers.")
     use_transformers_paged: bool = option(False, "The older name of the same.")
     transformers_continuous_batching_config: dict[str, Any] | str | None = option(

@@ -1,152 +1,147 @@
-"""Making a rollout: running the hooks from prompts to advantages, across ranks, and checking what they return."""
+"""From prompts to rewarded groups: running `generate` and `compute_rewards` on each rank, and checking the results."""
 
 import math
 import warnings
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
-from operator import length_hint
-from typing import Protocol
+from dataclasses import replace
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
 
+from umbel.data.prompts import PromptEncoder
+from umbel.data.rows import NumberedRow
 from umbel.losses import total_rewards
+from umbel.trainers.base.logs import RunLog
+from umbel.trainers.base.passes import Passes
+from umbel.trainers.base.tokens import check_tokens
+from umbel.trainers.rollout.completions import CompletionLog
+from umbel.trainers.rollout.info import SampleInfo, announce
 from umbel.trainers.rollout.rewards import RewardFunctions
-from umbel.trainers.rollout.schedule import Rollout
-from umbel.types import Group, Prompt, Sample
-from umbel.utils.distributed import Ranks
-from umbel.utils.metrics import Stopwatch
+from umbel.trainers.rollout.sampler import Sampler
+from umbel.types import Prompt, Sample, Unset
+from umbel.utils.models import vocabulary_size
 from umbel.utils.seeds import derive_seed, seeded
 
 
 class SamplingHooks(Protocol):
-    def generate(self, prompts: list[Prompt]) -> list[Sample]: ...
+    args: Any
+    state: Any
+    control: Any
+    callback_handler: Any
+
+    def generate(self, prompts: list[Prompt]) -> list[Any]: ...
     def compute_rewards(self, samples: list[Sample]) -> Tensor: ...
 
 
-class AdvantageHooks(Protocol):
-    def compute_advantages(self, groups: list[Group]) -> Tensor | Sequence[Sequence[Tensor | float]]: ...
-    def select_samples(self, groups: list[Group]) -> list[Sample]: ...
-
-
-@dataclass
 class GroupMaker:
-    """No hook takes part in a collective, so whatever one does, it cannot leave the ranks out of step.
+    """Every rank calls each method together."""
 
-    Attributes:
-        vocabulary: Token ids must lie below this.
-        context: No sample may be longer than this.
-    """
+    def __init__(
+        self, trainer: SamplingHooks, sampler: Sampler, rewards: RewardFunctions, passes: Passes, log: RunLog
+    ) -> None:
+        self.trainer, self.sampler, self.rewards, self.passes = trainer, sampler, rewards, passes
+        self.completions = CompletionLog(trainer.args, sampler.tokenizer, rewards.names, log.writer, passes.ranks)
+        self._warned_unscored = False
 
-    hooks: SamplingHooks
-    judge: RewardFunctions
-    ranks: Ranks
-    stopwatch: Stopwatch
-    vocabulary: int
-    context: int | None
-    _warned_unscored: bool = False
-
-    def sample(self, prompts: list[Prompt], size: int, version: int) -> list[Group]:
-        """Rewarded groups of `size` completions, one for each prompt, on every rank."""
+    def sample(self, prompts: list[Prompt], size: int, version: int) -> list[list[SampleInfo]]:
+        """For each prompt, the samples from `size` requests. Call it in a session of the sampler."""
+        ranks = self.passes.ranks
+        self.sampler.sync(prompts[0])
+        numbers = ranks.share(range(len(prompts) * size))
+        # A rank with no share runs the hooks all the same, in case they hold collectives.
         requests = [
-            replace(prompt, seed=derive_seed(prompt.seed, member)) for prompt in prompts for member in range(size)
+            replace(prompts[n // size], seed=derive_seed(prompts[n // size].seed, n % size)) for n in numbers or [0]
         ]
-        mine = self.ranks.share(requests)
-        # A rank with no share runs the hooks all the same, in case they hold collectives of the user's own.
-        samples = self.ranks.gather(lambda: self._sample(mine or requests[:1], version)[: len(mine)])
-        unscored = [sample for sample in samples if sample.reward is None]
-        if unscored and self.judge.names and not self._warned_unscored:
-            self._warned_unscored = True
-            warnings.warn(
-                f"Every reward function returned None for a completion of row {unscored[0].prompt.index}. Such "
-                "completions get an advantage of 0. Make sure that some function applies to each row.",
-                stacklevel=2,
-            )
-        return [Group(samples[start : start + size]) for start in range(0, len(samples), size)]
+        answers = ranks.run(lambda: self._answer(requests, version))
+        pairs = zip(numbers, answers, strict=False)
+        mine = [SampleInfo.of(each, *divmod(number, size), ranks.rank) for number, answer in pairs for each in answer]
 
-    def _sample(self, prompts: list[Prompt], version: int) -> list[Sample]:
-        with seeded(prompts[0].seed, "hooks"):
-            with self.stopwatch.phase("sampling"):
-                samples = self.hooks.generate(prompts)
-            self._check_samples(samples, len(prompts))
-            with self.stopwatch.phase("rewarding"):
-                rewards = torch.as_tensor(self.hooks.compute_rewards(samples)).detach().float().cpu()
+        groups: list[list[SampleInfo]] = [[] for _ in prompts]
+        for info in announce(ranks, mine):
+            groups[info.group].append(info)
+            self._warn_if_unscored(info)
+        return groups
 
+    def held_out(self, rows: list[NumberedRow], encoder: PromptEncoder, size: int) -> list[list[SampleInfo]]:
+        """Each evaluation draws the same random numbers, so a change in its metrics is the policy's."""
+        trainer, args, groups = self.trainer, self.passes.args, []
+        seed = derive_seed(args.seed, "evaluation")
+        with self.sampler.session(mixes=False):
+            for start in range(0, len(rows), args.eval_rows_at_once):
+                batch = rows[start : start + args.eval_rows_at_once]
+                prompts = [replace(encoder.encode(row, index), seed=derive_seed(seed, index)) for index, row in batch]
+                groups += self.sample(prompts, size, trainer.state.global_step)
+                trainer.callback_handler.on_prediction_step(args, trainer.state, trainer.control)
+        return renumbered(groups)
+
+    def _answer(self, requests: list[Prompt], version: int) -> list[list[Sample]]:
+        with seeded(requests[0].seed, "hooks"):
+            with self.passes.stopwatch.phase("sampling"):
+                answers = _as_answers(self.trainer.generate(requests), len(requests))
+            samples = [sample for answer in answers for sample in answer]
+            check_tokens(samples, vocabulary_size(self.passes.policy.model), self.sampler.context)
+            for sample in samples:
+                _date(sample, version)
+            with self.passes.stopwatch.phase("rewarding"):
+                self._set_rewards(samples, self.trainer.compute_rewards(samples))
+        return answers
+
+    def _set_rewards(self, samples: list[Sample], result: Any) -> None:
+        rewards = torch.as_tensor(result).detach().float().cpu()
         rewards = rewards.unsqueeze(-1) if rewards.dim() == 1 else rewards
-        weights = self.judge.weights_for(rewards.size(-1))
-        if rewards.shape != (len(samples), len(weights)) or rewards.isinf().any():
+        weights = self.rewards.weights_for(rewards.size(-1))
+        if samples and (rewards.shape != (len(samples), len(weights)) or rewards.isinf().any()):
             raise ValueError(
                 f"`compute_rewards` must return finite rewards or NaN, as [{len(samples)} samples, {len(weights)} "
                 f"reward functions], but its result of shape {list(rewards.shape)} is not that."
             )
-        for sample, raw, total in zip(samples, rewards.tolist(), total_rewards(rewards, weights).tolist(), strict=True):
+        totals = total_rewards(rewards, weights).tolist() if samples else []
+        for sample, raw, total in zip(samples, rewards.tolist(), totals, strict=True):
             sample.rewards, sample.reward = tuple(raw), None if math.isnan(total) else total
-            sample.policy_version = version
-        return samples
 
-    def _check_samples(self, samples: list[Sample], count: int) -> None:
-        if not all(isinstance(sample, Sample) for sample in samples) or not len(set(samples)) == len(samples) == count:
-            raise ValueError(f"`generate` must return a `Sample` of its own for each of its {count} prompts, in order.")
-        for sample in samples:
-            ids = sample.prompt.ids + sample.completion.ids
-            if not 0 <= min(ids) <= max(ids) < self.vocabulary:
-                raise ValueError(
-                    f"A sample of row {sample.prompt.index} has token ids from {min(ids)} to {max(ids)}, but the model "
-                    f"knows only 0 to {self.vocabulary - 1}. Use the model's own tokenizer, and no padding."
-                )
-            if self.context is not None and len(ids) > self.context:
-                raise ValueError(
-                    f"A sample of row {sample.prompt.index} has {len(ids)} tokens, more than the model's context of "
-                    f"{self.context}. End the completion earlier."
-                )
+    def _warn_if_unscored(self, info: SampleInfo) -> None:
+        if info.reward is None and self.rewards.names and not self._warned_unscored:
+            self._warned_unscored = True
+            warnings.warn(
+                f"Every reward function returned None for a completion of row {info.row}. Such completions get an "
+                "advantage of 0. Make sure that some function applies to each row.",
+                stacklevel=2,
+            )
 
 
-def finish_rollout(hooks: AdvantageHooks, ranks: Ranks, groups: list[Group], select: bool) -> Rollout:
-    """Set the advantages and choose what to train on. The main rank's answer holds for all."""
-
-    def run_hooks() -> Rollout:
-        samples = [sample for group in groups for sample in group.samples]
-        with seeded(samples[0].prompt.seed, "advantages"):
-            _set_advantages(groups, hooks.compute_advantages(groups))
-            kept = hooks.select_samples(groups) if select else samples
-        if [sample for group in groups for sample in group.samples] != samples:
-            raise ValueError("A hook changed `group.samples`. To drop samples, leave them out in `select_samples`.")
-        if not all(isinstance(sample, Sample) for sample in kept) or not set(kept) <= set(samples):
-            raise ValueError("`select_samples` must return some of the very samples in the groups, in one list.")
-        return Rollout(groups, set(kept))
-
-    return ranks.from_main(run_hooks)
-
-
-def replace_flat_groups(groups: list[Group], sample_more: Callable[[int], list[Group]], rounds: int) -> list[Group]:
-    """Dynamic sampling: draw further groups in place of those whose rewards are all equal."""
-    groups = list(groups)
-    for _ in range(rounds):
-        if not (flat := [place for place, group in enumerate(groups) if is_flat(group)]):
-            break
-        for place, group in zip(flat, sample_more(len(flat)), strict=True):
-            groups[place] = group
+def renumbered(groups: list[list[SampleInfo]]) -> list[list[SampleInfo]]:
+    """Groups from several calls, as one rollout's."""
+    if not any(groups):
+        raise ValueError("`generate` returned no sample for a whole rollout. Keep at least one.")
+    for number, group in enumerate(groups):
+        for info in group:
+            info.group = number
     return groups
 
 
-def is_flat(group: Group) -> bool:
-    return len({sample.reward for sample in group.samples} - {None}) < 2
-
-
-def _set_advantages(groups: list[Group], advantages: Tensor | Sequence[Sequence[Tensor | float]]) -> None:
-    shape = [length_hint(values) for values in advantages]
-    if shape != [len(group.samples) for group in groups]:
+def _as_answers(result: Any, count: int) -> list[list[Sample]]:
+    answers = [list(each) if isinstance(each, list | tuple) else [each] for each in result]
+    samples = [sample for answer in answers for sample in answer]
+    if len(answers) != count or not all(isinstance(s, Sample) for s in samples) or len(set(samples)) < len(samples):
         raise ValueError(
-            f"`compute_advantages` must return an advantage for each of the {len(groups[0].samples)} samples in each "
-            f"of the {len(groups)} groups, such as a tensor of that shape."
+            f"`generate` must return a `Sample` of its own for each of its {count} prompts, in order, or a list of "
+            "them in place of one."
         )
-    for group, values in zip(groups, advantages, strict=True):
-        for sample, value in zip(group.samples, values, strict=True):
-            sample.advantage = torch.as_tensor(value).detach().to("cpu", torch.float32, copy=True)
-            tokens = len(sample.completion.ids)
-            if sample.advantage.shape not in ((), (tokens,)) or not sample.advantage.isfinite().all():
-                raise ValueError(
-                    f"`compute_advantages` gave {value!r:.80} for a completion of row {sample.prompt.index}. Give one "
-                    f"finite number, or one for each of its {tokens} tokens. `Group.rewards` is NaN where no reward "
-                    "function applied."
-                )
+    return answers
+
+
+def _date(sample: Sample, version: int) -> None:
+    """A sample that an earlier policy drew trains against that policy's log-probabilities."""
+    if isinstance(sample.policy_version, Unset):
+        sample.policy_version = version
+    if sample.policy_version == version or sample.old_logprobs is not None:
+        return
+    if sample.completion.logprob_array is not None:
+        sample.old_logprobs = torch.tensor(sample.completion.logprob_array, dtype=torch.float32)
+        return
+    warnings.warn(
+        "`generate` returned a sample of an earlier policy without log-probabilities, so it trains as if it were "
+        "fresh. Keep its `completion.logprobs`, or set its `old_logprobs`.",
+        stacklevel=2,
+    )
+    sample.policy_version = version

@@ -1,70 +1,66 @@
-"""The supply of training prompts."""
+"""The supply of prompts."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
 from umbel.data.prompts import PromptEncoder
-from umbel.data.rows import RowCursor, all_rows, is_stream, require_rows
-from umbel.trainers.base.config import BaseConfig
+from umbel.data.rows import RowCursor
+from umbel.trainers.base.models import Models
+from umbel.trainers.base.source import PLACE
+from umbel.trainers.rollout.sampling_config import SamplingConfig
 from umbel.types import Prompt
+from umbel.utils.distributed import Ranks
 from umbel.utils.seeds import derive_seed
 
 
 class PromptFeed:
     """Gives every rank the same prompts. Each has a seed that depends only on `seed` and how many came before it."""
 
-    def __init__(
-        self, dataset: Any, encoder: PromptEncoder, args: BaseConfig, position: tuple[int, int], taken: int
-    ) -> None:
-        self._cursor = RowCursor(dataset, args.shuffle_seed, *position)
-        self._encoder = encoder
-        self._seed = args.seed
-        self.taken = taken
-
-    @property
-    def position(self) -> tuple[int, int]:
-        return self._cursor.epoch, self._cursor.offset
+    def __init__(self, dataset: Any, encoder: PromptEncoder, args: SamplingConfig, ranks: Ranks) -> None:
+        self._dataset, self._encoder, self._args, self._ranks = dataset, encoder, args, ranks
+        self.load_state_dict({})
 
     def take(self, count: int) -> list[Prompt]:
-        rows = enumerate(self._cursor.take(count), start=self.taken)
-        self.taken += count
-        return [
-            replace(self._encoder.encode(row, index), seed=derive_seed(self._seed, number))
-            for number, (index, row) in rows
-        ]
+        def encoded() -> list[Prompt]:
+            rows = enumerate(self._cursor.take(count), start=self._taken)
+            self._taken += count
+            return [
+                replace(self._encoder.encode(row, index), seed=derive_seed(self._args.seed, number))
+                for number, (index, row) in rows
+            ]
+
+        return self._ranks.from_main(encoded)  # a stream may differ between ranks
+
+    def state_dict(self) -> dict[str, Any]:
+        return {PLACE: {"cursor": self._cursor.position}, "prompts": self._taken}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self._cursor = RowCursor(self._dataset, self._args.shuffle_seed, *state.get(PLACE, {}).get("cursor", (0, 0)))
+        self._taken = state.get("prompts", 0)
 
 
-def named_datasets(eval_dataset: Any) -> Mapping[str, Any]:
-    if eval_dataset is None:
-        return {}
-    return eval_dataset if isinstance(eval_dataset, Mapping) else {"eval_dataset": eval_dataset}
+def sampling_context(models: Models, args: SamplingConfig) -> int | None:
+    """The most tokens in a prompt and its sampled completion."""
+    engine_limit = args.vllm_max_model_length if args.use_vllm and args.vllm_mode == "colocate" else None
+    return min(filter(None, (models.context, engine_limit)), default=None)
 
 
-def check_datasets(
-    train_dataset: Any, eval_dataset: Any, check: Callable[[Iterable[Any]], None], args: BaseConfig, prompts: int = 1
-) -> None:
-    """Refuse bad data before any model runs. A stream's rows are checked as they arrive.
+def prompt_encoder(models: Models, args: SamplingConfig, samples: bool = True) -> PromptEncoder:
+    """If the trainer `samples`, a prompt must leave room for its completion."""
+    template_options: Any = args.chat_template_kwargs or {}
+    room = _room(sampling_context(models, args), args) if samples else None
+    keeps_columns = not args.remove_unused_columns
+    return PromptEncoder(models.tokenizer, room, args.max_prompt_length, template_options, keeps_columns)
 
-    Args:
-        check: Raises on the first bad row.
-        prompts: How many a rollout needs.
-    """
-    if isinstance(train_dataset, Mapping | str):
-        raise TypeError(
-            f"`train_dataset` is a {type(train_dataset).__name__}. Pass the rows themselves: one split of a loaded "
-            "data set, such as `dataset['train']`, or a list of dicts."
+
+def _room(context: int | None, args: SamplingConfig) -> int | None:
+    if context is None and args.max_completion_length is None:
+        raise ValueError("This model states no context length to fill. Give `max_completion_length` a value.")
+    room = None if context is None else context - (args.max_completion_length or 1)
+    if room is not None and room < 1:
+        raise ValueError(
+            f"`max_completion_length={args.max_completion_length}` leaves no room for a prompt in the model's context "
+            f"of {context} tokens. Lower it."
         )
-    if train_dataset is not None and not is_stream(train_dataset):
-        require_rows(len(train_dataset), prompts)
-    elif train_dataset is not None and args.max_steps <= 0:
-        raise ValueError("A streamed training set has no length to count epochs by. Set `max_steps`.")
-
-    for name, dataset in [("train_dataset", train_dataset), *named_datasets(eval_dataset).items()]:
-        if dataset is None or is_stream(dataset):
-            continue
-        try:
-            check(all_rows(dataset))
-        except Exception as error:
-            error.add_note(f"The row is in {name!r}.")
-            raise
+    return room

@@ -50,6 +50,8 @@ class RewardFunctions:
 
     def __call__(self, samples: list[Sample], **shared: Any) -> Tensor:
         """`[samples, functions]`. Each function also gets the keywords `shared`."""
+        if not samples:
+            return torch.zeros(0, len(self.names))
 
         def log_extra(column: str, values: Sequence[Any]) -> None:
             if len(values) != len(samples):
@@ -59,7 +61,7 @@ class RewardFunctions:
 
         shared["log_extra"] = log_extra
         prompts = [sample.prompt.content for sample in samples]
-        ids = [list(sample.completion.ids) for sample in samples]
+        ids = [sample.completion.id_array.tolist() for sample in samples]
         completions = [decode_completion(self._tokenizer, *pair) for pair in zip(prompts, ids, strict=True)]
         ours = {"prompts": prompts, "completions": completions, "completion_ids": ids}
 

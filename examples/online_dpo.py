@@ -1,0 +1,28 @@
+"""Online DPO (arXiv 2402.04792): a loss on pairs, which stay in one batch. It takes the arguments of `umbel grpo`."""
+
+import torch
+
+from umbel import Group, GRPOConfig, GRPOTrainer, MicroBatch
+from umbel.scripts import run_training
+
+
+class OnlineDPOTrainer(GRPOTrainer):
+    """Prefers each group's best completion to its worst. Under `loss_type="grpo"`, every pair weighs the same."""
+
+    needs_reference = True
+    dpo_beta = 0.1
+
+    def select_samples(self, groups: list[Group]) -> list:
+        rewarded = ([sample for sample in group.samples if sample.reward is not None] for group in groups)
+        ranked = [sorted(samples, key=lambda sample: sample.reward) for samples in rewarded if samples]
+        return [[samples[-1], samples[0]] for samples in ranked if samples[-1].reward > samples[0].reward]
+
+    def token_loss(self, batch: MicroBatch) -> torch.Tensor:
+        chosen, rejected = (batch.logprobs - batch.ref_logprobs).sum(-1).view(-1, 2).T  # each unit is two rows
+        self.log_metric("dpo/accuracy", chosen > rejected)
+        losses = -torch.nn.functional.logsigmoid(self.dpo_beta * (chosen - rejected))
+        return losses.repeat_interleave(2).unsqueeze(-1).expand_as(batch.logprobs)
+
+
+if __name__ == "__main__":
+    run_training(OnlineDPOTrainer, GRPOConfig, output_dir="outputs/online_dpo", num_generations=2, loss_type="grpo")

@@ -1,0 +1,81 @@
+"""The private parts of other libraries that Umbel reaches: each is still there, and is reached from one file."""
+
+import ast
+import inspect
+from operator import attrgetter
+from pathlib import Path
+
+import pytest
+import torch
+import torch._dynamo
+import torch.utils._pytree
+from accelerate.state import GradientState
+from transformers import Trainer, TrainingArguments
+from transformers.integrations import deepspeed
+
+import umbel
+from tests.support.models import tiny_model
+
+SOURCE = Path(umbel.__file__).parent
+TRAINER = "trainers/base/trainer.py"
+# For each name: the file that reaches it, a way to what has it, and the parameters that we rely on.
+PRIVATE = {
+    "_build_accelerator_args": (TRAINER, lambda: Trainer, "self kwargs"),
+    "_get_grad_norm": (TRAINER, lambda: Trainer, "self model grad_norm"),
+    "_get_output_dir": (TRAINER, lambda: Trainer, "self trial"),
+    "_load_best_model": (TRAINER, lambda: Trainer, "self"),
+    "_maybe_log_save_evaluate": (TRAINER, lambda: Trainer, "self tr_loss"),
+    "_save": (TRAINER, lambda: Trainer, "self output_dir state_dict"),
+    "_save_checkpoint": (TRAINER, lambda: Trainer, "self model trial"),
+    "_save_rng_state": (TRAINER, lambda: Trainer, "self output_dir"),
+    "_set_sync_gradients": (TRAINER, lambda: GradientState, "self sync_gradients"),
+    "_VALID_DICT_FIELDS": ("trainers/base/config.py", lambda: TrainingArguments, ""),
+    "_attn_implementation": ("modeling/probe.py", lambda: tiny_model().config, ""),
+    "_keys_to_ignore_on_save": ("modeling/own_heads.py", tiny_model, ""),
+    "_forward_hooks": ("modeling/twin.py", torch.nn.Module, ""),
+    "_forward_pre_hooks": ("modeling/twin.py", torch.nn.Module, ""),
+    "_hf_deepspeed_config_weak_ref": ("utils/models.py", lambda: deepspeed, ""),
+    "_pytree": ("modeling/layers.py", lambda: torch.utils, ""),
+    "_dynamo": ("kernels/compiler.py", lambda: torch, ""),
+    "_scaled_dot_product_flash_attention_for_cpu": ("kernels/tree_cpu.py", lambda: torch.ops.aten, ""),
+    "_is_mkldnn_bf16_supported": ("generation/linear.py", lambda: torch.ops.mkldnn, ""),
+    "_linear_pointwise": ("generation/linear.py", lambda: torch.ops.mkldnn, ""),
+    "_reorder_linear_weight": ("generation/linear.py", lambda: torch.ops.mkldnn, ""),
+}
+SET_WHILE_TRAINING = {"_globalstep_last_logged": TRAINER}
+NAMED_TUPLES = {"_fields", "_replace", "_asdict"}
+
+
+@pytest.mark.parametrize("name", PRIVATE)
+def test_it_is_still_there(name):
+    _, owner, parameters = PRIVATE[name]
+    if "mkldnn" in repr(owner()) and not torch.backends.mkldnn.is_available():
+        pytest.skip("this build of torch has no oneDNN")
+    member, expected = attrgetter(name)(owner()), parameters.split()
+    assert not expected or list(inspect.signature(member).parameters)[: len(expected)] == expected
+
+
+@pytest.mark.parametrize("name", SET_WHILE_TRAINING)
+def test_trainer_still_sets_it(name):
+    assert f"self.{name} = " in inspect.getsource(Trainer)
+
+
+def test_no_other_is_reached_and_none_from_a_second_file():
+    reached, ours = {}, set()
+    for path in SOURCE.rglob("*.py"):
+        for node in ast.walk(ast.parse(path.read_text())):
+            is_set_on_self = isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Store)
+            if is_set_on_self and getattr(node.value, "id", None) == "self":
+                ours.add(node.attr)
+            if isinstance(node, ast.ClassDef):
+                ours |= {getattr(each, "name", None) for each in node.body}
+                ours |= {each.target.id for each in node.body if isinstance(each, ast.AnnAssign)}
+            dotted = getattr(node, "attr", None) or getattr(node, "module", None) or ""
+            for name in dotted.split("."):
+                if name.startswith("_") and not name.startswith("__"):
+                    reached.setdefault(name, set()).add(path.relative_to(SOURCE).as_posix())
+    ours -= {name for name in ours if name and hasattr(Trainer, name)}
+    theirs = {name: files for name, files in reached.items() if name not in ours | NAMED_TUPLES}
+    expected = {name: entry[0] for name, entry in PRIVATE.items()} | SET_WHILE_TRAINING
+    assert {name: files for name, files in theirs.items() if files != {expected.get(name)}} == {}
+    assert expected.keys() <= theirs.keys()

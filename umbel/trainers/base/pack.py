@@ -1,0 +1,80 @@
+"""One forward pass: its samples, what to read off the model, and the loss to make of that."""
+
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass, field
+from typing import TypeAlias
+
+import torch
+from torch import Tensor
+
+from umbel.trainers.base.options import require_choice
+from umbel.types import Sample, TeacherScores
+
+READS = ("entropy", "mean_logits", "hidden_states", "heads", "teacher", "router_loss")
+
+
+@dataclass(frozen=True)
+class Scores:
+    """What a model makes of completion tokens, in fp32. All is 0 wherever `mask` is false.
+
+    In a pack's loss the tensors are `[samples, tokens, …]`, with gradient. From `score` they are `[tokens, …]`, on the
+    CPU. A field is set only if its name was among those to `read`.
+
+    Attributes:
+        mask: The tokens that the policy wrote, without padding. It is always set, as is `logprobs`.
+        mean_logits: Over the vocabulary. It has no gradient.
+        hidden_states: What the output head gets when it predicts the token.
+        heads: What each of the trainer's own heads makes of those. A pack always has them.
+        router_loss: A mixture of experts' balancing loss, as one number for the pack.
+    """
+
+    mask: Tensor
+    logprobs: Tensor
+    entropy: Tensor | None = None
+    mean_logits: Tensor | None = None
+    hidden_states: Tensor | None = None
+    heads: Mapping[str, Tensor] = field(default_factory=dict)
+    teacher: TeacherScores | None = None
+    router_loss: Tensor | None = None
+
+    @classmethod
+    def of(cls, named: Mapping[str, Tensor], mask: Tensor, router_loss: Tensor | None = None) -> "Scores":
+        """`named` has the fields by name, and the parts of one as in "heads/value"."""
+        values = {name: masked(each, mask) for name, each in named.items()}
+
+        def parts(owner: str) -> dict[str, Tensor]:
+            return {name.partition("/")[2]: each for name, each in values.items() if name.startswith(f"{owner}/")}
+
+        plain = {name: each for name, each in values.items() if "/" not in name}
+        teacher = TeacherScores(**parts("teacher")) if parts("teacher") else None
+        return cls(mask, **plain, heads=parts("heads"), teacher=teacher, router_loss=router_loss)
+
+
+Loss: TypeAlias = Callable[[list[Sample], Scores], Tensor]
+
+
+@dataclass(frozen=True)
+class Pack:
+    """The step's loss is the sum of `loss` over all packs of all ranks. An empty one keeps its rank in step.
+
+    Attributes:
+        read: Names of the fields of `Scores` that `loss` needs.
+        temperature: Of the policy. By default, the config's.
+    """
+
+    samples: list[Sample]
+    loss: Loss
+    read: Collection[str] = ()
+    temperature: float | None = None
+
+
+def check_reads(read: Collection[str]) -> None:
+    if isinstance(read, str):
+        raise TypeError(f"The names to read are the string {read!r}. Give a tuple of them, such as `({read!r},)`.")
+    for name in read:
+        require_choice("read", name, READS)
+
+
+def masked(values: Tensor, mask: Tensor) -> Tensor:
+    """`values` may have further axes than `mask`."""
+    return torch.where(mask[(..., *[None] * (values.dim() - mask.dim()))], values, 0.0)

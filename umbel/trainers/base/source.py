@@ -1,0 +1,113 @@
+"""Where each step's data comes from."""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, Generic, TypeVar
+
+from umbel.data.rows import NumberedRow, RowCursor, all_rows, is_stream, require_rows
+from umbel.trainers.base.config import BaseConfig
+from umbel.utils.distributed import Ranks
+
+Data = TypeVar("Data")
+
+PLACE = "place"
+
+
+class Source(ABC, Generic[Data]):
+    """Gives `plan_step` its data. Every rank calls each method together."""
+
+    @property
+    @abstractmethod
+    def batches_per_epoch(self) -> int | None:
+        """None for a stream."""
+
+    @abstractmethod
+    def take(self, version: int, batches: int) -> Data:
+        """The data of a step of so many batches, for the policy that has taken `version` steps."""
+
+    @abstractmethod
+    def state_dict(self) -> dict[str, Any]:
+        """What a resume needs. Under `ignore_data_skip`, it gets all of that but the key "place"."""
+
+    @abstractmethod
+    def load_state_dict(self, state: Mapping[str, Any]) -> None: ...
+
+
+class RowSource(Source[list[Any]]):
+    """A data set's rows, the same on every rank. Each comes once in an epoch, so an epoch's last step may be short.
+
+    Args:
+        read: Makes what a step gets of a row and its number. By default, it gets the row.
+        reshuffles: If not, every epoch has the order of the first.
+    """
+
+    def __init__(
+        self,
+        dataset: Any,
+        args: BaseConfig,
+        ranks: Ranks,
+        read: Callable[[Any, int], Any] = lambda row, _: row,
+        reshuffles: bool = True,
+    ) -> None:
+        self._dataset, self._args, self._ranks, self._read, self._reshuffles = dataset, args, ranks, read, reshuffles
+        self.load_state_dict({})
+
+    @property
+    def batches_per_epoch(self) -> int | None:
+        return None if is_stream(self._dataset) else math.ceil(len(self._dataset) / self._args.global_batch_size)
+
+    @property
+    def epoch(self) -> int:
+        return self._cursor.epoch
+
+    def take(self, version: int, batches: int) -> list[Any]:
+        return self.take_rows(batches * self._args.global_batch_size)
+
+    def take_rows(self, count: int) -> list[Any]:
+        # A stream may differ between ranks.
+        return self._ranks.from_main(lambda: [self._read(row, index) for index, row in self._cursor.take_up_to(count)])
+
+    def state_dict(self) -> dict[str, Any]:
+        return {PLACE: {"cursor": self._cursor.position}}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        epoch, offset = state.get(PLACE, {}).get("cursor", (0, 0))
+        self._cursor = RowCursor(self._dataset, self._args.shuffle_seed, epoch, offset, self._reshuffles)
+
+
+def named_datasets(eval_dataset: Any) -> Mapping[str, Any]:
+    if eval_dataset is None:
+        return {}
+    return eval_dataset if isinstance(eval_dataset, Mapping) else {"eval_dataset": eval_dataset}
+
+
+def numbered_rows(dataset: Any, ranks: Ranks) -> list[NumberedRow]:
+    """All of an evaluation set, the same on every rank."""
+    if not (rows := [] if dataset is None else ranks.from_main(lambda: list(enumerate(all_rows(dataset))))):
+        raise ValueError("There is nothing to evaluate on. Pass an `eval_dataset` with at least one row.")
+    return rows
+
+
+def check_train_dataset(dataset: Any, args: BaseConfig, rows_needed: int = 1) -> None:
+    if isinstance(dataset, Mapping | str):
+        raise TypeError(
+            f"`train_dataset` is a {type(dataset).__name__}. Pass the rows themselves: one split of a loaded "
+            "data set, such as `dataset['train']`, or a list of dicts."
+        )
+    if dataset is not None and not is_stream(dataset):
+        require_rows(len(dataset), rows_needed)
+    elif dataset is not None and args.max_steps <= 0:
+        raise ValueError("A streamed training set has no length to count epochs by. Set `max_steps`.")
+
+
+def check_rows(train_dataset: Any, eval_dataset: Any, check: Callable[[Iterable[Any]], None]) -> None:
+    """Refuse bad data before any model runs. `check` raises on a bad row. A stream's are checked as they arrive."""
+    for name, dataset in [("train_dataset", train_dataset), *named_datasets(eval_dataset).items()]:
+        if dataset is None or is_stream(dataset):
+            continue
+        try:
+            check(all_rows(dataset))
+        except Exception as error:
+            error.add_note(f"The row is in {name!r}.")
+            raise

@@ -1,0 +1,82 @@
+"""Where logged completions go: to the run's files, the terminal and the trackers."""
+
+from collections.abc import Sequence
+
+import torch
+from transformers import PreTrainedTokenizerBase
+
+from umbel.report.console import print_completions
+from umbel.report.files import LoggedCompletion, RunWriter
+from umbel.report.jsonl import plain
+from umbel.report.trackers import send_completions
+from umbel.trainers.rollout.info import SampleInfo
+from umbel.trainers.rollout.sampling_config import SamplingConfig
+from umbel.trainers.rollout.schedule import whole_groups
+from umbel.types import Sample
+from umbel.utils.distributed import Ranks
+
+
+class CompletionLog:
+    """Every rank calls these methods with the same values. Only the main one gets the tokens, and acts."""
+
+    def __init__(
+        self,
+        args: SamplingConfig,
+        tokenizer: PreTrainedTokenizerBase,
+        reward_names: Sequence[str],
+        writer: RunWriter,
+        ranks: Ranks,
+    ) -> None:
+        self._args, self._tokenizer, self._reward_names = args, tokenizer, reward_names
+        self._writer, self._ranks = writer, ranks
+        self._latest: list[list[SampleInfo]] = []
+
+    def keep(self, groups: list[list[SampleInfo]]) -> None:
+        """These are the latest in training, until others are."""
+        self._latest = groups if self._args.log_completions else []
+
+    def write_latest(self, step: int) -> None:
+        self.write(step, "train", self._latest)
+        self._latest = []
+
+    def write(self, step: int, split: str, infos: list[list[SampleInfo]]) -> None:
+        """`split` is "train", or an evaluation's metric prefix. The files get every completion, whatever is shown."""
+        if not infos or not self._args.logs_completions:
+            return
+        if not (groups := whole_groups(self._ranks, infos, is_wanted=self._ranks.is_main)):
+            return
+        logged = [self._describe(sample, number) for number, group in enumerate(groups) for sample in group.samples]
+        self._writer.completions(step, split, logged)
+
+        shown = _first_of_each_prompt(logged) if self._args.log_unique_prompts else logged
+        if printed := shown[: self._args.num_completions_to_print]:
+            print_completions(f"Step {step}, {split}: {len(printed)} of {len(logged)} completions", printed)
+        send_completions(self._args.report_to or [], step, split, shown)
+
+    def _describe(self, sample: Sample, group: int) -> LoggedCompletion:
+        # With no reward functions, a hook may still give rewards of its own.
+        names = self._reward_names or [f"reward_{number}" for number in range(len(sample.rewards))]
+        advantage = sample.advantage.detach().cpu()
+        own_tokens = torch.tensor(sample.mask_array)
+        values = {
+            "group": group,
+            "row": sample.prompt.index,
+            "prompt": self._tokenizer.decode(list(sample.prompt.ids), skip_special_tokens=True),
+            "completion": self._tokenizer.decode(list(sample.completion.ids), skip_special_tokens=True),
+            "reward": sample.reward,
+            "rewards": dict(zip(names, sample.rewards, strict=False)),
+            "advantage": advantage[own_tokens].mean() if advantage.ndim else advantage,
+            "token_advantages": advantage if advantage.ndim else None,
+            "finished": sample.completion.finished,
+            "length": int(own_tokens.sum()),
+            "columns": {name: value for name, value in sample.prompt.row.items() if name != "prompt"},
+            "extras": sample.extras,
+        }
+        return LoggedCompletion(**plain(values))
+
+
+def _first_of_each_prompt(completions: list[LoggedCompletion]) -> list[LoggedCompletion]:
+    first: dict[str, LoggedCompletion] = {}
+    for one in completions:
+        first.setdefault(one.prompt, one)
+    return list(first.values())

@@ -1,0 +1,104 @@
+"""Every rank knows a few numbers about each sample. Only one holds its tokens, and hands them on when needed."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from umbel.scoring.packing import Size
+from umbel.types import Sample
+from umbel.utils.distributed import Ranks
+
+
+@dataclass(eq=False, slots=True)
+class SampleInfo:
+    """What a step is planned on.
+
+    Attributes:
+        group: The number of its group in the rollout.
+        member: Which of that group's requests it answers.
+        owner: The rank that holds its tokens.
+        sizes: Of each of its sequences.
+        own_tokens: How many tokens the policy wrote.
+        surprisal: The sum of minus the sampler's log-probabilities of those, and how many of them it reported.
+        advantage: The scalar, or with one for each token, the largest in size.
+        sample: On its owner, the sample itself.
+    """
+
+    group: int
+    member: int
+    owner: int
+    row: int
+    sizes: tuple[Size, ...]
+    own_tokens: int
+    finished: bool
+    surprisal: tuple[float, int]
+    rewards: tuple[float, ...]
+    reward: float | None
+    version: int
+    advantage: float
+    has_token_advantages: bool
+    sample: Sample | None = None
+
+    @classmethod
+    def of(cls, sample: Sample, group: int, member: int, owner: int) -> "SampleInfo":
+        logprobs, advantages = sample.completion.logprob_array, sample.advantage.flatten()
+        reported = np.empty(0) if logprobs is None else logprobs[sample.mask_array & np.isfinite(logprobs)]
+        return cls(
+            group,
+            member,
+            owner,
+            row=sample.prompt.index,
+            sizes=tuple(map(Size.of, sample.sequences)),
+            own_tokens=int(np.count_nonzero(sample.mask_array)),
+            finished=sample.completion.finished,
+            surprisal=(-float(reported.sum(dtype=np.float64)), len(reported)),
+            rewards=sample.rewards,
+            reward=sample.reward,
+            version=sample.policy_version,
+            advantage=advantages[advantages.abs().argmax()].item() if len(advantages) else 0.0,
+            has_token_advantages=sample.advantage.dim() > 0,
+            sample=sample,
+        )
+
+    @property
+    def length(self) -> int:
+        """Of all its prompts and completions."""
+        return sum(size.prompt + size.completion for size in self.sizes)
+
+    @property
+    def held(self) -> Sample:
+        """The sample, on its owner."""
+        assert self.sample is not None
+        return self.sample
+
+
+def announce(ranks: Ranks, mine: list[SampleInfo]) -> list[SampleInfo]:
+    """Every rank's infos, in the order of the ranks."""
+    own = iter(mine)
+    everyones = ranks.gather(lambda: [replace(info, sample=None) for info in mine])
+    return [next(own) if info.owner == ranks.rank else info for info in everyones]
+
+
+def held_here(infos: Iterable[SampleInfo]) -> list[Sample]:
+    return [info.sample for info in infos if info.sample is not None]
+
+
+def hand_over(ranks: Ranks, shares: list[list[SampleInfo]]) -> None:
+    """Make each rank the owner of its share."""
+    moving = [[info for info in share if info.owner != rank] for rank, share in enumerate(shares)]
+    if not any(moving):
+        return
+    received = [iter(parcel) for parcel in ranks.send(list(map(held_here, moving)))]
+    for rank, infos in enumerate(moving):
+        for info in infos:
+            info.sample, info.owner = next(received[info.owner]) if rank == ranks.rank else None, rank
+
+
+def collect(ranks: Ranks, infos: list[SampleInfo], is_wanted: bool = True) -> list[Sample]:
+    """All the samples, on each rank on which that `is_wanted`. Their owners keep them."""
+    mine = held_here(infos)
+    received = [
+        iter(parcel) for parcel in ranks.send([mine if wants else [] for wants in ranks.gather(lambda: [is_wanted])])
+    ]
+    return [next(received[info.owner]) for info in infos] if is_wanted else []

@@ -1,0 +1,122 @@
+"""The options of sampling, for any trainer that generates."""
+
+import json
+import math
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from transformers import GenerationConfig
+
+from umbel.trainers.base.options import COUNT, FRACTION, NON_NEGATIVE, POSITIVE, Rule, hint, option
+from umbel.trainers.rollout.engine_config import EngineConfig
+
+# Keys of `generation_kwargs` that are another name for a field of ours.
+_ALIASES = {"max_new_tokens": "max_completion_length"} | {
+    name: name for name in ("temperature", "top_k", "top_p", "min_p", "repetition_penalty", "cache_implementation")
+}
+_RESERVED = {
+    "num_return_sequences": "Set `num_generations`.",
+    "max_length": "Set `max_completion_length`.",
+    "num_beams": "Beam search does not sample from the policy. Remove it.",
+    "prompt_lookup_num_tokens": "Assisted decoding takes one row at a time. Remove it.",
+    **dict.fromkeys(
+        ["return_dict_in_generate", "output_scores", "output_logits", "output_attentions", "output_hidden_states"],
+        "Only token ids leave a back end. Use `rollout_func` to collect more.",
+    ),
+}
+_LOGGING = Rule(lambda config: config.logs_completions, "`log_completions=True`")
+
+
+@dataclass
+class SamplingConfig(EngineConfig):
+    """How prompts are encoded and completions drawn, rewarded and logged."""
+
+    max_prompt_length: int | None = option(None, "A longer prompt keeps only its last tokens, and is counted.", COUNT)
+    max_completion_length: int | None = option(512, "The most new tokens. None fills the model's context.", COUNT)
+    chat_template_kwargs: dict[str, Any] | str | None = option(None, "Keywords for `apply_chat_template`.")
+    temperature: float = option(
+        1.0,
+        "Divides the logits, in sampling and in the loss.",
+        Rule(POSITIVE.holds, "above 0; for greedy decoding, set `generation_kwargs={'do_sample': False}`"),
+    )
+    top_p: float = option(1.0, "Sample from the likeliest tokens that hold this much probability.", FRACTION)
+    top_k: int | None = option(0, "Sample from this many likeliest tokens. 0 or None keeps all.", NON_NEGATIVE)
+    min_p: float | None = option(None, "Drop tokens below this share of the likeliest one's probability.", FRACTION)
+    repetition_penalty: float = option(1.0, "Above 1, discourages tokens of the prompt and the completion.", POSITIVE)
+    generation_kwargs: dict[str, Any] | str | None = option(
+        None, "Fields of `GenerationConfig`, which override those above. Unusual ones select the 'generate' back end."
+    )
+    generation_backend: Literal["auto", "decoder", "generate"] = option(
+        "auto",
+        "'decoder' is Umbel's engine, and 'generate' is `model.generate`. 'auto' prefers the engine.",
+    )
+    generation_memory_gb: float | None = option(
+        None,
+        "GiB for sampling's cache and logits. By default a quarter of the GPU, or 4 on other devices.",
+        POSITIVE,
+        Rule(lambda c: not (c.use_vllm and c.vllm_mode == "server"), "a back end in this process; servers have flags"),
+    )
+    cache_implementation: str | None = option(None, "The cache of `model.generate`. It selects that back end.")
+    ds3_gather_for_generation: bool = option(True, "Under sharding, sample from gathered weights. Only vLLM need not.")
+
+    reward_weights: list[float] | None = option(
+        None,
+        "A weight for each reward function. By default, all 1.",
+        Rule(lambda weights: all(map(math.isfinite, weights)), "a list of finite numbers"),
+    )
+    log_completions: bool = option(False, "At each log and evaluation, print completions and append them to files.")
+    num_completions_to_print: int | None = option(None, "How many to print. By default, all.", NON_NEGATIVE, _LOGGING)
+    log_unique_prompts: bool = option(False, "Show one completion of each prompt. The files get all.", needs=_LOGGING)
+
+    def __post_init__(self) -> None:
+        if isinstance(self.generation_kwargs, str):
+            self.generation_kwargs = json.loads(self.generation_kwargs)
+        for key, value in self._generation_kwargs().items():
+            if key in _ALIASES:
+                setattr(self, _ALIASES[key], value)
+            elif key in _RESERVED and value and (value is True or value != 1):
+                raise ValueError(f"`generation_kwargs` cannot hold {key!r}. {_RESERVED[key]}")
+            elif key not in (known := vars(GenerationConfig())):
+                raise ValueError(
+                    f"`generation_kwargs` holds {key!r}, which `GenerationConfig` lacks.{hint(key, known)}"
+                )
+        if self.top_k == -1:  # vLLM's spelling of "all"
+            self.top_k = 0
+        super().__post_init__()
+        self._require_backend_support()
+
+    def _require_backend_support(self) -> None:
+        engine = "vLLM" if self.use_vllm else "Continuous batching" if self.use_transformers_continuous_batching else ""
+        if engine and self.generation_backend != "auto":
+            raise ValueError(f"{engine} and `generation_backend={self.generation_backend!r}` are both on. Choose one.")
+        if self.use_vllm and not 0.01 <= self.temperature <= 2:
+            raise ValueError(f"vLLM samples at a `temperature` from 0.01 to 2, not {self.temperature}. Change it.")
+        unserved = sorted(self.generate_only_options())
+        if self.use_transformers_continuous_batching and self.repetition_penalty != 1:
+            unserved.append("repetition_penalty")
+        if unserved and (engine or self.generation_backend == "decoder"):
+            raise ValueError(
+                f"{engine or 'The engine'} cannot serve {unserved}. Remove that, or let "
+                "`generation_backend='auto'` choose the back end."
+            )
+
+    @property
+    def logs_completions(self) -> bool:
+        return self.log_completions
+
+    @property
+    def teacher_share(self) -> float:
+        """In the distribution that is sampled from."""
+        return 0.0
+
+    def generate_only_options(self) -> dict[str, Any]:
+        """The options that only `model.generate` understands."""
+        served = {*_ALIASES, *_RESERVED, "do_sample", "eos_token_id", "pad_token_id", "bos_token_id", "use_cache"}
+        options = {key: value for key, value in self._generation_kwargs().items() if key not in served}
+        return options | ({"cache_implementation": self.cache_implementation} if self.cache_implementation else {})
+
+    def generation_option(self, key: str, default: Any = None) -> Any:
+        return self._generation_kwargs().get(key, default)
+
+    def _generation_kwargs(self) -> dict[str, Any]:
+        return dict(self.generation_kwargs or {})  # type: ignore[arg-type]

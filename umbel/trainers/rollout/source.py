@@ -1,0 +1,97 @@
+"""Synchronous rollouts: each is sampled by the current policy, when the one before it has been used up."""
+
+import warnings
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from umbel.data.rows import is_stream
+from umbel.trainers.base.source import PLACE, Source
+from umbel.trainers.rollout.config import RolloutConfig
+from umbel.trainers.rollout.groups import GroupMaker, renumbered
+from umbel.trainers.rollout.info import SampleInfo
+from umbel.trainers.rollout.metrics import is_flat, log_rollout
+from umbel.trainers.rollout.prompts import PromptFeed
+from umbel.trainers.rollout.schedule import Rollout, Schedule, StepSamples
+from umbel.utils.metrics import Metrics
+
+_SILENT_ROLLOUTS_TO_WARN = 10
+
+
+class RolloutSource(Source[StepSamples]):
+    """`finish` gives rewarded groups their advantages.
+
+    Attributes:
+        tokens: How many prompt and completion tokens have been sampled.
+    """
+
+    def __init__(
+        self,
+        dataset: Any,
+        feed: PromptFeed,
+        maker: GroupMaker,
+        finish: Callable[[list[list[SampleInfo]]], Rollout],
+        args: RolloutConfig,
+        metrics: Metrics,
+    ) -> None:
+        self._dataset, self._feed, self._maker, self._finish = dataset, feed, maker, finish
+        self._args, self._metrics, self._ranks = args, metrics, maker.passes.ranks
+        self._silent_rollouts = 0
+        self.load_state_dict({})
+
+    @property
+    def batches_per_epoch(self) -> int | None:
+        args = self._args
+        if is_stream(self._dataset):
+            return None
+        return len(self._dataset) // args.prompts_per_rollout * args.batches_per_rollout * args.num_iterations
+
+    def take(self, version: int, batches: int) -> StepSamples:
+        return self._schedule.deal(batches, lambda: self._new_rollout(version))
+
+    def state_dict(self) -> dict[str, Any]:
+        state, rollout = self._feed.state_dict(), self._schedule.rollout
+        state[PLACE]["dealt"] = self._schedule.dealt
+        state[PLACE]["rollout"] = rollout and rollout.state_dict(self._ranks, self._args.should_save)
+        return state | {"tokens": self.tokens}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        args, place = self._args, state.get(PLACE, {})
+        self._feed.load_state_dict(state)
+        self.tokens = state.get("tokens", 0)
+        sizes = args.batches_per_rollout, args.num_iterations, args.num_generations, args.per_device_train_batch_size
+        rollout = Rollout.from_state(place["rollout"], self._ranks) if place.get("rollout") else None
+        self._schedule = Schedule(*sizes, place.get("dealt", 0), rollout)
+
+    def _new_rollout(self, version: int) -> Rollout:
+        args = self._args
+        with self._maker.sampler.session():
+            groups = self._maker.sample(self._feed.take(args.prompts_per_rollout), args.num_generations, version)
+            sampled = list(groups)
+            for _ in range(args.dynamic_sampling_max_rounds if args.dynamic_sampling else 0):
+                if not (flat := [place for place, group in enumerate(groups) if is_flat(group)]):
+                    break
+                sampled += (more := self._maker.sample(self._feed.take(len(flat)), args.num_generations, version))
+                for place, group in zip(flat, more, strict=True):
+                    groups[place] = group
+        rollout = self._finish(renumbered(groups))
+
+        self.tokens += sum(info.length for group in sampled for info in group)
+        log_rollout(self._metrics, sampled, self._maker.rewards.names)
+        if args.dynamic_sampling:
+            self._metrics.mean("dynamic_sampling/sampled_ratio", len(sampled) / len(groups))
+        self._watch_signal(rollout)
+        self._maker.completions.keep(rollout.groups)
+        return rollout
+
+    def _watch_signal(self, rollout: Rollout) -> None:
+        if self._silent_rollouts >= _SILENT_ROLLOUTS_TO_WARN or not self._maker.rewards.names:
+            return
+        has_signal = self._args.num_generations == 1 or any(info.advantage for info in rollout.infos)
+        self._silent_rollouts = 0 if has_signal else self._silent_rollouts + 1
+        if self._silent_rollouts == _SILENT_ROLLOUTS_TO_WARN:
+            warnings.warn(
+                f"For {_SILENT_ROLLOUTS_TO_WARN} rollouts running, all completions of a prompt got the same reward, so "
+                "there is nothing to learn from. Read some completions and check the reward function; then try a "
+                "larger `max_completion_length`, `num_generations` or `temperature`, or prompts of another difficulty.",
+                stacklevel=2,
+            )
