@@ -10,12 +10,12 @@ import subprocess
 import sys
 import tempfile
 import time
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 
 import numpy as np
 import psutil
 import torch
-from transformers import AutoTokenizer, LlamaConfig, LlamaForCausalLM
+from transformers import AutoTokenizer, LlamaConfig, LlamaForCausalLM, TrainerCallback
 
 from benchmarks.sides import Side, add_side_options, sides_of
 from umbel import Completion, GRPOConfig, GRPOTrainer, Sample
@@ -34,15 +34,9 @@ def resident_bytes() -> int:
 
 
 class WithoutModel(GRPOTrainer):
-    """Makes up its completions, and ends each pack where the model would begin."""
+    """Makes up its completions, and ends each pack where the model would begin. The clock starts at the rewards."""
 
-    length, untimed, held = 0, 0.0, None
-
-    @contextmanager
-    def clock_stopped(self):
-        began = time.perf_counter()
-        yield
-        self.untimed += time.perf_counter() - began
+    length, began, held = 0, 0.0, None
 
     def generate(self, prompts):
         def made_up(prompt):
@@ -50,10 +44,10 @@ class WithoutModel(GRPOTrainer):
             ids, logprobs = draw.integers(1000, 49000, self.length), -draw.random(self.length, dtype=np.float32)
             return Sample(prompt, Completion(tuple(ids.tolist()), True, tuple(logprobs.tolist())))
 
-        with self.clock_stopped():
-            return list(map(made_up, prompts))
+        return list(map(made_up, prompts))
 
     def compute_rewards(self, samples):
+        self.began = time.perf_counter()
         return torch.tensor([sample.prompt.seed % 1000 / 1000 for sample in samples])
 
     def compute_loss(self, model, inputs, *_, **__):
@@ -61,18 +55,23 @@ class WithoutModel(GRPOTrainer):
             raise ReachedModelError
 
         if self.held is None:
-            with self.clock_stopped():
-                self.held = resident_bytes()
+            paused, self.held = time.perf_counter(), resident_bytes()
+            self.began += time.perf_counter() - paused
         with self.model.register_forward_pre_hook(stop), suppress(ReachedModelError):
             super().compute_loss(self.model, inputs)
         return torch.zeros((), requires_grad=True)
+
+
+class Finish(TrainerCallback):
+    def on_pre_optimizer_step(self, *_, **__):
+        self.time = time.perf_counter()
 
 
 def measure(completions: int, length: int) -> dict:
     torch.set_num_threads(1)
     tokenizer, ranks = AutoTokenizer.from_pretrained(TOKENIZER), int(os.environ["WORLD_SIZE"])
     sizes = {"hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 1, "num_hidden_layers": 1}
-    model = LlamaForCausalLM(LlamaConfig(len(tokenizer), max_position_embeddings=2 * length + 512, **sizes))
+    model = LlamaForCausalLM(LlamaConfig(vocab_size=len(tokenizer), max_position_embeddings=2 * length + 512, **sizes))
     rows = [{"prompt": f"Problem {number}. " + "Think it through. " * 50} for number in range(completions // GROUP)]
     with tempfile.TemporaryDirectory() as folder:
         config = GRPOConfig(
@@ -86,13 +85,12 @@ def measure(completions: int, length: int) -> dict:
             per_device_train_batch_size=BATCH,
             gradient_accumulation_steps=completions // BATCH // ranks,
         )
-        trainer = WithoutModel(model, None, config, rows, processing_class=tokenizer)
+        trainer = WithoutModel(model, None, config, rows, processing_class=tokenizer, callbacks=[finish := Finish()])
         trainer.length = 1
         trainer.train()  # so that nothing is loaded or allocated for the first time below
-        trainer.length, trainer.untimed, trainer.held = length, 0.0, None
-        before, began = resident_bytes(), time.perf_counter()
+        trainer.length, trainer.held, before = length, None, resident_bytes()
         trainer.train()
-    return {"seconds": time.perf_counter() - began - trainer.untimed, "bytes": trainer.held - before}
+    return {"seconds": finish.time - trainer.began, "bytes": trainer.held - before}
 
 
 def launch(side: Side, ranks: int, job: list[int]) -> list[dict]:

@@ -1,5 +1,6 @@
 """The private parts of other libraries that Umbel reaches: each is still there, and is reached from one file."""
 
+import argparse
 import ast
 import inspect
 from operator import attrgetter
@@ -30,6 +31,7 @@ PRIVATE = {
     "_save_rng_state": (TRAINER, lambda: Trainer, "self output_dir"),
     "_set_sync_gradients": (TRAINER, lambda: GradientState, "self sync_gradients"),
     "_VALID_DICT_FIELDS": ("trainers/base/config.py", lambda: TrainingArguments, ""),
+    "_actions": ("scripts/parser.py", argparse.ArgumentParser, ""),
     "_attn_implementation": ("modeling/probe.py", lambda: tiny_model().config, ""),
     "_keys_to_ignore_on_save": ("modeling/own_heads.py", tiny_model, ""),
     "_forward_hooks": ("modeling/twin.py", torch.nn.Module, ""),
@@ -43,6 +45,7 @@ PRIVATE = {
     "_reorder_linear_weight": ("generation/linear.py", lambda: torch.ops.mkldnn, ""),
 }
 SET_WHILE_TRAINING = {"_globalstep_last_logged": TRAINER}
+OF_VLLM = {"_finalizer": "generation/vllm/colocated.py"}  # tests/engines closes an engine on two ranks
 NAMED_TUPLES = {"_fields", "_replace", "_asdict"}
 
 
@@ -76,6 +79,6 @@ def test_no_other_is_reached_and_none_from_a_second_file():
                     reached.setdefault(name, set()).add(path.relative_to(SOURCE).as_posix())
     ours -= {name for name in ours if name and hasattr(Trainer, name)}
     theirs = {name: files for name, files in reached.items() if name not in ours | NAMED_TUPLES}
-    expected = {name: entry[0] for name, entry in PRIVATE.items()} | SET_WHILE_TRAINING
+    expected = {name: entry[0] for name, entry in PRIVATE.items()} | SET_WHILE_TRAINING | OF_VLLM
     assert {name: files for name, files in theirs.items() if files != {expected.get(name)}} == {}
     assert expected.keys() <= theirs.keys()

@@ -18,10 +18,10 @@ Ids: TypeAlias = tuple[int, ...]
 
 
 class TokenPair(NamedTuple):
-    """All that a model needs to score a completion."""
+    """All that a model needs to score a completion: ids, as tuples or arrays."""
 
-    prompt: Ids
-    completion: Ids
+    prompt: Any
+    completion: Any
 
     @property
     def length(self) -> int:
@@ -198,16 +198,19 @@ class Sample:
     @property
     def sequences(self) -> list[Sequence]:
         """They share this sample's arrays."""
-        length = self.completion.length
-        firsts = [Fork(0, self.prompt.id_array), *(fork for fork in self.forks if fork.start < length)]
         versions = self.versions
         if versions is None and not isinstance(self.policy_version, Unset):
-            versions = np.broadcast_to(np.int32(self.policy_version), length)
+            versions = np.broadcast_to(np.int32(self.policy_version), self.completion.length)
         columns = self.completion.id_array, self.mask_array, self.completion.logprob_array, versions
         return [
-            Sequence(prompt, *(None if column is None else column[start:stop] for column in columns))
-            for (start, prompt), stop in zip(firsts, [*(fork.start for fork in firsts[1:]), length], strict=True)
+            Sequence(prompt, *(None if column is None else column[span] for column in columns))
+            for prompt, span in self._spans()
         ]
+
+    @property
+    def pairs(self) -> list[TokenPair]:
+        """The ids alone of each sequence, as arrays."""
+        return [TokenPair(prompt, self.completion.id_array[span]) for prompt, span in self._spans()]
 
     @property
     def mask_array(self) -> NDArray[np.bool_]:
@@ -223,6 +226,13 @@ class Sample:
         ids, logprobs = self.completion.id_array, self.completion.logprob_array
         completion = Completion(ids[:count], False, None if logprobs is None else logprobs[:count])
         return replace(self, completion=completion, loss_mask=self.mask_array[:count])
+
+    def _spans(self) -> list[tuple[NDArray[Any], slice]]:
+        """Each sequence's prompt, and its part of the completion."""
+        forks = [fork for fork in self.forks if fork.start < self.completion.length]
+        starts = [0, *(fork.start for fork in forks), None]
+        prompts = [self.prompt.id_array, *(fork.prompt for fork in forks)]
+        return list(zip(prompts, map(slice, starts, starts[1:]), strict=True))
 
     def check_lengths(self) -> None:
         length = self.completion.length

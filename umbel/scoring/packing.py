@@ -95,7 +95,9 @@ class Packer:
         return len(PrefixTree(list(map(joined, pairs)))) if self.shares_prompts else _padded_tokens(pairs)
 
     def _is_within(self, pairs: Sequence[Tokens], limit: int) -> bool:
-        return _padded_tokens(pairs) <= limit or self.tokens(pairs) <= limit
+        """Bounds settle most cases without building the tree."""
+        longest = max(pair.length for pair in pairs)
+        return longest <= limit and (longest * len(pairs) <= limit or self.tokens(pairs) <= limit)
 
     def _has_solo(self, pairs: Sequence[Tokens]) -> bool:
         return self.solo_length is not None and any(pair.length > self.solo_length for pair in pairs)

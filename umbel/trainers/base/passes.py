@@ -96,7 +96,7 @@ class Passes:
 
     def mine(self, units: list[list[Sample]]) -> list[list[Sample]]:
         """This rank's part of units that every rank holds."""
-        sizes = ([Size.of(each) for sample in unit for each in sample.sequences] for unit in units)
+        sizes = ([Size.of(each) for sample in unit for each in sample.pairs] for unit in units)
         return self.shares(units, sizes)[self.ranks.rank]
 
     def cut(self, units: list[list[Sample]], role: Role = "policy", read: Collection[str] = ()) -> list[list[Sample]]:
@@ -104,7 +104,7 @@ class Passes:
         args, packer = self.args, self.scorer(role).packer
         if "teacher" in read:
             packer = packer.combined_with(self.scorer("teacher").packer)
-        sequences = [[each for sample in unit for each in sample.sequences] for unit in units]
+        sequences = [[each for sample in unit for each in sample.pairs] for unit in units]
         longest = max((each.length for unit in sequences for each in unit), default=0)
         budget = args.max_tokens_per_microbatch or (self._batch_size or args.per_device_train_batch_size) * longest
         is_small = args.device.type == "cpu" and not args.max_tokens_per_microbatch
@@ -116,7 +116,7 @@ class Passes:
         return [replace(blank, samples=samples) for samples in self._padded(packs) or [[]]]
 
     def tokens(self, pack: Pack) -> int:
-        sequences = [each for sample in pack.samples for each in sample.sequences]
+        sequences = [each for sample in pack.samples for each in sample.pairs]
         return self.policy.packer.tokens(sequences) if sequences else 0
 
     def _padded(self, packs: list[list[Sample]]) -> list[list[Sample]]:

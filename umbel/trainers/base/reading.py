@@ -11,9 +11,9 @@ from umbel.modeling.own_heads import run_head
 from umbel.scoring import RowScore, Scorer
 from umbel.scoring.readers import row_scores
 from umbel.trainers.base.teacher import Teacher
-from umbel.types import Sample, Sequence
+from umbel.types import Sample, TokenPair
 
-_FILLER = Sequence(prompt=[0], completion=[0])
+_FILLER = TokenPair(prompt=[0], completion=[0])
 
 
 @dataclass(frozen=True)
@@ -38,7 +38,7 @@ class Reading:
 
     def __call__(self, scorer: Scorer, samples: list[Sample], wrapped: nn.Module | None = None) -> dict[str, Tensor]:
         """Each value runs through the completion tokens of all `samples`. Without any, the pass runs all the same."""
-        sequences = [each for sample in samples for each in sample.sequences if len(each.completion)]
+        sequences = [each for sample in samples for each in sample.pairs if len(each.completion)]
         tokens, fed = sum(len(each.completion) for each in sequences), sequences or [_FILLER]
         teacher_head = self.teacher.head(fed, self.teacher_temperature) if self.teacher else None
         names: list[str] = []

@@ -23,7 +23,7 @@ def as_unit(item: Any) -> list[Sample]:
 def check_tokens(samples: Iterable[Sample], vocabulary: int, context: int | None) -> None:
     for sample in samples:
         sample.check_lengths()
-        for sequence in sample.sequences:
+        for sequence in sample.pairs:
             name, parts = f"A sample of row {sample.prompt.index}", (sequence.prompt, sequence.completion)
             if not len(sequence.prompt):
                 raise ValueError(f"{name} has no prompt, so nothing predicts its first token. Give it at least one id.")

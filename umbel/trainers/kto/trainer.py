@@ -132,7 +132,7 @@ class KTOTrainer(BaseTrainer):
         step.report(self._limit, metrics)
         if not self.is_evaluating:
             self._previous = step.last
-            self._tokens += sum(each.length for row in step.trained for each in row.sequences)
+            self._tokens += sum(each.length for row in step.trained for each in row.pairs)
             self._watch.observe((row.extras[LABEL] for row in data), self.state.global_step + 1 == self.state.max_steps)
 
         reference = dict(zip(step.for_reference, self._reference_totals(step.for_reference), strict=True))

@@ -49,7 +49,7 @@ class SampleInfo:
             member,
             owner,
             row=sample.prompt.index,
-            sizes=tuple(map(Size.of, sample.sequences)),
+            sizes=tuple(map(Size.of, sample.pairs)),
             own_tokens=int(np.count_nonzero(sample.mask_array)),
             finished=sample.completion.finished,
             surprisal=(-float(reported.sum(dtype=np.float64)), len(reported)),
