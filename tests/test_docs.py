@@ -9,7 +9,7 @@ import pytest
 import umbel
 from tests.support.models import tiny_model, tiny_tokenizer
 from tests.support.options_page import PAGE, options_page
-from tests.support.training import assert_matches_oracle, logged, train
+from tests.support.training import ROWS, assert_matches_oracle, logged, train
 
 ROOT = Path(__file__).parents[1]
 
@@ -73,10 +73,15 @@ def test_the_example_algorithm():
 
     trainer = train(run(code_blocks("docs/algorithms.md")[0])["BestOfGroup"])
     assert_matches_oracle(trainer, advantages=best_only, surrogate=lambda logprobs, _, weight: -weight * logprobs)
+    assert 0 < trainer.evaluate(ROWS[:2])["eval_best/likelihood"] < 1
+
+
+def test_a_trainer_of_your_own(stand_ins):
+    assert logged(run(code_blocks("docs/algorithms.md")[1])["trainer"], "train_loss")[0] > 0
 
 
 def test_the_loop_without_a_trainer():
-    names = run(code_blocks("docs/algorithms.md")[1])
+    names = run(code_blocks("docs/algorithms.md")[2])
     assert names["loss"].item() == pytest.approx(-(6 - 2 - 5 + 3) / 16 * 0.5 / (3**-0.5 + 1e-4))
     assert not names["hidden"].grad[~names["mask"]].any()
 

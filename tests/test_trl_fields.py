@@ -8,12 +8,9 @@ import torch
 from tests.support.feedback import make_kto, train_kto
 from tests.support.models import flat, tiny_model
 from tests.support.training import forward_sizes, make_config, make_trainer, samples_of, train
-from tests.support.trl_defaults import TRL_DEFAULTS, TRL_KTO_DEFAULTS
+from tests.support.trl_defaults import REFUSED, TRL_DEFAULTS, TRL_KTO_DEFAULTS, WITHOUT_EFFECT
 from umbel import GRPOConfig, KTOConfig, Prompt, generation
 from umbel.trainers.base.policy import load_options
-
-WITHOUT_EFFECT = {"pad_to_multiple_of": 8, "log_multimodal": False, "dataset_num_proc": 2}
-REFUSED = {"max_tool_calling_iterations": 3, "log_completions_hub_repo": "me/logs", "activation_offloading": True}
 
 
 @pytest.mark.parametrize("name", WITHOUT_EFFECT)

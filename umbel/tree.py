@@ -39,7 +39,7 @@ class PrefixTree:
 
     def __init__(self, sequences: Sequence[ArrayLike]) -> None:
         arrays = [np.asarray(sequence, dtype=np.int64) for sequence in sequences]
-        self._order = sorted(range(len(arrays)), key=lambda number: arrays[number].astype(">i4").tobytes())
+        self._order = sorted(range(len(arrays)), key=lambda number: arrays[number].astype(">i8").tobytes())
         self._sorted = [arrays[number] for number in self._order]
         self._depths = [0, *(shared_length(*neighbours) for neighbours in pairwise(self._sorted))]
 

@@ -230,7 +230,7 @@ class Sample:
     def _spans(self) -> list[tuple[NDArray[Any], slice]]:
         """Each sequence's prompt, and its part of the completion."""
         forks = [fork for fork in self.forks if fork.start < self.completion.length]
-        starts = [0, *(fork.start for fork in forks), None]
+        starts = [0, *(fork.start for fork in forks), self.completion.length]
         prompts = [self.prompt.id_array, *(fork.prompt for fork in forks)]
         return list(zip(prompts, map(slice, starts, starts[1:]), strict=True))
 

@@ -9,13 +9,14 @@ import torch
 from accelerate import DistributedType, PartialState
 from accelerate.state import AcceleratorState
 from peft import LoraConfig, PeftModel
+from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 from transformers.integrations.deepspeed import unset_hf_deepspeed_config
 
 from examples.online_dpo import OnlineDPOTrainer
 from examples.reinforce_plus_plus import ReinforcePlusPlusTrainer
 from tests.support.conformance import engine_model
-from tests.support.custom import make_value_trainer
+from tests.support.custom import make_value_trainer, value_head
 from tests.support.distillation import make_distiller
 from tests.support.feedback import FEEDBACK, make_kto
 from tests.support.models import flat, tiny_model
@@ -85,7 +86,7 @@ def cases(processes, folder, **engine):
         "grpo-value-head": sized(make_value_trainer, **CUT),
         "grpo-value-head-lora": sized(make_value_trainer, model=stored("tied"), extra=lora()),
         "grpo-pairs": sized(make_trainer, kind=OnlineDPOTrainer, loss_type="grpo", **CUT),
-        "grpo-scoring-hook": sized(make_trainer, kind=ReinforcePlusPlusTrainer, num_generations=1, extra=lora()),
+        "grpo-scoring-hook-lora": sized(make_trainer, kind=ReinforcePlusPlusTrainer, num_generations=1, extra=lora()),
         "minillm": sized(
             make_distiller, gamma=1.0, teacher_mixed_alpha=0.3, extra=lambda: {"pretrain_dataset": TEXTS}, **CUT
         ),
@@ -136,12 +137,16 @@ def run(make, name, folder):
 
 
 def load_saved(folder, name):
-    if not (folder / name / "adapter_config.json").exists():
-        return AutoModelForCausalLM.from_pretrained(folder / name)
-    base = json.loads((folder / name / "adapter_config.json").read_text())["base_model_name_or_path"]
-    return PeftModel.from_pretrained(
-        AutoModelForCausalLM.from_pretrained(base) if base else tiny_model(), folder / name
-    )
+    if (folder / name / "adapter_config.json").exists():
+        base = json.loads((folder / name / "adapter_config.json").read_text())["base_model_name_or_path"]
+        base = AutoModelForCausalLM.from_pretrained(base) if base else tiny_model()
+        model = PeftModel.from_pretrained(base, folder / name)
+    else:
+        model = AutoModelForCausalLM.from_pretrained(folder / name)
+    if "value-head" in name:
+        model.heads = torch.nn.ModuleDict({"value": value_head()})
+        model.heads.load_state_dict(load_file(folder / name / "umbel_heads.safetensors"))
+    return model
 
 
 def resumed(make, folder):

@@ -1,5 +1,8 @@
 """The fields of TRL's configs, with their defaults."""
 
+WITHOUT_EFFECT = {"pad_to_multiple_of": 8, "log_multimodal": False, "dataset_num_proc": 2, "use_liger_loss": True}
+REFUSED = {"max_tool_calling_iterations": 3, "log_completions_hub_repo": "me/logs", "activation_offloading": True}
+
 # fmt: off
 TRL_DEFAULTS = {
     "learning_rate": 1e-6, "logging_steps": 10, "bf16": None, "gradient_checkpointing": True,

@@ -1,50 +1,22 @@
 """The trainer's side of an outside engine. Real vLLM is in `tests/engines`; here a faulty one is put in its place."""
 
-import copy
 import gc
-import random
 import socket
 import subprocess
 import sys
-from dataclasses import replace
 
 import pytest
 import torch
 
-from tests.support.conformance import naive_sampler_logprobs
+from tests.support.faulty import Faulty
 from tests.support.models import naive_scores, relative_error, tiny_model
 from tests.support.oracle import Oracle
-from tests.support.sampling import make_backend
 from tests.support.training import WithEnvironment, assert_matches_oracle, episodes, logged, make_trainer, train, update
 from umbel import EngineError, losses
-from umbel.generation import GenerationBackend, Sampling
+from umbel.generation import Sampling
 from umbel.trainers.rollout import sampler
 
 RATIO = "sampling/importance_sampling_ratio"
-
-
-class Faulty(GenerationBackend):
-    """Reports renormalised log-probabilities that are off by up to `noise`. If `is_deaf`, it ignores new weights."""
-
-    name, renormalizes = "The engine", True
-
-    def __init__(self, model, noise=0.0, is_deaf=False):
-        self.model, self.noise = copy.deepcopy(model) if is_deaf else model, noise
-        self.inner = make_backend("generate", self.model)
-
-    def sync(self):
-        return [self]
-
-    @torch.no_grad()
-    def generate(self, prompts, sampling):
-        def reported(prompt, completion):
-            draw, exact = (
-                random.Random(prompt.seed),
-                naive_sampler_logprobs(self.model, prompt.ids, completion.ids, sampling),
-            )
-            return replace(completion, logprobs=[value + draw.uniform(-self.noise, self.noise) for value in exact])
-
-        return list(map(reported, prompts, self.inner.generate(prompts, sampling)))
 
 
 @pytest.fixture

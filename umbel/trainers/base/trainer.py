@@ -123,6 +123,7 @@ class BaseTrainer(Trainer, ABC):
     def run_step(self, model: nn.Module, batches: int) -> tuple[Tensor, list[Pack]]:
         """Leave the gradient of one whole step in `model`, for Trainer to apply. Return this rank's loss and packs."""
         self._log.begin_step()
+        model.train()  # now, since a change of mode makes transformers undo the forwards that we replace below
         data = self.ranks.run(lambda: self.source.take(self.state.global_step, batches))
         packs = self._in_step(self.ranks.run(lambda: self.plan_step(data)))
 
