@@ -107,5 +107,5 @@ def test_the_shipped_zero3_config_runs_the_minillm_example(root):
     )
     assert done.returncode == 0, done.stderr[-6000:]
     state = json.loads((root / "launched" / "checkpoint-2" / "umbel_state.json").read_text())
-    assert state["progress"]["shape"]["engine"] == "DeepSpeed ZeRO-3 on 2 processes"
+    assert state["shape"]["engine"] == "DeepSpeed ZeRO-3 on 2 processes"
     assert load_saved(root, "launched").num_parameters() == tiny_model("llama-tied").num_parameters()

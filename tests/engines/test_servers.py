@@ -2,6 +2,7 @@ import re
 import signal
 import threading
 import time
+from dataclasses import replace
 
 import pytest
 from peft import LoraConfig
@@ -50,8 +51,10 @@ class After(TrainerCallback):
 
 
 def never_stopping(**options):
-    unknown_stop = {"eos_token_id": [engine_model().config.vocab_size]}
-    return make_trainer(model=engine_model(), max_completion_length=480, generation_kwargs=unknown_stop, **options)
+    trainer = make_trainer(model=engine_model(), max_completion_length=480, **options)
+    generate = trainer.sampler.backend.generate
+    trainer.sampler.backend.generate = lambda prompts, sampling: generate(prompts, replace(sampling, stop_ids=()))
+    return trainer
 
 
 def fails(server, problem):
