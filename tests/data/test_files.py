@@ -42,6 +42,7 @@ SAVINGS = {
     "bom": lambda text: text.encode("utf-8-sig"),
     "utf-16": lambda text: text.encode("utf-16"),
     "utf-16-unmarked": lambda text: text.encode("utf-16-be"),
+    "windows-1252": lambda text: text.encode("cp1252"),
     "crlf": lambda text: text.replace("\n", "\r\n"),
     "cr": lambda text: text.replace("\n", "\r"),
     "blank-lines": lambda text: f"\n \n{text}\n\n",
@@ -62,6 +63,9 @@ LAYOUTS = {
     "tabs.csv": table(delimiter="\t"),
     "excel-hint.csv": "sep=:\n" + table(delimiter=":"),
     "rows-of-commas.csv": f",,\n{table()},,\n",
+    "titled.csv": "My rows,,\n,,\n" + table(),
+    "titled.tsv": "Exported on May 3, 2024\n\n" + table(delimiter="\t"),
+    "versioned.json": json.dumps({"version": 1, "tags": ["a"], "data": ROWS}),
     "index.csv": table([{"": str(number), **row} for number, row in enumerate(ROWS)]),
     "margin.csv": table([{**row, "": ""} for row in ROWS]),
     "spaced.csv": table(quoting=csv.QUOTE_ALL).replace('","', '", "'),
@@ -84,6 +88,36 @@ def test_a_lone_chat_is_a_row_and_not_a_list_of_rows(read):
     assert read("a.jsonl", lines(rows)) == rows
 
 
+def test_a_lone_row_with_a_list_of_objects_is_a_row(read):
+    rows = [{"prompt": "hi", "tools": [{"name": "saw"}]}]
+    assert read("a.jsonl", lines(rows)) == rows
+
+
+@pytest.mark.parametrize("cells", [['"Hello', "there", 'bye"'], ['"Hello" in French?', '"Yes"', 'say "a" or "b"']])
+def test_quotes_in_a_typed_tsv_file_are_text(read, cells):
+    assert read("a.tsv", "prompt\tlabel\n" + "".join(f"{cell}\t1\n" for cell in cells)) == [
+        {"prompt": cell, "label": "1"} for cell in cells
+    ]
+
+
+@pytest.mark.parametrize(
+    ("encoding", "text"),
+    [
+        ("cp1252", "Quel est le prix d'un café à 3 € ?"),
+        ("cp1251", "Сколько будет два плюс два?"),
+        ("cp932", "二たす二はいくつですか"),
+    ],
+)
+def test_a_windows_code_page_is_read_and_named(read, caplog, encoding, text):
+    assert read("a.csv", f"prompt,label\r\n{text},1\r\n".encode(encoding)) == [{"prompt": text, "label": "1"}]
+    assert "save it as UTF-8" in caplog.text
+
+
+def test_very_many_columns(read):
+    row = {"prompt": "a"} | {f"c{number}": "1" for number in range(100_000)}
+    assert read("a.csv", table([row])) == [row]
+
+
 def test_a_long_cell(read):
     assert read("a.csv", "prompt\n" + "a" * 200_000) == [{"prompt": "a" * 200_000}]
 
@@ -91,17 +125,22 @@ def test_a_long_cell(read):
 FAULTS = [
     ("a.csv", 'prompt,label\n"a\nb",1\nc, d,1\n', "a.csv, line 4: The row has 3 cells.*names 2.*quotes"),
     ("a.csv", "sep=,\nprompt,label\na\n", "line 3: The row has 1 cells, but the header on line 2"),
-    ("a.csv", "My rows,\nprompt,label\na,1\n", "line 2: .*'My rows'.*Put the header first"),
+    ("a.csv", "My rows,\nquestion,answer\na,1\n", "line 2: .*'My rows'.*Put the header first"),
+    ("a.json", json.dumps({"prompt": {"0": "a", "1": "b"}, "label": {"0": 1, "1": 0}}), "one object of columns"),
+    ("a.json", json.dumps({"prompt": ["a", "b"], "label": [1, 0]}), "one object of columns"),
+    ("a.json", json.dumps({"columns": ["prompt"], "index": [0], "data": [["a"]]}), "orient='records'"),
+    ("a.json", json.dumps({"train": ROWS, "test": ROWS}), r"splits or numbered rows, \['train', 'test'\]"),
+    ("a.jsonl", '{"prompt": "a"}\n{"prompt": ' + "[" * 200 + "]" * 200 + "}", "line 2: .*over 100 levels"),
+    pytest.param("a.json", "[" * 100_000, "line 1: .*over 100 levels", id="nested-thousands-deep"),
     ("a.csv", 'prompt,label\na,1\n"b,1\nc,0\n', "line 3: A cell opens with a double quote"),
     ("a.csv", "prompt,prompt\na,b\n", "line 1: Two columns are named 'prompt'"),
     ("a.csv", "prompt,Prompt\na,b\n", "Two of the columns .* read as 'prompt'"),
-    ("a.csv", "prompt\na\ncafé\n".encode("cp1252"), "line 3: .*Save the file as UTF-8"),
     ("a.csv", "prompt,label\n", "holds no rows"),
     ("a.jsonl", "", "holds no rows"),
     ("a.jsonl", '{"prompt": "a"}\n\n{"prompt": "b"\n{"prompt": "c"}\n', "line 3: .*not valid JSON"),
     ("a.jsonl", '{"prompt": "a"}\n"b"\n', "line 2: 'b' is not a row"),
     ("a.json", '[{"prompt": "a"}, 7]', "item 2 of the list: 7 is not a row"),
-    ("a.parquet", "prompt\na\n", "not a Parquet file"),
+    ("a.parquet", "prompt\na\n", "not a .parquet file"),
     ("a.xlsx", "", r"Save it as one of \.jsonl"),
 ]
 

@@ -12,6 +12,11 @@ class Own:
     needed: int
 
 
+ALIASES = "k0: &k0 [a, a, a, a, a, a, a, a, a, a]\n" + "".join(
+    f"k{n}: &k{n} [{', '.join([f'*k{n - 1}'] * 10)}]\n" for n in range(1, 10)
+)
+
+
 @pytest.fixture
 def parse(tmp_path):
     def parse(text, flags="", kinds=(ScriptArguments, GRPOConfig), encoding="utf-8", **options):
@@ -21,7 +26,7 @@ def parse(tmp_path):
     return parse
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
 def test_flags_override_the_file(parse, encoding):
     text = "dataset_name: café.csv\nmax_steps: 3\nseed: 5\nshuffle_dataset: false\nneeded: 1"
     data, config, own = parse(text, "--max_steps 4 --bf16 --use_cpu", (ScriptArguments, GRPOConfig, Own), encoding)
@@ -61,6 +66,13 @@ def test_the_env_section(parse, monkeypatch):
         ("use_cpu: maybe", "", "`use_cpu` cannot be 'maybe'"),
         ("loss_type: dpo", "", "`loss_type` is 'dpo'. Choose from"),
         ("seed: 1\nmax_steps: [", "", "(?s)not valid YAML.*run.yaml.*line 2"),
+        ("seed: 1\nmax_steps: 2\nseed: 3", "", "line 3: The key 'seed' comes twice"),
+        ("max_steps: 1\nmax-steps: 2", "", "line 2: The key 'max-steps' comes twice"),
+        ('seed: 1\nrun_name: "Use \\boxed{}."', "", "line 2: .*Use single quotes"),
+        ('output_dir: "C:\\temp"', "", "line 1: .*Use single quotes"),
+        pytest.param("seed: " + "[" * 5000, "", "line 1: .*100 levels", id="nested-thousands-deep"),
+        pytest.param(ALIASES, "", "line 5: .*100,000 values", id="aliases"),
+        ("seed: &a [*a]", "", "line 1: .*with its aliases"),
         ("- seed", "", "`option: value` on each line"),
         ("env: 3", "", "`NAME: value` on each line"),
     ],
@@ -68,6 +80,14 @@ def test_the_env_section(parse, monkeypatch):
 def test_mistakes(parse, text, flags, message):
     with pytest.raises(ValueError, match=message):
         parse(text, flags)
+
+
+@pytest.mark.parametrize("text", ["0010", "1.10", "2024-05-03", "12:30", "1_000", "no", "1e3", ".inf"])
+def test_a_text_option_keeps_its_text(parse, text, monkeypatch):
+    monkeypatch.setenv("UMBEL_TEST_NAME", "")
+    (config,) = parse(f"output_dir: {text}\nmax_steps: 010\nenv:\n  UMBEL_TEST_NAME: {text}", "--use_cpu", GRPOConfig)
+    assert (config.output_dir, config.max_steps) == (text, 10)
+    assert os.environ["UMBEL_TEST_NAME"] == text.replace("no", "False")
 
 
 def test_unknown_options_can_be_had_back(parse):

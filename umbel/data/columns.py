@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, TypeAlias
 
 Row: TypeAlias = dict[str, Any]
@@ -21,19 +22,27 @@ class Columns:
     sources: Mapping[str, str] = field(default_factory=dict)
     expected: Collection[str] = ()
 
-    def rename(self, row: Mapping[str, Any]) -> Row:
-        known = {_loose(name): name for name in (*_TRAINERS_COLUMNS, *self.expected, *self.sources.values())}
+    def knows(self, name: str) -> bool:
+        return _loose(name) in self._known
+
+    @cached_property
+    def _known(self) -> dict[str, str]:
+        return {_loose(name): name for name in (*_TRAINERS_COLUMNS, *self.expected, *self.sources.values())}
+
+    def rename(self, row: Mapping[str, Any], place: str | None = None) -> Row:
+        """An error begins with `place`, such as "line 3"."""
+        known, at = self._known, f"{place}: " if place else ""
         tidy: Row = {}
         for written, value in row.items():
             name = known.get(_loose(written), written.strip())
             if name in tidy:
-                raise ValueError(f"Two of the columns {list(row)} read as {name!r}. Rename or remove one.")
+                raise ValueError(f"{at}Two of the columns {list(row)!r:.200} read as {name!r}. Rename or remove one.")
             tidy[name] = value
 
         sources = {name: known[_loose(source)] for name, source in self.sources.items()}
         for name, source in sources.items():
             if source not in tidy:
-                raise ValueError(f"There is no column {source!r} to take the {name} from, only {list(tidy)}.")
+                raise ValueError(f"{at}There is no column {source!r} to take the {name} from, only {list(tidy)}.")
         others = {name: value for name, value in tidy.items() if name not in sources.values()}
         return others | {name: tidy[source] for name, source in sources.items()}
 

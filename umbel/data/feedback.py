@@ -115,25 +115,25 @@ class FeedbackEncoder:
         label, row = self.label(row, index), dict(row)
         index = row.pop(SOURCE_ROW, index)
         prompt = self.prompts.encode(row, index)
-        prompt_ids, ids = self._split(row["prompt"], row["completion"], index)
+        prompt_ids, ids = self._split(row["prompt"], row, index)
         prompt = replace(prompt, ids=prompt_ids[-(self.prompts.max_length or len(prompt_ids)) :])
         return Sample(prompt, Completion(ids), extras={LABEL: label})
 
-    def _split(self, prompt: Any, completion: Any, index: int) -> tuple[Ids, Ids]:
+    def _split(self, prompt: Any, row: Mapping[str, Any], index: int) -> tuple[Ids, Ids]:
         """The split is in the ids of the whole text, since a token may span the two parts."""
-        alone, whole = self.prompts.tokenize(prompt, index), self._whole_text(prompt, completion, index)
+        alone, whole = self.prompts.tokenize(prompt, index, row), self._whole_text(prompt, row, index)
         split = max(_common_length(alone, whole), 1)
         if isinstance(prompt, str) or len(alone) - split <= _SEAM_TOKENS:
             return whole[:split], whole[split:]
         if len(prompt) > 1:  # some templates write the system message into the last turn only
-            return alone, self._split(prompt[-1:], completion, index)[1]
+            return alone, self._split(prompt[-1:], row, index)[1]
         raise ValueError(
             f"The chat template writes the prompt of row {index} differently once a reply follows, so the reply cannot "
             "be told apart. Give prompts and completions as formatted strings, or set `tokenizer.chat_template`."
         )
 
-    def _whole_text(self, prompt: Any, completion: Any, index: int) -> Ids:
-        tokenizer = self.prompts.tokenizer
+    def _whole_text(self, prompt: Any, row: Mapping[str, Any], index: int) -> Ids:
+        tokenizer, completion = self.prompts.tokenizer, row["completion"]
         if isinstance(prompt, str):
             ids, end = encode_text(tokenizer, prompt + completion), tokenizer.eos_token_id
             return tuple(ids if end is None or ids[-1] == end else [*ids, end])
@@ -143,7 +143,7 @@ class FeedbackEncoder:
                 prompt[:-1],
                 [{**reply[0], "content": prompt[-1]["content"] + reply[0]["content"]}, *reply[1:]],
             )
-        return tuple(self.prompts.tokenize_chat(prompt + reply, index, is_complete=True))
+        return tuple(self.prompts.tokenize_chat(prompt + reply, index, row, is_complete=True))
 
 
 def _without_blanks(value: Any) -> Any:

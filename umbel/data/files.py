@@ -1,10 +1,10 @@
 """Choosing a reader by a file's suffix, and saying where in the file a fault lies."""
 
-import json
-from collections.abc import Iterator
+import logging
+from collections.abc import Iterable
 from pathlib import Path
 
-import pyarrow
+import chardet
 import pyarrow.parquet
 
 from umbel.data.columns import Columns, Row
@@ -22,7 +22,9 @@ def read_rows(path: str | Path, columns: Columns | None = None) -> list[Row]:
     if path.suffix.lower() not in SUFFIXES:
         raise ValueError(f"{path} is not a kind of file that Umbel reads. Save it as one of {', '.join(SUFFIXES)}.")
     try:
-        rows = [_renamed(row, columns, place) for place, row in _placed_rows(path)]
+        rows = [columns.rename(row, place) for place, row in _placed_rows(path, path.suffix.lower(), columns)]
+    except (pyarrow.ArrowException, UnicodeError) as error:
+        raise ValueError(f"{path} is not a {path.suffix} file, or is cut short. Save it again. ({error})") from error
     except ValueError as error:
         raise ValueError(f"{path}, {error}") from error
     if not rows:
@@ -30,34 +32,17 @@ def read_rows(path: str | Path, columns: Columns | None = None) -> list[Row]:
     return rows
 
 
-def _placed_rows(path: Path) -> Iterator[tuple[str, Row]]:
+def read_text(path: Path) -> str:
+    encoding = chardet.detect(path.read_bytes(), max_bytes=2**62)["encoding"] or "utf-8"
+    if not encoding.lower().startswith(("utf", "ascii")):
+        logging.getLogger(__name__).warning("Reading %s as %s. If that looks wrong, save it as UTF-8.", path, encoding)
+    return path.read_text(encoding)
+
+
+def _placed_rows(path: Path, suffix: str, columns: Columns) -> Iterable[tuple[str, Row]]:
     """Each row with its place, such as "line 3". Every error begins with a place too."""
-    suffix = path.suffix.lower()
     if suffix == ".parquet":
-        return _parquet_rows(path)
-    text = _decode(path.read_bytes())
-    return table_rows(text, "\t" if suffix == ".tsv" else ",") if suffix in (".csv", ".tsv") else json_rows(text)
-
-
-def _parquet_rows(path: Path) -> Iterator[tuple[str, Row]]:
-    try:
-        rows = pyarrow.parquet.read_table(path).to_pylist()
-    except pyarrow.ArrowException as error:
-        raise ValueError(f"as a whole: It is not a Parquet file, or is cut short. Save it again. ({error})") from error
-    return ((f"row {number}", row) for number, row in enumerate(rows, start=1))
-
-
-def _decode(data: bytes) -> str:
-    try:
-        text = data.decode(json.detect_encoding(data))  # UTF-8, 16 or 32, with a byte-order mark or without
-    except UnicodeDecodeError as error:
-        line = error.object.count(b"\n", 0, error.start) + 1
-        raise ValueError(f"line {line}: The text is not {error.encoding.upper()}. Save the file as UTF-8.") from error
-    return text.replace("\r\n", "\n").replace("\r", "\n")
-
-
-def _renamed(row: Row, columns: Columns, place: str) -> Row:
-    try:
-        return columns.rename(row)
-    except ValueError as error:
-        raise ValueError(f"{place}: {error}") from error
+        return ((f"row {n}", row) for n, row in enumerate(pyarrow.parquet.read_table(path).to_pylist(), start=1))
+    if suffix in (".csv", ".tsv"):
+        return table_rows(read_text(path), "\t" if suffix == ".tsv" else ",", columns)
+    return json_rows(read_text(path), columns)

@@ -1,7 +1,8 @@
-"""From data set rows to token ids, and from ids back to completions in the prompt's own format."""
+"""From data set rows to the token ids of their prompts."""
 
+import json
 import warnings
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -32,7 +33,7 @@ class PromptEncoder:
     cut: int = 0
 
     def encode(self, row: Any, index: int) -> Prompt:
-        ids = self.tokenize(self.prompt_of(row, index), index)
+        ids = self.tokenize(self.prompt_of(row, index), index, row)
         if self.max_length is not None and len(ids) > self.max_length:
             if not self.cut:
                 warnings.warn(
@@ -50,8 +51,8 @@ class PromptEncoder:
         for index, row in enumerate(rows):
             prompt = self.prompt_of(row, index)
             might_overflow = self.room is not None and len(str(prompt).encode()) + _TEMPLATE_TOKENS > self.room
-            if index == 0 or might_overflow:
-                length = len(self.tokenize(prompt, index))
+            if index == 0 or might_overflow or (not isinstance(prompt, str) and _template_columns(row, index)):
+                length = len(self.tokenize(prompt, index, row))
                 self._require_room(min(length, self.max_length or length), index)
 
     def prompt_of(self, row: Any, index: int) -> str | list[Any]:
@@ -74,17 +75,19 @@ class PromptEncoder:
             raise NotImplementedError(f"Row {index} holds an image or other media. Umbel trains on text only.")
         return prompt
 
-    def tokenize(self, prompt: str | list[Any], index: int) -> Ids:
-        ids = encode_text(self.tokenizer, prompt) if isinstance(prompt, str) else self.tokenize_chat(prompt, index)
+    def tokenize(self, prompt: str | list[Any], index: int, row: Mapping[str, Any]) -> Ids:
+        ids = encode_text(self.tokenizer, prompt) if isinstance(prompt, str) else self.tokenize_chat(prompt, index, row)
         if not ids:
             raise ValueError(f"The prompt of row {index} is empty once tokenised. Fill it in or filter the row out.")
         return tuple(ids)
 
-    def tokenize_chat(self, messages: list[Any], index: int, is_complete: bool = False) -> list[int]:
+    def tokenize_chat(
+        self, messages: list[Any], index: int, row: Mapping[str, Any], is_complete: bool = False
+    ) -> list[int]:
         """Unless the conversation `is_complete`, the ids lead into the assistant's turn, or on within it."""
         continues = messages[-1]["role"] == "assistant"
         opening = {} if is_complete else {"add_generation_prompt": not continues, "continue_final_message": continues}
-        options = {**opening, **self.template_options}
+        options = {**opening, **self.template_options, **_template_columns(row, index)}
         try:
             return self.tokenizer.apply_chat_template(messages, tokenize=True, return_dict=True, **options)["input_ids"]
         except Exception as error:
@@ -108,12 +111,25 @@ def encode_text(tokenizer: PreTrainedTokenizerBase, text: str) -> list[int]:
     return ids[1:] if ids[:2] == [tokenizer.bos_token_id] * 2 else ids
 
 
-def decode_completion(
-    tokenizer: PreTrainedTokenizerBase, prompt: Any, ids: Sequence[int]
-) -> str | list[dict[str, str]]:
-    """A string for a string prompt, and an assistant message for a chat."""
-    text = tokenizer.decode(list(ids), skip_special_tokens=True)
-    return text if isinstance(prompt, str) else [{"role": "assistant", "content": text}]
+def _template_columns(row: Any, index: int) -> dict[str, Any]:
+    """The keywords that a row gives the chat template. Each column may hold JSON, as it must in a table."""
+
+    def column(name: str) -> Any:
+        value = row.get(name)
+        if not isinstance(value, str) or not value.lstrip().startswith(("[", "{")):
+            return value
+        try:
+            return json.loads(value)
+        except ValueError as error:
+            raise ValueError(f"The {name!r} column of row {index} is not valid JSON: {error}. Mend it.") from error
+
+    tools, options = column("tools"), column("chat_template_kwargs") or {}
+    if not isinstance(options, Mapping):
+        raise ValueError(f"The 'chat_template_kwargs' of row {index} are {options!r:.80}. Give a dict.")
+    # A column of this name may also be a reward function's own, with names of tools rather than their schemas.
+    has_schemas = isinstance(tools, list) and tools and all(isinstance(t, Mapping) or callable(t) for t in tools)
+    given = {name: value for name, value in options.items() if value is not None}  # a data set fills gaps with None
+    return given | ({"tools": tools} if has_schemas else {})
 
 
 def is_conversation(value: Any) -> bool:

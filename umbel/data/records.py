@@ -5,16 +5,17 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from umbel.data.columns import Row
+from umbel.data.columns import Columns, Row
+from umbel.data.prompts import is_conversation
 
-# Files that were joined end to end have a byte-order mark at each seam.
-_GAP = re.compile(r"[\s\ufeff]*")
+DEEPEST = 100  # levels of nesting
+_START = re.compile(r"[^\s\ufeff]")  # files that were joined end to end have a byte-order mark at each seam
 
 
-def json_rows(text: str) -> Iterator[tuple[str, Row]]:
+def json_rows(text: str, columns: Columns) -> Iterator[tuple[str, Row]]:
     """The content decides the layout, since `.json` and `.jsonl` are each used for all of them."""
     placed = list(_values(text))
-    if len(placed) == 1 and (items := _list_of_rows(placed[0][1])) is not None:
+    if len(placed) == 1 and (items := _list_of_rows(placed[0][1], columns)) is not None:
         placed = [(f"item {number} of the list", item) for number, item in enumerate(items, start=1)]
     for place, value in placed:
         if not isinstance(value, dict):
@@ -23,24 +24,35 @@ def json_rows(text: str) -> Iterator[tuple[str, Row]]:
 
 
 def _values(text: str) -> Iterator[tuple[str, Any]]:
-    decoder = json.JSONDecoder()
     line, start, end = 1, 0, 0
-    while (following := _GAP.match(text, end).end()) < len(text):  # type: ignore[union-attr]
-        line, start = line + text.count("\n", start, following), following
+    while found := _START.search(text, end):
+        line, start = line + text.count("\n", start, found.start()), found.start()
         try:
-            value, end = decoder.raw_decode(text, start)
+            value, end = json.JSONDecoder().raw_decode(text, start)
+            _require_shallow(value, DEEPEST)
+        except RecursionError as error:
+            raise ValueError(f"line {line}: What starts here is over {DEEPEST} levels deep. Flatten it.") from error
         except json.JSONDecodeError as error:
-            raise ValueError(
-                f"line {line}: What starts here is not valid JSON. Mend it at line {error.lineno}, column "
-                f"{error.colno}: {error.msg.removesuffix(' at')}."
-            ) from error
+            raise ValueError(f"line {line}: What starts here is not valid JSON. Mend this: {error}.") from error
         yield f"line {line}", value
 
 
-def _list_of_rows(value: Any) -> list[Any] | None:
-    if isinstance(value, dict) and len(value) == 1:
-        (inner,) = value.values()
-        # A file's only row may be just a prompt, which is a list of messages.
-        is_wrapper = isinstance(inner, list) and all(isinstance(item, dict) and "role" not in item for item in inner)
-        return inner if is_wrapper else None
-    return value if isinstance(value, list) else None
+def _require_shallow(value: Any, levels: int) -> None:
+    if not levels:
+        raise RecursionError
+    for each in value.values() if isinstance(value, dict) else value if isinstance(value, list) else ():
+        _require_shallow(each, levels - 1)
+
+
+def _list_of_rows(value: Any, columns: Columns) -> list[Any] | None:
+    """None if the file's only value is itself a row."""
+    if not isinstance(value, dict):
+        return value if isinstance(value, list) else None
+    nested = {key: each for key, each in value.items() if isinstance(each, dict | list) and not is_conversation(each)}
+    lists = [each for each in nested.values() if isinstance(each, list) and all(isinstance(i, dict) for i in each)]
+    if any(map(columns.knows, value.keys() - nested.keys())) or (not lists and len(nested) < len(value)):
+        return None
+    if len(lists) != 1:
+        shape = f"one object of columns, splits or numbered rows, {list(value)!r:.80}"
+        raise ValueError(f"as a whole: It is {shape}. Save a list of rows, as with pandas' `orient='records'`.")
+    return lists[0]

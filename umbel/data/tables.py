@@ -1,55 +1,55 @@
 """Rows from CSV and TSV. No cell is converted, so that "007", "NA" and " yes" stay what they are."""
 
 import csv
-import io
 import re
+from collections import Counter
 from collections.abc import Iterator
+from contextlib import suppress
 
-from umbel.data.columns import Row
+from umbel.data.columns import Columns, Row
 
-_DELIMITERS = ",;\t|"
-_EXCEL_HINT = re.compile(r'"?sep=(.)"?\W*?(?=\n)', re.IGNORECASE)
-_LONGEST_CELL = 2**31 - 1  # csv's own limit is less than a long prompt
+_PROGRAM_QUOTED = re.compile(r'"(?=.*(,|""))([^"]|"")*"')
 
 
-def table_rows(text: str, usual_delimiter: str) -> Iterator[tuple[str, Row]]:
-    hint = _EXCEL_HINT.match(text)
-    text = text[hint.end() :] if hint else text
-    # The header alone shows how cells are parted, since prompts are full of punctuation.
-    first_line = text.lstrip().partition("\n")[0]
-    delimiter = hint[1] if hint else max(usual_delimiter + _DELIMITERS, key=first_line.count)
-    is_spaced = first_line.count(f"{delimiter} ") == first_line.count(delimiter) > 0
-    lines = _filled_lines(text, delimiter, is_spaced)
-    header_line, header = next(lines, (1, []))
+def table_rows(text: str, delimiter: str, columns: Columns) -> Iterator[tuple[str, Row]]:
+    """The header is the first of 20 lines that names a column we know. Above it are a title, or Excel's `sep=`."""
+    lines, hint, is_spaced = re.findall(r".*\n|.+", text), re.match(r'"?sep=(.)', text, re.IGNORECASE), False
+    filled = [number for number, line in enumerate(lines[:20]) if re.search(r"\w", line)][bool(hint) :] or [0]
+    start = next((n for n in filled if lines and any(map(columns.knows, re.split(r'[,;\t|"]', lines[n])))), filled[0])
+    with suppress(csv.Error, IndexError):  # one column has no delimiter. Prompts would mislead, being full of commas.
+        dialect = csv.Sniffer().sniff(lines[start][:2000], hint[1] if hint else ",;\t|")
+        delimiter, is_spaced = dialect.delimiter, dialect.skipinitialspace
+    rows = ((line, cells) for line, cells in _cells(lines, start, delimiter, is_spaced) if "".join(cells).strip())
+    header_line, header = next(rows, (1, []))
     names = [name.strip() for name in header]
-    if repeated := [name for name in names if name and names.count(name) > 1]:
+    if repeated := [name for name, count in Counter(names).items() if name and count > 1]:
         raise ValueError(f"line {header_line}: Two columns are named {repeated[0]!r}. Rename or remove one.")
     width = max((place for place, name in enumerate(names, start=1) if name), default=0)
-
-    for line, cells in lines:
+    for line, cells in rows:
         if len(cells) < width or any(cell.strip() for cell in cells[width:]):
             raise ValueError(
                 f"line {line}: The row has {len(cells)} cells, but the header on line {header_line} names {width}: "
                 f"{names[:width]!r:.200}. Put the header first, give each column a cell, and put double quotes around "
                 f"a cell that holds {delimiter!r} or a line break."
             )
-        if cells != header:  # files that were joined end to end repeat it
-            # A column without a name is an index, as pandas writes, or a margin.
+        if cells != header:  # joined files repeat it. A column without a name is an index or a margin.
             yield f"line {line}", {name: cell for name, cell in zip(names, cells, strict=False) if name}
 
 
-def _filled_lines(text: str, delimiter: str, is_spaced: bool) -> Iterator[tuple[int, list[str]]]:
-    """The cells of each row that is not blank, and the line on which it starts."""
-    csv.field_size_limit(_LONGEST_CELL)
-    reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=is_spaced, strict=True)
-    line = 1
+def _cells(lines: list[str], start: int, delimiter: str, is_spaced: bool) -> Iterator[tuple[int, list[str]]]:
+    """Each row's, and the line on which it starts."""
+    line, body = start + 1, lines[start:]
+    # Where each line of a TSV file is a whole row, a quote is text, unless a program has put it around the cell.
+    if delimiter == "\t" and len({each.count("\t") for each in body if each.strip()}) == 1 and '"' not in body[0]:
+        for number, cells in enumerate((each.removesuffix("\n").split("\t") for each in body), start=line):
+            yield number, [c[1:-1].replace('""', '"') if _PROGRAM_QUOTED.fullmatch(c) else c for c in cells]
+        return
+    csv.field_size_limit(2**31 - 1)  # its own limit is less than a long prompt
+    reader = csv.reader(body, delimiter=delimiter, skipinitialspace=is_spaced, strict=True)
     try:
         for cells in reader:
-            if any(cell.strip() for cell in cells):
-                yield line, cells
-            line = reader.line_num + 1
+            yield line, cells
+            line = start + reader.line_num + 1
     except csv.Error as error:
-        raise ValueError(
-            f"line {line}: A cell opens with a double quote, but does not end with one ({error}). Put quotes around "
-            'the whole cell, and write each quote inside it as "".'
-        ) from error
+        remedy = 'Put quotes around the whole cell, and write each quote inside it as "".'
+        raise ValueError(f"line {line}: A cell opens with a double quote, but ends without one. {remedy}") from error

@@ -35,7 +35,8 @@ class RunArguments(ScriptArguments):
     as_chat: bool = option(False, "Make each string prompt a user's message, for the model's chat template.")
     system_prompt: str | None = option(None, "A system message to put before each prompt. It implies `as_chat`.")
     reward_funcs: list[str] | None = option(
-        None, "Each is a built-in reward, `file.py:function`, or the name or folder of a reward model."
+        None,
+        "Each is a built-in reward, `file.py:function`, `module.function`, or the name or folder of a reward model.",
     )
     reward_model_name_or_path: str | None = option(None, "A reward model, which goes before `reward_funcs`.")
 

@@ -7,10 +7,10 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-import yaml
 from transformers import HfArgumentParser
 from transformers.hf_argparser import string_to_bool
 
+from umbel.scripts.yaml_file import read_yaml
 from umbel.trainers.base.options import hint
 
 
@@ -69,12 +69,21 @@ class TrlParser(HfArgumentParser):
         return unknown
 
     def _apply_file(self, path: Path) -> list[str]:
-        options = _read_yaml(path)
+        options, written = read_yaml(path)
         environment = options.pop("env", None) or {}
         if not isinstance(environment, dict):
             raise ValueError(f"`env` in {path} is {environment!r:.80}. Put a `NAME: value` on each line below it.")
-        os.environ.update({str(name): str(value) for name, value in environment.items()})
-        return self.set_defaults_with_config(**options)
+        texts = written.get("env") or {}
+        for name, value in environment.items():
+            is_number = type(value) in (int, float)
+            os.environ[str(name)] = texts.get(name, str(value)) if is_number else str(value)
+        actions = {action.dest: action for action in self._actions}
+        return self.set_defaults_with_config(
+            **{
+                key: _meant(actions.get(key.replace("-", "_")), value, written.get(key))
+                for key, value in options.items()
+            }
+        )
 
     def _refuse(self, unknown: list[str], source: str) -> None:
         if unknown:
@@ -83,17 +92,16 @@ class TrlParser(HfArgumentParser):
             raise ValueError(f"{source} has {name!r}, which is not an option.{remedy}")
 
 
-def _read_yaml(path: Path) -> dict[str, Any]:
-    if not path.is_file():
-        raise FileNotFoundError(f"There is no config file {path}. Give its path from {Path.cwd()}, or in full.")
-    try:
-        with path.open("rb") as file:
-            options = yaml.safe_load(file) or {}
-    except yaml.YAMLError as error:
-        raise ValueError(f"The config file is not valid YAML: {error}") from error
-    if not isinstance(options, dict):
-        raise ValueError(f"{path} holds {options!r:.80}. Put an `option: value` on each line.")
-    return {str(name): value for name, value in options.items()}
+def _meant(action: argparse.Action | None, value: Any, written: Any) -> Any:
+    """YAML reads `0010` as 8, `1.10` as 1.1 and `no` as False. An option gets what was written, as its flag would."""
+    if isinstance(value, list) and action and action.nargs == "+":
+        return [_meant(action, *pair) for pair in zip(value, written, strict=True)]
+    if action is None or not isinstance(value, int | float):
+        return value
+    if isinstance(value, bool):
+        is_a_switch = written.lower() in ("true", "false") or action.dest == "resume_from_checkpoint"
+        return written if action.type is str and not is_a_switch and not action.choices else value
+    return written if action.type is str or written.isdecimal() else value
 
 
 def _read_value(action: argparse.Action, value: Any) -> Any:

@@ -12,36 +12,41 @@ from pathlib import Path
 from typing import Any
 
 from umbel import rewards
-from umbel.rewards.answers import import_math_verify
+from umbel.rewards.answers import require_math_verify
 from umbel.trainers.base.options import hint
 from umbel.trainers.rollout.rewards import RewardSource
 
 _BUILT_IN = {name: getattr(rewards, name) for name in rewards.__all__ if name.islower()}
-_FUNCTION = re.compile(r"(?:(?P<file>.+?\.py):)?(?P<name>\w+)(?P<arguments>\(.*\))?", re.DOTALL)
+_FUNCTION = re.compile(
+    r"(?:(?P<file>.+?\.py):|(?P<module>\w+(?:\.\w+)*)[.:])?(?P<name>\w+)(?P<arguments>\(.*\))?", re.DOTALL
+)
 _TRAINERS_KEYWORDS = {"prompts", "completions", "completion_ids", "trainer_state", "log_metric", "log_extra"}
 
 
 def load_reward(source: RewardSource) -> RewardSource:
-    """Find `name` or `file.py:name`, and call it if `(arguments)` follow. A reward model is left to the trainer."""
+    """Find `name`, `module.name` or `file.py:name`, and call it if `(arguments)` follow. A model is left as it is."""
     if not isinstance(source, str):
         return source
     found = _FUNCTION.fullmatch(source)
     if found and found["file"]:
         function = _from_file(Path(found["file"]), found["name"])
         return _called(function, found["arguments"], source) if found["arguments"] else function
+    if found and found["module"] and found["name"] != "py" and not Path(source).is_dir():
+        function = _from_module(found["module"], found["name"])
+        return _called(function, found["arguments"], source) if found["arguments"] else function
     if found and found["name"] in _BUILT_IN:
         return _built_in(found["name"], found["arguments"], source)
     if Path(source).is_dir() or ("/" in source and ".py" not in source):
         return source
     raise ValueError(
-        f"The reward {source!r} is not known.{hint(source, _BUILT_IN)} Give `file.py:function`, a reward model's name "
-        f"or folder, or one of {', '.join(_BUILT_IN)}."
+        f"The reward {source!r} is not known.{hint(source, _BUILT_IN)} Give `file.py:function`, `module.function`, a "
+        f"reward model's name or folder, or one of {', '.join(_BUILT_IN)}."
     )
 
 
 def columns_read_by(sources: Iterable[RewardSource]) -> list[str]:
     """The columns that these functions cannot be called without."""
-    functions = filter(inspect.isfunction, sources)
+    functions = [each for each in sources if inspect.isfunction(each) or isinstance(each, functools.partial)]
     return [
         name
         for function in functions
@@ -57,7 +62,7 @@ def _built_in(name: str, arguments: str | None, source: str) -> Callable[..., An
     if arguments or name.startswith("get_"):
         function = _called(function, arguments or "()", source)
     if "solution" in columns_read_by([function]):
-        import_math_verify()  # fail now, and not after the first rollout
+        require_math_verify()  # fail now, and not after the first rollout
     return function
 
 
@@ -75,13 +80,27 @@ def _called(factory: Callable[..., Any], arguments: str, source: str) -> Callabl
     return factory(*values, **keywords)
 
 
+def _from_module(module: str, name: str) -> Callable[..., Any]:
+    """A module may lie in the current folder, as it may for `python -m`."""
+    sys.path.append(str(Path.cwd()))
+    try:
+        names = vars(importlib.import_module(module))
+    except ImportError as error:
+        raise ImportError(f"The reward '{module}.{name}' cannot be imported from {Path.cwd()}: {error}") from error
+    return _chosen(names, name, module)
+
+
+def _chosen(names: dict[str, Any], name: str, owner: object) -> Callable[..., Any]:
+    functions = {key: value for key, value in names.items() if callable(value)}
+    if name not in functions:
+        raise ValueError(f"{owner} has no function {name!r}.{hint(name, functions) or ' Define it at the top level.'}")
+    return functions[name]
+
+
 def _from_file(path: Path, name: str) -> Callable[..., Any]:
     if not path.is_file():
         raise FileNotFoundError(f"There is no reward file {path}. Give its path from {Path.cwd()}, or in full.")
-    functions = {key: value for key, value in _run_file(path.resolve()).items() if callable(value)}
-    if name not in functions:
-        raise ValueError(f"{path} has no function {name!r}.{hint(name, functions) or ' Define it at the top level.'}")
-    return functions[name]
+    return _chosen(_run_file(path.resolve()), name, path)
 
 
 @functools.cache

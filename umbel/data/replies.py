@@ -1,0 +1,64 @@
+"""Reading a sampled reply: where its turn ends, and how reward functions and logs are shown it."""
+
+import re
+from collections.abc import Mapping
+from contextlib import suppress
+from itertools import groupby
+from typing import Any
+
+from jinja2 import TemplateError
+from transformers import PreTrainedTokenizerBase
+
+from umbel.data.prompts import is_conversation
+from umbel.types import Ids, Sample
+
+_OPEN_REASONING = re.compile(r"(<(seed:)?(think|thinking|thought|reasoning)>|\[THINK\])\s*\Z")
+_OPENING_TOKENS = 8
+_MARK = "zqxj"
+
+
+def end_of_turn_ids(tokenizer: PreTrainedTokenizerBase, template_options: Mapping[str, Any]) -> Ids:
+    """The added token that the chat template puts after a reply, if any. Some put only the next turn's opening."""
+    added = {token.content: number for number, token in tokenizer.added_tokens_decoder.items()}
+    question, reply = {"role": "user", "content": "a"}, {"role": "assistant", "content": _MARK}
+    for messages in ([question, reply], [question, reply, question]):
+        with suppress(TemplateError, TypeError, ValueError):  # it has no template, or one for other kinds of message
+            text = tokenizer.apply_chat_template(messages, **{**template_options, "tokenize": False})
+            if ending := text.partition(_MARK)[2].lstrip():
+                tokens = [token for token in added if token.strip() and ending.startswith(token)]
+                return (added[max(tokens, key=len)],) if tokens else ()
+    return ()
+
+
+def reply_for_rewards(tokenizer: PreTrainedTokenizerBase, sample: Sample) -> str | list[dict[str, Any]]:
+    """What the policy itself wrote: a string after a string, or after a chat, one whole message of the assistant's."""
+    ids = sample.completion.id_array[sample.mask_array].tolist()
+    text = tokenizer.decode(ids, skip_special_tokens=True)
+    if not is_conversation(sample.prompt.row.get("prompt")):
+        return text
+    if ids and getattr(tokenizer, "response_template", None):
+        with suppress(KeyError, TypeError, ValueError):  # a model may write anything, such as half a tool call
+            parsed = tokenizer.parse_response(ids, prefix=sample.prompt.id_array.tolist())
+            return [{"role": "assistant", **parsed, "content": parsed.get("content") or ""}]
+    return [{"role": "assistant", "content": _opening(tokenizer, sample) + text}]
+
+
+def reply_for_logs(tokenizer: PreTrainedTokenizerBase, sample: Sample) -> str:
+    """The whole turn, with what an environment wrote marked as such."""
+    text = _opening(tokenizer, sample)
+    for is_own, run in groupby(zip(sample.completion.ids, sample.loss_mask, strict=True), key=lambda pair: pair[1]):
+        part = tokenizer.decode([token for token, _ in run], skip_special_tokens=True)
+        text += part if is_own else f"[environment: {part}]"
+    return text
+
+
+def _opening(tokenizer: PreTrainedTokenizerBase, sample: Sample) -> str:
+    """What a chat prompt has already written of the reply: a message to go on with, or the template's open tag."""
+    messages: Any = sample.prompt.row.get("prompt")
+    if not is_conversation(messages):
+        return ""
+    if messages[-1]["role"] == "assistant":
+        content = messages[-1].get("content") or ""
+        return content if isinstance(content, str) else "".join(part.get("text") or "" for part in content)
+    ending = tokenizer.decode(sample.prompt.id_array[-_OPENING_TOKENS:].tolist(), skip_special_tokens=True)
+    return tag[0] if (tag := _OPEN_REASONING.search(ending)) else ""

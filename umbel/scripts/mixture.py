@@ -1,0 +1,72 @@
+"""Several data sets as one, by TRL's names."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import datasets as hub
+
+from umbel.trainers.base.options import Rule, check_options, option
+
+_SPLIT_SEED = 0  # so that every rank, and a resumed run, holds the same rows out
+
+
+@dataclass
+class DatasetConfig:
+    """The arguments of `datasets.load_dataset`, and what to keep of the result.
+
+    Attributes:
+        columns: By default, all.
+        fraction: Its weight in the mixture. Each data set then gives its first rows, until one has none left.
+    """
+
+    path: str
+    name: str | None = None
+    data_dir: str | None = None
+    data_files: str | list[str] | dict[str, str] | None = None
+    split: str = "train"
+    columns: list[str] | None = None
+    fraction: float | None = None
+
+
+@dataclass
+class DatasetMixtureConfig:
+    """For `get_dataset`. In YAML, `datasets` is a list of mappings."""
+
+    datasets: list[Any] = field(default_factory=list, metadata={"help": "Each has the fields of `DatasetConfig`."})
+    streaming: bool = option(False, "Stream them, in place of downloading them.")
+    test_split_size: float | None = option(
+        None,
+        "The share of the rows to hold out as 'test', or from 1 on, their number.",
+        Rule(lambda x: x > 0, "above 0"),
+    )
+
+    def __post_init__(self) -> None:
+        self.datasets = [DatasetConfig(**each) if isinstance(each, dict) else each for each in self.datasets]
+        check_options(self)
+
+
+def get_dataset(mixture_config: DatasetMixtureConfig) -> hub.DatasetDict:
+    """The data sets one after another as 'train', less any 'test' rows."""
+    configs, held_out = mixture_config.datasets, mixture_config.test_split_size
+    if not configs:
+        raise ValueError("No datasets were loaded from the mixture, which lists none. Add one to `datasets`.")
+    weights = [each.fraction for each in configs if each.fraction is not None]
+    if weights and (len(weights) < len(configs) or min(weights) < 0 or not sum(weights)):
+        raise ValueError("Give every data set of the mixture a `fraction` of 0 or more, and not all 0, or give none.")
+    if mixture_config.streaming and (weights or held_out):
+        raise ValueError("A stream has no length for `fraction` or `test_split_size`. Remove those, or `streaming`.")
+
+    parts = [_load(each, mixture_config.streaming) for each in configs]
+    if weights:
+        scale = min(len(part) / weight for part, weight in zip(parts, weights, strict=True) if weight)
+        parts = [part.select(range(int(scale * weight + 1e-9))) for part, weight in zip(parts, weights, strict=True)]
+    rows = hub.concatenate_datasets(parts)
+    if held_out is None:
+        return hub.DatasetDict({"train": rows})
+    return rows.train_test_split(test_size=held_out if held_out < 1 else int(held_out), seed=_SPLIT_SEED)
+
+
+def _load(config: DatasetConfig, streaming: bool) -> Any:
+    place = {"data_dir": config.data_dir, "data_files": config.data_files, "split": config.split}
+    rows = hub.load_dataset(config.path, config.name, **place, streaming=streaming)
+    return rows if config.columns is None else rows.select_columns(config.columns)
