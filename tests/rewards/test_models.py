@@ -45,3 +45,29 @@ def test_models_that_give_no_single_trained_score_are_refused(tmp_path):
     tiny_model().save_pretrained(tmp_path)
     with pytest.raises(ValueError, match="would be random"):
         RewardModel(str(tmp_path), tiny_tokenizer())
+
+
+@pytest.mark.parametrize("label", ["good", 2, "2"])
+def test_a_chosen_label_gives_its_log_odds(label):
+    model = classifier(num_labels=3, id2label={0: "bad", 1: "fair", 2: "good"})
+    share = model(**tiny_tokenizer()("xy", return_tensors="pt")).logits.softmax(-1)[0, 2]
+    reward = RewardModel(model, tiny_tokenizer(), label=label)
+    assert reward(["x"], ["y"]) == pytest.approx([torch.logit(share).item()], abs=1e-5)
+
+
+@pytest.mark.parametrize(("truncation", "kept"), [("left", "aefgh"), ("right", "abcdh")])
+def test_a_long_input_is_cut_at_the_chosen_end(truncation, kept):
+    model, tokenizer = classifier(), tiny_tokenizer()
+    tokenizer.add_bos_token = False
+    reward = RewardModel(model, tokenizer, truncation=truncation, max_length=5)
+    expected = model(torch.tensor([tokenizer.encode(kept, add_special_tokens=False)])).logits.item()
+    assert reward(["abcd"], ["efgh"]) == pytest.approx([expected], abs=1e-5)
+    with pytest.warns(UserWarning, match="reward_model_truncation"):
+        RewardModel(model, tokenizer, max_length=5)(["abcd"], ["efgh"])
+
+
+def test_a_reply_that_the_prompt_began_is_scored_as_one_turn():
+    model = classifier()
+    prompt = [{"role": "user", "content": "hi"}, {"role": "assistant", "content": "y"}]
+    score = RewardModel(model, tiny_tokenizer())([prompt], [[{"role": "assistant", "content": "yo"}]])
+    assert score == pytest.approx([own_score(model, "<s>u:hi a:yo ")], abs=1e-5)

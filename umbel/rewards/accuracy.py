@@ -5,7 +5,8 @@ from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
 from umbel.rewards.answers import Verdict, check_answer
-from umbel.rewards.text import Reply, text_of
+from umbel.rewards.form import configured
+from umbel.rewards.text import Reply, text_of, text_with_reasoning
 
 LogExtra: TypeAlias = Callable[[str, list[Any]], None]
 
@@ -34,7 +35,8 @@ def reasoning_accuracy_reward(
         end = next((delimiter for delimiter in delimiters if delimiter in text), None)
         return _UNFINISHED if end is None else check_answer(text.rpartition(end)[2], expected)
 
-    return _rewards([verdict(*pair) for pair in zip(map(text_of, completions), solution, strict=True)], log_extra)
+    texts = map(text_with_reasoning, completions)
+    return _rewards([verdict(*pair) for pair in zip(texts, solution, strict=True)], log_extra)
 
 
 def get_cosine_scaled_reward(
@@ -47,18 +49,28 @@ def get_cosine_scaled_reward(
     """A reward that favours short right answers and long wrong ones, along half a cosine up to `max_len` tokens."""
     if max_len < 1:
         raise ValueError(f"`max_len` is {max_len}, but must be at least 1.")
+    wrong, right = (min_value_wrong, max_value_wrong), (max_value_correct, min_value_correct)
+    return configured(cosine_scaled_reward, max_len, wrong, right)
+
+
+def cosine_scaled_reward(
+    max_len: int,
+    wrong: tuple[float, float],
+    right: tuple[float, float],
+    /,
+    completions: Sequence[Reply],
+    solution: Sequence[str],
+    completion_ids: Sequence[Sequence[int]],
+    **kwargs: Any,
+) -> list[float | None]:
+    """`wrong` and `right` are each the reward of an empty completion, and of one of `max_len` tokens."""
 
     def scaled(correct: float, length: int) -> float:
-        short, long = (max_value_correct, min_value_correct) if correct else (min_value_wrong, max_value_wrong)
+        short, long = right if correct else wrong
         return long + (short - long) * (1 + math.cos(math.pi * min(length / max_len, 1))) / 2
 
-    def cosine_scaled_reward(
-        completions: Sequence[Reply], solution: Sequence[str], completion_ids: Sequence[Sequence[int]], **kwargs: Any
-    ) -> list[float | None]:
-        pairs = zip(accuracy_reward(completions, solution), completion_ids, strict=True)
-        return [None if correct is None else scaled(correct, len(ids)) for correct, ids in pairs]
-
-    return cosine_scaled_reward
+    pairs = zip(accuracy_reward(completions, solution), completion_ids, strict=True)
+    return [None if correct is None else scaled(correct, len(ids)) for correct, ids in pairs]
 
 
 def _rewards(verdicts: list[Verdict], log_extra: LogExtra | None) -> list[float | None]:

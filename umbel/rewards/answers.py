@@ -1,15 +1,18 @@
-"""Finding the answer in a solution and in a completion, and comparing the two, through math-verify."""
+"""Checking a maths answer in a process of its own. So any thread may ask, nothing is printed, and every wait ends."""
 
-import re
+import functools
+import importlib.util
+import json
+import os
+import subprocess
+import sys
 import threading
+from contextlib import suppress
 from dataclasses import dataclass
-from types import ModuleType
+from pathlib import Path
 from typing import Any
 
-# GSM8K's solutions end in "#### 72". Their working is full of dollar signs, which would read as LaTeX.
-_RESULT_LINE = re.compile(r"####\s*(-?[\d.,]*\d)\s*\Z")
-_LATEX_DELIMITER = re.compile(r"\$|\\boxed|\\\(|\\\[")
-_TIMEOUT_SECONDS = 5
+_KILL_SECONDS = 20.0  # the checker limits each of its three stages itself, but a loop in C would not notice
 
 
 @dataclass(frozen=True)
@@ -22,30 +25,61 @@ class Verdict:
 
 
 def check_answer(text: str, solution: Any) -> Verdict:
-    """The answer in `text` counts only if it is marked as one, so that listing many numbers earns nothing."""
-    math_verify = import_math_verify()
-    # The timeout is an alarm signal, which only the main thread can set.
-    timeout = _TIMEOUT_SECONDS if threading.current_thread() is threading.main_thread() else None
-    solution = "" if solution is None else str(solution)
-    if result := _RESULT_LINE.search(solution):
-        solution, text = result[1], _RESULT_LINE.sub(r"\\boxed{\1}", text)
-    elif "\\" in solution and not _LATEX_DELIMITER.search(solution):
-        solution = f"${solution}$"  # or "2\pi" would read as 2
-
-    if not (expected := math_verify.parse(solution, parsing_timeout=timeout)):
-        return Verdict(None)
-    marked = math_verify.LatexExtractionConfig(boxed_match_priority=0, try_extract_without_anchor=False)
-    found = math_verify.parse(text, [marked], extraction_mode="first_match", parsing_timeout=timeout)
-    correct = math_verify.verify(expected, found, timeout_seconds=timeout)
-    return Verdict(correct, str(expected[-1]), str(found[-1]) if found else "[unparseable]")
+    return _checker(os.getpid()).ask(text, "" if solution is None else str(solution))
 
 
-def import_math_verify() -> ModuleType:
-    try:
-        import math_verify
-    except ModuleNotFoundError as error:
+def require_math_verify() -> None:
+    if importlib.util.find_spec("math_verify") is None:
         raise ImportError(
             "Checking maths answers needs math-verify. Add the `math` extra: in Umbel's folder, run "
             '`pip install ".[math]"`.'
-        ) from error
-    return math_verify
+        )
+
+
+class _Checker:
+    """Its process ends with this one, whose end closes its input."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._process: Any = None
+
+    def ask(self, text: str, solution: str) -> Verdict:
+        with self._lock:
+            process, self._process = self._process, None  # it is kept only if it answers, and so stays in step
+            process = process if process and process.poll() is None else _start()
+            (killer := threading.Timer(_KILL_SECONDS, process.kill)).start()
+            try:
+                with suppress(BrokenPipeError):
+                    print(json.dumps([text, solution]), file=process.stdin, flush=True)
+                if answer := process.stdout.readline():
+                    self._process = process
+                    return Verdict(*json.loads(answer))
+                return Verdict(False, solution, "[too hard to check]")
+            finally:
+                killer.cancel()
+                if self._process is None:
+                    process.kill()
+                    process.wait()
+
+
+@functools.cache
+def _checker(_process: int) -> _Checker:
+    return _Checker()
+
+
+def _start() -> Any:
+    require_math_verify()
+    process: Any = subprocess.Popen(
+        [sys.executable, "-P", str(Path(__file__).with_name("answer_checker.py"))],
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.DEVNULL,
+        env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)},
+        text=True,
+        start_new_session=True,  # Ctrl-C lets the step end, and the step needs it
+    )
+    if not process.stdout.readline():
+        raise ImportError(
+            "math-verify is installed, but does not start. Run `python -c 'import math_verify'` to see why."
+        )
+    return process

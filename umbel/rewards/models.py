@@ -1,18 +1,28 @@
 """A sequence-classification model as a reward function."""
 
-from typing import Any
+import warnings
+from typing import Any, Literal
 
 import torch
 from transformers import AutoModelForSequenceClassification, PreTrainedModel, PreTrainedTokenizerBase
 
 from umbel.data.prompts import encode_text
 from umbel.modeling.sharding import is_sharded, whole_copy
+from umbel.modeling.traits import context_length
 from umbel.utils.models import base_model, inference, load_tokenizer, loading_whole
 from umbel.utils.tensors import index_tensor
 
 
 class RewardModel:
-    """Scores each prompt and completion by the model's single logit, `batch_size` at a time."""
+    """Scores each prompt and completion by a logit of the model, `batch_size` at a time.
+
+    Args:
+        label: Of a model with several: the number or name of the one whose log-odds are the reward.
+        truncation: Which end to cut off an input that is longer than `max_length`.
+        max_length: By default, the model's context.
+    """
+
+    is_thread_safe = False
 
     def __init__(
         self,
@@ -20,27 +30,35 @@ class RewardModel:
         tokenizer: PreTrainedTokenizerBase | None = None,
         batch_size: int = 8,
         device: torch.device | None = None,
+        *,
+        label: int | str | None = None,
+        truncation: Literal["left", "right"] | None = None,
+        max_length: int | None = None,
         **load_options: Any,
     ) -> None:
         self._model = _load(model, load_options) if isinstance(model, str) else model
         self._model = whole_copy(self._model) if is_sharded(self._model) else self._model
         base = base_model(self._model)
         self.__name__ = base.name_or_path.rstrip("/").rpartition("/")[2] or type(base).__name__
-        if base.can_generate() or base.config.num_labels != 1:
+        if base.can_generate():
             raise ValueError(
                 f"The reward model {self.__name__!r} must be a sequence classifier with one label. For any other "
                 "model, write a reward function that turns its outputs into a number."
             )
+        if truncation not in (None, "left", "right"):
+            raise ValueError(f"`truncation` is {truncation!r}. Choose 'left' or 'right'.")
+        self._label, self._truncation = _label_number(base.config, label, self.__name__), truncation
         if device is not None and not getattr(base, "hf_device_map", None):
             self._model.to(device)
         trust = load_options.get("trust_remote_code", False)
         self._tokenizer = tokenizer or load_tokenizer(base, "reward_processing_classes", trust_remote_code=trust)
+        self._max_length = max_length or min(filter(None, (context_length(base), self._tokenizer.model_max_length)))
         # A classifier finds the end of a row by its own pad id. Without one, it can only take unpadded rows.
         self._pad_id = base.config.get_text_config().pad_token_id
         self._batch_size = 1 if self._pad_id is None else batch_size
 
     def __call__(self, prompts: list[Any], completions: list[Any], **_: Any) -> list[float]:
-        rows = [self._encode(prompt + completion) for prompt, completion in zip(prompts, completions, strict=True)]
+        rows = [self._fit(self._encode(_joined(*pair))) for pair in zip(prompts, completions, strict=True)]
         with inference(self._model):
             starts = range(0, len(rows), self._batch_size)
             return torch.cat([self._score(rows[start : start + self._batch_size]) for start in starts]).tolist()
@@ -50,11 +68,51 @@ class RewardModel:
             return encode_text(self._tokenizer, text)
         return self._tokenizer.apply_chat_template(text, tokenize=True, return_dict=True)["input_ids"]
 
+    def _fit(self, ids: list[int]) -> list[int]:
+        """A cut keeps the first and the last token, since a classifier reads one of those."""
+        limit = self._max_length
+        if len(ids) <= limit:
+            return ids
+        if self._truncation:
+            return ids[:1] + ids[1 - limit :] if self._truncation == "left" else ids[: limit - 1] + ids[-1:]
+        problem = (
+            f"The reward model {self.__name__!r} reads {limit} tokens, and a prompt with its completion has more. Set "
+            "`reward_model_truncation` to 'left' or 'right'."
+        )
+        if not getattr(self._model.config.get_text_config(), "rope_parameters", None):
+            raise ValueError(problem)
+        warnings.warn(problem, stacklevel=2)  # rotary positions go on, if less well
+        return ids
+
     def _score(self, rows: list[list[int]]) -> torch.Tensor:
         width, device = max(map(len, rows)), self._model.device
         input_ids = index_tensor([row + [self._pad_id] * (width - len(row)) for row in rows], device)
         mask = index_tensor([[1] * len(row) + [0] * (width - len(row)) for row in rows], device)
-        return self._model(input_ids=input_ids, attention_mask=mask).logits[:, 0].float()
+        logits = self._model(input_ids=input_ids, attention_mask=mask).logits.float()
+        if logits.size(-1) == 1 or self._model.config.problem_type in ("regression", "multi_label_classification"):
+            return logits[:, self._label]
+        others = torch.cat([logits[:, : self._label], logits[:, self._label + 1 :]], dim=-1)
+        return logits[:, self._label] - others.logsumexp(-1)
+
+
+def _label_number(config: Any, label: int | str | None, name: str) -> int:
+    if config.num_labels == 1:
+        return 0
+    numbers = {str(key): number for number, word in config.id2label.items() for key in (number, word)}
+    if str(label) not in numbers:
+        raise ValueError(
+            f"The reward model {name!r} must be a sequence classifier with one label, but has "
+            f"{list(config.id2label.values())}. Choose the one to reward with `reward_model_label`."
+        )
+    return numbers[str(label)]
+
+
+def _joined(prompt: Any, completion: Any) -> Any:
+    """A reply that the prompt has begun is one turn."""
+    if isinstance(prompt, str) or prompt[-1]["role"] != "assistant":
+        return prompt + completion
+    opening, (first, *rest) = prompt[-1]["content"], completion
+    return [*prompt[:-1], {**first, "content": opening + first["content"].removeprefix(opening)}, *rest]
 
 
 def _load(name: str, options: dict[str, Any]) -> PreTrainedModel:

@@ -1,24 +1,71 @@
-"""Calling reward functions, plain and async, and checking what they return."""
+"""Running every reward function on a batch, and checking what each returns."""
 
-import asyncio
 import functools
 import inspect
+import logging
 import math
-import os
 import threading
+import time
 from collections import Counter
-from collections.abc import Awaitable, Callable, Mapping, Sequence
-from concurrent.futures import Future
-from typing import Any, SupportsFloat, TypeAlias
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
+from multiprocessing.pool import ThreadPool
+from typing import Any, NamedTuple, SupportsFloat
 
 import torch
 from torch import Tensor
 
-RewardFunction: TypeAlias = Callable[..., Any]
+from umbel.report.text import visible
+from umbel.rewards.calls import CallPolicy, Outcome, RewardFunction, call, is_async
+from umbel.utils.copies import own_copy
+
+logger = logging.getLogger(__name__)
+
+_LARGEST_REWARD = torch.finfo(torch.float32).max
+_ASYNC_CALLS_AT_ONCE = 64
+_CALLS_TO_FIND_A_ROW = 5  # a judge may be paid for each
+_REPORT_SECONDS = 60.0
 
 
 class RewardError(RuntimeError):
     """A reward function raised, or returned something that is not a reward."""
+
+
+class Rewards(NamedTuple):
+    """What the functions made of a batch.
+
+    Attributes:
+        values: `[completions, functions]` in float64, with NaN where a function did not apply.
+        failed: Of the same shape: where a call failed for good.
+        retries: How many calls of each function were made again.
+    """
+
+    values: Tensor
+    failed: Tensor
+    retries: list[int]
+
+
+@dataclass
+class RewardBatch:
+    """What the functions are called with.
+
+    Attributes:
+        columns: Keywords with one value for each completion. Each call gets copies.
+        shared: The other keywords, for a call on the completions at these places.
+        rows: Each completion's data set row, for errors.
+    """
+
+    columns: Mapping[str, list[Any]]
+    shared: Callable[[Sequence[int]], Mapping[str, Any]]
+    rows: Sequence[int]
+
+    def keywords(self, function: RewardFunction, places: Sequence[int]) -> dict[str, Any]:
+        parameters = inspect.signature(function).parameters
+        takes_all = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
+        names = [name for name in self.columns if takes_all or name in parameters]
+        shared = {name: value for name, value in self.shared(places).items() if takes_all or name in parameters}
+        return {name: [own_copy(self.columns[name][place]) for place in places] for name in names} | shared
 
 
 class RewardRunner:
@@ -29,11 +76,10 @@ class RewardRunner:
     """
 
     def __init__(self, functions: Sequence[RewardFunction]) -> None:
-        self._functions = list(functions)
-        names = [_name(function) for function in functions]
+        self.functions = tuple(functions)
         seen: Counter[str] = Counter()
         self.names = []
-        for name in names:
+        for name in map(_name, functions):
             seen[name] += 1
             self.names.append(name if seen[name] == 1 else f"{name}_{seen[name]}")
 
@@ -45,72 +91,114 @@ class RewardRunner:
             shared: Keywords that are passed as they are.
             rows: Each completion's data set row, for errors.
         """
-        keywords = {**columns, **shared}
-        order = sorted(range(len(self.names)), key=lambda number: not _is_async(self._functions[number]))
-        calls = {number: _start(self._functions[number], keywords) for number in order}
-        rewards = torch.empty(len(rows), len(self.names))
-        for number, (name, function) in enumerate(zip(self.names, self._functions, strict=True)):
-            if error := calls[number].exception():
-                where = _find_failing_row(function, columns, shared, rows, type(error))
-                raise RewardError(
-                    f"The reward function {name!r} raised {type(error).__name__} on {where}: {error}"
-                ) from error
-            rewards[:, number] = torch.tensor(_as_rewards(calls[number].result(), name, rows))
-        return rewards
+        return self.run(RewardBatch(columns, lambda _: shared, rows), CallPolicy()).values.float()
+
+    def run(self, batch: RewardBatch, policy: CallPolicy) -> Rewards:
+        count, has_failed = len(batch.rows), threading.Event()
+        size = policy.batch_size or max(count, 1)
+        parts = [range(start, min(start + size, count)) for start in range(0, count, size)]
+        jobs = [_Job(*each, batch, policy, has_failed) for each in zip(self.functions, self.names, strict=True)]
+        with _reporting_waits(jobs), ExitStack() as pools:
+            threads = [(job, min(job.concurrency, len(parts))) for job in jobs if parts and job.is_in_background]
+            started = [pools.enter_context(ThreadPool(n)).map_async(job.run, parts, 1) for job, n in threads]
+            for job, part in ((job, part) for job in jobs if not job.is_in_background for part in parts):
+                job.run(part)
+            for calls in started:
+                calls.get()
+
+        values = torch.full((count, len(jobs)), math.nan, dtype=torch.float64)
+        failed = torch.zeros_like(values, dtype=torch.bool)
+        for number, job in enumerate(jobs):
+            for part, outcome in job.outcomes.items():
+                if outcome.error is None:
+                    rewards = _as_rewards(outcome.result, job.name, [batch.rows[place] for place in part])
+                    values[part, number] = values.new_tensor(rewards)
+                else:
+                    job.report(part, outcome.error)
+                    failed[part, number] = True
+        return Rewards(values, failed, [sum(each.retries for each in job.outcomes.values()) for job in jobs])
+
+
+@dataclass
+class _Job:
+    """One function's calls on a batch."""
+
+    function: RewardFunction
+    name: str
+    batch: RewardBatch
+    policy: CallPolicy
+    has_failed: threading.Event
+    outcomes: dict[range, Outcome] = field(default_factory=dict)
+    running: set[range] = field(default_factory=set)
+
+    @property
+    def concurrency(self) -> int:
+        if not getattr(self.function, "is_thread_safe", True):
+            return 1
+        return self.policy.concurrency or (_ASYNC_CALLS_AT_ONCE if is_async(self.function) else 1)
+
+    @property
+    def is_in_background(self) -> bool:
+        return is_async(self.function) or self.concurrency > 1
+
+    def run(self, part: range) -> None:
+        if self.has_failed.is_set():  # the run is ending, so no further call is worth its price
+            return
+        self.running.add(part)
+        self.outcomes[part] = call(self.function, lambda: self.batch.keywords(self.function, part), self.policy)
+        self.running.discard(part)
+        if self.outcomes[part].error is not None and not self.policy.skips_failures:
+            self.has_failed.set()
+
+    def report(self, part: range, error: BaseException) -> None:
+        what = f"The reward function {self.name!r} raised {type(error).__name__}"
+        if not self.policy.skips_failures:
+            failure = RewardError(f"{what} on {self._failing_rows(part, error)}: {error}")
+            failure.add_note("To ride out a failure that passes, set `reward_retries`, or `reward_failure='skip'`.")
+            raise failure from error
+        if part == next(each for each, outcome in self.outcomes.items() if outcome.error is not None):
+            logger.warning("%s", visible(f"{what}, so those completions are left out: {error!s:.200}"))
+
+    def _failing_rows(self, part: range, error: BaseException) -> str:
+        """Halve the rows while that finds the error again. One from the network says nothing about a row."""
+        rows, all_rows = self.batch.rows, list(dict.fromkeys(self.batch.rows[place] for place in part))
+
+        def fails(suspects: list[int]) -> bool:
+            keywords = self.batch.keywords(self.function, [place for place in part if rows[place] in suspects])
+            quiet = {name: (lambda *_, **__: None) if callable(value) else value for name, value in keywords.items()}
+            return type(call(self.function, lambda: quiet, CallPolicy(self.policy.timeout)).error) is type(error)
+
+        suspects, is_confirmed = all_rows, True
+        for _ in range(0 if isinstance(error, OSError) else _CALLS_TO_FIND_A_ROW - 1):
+            if half := len(suspects) // 2:
+                is_confirmed = fails(suspects[:half])
+                suspects = suspects[:half] if is_confirmed else suspects[half:]
+        suspects = suspects if is_confirmed or fails(suspects) else all_rows
+        return f"row {suspects[0]}" if len(suspects) == 1 else f"the batch of rows {sorted(suspects)}"
+
+
+@contextmanager
+def _reporting_waits(jobs: list[_Job]) -> Iterator[None]:
+    began, is_over = time.monotonic(), threading.Event()
+
+    def report() -> None:
+        while not is_over.wait(_REPORT_SECONDS):
+            names, seconds = [job.name for job in jobs if job.running], time.monotonic() - began
+            logger.warning(
+                "Still waiting for the rewards %s after %.0f s. `reward_timeout` sets a limit.", names, seconds
+            )
+
+    threading.Thread(target=report, name="umbel-reward-waits", daemon=True).start()
+    try:
+        yield
+    finally:
+        is_over.set()
 
 
 def _name(function: RewardFunction) -> str:
-    while isinstance(function, functools.partial):
+    while isinstance(function, functools.partial) and not hasattr(function, "__name__"):
         function = function.func
     return getattr(function, "__name__", type(function).__name__)
-
-
-def _is_async(function: RewardFunction) -> bool:
-    return inspect.iscoroutinefunction(function) or inspect.iscoroutinefunction(type(function).__call__)
-
-
-def _start(function: RewardFunction, keywords: Mapping[str, Any]) -> Future[Any]:
-    parameters = inspect.signature(function).parameters
-    if not any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
-        keywords = {name: value for name, value in keywords.items() if name in parameters}
-    future: Future[Any] = Future()
-    try:
-        result = function(**keywords)
-    except Exception as error:
-        future.set_exception(error)
-        return future
-    if inspect.isawaitable(result):
-        return asyncio.run_coroutine_threadsafe(_wait(result), _event_loop(os.getpid()))
-    future.set_result(result)
-    return future
-
-
-async def _wait(result: Awaitable[Any]) -> Any:
-    return await result
-
-
-@functools.cache
-def _event_loop(_process: int) -> asyncio.AbstractEventLoop:
-    """One lasting loop in its own thread: async clients bind to a loop, and a notebook's thread already runs one."""
-    loop = asyncio.new_event_loop()
-    threading.Thread(target=loop.run_forever, name="umbel-rewards", daemon=True).start()
-    return loop
-
-
-def _find_failing_row(
-    function: RewardFunction,
-    columns: Mapping[str, list[Any]],
-    shared: Mapping[str, Any],
-    rows: Sequence[int],
-    kind: type[BaseException],
-) -> str:
-    """Try the completions one at a time. The run is ending, so the extra calls are worth a precise message."""
-    quiet = {name: (lambda *_, **__: None) if callable(value) else value for name, value in shared.items()}
-    for place, row in enumerate(rows):
-        alone = {name: values[place : place + 1] for name, values in columns.items()}
-        if type(_start(function, alone | quiet).exception()) is kind:
-            return f"row {row}"
-    return f"the batch of rows {sorted(set(rows))}"
 
 
 def _as_rewards(result: Any, name: str, rows: Sequence[int]) -> list[float]:
@@ -121,16 +209,20 @@ def _as_rewards(result: Any, name: str, rows: Sequence[int]) -> list[float]:
             f"The reward function {name!r} returned {found} for the {len(rows)} completions of rows "
             f"{sorted(set(rows))}. Return a list with one number, or None, for each completion."
         )
-    rewards = []
     for value, row in zip(values, rows, strict=True):
-        is_number = isinstance(value, SupportsFloat) and math.prod(getattr(value, "shape", ())) == 1
-        if value is not None and (isinstance(value, str) or not is_number or abs(float(value)) > _LARGEST_REWARD):
+        if value is not None and not _is_reward(value):
+            shown = "a huge integer" if isinstance(value, int) else f"{value!r:.80}"  # which may be too long to print
             raise RewardError(
-                f"The reward function {name!r} returned {value!r:.80} for row {row}. Return a finite number, or None "
-                "where the function does not apply."
+                f"The reward function {name!r} returned {shown} for row {row}. Return a finite number, or None where "
+                "the function does not apply."
             )
-        rewards.append(math.nan if value is None else float(value))
-    return rewards
+    return [math.nan if value is None else float(value) for value in values]
 
 
-_LARGEST_REWARD = torch.finfo(torch.float32).max
+def _is_reward(value: Any) -> bool:
+    if isinstance(value, str) or not isinstance(value, SupportsFloat) or math.prod(getattr(value, "shape", ())) != 1:
+        return False
+    try:
+        return not abs(float(value)) > _LARGEST_REWARD  # NaN passes
+    except (OverflowError, TypeError, ValueError):
+        return False

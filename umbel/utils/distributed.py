@@ -1,9 +1,11 @@
 """Collectives that cannot hang: a failure on one rank is raised on all."""
 
+import functools
 import pickle
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from datetime import timedelta
 from typing import Any, TypeVar
 
 import numpy as np
@@ -19,11 +21,16 @@ _CPU = torch.device("cpu")
 
 @dataclass(frozen=True)
 class Ranks:
-    """This process among the data-parallel ones. Every rank must make the same calls in the same order."""
+    """This process among the data-parallel ones. Every rank must make the same calls in the same order.
+
+    Attributes:
+        timeout: Seconds that a rank waits for the others to end their own work. By default, the process group's.
+    """
 
     rank: int = 0
     size: int = 1
     device: torch.device = _CPU
+    timeout: float | None = None
 
     @property
     def is_main(self) -> bool:
@@ -71,6 +78,10 @@ class Ranks:
             dist.broadcast_object_list(result, src=0)
         return result[0]
 
+    def all_raised(self, error: Exception) -> bool:
+        """Whether every rank has got an error from the same collective, so that they can still work together."""
+        return self.size == 1 or _ON_EVERY_RANK in getattr(error, "__notes__", ())
+
     def send(self, parcels: Sequence[T]) -> list[T]:
         """Give each rank its parcel and no other, and return the one that each rank has for this one."""
         if self.size == 1:
@@ -95,8 +106,14 @@ class Ranks:
 
     def _exchange(self, value: Any) -> list[Any]:
         values = [None] * self.size
-        dist.all_gather_object(values, value)
+        dist.all_gather_object(values, value, self.timeout and _patient_group(dist.group.WORLD, self.timeout))
         return values
+
+
+@functools.cache
+def _patient_group(_world: Any, timeout: float) -> Any:
+    """Every collective here begins with an exchange, so only that needs the longer limit."""
+    return dist.new_group(timeout=timedelta(seconds=timeout))
 
 
 @dataclass

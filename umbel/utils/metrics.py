@@ -1,5 +1,6 @@
 """Metrics that stay on the device until they are logged, and merge across micro-batches and ranks."""
 
+import threading
 import time
 from collections import defaultdict
 from collections.abc import Iterator
@@ -12,6 +13,7 @@ from torch import Tensor
 from umbel.utils.distributed import Ranks
 
 _SIGNS = {"min": -1, "max": 1}
+_LOCK = threading.Lock()  # reward functions log from their own threads
 _SQUARED = "\0squared"
 
 
@@ -25,8 +27,9 @@ class Metrics:
 
     def ratio(self, name: str, total: Tensor | float, count: Tensor | float) -> None:
         """Report Σ total / Σ count. A name whose count stays 0 is left out."""
-        old_total, old_count = self._ratios.get(name, (0.0, 0.0))
-        self._ratios[name] = (old_total + total, old_count + count)
+        with _LOCK:
+            old_total, old_count = self._ratios.get(name, (0.0, 0.0))
+            self._ratios[name] = (old_total + total, old_count + count)
 
     def mean(self, name: str, values: Tensor | float, mask: Tensor | None = None) -> None:
         """Report the mean of all values, or of those that `mask` keeps."""

@@ -1,5 +1,6 @@
 """Loading models, and switching their modes without leaving a trace."""
 
+import logging
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, TypeVar
@@ -9,13 +10,31 @@ from torch import Tensor, nn
 from transformers import AutoModelForCausalLM, AutoTokenizer, PreTrainedModel, PreTrainedTokenizerBase
 from transformers.integrations import deepspeed
 
+logger = logging.getLogger(__name__)
+
 M = TypeVar("M", bound=nn.Module)
 
 
 def load_causal_lm(name: str, options: Mapping[str, Any], dtype: torch.dtype | None = None) -> PreTrainedModel:
-    """Load in fp32 unless told otherwise: small updates vanish in half-precision weights."""
+    """Load in fp32 unless told otherwise: small updates vanish in half-precision weights.
+
+    Kernels from the hub are off unless they are asked for, since they need a network and differ between modes.
+    """
     precision = {} if {"dtype", "torch_dtype"} & options.keys() else {"dtype": dtype or torch.float32}
-    return AutoModelForCausalLM.from_pretrained(name, **precision, **options)
+    kernels = {} if {"use_kernels", "kernel_config"} & options.keys() else {"use_kernels": False}
+    return AutoModelForCausalLM.from_pretrained(name, **precision, **kernels, **options)
+
+
+def settle_kernels(model: nn.Module) -> None:
+    """transformers fetches kernels from the hub when a model first trains. Do that before anything is proven."""
+    if not getattr(base := base_model(model), "use_kernels", False):
+        return
+    with inference(model):  # which gives each module its mode back
+        try:
+            base.train()
+        except Exception as error:
+            logger.warning("Training without kernels from the hub, because they cannot be loaded: %s", error)
+            base.use_kernels = False
 
 
 @contextmanager
@@ -29,12 +48,12 @@ def loading_whole() -> Iterator[None]:
         deepspeed._hf_deepspeed_config_weak_ref = config
 
 
-def load_tokenizer(model: nn.Module, argument: str, **options: Any) -> PreTrainedTokenizerBase:
+def load_tokenizer(model: nn.Module | str, argument: str, **options: Any) -> PreTrainedTokenizerBase:
     """The tokenizer stored beside `model`. `argument` is how the caller could pass one instead.
 
     Of the `options` that loaded the model, those apply that say where it is stored.
     """
-    if not (name := base_model(model).name_or_path):
+    if not (name := model if isinstance(model, str) else base_model(model).name_or_path):
         raise ValueError(
             f"This {type(model).__name__} was built in memory, so it has no tokenizer to load. Pass `{argument}`."
         )

@@ -1,0 +1,37 @@
+"""A program that compares answers with solutions through math-verify: a JSON line in, and a JSON line out.
+
+It runs by its path, and imports nothing of Umbel's, so that it starts quickly.
+"""
+
+import json
+import re
+import sys
+
+# GSM8K's solutions end in "#### 72". Their working is full of dollar signs, which would read as LaTeX.
+_RESULT_LINE = re.compile(r"####\s*(-?[\d.,]*\d)\s*\Z")
+_LATEX_DELIMITER = re.compile(r"\$|\\boxed|\\\(|\\\[")
+_TIMEOUT_SECONDS = 5
+
+
+def verdict(text: str, solution: str) -> list[bool | str | None]:
+    """The answer in `text` counts only if it is marked as one, so that listing many numbers earns nothing."""
+    if result := _RESULT_LINE.search(solution):
+        solution, text = result[1], _RESULT_LINE.sub(r"\\boxed{\1}", text)
+    elif "\\" in solution and not _LATEX_DELIMITER.search(solution):
+        solution = f"${solution}$"  # or "2\pi" would read as 2
+
+    if not (expected := math_verify.parse(solution, parsing_timeout=_TIMEOUT_SECONDS)):
+        return [None]
+    marked = math_verify.LatexExtractionConfig(boxed_match_priority=0, try_extract_without_anchor=False)
+    found = math_verify.parse(text, [marked], extraction_mode="first_match", parsing_timeout=_TIMEOUT_SECONDS)
+    correct = math_verify.verify(expected, found, timeout_seconds=_TIMEOUT_SECONDS)
+    return [bool(correct), str(expected[-1]), str(found[-1]) if found else "[unparseable]"]
+
+
+if __name__ == "__main__":
+    answers, sys.stdout = sys.stdout, sys.stderr
+    import math_verify
+
+    print("ready", file=answers, flush=True)
+    for line in sys.stdin:
+        print(json.dumps(verdict(*json.loads(line))), file=answers, flush=True)
