@@ -36,6 +36,15 @@ def test_lora_is_merged_and_a_bf16_base_stays_bit_identical():
     torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
 
 
+def test_all_linear_lora_on_a_mixture_of_experts_is_merged(tmp_path):
+    config = LoraConfig(target_modules="all-linear", r=4, init_lora_weights=False)
+    model = get_peft_model(tiny_model("qwen3-moe"), config)
+    require_sendable(model.get_base_model())
+    sent = dict(Weights(model.get_base_model(), torch.float32).named_parameters())
+    copy.deepcopy(model).merge_and_unload().save_pretrained(tmp_path)
+    torch.testing.assert_close(sent, load_file(tmp_path / "model.safetensors"))
+
+
 def test_adapters_that_cannot_be_merged_this_way_are_refused():
     with pytest.raises(NotImplementedError, match="Only plain LoRA"):
         require_sendable(

@@ -39,5 +39,7 @@ def _serve(options: argparse.Namespace, further: Sequence[str]) -> None:
             flush=True,
         )
     command = ["-m", "vllm.entrypoints.cli.main", "serve", model, "--host", host, "--port", str(port)]
-    environment = {**defaults, **os.environ, "VLLM_SERVER_DEV_MODE": "1", "VLLM_ALLOW_RUNTIME_LORA_UPDATING": "1"}
+    environment = {**defaults, **os.environ, "VLLM_SERVER_DEV_MODE": "1"}
+    if {"--enable-lora", "--enable_lora"} & set(further):  # vLLM refuses this beside several API servers
+        environment["VLLM_ALLOW_RUNTIME_LORA_UPDATING"] = "1"
     os.execve(sys.executable, [sys.executable, *command, *serve_flags(), *further], environment)

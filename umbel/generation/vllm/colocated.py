@@ -6,13 +6,13 @@ import os
 import tempfile
 import warnings
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 import torch
 import torch.distributed as dist
-from transformers import PreTrainedModel, PreTrainedTokenizerBase
+from transformers import AutoProcessor, PreTrainedModel, PreTrainedTokenizerBase
 
 from umbel.generation.protocol import EngineError, GenerationBackend, Sampling
 from umbel.generation.vllm.common import import_vllm, in_order, to_requests
@@ -78,6 +78,7 @@ class ColocatedVllm(GenerationBackend):
             "distributed_executor_backend": "external_launcher" if ranks.size > 1 else "uni",
             "worker_extension_cls": WORKER_EXTENSION,
             **(_CPU_OPTIONS if on_cpu else {}),
+            **({"language_model_only": True} if model.config.get_text_config() is not model.config else {}),
             **{name: value for name, value in engine_options.items() if value is not None},
         }
         with self._isolated():
@@ -171,5 +172,8 @@ def _describe(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, folder
     config = copy.deepcopy(model.config)
     config.architectures = [type(model).__name__]
     config.save_pretrained(folder)
+    if model.name_or_path and config.get_text_config() is not config:  # vLLM wants its processor even for text
+        with suppress(ImportError, OSError, ValueError):
+            AutoProcessor.from_pretrained(model.name_or_path).save_pretrained(folder)
     tokenizer.save_pretrained(folder)
     return str(folder)

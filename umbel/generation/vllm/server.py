@@ -52,6 +52,7 @@ class Offer(NamedTuple):
 
     dtype: torch.dtype
     max_adapter_rank: int
+    max_length: int
 
 
 class VllmServer(GenerationBackend):
@@ -88,7 +89,8 @@ class VllmServer(GenerationBackend):
             )
         self._require_same_architecture(served["model"], served["revision"])
         lora = self._config["lora_config"] or {}
-        return Offer(getattr(torch, served["dtype"].removeprefix("torch.")), lora.get("max_lora_rank", 0))
+        dtype = getattr(torch, served["dtype"].removeprefix("torch."))
+        return Offer(dtype, lora.get("max_lora_rank", 0), served["max_model_len"])
 
     def expect(self, fingerprint: str, weights: Weights) -> None:
         """These are the weights that it must hold from now on."""
@@ -150,6 +152,8 @@ class VllmServer(GenerationBackend):
         choices = self._client.call("/v1/completions", body, patient=True)["choices"]
         if unfinished := {choice["finish_reason"] for choice in choices} - {"stop", "length"}:
             raise self._client.error(f"gave up a completion ({unfinished.pop()}). See its log, and restart it.")
+        if any(each["finish_reason"] == "length" and len(each["token_ids"]) < sampling.max_tokens for each in choices):
+            raise self._client.error("cut a completion short. Restart it with a larger `--max-model-len`.")
         ordered = sorted(choices, key=lambda choice: choice["index"])
         return [sampling.completion(choice["token_ids"], choice["logprobs"]["token_logprobs"]) for choice in ordered]
 

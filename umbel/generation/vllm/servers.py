@@ -7,7 +7,7 @@ from multiprocessing.pool import ThreadPool
 import torch
 from transformers import PreTrainedModel
 
-from umbel.generation.protocol import GenerationBackend, Sampling
+from umbel.generation.protocol import EngineError, GenerationBackend, Sampling
 from umbel.generation.vllm.client import ServerClient
 from umbel.generation.vllm.common import in_order, to_requests
 from umbel.generation.vllm.server import TransferOptions, VllmServer
@@ -45,6 +45,7 @@ class VllmServers(GenerationBackend):
         ]
         offers = ranks.gather(lambda: [server.inspect() for server in self._servers if ranks.is_main])
         self.dtypes = [offer.dtype for offer in offers]
+        self._lengths = {url: offer.max_length for url, offer in zip(urls, offers, strict=True)}
         rank = None if transfer.kind == "nccl" else adapter_rank(model)
         is_adapter = rank is not None and all(offer.max_adapter_rank >= rank for offer in offers)
         self._weights = Weights(
@@ -60,6 +61,13 @@ class VllmServers(GenerationBackend):
 
     def generate(self, prompts: Sequence[Prompt], sampling: Sampling) -> list[Completion]:
         requests, count = to_requests(prompts), len(self._servers)
+        needed = max((len(request.ids) for request in requests), default=0) + sampling.max_tokens
+        for url, limit in self._lengths.items():
+            if needed > limit:  # it would silently stop early
+                raise EngineError(
+                    f"The vLLM server at {url} takes {limit} tokens, but a prompt and completion may have {needed}. "
+                    "Restart it with a larger `--max-model-len`, or lower `max_completion_length`."
+                )
         # Ranks start at different servers, or ranks with one prompt each would all use the first.
         shares = [requests[(number - self._ranks.rank) % count :: count] for number in range(count)]
         with ThreadPool(count) as pool:

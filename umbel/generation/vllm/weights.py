@@ -38,11 +38,13 @@ def require_sendable(model: PreTrainedModel) -> None:
     """Raise unless `Weights` can describe the model in full."""
     if getattr(model, "is_quantized", False):
         raise NotImplementedError("Quantised weights cannot be sent to vLLM. Turn `use_vllm` or quantisation off.")
-    extras = ("use_dora", "lora_bias", "modules_to_save", "target_parameters", "trainable_token_indices")
+    extras = ("use_dora", "lora_bias", "modules_to_save", "trainable_token_indices")
     for adapter in getattr(model, "peft_config", {}).values():
-        if adapter.peft_type != "LORA" or any(getattr(adapter, name, None) for name in extras):
+        found = [name for name in extras if getattr(adapter, name, None)]
+        if adapter.peft_type != "LORA" or found:
+            kind = f"has `{found[0]}`" if found else f"is {adapter.peft_type.value}"
             raise NotImplementedError(
-                f"Only plain LoRA can be sent to vLLM, without {', '.join(extras)}. Turn `use_vllm` off for others."
+                f"Only plain LoRA can be sent to vLLM, and this adapter {kind}. Turn `use_vllm` off."
             )
 
 
@@ -115,26 +117,31 @@ class Weights:
         seen: set[Tensor] = set()
         named = self.model.state_dict(keep_vars=True).items()
         state = [(name, tensor) for name, tensor in named if ".lora_" not in name and not is_own_head(name)]
-        for owner, pairs in groupby(state, key=lambda pair: pair[0].rpartition(".")[0].removesuffix(".base_layer")):
+        for owner, pairs in groupby(state, key=lambda pair: _unwrapped(pair[0]).rpartition(".")[0]):
             own = {name: tensor for name, tensor in pairs if tensor not in seen}  # a tied head is the embedding again
             seen.update(own.values())
             with self._filled(owner) if own else nullcontext():
-                tensors = {name.replace(".base_layer.", "."): self._merge(name, each) for name, each in own.items()}
+                tensors = {_unwrapped(name): self._merge(name, each) for name, each in own.items()}
             # transformers fuses a checkpoint's experts as it loads them, and vLLM expects them apart.
             for name, tensor in revert_weight_conversion(self.model, tensors).items():
                 yield name, tensor.contiguous()
 
     @torch.no_grad()
     def _merge(self, name: str, tensor: Tensor) -> Tensor:
-        value = tensor.detach()
-        if name.endswith(".base_layer.weight"):
-            layer = self.model.get_submodule(name.removesuffix(".base_layer.weight"))
-            value = sum(map(layer.get_delta_weight, _adapters_in_use(layer)), start=value)
+        value, (path, _, leaf) = tensor.detach(), name.rpartition(".")
+        while path.endswith(".base_layer"):  # fused experts have a wrapper for each of their parameters
+            layer = self.model.get_submodule(path := path.removesuffix(".base_layer"))
+            if getattr(layer, "parameter_name", "weight") == leaf:
+                value = sum(map(layer.get_delta_weight, _adapters_in_use(layer)), start=value)
         # Buffers keep their precision: some, such as a router's bias, need it.
         return value.to(self.dtype) if isinstance(tensor, nn.Parameter) and tensor.is_floating_point() else value
 
     def _filled(self, module: str) -> AbstractContextManager[None]:
         return nullcontext() if self.replica is None else self.replica.filled(module)
+
+
+def _unwrapped(name: str) -> str:
+    return name.replace(".base_layer", "")
 
 
 def _adapters_in_use(layer: Any) -> list[str]:
