@@ -10,7 +10,7 @@ ENGINES := VLLM_HOST_IP=127.0.0.1 GLOO_SOCKET_IFNAME=lo VLLM_NO_USAGE_STATS=1 DO
 	.venv-engines/bin/python
 
 .PHONY: demo test test-oldest test-kernels test-engines test-browser lint bench bench-gpu bench-backends bench-techniques \
-	bench-cpu-kernels bench-rollout bench-sweep differential comparison
+	bench-cpu-kernels bench-rollout bench-signals bench-sweep differential comparison
 
 demo: .venv/ready
 	$(BIN)/python examples/demo.py
@@ -53,6 +53,9 @@ bench-cpu-kernels: .venv/ready
 
 bench-rollout: .venv/ready
 	$(BIN)/python -m benchmarks.rollout $(ARGS)
+
+bench-signals: .venv/ready
+	$(BIN)/python -m benchmarks.signals $(ARGS)
 
 bench-sweep: .venv/ready .venv-trl-1.14.2/ready
 	$(BIN)/python -m benchmarks.sweep .venv-trl-1.14.2/bin/python $(ARGS)

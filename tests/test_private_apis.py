@@ -22,6 +22,7 @@ TRAINER = "trainers/base/trainer.py"
 # For each name: the file that reaches it, a way to what has it, and the parameters that we rely on.
 PRIVATE = {
     "_build_accelerator_args": (TRAINER, lambda: Trainer, "self kwargs"),
+    "_finalize_training": (TRAINER, lambda: Trainer, "self"),
     "_get_grad_norm": (TRAINER, lambda: Trainer, "self model grad_norm"),
     "_get_output_dir": (TRAINER, lambda: Trainer, "self trial"),
     "_load_best_model": (TRAINER, lambda: Trainer, "self"),

@@ -8,6 +8,7 @@ if TYPE_CHECKING:
     from umbel.generation import EngineError
     from umbel.rewards import RewardError
     from umbel.scripts import ModelConfig, ScriptArguments, TrlParser, get_peft_config, get_quantization_config
+    from umbel.scripts.mixture import DatasetMixtureConfig, get_dataset
     from umbel.trainers.base.config import BaseConfig
     from umbel.trainers.base.pack import Pack, Scores
     from umbel.trainers.base.source import Source
@@ -21,10 +22,12 @@ if TYPE_CHECKING:
     from umbel.trainers.minillm.trainer import MiniLLMTrainer
     from umbel.types import Completion, Group, MicroBatch, Prompt, Sample, Sequence, TeacherScores
 
+__version__ = "0.1.0"
 __all__ = [
     "BaseConfig",
     "BaseTrainer",
     "Completion",
+    "DatasetMixtureConfig",
     "EngineError",
     "FeedbackPrediction",
     "GRPOConfig",
@@ -47,6 +50,7 @@ __all__ = [
     "Source",
     "TeacherScores",
     "TrlParser",
+    "get_dataset",
     "get_peft_config",
     "get_quantization_config",
     "losses",
@@ -58,6 +62,7 @@ _NAMES = {
     "generation": ["EngineError"],
     "rewards": ["RewardError"],
     "scripts": ["ModelConfig", "ScriptArguments", "TrlParser", "get_peft_config", "get_quantization_config"],
+    "scripts.mixture": ["DatasetMixtureConfig", "get_dataset"],
     "trainers.base.config": ["BaseConfig"],
     "trainers.base.pack": ["Pack", "Scores"],
     "trainers.base.source": ["Source"],

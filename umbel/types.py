@@ -17,6 +17,10 @@ __all__ = ["Completion", "Group", "MicroBatch", "Prompt", "Sample", "Sequence", 
 Ids: TypeAlias = tuple[int, ...]
 
 
+class Unset(int):
+    """A default that can be told from the same number given on purpose."""
+
+
 class TokenPair(NamedTuple):
     """All that a model needs to score a completion: ids, as tuples or arrays."""
 
@@ -78,13 +82,13 @@ class Prompt:
         ids: The tokenised prompt.
         row: The row's columns, `prompt` among them.
         index: The row's place in its data set.
-        seed: Fixes the random draws for this completion.
+        seed: Fixes the random draws for this completion. Without one, a trainer draws independently.
     """
 
     ids: TupleView[Ids] = TupleView(np.int32)
     row: Mapping[str, Any] = field(default_factory=dict)
     index: int = 0
-    seed: int = 0
+    seed: int = Unset(0)
 
     @property
     def id_array(self) -> NDArray[Any]:
@@ -128,10 +132,6 @@ class Fork(NamedTuple):
 
     start: int
     prompt: NDArray[Any]
-
-
-class Unset(int):
-    """A default that can be told from the same number given on purpose."""
 
 
 @dataclass(eq=False)

@@ -2,16 +2,21 @@
 
 import io
 import re
+import threading
+import time
 import warnings
 from contextlib import redirect_stdout
 from dataclasses import dataclass, field
 from pathlib import Path
 from unittest.mock import patch
 
+import torch
+from transformers import AutoModelForSequenceClassification
+
 from tests.support.distillation import make_distiller, tiny_teacher
 from tests.support.faulty import Faulty
 from tests.support.feedback import FEEDBACK, make_kto
-from tests.support.models import flat, tiny_model, tiny_tokenizer
+from tests.support.models import flat, tiny_config, tiny_model, tiny_tokenizer
 from tests.support.training import ROWS, forward_sizes, make_trainer, patchy_reward, sparse_reward, spread_reward
 from umbel import generation
 
@@ -41,6 +46,34 @@ def stored(model):
     return store
 
 
+def counting():
+    """The reward says how large its call was, and on which thread."""
+    return lambda prompts: [len(prompts) + (threading.current_thread() is threading.main_thread())] * len(prompts)
+
+
+def flaky(seconds=0.0):
+    """It fails at its first call, and for so long afterwards."""
+
+    def judge(prompts):
+        times.append(time.monotonic())
+        if len(times) == 1 or times[-1] - times[0] < seconds:
+            raise TimeoutError
+        return [1] * len(prompts)
+
+    times = []
+    return judge
+
+
+def slow(prompts):
+    time.sleep(0.2)
+    return [1] * len(prompts)
+
+
+def classifier():
+    torch.manual_seed(0)
+    return AutoModelForSequenceClassification.from_config(tiny_config(num_labels=2, max_position_embeddings=8))
+
+
 STALE = {"num_iterations": 2, "max_steps": 2, "learning_rate": 0.1}
 TWO_REWARDS = {"rewards": [sparse_reward, patchy_reward]}
 ADAPTIVE = {"use_adaptive_entropy": True, "entropy_target": 5.0, "max_steps": 2}
@@ -67,6 +100,15 @@ GRPO = {
     **each({"model": lambda _: tiny_model("qwen3-moe")}, router_aux_loss_coef=0.5),
     **each({"bf16": True}, cast_lm_head_to_fp32=True),
     **each({"rewards": lambda _: lambda prompts, **columns: [len(columns)] * len(prompts)}, remove_unused_columns=True),
+    **each({"rewards": lambda _: counting()}, reward_batch_size=2),
+    **each({"rewards": lambda _: counting(), "reward_batch_size": 2}, reward_concurrency=2),
+    **each({"rewards": lambda _: flaky(), "reward_failure": "skip"}, reward_failure="raise", reward_retries=1),
+    **each({"rewards": lambda _: flaky(seconds=0.2), "reward_failure": "skip",
+ "reward_retries": 1, "reward_retry_delay": 0},
+               reward_retry_delay=0.3),
+    **each({"rewards": lambda _: slow}, reward_timeout=0.01),
+    **each({"rewards": stored(classifier), "reward_model_label": "0", "reward_model_truncation": "left"},
+           reward_model_label="1", reward_model_truncation="right"),
     **each({"rows": CHATS}, chat_template_kwargs={"opening": "well"}),
     **each({"log_completions": True}, num_completions_to_print=1, log_unique_prompts=True),
     **each({"eval_strategy": "steps", "extra": {"eval_dataset": ROWS[:2]}}, num_generations_eval=2),
@@ -97,7 +139,7 @@ GRPO = {
         vllm_max_model_length=99, vllm_tensor_parallel_size=2, trust_remote_code=True,
         vllm_importance_sampling_correction=False, vllm_importance_sampling_mode="token_mask",
         vllm_importance_sampling_clip_max=1.01, vllm_importance_sampling_clip_min=0.99,
-        vllm_importance_sampling_cap=1.01,
+        vllm_importance_sampling_cap=1.01, vllm_engine_kwargs={"max_num_seqs": 3},
     ),
     **each(
         SERVER, vllm_server_base_url="http://127.0.0.1:1", vllm_server_host="::1", vllm_server_port=1,

@@ -3,6 +3,7 @@
 import itertools
 import os
 import sys
+import time
 from contextlib import suppress
 from pathlib import Path
 
@@ -13,7 +14,16 @@ from examples.reinforce_plus_plus import ReinforcePlusPlusTrainer
 from tests.support.cases import run_case
 from tests.support.custom import Episodic, Ragged, make_sft, make_value_trainer
 from tests.support.models import EOS, flat, tiny_model
-from tests.support.training import ROWS, make_trainer, samples_of, scripted, sparse_reward, train, with_token_losses
+from tests.support.training import (
+    ROWS,
+    make_config,
+    make_trainer,
+    samples_of,
+    scripted,
+    sparse_reward,
+    train,
+    with_token_losses,
+)
 from umbel import GRPOTrainer
 from umbel.utils.distributed import Ranks
 
@@ -125,6 +135,16 @@ def held_samples():
     return counts
 
 
+def impatient():
+    """Rank 1 takes longer over its own work than rank 0 will wait."""
+    ranks = Ranks(torch.distributed.get_rank(), 2, timeout=make_config(rank_wait_timeout=1.0).rank_wait_timeout)
+    ranks.run(list)
+    try:
+        ranks.run(lambda: time.sleep(3 * ranks.rank))
+    except RuntimeError as error:
+        return str(error)
+
+
 def nested_failure():
     """One rank fails before a collective that the other is already in. They must come out in step."""
     ranks = Ranks(torch.distributed.get_rank(), 2)
@@ -146,7 +166,7 @@ if __name__ == "__main__":
     folder = Path(sys.argv[1])
     results = {name: summary(run()) for name, run in runs(processes=2).items()}
     results |= {"streams": streams(), "failure": failure(), "nested": nested_failure(), "resumed": resumed(folder)}
-    results["held"] = held_samples()
+    results |= {"held": held_samples(), "impatient": impatient()}
     torch.save(results, folder / f"rank-{torch.distributed.get_rank()}.pt")
     torch.distributed.barrier()
     torch.distributed.destroy_process_group()

@@ -41,6 +41,10 @@ def test_one_rank_alone_holds_each_sample(ranks):
     assert all(3 <= count <= 13 for count in ranks[0]["held"])
 
 
+def test_waiting_for_a_rank_has_a_limit_of_its_own(ranks):
+    assert "Timed out" in ranks[0]["impatient"]
+
+
 def test_a_metric_of_one_rank_reaches_the_log(ranks):
     assert ranks[0]["unruly"]["logs"][0]["only/1"] == 7
 

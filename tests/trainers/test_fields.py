@@ -14,7 +14,7 @@ TABLES = {"grpo": effects.GRPO, "minillm": effects.MINILLM, "kto": effects.KTO}
 FIELDS = [
     pytest.param(name, effect, id=f"{kind}-{name}") for kind, table in TABLES.items() for name, effect in table.items()
 ]
-UNDER_SHARDING = {"ds3_gather_for_generation"}  # in tests/engines
+ON_TWO_RANKS = {"ds3_gather_for_generation", "rank_wait_timeout"}
 
 
 @pytest.fixture
@@ -32,7 +32,7 @@ def names(fields):
 
 def test_the_tables_hold_every_field():
     grpo, minillm, kto = (set(dataclasses.fields(each)) for each in (GRPOConfig, MiniLLMConfig, KTOConfig))
-    elsewhere = {*WITHOUT_EFFECT, *REFUSED, *UNDER_SHARDING}
+    elsewhere = {*WITHOUT_EFFECT, *REFUSED, *ON_TWO_RANKS}
     assert names(grpo - set(dataclasses.fields(TrainingArguments))) - elsewhere == effects.GRPO.keys()
     assert names(minillm - grpo) == effects.MINILLM.keys()
     assert names(kto - grpo) - elsewhere == effects.KTO.keys()
@@ -44,7 +44,15 @@ def test_equal_runs_have_equal_outcomes(run):
 
 
 @pytest.mark.parametrize(("name", "effect"), FIELDS)
-def test_each_field_changes_the_run(run, name, effect):
-    plain = run(effect)
+def test_each_field_changes_the_run_and_set_later_does_the_same_or_raises(run, name, effect):
+    plain, given = run(effect), run(effect, options={name: effect.value})
     assert "error" not in plain, plain
-    assert run(effect, options={name: effect.value}) != plain
+    assert given != plain
+    later = run(effect, change=lambda trainer: setattr(trainer.args, name, effect.value))
+    assert later == given or f"`{name}`" in later.get("error", "")
+
+
+@pytest.mark.parametrize("name", sorted(ON_TWO_RANKS | REFUSED.keys() - {"activation_offloading"}))
+def test_the_other_fields_raise_if_set_later(run, name):
+    value = REFUSED.get(name, 0)
+    assert name in run(effects.Effect(value), change=lambda trainer: setattr(trainer.args, name, value))["error"]

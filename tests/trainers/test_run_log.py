@@ -38,7 +38,7 @@ def make_log(folder, names=("exact", "brief"), tokenizer=None, rank=0, report_to
     args, ranks = make_config(output_dir=folder, log_completions=True, **options), Ranks(rank)
     args.report_to = list(report_to)
     log = RunLog(args, ranks)
-    completions = CompletionLog(args, tokenizer or Characters(), names, log.writer, ranks)
+    completions = CompletionLog(args, tokenizer or Characters(), names, log, ranks)
 
     def write(step, split, groups):
         completions.write(step, split, [[SampleInfo.of(each, 0, 0, 0) for each in group.samples] for group in groups])

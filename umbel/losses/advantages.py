@@ -1,4 +1,7 @@
-"""From rewards to advantages. NaN marks a reward that does not apply, and takes no part in any statistic."""
+"""From rewards to advantages. NaN marks a reward that does not apply, and takes no part in any statistic.
+
+They are computed in float64, since rewards may be huge or nearly equal, and returned in fp32.
+"""
 
 from typing import Literal, TypeAlias
 
@@ -13,13 +16,13 @@ STD_FLOOR = 1e-4
 
 def total_rewards(rewards: Tensor, weights: Tensor) -> Tensor:
     """The weighted sum over the last axis, which holds the reward functions. NaN where none applied."""
-    total = (rewards.float() * weights).nansum(-1)
+    total = (_wide(rewards) * weights).nansum(-1).to(torch.promote_types(rewards.dtype, torch.float32))
     return total.masked_fill(rewards.isnan().all(-1), torch.nan)
 
 
 def group_advantages(rewards: Tensor, scale: RewardScale = "group") -> Tensor:
     """Each reward of `[groups, completions]` less its group's mean, over the deviation that `scale` names."""
-    rewards = rewards.float()
+    rewards = _wide(rewards)
     if scale == "group":
         advantages = _standardize(rewards, dim=-1)
     elif scale == "batch":
@@ -28,14 +31,14 @@ def group_advantages(rewards: Tensor, scale: RewardScale = "group") -> Tensor:
         advantages = _center(rewards, dim=-1)
     else:
         raise ValueError(f"Unknown scale {scale!r}. Choose 'group', 'batch' or 'none'.")
-    return advantages.nan_to_num(0.0)
+    return advantages.float().nan_to_num(0.0)
 
 
 def normalized_sum_advantages(rewards: Tensor, weights: Tensor) -> Tensor:
     """Standardise each function of `[groups, completions, functions]` in its group, sum, and standardise the sums."""
-    totals = total_rewards(_standardize(rewards.float(), dim=1), weights)
+    totals = total_rewards(_standardize(_wide(rewards), dim=1), weights)
     # Each group already sums to 0. Subtracting the mean again would add only rounding noise to the exact zeros.
-    return (totals / (reward_std(totals.flatten()) + STD_FLOOR)).nan_to_num(0.0)
+    return (totals / (reward_std(totals.flatten()) + STD_FLOOR)).float().nan_to_num(0.0)
 
 
 def reward_std(rewards: Tensor, dim: int = -1) -> Tensor:
@@ -43,6 +46,10 @@ def reward_std(rewards: Tensor, dim: int = -1) -> Tensor:
     squares = _center(rewards, dim).square().nansum(dim, keepdim=True)
     count = (~rewards.isnan()).sum(dim, keepdim=True)
     return (squares / (count - 1).clamp(min=1)).sqrt()
+
+
+def _wide(values: Tensor) -> Tensor:
+    return values.float() if values.is_mps else values.double()
 
 
 def _center(values: Tensor, dim: int) -> Tensor:

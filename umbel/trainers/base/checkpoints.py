@@ -1,14 +1,10 @@
 """Telling a whole checkpoint from one that a kill, a full disk or a deletion has cut short."""
 
 import json
-import logging
 import os
 from pathlib import Path
 
 from transformers.trainer import TRAINER_STATE_NAME
-from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR
-
-logger = logging.getLogger(__name__)
 
 MANIFEST_FILE = "umbel_manifest.json"
 FORMAT_VERSION = 1
@@ -36,7 +32,7 @@ def seal(folder: Path) -> None:
 def require_whole(folder: Path) -> None:
     if not folder.is_dir():
         raise FileNotFoundError(f"There is no checkpoint {folder}. Pass True to resume from the last one.")
-    if fault := _fault(folder):
+    if fault := fault_of(folder):
         raise ValueError(
             f"{folder} cannot be resumed, because {fault}. It was cut short, saved with `save_only_model`, or not "
             "saved by Umbel. Pass True to resume from the last whole checkpoint, or pass the folder as `model` and "
@@ -44,16 +40,8 @@ def require_whole(folder: Path) -> None:
         )
 
 
-def last_whole_checkpoint(output_dir: Path) -> Path:
-    folders = {folder.name.rpartition("-")[2]: folder for folder in output_dir.glob(f"{PREFIX_CHECKPOINT_DIR}-*")}
-    for step in sorted(filter(str.isdecimal, folders), key=int, reverse=True):
-        if not (fault := _fault(folders[step])):
-            return folders[step]
-        logger.warning("Passing over %s, because %s.", folders[step], fault)
-    raise ValueError(f"{output_dir} holds no checkpoint that can be resumed. Leave the option out to start afresh.")
-
-
-def _fault(folder: Path) -> str | None:
+def fault_of(folder: Path) -> str | None:
+    """Why it cannot be resumed, if it cannot."""
     documents = {}
     for name in (TRAINER_STATE_NAME, MANIFEST_FILE):
         try:

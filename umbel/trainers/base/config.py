@@ -1,6 +1,7 @@
 """The options that all of Umbel's trainers share."""
 
 import os
+import warnings
 from dataclasses import dataclass
 from typing import Any, ClassVar, Self
 
@@ -13,6 +14,7 @@ from umbel.trainers.base.options import (
     COUNT,
     FRACTION,
     NON_NEGATIVE,
+    POSITIVE,
     check_options,
     needing,
     option,
@@ -26,7 +28,14 @@ _REFUSED: dict[str, tuple[Any, str]] = {
     "bf16_full_eval": (False, "Evaluation runs in the precision of training: set `bf16`."),
     "fp16_full_eval": (False, "Evaluation runs in the precision of training: set `fp16`."),
     "label_smoothing_factor": (0.0, "There are no labels to smooth. Remove it."),
+    "neftune_noise_alpha": (None, "Its noise is scaled by the length of a padded row, which a pack lacks. Remove it."),
     "train_sampling_strategy": ("random", "Use `shuffle_dataset`. Batches are unpadded, so order costs no speed."),
+}
+# Those that change nothing here, with their inert value and the reason.
+_IDLE: dict[str, tuple[Any, str]] = {
+    "include_for_metrics": ([], "`compute_metrics` always gets the whole samples"),
+    "label_names": (None, "rows have no labels for `Trainer` to read"),
+    "ddp_static_graph": (None, "packs differ in number from step to step"),
 }
 _COMPILING = ("torch_compile", "torch_compile_backend", "torch_compile_mode")
 
@@ -37,6 +46,19 @@ class BaseConfig(TrainingArguments):
 
     _VALID_DICT_FIELDS = [*TrainingArguments._VALID_DICT_FIELDS, "model_init_kwargs"]  # noqa: RUF012
     _also_served: ClassVar[tuple[tuple[str, Any], ...]] = ()
+    # Any other field may be changed at any time, and takes effect at the next step.
+    _fixed_once_built: ClassVar[set[str]] = {
+        *("bf16", "fp16", "tf32", "use_cpu", "full_determinism", "use_cache", "disable_dropout", *_COMPILING),
+        *("fsdp", "fsdp_config", "deepspeed", "accelerator_config", "parallelism_config", "ddp_backend", "ddp_timeout"),
+        *("model_init_kwargs", "trust_remote_code", "rank_wait_timeout"),
+    }
+    _fixed_while_training: ClassVar[set[str]] = {
+        *("per_device_train_batch_size", "gradient_accumulation_steps", "num_train_epochs", "max_steps", "output_dir"),
+        *("lr_scheduler_type", "lr_scheduler_kwargs", "warmup_steps", "seed", "data_seed", "shuffle_dataset"),
+        *("gradient_checkpointing", "gradient_checkpointing_kwargs", "use_liger_kernel", "liger_kernel_config"),
+        *("activation_checkpointing", "activation_checkpointing_kwargs", "dataloader_drop_last"),
+        *("ddp_find_unused_parameters", "ddp_bucket_cap_mb", "ddp_broadcast_buffers", "train_sampling_strategy"),
+    }
 
     learning_rate: float = option(1e-6, "The optimizer's initial learning rate.")
     logging_steps: float = option(10, "Log every so many steps, or below 1, at this share of the run.")
@@ -58,6 +80,11 @@ class BaseConfig(TrainingArguments):
         "The most tokens in one forward pass; a longer sample runs alone. By default, as many as "
         "`per_device_train_batch_size` padded rows would hold. It changes memory and speed, not the update.",
         COUNT,
+    )
+    rank_wait_timeout: float = option(
+        6 * 3600.0,
+        "Seconds that ranks wait for one that still samples or rewards. `ddp_timeout` is for passes.",
+        POSITIVE,
     )
     pad_to_multiple_of: int | str | None = option("auto", "Accepted for TRL's sake. There is no padding to round.")
     shuffle_dataset: bool | None = option(True, "Shuffle the rows in each epoch, by `data_seed` or else `seed`.")
@@ -88,8 +115,20 @@ class BaseConfig(TrainingArguments):
         self.__dict__.update(dict.fromkeys(_COMPILING))
         super().__post_init__()
         self.__dict__.update(compiling)
-        self._check_compiling()
+        self.check()
 
+    def check(self) -> None:
+        """Raise unless the options fit together. A trainer calls this again whenever one has changed."""
+        self._check_compiling()
+        if "lomo" in (optimizer := str(getattr(self.optim, "value", self.optim))) or optimizer.endswith("layerwise"):
+            raise NotImplementedError(
+                f"`optim={optimizer!r}` steps within each backward pass, so the update would depend on how a step is "
+                "cut into packs. Choose one that steps once, such as 'adamw_torch' or 'adafactor'."
+            )
+        for name, (inert, reason) in _IDLE.items():
+            if value := getattr(self, name, None):
+                warnings.warn(f"`{name}={value!r}` has no effect, because {reason}.", stacklevel=2)
+                setattr(self, name, inert)
         for name, (inert, remedy) in _REFUSED.items():
             if (value := getattr(self, name, inert)) != inert and (name, value) not in self._also_served:
                 raise NotImplementedError(f"`{name}={value!r}` is not supported. {remedy}")

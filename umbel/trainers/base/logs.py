@@ -17,9 +17,15 @@ class RunLog:
 
     def __init__(self, args: BaseConfig, ranks: Ranks) -> None:
         self.metrics, self.stopwatch = Metrics(ranks), Stopwatch(args.device)
-        self.writer = RunWriter(Path(args.output_dir))
-        self._is_main = ranks.is_main
+        self._args, self._is_main = args, ranks.is_main
+        self._writers: dict[Path, RunWriter] = {}
         self._step_began = self._training_began = 0.0
+
+    @property
+    def writer(self) -> RunWriter:
+        """For `output_dir` as it now is."""
+        folder = Path(self._args.output_dir)
+        return self._writers.get(folder) or self._writers.setdefault(folder, RunWriter(folder))
 
     def start(self, step: int) -> None:
         """Training begins or resumes after `step` steps."""

@@ -16,12 +16,13 @@ from umbel.utils.models import base_model
 
 @dataclass(frozen=True)
 class Models:
-    """`processing_class` is the tokenizer, or the processor that holds it."""
+    """`processing_class` is the tokenizer, or the processor that holds it. `name` is the policy's, if it had one."""
 
     policy: nn.Module
     tokenizer: PreTrainedTokenizerBase
     processing_class: Any
     teacher: nn.Module | None
+    name: str | None
 
     @classmethod
     def load(
@@ -37,10 +38,11 @@ class Models:
         if teacher_model is None and teacher_processing_class is not None:
             raise ValueError("`teacher_processing_class` has no teacher. Pass `teacher_model` too, or remove it.")
         policy = load_policy(model, args, quantization_config)
-        tokenizer, teacher = policy_tokenizer(processing_class, policy, args), None
+        name = None if isinstance(model, nn.Module) else str(model)
+        tokenizer, teacher = policy_tokenizer(processing_class, policy, name, args), None
         if teacher_model is not None:
             teacher = load_teacher(teacher_model, teacher_processing_class, tokenizer, args)
-        return cls(policy, tokenizer, tokenizer if processing_class is None else processing_class, teacher)
+        return cls(policy, tokenizer, tokenizer if processing_class is None else processing_class, teacher, name)
 
     @property
     def context(self) -> int | None:

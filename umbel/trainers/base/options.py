@@ -52,8 +52,9 @@ def check_options(config: Any) -> None:
             continue
         name, value = field.name, getattr(config, field.name)
         valid, needs, refused = _RULES[field]
-        if typing.get_origin(types[name]) is Literal:
-            require_choice(name, value, typing.get_args(types[name]))
+        kinds = [types[name], *(typing.get_args(types[name]) if value is not None else ())]
+        for choices in (typing.get_args(kind) for kind in kinds if typing.get_origin(kind) is Literal):
+            require_choice(name, value, choices)
         if valid and not _satisfies(value, valid, optional=type(None) in typing.get_args(types[name])):
             raise ValueError(f"`{name}` is {value!r}, but must be {valid.words}.")
         if value != field.default and refused:

@@ -28,7 +28,7 @@ class Parallelism:
     """
 
     def __init__(self, accelerator: Accelerator, args: BaseConfig) -> None:
-        self.ranks = Ranks(args.process_index, args.world_size, args.device)
+        self.ranks = Ranks(args.process_index, args.world_size, args.device, args.rank_wait_timeout)
         self.autocast = accelerator.autocast
         self._args = args
         self._accelerator = accelerator

@@ -31,7 +31,7 @@ Role: TypeAlias = Literal["policy", "reference", "teacher"]
 
 _ENOUGH_FOR_A_CPU = 1400  # tokens: a larger pack gains little speed there, and takes more memory
 _REMEDIES = {
-    "reference": "Set `needs_reference = True` on the trainer's class, or pass `ref_model`.",
+    "reference": "Build it with `beta` above 0, or set `needs_reference = True` on its class.",
     "teacher": "Pass `teacher_model` to the trainer.",
 }
 

@@ -1,6 +1,7 @@
 """Getting the trained model ready."""
 
 import warnings
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -10,9 +11,9 @@ from transformers import PreTrainedTokenizerBase, ProcessorMixin
 
 from umbel.modeling.head import linear_head
 from umbel.modeling.probe import UnsupportedModelError
+from umbel.trainers.base.adapters import load_with_adapter, with_adapter
 from umbel.trainers.base.config import BaseConfig
-from umbel.utils.models import base_model, disable_dropout, load_causal_lm, load_tokenizer
-from umbel.utils.seeds import seeded
+from umbel.utils.models import base_model, disable_dropout, load_causal_lm, load_tokenizer, settle_kernels
 
 # Half the gap between neighbouring bf16 values, at a typical weight's size of 0.03. Adam steps by the learning rate.
 _SMALLEST_BF16_STEP = 6e-5
@@ -27,12 +28,19 @@ def load_policy(model: str | Path | nn.Module, args: BaseConfig, quantization_co
             )
         return model
     quantization = {} if quantization_config is None else {"quantization_config": quantization_config}
-    return load_causal_lm(str(model), load_options(args) | quantization)
+    options = load_options(args) | quantization
+    return load_with_adapter(str(model), options) or load_causal_lm(str(model), options)
 
 
-def policy_tokenizer(processing_class: Any, model: nn.Module, args: BaseConfig) -> PreTrainedTokenizerBase:
+def policy_tokenizer(
+    processing_class: Any, model: nn.Module, name: str | None, args: BaseConfig
+) -> PreTrainedTokenizerBase:
+    """`name` is what the model was loaded by, if anything. An adapter may bring a tokenizer of its own."""
     if processing_class is not None:
         return processing_class.tokenizer if isinstance(processing_class, ProcessorMixin) else processing_class
+    if name and hasattr(model, "peft_config"):
+        with suppress(OSError, ValueError):
+            return load_tokenizer(name, "processing_class", **load_options(args))
     return load_tokenizer(model, "processing_class", **load_options(args))
 
 
@@ -44,11 +52,11 @@ def require_apart(model: Any, frozen: Any, argument: str) -> None:
         )
 
 
-def prepare_policy(model: nn.Module, args: BaseConfig, peft_config: Any, ref_model: Any) -> nn.Module:
+def prepare_policy(model: nn.Module, args: BaseConfig, peft_config: Any, ref_model: Any, is_stored: bool) -> nn.Module:
     """Add the adapter, if any, and make sure that the model can learn as it stands."""
     require_apart(model, ref_model, "ref_model")
     if peft_config is not None:
-        model = _add_adapter(model, peft_config, args.seed)
+        model = with_adapter(model, peft_config, args.seed, is_stored)
     adapter = getattr(model, "active_peft_config", None)
     if getattr(adapter, "is_prompt_learning", False) or getattr(adapter, "alora_invocation_tokens", None):
         raise NotImplementedError(
@@ -65,6 +73,7 @@ def prepare_policy(model: nn.Module, args: BaseConfig, peft_config: Any, ref_mod
         )
     if args.disable_dropout:
         disable_dropout(model)
+    settle_kernels(model)
     return model
 
 
@@ -89,12 +98,3 @@ def router_coefficient(model: nn.Module, args: BaseConfig) -> float:
 
 def load_options(args: BaseConfig) -> dict[str, Any]:
     return {"trust_remote_code": args.trust_remote_code} | dict(args.model_init_kwargs or {})  # type: ignore[arg-type]
-
-
-def _add_adapter(model: nn.Module, peft_config: Any, seed: int) -> nn.Module:
-    from peft import PeftModel, get_peft_model  # whoever made a `peft_config` has it installed
-
-    if isinstance(model, PeftModel):
-        raise ValueError("The model already has an adapter. Leave `peft_config` out to train it, or merge it first.")
-    with seeded(seed, "adapter"):  # Trainer seeds only later, and ranks must start alike
-        return get_peft_model(model, peft_config)

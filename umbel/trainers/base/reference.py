@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from umbel.modeling.own_heads import is_own_head
 from umbel.modeling.sharding import assign, named_tensors, whole, whole_copy
 from umbel.trainers.base.config import BaseConfig
+from umbel.trainers.base.inputs import weights_summary
 from umbel.trainers.base.parallelism import Parallelism
 from umbel.trainers.base.policy import load_options
 from umbel.utils.models import base_model, load_causal_lm, loading_whole, lora_layers, vocabulary_size, whole_shape
@@ -28,8 +29,10 @@ class Reference:
     ) -> None:
         self._policy = policy
         self._adapter: dict[str, Tensor] = {}
-        if source is None and parallelism.shards_weights and hasattr(policy, "peft_config"):
-            # Two models cannot share a sharded base, so the policy runs on its first adapter for a while.
+        can_share = not parallelism.shards_weights and not getattr(policy, "is_loaded_in_8bit", False)
+        if source is None and not can_share and hasattr(policy, "peft_config"):
+            # Two models cannot share a sharded base, nor 8-bit weights, whose scales move into the first layer to run
+            # them. So the policy runs on its first adapter for a while.
             self._model, device = policy, args.device
             self._adapter = {name: whole(each).to(device, copy=True) for name, each in self._trained().items()}
         elif source is None:
@@ -39,6 +42,7 @@ class Reference:
             self._model = parallelism.loaded_whole(_load(source, policy, args))
         if args.sync_ref_model:
             self._moving()  # fails now, not many steps later
+        self.summary = weights_summary(self._adapter.values() or self._model.parameters())
         if not self._adapter:
             parallelism.place_frozen(self._model)
         self.scorer = parallelism.scorer(self._model, trains=False)

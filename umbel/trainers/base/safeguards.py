@@ -1,15 +1,10 @@
-"""Keeping a long run alive: a gradient that is not finite is skipped, and SIGTERM saves before it ends the run."""
+"""Keeping a long run alive: a step whose gradient is not finite is skipped."""
 
 import logging
-import signal
-import threading
-from collections.abc import Iterator
-from contextlib import contextmanager
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 
-from umbel.utils.distributed import Ranks
 from umbel.utils.metrics import Metrics
 
 logger = logging.getLogger(__name__)
@@ -56,38 +51,3 @@ class GradientGuard:
                 return step(*args, **kwargs)
 
         engine.step = guarded_step
-
-
-class Termination:
-    """Holds SIGTERM back until the step in progress has ended and been saved."""
-
-    def __init__(self, ranks: Ranks) -> None:
-        self._ranks = ranks
-        self._signalled = False
-
-    @contextmanager
-    def deferred(self) -> Iterator[None]:
-        self._signalled = False
-        if threading.current_thread() is not threading.main_thread():  # which alone gets signals
-            yield
-            return
-        previous = signal.signal(signal.SIGTERM, self._note)
-        try:
-            yield
-        finally:
-            signal.signal(signal.SIGTERM, signal.SIG_DFL if previous is None else previous)
-        if self._signalled:  # after the last step, which no checkpoint needs to follow
-            signal.raise_signal(signal.SIGTERM)
-
-    def is_due(self) -> bool:
-        """Whether any rank has had the signal. Every rank must ask."""
-        return any(self._ranks.gather(lambda: [self._signalled]))
-
-    def exit(self) -> NoReturn:
-        """`train` does not return, so that no script takes the run for finished."""
-        self._ranks.run(lambda: None)  # a launcher ends all ranks when one exits, and the main one may still be saving
-        logger.warning("Stopped by SIGTERM, with a checkpoint saved. Resume with `resume_from_checkpoint=True`.")
-        raise SystemExit(128 + signal.SIGTERM)
-
-    def _note(self, *_: Any) -> None:
-        self._signalled = True

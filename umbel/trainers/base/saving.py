@@ -1,43 +1,106 @@
 """What Umbel adds to Trainer's checkpoints, and the order in which every rank writes and reads it."""
 
-from dataclasses import dataclass
+import json
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
+
+from transformers.trainer import TRAINER_STATE_NAME
 
 from umbel.modeling.own_heads import load_heads
 from umbel.trainers.base import checkpoints
 from umbel.trainers.base.config import BaseConfig
+from umbel.trainers.base.folder import RunFolder
+from umbel.trainers.base.inputs import compare_inputs
 from umbel.trainers.base.passes import Passes
 from umbel.trainers.base.source import PLACE
 from umbel.trainers.base.state import load_state, save_state
 
 REFERENCE_FILE = "umbel_reference.safetensors"
+_INPUTS = "umbel/inputs"
 
 
 @dataclass
 class Saver:
-    """Every rank calls each method together."""
+    """Every rank calls each method together.
+
+    Attributes:
+        shape: The trainer, the engine and the batch sizes. A resume must have the same.
+        inputs: What else the run was given. A resume says what differs.
+        step: The last one that needs no saving.
+    """
 
     args: BaseConfig
     passes: Passes
+    shape: dict[str, Any] = field(default_factory=dict)
+    inputs: dict[str, Any] = field(default_factory=dict)
+    step: int = 0
+
+    @property
+    def folder(self) -> RunFolder:
+        return RunFolder(self.args.output_dir)
+
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        with ExitStack() as lock:
+            ranks = self.passes.ranks
+            ranks.run(lambda: lock.enter_context(self.folder.locked()) if ranks.is_main else None)
+            yield
 
     def find(self, checkpoint: str | Path | bool | None) -> Path | None:
         """The folder that `resume_from_checkpoint` means."""
         if checkpoint is True:
-            return self.passes.ranks.from_main(lambda: checkpoints.last_whole_checkpoint(Path(self.args.output_dir)))
+            return self.passes.ranks.from_main(self.folder.last_whole_checkpoint)
         if not checkpoint:
             return None
         checkpoints.require_whole(Path(checkpoint))
         return Path(checkpoint)
 
-    def load(self, folder: Path, shape: dict[str, Any]) -> dict[str, Any]:
-        """Restore the moving reference and the heads, and return the trainer's state."""
-        stored_shape, state = load_state(folder)
-        if changed := [f"{name} = {value}" for name, value in stored_shape.items() if shape.get(name) != value]:
+    def start(self, folder: Path | None) -> dict[str, Any]:
+        """Begin a run, from this checkpoint if any. Return the trainer's state."""
+        state = self._load(folder) if folder else {}
+        self.step = json.loads((folder / TRAINER_STATE_NAME).read_bytes())["global_step"] if folder else 0
+        self._on_writers(lambda: self.folder.begin(folder))
+        return state
+
+    @contextmanager
+    def saving(self, folder: Path, state: dict[str, Any]) -> Iterator[None]:
+        """Around Trainer's part, which ends by pushing the folder. So ours goes first."""
+        reference = self.passes.reference
+        self._on_writers(lambda: self.folder.make_room(folder))
+        self._on_writers(lambda: checkpoints.unseal(folder))
+        if reference and self.args.sync_ref_model:
+            self.passes.ranks.run(lambda: reference.save(folder / REFERENCE_FILE, self.args.should_save))
+        self._on_writers(lambda: save_state(folder, self.shape, state | {_INPUTS: self.inputs}))
+        with self.keeping_all():
+            yield
+
+    def seal(self, folder: Path) -> None:
+        self._on_writers(lambda: checkpoints.seal(folder))
+
+    @contextmanager
+    def keeping_all(self) -> Iterator[None]:
+        """Trainer would delete other runs' checkpoints too, so it is not told the limit."""
+        limit, self.args.save_total_limit = self.args.save_total_limit, None
+        try:
+            yield
+        finally:
+            self.args.save_total_limit = limit
+
+    def prune(self, *needed: str | Path | None) -> None:
+        self._on_writers(lambda: self.folder.prune(self.args.save_total_limit, *needed))
+
+    def _load(self, folder: Path) -> dict[str, Any]:
+        """Restore the moving reference and the heads too."""
+        shape, state = load_state(folder)
+        if changed := [f"{name} = {value}" for name, value in shape.items() if self.shape.get(name) != value]:
             raise ValueError(
                 f"{folder} was trained with {', '.join(changed)}, and its state means nothing otherwise. "
                 "Restore that, or pass the folder as `model` and train afresh."
             )
+        compare_inputs(folder, state.pop(_INPUTS, {}), self.inputs)
         if self.args.ignore_data_skip:
             state["source"].pop(PLACE, None)
         if self.passes.reference and self.args.sync_ref_model and (folder / REFERENCE_FILE).exists():
@@ -45,13 +108,5 @@ class Saver:
         load_heads(self.passes.policy.model, folder)
         return state
 
-    def begin(self, folder: Path, shape: dict[str, Any], state: dict[str, Any]) -> None:
-        """Ours goes first: Trainer's part ends by pushing the folder and deleting older ones."""
-        ranks, reference, writes = self.passes.ranks, self.passes.reference, self.args.should_save
-        ranks.run(lambda: checkpoints.unseal(folder) if writes else None)
-        if reference and self.args.sync_ref_model:
-            ranks.run(lambda: reference.save(folder / REFERENCE_FILE, writes))
-        ranks.run(lambda: save_state(folder, shape, state) if writes else None)
-
-    def finish(self, folder: Path) -> None:
-        self.passes.ranks.run(lambda: checkpoints.seal(folder) if self.args.should_save else None)
+    def _on_writers(self, work: Any) -> None:
+        self.passes.ranks.run(lambda: work() if self.args.should_save else None)

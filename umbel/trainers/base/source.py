@@ -2,7 +2,8 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any, Generic, TypeVar
 
 from umbel.data.rows import NumberedRow, RowCursor, all_rows, is_stream, require_rows
@@ -15,7 +16,13 @@ PLACE = "place"
 
 
 class Source(ABC, Generic[Data]):
-    """Gives `plan_step` its data. Every rank calls each method together."""
+    """Gives `plan_step` its data. Every rank calls each method together.
+
+    Attributes:
+        can_save_after_error: Whether a `take` that raises leaves the state as it was. If so, the run saves first.
+    """
+
+    can_save_after_error = False
 
     @property
     @abstractmethod
@@ -55,14 +62,20 @@ class RowSource(Source[list[Any]]):
 
     @property
     def batches_per_epoch(self) -> int | None:
-        return None if is_stream(self._dataset) else math.ceil(len(self._dataset) / self._args.global_batch_size)
+        rounded = math.floor if self._args.dataloader_drop_last else math.ceil
+        return None if is_stream(self._dataset) else rounded(len(self._dataset) / self._args.global_batch_size)
 
     @property
     def epoch(self) -> int:
         return self._cursor.epoch
 
     def take(self, version: int, batches: int) -> list[Any]:
-        return self.take_rows(batches * self._args.global_batch_size)
+        size = self._args.global_batch_size
+        for _ in range(2):  # what an epoch has left may be less than a batch
+            rows = self.take_rows(batches * size)
+            if rows := rows[: len(rows) // size * size] if self._args.dataloader_drop_last else rows:
+                return rows
+        raise ValueError(f"The training set has less than one batch of {size} rows. Turn `dataloader_drop_last` off.")
 
     def take_rows(self, count: int) -> list[Any]:
         # A stream may differ between ranks.
@@ -74,6 +87,17 @@ class RowSource(Source[list[Any]]):
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         epoch, offset = state.get(PLACE, {}).get("cursor", (0, 0))
         self._cursor = RowCursor(self._dataset, self._args.shuffle_seed, epoch, offset, self._reshuffles)
+
+
+@contextmanager
+def restored_on_error(part: Any) -> Iterator[None]:
+    """`part` has a `state_dict` that is cheap to take."""
+    state = part.state_dict()
+    try:
+        yield
+    except Exception:
+        part.load_state_dict(state)
+        raise
 
 
 def named_datasets(eval_dataset: Any) -> Mapping[str, Any]:

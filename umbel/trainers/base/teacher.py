@@ -11,6 +11,7 @@ from transformers import PreTrainedTokenizerBase
 from umbel.losses import Head
 from umbel.modeling.sharding import reshard
 from umbel.trainers.base.config import BaseConfig
+from umbel.trainers.base.inputs import weights_summary
 from umbel.trainers.base.parallelism import Parallelism
 from umbel.types import Tokens
 from umbel.utils.models import base_model, inference, load_causal_lm, load_tokenizer, loading_whole, vocabulary_size
@@ -25,6 +26,7 @@ class Teacher:
 
     def __init__(self, model: nn.Module, parallelism: Parallelism) -> None:
         self.model = parallelism.loaded_whole(model)
+        self.summary = weights_summary(self.model.parameters())
         self.sampled_from = parallelism.replica(self.model) or base_model(self.model)
         parallelism.place_frozen(self.model)
         self.scorer = parallelism.scorer(self.model, trains=False)

@@ -1,5 +1,6 @@
 """A `transformers.Trainer` that plans each optimizer step as a whole. `run_step` shows the step."""
 
+import dataclasses
 import itertools
 import math
 from abc import ABC, abstractmethod
@@ -13,16 +14,25 @@ import torch
 from accelerate.utils import TorchDynamoPlugin
 from torch import Tensor, nn
 from torch.utils.data import DataLoader
-from transformers import EvalPrediction, PreTrainedTokenizerBase, Trainer, TrainerCallback
+from transformers import (
+    EvalPrediction,
+    PreTrainedTokenizerBase,
+    Trainer,
+    TrainerCallback,
+    TrainerControl,
+    TrainingArguments,
+)
 from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR, EvalLoopOutput
 
 from umbel.data.rows import NumberedRow
 from umbel.modeling.fast_paths import FastPaths
-from umbel.modeling.own_heads import attach_heads, load_heads, own_heads, save_heads
+from umbel.modeling.own_heads import HEADS_FILE, attach_heads, load_heads, own_heads, save_heads
 from umbel.modeling.sharding import reshard
 from umbel.modeling.traits import context_length
+from umbel.trainers.base.adapters import load_named_adapters
 from umbel.trainers.base.batches import counting_loader, row_loader, token_counts
 from umbel.trainers.base.config import BaseConfig
+from umbel.trainers.base.inputs import data_summary, options_summary, weights_summary
 from umbel.trainers.base.logs import RunLog
 from umbel.trainers.base.model_card import write_model_card
 from umbel.trainers.base.models import Models
@@ -31,16 +41,18 @@ from umbel.trainers.base.parallelism import Parallelism, refuse_untested_paralle
 from umbel.trainers.base.passes import Passes, Role
 from umbel.trainers.base.policy import prepare_policy, require_linear_head
 from umbel.trainers.base.reference import Reference
-from umbel.trainers.base.safeguards import GradientGuard, Termination
+from umbel.trainers.base.safeguards import GradientGuard
 from umbel.trainers.base.saving import Saver
+from umbel.trainers.base.settings import ConfigAttributes, Settings
 from umbel.trainers.base.source import RowSource, Source, check_train_dataset, numbered_rows
 from umbel.trainers.base.teacher import Teacher
+from umbel.trainers.base.termination import Termination
 from umbel.trainers.base.tokens import as_sample, as_unit, check_tokens
 from umbel.types import Sample, Sequence
 from umbel.utils.models import base_model, inference, vocabulary_size
 
 
-class BaseTrainer(Trainer, ABC):
+class BaseTrainer(ConfigAttributes, Trainer, ABC):
     """A subclass has one job: `plan_step`. It gets the fast paths, sharding, exact resumes and the run's logs.
 
     Args:
@@ -58,6 +70,7 @@ class BaseTrainer(Trainer, ABC):
     """
 
     args: BaseConfig
+    control: TrainerControl
     algorithm: ClassVar[str | None] = None
     needs_reference = False
     is_evaluating = False
@@ -85,9 +98,12 @@ class BaseTrainer(Trainer, ABC):
         check_train_dataset(train_dataset, args)
         sources = processing_class, quantization_config, teacher_model, teacher_processing_class
         models = model if isinstance(model, Models) else Models.load(model, args, *sources)
-        policy = prepare_policy(models.policy, args, peft_config, ref_model)
+        policy = prepare_policy(models.policy, args, peft_config, ref_model, is_stored=bool(models.name))
         if heads:
             attach_heads(policy, heads)
+        if heads and models.name and Path(models.name, HEADS_FILE).exists():
+            load_heads(policy, Path(models.name))
+        base_model(policy).add_model_tags(["umbel", self._algorithm.lower()])
         use_cache = getattr(policy.config, "use_cache", None)
         super().__init__(
             model=policy,
@@ -99,7 +115,9 @@ class BaseTrainer(Trainer, ABC):
             optimizers=optimizers,
             compute_metrics=compute_metrics,
         )
-        if use_cache is not None:  # Trainer turns it off, and the saved model would then generate without a cache
+        if (
+            use_cache is not None and not args.use_cache
+        ):  # Trainer turns it off, and the saved model would then generate without a cache
             self.model.config.use_cache = use_cache
         refuse_untested_parallelism(self)
 
@@ -115,6 +133,8 @@ class BaseTrainer(Trainer, ABC):
         self._passes = Passes(self.model, reference, teacher, args, parallelism, self._log.stopwatch)
         self._saver = Saver(args, self._passes)
         self._guard, self._termination = GradientGuard(self._log.metrics), Termination(self.ranks)
+        self._settings = Settings(self)
+        self._frozen_summary = weights_summary(each for each in self.model.parameters() if not each.requires_grad)
         self._has_trained = False
         self._last_saved: Path | None = None
         # First in line, so that other callbacks see the step complete.
@@ -122,9 +142,11 @@ class BaseTrainer(Trainer, ABC):
 
     def run_step(self, model: nn.Module, batches: int) -> tuple[Tensor, list[Pack]]:
         """Leave the gradient of one whole step in `model`, for Trainer to apply. Return this rank's loss and packs."""
+        self._settings.follow(self, is_training=True)
         self._log.begin_step()
         model.train()  # now, since a change of mode makes transformers undo the forwards that we replace below
-        data = self.ranks.run(lambda: self.source.take(self.state.global_step, batches))
+        with self._saving_on_error(lambda: self.source.can_save_after_error):
+            data = self.ranks.run(lambda: self.source.take(self.state.global_step, batches))
         packs = self._in_step(self.ranks.run(lambda: self.plan_step(data)))
 
         self._log.begin_packs()
@@ -259,11 +281,18 @@ class BaseTrainer(Trainer, ABC):
         """Train, or resume from a checkpoint folder. True takes the last one in `output_dir`."""
         if self.train_dataset is None:
             raise ValueError("There is nothing to train on. Pass `train_dataset` to the trainer.")
-        checkpoint = self._saver.find(resume_from_checkpoint)
-        self.source = self.make_source()
-        self.load_state_dict(self._saver.load(checkpoint, self._run_shape()) if checkpoint else {})
-        with self._termination.deferred():
+        self._settings.begin_run(self)
+        with self._saver.locked(), self._termination.deferred():
+            checkpoint = self._saver.find(resume_from_checkpoint)
+            self.source = self.make_source()
+            self._saver.shape, self._saver.inputs = self._run_shape(), self._run_inputs()
+            self.load_state_dict(self._saver.start(checkpoint))
             return super().train(checkpoint and str(checkpoint), *args, **kwargs)
+
+    def set_initial_training_values(self, args: TrainingArguments, dataloader: DataLoader[Any]) -> tuple[Any, ...]:
+        """Trainer would take one more step after resuming from the last."""
+        epochs, *others, max_steps = super().set_initial_training_values(args, dataloader)
+        return epochs if self._saver.step < max_steps else 0, *others, max_steps
 
     def end(self) -> None:
         self.close()
@@ -301,6 +330,7 @@ class BaseTrainer(Trainer, ABC):
 
     def get_eval_dataloader(self, eval_dataset: Any = None) -> DataLoader[Any]:
         """Batches of numbered rows, the same on every rank."""
+        self._settings.follow(self, is_training=self.is_in_train)
         dataset = self.eval_dataset if eval_dataset is None else eval_dataset
         dataset = self.eval_dataset[dataset] if isinstance(dataset, str) else dataset
         return row_loader(numbered_rows(dataset, self.ranks), self.args.eval_rows_at_once)
@@ -319,7 +349,7 @@ class BaseTrainer(Trainer, ABC):
         with self._evaluating():
             prediction = self.evaluate_rows(rows, metric_key_prefix)
             metrics = self._flush_metrics()
-        if self.compute_metrics is not None:
+        if self.compute_metrics is not None and not self.args.prediction_loss_only:
             metrics |= self.compute_metrics(prediction)
         prefix = f"{metric_key_prefix}_"
         metrics = {prefix + name.removeprefix(prefix): value for name, value in metrics.items()}
@@ -368,10 +398,16 @@ class BaseTrainer(Trainer, ABC):
         return norm
 
     def _maybe_log_save_evaluate(self, tr_loss: Tensor, *args: Any, **kwargs: Any) -> None:
-        if is_ending := self._termination.is_due():
-            self.control.should_evaluate, self.control.should_save = False, True
-        super()._maybe_log_save_evaluate(tr_loss, *args, **kwargs)
+        is_ending, control = self._termination.is_due(), self.control
+        # The signal's sender may not wait long, so saving comes first, unless the evaluation decides what is kept.
+        evaluates_after = is_ending and control.should_evaluate and not self.args.metric_for_best_model
+        control.should_evaluate &= not evaluates_after
+        with self._saving_on_error(lambda: self.control.should_evaluate):
+            super()._maybe_log_save_evaluate(tr_loss, *args, **kwargs)
         if is_ending:
+            self._save_now()
+            if evaluates_after:
+                self.evaluate()
             self._termination.exit()  # here, since Trainer's own ending may delete all checkpoints but the best
         if self._globalstep_last_logged == self.state.global_step:
             tr_loss.zero_()  # Trainer resets it by subtraction, which would keep one NaN for ever
@@ -382,18 +418,28 @@ class BaseTrainer(Trainer, ABC):
             if self.state.best_global_step == self.state.global_step:
                 self.state.best_model_checkpoint = str(folder)
             return
-        self._saver.begin(folder, self._run_shape(), self.ranks.run(self.state_dict))
-        super()._save_checkpoint(model, trial)
-        self._last_saved = folder
+        with self._saver.saving(folder, self.ranks.run(self.state_dict)):
+            super()._save_checkpoint(model, trial)
+        self._saver.prune(folder, self.state.best_model_checkpoint)
+        self._last_saved, self._saver.step = folder, self.state.global_step
 
     def _save_rng_state(self, output_dir: str) -> None:
         """The last thing that every rank writes. No older checkpoint is deleted until all have."""
         self.ranks.run(lambda: Trainer._save_rng_state(self, output_dir))
-        self._saver.finish(Path(output_dir))
+        self._saver.seal(Path(output_dir))
 
     def _load_best_model(self) -> None:
-        super()._load_best_model()
-        load_heads(self.model, Path(self.state.best_model_checkpoint))
+        best = Path(self.state.best_model_checkpoint)
+        if self.is_fsdp_enabled or self.is_deepspeed_enabled or not load_named_adapters(self.model, best):
+            super()._load_best_model()
+        load_heads(self.model, best)
+
+    def _finalize_training(self, *args: Any, **kwargs: Any) -> Any:
+        with self._saver.keeping_all():
+            output = super()._finalize_training(*args, **kwargs)
+        if self.state.best_model_checkpoint and self.args.save_total_limit == 1:
+            self._saver.prune(self.state.best_model_checkpoint)
+        return output
 
     # Our own
 
@@ -403,6 +449,32 @@ class BaseTrainer(Trainer, ABC):
 
     def _run_shape(self) -> dict[str, Any]:
         return {"trainer": self._algorithm, "engine": self._parallelism.checkpoint_kind} | self.batch_shape()
+
+    def _run_inputs(self) -> dict[str, Any]:
+        own = {each.name for each in set(dataclasses.fields(self.args)) - set(dataclasses.fields(TrainingArguments))}
+        others = {"the reference": self._passes.reference, "the teacher": self._passes.teacher}
+        return {
+            **options_summary(self._settings.at_start, own),
+            **{name: model.summary for name, model in others.items() if model},
+            "the frozen part of the model": self._frozen_summary,
+            "`train_dataset`": data_summary(self.train_dataset),
+        }
+
+    @contextmanager
+    def _saving_on_error(self, can_save: Callable[[], bool]) -> Iterator[None]:
+        """Keep the steps that are done, if the run stands between two."""
+        try:
+            yield
+        except Exception as error:
+            if can_save() and self.ranks.all_raised(error) and self.state.global_step > self._saver.step:
+                self._save_now()
+                error.add_note(f"Step {self.state.global_step} is saved. Resume with `resume_from_checkpoint=True`.")
+            raise
+
+    def _save_now(self) -> None:
+        if self.state.global_step > self._saver.step:
+            self._save_checkpoint(self.model_wrapped, None)
+            self.control = self.callback_handler.on_save(self.args, self.state, self.control)
 
     def _in_step(self, packs: Any) -> list[Pack]:
         counts = self.ranks.gather(lambda: [len(packs) if isinstance(packs, list) else 0])

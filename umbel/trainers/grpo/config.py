@@ -1,5 +1,6 @@
 """The options of `GRPOTrainer`."""
 
+import warnings
 from dataclasses import dataclass
 
 from umbel.losses.advantages import Aggregation
@@ -31,6 +32,8 @@ _CORRECTED = Rule(lambda c: c.corrects_engine, "`use_vllm=True` and `vllm_import
 @dataclass
 class GRPOConfig(RolloutConfig):
     """TRL's `GRPOConfig`, by the same names and defaults, and Umbel's own options."""
+
+    _fixed_once_built = RolloutConfig._fixed_once_built | {"cast_lm_head_to_fp32", "vllm_importance_sampling_cap"}
 
     # Advantages
     multi_objective_aggregation: Aggregation = option(
@@ -117,12 +120,21 @@ class GRPOConfig(RolloutConfig):
     log_multimodal: bool = option(True, "Accepted for TRL's sake. There are no images to log.")
 
     def __post_init__(self) -> None:
-        self.scale_rewards = {"true": "group", "false": "none"}.get(str(self.scale_rewards).lower(), self.scale_rewards)
-        require_choice("scale_rewards", self.scale_rewards, ("group", "batch", "none"))
         self.vllm_importance_sampling_clip_max = (
             self.vllm_importance_sampling_cap or self.vllm_importance_sampling_clip_max
         )
         super().__post_init__()
+
+    def check(self) -> None:
+        self.scale_rewards = {"true": "group", "false": "none"}.get(str(self.scale_rewards).lower(), self.scale_rewards)
+        require_choice("scale_rewards", self.scale_rewards, ("group", "batch", "none"))
+        super().check()
+        if self.importance_sampling_level == "sequence" and self.loss_type in ("dapo", "dr_grpo", "bnpo", "cispo"):
+            warnings.warn(
+                f"With `importance_sampling_level='sequence'`, the {self.loss_type!r} loss still sums over tokens, so "
+                "a completion weighs by its length. For GSPO as published, set `loss_type='grpo'`.",
+                stacklevel=2,
+            )
         low, high = self.vllm_importance_sampling_clip_min, self.vllm_importance_sampling_clip_max
         if low is not None and high is not None and low >= high:
             raise ValueError("`vllm_importance_sampling_clip_min` must be below `vllm_importance_sampling_clip_max`.")

@@ -15,6 +15,7 @@ class EntropyControl:
     """Under `use_adaptive_entropy`, the weight adapts to the entropy of the step before."""
 
     coef: float
+    _given: float
     _is_low: bool
 
     def __init__(self, args: GRPOConfig, ranks: Ranks) -> None:
@@ -24,6 +25,8 @@ class EntropyControl:
 
     @property
     def weight(self) -> float:
+        if self._args.entropy_coef != self._given:  # a script has set it, so it adapts from there
+            self.coef = self._given = self._args.entropy_coef
         if not self._args.use_adaptive_entropy:
             return self._args.entropy_coef
         return self.coef if self._is_low else 0.0
@@ -46,4 +49,5 @@ class EntropyControl:
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self.coef = state.get("coef", self._args.entropy_coef)
+        self._given = self._args.entropy_coef
         self._is_low = state.get("is_low", False)

@@ -42,6 +42,8 @@ class Objective:
         self.metrics.mean("entropy", batch.entropy, batch.mask)
         if torch.is_grad_enabled():  # evaluation must not steer the coefficient
             self.entropy.observe(batch.entropy, batch.high_entropy)
+        if self.args.entropy_coef or self.args.use_adaptive_entropy:
+            self.metrics.ratio("policy_loss", loss.detach(), 0)
         if self.entropy.weight:
             bonus = losses.entropy_bonus(batch.entropy * uses, batch.high_entropy, self.plan.entropy_tokens)
             loss = loss - self.entropy.weight * bonus

@@ -86,6 +86,8 @@ class StepPlanner:
         entries = {info.sample: entry for info, entry in self._entries.items() if info.sample is not None}
         packs = [kept for pack in packs if (kept := [sample for sample in pack if sample in entries])]
         self.metrics.ratio("samples/kept_ratio", 0, len(infos) / self.passes.ranks.size)
+        if self.args.entropy_coef or self.args.use_adaptive_entropy:
+            self.metrics.ratio("policy_loss", 0, 1 / self.passes.ranks.size)  # its packs add their parts
         all_tokens = sum(counted_tokens(info, self.args) for info in infos)
         return StepPlan(packs, entries, len(infos), high_entropy_tokens or all_tokens)
 

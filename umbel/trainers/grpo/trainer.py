@@ -2,7 +2,6 @@
 
 import warnings
 from collections.abc import Callable, Mapping, Sequence
-from functools import partial
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -30,8 +29,8 @@ from umbel.trainers.rollout.advantages import Advantages, rollout_from_infos, ro
 from umbel.trainers.rollout.groups import GroupMaker
 from umbel.trainers.rollout.info import SampleInfo
 from umbel.trainers.rollout.metrics import log_rollout
-from umbel.trainers.rollout.prompts import PromptFeed, prompt_encoder, sampling_context
-from umbel.trainers.rollout.rewards import RewardFunctions, RewardSource
+from umbel.trainers.rollout.prompts import ConfiguredEncoder, PromptFeed, sampling_context
+from umbel.trainers.rollout.rewards import RewardAttributes, RewardFunctions, RewardSource
 from umbel.trainers.rollout.rollout_func import read_rollout
 from umbel.trainers.rollout.sampler import Sampler
 from umbel.trainers.rollout.schedule import Batch, Rollout, StepSamples, whole_groups
@@ -54,7 +53,7 @@ _REPLACEMENTS = {
 }
 
 
-class GRPOTrainer(BaseTrainer):
+class GRPOTrainer(RewardAttributes, BaseTrainer):
     """Samples a group of completions for each prompt, and reinforces those that beat their group.
 
     Each rollout passes through five hooks:
@@ -120,10 +119,10 @@ class GRPOTrainer(BaseTrainer):
         models = Models.load(
             model, args, processing_class, quantization_config, teacher_model, teacher_processing_class
         )
-        rewards = RewardFunctions(reward_funcs, reward_processing_classes, args.reward_weights, models.tokenizer, args)
-        self._encoder = prompt_encoder(models, args)
+        self._rewards = RewardFunctions(reward_funcs, reward_processing_classes, models.tokenizer, args)
+        self._encoder = ConfiguredEncoder(models, args)
         check_rows(train_dataset, eval_dataset, self._encoder.check)
-        self._router_coef = router_coefficient(models.policy, args)
+        router_coefficient(models.policy, args)  # which raises if the model has no use for one
         self.needs_reference = self._wants_reference(args, ref_model)
         super().__init__(
             models,
@@ -139,7 +138,7 @@ class GRPOTrainer(BaseTrainer):
         )
         self.rollout_func, self._is_in_rollout_func = rollout_func, False
         self.sampler = Sampler(models.tokenizer, args, sampling_context(models, args), self._passes, self._log.metrics)
-        self._groups = GroupMaker(self, self.sampler, rewards, self._passes, self._log)
+        self._groups = GroupMaker(self, self.sampler, self._rewards, self._passes, self._log)
         self._entropy = EntropyControl(args, self.ranks)
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
@@ -167,16 +166,21 @@ class GRPOTrainer(BaseTrainer):
 
     def compute_rewards(self, samples: list[Sample]) -> Tensor:
         """The raw rewards of this rank's samples, as `[samples, reward functions]`. NaN means "does not apply"."""
-        return self._groups.rewards(samples, trainer_state=self.state, log_metric=self.log_metric)
+        return self._rewards(samples, self._log.metrics, trainer_state=self.state, log_metric=self.log_metric)
 
     def compute_advantages(self, groups: list[Group]) -> Advantages:
         """For each group of the whole rollout, each sample's advantage: a scalar, or a tensor over its tokens."""
-        padded = partial(pad_sequence, batch_first=True, padding_value=torch.nan)
+
+        def padded(rows: list[list[Any]]) -> Tensor:
+            tensors = [torch.tensor(row, dtype=torch.float64) for row in rows]
+            return pad_sequence(tensors, batch_first=True, padding_value=torch.nan)
+
         if self.args.multi_objective_aggregation == "normalize_then_sum":
-            rewards = padded([torch.tensor([sample.rewards for sample in group.samples]) for group in groups])
-            table = normalized_sum_advantages(rewards, self._groups.rewards.weights_for(rewards.size(-1)))
+            rewards = padded([[sample.rewards for sample in group.samples] for group in groups])
+            table = normalized_sum_advantages(rewards, self._rewards.weights_for(rewards.size(-1)))
         else:
-            table = group_advantages(padded([group.rewards for group in groups]), self.args.scale_rewards)  # type: ignore[arg-type]
+            totals = [[torch.nan if each.reward is None else each.reward for each in group.samples] for group in groups]
+            table = group_advantages(padded(totals), self.args.scale_rewards)  # type: ignore[arg-type]
         sizes = [len(group.samples) for group in groups]
         return table if min(sizes) == max(sizes) else [row[:size] for row, size in zip(table, sizes, strict=True)]
 
@@ -211,13 +215,15 @@ class GRPOTrainer(BaseTrainer):
     # The step
 
     def make_source(self) -> RolloutSource:
+        self._check_inputs(self.args, bool(self._rewards.names), self.rollout_func is not None)
+        check_train_dataset(self.train_dataset, self.args, self.args.prompts_per_rollout)
         feed = PromptFeed(self.train_dataset, self._encoder, self.args, self.ranks)
         return RolloutSource(self.train_dataset, feed, self._groups, self._make_rollout, self.args, self._log.metrics)
 
     def plan_step(self, data: StepSamples) -> list[Pack]:
         args, passes, metrics, version = self.args, self._passes, self._log.metrics, self.state.global_step
-        has_dropout = bool(dropout_rates(self.model))
-        reads = ["entropy", *self.reads, *(["router_loss"] if self._router_coef else [])]
+        has_dropout, router_coef = bool(dropout_rates(self.model)), router_coefficient(self.model, args)
+        reads = ["entropy", *self.reads, *(["router_loss"] if router_coef else [])]
         reads_reference = args.beta or (passes.reference and self._overrides("token_loss"))
 
         for rollout in data.fresh:
@@ -231,7 +237,7 @@ class GRPOTrainer(BaseTrainer):
         plan = StepPlanner(args, passes, metrics, version, threshold, has_dropout).plan(data.batches, reads)
         if reads_reference:
             passes.score_reference(plan.entries)
-        loss = Objective(args, plan, self.token_loss, metrics, self._entropy, self._router_coef)
+        loss = Objective(args, plan, self.token_loss, metrics, self._entropy, router_coef)
         return passes.in_step(plan.packs, Pack([], loss, reads))
 
     def end_step(self) -> None:
@@ -243,7 +249,7 @@ class GRPOTrainer(BaseTrainer):
     def evaluate_rows(self, rows: list[NumberedRow], split: str) -> RolloutPrediction:
         rollout = self._make_rollout(self._groups.held_out(rows, self._encoder, self.args.eval_group_size))
         self.evaluate_step(StepSamples([Batch(rollout, group) for group in rollout.groups], fresh=[rollout]))
-        log_rollout(self._log.metrics, rollout.groups, self._groups.rewards.names)
+        log_rollout(self._log.metrics, rollout.groups, self._rewards.names)
         self._groups.completions.write(self.state.global_step, split, rollout.groups)
         return RolloutPrediction(whole_groups(self.ranks, rollout.groups))
 
@@ -282,7 +288,9 @@ class GRPOTrainer(BaseTrainer):
             return None
         if args.gradient_filtering:
             return args.gradient_filtering_threshold
-        has_other_terms = args.beta or args.entropy_coef or args.use_adaptive_entropy or self._router_coef
+        has_other_terms = (
+            args.beta or args.entropy_coef or args.use_adaptive_entropy or router_coefficient(self.model, args)
+        )
         if has_other_terms or args.top_entropy_quantile < 1 or self._overrides("token_loss", "compute_loss"):
             return None
         return 0.0  # the loss is the advantage times something, so these samples have no gradient

@@ -17,6 +17,10 @@ class KTOConfig(SamplingConfig):
     """TRL's `KTOConfig`, by the same names and defaults, and the options of sampling."""
 
     _also_served: ClassVar[tuple[tuple[str, Any], ...]] = (("train_sampling_strategy", "sequential"),)
+    _fixed_once_built = SamplingConfig._fixed_once_built | {
+        *("precompute_ref_log_probs", "precompute_ref_batch_size", "precompute_ref_cache_dir", "generate_during_eval")
+    }
+    _fixed_while_training = SamplingConfig._fixed_while_training | {"num_generations"}
 
     loss_type: KTOLossType = option("kto", "'apo_zero_unpaired' has no baseline, and so needs no mismatched pairs.")
     beta: float = option(0.1, "Scales the log-ratio. Higher keeps the policy nearer its reference.", POSITIVE)
@@ -45,14 +49,14 @@ class KTOConfig(SamplingConfig):
         False, "Not supported.", refused="Lower `max_tokens_per_microbatch`, and keep `gradient_checkpointing` on."
     )
 
-    def __post_init__(self) -> None:
-        super().__post_init__()
+    def check(self) -> None:
+        super().check()
         if self.precompute_ref_log_probs and self.sync_ref_model:
             raise ValueError("A precomputed reference cannot move. Turn `sync_ref_model` or the precomputing off.")
 
     def require_inputs(self, is_online: bool) -> None:
         """Check the options that depend on whether the trainer has reward functions."""
-        size = self.global_batch_size * self.gradient_accumulation_steps
+        size = self.requests_at_once
         if is_online and self.precompute_ref_log_probs:
             raise ValueError("Sampled completions are not known ahead. Turn `precompute_ref_log_probs` off.")
         if is_online and size % self.num_generations:
@@ -74,7 +78,7 @@ class KTOConfig(SamplingConfig):
     @property
     def prompts_per_step(self) -> int:
         """In online KTO."""
-        return self.global_batch_size * self.gradient_accumulation_steps // self.num_generations
+        return self.requests_at_once // self.num_generations
 
     @property
     def reshuffles(self) -> bool:

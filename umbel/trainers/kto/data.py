@@ -52,8 +52,13 @@ class ClassWatch:
 class LengthLimit:
     """Keeps the first `tokens` of a prompt and its completion together."""
 
-    tokens: int | None
+    args: KTOConfig
+    context: int | None
     _has_warned: bool = False
+
+    @property
+    def tokens(self) -> int | None:
+        return min(filter(None, (self.args.max_length, self.context)), default=None)
 
     def apply(self, sample: Sample) -> Sample:
         """A sample that is cut is no longer `finished`. Its completion may be left empty."""

@@ -43,8 +43,14 @@ class PrecomputedReference:
             return
         for batch in batches():
             missing = [sample for sample in batch if _key(sample) not in self._totals]
-            self._totals.update(zip(map(_key, missing), totals(passes, missing, "reference"), strict=True))
+            self.add(missing, totals(passes, missing, "reference"))
         ranks.run(lambda: _write(path, self._totals) if ranks.is_main else None)
+
+    def knows(self, samples: list[Sample]) -> bool:
+        return all(_key(sample) in self._totals for sample in samples)
+
+    def add(self, samples: list[Sample], values: list[float]) -> None:
+        self._totals.update(zip(map(_key, samples), values, strict=True))
 
     def totals(self, samples: list[Sample]) -> list[float]:
         keys = list(map(_key, samples))

@@ -8,7 +8,7 @@ from typing import Any
 from umbel.data.feedback import LABEL, FeedbackEncoder, unpaired
 from umbel.data.prompts import PromptEncoder
 from umbel.data.rows import all_rows, is_stream
-from umbel.trainers.base.source import RowSource, Source, check_rows, check_train_dataset
+from umbel.trainers.base.source import RowSource, Source, check_rows, check_train_dataset, restored_on_error
 from umbel.trainers.kto.config import KTOConfig
 from umbel.trainers.kto.data import advise_on_balance
 from umbel.trainers.rollout.groups import GroupMaker, renumbered
@@ -35,7 +35,7 @@ class LabelledData:
         check_rows(train_dataset, eval_dataset, read_labels)
         if train_dataset is not None and not is_stream(train_dataset):
             advise_on_balance(labels[0], args)
-        self._dataset = unpaired(train_dataset)
+        self.train_dataset, self._dataset = train_dataset, unpaired(train_dataset)
 
     def source(self, ranks: Ranks) -> RowSource:
         return RowSource(self._dataset, self._args, ranks, self._encoder.encode, self._args.reshuffles)
@@ -59,6 +59,7 @@ class OnlineSource(Source[list[Sample]]):
     maker: GroupMaker
     args: KTOConfig
     metrics: Metrics
+    can_save_after_error = True
 
     @property
     def batches_per_epoch(self) -> int | None:
@@ -67,8 +68,8 @@ class OnlineSource(Source[list[Sample]]):
         return len(self.dataset) // self.args.prompts_per_step * self.args.gradient_accumulation_steps
 
     def take(self, version: int, batches: int) -> list[Sample]:
-        prompts = self.feed.take(batches * self.args.global_batch_size // self.args.num_generations)
-        with self.maker.sampler.session():
+        with restored_on_error(self.feed), self.maker.sampler.session():
+            prompts = self.feed.take(batches * self.args.global_batch_size // self.args.num_generations)
             groups = renumbered(self.maker.sample(prompts, self.args.num_generations, version))
         self.maker.completions.keep(groups)
         return labelled(groups, self.maker, self.args, self.metrics)

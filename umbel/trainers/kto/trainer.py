@@ -1,7 +1,7 @@
 """KTO (arXiv 2402.01306): learning from completions that are each marked desirable or undesirable."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from functools import cached_property, partial
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -25,13 +25,13 @@ from umbel.trainers.kto.plan import KTOStep, side_by_side, totals, with_same_pro
 from umbel.trainers.kto.precomputed import PrecomputedReference
 from umbel.trainers.kto.sources import LabelledData, OnlineSource, check_prompts, labelled
 from umbel.trainers.rollout.groups import GroupMaker
-from umbel.trainers.rollout.prompts import PromptFeed, prompt_encoder, sampling_context
-from umbel.trainers.rollout.rewards import RewardFunctions, RewardSource
+from umbel.trainers.rollout.prompts import ConfiguredEncoder, PromptFeed, sampling_context
+from umbel.trainers.rollout.rewards import RewardAttributes, RewardFunctions, RewardSource
 from umbel.trainers.rollout.sampler import Sampler
 from umbel.types import Prompt, Sample
 
 
-class KTOTrainer(BaseTrainer):
+class KTOTrainer(RewardAttributes, BaseTrainer):
     """Raises the likelihood of desirable completions over a reference's, and lowers that of undesirable ones.
 
     Args:
@@ -71,16 +71,14 @@ class KTOTrainer(BaseTrainer):
             raise NotImplementedError("Batches are packed without padding, so there is no `data_collator`. Remove it.")
         args.require_inputs(is_online=bool(reward_funcs))
         models = Models.load(model, args, processing_class, quantization_config)
-        self._rewards = RewardFunctions(
-            reward_funcs, reward_processing_classes, args.reward_weights, models.tokenizer, args
-        )
+        self._rewards = RewardFunctions(reward_funcs, reward_processing_classes, models.tokenizer, args)
         self._samples = bool(reward_funcs) or args.generate_during_eval
-        self._encoder = prompt_encoder(models, args, samples=bool(reward_funcs))
-        self._held_out_encoder = prompt_encoder(models, args, self._samples)
+        self._encoder = ConfiguredEncoder(models, args, samples=bool(reward_funcs))
+        self._held_out_encoder = ConfiguredEncoder(models, args, self._samples)
         self._data = None if reward_funcs else LabelledData(train_dataset, eval_dataset, self._encoder, args)
         if reward_funcs:
             check_prompts(train_dataset, eval_dataset, self._encoder, args)
-        self._router_coef = router_coefficient(models.policy, args)
+        router_coefficient(models.policy, args)  # which raises if the model has no use for one
         super().__init__(
             models,
             args,
@@ -92,17 +90,14 @@ class KTOTrainer(BaseTrainer):
             peft_config=peft_config,
             ref_model=ref_model,
         )
-        self._limit = LengthLimit(min(filter(None, (args.max_length, models.context)), default=None))
+        self._limit = LengthLimit(args, models.context)
         self._context = sampling_context(models, args)
         self._watch = ClassWatch(args, is_needed=bool(reward_funcs) or is_stream(train_dataset))
         self._previous: Sample | None = None
         self._tokens = 0
         self._held_out_rewards: list[tuple[int, float]] = []
-        self._reference_totals: Callable[[list[Sample]], list[float]] = (
-            self._precompute().totals
-            if args.precompute_ref_log_probs
-            else partial(totals, self._passes, role="reference")
-        )
+        self._precomputed = self._precompute() if args.precompute_ref_log_probs else None
+        self._began_as_reference = ref_model is None
         self._groups = GroupMaker(self, self.sampler, self._rewards, self._passes, self._log) if self._samples else None
 
     @cached_property
@@ -116,10 +111,13 @@ class KTOTrainer(BaseTrainer):
 
     def compute_rewards(self, samples: list[Sample]) -> Tensor:
         """The raw rewards of this rank's samples, as `[samples, reward functions]`. NaN means "does not apply"."""
-        return self._rewards(samples, trainer_state=self.state, log_metric=self.log_metric)
+        return self._rewards(samples, self._log.metrics, trainer_state=self.state, log_metric=self.log_metric)
 
     def make_source(self) -> Source[list[Sample]]:
+        self.args.require_inputs(is_online=not self._data)
         if self._data:
+            if self._data.train_dataset is not self.train_dataset:
+                self._data = LabelledData(self.train_dataset, None, self._encoder, self.args)
             return self._data.source(self.ranks)
         assert self._groups is not None
         feed = PromptFeed(self.train_dataset, self._encoder, self.args, self.ranks)
@@ -139,7 +137,8 @@ class KTOTrainer(BaseTrainer):
         baseline = step.baseline(self._passes, reference)
         metrics.mean("kl", baseline)
         record = self._held_out_rewards.extend if self.is_evaluating else None
-        loss = KTOObjective(self.args, reference, baseline, len(step.rows), self._router_coef, metrics, record)
+        router_coef = router_coefficient(self.model, self.args)
+        loss = KTOObjective(self.args, reference, baseline, len(step.rows), router_coef, metrics, record)
         return self.pack(side_by_side(step.trained), loss, loss.reads)
 
     def end_step(self) -> None:
@@ -183,6 +182,13 @@ class KTOTrainer(BaseTrainer):
     def close(self) -> None:
         if "sampler" in vars(self):
             self.sampler.close()
+
+    def _reference_totals(self, samples: list[Sample]) -> list[float]:
+        if self._precomputed is None:
+            return totals(self._passes, samples, "reference")
+        if self._began_as_reference and not self._has_trained and not self._precomputed.knows(samples):
+            self._precomputed.add(samples, totals(self._passes, samples, "policy"))
+        return self._precomputed.totals(samples)
 
     def _precompute(self) -> PrecomputedReference:
         args, data = self.args, self._data

@@ -22,6 +22,8 @@ _ADVANTAGE = needing("rkl_advantage")
 class MiniLLMConfig(GRPOConfig):
     """`GRPOConfig`, and how the student learns from its teacher."""
 
+    _fixed_once_built = GRPOConfig._fixed_once_built | {"teacher_model_init_kwargs"}
+
     teacher_model_init_kwargs: dict[str, Any] | str | None = option(
         None,
         "Keywords for `from_pretrained` when the teacher is given by name. It loads in the precision of computing.",
@@ -46,8 +48,8 @@ class MiniLLMConfig(GRPOConfig):
     pretrain_batch_size: int | None = option(None, "Its texts in a step. By default, one for each completion.", COUNT)
     pretrain_max_length: int = option(512, "A longer text keeps only its first tokens.", COUNT)
 
-    def __post_init__(self) -> None:
-        super().__post_init__()
+    def check(self) -> None:
+        super().check()
         if not self.rkl_advantage and not self.single_step_decomposition:
             raise ValueError(
                 "With `rkl_advantage` and `single_step_decomposition` both off, the teacher teaches nothing. Turn one "

@@ -1,6 +1,7 @@
 """Building the generation back end that a config asks for."""
 
 import logging
+import math
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +19,8 @@ from umbel.trainers.rollout.sampling_config import SamplingConfig
 from umbel.utils.distributed import Ranks
 
 logger = logging.getLogger(__name__)
+
+_MOST_VLLM_SEQUENCES = 512
 
 
 def build_backend(
@@ -74,6 +77,8 @@ def _colocated(
     ranks: Ranks,
     replica: Replica | None,
 ) -> generation.ColocatedVllm:
+    # A hybrid model sets a state aside for each sequence, and refuses vLLM's own default as too many.
+    requests = math.ceil(args.requests_at_once / ranks.size) * args.vllm_tensor_parallel_size
     return generation.ColocatedVllm(
         model,
         tokenizer,
@@ -87,6 +92,7 @@ def _colocated(
         max_model_len=args.vllm_max_model_length,
         model_impl=args.vllm_model_impl,
         trust_remote_code=args.trust_remote_code,
+        **{"max_num_seqs": min(requests, _MOST_VLLM_SEQUENCES)} | dict(args.vllm_engine_kwargs or {}),  # type: ignore[arg-type]
     )
 
 

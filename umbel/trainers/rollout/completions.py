@@ -5,10 +5,12 @@ from collections.abc import Sequence
 import torch
 from transformers import PreTrainedTokenizerBase
 
+from umbel.data.replies import reply_for_logs
 from umbel.report.console import print_completions
-from umbel.report.files import LoggedCompletion, RunWriter
+from umbel.report.files import LoggedCompletion
 from umbel.report.jsonl import plain
 from umbel.report.trackers import send_completions
+from umbel.trainers.base.logs import RunLog
 from umbel.trainers.rollout.info import SampleInfo
 from umbel.trainers.rollout.sampling_config import SamplingConfig
 from umbel.trainers.rollout.schedule import whole_groups
@@ -24,11 +26,11 @@ class CompletionLog:
         args: SamplingConfig,
         tokenizer: PreTrainedTokenizerBase,
         reward_names: Sequence[str],
-        writer: RunWriter,
+        log: RunLog,
         ranks: Ranks,
     ) -> None:
         self._args, self._tokenizer, self._reward_names = args, tokenizer, reward_names
-        self._writer, self._ranks = writer, ranks
+        self._log, self._ranks = log, ranks
         self._latest: list[list[SampleInfo]] = []
 
     def keep(self, groups: list[list[SampleInfo]]) -> None:
@@ -46,7 +48,7 @@ class CompletionLog:
         if not (groups := whole_groups(self._ranks, infos, is_wanted=self._ranks.is_main)):
             return
         logged = [self._describe(sample, number) for number, group in enumerate(groups) for sample in group.samples]
-        self._writer.completions(step, split, logged)
+        self._log.writer.completions(step, split, logged)
 
         shown = _first_of_each_prompt(logged) if self._args.log_unique_prompts else logged
         if printed := shown[: self._args.num_completions_to_print]:
@@ -62,7 +64,7 @@ class CompletionLog:
             "group": group,
             "row": sample.prompt.index,
             "prompt": self._tokenizer.decode(list(sample.prompt.ids), skip_special_tokens=True),
-            "completion": self._tokenizer.decode(list(sample.completion.ids), skip_special_tokens=True),
+            "completion": reply_for_logs(self._tokenizer, sample),
             "reward": sample.reward,
             "rewards": dict(zip(names, sample.rewards, strict=False)),
             "advantage": advantage[own_tokens].mean() if advantage.ndim else advantage,

@@ -15,6 +15,10 @@ class _Derived(int):
 class RolloutConfig(SamplingConfig):
     """How many completions are sampled at a time, and how often they are trained on."""
 
+    _fixed_while_training = SamplingConfig._fixed_while_training | {
+        *("num_generations", "generation_batch_size", "steps_per_generation", "num_iterations")
+    }
+
     num_generations: int = option(8, "Completions for each prompt.", COUNT)
     num_generations_eval: int | None = option(None, "The same in evaluation. By default, `num_generations`.", COUNT)
     generation_batch_size: int | None = option(
@@ -28,11 +32,11 @@ class RolloutConfig(SamplingConfig):
     dynamic_sampling: bool = option(False, "Replace groups of equal rewards with groups from further prompts.")
     dynamic_sampling_max_rounds: int = option(3, "The most rounds of replacement.", COUNT, needing("dynamic_sampling"))
 
-    def __post_init__(self) -> None:
+    def check(self) -> None:
         for name in ("generation_batch_size", "steps_per_generation"):
             if isinstance(getattr(self, name), _Derived):
                 setattr(self, name, None)
-        super().__post_init__()
+        super().check()
         self._settle_rollout_size()
 
     @property
@@ -49,8 +53,12 @@ class RolloutConfig(SamplingConfig):
     slots_per_rollout = batches_per_rollout  # its released name
 
     @property
+    def requests_at_once(self) -> int:
+        return self.batches_per_rollout * self.global_batch_size
+
+    @property
     def prompts_per_rollout(self) -> int:
-        return self.batches_per_rollout * self.global_batch_size // self.num_generations
+        return self.requests_at_once // self.num_generations
 
     @property
     def eval_group_size(self) -> int:

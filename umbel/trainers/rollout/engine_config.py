@@ -16,12 +16,25 @@ _VLLM = Rule(lambda c: c.use_vllm, "`use_vllm=True`")
 _COLOCATED = Rule(lambda c: c.use_vllm and c.vllm_mode == "colocate", "`use_vllm=True` and `vllm_mode='colocate'`")
 _SERVER = Rule(lambda c: c.use_vllm and c.vllm_mode == "server", "`use_vllm=True` and `vllm_mode='server'`")
 _ADDRESS = Rule(lambda c: _SERVER.holds(c) and not c.vllm_server_base_url, f"{_SERVER.words}, and no base URL")
+_SET_BY_UMBEL = {
+    *("model", "dtype", "load_format", "generation_config", "logprobs_mode", "worker_extension_cls", "max_model_len"),
+    *("distributed_executor_backend", "enable_sleep_mode", "tensor_parallel_size", "gpu_memory_utilization"),
+    *("model_impl", "trust_remote_code", "kv_cache_memory_bytes"),
+}
 _PORT = Rule(lambda port: 0 < port < 2**16, "a port number")
 
 
 @dataclass
 class EngineConfig(BaseConfig):
     """Which outside engine samples, if any, and how it is set up."""
+
+    _fixed_once_built = BaseConfig._fixed_once_built | {
+        *("use_transformers_continuous_batching", "use_transformers_paged", "transformers_continuous_batching_config"),
+        *("use_vllm", "vllm_mode", "vllm_model_impl", "vllm_enable_sleep_mode", "vllm_gpu_memory_utilization"),
+        *("vllm_max_model_length", "vllm_tensor_parallel_size", "vllm_engine_kwargs", "vllm_server_base_url"),
+        *("vllm_server_host", "vllm_server_port", "vllm_server_timeout", "vllm_weight_transfer", "vllm_weights_dir"),
+        "vllm_group_port",
+    }
 
     use_transformers_continuous_batching: bool = option(False, "Sample by the continuous batching of transformers.")
     use_transformers_paged: bool = option(False, "The older name of the same.")
@@ -49,6 +62,9 @@ class EngineConfig(BaseConfig):
         None, "The longest prompt and completion together. By default, what the cache holds.", COUNT, _COLOCATED
     )
     vllm_tensor_parallel_size: int = option(1, "How many ranks share one engine.", COUNT, _COLOCATED)
+    vllm_engine_kwargs: dict[str, Any] | str | None = option(
+        None, "Further keywords of `vllm.LLM`, such as `max_num_seqs`.", needs=_COLOCATED
+    )
 
     vllm_server_base_url: str | None = option(None, "A server's URL, or several with commas between.", needs=_SERVER)
     vllm_server_host: str = option("0.0.0.0", "The server's host. The default means this machine.", needs=_ADDRESS)
@@ -72,6 +88,8 @@ class EngineConfig(BaseConfig):
             self.vllm_server_base_url = ",".join(self.vllm_server_base_url)
         super().__post_init__()
 
+    def check(self) -> None:
+        super().check()
         if self.use_vllm and self.use_transformers_continuous_batching:
             raise ValueError("`use_vllm` and `use_transformers_continuous_batching` are both on. Choose one.")
         if _COLOCATED.holds(self) and self.world_size % self.vllm_tensor_parallel_size:
@@ -81,6 +99,10 @@ class EngineConfig(BaseConfig):
             )
         if self.vllm_weights_dir and self.vllm_weight_transfer == "nccl":
             raise ValueError("`vllm_weights_dir` is for sending weights through a folder, not by NCCL. Remove one.")
+        if ours := sorted(_SET_BY_UMBEL & set(self.vllm_engine_kwargs or ())):
+            raise ValueError(
+                f"`vllm_engine_kwargs` cannot hold {ours[0]!r}, which Umbel or another option sets. Remove it."
+            )
         known = [field.name for field in dataclasses.fields(ContinuousBatchingConfig)]
         for key in self.transformers_continuous_batching_config or ():
             if key not in known or key in ("seed", "return_logprobs"):

@@ -19,6 +19,7 @@ from umbel.trainers.rollout.info import SampleInfo, announce
 from umbel.trainers.rollout.rewards import RewardFunctions
 from umbel.trainers.rollout.sampler import Sampler
 from umbel.types import Prompt, Sample, Unset
+from umbel.utils.copies import own_copy
 from umbel.utils.models import vocabulary_size
 from umbel.utils.seeds import derive_seed, seeded
 
@@ -40,7 +41,7 @@ class GroupMaker:
         self, trainer: SamplingHooks, sampler: Sampler, rewards: RewardFunctions, passes: Passes, log: RunLog
     ) -> None:
         self.trainer, self.sampler, self.rewards, self.passes = trainer, sampler, rewards, passes
-        self.completions = CompletionLog(trainer.args, sampler.tokenizer, rewards.names, log.writer, passes.ranks)
+        self.completions = CompletionLog(trainer.args, sampler.tokenizer, rewards.names, log, passes.ranks)
         self._warned_unscored = False
 
     def sample(self, prompts: list[Prompt], size: int, version: int) -> list[list[SampleInfo]]:
@@ -49,9 +50,7 @@ class GroupMaker:
         self.sampler.sync(prompts[0])
         numbers = ranks.share(range(len(prompts) * size))
         # A rank with no share runs the hooks all the same, in case they hold collectives.
-        requests = [
-            replace(prompts[n // size], seed=derive_seed(prompts[n // size].seed, n % size)) for n in numbers or [0]
-        ]
+        requests = [_request(prompts[number // size], number % size) for number in numbers or [0]]
         answers = ranks.run(lambda: self._answer(requests, version))
         pairs = zip(numbers, answers, strict=False)
         mine = [SampleInfo.of(each, *divmod(number, size), ranks.rank) for number, answer in pairs for each in answer]
@@ -75,6 +74,7 @@ class GroupMaker:
         return renumbered(groups)
 
     def _answer(self, requests: list[Prompt], version: int) -> list[list[Sample]]:
+        self.sampler.expect(requests)
         with seeded(requests[0].seed, "hooks"):
             with self.passes.stopwatch.phase("sampling"):
                 answers = _as_answers(self.trainer.generate(requests), len(requests))
@@ -87,7 +87,7 @@ class GroupMaker:
         return answers
 
     def _set_rewards(self, samples: list[Sample], result: Any) -> None:
-        rewards = torch.as_tensor(result).detach().float().cpu()
+        rewards = torch.as_tensor(result, dtype=torch.float64, device="cpu").detach()
         rewards = rewards.unsqueeze(-1) if rewards.dim() == 1 else rewards
         weights = self.rewards.weights_for(rewards.size(-1))
         if samples and (rewards.shape != (len(samples), len(weights)) or rewards.isinf().any()):
@@ -95,12 +95,14 @@ class GroupMaker:
                 f"`compute_rewards` must return finite rewards or NaN, as [{len(samples)} samples, {len(weights)} "
                 f"reward functions], but its result of shape {list(rewards.shape)} is not that."
             )
+        rewards = self.rewards.unrounded(samples, rewards)
         totals = total_rewards(rewards, weights).tolist() if samples else []
         for sample, raw, total in zip(samples, rewards.tolist(), totals, strict=True):
             sample.rewards, sample.reward = tuple(raw), None if math.isnan(total) else total
 
     def _warn_if_unscored(self, info: SampleInfo) -> None:
-        if info.reward is None and self.rewards.names and not self._warned_unscored:
+        skips = self.trainer.args.reward_failure == "skip"
+        if info.reward is None and self.rewards.names and not (self._warned_unscored or skips):
             self._warned_unscored = True
             warnings.warn(
                 f"Every reward function returned None for a completion of row {info.row}. Such completions get an "
@@ -117,6 +119,10 @@ def renumbered(groups: list[list[SampleInfo]]) -> list[list[SampleInfo]]:
         for info in group:
             info.group = number
     return groups
+
+
+def _request(prompt: Prompt, member: int) -> Prompt:
+    return replace(prompt, row=own_copy(prompt.row), seed=derive_seed(prompt.seed, member))
 
 
 def _as_answers(result: Any, count: int) -> list[list[Sample]]:

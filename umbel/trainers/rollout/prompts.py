@@ -46,12 +46,23 @@ def sampling_context(models: Models, args: SamplingConfig) -> int | None:
     return min(filter(None, (models.context, engine_limit)), default=None)
 
 
-def prompt_encoder(models: Models, args: SamplingConfig, samples: bool = True) -> PromptEncoder:
-    """If the trainer `samples`, a prompt must leave room for its completion."""
-    template_options: Any = args.chat_template_kwargs or {}
-    room = _room(sampling_context(models, args), args) if samples else None
-    keeps_columns = not args.remove_unused_columns
-    return PromptEncoder(models.tokenizer, room, args.max_prompt_length, template_options, keeps_columns)
+class ConfiguredEncoder(PromptEncoder):
+    """Follows the config as that changes. If the trainer `samples`, a prompt must leave room for its completion."""
+
+    def __init__(self, models: Models, args: SamplingConfig, samples: bool = True) -> None:
+        super().__init__(models.tokenizer)
+        self._args, self._context, self._samples = args, sampling_context(models, args), samples
+        self._follow_config()
+
+    def encode(self, row: Any, index: int) -> Prompt:
+        self._follow_config()
+        return super().encode(row, index)
+
+    def _follow_config(self) -> None:
+        args = self._args
+        self.room = _room(self._context, args) if self._samples else None
+        self.max_length, self.keep_columns = args.max_prompt_length, not args.remove_unused_columns
+        self.template_options = dict(args.chat_template_kwargs or {})  # type: ignore[arg-type]
 
 
 def _room(context: int | None, args: SamplingConfig) -> int | None:

@@ -7,10 +7,12 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedTokenizerBase
 
-from umbel.data.prompts import decode_completion
+from umbel.data.replies import reply_for_rewards
 from umbel.rewards import RewardModel, RewardRunner
-from umbel.trainers.base.config import BaseConfig
+from umbel.rewards.runner import RewardBatch
+from umbel.trainers.rollout.sampling_config import SamplingConfig
 from umbel.types import Sample
+from umbel.utils.metrics import Metrics
 
 RewardSource: TypeAlias = str | nn.Module | Callable[..., Any]
 
@@ -26,61 +28,126 @@ class RewardFunctions:
         self,
         sources: RewardSource | Sequence[RewardSource] | None,
         reward_tokenizers: PreTrainedTokenizerBase | Sequence[PreTrainedTokenizerBase | None] | None,
-        weights: Sequence[float] | None,
         tokenizer: PreTrainedTokenizerBase,
-        args: BaseConfig,
+        args: SamplingConfig,
     ) -> None:
         functions = _as_list(sources)
         tokenizers = _as_list(reward_tokenizers) or [None] * len(functions)
-        weights = [1.0] * len(functions) if weights is None else weights
-        for name, values in (("reward_processing_classes", tokenizers), ("reward_weights", weights)):
-            if len(values) != len(functions):
-                raise ValueError(
-                    f"`{name}` has {len(values)} entries, but there are {len(functions)} reward functions. Give one "
-                    "for each, in the same order."
-                )
+        _require_one_each("reward_processing_classes", tokenizers, functions)
+        _require_one_each(
+            "reward_weights", functions if args.reward_weights is None else args.reward_weights, functions
+        )
         self._runner = RewardRunner([_as_function(*pair, args) for pair in zip(functions, tokenizers, strict=True)])
-        self._tokenizer = tokenizer
-        self.names = self._runner.names
-        self._weights = torch.tensor(weights, dtype=torch.float32)
+        self._tokenizer, self._args = tokenizer, args
+        self.names, self.functions = self._runner.names, self._runner.functions
+        self._listed, self._weights = [1.0] * len(functions), torch.ones(len(functions))
+        self._exact: dict[Sample, Tensor] = {}
+
+    @property
+    def weights(self) -> Tensor:
+        """Each function's weight in the total. It follows the config, and an edit in place holds until that changes."""
+        weights = self._args.reward_weights
+        if (listed := [1.0] * len(self.names) if weights is None else list(map(float, weights))) != self._listed:
+            _require_one_each("reward_weights", listed, self.names)
+            self._listed, self._weights = listed, torch.tensor(listed)
+        return self._weights
 
     def weights_for(self, columns: int) -> Tensor:
-        """Each function's weight in the total. With no functions, a hook's own `columns` of rewards weigh alike."""
-        return self._weights if self.names else torch.ones(columns)
+        """With no functions, a hook's own `columns` of rewards weigh alike."""
+        return self.weights if self.names else torch.ones(columns)
 
-    def __call__(self, samples: list[Sample], **shared: Any) -> Tensor:
-        """`[samples, functions]`. Each function also gets the keywords `shared`."""
-        if not samples:
-            return torch.zeros(0, len(self.names))
+    def __call__(self, samples: list[Sample], metrics: Metrics, **shared: Any) -> Tensor:
+        """`[samples, functions]` in fp32. Each function also gets the keywords `shared`."""
+        if not samples or not self.names:
+            return torch.zeros(len(samples), len(self.names))
+        policy = self._args.reward_policy
+        values, failed, retries = self._runner.run(self._batch(samples, shared), policy)
+        values[failed.any(-1)] = torch.nan  # or the other functions' sum would stand for the whole reward
+        for name, failures, retried in zip(self.names, failed.T, retries, strict=True):
+            if policy.skips_failures:
+                metrics.mean(f"rewards/{name}/failed_ratio", failures)
+            if policy.retries:
+                metrics.ratio(f"rewards/{name}/retries", retried, 1)
+        self._exact |= zip(samples, values, strict=True)
+        return values.float()
 
-        def log_extra(column: str, values: Sequence[Any]) -> None:
-            if len(values) != len(samples):
-                raise ValueError(f"`log_extra({column!r}, …)` needs {len(samples)} values, one for each completion.")
-            for sample, value in zip(samples, values, strict=True):
-                sample.extras[column] = value
+    def unrounded(self, samples: list[Sample], rewards: Tensor) -> Tensor:
+        """`rewards` in float64, as the functions returned them wherever no hook has changed them since."""
+        exact, self._exact = self._exact, {}
+        if not samples or not all(sample in exact for sample in samples):
+            return rewards.double()
+        table = torch.stack([exact[sample] for sample in samples])
+        return torch.where(table.float() == rewards, table, rewards)
 
-        shared["log_extra"] = log_extra
-        prompts = [sample.prompt.content for sample in samples]
-        ids = [sample.completion.id_array.tolist() for sample in samples]
-        completions = [decode_completion(self._tokenizer, *pair) for pair in zip(prompts, ids, strict=True)]
-        ours = {"prompts": prompts, "completions": completions, "completion_ids": ids}
+    def _batch(self, samples: list[Sample], shared: dict[str, Any]) -> RewardBatch:
+        def shared_for(places: Sequence[int]) -> dict[str, Any]:
+            def log_extra(column: str, values: Sequence[Any]) -> None:
+                if len(values) != len(places):
+                    raise ValueError(f"`log_extra({column!r}, …)` needs {len(places)} values, one for each completion.")
+                for place, value in zip(places, values, strict=True):
+                    samples[place].extras[column] = value
 
+            return shared | {"log_extra": log_extra}
+
+        ours = {
+            "prompts": [sample.prompt.row["prompt"] for sample in samples],
+            "completions": [reply_for_rewards(self._tokenizer, sample) for sample in samples],
+            "completion_ids": [sample.completion.id_array.tolist() for sample in samples],
+        }
         fields = [{**sample.prompt.row, **sample.extras} for sample in samples]
         names = dict.fromkeys(name for row in fields for name in row if name != "prompt")
-        if clashes := [name for name in names if name in ours or name in shared]:
+        if clashes := [name for name in names if name in ours or name in shared_for(())]:
             raise ValueError(f"The column {clashes[0]!r} has the name of a keyword of reward functions. Rename it.")
         theirs = {name: [row.get(name) for row in fields] for name in names}
-        return self._runner(ours | theirs, shared, [sample.prompt.index for sample in samples])
+        return RewardBatch(ours | theirs, shared_for, [sample.prompt.index for sample in samples])
+
+
+class RewardAttributes:
+    """What a TRL script reads and sets about the rewards of a built trainer."""
+
+    args: Any
+    _rewards: RewardFunctions
+
+    @property
+    def reward_weights(self) -> Tensor:
+        return self._rewards.weights
+
+    @reward_weights.setter
+    def reward_weights(self, weights: Any) -> None:
+        self.args.reward_weights = list(map(float, weights))
+        self._rewards.weights.copy_(torch.tensor(self.args.reward_weights))
+
+    @property
+    def reward_funcs(self) -> tuple[Callable[..., Any], ...]:
+        return self._rewards.functions
+
+    @reward_funcs.setter
+    def reward_funcs(self, functions: Any) -> None:
+        if "_rewards" in vars(self) and tuple(_as_list(functions)) != self._rewards.functions:
+            raise AttributeError("A built trainer keeps its reward functions. Pass all, and schedule `reward_weights`.")
+
+    @property
+    def reward_func_names(self) -> list[str]:
+        return list(self._rewards.names)
+
+
+def _require_one_each(name: str, values: Sequence[Any], functions: Sequence[Any]) -> None:
+    if len(values) != len(functions):
+        raise ValueError(
+            f"`{name}` has {len(values)} entries, but there are {len(functions)} reward functions. Give one for each, "
+            "in the same order."
+        )
 
 
 def _as_list(value: Any) -> list[Any]:
     return [] if value is None else list(value) if isinstance(value, list | tuple) else [value]
 
 
-def _as_function(source: Any, tokenizer: PreTrainedTokenizerBase | None, args: BaseConfig) -> Callable[..., Any]:
+def _as_function(source: Any, tokenizer: PreTrainedTokenizerBase | None, args: SamplingConfig) -> Callable[..., Any]:
     if isinstance(source, str) or (isinstance(source, nn.Module) and hasattr(source, "config")):
+        reading = {"label": args.reward_model_label, "truncation": args.reward_model_truncation}
         batch_size, trust = args.per_device_train_batch_size, args.trust_remote_code
-        return RewardModel(source, tokenizer, batch_size, args.device, trust_remote_code=trust)
+        return RewardModel(source, tokenizer, batch_size, args.device, **reading, trust_remote_code=trust)  # type: ignore[arg-type]
     if not callable(source):
         raise TypeError(f"`reward_funcs` holds {source!r:.80}. Give a function, a sequence classifier or its name.")
     return source

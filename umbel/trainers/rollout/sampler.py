@@ -1,5 +1,6 @@
 """From a config to completions, by whichever back end it asks for."""
 
+import random
 import weakref
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
@@ -8,6 +9,7 @@ from dataclasses import replace
 from torch import Tensor
 from transformers import PreTrainedTokenizerBase
 
+from umbel.data.replies import end_of_turn_ids
 from umbel.generation import Mixture, Sampling
 from umbel.modeling.head import float32_head
 from umbel.modeling.replica import Replica
@@ -16,9 +18,10 @@ from umbel.trainers.base.passes import Passes
 from umbel.trainers.rollout.backends import build_backend, compute_precision
 from umbel.trainers.rollout.engine_check import Trial, check_trials, rounding_gap
 from umbel.trainers.rollout.sampling_config import SamplingConfig
-from umbel.types import Prompt, Sample
+from umbel.types import Prompt, Sample, Unset
 from umbel.utils.metrics import Metrics
 from umbel.utils.models import as_ids, base_model, inference, stop_ids
+from umbel.utils.seeds import derive_seed
 
 
 class Sampler:
@@ -42,6 +45,8 @@ class Sampler:
         self._args, self.context, self._passes, self._metrics = args, context, passes, metrics
         self._model = replica.model if replica else base_model(passes.policy.model)
         self.tokenizer = tokenizer
+        self._ends_of_turn = end_of_turn_ids(tokenizer, dict(args.chat_template_kwargs or {}))  # type: ignore[arg-type]
+        self._uses: dict[int, int] = {}
         teacher = passes.teacher.sampled_from if passes.teacher and args.teacher_share else None
         self._teacher = teacher.model if isinstance(teacher, Replica) else teacher
         # vLLM takes a module at a time.
@@ -63,7 +68,11 @@ class Sampler:
         """As the config stands now."""
         args, tokenizer = self._args, self.tokenizer
         regex = args.vllm_structured_outputs_regex if args.use_vllm else None
-        stops = as_ids(args.generation_option("eos_token_id")) or stop_ids(self._model, tokenizer)
+        usual_stops = tuple(dict.fromkeys(stop_ids(self._model, tokenizer) + self._ends_of_turn))
+        stops = as_ids(args.generation_option("eos_token_id")) or usual_stops
+        if args.teacher_share and self._teacher is None:
+            raise ValueError("`teacher_mixed_alpha` was 0 when the trainer was built. Build it with a value above 0.")
+        mixes = self._teacher and self._mixes and args.teacher_share
         return Sampling(
             max_tokens=args.max_completion_length or self.context or 0,
             stop_ids=stops + as_ids(tokenizer.eos_token_id if regex else None),  # a pattern ends with that token
@@ -75,7 +84,7 @@ class Sampler:
             greedy=not args.generation_option("do_sample", True),
             regex=regex,
             min_p_first=args.use_vllm,
-            mixture=Mixture(self._teacher, args.teacher_share) if self._teacher and self._mixes else None,
+            mixture=Mixture(self._teacher, args.teacher_share) if mixes else None,
         )
 
     @property
@@ -92,6 +101,10 @@ class Sampler:
                 self.sync(prompts[0])
             return self._sample(prompts)
 
+    def expect(self, requests: Sequence[Prompt]) -> None:
+        """A hook may use each of these seeds again, as for a second turn, and must then get fresh draws."""
+        self._uses = dict.fromkeys((request.seed for request in requests), 0)
+
     @contextmanager
     def session(self, mixes: bool = True) -> Iterator[None]:
         """Around all `sync`s and calls for one version of the weights. A teacher has its share only if it `mixes`."""
@@ -99,7 +112,7 @@ class Sampler:
         try:
             yield
         finally:
-            self._is_synced, self._mixes = False, True
+            self._is_synced, self._mixes, self._uses = False, True, {}
             self._gathered.close()
         self.backend.rest()
 
@@ -135,11 +148,19 @@ class Sampler:
     def _sample(self, prompts: Sequence[Prompt]) -> list[Sample]:
         sampling, head = self._sampling_for(prompts), float32_head if self._args.has_fp32_head else nullcontext
         with self._passes.parallelism.autocast(), inference(self._model), head(self._model):
-            completions = self.backend.generate(prompts, sampling)
+            completions = self.backend.generate(list(map(self._seeded, prompts)), sampling)
         if self.backend.renormalizes and (sampling.greedy or sampling.regex):
             # The trainer cannot reproduce the distribution that these are of, so it could not compare with them.
             completions = [replace(completion, logprobs=None) for completion in completions]
         return [Sample(prompt, completion) for prompt, completion in zip(prompts, completions, strict=True)]
+
+    def _seeded(self, prompt: Prompt) -> Prompt:
+        if isinstance(prompt.seed, Unset):
+            # Within a hook, the global generator follows from the run's place. Outside one, ranks may share its state.
+            return replace(prompt, seed=derive_seed(random.getrandbits(63), self._passes.ranks.rank))
+        if (uses := self._uses.get(prompt.seed)) is not None:
+            self._uses[prompt.seed] += 1
+        return replace(prompt, seed=derive_seed(prompt.seed, "again", uses)) if uses else prompt
 
     def _sampling_for(self, prompts: Sequence[Prompt]) -> Sampling:
         sampling = self.sampling

@@ -7,6 +7,7 @@ from typing import Any, Literal
 
 from transformers import GenerationConfig
 
+from umbel.rewards.calls import CallPolicy
 from umbel.trainers.base.options import COUNT, FRACTION, NON_NEGATIVE, POSITIVE, Rule, hint, option
 from umbel.trainers.rollout.engine_config import EngineConfig
 
@@ -24,12 +25,18 @@ _RESERVED = {
         "Only token ids leave a back end. Use `rollout_func` to collect more.",
     ),
 }
+_WHOLE = Rule(lambda value: isinstance(value, int) and value >= 0, "a whole number, 0 or more")
 _LOGGING = Rule(lambda config: config.logs_completions, "`log_completions=True`")
 
 
 @dataclass
 class SamplingConfig(EngineConfig):
     """How prompts are encoded and completions drawn, rewarded and logged."""
+
+    _fixed_once_built = EngineConfig._fixed_once_built | {
+        *("generation_kwargs", "generation_backend", "generation_memory_gb", "cache_implementation"),
+        *("ds3_gather_for_generation", "reward_model_label", "reward_model_truncation"),
+    }
 
     max_prompt_length: int | None = option(None, "A longer prompt keeps only its last tokens, and is counted.", COUNT)
     max_completion_length: int | None = option(512, "The most new tokens. None fills the model's context.", COUNT)
@@ -64,6 +71,28 @@ class SamplingConfig(EngineConfig):
         "A weight for each reward function. By default, all 1.",
         Rule(lambda weights: all(map(math.isfinite, weights)), "a list of finite numbers"),
     )
+    reward_timeout: float | None = option(None, "Seconds after which a call of a reward function has failed.", POSITIVE)
+    reward_retries: int = option(0, "How often a call that fails is made again.", _WHOLE)
+    reward_retry_delay: float = option(
+        1.0,
+        "Seconds before the first retry. Each further one waits twice as long.",
+        NON_NEGATIVE,
+        Rule(lambda config: config.reward_retries, "`reward_retries` above 0"),
+    )
+    reward_failure: Literal["raise", "skip"] = option(
+        "raise", "Whether a call that still fails saves and ends the run, or leaves its completions without a reward."
+    )
+    reward_batch_size: int | None = option(None, "The most completions in one call. By default, a rank's all.", COUNT)
+    reward_concurrency: int | None = option(
+        None,
+        "The most calls of one function at once, on each rank. By default 64 if it is async, and else 1.",
+        COUNT,
+        Rule(lambda config: config.reward_batch_size, "`reward_batch_size`"),
+    )
+    reward_model_label: str | None = option(None, "The name or number of the label that a reward model rewards.")
+    reward_model_truncation: Literal["left", "right"] | None = option(
+        None, "Which end to cut off an input that is too long for a reward model."
+    )
     log_completions: bool = option(False, "At each log and evaluation, print completions and append them to files.")
     num_completions_to_print: int | None = option(None, "How many to print. By default, all.", NON_NEGATIVE, _LOGGING)
     log_unique_prompts: bool = option(False, "Show one completion of each prompt. The files get all.", needs=_LOGGING)
@@ -80,12 +109,12 @@ class SamplingConfig(EngineConfig):
                 raise ValueError(
                     f"`generation_kwargs` holds {key!r}, which `GenerationConfig` lacks.{hint(key, known)}"
                 )
+        super().__post_init__()
+
+    def check(self) -> None:
         if self.top_k == -1:  # vLLM's spelling of "all"
             self.top_k = 0
-        super().__post_init__()
-        self._require_backend_support()
-
-    def _require_backend_support(self) -> None:
+        super().check()
         engine = "vLLM" if self.use_vllm else "Continuous batching" if self.use_transformers_continuous_batching else ""
         if engine and self.generation_backend != "auto":
             raise ValueError(f"{engine} and `generation_backend={self.generation_backend!r}` are both on. Choose one.")
@@ -103,6 +132,16 @@ class SamplingConfig(EngineConfig):
     @property
     def logs_completions(self) -> bool:
         return self.log_completions
+
+    @property
+    def requests_at_once(self) -> int:
+        """Over all ranks, in training."""
+        return self.global_batch_size * self.gradient_accumulation_steps
+
+    @property
+    def reward_policy(self) -> CallPolicy:
+        limits = self.reward_timeout, self.reward_retries, self.reward_retry_delay
+        return CallPolicy(*limits, self.reward_batch_size, self.reward_concurrency, self.reward_failure == "skip")
 
     @property
     def teacher_share(self) -> float:

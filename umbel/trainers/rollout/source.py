@@ -2,10 +2,11 @@
 
 import warnings
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from typing import Any
 
 from umbel.data.rows import is_stream
-from umbel.trainers.base.source import PLACE, Source
+from umbel.trainers.base.source import PLACE, Source, restored_on_error
 from umbel.trainers.rollout.config import RolloutConfig
 from umbel.trainers.rollout.groups import GroupMaker, renumbered
 from umbel.trainers.rollout.info import SampleInfo
@@ -23,6 +24,10 @@ class RolloutSource(Source[StepSamples]):
     Attributes:
         tokens: How many prompt and completion tokens have been sampled.
     """
+
+    can_save_after_error = True
+    tokens: int
+    _schedule: Schedule
 
     def __init__(
         self,
@@ -46,7 +51,13 @@ class RolloutSource(Source[StepSamples]):
         return len(self._dataset) // args.prompts_per_rollout * args.batches_per_rollout * args.num_iterations
 
     def take(self, version: int, batches: int) -> StepSamples:
-        return self._schedule.deal(batches, lambda: self._new_rollout(version))
+        schedule, tokens = replace(self._schedule), self.tokens
+        try:
+            with restored_on_error(self._feed):
+                return self._schedule.deal(batches, lambda: self._new_rollout(version))
+        except Exception:
+            self._schedule, self.tokens = schedule, tokens
+            raise
 
     def state_dict(self) -> dict[str, Any]:
         state, rollout = self._feed.state_dict(), self._schedule.rollout

@@ -1,0 +1,73 @@
+"""PEFT's adapters on the trained model: a stored one, a new one, and the one of a checkpoint."""
+
+import warnings
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from torch import nn
+from transformers.utils import find_adapter_config_file
+
+from umbel.utils.models import load_causal_lm
+from umbel.utils.seeds import seeded
+
+_HUB_OPTIONS = ("revision", "subfolder", "token", "cache_dir")
+_SHAPE = ("peft_type", "r", "lora_alpha", "lora_dropout", "use_dora", "use_rslora", "modules_to_save", "target_modules")
+
+
+def load_with_adapter(name: str, options: Mapping[str, Any]) -> nn.Module | None:
+    """If `name` is a stored adapter, its base with that adapter, ready to go on training."""
+    place = {key: options[key] for key in _HUB_OPTIONS if key in options}
+    if Path(name, place.get("subfolder", ""), "config.json").exists() or not _is_adapter(name, place):
+        return None
+    try:
+        from peft import PeftConfig, PeftModel
+    except ModuleNotFoundError as error:
+        raise ImportError(f"{name} is an adapter, which needs PEFT. Add Umbel's `peft` extra.") from error
+    config = PeftConfig.from_pretrained(name, **place)
+    if not config.base_model_name_or_path:
+        raise ValueError(
+            f"The adapter {name} names no base model. Load it with `PeftModel.from_pretrained`, and pass that."
+        )
+    rest = {key: value for key, value in options.items() if key not in ("revision", "subfolder")}
+    base = load_causal_lm(
+        config.base_model_name_or_path, rest | ({"revision": config.revision} if config.revision else {})
+    )
+    return PeftModel.from_pretrained(base, name, is_trainable=True, **place)
+
+
+def with_adapter(model: Any, peft_config: Any, seed: int, is_stored: bool) -> nn.Module:
+    """`is_stored` says whether the model was loaded by name. If that brought an adapter, it is the one to train."""
+    from peft import get_peft_model  # whoever made a `peft_config` has it installed
+
+    if not getattr(model, "peft_config", None):
+        with seeded(seed, "adapter"):  # Trainer seeds only later, and ranks must start alike
+            return get_peft_model(model, peft_config)
+    if not is_stored or not hasattr(model, "active_peft_config"):
+        raise ValueError("The model already has an adapter. Leave `peft_config` out to train it, or merge it first.")
+    asked = {name: getattr(peft_config, name, None) for name in _SHAPE}
+    stored = {name: getattr(model.active_peft_config, name, None) for name in _SHAPE}
+    if differing := [name for name in _SHAPE if asked[name] not in (None, stored[name])]:
+        warnings.warn(
+            f"The stored adapter goes on training as it is, so `peft_config`'s {differing} have no effect. For a new "
+            "adapter, merge the stored one into its base first.",
+            stacklevel=2,
+        )
+    return model
+
+
+def load_named_adapters(model: Any, checkpoint: Path) -> bool:
+    """Trainer finds only an adapter called 'default', since PEFT saves any other in a folder of its own."""
+    names = [name for name in getattr(model, "peft_config", ()) if (checkpoint / name / "adapter_config.json").exists()]
+    for name in names:
+        from peft import load_peft_weights, set_peft_model_state_dict
+
+        set_peft_model_state_dict(model, load_peft_weights(str(checkpoint / name), device="cpu"), name)
+    return bool(names) and not (checkpoint / "adapter_config.json").exists()
+
+
+def _is_adapter(name: str, place: Mapping[str, Any]) -> bool:
+    try:
+        return find_adapter_config_file(name, **place) is not None
+    except (OSError, ValueError):
+        return False  # loading it as a model says what is wrong

@@ -1,0 +1,61 @@
+"""What a run was given, in brief, so that a resume can say what has changed."""
+
+import hashlib
+import json
+import warnings
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor
+
+from umbel.data.rows import is_stream
+from umbel.modeling.sharding import whole
+from umbel.report.jsonl import plain
+from umbel.trainers.base.settings import OPTIMIZER_OPTIONS
+
+_ROWS, _TENSORS, _ELEMENTS = 256, 8, 1024  # enough to tell two apart, and quick at any size
+_INHERITED = {*OPTIMIZER_OPTIONS, "seed", "data_seed", "lr_scheduler_type", "warmup_steps", "max_grad_norm"}
+# Options that begin so change the speed, the memory or the logs, and not the update.
+_WITHOUT_BEARING = (
+    *("log", "num_completions_to_print", "generate_during_eval", "num_generations_eval", "bf16", "trust_remote_code"),
+    *("vllm_", "use_vllm", "use_transformers", "transformers_", "generation_backend", "generation_memory", "cache_"),
+    *("max_tokens_per", "gradient_checkpointing", "torch_compile", "precompute_", "ds3_", "pad_to", "dataset_num"),
+    *("model_init", "teacher_model_init", "reward_timeout", "reward_retr", "reward_batch", "reward_concurrency"),
+    "rank_wait",
+)
+
+
+def options_summary(values: Mapping[str, Any], own_names: Iterable[str]) -> dict[str, Any]:
+    names = _INHERITED | {name for name in own_names if not name.startswith(_WITHOUT_BEARING)}
+    return {f"`{name}`": plain(getattr(values[name], "value", values[name])) for name in sorted(names & values.keys())}
+
+
+def data_summary(dataset: Any) -> str:
+    if is_stream(dataset):  # to read it here might use it up
+        return "a stream"
+    rows = [dataset[index] for index in range(0, len(dataset), len(dataset) // _ROWS + 1)]
+    text = json.dumps(rows, default=lambda value: type(value).__name__, skipkeys=True)
+    return f"{len(dataset)} rows with the checksum {hashlib.blake2b(text.encode(), digest_size=4).hexdigest()}"
+
+
+def weights_summary(parameters: Iterable[Tensor]) -> str:
+    """Under sharding, every rank must call this."""
+    tensors, digest = list(parameters), hashlib.blake2b(digest_size=4)
+    for tensor in tensors[:: len(tensors) // _TENSORS + 1]:
+        values = whole(tensor).flatten()
+        digest.update(values[:: len(values) // _ELEMENTS + 1].bfloat16().float().cpu().numpy().tobytes())
+    return f"weights with the checksum {digest.hexdigest()}"
+
+
+def compare_inputs(folder: Path, stored: Mapping[str, Any], ours: Mapping[str, Any]) -> None:
+    changed = {name: (value, ours[name]) for name, value in stored.items() if ours.get(name, value) != value}
+    if "`optim`" in changed and len({name.removesuffix("_fused") for name in changed["`optim`"]}) > 1:
+        raise ValueError(
+            f"{folder} holds the state of the optimizer {stored['`optim`']!r}, not {ours['`optim`']!r}. Restore "
+            "`optim`, or pass the folder as `model` and train afresh."
+        )
+    for name, (old, new) in changed.items():
+        is_restored = name.strip("`") in OPTIMIZER_OPTIONS
+        result = "The checkpoint's optimizer keeps the old value." if is_restored else "The run goes on with the new."
+        warnings.warn(f"In {folder}, {name} was {old!r}, and now it is {new!r}. {result}", stacklevel=2)

@@ -1,0 +1,107 @@
+"""What a script changes on a built trainer, or on its config, takes effect or is refused."""
+
+import copy
+import dataclasses
+import warnings
+from typing import Any
+
+from transformers import Trainer
+
+from umbel.trainers.base.config import BaseConfig
+
+OPTIMIZER_OPTIONS = {
+    *("learning_rate", "optim", "optim_args", "optim_target_modules"),
+    *("weight_decay", "adam_beta1", "adam_beta2", "adam_epsilon"),
+}
+_COSMETIC = {"report_to", "disable_tqdm", "log_level", "log_level_replica", "log_on_each_node", "skip_memory_metrics"}
+_ARGUMENTS = ("args", "model", "processing_class", "data_collator", "compute_loss_func", "model_init")
+_TRL_NAMES = {"epsilon_low": "epsilon"}
+_RENAMED = {
+    name: name.replace("gradient", "activation") for name in ("gradient_checkpointing", "gradient_checkpointing_kwargs")
+}
+
+
+class ConfigAttributes:
+    """As in TRL, `trainer.beta` and the like can be read and set. They are the config's own fields."""
+
+    def __getattr__(self, name: str) -> Any:
+        if (field := self._config_field(name)) is None:
+            return object.__getattribute__(self, name)  # so that a property's own error is the one that shows
+        return getattr(vars(self)["args"], field)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if (field := self._config_field(name)) is None:
+            super().__setattr__(name, value)
+        else:
+            setattr(vars(self)["args"], field, value)
+
+    def _config_field(self, name: str) -> str | None:
+        """None for a name that a subclass has given a meaning of its own."""
+        fields, field = getattr(vars(self).get("args"), "__dataclass_fields__", {}), _TRL_NAMES.get(name, name)
+        if field not in fields or name in vars(self) or hasattr(type(self), name):
+            return None
+        ours = (kind for kind in type(vars(self)["args"]).__mro__ if kind.__module__.startswith("umbel."))
+        return field if any(field in kind.__annotations__ for kind in ours) else None
+
+
+class Settings:
+    """Notices changes. Call `follow` before the config is used.
+
+    Attributes:
+        at_start: The options as the run began with them.
+    """
+
+    def __init__(self, trainer: Trainer) -> None:
+        self._args: BaseConfig = trainer.args
+        self._arguments = {name: getattr(trainer, name) for name in _ARGUMENTS}
+        self._dataset = trainer.train_dataset
+        self.at_start = self._seen = self._values()
+
+    def begin_run(self, trainer: Trainer) -> None:
+        self.follow(trainer, is_training=False)
+        self.at_start, self._dataset = self._seen, trainer.train_dataset
+
+    def follow(self, trainer: Trainer, is_training: bool) -> None:
+        args = self._args
+        for name, given in self._arguments.items():
+            if getattr(trainer, name) is not given and not (name == "model" and is_training):  # an engine may wrap it
+                raise ValueError(f"`trainer.{name}` was replaced after the trainer was built. Build a new trainer.")
+        if is_training and trainer.train_dataset is not self._dataset:
+            raise ValueError(
+                "`trainer.train_dataset` was replaced during training. Pass a stream that changes instead."
+            )
+        if not (changed := {name for name, value in self._values().items() if value != self._seen[name]}):
+            return
+        for name in sorted(changed):
+            if remedy := self._refusal(name, trainer, is_training):
+                raise ValueError(
+                    f"`{name}` was changed to {getattr(args, name)!r}, which would have no effect. {remedy}"
+                )
+            if name in _COSMETIC:
+                warnings.warn(f"`{name}` was changed after the trainer was built, which has no effect.", stacklevel=2)
+            if hasattr(args, _RENAMED.get(name, "")):  # newer transformers reads only the new name
+                setattr(args, _RENAMED[name], getattr(args, name))
+        args.check()
+        if is_training:
+            trainer.state.compute_steps(args, trainer.state.max_steps)
+        self._seen = self._values()
+
+    def _refusal(self, name: str, trainer: Trainer, is_training: bool) -> str | None:
+        if name in self._args._fixed_once_built:
+            return "Set it before you build the trainer."
+        if name in self._args._fixed_while_training and is_training:
+            return "Set it before you call `train`."
+        if name in OPTIMIZER_OPTIONS and trainer.optimizer is not None:
+            return "The optimizer exists already. Use a scheduler, or between runs, set `trainer.optimizer = None`."
+        return None
+
+    def _values(self) -> dict[str, Any]:
+        values = {}
+        for field in dataclasses.fields(self._args):
+            value = getattr(self._args, field.name)
+            if hasattr(value, "tolist"):  # a schedule may give a tensor
+                setattr(self._args, field.name, value := value.tolist())
+            # The engines fill in their own configs as they start, so those are compared by identity.
+            is_engines = field.name in ("deepspeed", "fsdp_config")
+            values[field.name] = copy.copy(value) if isinstance(value, list | dict) and not is_engines else value
+        return values
