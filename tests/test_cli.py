@@ -1,3 +1,4 @@
+import importlib.metadata
 import re
 import subprocess
 import sys
@@ -6,6 +7,7 @@ from pathlib import Path
 import pytest
 import torch
 
+import umbel.generation.vllm.server
 import umbel.report
 from tests.support.models import tiny_model, tiny_tokenizer
 from umbel.cli import main
@@ -63,6 +65,19 @@ def test_check_reports_a_failure_as_text(tmp_path, capsys):
         main(["check", str(tmp_path / "absent\x1b[2J")])
     text = capsys.readouterr().out
     assert "\nFailure\n" in text and "Packages" in text and "\x1b" not in text
+
+
+@pytest.mark.parametrize(("flags", "value"), [(["--data-parallel-size", "2"], None), (["--enable-lora"], "1")])
+def test_serve_allows_adapters_only_on_request(monkeypatch, flags, value):
+    started = []
+    monkeypatch.setattr("importlib.util.find_spec", lambda name: True)
+    monkeypatch.setattr("os.execve", lambda *arguments: started.extend(arguments))
+    main(["serve", "a/model", *flags])
+    assert started[1][-len(flags) :] == flags and started[2].get("VLLM_ALLOW_RUNTIME_LORA_UPDATING") == value
+
+
+def test_the_version_is_the_installed_one():
+    assert umbel.__version__ == importlib.metadata.version("umbel")
 
 
 def test_report_passes_its_runs_on(monkeypatch):

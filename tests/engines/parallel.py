@@ -4,13 +4,15 @@ import json
 import os
 import sys
 from pathlib import Path
+from unittest.mock import patch
 
+import pytest
 import torch
 from accelerate import DistributedType, PartialState
 from accelerate.state import AcceleratorState
 from peft import LoraConfig, PeftModel
 from safetensors.torch import load_file
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 from transformers.integrations.deepspeed import unset_hf_deepspeed_config
 
 from examples.online_dpo import OnlineDPOTrainer
@@ -179,6 +181,24 @@ def with_vllm(engine, **options):
     }
 
 
+def in_4_bits(processes, folder, **options):
+    """The adapter's update, and the KL of each step."""
+    forget_engine()
+    quantization = BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_storage="float32")
+    extra = {"peft_config": LoraConfig(**TRAINED_LORA), "quantization_config": quantization}
+    shape = {"per_device_train_batch_size": 12 // processes, "max_steps": 2, "beta": 0.2, "learning_rate": 0.01}
+    with patch("bitsandbytes.nn.modules.has_avx512bf16", lambda: False):  # or it repacks weights that it has run
+        trainer = make_trainer(model=str(folder.parent / "wide"), extra=extra, **shape, **options)
+
+    def adapter():
+        return flat(sharding.whole(each) for each in sharding.named_tensors(trainer.model).values() if each.requires_grad)
+
+    start = adapter()
+    trainer.train()
+    trainer.save_model(str(folder / "4-bit"))
+    return adapter() - start, logged(trainer, "kl")
+
+
 def failure(engine, **options):
     forget_engine()
     try:
@@ -248,6 +268,10 @@ if __name__ == "__main__":
         for case in ("grpo", "grpo-value-head", "grpo-tied", "grpo-lora", "minillm", "kto")
     }
     results["failure"], results["ungathered"] = failure(engine), failure(engine, ds3_gather_for_generation=False)
+    if name == "fsdp2":
+        results["4-bit"] = in_4_bits(2, folder, **engine)
+        with pytest.raises(ValueError, match="Set `bnb_4bit_quant_storage` to torch.bfloat16"):
+            in_4_bits(2, folder, bf16=True, **engine)
     if url != "none":
         on_server = {"vllm_mode": "server", "vllm_server_base_url": url}
         results["vllm"] = {

@@ -103,6 +103,14 @@ def test_minillm_and_online_kto():
     assert max(logged(trainer, "sampling/sync_gap")) < 2e-3
 
 
+def test_the_engine_is_sized_from_the_rollout_and_takes_further_arguments():
+    options = {"vllm_engine_kwargs": {"max_logprobs": 7}, "per_device_train_batch_size": 12}
+    trainer = make_trainer(model=engine_model(), use_vllm=True, **options)
+    config = trainer.sampler.backend._engine.llm_engine.vllm_config
+    trainer.close()
+    assert (config.scheduler_config.max_num_seqs, config.model_config.max_logprobs) == (12, 7)
+
+
 def test_structured_outputs():
     pattern = "[xyz]{2,3}:"
     trainer = make_trainer(

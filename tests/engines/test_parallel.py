@@ -11,7 +11,7 @@ import pytest
 import torch
 from transformers import AutoModelForSequenceClassification
 
-from tests.engines.parallel import ENGINES, SHARDING, cases, load_saved, run, weights
+from tests.engines.parallel import ENGINES, SHARDING, cases, in_4_bits, load_saved, run, weights
 from tests.support.distillation import tiny_teacher
 from tests.support.launch import free_port, run_on_two_ranks
 from tests.support.models import relative_error, tiny_config, tiny_model, tiny_tokenizer
@@ -24,6 +24,7 @@ WRAPPERS = {"ddp": "DistributedDataParallel", "fsdp2": "FSDP"}
 def root(tmp_path_factory):
     folder = tmp_path_factory.mktemp("parallel")
     models = {"tied": tiny_model("llama-tied"), "teacher": tiny_teacher("llama-tied")}
+    models["wide"] = tiny_model(hidden_size=64, intermediate_size=64)
     models["judge"] = AutoModelForSequenceClassification.from_config(tiny_config(num_labels=1))
     for name, model in models.items():
         for part in (model, tiny_tokenizer()):
@@ -79,6 +80,14 @@ def test_a_resume_ends_on_the_same_weights(ranks):
 
 def test_an_error_in_one_ranks_loss_stops_both(ranks):
     assert all("division by zero" in results["failure"] for results in ranks)
+
+
+def test_4_bit_weights_train_under_fsdp2(engine, ranks, root):
+    if engine != "fsdp2":
+        pytest.skip("it runs under FSDP2 alone")
+    (update, kl), (expected, expected_kl) = ranks[0]["4-bit"], in_4_bits(1, root / "alone")
+    assert relative_error(update, expected) < 1e-4
+    assert kl == pytest.approx(expected_kl, abs=1e-5)
 
 
 def test_a_sharded_model_cannot_sample_ungathered(engine, ranks):

@@ -14,7 +14,7 @@ from tests.support.conformance import Conformance, Rig, engine_model
 from tests.support.launch import free_port
 from tests.support.models import tiny_model
 from tests.support.training import assert_matches_oracle, logged, make_trainer, samples_of, train
-from umbel import EngineError
+from umbel import EngineError, Prompt
 from umbel.generation import VllmServers
 from umbel.generation.vllm import server as server_module
 from umbel.generation.vllm.server import TransferOptions
@@ -143,6 +143,12 @@ def test_a_long_rollout_may_outlast_the_timeout_while_tokens_come(servers):
     trainer = never_stopping(per_device_train_batch_size=48, vllm_server_timeout=3, **servers["untied"].options())
     trainer.train()
     assert logged(trainer, "completions/min_length") == [480]
+
+
+def test_a_server_that_would_cut_completions_short(servers):
+    trainer = make_trainer(model=engine_model(), max_completion_length=20, **servers["untied"].options())
+    with fails(servers["untied"], "takes 512 tokens.* may have 520.*--max-model-len"):
+        trainer.sampler.backend.generate([Prompt((7,) * 500, seed=0)], trainer.sampler.sampling)
 
 
 def test_a_server_of_another_model(servers):

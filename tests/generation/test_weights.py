@@ -7,9 +7,29 @@ import torch
 from peft import LoraConfig, get_peft_model
 from safetensors.torch import load_file
 
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
+
 from tests.support.models import tiny_model
+from umbel import EngineError
+from umbel.generation.vllm.served import ServedCheckpoint
 from umbel.generation.vllm import weights
 from umbel.generation.vllm.weights import Weights, fingerprint, require_sendable
+
+TEXT = {"vocab_size": 48, "hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 2, "pad_token_id": 0}
+TEXT |= {"num_attention_heads": 2, "num_key_value_heads": 1, "head_dim": 32}
+TOWER = {"hidden_size": 16, "intermediate_size": 16}
+WITH_A_TOWER = {
+    "qwen3_5": {
+        "text_config": TEXT | {"layer_types": ["linear_attention", "full_attention"]},
+        "vision_config": TOWER | {"depth": 1, "num_heads": 2, "out_hidden_size": 32},
+    },
+    "llama4": {
+        "text_config": TEXT | {"intermediate_size_mlp": 32, "num_local_experts": 2},
+        "vision_config": TOWER
+        | {"num_hidden_layers": 1, "num_attention_heads": 2, "image_size": 28}
+        | dict.fromkeys(("vision_output_dim", "projector_input_dim", "projector_output_dim"), 16),
+    },
+}
 
 
 @pytest.mark.parametrize("name", ["llama", "llama-tied", "mixtral", "qwen3-moe", "gpt-neox", "gemma3-window"])
@@ -23,6 +43,23 @@ def test_they_are_the_tensors_of_a_checkpoint(name, tmp_path, monkeypatch):
     assert len(shards) > 2
     sent = {key: tensor for shard in shards for key, tensor in shard.items()}
     torch.testing.assert_close(sent, load_file(tmp_path / "model.safetensors"), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("kind", WITH_A_TOWER)
+def test_the_text_part_of_a_served_checkpoint_is_sent_by_its_names_with_the_rest(kind, tmp_path):
+    whole = AutoModelForImageTextToText.from_config(AutoConfig.for_model(kind, **WITH_A_TOWER[kind]))
+    whole.save_pretrained(tmp_path)
+    stored, model = load_file(tmp_path / "model.safetensors"), AutoModelForCausalLM.from_pretrained(tmp_path)
+    for parameter in model.parameters():
+        parameter.data = parameter.data + 1
+    served = ServedCheckpoint(str(tmp_path))
+    sent = dict(Weights(model, torch.float32, served=served).named_parameters())
+
+    is_text = {name: "language_model" in name or "lm_head" in name for name in stored}
+    assert set(is_text.values()) == {False, True}
+    torch.testing.assert_close(sent, {name: tensor + is_text[name] for name, tensor in stored.items()})
+    with pytest.raises(EngineError, match="has no tensor like transformer"):
+        list(Weights(tiny_model("gpt2-learned-positions"), torch.float32, served=served).named_parameters())
 
 
 def test_lora_is_merged_and_a_bf16_base_stays_bit_identical():

@@ -22,6 +22,14 @@ def test_built_ins_and_models():
     assert [load_reward(name) for name in ("model", "some/model")] == ["model", "some/model"]
 
 
+@pytest.mark.parametrize("source", ["judges.short.scaled(by=3)", "judges.short:scaled(3)"])
+def test_a_dotted_path(source):
+    Path("judges").mkdir()
+    Path("judges/short.py").write_text("def scaled(by):\n    return lambda **_: by")
+    assert load_reward(source)() == 3
+    assert load_reward("umbel.rewards.accuracy_reward") is accuracy_reward
+
+
 def test_a_file_runs_once_and_imports_its_neighbours():
     Path("beside_the_rewards.py").write_text("STEP = 2")
     Path("mine.py").write_text(SHARED_STATE)
@@ -35,6 +43,7 @@ def test_a_file_runs_once_and_imports_its_neighbours():
         ("acuracy_reward", "Did you mean 'accuracy_reward'"),
         ("./scores.py", "Give `file.py:function`"),
         ("scores.py:sprad", "no function 'sprad'. Did you mean 'spread'"),
+        ("absent.spread", "cannot be imported"),
         ("absent.py:spread", "no reward file absent.py"),
         ("broken.py:spread", "broken.py, line 2, raised ZeroDivisionError"),
         ("get_cosine_scaled_reward", "missing a required argument: 'max_len'"),

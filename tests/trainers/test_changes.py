@@ -95,3 +95,16 @@ def test_a_subclass_keeps_its_own_attribute_of_the_same_name():
     trainer = make_trainer(Own)
     trainer.beta = 0.7
     assert (trainer.beta, trainer.args.beta) == (0.7, 0)
+
+
+def test_policy_loss_is_the_loss_without_the_entropy_bonus():
+    with_bonus, plain = trained(entropy_coef=0.5, max_tokens_per_microbatch=20), trained()
+    assert logged(with_bonus, "policy_loss") == pytest.approx(logged(plain, "loss"), abs=1e-4)
+    assert logged(with_bonus, "loss")[0] < logged(plain, "loss")[0] - 0.5
+
+
+def test_sequence_level_ratios_under_a_sum_over_tokens_draw_a_warning(recwarn):
+    make_trainer(importance_sampling_level="sequence", loss_type="grpo")
+    assert not [each for each in recwarn if "GSPO" in str(each.message)]
+    with pytest.warns(UserWarning, match="For GSPO as published"):
+        make_trainer(importance_sampling_level="sequence", loss_type="dapo")

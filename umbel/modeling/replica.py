@@ -3,13 +3,14 @@
 import copy
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from umbel.modeling.sharding import named_tensors, whole
-from umbel.utils.models import whole_shape
+from umbel.utils.models import is_packed, whole_shape
 
 
 class Replica:
@@ -23,9 +24,14 @@ class Replica:
 
     def __init__(self, source: PreTrainedModel, device: torch.device, dtype: torch.dtype | None = None) -> None:
         def placeholder(parameter: Tensor) -> nn.Parameter:
-            kind = dtype if dtype and parameter.is_floating_point() else parameter.dtype
-            shape = whole_shape(parameter)
-            return nn.Parameter(torch.zeros((), dtype=kind, device=device).expand(shape), requires_grad=False)
+            casts = dtype and parameter.is_floating_point() and not is_packed(parameter)
+            empty = torch.zeros((), dtype=dtype if casts else parameter.dtype, device=device)
+            empty = empty.expand(whole_shape(parameter))
+            if not is_packed(parameter):
+                return nn.Parameter(empty, requires_grad=False)
+            packed: Any = parameter
+            layout = {name: getattr(packed, name) for name in ("quant_state", "quant_type", "quant_storage")}
+            return type(packed)(empty, requires_grad=False, bnb_quantized=True, **layout)
 
         self.source = source
         placeholders = {id(each): placeholder(each) for each in source.parameters()}
@@ -35,8 +41,9 @@ class Replica:
     def filled(self, module: str = "") -> Iterator[None]:
         """Gather the current weights of `module`, or of all. Every rank must do so together."""
         sources = named_tensors(self.source.get_submodule(module))
-        state = self.model.get_submodule(module).state_dict(keep_vars=True)
-        names = {tensor: name for name, tensor in state.items()}  # a tied weight comes once
+        own = self.model.get_submodule(module)
+        # A tied weight comes once. The state dict would also list the scales of 4-bit weights, which never change.
+        names = {tensor: name for name, tensor in (*own.named_parameters(), *own.named_buffers()) if name in sources}
         placeholders = {tensor: tensor.data for tensor in names if isinstance(tensor, nn.Parameter)}
         try:
             for tensor, name in names.items():

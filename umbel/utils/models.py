@@ -88,6 +88,11 @@ def whole_shape(parameter: Tensor) -> torch.Size:
     return getattr(parameter, "ds_shape", parameter.shape)  # ZeRO-3 leaves an empty tensor in its place
 
 
+def is_packed(parameter: Tensor) -> bool:
+    """Whether it holds bitsandbytes' 4-bit codes. Their dtype may be a floating one, but a cast would destroy them."""
+    return getattr(parameter, "quant_state", None) is not None
+
+
 def lora_layers(model: nn.Module) -> dict[str, Any]:
     return {name: layer for name, layer in model.named_modules() if hasattr(layer, "lora_A")}
 

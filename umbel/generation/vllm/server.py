@@ -13,6 +13,7 @@ from transformers import AutoConfig, PreTrainedModel
 from umbel.generation.protocol import GenerationBackend, Sampling
 from umbel.generation.vllm.client import START_COMMAND, ServerClient
 from umbel.generation.vllm.common import Request, in_order, to_requests
+from umbel.generation.vllm.served import ServedCheckpoint
 from umbel.generation.vllm.transfer import ADAPTER_NAME, FolderTransfer, NcclTransfer, Transfer
 from umbel.generation.vllm.weights import Weights
 from umbel.generation.vllm.worker import WORKER_EXTENSION
@@ -48,11 +49,12 @@ class TransferOptions:
 
 
 class Offer(NamedTuple):
-    """What a server can take. A rank of 0 means no adapters."""
+    """What a server can take. A rank of 0 means no adapters. `checkpoint` is set if it has more than the model."""
 
     dtype: torch.dtype
     max_adapter_rank: int
     max_length: int
+    checkpoint: ServedCheckpoint | None
 
 
 class VllmServer(GenerationBackend):
@@ -87,10 +89,10 @@ class VllmServer(GenerationBackend):
                 """was started without `--weight-transfer-config '{"backend":"nccl"}'`. Restart it with """
                 f"{START_COMMAND}, or set `vllm_weight_transfer='folder'`."
             )
-        self._require_same_architecture(served["model"], served["revision"])
+        larger = self._larger_checkpoint(served["model"], served["revision"])
         lora = self._config["lora_config"] or {}
         dtype = getattr(torch, served["dtype"].removeprefix("torch."))
-        return Offer(dtype, lora.get("max_lora_rank", 0), served["max_model_len"])
+        return Offer(dtype, lora.get("max_lora_rank", 0), served["max_model_len"], larger)
 
     def expect(self, fingerprint: str, weights: Weights) -> None:
         """These are the weights that it must hold from now on."""
@@ -157,18 +159,20 @@ class VllmServer(GenerationBackend):
         ordered = sorted(choices, key=lambda choice: choice["index"])
         return [sampling.completion(choice["token_ids"], choice["logprobs"]["token_logprobs"]) for choice in ordered]
 
-    def _require_same_architecture(self, name: str, revision: str | None) -> None:
+    def _larger_checkpoint(self, name: str, revision: str | None) -> ServedCheckpoint | None:
+        """The served one, if the trained model is only its text part. Raise if it is of another architecture."""
         try:
-            theirs = AutoConfig.from_pretrained(name, revision=revision, trust_remote_code=False).get_text_config()
+            whole = AutoConfig.from_pretrained(name, revision=revision, trust_remote_code=False)
         except (OSError, ValueError):
-            return  # only the server can read it; another model then fails the first sync, or the check after it
-        ours = self._model.config.get_text_config()
+            return None  # only the server can read it; another model then fails the first sync, or the check after it
+        theirs, ours = whole.get_text_config(), self._model.config.get_text_config()
         for key in _SHAPE:
             if (served := getattr(theirs, key, None)) != (trained := getattr(ours, key, None)):
                 raise self._client.error(
                     f"serves another model, {name!r}: its {key} is {served!r}, and the trained one's is {trained!r}. "
                     "Restart it with the model that you train."
                 )
+        return ServedCheckpoint(name, revision) if theirs is not whole and ours is self._model.config else None
 
     def _offers_nccl(self) -> bool:
         return (self._config["weight_transfer_config"] or {}).get("backend") == "nccl"

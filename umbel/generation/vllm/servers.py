@@ -48,9 +48,8 @@ class VllmServers(GenerationBackend):
         self._lengths = {url: offer.max_length for url, offer in zip(urls, offers, strict=True)}
         rank = None if transfer.kind == "nccl" else adapter_rank(model)
         is_adapter = rank is not None and all(offer.max_adapter_rank >= rank for offer in offers)
-        self._weights = Weights(
-            model, self.dtypes[0] if len(set(self.dtypes)) == 1 else torch.float32, replica, is_adapter
-        )
+        dtype = self.dtypes[0] if len(set(self.dtypes)) == 1 else torch.float32
+        self._weights = Weights(model, dtype, replica, is_adapter, offers[0].checkpoint)
 
     def sync(self) -> Sequence[GenerationBackend]:
         current, is_main = fingerprint(self._trained, self._ranks), self._ranks.is_main

@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from itertools import groupby
@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 from transformers.core_model_loading import revert_weight_conversion
 
+from umbel.generation.vllm.served import ServedCheckpoint
 from umbel.modeling.own_heads import is_own_head
 from umbel.modeling.replica import Replica
 from umbel.modeling.sharding import local, named_tensors
@@ -65,25 +66,28 @@ class Weights:
     Attributes:
         replica: If the trained model is sharded, the replica whose `model` this is. All ranks must then read together.
         is_adapter: Whether only the LoRA adapter is meant, in the format of PEFT.
+        served: The checkpoint that the engine holds, if the model is only its text part.
     """
 
     model: PreTrainedModel
     dtype: torch.dtype
     replica: Replica | None = None
     is_adapter: bool = False
+    served: ServedCheckpoint | None = None
     _staged: list[tuple[str, Tensor]] = field(default_factory=list)
 
     def named_parameters(self) -> Iterator[tuple[str, Tensor]]:
         """By this name, so that vLLM's `ModuleSource` takes us for a module."""
-        if self._staged:
-            return ((name, tensor.to(self.model.device)) for name, tensor in self._staged)
-        return self._adapter() if self.is_adapter else self._merged()
+        tensors: Iterable[tuple[str, Tensor]] = self._staged or self._own()
+        if self.served and not self.is_adapter:
+            tensors = self.served.completed(tensors)
+        return ((name, tensor.to(self.model.device)) for name, tensor in tensors)
 
     @contextmanager
     def staged(self, keeps: bool) -> Iterator[None]:
         """Gather sharded weights on the host of the rank that `keeps` them, which may then read them alone."""
         if self.replica is not None:
-            self._staged = [(name, tensor.cpu()) for name, tensor in self.named_parameters() if keeps]
+            self._staged = [(name, tensor.cpu()) for name, tensor in self._own() if keeps]
         try:
             yield
         finally:
@@ -102,6 +106,9 @@ class Weights:
             rank, targets = adapter_rank(self.model), {name.rpartition(".")[2] for name in lora_layers(self.model)}
             config = {"peft_type": "LORA", "r": rank, "lora_alpha": rank, "target_modules": sorted(targets)}
             (folder / "adapter_config.json").write_text(json.dumps(config))
+
+    def _own(self) -> Iterator[tuple[str, Tensor]]:
+        return self._adapter() if self.is_adapter else self._merged()
 
     def _adapter(self) -> Iterator[tuple[str, Tensor]]:
         """Each layer's own scale is folded into its B."""

@@ -15,7 +15,7 @@ from umbel.modeling.target import Target
 from umbel.scoring import Scorer
 from umbel.trainers.base.config import BaseConfig
 from umbel.utils.distributed import Ranks
-from umbel.utils.models import base_model
+from umbel.utils.models import base_model, is_packed
 
 
 class Parallelism:
@@ -58,9 +58,18 @@ class Parallelism:
 
     def place_trained(self, model: nn.Module) -> None:
         """Trainer leaves that to DeepSpeed, but the back ends are built for the device that they find the model on."""
+        self._require_uncast_codes(model)
         self._equalize(model)
         if self._zero_stage is not None and not self.shards_weights and not getattr(model, "is_quantized", False):
             model.to(self._accelerator.device)
+
+    def _require_uncast_codes(self, model: nn.Module) -> None:
+        stored = {each.dtype for each in model.parameters() if is_packed(each) and each.is_floating_point()}
+        if self.target.casts_weights and self.precision and stored - {self.precision}:
+            raise ValueError(
+                f"FSDP2 and DeepSpeed cast every floating weight to {self.precision}, which would destroy 4-bit "
+                f"weights that are stored as {stored.pop()}. Set `bnb_4bit_quant_storage` to {self.precision}."
+            )
 
     def _equalize(self, model: nn.Module) -> None:
         """Make sure that every rank holds the weights, before they are probed or copied."""
@@ -74,6 +83,7 @@ class Parallelism:
 
     def place_frozen(self, model: nn.Module) -> None:
         """Shard a reference or a teacher if the trained model is sharded, and let it compute as that does."""
+        self._require_uncast_codes(model)
         if self.shards_weights:
             sharding.shard_frozen(model.requires_grad_(False), self.precision)
             return
