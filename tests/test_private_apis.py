@@ -26,6 +26,7 @@ PRIVATE = {
     "_get_grad_norm": (TRAINER, lambda: Trainer, "self model grad_norm"),
     "_get_output_dir": (TRAINER, lambda: Trainer, "self trial"),
     "_load_best_model": (TRAINER, lambda: Trainer, "self"),
+    "_load_from_checkpoint": (TRAINER, lambda: Trainer, "self resume_from_checkpoint model"),
     "_maybe_log_save_evaluate": (TRAINER, lambda: Trainer, "self tr_loss"),
     "_save": (TRAINER, lambda: Trainer, "self output_dir state_dict"),
     "_save_checkpoint": (TRAINER, lambda: Trainer, "self model trial"),

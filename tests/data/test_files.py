@@ -100,17 +100,18 @@ def test_quotes_in_a_typed_tsv_file_are_text(read, cells):
     ]
 
 
-@pytest.mark.parametrize(
-    ("encoding", "text"),
-    [
-        ("cp1252", "Quel est le prix d'un café à 3 € ?"),
-        ("cp1251", "Сколько будет два плюс два?"),
-        ("cp932", "二たす二はいくつですか"),
-    ],
-)
-def test_a_windows_code_page_is_read_and_named(read, caplog, encoding, text):
-    assert read("a.csv", f"prompt,label\r\n{text},1\r\n".encode(encoding)) == [{"prompt": text, "label": "1"}]
+@pytest.mark.parametrize("text", ["Un café à 3 € ?", "naïve", "5 × 3 = ? 20°", "£5 or ½", "It’s “fine” – ok"])  # noqa: RUF001
+def test_windows_1252_is_read_and_named(read, caplog, text):
+    assert read("a.csv", f"prompt,label\r\n{text},1\r\n".encode("cp1252")) == [{"prompt": text, "label": "1"}]
     assert "save it as UTF-8" in caplog.text
+
+
+@pytest.mark.parametrize(
+    "cell", ["Сколько будет".encode("cp1251"), "二たす二はいくつですか".encode("cp932"), "café café".encode()[:-1]]
+)
+def test_other_code_pages_and_damaged_text_are_refused(read, cell):
+    with pytest.raises(ValueError, match="Save it again as UTF-8"):
+        read("a.csv", b"prompt,label\n" + cell + b",1\n")
 
 
 def test_very_many_columns(read):

@@ -36,7 +36,16 @@ def main():
         if not requirement.name.startswith(UNWANTED)
         and (not requirement.marker or requirement.marker.evaluate({"extra": ""}))
     ]
-    pip_install(*wanted, "transformers==5.19.0", "pytest", "pytest-xdist", "hypothesis", "bitsandbytes", "-e", ".[deepspeed,peft]")
+    pip_install(
+        *wanted,
+        "transformers==5.19.0",
+        "pytest",
+        "pytest-xdist",
+        "hypothesis",
+        "bitsandbytes",
+        "-e",
+        ".[deepspeed,peft]",
+    )
 
     # vLLM looks itself up by its official name, and reads the platform from the version.
     record = Path(sysconfig.get_path("purelib")) / f"vllm-{VERSION}+cpu.dist-info"

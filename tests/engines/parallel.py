@@ -191,7 +191,9 @@ def in_4_bits(processes, folder, **options):
         trainer = make_trainer(model=str(folder.parent / "wide"), extra=extra, **shape, **options)
 
     def adapter():
-        return flat(sharding.whole(each) for each in sharding.named_tensors(trainer.model).values() if each.requires_grad)
+        return flat(
+            sharding.whole(each) for each in sharding.named_tensors(trainer.model).values() if each.requires_grad
+        )
 
     start = adapter()
     trainer.train()

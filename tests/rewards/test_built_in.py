@@ -50,6 +50,7 @@ def test_accuracy_off_the_main_thread():
 
 def test_a_missing_math_verify_names_the_extra(monkeypatch):
     monkeypatch.setitem(sys.modules, "math_verify", None)
+    monkeypatch.setattr("os.getpid", lambda: 0)  # so that no checker is running yet
     with pytest.raises(ImportError, match=r"\[math\]"):
         rewards.accuracy_reward(["7"], ["7"])
 

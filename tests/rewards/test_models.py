@@ -55,13 +55,12 @@ def test_a_chosen_label_gives_its_log_odds(label):
     assert reward(["x"], ["y"]) == pytest.approx([torch.logit(share).item()], abs=1e-5)
 
 
-@pytest.mark.parametrize(("truncation", "kept"), [("left", "aefgh"), ("right", "abcdh")])
+@pytest.mark.parametrize(("truncation", "kept"), [("left", "xefgh"), ("right", "xbcdh")])
 def test_a_long_input_is_cut_at_the_chosen_end(truncation, kept):
     model, tokenizer = classifier(), tiny_tokenizer()
-    tokenizer.add_bos_token = False
     reward = RewardModel(model, tokenizer, truncation=truncation, max_length=5)
     expected = model(torch.tensor([tokenizer.encode(kept, add_special_tokens=False)])).logits.item()
-    assert reward(["abcd"], ["efgh"]) == pytest.approx([expected], abs=1e-5)
+    assert reward(["xbcd"], ["efgh"]) == pytest.approx([expected], abs=1e-5)
     with pytest.warns(UserWarning, match="reward_model_truncation"):
         RewardModel(model, tokenizer, max_length=5)(["abcd"], ["efgh"])
 

@@ -41,7 +41,6 @@ KEEPING_THE_UPDATE = {
     "logging_nan_inf_filter": {"logging_nan_inf_filter": True},
     "include_num_input_tokens_seen": {"include_num_input_tokens_seen": True},
     "skip_memory_metrics": {"skip_memory_metrics": False},
-    "debug": {"debug": "underflow_overflow"},
     "dataloader_num_workers": {"dataloader_num_workers": 1},
     "accelerator_config": {"accelerator_config": {"split_batches": True}},
 }
@@ -64,6 +63,7 @@ REFUSED = [
     *({"batch_eval_metrics": True}, {"use_liger_kernel": True}, {"optim": "lomo"}, {"optim": "galore_adamw_layerwise"}),
 ]
 WARNED = [{"include_for_metrics": ["loss"]}, {"label_names": ["labels"]}, {"ddp_static_graph": True}]
+WARNED += [{"debug": "underflow_overflow"}]
 IN_OTHER_TESTS = {
     *("per_device_train_batch_size", "gradient_accumulation_steps", "num_train_epochs", "dataloader_drop_last"),
     *("seed", "data_seed", "remove_unused_columns", "ignore_data_skip", "resume_from_checkpoint", "bf16", "use_cpu"),
@@ -136,7 +136,7 @@ def test_prediction_loss_only_leaves_compute_metrics_out():
 
 
 @pytest.mark.parametrize("adapter", [None, "default", "policy"])
-@pytest.mark.parametrize("model", ["llama-tied", "qwen3-moe"])
+@pytest.mark.parametrize("model", ["llama-tied", "qwen3-moe", "gpt-neox"])
 def test_the_best_model_is_loaded_at_the_end_and_a_resume_restores_every_weight(model, adapter, tmp_path):
     class Remember(TrainerCallback):
         def on_step_end(self, args, state, control, model, **_):
@@ -144,7 +144,11 @@ def test_the_best_model_is_loaded_at_the_end_and_a_resume_restores_every_weight(
 
     def make():
         base = tiny_model(model)
-        net = get_peft_model(base, LoraConfig(target_modules=["q_proj"]), adapter_name=adapter) if adapter else base
+        net = (
+            get_peft_model(base, LoraConfig(target_modules=["q_proj", "dense"]), adapter_name=adapter)
+            if adapter
+            else base
+        )
         extra = {"eval_dataset": ROWS[:1], "compute_metrics": lambda _: {"age": len(weights)}, "callbacks": [Remember]}
         best = {"load_best_model_at_end": True, "metric_for_best_model": "age", "greater_is_better": False}
         each_step = {"eval_strategy": "steps", "eval_steps": 1, "save_strategy": "steps", "save_steps": 1}

@@ -191,7 +191,9 @@ def test_masked_tokens_carry_no_loss_in_online_kto(max_length, monkeypatch):
 
         monkeypatch.setattr(KTOTrainer, "generate", generate)
         extra = {"reward_funcs": lambda number: [each % 2 for each in number]}
-        (trainer := make_kto(rows=ROWS, extra=extra, max_length=max_length, max_steps=2)).train()
+        (
+            trainer := make_kto(rows=ROWS, extra=extra, max_length=max_length, max_completion_length=8, max_steps=2)
+        ).train()
         return trainer.model.lm_head.weight
 
     torch.testing.assert_close(run([11, 12, 13, 14, 15, EOS]), run([]), atol=1e-6, rtol=0)

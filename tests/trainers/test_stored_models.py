@@ -6,7 +6,7 @@ from peft import LoraConfig, PeftModel, get_peft_model
 from transformers import AutoModelForCausalLM, BitsAndBytesConfig, modeling_utils
 
 from tests.support.feedback import FEEDBACK, make_kto, naive_rows, naive_step
-from tests.support.models import naive_logits, tiny_model, tiny_tokenizer
+from tests.support.models import naive_logits, relative_error, tiny_model, tiny_tokenizer
 from tests.support.training import logged, make_trainer, train
 
 LORA = {"target_modules": ["q_proj", "v_proj"], "r": 4}
@@ -64,11 +64,14 @@ def test_a_quantised_policy_starts_as_its_reference(base, bits):
     def extra():
         return {"peft_config": LoraConfig(**LORA), "quantization_config": BitsAndBytesConfig(**{bits: True})}
 
-    grpo, kto = make_trainer(model=base, extra=extra(), beta=0.1), make_kto(base, extra=extra())
+    # 8-bit products depend a little on which tokens run together, and the reference's passes are cut otherwise.
+    still = {"learning_rate": 1e-9}
+    grpo, kto = make_trainer(model=base, extra=extra(), beta=0.1, **still), make_kto(base, extra=extra(), **still)
+    expected = logits(AutoModelForCausalLM.from_pretrained(base, quantization_config=extra()["quantization_config"]))
     for trainer in (grpo, kto):
         trainer.train()
-    assert logged(grpo, "kl") + logged(kto, "rewards/chosen") == pytest.approx([0, 0], abs=5e-3)
-    assert (logits(grpo.model) - logits(tiny_model(hidden_size=64, intermediate_size=64))).abs().mean() < 0.6
+        assert relative_error(logits(trainer.model), expected) < 0.02
+    assert logged(grpo, "kl") + logged(kto, "rewards/chosen") == pytest.approx([0, 0], abs=0.02)
 
 
 def test_a_node_without_a_network_trains_without_hub_kernels(base, monkeypatch, caplog):

@@ -1,7 +1,7 @@
 """Choosing a reader by a file's suffix, and saying where in the file a fault lies."""
 
 import logging
-from collections.abc import Iterable
+import re
 from pathlib import Path
 
 import chardet
@@ -12,6 +12,10 @@ from umbel.data.records import json_rows
 from umbel.data.tables import table_rows
 
 SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet")
+_DELIMITERS = {".csv": ",", ".tsv": "\t"}
+# A few letters cannot tell code pages apart. Read as Windows-1252, the others and broken UTF-8 look like `_GARBLED`.
+_ENCODINGS = ("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252")
+_GARBLED = re.compile(r"[^\x00-\x7f\xa0\u2013\u2014…•]{4}|Ã[\xa0-\xbf]|â€|\ufffd")
 
 
 def read_rows(path: str | Path, columns: Columns | None = None) -> list[Row]:
@@ -19,11 +23,15 @@ def read_rows(path: str | Path, columns: Columns | None = None) -> list[Row]:
     path, columns = Path(path), columns or Columns()
     if not path.is_file():
         raise FileNotFoundError(f"There is no data file {path}. Give its path from {Path.cwd()}, or in full.")
-    if path.suffix.lower() not in SUFFIXES:
+    if (suffix := path.suffix.lower()) not in SUFFIXES:
         raise ValueError(f"{path} is not a kind of file that Umbel reads. Save it as one of {', '.join(SUFFIXES)}.")
-    try:
-        rows = [columns.rename(row, place) for place, row in _placed_rows(path, path.suffix.lower(), columns)]
-    except (pyarrow.ArrowException, UnicodeError) as error:
+    text = "" if suffix == ".parquet" else read_text(path)
+    try:  # each row comes with its place, such as "line 3", and every error begins with a place too
+        placed = table_rows(text, _DELIMITERS[suffix], columns) if suffix in _DELIMITERS else json_rows(text, columns)
+        if suffix == ".parquet":
+            placed = ((f"row {n}", row) for n, row in enumerate(pyarrow.parquet.read_table(path).to_pylist(), start=1))
+        rows = [columns.rename(row, place) for place, row in placed]
+    except pyarrow.ArrowException as error:
         raise ValueError(f"{path} is not a {path.suffix} file, or is cut short. Save it again. ({error})") from error
     except ValueError as error:
         raise ValueError(f"{path}, {error}") from error
@@ -33,16 +41,10 @@ def read_rows(path: str | Path, columns: Columns | None = None) -> list[Row]:
 
 
 def read_text(path: Path) -> str:
-    encoding = chardet.detect(path.read_bytes(), max_bytes=2**62)["encoding"] or "utf-8"
-    if not encoding.lower().startswith(("utf", "ascii")):
+    encoding = chardet.detect(path.read_bytes(), max_bytes=2**62, include_encodings=_ENCODINGS)["encoding"] or "utf-8"
+    text, is_code_page = path.read_text(encoding, "replace"), "1252" in encoding
+    if _GARBLED.search(text) if is_code_page else text != path.read_text(encoding, "ignore"):
+        raise ValueError(f"{path} is neither Unicode nor Windows-1252 text, or is cut short. Save it again as UTF-8.")
+    if is_code_page:
         logging.getLogger(__name__).warning("Reading %s as %s. If that looks wrong, save it as UTF-8.", path, encoding)
-    return path.read_text(encoding)
-
-
-def _placed_rows(path: Path, suffix: str, columns: Columns) -> Iterable[tuple[str, Row]]:
-    """Each row with its place, such as "line 3". Every error begins with a place too."""
-    if suffix == ".parquet":
-        return ((f"row {n}", row) for n, row in enumerate(pyarrow.parquet.read_table(path).to_pylist(), start=1))
-    if suffix in (".csv", ".tsv"):
-        return table_rows(read_text(path), "\t" if suffix == ".tsv" else ",", columns)
-    return json_rows(read_text(path), columns)
+    return text

@@ -36,6 +36,7 @@ _IDLE: dict[str, tuple[Any, str]] = {
     "include_for_metrics": ([], "`compute_metrics` always gets the whole samples"),
     "label_names": (None, "rows have no labels for `Trainer` to read"),
     "ddp_static_graph": (None, "packs differ in number from step to step"),
+    "debug": ([], "its hooks fail on a head that runs in slices. `skipped_steps` counts the steps that overflow"),
 }
 _COMPILING = ("torch_compile", "torch_compile_backend", "torch_compile_mode")
 

@@ -41,6 +41,7 @@ from umbel.trainers.base.parallelism import Parallelism, refuse_untested_paralle
 from umbel.trainers.base.passes import Passes, Role
 from umbel.trainers.base.policy import prepare_policy, require_linear_head
 from umbel.trainers.base.reference import Reference
+from umbel.trainers.base.renamed import load_renamed_weights
 from umbel.trainers.base.safeguards import GradientGuard
 from umbel.trainers.base.saving import Saver
 from umbel.trainers.base.settings import ConfigAttributes, Settings
@@ -428,9 +429,13 @@ class BaseTrainer(ConfigAttributes, Trainer, ABC):
         self.ranks.run(lambda: Trainer._save_rng_state(self, output_dir))
         self._saver.seal(Path(output_dir))
 
+    def _load_from_checkpoint(self, resume_from_checkpoint: str, model: nn.Module | None = None) -> None:
+        if self.is_fsdp_enabled or not load_renamed_weights(self.model, Path(resume_from_checkpoint)):
+            super()._load_from_checkpoint(resume_from_checkpoint, model)
+
     def _load_best_model(self) -> None:
-        best = Path(self.state.best_model_checkpoint)
-        if self.is_fsdp_enabled or self.is_deepspeed_enabled or not load_named_adapters(self.model, best):
+        best, is_plain = Path(self.state.best_model_checkpoint), not (self.is_fsdp_enabled or self.is_deepspeed_enabled)
+        if not (is_plain and (load_named_adapters(self.model, best) or load_renamed_weights(self.model, best))):
             super()._load_best_model()
         load_heads(self.model, best)
 
