@@ -21,6 +21,7 @@ class OnlineDPOTrainer(GRPOTrainer):
         chosen, rejected = (batch.logprobs - batch.ref_logprobs).sum(-1).view(-1, 2).T  # each unit is two rows
         self.log_metric("dpo/accuracy", chosen > rejected)
         losses = -torch.nn.functional.logsigmoid(self.dpo_beta * (chosen - rejected))
+        losses = losses * batch.mask.any(-1).view(-1, 2).all(-1)  # `mask_truncated_completions` may blank a member
         return losses.repeat_interleave(2).unsqueeze(-1).expand_as(batch.logprobs)
 
 

@@ -22,7 +22,7 @@ class SelfDistillationTrainer(GRPOTrainer):
 
     def compute_rewards(self, samples: list[Sample]) -> torch.Tensor:
         rewards = super().compute_rewards(samples)
-        hinted = [Sequence(self.privileged(sample.prompt).ids, sample.completion.ids) for sample in samples]
+        hinted = [Sequence(self.privileged(sample.prompt).ids, sample.tokens.completion) for sample in samples]
         for sample, scores in zip(samples, self.score(hinted, "reference"), strict=True):
             sample.extras["teacher"] = scores.logprobs
         return rewards

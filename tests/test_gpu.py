@@ -187,6 +187,20 @@ def test_the_graphed_engine_draws_as_each_request_would_alone(shaping, gibibytes
     assert_drawn_as_alone(model, sampling, pairs)
 
 
+def test_a_graph_outlives_earlier_ones_other_engines_and_the_allocators_cache():
+    model, sampling = tiny_model().cuda(), Sampling(max_tokens=200)
+    with Engine(model, sampling) as engine:
+        requests = varied_requests(90, group=3, longest=200)
+        futures = list(map(engine.submit, requests))
+        while engine.step():
+            with Engine(model, sampling, proof=engine.proof) as other:
+                run_engine(other, varied_requests(2, group=2, longest=20))
+            torch.cuda.empty_cache()
+    assert_drawn_as_alone(
+        model, sampling, [(each, future.result()) for each, future in zip(requests, futures, strict=True)]
+    )
+
+
 def test_a_model_that_makes_the_host_wait_decodes_eagerly():
     model, sampling = tiny_model().cuda(), Sampling(max_tokens=20)
     model.model.embed_tokens.register_forward_pre_hook(lambda _, args: (args[0].cpu().cuda(),))

@@ -219,6 +219,8 @@ class Sample:
     @property
     def tokens(self) -> TokenPair:
         """Of a sample that is one sequence."""
+        if self.forks:
+            raise ValueError(f"A sample of row {self.prompt.index} is several sequences. Read its `sequences`.")
         return TokenPair(self.prompt.ids, self.completion.ids)
 
     def first_tokens(self, count: int) -> "Sample":

@@ -100,7 +100,7 @@ def test_quotes_in_a_typed_tsv_file_are_text(read, cells):
     ]
 
 
-@pytest.mark.parametrize("text", ["Un café à 3 € ?", "naïve", "5 × 3 = ? 20°", "£5 or ½", "It’s “fine” – ok"])  # noqa: RUF001
+@pytest.mark.parametrize("text", ["Un café à 3 € ?", "naïve", "5 × 3 = ? 20°", "£5 or ½", "It’s “fine” – ok"])
 def test_windows_1252_is_read_and_named(read, caplog, text):
     assert read("a.csv", f"prompt,label\r\n{text},1\r\n".encode("cp1252")) == [{"prompt": text, "label": "1"}]
     assert "save it as UTF-8" in caplog.text
@@ -112,6 +112,21 @@ def test_windows_1252_is_read_and_named(read, caplog, text):
 def test_other_code_pages_and_damaged_text_are_refused(read, cell):
     with pytest.raises(ValueError, match="Save it again as UTF-8"):
         read("a.csv", b"prompt,label\n" + cell + b",1\n")
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "cells"),
+    [
+        ("a.tsv", 'prompt\n"one\ntwo"\n"3\n4"\n', [["one\ntwo"], ["3\n4"]]),
+        ("a.tsv", 'prompt\n"Hello" in French?\nb\n', [['"Hello" in French?'], ["b"]]),
+        ("a.tsv", 'prompt\tlabel\n"a\t1\nb\t2\t\nc"\t3', [['"a', "1"], ["b", "2"], ['c"', "3"]]),
+        ("a.tsv", "prompt\tanswer, short\na, b\tc\n", [["a, b", "c"]]),
+        ("a.csv", "prompt;solution;price, EUR\nq;1;2,5\n", [["q", "1", "2,5"]]),
+        ("a.csv", "question,answer\na,b\nc,solution\n", [["a", "b"], ["c", "solution"]]),
+    ],
+)
+def test_tables_that_could_be_read_in_two_ways(read, name, content, cells):
+    assert [list(row.values()) for row in read(name, content)] == cells
 
 
 def test_very_many_columns(read):
@@ -130,6 +145,7 @@ FAULTS = [
     ("a.json", json.dumps({"prompt": {"0": "a", "1": "b"}, "label": {"0": 1, "1": 0}}), "one object of columns"),
     ("a.json", json.dumps({"prompt": ["a", "b"], "label": [1, 0]}), "one object of columns"),
     ("a.json", json.dumps({"columns": ["prompt"], "index": [0], "data": [["a"]]}), "orient='records'"),
+    ("a.json", json.dumps({"label": "v1", "data": ROWS}), "Save a list of rows"),
     ("a.json", json.dumps({"train": ROWS, "test": ROWS}), r"splits or numbered rows, \['train', 'test'\]"),
     ("a.jsonl", '{"prompt": "a"}\n{"prompt": ' + "[" * 200 + "]" * 200 + "}", "line 2: .*over 100 levels"),
     pytest.param("a.json", "[" * 100_000, "line 1: .*over 100 levels", id="nested-thousands-deep"),

@@ -11,6 +11,7 @@ from tests.support.memory import largest_tensor
 from tests.support.models import VOCABULARY, tiny_model
 from tests.support.sampling import assert_drawn_as_alone, engine_passes, run_engine, varied_requests
 from umbel.generation import Engine, EngineError, Request, Sampling, WaveBudget
+from umbel.generation.engine.rows import Row
 
 PLAIN = Sampling(max_tokens=40, stop_ids=(2,))
 SHAPED = replace(PLAIN, temperature=1.3, top_k=20, top_p=0.9, min_p=0.02, repetition_penalty=1.4)
@@ -184,3 +185,30 @@ def test_a_completion_ends_where_the_models_positions_do():
 def test_a_bad_request_is_refused_when_it_is_submitted(request_, cause):
     with Engine(tiny_model(), PLAIN) as engine, pytest.raises(ValueError, match=cause):
         engine.submit(request_)
+
+
+@pytest.mark.parametrize(
+    "option", [{"temperature": 0}, {"repetition_penalty": 0}, {"top_k": None}, {"stop_ids": 2}, {"stop_ids": (None,)}]
+)
+def test_bad_sampling_is_refused(option):
+    with pytest.raises(ValueError, match=f"`{next(iter(option))}` is"):
+        Engine(tiny_model(), replace(PLAIN, **option))
+
+
+def test_a_proof_serves_only_its_model():
+    with pytest.raises(ValueError, match="another model"):
+        Engine(tiny_model("lfm2-convolution"), PLAIN, proof=Engine(tiny_model(), PLAIN).proof)
+
+
+def test_all_of_a_seed_counts_and_a_limit_takes_no_memory():
+    with Engine(tiny_model(), PLAIN) as engine:
+        futures = [engine.submit(Request([5, 6], number << 32, 2**62)) for number in range(3)]
+        assert len({future.result().ids for future in futures}) == 3
+
+
+def test_a_long_completion_draws_from_one_stream():
+    row, drawn = Row([5], seed=7, limit=5000), []
+    while row.left:
+        drawn.extend(row.uniform(700).tolist())
+        row.logprobs = drawn[:]
+    assert drawn == (1 - torch.rand(5000, generator=torch.Generator().manual_seed(7))).tolist()

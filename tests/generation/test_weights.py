@@ -6,13 +6,12 @@ import pytest
 import torch
 from peft import LoraConfig, get_peft_model
 from safetensors.torch import load_file
-
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
 from tests.support.models import tiny_model
 from umbel import EngineError
-from umbel.generation.vllm.served import ServedCheckpoint
 from umbel.generation.vllm import weights
+from umbel.generation.vllm.served import ServedCheckpoint
 from umbel.generation.vllm.weights import Weights, fingerprint, require_sendable
 
 TEXT = {"vocab_size": 48, "hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 2, "pad_token_id": 0}

@@ -93,5 +93,8 @@ class ReplayedGraphs:
 
         return replay
 
+    def close(self):
+        pass
+
     def forbidding_waits(self):
         return Recording().with_triton()

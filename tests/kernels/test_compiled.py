@@ -1,5 +1,7 @@
 """The compiled paths under `aot_eager`, which traces as the real compiler does."""
 
+import copy
+
 import pytest
 import torch
 from peft import LoraConfig
@@ -11,7 +13,7 @@ from tests.support.attention import branching_sequences
 from tests.support.launch import run_on_two_ranks
 from tests.support.models import assert_scores_match, random_pairs, relative_error, tiny_model
 from tests.support.sampling import assert_drawn_as_alone, run_engine, varied_requests
-from tests.support.training import assert_matches_oracle, make_trainer, train
+from tests.support.training import assert_matches_oracle, make_trainer, train, update
 from umbel.generation import Engine, Sampling
 from umbel.kernels import compiler, tree_flex
 from umbel.kernels.attention import AttentionOptions
@@ -62,6 +64,23 @@ def test_torch_compile_gives_the_oracles_update_on_a_cpu_too(extra):
     )
     assert trainer.model_wrapped is trainer.model and graphs() > 0
     assert_matches_oracle(trainer)
+
+
+def test_hooks_that_come_after_the_proof_run_and_all_layers_still_share_their_code():
+    """transformers collects router logits by such hooks."""
+    model = tiny_model("mixtral", router_aux_loss_coef=0.5, num_hidden_layers=8, initializer_range=0.1)
+    eager = train(model=copy.deepcopy(model))
+    compiled = train(model=model, torch_compile=True, torch_compile_backend="aot_eager")
+    assert compiled.fast_paths["compiled_layers"] and graphs() < 16
+    assert relative_error(update(compiled.model, compiled.start), update(eager.model, eager.start)) < 1e-4
+
+
+def test_a_users_hook_on_one_layer_runs(cuda):
+    cuda(compiles=True)
+    scorer = Scorer(model := tiny_model("qwen3"))
+    model.model.layers[1].mlp.register_forward_hook(lambda module, args, output: output * 3)
+    assert scorer.fast_paths["compiled_layers"]
+    assert_scores_match(scorer, random_pairs(3, [4], [2, 8]), 1.0)
 
 
 def test_a_compiler_that_gets_the_gradient_wrong_is_not_used(monkeypatch):

@@ -118,13 +118,15 @@ def test_a_model_that_cannot_be_replayed_runs_eagerly(cuda, caplog, fault):
     assert [record.getMessage().partition(",")[0] for record in caplog.records] == ["LlamaForCausalLM decodes eagerly"]
 
 
-def test_a_recording_that_fails_later_loses_nothing(cuda, caplog):
+@pytest.mark.parametrize(("error", "tries_again"), [(torch.OutOfMemoryError, True), (RuntimeError, False)])
+def test_a_recording_that_fails_later_loses_nothing(cuda, caplog, error, tries_again):
     graphs, model = cuda(), tiny_model()
     with caplog.at_level(logging.WARNING, "umbel"), Engine(model, PLAIN) as engine:
 
         def refuse(*_):
-            raise torch.OutOfMemoryError("no room for a graph")
+            raise error("no graph")
 
         graphs.record = refuse
         assert_drawn_as_alone(model, PLAIN, run_engine(engine, varied_requests(40, group=2, longest=40)))
-    assert "no room for a graph" in engine.fast_paths["cuda_graphs"].reason and len(caplog.records) == 1
+    assert bool(engine.fast_paths["cuda_graphs"]) == engine.proof.kernels.graphs == tries_again
+    assert len(caplog.records) == 1

@@ -69,6 +69,8 @@ def test_the_env_section(parse, monkeypatch):
         ("seed: 1\nmax_steps: 2\nseed: 3", "", "line 3: The key 'seed' comes twice"),
         ("max_steps: 1\nmax-steps: 2", "", "line 2: The key 'max-steps' comes twice"),
         ('seed: 1\nrun_name: "Use \\boxed{}."', "", "line 2: .*Use single quotes"),
+        ('output_dir: "runs\\new"', "", "line 1: .*Use single quotes"),
+        ('run_name: "x \\neq \\Lambda"', "", "line 1: .*Use single quotes"),
         ('output_dir: "C:\\temp"', "", "line 1: .*Use single quotes"),
         pytest.param("seed: " + "[" * 5000, "", "line 1: .*100 levels", id="nested-thousands-deep"),
         pytest.param(ALIASES, "", "line 5: .*100,000 values", id="aliases"),
@@ -87,7 +89,7 @@ def test_a_text_option_keeps_its_text(parse, text, monkeypatch):
     monkeypatch.setenv("UMBEL_TEST_NAME", "")
     (config,) = parse(f"output_dir: {text}\nmax_steps: 010\nenv:\n  UMBEL_TEST_NAME: {text}", "--use_cpu", GRPOConfig)
     assert (config.output_dir, config.max_steps) == (text, 10)
-    assert os.environ["UMBEL_TEST_NAME"] == text.replace("no", "False")
+    assert os.environ["UMBEL_TEST_NAME"] == text
 
 
 def test_unknown_options_can_be_had_back(parse):

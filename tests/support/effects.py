@@ -93,7 +93,7 @@ GRPO = {
         generation_memory_gb=1.0, cache_implementation="static", log_completions=True, num_generations=2,
         generation_batch_size=16, steps_per_generation=2, use_transformers_continuous_batching=True,
         use_transformers_paged=True, scale_rewards="none", loss_type="grpo", top_entropy_quantile=0.5,
-        entropy_coef=0.5, use_adaptive_entropy=True, gradient_checkpointing=True, torch_compile=False,
+        entropy_coef=0.5, use_adaptive_entropy=True, gradient_checkpointing=True,
     ),
     **each({"model": stored(tiny_model)}, model_init_kwargs={"rms_norm_eps": 0.1}),
     **each({"model": lambda _: tiny_model("gpt2-learned-positions")}, disable_dropout=False),
@@ -147,9 +147,9 @@ GRPO = {
     ),
 }
 MINILLM = {
-    **each({}, make_distiller, rkl_advantage=False, single_step_decomposition=False, kd_temperature=2.0, gamma=0.9,
+    **each({}, make_distiller, single_step_decomposition=False, kd_temperature=2.0, gamma=0.9,
            teacher_mixed_alpha=0.5),
-    **each({"gamma": 0.9}, make_distiller, length_normalization=False),
+    **each({"gamma": 0.9}, make_distiller, length_normalization=False, rkl_advantage=False),
     **each(STALE | {"gamma": 0.9}, make_distiller, on_policy_logq=True),
     **each({"teacher": stored(tiny_teacher)}, make_distiller, teacher_model_init_kwargs={"rms_norm_eps": 0.1}),
     **each({"model": lambda _: tiny_model("gpt2-learned-positions")}, make_distiller, disable_dropout=False),

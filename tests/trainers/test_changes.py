@@ -6,7 +6,7 @@ from transformers import TrainerCallback
 
 from tests.support.feedback import FEEDBACK, make_kto
 from tests.support.models import flat, tiny_model, tiny_tokenizer
-from tests.support.training import logged, make_trainer, sparse_reward, spread_reward
+from tests.support.training import ROWS, logged, make_trainer, sparse_reward, spread_reward, train
 from umbel import GRPOTrainer
 
 REUSED = {"num_iterations": 2, "max_steps": 2, "beta": 0.01, "rewards": [spread_reward, sparse_reward]}
@@ -73,6 +73,7 @@ def test_a_schedule_acts_from_its_step_on():
         (lambda t: t.reward_funcs.append(sparse_reward), "append"),
         (lambda t: setattr(t, "train_dataset", []), "replaced during training"),
         (lambda t: setattr(t, "processing_class", tiny_tokenizer()), "Build a new trainer"),
+        (lambda t: setattr(t, "sync_ref_model", True), "Build a new trainer"),
         (lambda t: setattr(t, "ref_model", tiny_model()), "ref_model"),
     ],
 )
@@ -108,3 +109,36 @@ def test_sequence_level_ratios_under_a_sum_over_tokens_draw_a_warning(recwarn):
     assert not [each for each in recwarn if "GSPO" in str(each.message)]
     with pytest.warns(UserWarning, match="For GSPO as published"):
         make_trainer(importance_sampling_level="sequence", loss_type="dapo")
+
+
+def test_so_does_one_that_sets_it_as_it_is_built():
+    class Own(GRPOTrainer):
+        def __init__(self, *args, **keywords):
+            super().__init__(*args, **keywords)
+            self.temperature = 0.05
+
+    with pytest.warns(UserWarning, match="set `self.args.temperature`"):
+        trainer = make_trainer(Own)
+    assert (trainer.temperature, trainer.args.temperature) == (0.05, 1)
+
+
+@pytest.mark.parametrize(
+    "change", [lambda t: setattr(t, "temperature", t.temperature / 2), lambda t: t.reward_weights[1:].mul_(3)]
+)
+def test_a_resume_goes_on_with_what_a_schedule_had_set(change, tmp_path):
+    options = REUSED | {"max_steps": 3, "output_dir": tmp_path, "save_strategy": "steps", "save_steps": 2}
+    unbroken = trained(change, at_step=1, **options)
+    (resumed := make_trainer(**options)).train(tmp_path / "checkpoint-2")
+    assert same(resumed, unbroken)
+
+
+def test_the_best_model_may_be_asked_for_later_and_is_never_another_runs(tmp_path):
+    train(model=tiny_model(seed=1), output_dir=tmp_path, save_strategy="steps", save_steps=1)
+    scores = iter([9, 1, 1, 1, 1, 1, 9, 5])
+    extra = {"eval_dataset": ROWS[:1], "compute_metrics": lambda _: {"m": next(scores)}}
+    options = {"eval_strategy": "steps", "eval_steps": 1, "save_strategy": "steps", "max_steps": 4}
+    for folder, every, best in [(tmp_path, 2, None), (tmp_path / "new", 1, str(tmp_path / "new" / "checkpoint-3"))]:
+        trainer = make_trainer(extra=extra, output_dir=folder, save_steps=every, **options)
+        trainer.args.load_best_model_at_end, trainer.args.metric_for_best_model = True, "m"
+        trainer.train()
+        assert trainer.state.best_model_checkpoint == best

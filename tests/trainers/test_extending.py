@@ -12,7 +12,7 @@ from transformers import AutoModelForCausalLM
 from examples.online_dpo import OnlineDPOTrainer
 from examples.reinforce_plus_plus import ReinforcePlusPlusTrainer
 from examples.self_distillation import SelfDistillationTrainer
-from tests.support.custom import TEXTS, Episodic, OwnSFT, Ragged, make_sft, make_value_trainer
+from tests.support.custom import TEXTS, Episodic, OwnSFT, Ragged, make_sft, make_value_trainer, value_head
 from tests.support.models import flat, naive_logits, naive_scores, relative_error, tiny_model, tiny_tokenizer
 from tests.support.training import ROWS, logged, make_trainer, samples_of, train, update
 from umbel import GRPOTrainer, Sequence
@@ -260,3 +260,44 @@ def test_it_resumes_with_a_state_of_its_own(tmp_path):
     resumed.train(tmp_path / "checkpoint-2")
     assert torch.equal(flat(resumed.model.parameters()), flat(unbroken.model.parameters()))
     assert resumed.total.tolist() == [5, 15]
+
+
+@pytest.mark.parametrize(
+    "extra", [{"heads": {"value": value_head()}}, {"peft_config": LoraConfig()}], ids=["head", "LoRA"]
+)
+def test_an_optimizer_that_lacks_what_the_trainer_adds_is_refused(extra):
+    optimizer = torch.optim.SGD((model := tiny_model()).parameters())
+    with pytest.raises(ValueError, match="would never train"):
+        make_trainer(model=model, extra=extra | {"optimizers": (optimizer, None)})
+
+
+def test_rewards_without_a_baseline_draw_a_warning():
+    with pytest.warns(UserWarning, match="every advantage is 0"):
+        make_value_trainer(num_generations=1)
+
+
+def test_evaluation_leaves_a_selection_alone_unless_a_loss_may_need_it():
+    class Counting(GRPOTrainer):
+        calls = 0
+
+        def select_samples(self, groups):
+            self.calls += 1
+            return groups[0].samples
+
+    trainer = make_trainer(Counting)
+    assert trainer.evaluate(ROWS[:3])["eval_loss"] == make_trainer().evaluate(ROWS[:3])["eval_loss"]
+    assert trainer.calls == 0
+
+
+def test_a_subclass_may_keep_a_teacher_of_its_own_but_not_replace_the_trainers():
+    (trainer := make_trainer()).teacher_model = teacher = tiny_model(seed=1)
+    trainer.train()
+    assert trainer.teacher_model is teacher
+    (trainer := make_trainer(extra={"teacher_model": teacher})).teacher_model = tiny_model(seed=2)
+    with pytest.raises(ValueError, match="`trainer.teacher_model` was replaced"):
+        trainer.train()
+
+
+def test_a_state_without_the_place_in_the_data_is_refused():
+    with pytest.raises(ValueError, match="leaves out the place"):
+        make_sft(type("Forgetful", (OwnSFT,), {"state_dict": lambda self: {"own": 1}})).train()

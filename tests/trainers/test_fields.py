@@ -14,7 +14,7 @@ TABLES = {"grpo": effects.GRPO, "minillm": effects.MINILLM, "kto": effects.KTO}
 FIELDS = [
     pytest.param(name, effect, id=f"{kind}-{name}") for kind, table in TABLES.items() for name, effect in table.items()
 ]
-ON_TWO_RANKS = {"ds3_gather_for_generation", "rank_wait_timeout"}
+IN_OTHER_TESTS = {"ds3_gather_for_generation", "rank_wait_timeout", "torch_compile"}
 
 
 @pytest.fixture
@@ -32,7 +32,7 @@ def names(fields):
 
 def test_the_tables_hold_every_field():
     grpo, minillm, kto = (set(dataclasses.fields(each)) for each in (GRPOConfig, MiniLLMConfig, KTOConfig))
-    elsewhere = {*WITHOUT_EFFECT, *REFUSED, *ON_TWO_RANKS}
+    elsewhere = {*WITHOUT_EFFECT, *REFUSED, *IN_OTHER_TESTS, "logging_nan_inf_filter"}
     assert names(grpo - set(dataclasses.fields(TrainingArguments))) - elsewhere == effects.GRPO.keys()
     assert names(minillm - grpo) == effects.MINILLM.keys()
     assert names(kto - grpo) - elsewhere == effects.KTO.keys()
@@ -52,7 +52,7 @@ def test_each_field_changes_the_run_and_set_later_does_the_same_or_raises(run, n
     assert later == given or f"`{name}`" in later.get("error", "")
 
 
-@pytest.mark.parametrize("name", sorted(ON_TWO_RANKS | REFUSED.keys() - {"activation_offloading"}))
+@pytest.mark.parametrize("name", sorted(IN_OTHER_TESTS | REFUSED.keys() - {"activation_offloading"}))
 def test_the_other_fields_raise_if_set_later(run, name):
     value = REFUSED.get(name, 0)
     assert name in run(effects.Effect(value), change=lambda trainer: setattr(trainer.args, name, value))["error"]

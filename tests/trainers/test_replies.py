@@ -100,6 +100,30 @@ def test_a_reply_that_the_prompt_has_opened_is_one_turn(tmp_path, prompt, openin
     assert (reply[0]["content"], line, reward) == ("<think>hmm</think>ox", "<think>hmm</think>ox", 1)
 
 
+@pytest.mark.parametrize(
+    ("question", "opening", "shown"),
+    [
+        ("hi", "<think>well ", "<think>well "),
+        ("hi", "<answer>", "<answer>"),
+        ("hi", "<think></think>", ""),
+        ("use <think>", "", ""),
+    ],
+)
+def test_only_a_tag_that_the_template_leaves_open_is_part_of_the_reply(tmp_path, question, opening, shown):
+    tokenizer = tokenizer_with(opening=opening, plain=["<think>", "</think>", "<answer>"])
+    assert judged(tokenizer, [{"role": "user", "content": question}], ["ox"], tmp_path)[0][0]["content"] == shown + "ox"
+
+
+def test_a_template_that_is_set_later_brings_its_stop():
+    trainer = make_trainer(
+        model=tiny_model(vocab_size=40),
+        extra={"processing_class": tokenizer_with(special=["<end>"])},
+        generation_kwargs=None,
+    )
+    trainer.processing_class.chat_template = TURNS.replace("ENDING", "<end>")
+    assert VOCABULARY in trainer.sampler.sampling.stop_ids
+
+
 def test_a_string_prompt_may_open_the_reasoning_too():
     assert think_format_reward(["a</think>b", "a"], prompts=["so <think>\n"] * 2) == [1, 0]
 

@@ -9,6 +9,7 @@ import warnings
 
 import pytest
 import torch
+from peft import LoraConfig
 
 from tests.support.distillation import make_distiller, tiny_teacher
 from tests.support.models import flat, tiny_model
@@ -93,6 +94,19 @@ def test_a_resume_names_what_differs(saving, tmp_path, change, named):
         make_distiller(**options | {name: each() if callable(each) else each for name, each in change.items()}).train(
             True
         )
+
+
+def test_another_adapter_or_other_rewards(saving):
+    def lora(**options):
+        return saving | {"max_steps": 1, "extra": {"peft_config": LoraConfig(**options)}}
+
+    train(**lora())
+    with pytest.warns(UserWarning, match="`lora_alpha` was 8, and now it is 64"):
+        make_trainer(**lora(lora_alpha=64)).train(True)
+    with pytest.warns(UserWarning, match="the list of rewards"):
+        make_trainer(rewards=failing_at(9), **lora()).train(True)
+    with pytest.raises(ValueError, match="Build it from the same model and `peft_config`"):
+        make_trainer(**lora(target_modules=["k_proj"])).train(True)
 
 
 def test_another_optimizer_is_refused(saving):

@@ -90,7 +90,7 @@ def test_a_line_holds_all_that_is_known_of_a_completion(tmp_path):
         "group": 0,
         "row": 5,
         "prompt": "say ox",
-        "completion": "ox",
+        "completion": "o[environment: x]",
         "reward": 2.0,
         "rewards": {"exact": 2.0, "brief": None},
         "advantage": 1.5,

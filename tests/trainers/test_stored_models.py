@@ -50,6 +50,14 @@ def test_a_config_of_another_shape_is_not_ignored_in_silence(warm, tmp_path):
         make_trainer(model=AutoModelForCausalLM.from_pretrained(tmp_path / "warm"), extra={"peft_config": LoraConfig()})
 
 
+def test_an_adapter_with_added_tokens_and_a_config_beside_it(base, tmp_path):
+    (model := AutoModelForCausalLM.from_pretrained(base)).resize_token_embeddings(40)
+    model = get_peft_model(model, LoraConfig(**LORA, init_lora_weights=False))
+    for part in (model, model.config):
+        part.save_pretrained(tmp_path / "grown")
+    torch.testing.assert_close(logits(make_trainer(model=tmp_path / "grown").model), logits(model))
+
+
 def test_a_reference_and_a_teacher_by_name_keep_their_adapters(warm, base, tmp_path):
     extra = {"ref_model": tmp_path / "warm", "teacher_model": tmp_path / "warm"}
     trainer = make_trainer(model=base, extra=extra, beta=0.1)

@@ -50,9 +50,10 @@ def _list_of_rows(value: Any, columns: Columns) -> list[Any] | None:
         return value if isinstance(value, list) else None
     nested = {key: each for key, each in value.items() if isinstance(each, dict | list) and not is_conversation(each)}
     lists = [each for each in nested.values() if isinstance(each, list) and all(isinstance(i, dict) for i in each)]
-    if any(map(columns.knows, value.keys() - nested.keys())) or (not lists and len(nested) < len(value)):
+    is_row = any(map(columns.knows, value.keys() - nested.keys())) or (not lists and len(nested) < len(value))
+    if is_row and not any(columns.knows(key) for each in lists for item in each for key in item):
         return None
-    if len(lists) != 1:
+    if is_row or len(lists) != 1:
         shape = f"one object of columns, splits or numbered rows, {list(value)!r:.80}"
         raise ValueError(f"as a whole: It is {shape}. Save a list of rows, as with pandas' `orient='records'`.")
     return lists[0]

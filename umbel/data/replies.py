@@ -12,8 +12,10 @@ from transformers import PreTrainedTokenizerBase
 from umbel.data.prompts import is_conversation
 from umbel.types import Ids, Sample
 
-_OPEN_REASONING = re.compile(r"(<(seed:)?(think|thinking|thought|reasoning)>|\[THINK\])\s*\Z")
-_OPENING_TOKENS = 8
+_TAG = r"(<(seed:)?(think|thinking|thought|reasoning|answer)>|\[THINK\]|<\|begin_of_thought\|>)"
+_UNCLOSED = re.compile(_TAG + r"(?!.*(</|\[/|<\|end)).*", re.DOTALL)
+_AT_THE_END = re.compile(_TAG + r"\s*\Z")
+_OPENING_TOKENS, _ANCHOR_CHARACTERS = 48, 8
 _MARK = "zqxj"
 
 
@@ -61,4 +63,7 @@ def _opening(tokenizer: PreTrainedTokenizerBase, sample: Sample) -> str:
         content = messages[-1].get("content") or ""
         return content if isinstance(content, str) else "".join(part.get("text") or "" for part in content)
     ending = tokenizer.decode(sample.prompt.id_array[-_OPENING_TOKENS:].tolist(), skip_special_tokens=True)
-    return tag[0] if (tag := _OPEN_REASONING.search(ending)) else ""
+    # A tag counts only after the last message, which may well speak of one.
+    anchor = str(messages[-1].get("content")).strip()[-_ANCHOR_CHARACTERS:]
+    _, found, after = ending.partition(anchor) if anchor and ending.count(anchor) == 1 else ("", "", "")
+    return tag[0] if (tag := _UNCLOSED.search(after) if found else _AT_THE_END.search(ending)) else ""

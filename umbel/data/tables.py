@@ -9,15 +9,19 @@ from contextlib import suppress
 from umbel.data.columns import Columns, Row
 
 _PROGRAM_QUOTED = re.compile(r'"(?=.*(,|""))([^"]|"")*"')
+_MARGIN, _STRAY_QUOTE = re.compile(r'[^"]\t$'), re.compile(r'(?m)^"(?!"|([^"]|"")*"$)')
 
 
 def table_rows(text: str, delimiter: str, columns: Columns) -> Iterator[tuple[str, Row]]:
     """The header is the first of 20 lines that names a column we know. Above it are a title, or Excel's `sep=`."""
     lines, hint, is_spaced = re.findall(r".*\n|.+", text), re.match(r'"?sep=(.)', text, re.IGNORECASE), False
-    filled = [number for number, line in enumerate(lines[:20]) if re.search(r"\w", line)][bool(hint) :] or [0]
-    start = next((n for n in filled if lines and any(map(columns.knows, re.split(r'[,;\t|"]', lines[n])))), filled[0])
+    cut = {n: re.findall(r'[^,;\t|"\s][^,;\t|"]*', line) for n, line in enumerate(lines[:20]) if n or not hint}
+    first, *_ = filled = [number for number in cut if cut[number]] or [0]
+    can_head = (n for n in filled[1:] if len(cut[n]) > len(cut[first]) or n - 1 not in filled)
+    start = next((n for n in (first, *can_head) if any(map(columns.knows, cut.get(n, ())))), first)
     with suppress(csv.Error, IndexError):  # one column has no delimiter. Prompts would mislead, being full of commas.
-        dialect = csv.Sniffer().sniff(lines[start][:2000], hint[1] if hint else ",;\t|")
+        (sniffer := csv.Sniffer()).preferred = sorted(delimiter + ",;\t|", key=lines[start].count, reverse=True)
+        dialect = sniffer.sniff(lines[start][:2000], hint[1] if hint else ",;\t|")
         delimiter, is_spaced = dialect.delimiter, dialect.skipinitialspace
     rows = ((line, cells) for line, cells in _cells(lines, start, delimiter, is_spaced) if "".join(cells).strip())
     header_line, header = next(rows, (1, []))
@@ -38,9 +42,10 @@ def table_rows(text: str, delimiter: str, columns: Columns) -> Iterator[tuple[st
 
 def _cells(lines: list[str], start: int, delimiter: str, is_spaced: bool) -> Iterator[tuple[int, list[str]]]:
     """Each row's, and the line on which it starts."""
-    line, body = start + 1, lines[start:]
+    line, body, tabs = start + 1, lines[start:], "".join(lines[start : start + 1]).rstrip().count("\t")
     # Where each line of a TSV file is a whole row, a quote is text, unless a program has put it around the cell.
-    if delimiter == "\t" and len({each.count("\t") for each in body if each.strip()}) == 1 and '"' not in body[0]:
+    are_rows = all(each.count("\t") in (tabs, tabs + bool(_MARGIN.search(each))) for each in body if each.strip())
+    if delimiter == "\t" and are_rows and (tabs or _STRAY_QUOTE.search("".join(body))) and '"' not in body[0]:
         for number, cells in enumerate((each.removesuffix("\n").split("\t") for each in body), start=line):
             yield number, [c[1:-1].replace('""', '"') if _PROGRAM_QUOTED.fullmatch(c) else c for c in cells]
         return

@@ -46,5 +46,6 @@ class SharedPromptDecoder(GenerationBackend):
 
     def generate(self, prompts: Sequence[Prompt], sampling: Sampling) -> list[Completion]:
         with Engine(self._model, sampling, self._budget, proof=self.proof) as engine:
-            futures = [engine.submit(Request(prompt.ids, prompt.seed)) for prompt in prompts]
+            # The low half alone, so that a run draws the same under every release.
+            futures = [engine.submit(Request(prompt.ids, prompt.seed % 2**32)) for prompt in prompts]
             return [future.result() for future in futures]

@@ -36,10 +36,11 @@ class WaveBudget:
         vocabulary, width = model.get_input_embeddings().weight.shape
         heads = getattr(config, "num_attention_heads", None) or 1
         head_width = getattr(config, "head_dim", None) or width // heads
-        key_width = (getattr(config, "num_key_value_heads", None) or heads) * head_width
+        widths = (getattr(config, name, None) or head_width for name in ("qk_head_dim", "v_head_dim"))
+        cached_width = (getattr(config, "num_key_value_heads", None) or heads) * sum(widths)
         return cls(
             total,
-            cached_token=2 * getattr(config, "num_hidden_layers", 1) * key_width * _FLOAT_BYTES,
+            cached_token=getattr(config, "num_hidden_layers", 1) * cached_width * _FLOAT_BYTES,
             prefilled_token=16 * width * _FLOAT_BYTES,
             logits_row=6 * vocabulary * _FLOAT_BYTES,
         )

@@ -34,8 +34,9 @@ def _compiled(function: Callable[..., Any], backend: str, mode: str | None) -> C
     def call(*args: Any, **kwargs: Any) -> Any:
         # At each call, since the settings are the thread's own, and checkpointed layers run again on another.
         # A layer is small enough for DDP to overlap, and DDP's splitting of graphs is nothing that a proof sees.
+        # Unless told to look, the compiler would skip hooks that came later, such as those that collect router logits.
         limit = max(torch._dynamo.config.recompile_limit, _MOST_VARIANTS)
-        with torch._dynamo.config.patch(recompile_limit=limit, optimize_ddp=False):
+        with torch._dynamo.config.patch(recompile_limit=limit, optimize_ddp=False, skip_nnmodule_hook_guards=False):
             return compiled(*args, **kwargs)
 
     return call

@@ -25,6 +25,10 @@ class FastPath:
         return "on" if self else f"off, because {self.reason}"
 
 
+class Obstacle(str):
+    """A reason not to try a path that the user did not choose, and so must hear of."""
+
+
 class FastPaths(dict[str, FastPath]):
     """By name. It prints as a table."""
 
@@ -33,9 +37,11 @@ class FastPaths(dict[str, FastPath]):
 
         Args:
             otherwise: What happens instead. It begins the one line that a failure logs.
-            unless: A reason not to try, which is recorded and not logged.
+            unless: A reason not to try, which is logged only if it is an `Obstacle`.
         """
         self[name] = FastPath(unless)
+        if isinstance(unless, Obstacle):
+            self.turn_off(name, otherwise, unless)
         if unless:
             return None
         try:

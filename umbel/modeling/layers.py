@@ -14,6 +14,7 @@ from transformers import GradientCheckpointingLayer, PreTrainedModel
 from umbel.kernels.attention import TreeAttention
 from umbel.kernels.compiler import Compiler
 from umbel.modeling.attention import Routed, routed_attention
+from umbel.modeling.fast_paths import Obstacle
 from umbel.modeling.layout import TreeLayout
 from umbel.modeling.probe import MODEL_HALF_TOLERANCE, UnsupportedModelError, require_same_values, run_probe
 from umbel.modeling.target import Target
@@ -36,9 +37,9 @@ def why_not_compile(model: PreTrainedModel, target: Target) -> str | None:
     if reason := target.without_compiler():
         return reason
     if getattr(model, "is_quantized", False):
-        return "the weights are quantised"
+        return Obstacle("the weights are quantised")
     if not any("forward" not in vars(layer) for layer in _layers(model)):
-        return "the model's layers are not transformers' own, or their `forward` has been replaced"
+        return Obstacle("the model's layers are not transformers' own, or their `forward` has been replaced")
     return None
 
 

@@ -7,6 +7,7 @@ import torch
 from transformers import PreTrainedModel
 
 from umbel.kernels.compiler import Compiler
+from umbel.modeling.fast_paths import Obstacle
 
 
 @dataclass(frozen=True)
@@ -46,13 +47,13 @@ class Target:
 
     def without_triton(self) -> str | None:
         if not is_current(self.device):
-            return "the model is not on the current CUDA device"
-        return self.without_cuda() or (None if find_spec("triton") else "Triton is not installed")
+            return Obstacle("the model is not on the current CUDA device")
+        return self.without_cuda() or (None if find_spec("triton") else Obstacle("Triton is not installed"))
 
     def without_compiler(self) -> str | None:
         if self.compiler is None:
             return "`torch_compile` is off"
-        return None if self.compiler.is_available() else "the environment has switched `torch.compile` off"
+        return None if self.compiler.is_available() else Obstacle("the environment has switched `torch.compile` off")
 
 
 def is_current(device: torch.device) -> bool:

@@ -75,8 +75,7 @@ class TrlParser(HfArgumentParser):
             raise ValueError(f"`env` in {path} is {environment!r:.80}. Put a `NAME: value` on each line below it.")
         texts = written.get("env") or {}
         for name, value in environment.items():
-            is_number = type(value) in (int, float)
-            os.environ[str(name)] = texts.get(name, str(value)) if is_number else str(value)
+            os.environ[str(name)] = str(texts.get(name, value))
         actions = {action.dest: action for action in self._actions}
         return self.set_defaults_with_config(
             **{

@@ -11,7 +11,10 @@ from umbel.data.records import DEEPEST
 
 _MOST_VALUES, _MOST_BYTES = 100_000, 2**20
 # What a backslash makes of LaTeX or of a Windows path between double quotes
-_ESCAPED_BY_MISTAKE = re.compile(r"[\0\a\b\v\f\x1b]|\r(?!\n)|\t(imes|ext|heta|frac)|\A[A-Za-z]:[\t\n]")
+_ESCAPED_BY_MISTAKE = re.compile(
+    r"[\0\a\b\v\f\x1b\x85\u2028\u2029]|\r(?!\n)|\t(imes|ext|heta|frac|riangle|ilde|(an|au|o)\b)|\n(eq|abla|otin)\b"
+)
+_PATH_OPTION = re.compile("_dir|_path|dataset_name|checkpoint$")
 
 
 class _Loader(yaml.SafeLoader):
@@ -33,7 +36,7 @@ class _Loader(yaml.SafeLoader):
         problem, names = None, set()
         if node is None or size[0] > _MOST_VALUES or size[1] > DEEPEST or node is parent:
             problem = f"This holds over {_MOST_VALUES:,} values or {DEEPEST} levels, with its aliases. Simplify it."
-        elif getattr(node, "style", None) == '"' and _ESCAPED_BY_MISTAKE.search(node.value):
+        elif getattr(node, "style", None) == '"' and _has_mistake(node.value, str(getattr(index, "value", ""))):
             problem = "Between double quotes, a backslash makes a control character. Use single quotes."
         for key in (key for key in keys if isinstance(key, yaml.ScalarNode) and key.value != "<<"):
             if (name := key.value if parent else key.value.replace("-", "_")) in names:
@@ -45,6 +48,11 @@ class _Loader(yaml.SafeLoader):
 
 
 _Loader.add_constructor("tag:yaml.org,2002:timestamp", lambda _, node: node.value)
+
+
+def _has_mistake(text: str, key: str) -> bool:
+    is_path = _PATH_OPTION.search(key) or re.match(r"[A-Za-z]:[\t\n]", text)
+    return bool(_ESCAPED_BY_MISTAKE.search(text) or (is_path and not text.isprintable()))
 
 
 def read_yaml(path: Path) -> tuple[dict[str, Any], dict[str, Any]]:

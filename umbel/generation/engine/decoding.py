@@ -69,6 +69,7 @@ class Decoding:
         """Free the weights and the cache. The rows can go on under another `Decoding`."""
         self.scheduler.send_back_all()
         self._runner.close()
+        self._graphs.close()
 
     def _fit_cache(self) -> None:
         """It doubles as rows grow, up to the budget and to what the rows here could ever need."""

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from contextlib import suppress
 from dataclasses import replace
+from numbers import Integral
 from typing import Any, Self
 
 import numpy as np
@@ -49,8 +50,9 @@ class Engine:
         max_rows: int | None = None,
         proof: EngineProof | None = None,
     ) -> None:
-        if sampling.regex:
-            raise ValueError("The engine cannot hold completions to a pattern. Remove `regex`, or sample with vLLM.")
+        _check(sampling)
+        if proof is not None and not proof.covers(model, sampling):
+            raise ValueError("`proof` was made for another model or teacher. Leave it out.")
         if max_rows is not None and max_rows < 1:
             raise ValueError(f"`max_rows` is {max_rows}, but must be at least 1.")
         self._model, self._sampling, self._target = model, sampling, Target.of(model)
@@ -178,6 +180,24 @@ class Engine:
         self._futures = {}
         for future in futures:
             future.finish(error)
+
+
+def _check(sampling: Sampling) -> None:
+    if sampling.regex:
+        raise ValueError("The engine cannot hold completions to a pattern. Remove `regex`, or sample with vLLM.")
+    needs: dict[str, tuple[str, Callable[[Any], bool]]] = {
+        "temperature": ("above 0. For the likeliest token, set `greedy=True`", lambda value: value > 0),
+        "repetition_penalty": ("above 0", lambda value: value > 0),
+        "top_k": ("a whole number. 0 turns it off", lambda value: isinstance(value, Integral)),
+        "top_p": ("from 0 to 1", lambda value: 0 <= value <= 1),
+        "min_p": ("from 0 to 1", lambda value: 0 <= value <= 1),
+        "stop_ids": ("a tuple of token ids", lambda value: all(isinstance(each, Integral) for each in value)),
+    }
+    for name, (words, holds) in needs.items():
+        with suppress(TypeError):
+            if holds(getattr(sampling, name)):
+                continue
+        raise ValueError(f"`{name}` is {getattr(sampling, name)!r}, but must be {words}.")
 
 
 class _Result(Future[Completion]):

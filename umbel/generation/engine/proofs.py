@@ -1,5 +1,6 @@
 """Choosing what the engine runs on. Each rung is tried on top of those below it, against the model's own forward."""
 
+import logging
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import replace
@@ -34,6 +35,8 @@ from umbel.modeling.traits import require_plain_attention, rope_switch_length
 from umbel.types import TokenPair
 from umbel.utils.models import vocabulary_size
 
+logger = logging.getLogger(__name__)
+
 ENGINE_PATHS = ("engine", "paged_attention", "compiled_decoding", "cuda_graphs")
 _TOKENS = 4  # one from the prefill, one from a warm-up, and two from a graph
 
@@ -66,7 +69,13 @@ class EngineProof:
         prove("compiled_decoding", self._add_compiler, f"{self._name} decodes without compiling", no_compiler)
         prove("cuda_graphs", self._add_graphs, f"{self._name} decodes eagerly", self._target.without_cuda())
 
+    def covers(self, model: PreTrainedModel, sampling: Sampling) -> bool:
+        return all(each in self._models for each in (model, *([sampling.mixture.teacher] if sampling.mixture else ())))
+
     def drop_graphs(self, error: Exception) -> None:
+        if isinstance(error, torch.OutOfMemoryError):  # the next rollout may have room
+            logger.warning("%s decodes eagerly for now, because there was no memory to record a step.", self._name)
+            return
         self.kernels = replace(self.kernels, graphs=False)
         self.fast_paths.turn_off(
             "cuda_graphs", f"{self._name} decodes eagerly", f"recording failed with {summary(error)}"

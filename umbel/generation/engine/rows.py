@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
 
 import numpy as np
 import torch
@@ -10,6 +9,8 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from umbel.generation.engine.pages import Chain, Page
+
+_ODD = 0x9E3779B1
 
 
 @dataclass(frozen=True)
@@ -47,6 +48,7 @@ class Row:
     start: int = 0
     own: list[Page] = field(default_factory=list)
     seen: Tensor | None = None
+    _uniform: NDArray[np.float32] = field(default_factory=lambda: np.empty(0, np.float32))
 
     @property
     def left(self) -> int:
@@ -61,6 +63,11 @@ class Row:
 
     def uniform(self, count: int) -> NDArray[np.float32]:
         """The numbers that decide its next tokens. There are fewer if it has fewer left."""
+        if len(self._uniform) < min(needed := len(self.logprobs) + count, self.limit):
+            high, low = divmod(self.seed % 2**64, 2**32)
+            generator = torch.Generator().manual_seed(low ^ high * _ODD % 2**32)  # it would keep the low half alone
+            size = min(max(4 * needed, 1024), self.limit)  # a longer draw begins with the shorter one
+            self._uniform = (1 - torch.rand(size, generator=generator, device="cpu")).numpy()
         return self._uniform[len(self.logprobs) :][:count]
 
     def extend(self, tokens: Sequence[int], logprobs: Sequence[float], stop_ids: Sequence[int]) -> None:
@@ -71,7 +78,3 @@ class Row:
             self.ids.append(token)
             self.logprobs.append(logprob)
             self.is_done = token in stop_ids or not self.left
-
-    @cached_property
-    def _uniform(self) -> NDArray[np.float32]:
-        return (1 - torch.rand(self.limit, generator=torch.Generator().manual_seed(self.seed), device="cpu")).numpy()

@@ -8,20 +8,33 @@ from typing import Any
 from torch import nn
 from transformers.utils import find_adapter_config_file
 
-from umbel.utils.models import load_causal_lm
+from umbel.utils.models import load_causal_lm, vocabulary_size
 from umbel.utils.seeds import seeded
 
 _HUB_OPTIONS = ("revision", "subfolder", "token", "cache_dir")
-_SHAPE = ("peft_type", "r", "lora_alpha", "lora_dropout", "use_dora", "use_rslora", "modules_to_save", "target_modules")
+ADAPTER_SHAPE = (
+    "peft_type",
+    "r",
+    "lora_alpha",
+    "lora_dropout",
+    "use_dora",
+    "use_rslora",
+    "modules_to_save",
+    "target_modules",
+)
 
 
 def load_with_adapter(name: str, options: Mapping[str, Any]) -> nn.Module | None:
     """If `name` is a stored adapter, its base with that adapter, ready to go on training."""
     place = {key: options[key] for key in _HUB_OPTIONS if key in options}
-    if Path(name, place.get("subfolder", ""), "config.json").exists() or not _is_adapter(name, place):
+    if not _is_adapter(name, place):
         return None
+    if any(Path(name, place.get("subfolder", "")).glob("model*.safetensors")):
+        raise ValueError(
+            f"{name} holds both an adapter and a model's weights, which may include it already. Move one of them away."
+        )
     try:
-        from peft import PeftConfig, PeftModel
+        from peft import PeftConfig, PeftModel, load_peft_weights
     except ModuleNotFoundError as error:
         raise ImportError(f"{name} is an adapter, which needs PEFT. Add Umbel's `peft` extra.") from error
     config = PeftConfig.from_pretrained(name, **place)
@@ -33,6 +46,11 @@ def load_with_adapter(name: str, options: Mapping[str, Any]) -> nn.Module | None
     base = load_causal_lm(
         config.base_model_name_or_path, rest | ({"revision": config.revision} if config.revision else {})
     )
+    # PEFT stores the embeddings too if tokens were added to them.
+    own = next(key for key, module in base.named_modules() if module is base.get_input_embeddings())
+    for key, tensor in load_peft_weights(name, device="cpu", **place).items():
+        if f".{own}." in key and key.endswith(".weight") and len(tensor) != vocabulary_size(base):
+            base.resize_token_embeddings(len(tensor), mean_resizing=False)
     return PeftModel.from_pretrained(base, name, is_trainable=True, **place)
 
 
@@ -45,9 +63,9 @@ def with_adapter(model: Any, peft_config: Any, seed: int, is_stored: bool) -> nn
             return get_peft_model(model, peft_config)
     if not is_stored or not hasattr(model, "active_peft_config"):
         raise ValueError("The model already has an adapter. Leave `peft_config` out to train it, or merge it first.")
-    asked = {name: getattr(peft_config, name, None) for name in _SHAPE}
-    stored = {name: getattr(model.active_peft_config, name, None) for name in _SHAPE}
-    if differing := [name for name in _SHAPE if asked[name] not in (None, stored[name])]:
+    asked = {name: getattr(peft_config, name, None) for name in ADAPTER_SHAPE}
+    stored = {name: getattr(model.active_peft_config, name, None) for name in ADAPTER_SHAPE}
+    if differing := [name for name in ADAPTER_SHAPE if asked[name] not in (None, stored[name])]:
         warnings.warn(
             f"The stored adapter goes on training as it is, so `peft_config`'s {differing} have no effect. For a new "
             "adapter, merge the stored one into its base first.",

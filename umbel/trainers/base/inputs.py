@@ -7,15 +7,19 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from umbel.data.rows import is_stream
 from umbel.modeling.sharding import whole
 from umbel.report.jsonl import plain
+from umbel.trainers.base.adapters import ADAPTER_SHAPE
 from umbel.trainers.base.settings import OPTIMIZER_OPTIONS
+from umbel.utils.models import whole_shape
 
 _ROWS, _TENSORS, _ELEMENTS = 256, 8, 1024  # enough to tell two apart, and quick at any size
 _INHERITED = {*OPTIMIZER_OPTIONS, "seed", "data_seed", "lr_scheduler_type", "warmup_steps", "max_grad_norm"}
+_INHERITED |= {"lr_scheduler_kwargs"}
+_TRAINED = "what is trained"
 # Options that begin so change the speed, the memory or the logs, and not the update.
 _WITHOUT_BEARING = (
     *("log", "num_completions_to_print", "generate_during_eval", "num_generations_eval", "bf16", "trust_remote_code"),
@@ -28,7 +32,21 @@ _WITHOUT_BEARING = (
 
 def options_summary(values: Mapping[str, Any], own_names: Iterable[str]) -> dict[str, Any]:
     names = _INHERITED | {name for name in own_names if not name.startswith(_WITHOUT_BEARING)}
+    if not values["lr_scheduler_type"].startswith("constant"):  # the run's length then shapes the schedule
+        names |= {"max_steps", "num_train_epochs"}
     return {f"`{name}`": plain(getattr(values[name], "value", values[name])) for name in sorted(names & values.keys())}
+
+
+def model_summary(model: nn.Module, tokenizer: Any) -> dict[str, Any]:
+    sizes = [whole_shape(each).numel() for each in model.parameters() if each.requires_grad]
+    adapter = getattr(model, "active_peft_config", None)
+    shape = {name: getattr(adapter, name) for name in ADAPTER_SHAPE if hasattr(adapter, name)}
+    shape.pop("target_modules", None)  # PEFT rewrites these, and the sizes show them
+    return {
+        _TRAINED: f"{sum(sizes)} numbers in {len(sizes)} tensors",
+        **{f"the adapter's `{name}`": plain(getattr(value, "value", value)) for name, value in shape.items()},
+        "the chat template": f"one with the checksum {_checksum(str(getattr(tokenizer, 'chat_template', None)))}",
+    }
 
 
 def data_summary(dataset: Any) -> str:
@@ -36,7 +54,7 @@ def data_summary(dataset: Any) -> str:
         return "a stream"
     rows = [dataset[index] for index in range(0, len(dataset), len(dataset) // _ROWS + 1)]
     text = json.dumps(rows, default=lambda value: type(value).__name__, skipkeys=True)
-    return f"{len(dataset)} rows with the checksum {hashlib.blake2b(text.encode(), digest_size=4).hexdigest()}"
+    return f"{len(dataset)} rows with the checksum {_checksum(text)}"
 
 
 def weights_summary(parameters: Iterable[Tensor]) -> str:
@@ -50,6 +68,11 @@ def weights_summary(parameters: Iterable[Tensor]) -> str:
 
 def compare_inputs(folder: Path, stored: Mapping[str, Any], ours: Mapping[str, Any]) -> None:
     changed = {name: (value, ours[name]) for name, value in stored.items() if ours.get(name, value) != value}
+    if _TRAINED in changed:
+        raise ValueError(
+            f"{folder} trained {stored[_TRAINED]}, and this trainer has {ours[_TRAINED]}. Build it from the same model "
+            "and `peft_config`, or pass the folder as `model` and train afresh."
+        )
     if "`optim`" in changed and len({name.removesuffix("_fused") for name in changed["`optim`"]}) > 1:
         raise ValueError(
             f"{folder} holds the state of the optimizer {stored['`optim`']!r}, not {ours['`optim`']!r}. Restore "
@@ -59,3 +82,7 @@ def compare_inputs(folder: Path, stored: Mapping[str, Any], ours: Mapping[str, A
         is_restored = name.strip("`") in OPTIMIZER_OPTIONS
         result = "The checkpoint's optimizer keeps the old value." if is_restored else "The run goes on with the new."
         warnings.warn(f"In {folder}, {name} was {old!r}, and now it is {new!r}. {result}", stacklevel=2)
+
+
+def _checksum(text: str) -> str:
+    return hashlib.blake2b(text.encode(), digest_size=4).hexdigest()

@@ -77,6 +77,17 @@ def prepare_policy(model: nn.Module, args: BaseConfig, peft_config: Any, ref_mod
     return model
 
 
+def require_optimized(model: nn.Module, given: set[nn.Parameter], optimizer: torch.optim.Optimizer | None) -> None:
+    """An optimizer that was made from the `given` parameters lacks those of a new adapter or head."""
+    held = given | {each for group in (optimizer.param_groups if optimizer else ()) for each in group["params"]}
+    lacking = [name for name, each in model.named_parameters() if each.requires_grad and each not in held]
+    if optimizer is not None and lacking:
+        raise ValueError(
+            f"The optimizer lacks {lacking[0]}, which would never train. Give it the parameters of `heads` too, and "
+            "in place of `peft_config`, call `get_peft_model` before you make it."
+        )
+
+
 def require_linear_head(model: nn.Module) -> None:
     try:
         linear_head(base_model(model))

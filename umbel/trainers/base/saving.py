@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from transformers.trainer import TRAINER_STATE_NAME
+from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR
 
 from umbel.modeling.own_heads import load_heads
 from umbel.trainers.base import checkpoints
@@ -66,8 +67,10 @@ class Saver:
         return state
 
     @contextmanager
-    def saving(self, folder: Path, state: dict[str, Any]) -> Iterator[None]:
+    def saving(self, folder: Path, state: dict[str, Any], best_step: int | None) -> Iterator[None]:
         """Around Trainer's part, which ends by pushing the folder. So ours goes first."""
+        if best_step:  # Trainer would take another run's checkpoint of that step for the best
+            self._on_writers(lambda: self.folder.make_room(folder.with_name(f"{PREFIX_CHECKPOINT_DIR}-{best_step}")))
         reference = self.passes.reference
         self._on_writers(lambda: self.folder.make_room(folder))
         self._on_writers(lambda: checkpoints.unseal(folder))

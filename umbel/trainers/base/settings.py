@@ -2,7 +2,9 @@
 
 import copy
 import dataclasses
+import sys
 import warnings
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from transformers import Trainer
@@ -32,6 +34,12 @@ class ConfigAttributes:
     def __setattr__(self, name: str, value: Any) -> None:
         if (field := self._config_field(name)) is None:
             super().__setattr__(name, value)
+        elif (caller := sys._getframe(1)).f_code.co_name == "__init__" and caller.f_locals.get("self") is self:
+            warnings.warn(
+                f"`self.{name}` is now {type(self).__name__}'s own attribute. For the option, set `self.args.{field}`.",
+                stacklevel=2,
+            )
+            super().__setattr__(name, value)
         else:
             setattr(vars(self)["args"], field, value)
 
@@ -47,19 +55,34 @@ class ConfigAttributes:
 class Settings:
     """Notices changes. Call `follow` before the config is used.
 
+    Args:
+        fixed: The trainer's further attributes that cannot be replaced.
+
     Attributes:
         at_start: The options as the run began with them.
     """
 
-    def __init__(self, trainer: Trainer) -> None:
+    def __init__(self, trainer: Trainer, fixed: Iterable[str]) -> None:
         self._args: BaseConfig = trainer.args
-        self._arguments = {name: getattr(trainer, name) for name in _ARGUMENTS}
+        self._arguments = {name: getattr(trainer, name) for name in (*_ARGUMENTS, *fixed)}
         self._dataset = trainer.train_dataset
         self.at_start = self._seen = self._values()
 
     def begin_run(self, trainer: Trainer) -> None:
         self.follow(trainer, is_training=False)
         self.at_start, self._dataset = self._seen, trainer.train_dataset
+
+    def changes(self, trainer: Trainer) -> dict[str, Any]:
+        """For each option that has changed during this run, its first value and its present one."""
+        getattr(trainer, "reward_weights", None)  # which brings an edit in place to the config
+        values = self._values().items()
+        return {name: [self.at_start[name], value] for name, value in values if value != self.at_start[name]}
+
+    def restore(self, changes: Mapping[str, Any]) -> None:
+        """A resumed run goes on with what a schedule had set, unless the script now begins with another value."""
+        for name, (first, last) in changes.items():
+            if name in self.at_start and self.at_start[name] == first:
+                setattr(self._args, name, last)
 
     def follow(self, trainer: Trainer, is_training: bool) -> None:
         args = self._args
@@ -81,10 +104,25 @@ class Settings:
                 warnings.warn(f"`{name}` was changed after the trainer was built, which has no effect.", stacklevel=2)
             if hasattr(args, _RENAMED.get(name, "")):  # newer transformers reads only the new name
                 setattr(args, _RENAMED[name], getattr(args, name))
+        self._derive_best(changed)
         args.check()
         if is_training:
             trainer.state.compute_steps(args, trainer.state.max_steps)
         self._seen = self._values()
+
+    def _derive_best(self, changed: set[str]) -> None:
+        """As `TrainingArguments` does when it is made."""
+        args = self._args
+        if args.load_best_model_at_end and args.metric_for_best_model is None:
+            args.metric_for_best_model = "loss"
+        is_stale = "metric_for_best_model" in changed and "greater_is_better" not in changed
+        if args.metric_for_best_model and args.greater_is_better is None:
+            args.greater_is_better = not args.metric_for_best_model.endswith("loss")
+        elif args.metric_for_best_model and is_stale:
+            warnings.warn(
+                f"`metric_for_best_model` has changed, and `greater_is_better` is still {args.greater_is_better}.",
+                stacklevel=2,
+            )
 
     def _refusal(self, name: str, trainer: Trainer, is_training: bool) -> str | None:
         if name in self._args._fixed_once_built:

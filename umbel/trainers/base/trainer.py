@@ -3,6 +3,7 @@
 import dataclasses
 import itertools
 import math
+import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -32,14 +33,14 @@ from umbel.modeling.traits import context_length
 from umbel.trainers.base.adapters import load_named_adapters
 from umbel.trainers.base.batches import counting_loader, row_loader, token_counts
 from umbel.trainers.base.config import BaseConfig
-from umbel.trainers.base.inputs import data_summary, options_summary, weights_summary
+from umbel.trainers.base.inputs import data_summary, model_summary, options_summary, weights_summary
 from umbel.trainers.base.logs import RunLog
 from umbel.trainers.base.model_card import write_model_card
 from umbel.trainers.base.models import Models
 from umbel.trainers.base.pack import Loss, Pack, Scores, check_reads
 from umbel.trainers.base.parallelism import Parallelism, refuse_untested_parallelism
 from umbel.trainers.base.passes import Passes, Role
-from umbel.trainers.base.policy import prepare_policy, require_linear_head
+from umbel.trainers.base.policy import prepare_policy, require_linear_head, require_optimized
 from umbel.trainers.base.reference import Reference
 from umbel.trainers.base.renamed import load_renamed_weights
 from umbel.trainers.base.safeguards import GradientGuard
@@ -51,6 +52,8 @@ from umbel.trainers.base.termination import Termination
 from umbel.trainers.base.tokens import as_sample, as_unit, check_tokens
 from umbel.types import Sample, Sequence
 from umbel.utils.models import base_model, inference, vocabulary_size
+
+_CHANGES = "umbel/changes"
 
 
 class BaseTrainer(ConfigAttributes, Trainer, ABC):
@@ -99,11 +102,13 @@ class BaseTrainer(ConfigAttributes, Trainer, ABC):
         check_train_dataset(train_dataset, args)
         sources = processing_class, quantization_config, teacher_model, teacher_processing_class
         models = model if isinstance(model, Models) else Models.load(model, args, *sources)
+        given = set(models.policy.parameters())
         policy = prepare_policy(models.policy, args, peft_config, ref_model, is_stored=bool(models.name))
         if heads:
             attach_heads(policy, heads)
         if heads and models.name and Path(models.name, HEADS_FILE).exists():
             load_heads(policy, Path(models.name))
+        require_optimized(policy, given, optimizers[0])
         base_model(policy).add_model_tags(["umbel", self._algorithm.lower()])
         use_cache = getattr(policy.config, "use_cache", None)
         super().__init__(
@@ -134,7 +139,8 @@ class BaseTrainer(ConfigAttributes, Trainer, ABC):
         self._passes = Passes(self.model, reference, teacher, args, parallelism, self._log.stopwatch)
         self._saver = Saver(args, self._passes)
         self._guard, self._termination = GradientGuard(self._log.metrics), Termination(self.ranks)
-        self._settings = Settings(self)
+        is_fixed = {"teacher_model": teacher, "heads": heads, "sync_ref_model": not reference}
+        self._settings = Settings(self, [name for name in is_fixed if is_fixed[name]])
         self._frozen_summary = weights_summary(each for each in self.model.parameters() if not each.requires_grad)
         self._has_trained = False
         self._last_saved: Path | None = None
@@ -263,11 +269,11 @@ class BaseTrainer(ConfigAttributes, Trainer, ABC):
     def ref_model(self) -> nn.Module | None:
         return self._passes.reference.model if self._passes.reference else None
 
-    @property
+    @cached_property  # so that a subclass without a teacher may keep a model of its own here
     def teacher_model(self) -> nn.Module | None:
         return self._passes.teacher.model if self._passes.teacher else None
 
-    @property
+    @cached_property
     def heads(self) -> Mapping[str, nn.Module]:
         return own_heads(self.model)
 
@@ -287,7 +293,11 @@ class BaseTrainer(ConfigAttributes, Trainer, ABC):
             checkpoint = self._saver.find(resume_from_checkpoint)
             self.source = self.make_source()
             self._saver.shape, self._saver.inputs = self._run_shape(), self._run_inputs()
-            self.load_state_dict(self._saver.start(checkpoint))
+            state = self._saver.start(checkpoint)
+            self._settings.restore(state.pop(_CHANGES, {}))
+            self.load_state_dict(state)
+            if checkpoint is None and "source" not in self.state_dict():
+                raise ValueError("`state_dict` leaves out the place in the data. Add yours to `super().state_dict()`.")
             return super().train(checkpoint and str(checkpoint), *args, **kwargs)
 
     def set_initial_training_values(self, args: TrainingArguments, dataloader: DataLoader[Any]) -> tuple[Any, ...]:
@@ -419,7 +429,8 @@ class BaseTrainer(ConfigAttributes, Trainer, ABC):
             if self.state.best_global_step == self.state.global_step:
                 self.state.best_model_checkpoint = str(folder)
             return
-        with self._saver.saving(folder, self.ranks.run(self.state_dict)):
+        state = self.ranks.run(self.state_dict) | {_CHANGES: self._settings.changes(self)}
+        with self._saver.saving(folder, state, self.state.best_global_step):
             super()._save_checkpoint(model, trial)
         self._saver.prune(folder, self.state.best_model_checkpoint)
         self._last_saved, self._saver.step = folder, self.state.global_step
@@ -461,6 +472,9 @@ class BaseTrainer(ConfigAttributes, Trainer, ABC):
         return {
             **options_summary(self._settings.at_start, own),
             **{name: model.summary for name, model in others.items() if model},
+            **model_summary(self.model, self.processing_class),
+            "the list of rewards": getattr(self, "reward_func_names", []),
+            "the trainer's class": type(self).__name__,
             "the frozen part of the model": self._frozen_summary,
             "`train_dataset`": data_summary(self.train_dataset),
         }
@@ -488,6 +502,8 @@ class BaseTrainer(ConfigAttributes, Trainer, ABC):
                 f"`plan_step` must return a list of packs, as many on each rank, but the ranks have {counts}. Make "
                 "them by `self.pack`, and return all of them."
             )
+        if self.args.router_aux_loss_coef and not any("router_loss" in pack.read for pack in packs):
+            warnings.warn("`router_aux_loss_coef` has no effect unless a loss reads 'router_loss'.", stacklevel=2)
         return packs
 
     def _check_tokens(self, samples: Iterable[Sample], role: Role, read: Collection[str]) -> None:

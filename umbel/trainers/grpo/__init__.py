@@ -1,1 +1,5 @@
 """Group relative policy optimisation."""
+
+from umbel.trainers.grpo.trainer import GRPOTrainer
+
+__all__ = ["GRPOTrainer"]

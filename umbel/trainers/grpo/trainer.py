@@ -2,7 +2,9 @@
 
 import warnings
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any, ClassVar
 
 import torch
@@ -277,9 +279,13 @@ class GRPOTrainer(RewardAttributes, BaseTrainer):
         self.sampler.close()
 
     def _make_rollout(self, groups: list[list[SampleInfo]]) -> Rollout:
+        hooks: Any = self
+        if self.is_evaluating and not self._overrides("token_loss"):  # only a loss of the user's may need the selection
+            keep_all = partial(GRPOTrainer.select_samples, self)
+            hooks = SimpleNamespace(compute_advantages=self.compute_advantages, select_samples=keep_all)
         if self._overrides("compute_advantages", "select_samples"):
-            return rollout_from_samples(self, groups, self.ranks)
-        return rollout_from_infos(self, groups)
+            return rollout_from_samples(hooks, groups, self.ranks)
+        return rollout_from_infos(hooks, groups)
 
     def _drop_threshold(self) -> float | None:
         """The largest |advantage| that is not trained on, or None to train on all."""
@@ -306,6 +312,12 @@ class GRPOTrainer(RewardAttributes, BaseTrainer):
             raise ValueError(
                 "`num_generations` is 1, but an advantage compares completions of one prompt. Set it to at least 2, "
                 "or give a baseline of your own in `compute_advantages`."
+            )
+        if args.num_generations == 1 and has_rewards and not self._overrides("compute_advantages"):
+            warnings.warn(
+                "With `num_generations=1` every advantage is 0, so rewards count only if `token_loss` reads "
+                "`sample.reward`. Give a baseline of your own in `compute_advantages`.",
+                stacklevel=3,
             )
         if has_rollout_func and args.max_prompt_length is not None:
             raise ValueError(

@@ -1,1 +1,5 @@
 """Learning from completions that are marked desirable or undesirable."""
+
+from umbel.trainers.kto.trainer import KTOTrainer
+
+__all__ = ["KTOTrainer"]

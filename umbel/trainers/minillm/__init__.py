@@ -1,1 +1,5 @@
 """On-policy distillation."""
+
+from umbel.trainers.minillm.trainer import MiniLLMTrainer
+
+__all__ = ["MiniLLMTrainer"]

@@ -1,5 +1,6 @@
 """Presenting samples to a user's reward functions, by the keywords that TRL's take."""
 
+import warnings
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
@@ -45,11 +46,13 @@ class RewardFunctions:
 
     @property
     def weights(self) -> Tensor:
-        """Each function's weight in the total. It follows the config, and an edit in place holds until that changes."""
+        """Each function's weight in the total. It follows the config, and an edit in place goes to the config."""
         weights = self._args.reward_weights
         if (listed := [1.0] * len(self.names) if weights is None else list(map(float, weights))) != self._listed:
             _require_one_each("reward_weights", listed, self.names)
             self._listed, self._weights = listed, torch.tensor(listed)
+        elif not torch.equal(self._weights, torch.tensor(listed)):
+            self._listed, self._args.reward_weights = self._weights.tolist(), self._weights.tolist()
         return self._weights
 
     def weights_for(self, columns: int) -> Tensor:
@@ -129,6 +132,11 @@ class RewardAttributes:
     @property
     def reward_func_names(self) -> list[str]:
         return list(self._rewards.names)
+
+    @reward_func_names.setter
+    def reward_func_names(self, names: Sequence[str]) -> None:
+        if "_rewards" in vars(self) and list(names) != self.reward_func_names:
+            warnings.warn("Setting `reward_func_names` has no effect. Give each function a `__name__`.", stacklevel=2)
 
 
 def _require_one_each(name: str, values: Sequence[Any], functions: Sequence[Any]) -> None:

@@ -45,7 +45,7 @@ class Sampler:
         self._args, self.context, self._passes, self._metrics = args, context, passes, metrics
         self._model = replica.model if replica else base_model(passes.policy.model)
         self.tokenizer = tokenizer
-        self._ends_of_turn = end_of_turn_ids(tokenizer, dict(args.chat_template_kwargs or {}))  # type: ignore[arg-type]
+        self._ends_of_turn: dict[str, tuple[int, ...]] = {}  # for each template, which a script may change
         self._uses: dict[int, int] = {}
         teacher = passes.teacher.sampled_from if passes.teacher and args.teacher_share else None
         self._teacher = teacher.model if isinstance(teacher, Replica) else teacher
@@ -68,7 +68,9 @@ class Sampler:
         """As the config stands now."""
         args, tokenizer = self._args, self.tokenizer
         regex = args.vllm_structured_outputs_regex if args.use_vllm else None
-        usual_stops = tuple(dict.fromkeys(stop_ids(self._model, tokenizer) + self._ends_of_turn))
+        if (template := repr((tokenizer.chat_template, args.chat_template_kwargs))) not in self._ends_of_turn:
+            self._ends_of_turn[template] = end_of_turn_ids(tokenizer, dict(args.chat_template_kwargs or {}))  # type: ignore[arg-type]
+        usual_stops = tuple(dict.fromkeys(stop_ids(self._model, tokenizer) + self._ends_of_turn[template]))
         stops = as_ids(args.generation_option("eos_token_id")) or usual_stops
         if args.teacher_share and self._teacher is None:
             raise ValueError("`teacher_mixed_alpha` was 0 when the trainer was built. Build it with a value above 0.")
