@@ -1,6 +1,7 @@
 import csv
 import io
 import json
+from contextlib import suppress
 
 import pyarrow
 import pyarrow.parquet
@@ -109,9 +110,16 @@ def test_windows_1252_is_read_and_named(read, caplog, text):
 @pytest.mark.parametrize(
     "cell", ["Сколько будет".encode("cp1251"), "二たす二はいくつですか".encode("cp932"), "café café".encode()[:-1]]
 )
-def test_other_code_pages_and_damaged_text_are_refused(read, cell):
-    with pytest.raises(ValueError, match="Save it again as UTF-8"):
+def test_other_code_pages_and_damaged_text_get_a_message(read, caplog, cell):
+    with suppress(ValueError):  # some of their bytes are not Windows-1252 at all
         read("a.csv", b"prompt,label\n" + cell + b",1\n")
+    assert "is not UTF-8" in caplog.text
+
+
+@pytest.mark.parametrize("content", [table().encode("utf-16")[:-1], bytes(range(256))])
+def test_what_is_not_whole_text_is_refused(read, content):
+    with pytest.raises(ValueError, match="Save it again as UTF-8"):
+        read("a.csv", content)
 
 
 @pytest.mark.parametrize(

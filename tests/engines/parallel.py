@@ -272,7 +272,7 @@ if __name__ == "__main__":
     results["failure"], results["ungathered"] = failure(engine), failure(engine, ds3_gather_for_generation=False)
     if name == "fsdp2":
         results["4-bit"] = in_4_bits(2, folder, **engine)
-        with pytest.raises(ValueError, match="Set `bnb_4bit_quant_storage` to torch.bfloat16"):
+        with pytest.raises(ValueError, match=r"Set `bnb_4bit_quant_storage` to torch\.bfloat16"):
             in_4_bits(2, folder, bf16=True, **engine)
     if url != "none":
         on_server = {"vllm_mode": "server", "vllm_server_base_url": url}

@@ -294,7 +294,7 @@ def test_a_subclass_may_keep_a_teacher_of_its_own_but_not_replace_the_trainers()
     trainer.train()
     assert trainer.teacher_model is teacher
     (trainer := make_trainer(extra={"teacher_model": teacher})).teacher_model = tiny_model(seed=2)
-    with pytest.raises(ValueError, match="`trainer.teacher_model` was replaced"):
+    with pytest.raises(ValueError, match=r"`trainer\.teacher_model` was replaced"):
         trainer.train()
 
 

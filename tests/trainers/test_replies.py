@@ -103,7 +103,7 @@ def test_a_reply_that_the_prompt_has_opened_is_one_turn(tmp_path, prompt, openin
 @pytest.mark.parametrize(
     ("question", "opening", "shown"),
     [
-        ("hi", "<think>well ", "<think>well "),
+        ("say ox", "<think>well ", "<think>well "),
         ("hi", "<answer>", "<answer>"),
         ("hi", "<think></think>", ""),
         ("use <think>", "", ""),

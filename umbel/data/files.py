@@ -1,7 +1,6 @@
 """Choosing a reader by a file's suffix, and saying where in the file a fault lies."""
 
 import logging
-import re
 from pathlib import Path
 
 import chardet
@@ -13,9 +12,9 @@ from umbel.data.tables import table_rows
 
 SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet")
 _DELIMITERS = {".csv": ",", ".tsv": "\t"}
-# A few letters cannot tell code pages apart. Read as Windows-1252, the others and broken UTF-8 look like `_GARBLED`.
+# A few letters cannot tell code pages apart, so only Excel's Western one is offered.
 _ENCODINGS = ("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252")
-_GARBLED = re.compile(r"[^\x00-\x7f\xa0\u2013\u2014…•]{4}|Ã[\xa0-\xbf]|â€|\ufffd")
+_NOT_UNICODE = "%s is not UTF-8, and is read as Windows-1252. Other scripts come out garbled: if so, save it as UTF-8."
 
 
 def read_rows(path: str | Path, columns: Columns | None = None) -> list[Row]:
@@ -42,9 +41,9 @@ def read_rows(path: str | Path, columns: Columns | None = None) -> list[Row]:
 
 def read_text(path: Path) -> str:
     encoding = chardet.detect(path.read_bytes(), max_bytes=2**62, include_encodings=_ENCODINGS)["encoding"] or "utf-8"
-    text, is_code_page = path.read_text(encoding, "replace"), "1252" in encoding
-    if _GARBLED.search(text) if is_code_page else text != path.read_text(encoding, "ignore"):
-        raise ValueError(f"{path} is neither Unicode nor Windows-1252 text, or is cut short. Save it again as UTF-8.")
-    if is_code_page:
-        logging.getLogger(__name__).warning("Reading %s as %s. If that looks wrong, save it as UTF-8.", path, encoding)
-    return text
+    if "1252" in encoding:
+        logging.getLogger(__name__).warning(_NOT_UNICODE, path)
+    try:
+        return path.read_text(encoding)
+    except UnicodeError as error:
+        raise ValueError(f"{path} is not {encoding} text, or is cut short. Save it again as UTF-8.") from error

@@ -41,7 +41,7 @@ class ServedCheckpoint:
         """The file of each tensor."""
         is_local = Path(self.name).is_dir()
         folder = self.name if is_local else snapshot_download(self.name, revision=self.revision, allow_patterns=_FILES)
-        files = {}
+        files: dict[str, Path] = {}
         for path in sorted(Path(folder).glob(_FILES)):
             with safe_open(path, "pt") as file:
                 files |= dict.fromkeys(file.keys(), path)

@@ -10,6 +10,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from umbel.data.rows import is_stream
+from umbel.modeling.own_heads import is_own_head
 from umbel.modeling.sharding import whole
 from umbel.report.jsonl import plain
 from umbel.trainers.base.adapters import ADAPTER_SHAPE
@@ -38,7 +39,8 @@ def options_summary(values: Mapping[str, Any], own_names: Iterable[str]) -> dict
 
 
 def model_summary(model: nn.Module, tokenizer: Any) -> dict[str, Any]:
-    sizes = [whole_shape(each).numel() for each in model.parameters() if each.requires_grad]
+    trained = [each for name, each in model.named_parameters() if each.requires_grad and not is_own_head(name)]
+    sizes = [whole_shape(each).numel() for each in trained]
     adapter = getattr(model, "active_peft_config", None)
     shape = {name: getattr(adapter, name) for name in ADAPTER_SHAPE if hasattr(adapter, name)}
     shape.pop("target_modules", None)  # PEFT rewrites these, and the sizes show them
