@@ -29,19 +29,13 @@ def _values(text: str) -> Iterator[tuple[str, Any]]:
         line, start = line + text.count("\n", start, found.start()), found.start()
         try:
             value, end = json.JSONDecoder().raw_decode(text, start)
-            _require_shallow(value, DEEPEST)
+            if "\n" + " " * DEEPEST in json.dumps(value, indent=1):  # each level indents by one
+                raise RecursionError
         except RecursionError as error:
             raise ValueError(f"line {line}: What starts here is over {DEEPEST} levels deep. Flatten it.") from error
         except json.JSONDecodeError as error:
             raise ValueError(f"line {line}: What starts here is not valid JSON. Mend this: {error}.") from error
         yield f"line {line}", value
-
-
-def _require_shallow(value: Any, levels: int) -> None:
-    if not levels:
-        raise RecursionError
-    for each in value.values() if isinstance(value, dict) else value if isinstance(value, list) else ():
-        _require_shallow(each, levels - 1)
 
 
 def _list_of_rows(value: Any, columns: Columns) -> list[Any] | None:
