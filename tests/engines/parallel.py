@@ -4,7 +4,6 @@ import json
 import os
 import sys
 from pathlib import Path
-from unittest.mock import patch
 
 import pytest
 import torch
@@ -187,8 +186,7 @@ def in_4_bits(processes, folder, **options):
     quantization = BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_storage="float32")
     extra = {"peft_config": LoraConfig(**TRAINED_LORA), "quantization_config": quantization}
     shape = {"per_device_train_batch_size": 12 // processes, "max_steps": 2, "beta": 0.2, "learning_rate": 0.01}
-    with patch("bitsandbytes.nn.modules.has_avx512bf16", lambda: False):  # or it repacks weights that it has run
-        trainer = make_trainer(model=str(folder.parent / "wide"), extra=extra, **shape, **options)
+    trainer = make_trainer(model=str(folder.parent / "wide"), extra=extra, **shape, **options)
 
     def adapter():
         return flat(

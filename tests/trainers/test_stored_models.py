@@ -82,6 +82,18 @@ def test_a_quantised_policy_starts_as_its_reference(base, bits):
     assert logged(grpo, "kl") + logged(kto, "rewards/chosen") == pytest.approx([0, 0], abs=0.02)
 
 
+def test_4_bit_weights_that_were_repacked_for_inference_are_refused(tmp_path):
+    pytest.importorskip("bitsandbytes")
+    tiny_model(hidden_size=64, intermediate_size=64, num_key_value_heads=4, head_dim=16).save_pretrained(tmp_path)
+    model = AutoModelForCausalLM.from_pretrained(tmp_path, quantization_config=BitsAndBytesConfig(load_in_4bit=True))
+    if not model.model.layers[0].mlp.up_proj.support_avx512bf16_for_cpu:
+        pytest.skip("bitsandbytes does not repack on this CPU")
+    with torch.no_grad():
+        logits(model)
+    with pytest.raises(ValueError, match="Load it again"):
+        make_trainer(model=model, extra={"peft_config": LoraConfig(**LORA)})
+
+
 def test_a_node_without_a_network_trains_without_hub_kernels(base, monkeypatch, caplog):
     def offline(*_, **__):
         raise ValueError("Version 2 of 'kernels-community/rotary' is not available")

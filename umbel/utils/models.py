@@ -22,7 +22,21 @@ def load_causal_lm(name: str, options: Mapping[str, Any], dtype: torch.dtype | N
     """
     precision = {} if {"dtype", "torch_dtype"} & options.keys() else {"dtype": dtype or torch.float32}
     kernels = {} if {"use_kernels", "kernel_config"} & options.keys() else {"use_kernels": False}
-    return AutoModelForCausalLM.from_pretrained(name, **precision, **kernels, **options)
+    model = AutoModelForCausalLM.from_pretrained(name, **precision, **kernels, **options)
+    keep_4_bit_layout(model)
+    return model
+
+
+def keep_4_bit_layout(model: nn.Module) -> None:
+    """On a CPU with bf16, bitsandbytes repacks 4-bit weights when they first infer, for a kernel with no gradient."""
+    for module in model.modules():
+        if getattr(module, "support_avx512bf16_for_cpu", False):
+            module.support_avx512bf16_for_cpu = False  # type: ignore[assignment]
+        if getattr(getattr(getattr(module, "weight", None), "quant_state", None), "packing_format_for_cpu", False):
+            raise ValueError(
+                "This 4-bit model has run on the CPU in eval mode, where bitsandbytes repacks its weights so that no "
+                "gradient passes through them. Load it again, or give its name and `quantization_config`."
+            )
 
 
 def settle_kernels(model: nn.Module) -> None:

@@ -13,7 +13,14 @@ from umbel.modeling.head import linear_head
 from umbel.modeling.probe import UnsupportedModelError
 from umbel.trainers.base.adapters import load_with_adapter, with_adapter
 from umbel.trainers.base.config import BaseConfig
-from umbel.utils.models import base_model, disable_dropout, load_causal_lm, load_tokenizer, settle_kernels
+from umbel.utils.models import (
+    base_model,
+    disable_dropout,
+    keep_4_bit_layout,
+    load_causal_lm,
+    load_tokenizer,
+    settle_kernels,
+)
 
 # Half the gap between neighbouring bf16 values, at a typical weight's size of 0.03. Adam steps by the learning rate.
 _SMALLEST_BF16_STEP = 6e-5
@@ -73,6 +80,7 @@ def prepare_policy(model: nn.Module, args: BaseConfig, peft_config: Any, ref_mod
         )
     if args.disable_dropout:
         disable_dropout(model)
+    keep_4_bit_layout(model)
     settle_kernels(model)
     return model
 

@@ -2,9 +2,10 @@
 
 import copy
 import dataclasses
-import sys
+import inspect
 import warnings
 from collections.abc import Iterable, Mapping
+from types import FrameType
 from typing import Any
 
 from transformers import Trainer
@@ -23,6 +24,12 @@ _RENAMED = {
 }
 
 
+def _is_building(owner: object, frame: FrameType | None) -> bool:
+    """Whether `frame` was called by the owner's `__init__`."""
+    caller = frame.f_back if frame else None
+    return caller is not None and caller.f_code.co_name == "__init__" and caller.f_locals.get("self") is owner
+
+
 class ConfigAttributes:
     """As in TRL, `trainer.beta` and the like can be read and set. They are the config's own fields."""
 
@@ -34,7 +41,7 @@ class ConfigAttributes:
     def __setattr__(self, name: str, value: Any) -> None:
         if (field := self._config_field(name)) is None:
             super().__setattr__(name, value)
-        elif (caller := sys._getframe(1)).f_code.co_name == "__init__" and caller.f_locals.get("self") is self:
+        elif _is_building(self, inspect.currentframe()):
             warnings.warn(
                 f"`self.{name}` is now {type(self).__name__}'s own attribute. For the option, set `self.args.{field}`.",
                 stacklevel=2,
