@@ -68,11 +68,15 @@ def test_torch_compile_gives_the_oracles_update_on_a_cpu_too(extra):
 
 def test_hooks_that_come_after_the_proof_run_and_all_layers_still_share_their_code():
     """transformers collects router logits by such hooks."""
-    model = tiny_model("mixtral", router_aux_loss_coef=0.5, num_hidden_layers=8, initializer_range=0.1)
-    eager = train(model=copy.deepcopy(model))
-    compiled = train(model=model, torch_compile=True, torch_compile_backend="aot_eager")
-    assert compiled.fast_paths["compiled_layers"] and graphs() < 16
-    assert relative_error(update(compiled.model, compiled.start), update(eager.model, eager.start)) < 1e-4
+    counts = []
+    for layers in (2, 6):
+        model = tiny_model("mixtral", router_aux_loss_coef=0.5, num_hidden_layers=layers, initializer_range=0.1)
+        eager = train(model=copy.deepcopy(model))
+        compiled = train(model=model, torch_compile=True, torch_compile_backend="aot_eager")
+        assert compiled.fast_paths["compiled_layers"]
+        assert relative_error(update(compiled.model, compiled.start), update(eager.model, eager.start)) < 1e-4
+        counts.append(graphs())
+    assert counts[1] == counts[0] > 0
 
 
 def test_a_users_hook_on_one_layer_runs(cuda):
