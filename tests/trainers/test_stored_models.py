@@ -72,14 +72,13 @@ def test_a_quantised_policy_starts_as_its_reference(base, bits):
     def extra():
         return {"peft_config": LoraConfig(**LORA), "quantization_config": BitsAndBytesConfig(**{bits: True})}
 
-    # 8-bit products depend a little on which tokens run together, and the reference's passes are cut otherwise.
     still = {"learning_rate": 1e-9}
     grpo, kto = make_trainer(model=base, extra=extra(), beta=0.1, **still), make_kto(base, extra=extra(), **still)
     expected = logits(AutoModelForCausalLM.from_pretrained(base, quantization_config=extra()["quantization_config"]))
     for trainer in (grpo, kto):
         trainer.train()
         assert relative_error(logits(trainer.model), expected) < 0.02
-    assert logged(grpo, "kl") + logged(kto, "rewards/chosen") == pytest.approx([0, 0], abs=0.02)
+    assert logged(grpo, "kl") + logged(kto, "rewards/chosen") == pytest.approx([0, 0], abs=1e-6)
 
 
 def test_4_bit_weights_that_were_repacked_for_inference_are_refused(tmp_path):

@@ -126,12 +126,18 @@ def disable_dropout(model: nn.Module) -> None:
         setattr(module, name, 0.0)
 
 
+def _picks_its_kernel_by_mode(module: nn.Module) -> bool:
+    """On a CPU, bitsandbytes' 8-bit layer rounds its inputs in eval mode only, so scores would not match training's."""
+    return hasattr(vars(module).get("state"), "is_training")
+
+
 @contextmanager
 def inference(model: nn.Module) -> Iterator[None]:
     """No gradient and no dropout. Each module gets its own mode back afterwards."""
     modes = [(module, module.training) for module in model.modules()]
     for module, _ in modes:
-        module.training = False  # `eval` would also have transformers swap its kernels in, over our replaced forwards
+        # `eval` would also have transformers swap its kernels in, over our replaced forwards.
+        module.training = _picks_its_kernel_by_mode(module)
     try:
         with torch.no_grad():
             yield
