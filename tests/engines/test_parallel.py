@@ -64,7 +64,8 @@ def test_two_processes_reach_the_weights_of_one(engine, ranks, alone, root, name
     assert first["optimized"] / expected["optimized"] == pytest.approx(1 if engine == "ddp" else 0.5, abs=0.02)
     assert first["shares"] == pytest.approx([0.5 if engine in SHARDING else 1] * len(first["shares"]), abs=0.02)
     # Under sharding, an adapter's reference has no model of its own.
-    assert len(first["shares"]) == len(expected["shares"]) - (engine in SHARDING and "lora" in name)
+    has_frozen = len(expected["shares"]) > 1
+    assert len(first["shares"]) == len(expected["shares"]) - (has_frozen and engine in SHARDING and "lora" in name)
 
 
 def test_a_loss_that_is_not_finite_shows_in_the_log_and_not_in_the_weights(ranks):

@@ -73,7 +73,8 @@ def test_training_by_the_weight_transfer_routes(servers, monkeypatch):
 def test_a_server_that_takes_adapters_gets_only_the_adapter(launch, tmp_path):
     server = launch(flags=["--enable-lora", "--max-lora-rank", "8"]).wait()
     lora = {"target_modules": "all-linear", "r": 4, "rank_pattern": {"o_proj": 2}, "use_rslora": True}
-    options = server.options() | {"output_dir": tmp_path, "max_steps": 3, "learning_rate": 0.003}
+    # This adapter's gradient is large. At a higher rate, fp32's rounding grows past 1e-4 in the oracle itself.
+    options = server.options() | {"output_dir": tmp_path, "max_steps": 3, "learning_rate": 0.0005}
 
     def make(seed):
         extra = {"peft_config": LoraConfig(**lora, init_lora_weights=False)}
