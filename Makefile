@@ -2,6 +2,9 @@ PYTHON ?= python3
 # Pinned so that Umbel and its peers are measured on one torch. Umbel itself takes any from 2.11 on.
 TORCH ?= torch==2.13.0
 OLDEST_TRANSFORMERS := 5.19.0
+# The tests that depend most on the version of transformers. `make test-oldest OLDEST_TESTS=tests` runs all.
+OLDEST_TESTS ?= tests/modeling tests/scoring tests/generation tests/release tests/test_private_apis.py \
+	$(addprefix tests/trainers/test_,architectures.py checkpoints.py config.py inherited.py stored_models.py)
 TRL_VERSIONS := 1.14.2 1.20.0
 PEERS = $(foreach v,$(TRL_VERSIONS),--peer "TRL $(v)" .venv-trl-$(v)/bin/python)
 BIN := .venv/bin
@@ -19,7 +22,7 @@ test: lint
 	$(BIN)/pytest -q -n auto --maxprocesses 8 $(ARGS)
 
 test-oldest: .venv/ready .venv/oldest/ready
-	PYTHONPATH=$(CURDIR)/.venv/oldest $(BIN)/pytest -q -n auto --maxprocesses 8 $(ARGS)
+	PYTHONPATH=$(CURDIR)/.venv/oldest $(BIN)/pytest -q -n auto --maxprocesses 8 $(OLDEST_TESTS) $(ARGS)
 
 test-kernels: .venv/ready
 	$(BIN)/pytest -q -n auto --maxprocesses 8 tests/kernels $(ARGS)
