@@ -35,6 +35,8 @@ class PrefixTree:
 
     In sorted order, a sequence shares with all before it just what it shares with its neighbour. The row is
     therefore each sorted sequence's remainder, and no step here looks at a single token.
+
+    A negative id is the key of an image. Sequences share an image whole or not at all, so its tokens lie together.
     """
 
     def __init__(self, sequences: Sequence[ArrayLike]) -> None:
@@ -62,6 +64,11 @@ class PrefixTree:
         for run in self.runs:
             ends[run.places] = run.span.stop
         return ends
+
+    @cached_property
+    def lasts(self) -> Integers:
+        """For each token, the last place of the image that it is in, or else its own."""
+        return image_ends(self.ids, self.positions)
 
     @cached_property
     def places(self) -> list[Integers]:
@@ -94,6 +101,13 @@ class PrefixTree:
             places = np.concatenate([places[:depth], np.arange(span.start, span.stop)])
             runs.append(Run(span, places))
         return runs
+
+
+def image_ends(keys: Integers, positions: Integers) -> Integers:
+    """For each token of a row, the last place of its unbroken run of image tokens, or else its own."""
+    goes_on = (keys[:-1] < 0) & (keys[1:] == keys[:-1]) & (np.diff(positions) == 1)
+    ends = np.flatnonzero(~np.append(goes_on, False))
+    return ends[np.searchsorted(ends, np.arange(len(keys)))]
 
 
 def shared_length(first: Integers, second: Integers) -> int:

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from umbel.arrays import TupleView, as_array
 
-__all__ = ["Completion", "Group", "MicroBatch", "Prompt", "Sample", "Sequence", "TeacherScores"]
+__all__ = ["Completion", "Group", "ImageSpan", "MicroBatch", "Prompt", "Sample", "Sequence", "TeacherScores"]
 
 Ids: TypeAlias = tuple[int, ...]
 
@@ -21,8 +21,39 @@ class Unset(int):
     """A default that can be told from the same number given on purpose."""
 
 
+@dataclass(frozen=True)
+class ImageSpan:
+    """The ids of a prompt from `start` to `stop`, which stand for images. Any text between two images is part of it.
+
+    Attributes:
+        key: A negative hash of the pixels and of those ids. Where it differs, sequences share nothing further.
+        token: The id at which the model puts an image's features.
+        placeholders: The ids that the chat template wrote here, before the processor made room for the images.
+        pixels: Each image as RGB bytes, `[height, width, 3]`.
+    """
+
+    start: int
+    stop: int
+    key: int
+    token: int
+    placeholders: Any = field(compare=False, repr=False)
+    pixels: Any = field(compare=False, repr=False)
+
+
+Images: TypeAlias = tuple[ImageSpan, ...]
+
+
+def keyed(ids: Any, images: Images) -> NDArray[np.int64]:
+    """The ids, with each image token as its span's key. Equal keys mean equal inputs to the model."""
+    keys = np.array(ids, dtype=np.int64)
+    for span in images:
+        part = keys[span.start : span.stop]
+        part[part == span.token] = span.key
+    return keys
+
+
 class TokenPair(NamedTuple):
-    """All that a model needs to score a completion: ids, as tuples or arrays."""
+    """All that a model needs to score a completion of text: ids, as tuples or arrays."""
 
     prompt: Any
     completion: Any
@@ -30,6 +61,10 @@ class TokenPair(NamedTuple):
     @property
     def length(self) -> int:
         return len(self.prompt) + len(self.completion)
+
+    @property
+    def images(self) -> Images:
+        return ()
 
 
 @dataclass(frozen=True, eq=False)
@@ -42,6 +77,7 @@ class Sequence:
         loss_mask: Whether the policy wrote it.
         logprobs: The sampler's log-probability of it, NaN where there is none.
         versions: The version of the policy that drew it.
+        images: Those in the prompt, as `Prompt.images` has them.
     """
 
     prompt: Any
@@ -49,6 +85,7 @@ class Sequence:
     loss_mask: Any = None
     logprobs: Any = None
     versions: Any = None
+    images: Images = ()
 
     def __post_init__(self) -> None:
         kinds = {"prompt": np.int32, "completion": np.int32, "loss_mask": bool, "logprobs": np.float32}
@@ -74,6 +111,14 @@ def joined(tokens: Tokens) -> NDArray[np.int64]:
     return np.concatenate([tokens.prompt, tokens.completion], dtype=np.int64, casting="unsafe")
 
 
+def joined_keys(tokens: Tokens) -> NDArray[np.int64]:
+    return keyed(joined(tokens), tokens.images)
+
+
+def token_pair(prompt: Any, completion: Any, images: Images) -> Tokens:
+    return Sequence(prompt, completion, images=images) if images else TokenPair(prompt, completion)
+
+
 @dataclass(frozen=True)
 class Prompt:
     """A request for one completion of a data set row.
@@ -83,16 +128,23 @@ class Prompt:
         row: The row's columns, `prompt` among them.
         index: The row's place in its data set.
         seed: Fixes the random draws for this completion. Without one, a trainer draws independently.
+        images: Where `ids` stand for images, and for which.
     """
 
     ids: TupleView[Ids] = TupleView(np.int32)
     row: Mapping[str, Any] = field(default_factory=dict)
     index: int = 0
     seed: int = Unset(0)
+    images: Images = ()
 
     @property
     def id_array(self) -> NDArray[Any]:
         return vars(self)["ids"]
+
+    @property
+    def key(self) -> tuple[Ids, Images]:
+        """Equal for prompts that a model cannot tell apart."""
+        return self.ids, self.images
 
     @property
     def content(self) -> Any:
@@ -132,6 +184,7 @@ class Fork(NamedTuple):
 
     start: int
     prompt: NDArray[Any]
+    images: Images = ()
 
 
 @dataclass(eq=False)
@@ -187,11 +240,11 @@ class Sample:
             raise ValueError(f"Only some sequences of row {prompt.index} have `versions`. Give them to all, or none.")
         starts, versions = np.cumsum([len(part.completion) for part in parts]).tolist(), column("versions", 0)
         return cls(
-            Prompt(parts[0].prompt, prompt.row, prompt.index, prompt.seed),
+            Prompt(parts[0].prompt, prompt.row, prompt.index, prompt.seed, parts[0].images),
             Completion(column("completion", 0), finished, column("logprobs", np.nan)),
             column("loss_mask", True),
             policy_version=Unset(0) if versions is None or not len(versions) else int(versions.min()),
-            forks=tuple(map(Fork, starts, [part.prompt for part in parts[1:]])),
+            forks=tuple(Fork(start, part.prompt, part.images) for start, part in zip(starts, parts[1:], strict=False)),
             versions=versions,
         )
 
@@ -203,25 +256,25 @@ class Sample:
             versions = np.broadcast_to(np.int32(self.policy_version), self.completion.length)
         columns = self.completion.id_array, self.mask_array, self.completion.logprob_array, versions
         return [
-            Sequence(prompt, *(None if column is None else column[span] for column in columns))
-            for prompt, span in self._spans()
+            Sequence(prompt, *(None if column is None else column[span] for column in columns), images=images)  # type: ignore[misc]
+            for prompt, images, span in self._spans()
         ]
 
     @property
-    def pairs(self) -> list[TokenPair]:
-        """The ids alone of each sequence, as arrays."""
-        return [TokenPair(prompt, self.completion.id_array[span]) for prompt, span in self._spans()]
+    def pairs(self) -> list[Tokens]:
+        """The ids of each sequence, as arrays, and any images."""
+        return [token_pair(prompt, self.completion.id_array[span], images) for prompt, images, span in self._spans()]
 
     @property
     def mask_array(self) -> NDArray[np.bool_]:
         return vars(self)["loss_mask"]
 
     @property
-    def tokens(self) -> TokenPair:
+    def tokens(self) -> Tokens:
         """Of a sample that is one sequence."""
         if self.forks:
             raise ValueError(f"A sample of row {self.prompt.index} is several sequences. Read its `sequences`.")
-        return TokenPair(self.prompt.ids, self.completion.ids)
+        return token_pair(self.prompt.ids, self.completion.ids, self.prompt.images)
 
     def first_tokens(self, count: int) -> "Sample":
         """A copy whose completion is cut short."""
@@ -229,12 +282,13 @@ class Sample:
         completion = Completion(ids[:count], False, None if logprobs is None else logprobs[:count])
         return replace(self, completion=completion, loss_mask=self.mask_array[:count])
 
-    def _spans(self) -> list[tuple[NDArray[Any], slice]]:
-        """Each sequence's prompt, and its part of the completion."""
+    def _spans(self) -> list[tuple[NDArray[Any], Images, slice]]:
+        """Each sequence's prompt and images, and its part of the completion."""
         forks = [fork for fork in self.forks if fork.start < self.completion.length]
         starts = [0, *(fork.start for fork in forks), self.completion.length]
         prompts = [self.prompt.id_array, *(fork.prompt for fork in forks)]
-        return list(zip(prompts, map(slice, starts, starts[1:]), strict=True))
+        images = [self.prompt.images, *(fork.images for fork in forks)]
+        return list(zip(prompts, images, map(slice, starts, starts[1:]), strict=True))
 
     def check_lengths(self) -> None:
         length = self.completion.length

@@ -11,12 +11,24 @@ from umbel.tree import PrefixTree
 
 @dataclass(frozen=True)
 class AttentionOptions:
-    """A query sees the last `window` positions, its own included."""
+    """How a layer attends.
+
+    Attributes:
+        window: A query sees no key that is this many positions before it, or more.
+        chunk: A query sees only keys whose position, divided by this, is the same as its own.
+        sinks: For each head, a score that takes a share of the softmax and has no value.
+        two_way: Whether an image's tokens see its later ones too.
+        borrows_keys: Whether the keys and values are those of the last layer with the same window.
+    """
 
     scale: float
     window: int | None = None
     softcap: float | None = None
     dropout: float = 0.0
+    chunk: int | None = None
+    sinks: Tensor | None = None
+    two_way: bool = False
+    borrows_keys: bool = False
 
     def cap(self, scores: Tensor) -> Tensor:
         return scores if self.softcap is None else torch.tanh(scores / self.softcap) * self.softcap

@@ -24,8 +24,14 @@ class UnsupportedModelError(Exception):
 
 def run_probe(model: PreTrainedModel, probe: Callable[[PreTrainedModel], T]) -> T:
     """Run `probe`, leaving no trace. However it fails, the failure is an `UnsupportedModelError`."""
+    model = probed(model)
     with trial(), inference(model), gathered(model.parameters()), _runnable_attention(model):
         return probe(model)
+
+
+def probed(model: PreTrainedModel) -> PreTrainedModel:
+    """The model that probes run on."""
+    return model
 
 
 @contextmanager

@@ -21,6 +21,7 @@ from umbel.modeling.lean import lean_layers
 from umbel.modeling.sharding import Bundle, is_sharded
 from umbel.modeling.target import Target, is_current
 from umbel.modeling.traits import rope_switch_length
+from umbel.modeling.vision import Vision
 from umbel.scoring.packing import Packer
 from umbel.scoring.padded import PaddedLayout
 from umbel.scoring.paths import prove_body, prove_head
@@ -62,6 +63,7 @@ class Scorer:
         fp32_head: bool = False,
         target: Target | None = None,
         trains: bool = True,
+        vision: Vision | None = None,
     ) -> None:
         self.model = model
         self._base = base_model(model)

@@ -8,6 +8,7 @@ from torch import nn
 from transformers import PreTrainedTokenizerBase
 
 from umbel.modeling.traits import context_length
+from umbel.modeling.vision import Vision
 from umbel.trainers.base.config import BaseConfig
 from umbel.trainers.base.policy import load_policy, policy_tokenizer, require_apart
 from umbel.trainers.base.teacher import load_teacher
@@ -23,6 +24,7 @@ class Models:
     processing_class: Any
     teacher: nn.Module | None
     name: str | None
+    vision: Vision | None = None
 
     @classmethod
     def load(

@@ -12,6 +12,7 @@ from transformers import Trainer
 from umbel.modeling import sharding
 from umbel.modeling.replica import Replica
 from umbel.modeling.target import Target
+from umbel.modeling.vision import Vision
 from umbel.scoring import Scorer
 from umbel.trainers.base.config import BaseConfig
 from umbel.utils.distributed import Ranks
@@ -53,8 +54,8 @@ class Parallelism:
             return f"DeepSpeed ZeRO-{self._zero_stage} on {self._accelerator.num_processes} processes"
         return "FSDP2" if self.is_fsdp else "DDP or one process"
 
-    def scorer(self, model: nn.Module, trains: bool) -> Scorer:
-        return Scorer(model, fp32_head=self._args.has_fp32_head, target=self.target, trains=trains)
+    def scorer(self, model: nn.Module, trains: bool, vision: Vision | None) -> Scorer:
+        return Scorer(model, fp32_head=self._args.has_fp32_head, target=self.target, trains=trains, vision=vision)
 
     def place_trained(self, model: nn.Module) -> None:
         """Trainer leaves that to DeepSpeed, but the back ends are built for the device that they find the model on."""

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from umbel.modeling.fast_paths import FastPaths
 from umbel.modeling.own_heads import own_heads
 from umbel.modeling.sharding import reshard
+from umbel.modeling.vision import Vision
 from umbel.scoring import Packer, RowScore, Scorer
 from umbel.scoring.packing import Size
 from umbel.scoring.scorer import as_rows
@@ -51,8 +52,9 @@ class Passes:
         args: BaseConfig,
         parallelism: Parallelism,
         stopwatch: Stopwatch,
+        vision: Vision | None,
     ) -> None:
-        self.policy = parallelism.scorer(policy, trains=True)
+        self.policy = parallelism.scorer(policy, trains=True, vision=vision)
         self.reference, self.teacher = reference, teacher
         self.args, self.parallelism, self.ranks, self.stopwatch = args, parallelism, parallelism.ranks, stopwatch
         self.failure = DeferredFailure(self.ranks)

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from umbel.modeling.own_heads import is_own_head
 from umbel.modeling.sharding import assign, named_tensors, whole, whole_copy
+from umbel.modeling.vision import Vision
 from umbel.trainers.base.config import BaseConfig
 from umbel.trainers.base.inputs import weights_summary
 from umbel.trainers.base.parallelism import Parallelism
@@ -25,7 +26,12 @@ class Reference:
     """
 
     def __init__(
-        self, policy: nn.Module, source: str | Path | nn.Module | None, args: BaseConfig, parallelism: Parallelism
+        self,
+        policy: nn.Module,
+        source: str | Path | nn.Module | None,
+        args: BaseConfig,
+        parallelism: Parallelism,
+        vision: Vision | None = None,
     ) -> None:
         self._policy = policy
         self._adapter: dict[str, Tensor] = {}
@@ -45,7 +51,7 @@ class Reference:
         self.summary = weights_summary(self._adapter.values() or self._model.parameters())
         if not self._adapter:
             parallelism.place_frozen(self._model)
-        self.scorer = parallelism.scorer(self._model, trains=False)
+        self.scorer = parallelism.scorer(self._model, trains=False, vision=vision)
 
     @property
     def model(self) -> nn.Module | None:

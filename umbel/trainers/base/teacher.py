@@ -10,6 +10,7 @@ from transformers import PreTrainedTokenizerBase
 
 from umbel.losses import Head
 from umbel.modeling.sharding import reshard
+from umbel.modeling.vision import Vision
 from umbel.trainers.base.config import BaseConfig
 from umbel.trainers.base.inputs import weights_summary
 from umbel.trainers.base.parallelism import Parallelism
@@ -24,12 +25,12 @@ class Teacher:
         sampled_from: What a sampler can mix in.
     """
 
-    def __init__(self, model: nn.Module, parallelism: Parallelism) -> None:
+    def __init__(self, model: nn.Module, parallelism: Parallelism, vision: Vision | None = None) -> None:
         self.model = parallelism.loaded_whole(model)
         self.summary = weights_summary(self.model.parameters())
         self.sampled_from = parallelism.replica(self.model) or base_model(self.model)
         parallelism.place_frozen(self.model)
-        self.scorer = parallelism.scorer(self.model, trains=False)
+        self.scorer = parallelism.scorer(self.model, trains=False, vision=vision)
 
     def head(self, sequences: Sequence[Tokens], temperature: float) -> Head:
         """Run its backbone, so that its head can be read beside the student's."""

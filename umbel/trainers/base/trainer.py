@@ -130,13 +130,13 @@ class BaseTrainer(ConfigAttributes, Trainer, ABC):
         self._parallelism = parallelism = Parallelism(self.accelerator, args)
         parallelism.place_trained(self.model)
         has_reference = self.needs_reference or ref_model is not None
-        reference = Reference(self.model, ref_model, args, parallelism) if has_reference else None
-        teacher = None if models.teacher is None else Teacher(models.teacher, parallelism)
+        reference = Reference(self.model, ref_model, args, parallelism, models.vision) if has_reference else None
+        teacher = None if models.teacher is None else Teacher(models.teacher, parallelism, models.vision)
         for each in (self.model, *([reference.scorer.model] if reference else [])) if args.has_fp32_head else ():
             require_linear_head(each)
         self.ranks = parallelism.ranks
         self._log = RunLog(args, self.ranks)
-        self._passes = Passes(self.model, reference, teacher, args, parallelism, self._log.stopwatch)
+        self._passes = Passes(self.model, reference, teacher, args, parallelism, self._log.stopwatch, models.vision)
         self._saver = Saver(args, self._passes)
         self._guard, self._termination = GradientGuard(self._log.metrics), Termination(self.ranks)
         is_fixed = {"teacher_model": teacher, "heads": heads, "sync_ref_model": not reference}
