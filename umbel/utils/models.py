@@ -7,24 +7,74 @@ from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
-from transformers import AutoModelForCausalLM, AutoTokenizer, PreTrainedModel, PreTrainedTokenizerBase
+from transformers import (
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+    AutoTokenizer,
+    Mxfp4Config,
+    PreTrainedConfig,
+    PreTrainedModel,
+    PreTrainedTokenizerBase,
+)
 from transformers.integrations import deepspeed
+from transformers.models.auto.modeling_auto import (
+    MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,
+    MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES,
+)
 
 logger = logging.getLogger(__name__)
 
 M = TypeVar("M", bound=nn.Module)
 
 
-def load_causal_lm(name: str, options: Mapping[str, Any], dtype: torch.dtype | None = None) -> PreTrainedModel:
+def load_causal_lm(
+    name: str, options: Mapping[str, Any], dtype: torch.dtype | None = None, text_only: bool = False
+) -> PreTrainedModel:
     """Load in fp32 unless told otherwise: small updates vanish in half-precision weights.
 
     Kernels from the hub are off unless they are asked for, since they need a network and differ between modes.
+
+    Args:
+        text_only: Leave a vision tower out, where transformers has a class for the language model alone.
     """
-    precision = {} if {"dtype", "torch_dtype"} & options.keys() else {"dtype": dtype or torch.float32}
-    kernels = {} if {"use_kernels", "kernel_config"} & options.keys() else {"use_kernels": False}
-    model = AutoModelForCausalLM.from_pretrained(name, **precision, **kernels, **options)
+    stored = _stored_config(name, options)
+    defaults: dict[str, Any] = {}
+    if not {"dtype", "torch_dtype"} & options.keys():
+        defaults["dtype"] = dtype or torch.float32
+    if not {"use_kernels", "kernel_config"} & options.keys():
+        defaults["use_kernels"] = False
+    if (stored.get("quantization_config") or {}).get("quant_method") == "mxfp4":
+        defaults["quantization_config"] = Mxfp4Config(dequantize=True)  # its kernels have no backward pass
+    given = {key: value for key, value in options.items() if value is not None or key != "quantization_config"}
+    loader = AutoModelForCausalLM if text_only else _declared_loader(stored, bool(options.get("trust_remote_code")))
+    model = loader.from_pretrained(name, **defaults | given)
     keep_4_bit_layout(model)
     return model
+
+
+def _stored_config(name: str, options: Mapping[str, Any]) -> dict[str, Any]:
+    """As plain values, so that no code of the checkpoint's runs."""
+    if isinstance(config := options.get("config"), PreTrainedConfig):
+        return config.to_dict()
+    places = ("revision", "subfolder", "token", "cache_dir", "local_files_only", "proxies", "gguf_file")
+    try:
+        return PreTrainedConfig.get_config_dict(name, **{key: options[key] for key in places if key in options})[0]
+    except (OSError, ValueError):
+        return {}  # loading the model says what is wrong
+
+
+def _declared_loader(stored: Mapping[str, Any], runs_own_code: bool) -> Any:
+    """`AutoModelForCausalLM` refuses some models that read images, and drops the vision tower of others."""
+    own_code, kind = stored.get("auto_map") or {}, stored.get("model_type", "")
+    with_images = MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES.get(kind)
+    if own_code and (runs_own_code or not with_images):
+        if "AutoModelForCausalLM" in own_code:
+            return AutoModelForCausalLM
+        if "AutoModelForImageTextToText" in own_code:
+            return AutoModelForImageTextToText
+    is_declared = with_images in (stored.get("architectures") or ()) or kind not in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+    is_decoder = not stored.get("is_encoder_decoder")
+    return AutoModelForImageTextToText if with_images and is_declared and is_decoder else AutoModelForCausalLM
 
 
 def keep_4_bit_layout(model: nn.Module) -> None:
