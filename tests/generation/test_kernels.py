@@ -1,11 +1,13 @@
 """The kernels of decoding that run on any device."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tests.support.attention import paged_error
+from tests.support.attention import illustrated_sequences, paged_error, prefill_error, with_sinks
 from umbel.kernels.attention import AttentionOptions
 from umbel.kernels.draw import draw
 from umbel.kernels.paged_plain import PagedAttention
@@ -19,6 +21,29 @@ GROUPS = st.lists(st.tuples(st.lists(st.integers(1, 16), max_size=4), MEMBERS), 
 @given(GROUPS, st.sampled_from([None, 1, 20]), st.sampled_from([None, 1.5]), st.sampled_from([(2, 2), (6, 2), (7, 1)]))
 def test_paged_attention_is_attention_over_each_rows_past(groups, window, softcap, heads):
     assert paged_error(PagedAttention, groups, AttentionOptions(0.3, window, softcap), heads, (12, 6), page=16) < 1e-5
+
+
+@given(GROUPS, st.sampled_from([None, 20]), st.sampled_from([None, 1, 7, 32]), st.booleans())
+def test_a_step_with_chunks_and_sinks(groups, window, chunk, sinks):
+    options = AttentionOptions(0.3, window, chunk=chunk, two_way=True)
+    assert paged_error(PagedAttention, groups, with_sinks(options, 6) if sinks else options, (6, 2), page=16) < 1e-5
+
+
+LAYERS = st.builds(
+    AttentionOptions,
+    st.just(0.3),
+    window=st.sampled_from([None, 3, 20]),
+    chunk=st.sampled_from([None, 3, 20]),
+    sinks=st.sampled_from([None, torch.arange(4.0)]),
+    two_way=st.booleans(),
+    borrows_keys=st.booleans(),
+)
+
+
+@given(st.integers(0, 999), st.lists(LAYERS, min_size=1, max_size=4))
+def test_a_prefill_with_images_through_layers_of_any_kind(seed, layers):
+    layers = [replace(layers[0], borrows_keys=False), *layers[1:]]
+    assert prefill_error(PagedAttention, illustrated_sequences(seed, 2, 40), layers, page=16) < 1e-5
 
 
 def test_paged_attention_in_parts_and_in_bf16(monkeypatch):

@@ -3,8 +3,13 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from tests.support.heads import head_errors
 from tests.support.memory import largest_tensor
+from umbel.kernels.head_plain import LOWEST_LOGIT
 from umbel.losses import LogitTransform, chunked_logprobs
+from umbel.losses.head import Head, score_head
+
+TRANSFORMS = [LogitTransform(), LogitTransform(0.5, 3.0, 0.7)]
 
 
 @given(
@@ -45,3 +50,41 @@ def test_no_tensor_holds_tokens_by_vocabulary():
     with largest_tensor() as largest:
         sum(chunked_logprobs(hidden, weight, torch.arange(512))).sum().backward()
     assert largest.elements <= 2**20 < 512 * 20_000 / 9
+
+
+@given(
+    st.sampled_from(TRANSFORMS),
+    st.sampled_from([None, *TRANSFORMS]),
+    st.sampled_from([512, 2499, 4000]),
+    st.sampled_from([0, 511, 512, 1000, 2499, 2500]),
+)
+def test_a_barred_id_is_as_if_the_vocabulary_lacked_it(transform, teacher, chunk_size, barred):
+    outputs = [0, 1, 4] if teacher else [0, 1]
+    assert max(head_errors(Head, transform, teacher, outputs, chunk_size, barred=barred)) < 2e-5
+
+
+@pytest.mark.parametrize("transform", TRANSFORMS)
+@pytest.mark.parametrize("barred", [0, 3, 6])
+def test_barring_among_given_logits_over_a_shortened_vocabulary(transform, barred):
+    logits, theirs = torch.randn(2, 4, 8, generator=torch.Generator().manual_seed(0))
+    logits, before, kept = logits.requires_grad_(), logits.clone(), [n for n in range(6) if n != barred]
+
+    def results(ours, teacher, target):
+        scores = torch.stack(score_head(ours, torch.full((4,), target), teacher, True, True, chunk_size=1))
+        return scores, torch.autograd.grad(scores.sum(), logits)
+
+    heads = [Head(each, None, None, transform, barred).at(0.5, 6) for each in (logits, theirs)]
+    without = [Head(each[:, kept], None, None, transform).at(0.5) for each in (logits, theirs)]
+    torch.testing.assert_close(results(*heads, 5), results(*without, kept.index(5)))
+    torch.testing.assert_close(heads[0].logits()[:, kept], without[0].logits())
+    assert (heads[0].logits(slice(barred, None))[:, :1] == LOWEST_LOGIT).all()
+    assert torch.equal(logits, before)
+
+
+@pytest.mark.parametrize("transform", TRANSFORMS)
+def test_a_barred_target_is_impossible_but_gives_no_nan(transform):
+    hidden, weight = torch.randn(3, 4, requires_grad=True), torch.randn(9, 4, requires_grad=True)
+    logprobs = score_head(Head(hidden, weight, None, transform, 2), torch.full((3,), 2)).logprobs
+    logprobs.sum().backward()
+    assert not logprobs.exp().any() and not weight.grad[2].any()
+    assert logprobs.isfinite().all() and hidden.grad.isfinite().all()

@@ -3,9 +3,12 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from tests.support.attention import illustrated_sequences, tree_errors, with_sinks
 from tests.support.models import flat, relative_error
 from umbel.kernels.attention import AttentionOptions
+from umbel.kernels.tree_plain import BlockAttention
 from umbel.modeling.layout import TreeLayout
+from umbel.tree import PrefixTree
 from umbel.types import TokenPair
 
 CPU = torch.device("cpu")
@@ -70,6 +73,48 @@ def test_large_scores_cost_no_precision(dtype, offset):
 
 def test_diffuse_attention_over_a_long_context_stays_precise_in_bf16():
     assert max(errors((2000, [9], [70]), (2, 1), AttentionOptions(0.02), torch.bfloat16)) < 0.015
+
+
+@given(
+    st.builds(illustrated_sequences, st.integers(0, 999), st.integers(2, 4), st.sampled_from([6, 60, 250])),
+    st.sampled_from([None, 3, 150]),
+    st.sampled_from([None, 4, 100]),
+    st.booleans(),
+    st.booleans(),
+    st.sampled_from([(None, 16), (None, 8), (1.5, 16)]),  # tiles, fused blocks, and blocks that hold their scores
+)
+def test_chunks_sinks_and_images_in_any_mix(sequences, window, chunk, two_way, sinks, path):
+    options = AttentionOptions(0.3, window, path[0], chunk=chunk, two_way=two_way)
+    options = with_sinks(options, 4) if sinks else options
+    assert max(tree_errors(BlockAttention, sequences, options, widths=(16, path[1]))) < 2e-5
+
+
+@pytest.mark.parametrize("value_width", [16, 8])
+def test_an_image_of_many_tiles_is_seen_whole(value_width):
+    sequences = [[1] * 9 + [-1] * 1100 + [number] * 30 for number in (2, 3)] + [[-2] * 256]
+    options = AttentionOptions(0.3, 512, two_way=True)
+    assert max(tree_errors(BlockAttention, sequences, options, (2, 1), (16, value_width))) < 1e-5
+
+
+@pytest.mark.parametrize(("softcap", "value_width"), [(None, 16), (None, 8), (9.0, 16)])
+def test_sinks_in_fp32_beside_states_in_bf16(softcap, value_width):
+    options, sequences = with_sinks(AttentionOptions(0.3, 128, softcap), 6), illustrated_sequences(0, 4, 100)
+    assert max(tree_errors(BlockAttention, sequences, options, (6, 2), (16, value_width), torch.bfloat16)) < 0.02
+
+
+@pytest.mark.parametrize("value_width", [16, 8])
+def test_layers_of_one_pass_may_differ_in_every_option(value_width):
+    sequences = illustrated_sequences(3, 4, 200)
+    shared = BlockAttention(PrefixTree(sequences), CPU)
+    for options, heads in [
+        (AttentionOptions(0.3), (2, 1)),
+        (AttentionOptions(0.3, two_way=True), (2, 2)),
+        (AttentionOptions(0.3, 50, two_way=True), (2, 1)),
+        (AttentionOptions(0.3, chunk=50), (2, 2)),
+        (with_sinks(AttentionOptions(0.3, 50), 2), (2, 1)),
+        (AttentionOptions(0.3, 50, borrows_keys=True), (2, 1)),
+    ]:
+        assert max(tree_errors(lambda *_: shared, sequences, options, heads, (16, value_width))) < 1e-5
 
 
 @pytest.mark.parametrize("window", [None, 200])

@@ -1,6 +1,8 @@
 """Attention by its definition, in float64, and each kernel's error against that."""
 
 import random
+from dataclasses import replace
+from itertools import groupby
 
 import torch
 
@@ -9,14 +11,33 @@ from umbel.kernels.paged_plain import Pool, Segments
 from umbel.tree import PrefixTree
 
 
-def naive_attention(query, key, value, options):
-    """The last queries of one sequence. Each argument is `[heads, tokens, width]`, and so is the result."""
+def naive_attention(query, key, value, options, ids=None):
+    """The last queries of one sequence. Each argument is `[heads, tokens, width]`, and so is the result.
+
+    In `ids`, a run of one negative id is an image.
+    """
     key, value = (states.double().repeat_interleave(len(query) // len(key), 0) for states in (key, value))
     positions = torch.arange(key.size(1), device=key.device)
     distance = positions[-query.size(1) :, None] - positions
     scores = query.double() @ key.mT * options.scale
     scores = scores if options.softcap is None else (scores / options.softcap).tanh() * options.softcap
-    return scores.masked_fill((distance < 0) | (distance >= (options.window or 2**30)), -torch.inf).softmax(-1) @ value
+    visible = distance >= 0
+    if options.two_way and ids is not None:
+        runs = [n if token < 0 else -1 for n, (token, run) in enumerate(groupby(ids)) for _ in run]
+        images = torch.tensor(runs, device=key.device)
+        visible |= (images[-query.size(1) :, None] == images) & (images >= 0)
+    visible &= distance < (options.window or 2**30)
+    if options.chunk:
+        visible &= positions[-query.size(1) :, None] // options.chunk == positions // options.chunk
+    sinks = torch.full((len(query),), -torch.inf) if options.sinks is None else options.sinks
+    sinks = sinks.to(scores)[:, None, None].expand(-1, query.size(1), 1)
+    return torch.cat([scores.masked_fill(~visible, -torch.inf), sinks], dim=-1).softmax(-1)[..., :-1] @ value
+
+
+def with_sinks(options, heads, device="cpu"):
+    """In fp32, and large enough to matter beside some hundred keys."""
+    sinks = torch.randn(heads, generator=torch.Generator().manual_seed(1)) * 2 + 3
+    return replace(options, sinks=sinks.to(device).requires_grad_())
 
 
 def branching_sequences(seed, count, longest):
@@ -28,20 +49,33 @@ def branching_sequences(seed, count, longest):
     return sequences
 
 
+def illustrated_sequences(seed, count, longest):
+    """The same, with images of up to `longest` tokens. No sequence branches off or ends within one."""
+    draw = random.Random(seed)
+    sequences = [[[-1] * draw.randint(1, longest)]]
+    for number in range(count):
+        start = (earlier := draw.choice(sequences))[: draw.randint(0, len(earlier))]
+        ids = [draw.choice([-2 - 3 * number - part, draw.randrange(3)]) for part in range(draw.randint(1, 3))]
+        sequences.append(start + [[token] * draw.randint(1, longest) for token in ids])
+    return [[token for part in parts for token in part] for parts in sequences]
+
+
 def tree_errors(kernel, sequences, options, heads=(4, 2), widths=(16, 16), dtype=torch.float32, device="cpu"):
-    """Of the output, and of the gradients of the queries, keys and values."""
+    """Of the output, and of the gradients of the queries, keys, values and any sinks."""
     tree, generator = PrefixTree(sequences), torch.Generator().manual_seed(0)
     sizes = zip([*heads, heads[1], heads[0]], [widths[0], widths[0], widths[1], widths[1]], strict=True)
     *states, mix = (torch.randn(1, len(tree), *size, generator=generator).to(device, dtype) for size in sizes)
     states = [each.transpose(1, 2).requires_grad_() for each in states]
 
     naive = torch.zeros_like(mix, dtype=torch.float64)
-    for places in (torch.tensor(each, device=device) for each in tree.places):
-        alone = naive_attention(*(each[0, :, places] for each in states), options)
+    for ids, places in zip(sequences, (torch.tensor(each, device=device) for each in tree.places), strict=True):
+        alone = naive_attention(*(each[0, :, places] for each in states), options, ids)
         naive = naive.index_copy(1, places, alone.transpose(0, 1)[None])
 
     def results(output):
-        return output, *torch.autograd.grad((output * mix).sum(), states)
+        return output, *torch.autograd.grad(
+            (output * mix).sum(), states + [options.sinks] * (options.sinks is not None)
+        )
 
     ours = results(kernel(tree, torch.device(device))(*states, options))
     return [relative_error(flat([a]), flat([b])) for a, b in zip(ours, results(naive), strict=True)]
@@ -96,3 +130,42 @@ def paged_error(kernel, groups, options, heads=(4, 2), widths=(16, 16), dtype=to
 
     assert output.isfinite().all()
     return relative_error(flat([output[is_live.to(device)]]), flat(expected))
+
+
+def prefill_error(kernel, sequences, layers, heads=(4, 2), widths=(16, 16), dtype=torch.float32, device="cpu", page=64):
+    """The worst of a pass that computes whole `sequences` and an idle row, with a layer for each of `layers`.
+
+    A layer that borrows keys reads the pool of the one before, and is handed keys that it must not store.
+    """
+    generator, lengths = torch.Generator().manual_seed(0), [len(ids) for ids in sequences]
+    entries, rows = max(lengths) // page + 1, torch.arange(sum(lengths)).split(lengths)
+    pages = torch.randperm(len(sequences) * entries, generator=generator).view(-1, entries) + 1
+    seats = torch.nn.utils.rnn.pad_sequence(rows, batch_first=True, padding_value=-1)
+    seats = torch.cat([seats, torch.tensor([[sum(lengths)]] + [[-1]] * (len(sequences) - 1))], dim=1)
+    level = seats, pages, (torch.arange(entries + 1) * page).expand(len(sequences), -1).contiguous()
+
+    tokens = []
+    for ids, own_pages in zip(sequences, pages.tolist(), strict=True):
+        for token, run in groupby(range(len(ids)), ids.__getitem__):
+            run = list(run)
+            tokens += [(at, own_pages[at // page] * page + at % page, run[-1] if token < 0 else at) for at in run]
+    positions, places, lasts = torch.tensor([*tokens, (-1, 0, 0)], device=device).T.contiguous()
+    attention = kernel(positions, places, [Segments(*(each.to(device) for each in level))], lasts)
+
+    def random_states(count, width):
+        return torch.randn(1, len(positions), count, width, generator=generator).to(device, dtype).transpose(1, 2)
+
+    errors = []
+    for options in layers:
+        query, *given = map(random_states, (*heads, heads[1]), (widths[0], *widths))
+        if not options.borrows_keys:
+            sizes = [(pages.numel() + 1, heads[1], page, width) for width in widths]
+            pool, stored = Pool(*(torch.ones(size, dtype=dtype, device=device) for size in sizes)), given
+        output = attention(query, *given, pool, options)[0]
+        assert output.isfinite().all()
+        expected = [
+            naive_attention(*(each[0, :, own] for each in (query, *stored)), options, ids).transpose(0, 1)
+            for ids, own in zip(sequences, rows, strict=True)
+        ]
+        errors.append(relative_error(flat([output[:-1]]), flat(expected)))
+    return max(errors)

@@ -1,12 +1,33 @@
 """What a model's layer asks of any attention."""
 
 from dataclasses import dataclass
-from typing import Protocol
+from typing import NamedTuple, Protocol, TypeVar
 
 import torch
 from torch import Tensor
 
-from umbel.tree import PrefixTree
+from umbel.tree import Integers, PrefixTree
+
+Positions = TypeVar("Positions", Tensor, Integers)
+
+
+class Sight(NamedTuple):
+    """The options that decide which keys a query sees. Layers with the same sight share a mask."""
+
+    window: int | None = None
+    chunk: int | None = None
+    two_way: bool = False
+
+    def earliest(self, positions: Positions) -> Positions:
+        """The first position that a query at each of `positions` sees."""
+        back = positions % self.chunk if self.chunk else positions
+        return positions - (back.clip(max=self.window - 1) if self.window else back)
+
+    def latest(self, positions: Positions, ahead: Positions) -> Positions:
+        """The last position that it sees, if its image goes on for `ahead` more tokens."""
+        if not self.two_way:
+            return positions
+        return positions + (ahead.clip(max=self.chunk - 1 - positions % self.chunk) if self.chunk else ahead)
 
 
 @dataclass(frozen=True)
@@ -30,8 +51,18 @@ class AttentionOptions:
     two_way: bool = False
     borrows_keys: bool = False
 
+    @property
+    def sight(self) -> Sight:
+        return Sight(self.window, self.chunk, self.two_way)
+
     def cap(self, scores: Tensor) -> Tensor:
         return scores if self.softcap is None else torch.tanh(scores / self.softcap) * self.softcap
+
+    def drained(self, output: Tensor, normalizer: Tensor) -> Tensor:
+        """What the sinks leave of `[…, heads, width]`, given its softmax's log-denominator as `[…, heads]`."""
+        if self.sinks is None:
+            return output
+        return (output * (normalizer - self.sinks).sigmoid()[..., None]).to(output.dtype)
 
 
 class Attention(Protocol):

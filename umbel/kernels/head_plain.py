@@ -31,13 +31,24 @@ class LogitTransform:
 
 
 class Slice(NamedTuple):
-    """A head's `[tokens, ids]` products, before their transform. A kernel may overwrite them."""
+    """A head's `[tokens, ids]` products, before their transform. A kernel may overwrite them.
+
+    Attributes:
+        barred: The column whose probability is 0, if the slice has one.
+    """
 
     products: Tensor
     transform: LogitTransform
+    barred: int | None = None
 
     def logits(self) -> Tensor:
-        return self.transform(self.products.float())
+        return self.barring(self.transform(self.products.float()), LOWEST_LOGIT)
+
+    def barring(self, values: Tensor, fill: float) -> Tensor:
+        """Overwrite the barred column of `values`."""
+        if self.barred is not None:
+            values[..., self.barred].fill_(fill)
+        return values
 
 
 class Sums(NamedTuple):
@@ -48,7 +59,7 @@ class Sums(NamedTuple):
         target: The target's logit.
         moment: The same terms, each times its logit's depth below the peak.
         gap: The same terms, each times its logit less the teacher's.
-        total: Σ logit.
+        total: Σ logit, without the barred one.
     """
 
     peak: Tensor
@@ -96,7 +107,8 @@ class HeadKernel:
         """Take each model's slice into its sums. The moment and the total are kept on request."""
         logits, gaps = ours.logits(), None
         if mean:
-            sums.total.add_(logits.sum(-1, keepdim=True))
+            sums.total.add_(ours.barring(logits, 0.0).sum(-1, keepdim=True))
+            ours.barring(logits, LOWEST_LOGIT)
         if theirs is not None:
             # By the gaps between logits, so that equal heads give exactly 0.
             gaps = logits - (teacher_logits := theirs.logits())
@@ -114,7 +126,8 @@ class HeadKernel:
             push = push - upstream.d_entropy * (logprobs + upstream.entropy)
         column = targets.clamp(0, logits.size(-1) - 1)
         d_logits = logprobs.exp_().mul_(push).scatter_add_(-1, column, upstream.d_logprobs * (column == targets))
-        return (d_logits if isinstance(slope, float) and slope == 1 else d_logits.mul_(slope)).to(ours.products.dtype)
+        d_products = d_logits if isinstance(slope, float) and slope == 1 else d_logits.mul_(slope)
+        return ours.barring(d_products, 0.0).to(ours.products.dtype)
 
 
 def _add(sums: Sums, logits: Tensor, targets: Tensor, entropy: bool, gaps: Tensor | None) -> None:

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from umbel.kernels.attention import AttentionOptions
+from umbel.kernels.attention import AttentionOptions, Sight
 
 HIDDEN = -1e30  # the score of a key that is not seen. It is finite, so that a row that sees none gives no NaN.
 _MOST_ELEMENTS = 2**24  # of the keys or scores that exist at a time
@@ -43,39 +43,59 @@ class PagedAttention:
     Args:
         positions: Of each row's token. At -1 a row is idle, and its output is finite but means nothing.
         places: Where each row's key goes: its page times the tokens in a page, plus its place there.
+        lasts: The last position that each row sees in a two-way layer. By default it is the row's own.
     """
 
-    def __init__(self, positions: Tensor, places: Tensor, levels: Sequence[Segments]) -> None:
-        self._positions, self._places, self._levels = positions, places, levels
-        self._slots: dict[int, Tensor] = {}
-        self._plans: dict[tuple[int, int | None], list[_Plan]] = {}
+    def __init__(
+        self, positions: Tensor, places: Tensor, levels: Sequence[Segments], lasts: Tensor | None = None
+    ) -> None:
+        self._positions, self._places, self._levels, self._lasts = positions, places, levels, lasts
+        self._slots: dict[tuple[int, int], Tensor] = {}
+        self._plans: dict[tuple[int, int, Sight], list[_Plan]] = {}
 
     def __call__(self, query: Tensor, key: Tensor, value: Tensor, pool: Pool, options: AttentionOptions) -> Tensor:
-        """Store the rows' keys and values in `pool`, and then attend. Shapes are an `Attention`'s."""
+        """Store the rows' keys and values in `pool`, unless borrowed, and attend. Shapes are an `Attention`'s."""
         _, key_heads, page, _ = pool.keys.shape
-        if key_heads not in self._slots:
-            blocks = self._places[:, None] // page * key_heads + torch.arange(key_heads, device=key.device)
-            self._slots[key_heads] = (blocks * page + self._places[:, None] % page).flatten()
-        for states, new in zip(pool, (key, value), strict=True):
-            states.flatten(0, 2).index_copy_(0, self._slots[key_heads], new.transpose(1, 2).flatten(0, 2))
+        if not options.borrows_keys:
+            self._store(key, value, pool)
 
-        if (kind := (key_heads, options.window)) not in self._plans:
-            self._plans[kind] = [_Plan(level, self._positions, key_heads, page, kind[1]) for level in self._levels]
+        if (kind := (key_heads, page, options.sight)) not in self._plans:
+            earliest, latest = self._earliest(options.sight), self._latest(options.sight)
+            self._plans[kind] = [_Plan(level, earliest, latest, key_heads, page) for level in self._levels]
         # In fp32: some models' scores are large enough for half precision to distort the softmax.
         queries = query.transpose(1, 2).reshape(-1, query.size(1) // key_heads, query.size(3)).float() * options.scale
         (output, normalizer), *others = (plan.attend(queries, pool, options) for plan in self._plans[kind])
         for other, other_normalizer in others:
             output = output.lerp(other, (other_normalizer - normalizer).sigmoid())
             normalizer = torch.logaddexp(normalizer, other_normalizer)
-        return output.view(1, query.size(2), query.size(1), -1).to(query.dtype)
+        shape = 1, query.size(2), query.size(1)
+        return options.drained(output.view(*shape, -1), normalizer.view(shape)).to(query.dtype)
+
+    def _store(self, key: Tensor, value: Tensor, pool: Pool) -> None:
+        _, key_heads, page, _ = pool.keys.shape
+        if (key_heads, page) not in self._slots:
+            blocks = self._places[:, None] // page * key_heads + torch.arange(key_heads, device=key.device)
+            self._slots[key_heads, page] = (blocks * page + self._places[:, None] % page).flatten()
+        for states, new in zip(pool, (key, value), strict=True):
+            states.flatten(0, 2).index_copy_(0, self._slots[key_heads, page], new.transpose(1, 2).flatten(0, 2))
+
+    def _earliest(self, sight: Sight) -> Tensor | None:
+        """The first position that each row sees, or None if all see from the start."""
+        return sight.earliest(self._positions) if sight.window or sight.chunk else None
+
+    def _latest(self, sight: Sight) -> Tensor:
+        """The last position that each row sees, and -1 for an idle one."""
+        if self._lasts is None or not sight.two_way:
+            return self._positions
+        return sight.latest(self._positions, torch.where(self._positions < 0, 0, self._lasts - self._positions))
 
 
 class _Plan:
     """What all layers of one kind need to know about a level."""
 
-    def __init__(self, level: Segments, positions: Tensor, key_heads: int, page: int, window: int | None) -> None:
+    def __init__(self, level: Segments, earliest: Tensor | None, latest: Tensor, key_heads: int, page: int) -> None:
         seats, pages, bounds = level
-        device, rows, seated = seats.device, len(positions), seats.clamp(min=0)
+        device, rows, seated = seats.device, len(latest), seats.clamp(min=0)
         heads = torch.arange(key_heads, device=device)[:, None]
         self._blocks = pages[:, None] * key_heads + heads
         self._by_seat = seated[:, None] * key_heads + heads
@@ -84,9 +104,9 @@ class _Plan:
         self._by_row = seats.new_zeros(rows * key_heads + 1).scatter_(0, targets, numbers)[:-1]
 
         held = bounds[:, :-1, None] + torch.arange(page, device=device)
-        distance = positions[seated][..., None] - held.flatten(1)[:, None]
-        visible = (held < bounds[:, 1:, None]).flatten(1)[:, None] & (distance >= 0)
-        visible = visible & (distance < window) if window else visible
+        is_held, held = (each.flatten(1)[:, None] for each in (held < bounds[:, 1:, None], held))
+        visible = is_held & (held <= latest[seated][..., None])
+        visible = visible if earliest is None else visible & (held >= earliest[seated][..., None])
         self._bias = torch.where(visible, 0.0, HIDDEN)[:, None, :, None]
 
     def attend(self, queries: Tensor, pool: Pool, options: AttentionOptions) -> tuple[Tensor, Tensor]:

@@ -27,17 +27,23 @@ class Tile(NamedTuple):
         return bias.flatten(0, 1)
 
 
-def tiled_attention(query: Tensor, key: Tensor, value: Tensor, tiles: Sequence[Tile], scale: float) -> Tensor:
+def tiled_attention(
+    query: Tensor, key: Tensor, value: Tensor, tiles: Sequence[Tile], scale: float, sinks: Tensor | None = None
+) -> Tensor:
     """Shapes are an `Attention`'s, with a batch of one. Neither scores nor copies of keys outlive their tile."""
     grouped = query[0].unflatten(0, (key.size(1), -1))
-    return _TiledAttention.apply(grouped, key[0], value[0], tiles, scale).flatten(0, 1).transpose(0, 1).unsqueeze(0)
+    sinks = None if sinks is None else sinks.reshape(key.size(1), -1, 1, 1)
+    output = _TiledAttention.apply(grouped, key[0], value[0], sinks, tiles, scale)
+    return output.flatten(0, 1).transpose(0, 1).unsqueeze(0)
 
 
 class _TiledAttention(torch.autograd.Function):
     """Queries and outputs are `[key heads, group, tokens, width]`, and keys and values lack the group."""
 
     @staticmethod
-    def forward(ctx: Any, query: Tensor, key: Tensor, value: Tensor, tiles: Sequence[Tile], scale: float) -> Tensor:
+    def forward(
+        ctx: Any, query: Tensor, key: Tensor, value: Tensor, sinks: Tensor | None, tiles: Sequence[Tile], scale: float
+    ) -> Tensor:
         output = _token_major(query)
         normalizer = query.new_empty(*query.shape[:-1], 1, dtype=torch.promote_types(query.dtype, torch.float32))
         for tile, span in _spans(tiles):
@@ -47,14 +53,17 @@ class _TiledAttention(torch.autograd.Function):
             )
             for whole, part in zip((output, normalizer), results, strict=True):
                 _unstack(part, whole, span)
-        ctx.save_for_backward(query, key, value, output, normalizer)
+        if sinks is not None:  # once the normalizer counts the sink, the backward pass is the same as without one
+            output.mul_((normalizer - sinks).sigmoid())
+            normalizer = torch.logaddexp(normalizer, sinks)
+        ctx.save_for_backward(query, key, value, sinks, output, normalizer)
         ctx.tiles, ctx.scale = tiles, scale
         return output
 
     @staticmethod
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, d_output: Tensor) -> tuple[Tensor | None, ...]:
-        query, key, value, output, normalizer = ctx.saved_tensors
+        query, key, value, sinks, output, normalizer = ctx.saved_tensors
         if normalizer.abs().max() > _LARGEST_HALF_PRECISION_SCORE:
             query, key, value = (states.to(normalizer.dtype) for states in (query, key, value))
         # A product is rounded after its addend is added. Less its row's normalizer, a score is a log-probability, so
@@ -62,6 +71,9 @@ class _TiledAttention(torch.autograd.Function):
         rounded = normalizer.to(query.dtype)
         d_output = (d_output * (rounded - normalizer).exp()).to(query.dtype)
         mean = (d_output * output).sum(-1, keepdim=True)
+        d_sinks = None
+        if ctx.needs_input_grad[3]:
+            d_sinks = -((sinks.to(normalizer.dtype) - rounded).exp() * mean).sum(2, keepdim=True).to(sinks.dtype)
         d_query = _token_major(query)
         d_key, d_value = (normalizer.new_zeros(key.shape) for _ in range(2))
         with torch.autocast("cpu", enabled=False):
@@ -75,7 +87,7 @@ class _TiledAttention(torch.autograd.Function):
                 _unstack(d_scores @ keys, d_query, span)
                 d_key.index_add_(1, tile.keys, (d_scores.mT @ queries).to(d_key.dtype))
                 d_value.index_add_(1, tile.keys, (weights.mT @ d_outputs).to(d_value.dtype))
-        return d_query, d_key.to(key.dtype), d_value.to(value.dtype), None, None
+        return d_query, d_key.to(key.dtype), d_value.to(value.dtype), d_sinks, None, None
 
 
 def _spans(tiles: Sequence[Tile]) -> Iterator[tuple[Tile, slice]]:

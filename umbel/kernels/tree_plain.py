@@ -1,11 +1,11 @@
 """Attention over a prefix tree on any device, as a few dense blocks.
 
 A block is a span of the row. Its keys are its own tokens and its first token's ancestors, since in depth-first order
-no other earlier token is an ancestor of any in it.
+no other earlier token is an ancestor of any in it. Under two-way attention, the rest of its last image is added.
 """
 
 from collections.abc import Iterator
-from functools import cached_property, partial
+from functools import partial
 from itertools import pairwise
 
 import numpy as np
@@ -14,7 +14,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from umbel.kernels.attention import AttentionOptions, TreeAttention
+from umbel.kernels.attention import AttentionOptions, Sight, TreeAttention
 from umbel.kernels.tree_cpu import Tile, tiled_attention
 from umbel.tree import Integers, PrefixTree
 from umbel.utils.tensors import index_tensor
@@ -22,43 +22,54 @@ from umbel.utils.tensors import index_tensor
 # Below these sizes, a call's fixed cost outweighs the masked-out work that a smaller block saves.
 _CPU_BLOCK_TOKENS = 128
 _ACCELERATOR_BLOCK_TOKENS = 2048
+_SINK_CHANNELS = 8  # fused kernels take widths that are multiples of this
 # cuDNN plans anew for each shape, and blocks never repeat one.
 _WITHOUT_CUDNN = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH, SDPBackend.OVERRIDEABLE]
 
 
 class BlockAttention(TreeAttention):
+    def __init__(self, tree: PrefixTree, device: torch.device) -> None:
+        super().__init__(tree, device)
+        self._made: dict[tuple[bool, bool], list[_Block]] = {}
+        self._places: dict[bool, Tensor] = {}
+
     def __call__(self, query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions) -> Tensor:
         if _suits_tiles(key, value, options):
-            tiles = [block.tile(options.window, query.dtype) for block in self._small_blocks]
-            return tiled_attention(query, key, value, tiles, options.scale)
+            tiles = [block.tile(options.sight, query.dtype) for block in self._blocks(True, options.two_way)]
+            return tiled_attention(query, key, value, tiles, options.scale, options.sinks)
 
         # One gather and one split: slicing for each block would zero-fill a whole row for each in the backward pass.
-        key_counts = [len(block.keys) for block in self._blocks]
-        keys, values = (states.index_select(2, self._key_places).split(key_counts, 2) for states in (key, value))
-        queries = query.split([block.queries for block in self._blocks], 2)
+        blocks = self._blocks(False, options.two_way)
+        places, key_counts = self._key_places(options.two_way), [len(block.keys) for block in blocks]
+        keys, values = (states.index_select(2, places).split(key_counts, 2) for states in (key, value))
+        queries = query.split([block.queries for block in blocks], 2)
         with sdpa_kernel(_WITHOUT_CUDNN):
             outputs = [
                 block.attend(*states, options).transpose(1, 2)
-                for block, states in zip(self._blocks, zip(queries, keys, values, strict=True), strict=True)
+                for block, states in zip(blocks, zip(queries, keys, values, strict=True), strict=True)
             ]
         return torch.cat(outputs, dim=1)
 
-    @cached_property
-    def _blocks(self) -> list["_Block"]:
+    def _blocks(self, small: bool, two_way: bool) -> list["_Block"]:
+        if (small, two_way) not in self._made:
+            spans = self._short_spans() if small else self._long_spans()
+            self._made[small, two_way] = [_Block(self._tree, *each, two_way, self._device) for each in spans]
+        return self._made[small, two_way]
+
+    def _long_spans(self) -> Iterator[tuple[Integers, range]]:
         """Each keeps its copy of the context for the backward pass, so it is long enough to pay for that."""
         least = _CPU_BLOCK_TOKENS if self._device.type == "cpu" else _ACCELERATOR_BLOCK_TOKENS
-        spans = _merged_runs(self._tree, least, share_of_context=0.5)
-        return [_Block(self._tree, context, span, self._device) for context, span in spans]
+        return _merged_runs(self._tree, least, share_of_context=0.5)
 
-    @cached_property
-    def _small_blocks(self) -> list["_Block"]:
+    def _short_spans(self) -> Iterator[tuple[Integers, range]]:
         """A tile holds all its scores, and its copy of the context is soon freed, so it is short in any context."""
         spans = _merged_runs(self._tree, _CPU_BLOCK_TOKENS, share_of_context=0)
-        return [_Block(self._tree, *part, self._device) for context, span in spans for part in _cut(context, span)]
+        return (part for context, span in spans for part in _cut(context, span))
 
-    @cached_property
-    def _key_places(self) -> Tensor:
-        return torch.cat([block.keys for block in self._blocks])
+    def _key_places(self, two_way: bool) -> Tensor:
+        if two_way not in self._places:
+            self._places[two_way] = torch.cat([block.keys for block in self._blocks(False, two_way)])
+        return self._places[two_way]
 
 
 def _suits_tiles(key: Tensor, value: Tensor, options: AttentionOptions) -> bool:
@@ -86,42 +97,71 @@ def _cut(context: Integers, span: range) -> Iterator[tuple[Integers, range]]:
 
 
 class _Block:
-    def __init__(self, tree: PrefixTree, context: Integers, span: range, device: torch.device) -> None:
-        keys = np.concatenate([context, np.arange(span.start, span.stop)])
+    def __init__(self, tree: PrefixTree, context: Integers, span: range, two_way: bool, device: torch.device) -> None:
+        places = np.arange(span.start, span.stop)
+        ahead = tree.lasts[places] - places if two_way else np.zeros_like(places)
+        keys = np.concatenate([context, np.arange(span.start, span.stop + ahead[-1])])
         ends, positions = tree.ends[keys], tree.positions[keys]
-        self.queries = len(span)
-        self.keys, self._ends, self._positions = index_tensor(np.stack([keys, ends, positions]), device)
+        self.queries, self._own = len(span), slice(len(context), len(context) + len(span))
+        columns = np.stack([keys, ends, positions, np.pad(ahead, (len(context), ahead[-1]))])
+        self.keys, self._ends, self._positions, self._ahead = index_tensor(columns, device)
         self._common = int((ends[: len(context)] >= span.stop).sum())  # the first keys, which every query descends from
-        self._shallowest = int(positions[len(context) :].min())
-        self._longest = int(positions.max()) + 1
-        self._biases: dict[tuple[int, torch.dtype, int], Tensor] = {}
+        self._extremes = np.array([positions[self._own].min(), positions[self._own].max()])
+        self._longest, self._looks_ahead = int(positions.max()) + 1, bool(ahead.any())
+        self._tiles: dict[tuple[Sight, torch.dtype], Tile] = {}
+        self._biases: dict[tuple[Sight, torch.dtype, int, bool], Tensor] = {}
 
-    def tile(self, window: int | None, dtype: torch.dtype) -> Tile:
-        if (reach := self._reach(window)) == self._longest:
-            return Tile(self.keys, self._bias(window, dtype, start=self._common))
-        start = max(self._shallowest + 1 - reach, 0)
-        return Tile(self.keys[start:], self._bias(window, dtype, start))
+    def tile(self, sight: Sight, dtype: torch.dtype) -> Tile:
+        if (sight, dtype) not in self._tiles:
+            # In the context, a key's number is its position.
+            start, latest_start = sight.earliest(self._extremes).tolist()
+            masked = max(start, self._common) if start == latest_start else start
+            self._tiles[sight, dtype] = Tile(self.keys[start:], self._bias(sight, dtype, masked))
+        return self._tiles[sight, dtype]
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions) -> Tensor:
         # Only some kernels take grouped heads, and the one that takes anything holds every score.
         key, value = (states.repeat_interleave(query.size(1) // states.size(1), 1) for states in (key, value))
         if options.softcap is not None:
-            scores = options.cap(query @ key.mT * options.scale) + self._bias(options.window, query.dtype)
-            return F.dropout(scores.softmax(-1, dtype=torch.float32), options.dropout).to(value.dtype) @ value
+            scores = options.cap(query @ key.mT * options.scale) + self._bias(options.sight, query.dtype)
+            if options.sinks is not None:
+                scores = torch.cat([scores, options.sinks[:, None, None].expand(*scores.shape[:-1], 1)], dim=-1)
+            weights = scores.softmax(-1, dtype=torch.float32)[..., : len(self.keys)]
+            return F.dropout(weights, options.dropout).to(value.dtype) @ value
 
         attend = partial(F.scaled_dot_product_attention, dropout_p=options.dropout, scale=options.scale)
-        if self._reach(options.window) == self.queries == len(self.keys):  # one whole sequence
-            return attend(query, key, value, is_causal=True)
-        return attend(query, key, value, self._bias(options.window, query.dtype))
+        if options.sinks is not None:
+            states = _with_sink_key(query, key, value, options.sinks.float() / options.scale)
+            return attend(*states, self._bias(options.sight, query.dtype, has_sink=True))
+        if self._binding(options.sight) == Sight() and self._longest == self.queries == len(self.keys):
+            return attend(query, key, value, is_causal=True)  # one whole sequence
+        return attend(query, key, value, self._bias(options.sight, query.dtype))
 
-    def _reach(self, window: int | None) -> int:
-        return min(window or self._longest, self._longest)
+    def _binding(self, sight: Sight) -> Sight:
+        """Without the options that make no difference here."""
+        window, chunk = (size if size and size < self._longest else None for size in (sight.window, sight.chunk))
+        return Sight(window, chunk, sight.two_way and self._looks_ahead)
 
-    def _bias(self, window: int | None, dtype: torch.dtype, start: int = 0) -> Tensor:
+    def _bias(self, sight: Sight, dtype: torch.dtype, start: int = 0, has_sink: bool = False) -> Tensor:
         """The additive `[queries, keys]` mask of the keys from `start` on, built once and shared by all layers."""
-        if (kind := (self._reach(window), dtype, start)) not in self._biases:
-            queries = self.keys[-self.queries :, None]
-            distance = self._positions[-self.queries :, None] - self._positions[start:]
-            visible = (self.keys[start:] <= queries) & (queries < self._ends[start:]) & (distance < self._reach(window))
+        if (kind := (self._binding(sight), dtype, start, has_sink)) not in self._biases:
+            queries, positions, ahead = (each[self._own, None] for each in (self.keys, self._positions, self._ahead))
+            lasts = queries + sight.latest(positions, ahead) - positions
+            visible = (self.keys[start:] <= lasts) & (queries < self._ends[start:])
+            visible &= self._positions[start:] >= sight.earliest(positions)
+            visible = F.pad(visible, (0, 1), value=True) if has_sink else visible
             self._biases[kind] = torch.zeros_like(visible, dtype=dtype).masked_fill_(~visible, -torch.inf)
         return self._biases[kind]
+
+
+def _with_sink_key(query: Tensor, key: Tensor, value: Tensor, products: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Add a key with no value, whose product with any query is its head's entry of `products`.
+
+    Fused kernels do not give their softmax's denominator, so the sink has to be inside. It has channels of its own,
+    and the second holds what half precision rounds off the first.
+    """
+    rounded = products.to(key.dtype)
+    parts = torch.stack([rounded, (products - rounded).detach().to(key.dtype)], dim=-1)
+    sink = F.pad(parts, (key.size(-1), _SINK_CHANNELS - 2))[None, :, None]
+    key = torch.cat([F.pad(key, (0, _SINK_CHANNELS)), sink], dim=2)
+    return F.pad(query, (0, _SINK_CHANNELS), value=1.0), key, F.pad(value, (0, 0, 0, 1))

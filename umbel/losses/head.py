@@ -23,12 +23,14 @@ class Head:
     Attributes:
         hidden: `[tokens, width]`. It sets the precision of the matrix products.
         weight: `[vocabulary, width]`, or None if `hidden` holds the logits already.
+        barred: An id whose probability is exactly 0. One past the vocabulary has no effect.
     """
 
     hidden: Tensor
     weight: Tensor | None
     bias: Tensor | None = None
     transform: LogitTransform = LogitTransform()
+    barred: int | None = None
 
     @property
     def kernel(self) -> HeadKernel:
@@ -55,11 +57,19 @@ class Head:
 
     def products(self, span: slice) -> Slice:
         """A new tensor for the ids in `span`."""
+        barred = self.barred_column(span)
         if self.weight is None:
-            return Slice(self.hidden[:, span].float().clamp(min=LOWEST_LOGIT), self.transform)
+            return Slice(self.hidden[:, span].float().clamp(min=LOWEST_LOGIT), self.transform, barred)
         weight, bias = (None if part is None else part[span].to(self.hidden.dtype) for part in (self.weight, self.bias))
         with torch.autocast(self.hidden.device.type, enabled=False):
-            return Slice(F.linear(self.hidden, weight, bias), self.transform)  # type: ignore[arg-type]
+            return Slice(F.linear(self.hidden, weight, bias), self.transform, barred)  # type: ignore[arg-type]
+
+    def barred_column(self, span: slice = slice(None)) -> int | None:
+        """Where the barred id stands among those in `span`, if it does."""
+        if self.barred is None:
+            return None
+        ids = range(self.vocabulary)[span]
+        return ids.index(self.barred) if self.barred in ids else None
 
 
 class FusedHead(Head):
@@ -77,7 +87,7 @@ class HeadScores(NamedTuple):
 
     Attributes:
         logprobs: Of the targets. It is differentiable, as are `entropy` and `reverse_kl`.
-        mean_logits: Over the vocabulary.
+        mean_logits: Over the vocabulary, without a barred id.
         reverse_kl: KL(head ‖ teacher), exactly.
     """
 
@@ -100,7 +110,7 @@ def score_head(
     if chunk_size is None:
         elements = _CPU_CHUNK_ELEMENTS if targets.device.type == "cpu" else _ACCELERATOR_CHUNK_ELEMENTS
         chunk_size = max(elements // max(len(targets), 1) // _MIN_CHUNK_SIZE, 1) * _MIN_CHUNK_SIZE
-    job = _Job(head.kernel, targets, head.transform, teacher, entropy, mean_logits, chunk_size)
+    job = _Job(head.kernel, targets, head.transform, head.barred, teacher, entropy, mean_logits, chunk_size)
     return HeadScores(*_ChunkedHead.apply(head.hidden, head.weight, head.bias, job))
 
 
@@ -125,6 +135,7 @@ class _Job:
     kernel: HeadKernel
     targets: Tensor
     transform: LogitTransform
+    barred: int | None
     teacher: Head | None
     entropy: bool
     mean_logits: bool
@@ -143,7 +154,7 @@ class _ChunkedHead(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, hidden: Tensor, weight: Tensor | None, bias: Tensor | None, job: _Job) -> tuple[Tensor, ...]:
-        head = Head(hidden, weight, bias, job.transform)
+        head = Head(hidden, weight, bias, job.transform, job.barred)
         ours, theirs = (Sums.empty(len(hidden), hidden.device) for _ in range(2))
         for _, products, teacher_products, targets in job.slices(head, job.teacher):
             job.kernel.add(products, teacher_products, targets, ours, theirs, job.entropy, job.mean_logits)
@@ -153,7 +164,7 @@ class _ChunkedHead(torch.autograd.Function):
         if job.entropy:
             entropy = ours.mass.log() - ours.moment / ours.mass
         if job.mean_logits:
-            mean = ours.total / head.vocabulary
+            mean = ours.total / (head.vocabulary - (head.barred_column() is not None))
         if job.teacher is not None:
             gap, teacher_logprobs = ours.gap / ours.mass, theirs.target - theirs.normalizer
             kl = gap - (normalizer - theirs.normalizer)
@@ -171,7 +182,7 @@ class _ChunkedHead(torch.autograd.Function):
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
         hidden, weight, bias, normalizer, entropy, gap = ctx.saved_tensors
-        job, head = ctx.job, Head(hidden, weight, bias, ctx.job.transform)
+        job, head = ctx.job, Head(hidden, weight, bias, ctx.job.transform, ctx.job.barred)
         d_logprobs, d_entropy, _, _, d_kl = (None if grad is None else grad.unsqueeze(-1) for grad in grads)
         d_logprobs = torch.zeros_like(normalizer) if d_logprobs is None else d_logprobs
         upstream = Upstream(normalizer, entropy, gap, d_logprobs, d_entropy if job.entropy else None, d_kl)
