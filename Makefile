@@ -4,7 +4,7 @@ TORCH ?= torch==2.13.0
 OLDEST_TRANSFORMERS := 5.19.0
 # The tests that depend most on the version of transformers. `make test-oldest OLDEST_TESTS=tests` runs all.
 OLDEST_TESTS ?= tests/modeling tests/scoring tests/generation tests/release tests/test_private_apis.py \
-	$(addprefix tests/trainers/test_,architectures.py checkpoints.py config.py inherited.py stored_models.py)
+	$(addprefix tests/trainers/test_,architectures.py checkpoints.py config.py inherited.py stored_models.py towers.py)
 TRL_VERSIONS := 1.14.2 1.20.0
 PEERS = $(foreach v,$(TRL_VERSIONS),--peer "TRL $(v)" .venv-trl-$(v)/bin/python)
 BIN := .venv/bin
@@ -13,7 +13,7 @@ ENGINES := VLLM_HOST_IP=127.0.0.1 GLOO_SOCKET_IFNAME=lo VLLM_NO_USAGE_STATS=1 DO
 	.venv-engines/bin/python
 
 .PHONY: demo test test-oldest test-kernels test-engines test-browser lint bench bench-gpu bench-backends bench-techniques \
-	bench-cpu-kernels bench-rollout bench-signals bench-sweep differential comparison
+	bench-cpu-kernels bench-rollout bench-signals bench-startup bench-sweep differential comparison
 
 demo: .venv/ready
 	$(BIN)/python examples/demo.py
@@ -59,6 +59,9 @@ bench-rollout: .venv/ready
 
 bench-signals: .venv/ready
 	$(BIN)/python -m benchmarks.signals $(ARGS)
+
+bench-startup: .venv-engines/ready
+	$(ENGINES) -m benchmarks.startup $(ARGS)
 
 bench-sweep: .venv/ready .venv-trl-1.14.2/ready
 	$(BIN)/python -m benchmarks.sweep .venv-trl-1.14.2/bin/python $(ARGS)

@@ -28,6 +28,7 @@ PRIVATE = {
     "_load_best_model": (TRAINER, lambda: Trainer, "self"),
     "_load_from_checkpoint": (TRAINER, lambda: Trainer, "self resume_from_checkpoint model"),
     "_maybe_log_save_evaluate": (TRAINER, lambda: Trainer, "self tr_loss"),
+    "_prepare_for_training": (TRAINER, lambda: Trainer, "self max_steps train_dataloader resume_from_checkpoint"),
     "_save": (TRAINER, lambda: Trainer, "self output_dir state_dict"),
     "_save_checkpoint": (TRAINER, lambda: Trainer, "self model trial"),
     "_save_rng_state": (TRAINER, lambda: Trainer, "self output_dir"),

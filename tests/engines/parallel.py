@@ -1,21 +1,22 @@
 """Run under torchrun: every trainer under one parallel engine. Each case also runs on one plain process."""
 
 import json
-import os
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
-from accelerate import DistributedType, PartialState
 from accelerate.state import AcceleratorState
 from peft import LoraConfig, PeftModel
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 from transformers.integrations.deepspeed import unset_hf_deepspeed_config
 
+from benchmarks.cpu_engines import engine_options
 from examples.online_dpo import OnlineDPOTrainer
 from examples.reinforce_plus_plus import ReinforcePlusPlusTrainer
+from tests.support import custom, feedback, training
 from tests.support.conformance import engine_model
 from tests.support.custom import make_value_trainer, value_head
 from tests.support.distillation import make_distiller
@@ -220,47 +221,16 @@ def _share(model):
     return sum(sharding.local(each).numel() for each in tensors) / sum(sharding.whole(each).numel() for each in tensors)
 
 
-def engine_options(engine):
-    if engine == "fsdp2":
-        _allow_fsdp_on_cpu()
-        return {"fsdp": True, "fsdp_config": {"version": 2, "state_dict_type": "SHARDED_STATE_DICT"}}
-    if engine == "ddp":
-        return {}
-    os.environ["ACCELERATE_USE_DEEPSPEED"] = "true"
-    PartialState(backend="gloo")
-    zero = {"stage": int(engine[-1]), "stage3_param_persistence_threshold": 100}
-    automatic = (
-        "train_batch_size",
-        "train_micro_batch_size_per_gpu",
-        "gradient_accumulation_steps",
-        "gradient_clipping",
-    )
-    config = dict.fromkeys(automatic, "auto") | {
-        "zero_optimization": zero,
-        "zero_allow_untested_optimizer": True,
-        "bf16": {"enabled": "auto"},
-    }
-    return {"deepspeed": config, "accelerator_config": {"use_configured_state": True}}
-
-
-def _allow_fsdp_on_cpu():
-    """accelerate would silently run DDP instead."""
-    initialize = AcceleratorState.__init__
-
-    def with_fsdp(self, *args, fsdp_plugin=None, **kwargs):
-        initialize(self, *args, fsdp_plugin=fsdp_plugin, **kwargs)
-        if fsdp_plugin is not None and self.distributed_type == DistributedType.MULTI_CPU:
-            self.distributed_type = PartialState._shared_state["distributed_type"] = DistributedType.FSDP
-            self.fsdp_plugin = fsdp_plugin
-            if self._mixed_precision != "no":
-                fsdp_plugin.set_mixed_precision(self._mixed_precision)
-
-    AcceleratorState.__init__ = with_fsdp
+def keep_no_start():
+    """The builders of trainers copy the model for an oracle, and a model that FSDP2 has sharded cannot be copied."""
+    for module in (custom, feedback, training):
+        module.copy = SimpleNamespace(deepcopy=lambda _: None)
 
 
 if __name__ == "__main__":
     folder, name, url = Path(sys.argv[1]), sys.argv[2], sys.argv[3]
     engine = engine_options(name)
+    keep_no_start()
     made = cases(2, folder, **engine)
     results = {case: run(make, case, folder) for case, make in made.items()}
     results["resumed"] = {

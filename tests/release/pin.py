@@ -8,8 +8,9 @@ from pathlib import Path
 
 from safetensors.torch import save_file
 
-from tests.release.runs import RUNS, SAVED_STEP, make_run
+from tests.release.runs import RUNS, RUNS_BY_NAME, SAVED_STEP, make_run, make_run_by_name
 from tests.release.surface import surface
+from tests.support.composites import store_composite
 from tests.support.models import tiny_model
 
 
@@ -27,8 +28,10 @@ def write_runs():
     small = {"hidden_size": 8, "num_hidden_layers": 1, "intermediate_size": 12, "head_dim": 4}
     for seed, name in enumerate(["student", "teacher"]):
         tiny_model(seed=seed, **small).save_pretrained(name)
-    for name in RUNS:
-        trainer = make_run(name, Path(), output_dir=name, save_strategy="steps", save_steps=SAVED_STEP)
+    store_composite("qwen3_5", "tower")
+    for name in RUNS + RUNS_BY_NAME:
+        make, source = (make_run, Path()) if name in RUNS else (make_run_by_name, "tower")
+        trainer = make(name, source, output_dir=name, save_strategy="steps", save_steps=SAVED_STEP)
         trainer.train()
         trained = {key: each.detach() for key, each in trainer.model.named_parameters() if each.requires_grad}
         save_file(trained, f"{name}/final.safetensors")

@@ -56,4 +56,13 @@ def make_run(name, models, **options):
     return ScriptedMiniLLM(model, teacher, args=args, train_dataset=ROWS, **given)
 
 
+def make_run_by_name(name, source, **options):
+    """`source` is a checkpoint with a vision tower. The options differ from `make_run`'s so that weights decay."""
+    moving = {"beta": 0.2, "sync_ref_model": True, "ref_model_sync_steps": 2, "weight_decay": 0.5}
+    args = make_config(GRPOConfig, **SHARED | MID_ROLLOUT | moving | options)
+    adapter = LoraConfig(target_modules="all-linear", r=2) if name == "tower-lora" else None
+    return ScriptedGRPO(str(source), spread_reward, args, ROWS, peft_config=adapter)
+
+
+RUNS_BY_NAME = ["tower-full", "tower-lora"]
 RUNS = ["grpo", "lora", "kto", "minillm"]

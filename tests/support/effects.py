@@ -13,6 +13,7 @@ from unittest.mock import patch
 import torch
 from transformers import AutoModelForSequenceClassification
 
+from tests.support.composites import store_composite
 from tests.support.distillation import make_distiller, tiny_teacher
 from tests.support.faulty import Faulty
 from tests.support.feedback import FEEDBACK, make_kto
@@ -98,6 +99,7 @@ GRPO = {
     **each({"model": stored(tiny_model)}, model_init_kwargs={"rms_norm_eps": 0.1}),
     **each({"model": lambda _: tiny_model("gpt2-learned-positions")}, disable_dropout=False),
     **each({"model": lambda _: tiny_model("qwen3-moe")}, router_aux_loss_coef=0.5),
+    **each({"model": lambda folder: store_composite("mistral3", folder / "stored")}, freeze_vision_tower=True),
     **each({"bf16": True}, cast_lm_head_to_fp32=True),
     **each({"rewards": lambda _: lambda prompts, **columns: [len(columns)] * len(prompts)}, remove_unused_columns=True),
     **each({"rewards": lambda _: counting()}, reward_batch_size=2),
@@ -197,6 +199,7 @@ def outcome(effect, folder, options=None, change=lambda trainer: None):
         "tables": [line for line in printed.getvalue().splitlines() if not line.startswith("{")],
         "files": sorted(str(path.parent) for path in Path().rglob("*.*")),
         "passes": len(passes),
+        "trained": sum(each.requires_grad for each in trainer.model.parameters()),
         "recomputes": trainer.model.is_gradient_checkpointing,
         "fast_paths": str(trainer.fast_paths),
         "backend": backend

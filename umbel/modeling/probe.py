@@ -9,6 +9,7 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from umbel.modeling.sharding import gathered
+from umbel.modeling.stand_in import stand_in
 from umbel.types import TokenPair
 from umbel.utils.models import inference, vocabulary_size
 from umbel.utils.seeds import seeded
@@ -30,8 +31,8 @@ def run_probe(model: PreTrainedModel, probe: Callable[[PreTrainedModel], T]) -> 
 
 
 def probed(model: PreTrainedModel) -> PreTrainedModel:
-    """The model that probes run on."""
-    return model
+    """The model that probes run on: `model` itself, or a new stand-in if no rank can hold it whole."""
+    return stand_in(model) or model
 
 
 @contextmanager

@@ -4,7 +4,7 @@ On sharded weights all but `local` are collectives: every rank must make the sam
 """
 
 import copy
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any, cast
@@ -14,6 +14,8 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor, distribute_tensor
+
+from umbel.utils import slices
 
 
 def is_sharded(model: nn.Module) -> bool:
@@ -43,6 +45,8 @@ def named_tensors(model: nn.Module) -> dict[str, Tensor]:
 
 
 def whole(tensor: Tensor) -> Tensor:
+    if slices.is_sliced(tensor):
+        return slices.joined(tensor)
     if isinstance(tensor, DTensor):
         return cast(DTensor, tensor.detach().to(tensor.device_mesh.device_type)).full_tensor()
     with gathered([tensor]):
@@ -53,6 +57,15 @@ def whole_copy(model: nn.Module, shared: Iterable[Tensor] = ()) -> nn.Module:
     """A frozen copy that has the very parameters `shared`. Partitioned ones come to the host, one at a time."""
     gathered_ones = {id(each): nn.Parameter(whole(each).cpu()) for each in filter(_is_partitioned, model.parameters())}
     return copy.deepcopy(model, memo=gathered_ones | {id(each): each for each in shared}).requires_grad_(False)
+
+
+def sliced_copy(model: nn.Module) -> nn.Module:
+    """A frozen copy that waits to be sharded. What is sliced or partitioned in `model` is sliced in it."""
+    memo = {id(each): slices.sliced(each) for each in filter(slices.is_sliced, model.parameters())}
+    for each in filter(_is_partitioned, model.parameters()):
+        value = whole(each)
+        memo[id(each)] = slices.sliced(value) if value.is_floating_point() else nn.Parameter(value.cpu(), False)
+    return copy.deepcopy(model, memo=memo).requires_grad_(False)
 
 
 def local(tensor: Tensor) -> Tensor:
@@ -72,18 +85,43 @@ def assign(tensor: Tensor, value: Tensor) -> None:
 @torch.no_grad()
 def broadcast_weights(model: nn.Module, device: torch.device) -> None:
     """Give every rank the main one's weights. To save host memory, FSDP2 may have loaded them only there."""
-    for tensor in model.state_dict().values():
-        dist.broadcast(sent := tensor.to(device).contiguous(), src=0)
-        tensor.copy_(sent)
+    for tensor in dict.fromkeys(model.state_dict(keep_vars=True).values()):
+        if not slices.is_sliced(tensor):
+            dist.broadcast(sent := tensor.detach().to(device).contiguous(), src=0)
+            tensor.copy_(sent)
+
+
+def shard_sliced(model: nn.Module, shard: Callable[[], object], on_host: bool = False) -> None:
+    """Let `shard` apply FSDP2 to the shapes of the sliced weights, then turn those into shards one at a time."""
+    waiting = {name: each for name, each in model.state_dict(keep_vars=True).items() if slices.is_sliced(each)}
+    empty = {each: nn.Parameter(torch.empty_like(each, device="meta"), each.requires_grad) for each in waiting.values()}
+    for module in model.modules():
+        for name, parameter in list(module.named_parameters(recurse=False)):
+            if parameter in empty:
+                setattr(module, name, empty[parameter])
+    shard()
+    places, shards = named_tensors(model), {}
+    for name, parameter in waiting.items():
+        if parameter not in shards:  # a tied weight comes once
+            place = cast(DTensor, places[name])
+            value = slices.joined(parameter).to(place.dtype)
+            slices.release(parameter)
+            own = distribute_tensor(value, place.device_mesh, place.placements, src_data_rank=None).clone()
+            shards[parameter] = nn.Parameter(own.cpu() if on_host else own, parameter.requires_grad)
+    model.load_state_dict({name: shards[each] for name, each in waiting.items()}, strict=False, assign=True)
 
 
 def shard_frozen(model: nn.Module, dtype: torch.dtype | None) -> None:
     """Shard a model that only ever runs forward, to compute in `dtype`. FSDP2 does that under either engine."""
     precision = MixedPrecisionPolicy(param_dtype=dtype)
     layers = {name for module in model.modules() for name in getattr(module, "_no_split_modules", None) or ()}
-    for module in reversed(list(model.modules())):
-        if module is model or type(module).__name__ in layers:
-            fully_shard(module, mp_policy=precision)
+
+    def shard() -> None:
+        for module in reversed(list(model.modules())):
+            if module is model or type(module).__name__ in layers:
+                fully_shard(module, mp_policy=precision)
+
+    shard_sliced(model, shard)
 
 
 @dataclass

@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any, TypeVar
 
 import torch
@@ -22,13 +22,19 @@ from transformers.models.auto.modeling_auto import (
     MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES,
 )
 
+from umbel.utils.slices import loading_sliced
+
 logger = logging.getLogger(__name__)
 
 M = TypeVar("M", bound=nn.Module)
 
 
 def load_causal_lm(
-    name: str, options: Mapping[str, Any], dtype: torch.dtype | None = None, text_only: bool = False
+    name: str,
+    options: Mapping[str, Any],
+    dtype: torch.dtype | None = None,
+    text_only: bool = False,
+    sliced: bool = False,
 ) -> PreTrainedModel:
     """Load in fp32 unless told otherwise: small updates vanish in half-precision weights.
 
@@ -36,6 +42,7 @@ def load_causal_lm(
 
     Args:
         text_only: Leave a vision tower out, where transformers has a class for the language model alone.
+        sliced: Keep only this rank's slice of the layers' weights, unless they are quantised or placed by a map.
     """
     stored = _stored_config(name, options)
     defaults: dict[str, Any] = {}
@@ -43,11 +50,14 @@ def load_causal_lm(
         defaults["dtype"] = dtype or torch.float32
     if not {"use_kernels", "kernel_config"} & options.keys():
         defaults["use_kernels"] = False
-    if (stored.get("quantization_config") or {}).get("quant_method") == "mxfp4":
+    quantization = stored.get("quantization_config") or {}
+    if is_mxfp4 := quantization.get("quant_method") == "mxfp4":
         defaults["quantization_config"] = Mxfp4Config(dequantize=True)  # its kernels have no backward pass
     given = {key: value for key, value in options.items() if value is not None or key != "quantization_config"}
-    loader = AutoModelForCausalLM if text_only else _declared_loader(stored, bool(options.get("trust_remote_code")))
-    model = loader.from_pretrained(name, **defaults | given)
+    is_plain = (is_mxfp4 or not quantization) and not given.get("quantization_config") and not given.get("device_map")
+    loader = _declared_loader(stored, bool(options.get("trust_remote_code")), text_only)
+    with loading_sliced() if sliced and is_plain else nullcontext():
+        model = loader.from_pretrained(name, **defaults | given)
     keep_4_bit_layout(model)
     return model
 
@@ -63,7 +73,7 @@ def _stored_config(name: str, options: Mapping[str, Any]) -> dict[str, Any]:
         return {}  # loading the model says what is wrong
 
 
-def _declared_loader(stored: Mapping[str, Any], runs_own_code: bool) -> Any:
+def _declared_loader(stored: Mapping[str, Any], runs_own_code: bool, text_only: bool) -> Any:
     """`AutoModelForCausalLM` refuses some models that read images, and drops the vision tower of others."""
     own_code, kind = stored.get("auto_map") or {}, stored.get("model_type", "")
     with_images = MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES.get(kind)
@@ -72,9 +82,11 @@ def _declared_loader(stored: Mapping[str, Any], runs_own_code: bool) -> Any:
             return AutoModelForCausalLM
         if "AutoModelForImageTextToText" in own_code:
             return AutoModelForImageTextToText
-    is_declared = with_images in (stored.get("architectures") or ()) or kind not in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
-    is_decoder = not stored.get("is_encoder_decoder")
-    return AutoModelForImageTextToText if with_images and is_declared and is_decoder else AutoModelForCausalLM
+    if not with_images or stored.get("is_encoder_decoder"):
+        return AutoModelForCausalLM
+    is_declared = with_images in (stored.get("architectures") or ()) and not text_only
+    has_text_class = kind in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+    return AutoModelForCausalLM if has_text_class and not is_declared else AutoModelForImageTextToText
 
 
 def keep_4_bit_layout(model: nn.Module) -> None:

@@ -1,17 +1,21 @@
 """PEFT's adapters on the trained model: a stored one, a new one, and the one of a checkpoint."""
 
+import re
 import warnings
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
 from torch import nn
 from transformers.utils import find_adapter_config_file
 
+from umbel.trainers.base.lora_targets import fitted
 from umbel.utils.models import load_causal_lm, vocabulary_size
 from umbel.utils.seeds import seeded
+from umbel.utils.slices import join_all
 
 _HUB_OPTIONS = ("revision", "subfolder", "token", "cache_dir")
+_DRAWN = (True, False, "gaussian")
 ADAPTER_SHAPE = (
     "peft_type",
     "r",
@@ -24,7 +28,7 @@ ADAPTER_SHAPE = (
 )
 
 
-def load_with_adapter(name: str, options: Mapping[str, Any]) -> nn.Module | None:
+def load_with_adapter(name: str, options: Mapping[str, Any], sliced: bool = False) -> nn.Module | None:
     """If `name` is a stored adapter, its base with that adapter, ready to go on training."""
     place = {key: options[key] for key in _HUB_OPTIONS if key in options}
     if not _is_adapter(name, place):
@@ -43,12 +47,15 @@ def load_with_adapter(name: str, options: Mapping[str, Any]) -> nn.Module | None
             f"The adapter {name} names no base model. Load it with `PeftModel.from_pretrained`, and pass that."
         )
     rest = {key: value for key, value in options.items() if key not in ("revision", "subfolder")}
-    base = load_causal_lm(
-        config.base_model_name_or_path, rest | ({"revision": config.revision} if config.revision else {})
-    )
+    rest |= {"revision": config.revision} if config.revision else {}
+    weights = load_peft_weights(name, device="cpu", **place)
+    # An adapter that was trained on the language model alone would find none of its modules beside a vision tower.
+    text_only = names_text_class(weights)
+    base = load_causal_lm(config.base_model_name_or_path, rest, text_only=text_only, sliced=sliced)
+    _join_what_is_read(base, config)
     # PEFT stores the embeddings too if tokens were added to them.
     own = next(key for key, module in base.named_modules() if module is base.get_input_embeddings())
-    for key, tensor in load_peft_weights(name, device="cpu", **place).items():
+    for key, tensor in weights.items():
         if f".{own}." in key and key.endswith(".weight") and len(tensor) != vocabulary_size(base):
             base.resize_token_embeddings(len(tensor), mean_resizing=False)
     return PeftModel.from_pretrained(base, name, is_trainable=True, **place)
@@ -59,8 +66,9 @@ def with_adapter(model: Any, peft_config: Any, seed: int, is_stored: bool) -> nn
     from peft import get_peft_model  # whoever made a `peft_config` has it installed
 
     if not getattr(model, "peft_config", None):
+        _join_what_is_read(model, peft_config)
         with seeded(seed, "adapter"):  # Trainer seeds only later, and ranks must start alike
-            return get_peft_model(model, peft_config)
+            return get_peft_model(model, fitted(peft_config, model))
     if not is_stored or not hasattr(model, "active_peft_config"):
         raise ValueError("The model already has an adapter. Leave `peft_config` out to train it, or merge it first.")
     asked = {name: getattr(peft_config, name, None) for name in ADAPTER_SHAPE}
@@ -82,6 +90,20 @@ def load_named_adapters(model: Any, checkpoint: Path) -> bool:
 
         set_peft_model_state_dict(model, load_peft_weights(str(checkpoint / name), device="cpu"), name)
     return bool(names) and not (checkpoint / "adapter_config.json").exists()
+
+
+def names_text_class(keys: Iterable[str]) -> bool:
+    """Whether an adapter's weights are named for a model that holds its layers directly, with no tower beside them."""
+    return any(re.match(r"base_model\.model\.model\.(layers|embed_tokens|norm)\.", key) for key in keys)
+
+
+def _join_what_is_read(model: nn.Module, config: Any) -> None:
+    """Plain LoRA needs only the shapes of the layers' weights. Any other adapter may start from their values."""
+    is_plain = config.peft_type == "LORA" and not config.use_dora and config.init_lora_weights in _DRAWN
+    copied = tuple(getattr(config, "modules_to_save", None) or ())
+    for name, module in model.named_modules():
+        if name.endswith(copied) or (module is model and (not is_plain or config.layer_replication)):
+            join_all(module)
 
 
 def _is_adapter(name: str, place: Mapping[str, Any]) -> bool:

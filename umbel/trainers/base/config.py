@@ -51,7 +51,7 @@ class BaseConfig(TrainingArguments):
     _fixed_once_built: ClassVar[set[str]] = {
         *("bf16", "fp16", "tf32", "use_cpu", "full_determinism", "use_cache", "disable_dropout", *_COMPILING),
         *("fsdp", "fsdp_config", "deepspeed", "accelerator_config", "parallelism_config", "ddp_backend", "ddp_timeout"),
-        *("model_init_kwargs", "trust_remote_code", "rank_wait_timeout"),
+        *("model_init_kwargs", "trust_remote_code", "rank_wait_timeout", "freeze_vision_tower"),
     }
     _fixed_while_training: ClassVar[set[str]] = {
         *("per_device_train_batch_size", "gradient_accumulation_steps", "num_train_epochs", "max_steps", "output_dir"),
@@ -76,6 +76,9 @@ class BaseConfig(TrainingArguments):
     )
     trust_remote_code: bool = option(False, "Run code that comes with a model or tokenizer that is given by name.")
     disable_dropout: bool = option(False, "Turn the model's dropout off in the training pass too.")
+    freeze_vision_tower: bool = option(
+        False, "Leave the image encoder as it is, with any adapter in it. The projector still trains."
+    )
     max_tokens_per_microbatch: int | None = option(
         None,
         "The most tokens in one forward pass; a longer sample runs alone. By default, as many as "
@@ -181,6 +184,16 @@ class BaseConfig(TrainingArguments):
     @property
     def eval_rows_at_once(self) -> int:
         return self.per_device_eval_batch_size * self.world_size
+
+    @property
+    def uses_fsdp(self) -> bool:
+        is_asked = bool(self.fsdp) or os.environ.get("ACCELERATE_USE_FSDP", "").lower() in ("1", "true")
+        return is_asked and self.world_size > 1
+
+    @property
+    def shards_weights(self) -> bool:
+        """Whether FSDP2 or ZeRO-3 will run on several ranks. That is known before a trainer has its accelerator."""
+        return self.uses_fsdp or (getattr(self.deepspeed_plugin, "zero_stage", None) == 3 and self.world_size > 1)
 
     @property
     def precision(self) -> torch.dtype | None:

@@ -20,7 +20,7 @@ from umbel.utils.models import whole_shape
 _ROWS, _TENSORS, _ELEMENTS = 256, 8, 1024  # enough to tell two apart, and quick at any size
 _INHERITED = {*OPTIMIZER_OPTIONS, "seed", "data_seed", "lr_scheduler_type", "warmup_steps", "max_grad_norm"}
 _INHERITED |= {"lr_scheduler_kwargs"}
-_TRAINED = "what is trained"
+TRAINED = "what is trained"
 # Options that begin so change the speed, the memory or the logs, and not the update.
 _WITHOUT_BEARING = (
     *("log", "num_completions_to_print", "generate_during_eval", "num_generations_eval", "bf16", "trust_remote_code"),
@@ -45,7 +45,7 @@ def model_summary(model: nn.Module, tokenizer: Any) -> dict[str, Any]:
     shape = {name: getattr(adapter, name) for name in ADAPTER_SHAPE if hasattr(adapter, name)}
     shape.pop("target_modules", None)  # PEFT rewrites these, and the sizes show them
     return {
-        _TRAINED: f"{sum(sizes)} numbers in {len(sizes)} tensors",
+        TRAINED: f"{sum(sizes)} numbers in {len(sizes)} tensors",
         **{f"the adapter's `{name}`": plain(getattr(value, "value", value)) for name, value in shape.items()},
         "the chat template": f"one with the checksum {_checksum(str(getattr(tokenizer, 'chat_template', None)))}",
     }
@@ -70,9 +70,9 @@ def weights_summary(parameters: Iterable[Tensor]) -> str:
 
 def compare_inputs(folder: Path, stored: Mapping[str, Any], ours: Mapping[str, Any]) -> None:
     changed = {name: (value, ours[name]) for name, value in stored.items() if ours.get(name, value) != value}
-    if _TRAINED in changed:
+    if TRAINED in changed:
         raise ValueError(
-            f"{folder} trained {stored[_TRAINED]}, and this trainer has {ours[_TRAINED]}. Build it from the same model "
+            f"{folder} trained {stored[TRAINED]}, and this trainer has {ours[TRAINED]}. Build it from the same model "
             "and `peft_config`, or pass the folder as `model` and train afresh."
         )
     if "`optim`" in changed and len({name.removesuffix("_fused") for name in changed["`optim`"]}) > 1:

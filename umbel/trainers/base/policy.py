@@ -11,6 +11,7 @@ from transformers import PreTrainedTokenizerBase, ProcessorMixin
 
 from umbel.modeling.head import linear_head
 from umbel.modeling.probe import UnsupportedModelError
+from umbel.modeling.towers import image_encoder_parameters
 from umbel.trainers.base.adapters import load_with_adapter, with_adapter
 from umbel.trainers.base.config import BaseConfig
 from umbel.utils.models import (
@@ -35,8 +36,8 @@ def load_policy(model: str | Path | nn.Module, args: BaseConfig, quantization_co
             )
         return model
     quantization = {} if quantization_config is None else {"quantization_config": quantization_config}
-    options = load_options(args) | quantization
-    return load_with_adapter(str(model), options) or load_causal_lm(str(model), options)
+    options, sliced = load_options(args) | quantization, args.uses_fsdp  # ZeRO-3 partitions it as it loads
+    return load_with_adapter(str(model), options, sliced) or load_causal_lm(str(model), options, sliced=sliced)
 
 
 def policy_tokenizer(
@@ -69,6 +70,8 @@ def prepare_policy(model: nn.Module, args: BaseConfig, peft_config: Any, ref_mod
         raise NotImplementedError(
             "Adapters that add virtual tokens, or act on part of a sequence, are not supported. Use LoRA or the like."
         )
+    if args.freeze_vision_tower:
+        _freeze_vision_tower(model)
     trainable = [parameter for parameter in model.parameters() if parameter.requires_grad]
     if not trainable:
         raise ValueError("The model has no trainable parameter. If it is a saved adapter, load it `is_trainable=True`.")
@@ -83,6 +86,15 @@ def prepare_policy(model: nn.Module, args: BaseConfig, peft_config: Any, ref_mod
     keep_4_bit_layout(model)
     settle_kernels(model)
     return model
+
+
+def _freeze_vision_tower(model: nn.Module) -> None:
+    if not (parameters := image_encoder_parameters(model)):
+        raise ValueError(
+            f"`freeze_vision_tower` is set, but {type(base_model(model)).__name__} has no image encoder. Remove it."
+        )
+    for parameter in parameters:
+        parameter.requires_grad_(False)
 
 
 def require_optimized(model: nn.Module, given: set[nn.Parameter], optimizer: torch.optim.Optimizer | None) -> None:

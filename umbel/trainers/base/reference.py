@@ -1,7 +1,7 @@
 """The frozen model that the trained one is held close to."""
 
 import hashlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -10,7 +10,7 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 
 from umbel.modeling.own_heads import is_own_head
-from umbel.modeling.sharding import assign, named_tensors, whole, whole_copy
+from umbel.modeling.sharding import assign, named_tensors, sliced_copy, whole, whole_copy
 from umbel.modeling.vision import Vision
 from umbel.trainers.base.config import BaseConfig
 from umbel.trainers.base.inputs import weights_summary
@@ -41,11 +41,12 @@ class Reference:
             # them. So the policy runs on its first adapter for a while.
             self._model, device = policy, args.device
             self._adapter = {name: whole(each).to(device, copy=True) for name, each in self._trained().items()}
+        elif source is None and parallelism.shards_weights:
+            self._model = sliced_copy(policy)
         elif source is None:
-            frozen = [each for each in policy.parameters() if not each.requires_grad]
-            self._model = whole_copy(policy, shared=() if parallelism.shards_weights else frozen)
+            self._model = whole_copy(policy, shared=[each for each in policy.parameters() if not each.requires_grad])
         else:
-            self._model = parallelism.loaded_whole(_load(source, policy, args))
+            self._model = parallelism.unsharded(_load(source, policy, args))
         if args.sync_ref_model:
             self._moving()  # fails now, not many steps later
         self.summary = weights_summary(self._adapter.values() or self._model.parameters())
@@ -80,8 +81,8 @@ class Reference:
         if tensors := {name: tensor.cpu().contiguous() for name, tensor in gathering if writes}:
             save_file(tensors, path)
 
-    def load(self, path: Path) -> None:
-        stored = load_file(path)
+    def load(self, path: Path, renamed: Mapping[str, str]) -> None:
+        stored = {renamed.get(name, name): tensor for name, tensor in load_file(path).items()}
         for name, tensor in self._moving().items():
             assign(tensor, stored[name].to(tensor))
 
@@ -114,8 +115,9 @@ class Reference:
 
 
 def _load(source: str | Path | nn.Module, policy: nn.Module, args: BaseConfig) -> nn.Module:
+    options, sliced = load_options(args), args.shards_weights
     with loading_whole():
-        model = source if isinstance(source, nn.Module) else load_causal_lm(str(source), load_options(args))
+        model = source if isinstance(source, nn.Module) else load_causal_lm(str(source), options, sliced=sliced)
     if vocabulary_size(model) < vocabulary_size(policy):
         raise ValueError(
             f"The reference knows {vocabulary_size(model)} tokens and the policy {vocabulary_size(policy)}. Use a "

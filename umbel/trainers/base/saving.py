@@ -1,6 +1,7 @@
 """What Umbel adds to Trainer's checkpoints, and the order in which every rank writes and reads it."""
 
 import json
+import logging
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
@@ -11,16 +12,21 @@ from transformers.trainer import TRAINER_STATE_NAME
 from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR
 
 from umbel.modeling.own_heads import load_heads
+from umbel.modeling.towers import beside_language_model
 from umbel.trainers.base import checkpoints
 from umbel.trainers.base.config import BaseConfig
 from umbel.trainers.base.folder import RunFolder
-from umbel.trainers.base.inputs import compare_inputs
+from umbel.trainers.base.inputs import TRAINED, compare_inputs, model_summary
 from umbel.trainers.base.passes import Passes
 from umbel.trainers.base.source import PLACE
 from umbel.trainers.base.state import load_state, save_state
+from umbel.trainers.base.text_only import is_text_only, present_names
+
+logger = logging.getLogger(__name__)
 
 REFERENCE_FILE = "umbel_reference.safetensors"
-_INPUTS = "umbel/inputs"
+_INPUTS, _TEXT_ONLY = "umbel/inputs", "umbel/text_only"
+_WEIGHT_SUMMARIES = ("the reference", "the teacher", "the frozen part of the model")
 
 
 @dataclass
@@ -31,6 +37,7 @@ class Saver:
         shape: The trainer, the engine and the batch sizes. A resume must have the same.
         inputs: What else the run was given. A resume says what differs.
         step: The last one that needs no saving.
+        is_text_only: Whether the run began without the model's vision tower, so that its optimizer lacks that.
     """
 
     args: BaseConfig
@@ -38,6 +45,7 @@ class Saver:
     shape: dict[str, Any] = field(default_factory=dict)
     inputs: dict[str, Any] = field(default_factory=dict)
     step: int = 0
+    is_text_only: bool = False
 
     @property
     def folder(self) -> RunFolder:
@@ -76,7 +84,8 @@ class Saver:
         self._on_writers(lambda: checkpoints.unseal(folder))
         if reference and self.args.sync_ref_model:
             self.passes.ranks.run(lambda: reference.save(folder / REFERENCE_FILE, self.args.should_save))
-        self._on_writers(lambda: save_state(folder, self.shape, state | {_INPUTS: self.inputs}))
+        ours = {_INPUTS: self.inputs} | ({_TEXT_ONLY: True} if self.is_text_only else {})
+        self._on_writers(lambda: save_state(folder, self.shape, state | ours))
         with self.keeping_all():
             yield
 
@@ -103,13 +112,26 @@ class Saver:
                 f"{folder} was trained with {', '.join(changed)}, and its state means nothing otherwise. "
                 "Restore that, or pass the folder as `model` and train afresh."
             )
-        compare_inputs(folder, state.pop(_INPUTS, {}), self.inputs)
+        model, inputs, renamed = self.passes.policy.model, state.pop(_INPUTS, {}), {}
+        if is_text_only(folder, model):
+            renamed = present_names(model)
+            inputs = {name: value for name, value in inputs.items() if name not in _WEIGHT_SUMMARIES}  # had no tower
+        if state.pop(_TEXT_ONLY, False) or renamed:
+            self._train_text_only(folder)
+        compare_inputs(folder, inputs, self.inputs)
         if self.args.ignore_data_skip:
             state["source"].pop(PLACE, None)
         if self.passes.reference and self.args.sync_ref_model and (folder / REFERENCE_FILE).exists():
-            self.passes.reference.load(folder / REFERENCE_FILE)
-        load_heads(self.passes.policy.model, folder)
+            self.passes.reference.load(folder / REFERENCE_FILE, renamed)
+        load_heads(model, folder)
         return state
+
+    def _train_text_only(self, folder: Path) -> None:
+        model, self.is_text_only = self.passes.policy.model, True
+        logger.warning("The run in %s trained the language model alone, so the vision tower stays frozen.", folder)
+        for parameter in beside_language_model(model):
+            parameter.requires_grad_(False)
+        self.inputs[TRAINED] = model_summary(model, None)[TRAINED]
 
     def _on_writers(self, work: Any) -> None:
         self.passes.ranks.run(lambda: work() if self.args.should_save else None)

@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -26,7 +27,7 @@ class Teacher:
     """
 
     def __init__(self, model: nn.Module, parallelism: Parallelism, vision: Vision | None = None) -> None:
-        self.model = parallelism.loaded_whole(model)
+        self.model = parallelism.unsharded(model)
         self.summary = weights_summary(self.model.parameters())
         self.sampled_from = parallelism.replica(self.model) or base_model(self.model)
         parallelism.place_frozen(self.model)
@@ -52,8 +53,9 @@ def load_teacher(
             "instead, or pass them to `from_pretrained` yourself."
         )
     options = {"trust_remote_code": args.trust_remote_code} | args.teacher_load_options
+    load = partial(load_causal_lm, options=options, dtype=args.precision, sliced=args.shards_weights)
     with loading_whole():
-        model = source if isinstance(source, nn.Module) else load_causal_lm(str(source), options, args.precision)
+        model = source if isinstance(source, nn.Module) else load(str(source))
     _require_same_tokens(model, student_tokenizer, tokenizer or _stored_tokenizer(model, options))
     return model
 

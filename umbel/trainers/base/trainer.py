@@ -6,13 +6,13 @@ import math
 import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager, nullcontext
-from functools import cached_property
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, ClassVar
 
 import torch
-from accelerate.utils import TorchDynamoPlugin
+from accelerate.utils import DistributedDataParallelKwargs, TorchDynamoPlugin
 from torch import Tensor, nn
 from torch.utils.data import DataLoader
 from transformers import (
@@ -29,6 +29,7 @@ from umbel.data.rows import NumberedRow
 from umbel.modeling.fast_paths import FastPaths
 from umbel.modeling.own_heads import HEADS_FILE, attach_heads, load_heads, own_heads, save_heads
 from umbel.modeling.sharding import reshard
+from umbel.modeling.towers import is_composite
 from umbel.modeling.traits import context_length
 from umbel.trainers.base.adapters import load_named_adapters
 from umbel.trainers.base.batches import counting_loader, row_loader, token_counts
@@ -49,6 +50,7 @@ from umbel.trainers.base.settings import ConfigAttributes, Settings
 from umbel.trainers.base.source import RowSource, Source, check_train_dataset, numbered_rows
 from umbel.trainers.base.teacher import Teacher
 from umbel.trainers.base.termination import Termination
+from umbel.trainers.base.text_only import as_text_class, is_text_only, load_text_weights
 from umbel.trainers.base.tokens import as_sample, as_unit, check_tokens
 from umbel.types import Sample, Sequence
 from umbel.utils.models import base_model, inference, vocabulary_size
@@ -137,12 +139,15 @@ class BaseTrainer(ConfigAttributes, Trainer, ABC):
         self.ranks = parallelism.ranks
         self._log = RunLog(args, self.ranks)
         self._passes = Passes(self.model, reference, teacher, args, parallelism, self._log.stopwatch, models.vision)
+        parallelism.settle_trained(self.model)
+        self._processor = getattr(models, "processor", None)
         self._saver = Saver(args, self._passes)
         self._guard, self._termination = GradientGuard(self._log.metrics), Termination(self.ranks)
         is_fixed = {"teacher_model": teacher, "heads": heads, "sync_ref_model": not reference}
         self._settings = Settings(self, [name for name in is_fixed if is_fixed[name]])
         self._frozen_summary = weights_summary(each for each in self.model.parameters() if not each.requires_grad)
         self._has_trained = False
+        self._before_loading: Callable[[], None] | None = None
         self._last_saved: Path | None = None
         # First in line, so that other callbacks see the step complete.
         self.callback_handler.callbacks.insert(0, _Events(self._begin_training, self._end_step))
@@ -305,6 +310,13 @@ class BaseTrainer(ConfigAttributes, Trainer, ABC):
         epochs, *others, max_steps = super().set_initial_training_values(args, dataloader)
         return epochs if self._saver.step < max_steps else 0, *others, max_steps
 
+    def create_scheduler(self, *args: Any, **kwargs: Any) -> Any:
+        """The last call between an engine's taking the model over, and its loading a checkpoint."""
+        scheduler = super().create_scheduler(*args, **kwargs)
+        if self._before_loading:
+            self._before_loading()
+        return scheduler
+
     def end(self) -> None:
         self.close()
         super().end()
@@ -376,6 +388,9 @@ class BaseTrainer(ConfigAttributes, Trainer, ABC):
         else:
             super().save_model(output_dir, _internal_call=True)
         save_heads(self.model, folder, writes)
+        if writes and self._processor is not None and self._processor is not self.processing_class:
+            self._processor.save_pretrained(folder)
+            self.processing_class.save_pretrained(folder)  # the processor has written its own tokenizer over it
         if writes:
             write_model_card(self, self._algorithm, folder)
         if self.args.push_to_hub and not _internal_call:
@@ -392,7 +407,12 @@ class BaseTrainer(ConfigAttributes, Trainer, ABC):
 
     def _build_accelerator_args(self, **kwargs: Any) -> dict[str, Any]:
         """Layers are compiled one at a time. The whole model would compile anew for each layout."""
-        return super()._build_accelerator_args(**kwargs) | {"dynamo_plugin": TorchDynamoPlugin(backend="no")}
+        built = super()._build_accelerator_args(**kwargs) | {"dynamo_plugin": TorchDynamoPlugin(backend="no")}
+        if self.args.ddp_find_unused_parameters is None and is_composite(self.model):
+            for handler in built["kwargs_handlers"]:
+                if isinstance(handler, DistributedDataParallelKwargs):
+                    handler.find_unused_parameters = True  # text gives a tower no gradient
+        return built
 
     def _syncing_gradients(self, model: nn.Module, syncs: bool) -> AbstractContextManager[None]:
         state = self.accelerator.gradient_state
@@ -440,14 +460,24 @@ class BaseTrainer(ConfigAttributes, Trainer, ABC):
         self.ranks.run(lambda: Trainer._save_rng_state(self, output_dir))
         self._saver.seal(Path(output_dir))
 
+    def _prepare_for_training(self, max_steps: int, train_dataloader: Any, resume_from_checkpoint: str | None) -> Any:
+        with ExitStack() as stack:
+            if resume_from_checkpoint and is_text_only(Path(resume_from_checkpoint), self.model):
+                self._before_loading = lambda: stack.enter_context(as_text_class(self.model))
+                stack.callback(setattr, self, "_before_loading", None)
+            return super()._prepare_for_training(max_steps, train_dataloader, resume_from_checkpoint)
+
     def _load_from_checkpoint(self, resume_from_checkpoint: str, model: nn.Module | None = None) -> None:
-        if self.is_fsdp_enabled or not load_renamed_weights(self.model, Path(resume_from_checkpoint)):
-            super()._load_from_checkpoint(resume_from_checkpoint, model)
+        load = partial(super()._load_from_checkpoint, resume_from_checkpoint, model)
+        if self.is_fsdp_enabled:  # within `_prepare_for_training`
+            load()
+        else:
+            self._load_weights(Path(resume_from_checkpoint), load, is_plain=True)
 
     def _load_best_model(self) -> None:
         best, is_plain = Path(self.state.best_model_checkpoint), not (self.is_fsdp_enabled or self.is_deepspeed_enabled)
-        if not (is_plain and (load_named_adapters(self.model, best) or load_renamed_weights(self.model, best))):
-            super()._load_best_model()
+        if not (is_plain and load_named_adapters(self.model, best)):
+            self._load_weights(best, super()._load_best_model, is_plain)
         load_heads(self.model, best)
 
     def _finalize_training(self, *args: Any, **kwargs: Any) -> Any:
@@ -462,6 +492,20 @@ class BaseTrainer(ConfigAttributes, Trainer, ABC):
     @property
     def _algorithm(self) -> str:
         return self.algorithm or type(self).__name__
+
+    def _load_weights(self, folder: Path, load: Callable[[], None], is_plain: bool) -> None:
+        """By Trainer's `load`, unless that would pass over weights that are stored under other names."""
+        frozen = [each for each in self.model.parameters() if not each.requires_grad]
+        if not is_text_only(folder, self.model):
+            if not (is_plain and load_renamed_weights(self.model, folder)):
+                load()
+        elif is_plain and not hasattr(self.model, "peft_config"):
+            load_text_weights(self.model, folder)
+        else:
+            with as_text_class(self.model):
+                load()
+        for parameter in frozen:  # PEFT thaws the whole of an adapter that it loads
+            parameter.requires_grad_(False)
 
     def _run_shape(self) -> dict[str, Any]:
         return {"trainer": self._algorithm, "engine": self._parallelism.checkpoint_kind} | self.batch_shape()

@@ -1,0 +1,81 @@
+"""What probes run on in place of a sharded model: the same modules and config, with random weights in little memory."""
+
+import copy
+import re
+import zlib
+from weakref import WeakKeyDictionary
+
+import torch
+from torch import Tensor, nn
+from transformers import PreTrainedModel
+
+from umbel.utils.models import whole_shape
+
+_PERIOD = 1_000_003  # a prime, so that no two rows of a matrix are the same
+_OFFSETS, _ALIGNMENT = 4096, 128
+_SCALE = 0.7  # some norms multiply by their weight, and others by 1 plus it
+
+_RECIPES: WeakKeyDictionary[nn.Module, "_Recipe"] = WeakKeyDictionary()
+
+
+def use_stand_in(model: PreTrainedModel, device: torch.device) -> None:
+    """From now on, `model` has a stand-in on `device`. Call this before an engine wraps it."""
+    _RECIPES[model] = _Recipe(model, device)
+
+
+def drop_stand_in(model: nn.Module) -> None:
+    _RECIPES.pop(model, None)
+
+
+def stand_in(model: PreTrainedModel) -> PreTrainedModel | None:
+    """A new one, if `model` has any. It is the same on every rank, and takes the memory of the largest weight."""
+    return _RECIPES[model].build() if model in _RECIPES else None
+
+
+class _Recipe:
+    """Every layer is kept, since what a layer does may depend on its place, or on the layers before it.
+
+    The matrices are views of one pool. Those with the same role in different layers are the very same view.
+    """
+
+    def __init__(self, model: PreTrainedModel, device: torch.device) -> None:
+        self._device = device
+        codes: dict[tuple[str, torch.Size], Tensor] = {}
+        memo: dict[int, Tensor] = {}
+        for name, each in model.named_parameters():
+            if _is_plain(each):
+                empty = torch.empty(whole_shape(each), dtype=each.dtype, device="meta")
+                memo[id(each)] = nn.Parameter(empty, each.requires_grad)
+            else:  # quantised weights cannot be made up
+                memo[id(each)] = codes.setdefault((_role(name), each.shape), each)
+        self._skeleton = copy.deepcopy(model, memo=memo)  # type: ignore[arg-type]
+
+    def build(self) -> PreTrainedModel:
+        named = dict(self._skeleton.named_parameters())
+        drawn = {name: each for name, each in named.items() if each.is_meta}
+        width = self._skeleton.get_input_embeddings().weight.size(1)
+        noise = torch.randn(_PERIOD, generator=torch.Generator().manual_seed(0))
+        pools = {}
+        for dtype in {each.dtype for each in drawn.values()}:
+            size = max(each.numel() for each in drawn.values() if each.dtype == dtype) + _OFFSETS * _ALIGNMENT
+            pools[dtype] = (noise / width**0.5).to(self._device, dtype).repeat(size // _PERIOD + 1)
+
+        memo: dict[int, Tensor] = {id(each): each for each in named.values()}
+        for name, each in drawn.items():
+            start = zlib.crc32(_role(name).encode()) % _OFFSETS * _ALIGNMENT
+            value = pools[each.dtype][start : start + each.numel()].view(each.shape)
+            if each.ndim < 2 and re.search(r"weight$|scal[^.]*$", name):
+                value = value + _SCALE
+            elif each.ndim == 3 and each.size(1) == 1:  # a short convolution, which sums over few tokens
+                value = value * (width / each.size(2)) ** 0.5
+            memo[id(each)] = nn.Parameter(value, each.requires_grad)
+        model = copy.deepcopy(self._skeleton, memo=memo)  # type: ignore[arg-type]
+        return nn.Module.to(model, self._device)  # the model's own method refuses some quantised weights
+
+
+def _is_plain(parameter: Tensor) -> bool:
+    return type(parameter) is nn.Parameter and parameter.dtype.is_floating_point and parameter.dtype.itemsize > 1
+
+
+def _role(name: str) -> str:
+    return re.sub(r"\.\d+\.", ".", name, count=1)

@@ -1,0 +1,28 @@
+"""The parts of a model that reads more than text: its language model, its image encoder, and what lies between."""
+
+from torch import nn
+
+from umbel.modeling.own_heads import is_own_head
+from umbel.utils.models import base_model
+
+_PROJECTORS = ("merger", "projector", "connector")  # some models keep theirs inside the encoder
+
+
+def is_composite(model: nn.Module) -> bool:
+    config = base_model(model).config
+    return config.get_text_config() is not config
+
+
+def beside_language_model(model: nn.Module) -> list[nn.Parameter]:
+    """The parameters that text alone never reaches."""
+    base = base_model(model)
+    own = {each for part in (base.get_decoder(), base.get_output_embeddings()) for each in part.parameters()}
+    return [each for name, each in base.named_parameters() if each not in own and not is_own_head(name)]
+
+
+def image_encoder_parameters(model: nn.Module) -> list[nn.Parameter]:
+    """With any adapter's, and without the projector's. Empty if the model has no image encoder."""
+    base = base_model(model)
+    if not is_composite(base) or (encoder := base.get_encoder(modality="image")) in (base, base.base_model):
+        return []
+    return [each for name, each in encoder.named_parameters() if not any(word in name for word in _PROJECTORS)]

@@ -1,0 +1,88 @@
+"""Weights that wait to be sharded. Each rank keeps one slice of each, so that none ever holds the whole model.
+
+A sliced parameter has its shape and dtype, but no memory. It reads as NaN, so that a use of it cannot pass unnoticed.
+"""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.nn.modules.module import register_module_module_registration_hook as on_module
+from torch.nn.modules.module import register_module_parameter_registration_hook as on_parameter
+
+_SLICE = "umbel_slice"
+# Threads would read ahead without a bound, and the second would have other ranks than the first discard their weights.
+_LOADING = {"HF_DEACTIVATE_ASYNC_LOAD": "1", "FSDP_CPU_RAM_EFFICIENT_LOADING": "false"}
+
+
+def is_sliced(tensor: Tensor) -> bool:
+    return hasattr(tensor, _SLICE)
+
+
+def has_slices(model: nn.Module) -> bool:
+    return any(map(is_sliced, model.parameters()))
+
+
+def sliced(value: Tensor) -> nn.Parameter:
+    """`value` is whole and the same on every rank, or is sliced already. The slice is then shared."""
+    placeholder = nn.Parameter(torch.full((), torch.nan, dtype=value.dtype).expand(value.shape), value.requires_grad)
+    vars(placeholder).update(vars(value))
+    if not is_sliced(value):
+        size = -(-value.numel() // dist.get_world_size())
+        own = value.detach().flatten()[size * dist.get_rank() :][:size]
+        setattr(placeholder, _SLICE, torch.zeros(size, dtype=value.dtype))
+        getattr(placeholder, _SLICE)[: len(own)] = own
+    return placeholder
+
+
+def joined(tensor: Tensor) -> Tensor:
+    """The whole of a sliced parameter, on the device that ranks exchange tensors on. Every rank must call this."""
+    accelerator = None if dist.get_backend() == "gloo" else torch.accelerator.current_accelerator(check_available=True)
+    own = getattr(tensor, _SLICE).to(accelerator or "cpu")
+    every = own.new_empty(dist.get_world_size(), len(own))
+    dist.all_gather(list(every), own)
+    return every.flatten()[: tensor.numel()].view(tensor.shape)
+
+
+def release(tensor: Tensor) -> None:
+    delattr(tensor, _SLICE)
+
+
+def join_all(model: nn.Module) -> None:
+    """Make `model` whole on the host of every rank, for what has to read its weights."""
+    for parameter in filter(is_sliced, model.parameters()):
+        parameter.data = joined(parameter).cpu()
+        release(parameter)
+
+
+@contextmanager
+def loading_sliced() -> Iterator[None]:
+    """Meanwhile `from_pretrained` keeps a slice of each matrix of a model's layers, as soon as it has read it.
+
+    The embeddings and the head stay whole, since tying, resizing and adapters read them.
+    """
+    in_layers: set[nn.Module] = set()
+
+    def note(parent: nn.Module, _name: str, module: nn.Module | None) -> None:
+        if isinstance(parent, nn.ModuleList) and module is not None:
+            in_layers.update(each for each in module.modules() if not isinstance(each, nn.Embedding))
+
+    def cut(module: nn.Module, _name: str, value: Any) -> nn.Parameter | None:
+        is_read = getattr(value, "_is_hf_initialized", False) and not is_sliced(value)  # not yet to be drawn, or tied
+        return (
+            sliced(value) if is_read and module in in_layers and value.is_floating_point() and value.ndim > 1 else None
+        )
+
+    before = {name: os.environ[name] for name in _LOADING if name in os.environ}
+    os.environ.update(_LOADING)
+    try:
+        with on_module(note), on_parameter(cut):
+            yield
+    finally:
+        for name in _LOADING:
+            os.environ.pop(name)
+        os.environ.update(before)
