@@ -1,13 +1,22 @@
 """The same oracles on a CUDA device, and the paths that only it takes."""
 
 import warnings
+from dataclasses import replace
+from itertools import product
 
 import pytest
 import torch
 from peft import LoraConfig
 from torch._dynamo.utils import counters
 
-from tests.support.attention import branching_sequences, paged_error, tree_errors
+from tests.support.attention import (
+    branching_sequences,
+    illustrated_sequences,
+    paged_error,
+    prefill_error,
+    tree_errors,
+    with_sinks,
+)
 from tests.support.cases import run_case
 from tests.support.distillation import assert_distils_as_oracle, distil
 from tests.support.feedback import assert_matches_kto_oracle, train_kto
@@ -37,6 +46,7 @@ from umbel.cli import main
 from umbel.generation import Engine, Sampling, WaveBudget
 from umbel.kernels.attention import AttentionOptions
 from umbel.kernels.tree_flex import FlexAttention
+from umbel.kernels.tree_plain import BlockAttention
 from umbel.kernels.tree_varlen import VarlenAttention
 from umbel.losses.head import FusedHead, LogitTransform
 from umbel.modeling.target import Target
@@ -167,12 +177,46 @@ def test_varlen_attention(arguments):
     assert max(tree_errors(VarlenAttention, branching_sequences(0, 8, 700), *arguments, torch.bfloat16, "cuda")) < 0.02
 
 
+FURTHER_ATTENTIONS = {
+    "chunks": (AttentionOptions(0.1, chunk=300), (10, 2), (128, 128)),
+    "sinks": (AttentionOptions(0.1, window=128), (16, 2), (64, 64)),
+    "two-way": (AttentionOptions(0.06, window=512, two_way=True), (8, 4), (256, 256)),
+    "wide": (AttentionOptions(0.04), (8, 1), (512, 512)),
+}
+
+
+def further_attention(name):
+    options, heads, widths = FURTHER_ATTENTIONS[name]
+    return with_sinks(options, heads[0], "cuda") if name == "sinks" else options, heads, widths
+
+
 @PRECISIONS
+@pytest.mark.parametrize("name", FURTHER_ATTENTIONS)
+def test_further_ways_to_attend_over_pages(name, dtype, tolerance):
+    from umbel.kernels.paged_triton import TritonPagedAttention
+
+    (options, *sizes), sequences = further_attention(name), illustrated_sequences(0, 2, 700)
+    layers, groups = [options, replace(options, borrows_keys=True)], [([64, 7] * 12, [0, 300, None]), ([], [5])]
+    assert prefill_error(TritonPagedAttention, sequences, layers, *sizes, dtype, "cuda") < tolerance
+    assert paged_error(TritonPagedAttention, groups, options, *sizes, dtype, "cuda") < tolerance
+
+
+@pytest.mark.parametrize(
+    ("kernel", "name"),
+    [*product((BlockAttention, FlexAttention), FURTHER_ATTENTIONS), *product([VarlenAttention], ("chunks", "sinks"))],
+)
+def test_further_ways_to_attend_over_a_tree(kernel, name):
+    sequences = illustrated_sequences(0, 4, 700)
+    assert max(tree_errors(kernel, sequences, *further_attention(name), torch.bfloat16, "cuda")) < 0.02
+
+
+@PRECISIONS
+@pytest.mark.parametrize("barred", [None, 2100])
 @pytest.mark.parametrize("teacher", [None, LogitTransform(2.0)])
 @pytest.mark.parametrize("transform", [LogitTransform(), LogitTransform(0.5, 3.0, 0.7)])
-def test_fused_head(transform, teacher, dtype, tolerance):
+def test_fused_head(transform, teacher, barred, dtype, tolerance):
     outputs = [0, 1, 4] if teacher else [0, 1]
-    assert max(head_errors(FusedHead, transform, teacher, outputs, 2100, dtype, "cuda")) < 3 * tolerance
+    assert max(head_errors(FusedHead, transform, teacher, outputs, 2100, dtype, "cuda", barred)) < 3 * tolerance
 
 
 @pytest.mark.parametrize("gibibytes", [None, 4e-4], ids=["roomy", "full"])

@@ -7,10 +7,10 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tests.support.attention import illustrated_sequences, paged_error, prefill_error, with_sinks
+from tests.support.attention import illustrated_sequences, paged_error, prefill_error, reused, with_sinks
 from umbel.kernels.attention import AttentionOptions
 from umbel.kernels.draw import draw
-from umbel.kernels.paged_plain import PagedAttention
+from umbel.kernels.paged_plain import PagedAttention, Pool, Segments
 
 MEMBERS = st.tuples(st.integers(0, 40), st.lists(st.none() | st.integers(0, 40), max_size=4)).map(
     lambda m: [m[0], *m[1]]
@@ -44,6 +44,21 @@ LAYERS = st.builds(
 def test_a_prefill_with_images_through_layers_of_any_kind(seed, layers):
     layers = [replace(layers[0], borrows_keys=False), *layers[1:]]
     assert prefill_error(PagedAttention, illustrated_sequences(seed, 2, 40), layers, page=16) < 1e-5
+
+
+def test_layers_of_one_pass_may_differ_in_their_heads():
+    kernel, layers = reused(PagedAttention), [AttentionOptions(0.05, window=4)]
+    for heads, width in (((2, 2), 256), ((2, 1), 512), ((2, 2), 256)):
+        assert prefill_error(kernel, [[1] * 6, [2] * 3], layers, heads, (width, width)) < 1e-5
+
+
+def test_no_option_reads_a_value_on_the_host():
+    """A meta tensor has no value to read."""
+    with torch.device("meta"):
+        rows, level = torch.arange(3), Segments(*(torch.zeros(1, size, dtype=torch.long) for size in (3, 2, 3)))
+        options = AttentionOptions(0.3, 5, 2.0, chunk=7, sinks=torch.zeros(2), two_way=True)
+        states, pool = torch.zeros(3, 1, 2, 3, 8), Pool(*torch.zeros(2, 4, 2, 16, 8))
+        assert PagedAttention(rows, rows, [level], rows)(*states, pool, options).shape == (1, 3, 2, 8)
 
 
 def test_paged_attention_in_parts_and_in_bf16(monkeypatch):

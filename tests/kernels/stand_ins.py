@@ -7,7 +7,7 @@ from unittest.mock import patch
 import torch
 
 from tests.kernels.replay import ReplayedGraphs
-from tests.support.attention import naive_attention
+from tests.support.attention import naive_attention, naive_scores
 from umbel.kernels import compiler
 from umbel.kernels.attention import AttentionOptions
 from umbel.modeling.target import Target
@@ -33,24 +33,30 @@ def visible_by(mask):
     return (every | (some & mask.mask_mod(0, 0, places[:, None], places)))[: mask.shape[-2], : mask.shape[-1]]
 
 
-def dense_flex(query, key, value, score_mod, mask, scale):
+def dense_flex(query, key, value, score_mod, mask, scale, sinks):
     assert mask.shape[-2:] == (query.size(2), key.size(2)) and query.size(3) >= 16
     key, value = (states.float().repeat_interleave(query.size(1) // key.size(1), 1) for states in (key, value))
     scores = query.float() @ key.mT * scale
     scores = scores if score_mod is None else score_mod(scores, 0, 0, 0, 0)
-    return (scores.masked_fill(~visible_by(mask), -torch.inf).softmax(-1) @ value).to(query.dtype)
+    scores = scores.masked_fill(~visible_by(mask), -torch.inf)
+    if sinks is not None:
+        scores = torch.cat([scores, sinks[:, None, None].expand(*scores.shape[:-1], 1)], dim=-1)
+    return (scores.softmax(-1)[..., : key.size(2)] @ value).to(query.dtype)
 
 
-def dense_varlen(query, key, value, query_offsets, key_offsets, most_queries, most_keys, *, scale, window_size, **_):
+def dense_varlen(
+    query, key, value, query_offsets, key_offsets, most_queries, most_keys, *, scale, window_size, return_aux=None, **_
+):
+    """As in torch, the normalizer is `[heads, tokens]`, and has no gradient."""
     assert query_offsets.dtype == key_offsets.dtype == torch.int32 and query.dtype.itemsize == 2
     assert (query_offsets.diff().max(), key_offsets.diff().max(), window_size[1]) == (most_queries, most_keys, 0)
     options = AttentionOptions(scale, window=window_size[0] + 1 or None)
     spans = zip(pairwise(query_offsets.tolist()), pairwise(key_offsets.tolist()), strict=True)
-    outputs = [
-        naive_attention(*(each.transpose(0, 1) for each in (query[a:b], key[c:d], value[c:d])), options)
-        for (a, b), (c, d) in spans
-    ]
-    return torch.cat(outputs, dim=1).transpose(0, 1).to(query.dtype)
+    runs = [[each.transpose(0, 1) for each in (query[a:b], key[c:d], value[c:d])] for (a, b), (c, d) in spans]
+    output = torch.cat([naive_attention(*run, options) for run in runs], dim=1).transpose(0, 1).to(query.dtype)
+    if return_aux is None:
+        return output
+    return output, torch.cat([naive_scores(*run[:2], options).logsumexp(-1) for run in runs], dim=1).float().detach()
 
 
 @contextmanager

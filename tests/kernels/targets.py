@@ -27,6 +27,8 @@ ATTENTIONS = [
     (192, 128, torch.float16, {}),
     (128, 128, torch.float32, {}),
     (256, 256, torch.float32, {}),
+    (512, 512, torch.float32, {"window": 512}),
+    (64, 64, torch.bfloat16, {"chunk": 8192, "sinks": torch.zeros(14)}),
 ]
 
 

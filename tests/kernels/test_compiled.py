@@ -100,13 +100,22 @@ def test_a_compiler_that_gets_the_gradient_wrong_is_not_used(monkeypatch):
     assert "differed from the plain path" in paths["compiled_layers"].reason and paths["compiled_decoding"]
 
 
-@pytest.mark.parametrize("options", [AttentionOptions(0.3), AttentionOptions(0.3, 150, 2.0)], ids=str)
-def test_the_real_flex_traces_once_for_all_trees(monkeypatch, options):
+@pytest.mark.parametrize(
+    ("options", "width"),
+    [
+        (AttentionOptions(0.3), 24),
+        (AttentionOptions(0.3, 150, 2.0), 24),
+        (AttentionOptions(0.3, chunk=150, sinks=torch.linspace(0, 6, 14)), 24),
+        (AttentionOptions(0.05, 150, two_way=True), 512),
+    ],
+    ids=["plain", "capped-window", "chunks-and-sinks", "wide-and-two-way"],
+)
+def test_the_real_flex_traces_once_for_all_trees(monkeypatch, options, width):
     """Forward only, which is all that a CPU has."""
     traced, counts = compiler.Compiler("aot_eager")(tree_flex._flex), []
     for seed, longest in enumerate([300, 2, 700, 40, 130]):
-        tree = PrefixTree(branching_sequences(seed, 5, longest))
-        states = [torch.randn(1, len(tree), heads, 24).transpose(1, 2) for heads in (14, 7, 7)]
+        tree = PrefixTree([*branching_sequences(seed, 5, longest), [-1] * longest])
+        states = [torch.randn(1, len(tree), heads, width).transpose(1, 2) for heads in (14, 7, 7)]
         outputs = []
         for kernel in (traced, dense_flex):
             monkeypatch.setattr(tree_flex, "_kernel", kernel)

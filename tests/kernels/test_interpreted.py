@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from tests.support.attention import paged_error
+from tests.support.attention import paged_error, prefill_error, reused, with_sinks
 from tests.support.heads import head_errors
 from umbel.kernels.attention import AttentionOptions
 from umbel.kernels.paged_triton import TritonPagedAttention
@@ -21,12 +21,34 @@ CAPPED = LogitTransform(0.5, 3.0, 0.7)
         (AttentionOptions(0.3, window=1), (2, 1), (8, 8)),
         (AttentionOptions(0.2, window=40), (3, 1), (80, 80)),
         (AttentionOptions(0.1, window=101, softcap=1.5), (1, 1), (192, 128)),
+        (AttentionOptions(0.3, chunk=70), (2, 1), (8, 8)),
+        (with_sinks(AttentionOptions(0.3, window=40), 4), (4, 2), (8, 8)),
+        (AttentionOptions(0.04, two_way=True), (2, 1), (512, 512)),
     ],
     ids=str,
 )
 @pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-5), (torch.float16, 2e-3)])
 def test_paged_attention(options, heads, widths, dtype, tolerance):
     assert paged_error(TritonPagedAttention, GROUPS, options, heads, widths, dtype) < tolerance
+
+
+def test_a_prefill_with_images_through_layers_of_every_kind(monkeypatch):
+    monkeypatch.setattr("umbel.kernels.paged_triton._PROGRAMS", 4)
+    layers = [
+        AttentionOptions(0.3),
+        AttentionOptions(0.3, two_way=True, borrows_keys=True),
+        AttentionOptions(0.3, window=20, two_way=True),
+        AttentionOptions(0.3, window=20, borrows_keys=True),
+        with_sinks(AttentionOptions(0.3, chunk=70, two_way=True), 2),
+    ]
+    sequences = [[1] * 5 + [-1] * 130 + [2] * 9, [-2] * 3 + [-3] * 4]
+    assert prefill_error(TritonPagedAttention, sequences, layers, heads=(2, 1)) < 1e-5
+
+
+def test_layers_of_one_pass_may_differ_in_their_heads():
+    kernel, layers = reused(TritonPagedAttention), [AttentionOptions(0.05, window=4)]
+    for heads, width in (((2, 2), 256), ((2, 1), 512), ((2, 2), 256)):
+        assert prefill_error(kernel, [[1] * 6, [2] * 3], layers, heads, (width, width)) < 1e-5
 
 
 def test_a_group_with_more_queries_than_a_tile():
@@ -51,6 +73,21 @@ def test_a_context_with_more_pages_than_programs():
 )
 def test_fused_head(transform, teacher, outputs, chunk_size):
     assert max(head_errors(FusedHead, transform, teacher, outputs, chunk_size)) < 2e-5
+
+
+@pytest.mark.parametrize(("barred", "chunk_size"), [(0, 512), (1000, 512), (2048, 2500), (2499, 2499), (2500, 2500)])
+@pytest.mark.parametrize(("transform", "teacher"), [(CAPPED, LogitTransform()), (LogitTransform(), CAPPED)])
+def test_fused_head_with_a_barred_id(transform, teacher, barred, chunk_size):
+    assert max(head_errors(FusedHead, transform, teacher, [0, 1, 4], chunk_size, barred=barred)) < 2e-5
+
+
+def test_a_barred_target_is_impossible_but_gives_no_nan():
+    hidden, weight = torch.randn(3, 4, requires_grad=True), torch.randn(9, 4, requires_grad=True)
+    head = FusedHead(hidden, weight, None, CAPPED, 2)
+    scores = score_head(head, torch.full((3,), 2), teacher=head)
+    scores.logprobs.sum().backward()
+    assert not torch.cat([scores.logprobs.exp(), scores.teacher_logprobs.exp(), weight.grad[2]]).any()
+    assert hidden.grad.isfinite().all()
 
 
 def test_fused_head_in_half_precision():

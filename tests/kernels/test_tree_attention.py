@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from torch.nn.attention.flex_attention import create_block_mask
 
 from tests.kernels.stand_ins import listed_blocks, simulated_cuda
-from tests.support.attention import branching_sequences, tree_errors
+from tests.support.attention import branching_sequences, illustrated_sequences, tree_errors, with_sinks
 from tests.support.memory import largest_tensor
 from umbel.kernels.attention import AttentionOptions
 from umbel.kernels.tree_flex import FlexAttention
@@ -17,6 +17,8 @@ from umbel.tree import PrefixTree
 CPU = torch.device("cpu")
 TREES = st.builds(branching_sequences, st.integers(0, 99), st.integers(2, 5), st.sampled_from([5, 100, 400]))
 WINDOWS = st.sampled_from([None, 2, 129, 300])
+ILLUSTRATED = st.builds(illustrated_sequences, st.integers(0, 999), st.integers(2, 3), st.sampled_from([5, 100, 400]))
+CHUNKS = st.sampled_from([None, 3, 128, 300])
 LONG = [[0] * 500 + [number] * 32_000 for number in range(1, 3)]
 
 
@@ -30,6 +32,34 @@ def test_flex_attends_as_each_sequence_would_alone(sequences, window, softcap, w
 def test_varlen_attends_as_each_sequence_would_alone(sequences, window):
     with simulated_cuda():
         assert max(tree_errors(VarlenAttention, sequences, AttentionOptions(0.3, window), dtype=torch.float16)) < 3e-3
+
+
+@given(ILLUSTRATED, WINDOWS, CHUNKS, st.booleans(), st.booleans())
+def test_flex_with_chunks_sinks_and_images_in_any_mix(sequences, window, chunk, two_way, sinks):
+    options = AttentionOptions(0.3, window, chunk=chunk, two_way=two_way)
+    with simulated_cuda():
+        assert max(tree_errors(FlexAttention, sequences, with_sinks(options, 2) if sinks else options, (2, 1))) < 2e-5
+
+
+def test_flex_applies_no_mask_within_an_image_and_skips_other_chunks():
+    flex = FlexAttention(PrefixTree([[-1] * 1024]), CPU)
+    for chunk, blocks in ((None, 64), (256, 16)):
+        mask = flex.block_mask(None, chunk, two_way=True)
+        assert (mask.kv_num_blocks.sum(), mask.full_kv_num_blocks.sum()) == (0, blocks)
+
+
+@given(TREES, WINDOWS, CHUNKS, st.booleans())
+def test_varlen_with_chunks_and_sinks(sequences, window, chunk, sinks):
+    options = AttentionOptions(0.3, window, chunk=chunk)
+    options = with_sinks(options, 4) if sinks else options
+    with simulated_cuda():
+        assert max(tree_errors(VarlenAttention, sequences, options, dtype=torch.float16)) < 3e-3
+
+
+def test_varlen_refuses_two_way_attention():
+    states = torch.zeros(2, 1, 1, 2, 16, dtype=torch.float16)
+    assert VarlenAttention.refusal(*states, AttentionOptions(1.0)) is None
+    assert "image" in VarlenAttention.refusal(*states, AttentionOptions(1.0, two_way=True))
 
 
 @settings(max_examples=10)

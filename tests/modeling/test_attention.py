@@ -3,12 +3,11 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tests.support.attention import illustrated_sequences, tree_errors, with_sinks
+from tests.support.attention import illustrated_sequences, reused, tree_errors, with_sinks
 from tests.support.models import flat, relative_error
 from umbel.kernels.attention import AttentionOptions
 from umbel.kernels.tree_plain import BlockAttention
 from umbel.modeling.layout import TreeLayout
-from umbel.tree import PrefixTree
 from umbel.types import TokenPair
 
 CPU = torch.device("cpu")
@@ -35,7 +34,7 @@ def errors(shape, heads, options, dtype, value_width=16, offset=0.0):
         for completion in completions
     ]
     layout, generator = TreeLayout(pairs, CPU), torch.Generator().manual_seed(0)
-    length = len(layout.token_counts())
+    length = len(layout.tree)
     query, key, value, mix = (
         torch.randn(1, count, length, width, generator=generator)
         for count, width in zip([*heads, heads[1], heads[0]], [16, 16, value_width, value_width], strict=True)
@@ -104,8 +103,7 @@ def test_sinks_in_fp32_beside_states_in_bf16(softcap, value_width):
 
 @pytest.mark.parametrize("value_width", [16, 8])
 def test_layers_of_one_pass_may_differ_in_every_option(value_width):
-    sequences = illustrated_sequences(3, 4, 200)
-    shared = BlockAttention(PrefixTree(sequences), CPU)
+    sequences, kernel = illustrated_sequences(3, 4, 200), reused(BlockAttention)
     for options, heads in [
         (AttentionOptions(0.3), (2, 1)),
         (AttentionOptions(0.3, two_way=True), (2, 2)),
@@ -114,7 +112,7 @@ def test_layers_of_one_pass_may_differ_in_every_option(value_width):
         (with_sinks(AttentionOptions(0.3, 50), 2), (2, 1)),
         (AttentionOptions(0.3, 50, borrows_keys=True), (2, 1)),
     ]:
-        assert max(tree_errors(lambda *_: shared, sequences, options, heads, (16, value_width))) < 1e-5
+        assert max(tree_errors(kernel, sequences, options, heads, (16, value_width))) < 1e-5
 
 
 @pytest.mark.parametrize("window", [None, 200])

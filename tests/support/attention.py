@@ -11,12 +11,9 @@ from umbel.kernels.paged_plain import Pool, Segments
 from umbel.tree import PrefixTree
 
 
-def naive_attention(query, key, value, options, ids=None):
-    """The last queries of one sequence. Each argument is `[heads, tokens, width]`, and so is the result.
-
-    In `ids`, a run of one negative id is an image.
-    """
-    key, value = (states.double().repeat_interleave(len(query) // len(key), 0) for states in (key, value))
+def naive_scores(query, key, options, ids=None):
+    """They are -inf where a key is not seen. In `ids`, a run of one negative id is an image."""
+    key = key.double().repeat_interleave(len(query) // len(key), 0)
     positions = torch.arange(key.size(1), device=key.device)
     distance = positions[-query.size(1) :, None] - positions
     scores = query.double() @ key.mT * options.scale
@@ -29,9 +26,15 @@ def naive_attention(query, key, value, options, ids=None):
     visible &= distance < (options.window or 2**30)
     if options.chunk:
         visible &= positions[-query.size(1) :, None] // options.chunk == positions // options.chunk
+    return scores.masked_fill(~visible, -torch.inf)
+
+
+def naive_attention(query, key, value, options, ids=None):
+    """The last queries of one sequence. Each argument is `[heads, tokens, width]`, and so is the result."""
+    scores, value = naive_scores(query, key, options, ids), value.double().repeat_interleave(len(query) // len(key), 0)
     sinks = torch.full((len(query),), -torch.inf) if options.sinks is None else options.sinks
     sinks = sinks.to(scores)[:, None, None].expand(-1, query.size(1), 1)
-    return torch.cat([scores.masked_fill(~visible, -torch.inf), sinks], dim=-1).softmax(-1)[..., :-1] @ value
+    return torch.cat([scores, sinks], dim=-1).softmax(-1)[..., :-1] @ value
 
 
 def with_sinks(options, heads, device="cpu"):
@@ -130,6 +133,17 @@ def paged_error(kernel, groups, options, heads=(4, 2), widths=(16, 16), dtype=to
 
     assert output.isfinite().all()
     return relative_error(flat([output[is_live.to(device)]]), flat(expected))
+
+
+def reused(kernel):
+    """Stands for `kernel`, but always gives its first instance, as the layers of one pass have."""
+    instances = []
+
+    def first(*arguments):
+        instances.append(kernel(*arguments))
+        return instances[0]
+
+    return first
 
 
 def prefill_error(kernel, sequences, layers, heads=(4, 2), widths=(16, 16), dtype=torch.float32, device="cpu", page=64):

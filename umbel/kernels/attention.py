@@ -58,11 +58,10 @@ class AttentionOptions:
     def cap(self, scores: Tensor) -> Tensor:
         return scores if self.softcap is None else torch.tanh(scores / self.softcap) * self.softcap
 
-    def drained(self, output: Tensor, normalizer: Tensor) -> Tensor:
-        """What the sinks leave of `[…, heads, width]`, given its softmax's log-denominator as `[…, heads]`."""
-        if self.sinks is None:
-            return output
-        return (output * (normalizer - self.sinks).sigmoid()[..., None]).to(output.dtype)
+
+def drained(output: Tensor, normalizer: Tensor, sinks: Tensor) -> Tensor:
+    """What `sinks` leave of `output`. `normalizer` is its softmax's log-denominator, and lacks its last axis."""
+    return (output * (normalizer - sinks).sigmoid()[..., None]).to(output.dtype)
 
 
 class Attention(Protocol):

@@ -4,9 +4,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from umbel.kernels.head_plain import HeadKernel, LogitTransform, Slice, Sums, Upstream
+from umbel.kernels.head_plain import LOWEST_LOGIT, HeadKernel, LogitTransform, Slice, Sums, Upstream
 
 _BLOCK = 2048
+_LOWEST = tl.constexpr(LOWEST_LOGIT)
 
 
 class TritonHeadKernel(HeadKernel):
@@ -23,7 +24,7 @@ class TritonHeadKernel(HeadKernel):
         other, (tokens, width) = theirs or ours, ours.products.shape
         _add[(tokens,)](
             ours.products.contiguous(), other.products.contiguous(), targets, *sums, *teacher_sums[:3],
-            width, *_factors(ours.transform), *_factors(other.transform),
+            width, *_factors(ours.transform), *_factors(other.transform), _barred(ours), _barred(other),
             CAPS=ours.transform.softcap is not None, TEACHER_CAPS=other.transform.softcap is not None,
             TEACHER=theirs is not None, BLOCK=_BLOCK,
         )  # fmt: skip
@@ -34,12 +35,16 @@ class TritonHeadKernel(HeadKernel):
         columns = [(upstream.d_logprobs if each is None else each).contiguous() for each in upstream]
         _gradient[tokens, triton.cdiv(width, _BLOCK)](
             products, other.products.contiguous(), targets, *columns,
-            width, *_factors(ours.transform), *_factors(other.transform),
+            width, *_factors(ours.transform), *_factors(other.transform), _barred(ours), _barred(other),
             CAPS=ours.transform.softcap is not None, TEACHER_CAPS=other.transform.softcap is not None,
             TEACHER=theirs is not None and upstream.d_kl is not None, ENTROPY=upstream.d_entropy is not None,
             BLOCK=_BLOCK,
         )  # fmt: skip
         return products
+
+
+def _barred(products: Slice) -> int:
+    return -1 if products.barred is None else products.barred
 
 
 def _factors(transform: LogitTransform) -> tuple[float, float]:
@@ -52,20 +57,22 @@ def _factors(transform: LogitTransform) -> tuple[float, float]:
 # fmt: off
 @triton.jit
 def _logits(
-    products: tl.tensor, is_real: tl.tensor, inner: tl.tensor, outer: tl.tensor, CAPS: tl.constexpr
+    products: tl.tensor, is_real: tl.tensor, is_barred: tl.tensor, inner: tl.tensor, outer: tl.tensor,
+    CAPS: tl.constexpr,
 ) -> tl.tensor:
     logits = tl.load(products, mask=is_real, other=0.0).to(tl.float32) * inner
     if CAPS:
         logits = (2 * tl.sigmoid(2 * logits) - 1) * outer
-    return logits
+    return tl.where(is_barred, _LOWEST, logits)
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["barred", "teacher_barred"])
 def _add(
     products: tl.tensor, teacher_products: tl.tensor, targets: tl.tensor,
     peaks: tl.tensor, masses: tl.tensor, hits: tl.tensor, moments: tl.tensor, gaps: tl.tensor, totals: tl.tensor,
     teacher_peaks: tl.tensor, teacher_masses: tl.tensor, teacher_hits: tl.tensor,
     width: tl.tensor, inner: tl.tensor, outer: tl.tensor, teacher_inner: tl.tensor, teacher_outer: tl.tensor,
+    barred: tl.tensor, teacher_barred: tl.tensor,
     CAPS: tl.constexpr, TEACHER_CAPS: tl.constexpr, TEACHER: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:
     """The moment and the total cost nothing beside the read, so they are always kept."""
@@ -77,14 +84,16 @@ def _add(
     for start in range(0, width, BLOCK):
         column = start + tl.arange(0, BLOCK)
         is_real = column < width
-        logits = _logits(ours + column, is_real, inner, outer, CAPS)
+        logits = _logits(ours + column, is_real, column == barred, inner, outer, CAPS)
         higher = tl.maximum(peak, tl.max(tl.where(is_real, logits, peak), 0))
         depths, fade = tl.where(is_real, logits - higher, 0.0), tl.exp(peak - higher)
         terms = tl.where(is_real, tl.exp(depths), 0.0)
         moment = (moment + (peak - higher) * mass) * fade + tl.sum(depths * terms, 0)
-        peak, mass, total = higher, mass * fade + tl.sum(terms, 0), total + tl.sum(logits, 0)
+        peak, mass = higher, mass * fade + tl.sum(terms, 0)
+        total += tl.sum(tl.where(column == barred, 0.0, logits), 0)
         if TEACHER:
-            teacher_logits = _logits(theirs + column, is_real, teacher_inner, teacher_outer, TEACHER_CAPS)
+            is_barred = column == teacher_barred
+            teacher_logits = _logits(theirs + column, is_real, is_barred, teacher_inner, teacher_outer, TEACHER_CAPS)
             gap = gap * fade + tl.sum((logits - teacher_logits) * terms, 0)
             teacher_higher = tl.maximum(teacher_peak, tl.max(tl.where(is_real, teacher_logits, teacher_peak), 0))
             teacher_terms = tl.where(is_real, tl.exp(tl.where(is_real, teacher_logits - teacher_higher, 0.0)), 0.0)
@@ -93,42 +102,45 @@ def _add(
 
     target = tl.load(targets + token)
     has_target = (target >= 0) & (target < width)
-    tl.store(hits + token, _logits(ours + target, has_target, inner, outer, CAPS), mask=has_target)
+    tl.store(hits + token, _logits(ours + target, has_target, target == barred, inner, outer, CAPS), mask=has_target)
     tl.store(peaks + token, peak)
     tl.store(masses + token, mass)
     tl.store(moments + token, moment)
     tl.store(totals + token, total)
     if TEACHER:
-        hit = _logits(theirs + target, has_target, teacher_inner, teacher_outer, TEACHER_CAPS)
+        hit = _logits(theirs + target, has_target, target == teacher_barred, teacher_inner, teacher_outer, TEACHER_CAPS)
         tl.store(teacher_hits + token, hit, mask=has_target)
         tl.store(teacher_peaks + token, teacher_peak)
         tl.store(teacher_masses + token, teacher_mass)
         tl.store(gaps + token, gap)
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["barred", "teacher_barred"])
 def _gradient(
     products: tl.tensor, teacher_products: tl.tensor, targets: tl.tensor,
     normalizers: tl.tensor, entropies: tl.tensor, gaps: tl.tensor,
     d_logprobs: tl.tensor, d_entropies: tl.tensor, d_kls: tl.tensor,
     width: tl.tensor, inner: tl.tensor, outer: tl.tensor, teacher_inner: tl.tensor, teacher_outer: tl.tensor,
+    barred: tl.tensor, teacher_barred: tl.tensor,
     CAPS: tl.constexpr, TEACHER_CAPS: tl.constexpr, TEACHER: tl.constexpr, ENTROPY: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:
     """It overwrites `products`."""
     token = tl.program_id(0).to(tl.int64)
     column = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     places, is_real = token * width + column, column < width
-    logits = _logits(products + places, is_real, inner, outer, CAPS)
-    logprobs = tl.where(is_real, logits - tl.load(normalizers + token), 0.0)
+    is_barred = column == barred
+    logits = tl.where(is_barred, 0.0, _logits(products + places, is_real, is_barred, inner, outer, CAPS))
+    logprobs = tl.where(is_real & (column != barred), logits - tl.load(normalizers + token), 0.0)
     d_logprob = tl.load(d_logprobs + token)
     push = tl.zeros([BLOCK], tl.float32) - d_logprob
     if TEACHER:
-        teacher_logits = _logits(teacher_products + places, is_real, teacher_inner, teacher_outer, TEACHER_CAPS)
+        theirs, is_withheld = teacher_products + places, column == teacher_barred
+        teacher_logits = _logits(theirs, is_real, is_withheld, teacher_inner, teacher_outer, TEACHER_CAPS)
         push += (logits - teacher_logits - tl.load(gaps + token)) * tl.load(d_kls + token)
     if ENTROPY:
         push -= (logprobs + tl.load(entropies + token)) * tl.load(d_entropies + token)
     result = (tl.exp(logprobs) * push + tl.where(column == tl.load(targets + token), d_logprob, 0.0)) * inner
     if CAPS:
         result *= outer - logits * logits / outer
-    tl.store(products + places, result, mask=is_real)
+    tl.store(products + places, tl.where(is_barred, 0.0, result), mask=is_real)
 # fmt: on

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from umbel.kernels.attention import AttentionOptions, Sight
+from umbel.kernels.attention import AttentionOptions, Sight, drained
 
 HIDDEN = -1e30  # the score of a key that is not seen. It is finite, so that a row that sees none gives no NaN.
 _MOST_ELEMENTS = 2**24  # of the keys or scores that exist at a time
@@ -68,8 +68,10 @@ class PagedAttention:
         for other, other_normalizer in others:
             output = output.lerp(other, (other_normalizer - normalizer).sigmoid())
             normalizer = torch.logaddexp(normalizer, other_normalizer)
-        shape = 1, query.size(2), query.size(1)
-        return options.drained(output.view(*shape, -1), normalizer.view(shape)).to(query.dtype)
+        output = output.view(1, query.size(2), query.size(1), -1)
+        if options.sinks is not None:
+            output = drained(output, normalizer.view(output.shape[:-1]), options.sinks)
+        return output.to(query.dtype)
 
     def _store(self, key: Tensor, value: Tensor, pool: Pool) -> None:
         _, key_heads, page, _ = pool.keys.shape

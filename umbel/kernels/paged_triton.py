@@ -1,13 +1,14 @@
 """Attention over a paged cache in Triton. It reads the pages where they lie, and only those that a row can see."""
 
-from typing import Any
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from umbel.kernels.attention import AttentionOptions
+from umbel.kernels.attention import AttentionOptions, Sight
 from umbel.kernels.paged_plain import PagedAttention, Pool, Segments
 
 _PROGRAMS = 512  # enough to fill a device. With fewer segments, several programs share one's pages.
@@ -15,19 +16,32 @@ _MOST_SPLITS = 8
 _TILE_BYTES = 2**14  # of the queries, keys or values that a program holds, so that all fit any card's shared memory
 
 
+class _Reach(NamedTuple):
+    """What layers of one sight see: each row's first and last position, and each level's span of entries."""
+
+    earliest: Tensor | None
+    latest: Tensor
+    spans: list[Tensor]
+
+
 class TritonPagedAttention(PagedAttention):
-    def __init__(self, *arguments: Any) -> None:
-        super().__init__(*arguments)
-        self._spans: dict[int | None, list[Tensor]] = {}
+    def __init__(
+        self, positions: Tensor, places: Tensor, levels: Sequence[Segments], lasts: Tensor | None = None
+    ) -> None:
+        super().__init__(positions, places, levels, lasts)
+        self._reaches: dict[Sight, _Reach] = {}
 
     def __call__(self, query: Tensor, key: Tensor, value: Tensor, pool: Pool, options: AttentionOptions) -> Tensor:
         query, key, value = (each[0] if each.stride(-1) == 1 else each[0].contiguous() for each in (query, key, value))
         (heads, rows, _), key_heads, value_width = query.shape, len(key), value.size(-1)
         sizes = constants(heads, pool)
-        _store[rows, key_heads](key, value, *pool, self._places, *key.stride()[:2], *value.stride()[:2], **sizes)
+        if not options.borrows_keys:
+            _store[rows, key_heads](key, value, *pool, self._places, *key.stride()[:2], *value.stride()[:2], **sizes)
 
-        if options.window not in self._spans:
-            self._spans[options.window] = [self._span(level, options.window) for level in self._levels]
+        if options.sight not in self._reaches:
+            limits = self._earliest(options.sight), self._latest(options.sight)
+            self._reaches[options.sight] = _Reach(*limits, [_span(level, *limits) for level in self._levels])
+        earliest, latest, spans = self._reaches[options.sight]
         splits = [
             max(min(_PROGRAMS // (len(level.seats) * key_heads), _MOST_SPLITS, level.pages.size(1)), 1)
             for level in self._levels
@@ -35,31 +49,37 @@ class TritonPagedAttention(PagedAttention):
         parts = sum(splits)
         outputs = query.new_empty(rows, heads, parts, value_width, dtype=torch.float32)
         normalizers = query.new_empty(rows, heads, parts, dtype=torch.float32)
-        for number, (level, span) in enumerate(zip(self._levels, self._spans[options.window], strict=True)):
+        for number, (level, span) in enumerate(zip(self._levels, spans, strict=True)):
             (segments, seats), entries = level.seats.shape, level.pages.size(1)
             tiles = tile_sizes(seats * heads // key_heads, pool)
             grid = segments * triton.cdiv(seats * heads // key_heads, tiles["QUERIES"]), key_heads, splits[number]
             _attend[grid](
-                query, *pool, outputs, normalizers, self._positions, *level, span,
-                options.scale, options.softcap or 0.0, options.window or 2**30, *query.stride()[:2],
+                query, *pool, outputs, normalizers, latest if earliest is None else earliest, latest, *level, span,
+                options.scale, options.softcap or 0.0, *query.stride()[:2],
                 seats, entries, sum(splits[:number]), parts,
-                CAPS=bool(options.softcap), **sizes, **tiles, num_stages=2,
+                CAPS=bool(options.softcap), FORGETS=earliest is not None, **sizes, **tiles, num_stages=2,
             )  # fmt: skip
 
         output = query.new_empty(1, rows, heads, value_width)
         most = _MOST_SPLITS * triton.next_power_of_2(len(splits))
-        _merge[(rows * heads,)](outputs, normalizers, output, self._positions, parts, MOST=most, **sizes, num_warps=1)
+        sinks = normalizers if options.sinks is None else options.sinks.contiguous()
+        _merge[(rows * heads,)](
+            outputs, normalizers, sinks, output, self._positions, parts,
+            SINKS=options.sinks is not None, MOST=most, **sizes, num_warps=1,
+        )  # fmt: skip
         return output
 
-    def _span(self, level: Segments, window: int | None) -> Tensor:
-        """`[segments, 2]`: the first entry that any live row sees, and the one after the last."""
-        seated = torch.where(level.seats >= 0, self._positions[level.seats.clamp(min=0)], -1)
-        starts, stops = level.bounds[:, :-1], level.bounds[:, 1:]
-        last = ((starts <= seated.amax(1, keepdim=True)) & (starts < stops)).sum(1)
-        if not window:
-            return torch.stack([torch.zeros_like(last), last], dim=1)
-        horizon = torch.where(seated >= 0, seated, 2**30).amin(1, keepdim=True) - window
-        return torch.stack([(stops <= horizon + 1).sum(1), last], dim=1)
+
+def _span(level: Segments, earliest: Tensor | None, latest: Tensor) -> Tensor:
+    """`[segments, 2]`: the first entry that any live row sees, and the one after the last."""
+    rows = level.seats.clamp(min=0)
+    seated = torch.where(level.seats >= 0, latest[rows], -1)
+    starts, stops = level.bounds[:, :-1], level.bounds[:, 1:]
+    last = ((starts <= seated.amax(1, keepdim=True)) & (starts < stops)).sum(1)
+    if earliest is None:
+        return torch.stack([torch.zeros_like(last), last], dim=1)
+    horizon = torch.where(seated >= 0, earliest[rows], 2**30).amin(1, keepdim=True)
+    return torch.stack([(stops <= horizon).sum(1), last], dim=1)
 
 
 def constants(heads: int, pool: Pool) -> dict[str, int]:
@@ -105,13 +125,13 @@ def _store(
     tl.store(values + slot * VALUE_WIDTH + v, own_value, mask=v < VALUE_WIDTH)
 
 
-@triton.jit(do_not_specialize=["window", "seat_count", "entries", "first_part", "parts"])
+@triton.jit(do_not_specialize=["seat_count", "entries", "first_part", "parts"])
 def _attend(
     query: tl.tensor, keys: tl.tensor, values: tl.tensor, outputs: tl.tensor, normalizers: tl.tensor,
-    positions: tl.tensor, seats: tl.tensor, pages: tl.tensor, bounds: tl.tensor, spans: tl.tensor,
-    scale: tl.tensor, cap: tl.tensor, window: tl.tensor, head_stride: tl.tensor, row_stride: tl.tensor,
+    earliest: tl.tensor, latest: tl.tensor, seats: tl.tensor, pages: tl.tensor, bounds: tl.tensor, spans: tl.tensor,
+    scale: tl.tensor, cap: tl.tensor, head_stride: tl.tensor, row_stride: tl.tensor,
     seat_count: tl.tensor, entries: tl.tensor, first_part: tl.tensor, parts: tl.tensor,
-    CAPS: tl.constexpr, HEADS: tl.constexpr, KEY_HEADS: tl.constexpr, PAGE: tl.constexpr,
+    CAPS: tl.constexpr, FORGETS: tl.constexpr, HEADS: tl.constexpr, KEY_HEADS: tl.constexpr, PAGE: tl.constexpr,
     KEY_WIDTH: tl.constexpr, VALUE_WIDTH: tl.constexpr, KEY_BLOCK: tl.constexpr, VALUE_BLOCK: tl.constexpr,
     QUERIES: tl.constexpr, KEYS: tl.constexpr,
 ) -> None:
@@ -127,20 +147,22 @@ def _attend(
 
     seat, head = m // GROUP, key_head * GROUP + m % GROUP
     row = tl.load(seats + segment * seat_count + seat, mask=seat < seat_count, other=-1)
-    position = tl.load(positions + row, mask=row >= 0, other=-1).to(tl.int32)
-    is_live, latest = position >= 0, tl.max(position, 0)
+    last_seen = tl.load(latest + row, mask=row >= 0, other=-1).to(tl.int32)
+    is_live, furthest = last_seen >= 0, tl.max(last_seen, 0)
+    if FORGETS:
+        first_seen = tl.load(earliest + row, mask=row >= 0, other=0).to(tl.int32)
     starts = query + (head * head_stride + row * row_stride)[:, None]
     queries = tl.load(starts + k[None, :], mask=is_live[:, None] & is_key, other=0.0)
 
     peak = tl.full([QUERIES], -1e30, tl.float32)
     mass, total = tl.zeros([QUERIES], tl.float32), tl.zeros([QUERIES, VALUE_BLOCK], tl.float32)
     first = tl.load(spans + segment * 2).to(tl.int32)
-    last = tl.where(latest >= 0, tl.load(spans + segment * 2 + 1).to(tl.int32), 0)
+    last = tl.where(furthest >= 0, tl.load(spans + segment * 2 + 1).to(tl.int32), 0)
     for tile in range(first * TILES + split, last * TILES, splits):
         entry, offset = tile // TILES, tile % TILES * KEYS + n
         page = tl.load(pages + segment * entries + entry)
         held = tl.load(bounds + segment * (entries + 1) + entry).to(tl.int32) + offset
-        is_held = (held < tl.load(bounds + segment * (entries + 1) + entry + 1).to(tl.int32)) & (held <= latest)
+        is_held = (held < tl.load(bounds + segment * (entries + 1) + entry + 1).to(tl.int32)) & (held <= furthest)
         slots = ((page * KEY_HEADS + key_head) * PAGE + offset)[:, None]
         tile_keys = tl.load(keys + slots * KEY_WIDTH + k[None, :], mask=is_held[:, None] & is_key, other=0.0)
         tile_values = tl.load(values + slots * VALUE_WIDTH + v[None, :], mask=is_held[:, None] & is_value, other=0.0)
@@ -148,8 +170,10 @@ def _attend(
         scores = tl.dot(queries, tl.trans(tile_keys), input_precision="ieee") * scale
         if CAPS:
             scores = (2 * tl.sigmoid(2 * scores / cap) - 1) * cap
-        distance = position[:, None] - held[None, :]
-        scores = tl.where(is_held[None, :] & (distance >= 0) & (distance < window), scores, -1e30)
+        is_seen = is_held[None, :] & (held[None, :] <= last_seen[:, None])
+        if FORGETS:
+            is_seen = is_seen & (held[None, :] >= first_seen[:, None])
+        scores = tl.where(is_seen, scores, -1e30)
         higher = tl.maximum(peak, tl.max(scores, 1))
         terms, fade = tl.exp(scores - higher[:, None]), tl.exp(peak - higher)
         total = total * fade[:, None] + tl.dot(terms.to(tile_values.dtype), tile_values, input_precision="ieee")
@@ -164,16 +188,22 @@ def _attend(
 
 @triton.jit(do_not_specialize=["parts"])
 def _merge(
-    outputs: tl.tensor, normalizers: tl.tensor, output: tl.tensor, positions: tl.tensor, parts: tl.tensor,
-    MOST: tl.constexpr, HEADS: tl.constexpr, KEY_HEADS: tl.constexpr, PAGE: tl.constexpr,
+    outputs: tl.tensor, normalizers: tl.tensor, sinks: tl.tensor, output: tl.tensor, positions: tl.tensor,
+    parts: tl.tensor, SINKS: tl.constexpr, MOST: tl.constexpr,
+    HEADS: tl.constexpr, KEY_HEADS: tl.constexpr, PAGE: tl.constexpr,
     KEY_WIDTH: tl.constexpr, VALUE_WIDTH: tl.constexpr, KEY_BLOCK: tl.constexpr, VALUE_BLOCK: tl.constexpr,
 ) -> None:
     query, p, v = tl.program_id(0).to(tl.int64), tl.arange(0, MOST), tl.arange(0, VALUE_BLOCK)
     is_written = p < tl.where(tl.load(positions + query // HEADS) >= 0, parts, 0)
     normalizer = tl.load(normalizers + query * parts + p, mask=is_written, other=-1e30)
-    weights = tl.exp(normalizer - tl.max(normalizer, 0))
+    peak, sunk = tl.max(normalizer, 0), 0.0
+    if SINKS:
+        sink = tl.load(sinks + query % HEADS).to(tl.float32)
+        peak = tl.maximum(peak, sink)
+        sunk = tl.exp(sink - peak)
+    weights = tl.exp(normalizer - peak)
     sources = outputs + (query * parts + p)[:, None] * VALUE_WIDTH + v[None, :]
     partial = tl.load(sources, mask=is_written[:, None] & (v < VALUE_WIDTH)[None, :], other=0.0)
-    merged = tl.sum(partial * weights[:, None], 0) / tl.sum(weights, 0)
+    merged = tl.sum(partial * weights[:, None], 0) / (tl.sum(weights, 0) + sunk)
     tl.store(output + query * VALUE_WIDTH + v, merged, mask=v < VALUE_WIDTH)
 # fmt: on

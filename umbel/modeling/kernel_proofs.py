@@ -4,6 +4,7 @@ They run on random tensors, so they need no weights on the device.
 """
 
 from dataclasses import replace
+from itertools import product
 from typing import NamedTuple
 
 import torch
@@ -21,12 +22,18 @@ from umbel.modeling.target import Target
 from umbel.tree import PrefixTree
 from umbel.utils.tensors import index_tensor
 
-# A model's own window and cap may be too large to show in a trial.
-_TRIAL_WINDOW, _TRIAL_CAP = 150, 2.0
+# A model's own window, chunk and cap may be too large to show in a trial.
+_TRIAL_REACH, _TRIAL_CAP = 150, 2.0
+_TRIAL_SINK = 4.0  # about as heavy as all the keys that a trial's query sees
 
 
 class AttentionKind(NamedTuple):
-    """What some of a model's layers ask for."""
+    """What some of a model's layers ask for.
+
+    Attributes:
+        options: Without the sinks, which differ from layer to layer.
+        sinks: Their precision, if there are any.
+    """
 
     heads: int
     key_heads: int
@@ -34,6 +41,13 @@ class AttentionKind(NamedTuple):
     value_width: int
     dtype: torch.dtype
     options: AttentionOptions
+    sinks: torch.dtype | None = None
+
+    def random_options(self, device: torch.device, trains: bool = False) -> AttentionOptions:
+        if self.sinks is None:
+            return self.options
+        sinks = torch.randn(self.heads, device=device, dtype=self.sinks) + _TRIAL_SINK
+        return replace(self.options, sinks=sinks.requires_grad_(trains))
 
     def random_states(self, tokens: int, device: torch.device) -> list[Tensor]:
         """Queries, keys and values, laid out as a layer's are. Their scores vary by about 1."""
@@ -49,10 +63,11 @@ def attention_kinds(model: PreTrainedModel, target: Target, trains: bool = False
         layout = TreeLayout(probe_pairs(model), model.device)
 
         def record(query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions) -> Tensor:
-            window, cap = options.window and min(options.window, _TRIAL_WINDOW), options.softcap and _TRIAL_CAP
-            shortened = replace(options, window=window, softcap=cap)
+            window, chunk = (size and min(size, _TRIAL_REACH) for size in (options.window, options.chunk))
+            shortened = replace(options, window=window, chunk=chunk, softcap=options.softcap and _TRIAL_CAP, sinks=None)
+            sinks = None if options.sinks is None else options.sinks.dtype
             sizes = query.size(1), key.size(1), key.size(3), value.size(3)
-            kinds[AttentionKind(*sizes, target.precision or query.dtype, shortened)] = None
+            kinds[AttentionKind(*sizes, target.precision or query.dtype, shortened, sinks)] = None
             return layout.attention(query, key, value, options)
 
         nn.Module.train(model, trains)  # to see any dropout. The model's own method would also swap its kernels.
@@ -63,31 +78,51 @@ def attention_kinds(model: PreTrainedModel, target: Target, trains: bool = False
     return list(kinds)
 
 
-def prove_tree_attention(model: PreTrainedModel, target: Target, kernel: type[TreeAttention], trains: bool) -> None:
-    """The tree has whole blocks, blocks that are cut by a branch, and blocks that are skipped."""
-    tree = PrefixTree([[0] * 40 + [prompt] * 250 + [size] * size for prompt in (1, 2) for size in (3, 70, 141)])
-    for kind in attention_kinds(model, target, trains):
+def _with_two_way(kinds: list[AttentionKind], two_way: bool) -> list[AttentionKind]:
+    """A probe has no image, so it need not show the two-way form of a kind."""
+    others = [kind._replace(options=replace(kind.options, two_way=True)) for kind in kinds if two_way]
+    return list(dict.fromkeys(kinds + others))
+
+
+def prove_tree_attention(
+    model: PreTrainedModel, target: Target, kernel: type[TreeAttention], trains: bool, two_way: bool = False
+) -> None:
+    """The tree has whole blocks, blocks that are cut by a branch, blocks that are skipped, and an image over several.
+
+    With `two_way`, each kind of layer is also tried in that form.
+    """
+    tree = PrefixTree([[0] * 40 + [prompt] * 250 + [size] * size for prompt in (-1, 2) for size in (3, 70, 141)])
+    for kind in _with_two_way(attention_kinds(model, target, trains), two_way):
+        options = kind.random_options(target.device, trains)
         states = [each.requires_grad_(trains) for each in kind.random_states(len(tree), target.device)]
-        if reason := kernel.refusal(states[0], states[2], kind.options):
+        if reason := kernel.refusal(states[0], states[2], options):
             raise UnsupportedModelError(reason)
+        inputs = states if options.sinks is None else [*states, options.sinks]
         upstream = torch.randn(1, len(tree), kind.heads, kind.value_width, device=target.device, dtype=kind.dtype)
         results = []
         for each in (kernel, BlockAttention):
             with torch.set_grad_enabled(trains), torch.autocast(target.device.type, enabled=False):
-                output = each(tree, target.device)(states[0], states[1], states[2], kind.options)
-                results.append([output, *(torch.autograd.grad(output, states, upstream) if trains else ())])
+                output = each(tree, target.device)(states[0], states[1], states[2], options)
+                results.append([output, *(torch.autograd.grad(output, inputs, upstream) if trains else ())])
         require_same_values(results[0], results[1], kind.dtype)
 
 
-def prove_paged_attention(model: PreTrainedModel, target: Target, kernel: type[PagedAttention], page: int) -> None:
-    """Three rows share a context whose pages are not all full, and each has pages of its own."""
+def prove_paged_attention(
+    model: PreTrainedModel, target: Target, kernel: type[PagedAttention], page: int, two_way: bool = False
+) -> None:
+    """Three rows share a context whose pages are not all full, and each has pages of its own.
+
+    With `two_way`, each kind of layer is also tried in that form, where two of the rows see ahead.
+    """
     context = 2 * page + 5
     shared = [[0, 1, 2, -1]], [[2, 0, 1]], [[0, page, page + 5, context]]
     own = [[0], [1], [2]], [[3, 4], [5, 6], [7, 8]], [[context + page * number for number in range(3)]] * 3
     levels = [Segments(*(index_tensor(each, target.device) for each in level)) for level in (shared, own)]
     offsets = index_tensor([0, page - 1, page + 3], target.device)
     positions, places = context + offsets, levels[1].pages[:, 0] * page + offsets
-    for kind in attention_kinds(model, target):
+    lasts = context + index_tensor([2 * page - 1, page - 1, page + 9], target.device)
+    for kind in _with_two_way(attention_kinds(model, target), two_way):
+        options = kind.random_options(target.device)
         query, key, value = kind.random_states(3, target.device)
         sizes = [(9, kind.key_heads, page, width) for width in (kind.width, kind.value_width)]
         stored = [torch.randn(size, device=target.device, dtype=kind.dtype) for size in sizes]
@@ -95,21 +130,26 @@ def prove_paged_attention(model: PreTrainedModel, target: Target, kernel: type[P
         for each in (kernel, PagedAttention):
             pool = Pool(*(states.clone() for states in stored))
             with torch.autocast(target.device.type, enabled=False):
-                results.append([each(positions, places, levels)(query, key, value, pool, kind.options), *pool])
+                results.append([each(positions, places, levels, lasts)(query, key, value, pool, options), *pool])
         require_same_values(results[0], results[1], kind.dtype)
 
 
 def prove_fused_head(transform: LogitTransform, dtype: torch.dtype, device: torch.device) -> None:
-    """Every output and gradient, with and without a teacher, over several slices of which the last is short."""
+    """Every output and gradient, with and without a teacher, over several slices of which the last is short.
+
+    Each is tried with an id barred too, which a bias would otherwise make the likeliest.
+    """
     hidden, teacher_hidden = torch.randn(2, 5, 32, device=device, dtype=dtype)
-    weight, targets = torch.randn(5001, 32, device=device) / 2, torch.randint(5001, (5,), device=device)
+    weight, targets = torch.randn(5001, 32, device=device) / 2, torch.randint(5000, (5,), device=device)
     inputs, mix = [hidden.clone().requires_grad_(), weight.clone().requires_grad_()], torch.randn(5, 5, device=device)
     transform = replace(transform, temperature=0.8)
-    for teacher in (None, Head(teacher_hidden, weight, None, transform)):
+    favour = torch.where(torch.arange(5001, device=device) == 5000, 20 / transform.scale, 0.0)
+    for (bias, barred), is_taught in product(((None, None), (favour, 5000)), (False, True)):
+        teacher = Head(teacher_hidden, weight, bias, transform, barred) if is_taught else None
         results = []
         for kind in (FusedHead, Head):
             with torch.enable_grad():
-                head = kind(inputs[0], inputs[1], None, transform)
+                head = kind(inputs[0], inputs[1], bias, transform, barred)
                 scores = torch.stack(score_head(head, targets, teacher, True, True, chunk_size=3072))
                 results.append([scores, *torch.autograd.grad((scores * mix).sum(), inputs)])
         require_same_values(results[0], results[1], dtype)
