@@ -19,10 +19,10 @@ def returning(function: str, result):
 
 WITHOUT = {
     "nothing": nullcontext,
-    "the prefix tree": failing("umbel.scoring.paths._prove_tree_layout"),
+    "the prefix tree": failing("umbel.scoring.paths.prove_tree_layout"),
     "skipping flat groups": returning("umbel.GRPOTrainer._drop_threshold", None),
     "the chunked head": failing("umbel.scoring.paths.measure_logit_transform"),
-    "the engine": failing("umbel.generation.engine.proofs.require_plain_attention"),
+    "the engine": failing("umbel.generation.engine.proofs.require_separate_branches"),
 }
 
 

@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from umbel.trainers.kto.trainer import KTOTrainer
     from umbel.trainers.minillm.config import MiniLLMConfig
     from umbel.trainers.minillm.trainer import MiniLLMTrainer
-    from umbel.types import Completion, Group, MicroBatch, Prompt, Sample, Sequence, TeacherScores
+    from umbel.types import Completion, Group, ImageSpan, MicroBatch, Prompt, Sample, Sequence, TeacherScores
 
 __version__ = "0.1.0"
 __all__ = [
@@ -33,6 +33,7 @@ __all__ = [
     "GRPOConfig",
     "GRPOTrainer",
     "Group",
+    "ImageSpan",
     "KTOConfig",
     "KTOTrainer",
     "MicroBatch",
@@ -74,7 +75,7 @@ _NAMES = {
     "trainers.kto.config": ["KTOConfig"],
     "trainers.minillm.trainer": ["MiniLLMTrainer"],
     "trainers.minillm.config": ["MiniLLMConfig"],
-    "types": ["Completion", "Group", "MicroBatch", "Prompt", "Sample", "Sequence", "TeacherScores"],
+    "types": ["Completion", "Group", "ImageSpan", "MicroBatch", "Prompt", "Sample", "Sequence", "TeacherScores"],
 }
 
 if not TYPE_CHECKING:  # or type checkers would accept any name

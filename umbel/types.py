@@ -23,7 +23,7 @@ class Unset(int):
 
 @dataclass(frozen=True)
 class ImageSpan:
-    """The ids of a prompt from `start` to `stop`, which stand for images. Any text between two images is part of it.
+    """The `ids` of a prompt from `start` on, which stand for images. Any text between two images is part of it.
 
     Attributes:
         key: A negative hash of the pixels and of those ids. Where it differs, sequences share nothing further.
@@ -33,11 +33,15 @@ class ImageSpan:
     """
 
     start: int
-    stop: int
     key: int
     token: int
+    ids: Any = field(compare=False, repr=False)
     placeholders: Any = field(compare=False, repr=False)
     pixels: Any = field(compare=False, repr=False)
+
+    @property
+    def stop(self) -> int:
+        return self.start + len(self.ids)
 
 
 Images: TypeAlias = tuple[ImageSpan, ...]
@@ -254,10 +258,11 @@ class Sample:
         versions = self.versions
         if versions is None and not isinstance(self.policy_version, Unset):
             versions = np.broadcast_to(np.int32(self.policy_version), self.completion.length)
-        columns = self.completion.id_array, self.mask_array, self.completion.logprob_array, versions
+        ids, further = self.completion.id_array, (self.mask_array, self.completion.logprob_array, versions)
         return [
-            Sequence(prompt, *(None if column is None else column[span] for column in columns), images=images)  # type: ignore[misc]
+            Sequence(prompt, ids[span], mask, logprobs, drawn_by, images)
             for prompt, images, span in self._spans()
+            for mask, logprobs, drawn_by in [[None if column is None else column[span] for column in further]]
         ]
 
     @property

@@ -5,6 +5,9 @@ import string
 from dataclasses import dataclass, field
 
 import torch
+import torch.nn.functional as F
+import transformers
+from packaging.version import Version
 from tokenizers import Tokenizer, decoders, models, processors
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
@@ -55,6 +58,28 @@ LONG_ROPE = {
     "original_max_position_embeddings": 13,
 }
 
+DELTA_NET = ATTENTION | {"layer_types": ["linear_attention", "full_attention"]}
+DELTA_NET |= {"linear_key_head_dim": 8, "linear_value_head_dim": 4, "linear_num_key_heads": 2}
+DELTA_NET |= {"linear_num_value_heads": 4}
+MAMBA2 = {"mamba_n_heads": 4, "mamba_d_head": 16, "mamba_n_groups": 2, "mamba_d_state": 4, "mamba_chunk_size": 16}
+GEMMA4 = ATTENTION | {"num_hidden_layers": 4, "layer_types": ["sliding_attention", "full_attention"] * 2}
+GEMMA4 |= {"sliding_window": 4, "global_head_dim": 16, "num_kv_shared_layers": 2, "final_logit_softcapping": 4.0}
+GEMMA4 |= {"hidden_size_per_layer_input": 4, "vocab_size_per_layer_input": VOCABULARY}
+LLAMA4 = ATTENTION | {"attention_chunk_size": 5, "no_rope_layers": [1, 0], "floor_scale": 4, "attn_scale": 0.5}
+LLAMA4 |= {"intermediate_size_mlp": 48, "num_local_experts": 2, "router_aux_loss_coef": 0.0}
+SHARED = {
+    "vocab_size": VOCABULARY,
+    "hidden_size": 32,
+    "num_hidden_layers": 2,
+    "max_position_embeddings": 512,
+    "initializer_range": 0.2,  # large enough for a wrong position or mask to show
+    "pad_token_id": PAD,
+    "bos_token_id": BOS,
+    "eos_token_id": EOS,
+}
+# Before this version, LFM2's layers pass no keywords to their convolution.
+PASSES_KEYWORDS = Version(transformers.__version__) >= Version("5.27")
+
 ARCHITECTURES = {
     "llama": Architecture("llama", ATTENTION),
     "llama-tied": Architecture("llama", ATTENTION | {"tie_word_embeddings": True}),
@@ -87,11 +112,24 @@ ARCHITECTURES = {
     "gpt-neo-local": Architecture(
         "gpt_neo", HEADS | {"attention_types": [[["local", "global"], 1]], "window_size": 4}, shares_prompts=False
     ),
-    "gpt-oss-sinks": Architecture(
-        "gpt_oss", ATTENTION | MIXED_WINDOWS | EXPERTS | {"num_local_experts": 4}, shares_prompts=False
+    "gpt-oss-sinks": Architecture("gpt_oss", ATTENTION | MIXED_WINDOWS | EXPERTS | {"num_local_experts": 4}),
+    "llama4-chunks": Architecture("llama4_text", LLAMA4),
+    "gemma4-shared-keys": Architecture("gemma4_text", GEMMA4),
+    "qwen3.5-delta-net": Architecture("qwen3_5_text", DELTA_NET),
+    "qwen3-next-delta-net": Architecture(
+        "qwen3_next",
+        DELTA_NET | EXPERTS | {"num_experts": 4, "moe_intermediate_size": 16, "shared_expert_intermediate_size": 16},
     ),
+    "granite4-mamba2": Architecture(
+        "granitemoehybrid",
+        HEADS
+        | MAMBA2
+        | {"layer_types": ["mamba", "attention"], "shared_intermediate_size": 48}
+        | {"num_local_experts": 0, "router_aux_loss_coef": 0.0},
+    ),
+    "falcon-h1-mamba2": Architecture("falcon_h1", ATTENTION | MAMBA2 | {"mamba_d_ssm": 64}),
     "lfm2-convolution": Architecture(
-        "lfm2", ATTENTION | {"layer_types": ["conv", "full_attention"]}, shares_prompts=False
+        "lfm2", ATTENTION | {"layer_types": ["conv", "full_attention"]}, shares_prompts=PASSES_KEYWORDS
     ),
     "jamba-recurrent": Architecture(
         "jamba",
@@ -106,17 +144,7 @@ ARCHITECTURES = {
 
 def tiny_config(name="llama", **overrides):
     architecture = ARCHITECTURES[name]
-    shared = {
-        "vocab_size": VOCABULARY,
-        "hidden_size": 32,
-        "num_hidden_layers": 2,
-        "max_position_embeddings": 512,
-        "initializer_range": 0.2,  # large enough for a wrong position or mask to show
-        "pad_token_id": PAD,
-        "bos_token_id": BOS,
-        "eos_token_id": EOS,
-    }
-    return AutoConfig.for_model(architecture.model_type, **shared | architecture.options | overrides)
+    return AutoConfig.for_model(architecture.model_type, **SHARED | architecture.options | overrides)
 
 
 def tiny_model(name="llama", seed=0, **overrides):
@@ -130,7 +158,13 @@ def tiny_model(name="llama", seed=0, **overrides):
 def naive_logits(model, prompt, completion):
     """The logits that predict each completion token, from the model's own forward on this sequence alone."""
     ids = torch.tensor([[*prompt, *completion[:-1]]], device=model.device)
-    return model(input_ids=ids, use_cache=False).logits[0, len(prompt) - 1 :].float()
+    inputs = {
+        name: F.pad(each, (0, len(completion) - 1)) if name.endswith("token_type_ids") else each
+        for name, each in getattr(prompt, "inputs", {}).items()
+    }
+    logits = model(input_ids=ids, use_cache=False, **inputs).logits[0, len(prompt) - 1 :].float()
+    barred = getattr(prompt, "barred", None)
+    return logits if barred is None else logits.index_fill(-1, torch.tensor(barred), -1e4)
 
 
 def naive_scores(model, prompt, completion, temperature=1.0):

@@ -117,12 +117,12 @@ def samples_of(groups):
     return [sample for group in groups for sample in group.samples]
 
 
-def episodes(rollouts):
+def episodes(rollouts, prompt_of=lambda sample: sample.prompt.ids):
     def episode(sample):
         rewards = [None if reward != reward else reward for reward in sample.rewards]
         completion = sample.completion
         return Episode(
-            sample.prompt.ids, completion.ids, sample.loss_mask, completion.finished, rewards, completion.logprobs
+            prompt_of(sample), completion.ids, sample.loss_mask, completion.finished, rewards, completion.logprobs
         )
 
     return [[[episode(sample) for sample in group.samples] for group in groups] for groups in rollouts]
@@ -136,9 +136,9 @@ def logged(trainer, name):
     return [entry[name] for entry in trainer.state.log_history if name in entry]
 
 
-def assert_matches_oracle(trainer, **oracle_options):
+def assert_matches_oracle(trainer, prompt_of=lambda sample: sample.prompt.ids, **oracle_options):
     """The whole update to a relative 1e-4, and each step's loss."""
-    oracle = Oracle(trainer.start, trainer.args, episodes(trainer.rollouts), **oracle_options).train()
+    oracle = Oracle(trainer.start, trainer.args, episodes(trainer.rollouts, prompt_of), **oracle_options).train()
     assert relative_error(update(trainer.model, trainer.start), update(oracle.model, trainer.start)) < 1e-4
     assert logged(trainer, "loss") == pytest.approx(oracle.losses, rel=1e-3, abs=2e-5)
     return oracle

@@ -2,9 +2,10 @@
 
 import re
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
+from umbel.data.images import as_blocks, undecoded
 from umbel.data.prompts import PromptEncoder, encode_text, is_conversation
 from umbel.data.rows import all_rows, is_stream
 from umbel.types import Completion, Ids, Sample
@@ -42,7 +43,7 @@ def unpaired(dataset: Any) -> Any:
 
 class _UnpairedRows:
     def __init__(self, rows: Any) -> None:
-        self._rows = rows
+        self._rows = undecoded(rows)
         self._places = [(index, side) for index, row in enumerate(all_rows(rows)) for side in range(1 + is_paired(row))]
 
     def __len__(self) -> int:
@@ -114,10 +115,10 @@ class FeedbackEncoder:
         """The sample's `extras` hold its label."""
         label, row = self.label(row, index), dict(row)
         index = row.pop(SOURCE_ROW, index)
-        prompt = self.prompts.encode(row, index)
-        prompt_ids, ids = self._split(row["prompt"], row, index)
-        prompt = replace(prompt, ids=prompt_ids[-(self.prompts.max_length or len(prompt_ids)) :])
-        return Sample(prompt, Completion(ids), extras={LABEL: label})
+        prompt_ids, ids = self._split(self.prompts.prompt_of(row, index), row, index)
+        if self.prompts.vision and self.prompts.vision.token in ids:
+            raise ValueError(f"The completion of row {index} has the token that stands for an image. Take it out.")
+        return Sample(self.prompts.encode(row, index, prompt_ids), Completion(ids), extras={LABEL: label})
 
     def _split(self, prompt: Any, row: Mapping[str, Any], index: int) -> tuple[Ids, Ids]:
         """The split is in the ids of the whole text, since a token may span the two parts."""
@@ -139,10 +140,10 @@ class FeedbackEncoder:
             return tuple(ids if end is None or ids[-1] == end else [*ids, end])
         reply = [{"role": "assistant", "content": completion}] if isinstance(completion, str) else completion
         if prompt[-1]["role"] == reply[0]["role"] == "assistant":  # the prompt has begun the reply
-            prompt, reply = (
-                prompt[:-1],
-                [{**reply[0], "content": prompt[-1]["content"] + reply[0]["content"]}, *reply[1:]],
-            )
+            begun, rest = prompt[-1], reply[0]
+            if type(begun["content"]) is not type(rest["content"]):
+                begun, rest = as_blocks([begun, rest])
+            prompt, reply = prompt[:-1], [{**rest, "content": begun["content"] + rest["content"]}, *reply[1:]]
         return tuple(self.prompts.tokenize_chat(prompt + reply, index, row, is_complete=True))
 
 

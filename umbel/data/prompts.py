@@ -3,15 +3,30 @@
 import json
 import warnings
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
+import numpy as np
 from transformers import PreTrainedTokenizerBase
 
-from umbel.types import Ids, Prompt
+from umbel.data.images import (
+    IMAGE_COLUMNS,
+    MOST_PIXELS,
+    as_blocks,
+    blocks,
+    column_images,
+    has_images,
+    image_blocks,
+    opened,
+    read_image,
+    with_images,
+)
+from umbel.modeling.vision import Vision, images_fault, templated_ids
+from umbel.types import Ids, Images, ImageSpan, Prompt
 
 # No tokenizer makes more tokens than a text has bytes, and few chat templates add more than this.
 _TEMPLATE_TOKENS = 512
+_MARK = "zqxj"
 
 
 @dataclass
@@ -23,6 +38,8 @@ class PromptEncoder:
         max_length: A longer prompt keeps only its last tokens.
         keep_columns: Whether a row's other columns travel with its prompt.
         cut: How many prompts `max_length` has shortened.
+        processor: Of a model that reads images.
+        vision: Set if rows may have images.
     """
 
     tokenizer: PreTrainedTokenizerBase
@@ -31,10 +48,21 @@ class PromptEncoder:
     template_options: Mapping[str, Any] = field(default_factory=dict)
     keep_columns: bool = True
     cut: int = 0
+    processor: Any = None
+    vision: Vision | None = None
+    max_image_pixels: int = MOST_PIXELS
 
-    def encode(self, row: Any, index: int) -> Prompt:
-        ids = self.tokenize(self.prompt_of(row, index), index, row)
+    def encode(self, row: Any, index: int, ids: Ids | None = None) -> Prompt:
+        """`ids` stand in for what `tokenize` makes of the prompt."""
+        prompt, images = self.prompt_of(row, index), Images()
+        ids = ids or self.tokenize(prompt, index, row)
+        if has_images(row):
+            row, span = self._with_pixels(prompt, row, index)
+            ids, images = (*ids[: span.start], *span.ids.tolist(), *ids[span.start + len(span.placeholders) :]), (span,)
+        if self.vision and (fault := images_fault(np.array(ids), images, self.vision.token)):
+            raise ValueError(f"The prompt of row {index} {fault}")
         if self.max_length is not None and len(ids) > self.max_length:
+            images = _moved(images, len(ids), self.max_length, index)
             if not self.cut:
                 warnings.warn(
                     f"The prompt of row {index} has {len(ids)} tokens. It and any others over `max_prompt_length` keep "
@@ -44,7 +72,8 @@ class PromptEncoder:
             self.cut += 1
             ids = ids[-self.max_length :]
         self._require_room(len(ids), index)
-        return Prompt(ids, dict(row) if self.keep_columns else {"prompt": row["prompt"]}, index)
+        names = row if self.keep_columns else ["prompt", *(name for name in IMAGE_COLUMNS if images and name in row)]
+        return Prompt(ids, {name: row[name] for name in names}, index, images=images)
 
     def check(self, rows: Iterable[Any]) -> None:
         """Find bad rows before training starts, tokenising only the first and those that might be too long."""
@@ -56,6 +85,7 @@ class PromptEncoder:
                 self._require_room(min(length, self.max_length or length), index)
 
     def prompt_of(self, row: Any, index: int) -> str | list[Any]:
+        """Any images stand in its blocks. They are checked, but not decoded."""
         if not isinstance(row, Mapping):
             raise TypeError(f"Row {index} is a {type(row).__name__}. Each row must be a dict with a 'prompt' key.")
         if "prompt" not in row:
@@ -71,9 +101,9 @@ class PromptEncoder:
                 f"The prompt of row {index} is {prompt!r:.80}. It must be a string, or a list of messages such as "
                 "[{'role': 'user', 'content': '…'}]."
             )
-        if row.get("image") is not None or row.get("images") or (isinstance(prompt, list) and _has_media(prompt)):
-            raise NotImplementedError(f"Row {index} holds an image or other media. Umbel trains on text only.")
-        return prompt
+        if others := {block.get("type") or "text" for block in blocks(prompt)} - {"text", "image"}:
+            raise NotImplementedError(f"Row {index} has a block of type {others.pop()!r}. Umbel takes text and images.")
+        return self._with_images(prompt, row, index) if has_images(row) else prompt
 
     def tokenize(self, prompt: str | list[Any], index: int, row: Mapping[str, Any]) -> Ids:
         ids = encode_text(self.tokenizer, prompt) if isinstance(prompt, str) else self.tokenize_chat(prompt, index, row)
@@ -85,16 +115,73 @@ class PromptEncoder:
         self, messages: list[Any], index: int, row: Mapping[str, Any], is_complete: bool = False
     ) -> list[int]:
         """Unless the conversation `is_complete`, the ids lead into the assistant's turn, or on within it."""
+        if self._needs_processor():
+            return templated_ids(self.tokenizer, self._templated(self.processor, messages, index, row, is_complete))
+        return self._templated(self.tokenizer, messages, index, row, is_complete)["input_ids"]
+
+    def _templated(self, owner: Any, messages: list[Any], index: int, row: Any, is_complete: bool = False) -> Any:
+        """The tokenizer gives its encoding, and the processor its text."""
         continues = messages[-1]["role"] == "assistant"
         opening = {} if is_complete else {"add_generation_prompt": not continues, "continue_final_message": continues}
         options = {**opening, **self.template_options, **_template_columns(row, index)}
         try:
-            return self.tokenizer.apply_chat_template(messages, tokenize=True, return_dict=True, **options)["input_ids"]
+            if owner is self.processor:
+                return owner.apply_chat_template(as_blocks(messages), tokenize=False, **options)
+            return owner.apply_chat_template(messages, tokenize=True, return_dict=True, **options)
         except Exception as error:
             raise ValueError(
                 f"The chat template could not format the prompt of row {index}: {error} "
                 "Mend the messages, set `tokenizer.chat_template`, or give prompts as strings."
             ) from error
+
+    def _needs_processor(self) -> bool:
+        """Some models' templates pass over any content that is not in blocks."""
+        if self.vision or self.processor is None:
+            return bool(self.vision)
+        if not self.tokenizer.chat_template:
+            return True
+        return _MARK not in self.tokenizer.apply_chat_template([{"role": "user", "content": _MARK}], tokenize=False)
+
+    def _with_images(self, prompt: Any, row: Mapping[str, Any], index: int) -> list[Any]:
+        if self.vision is None:
+            raise NotImplementedError(
+                f"Row {index} holds an image, but this trainer takes text only. Build it from a model that reads "
+                "images, with its processor and with rows that have some, or remove the images."
+            )
+        if isinstance(prompt, str):
+            raise TypeError(
+                f"Row {index} has an image, so its prompt must be a list of messages, such as "
+                "[{'role': 'user', 'content': '…'}]."
+            )
+        messages = with_images(prompt, column_images(row), index)
+        for block in image_blocks(messages):
+            with opened(block["image"], index, self.max_image_pixels):
+                pass
+        return messages
+
+    def _with_pixels(self, messages: Any, row: Any, index: int) -> tuple[dict[str, Any], ImageSpan]:
+        """The row with its images decoded, which is how hooks and reward functions get it."""
+        assert self.vision
+        read = {id(block["image"]): block["image"] for block in image_blocks(messages)}
+        read = {key: read_image(value, index, self.max_image_pixels) for key, value in read.items()}
+
+        def decoded(cell: Any) -> Any:
+            if isinstance(cell, list):
+                return list(map(decoded, cell))
+            return read.get(id(cell), cell) if isinstance(cell, Mapping) else cell  # as a data set would have
+
+        row = {name: decoded(cell) if name in IMAGE_COLUMNS else cell for name, cell in row.items()}
+        for block in image_blocks(messages):
+            block["image"] = read[id(block["image"])]
+        text = self._templated(self.processor, messages, index, row)
+        try:
+            _, span = self.vision.encode(text, [np.array(block["image"]) for block in image_blocks(messages)])
+        except (ValueError, IndexError, StopIteration) as error:
+            raise ValueError(
+                f"The processor could not read row {index}: {error}. Check the image's size, and that no text has "
+                "the token that stands for an image."
+            ) from error
+        return row | {"prompt": messages}, span
 
     def _require_room(self, length: int, index: int) -> None:
         if self.room is not None and length > self.room:
@@ -138,6 +225,11 @@ def is_conversation(value: Any) -> bool:
     )
 
 
-def _has_media(messages: list[Any]) -> bool:
-    parts = (part for message in messages if isinstance(message.get("content"), list) for part in message["content"])
-    return any(isinstance(part, Mapping) and part.get("type", "text") != "text" for part in parts)
+def _moved(images: Images, length: int, kept: int, index: int) -> Images:
+    """Where they stand in the last `kept` tokens."""
+    if any(span.start < length - kept for span in images):
+        raise ValueError(
+            f"`max_prompt_length={kept}` would cut the images of row {index}, which need the last "
+            f"{length - images[0].start} tokens. Raise it or remove it, or use smaller images."
+        )
+    return tuple(replace(span, start=span.start - (length - kept)) for span in images)

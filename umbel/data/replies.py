@@ -9,6 +9,7 @@ from typing import Any
 from jinja2 import TemplateError
 from transformers import PreTrainedTokenizerBase
 
+from umbel.data.images import blocks
 from umbel.data.prompts import is_conversation
 from umbel.types import Ids, Sample
 
@@ -64,6 +65,7 @@ def _opening(tokenizer: PreTrainedTokenizerBase, sample: Sample) -> str:
         return content if isinstance(content, str) else "".join(part.get("text") or "" for part in content)
     ending = tokenizer.decode(sample.prompt.id_array[-_OPENING_TOKENS:].tolist(), skip_special_tokens=True)
     # A tag counts only after the last message, which may well speak of one.
-    anchor = str(messages[-1].get("content")).strip()[-_ANCHOR_CHARACTERS:]
+    texts = [block.get("text") or "" for block in blocks(messages[-1:])] or [str(messages[-1].get("content"))]
+    anchor = "".join(texts).strip()[-_ANCHOR_CHARACTERS:]
     _, found, after = ending.partition(anchor) if anchor and ending.count(anchor) == 1 else ("", "", "")
     return tag[0] if (tag := _UNCLOSED.search(after) if found else _AT_THE_END.search(ending)) else ""

@@ -7,6 +7,7 @@ from typing import Any, TypeAlias
 
 from torch.utils.data import IterableDataset
 
+from umbel.data.images import undecoded
 from umbel.utils.seeds import derive_seed
 
 NumberedRow: TypeAlias = tuple[int, Any]
@@ -20,7 +21,7 @@ def is_stream(dataset: Any) -> bool:
 
 def all_rows(dataset: Any) -> Iterator[Any]:
     if is_stream(dataset) or hasattr(dataset, "__iter__"):
-        return iter(dataset)
+        return iter(undecoded(dataset))
     return (dataset[index] for index in range(len(dataset)))
 
 
@@ -45,7 +46,7 @@ class RowCursor:
     def __init__(
         self, dataset: Any, seed: int | None, epoch: int = 0, offset: int = 0, reshuffles: bool = True
     ) -> None:
-        self._dataset = dataset
+        self._dataset = undecoded(dataset)
         self._seed = seed
         self._reshuffles = reshuffles
         self.epoch = epoch

@@ -12,6 +12,8 @@ from umbel.modeling.twin import half_twin
 from umbel.types import Completion, Prompt
 from umbel.utils.seeds import derive_seed, seeded
 
+NO_IMAGES = "Continuous batching takes no images. Turn `use_transformers_continuous_batching` off."
+
 _PAGE_TOKENS = 256
 # Without flash attention, a forward pass attends over all its requests' keys under one mask.
 _BATCH_TOKENS = 2048
@@ -33,6 +35,8 @@ class ContinuousBatching(GenerationBackend):
         self._options = dict(options or {})
 
     def generate(self, prompts: Sequence[Prompt], sampling: Sampling) -> list[Completion]:
+        if any(prompt.images for prompt in prompts):
+            raise NotImplementedError(NO_IMAGES)
         generation = GenerationConfig(
             do_sample=not sampling.greedy,
             max_new_tokens=sampling.max_tokens,

@@ -12,6 +12,7 @@ from umbel.generation.mixture import Mixture
 from umbel.generation.protocol import GenerationBackend, Sampling
 from umbel.generation.waves import WaveBudget
 from umbel.modeling.target import Target
+from umbel.modeling.vision import Vision
 from umbel.types import Completion, Prompt
 
 
@@ -23,6 +24,7 @@ class SharedPromptDecoder(GenerationBackend):
     Args:
         target: Where and how it will run. By default, where the model is and under the present autocast.
         sampling: An example of how it will be asked to sample.
+        vision: For prompts with images.
 
     Raises:
         UnsupportedModelError: If the engine does not reproduce the model's own logits.
@@ -39,13 +41,14 @@ class SharedPromptDecoder(GenerationBackend):
         *,
         target: Target | None = None,
         sampling: Sampling | None = None,
+        vision: Vision | None = None,
     ) -> None:
         self._model, self._budget = model, budget
         example = replace(sampling or Sampling(max_tokens=1), mixture=Mixture(teacher, 0.5) if teacher else None)
-        self.proof = EngineProof(model, example, target)
+        self.proof = EngineProof(model, example, target, vision)
 
     def generate(self, prompts: Sequence[Prompt], sampling: Sampling) -> list[Completion]:
         with Engine(self._model, sampling, self._budget, proof=self.proof) as engine:
             # The low half alone, so that a run draws the same under every release.
-            futures = [engine.submit(Request(prompt.ids, prompt.seed % 2**32)) for prompt in prompts]
+            futures = [engine.submit(Request(each.ids, each.seed % 2**32, images=each.images)) for each in prompts]
             return [future.result() for future in futures]

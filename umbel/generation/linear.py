@@ -17,7 +17,7 @@ def prepacked_linears(model: nn.Module, rows: int) -> AbstractContextManager[Non
     Meanwhile, each plain linear layer uses a copy that was cast and rearranged once.
     """
     layers = [layer for layer in model.modules() if type(layer) is nn.Linear and _gains(layer.weight)]
-    return replaced_forwards(layers, partial(_prepacked, rows=rows))
+    return replaced_forwards(layers, partial(_prepacked, rows=rows, packed={}))
 
 
 def _gains(weight: Tensor) -> bool:
@@ -27,9 +27,11 @@ def _gains(weight: Tensor) -> bool:
     return dtype == torch.float32 or (dtype == torch.bfloat16 and torch.ops.mkldnn._is_mkldnn_bf16_supported())
 
 
-def _prepacked(layer: nn.Linear, rows: int) -> Callable[[Tensor], Tensor]:
+def _prepacked(layer: nn.Linear, rows: int, packed: dict[tuple[int, torch.Size], Tensor]) -> Callable[[Tensor], Tensor]:
     dtype = compute_dtype(layer.weight)
-    weight = torch.ops.mkldnn._reorder_linear_weight(layer.weight.detach().to(dtype), rows)
+    if (key := (layer.weight.data_ptr(), layer.weight.shape)) not in packed:  # a stand-in's layers share weights
+        packed[key] = torch.ops.mkldnn._reorder_linear_weight(layer.weight.detach().to(dtype), rows)
+    weight = packed[key]
     bias = None if layer.bias is None else layer.bias.detach().to(dtype)
     product = torch.ops.mkldnn._linear_pointwise.default
 

@@ -1,11 +1,13 @@
 """Sampling through `model.generate`, for the models and options that the engine cannot serve."""
 
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from itertools import groupby
 from typing import Any
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -17,15 +19,19 @@ from transformers import (
     PreTrainedTokenizerBase,
     StoppingCriteriaList,
     StopStringCriteria,
+    SuppressTokensLogitsProcessor,
 )
 
 from umbel.generation.mixture import Mixture
 from umbel.generation.protocol import GenerationBackend, Sampling
 from umbel.generation.waves import WaveBudget, pad_left
+from umbel.modeling.images import ImageReader, require_reader
 from umbel.modeling.probe import UnsupportedModelError, own_logits, probe_pairs, require_same_logits, run_probe
-from umbel.types import Completion, Ids, Prompt, TokenPair
-from umbel.utils.models import inference
+from umbel.modeling.vision import Vision
+from umbel.types import Completion, Ids, Prompt, TokenPair, keyed
+from umbel.utils.models import as_ids, inference
 from umbel.utils.seeds import seeded
+from umbel.utils.tensors import index_tensor
 
 
 class PlainGenerate(GenerationBackend):
@@ -33,6 +39,7 @@ class PlainGenerate(GenerationBackend):
 
     Args:
         options: Further fields of `GenerationConfig`.
+        vision: For prompts with images.
     """
 
     name = "generate"
@@ -44,9 +51,11 @@ class PlainGenerate(GenerationBackend):
         tokenizer: PreTrainedTokenizerBase | None = None,
         options: Mapping[str, Any] | None = None,
         teacher: PreTrainedModel | None = None,
+        vision: Vision | None = None,
     ) -> None:
         self._model = model
         self._budget = budget
+        self._reader = ImageReader(model, vision) if vision else None
         self._options = dict(options or {})
         stop_strings = self._options.pop("stop_strings", None)
         self._stop_strings = StopStringCriteria(tokenizer, stop_strings) if stop_strings else None
@@ -58,25 +67,31 @@ class PlainGenerate(GenerationBackend):
             self._may_pad = False
 
     def generate(self, prompts: Sequence[Prompt], sampling: Sampling) -> list[Completion]:
-        runs = groupby(prompts, key=lambda prompt: self._may_pad or len(prompt.ids))
+        # A row is padded with its first token, which must not pass for an image's.
+        may_pad = self._may_pad and not any(each.ids[0] == span.token for each in prompts for span in each.images)
+        runs = groupby(prompts, key=lambda prompt: may_pad or len(prompt.ids))
         waves = [wave for _, run in runs for wave in self._budget.waves([*run], sampling.max_tokens, False)]
         with inference(self._model):
             return [completion for wave in waves for completion in self._sample(wave, sampling)]
 
     def _sample(self, prompts: list[Prompt], sampling: Sampling) -> list[Completion]:
         recorder = _LogprobRecorder(sampling.temperature)
-        mixer = [_Mixer(sampling.mixture, prompts, sampling.temperature)] if sampling.mixture else []
+        mixer = [_Mixer(sampling.mixture, prompts, sampling.temperature, self._reader)] if sampling.mixture else []
+        barring = [SuppressTokensLogitsProcessor([each], self._model.device) for each in as_ids(sampling.barred_id)]
+        copies = 1 if sampling.greedy else _copies_with_images(prompts)
         options = {
             "do_sample": not sampling.greedy,
             "max_new_tokens": sampling.max_tokens,
             "eos_token_id": list(sampling.stop_ids) or None,
-            "logits_processor": LogitsProcessorList([*mixer, recorder, *sampling.processors()]),
+            "logits_processor": LogitsProcessorList([*barring, *mixer, recorder, *sampling.processors()]),
             "stopping_criteria": StoppingCriteriaList([self._stop_strings] if self._stop_strings else []),
             **({} if sampling.greedy else {"top_k": 0}),  # or transformers keeps only the 50 likeliest tokens
+            **({"num_return_sequences": copies} if copies > 1 else {}),
             **self._options,
+            **_image_inputs(prompts[::copies], self._reader, self._model.device),
         }
         with seeded(*(prompt.seed for prompt in prompts)):
-            sequences = _generate(self._model, [prompt.ids for prompt in prompts], **options)
+            sequences = _generate(self._model, [prompt.ids for prompt in prompts[::copies]], **options)
 
         logprobs = recorder.finish(sequences)
         start = sequences.size(1) - logprobs.size(1)
@@ -100,8 +115,9 @@ class PlainGenerate(GenerationBackend):
 class _Mixer(LogitsProcessor):
     """Runs the teacher in step, on a cache of its own if it keeps the usual kind."""
 
-    def __init__(self, mixture: Mixture, prompts: list[Prompt], temperature: float) -> None:
-        self._mixture = mixture
+    def __init__(self, mixture: Mixture, prompts: list[Prompt], temperature: float, reader: ImageReader | None) -> None:
+        self._mixture, self._prompts = mixture, prompts
+        self._reader = ImageReader(mixture.teacher, reader.vision) if reader else None
         self._temperature = temperature
         self._real = pad_left([prompt.ids for prompt in prompts], mixture.teacher.device)[1].long()
         self._cache = None
@@ -111,10 +127,23 @@ class _Mixer(LogitsProcessor):
         new = slice(None if self._cache is None else -1, None)
         ids, positions = self._mixture.readable(input_ids[:, new]), (mask.cumsum(-1) - 1).clamp(min=0)[:, new]
         inputs = {"attention_mask": mask, "position_ids": positions, "past_key_values": self._cache, "use_cache": True}
+        if any(prompt.images for prompt in self._prompts):
+            inputs["position_ids"] = self._positions(input_ids)[..., new]
+            if self._cache is None:
+                spans = [span for prompt in self._prompts for span in prompt.images]
+                inputs |= require_reader(self._reader).inputs(spans, ids := input_ids)
         with inference(self._mixture.teacher):
             output = self._mixture.teacher(input_ids=ids, logits_to_keep=1, **inputs)
         self._cache = output.get("past_key_values")
         return self._mixture.logits(scores, output.logits[:, -1], self._temperature)
+
+    def _positions(self, input_ids: Tensor) -> Tensor:
+        reader, drawn = require_reader(self._reader), [0] * (input_ids.size(1) - self._real.size(1))
+        rows = [reader.positions(keyed([*each.ids, *drawn], each.images), each.images) for each in self._prompts]
+        table = np.zeros((max(map(len, rows)), *input_ids.shape), dtype=np.int64)
+        for number, row in enumerate(rows):
+            table[:, number, -row.shape[1] :] = row
+        return index_tensor(table if len(table) > 1 else table[0], input_ids.device)
 
 
 class _LogprobRecorder(LogitsProcessor):
@@ -137,6 +166,18 @@ class _LogprobRecorder(LogitsProcessor):
     def _record(self, input_ids: Tensor) -> None:
         if self._pending is not None:
             self._columns.append(self._pending.gather(1, input_ids[:, -1:]))
+
+
+def _copies_with_images(prompts: list[Prompt]) -> int:
+    """How often each prompt comes in a row. Told that, `generate` can encode its images once."""
+    counts = (len(list(run)) for _, run in groupby(prompts, key=lambda prompt: prompt.key))
+    return math.gcd(*counts) if all(prompt.images for prompt in prompts) else 1
+
+
+def _image_inputs(prompts: list[Prompt], reader: ImageReader | None, device: torch.device) -> dict[str, Tensor]:
+    if not (spans := [span for prompt in prompts for span in prompt.images]):
+        return {}
+    return require_reader(reader).inputs(spans, pad_left([prompt.ids for prompt in prompts], device)[0])
 
 
 def _generate(model: PreTrainedModel, prompts: list[Ids], **options: Any) -> Any:

@@ -27,6 +27,7 @@ class Sampling:
         min_p_first: Whether min-p cuts before top-p, as in vLLM, or after it, as in transformers.
         mixture: A teacher to mix in. Only the engine and `generate` can.
         max_length: The most tokens in a prompt and its completion together. Only the engine keeps to it.
+        barred_id: It is never drawn, and log-probabilities are those without it. It is the image token.
     """
 
     max_tokens: int
@@ -41,6 +42,7 @@ class Sampling:
     min_p_first: bool = False
     mixture: Mixture | None = None
     max_length: int | None = None
+    barred_id: int | None = None
 
     @property
     def reshapes(self) -> bool:

@@ -1,13 +1,14 @@
 """Bounding the memory of sampling, by cutting a rollout into waves that are sampled one after another."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import astuple, dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from umbel.types import Ids, Prompt
+from umbel.types import Prompt
 from umbel.utils.tensors import index_tensor
 
 _FLOAT_BYTES = 4
@@ -32,15 +33,10 @@ class WaveBudget:
             total = torch.cuda.get_device_properties(model.device).total_memory // 4
         else:
             total = _DEFAULT_BUDGET_BYTES
-        config = model.config.get_text_config()
         vocabulary, width = model.get_input_embeddings().weight.shape
-        heads = getattr(config, "num_attention_heads", None) or 1
-        head_width = getattr(config, "head_dim", None) or width // heads
-        widths = (getattr(config, name, None) or head_width for name in ("qk_head_dim", "v_head_dim"))
-        cached_width = (getattr(config, "num_key_value_heads", None) or heads) * sum(widths)
         return cls(
             total,
-            cached_token=getattr(config, "num_hidden_layers", 1) * cached_width * _FLOAT_BYTES,
+            cached_token=_cached_width(model.config.get_text_config(), width) * _FLOAT_BYTES,
             prefilled_token=16 * width * _FLOAT_BYTES,
             logits_row=6 * vocabulary * _FLOAT_BYTES,
         )
@@ -56,10 +52,10 @@ class WaveBudget:
     def waves(self, prompts: Sequence[Prompt], max_tokens: int, shares_prompts: bool) -> Iterator[list[Prompt]]:
         """Consecutive runs of `prompts`, each within the budget unless it is a single prompt."""
         wave: list[Prompt] = []
-        distinct: set[Ids] = set()
+        distinct: set[Hashable] = set()
         longest = 0
         for prompt in prompts:
-            distinct.add(prompt.ids)
+            distinct.add(prompt.key)
             longest = max(longest, len(prompt.ids))
             rows = len(wave) + 1
             prompt_tokens = longest * (len(distinct) if shares_prompts else rows)
@@ -67,10 +63,24 @@ class WaveBudget:
             cost += rows * (max_tokens * self.cached_token + self.logits_row)
             if wave and cost > self.total:
                 yield wave
-                wave, distinct, longest = [], {prompt.ids}, len(prompt.ids)
+                wave, distinct, longest = [], {prompt.key}, len(prompt.ids)
             wave.append(prompt)
         if wave:
             yield wave
+
+
+def _cached_width(config: Any, width: int) -> int:
+    """Of a token's keys and values in all layers. Gemma 4's layers differ, and its last ones have none of their own."""
+    count = getattr(config, "num_hidden_layers", 1) - (getattr(config, "num_kv_shared_layers", None) or 0)
+    kinds = getattr(config, "layer_types", None) or [None] * count
+    total = 0
+    for number in (number for number, kind in enumerate(kinds[:count]) if kind not in ("linear_attention", "conv")):
+        layer = config.per_layer_config[number] if getattr(config, "is_heterogeneous", False) else config
+        heads = getattr(layer, "num_attention_heads", None) or 1
+        head_width = getattr(layer, "head_dim", None) or width // heads
+        widths = (getattr(layer, name, None) or head_width for name in ("qk_head_dim", "v_head_dim"))
+        total += (getattr(layer, "num_key_value_heads", None) or heads) * sum(widths)
+    return total or width
 
 
 def pad_left(rows: Sequence[Sequence[int]], device: torch.device) -> tuple[Tensor, Tensor]:

@@ -1,7 +1,9 @@
-"""Route a model's attention layers to a function that is passed to its `forward`."""
+"""Route a model's attention, convolutions and scans to functions that are passed to its `forward`."""
 
-from contextlib import AbstractContextManager
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -9,8 +11,11 @@ from torch import Tensor, nn
 from transformers import AttentionInterface, PreTrainedModel
 
 from umbel.kernels.attention import Attention, AttentionOptions
+from umbel.kernels.recurrent import Recurrence
+from umbel.modeling.mixers import mixers, run_mixer
 from umbel.modeling.probe import UnsupportedModelError, attention_named
-from umbel.modeling.traits import declared_window
+from umbel.modeling.traits import declared_chunk, declared_window
+from umbel.utils.models import replaced_forwards
 from umbel.utils.tensors import compute_dtype
 
 _IMPLEMENTATION = "umbel"
@@ -19,24 +24,41 @@ _KEYWORD = "umbel_attention"
 
 @dataclass(frozen=True)
 class Routed:
-    """One type for every attention, so that a compiled layer does not specialise on it."""
+    """One type for every layout, so that a compiled layer does not specialise on it.
+
+    Attributes:
+        positions: Of each token of the row in its own sequence.
+    """
 
     attention: Attention
+    recurrence: Recurrence | None
+    positions: Tensor
+
+    def inputs(self, input_ids: Tensor, position_ids: Tensor | None = None) -> dict[str, Any]:
+        """The keywords of a forward pass. `position_ids` are needed only where images make them differ."""
+        position_ids = self.positions[None] if position_ids is None else position_ids
+        return {"input_ids": input_ids, "position_ids": position_ids, "use_cache": False, _KEYWORD: self}
 
 
-def routed_attention(model: PreTrainedModel) -> AbstractContextManager[None]:
-    """While this is open, each forward of `model` needs `routed_inputs`.
+@contextmanager
+def routed_attention(model: PreTrainedModel) -> Iterator[None]:
+    """While this is open, each forward of `model` needs `Routed.inputs`.
 
     Checkpointed layers run again in the backward pass, so keep it open for that too.
     """
-    return attention_named(model, _IMPLEMENTATION)
+    with attention_named(model, _IMPLEMENTATION), replaced_forwards(mixers(model), lambda each: partial(_mix, each)):
+        yield
 
 
-def routed_inputs(input_ids: Tensor, position_ids: Tensor, attention: Attention) -> dict[str, Any]:
-    """The keywords of a forward pass whose layers call `attention`."""
-    return {"input_ids": input_ids, "position_ids": position_ids, "use_cache": False, _KEYWORD: Routed(attention)}
+# Layers are compiled around these two, whose shapes and kernels change from pass to pass.
+@torch.compiler.disable
+def _mix(mixer: nn.Module, *args: Any, **kwargs: Any) -> Any:
+    if _KEYWORD not in kwargs:
+        raise UnsupportedModelError("its layers do not pass keywords on to their convolutions")
+    return run_mixer(mixer, kwargs.pop(_KEYWORD).recurrence, *args, **kwargs)
 
 
+@torch.compiler.disable
 def _route(
     module: nn.Module,
     query: Tensor,
@@ -51,18 +73,33 @@ def _route(
         raise UnsupportedModelError("its layers do not pass keywords on to their attention")
     if attention_mask is not None or kwargs.get("position_bias") is not None:
         raise UnsupportedModelError("its attention has a mask or a bias of its own")
-    if kwargs.get("s_aux") is not None:
-        raise UnsupportedModelError("its attention has sinks")
     window = declared_window(module)
     if (kwargs.get("sliding_window") or None) != window:
         raise UnsupportedModelError("its config and its layers disagree about the sliding window")
 
-    scale = query.size(-1) ** -0.5 if scaling is None else scaling
-    options = AttentionOptions(scale, window, kwargs.get("softcap"), dropout)
-    dtype = compute_dtype(value)
+    options = AttentionOptions(
+        query.size(-1) ** -0.5 if scaling is None else scaling,
+        window,
+        kwargs.get("softcap"),
+        dropout,
+        chunk=declared_chunk(module),
+        sinks=kwargs.get("s_aux"),
+        borrows_keys=getattr(module, "is_kv_shared_layer", False),
+    )
+    routed, dtype = kwargs[_KEYWORD], compute_dtype(value)
+    if getattr(module, "attn_temperature_tuning", False) and not module.use_rope:
+        query = _retuned(query, module, routed.positions)
     with torch.autocast(query.device.type, enabled=False):
-        return kwargs[_KEYWORD].attention(query.to(dtype), key.to(dtype), value.to(dtype), options), None
+        return routed.attention(query.to(dtype), key.to(dtype), value.to(dtype), options), None
 
 
-# Layers are compiled around their attention, whose shapes and kernels change from pass to pass.
-AttentionInterface.register(_IMPLEMENTATION, torch.compiler.disable(_route))
+def _retuned(query: Tensor, layer: Any, positions: Tensor) -> Tensor:
+    """Llama 4 scales a query by its place in the row, which here is not its position."""
+
+    def scale(places: Tensor) -> Tensor:
+        return ((places + 1) // layer.floor_scale).log1p() * layer.attn_scale + 1
+
+    return query * (scale(positions) / scale(torch.arange(len(positions), device=query.device)))[:, None]
+
+
+AttentionInterface.register(_IMPLEMENTATION, _route)

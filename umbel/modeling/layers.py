@@ -28,7 +28,7 @@ Call = tuple[tuple[Any, ...], dict[str, Any]]
 _CPU_TRIAL_SEQUENCES, _ACCELERATOR_TRIAL_SEQUENCES = 3, 37
 
 
-def compiled_layers(model: nn.Module, compiler: Compiler) -> AbstractContextManager[None]:
+def compiled_layers(model: PreTrainedModel, compiler: Compiler) -> AbstractContextManager[None]:
     """Checkpointed layers run again in the backward pass, so keep this open for that too."""
     return replaced_forwards(_layers(model), lambda layer: partial(compiler(type(layer).forward), layer))
 
@@ -54,7 +54,7 @@ def prove_compiled_layers(model: PreTrainedModel, target: Target, kernel: type[T
 def _compare_layers(model: PreTrainedModel, target: Target, kernel: type[TreeAttention], trains: bool) -> None:
     assert target.compiler
     pairs = _trial_pairs(model, target)
-    routed = Routed(TreeLayout(pairs, target.device, kernel).attention)
+    routed = TreeLayout(pairs, target.device, kernel).routed()
     dtype = target.precision or model.dtype
 
     def placed(tensor: Tensor) -> Tensor:
@@ -71,8 +71,14 @@ def _compare_layers(model: PreTrainedModel, target: Target, kernel: type[TreeAtt
         require_same_values(fast, expected, dtype, MODEL_HALF_TOLERANCE)
 
 
-def _layers(model: nn.Module) -> list[nn.Module]:
-    return [module for module in model.modules() if isinstance(module, GradientCheckpointingLayer)]
+def _layers(model: PreTrainedModel) -> list[nn.Module]:
+    """Those of a vision tower are left as they are."""
+    return [module for module in model.get_decoder().modules() if isinstance(module, GradientCheckpointingLayer)]
+
+
+def _kind(layer: nn.Module) -> tuple[type, ...]:
+    """A hybrid model's layers are of one class, with different parts."""
+    return type(layer), *map(type, layer.children())
 
 
 def _trial_pairs(model: PreTrainedModel, target: Target) -> list[TokenPair]:
@@ -87,13 +93,13 @@ class _AllSeen(Exception):
 
 
 def _first_calls(model: PreTrainedModel, pairs: list[TokenPair], target: Target) -> list[tuple[nn.Module, Call]]:
-    """A copy of the first layer of each class, and what the model calls it with."""
-    layers = _layers(model.get_decoder())
-    calls: dict[type, tuple[nn.Module, Any]] = {}
+    """A copy of the first layer of each kind, and what the model calls it with."""
+    layers = _layers(model)
+    calls: dict[tuple[type, ...], tuple[nn.Module, Any]] = {}
 
     def record(layer: nn.Module, *call: Any) -> None:
-        calls.setdefault(type(layer), (layer, call))
-        if calls.keys() == set(map(type, layers)):
+        calls.setdefault(_kind(layer), (layer, call))
+        if calls.keys() == set(map(_kind, layers)):
             raise _AllSeen
 
     with routed_attention(model):

@@ -12,10 +12,12 @@ import torch
 from torch import Tensor
 
 from umbel.kernels.attention import Attention, AttentionOptions, TreeAttention
+from umbel.kernels.recurrent_tree import TreeRecurrence
 from umbel.kernels.tree_plain import BlockAttention
-from umbel.modeling.attention import routed_inputs
+from umbel.modeling.attention import Routed
+from umbel.modeling.images import ImageReader, position_ids, require_reader
 from umbel.tree import Integers, PrefixTree
-from umbel.types import Tokens, joined
+from umbel.types import Tokens, joined_keys
 from umbel.utils.tensors import index_tensor
 
 
@@ -30,25 +32,40 @@ class TreeLayout:
     """
 
     def __init__(
-        self, pairs: Sequence[Tokens], device: torch.device, kernel: type[TreeAttention] = BlockAttention
+        self,
+        pairs: Sequence[Tokens],
+        device: torch.device,
+        kernel: type[TreeAttention] = BlockAttention,
+        reader: ImageReader | None = None,
     ) -> None:
-        self.tree = PrefixTree(list(map(joined, pairs)))
+        self.tree = PrefixTree(list(map(joined_keys, pairs)))
         self.places = self.tree.places
-        self._device = device
+        self._pairs, self._device = pairs, device
+        self._reader = require_reader(reader) if any(pair.images for pair in pairs) else None
         self._kernel = kernel(self.tree, device)
 
     def attention(self, query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions) -> Tensor:
+        options = self._reader.options(options) if self._reader else options
         kernel = self._plain if self._kernel.refusal(query, value, options) else self._kernel
         return kernel(query, key, value, options)
 
+    def routed(self, attention: Attention | None = None) -> Routed:
+        positions = index_tensor(self.tree.positions, self._device)
+        return Routed(attention or self.attention, TreeRecurrence(self.tree, self._device), positions)
+
     def inputs(self, attention: Attention | None = None) -> dict[str, Any]:
         """The keywords for the model's forward."""
-        ids, positions = (index_tensor(values[None], self._device) for values in (self.tree.ids, self.tree.positions))
-        return routed_inputs(ids, positions, attention or self.attention)
-
-    def token_counts(self) -> Tensor:
-        """For each token of the row, how many pairs it belongs to."""
-        return index_tensor(np.bincount(np.concatenate(self.places)), self._device)
+        if (reader := self._reader) is None:
+            return self.routed(attention).inputs(index_tensor(self.tree.ids[None], self._device))
+        placed = list(zip(self._pairs, self.places, strict=True))
+        spans = {places[span.stop - 1]: span for pair, places in placed for span in pair.images}
+        own = [reader.positions(self.tree.ids[places], pair.images) for pair, places in placed]
+        positions = np.empty((max(map(len, own)), len(self.tree)), dtype=np.int64)
+        for places, values in zip(self.places, own, strict=True):
+            positions[:, places] = values
+        ids = index_tensor(reader.ids(self.tree.ids)[None], self._device)
+        images = reader.inputs([spans[place] for place in sorted(spans)], ids)
+        return self.routed(attention).inputs(ids, position_ids(positions, self._device)) | images
 
     @cached_property
     def _plain(self) -> TreeAttention:

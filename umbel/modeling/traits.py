@@ -6,20 +6,30 @@ from typing import Any
 from torch import nn
 from transformers import PreTrainedModel
 
+from umbel.modeling.mixers import mixers
 from umbel.modeling.probe import UnsupportedModelError
 
-_ATTENTION_LAYERS = {"full_attention", "sliding_attention"}
+_ATTENTION_LAYERS = {"full_attention", "sliding_attention", "chunked_attention", "attention", "mlp", "moe"}
+_MIXER_LAYERS = {"linear_attention", "conv", "mamba", "hybrid"}
 
 
-def require_plain_attention(model: PreTrainedModel) -> None:
-    """Raise unless every layer mixes tokens by full or sliding-window attention alone."""
-    config = model.config.get_text_config()
-    if others := set(getattr(config, "layer_types", None) or ()) - _ATTENTION_LAYERS:
+def require_known_layers(model: PreTrainedModel) -> None:
+    """Raise unless every layer mixes tokens in a way that we route. Others may differ only in long sequences."""
+    config, has_mixers = model.config.get_text_config(), bool(mixers(model))
+    layer_types = set(getattr(config, "layer_types", None) or ())
+    if others := layer_types - _ATTENTION_LAYERS - (_MIXER_LAYERS if has_mixers else set()):
         raise UnsupportedModelError(f"it has layers of type {', '.join(sorted(others))}")
-    if getattr(config, "attention_chunk_size", None):
-        raise UnsupportedModelError("it attends in chunks")
-    if getattr(model, "_is_stateful", False):
-        raise UnsupportedModelError("it has recurrent layers")
+    if getattr(config, "attention_chunk_size", None) and not layer_types:
+        raise UnsupportedModelError("it attends in chunks, and does not say in which layers")
+    if getattr(model, "_is_stateful", False) and not has_mixers and not layer_types:
+        raise UnsupportedModelError("it has recurrent layers of an unknown kind")
+
+
+def declared_chunk(attention_layer: nn.Module) -> int | None:
+    config: Any = getattr(attention_layer, "config", None)
+    if "chunked_attention" not in (getattr(config, "layer_types", None) or ()):
+        return None
+    return config.attention_chunk_size if config.layer_types[attention_layer.layer_idx] == "chunked_attention" else None
 
 
 def declared_window(attention_layer: nn.Module) -> int | None:

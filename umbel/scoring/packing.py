@@ -9,7 +9,7 @@ from typing import NamedTuple, TypeAlias
 import numpy as np
 
 from umbel.tree import PrefixTree
-from umbel.types import Tokens, joined
+from umbel.types import Tokens, joined_keys
 
 Unit: TypeAlias = Sequence[Tokens]  # sequences that go into one forward pass, whatever their size
 
@@ -71,8 +71,8 @@ class Packer:
         for unit in units:
             if len(unit) > 1 and self._has_solo(unit):
                 raise NotImplementedError(
-                    f"This model changes its rotary scale beyond {self.solo_length} tokens, so a longer sequence "
-                    "needs a forward pass to itself. Keep units and episodes of several sequences below that length."
+                    f"This model's results for a sequence of over {self.solo_length} tokens depend on what it is run "
+                    "with, so it needs a forward pass to itself. Keep units and episodes of several sequences shorter."
                 )
 
         def fits(numbers: list[int], limit: int) -> bool:
@@ -92,7 +92,7 @@ class Packer:
 
     def tokens(self, pairs: Sequence[Tokens]) -> int:
         """At most how many tokens one forward pass over `pairs` holds."""
-        return len(PrefixTree(list(map(joined, pairs)))) if self.shares_prompts else _padded_tokens(pairs)
+        return len(PrefixTree(list(map(joined_keys, pairs)))) if self.shares_prompts else _padded_tokens(pairs)
 
     def _is_within(self, pairs: Sequence[Tokens], limit: int) -> bool:
         """Bounds settle most cases without building the tree."""
@@ -118,4 +118,5 @@ def _padded_tokens(pairs: Sequence[Tokens]) -> int:
 
 def _prompt_key(tokens: Tokens) -> int:
     """The same in every process. A collision only makes the plan a little worse."""
-    return zlib.crc32(np.ascontiguousarray(tokens.prompt, dtype=np.int32).data)
+    images = sum(span.key for span in tokens.images) % 2**32
+    return zlib.crc32(np.ascontiguousarray(tokens.prompt, dtype=np.int32).data, images)

@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
 
+from umbel.modeling.images import ImageReader, require_reader
 from umbel.types import Tokens, joined
 from umbel.utils.tensors import index_tensor
 
@@ -18,15 +18,14 @@ class PaddedLayout:
         places: For each pair, where in the flattened batch each of its tokens stands.
     """
 
-    def __init__(self, pairs: Sequence[Tokens], device: torch.device) -> None:
+    def __init__(self, pairs: Sequence[Tokens], device: torch.device, reader: ImageReader | None = None) -> None:
         rows = list(map(joined, pairs))
         width = max(map(len, rows))
         self.places = [number * width + np.arange(len(row)) for number, row in enumerate(rows)]
         self._ids = index_tensor([np.pad(row, (0, width - len(row)), "edge") for row in rows], device)
+        spans = [span for pair in pairs for span in pair.images]
+        self._images = require_reader(reader).inputs(spans, self._ids) if spans else {}
         self._mask = index_tensor([np.arange(width) < len(row) for row in rows], device)
 
     def inputs(self) -> dict[str, Any]:
-        return {"input_ids": self._ids, "attention_mask": self._mask, "use_cache": False}
-
-    def token_counts(self) -> Tensor:
-        return self._mask
+        return {"input_ids": self._ids, "attention_mask": self._mask, "use_cache": False} | self._images

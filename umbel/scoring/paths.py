@@ -1,5 +1,6 @@
 """Choosing the fast paths of a model's scoring and training passes."""
 
+import logging
 from functools import partial
 
 import torch
@@ -10,15 +11,18 @@ from umbel.kernels.tree_flex import FlexAttention
 from umbel.kernels.tree_plain import BlockAttention
 from umbel.kernels.tree_varlen import VarlenAttention
 from umbel.losses.head import LogitTransform
-from umbel.modeling.attention import routed_attention
 from umbel.modeling.fast_paths import FastPaths
 from umbel.modeling.head import measure_logit_transform
+from umbel.modeling.images import ImageReader
 from umbel.modeling.kernel_proofs import prove_fused_head, prove_tree_attention
 from umbel.modeling.layers import prove_compiled_layers, why_not_compile
-from umbel.modeling.layout import TreeLayout, predicting_places
-from umbel.modeling.probe import own_logits, probe_pairs, require_same_logits, run_probe
+from umbel.modeling.layout import predicting_places
+from umbel.modeling.layout_proofs import logits_alone, prove_tree_layout, reads_beyond, trial_pairs
+from umbel.modeling.probe import UnsupportedModelError, own_logits, probe_pairs, require_same_logits, run_probe
 from umbel.modeling.target import Target
-from umbel.modeling.traits import require_plain_attention
+from umbel.scoring.padded import PaddedLayout
+
+logger = logging.getLogger(__name__)
 
 
 def prove_head(model: PreTrainedModel, target: Target, fp32_head: bool, paths: FastPaths) -> LogitTransform | None:
@@ -36,21 +40,24 @@ def prove_head(model: PreTrainedModel, target: Target, fp32_head: bool, paths: F
     return transform
 
 
-def prove_body(model: PreTrainedModel, target: Target, trains: bool, paths: FastPaths) -> type[TreeAttention]:
+def prove_body(
+    model: PreTrainedModel, target: Target, trains: bool, paths: FastPaths, reader: ImageReader | None
+) -> type[TreeAttention]:
     """The fastest attention that serves the model. `trains` asks for the backward pass to be proven too."""
     name = type(model).__name__
-    proof = partial(run_probe, model, _prove_tree_layout)
+    proof = partial(run_probe, model, partial(prove_tree_layout, reader=reader))
     paths.prove("prefix_tree", proof, f"{name} is scored on padded rows, prompts repeated")
     not_here = target.without_cuda() or paths.needing("prefix_tree")
+    two_way = bool(reader and paths["prefix_tree"] and reader.two_way)
     paths.prove(
         "flex_attention",
-        partial(prove_tree_attention, model, target, FlexAttention, trains),
+        partial(prove_tree_attention, model, target, FlexAttention, trains, two_way=two_way),
         f"{name} does not use FlexAttention",
         unless=not_here or target.without_compiler(),
     )
     paths.prove(
         "varlen_attention",
-        partial(prove_tree_attention, model, target, VarlenAttention, trains),
+        partial(prove_tree_attention, model, target, VarlenAttention, trains, two_way=two_way),
         f"{name} attends under dense masks, which take much memory for long completions",
         unless="`flex_attention` is on" if paths["flex_attention"] else not_here,
     )
@@ -67,10 +74,42 @@ def prove_body(model: PreTrainedModel, target: Target, trains: bool, paths: Fast
     return kernel
 
 
-def _prove_tree_layout(model: PreTrainedModel) -> None:
-    require_plain_attention(model)
+def require_images(model: PreTrainedModel, reader: ImageReader) -> None:
+    try:
+        run_probe(model, lambda each: logits_alone(each, trial_pairs(each, reader, images=1), reader))
+    except UnsupportedModelError as reason:
+        raise ValueError(
+            f"{type(model).__name__} cannot read the processor's images, because {reason}. Use the model's own "
+            "processor, and a reference or a teacher that has the same."
+        ) from reason
+
+
+def may_pad(model: PreTrainedModel) -> bool:
+    """Whether rows of unequal length can share a forward pass. Raise for a model that no layout serves."""
+    try:
+        looks_ahead = run_probe(model, _looks_ahead)
+    except UnsupportedModelError:
+        return False
+    if looks_ahead:
+        raise ValueError(
+            f"{type(model).__name__} reads later tokens when it predicts one, so it cannot be trained to generate. "
+            "Load a causal language model. An encoder such as BERT becomes one with `is_decoder=True`."
+        )
+    try:
+        run_probe(model, _prove_padded_layout)
+    except UnsupportedModelError as reason:
+        logger.warning("%s is scored one sequence at a time, because %s.", type(model).__name__, reason)
+        return False
+    return True
+
+
+def _looks_ahead(model: PreTrainedModel) -> bool:
+    pair = probe_pairs(model)[0]
+    return reads_beyond(model, PaddedLayout([pair], model.device).inputs(), list(range(len(pair.prompt))))
+
+
+def _prove_padded_layout(model: PreTrainedModel) -> None:
     pairs = probe_pairs(model)
-    layout = TreeLayout(pairs, model.device)
-    with routed_attention(model):
-        logits = model(**layout.inputs()).logits[0, predicting_places(pairs, layout.places, model.device)]
+    layout = PaddedLayout(pairs, model.device)
+    logits = model(**layout.inputs()).logits.flatten(0, 1)[predicting_places(pairs, layout.places, model.device)]
     require_same_logits(model, logits, own_logits(model, pairs))

@@ -15,6 +15,7 @@ from umbel.losses.regularizers import router_balance_loss
 from umbel.modeling.attention import routed_attention
 from umbel.modeling.fast_paths import FastPaths
 from umbel.modeling.head import float32_head, linear_head, replaced_head
+from umbel.modeling.images import ImageReader
 from umbel.modeling.layers import compiled_layers
 from umbel.modeling.layout import TreeLayout, predicting_places
 from umbel.modeling.lean import lean_layers
@@ -24,9 +25,10 @@ from umbel.modeling.traits import rope_switch_length
 from umbel.modeling.vision import Vision
 from umbel.scoring.packing import Packer
 from umbel.scoring.padded import PaddedLayout
-from umbel.scoring.paths import prove_body, prove_head
+from umbel.scoring.paths import may_pad, prove_body, prove_head, require_images
 from umbel.scoring.readers import Reader, logprobs_and_entropy
-from umbel.types import TokenPair, Tokens
+from umbel.tree import Integers
+from umbel.types import Tokens, token_pair
 from umbel.utils.models import base_model
 from umbel.utils.tensors import compute_dtype, index_tensor
 
@@ -50,6 +52,7 @@ class Scorer:
     Args:
         target: Where and how the model will run. By default, where it is and under the present autocast.
         trains: Whether the fast paths must serve a backward pass too.
+        vision: For prompts with images.
 
     Attributes:
         fast_paths: Which ones the model has passed the proof of.
@@ -72,10 +75,14 @@ class Scorer:
         self.fast_paths = FastPaths()
         self._target = target or Target.of(self._base)
         self._transform = prove_head(self._base, self._target, fp32_head, self.fast_paths)
-        self._attention = prove_body(self._base, self._target, trains, self.fast_paths)
+        self._reader = ImageReader(self._base, vision) if vision else None
+        self._attention = prove_body(self._base, self._target, trains, self.fast_paths, self._reader)
         self.chunks_head = bool(self.fast_paths["chunked_head"])
         self.shares_prompts = bool(self.fast_paths["prefix_tree"])
-        self.packer = Packer(self.shares_prompts, rope_switch_length(self._base))
+        if self._reader and not self.shares_prompts:
+            require_images(self._base, self._reader)
+        solo_length = rope_switch_length(self._base) if self.shares_prompts or may_pad(self._base) else 1
+        self.packer = Packer(self.shares_prompts, solo_length)
 
     def at(self, temperature: float) -> "Scorer":
         """The same scorer at another temperature."""
@@ -115,17 +122,20 @@ class Scorer:
         read_hidden: Callable[[Tensor], Sequence[Tensor]] | None = None,
     ) -> tuple[Tensor, ...]:
         """The same, unpadded: what `read` returns, then what `read_hidden` makes of the head's input, then the loss."""
-        device = self._base.device
+        device, reader = self._base.device, self._reader
         # A completion's last token predicts nothing, so only the router has a use for it.
-        fed = pairs if router_loss else [TokenPair(pair.prompt, pair.completion[:-1]) for pair in pairs]
-        layout = TreeLayout(fed, device, self._attention) if self.shares_prompts else PaddedLayout(fed, device)
-        inputs = layout.inputs()
+        fed = [pair if router_loss else token_pair(pair.prompt, pair.completion[:-1], pair.images) for pair in pairs]
+        if reader and self._target.casts_weights and not any(pair.images for pair in pairs):
+            fed.append(reader.filler)  # under FSDP2 and DeepSpeed, all ranks must run the vision tower together
+        layout = self._layout(fed)
+        inputs, own_places = layout.inputs(), layout.places[: len(pairs)]
         if hasattr(self._base.config.get_text_config(), "output_router_logits"):
             inputs["output_router_logits"] = router_loss
-        places = predicting_places(pairs, layout.places, device)
+        places = predicting_places(pairs, own_places, device)
         targets = index_tensor(np.concatenate([pair.completion for pair in pairs]), device)
 
         def read_head(head: Head) -> tuple[Tensor, ...]:
+            head = replace(head, barred=reader.vision.barred) if reader else head
             return tuple(read(head.at(self.temperature), targets.to(head.hidden.device), pairs))
 
         with ExitStack() as hooks:
@@ -136,7 +146,7 @@ class Scorer:
             def to_scores(_module: nn.Module, _args: Any, output: Any) -> tuple[Tensor, ...]:
                 series = read_output(output)
                 own = read_hidden(hidden.pop()) if read_hidden else ()
-                balance = [self._router_loss(output, layout.token_counts())] if router_loss else []
+                balance = [self._router_loss(output, own_places, inputs["input_ids"])] if router_loss else []
                 return bundle.wrap([*series, *own, *balance])
 
             # DDP and FSDP follow the forward's result to find what the backward pass will reach.
@@ -155,6 +165,11 @@ class Scorer:
 
         self.run(pairs, read=keep)
         return held.pop()
+
+    def _layout(self, pairs: Sequence[Tokens]) -> TreeLayout | PaddedLayout:
+        if self.shares_prompts:
+            return TreeLayout(pairs, self._base.device, self._attention, self._reader)
+        return PaddedLayout(pairs, self._base.device, self._reader)
 
     @contextmanager
     def _keeping_hidden(self, places: Tensor) -> Iterator[list[Tensor]]:
@@ -193,7 +208,9 @@ class Scorer:
         with replaced_head(module, from_hidden), module.register_forward_hook(collect):
             yield lambda _: results.pop()
 
-    def _router_loss(self, output: Any, token_counts: Tensor) -> Tensor:
+    def _router_loss(self, output: Any, places: Sequence[Integers], input_ids: Tensor) -> Tensor:
+        """A token counts once for each sequence that it belongs to."""
+        token_counts = index_tensor(np.bincount(np.concatenate(places), minlength=input_ids.numel()), input_ids.device)
         top_k = self._base.config.get_text_config().num_experts_per_tok
         return router_balance_loss(
             [logits for logits in output.router_logits if logits is not None], top_k, token_counts

@@ -12,9 +12,10 @@ from umbel.generation.engine.choice import Chooser
 from umbel.generation.engine.limits import Limits
 from umbel.generation.engine.pages import BLANK, SCRAP
 from umbel.generation.engine.rows import Row
-from umbel.generation.engine.runner import Runner
+from umbel.generation.engine.runner import Feed, Runner, Slots
 from umbel.generation.engine.tables import chain_tables, padded
 from umbel.kernels.paged_plain import Segments
+from umbel.kernels.recurrent_slots import Pieces
 from umbel.utils.tensors import index_tensor
 
 _MOST_SEATS = 32  # a larger group is read in parts, or every group would be padded to its size
@@ -70,6 +71,8 @@ class Batch:
         self.replay: Callable[[], None] | None = None
         self._runner, self._chooser, self._page = runner, chooser, limits.page
         self._tokens, self._positions, self._left = (zeros(shape.rows) for _ in range(3))
+        self._sources, self._slots, self._shifts = (zeros(shape.rows) for _ in range(3))
+        self._pieces = Pieces([1] * shape.rows, runner.device) if limits.states else None
         self._shared = level(zeros(shape.groups, shape.seats), shape.context_pages)
         self._own = level(torch.arange(shape.rows, device=runner.device)[:, None], shape.own_pages)
         self._seen: Tensor | None = None
@@ -79,8 +82,11 @@ class Batch:
         self._uniform, self._logprobs = (zeros(shape.rows, limits.steps, dtype=torch.float32) for _ in range(2))
 
     def load(self, rows: Sequence[Row], groups: list[list[int]]) -> None:
-        numbers = [(row.ids[-1], len(row.ids) - 1, row.left, row.start) for row in rows]
-        tokens, positions, left, starts = np.pad(np.array(numbers), ((0, self.shape.rows - len(rows)), (0, 0))).T
+        numbers = [
+            (row.ids[-1], len(row.ids) - 1, row.left, row.start, row.source, row.slot, row.shift or 0) for row in rows
+        ]
+        table = np.pad(np.array(numbers), ((0, self.shape.rows - len(rows)), (0, 0)))
+        tokens, positions, left, starts, sources, slots, shifts = table.T
         uniform = np.ones(self._uniform.shape, dtype=np.float32)
         for cells, row in zip(uniform, rows, strict=False):
             cells[: row.left] = row.uniform(len(cells))
@@ -89,6 +95,9 @@ class Batch:
             (self._tokens, tokens),
             (self._positions, positions),
             (self._left, left),
+            (self._sources, sources),
+            (self._slots, slots),
+            (self._shifts, shifts),
             (self._uniform, uniform),
             (self._shared.seats, padded(groups, self._shared.seats.shape, -1)),
             (self._shared.pages, pages),
@@ -110,7 +119,10 @@ class Batch:
         pages = self._own.pages.gather(1, offsets[:, None] // self._page)[:, 0]
         places = torch.where(is_live, pages, SCRAP) * self._page + offsets % self._page
         positions = torch.where(is_live, self._positions, -1)
-        logits = self._runner.logits(self._tokens, positions, places, (self._shared, self._own))
+        feed = Feed(self._tokens, positions, places, (self._shared, self._own), slots=self._next_slots(is_live))
+        if self._runner.reader:
+            feed = feed._replace(position_ids=(self._positions + self._shifts)[None])
+        logits = self._runner.logits(feed)
 
         is_turn = self._turns == self._turn
         uniform = (self._uniform * is_turn).sum(1)
@@ -128,6 +140,15 @@ class Batch:
         results = (each[:, :steps].tolist() for each in (self._drawn, self._logprobs))
         for row, tokens, logprobs in zip(rows, *results, strict=False):
             row.extend(tokens, logprobs, self._chooser.sampling.stop_ids)
+            row.source = row.slot
         if self._seen is not None:
             for row, seen in zip(rows, self._seen.clone(), strict=False):
                 row.seen = seen
+
+    def _next_slots(self, is_live: Tensor) -> Slots | None:
+        """A row's first step reads the state that its group shares, and later ones its own."""
+        if self._pieces is None:
+            return None
+        sources = torch.where(is_live, self._sources, BLANK)
+        self._sources.copy_(self._slots)
+        return Slots(self._pieces, sources, torch.where(is_live, self._slots, SCRAP))

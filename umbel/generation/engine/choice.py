@@ -51,4 +51,4 @@ class Chooser:
 
     def _marked(self, ids: list[int]) -> Tensor:
         blank = torch.zeros(self._vocabulary, dtype=torch.bool, device=self._device)
-        return blank.scatter_(0, index_tensor(ids, self._device), True)
+        return blank.scatter_(0, index_tensor([token for token in ids if token >= 0], self._device), True)

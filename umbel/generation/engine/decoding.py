@@ -1,6 +1,6 @@
 """The engine's loop, for one set of weights."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from transformers import PreTrainedModel
@@ -15,6 +15,7 @@ from umbel.generation.engine.runner import Kernels, Runner
 from umbel.generation.engine.scheduler import Scheduler
 from umbel.generation.protocol import Sampling
 from umbel.kernels.paged_plain import PagedAttention
+from umbel.modeling.images import ImageReader, require_reader
 from umbel.modeling.target import Target
 from umbel.utils.models import vocabulary_size
 
@@ -24,6 +25,7 @@ class Decoding:
 
     Args:
         without_graphs: Told why, if a step cannot be recorded. From then on, steps run eagerly.
+        readers: For the model and then any teacher, if prompts may have images.
     """
 
     def __init__(
@@ -34,14 +36,19 @@ class Decoding:
         kernels: Kernels,
         limits: Limits,
         without_graphs: Callable[[Exception], None],
+        readers: Sequence[ImageReader] = (),
     ) -> None:
         self.scheduler = Scheduler(limits)
         self._limits, self._without_graphs = limits, without_graphs
-        self._runner = Runner(model, sampling, target, kernels, limits.page)
+        self._runner = Runner(model, sampling, target, kernels, limits.page, readers)
         vocabulary = max(vocabulary_size(model), getattr(model.config.get_text_config(), "vocab_size", 0))
         self._chooser = Chooser(sampling, vocabulary, model.device)
         self._graphs = graphs.Graphs(model.device)
         self._batch: Batch | None = None
+
+    @property
+    def slot_bytes(self) -> int:
+        return self._runner.slot_bytes
 
     def advance(self) -> list[Row]:
         """Fill the free places and take a few steps. Returns the rows that have ended."""
@@ -73,13 +80,21 @@ class Decoding:
 
     def _fit_cache(self) -> None:
         """It doubles as rows grow, up to the budget and to what the rows here could ever need."""
-        pages, room = self.scheduler.pages, self._runner.pages
+        pages, states, room, slots = self.scheduler.pages, self.scheduler.states, self._runner.pages, self._runner.slots
         if pages.count > room:
             limit = pages.limit if pages.count <= pages.limit else pages.count * 5 // 4
-            self._runner.grow(min(max(2 * pages.count, self._limits.first_pages), limit, self.scheduler.most_pages()))
+            room = min(max(2 * pages.count, self._limits.first_pages), limit, self.scheduler.most_pages())
+        if states and states.count > slots:
+            slots = max(min(states.count * 3 // 2, states.limit), states.count)
+        if (room, slots) != (self._runner.pages, self._runner.slots):
+            self._runner.grow(room, slots)
             self._batch = None  # its graph reads the old cache
 
     def _decode(self, rows: list[Row], steps: int) -> None:
+        for row in rows:
+            if row.images and row.shift is None:
+                positions = require_reader(self._runner.reader).positions(row.ids, row.images)
+                row.shift = int(positions[0, -1]) + 1 - len(row.ids)
         groups = groups_of(rows)
         batch, taken = self._batch_for(Shape.of(rows, groups)), 0
         batch.load(rows, groups)

@@ -20,9 +20,11 @@ from umbel.generation.engine.rows import Request, Row
 from umbel.generation.protocol import EngineError, Sampling
 from umbel.generation.waves import WaveBudget
 from umbel.modeling.fast_paths import FastPaths
+from umbel.modeling.images import require_reader
 from umbel.modeling.target import Target
 from umbel.modeling.traits import hard_length_limit
-from umbel.types import Completion
+from umbel.modeling.vision import Vision, images_fault
+from umbel.types import Completion, keyed
 from umbel.utils.models import vocabulary_size
 
 
@@ -36,6 +38,7 @@ class Engine:
         budget: Bounds the cache, a prefill and a step's logits. By default, `WaveBudget.for_model`.
         max_rows: The most completions in a step, if that is fewer than the budget allows.
         proof: That of an earlier engine for this model, which saves proving the fast paths again.
+        vision: For requests with images, unless `proof` has it.
 
     Raises:
         UnsupportedModelError: If the engine does not reproduce the model's own logits.
@@ -49,6 +52,7 @@ class Engine:
         *,
         max_rows: int | None = None,
         proof: EngineProof | None = None,
+        vision: Vision | None = None,
     ) -> None:
         _check(sampling)
         if proof is not None and not proof.covers(model, sampling):
@@ -56,12 +60,13 @@ class Engine:
         if max_rows is not None and max_rows < 1:
             raise ValueError(f"`max_rows` is {max_rows}, but must be at least 1.")
         self._model, self._sampling, self._target = model, sampling, Target.of(model)
-        self.proof = proof or EngineProof(model, sampling, self._target)
+        self.proof = proof or EngineProof(model, sampling, self._target, vision)
         if budget is None:
             budget = WaveBudget.for_model(model)
             if sampling.mixture:
                 budget = budget.combined_with(WaveBudget.for_model(sampling.mixture.teacher))
-        limits = Limits.of(budget, self._target, (self._target.precision or model.dtype).itemsize)
+        itemsize = (self._target.precision or model.dtype).itemsize
+        limits = Limits.of(budget, self._target, itemsize, self.proof.slot_bytes)
         self._limits = replace(limits, rows=min(limits.rows, max_rows or limits.rows))
         self._vocabulary = vocabulary_size(model)
         self._max_length = min(filter(None, (sampling.max_length, hard_length_limit(model))), default=None)
@@ -121,6 +126,10 @@ class Engine:
         ids = np.asarray(request.ids.tolist() if hasattr(request.ids, "tolist") else request.ids)
         if ids.ndim != 1 or not ids.size or ids.dtype.kind not in "iu":
             raise ValueError(f"A request's `ids` are {request.ids!r:.60}. Give a list of at least one token id.")
+        if request.images:
+            require_reader(next(iter(self.proof.readers), None))
+        if (fault := images_fault(ids, request.images)) is not None:
+            raise ValueError(f"A request {fault}")
         if not 0 <= ids.min() <= ids.max() < self._vocabulary:
             raise ValueError(
                 f"A request has token ids from {ids.min()} to {ids.max()}, but the model knows only 0 to "
@@ -133,14 +142,16 @@ class Engine:
             raise ValueError(f"A request's `seed` is {request.seed!r}, but must be a whole number of up to 64 bits.")
         if self._max_length is not None and (limit := min(limit, self._max_length - len(ids))) < 1:
             raise ValueError(f"A prompt has {len(ids)} tokens, and no sequence may pass {self._max_length}. Cut it.")
-        return Row(ids.tolist(), int(request.seed), int(limit))
+        return Row(keyed(ids, request.images).tolist(), int(request.seed), int(limit), tuple(request.images))
 
     def _take_in(self) -> None:
         new = dict(self._submitted.popleft() for _ in range(len(self._submitted)))
         self._futures |= new
         if self._decoding is None and self._futures:
-            kernels, drop_graphs = self.proof.kernels, self.proof.drop_graphs
-            self._decoding = Decoding(self._model, self._sampling, self._target, kernels, self._limits, drop_graphs)
+            proof = self.proof
+            self._decoding = Decoding(
+                self._model, self._sampling, self._target, proof.kernels, self._limits, proof.drop_graphs, proof.readers
+            )
             new = self._futures  # with those that were running on earlier weights
         if self._decoding is not None:
             self._decoding.scheduler.waiting.extend(new)

@@ -18,6 +18,7 @@ class Limits:
         prefill: The tokens in one forward pass over prompts.
         steps: Taken before the host looks at the results, which makes it wait for an accelerator.
         pads: Whether a step's shapes are rounded up, so that they seldom change.
+        states: For a recurrent model, how many sequences' states the cache holds.
     """
 
     page: int
@@ -27,21 +28,29 @@ class Limits:
     prefill: int
     steps: int
     pads: bool
+    states: int = 0
 
     @classmethod
-    def of(cls, budget: WaveBudget, target: Target, itemsize: int) -> "Limits":
-        """The cache gets three quarters of the budget. A prefill and a step's logits use the rest in turn."""
+    def of(cls, budget: WaveBudget, target: Target, itemsize: int, slot_bytes: int = 0) -> "Limits":
+        """The cache gets three quarters of the budget. A prefill and a step's logits use the rest in turn.
+
+        If a sequence's recurrent states take `slot_bytes`, those get half of the cache.
+        """
         on_cpu, rest = not target.is_accelerator, budget.total // 4
         page = page_size(target)
         page_bytes = page * budget.cached_token * itemsize // 4
+        cache = (budget.total - rest) // (2 if slot_bytes else 1)
+        rows = min(max(rest // budget.logits_row, 1), 256 if on_cpu else 1024)
+        states = min(max(cache // slot_bytes, 4), 2 * rows + 2) if slot_bytes else 0
         return cls(
             page=page,
-            pages=(budget.total - rest) // page_bytes,
+            pages=cache // page_bytes,
             first_pages=0 if on_cpu else 2**32 // page_bytes,  # growing it costs a new graph
-            rows=min(max(rest // budget.logits_row, 1), 256 if on_cpu else 1024),
+            rows=min(rows, states * 3 // 4 or rows),
             prefill=min(max(rest // budget.prefilled_token, 16), 2048 if on_cpu else 16384),
             steps=1 if on_cpu else 16,
             pads=not on_cpu,
+            states=states,
         )
 
 

@@ -1,7 +1,7 @@
 """Which tokens each page of the cache holds. Pages form a prefix tree, so a start that is cached is found again."""
 
 from collections import OrderedDict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple, TypeAlias
 
@@ -65,17 +65,18 @@ class Pages:
         self.count += 1
         return Page(self.count - 1)
 
-    def longest(self, ids: list[int]) -> Chain:
-        """The cached pages that hold the most of the start of `ids`."""
+    def longest(self, ids: list[int], can_end: Callable[[Part], bool] | None = None) -> Chain:
+        """The cached pages that hold the most of the start of `ids`, of the chains whose last part `can_end` one."""
         best: tuple[int, Chain] = (0, ())
         trails = [best]
         while trails:  # it forks only where rows happened to sample the same tokens
             done, chain = trail = trails.pop()
-            best = max(best, trail, key=lambda each: each[0])
+            if done > best[0] and (can_end is None or can_end(chain[-1])):
+                best = trail
             if done < len(ids):
                 page, tokens = chain[-1] if chain else self._root
                 for child in page.children.get((tokens, ids[done]), ()):
-                    shared = _shared_length(child.ids, ids[done : done + len(child.ids)])
+                    shared = shared_length(child.ids, ids[done : done + len(child.ids)])
                     trails.append((done + shared, (*chain, Part(child, shared))))
         return best[1]
 
@@ -105,7 +106,8 @@ class Pages:
                 self._unused[page] = None
 
 
-def _shared_length(first: list[int], second: list[int]) -> int:
+def shared_length(first: list[int], second: list[int]) -> int:
     if first == second:
         return len(first)
-    return next((place for place, (a, b) in enumerate(zip(first, second, strict=False)) if a != b), len(second))
+    differing = (place for place, (a, b) in enumerate(zip(first, second, strict=False)) if a != b)
+    return next(differing, min(len(first), len(second)))

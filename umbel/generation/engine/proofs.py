@@ -7,6 +7,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from transformers import PreTrainedModel
@@ -19,20 +20,23 @@ from umbel.generation.protocol import Sampling
 from umbel.kernels.compiler import Compiler
 from umbel.kernels.draw import draw, logprobs_of
 from umbel.modeling.fast_paths import FastPath, FastPaths
+from umbel.modeling.images import ImageReader
 from umbel.modeling.kernel_proofs import prove_paged_attention
 from umbel.modeling.layers import why_not_compile
+from umbel.modeling.layout_proofs import logits_alone, require_separate_branches, trial_pairs
+from umbel.modeling.mixers import mixers
 from umbel.modeling.probe import (
     UnsupportedModelError,
-    own_logits,
-    probe_pairs,
+    probed,
     require_same_logits,
     require_same_values,
     run_probe,
     summary,
 )
 from umbel.modeling.target import Target
-from umbel.modeling.traits import require_plain_attention, rope_switch_length
-from umbel.types import TokenPair
+from umbel.modeling.traits import rope_switch_length
+from umbel.modeling.vision import Vision
+from umbel.types import keyed, token_pair
 from umbel.utils.models import vocabulary_size
 
 logger = logging.getLogger(__name__)
@@ -46,31 +50,48 @@ class EngineProof:
 
     Args:
         sampling: As the engine will sample, since the penalty, the cuts and a teacher are all part of its step.
+        vision: For prompts with images.
+
+    Attributes:
+        readers: Of images, for the model and then any teacher.
+        slot_bytes: What one sequence's recurrent states take, if there are any.
 
     Raises:
         UnsupportedModelError: If the engine does not reproduce the logits of the model, or of its teacher.
     """
 
-    def __init__(self, model: PreTrainedModel, sampling: Sampling, target: Target | None = None) -> None:
-        self._model, self._target = model, target or Target.of(model)
-        self._models = [model, sampling.mixture.teacher] if sampling.mixture else [model]
-        self._sampling = replace(sampling, stop_ids=(), max_length=None)
+    def __init__(
+        self, model: PreTrainedModel, sampling: Sampling, target: Target | None = None, vision: Vision | None = None
+    ) -> None:
+        self._covered = [model, sampling.mixture.teacher] if sampling.mixture else [model]
+        self._models = list(map(probed, self._covered))
+        self._model, self._target = self._models[0], target or Target.of(model)
+        mixture = sampling.mixture and replace(sampling.mixture, teacher=self._models[1])
+        barred = vision.token if vision else None  # a trial must not draw it
+        self._sampling = replace(sampling, stop_ids=(), max_length=None, mixture=mixture, barred_id=barred)
+        self.readers = [ImageReader(each, vision) for each in self._covered] if vision else []
+        self.slot_bytes = 0
         self._name = type(model).__name__
         self.kernels = Kernels()
         self.fast_paths = FastPaths(engine=FastPath())
 
+        for each in self._models:
+            run_probe(each, _require_paged)
+        for each, reader in zip(self._models, self.readers, strict=False):
+            run_probe(each, reader.read_masks)
         # First in the weights' own precision, where a small mistake does not pass for rounding.
         for precision in dict.fromkeys([None, self._target.precision]):
             self._require_same_logits(self.kernels, replace(self._target, precision=precision))
         prove = self.fast_paths.prove
-        no_compiler = next(filter(None, (why_not_compile(each, self._target) for each in self._models)), None)
+        no_compiler = next(filter(None, (why_not_compile(each, self._target) for each in self._covered)), None)
         no_triton = self._target.without_triton()
         prove("paged_attention", self._add_triton, f"{self._name} decodes with torch's attention", no_triton)
         prove("compiled_decoding", self._add_compiler, f"{self._name} decodes without compiling", no_compiler)
         prove("cuda_graphs", self._add_graphs, f"{self._name} decodes eagerly", self._target.without_cuda())
+        del self._model, self._models, self._sampling  # stand-ins take memory
 
     def covers(self, model: PreTrainedModel, sampling: Sampling) -> bool:
-        return all(each in self._models for each in (model, *([sampling.mixture.teacher] if sampling.mixture else ())))
+        return all(each in self._covered for each in (model, *([sampling.mixture.teacher] if sampling.mixture else ())))
 
     def drop_graphs(self, error: Exception) -> None:
         if isinstance(error, torch.OutOfMemoryError):  # the next rollout may have room
@@ -84,8 +105,9 @@ class EngineProof:
     def _add_triton(self) -> None:
         from umbel.kernels.paged_triton import TritonPagedAttention
 
+        two_way = any(reader.two_way for reader in self.readers)
         for model in self._models:
-            prove_paged_attention(model, self._target, TritonPagedAttention, page_size(self._target))
+            prove_paged_attention(model, self._target, TritonPagedAttention, page_size(self._target), two_way=two_way)
         self._adopt(replace(self.kernels, attention=TritonPagedAttention))
 
     def _add_compiler(self) -> None:
@@ -119,10 +141,6 @@ class EngineProof:
 
     def _require_same_logits(self, kernels: Kernels, target: Target) -> None:
         def probe(_model: PreTrainedModel) -> None:
-            for model in self._models:
-                require_plain_attention(model)
-                if rope_switch_length(model) is not None:
-                    raise UnsupportedModelError("its rotary frequencies change with the sequence's length")
             with ExitStack() as stack:
                 latest = [stack.enter_context(_watching_logits(model)) for model in self._models]
                 decoding, rows = stack.enter_context(self._trial(kernels, target))
@@ -130,34 +148,44 @@ class EngineProof:
                 for _ in range(_TOKENS - 1):
                     decoding.advance()
                     steps.append([each[0][: len(rows)].clone() for each in latest])
+                self.slot_bytes = decoding.slot_bytes
             for model, logits in zip(self._models, zip(*steps, strict=True), strict=True):
-                run_probe(model, partial(_compare, target=target, logits=list(logits), rows=rows))
+                run_probe(model, partial(self._compare, target=target, logits=list(logits), rows=rows))
 
         run_probe(self._model, probe)
 
     @contextmanager
     def _trial(self, kernels: Kernels, target: Target) -> Iterator[tuple[Decoding, list[Row]]]:
-        """Two prompts with a common start, each with two rows, which take one step at a time."""
+        """Two prompts with a common start, each with two rows, and any with an image. They take single steps."""
 
         def fail(error: Exception) -> None:
             raise error
 
-        limits = Limits(page_size(target), 32, 32, rows=16, prefill=64, steps=1, pads=target.is_accelerator)
-        rows = [
-            Row([*pair.prompt], seed, _TOKENS)
-            for seed, pair in enumerate(probe_pairs(min(self._models, key=vocabulary_size)))
-        ]
-        with closing(Decoding(self._model, self._sampling, target, kernels, limits, fail)) as decoding:
+        pairs = trial_pairs(min(self._models, key=vocabulary_size), next(iter(self.readers), None), images=1)
+        rows = [Row(keyed(pair.prompt, pair.images).tolist(), n, _TOKENS, pair.images) for n, pair in enumerate(pairs)]
+        pages = 32 + pairs[-1].length // page_size(target)
+        states = 16 if any(map(mixers, self._models)) else 0
+        limits = Limits(page_size(target), pages, pages, 16, 64, steps=1, pads=target.is_accelerator, states=states)
+        with closing(Decoding(self._model, self._sampling, target, kernels, limits, fail, self.readers)) as decoding:
             decoding.scheduler.waiting.extend(rows)
             yield decoding, rows
 
+    def _compare(self, model: PreTrainedModel, target: Target, logits: list[Tensor], rows: list[Row]) -> None:
+        """`logits` has those of each step, which predict the rows' last tokens."""
+        reader, pairs = next(iter(self.readers), None), []
+        for row in rows:
+            ids = np.minimum(row.ids, vocabulary_size(model) - 1)  # as a teacher reads
+            ids = reader.ids(ids) if reader else ids
+            pairs.append(token_pair(ids[: -len(logits)], ids[-len(logits) :], row.images))
+        with target.autocast():
+            require_same_logits(model, torch.stack(logits, dim=1).flatten(0, 1), logits_alone(model, pairs, reader))
 
-def _compare(model: PreTrainedModel, target: Target, logits: list[Tensor], rows: list[Row]) -> None:
-    """`logits` has those of each step, which predict the rows' last tokens."""
-    known = [tuple(min(token, vocabulary_size(model) - 1) for token in row.ids) for row in rows]  # as a teacher reads
-    pairs = [TokenPair(ids[: -len(logits)], ids[-len(logits) :]) for ids in known]
-    with target.autocast():
-        require_same_logits(model, torch.stack(logits, dim=1).flatten(0, 1), own_logits(model, pairs))
+
+def _require_paged(model: PreTrainedModel) -> None:
+    """A step lays its rows side by side, as a tree does its branches."""
+    require_separate_branches(model)
+    if rope_switch_length(model) is not None:
+        raise UnsupportedModelError("its rotary frequencies change with the sequence's length")
 
 
 @contextmanager

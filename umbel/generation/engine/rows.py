@@ -8,7 +8,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from umbel.generation.engine.pages import Chain, Page
+from umbel.generation.engine.pages import BLANK, Chain, Page
+from umbel.types import Images
 
 _ODD = 0x9E3779B1
 
@@ -21,11 +22,13 @@ class Request:
         ids: The prompt.
         seed: Fixes the draws. Equal requests give equal completions, so give each of a group its own.
         max_tokens: By default, that of the engine's `Sampling`.
+        images: Those in the prompt, as `Prompt.images` has them.
     """
 
     ids: Sequence[int]
     seed: int
     max_tokens: int | None = None
+    images: Images = ()
 
 
 @dataclass(eq=False)
@@ -33,21 +36,27 @@ class Row:
     """While it runs, the cache holds all its `ids` but the last.
 
     Attributes:
-        ids: The prompt, and then what has been drawn.
+        ids: The prompt, and then what has been drawn. An image's tokens are its key.
         context: The pages that it came to the batch with, which its group shares. They hold `start` tokens.
         own: The pages that it has taken since.
         seen: Under a repetition penalty, which ids of the vocabulary it has.
+        source, slot: For a recurrent model, where its next step finds its states, and where it leaves them.
+        shift: What its images add to the positions that the model gets for the text after them.
     """
 
     ids: list[int]
     seed: int
     limit: int
+    images: Images = ()
     logprobs: list[float] = field(default_factory=list)
     is_done: bool = False
     context: Chain = ()
     start: int = 0
     own: list[Page] = field(default_factory=list)
     seen: Tensor | None = None
+    source: int = BLANK
+    slot: int = BLANK
+    shift: int | None = None
     _uniform: NDArray[np.float32] = field(default_factory=lambda: np.empty(0, np.float32))
 
     @property
@@ -57,6 +66,10 @@ class Row:
     @property
     def drawn(self) -> list[int]:
         return self.ids[len(self.ids) - len(self.logprobs) :]
+
+    def before_image(self, length: int) -> int:
+        """`length`, or less where that many tokens would end within an image."""
+        return next((span.start for span in self.images if span.start < length < span.stop), length)
 
     def own_tokens_after(self, steps: int) -> int:
         return len(self.ids) - 1 - self.start + min(steps, self.left)

@@ -2,8 +2,9 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import count
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -15,10 +16,13 @@ from umbel.generation.protocol import Sampling
 from umbel.kernels.attention import AttentionOptions
 from umbel.kernels.compiler import Compiler
 from umbel.kernels.paged_plain import PagedAttention, Pool, Segments
-from umbel.modeling.attention import routed_attention, routed_inputs
+from umbel.kernels.recurrent_slots import Pieces, SlotRecurrence
+from umbel.modeling.attention import Routed, routed_attention
+from umbel.modeling.images import ImageReader, require_reader
 from umbel.modeling.layers import compiled_layers
 from umbel.modeling.target import Target
 from umbel.modeling.twin import twin
+from umbel.types import ImageSpan
 
 _TYPICAL_ROWS = 32
 
@@ -32,21 +36,71 @@ class Kernels:
     graphs: bool = False
 
 
-class Runner:
-    """Runs the model, and any teacher beside it, on rows of one token each. Call it within `mode`.
+class Slots(NamedTuple):
+    """Where each piece of a pass finds its recurrent states, and where it leaves them."""
+
+    pieces: Pieces
+    sources: Tensor
+    targets: Tensor
+
+
+class Feed(NamedTuple):
+    """One forward pass, in which each row is one token. `positions` to `lasts` are a `PagedAttention`'s.
 
     Attributes:
-        pages: How many the cache has room for.
+        position_ids: For the model, where images make them differ from `positions`.
+        images: Those that stand among `tokens`.
     """
 
-    def __init__(self, model: PreTrainedModel, sampling: Sampling, target: Target, kernels: Kernels, page: int) -> None:
-        self.device, self.kernels = model.device, kernels
+    tokens: Tensor
+    positions: Tensor
+    places: Tensor
+    levels: Sequence[Segments]
+    lasts: Tensor | None = None
+    slots: Slots | None = None
+    position_ids: Tensor | None = None
+    images: Sequence[ImageSpan] = ()
+
+
+@dataclass
+class _Copy:
+    model: PreTrainedModel
+    reader: ImageReader | None
+    pools: list[Pool] = field(default_factory=list)
+    states: list[Tensor] = field(default_factory=list)
+
+
+class Runner:
+    """Runs the model, and any teacher beside it. Call it within `mode`.
+
+    Args:
+        readers: For the model and then the teacher, if prompts may have images.
+
+    Attributes:
+        pages, slots: How many the cache has room for.
+    """
+
+    def __init__(
+        self,
+        model: PreTrainedModel,
+        sampling: Sampling,
+        target: Target,
+        kernels: Kernels,
+        page: int,
+        readers: Sequence[ImageReader] = (),
+    ) -> None:
+        self.device, self.kernels, self.reader = model.device, kernels, next(iter(readers), None)
         self._sampling, self._target, self._page = sampling, target, page
         self._changes = ExitStack()
         with self.mode():
             sources = (model, sampling.mixture.teacher) if sampling.mixture else (model,)
-            self._models = [(self._own(source), list[Pool]()) for source in sources]
-        self.pages = 0
+            self._copies = [_Copy(self._own(each), readers[n] if readers else None) for n, each in enumerate(sources)]
+        self.pages = self.slots = 0
+
+    @property
+    def slot_bytes(self) -> int:
+        """Of one sequence's recurrent states. It is known after the first pass."""
+        return sum(pool[0].nbytes for each in self._copies for pool in each.states)
 
     @contextmanager
     def mode(self) -> Iterator[None]:
@@ -55,53 +109,59 @@ class Runner:
         with on_device, torch.inference_mode(False), torch.no_grad(), self._target.autocast():
             yield
 
-    def logits(
-        self, tokens: Tensor, positions: Tensor, places: Tensor, levels: Sequence[Segments], keep: Tensor | int = 0
-    ) -> Tensor:
-        """What to draw from after each of the rows `keep`, or after all. The arguments are a `PagedAttention`'s."""
-        attention = self.kernels.attention(positions, places, levels)
-        positions = positions.clamp(min=0)[None]
-        own = self._forward(*self._models[0], tokens, positions, attention, keep)
+    def logits(self, feed: Feed, keep: Tensor | int = 0) -> Tensor:
+        """What to draw from after each of the rows `keep`, or after all."""
+        attention = self.kernels.attention(feed.positions, feed.places, feed.levels, feed.lasts)
+        own = self._forward(self._copies[0], feed, attention, keep)
+        if (barred := self._sampling.barred_id) is not None:
+            own[:, barred : barred + 1] = -torch.inf
         if (mixture := self._sampling.mixture) is None:
             return own
-        teacher_logits = self._forward(*self._models[1], mixture.readable(tokens), positions, attention, keep)
-        return mixture.logits(own, teacher_logits, self._sampling.temperature)
+        feed = feed._replace(tokens=feed.tokens if feed.images else mixture.readable(feed.tokens))
+        return mixture.logits(own, self._forward(self._copies[1], feed, attention, keep), self._sampling.temperature)
 
-    def grow(self, pages: int) -> None:
+    def grow(self, pages: int, slots: int) -> None:
         """A layer at a time, so that the old cache and the new never both exist whole."""
-        for _, pools in self._models:
-            for number, pool in enumerate(pools):
-                pools[number] = Pool(*(F.pad(each, (0, 0, 0, 0, 0, 0, 0, pages - self.pages)) for each in pool))
-        self.pages = pages
+        for each in self._copies:
+            for number, pool in enumerate(each.pools if pages > self.pages else ()):
+                each.pools[number] = Pool(*(_grown(states, pages) for states in pool))
+            for number, states in enumerate(each.states if slots > self.slots else ()):
+                each.states[number] = _grown(states, slots)
+        self.pages, self.slots = pages, slots
 
     def close(self) -> None:
         self._changes.close()  # a replaced `forward` refers to its module, so the memory would wait for the collector
-        self._models = []
+        self._copies = []
 
     def _own(self, source: PreTrainedModel) -> PreTrainedModel:
         model = twin(source)
-        model.config.get_text_config().pad_token_id = None  # or some models wait for the device, to look for padding
+        if model.config.get_text_config() is model.config:
+            model.config.pad_token_id = None  # or some models wait for the device, to look for padding
         self._changes.enter_context(routed_attention(model))
         compiler = self.kernels.compiler
         changes = compiled_layers(model, compiler) if compiler else prepacked_linears(model, _TYPICAL_ROWS)
         self._changes.enter_context(changes)
         return model
 
-    def _forward(
-        self,
-        model: PreTrainedModel,
-        pools: list[Pool],
-        tokens: Tensor,
-        positions: Tensor,
-        attention: PagedAttention,
-        keep: Tensor | int,
-    ) -> Tensor:
-        calls = count()
+    def _forward(self, own: _Copy, feed: Feed, attention: PagedAttention, keep: Tensor | int) -> Tensor:
+        calls, latest = count(), dict[int | None, Pool]()
 
         def attend(query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions) -> Tensor:
-            if (number := next(calls)) == len(pools):  # only a layer's own call tells its sizes
-                empty = (each.new_zeros(self.pages, each.size(1), self._page, each.size(3)) for each in (key, value))
-                pools.append(Pool(*empty))
-            return attention(query, key, value, pools[number], options)
+            if not options.borrows_keys:
+                if (number := next(calls)) == len(own.pools):  # only a layer's own call tells its sizes
+                    empty = (
+                        each.new_zeros(self.pages, each.size(1), self._page, each.size(3)) for each in (key, value)
+                    )
+                    own.pools.append(Pool(*empty))
+                latest[options.window] = own.pools[number]
+            options = require_reader(own.reader).options(options) if feed.images else options
+            return attention(query, key, value, latest[options.window], options)
 
-        return model(**routed_inputs(tokens[None], positions, attend), logits_to_keep=keep).logits[0]
+        recurrence = SlotRecurrence(*feed.slots, own.states, self.slots) if feed.slots else None
+        inputs = Routed(attend, recurrence, feed.positions.clamp(min=0)).inputs(feed.tokens[None], feed.position_ids)
+        images = require_reader(own.reader).inputs(feed.images, feed.tokens[None]) if feed.images else {}
+        return own.model(**inputs, **images, logits_to_keep=keep).logits[0]
+
+
+def _grown(pool: Tensor, size: int) -> Tensor:
+    return F.pad(pool, (0, 0) * (pool.dim() - 1) + (0, size - len(pool)))

@@ -1,29 +1,39 @@
 """Loading a trainer's models before anything is placed or proven, so that its data can be checked against them."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from torch import nn
-from transformers import PreTrainedTokenizerBase
+from transformers import PreTrainedTokenizerBase, ProcessorMixin
 
 from umbel.modeling.traits import context_length
-from umbel.modeling.vision import Vision
+from umbel.modeling.vision import Vision, image_token
 from umbel.trainers.base.config import BaseConfig
-from umbel.trainers.base.policy import load_policy, policy_tokenizer, require_apart
+from umbel.trainers.base.policy import load_options, load_policy, policy_tokenizer, require_apart
+from umbel.trainers.base.processor import holds_images, load_processor
 from umbel.trainers.base.teacher import load_teacher
 from umbel.utils.models import base_model
 
 
 @dataclass(frozen=True)
 class Models:
-    """`processing_class` is the tokenizer, or the processor that holds it. `name` is the policy's, if it had one."""
+    """A trainer's models, and what turns rows into their inputs.
+
+    Attributes:
+        processing_class: As it was given. By default the tokenizer, or if the rows have images, the processor.
+        name: The policy's, if it had one.
+        processor: Of a model that reads images, to be saved with it.
+        vision: Set if the rows may have images.
+    """
 
     policy: nn.Module
     tokenizer: PreTrainedTokenizerBase
     processing_class: Any
     teacher: nn.Module | None
     name: str | None
+    processor: Any = None
     vision: Vision | None = None
 
     @classmethod
@@ -35,7 +45,10 @@ class Models:
         quantization_config: Any = None,
         teacher_model: str | Path | nn.Module | None = None,
         teacher_processing_class: PreTrainedTokenizerBase | None = None,
+        datasets: Iterable[Any] = (),
+        samples: bool = False,
     ) -> "Models":
+        """If the trainer `samples`, the image token is barred."""
         require_apart(model, teacher_model, "teacher_model")
         if teacher_model is None and teacher_processing_class is not None:
             raise ValueError("`teacher_processing_class` has no teacher. Pass `teacher_model` too, or remove it.")
@@ -44,7 +57,22 @@ class Models:
         tokenizer, teacher = policy_tokenizer(processing_class, policy, name, args), None
         if teacher_model is not None:
             teacher = load_teacher(teacher_model, teacher_processing_class, tokenizer, args)
-        return cls(policy, tokenizer, tokenizer if processing_class is None else processing_class, teacher, name)
+        given = tokenizer if processing_class is None else processing_class
+        if (token := image_token(base_model(policy))) is None:
+            return cls(policy, tokenizer, given, teacher, name)
+
+        has_images, processor = holds_images(datasets), processing_class
+        if not isinstance(processor, ProcessorMixin) and (
+            processor := load_processor(policy, name, load_options(args), bool(has_images))
+        ):
+            processor.tokenizer = tokenizer
+        if has_images is None:  # a stream might, unless the sampler cannot take them
+            has_vision = processor and not getattr(args, "use_transformers_continuous_batching", False)
+        else:
+            has_vision = has_images
+        vision = Vision(processor, token, samples) if has_vision else None
+        given = processor if has_images and processing_class is None else given
+        return cls(policy, tokenizer, given, teacher, name, processor, vision)
 
     @property
     def context(self) -> int | None:

@@ -55,7 +55,7 @@ class Passes:
         vision: Vision | None,
     ) -> None:
         self.policy = parallelism.scorer(policy, trains=True, vision=vision)
-        self.reference, self.teacher = reference, teacher
+        self.reference, self.teacher, self.vision = reference, teacher, vision
         self.args, self.parallelism, self.ranks, self.stopwatch = args, parallelism, parallelism.ranks, stopwatch
         self.failure = DeferredFailure(self.ranks)
         # Ranks must divide work alike, even if a proof was close on one.

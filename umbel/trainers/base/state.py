@@ -1,30 +1,35 @@
 """A trainer's `state_dict` in a checkpoint: JSON, with its tensors and tokens in a safetensors file beside it."""
 
 import json
+import os
 import warnings
 from dataclasses import fields
+from functools import cache
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
+from PIL import Image
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
 from umbel.trainers.base.format_1 import from_format_1
-from umbel.types import Completion, Fork, Prompt, Sample
+from umbel.types import Completion, Fork, ImageSpan, Prompt, Sample
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 STATE_FILE = "umbel_state.json"
 TENSOR_FILE = "umbel_state.safetensors"
 
 _RECORDS: dict[str, Any] = {"__prompt__": Prompt, "__completion__": Completion, "__sample__": Sample}
+_RECORDS["__span__"] = ImageSpan
 
 
 def save_state(folder: Path, shape: dict[str, Any], state: dict[str, Any]) -> None:
     """`shape` is the trainer, the engine and the batch sizes, which give `state` its meaning."""
     tensors: dict[str, Tensor] = {}
     keys: dict[int, str] = {}
+    pixels: dict[int, np.ndarray] = {}
 
     def stored(value: Tensor | np.ndarray) -> str:
         if id(value) not in keys:  # a group shares its prompt
@@ -39,8 +44,14 @@ def save_state(folder: Path, shape: dict[str, Any], state: dict[str, Any]) -> No
                 return {tag: {part.name: vars(value)[part.name] for part in fields(kind)}}
         if isinstance(value, Tensor):
             return {"__tensor__": stored(value)}
-        if isinstance(value, np.ndarray) and value.dtype.kind in "bif":
+        if isinstance(value, np.ndarray) and value.dtype.kind in "bifu":
             return {"__array__": stored(value)}
+        if isinstance(value, Image.Image):
+            if id(value) not in pixels:
+                pixels[id(value)] = np.array(value if value.mode in ("L", "RGBA") else value.convert("RGB"))
+            return {"__image__": stored(pixels[id(value)])}
+        if isinstance(value, os.PathLike):
+            return os.fspath(value)
         if hasattr(value, "tolist"):
             return value.tolist()
         warnings.warn(
@@ -59,14 +70,24 @@ def load_state(folder: Path) -> tuple[dict[str, Any], dict[str, Any]]:
     """The shape and the state."""
     tensors = load_file(folder / TENSOR_FILE)
 
+    @cache  # a group shares its images
+    def array(key: str) -> np.ndarray:
+        return tensors[key].numpy().copy()
+
+    image = cache(lambda key: Image.fromarray(array(key)))
+
     def decode(value: dict[str, Any]) -> Any:
         match list(value.items()):
             case [("__tensor__", key)]:
                 return tensors[key].clone()  # or it would keep the whole file in memory
             case [("__array__", key)]:
-                return tensors[key].numpy().copy()
+                return array(key)
+            case [("__image__", key)]:
+                return image(key)
+            case [("__prompt__", parts)]:
+                return Prompt(**parts | {"images": tuple(parts.get("images", ()))})
             case [("__sample__", parts)]:
-                forks = tuple(Fork(*fork) for fork in parts["forks"])
+                forks = tuple(Fork(start, ids, *map(tuple, images)) for start, ids, *images in parts["forks"])
                 return Sample(**parts | {"rewards": tuple(parts["rewards"]), "forks": forks})
             case [(tag, parts)] if tag in _RECORDS:
                 return _RECORDS[tag](**parts)

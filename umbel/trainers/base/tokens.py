@@ -3,7 +3,8 @@
 from collections.abc import Iterable
 from typing import Any
 
-from umbel.types import Completion, Prompt, Sample, Sequence, TokenPair
+from umbel.modeling.vision import images_fault
+from umbel.types import Completion, Prompt, Sample, Sequence, TokenPair, joined
 
 
 def as_sample(item: Any) -> Sample:
@@ -20,7 +21,9 @@ def as_unit(item: Any) -> list[Sample]:
     return list(map(as_sample, item if type(item) in (list, tuple) else [item]))
 
 
-def check_tokens(samples: Iterable[Sample], vocabulary: int, context: int | None) -> None:
+def check_tokens(
+    samples: Iterable[Sample], vocabulary: int, context: int | None, image_token: int | None = None
+) -> None:
     for sample in samples:
         sample.check_lengths()
         for sequence in sample.pairs:
@@ -33,6 +36,9 @@ def check_tokens(samples: Iterable[Sample], vocabulary: int, context: int | None
                     f"{name} has token ids from {low} to {high}, but the model knows only 0 to {vocabulary - 1}. Use "
                     "the model's own tokenizer, and no padding."
                 )
+            has_images = sequence.images or image_token is not None
+            if has_images and (fault := images_fault(joined(sequence), sequence.images, image_token)):
+                raise ValueError(f"{name} {fault}")
             if context is not None and sequence.length > context:
                 raise ValueError(
                     f"{name} has {sequence.length} tokens, more than the model's context of {context}. End the "

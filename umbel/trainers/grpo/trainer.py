@@ -67,9 +67,10 @@ class GRPOTrainer(RewardAttributes, BaseTrainer):
         reward_funcs: Functions (plain or async), sequence classifiers or their names. A function is called with the
             keywords `prompts`, `completions`, `completion_ids`, `trainer_state`, `log_metric`, `log_extra` and each
             other column, and returns a number or None for each completion.
-        train_dataset: Rows with a `prompt`, which is a string or a list of messages. It may be a list or a stream.
+        train_dataset: Rows with a `prompt`, which is a string or a list of messages, and perhaps an `image` or
+            `images`. It may be a list or a stream.
         eval_dataset: The same, or a dict of several.
-        processing_class: The tokenizer. By default, the one stored with the model.
+        processing_class: The tokenizer, or for images the processor. By default, the one stored with the model.
         reward_processing_classes: For each reward function, its tokenizer if it is a model, or else None.
         rollout_func: Called as `rollout_func(prompts, trainer)` in place of sampling. It returns a dict of lists,
             with `prompt_ids`, `completion_ids`, and optionally `logprobs`, `env_mask` and fields of its own.
@@ -118,9 +119,8 @@ class GRPOTrainer(RewardAttributes, BaseTrainer):
             )
         self._check_inputs(args, bool(reward_funcs), rollout_func is not None)
         check_train_dataset(train_dataset, args, args.prompts_per_rollout)
-        models = Models.load(
-            model, args, processing_class, quantization_config, teacher_model, teacher_processing_class
-        )
+        sources = processing_class, quantization_config, teacher_model, teacher_processing_class
+        models = Models.load(model, args, *sources, datasets=(train_dataset, eval_dataset), samples=True)
         self._rewards = RewardFunctions(reward_funcs, reward_processing_classes, models.tokenizer, args)
         self._encoder = ConfiguredEncoder(models, args)
         check_rows(train_dataset, eval_dataset, self._encoder.check)

@@ -64,6 +64,11 @@ class LengthLimit:
         """A sample that is cut is no longer `finished`. Its completion may be left empty."""
         if self.tokens is None or (room := self.tokens - len(sample.prompt.id_array)) >= sample.completion.length:
             return sample
+        if any(span.stop > self.tokens for span in sample.prompt.images):
+            raise ValueError(
+                f"The images of row {sample.prompt.index} end at token {sample.prompt.images[-1].stop}, past the limit "
+                f"of {self.tokens}. Raise `max_length` or set it to None, or use smaller images."
+            )
         return sample.first_tokens(max(room, 0))
 
     def report_empty(self, rows: list[Sample]) -> None:

@@ -1,14 +1,14 @@
 """A KTO step's rows, their mismatched pairs, and the baseline that those give."""
 
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 from dataclasses import dataclass
 from statistics import fmean
 
 from umbel.trainers.base.passes import Passes, Role
 from umbel.trainers.kto.config import KTOConfig
 from umbel.trainers.kto.data import LengthLimit
-from umbel.types import Ids, Sample
+from umbel.types import Sample
 from umbel.utils.metrics import Metrics
 
 
@@ -67,9 +67,9 @@ def totals(passes: Passes, samples: list[Sample], role: Role) -> list[float]:
 
 
 def with_same_prompt(samples: list[Sample]) -> list[list[Sample]]:
-    groups: dict[Ids, list[Sample]] = defaultdict(list)
+    groups: dict[Hashable, list[Sample]] = defaultdict(list)
     for sample in samples:
-        groups[sample.prompt.ids].append(sample)
+        groups[sample.prompt.key].append(sample)
     return list(groups.values())
 
 

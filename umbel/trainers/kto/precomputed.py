@@ -65,7 +65,8 @@ class PrecomputedReference:
 
 
 def _key(sample: Sample) -> int:
-    return int.from_bytes(hashlib.blake2b(repr(tuple(sample.tokens)).encode(), digest_size=8).digest(), signed=True)
+    tokens = sample.prompt.ids, sample.completion.ids, *(span.key for span in sample.prompt.images)
+    return int.from_bytes(hashlib.blake2b(repr(tokens).encode(), digest_size=8).digest(), signed=True)
 
 
 def _read(path: Path) -> dict[int, float]:

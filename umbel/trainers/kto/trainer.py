@@ -70,7 +70,8 @@ class KTOTrainer(RewardAttributes, BaseTrainer):
         if data_collator is not None:
             raise NotImplementedError("Batches are packed without padding, so there is no `data_collator`. Remove it.")
         args.require_inputs(is_online=bool(reward_funcs))
-        models = Models.load(model, args, processing_class, quantization_config)
+        inputs: Any = {"datasets": (train_dataset, eval_dataset), "samples": bool(reward_funcs)}
+        models = Models.load(model, args, processing_class, quantization_config, **inputs)
         self._rewards = RewardFunctions(reward_funcs, reward_processing_classes, models.tokenizer, args)
         self._samples = bool(reward_funcs) or args.generate_during_eval
         self._encoder = ConfiguredEncoder(models, args, samples=bool(reward_funcs))

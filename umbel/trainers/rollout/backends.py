@@ -9,11 +9,13 @@ import torch
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from umbel import generation
+from umbel.generation.continuous import NO_IMAGES
 from umbel.generation.engine.proofs import ENGINE_PATHS
 from umbel.generation.vllm.server import TransferOptions
 from umbel.modeling.fast_paths import FastPath, FastPaths
 from umbel.modeling.probe import UnsupportedModelError
 from umbel.modeling.replica import Replica
+from umbel.modeling.vision import Vision
 from umbel.trainers.base.parallelism import Parallelism
 from umbel.trainers.rollout.sampling_config import SamplingConfig
 from umbel.utils.distributed import Ranks
@@ -30,6 +32,7 @@ def build_backend(
     parallelism: Parallelism,
     sampling: generation.Sampling,
     replica: Replica | None = None,
+    vision: Vision | None = None,
 ) -> tuple[generation.GenerationBackend, FastPaths]:
     """The back end, and the fast paths of sampling. `replica` is the one whose `model` this is, if any."""
     ranks, target = parallelism.ranks, parallelism.target
@@ -41,6 +44,8 @@ def build_backend(
     budget = generation.WaveBudget.for_model(model, args.generation_memory_gb)
     budget = budget.combined_with(generation.WaveBudget.for_model(teacher)) if teacher else budget
     if args.use_transformers_continuous_batching:
+        if vision:
+            raise NotImplementedError(NO_IMAGES)
         batching: Any = args.transformers_continuous_batching_config
         return generation.ContinuousBatching(model, budget, batching), _without_engine("continuous batching is on")
 
@@ -49,7 +54,9 @@ def build_backend(
         try:
             if options:
                 raise UnsupportedModelError(f"only `model.generate` takes {sorted(options)}")
-            decoder = generation.SharedPromptDecoder(model, budget, teacher, target=target, sampling=sampling)
+            decoder = generation.SharedPromptDecoder(
+                model, budget, teacher, target=target, sampling=sampling, vision=vision
+            )
             return decoder, decoder.proof.fast_paths
         except UnsupportedModelError as error:
             if args.generation_backend == "decoder":
@@ -59,7 +66,7 @@ def build_backend(
                 ) from error
             reason = str(error)
             logger.warning("%s samples through `model.generate`, because %s.", type(model).__name__, reason)
-    return generation.PlainGenerate(model, budget, tokenizer, options, teacher), _without_engine(reason)
+    return generation.PlainGenerate(model, budget, tokenizer, options, teacher, vision), _without_engine(reason)
 
 
 def _without_engine(reason: str) -> FastPaths:

@@ -31,8 +31,10 @@ class Trial:
     @classmethod
     def run(cls, engine: GenerationBackend, prompt: Prompt, sampling: Sampling) -> "Trial":
         """On a real prompt, since a policy changes most on those, and only one seen before shows a stale cache."""
-        plain = Sampling(min(_TOKENS, sampling.max_tokens), temperature=sampling.temperature)
-        prompts = [Prompt(prompt.ids, seed=derive_seed(prompt.seed, row)) for row in range(_ROWS)]
+        plain = Sampling(
+            min(_TOKENS, sampling.max_tokens), temperature=sampling.temperature, barred_id=sampling.barred_id
+        )
+        prompts = [Prompt(prompt.ids, seed=derive_seed(prompt.seed, row), images=prompt.images) for row in range(_ROWS)]
         samples = list(map(Sample, prompts, engine.generate(prompts, plain)))
         return cls(engine.name, engine.stale_remedy, sampling.temperature, samples)
 

@@ -79,7 +79,8 @@ class GroupMaker:
             with self.passes.stopwatch.phase("sampling"):
                 answers = _as_answers(self.trainer.generate(requests), len(requests))
             samples = [sample for answer in answers for sample in answer]
-            check_tokens(samples, vocabulary_size(self.passes.policy.model), self.sampler.context)
+            limits = vocabulary_size(self.passes.policy.model), self.sampler.context
+            check_tokens(samples, *limits, self.sampler.sampling.barred_id)
             for sample in samples:
                 _date(sample, version)
             with self.passes.stopwatch.phase("rewarding"):

@@ -1,15 +1,15 @@
 """The supply of prompts."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from typing import Any
 
 from umbel.data.prompts import PromptEncoder
-from umbel.data.rows import RowCursor
+from umbel.data.rows import NumberedRow, RowCursor
 from umbel.trainers.base.models import Models
 from umbel.trainers.base.source import PLACE
 from umbel.trainers.rollout.sampling_config import SamplingConfig
-from umbel.types import Prompt
+from umbel.types import Ids, Prompt
 from umbel.utils.distributed import Ranks
 from umbel.utils.seeds import derive_seed
 
@@ -22,15 +22,25 @@ class PromptFeed:
         self.load_state_dict({})
 
     def take(self, count: int) -> list[Prompt]:
-        def encoded() -> list[Prompt]:
-            rows = enumerate(self._cursor.take(count), start=self._taken)
+        def taken() -> list[tuple[int, NumberedRow]]:
+            rows = list(enumerate(self._cursor.take(count), start=self._taken))
             self._taken += count
+            return rows
+
+        def encoded(rows: Iterable[tuple[int, NumberedRow]]) -> list[Prompt]:
             return [
                 replace(self._encoder.encode(row, index), seed=derive_seed(self._args.seed, number))
                 for number, (index, row) in rows
             ]
 
-        return self._ranks.from_main(encoded)  # a stream may differ between ranks
+        ranks, encoder = self._ranks, self._encoder
+        if encoder.vision is None:
+            return ranks.from_main(lambda: encoded(taken()))  # a stream may differ between ranks
+        # Images are slow to process, so each rank takes those that it will sample from.
+        rows, cut = ranks.from_main(taken), encoder.cut
+        prompts = ranks.gather(lambda: encoded(ranks.share(rows)))
+        encoder.cut = cut + sum(ranks.gather(lambda: [encoder.cut - cut]))
+        return prompts
 
     def state_dict(self) -> dict[str, Any]:
         return {PLACE: {"cursor": self._cursor.position}, "prompts": self._taken}
@@ -50,18 +60,19 @@ class ConfiguredEncoder(PromptEncoder):
     """Follows the config as that changes. If the trainer `samples`, a prompt must leave room for its completion."""
 
     def __init__(self, models: Models, args: SamplingConfig, samples: bool = True) -> None:
-        super().__init__(models.tokenizer)
+        super().__init__(models.tokenizer, processor=models.processor, vision=models.vision)
         self._args, self._context, self._samples = args, sampling_context(models, args), samples
         self._follow_config()
 
-    def encode(self, row: Any, index: int) -> Prompt:
+    def encode(self, row: Any, index: int, ids: Ids | None = None) -> Prompt:
         self._follow_config()
-        return super().encode(row, index)
+        return super().encode(row, index, ids)
 
     def _follow_config(self) -> None:
         args = self._args
         self.room = _room(self._context, args) if self._samples else None
         self.max_length, self.keep_columns = args.max_prompt_length, not args.remove_unused_columns
+        self.max_image_pixels = args.max_image_pixels
         self.template_options = dict(args.chat_template_kwargs or {})  # type: ignore[arg-type]
 
 

@@ -58,8 +58,7 @@ class Sampler:
             )
         self._gathered = ExitStack()
         self._is_synced, self._mixes = False, True
-        with self._gather():
-            built = build_backend(self._model, tokenizer, args, passes.parallelism, self.sampling, replica)
+        built = build_backend(self._model, tokenizer, args, passes.parallelism, self.sampling, replica, passes.vision)
         self.backend, self.fast_paths = built
         self.close = weakref.finalize(self, self.backend.close)
 
@@ -87,6 +86,7 @@ class Sampler:
             regex=regex,
             min_p_first=args.use_vllm,
             mixture=Mixture(self._teacher, args.teacher_share) if mixes else None,
+            barred_id=self._passes.vision.token if self._passes.vision else None,
         )
 
     @property
@@ -121,18 +121,13 @@ class Sampler:
     def sync(self, prompt: Prompt) -> None:
         """Bring the back end to the current weights, and try any engine that got new ones on `prompt`."""
         with self._passes.stopwatch.phase("syncing"), self._passes.parallelism.autocast():
-            if not self._is_synced:
-                self._gather()
+            for replica in () if self._is_synced else self._replicas:
+                self._gathered.enter_context(replica.filled())
             if self._args.use_vllm:
                 sampling, ranks = self._sampling_for([prompt]), self._passes.ranks
                 if trials := ranks.gather(lambda: [Trial.run(each, prompt, sampling) for each in self.backend.sync()]):
                     self._check(trials)
         self._is_synced = True
-
-    def _gather(self) -> ExitStack:
-        for replica in self._replicas:
-            self._gathered.enter_context(replica.filled())
-        return self._gathered
 
     def _check(self, trials: list[Trial]) -> None:
         passes = self._passes

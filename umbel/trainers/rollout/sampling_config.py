@@ -7,6 +7,7 @@ from typing import Any, Literal
 
 from transformers import GenerationConfig
 
+from umbel.data.images import MOST_PIXELS
 from umbel.rewards.calls import CallPolicy
 from umbel.trainers.base.options import COUNT, FRACTION, NON_NEGATIVE, POSITIVE, Rule, hint, option
 from umbel.trainers.rollout.engine_config import EngineConfig
@@ -39,6 +40,7 @@ class SamplingConfig(EngineConfig):
     }
 
     max_prompt_length: int | None = option(None, "A longer prompt keeps only its last tokens, and is counted.", COUNT)
+    max_image_pixels: int = option(MOST_PIXELS, "An image with more is refused before it is decoded.", COUNT)
     max_completion_length: int | None = option(512, "The most new tokens. None fills the model's context.", COUNT)
     chat_template_kwargs: dict[str, Any] | str | None = option(None, "Keywords for `apply_chat_template`.")
     temperature: float = option(
