@@ -12,6 +12,10 @@ from umbel.scoring import Scorer
 _WIDTHS = (576, 1536)
 
 
+def _linear_layers(model):
+    return {each for each in model.modules() if isinstance(each, torch.nn.Linear)}
+
+
 class Products(TrainerCallback):
     """Counts the operations on the tokens that Umbel runs. Attention and all recomputation are left out."""
 
@@ -19,6 +23,8 @@ class Products(TrainerCallback):
         self._device, self._steps, self._decoding, self._bulk = trainer.args.device, [], 0, 0
         for model in filter(None, (trainer.model, trainer.ref_model, getattr(trainer, "teacher_model", None))):
             model.register_forward_pre_hook(self._count, with_kwargs=True)
+            for layer in _linear_layers(model) - _linear_layers(model.get_decoder()) - {model.get_output_embeddings()}:
+                layer.register_forward_pre_hook(self._count_tower)
         trainer.add_callback(self)
 
     @contextmanager
@@ -35,11 +41,14 @@ class Products(TrainerCallback):
 
     def _count(self, model, _args, inputs):
         head, tokens = model.get_output_embeddings().weight.numel(), inputs["input_ids"].numel()
-        body = sum(each.weight.numel() for each in model.modules() if isinstance(each, torch.nn.Linear)) - head
+        body = sum(each.weight.numel() for each in _linear_layers(model.get_decoder()))
         if isinstance(inputs.get("logits_to_keep"), int):  # a decoding step
             self._decoding += 2 * (body + head) * tokens
         else:
             self._add_bulk(body * tokens)
+
+    def _count_tower(self, layer, inputs):
+        self._add_bulk(inputs[0].numel() * layer.out_features)
 
     def _add_bulk(self, multiplications):
         self._bulk += 2 * multiplications * (3 if torch.is_grad_enabled() else 1)

@@ -7,7 +7,7 @@ from contextlib import nullcontext, suppress
 from dataclasses import asdict, replace
 from statistics import median
 
-from benchmarks.sides import Side, add_side_options, sides_of
+from benchmarks.sides import ROOT, Side, add_side_options, sides_of
 from benchmarks.workloads import WORKLOADS, Workload
 
 
@@ -16,6 +16,7 @@ def job_parser(description: str) -> argparse.ArgumentParser:
     parser.add_argument("--steps", type=int, default=1, help="timed steps in each process, after one to warm up")
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--teacher", default="HuggingFaceTB/SmolLM2-360M-Instruct")
+    parser.add_argument("--vision-model", default="HuggingFaceTB/SmolVLM-256M-Instruct")
     parser.add_argument("--gsm8k", help="a JSONL file of questions and answers for KTO, in place of generated ones")
     parser.add_argument("--random-weights", action="store_true", help="read only each model's config and tokenizer")
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
@@ -24,6 +25,7 @@ def job_parser(description: str) -> argparse.ArgumentParser:
 
 def run_job(side: Side, options: argparse.Namespace, workload: Workload, **more) -> dict:
     shared = {key: getattr(options, key) for key in ("steps", "model", "teacher", "random_weights", "device")}
+    shared["model"] = options.vision_model if workload.pictures else options.model
     shared["gsm8k"] = options.gsm8k and os.path.abspath(options.gsm8k)
     return side.run(
         "benchmarks.worker", shared | {"workload": asdict(workload), "settings": "fastest", "without": None} | more
@@ -71,6 +73,8 @@ def compare(options: argparse.Namespace, sides: list[Side]) -> None:
         able = [
             side for side in sides if name != "MiniLLM" or side.library != "trl" or side.has("trl.experimental.minillm")
         ]
+        if WORKLOADS[name].pictures:  # an earlier Umbel may refuse them
+            able = [side for side in able if side.folder == ROOT]
         # TRL does the same work whatever the rewards are, so one measurement of it serves 'few-shot' and 'sparse'.
         kind = replace(WORKLOADS[name], flat_share=0), settings
         runs = {side.name: [] for side in able} | measured.get(kind, {})

@@ -10,7 +10,14 @@ from contextlib import nullcontext
 
 import torch
 from datasets import Dataset
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, TrainerCallback
+from transformers import (
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+    AutoProcessor,
+    AutoTokenizer,
+    TrainerCallback,
+)
 
 from benchmarks.workloads import Workload, rewards
 
@@ -54,10 +61,27 @@ def peak_bytes(device: str) -> int:
 
 
 def load(name: str, dtype: torch.dtype, job: argparse.Namespace):
+    kind = AutoModelForImageTextToText if job.workload.get("pictures") else AutoModelForCausalLM
     if not job.random_weights:
-        return AutoModelForCausalLM.from_pretrained(name, dtype=dtype)
+        return kind.from_pretrained(name, dtype=dtype)
     with torch.device(job.device):
-        return AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(name), dtype=dtype)
+        return kind.from_config(AutoConfig.from_pretrained(name), dtype=dtype)
+
+
+def processor(job: argparse.Namespace):
+    if not job.workload.get("pictures"):
+        return AutoTokenizer.from_pretrained(job.model)
+    # On a CPU a picture is one tile. SmolVLM would cut it into 17, and TRL's step would take over an hour.
+    return AutoProcessor.from_pretrained(job.model, do_image_splitting=job.device != "cpu")
+
+
+def prompt_tokens(job: argparse.Namespace) -> int:
+    row = Workload(**job.workload).rows(1, job.gsm8k)[0]
+    if "image" in row:
+        blocks = [{"type": "image", "image": row["image"]}, {"type": "text", "text": row["prompt"][0]["content"]}]
+        row["prompt"][0]["content"] = blocks
+    options = {"add_generation_prompt": True, "tokenize": True, "return_dict": True, "return_tensors": "pt"}
+    return processor(job).apply_chat_template(row["prompt"], **options)["input_ids"].numel()
 
 
 def build(job: argparse.Namespace, dtype: torch.dtype, clock: Clock, **settings):
@@ -67,7 +91,7 @@ def build(job: argparse.Namespace, dtype: torch.dtype, clock: Clock, **settings)
     model = load(job.model, dtype, job)
     keywords = {
         "train_dataset": Dataset.from_list(workload.rows(job.steps + WARM_UP_STEPS, job.gsm8k)),
-        "processing_class": AutoTokenizer.from_pretrained(job.model),
+        "processing_class": processor(job),
         "callbacks": [clock],
     }
     if workload.method == "KTO":
@@ -112,15 +136,12 @@ def measure(job: argparse.Namespace) -> dict:
         with parts.timing() if parts else nullcontext(), products.counting_heads() if products else nullcontext():
             trainer.train()
 
-    prompt = trainer.processing_class.apply_chat_template(
-        Workload(**job.workload).rows(1, job.gsm8k)[0]["prompt"], add_generation_prompt=True
-    )
     return {
         "steps": clock.steps[WARM_UP_STEPS:],
         "peak_bytes": peak_bytes(job.device),
         "product_seconds": products and products.seconds(torch.bfloat16 if bf16 else torch.float32)[WARM_UP_STEPS:],
         "parts": parts and parts.steps[WARM_UP_STEPS:],
-        "prompt_tokens": len(prompt["input_ids"]),
+        "prompt_tokens": prompt_tokens(job),
         "precision": "fp32" if not bf16 else "bf16" if fastest else "bf16 over fp32",
     }
 

@@ -5,6 +5,8 @@ import random
 from dataclasses import dataclass
 from pathlib import Path
 
+from PIL import Image, ImageDraw
+
 NAMES = ["Maya", "Tom", "Priya", "Omar", "Lena", "Carlos", "Yuki", "Sam"]
 THINGS = ["apples", "pencils", "stickers", "marbles", "books", "shells"]
 SYSTEM = {"role": "system", "content": "Solve the problem step by step, then state the final number."}
@@ -19,6 +21,7 @@ class Workload:
         examples: Worked problems before each question. They are the same in every prompt unless `own_examples`.
         flat_share: Of groups whose rewards are all equal.
         brief: A prompt of a few words in place of a word problem, so that there is next to nothing to share.
+        pictures: A short question about a picture, for a model that reads images.
     """
 
     method: str = "GRPO"
@@ -28,6 +31,7 @@ class Workload:
     flat_share: float = 0.0
     own_examples: bool = False
     brief: bool = False
+    pictures: bool = False
 
     def rows(self, steps: int, gsm8k: str | None = None) -> list[dict]:
         draw, count = random.Random(0), steps * COMPLETIONS // self.group_size
@@ -41,6 +45,9 @@ class Workload:
                 }
                 for n, (question, answer) in enumerate(problems)
             ]
+        if self.pictures:
+            question = [turn("user", "Describe the shapes in this picture, and then count them.")]
+            return [{"prompt": question, "image": picture(draw), "flat": False} for _ in range(count)]
         if self.brief:
             stories = (f"Tell a story about {draw.choice(NAMES)}'s {draw.choice(THINGS)}." for _ in range(count))
             return [{"prompt": [turn("system", "Write."), turn("user", story)], "flat": False} for story in stories]
@@ -70,11 +77,20 @@ WORKLOADS = {
     "long": Workload(max_new_tokens=256),
     "MiniLLM": Workload("MiniLLM", group_size=4, flat_share=1.0),
     "KTO": Workload("KTO", group_size=1),
+    "images": Workload(max_new_tokens=32, pictures=True),
 }
 
 
 def turn(role: str, content: str) -> dict:
     return {"role": role, "content": content}
+
+
+def picture(draw: random.Random) -> Image.Image:
+    image = Image.new("RGB", (512, 512), "white")
+    for _ in range(draw.randint(2, 6)):
+        left, top = draw.randrange(400), draw.randrange(400)
+        ImageDraw.Draw(image).ellipse((left, top, left + 100, top + 100), fill=tuple(draw.choices(range(200), k=3)))
+    return image
 
 
 def word_problem(draw: random.Random) -> tuple[str, str]:

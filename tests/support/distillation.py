@@ -51,7 +51,7 @@ class DistillationOracle(Oracle):
         return super().next_rollout(step)
 
     def shared(self, model, episode, temperature):
-        ids = min(self.model.config.vocab_size, self.teacher.config.vocab_size)
+        ids = min(each.config.get_text_config().vocab_size for each in (self.model, self.teacher))
         logits = naive_logits(model, episode.prompt, episode.completion)[torch.tensor(episode.mask), :ids]
         return (logits / temperature).log_softmax(-1)
 
@@ -88,9 +88,9 @@ class DistillationOracle(Oracle):
         return super().scores(model, episode) if episode.completion else [torch.zeros(0)] * 2
 
 
-def assert_distils_as_oracle(trainer, texts=None):
+def assert_distils_as_oracle(trainer, texts=None, **prompts):
     oracle = DistillationOracle(
-        trainer.start, trainer.teacher_model, trainer.args, episodes(trainer.rollouts), texts
+        trainer.start, trainer.teacher_model, trainer.args, episodes(trainer.rollouts, **prompts), texts
     ).train()
     assert relative_error(update(trainer.model, trainer.start), update(oracle.model, trainer.start)) < 1e-4
     assert logged(trainer, "loss") == pytest.approx(oracle.losses, rel=1e-3, abs=2e-5)

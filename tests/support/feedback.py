@@ -72,7 +72,8 @@ def naive_step(model, reference, c, rows, previous=None):
         else:
             term = 1 - torch.sigmoid(c.beta * h) if label else torch.sigmoid(c.beta * h)
         loss = loss + (c.desirable_weight if label else c.undesirable_weight) * term / len(rows)
-        logps, logits = naive_scores(model, prompt, completion)[0].sum(), naive_logits(model, prompt, completion).mean()
+        logps, logits = naive_scores(model, prompt, completion)[0].sum(), naive_logits(model, prompt, completion)
+        logits = logits[logits > -1e4].mean()  # without a barred token's
         for name, value in (("rewards", c.beta * h), ("logps", logps), ("logits", logits)):
             seen.setdefault(f"{name}/{'chosen' if label else 'rejected'}", []).append(value.item())
     return loss, {name: sum(values) / len(values) for name, values in seen.items()} | {"kl": z, "loss": loss.item()}

@@ -24,6 +24,7 @@ from tests.support.training import (
     train,
     with_token_losses,
 )
+from tests.support.vision import image_rows, vision_model, vision_processor
 from umbel import GRPOTrainer
 from umbel.utils.distributed import Ranks
 
@@ -36,7 +37,7 @@ BACKENDS = {
     "generate": {"generation_backend": "generate"},
     "continuous": {"use_transformers_continuous_batching": True},
 }
-ARCHITECTURES = ["llama-tied", "gemma2-soft-caps", "qwen3-moe", "gpt2-learned-positions", "lfm2-convolution"]
+ARCHITECTURES = ["llama-tied", "gemma2-soft-caps", "qwen3-moe", "gpt2-learned-positions", "qwen3.5-delta-net"]
 
 
 class Unruly(GRPOTrainer):
@@ -74,6 +75,8 @@ def runs(processes):
         kind = scripted([9, 10, EOS], [11, EOS], [12, 13, 14, 15, EOS])
         return lambda: sized(kind, tiny_model(name), beta=0.1, gradient_checkpointing=name != "qwen3-moe")()
 
+    sees = {"processing_class": vision_processor()}
+    small_packs = {"max_tokens_per_microbatch": 40, "gradient_checkpointing": True, "learning_rate": 0.003}
     return {
         **{name: lambda name=name: run_case(name, processes) for name in OPTIONS},
         **{name: architecture(name) for name in ARCHITECTURES},
@@ -88,6 +91,7 @@ def runs(processes):
         "ragged": sized(Ragged, num_iterations=2, importance_weighted_advantages=True),
         "value-head": trained(make_value_trainer, 12),
         "own-trainer": trained(make_sft, 4),
+        "images": lambda: sized(model=vision_model(), rows=image_rows(), extra=sees, size=16, **small_packs)(),
         "unruly": sized(Unruly),
         "rows-differ": lambda: sized(rows=ROWS[int(os.environ.get("RANK", 0)) :])(),
         "dynamic-sampling": sized(rewards=sparse_reward, dynamic_sampling=True),

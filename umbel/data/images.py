@@ -111,6 +111,21 @@ def read_image(value: Any, index: int, most_pixels: int) -> Image.Image:
         return image.convert("RGB")
 
 
+def decoded_row(row: Mapping[str, Any], messages: Any, index: int, most_pixels: int) -> dict[str, Any]:
+    """As hooks and reward functions get it. `messages` are what `with_images` made of its prompt."""
+    given = {id(block["image"]): block["image"] for block in image_blocks(messages)}
+    read = {key: read_image(value, index, most_pixels) for key, value in given.items()}
+    for block in image_blocks(messages):
+        block["image"] = read[id(block["image"])]
+
+    def decoded(cell: Any) -> Any:
+        if isinstance(cell, list):
+            return list(map(decoded, cell))
+        return read.get(id(cell), cell) if isinstance(cell, Mapping) else cell  # as a data set would have
+
+    return {name: decoded(cell) if name in IMAGE_COLUMNS else cell for name, cell in row.items()} | {"prompt": messages}
+
+
 def undecoded(dataset: Any) -> Any:
     """A data set decodes its images as a row is read, before their size can be checked or the row be named."""
     features = dataset.features if isinstance(dataset, datasets.Dataset | datasets.IterableDataset) else None

@@ -1,6 +1,5 @@
 """From data set rows to the token ids of their prompts."""
 
-import json
 import warnings
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
@@ -9,24 +8,23 @@ from typing import Any
 import numpy as np
 from transformers import PreTrainedTokenizerBase
 
+from umbel.data.chat import chat_ids, chat_text, opening, template_columns
 from umbel.data.images import (
     IMAGE_COLUMNS,
     MOST_PIXELS,
-    as_blocks,
     blocks,
     column_images,
+    decoded_row,
     has_images,
     image_blocks,
     opened,
-    read_image,
     with_images,
 )
-from umbel.modeling.vision import Vision, images_fault, templated_ids
+from umbel.modeling.vision import Vision, images_fault
 from umbel.types import Ids, Images, ImageSpan, Prompt
 
 # No tokenizer makes more tokens than a text has bytes, and few chat templates add more than this.
 _TEMPLATE_TOKENS = 512
-_MARK = "zqxj"
 
 
 @dataclass
@@ -57,7 +55,8 @@ class PromptEncoder:
         prompt, images = self.prompt_of(row, index), Images()
         ids = ids or self.tokenize(prompt, index, row)
         if has_images(row):
-            row, span = self._with_pixels(prompt, row, index)
+            row = decoded_row(row, prompt, index, self.max_image_pixels)
+            span = self._span(row, index)
             ids, images = (*ids[: span.start], *span.ids.tolist(), *ids[span.start + len(span.placeholders) :]), (span,)
         if self.vision and (fault := images_fault(np.array(ids), images, self.vision.token)):
             raise ValueError(f"The prompt of row {index} {fault}")
@@ -80,7 +79,7 @@ class PromptEncoder:
         for index, row in enumerate(rows):
             prompt = self.prompt_of(row, index)
             might_overflow = self.room is not None and len(str(prompt).encode()) + _TEMPLATE_TOKENS > self.room
-            if index == 0 or might_overflow or (not isinstance(prompt, str) and _template_columns(row, index)):
+            if index == 0 or might_overflow or (not isinstance(prompt, str) and template_columns(row, index)):
                 length = len(self.tokenize(prompt, index, row))
                 self._require_room(min(length, self.max_length or length), index)
 
@@ -115,32 +114,12 @@ class PromptEncoder:
         self, messages: list[Any], index: int, row: Mapping[str, Any], is_complete: bool = False
     ) -> list[int]:
         """Unless the conversation `is_complete`, the ids lead into the assistant's turn, or on within it."""
-        if self._needs_processor():
-            return templated_ids(self.tokenizer, self._templated(self.processor, messages, index, row, is_complete))
-        return self._templated(self.tokenizer, messages, index, row, is_complete)["input_ids"]
+        return chat_ids(
+            self.tokenizer, self.processor, messages, index, self._options(messages, row, index, is_complete)
+        )
 
-    def _templated(self, owner: Any, messages: list[Any], index: int, row: Any, is_complete: bool = False) -> Any:
-        """The tokenizer gives its encoding, and the processor its text."""
-        continues = messages[-1]["role"] == "assistant"
-        opening = {} if is_complete else {"add_generation_prompt": not continues, "continue_final_message": continues}
-        options = {**opening, **self.template_options, **_template_columns(row, index)}
-        try:
-            if owner is self.processor:
-                return owner.apply_chat_template(as_blocks(messages), tokenize=False, **options)
-            return owner.apply_chat_template(messages, tokenize=True, return_dict=True, **options)
-        except Exception as error:
-            raise ValueError(
-                f"The chat template could not format the prompt of row {index}: {error} "
-                "Mend the messages, set `tokenizer.chat_template`, or give prompts as strings."
-            ) from error
-
-    def _needs_processor(self) -> bool:
-        """Some models' templates pass over any content that is not in blocks."""
-        if self.vision or self.processor is None:
-            return bool(self.vision)
-        if not self.tokenizer.chat_template:
-            return True
-        return _MARK not in self.tokenizer.apply_chat_template([{"role": "user", "content": _MARK}], tokenize=False)
+    def _options(self, messages: Any, row: Any, index: int, is_complete: bool = False) -> dict[str, Any]:
+        return {**({} if is_complete else opening(messages)), **self.template_options, **template_columns(row, index)}
 
     def _with_images(self, prompt: Any, row: Mapping[str, Any], index: int) -> list[Any]:
         if self.vision is None:
@@ -159,29 +138,17 @@ class PromptEncoder:
                 pass
         return messages
 
-    def _with_pixels(self, messages: Any, row: Any, index: int) -> tuple[dict[str, Any], ImageSpan]:
-        """The row with its images decoded, which is how hooks and reward functions get it."""
+    def _span(self, row: Mapping[str, Any], index: int) -> ImageSpan:
         assert self.vision
-        read = {id(block["image"]): block["image"] for block in image_blocks(messages)}
-        read = {key: read_image(value, index, self.max_image_pixels) for key, value in read.items()}
-
-        def decoded(cell: Any) -> Any:
-            if isinstance(cell, list):
-                return list(map(decoded, cell))
-            return read.get(id(cell), cell) if isinstance(cell, Mapping) else cell  # as a data set would have
-
-        row = {name: decoded(cell) if name in IMAGE_COLUMNS else cell for name, cell in row.items()}
-        for block in image_blocks(messages):
-            block["image"] = read[id(block["image"])]
-        text = self._templated(self.processor, messages, index, row)
+        messages = row["prompt"]
+        text = chat_text(self.processor, messages, index, self._options(messages, row, index))
         try:
-            _, span = self.vision.encode(text, [np.array(block["image"]) for block in image_blocks(messages)])
+            return self.vision.encode(text, [np.array(block["image"]) for block in image_blocks(messages)])[1]
         except (ValueError, IndexError, StopIteration) as error:
             raise ValueError(
                 f"The processor could not read row {index}: {error}. Check the image's size, and that no text has "
                 "the token that stands for an image."
             ) from error
-        return row | {"prompt": messages}, span
 
     def _require_room(self, length: int, index: int) -> None:
         if self.room is not None and length > self.room:
@@ -196,27 +163,6 @@ def encode_text(tokenizer: PreTrainedTokenizerBase, text: str) -> list[int]:
     """With the tokenizer's special tokens, but one BOS only if the text was already templated."""
     ids = tokenizer(text, verbose=False)["input_ids"]
     return ids[1:] if ids[:2] == [tokenizer.bos_token_id] * 2 else ids
-
-
-def _template_columns(row: Any, index: int) -> dict[str, Any]:
-    """The keywords that a row gives the chat template. Each column may hold JSON, as it must in a table."""
-
-    def column(name: str) -> Any:
-        value = row.get(name)
-        if not isinstance(value, str) or not value.lstrip().startswith(("[", "{")):
-            return value
-        try:
-            return json.loads(value)
-        except ValueError as error:
-            raise ValueError(f"The {name!r} column of row {index} is not valid JSON: {error}. Mend it.") from error
-
-    tools, options = column("tools"), column("chat_template_kwargs") or {}
-    if not isinstance(options, Mapping):
-        raise ValueError(f"The 'chat_template_kwargs' of row {index} are {options!r:.80}. Give a dict.")
-    # A column of this name may also be a reward function's own, with names of tools rather than their schemas.
-    has_schemas = isinstance(tools, list) and tools and all(isinstance(t, Mapping) or callable(t) for t in tools)
-    given = {name: value for name, value in options.items() if value is not None}  # a data set fills gaps with None
-    return given | ({"tools": tools} if has_schemas else {})
 
 
 def is_conversation(value: Any) -> bool:

@@ -11,6 +11,7 @@ from umbel.generation.vllm.colocated import ColocatedVllm
 from umbel.generation.vllm.servers import VllmServers
 from umbel.generation.waves import WaveBudget
 from umbel.modeling.probe import UnsupportedModelError
+from umbel.modeling.vision import Vision
 
 __all__ = [
     "ColocatedVllm",
@@ -24,6 +25,7 @@ __all__ = [
     "Sampling",
     "SharedPromptDecoder",
     "UnsupportedModelError",
+    "Vision",
     "VllmServers",
     "WaveBudget",
 ]

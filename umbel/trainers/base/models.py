@@ -66,11 +66,11 @@ class Models:
             processor := load_processor(policy, name, load_options(args), bool(has_images))
         ):
             processor.tokenizer = tokenizer
-        if has_images is None:  # a stream might, unless the sampler cannot take them
-            has_vision = processor and not getattr(args, "use_transformers_continuous_batching", False)
-        else:
-            has_vision = has_images
-        vision = Vision(processor, token, samples) if has_vision else None
+            if processing_class is not None or not processor.chat_template:
+                processor.chat_template = tokenizer.chat_template or processor.chat_template
+        vision = Vision(processor, token, samples) if processor and has_images is not False else None
+        if vision and has_images is None and not _could_take_images(vision, args):
+            vision = None
         given = processor if has_images and processing_class is None else given
         return cls(policy, tokenizer, given, teacher, name, processor, vision)
 
@@ -79,3 +79,12 @@ class Models:
         """The most tokens that both the policy and the teacher can read."""
         lengths = (context_length(base_model(each)) for each in (self.policy, self.teacher) if each is not None)
         return min(filter(None, lengths), default=None)
+
+
+def _could_take_images(vision: Vision, args: BaseConfig) -> bool:
+    """A stream may hold text alone, so what would refuse images must not refuse it."""
+    try:
+        vision.example(0)
+    except Exception:  # each processor fails in its own way
+        return False
+    return not getattr(args, "use_transformers_continuous_batching", False)

@@ -47,7 +47,7 @@ class GroupMaker:
     def sample(self, prompts: list[Prompt], size: int, version: int) -> list[list[SampleInfo]]:
         """For each prompt, the samples from `size` requests. Call it in a session of the sampler."""
         ranks = self.passes.ranks
-        self.sampler.sync(prompts[0])
+        self.sampler.sync(*prompts)
         numbers = ranks.share(range(len(prompts) * size))
         # A rank with no share runs the hooks all the same, in case they hold collectives.
         requests = [_request(prompts[number // size], number % size) for number in numbers or [0]]

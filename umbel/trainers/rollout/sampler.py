@@ -100,7 +100,7 @@ class Sampler:
             return []
         with nullcontext() if self._is_synced else self.session():  # outside a rollout, as from a callback
             if not self._is_synced:
-                self.sync(prompts[0])
+                self.sync(*prompts)
             return self._sample(prompts)
 
     def expect(self, requests: Sequence[Prompt]) -> None:
@@ -118,8 +118,9 @@ class Sampler:
             self._gathered.close()
         self.backend.rest()
 
-    def sync(self, prompt: Prompt) -> None:
-        """Bring the back end to the current weights, and try any engine that got new ones on `prompt`."""
+    def sync(self, *prompts: Prompt) -> None:
+        """Bring the back end to the current weights, and try any engine that got new ones on one of `prompts`."""
+        prompt = next((each for each in prompts if each.images), prompts[0])  # so that the vision tower is tried too
         with self._passes.stopwatch.phase("syncing"), self._passes.parallelism.autocast():
             for replica in () if self._is_synced else self._replicas:
                 self._gathered.enter_context(replica.filled())

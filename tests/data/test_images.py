@@ -1,0 +1,118 @@
+import io
+import struct
+import zlib
+
+import datasets
+import numpy as np
+import pytest
+from PIL import Image
+
+from tests.support.vision import IMAGE, OraclePrompt, chat, picture, vision_processor
+from umbel.data.images import read_image
+from umbel.data.prompts import PromptEncoder
+from umbel.data.rows import RowCursor, all_rows
+from umbel.modeling.vision import Vision
+
+SLOT, WHAT = {"type": "image"}, {"type": "text", "text": "what"}
+
+
+@pytest.fixture
+def encoder():
+    processor = vision_processor("qwen3-vl")
+    return PromptEncoder(processor.tokenizer, processor=processor, vision=Vision(processor, IMAGE))
+
+
+def saved(image, kind="PNG", **options):
+    image.save(buffer := io.BytesIO(), kind, **options)
+    return buffer.getvalue()
+
+
+def claiming(width, height):
+    """A PNG whose header states this size. Decoding it would fail."""
+    data = saved(picture(0))
+    header = b"IHDR" + struct.pack(">II", width, height) + data[24:29]
+    return data[:12] + header + struct.pack(">I", zlib.crc32(header)) + data[33:]
+
+
+def test_every_way_to_give_an_image_is_the_same_prompt(encoder, tmp_path):
+    image = picture(1)
+    image.save(path := tmp_path / "é 1.png")
+    rows = [
+        *({"prompt": chat("what"), "image": each} for each in (image, path, str(path), saved(image))),
+        {"prompt": chat("what"), "image": None, "images": [{"bytes": None, "path": str(path)}]},
+        {"prompt": chat([SLOT | {"text": None}, WHAT | {"image": None}]), "images": [image]},
+        {"prompt": chat([SLOT | {"image": image}, WHAT])},
+        {"prompt": chat([SLOT | {"path": str(path)}, WHAT])},
+    ]
+    (key,) = {encoder.encode(row, 0).key for row in rows}
+    assert key[0] == OraclePrompt(encoder.processor, rows[0])
+    other = encoder.encode({"prompt": chat("what"), "image": picture(2)}, 0)
+    assert other.ids == key[0] and other.key != key
+    assert rows[0]["prompt"] == chat("what")
+
+
+def test_empty_blocks_are_filled_in_order_around_a_full_one(encoder):
+    row = {"prompt": chat([SLOT, SLOT | {"image": picture(2)}, SLOT, WHAT]), "images": [picture(1), picture(3)]}
+    (span,) = encoder.encode(row, 0).images
+    assert all(np.array_equal(ours, picture(seed)) for ours, seed in zip(span.pixels, (1, 2, 3), strict=True))
+
+
+def test_a_cut_before_the_image_moves_it(encoder):
+    row = {"prompt": chat([WHAT, SLOT, WHAT]), "image": picture(1)}
+    whole = encoder.encode(row, 0)
+    encoder.max_length = len(whole.ids) - 4
+    with pytest.warns(UserWarning, match="keep their last"):
+        cut = encoder.encode(row, 0)
+    assert cut.ids == whole.ids[4:] and cut.images[0].start == whole.images[0].start - 4
+
+
+def test_an_image_is_read_as_a_viewer_shows_it():
+    upright, turn = picture(1), Image.Exif()
+    turn[0x0112] = 6
+    grey = upright.convert("L")
+    files = [
+        (saved(upright.rotate(90, expand=True), exif=turn), upright),
+        (saved(Image.new("RGBA", (4, 4), (0, 0, 0, 0))), Image.new("RGB", (4, 4), "white")),
+        (saved(Image.fromarray(np.asarray(grey).astype(np.uint16) * 257)), grey.convert("RGB")),
+        (saved(upright.convert("CMYK"), "TIFF"), upright),
+    ]
+    for data, expected in files:
+        assert np.array_equal(read_image(data, 0, 10**6), expected)
+
+
+@pytest.mark.parametrize(
+    ("row", "words"),
+    [
+        ({"image": "nowhere.png"}, "'nowhere.png' of row 7 is missing"),
+        ({"image": b"not a picture"}, "image of row 7 cannot be read"),
+        ({"image": saved(picture(1, (200, 200)))[:300]}, "image of row 7 cannot be read"),
+        ({"image": claiming(9000, 9000)}, "row 7 has 9000 × 9000 pixels, and `max_image_pixels`"),
+        ({"image": claiming(10**5, 10**5)}, "row 7 has more pixels"),
+        ({"image": "https://127.0.0.1/a.png"}, "row 7 is an address"),
+        ({"image": 5}, "row 7 is 5"),
+        ({"image": picture(1), "prompt": "what"}, "must be a list of messages"),
+        ({"image": picture(1), "prompt": chat([SLOT, SLOT, WHAT])}, "1 images, and its prompt has 2 places"),
+        ({"image": picture(1), "prompt": chat([WHAT])}, "1 images, and its prompt has 0 places"),
+        ({"image": picture(1), "prompt": chat("what <image>")}, "row 7"),
+        ({"prompt": chat("what <image>")}, "row 7 has the token that stands for an image"),
+        ({"prompt": chat([{"type": "video"}])}, "Row 7 has a block of type 'video'"),
+    ],
+)
+def test_a_bad_row_is_named(encoder, row, words):
+    with pytest.raises((ValueError, TypeError, FileNotFoundError, NotImplementedError), match=words):
+        encoder.encode({"prompt": chat("what")} | row, 7)
+
+
+@pytest.mark.parametrize("streams", [False, True])
+@pytest.mark.parametrize("column", ["image", "images"])
+def test_a_data_sets_images_are_checked_before_they_are_decoded(encoder, column, streams):
+    cells = [{"bytes": data, "path": None} for data in (saved(picture(1)), claiming(9000, 9000))]
+    rows = datasets.Dataset.from_list(
+        [{"prompt": chat("what"), column: cell if column == "image" else [cell]} for cell in cells]
+    ).cast_column(column, datasets.Image() if column == "image" else datasets.List(datasets.Image()))
+    rows = rows.to_iterable_dataset() if streams else rows
+
+    with pytest.raises(ValueError, match="row 1 has 9000 × 9000"):
+        encoder.check(all_rows(rows))
+    ((index, row),) = RowCursor(rows, None).take(1)
+    assert encoder.encode(row, index).row[column] in (picture(1), [picture(1)])
