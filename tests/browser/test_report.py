@@ -7,7 +7,7 @@ import pytest
 from selenium.webdriver import ActionChains, Keys
 from selenium.webdriver.common.by import By
 
-from tests.report.runs import HOSTILE, SPELT_OUT, completion, evaluation, started
+from tests.report.runs import HOSTILE, SPELT_OUT, completion, evaluation, started, thumbnail
 from umbel.report import write_report
 
 
@@ -148,3 +148,33 @@ def test_it_follows_the_systems_theme(page, tmp_path, scheme):
     page.open(make_run(tmp_path), scheme=scheme)
     dark, light = ("color", "background-color") if scheme == "light" else ("background-color", "color")
     assert brightness(dark) < 50 < 200 < brightness(light)
+
+
+def test_thumbnails_stand_beside_their_prompt(page, tmp_path):
+    def shown():
+        """Each image's width, and which of red, green and blue it is."""
+        script = """
+            const pen = new OffscreenCanvas(1, 1).getContext("2d");
+            return Promise.all([...document.images].map((image) => image.decode().then(() => {
+              pen.drawImage(image, 0, 0);
+              return [image.naturalWidth, pen.getImageData(0, 0, 1, 1).data.findIndex((value) => value > 128)];
+            })));"""
+        return page.browser.execute_script(script)
+
+    runs = [tmp_path / "a", tmp_path / "b"]
+    red, green = thumbnail(runs[0], (255, 0, 0), (600, 400)), thumbnail(runs[0], (0, 255, 0))
+    blue = thumbnail(runs[1], (0, 0, 255))
+    for run, steps in zip(runs, [[[green, HOSTILE, "constructor"], [red]], [[blue]]], strict=True):
+        (writer := started(run)).metrics(1, {})
+        for step, images in enumerate(steps, start=1):
+            writer.completions(step, "train", [completion(prompt="[image]what", images=images)])
+    page.open(*runs)
+    image, words = page.one(".prompt img").rect, page.one(".prompt pre").rect
+    assert shown() == [[256, 0]] and image["x"] + image["width"] < words["x"] and abs(image["y"] - words["y"]) < 2
+    page.one("#earlier").click()
+    assert (shown(), page.texts(".images span")) == ([[40, 1]], ["no thumbnail"] * 2)
+    page.all("#log option")[1].click()
+    assert shown() == [[40, 2]]
+
+    page.open(*runs, width=280)
+    assert page.one("html").get_property("scrollWidth") <= page.one("html").get_property("clientWidth")

@@ -3,8 +3,11 @@
 import json
 import re
 
+import numpy as np
+
 from umbel.report import write_report
 from umbel.report.files import LoggedCompletion, RunWriter
+from umbel.report.thumbnails import store_thumbnail, thumbnail_name
 
 HOSTILE = "</script><img src=x onerror=window.ran=1><b>{{ 7 }}&amp;<!--\x1b[2J\x9b\u202e"
 SPELT_OUT = r"</script><img src=x onerror=window.ran=1><b>{{ 7 }}&amp;<!--\u001b[2J\u009b\u202e"
@@ -23,6 +26,12 @@ def completion(text="text", reward=1.0, group=0, **fields):
         "extras": {},
     }
     return LoggedCompletion(group=group, completion=text, reward=reward, **defaults | fields)
+
+
+def thumbnail(folder, colour, size=(40, 30)):
+    """The name of one that is stored in the run."""
+    pixels = np.full((size[1], size[0], 3), colour, dtype=np.uint8)
+    return store_thumbnail(folder, thumbnail_name(pixels), pixels).name
 
 
 def evaluation(prefix, **metrics):

@@ -6,6 +6,7 @@ import pytest
 from huggingface_hub import ModelCard
 
 from tests.support.models import tiny_model, tiny_tokenizer
+from tests.support.vision import vision_model, vision_processor
 from umbel.report.card import model_card
 
 
@@ -71,3 +72,21 @@ def test_its_code_loads_the_model(is_adapter, tmp_path, monkeypatch):
     names = {}
     exec(re.search(r"```python\n(.*?)```", make_card(is_adapter=is_adapter), re.DOTALL)[1], names)
     assert type(names["model"]) is type(model)
+
+
+@pytest.mark.parametrize("is_adapter", [False, True])
+def test_its_code_loads_a_model_that_reads_images(is_adapter, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    model = base = vision_model()
+    if is_adapter:
+        from peft import LoraConfig, get_peft_model
+
+        base.save_pretrained("base")
+        model = get_peft_model(type(base).from_pretrained("base"), LoraConfig(target_modules=["q_proj"]))
+    for part in (model, vision_processor()):
+        part.save_pretrained("brief")
+    card, names = make_card(is_adapter=is_adapter, reads_images=True, has_processor=True), {}
+    exec(re.search(r"```python\n(.*?)```", card, re.DOTALL)[1], names)
+    assert (type(names["model"]), type(names["processor"])) == (type(base), type(vision_processor()))
+    assert any("lora" in name for name in names["model"].state_dict()) == is_adapter
+    assert ModelCard(card).data.pipeline_tag == "image-text-to-text"

@@ -1,5 +1,6 @@
 import json
 import math
+import shutil
 from pathlib import Path
 
 import numpy as np
@@ -10,6 +11,7 @@ from umbel.report import read_completions, read_metrics
 from umbel.report.files import LoggedCompletion, RunWriter
 
 FORMAT_1 = Path(__file__).with_name("run_format_1")  # never regenerate it: it stands for runs already on disk
+FORMAT_2 = FORMAT_1.with_name("run_format_2")  # nor this
 
 
 def log(writer, text, *steps):
@@ -37,11 +39,24 @@ def test_format_1_opens_whole():
     ]
 
 
+def test_format_2_opens_whole():
+    [line] = read_completions(FORMAT_2)
+    assert LoggedCompletion.from_line(line) == completion("two", prompt="[image]how many", images=[line["images"][0]])
+    assert (FORMAT_2 / "_completions/images" / line["images"][0]).is_file()
+
+
+def test_a_run_of_format_1_goes_on_in_format_2(tmp_path):
+    run = shutil.copytree(FORMAT_1, tmp_path / "run")
+    started(run, 2).completions(3, "train", [completion(images=["name"])])
+    lines = [(line["format_version"], line["images"]) for line in read_completions(run)]
+    assert lines == [(1, []), (1, []), (2, ["name"])]
+
+
 @pytest.mark.parametrize("name", ["starts.jsonl", "metrics.jsonl", "_completions/train.jsonl"])
 def test_a_newer_format_is_refused(tmp_path, name):
     log(started(tmp_path), "a", 1)
-    (tmp_path / name).write_text('{"format_version": 2}\n')
-    with pytest.raises(ValueError, match=r"jsonl has format version 2.*Upgrade Umbel"):
+    (tmp_path / name).write_text('{"format_version": 3}\n')
+    with pytest.raises(ValueError, match=r"jsonl has format version 3.*Upgrade Umbel"):
         history(tmp_path)
 
 

@@ -8,9 +8,13 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+from PIL import Image
 
 from tests.support.models import EOS, tiny_tokenizer
 from tests.support.training import make_config
+from tests.support.vision import IMAGE, READ_IMAGES, chat, image_rows, picture, vision_processor
+from umbel.data.prompts import PromptEncoder
+from umbel.modeling.vision import Vision
 from umbel.report.files import read_completions, read_metrics
 from umbel.trainers.base.logs import RunLog
 from umbel.trainers.rollout.completions import CompletionLog
@@ -63,7 +67,9 @@ def install_tracker(monkeypatch, name, is_open=True):
         return [dict(zip(columns, row, strict=True)) for row in data]
 
     monkeypatch.setitem(
-        sys.modules, name, SimpleNamespace(run=run, context_vars=context, log=logged.append, Table=table)
+        sys.modules,
+        name,
+        SimpleNamespace(run=run, context_vars=context, log=logged.append, Table=table, Image=Image.open),
     )
     return logged
 
@@ -84,7 +90,7 @@ def test_a_line_holds_all_that_is_known_of_a_completion(tmp_path):
     [line] = read_completions(tmp_path)
     del line["attempt"], line["time"]
     assert line == {
-        "format_version": 1,
+        "format_version": 2,
         "step": 3,
         "split": "eval_hard",
         "group": 0,
@@ -99,6 +105,7 @@ def test_a_line_holds_all_that_is_known_of_a_completion(tmp_path):
         "length": 2,
         "columns": {"answer": "007", "reward": "a column", "day": "2020-01-02"},
         "extras": {"turns": [1, 2]},
+        "images": [],
     }
 
 
@@ -191,3 +198,53 @@ def test_a_tracker_with_no_open_run_is_left_alone(tmp_path, monkeypatch, name):
     sent = install_tracker(monkeypatch, name, is_open=False)
     make_log(tmp_path, report_to=[name]).completions(0, "eval", groups())
     assert (sent, len(list(read_completions(tmp_path)))) == ([], 4)
+
+
+def log_images(folder, rows, family="smolvlm", steps=1, **options):
+    processor = vision_processor(family)
+    encoder = PromptEncoder(processor.tokenizer, processor=processor, vision=Vision(processor, IMAGE))
+    prompts = [encoder.encode(row, index) for index, row in enumerate(rows)]
+    log = make_log(folder, tokenizer=processor.tokenizer, **options)
+    for step in range(steps):
+        log.completions(step, "train", [Group([Sample(each, Completion([7])) for _ in "ab"]) for each in prompts])
+    return list(read_completions(folder))[::2]
+
+
+@pytest.mark.parametrize("family", READ_IMAGES)
+def test_a_logged_prompt_shows_where_each_image_stands(tmp_path, capsys, family):
+    prompts = [line["prompt"] for line in log_images(tmp_path, image_rows(), family)]
+    assert prompts == ["u:[image]what a:"] * 2 + ["u:say yak a:", "u:[image]or[image]which a:"]
+    assert capsys.readouterr().out.count("u:[image]what") == 2  # the second is not "(same)"
+
+
+def test_each_distinct_image_is_stored_once_and_small(tmp_path):
+    rows = [*image_rows(), {"prompt": chat("what"), "image": picture(4, (1000, 500))}]
+    (one,), (two,), none, (three, again), (large,) = (
+        line["images"] for line in log_images(tmp_path, rows, steps=2)[:5]
+    )
+    stored = {path.name: Image.open(path) for path in (tmp_path / "_completions/images").iterdir()}
+    assert (none, again, sorted(stored)) == ([], one, sorted([one, two, three, large]))
+    assert (stored[three].size, stored[large].size) == ((16, 40), (256, 128))
+    assert stored[two].getpixel((12, 8)) == pytest.approx(picture(2).getpixel((12, 8)), abs=12)
+
+
+def test_images_and_bytes_in_columns_are_only_mentioned(tmp_path):
+    picture(1).save(file := io.BytesIO(), "BMP")
+    row = {"prompt": chat("what"), "images": [picture(1), file.getvalue()], "mask": {"bytes": bytes(10**6)}}
+    [line] = log_images(tmp_path, [row])
+    assert line["columns"] == {"images": ["[image]", "[1,206 bytes]"], "mask": {"bytes": "[1,000,000 bytes]"}}
+
+
+@pytest.mark.parametrize("name", ["wandb", "trackio"])
+def test_a_tracker_gets_each_prompts_thumbnails(tmp_path, monkeypatch, name):
+    sent = install_tracker(monkeypatch, name)
+    log_images(tmp_path, image_rows(), report_to=[name], log_unique_prompts=True)
+    sizes = [[image.size for image in row["images"]] for row in sent[0]["completions/train"]]
+    assert sizes == [[(24, 16)], [(24, 16)], [], [(16, 40), (24, 16)]]
+
+
+def test_without_log_multimodal_no_image_is_kept_and_none_is_merged(tmp_path, monkeypatch):
+    sent = install_tracker(monkeypatch, "wandb")
+    log_images(tmp_path, image_rows(), report_to=["wandb"], log_unique_prompts=True, log_multimodal=False)
+    assert [path.name for path in (tmp_path / "_completions").iterdir()] == ["train.jsonl"]
+    assert ["images" in row for row in sent[0]["completions/train"]] == [False] * 4

@@ -41,7 +41,7 @@ _USAGE = """\
 {imports}
 
 path = {name!r}  # this folder, or its id on the Hub
-tokenizer = AutoTokenizer.from_pretrained(path)
+{reader} = Auto{kind}.from_pretrained(path)
 model = {loader}.from_pretrained(path)"""
 
 
@@ -55,13 +55,15 @@ def model_card(
     is_adapter: bool,
     settings: Mapping[str, Any],
     metrics: Mapping[str, float],
+    reads_images: bool = False,
+    has_processor: bool = False,
 ) -> str:
     """A model card for the Hub. A card gets published, so of any local path it keeps only the last part."""
     name = _public(name)
     front_matter = {
         "model_name": name,
         "library_name": "peft" if is_adapter else "transformers",
-        "pipeline_tag": "text-generation",
+        "pipeline_tag": "image-text-to-text" if reads_images else "text-generation",
         # The Hub refuses a card whose `base_model` or `datasets` is not one of its ids.
         "base_model": base_model if base_model and _is_hub_id(base_model) else None,
         "datasets": [dataset] if dataset and _is_hub_id(dataset) else None,
@@ -82,7 +84,7 @@ def model_card(
         front_matter=yaml.safe_dump({key: value for key, value in front_matter.items() if value}, sort_keys=False),
         name=_code(name),
         summary=summary,
-        usage=_usage(name, is_adapter),
+        usage=_usage(name, is_adapter, reads_images, has_processor),
         tables="\n\n".join(_table(title, rows) for title, rows in tables.items() if rows),
     )
 
@@ -94,12 +96,15 @@ def _cited(method: str) -> str:
     return f"{method}, from the {paper} paper ([arXiv:{arxiv}](https://arxiv.org/abs/{arxiv}))"
 
 
-def _usage(name: str, is_adapter: bool) -> str:
-    if is_adapter:
-        imports = "from peft import AutoPeftModelForCausalLM\nfrom transformers import AutoTokenizer"
-        return _USAGE.format(imports=imports, name=name, loader="AutoPeftModelForCausalLM")
-    imports = "from transformers import AutoModelForCausalLM, AutoTokenizer"
-    return _USAGE.format(imports=imports, name=name, loader="AutoModelForCausalLM")
+def _usage(name: str, is_adapter: bool, reads_images: bool, has_processor: bool) -> str:
+    kind = "Processor" if has_processor else "Tokenizer"
+    if is_adapter and not reads_images:
+        loader = "AutoPeftModelForCausalLM"
+        imports = f"from peft import {loader}\nfrom transformers import Auto{kind}"
+    else:  # PEFT has no such class for images, and transformers' own loads an adapter too
+        loader = "AutoModelForImageTextToText" if reads_images else "AutoModelForCausalLM"
+        imports = f"from transformers import {loader}, Auto{kind}"
+    return _USAGE.format(imports=imports, name=name, loader=loader, reader=kind.lower(), kind=kind)
 
 
 def _is_hub_id(name: str) -> bool:

@@ -24,9 +24,10 @@ def print_completions(title: str, completions: Sequence[LoggedCompletion]) -> No
     table.add_column("Scores", max_width=console.width // 3, overflow="fold")
     previous = None
     for one in completions:
-        prompt = Text("(same)", "dim") if one.prompt == previous else cell(shorten(one.prompt, _PROMPT_LIMIT))
+        is_same = (one.prompt, one.images) == previous
+        prompt = Text("(same)", "dim") if is_same else cell(shorten(one.prompt, _PROMPT_LIMIT))
         table.add_row(prompt, cell(shorten(one.completion, _COMPLETION_LIMIT)), cell(_scores(one)))
-        previous = one.prompt
+        previous = one.prompt, one.images
     console.print(table)
 
 

@@ -82,6 +82,7 @@ def _group(heading: str, group: LoggedGroup, detail: _Detail) -> dict[str, Any]:
         "size": len(group),
         "distinct": len({one.completion for one in group}),
         "prompt": visible(shorten(group[0].prompt, detail.characters)),
+        "images": [name for name in group[0].images or () if isinstance(name, str)],
         "columns": _fields(group[0].columns, detail),
         "completions": [_completion(one, detail) for one in shown],
     }

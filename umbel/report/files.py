@@ -7,7 +7,7 @@ steps of the earlier ones it replaces.
 import math
 import uuid
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, field, fields
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
@@ -15,7 +15,7 @@ from urllib.parse import quote
 
 from umbel.report.jsonl import append_lines, plain, read_lines
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 STARTS_FILE = "starts.jsonl"
 METRICS_FILE = "metrics.jsonl"
 COMPLETIONS_FOLDER = "_completions"  # the _ keeps `push_to_hub` from publishing users' data
@@ -32,6 +32,7 @@ class LoggedCompletion:
         advantage: The scalar, or the mean of `token_advantages` over the tokens that the policy wrote.
         length: How many tokens the policy wrote.
         columns: The data set's columns beside `prompt`.
+        images: For each of the prompt's images, the name that its thumbnail has if one was stored.
     """
 
     group: int
@@ -46,17 +47,18 @@ class LoggedCompletion:
     length: int
     columns: dict[str, Any]
     extras: dict[str, Any]
+    images: list[str] = field(default_factory=list)
 
     @classmethod
     def from_line(cls, line: Mapping[str, Any]) -> "LoggedCompletion":
-        return cls(**{part.name: line[part.name] for part in fields(cls)})
+        return cls(**{part.name: line[part.name] for part in fields(cls) if part.name in line})
 
 
 class RunWriter:
     """Appends to a run's files."""
 
     def __init__(self, folder: Path) -> None:
-        self._folder = folder
+        self.folder = folder
         self._attempt, self._has_started = _new_attempt(), False
 
     def start(self, step: int) -> None:
@@ -76,7 +78,7 @@ class RunWriter:
     def _append(self, name: str, step: int, records: Sequence[Mapping[str, Any]]) -> None:
         time = datetime.now(UTC).isoformat(timespec="microseconds")
         stamp = {"format_version": FORMAT_VERSION, "attempt": self._attempt, "time": time, "step": step}
-        append_lines(self._folder / name, ({**stamp, **record} for record in records))
+        append_lines(self.folder / name, ({**stamp, **record} for record in records))
 
 
 def read_metrics(run: str | Path) -> Iterator[dict[str, Any]]:
@@ -86,7 +88,8 @@ def read_metrics(run: str | Path) -> Iterator[dict[str, Any]]:
 
 def read_completions(run: str | Path) -> Iterator[dict[str, Any]]:
     """The lines of all the run's completion files that are part of its current history, one file after another."""
-    return _current_lines(Path(run), sorted(Path(run, COMPLETIONS_FOLDER).glob("*.jsonl")))
+    lines = _current_lines(Path(run), sorted(Path(run, COMPLETIONS_FOLDER).glob("*.jsonl")))
+    return (line | {"images": line.get("images", [])} for line in lines)  # version 1 had none
 
 
 def _current_lines(run: Path, paths: Sequence[Path]) -> Iterator[dict[str, Any]]:

@@ -17,7 +17,18 @@ function completionView({ text, reward, rewards, advantage, length, finished, ex
   return html("li", { class: push }, scores, html("pre", {}, text), fields(extras));
 }
 
-function groupView({ heading, reward, row, size, distinct, prompt, columns, completions }) {
+function imageView(url, number) {
+  const absent = html("span", {}, "no thumbnail");
+  if (!url) return absent;
+  const image = html("img", { src: url, alt: `Image ${number + 1} of the prompt` });
+  image.onerror = () => image.replaceWith(absent);
+  return image;
+}
+
+function groupView({ heading, reward, row, size, distinct, prompt, images, columns, completions }, thumbnails) {
+  const urls = images.map((name) => Object.hasOwn(thumbnails, name) && thumbnails[name]);
+  const pictures = urls.length > 0 && html("div", { class: "images" }, urls.map(imageView));
+  const words = html("div", { class: "words" }, html("pre", {}, prompt), fields(columns));
   const facts = [
     reward !== null && `mean reward ${formatNumber(reward)}`,
     `row ${row}`,
@@ -28,13 +39,13 @@ function groupView({ heading, reward, row, size, distinct, prompt, columns, comp
     "article",
     { class: "card" },
     html("h3", {}, heading, html("small", {}, facts.filter(Boolean).join(" · "))),
-    html("div", { class: "prompt" }, html("pre", {}, prompt), fields(columns)),
+    html("div", { class: "prompt" }, pictures, words),
     html("ol", {}, completions.map(completionView)),
   );
 }
 
 /** Fills the completions section, and returns a function that turns it to the logged step nearest to a given one. */
-function browseGroups(logs, labelOf) {
+function browseGroups(logs, thumbnails, labelOf) {
   const [choice, position, earlier, later] = ["log", "position", "earlier", "later"].map(byId);
   const steps = () => logs[choice.selectedIndex].steps;
   let shown;
@@ -46,7 +57,8 @@ function browseGroups(logs, labelOf) {
     earlier.disabled = at === 0;
     later.disabled = at === steps().length - 1;
     byId("step").value = `Step ${shown.step}`;
-    byId("groups").replaceChildren(...shown.groups.map(groupView));
+    const ofRun = thumbnails[logs[choice.selectedIndex].run];
+    byId("groups").replaceChildren(...shown.groups.map((group) => groupView(group, ofRun)));
   }
   const showNear = (step) => show(nearest(steps().map((each) => each.step), step));
 

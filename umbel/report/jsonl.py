@@ -7,7 +7,11 @@ from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+from PIL import Image
+
 from umbel.report.text import visible
+
+_MOST_BYTES = 32
 
 
 def plain(value: Any) -> Any:
@@ -18,6 +22,10 @@ def plain(value: Any) -> Any:
         return value
     if isinstance(value, float):
         return value if math.isfinite(value) else None
+    if isinstance(value, Image.Image):
+        return "[image]"
+    if isinstance(value, bytes | bytearray) and len(value) > _MOST_BYTES:
+        return f"[{len(value):,} bytes]"
     if isinstance(value, Mapping):
         return {plain(str(key)): plain(item) for key, item in value.items()}
     if isinstance(value, list | tuple):

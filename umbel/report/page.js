@@ -3,7 +3,7 @@
 const COLORS = 8; // --run-0 and on, in the style sheet
 const EVALUATION_DASHES = ["6 3", "1.5 3", "9 3 1.5 3", "3 6"];
 
-const { runs, sections, logs } = JSON.parse(byId("data").textContent);
+const { runs, sections, logs, thumbnails } = JSON.parse(byId("data").textContent);
 const allLines = sections.flatMap((section) => section.charts).flatMap((chart) => chart.lines);
 const evaluations = [...new Set(allLines.map((line) => line.split))].filter((split) => split !== "train");
 const hiddenRuns = new Set();
@@ -14,7 +14,7 @@ const labelOf = ({ run, split }) => (runs.length > 1 ? `${runs[run]}, ${split}` 
 const colorOf = (run) => `var(--run-${run % COLORS})`;
 const dashesOf = (split) => EVALUATION_DASHES[evaluations.indexOf(split) % EVALUATION_DASHES.length] ?? "none";
 const styled = (line) => ({ ...line, label: labelOf(line), color: colorOf(line.run), dashes: dashesOf(line.split) });
-const showGroupsNear = logs.length ? browseGroups(logs, labelOf) : null;
+const showGroupsNear = logs.length ? browseGroups(logs, thumbnails, labelOf) : null;
 
 function pickStep(step) {
   if (!showGroupsNear) return;

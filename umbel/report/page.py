@@ -10,6 +10,7 @@ from umbel.report.curves import chart_sections, collect_curves
 from umbel.report.extremes import collect_extremes, completion_logs
 from umbel.report.files import METRICS_FILE, read_completions, read_metrics
 from umbel.report.text import visible
+from umbel.report.thumbnails import page_thumbnails
 
 
 def write_report(runs: Sequence[Path], output: Path) -> None:
@@ -19,10 +20,12 @@ def write_report(runs: Sequence[Path], output: Path) -> None:
     for run in runs:
         _require_metrics(Path(run))
     folders = list(dict.fromkeys(Path(os.path.abspath(run)) for run in runs))
+    logs = completion_logs([collect_extremes(read_completions(folder)) for folder in folders])
     data = {
         "runs": _names(folders),
         "sections": chart_sections([collect_curves(read_metrics(folder)) for folder in folders]),
-        "logs": completion_logs([collect_extremes(read_completions(folder)) for folder in folders]),
+        "logs": logs,
+        "thumbnails": page_thumbnails(folders, logs),
     }
     templates = Environment(loader=PackageLoader("umbel.report", "."), autoescape=True, undefined=StrictUndefined)
     page = templates.get_template("page.html").render(data=data)

@@ -1,13 +1,20 @@
 """Completions as a table in wandb and trackio, beside the metrics that Trainer's own callbacks send there."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 from umbel.report.files import LoggedCompletion
 from umbel.report.text import as_text, visible
 
 
-def send_completions(trackers: Collection[str], step: int, split: str, completions: Sequence[LoggedCompletion]) -> None:
+def send_completions(
+    trackers: Collection[str],
+    step: int,
+    split: str,
+    completions: Sequence[LoggedCompletion],
+    thumbnails: Mapping[str, Path] | None = None,
+) -> None:
     """Send a table to each of `trackers` that takes tables and has a run open."""
     if not {"wandb", "trackio"}.intersection(trackers):
         return
@@ -17,16 +24,24 @@ def send_completions(trackers: Collection[str], step: int, split: str, completio
     key = f"completions/{visible(split)}"[:100]  # wandb makes it part of a name of at most 128 characters
     axis = {"train/global_step": step}  # as Trainer's callbacks give it, leaving the trackers' own counters alone
 
+    def table(tracker: Any) -> Any:
+        if not thumbnails:
+            return tracker.Table(columns=columns, data=data)
+        images = {name: tracker.Image(str(path)) for name, path in thumbnails.items()}
+        cells = ([images[name] for name in one.images] for one in completions)
+        rows = [[*row, cell] for row, cell in zip(data, cells, strict=True)]
+        return tracker.Table(columns=[*columns, "images"], data=rows)
+
     if "wandb" in trackers:
         import wandb
 
         if wandb.run is not None:
-            wandb.log({key: wandb.Table(columns=columns, data=data), **axis})
+            wandb.log({key: table(wandb), **axis})
     if "trackio" in trackers:
         import trackio
 
         if trackio.context_vars.current_run.get() is not None:
-            trackio.log({key: trackio.Table(columns=columns, data=data), **axis})
+            trackio.log({key: table(trackio), **axis})
 
 
 def _row(step: int, one: LoggedCompletion) -> dict[str, Any]:

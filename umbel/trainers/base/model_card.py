@@ -6,6 +6,7 @@ from typing import Any
 
 from transformers import Trainer, TrainingArguments
 
+from umbel.modeling.vision import image_token
 from umbel.report.card import model_card
 from umbel.utils.models import base_model
 
@@ -46,6 +47,8 @@ def write_model_card(
         is_adapter=hasattr(trainer.model, "peft_config"),
         settings=_settings(args) | {"steps": trainer.state.global_step},
         metrics={name: value for entry in history for name, value in entry.items() if _is_outcome(name)},
+        reads_images=image_token(base_model(trainer.model)) is not None,
+        has_processor=any(folder.glob("*processor_config.json")),
     )
     path.write_text(card, encoding="utf-8")
 

@@ -1,20 +1,23 @@
 """Where logged completions go: to the run's files, the terminal and the trackers."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from pathlib import Path
 
 import torch
 from transformers import PreTrainedTokenizerBase
 
+from umbel.data.prompt_text import prompt_for_logs
 from umbel.data.replies import reply_for_logs
 from umbel.report.console import print_completions
 from umbel.report.files import LoggedCompletion
 from umbel.report.jsonl import plain
+from umbel.report.thumbnails import store_thumbnail, thumbnail_name
 from umbel.report.trackers import send_completions
 from umbel.trainers.base.logs import RunLog
 from umbel.trainers.rollout.info import SampleInfo
 from umbel.trainers.rollout.sampling_config import SamplingConfig
 from umbel.trainers.rollout.schedule import whole_groups
-from umbel.types import Sample
+from umbel.types import ImageSpan, Sample
 from umbel.utils.distributed import Ranks
 
 
@@ -47,15 +50,25 @@ class CompletionLog:
             return
         if not (groups := whole_groups(self._ranks, infos, is_wanted=self._ranks.is_main)):
             return
-        logged = [self._describe(sample, number) for number, group in enumerate(groups) for sample in group.samples]
+        samples = [(sample, number) for number, group in enumerate(groups) for sample in group.samples]
+        spans = {span for sample, _ in samples for span in sample.prompt.images}
+        names = {span: list(map(thumbnail_name, span.pixels)) for span in spans}
+        thumbnails = self._store_thumbnails(names)
+        logged = [self._describe(sample, number, names) for sample, number in samples]
         self._log.writer.completions(step, split, logged)
 
         shown = _first_of_each_prompt(logged) if self._args.log_unique_prompts else logged
         if printed := shown[: self._args.num_completions_to_print]:
             print_completions(f"Step {step}, {split}: {len(printed)} of {len(logged)} completions", printed)
-        send_completions(self._args.report_to or [], step, split, shown)
+        send_completions(self._args.report_to or [], step, split, shown, thumbnails)
 
-    def _describe(self, sample: Sample, group: int) -> LoggedCompletion:
+    def _store_thumbnails(self, names: Mapping[ImageSpan, list[str]]) -> dict[str, Path]:
+        if not getattr(self._args, "log_multimodal", True):  # KTO has no such option
+            return {}
+        images = (pair for span in names for pair in zip(names[span], span.pixels, strict=True))
+        return {name: store_thumbnail(self._log.writer.folder, name, pixels) for name, pixels in images}
+
+    def _describe(self, sample: Sample, group: int, image_names: Mapping[ImageSpan, list[str]]) -> LoggedCompletion:
         # With no reward functions, a hook may still give rewards of its own.
         names = self._reward_names or [f"reward_{number}" for number in range(len(sample.rewards))]
         advantage = sample.advantage.detach().cpu()
@@ -63,7 +76,7 @@ class CompletionLog:
         values = {
             "group": group,
             "row": sample.prompt.index,
-            "prompt": self._tokenizer.decode(list(sample.prompt.ids), skip_special_tokens=True),
+            "prompt": prompt_for_logs(self._tokenizer, sample.prompt),
             "completion": reply_for_logs(self._tokenizer, sample),
             "reward": sample.reward,
             "rewards": dict(zip(names, sample.rewards, strict=False)),
@@ -73,12 +86,13 @@ class CompletionLog:
             "length": int(own_tokens.sum()),
             "columns": {name: value for name, value in sample.prompt.row.items() if name != "prompt"},
             "extras": sample.extras,
+            "images": [name for span in sample.prompt.images for name in image_names[span]],
         }
         return LoggedCompletion(**plain(values))
 
 
 def _first_of_each_prompt(completions: list[LoggedCompletion]) -> list[LoggedCompletion]:
-    first: dict[str, LoggedCompletion] = {}
+    first: dict[tuple[str, ...], LoggedCompletion] = {}
     for one in completions:
-        first.setdefault(one.prompt, one)
+        first.setdefault((one.prompt, *one.images), one)
     return list(first.values())

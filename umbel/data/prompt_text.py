@@ -1,0 +1,33 @@
+"""A prompt as logs show it."""
+
+from collections.abc import Callable
+
+from transformers import PreTrainedTokenizerBase
+
+from umbel.types import ImageSpan, Prompt
+
+_IMAGE = "[image]"
+
+
+def prompt_for_logs(tokenizer: PreTrainedTokenizerBase, prompt: Prompt) -> str:
+    """Without special tokens, and with one mark for each image, however many tokens it takes."""
+
+    def decode(ids: list[int]) -> str:
+        return tokenizer.decode(ids, skip_special_tokens=True)
+
+    ids, text, done = prompt.id_array.tolist(), "", 0
+    for span in prompt.images:
+        text += decode(ids[done : span.start]) + _marked(span, decode)
+        done = span.stop
+    return text + decode(ids[done:])
+
+
+def _marked(span: ImageSpan, decode: Callable[[list[int]], str]) -> str:
+    """The chat template wrote one token for each image: the image token, or as Gemma 3's does, another special one."""
+    ids, count = span.placeholders.tolist(), len(span.pixels)
+    specials = (token for token in dict.fromkeys(ids) if ids.count(token) == count and not decode([token]))
+    mark = span.token if ids.count(span.token) == count else next(specials, None)
+    if mark is None:
+        return _IMAGE * count + decode(ids)
+    places = [place for place, token in enumerate(ids) if token == mark]
+    return _IMAGE.join(decode(ids[a + 1 : b]) for a, b in zip([-1, *places], [*places, len(ids)], strict=True))

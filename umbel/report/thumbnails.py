@@ -1,0 +1,68 @@
+"""Small copies of a run's images. Each is stored once, under a name that its pixels give it."""
+
+import base64
+import hashlib
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from PIL import Image
+
+from umbel.report.files import COMPLETIONS_FOLDER
+
+THUMBNAILS_FOLDER = f"{COMPLETIONS_FOLDER}/images"
+_SIDE = 256  # pixels
+_NAME = re.compile(r"[0-9a-f]{24}\.jpg")
+_JPEG = b"\xff\xd8\xff"
+_MOST_BYTES = 2**18  # more than any that we write
+_BUDGET = 20_000_000  # characters on a page
+
+
+def thumbnail_name(pixels: NDArray[np.uint8]) -> str:
+    return hashlib.blake2b(repr(pixels.shape).encode() + pixels.tobytes(), digest_size=12).hexdigest() + ".jpg"
+
+
+def store_thumbnail(run: Path, name: str, pixels: NDArray[np.uint8]) -> Path:
+    path = run / THUMBNAILS_FOLDER / name
+    if not path.exists():
+        image, unfinished = Image.fromarray(pixels), path.with_suffix(".part")
+        image.thumbnail((_SIDE, _SIDE))
+        path.parent.mkdir(parents=True, exist_ok=True)
+        image.save(unfinished, "JPEG", quality=80, subsampling=0)
+        unfinished.replace(path)  # or a kill would leave half a file that is never written again
+    return path
+
+
+def page_thumbnails(runs: Sequence[Path], logs: Iterable[Mapping[str, Any]]) -> list[dict[str, str]]:
+    """For each run, those that `logs` show, by name, as data URLs. Of too many, the latest steps get theirs."""
+    wanted = [
+        (step["step"] / (log["steps"][-1]["step"] or 1), log["run"], name)
+        for log in logs
+        for step in log["steps"]
+        for group in step["groups"]
+        for name in group["images"]
+    ]
+    found: list[dict[str, str]] = [{} for _ in runs]
+    room = _BUDGET
+    for _, run, name in sorted(wanted, reverse=True):
+        if name not in found[run] and (url := _data_url(runs[run], name)):
+            if (room := room - len(url)) < 0:
+                break
+            found[run][name] = url
+    return found
+
+
+def _data_url(run: Path, name: str) -> str | None:
+    """A run may come from anyone, so neither a name in its log nor a link in it may put another file on the page."""
+    if not _NAME.fullmatch(name):
+        return None
+    with suppress(OSError, RuntimeError):  # a loop of links is the latter, before Python 3.13
+        path = (run / THUMBNAILS_FOLDER / name).resolve()
+        is_ours = path.is_relative_to(run.resolve()) and path.is_file() and path.stat().st_size <= _MOST_BYTES
+        if is_ours and (content := path.read_bytes()).startswith(_JPEG):
+            return "data:image/jpeg;base64," + base64.b64encode(content).decode()
+    return None
