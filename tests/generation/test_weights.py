@@ -5,14 +5,16 @@ import copy
 import pytest
 import torch
 from peft import LoraConfig, get_peft_model
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
+from tests.support.composites import COMPOSITES, store_composite
 from tests.support.models import tiny_model
+from tests.support.vision import vision_model
 from umbel import EngineError
 from umbel.generation.vllm import weights
 from umbel.generation.vllm.served import ServedCheckpoint
-from umbel.generation.vllm.weights import Weights, fingerprint, require_sendable
+from umbel.generation.vllm.weights import Weights, adapter_rank, adapts_tower, fingerprint, require_sendable
 
 TEXT = {"vocab_size": 48, "hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 2, "pad_token_id": 0}
 TEXT |= {"num_attention_heads": 2, "num_key_value_heads": 1, "head_dim": 32}
@@ -59,6 +61,34 @@ def test_the_text_part_of_a_served_checkpoint_is_sent_by_its_names_with_the_rest
     torch.testing.assert_close(sent, {name: tensor + is_text[name] for name, tensor in stored.items()})
     with pytest.raises(EngineError, match="has no tensor like transformer"):
         list(Weights(tiny_model("gpt2-learned-positions"), torch.float32, served=served).named_parameters())
+
+
+@pytest.mark.parametrize("kind", COMPOSITES)
+def test_a_model_with_a_tower_is_sent_as_its_checkpoint(kind, tmp_path):
+    model = AutoModelForImageTextToText.from_pretrained(store_composite(kind, tmp_path))
+    stored = load_file(tmp_path / "model.safetensors")
+    if kind == "gemma3":  # as in its maker's files, which is the only spelling that vLLM reads
+        stored = {name.replace("vision_tower.", "vision_tower.vision_model."): each for name, each in stored.items()}
+    torch.testing.assert_close(dict(Weights(model, torch.float32).named_parameters()), stored, rtol=0, atol=0)
+
+
+def test_a_tower_that_was_loaded_under_its_older_name_keeps_it(tmp_path):
+    model = vision_model("llava")
+    model.config.save_pretrained(tmp_path)
+    save_file(stored := dict(Weights(model, torch.float32).named_parameters()), tmp_path / "model.safetensors")
+    loaded = AutoModelForImageTextToText.from_pretrained(tmp_path)
+    assert "vision_tower.vision_model.embeddings.class_embedding" in stored
+    torch.testing.assert_close(dict(Weights(loaded, torch.float32).named_parameters()), stored, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(
+    ("targets", "on_tower", "rank"), [(["q_proj"], True, 4), (["up_proj"], False, 4), (["fc1"], True, None)]
+)
+def test_an_adapter_that_is_sent_alone_is_the_language_models(targets, on_tower, rank):
+    model = get_peft_model(vision_model(), LoraConfig(target_modules=targets, r=4)).get_base_model()
+    sent = dict(Weights(model, torch.float32, is_adapter=True).named_parameters())
+    assert (adapts_tower(model), adapter_rank(model)) == (on_tower, rank)
+    assert ["text_model" in name for name in sent] == [True] * (4 if rank else 0)
 
 
 def test_lora_is_merged_and_a_bf16_base_stays_bit_identical():

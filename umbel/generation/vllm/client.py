@@ -15,6 +15,7 @@ from urllib.parse import urlsplit
 from umbel.generation.protocol import EngineError
 
 START_COMMAND = "`umbel serve MODEL`"
+TOKENS_FLAG = "--enable-scale-out"  # it opens the one route that takes ids together with images
 
 _POLL_SECONDS = 0.5
 
@@ -104,8 +105,11 @@ def _advice(error: urllib.error.HTTPError) -> str:
         )
     if error.code == 401:
         return ". Set VLLM_API_KEY to the key that it was started with."
+    text = error.read().decode(errors="replace")
+    if TOKENS_FLAG in text:
+        return f". Images need this route: restart it with {START_COMMAND}, or with `{TOKENS_FLAG}`."
     remedy = "Mend that, in the config or in its flags." if error.code < 500 else "See its log, and restart it."
-    return f": {error.read().decode(errors='replace')!r:.500}. {remedy}"
+    return f": {text!r:.500}. {remedy}"
 
 
 def _is_loopback(host: str) -> bool:

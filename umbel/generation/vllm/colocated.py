@@ -15,10 +15,13 @@ import torch.distributed as dist
 from transformers import AutoProcessor, PreTrainedModel, PreTrainedTokenizerBase
 
 from umbel.generation.protocol import EngineError, GenerationBackend, Sampling
-from umbel.generation.vllm.common import import_vllm, in_order, to_requests
+from umbel.generation.vllm.common import Request, import_vllm, in_order, to_requests
+from umbel.generation.vllm.images import ids_fault, pictures, with_placeholders
 from umbel.generation.vllm.weights import Weights, fingerprint, require_sendable
 from umbel.generation.vllm.worker import WORKER_EXTENSION
 from umbel.modeling.replica import Replica
+from umbel.modeling.towers import is_composite
+from umbel.modeling.vision import Vision
 from umbel.types import Completion, Prompt
 from umbel.utils.distributed import Ranks
 from umbel.utils.seeds import seeded
@@ -33,6 +36,7 @@ class ColocatedVllm(GenerationBackend):
     Args:
         sleeps: Whether the engine gives its memory back while the model trains.
         replica: If the trained model is sharded, the replica whose `model` this is.
+        vision: Set if prompts may have images. Without it, the engine leaves any vision tower out.
         engine_options: Keywords of `vllm.LLM`.
     """
 
@@ -48,6 +52,7 @@ class ColocatedVllm(GenerationBackend):
         ranks: Ranks,
         sleeps: bool = False,
         replica: Replica | None = None,
+        vision: Vision | None = None,
         **engine_options: Any,
     ) -> None:
         require_sendable(model)
@@ -78,11 +83,13 @@ class ColocatedVllm(GenerationBackend):
             "distributed_executor_backend": "external_launcher" if ranks.size > 1 else "uni",
             "worker_extension_cls": WORKER_EXTENSION,
             **(_CPU_OPTIONS if on_cpu else {}),
-            **({"language_model_only": True} if model.config.get_text_config() is not model.config else {}),
+            **({"language_model_only": True} if is_composite(model) and not vision else {}),
             **{name: value for name, value in engine_options.items() if value is not None},
         }
+        if vision:
+            options = _for_images(options, vision)
         with self._isolated():
-            self._engine: Any = self._vllm.LLM(_describe(model, tokenizer, Path(self._folder.name)), **options)
+            self._engine: Any = self._vllm.LLM(_describe(model, tokenizer, vision, Path(self._folder.name)), **options)
         gc.unfreeze()  # vLLM exempts all that exists so far from collection, and the trainer could then never go
         self.rest()
 
@@ -102,6 +109,8 @@ class ColocatedVllm(GenerationBackend):
                 self._engine.wake_up(tags=["kv_cache"])
             if not self._engine.reset_prefix_cache():
                 raise EngineError("vLLM kept prefixes that were cached under older weights. Please report this.")
+            self._engine.llm_engine.reset_encoder_cache()  # it holds what the old tower made of each image
+            self._engine.reset_mm_cache()
         self._held, self._is_asleep = current, False
         return [self]
 
@@ -109,7 +118,8 @@ class ColocatedVllm(GenerationBackend):
         if self._group_size == 1:
             return self._generate(prompts, sampling)
         # The ranks of a tensor-parallel group run one engine, and so must all put the same requests.
-        calls = self._ranks.gather(lambda: [([Prompt(p.ids, seed=p.seed) for p in prompts], sampling)])
+        bare = [Prompt(prompt.ids, seed=prompt.seed, images=prompt.images) for prompt in prompts]
+        calls = self._ranks.gather(lambda: [(bare, sampling)])
         first = self._ranks.rank - self._ranks.rank % self._group_size
         group = calls[first : first + self._group_size]
         tightest = min((each for _, each in group), key=lambda each: each.max_tokens)
@@ -149,8 +159,14 @@ class ColocatedVllm(GenerationBackend):
             for request in requests
         ]
         with self._isolated():
-            inputs = [{"prompt_token_ids": list(request.ids)} for request in requests]
-            answers = self._engine.generate(inputs, parameters, use_tqdm=False)
+            answers = self._engine.generate(list(map(_input, requests)), parameters, use_tqdm=False)
+        for request, answer in zip(requests, answers, strict=True):
+            if request.images and (fault := ids_fault(request.ids, answer.prompt_token_ids)):
+                raise EngineError(
+                    f"vLLM {fault} Remove any `mm_processor_kwargs` from `vllm_engine_kwargs`, and use a processor "
+                    "that is the same after `save_pretrained`. Otherwise try `vllm_model_impl='transformers'`, or "
+                    "turn `use_vllm` off."
+                )
 
         def read(output: Any) -> Completion:
             steps = zip(output.token_ids, output.logprobs, strict=True)
@@ -165,14 +181,36 @@ class ColocatedVllm(GenerationBackend):
             yield
 
 
-def _describe(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, folder: Path) -> str:
-    """Where vLLM can read the config of the model as it now is."""
+def _input(request: Request) -> dict[str, Any]:
+    images = {"multi_modal_data": {"image": pictures(request.images)}} if request.images else {}
+    return {"prompt_token_ids": with_placeholders(request.ids, request.images), **images}
+
+
+def _for_images(options: dict[str, Any], vision: Vision) -> dict[str, Any]:
+    # vLLM would set memory aside for the longest video and sound.
+    limits = {"video": 0, "audio": 0} | options.get("limit_mm_per_prompt", {})
+    if options.get("language_model_only") or limits.get("image") == 0:
+        raise ValueError(
+            "The rows have images, but `vllm_engine_kwargs` turns them off. Remove `language_model_only` and "
+            "`limit_mm_per_prompt` from it."
+        )
+    # A saved processor forgets that it resizes with Pillow, and torchvision gives other pixels.
+    uses_pillow = getattr(vision.processor.image_processor, "backend", None) == "pil"
+    settings = ({"backend": "pil"} if uses_pillow else {}) | options.get("mm_processor_kwargs", {})
+    # The processor normalises, as for the trainer. Some versions of vLLM randomise their own constants for that.
+    return {"mm_device_do_normalize": False, **options, "limit_mm_per_prompt": limits, "mm_processor_kwargs": settings}
+
+
+def _describe(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, vision: Vision | None, folder: Path) -> str:
+    """Where vLLM can read the config of the model, and its processor, as they now are."""
     if getattr(model.config, "auto_map", None):  # its code lives beside the original config
         return model.name_or_path
     config = copy.deepcopy(model.config)
     config.architectures = [type(model).__name__]
     config.save_pretrained(folder)
-    if model.name_or_path and config.get_text_config() is not config:  # vLLM wants its processor even for text
+    if vision:
+        vision.processor.save_pretrained(folder)
+    elif model.name_or_path and is_composite(model):  # vLLM wants its processor even for text
         with suppress(ImportError, OSError, ValueError):
             AutoProcessor.from_pretrained(model.name_or_path).save_pretrained(folder)
     tokenizer.save_pretrained(folder)

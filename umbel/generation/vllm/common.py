@@ -9,10 +9,12 @@ from types import ModuleType
 from typing import Any
 
 from umbel.generation.protocol import Sampling
-from umbel.types import Completion, Ids, Prompt
+from umbel.types import Completion, Ids, Images, Prompt
 from umbel.utils.seeds import derive_seed
 
 MISSING_VLLM = """vLLM is not installed. Add the `vllm` extra: in Umbel's folder, run `pip install ".[vllm]"`."""
+
+_NEVER = -1e9  # JSON has no infinity. No temperature in use lifts this bias to a probability above 0.
 
 
 def import_vllm(module: str = "vllm") -> ModuleType:
@@ -35,6 +37,7 @@ class Request:
     ids: Ids
     places: list[int]
     seed: int
+    images: Images = ()
 
     def parameters(self, sampling: Sampling) -> dict[str, Any]:
         """By the names that `SamplingParams` and the server share. Each is given, so that no default applies."""
@@ -50,15 +53,19 @@ class Request:
             "stop_token_ids": list(sampling.stop_ids),
             "ignore_eos": True,  # only our stop ids count
             "logprobs": 0,
+            "logit_bias": None if sampling.barred_id is None else {sampling.barred_id: _NEVER},
         }
 
 
 def to_requests(prompts: Sequence[Prompt]) -> list[Request]:
-    places: dict[Ids, list[int]] = defaultdict(list)
+    places: dict[tuple[Ids, Images], list[int]] = defaultdict(list)
     for place, prompt in enumerate(prompts):
-        places[prompt.ids].append(place)
+        places[prompt.key].append(place)
     # vLLM adds each completion's number to the seed, and the sum must still fit 63 bits.
-    return [Request(ids, own, derive_seed(*(prompts[p].seed for p in own)) >> 1) for ids, own in places.items()]
+    return [
+        Request(ids, own, derive_seed(*(prompts[p].seed for p in own)) >> 1, images)
+        for (ids, images), own in places.items()
+    ]
 
 
 def in_order(requests: Sequence[Request], answers: Iterable[Sequence[Completion]]) -> list[Completion]:

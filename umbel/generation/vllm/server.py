@@ -11,8 +11,9 @@ import torch
 from transformers import AutoConfig, PreTrainedModel
 
 from umbel.generation.protocol import GenerationBackend, Sampling
-from umbel.generation.vllm.client import START_COMMAND, ServerClient
+from umbel.generation.vllm.client import START_COMMAND, TOKENS_FLAG, ServerClient
 from umbel.generation.vllm.common import Request, in_order, to_requests
+from umbel.generation.vllm.images import data_url, ids_fault, pictures, with_placeholders
 from umbel.generation.vllm.served import ServedCheckpoint
 from umbel.generation.vllm.transfer import ADAPTER_NAME, FolderTransfer, NcclTransfer, Transfer
 from umbel.generation.vllm.weights import Weights
@@ -20,7 +21,9 @@ from umbel.generation.vllm.worker import WORKER_EXTENSION
 from umbel.types import Completion, Prompt
 
 TransferKind: TypeAlias = Literal["auto", "nccl", "folder"]
+_Json: TypeAlias = dict[str, Any]
 
+_TOKENS_ROUTE = "/inference/v1/generate"
 _OPEN_REQUESTS = 128
 _RESET_PAUSE_SECONDS = 0.2
 _NEEDED_FLAGS = {"logprobs_mode": "processed_logprobs", "generation_config": "vllm"}
@@ -29,7 +32,7 @@ _SHAPE = ("model_type", "vocab_size", "hidden_size", "intermediate_size", "num_h
 
 def serve_flags() -> list[str]:
     """What `vllm serve` needs on this machine for a trainer to use it."""
-    flags = [word for name, value in _NEEDED_FLAGS.items() for word in (_flag(name), value)]
+    flags = [word for name, value in _NEEDED_FLAGS.items() for word in (_flag(name), value)] + [TOKENS_FLAG]
     if torch.cuda.is_available():
         # Left to itself, the cache would take the room that incoming weights need.
         return [*flags, "--weight-transfer-config", '{"backend":"nccl"}', "--gpu-memory-utilization", "0.9"]
@@ -66,13 +69,16 @@ class VllmServer(GenerationBackend):
         "head of a model with tied embeddings."
     )
 
-    def __init__(self, client: ServerClient, model: PreTrainedModel, options: TransferOptions) -> None:
+    def __init__(
+        self, client: ServerClient, model: PreTrainedModel, options: TransferOptions, reads_images: bool = False
+    ) -> None:
         self.name = f"The vLLM server at {client.url}"
         self._expected: str | None = None
         self._weights: Any = None
         self._client = client
         self._model = model
         self._options = options
+        self._reads_images = reads_images
         self._transfer: Transfer | None = None
         self._sent: str | None = None
         self._config: dict[str, Any] = {}
@@ -90,6 +96,8 @@ class VllmServer(GenerationBackend):
                 f"{START_COMMAND}, or set `vllm_weight_transfer='folder'`."
             )
         larger = self._larger_checkpoint(served["model"], served["revision"])
+        if self._reads_images:
+            self._require_images(served["multimodal_config"])
         lora = self._config["lora_config"] or {}
         dtype = getattr(torch, served["dtype"].removeprefix("torch."))
         return Offer(dtype, lora.get("max_lora_rank", 0), served["max_model_len"], larger)
@@ -113,6 +121,9 @@ class VllmServer(GenerationBackend):
         if self._config["parallel_config"]["worker_extension_cls"] == WORKER_EXTENSION and not self._weights.is_adapter:
             self._client.call("/collective_rpc", {"method": "repack_head"})
         self._reset_prefix_cache()
+        if self._config["model_config"]["multimodal_config"]:
+            self._client.send("/reset_encoder_cache", {})  # it holds what the old tower made of each image
+            self._client.send("/reset_mm_cache", {})
         self._label(self._expected)
         return True
 
@@ -146,18 +157,48 @@ class VllmServer(GenerationBackend):
             transfer.close()
 
     def _complete(self, request: Request, sampling: Sampling) -> list[Completion]:
-        body = {"prompt": request.ids, "return_token_ids": True, "return_tokens_as_token_ids": True}
-        body |= request.parameters(sampling) | (
-            {"structured_outputs": {"regex": sampling.regex}} if sampling.regex else {}
-        )
-        body |= {"model": ADAPTER_NAME} if self._weights.is_adapter else {}
-        choices = self._client.call("/v1/completions", body, patient=True)["choices"]
+        parameters = request.parameters(sampling)
+        parameters |= {"structured_outputs": {"regex": sampling.regex}} if sampling.regex else {}
+        body = {"return_token_ids": True} | ({"model": ADAPTER_NAME} if self._weights.is_adapter else {})
+        # The usual route takes no images, and cuts a bias off at -100.
+        ask = self._ask_with_images if request.images or sampling.barred_id is not None else self._ask
+        choices = ask(request, parameters, body)
         if unfinished := {choice["finish_reason"] for choice in choices} - {"stop", "length"}:
             raise self._client.error(f"gave up a completion ({unfinished.pop()}). See its log, and restart it.")
         if any(each["finish_reason"] == "length" and len(each["token_ids"]) < sampling.max_tokens for each in choices):
             raise self._client.error("cut a completion short. Restart it with a larger `--max-model-len`.")
         ordered = sorted(choices, key=lambda choice: choice["index"])
-        return [sampling.completion(choice["token_ids"], choice["logprobs"]["token_logprobs"]) for choice in ordered]
+        return [sampling.completion(choice["token_ids"], choice["logprobs"]) for choice in ordered]
+
+    def _ask(self, request: Request, parameters: _Json, body: _Json) -> list[_Json]:
+        body = body | parameters | {"prompt": request.ids, "return_tokens_as_token_ids": True}
+        choices = self._client.call("/v1/completions", body, patient=True)["choices"]
+        return [choice | {"logprobs": choice["logprobs"]["token_logprobs"]} for choice in choices]
+
+    def _ask_with_images(self, request: Request, parameters: _Json, body: _Json) -> list[_Json]:
+        body = body | {
+            "token_ids": with_placeholders(request.ids, request.images),
+            "content_parts": [{"type": "image_url", "url": data_url(each)} for each in pictures(request.images)],
+            "sampling_params": parameters | {"detokenize": False},
+        }
+        answer = self._client.call(_TOKENS_ROUTE, body, patient=True)
+        if fault := ids_fault(request.ids, answer["prompt_token_ids"]):
+            raise self._client.error(
+                f"{fault} Give it the trainer's processor: serve a folder to which the model and that processor were "
+                "saved, or pass the same settings by `--mm-processor-kwargs`."
+            )
+        return [
+            choice | {"logprobs": [step["logprob"] for step in choice["logprobs"]["content"]]}
+            for choice in answer["choices"]
+        ]
+
+    def _require_images(self, settings: _Json | None) -> None:
+        limit = ((settings or {}).get("limit_per_prompt") or {}).get("image") or {}
+        if not settings or settings["language_model_only"] or limit.get("count") == 0:
+            raise self._client.error(
+                "takes no images, but the rows have some. Restart it on the checkpoint with the vision tower, without "
+                "`--language-model-only` or a `--limit-mm-per-prompt` of 0."
+            )
 
     def _larger_checkpoint(self, name: str, revision: str | None) -> ServedCheckpoint | None:
         """The served one, if the trained model is only its text part. Raise if it is of another architecture."""

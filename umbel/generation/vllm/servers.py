@@ -11,8 +11,9 @@ from umbel.generation.protocol import EngineError, GenerationBackend, Sampling
 from umbel.generation.vllm.client import ServerClient
 from umbel.generation.vllm.common import in_order, to_requests
 from umbel.generation.vllm.server import TransferOptions, VllmServer
-from umbel.generation.vllm.weights import Weights, adapter_rank, fingerprint, require_sendable
+from umbel.generation.vllm.weights import Weights, adapter_rank, adapts_tower, fingerprint, require_sendable
 from umbel.modeling.replica import Replica
+from umbel.modeling.vision import Vision
 from umbel.types import Completion, Prompt
 from umbel.utils.distributed import Ranks
 
@@ -35,18 +36,20 @@ class VllmServers(GenerationBackend):
         transfer: TransferOptions,
         ranks: Ranks,
         replica: Replica | None = None,
+        vision: Vision | None = None,
     ) -> None:
         require_sendable(model)
         self._trained = replica.source if replica else model
         self._ranks = ranks
         self._servers = [
-            VllmServer(ServerClient(url, timeout), model, replace(transfer, port=transfer.port + number))
+            VllmServer(ServerClient(url, timeout), model, replace(transfer, port=transfer.port + number), bool(vision))
             for number, url in enumerate(urls)
         ]
         offers = ranks.gather(lambda: [server.inspect() for server in self._servers if ranks.is_main])
         self.dtypes = [offer.dtype for offer in offers]
         self._lengths = {url: offer.max_length for url, offer in zip(urls, offers, strict=True)}
-        rank = None if transfer.kind == "nccl" else adapter_rank(model)
+        # vLLM would ignore what an adapter does to the tower.
+        rank = None if transfer.kind == "nccl" or (vision and adapts_tower(model)) else adapter_rank(model)
         is_adapter = rank is not None and all(offer.max_adapter_rank >= rank for offer in offers)
         dtype = self.dtypes[0] if len(set(self.dtypes)) == 1 else torch.float32
         self._weights = Weights(model, dtype, replica, is_adapter, offers[0].checkpoint)

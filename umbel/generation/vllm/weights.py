@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import re
 from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field
@@ -19,10 +20,12 @@ from umbel.generation.vllm.served import ServedCheckpoint
 from umbel.modeling.own_heads import is_own_head
 from umbel.modeling.replica import Replica
 from umbel.modeling.sharding import local, named_tensors
+from umbel.modeling.towers import beside_language_model, is_composite
 from umbel.utils.distributed import Ranks
 from umbel.utils.models import lora_layers
 
 _SHARD_BYTES = 2**30
+_PREFIXED_TOWERS = ("CLIPVisionModel", "SiglipVisionModel", "Siglip2VisionModel")
 _BITS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
@@ -51,12 +54,16 @@ def require_sendable(model: PreTrainedModel) -> None:
 
 def adapter_rank(model: PreTrainedModel) -> int | None:
     """The rank of the model's one LoRA adapter, if that is all that it trains and vLLM can hold it apart."""
-    adapters, layers = list(getattr(model, "peft_config", {}).values()), lora_layers(model).values()
+    adapters, layers = list(getattr(model, "peft_config", {}).values()), _text_lora_layers(model).values()
     if len(adapters) != 1 or adapters[0].bias != "none" or model.get_output_embeddings() in layers:
         return None
     if not all(isinstance(layer.base_layer, nn.Linear) for layer in layers):
         return None
-    return max(rank for layer in layers for rank in layer.r.values())
+    return max((rank for layer in layers for rank in layer.r.values()), default=None)
+
+
+def adapts_tower(model: PreTrainedModel) -> bool:
+    return len(_text_lora_layers(model)) < len(lora_layers(model))
 
 
 @dataclass
@@ -65,7 +72,7 @@ class Weights:
 
     Attributes:
         replica: If the trained model is sharded, the replica whose `model` this is. All ranks must then read together.
-        is_adapter: Whether only the LoRA adapter is meant, in the format of PEFT.
+        is_adapter: Whether only the language model's LoRA adapter is meant, in the format of PEFT.
         served: The checkpoint that the engine holds, if the model is only its text part.
     """
 
@@ -103,7 +110,8 @@ class Weights:
             shard[name] = tensor.to("cpu", copy=True)
         save_file(shard, folder / ("adapter_model.safetensors" if self.is_adapter else "part-last.safetensors"))
         if self.is_adapter:
-            rank, targets = adapter_rank(self.model), {name.rpartition(".")[2] for name in lora_layers(self.model)}
+            rank = adapter_rank(self.model)
+            targets = {name.rpartition(".")[2] for name in _text_lora_layers(self.model)}
             config = {"peft_type": "LORA", "r": rank, "lora_alpha": rank, "target_modules": sorted(targets)}
             (folder / "adapter_config.json").write_text(json.dumps(config))
 
@@ -112,7 +120,7 @@ class Weights:
 
     def _adapter(self) -> Iterator[tuple[str, Tensor]]:
         """Each layer's own scale is folded into its B."""
-        for name, layer in lora_layers(self.model).items():
+        for name, layer in _text_lora_layers(self.model).items():
             for adapter in layer.lora_A:
                 scale = layer.scaling[adapter] if adapter in _adapters_in_use(layer) else 0
                 for part, factor in (("lora_A", 1), ("lora_B", scale)):
@@ -131,7 +139,7 @@ class Weights:
                 tensors = {_unwrapped(name): self._merge(name, each) for name, each in own.items()}
             # transformers fuses a checkpoint's experts as it loads them, and vLLM expects them apart.
             for name, tensor in revert_weight_conversion(self.model, tensors).items():
-                yield name, tensor.contiguous()
+                yield _with_tower_prefix(self.model, name), tensor.contiguous()
 
     @torch.no_grad()
     def _merge(self, name: str, tensor: Tensor) -> Tensor:
@@ -145,6 +153,18 @@ class Weights:
 
     def _filled(self, module: str) -> AbstractContextManager[None]:
         return nullcontext() if self.replica is None else self.replica.filled(module)
+
+
+def _text_lora_layers(model: PreTrainedModel) -> dict[str, Any]:
+    beside = set(beside_language_model(model) if is_composite(model) else ())
+    return {name: layer for name, layer in lora_layers(model).items() if beside.isdisjoint(layer.parameters())}
+
+
+def _with_tower_prefix(model: PreTrainedModel, name: str) -> str:
+    """vLLM knows CLIP's and SigLIP's tensors by an older name, which only a model loaded under that name recalls."""
+    if type(getattr(model.base_model, "vision_tower", None)).__name__ not in _PREFIXED_TOWERS:
+        return name
+    return re.sub(r"\bvision_tower\.(?!vision_model\.)", "vision_tower.vision_model.", name)
 
 
 def _unwrapped(name: str) -> str:

@@ -37,9 +37,9 @@ def build_backend(
     """The back end, and the fast paths of sampling. `replica` is the one whose `model` this is, if any."""
     ranks, target = parallelism.ranks, parallelism.target
     if args.use_vllm and args.vllm_mode == "server":
-        return _servers(model, args, ranks, replica), _without_engine("`use_vllm` is on")
+        return _servers(model, args, ranks, replica, vision), _without_engine("`use_vllm` is on")
     if args.use_vllm:
-        return _colocated(model, tokenizer, args, ranks, replica), _without_engine("`use_vllm` is on")
+        return _colocated(model, tokenizer, args, ranks, replica, vision), _without_engine("`use_vllm` is on")
     teacher = sampling.mixture.teacher if sampling.mixture else None
     budget = generation.WaveBudget.for_model(model, args.generation_memory_gb)
     budget = budget.combined_with(generation.WaveBudget.for_model(teacher)) if teacher else budget
@@ -83,6 +83,7 @@ def _colocated(
     args: SamplingConfig,
     ranks: Ranks,
     replica: Replica | None,
+    vision: Vision | None,
 ) -> generation.ColocatedVllm:
     # A hybrid model sets a state aside for each sequence, and refuses vLLM's own default as too many.
     requests = math.ceil(args.requests_at_once / ranks.size) * args.vllm_tensor_parallel_size
@@ -93,6 +94,7 @@ def _colocated(
         ranks,
         sleeps=args.vllm_enable_sleep_mode,
         replica=replica,
+        vision=vision,
         tensor_parallel_size=args.vllm_tensor_parallel_size,
         gpu_memory_utilization=args.vllm_gpu_memory_utilization,
         kv_cache_memory_bytes=args.generation_memory_gb and int(args.generation_memory_gb * 2**30),
@@ -104,9 +106,9 @@ def _colocated(
 
 
 def _servers(
-    model: PreTrainedModel, args: SamplingConfig, ranks: Ranks, replica: Replica | None
+    model: PreTrainedModel, args: SamplingConfig, ranks: Ranks, replica: Replica | None, vision: Vision | None
 ) -> generation.VllmServers:
     kind = "folder" if args.vllm_weights_dir else args.vllm_weight_transfer
     folder = Path(args.vllm_weights_dir or Path(args.output_dir) / "_vllm_weights")  # the _ keeps it off the hub
     transfer = TransferOptions(kind, folder, args.vllm_group_port)
-    return generation.VllmServers(model, args.server_urls(), args.vllm_server_timeout, transfer, ranks, replica)
+    return generation.VllmServers(model, args.server_urls(), args.vllm_server_timeout, transfer, ranks, replica, vision)
