@@ -3,13 +3,16 @@ import io
 import json
 from contextlib import suppress
 
+import datasets
 import pyarrow
 import pyarrow.parquet
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from tests.support.vision import chat, picture
 from umbel.data import Columns, read_rows
+from umbel.data.images import column_images, read_image
 
 ROWS = [
     {"prompt": "Café; 3, or 4?", "solution": "007", "label": "false"},
@@ -207,3 +210,80 @@ def test_any_rows_survive_every_format(tmp_path_factory, rows, encoding, newline
         (folder / name).write_text(text, encoding=encoding, newline=newline)
     pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), folder / "a.parquet")
     assert [read_rows(path) for path in folder.iterdir()] == [rows] * 6
+
+
+@pytest.fixture
+def pictures(tmp_path):
+    """Their paths in full. The files lie beside the data, which is not in the current folder."""
+    (tmp_path / "pics").mkdir()
+    for name in ("a.png", "b c.JPG"):
+        picture(1).save(tmp_path / "pics" / name)
+    return str(tmp_path / "pics/a.png"), str(tmp_path / "pics/b c.JPG")
+
+
+@pytest.mark.parametrize("cell", ["pics/a.png", r"pics\a.png", r".\pics\a.png", " ./pics/a.png ", '"pics/a.png"', "{}"])
+@pytest.mark.parametrize("name", ["image", " Image", "IMAGE"])
+def test_an_images_path_leads_from_the_files_folder(read, pictures, name, cell):
+    rows = [{"prompt": "text", name: ""}, {"prompt": "what", name: cell.format(pictures[0])}]
+    expected = [{"prompt": "text", "image": None}, {"prompt": "what", "image": pictures[0]}]
+    assert read("a.csv", table(rows)) == read("a.jsonl", lines(rows)) == expected
+
+
+def test_lists_of_images(read, pictures):
+    both = ["pics/a.png", r"pics\b c.JPG"]
+    rows = [{"prompt": "p", "Images": cell} for cell in (json.dumps(both), repr(both), both[0], "", "[]")]
+    expected = [list(pictures), list(pictures), [pictures[0]], [], []]
+    assert [row["images"] for row in read("a.tsv", table(rows, "\t"))] == expected
+    assert read("a.json", json.dumps([{"prompt": "p", "images": both}]))[0]["images"] == list(pictures)
+
+
+@pytest.mark.parametrize("key", ["image", "path", "url"])
+def test_a_path_in_a_prompts_block(read, pictures, key):
+    text = {"type": "text", "text": "pics/a.png"}
+    rows = read("a.jsonl", lines([{"Prompt": chat([{"type": "image", key: "pics/a.png"}, text])}]))
+    assert rows == [{"prompt": chat([{"type": "image", key: pictures[0]}, text])}]
+
+
+def test_images_in_parquet_as_datasets_writes_them(tmp_path, pictures):
+    cells = [picture(2), None, {"bytes": None, "path": "pics/a.png"}]
+    features = datasets.Features(Image=datasets.Image(), images=datasets.List(datasets.Image()))
+    stored = datasets.Dataset.from_dict({"Image": cells, "images": [None, [picture(3)], []]}, features)
+    pyarrow.parquet.write_table(stored.data.table, tmp_path / "a.parquet")
+    found = [[read_image(each, 0, 10**6) for each in column_images(row)] for row in read_rows(tmp_path / "a.parquet")]
+    assert found == [[picture(2)], [picture(3)], [picture(1)]]
+
+
+def test_another_column_as_the_image(read, pictures):
+    rows = [{"prompt": "p", "Photo": "pics/a.png", "image": "other.png"}, {"prompt": "text"}]
+    columns = Columns({"image": "photo"})
+    assert read("a.jsonl", lines(rows), columns) == [{"prompt": "p", "image": pictures[0]}, {"prompt": "text"}]
+    with pytest.raises(ValueError, match=r"no column 'photo' to take the image from, only \['prompt'\]"):
+        read("a.jsonl", lines(rows[1:]), columns)
+
+
+def test_a_text_column_named_image_stays_as_it_is(read, caplog):
+    rows = [{"prompt": "p", "Image": "python:3.11", "IMAGES": "[two]"}]
+    assert read("a.csv", table(rows)) == rows
+    rows = [{"prompt": "p", "Image": "cat.png"}]
+    assert read("a.csv", table(rows), Columns(expected=["Image"])) == rows and not caplog.text
+    assert read("a.csv", table(rows), Columns(finds_images=False)) == rows and "reads no images" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("cell", "cause"),
+    [
+        ("a.png", "'a.png' is missing. Give its path from the data file's folder"),
+        (r"C:\pics\a.png", "on a drive of Windows"),
+        ("pics\b c.JPG", "one backslash begins an escape"),
+        ("pics/a.png; pics/b c.JPG", "several as a JSON list"),
+        ("[pics/a.png]", "is not a JSON list"),
+    ],
+)
+def test_a_bad_image_cell_names_its_line(read, pictures, cell, cause):
+    with pytest.raises(ValueError, match=f"a.jsonl, line 2: .*{cause}"):
+        read("a.jsonl", lines([{"prompt": "text"}, {"prompt": "p", "Image": cell}]))
+
+
+def test_two_columns_for_one_image(read, pictures):
+    with pytest.raises(ValueError, match=r"line 2: Two of the columns \['image', 'Image'\]"):
+        read("a.csv", "prompt,image,Image\np,pics/a.png,pics/a.png\n")

@@ -30,6 +30,7 @@ _SOURCES = {
 }
 _COMMON = {
     "--prompt_column NAME": "the column of prompts, if it is not `prompt`",
+    "--image_column NAME": "the column of images or their paths, if it is not `image`",
     "--as_chat": "put string prompts in the model's chat template",
     "--system_prompt TEXT": "the same, after this system message",
     "--eval_dataset_name DATA": "rows to evaluate on",

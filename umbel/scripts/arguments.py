@@ -32,6 +32,7 @@ class RunArguments(ScriptArguments):
     eval_dataset_name: str | None = option(None, "A file or data set to evaluate on. By default, `dataset_name`.")
     prompt_column: str | None = option(None, "The column to use as `prompt`.")
     solution_column: str | None = option(None, "The column to use as `solution`, which the accuracy rewards read.")
+    image_column: str | None = option(None, "The column to use as `image`: each row's image, or a list of them.")
     as_chat: bool = option(False, "Make each string prompt a user's message, for the model's chat template.")
     system_prompt: str | None = option(None, "A system message to put before each prompt. It implies `as_chat`.")
     reward_funcs: list[str] | None = option(

@@ -5,6 +5,9 @@ from typing import Any
 
 import datasets as hub
 
+from umbel.data import Columns
+from umbel.data.images import IMAGE_COLUMNS
+from umbel.scripts.hub import load_split, with_decoding
 from umbel.trainers.base.options import Rule, check_options, option
 
 _SPLIT_SEED = 0  # so that every rank, and a resumed run, holds the same rows out
@@ -60,13 +63,12 @@ def get_dataset(mixture_config: DatasetMixtureConfig) -> hub.DatasetDict:
     if weights:
         scale = min(len(part) / weight for part, weight in zip(parts, weights, strict=True) if weight)
         parts = [part.select(range(int(scale * weight + 1e-9))) for part, weight in zip(parts, weights, strict=True)]
-    rows = hub.concatenate_datasets(parts)
+    rows = with_decoding(hub.concatenate_datasets(parts), True, IMAGE_COLUMNS)
     if held_out is None:
         return hub.DatasetDict({"train": rows})
     return rows.train_test_split(test_size=held_out if held_out < 1 else int(held_out), seed=_SPLIT_SEED)
 
 
 def _load(config: DatasetConfig, streaming: bool) -> Any:
-    place = {"data_dir": config.data_dir, "data_files": config.data_files, "split": config.split}
-    rows = hub.load_dataset(config.path, config.name, **place, streaming=streaming)
-    return rows if config.columns is None else rows.select_columns(config.columns)
+    files = {"data_dir": config.data_dir, "data_files": config.data_files}
+    return load_split(config.path, config.name, config.split, streaming, Columns(), config.columns, **files)

@@ -3,9 +3,10 @@
 import os
 import sys
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any, TypeVar
 
-from transformers import Trainer
+from transformers import PreTrainedConfig, Trainer
 
 from umbel.generation import EngineError
 from umbel.report.text import visible
@@ -66,7 +67,7 @@ def _build(trainer_class: type[AnyTrainer], run: RunArguments, model: ModelConfi
     reward_models = [run.reward_model_name_or_path] if run.reward_model_name_or_path else []
     rewards = [*reward_models, *map(load_reward, run.reward_funcs or [])]
     evaluates = config.do_eval or config.eval_on_start or config.eval_strategy != "no"
-    train_dataset, eval_dataset = load_datasets(run, evaluates, columns_read_by(rewards))
+    train_dataset, eval_dataset = load_datasets(run, evaluates, columns_read_by(rewards), _may_read_images(model))
     return trainer_class(
         model=model.model_name_or_path,
         reward_funcs=rewards or None,
@@ -77,6 +78,14 @@ def _build(trainer_class: type[AnyTrainer], run: RunArguments, model: ModelConfi
         quantization_config=get_quantization_config(model),
         **run.trainer_keywords(),
     )
+
+
+def _may_read_images(model: ModelConfig) -> bool:
+    """An adapter has no config to tell by, and the trainer has the better words for a model that is not there."""
+    stored: dict[str, Any] = {}
+    with suppress(OSError, ValueError):
+        stored, _ = PreTrainedConfig.get_config_dict(model.model_name_or_path, revision=model.model_revision)
+    return not stored or "vision_config" in stored
 
 
 def _train(trainer: Trainer, config: BaseConfig) -> None:

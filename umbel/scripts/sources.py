@@ -1,6 +1,6 @@
 """Loading the training and evaluation rows that a script's options name."""
 
-from collections.abc import Collection, Iterable
+from collections.abc import Callable, Collection, Iterable
 from functools import partial
 from itertools import islice
 from pathlib import Path
@@ -9,12 +9,14 @@ from typing import Any
 import datasets
 
 from umbel.data import SUFFIXES, Columns, Row, read_rows
+from umbel.data.images import IMAGE_COLUMNS, has_images, undecoded
 from umbel.scripts.arguments import RunArguments, ScriptArguments
+from umbel.scripts.hub import ROWS_CHECKED, load_split
 
-_ROWS_CHECKED = 1000  # the first rows may lack a column that later ones have
 
-
-def load_datasets(run: RunArguments, evaluates: bool, needed: Collection[str] = ()) -> tuple[Any, Any]:
+def load_datasets(
+    run: RunArguments, evaluates: bool, needed: Collection[str] = (), reads_images: bool = True
+) -> tuple[Any, Any]:
     """The rows to train on, and those to evaluate on or None. `needed` are columns that reward functions read."""
     if not run.dataset_name:
         raise ValueError("There is nothing to train on. Name a file or a data set with `--dataset_name`.")
@@ -22,25 +24,55 @@ def load_datasets(run: RunArguments, evaluates: bool, needed: Collection[str] = 
     if evaluates and not run.eval_dataset_name and _is_file(run.dataset_name):
         raise ValueError("There is nothing to evaluate on. Name a second file with `--eval_dataset_name`.")
     _refuse_unused_hub_options(run, eval_name)
-    columns = Columns(run.column_sources(), (*run.needed_columns, *needed))
-    train = _load(run.dataset_name, run.dataset_train_split, columns, run)
-    return train, _load(eval_name, run.dataset_test_split, columns, run) if eval_name else None
+    columns = Columns(run.column_sources(), (*run.needed_columns, *needed), reads_images)
+    train = _read(run.dataset_name, run.dataset_train_split, columns, run)
+    held = _read(eval_name, run.dataset_test_split, columns, run) if eval_name else None
+    # Only a chat has a place for an image. The text rows beside it must be written alike.
+    is_chat = any(_holds_images(rows) for rows in (train, held) if rows is not None)
+    prepare = partial(_prepare, columns=columns.without_image(), run=run, is_chat=is_chat)
+    return prepare(train, run.dataset_name), prepare(held, eval_name) if eval_name else None
 
 
-def _load(name: str, split: str, columns: Columns, run: RunArguments) -> Any:
+def _read(name: str, split: str, columns: Columns, run: RunArguments) -> Any:
     if _is_file(name):
-        rows = [_formatted(row, number, run) for number, row in enumerate(read_rows(name, columns))]
+        return read_rows(name, columns)
+    return undecoded(load_split(name, run.dataset_config, split, run.dataset_streaming, columns))
+
+
+def _holds_images(rows: Any) -> bool:
+    if isinstance(rows, list):
+        return any(map(has_images, rows))
+    names = [name for name in _column_names(rows) if name in IMAGE_COLUMNS]
+    if isinstance(rows, datasets.IterableDataset):
+        return bool(names)
+    return bool(names) and any(map(has_images, rows.select_columns(names)))
+
+
+def _column_names(dataset: Any) -> list[str]:
+    return dataset.column_names or list(next(iter(dataset)))  # a stream may not know its columns
+
+
+def _prepare(rows: Any, name: str, columns: Columns, run: RunArguments, is_chat: bool) -> Any:
+    if isinstance(rows, list):
+        rows = [_formatted(row, number, run, is_chat) for number, row in enumerate(rows)]
     else:
-        dataset = datasets.load_dataset(name, run.dataset_config, split=split, streaming=run.dataset_streaming)
-        originals = dataset.column_names or list(next(iter(dataset)))  # a stream may not know its columns
-        rows = dataset.map(partial(_prepared, columns=columns, run=run), with_indices=True, remove_columns=originals)
+        rows = _mapped(rows, partial(_prepared, columns=columns, run=run, is_chat=is_chat))
     for column in columns.expected:
         _require_column(rows, column, name)
     return rows
 
 
+def _mapped(dataset: Any, function: Callable[[Row, int], Row]) -> Any:
+    names = _column_names(dataset)
+    images = [name for name in names if name in IMAGE_COLUMNS]
+    if isinstance(dataset, datasets.Dataset) and 0 < len(images) < len(names):  # `map` would copy them all on disk
+        parts = [_mapped(dataset.remove_columns(images), function), dataset.select_columns(images)]
+        return datasets.concatenate_datasets(parts, axis=1)
+    return dataset.map(function, with_indices=True, remove_columns=names)
+
+
 def _require_column(rows: Iterable[Row], column: str, name: str) -> None:
-    if not any(column in row for row in islice(rows, _ROWS_CHECKED)):
+    if not any(column in row for row in islice(rows, ROWS_CHECKED)):
         remedy = (
             f"Say which one to use with `--{column}_column`."
             if hasattr(RunArguments, f"{column}_column")
@@ -68,13 +100,13 @@ def _refuse_unused_hub_options(run: RunArguments, eval_name: str | None) -> None
             raise ValueError(f"`{name}` applies to no data set of this run: files have no splits or subsets. {remedy}")
 
 
-def _prepared(row: Row, number: int, columns: Columns, run: RunArguments) -> Row:
-    return _formatted(columns.rename(row), number, run)
+def _prepared(row: Row, number: int, columns: Columns, run: RunArguments, is_chat: bool) -> Row:
+    return _formatted(columns.rename(row), number, run, is_chat)
 
 
-def _formatted(row: Row, number: int, run: RunArguments) -> Row:
-    """The row as a chat, if that was asked for. What is neither text nor messages is left for the trainer to refuse."""
-    if not run.as_chat and run.system_prompt is None:
+def _formatted(row: Row, number: int, run: RunArguments, is_chat: bool) -> Row:
+    """The row as a chat, if that is asked for or needed. What is neither text nor messages is left for the trainer."""
+    if not run.as_chat and run.system_prompt is None and not (is_chat and "prompt" in row):
         return row
     if "prompt" not in row:
         raise ValueError(f"Row {number} has no prompt to make a chat of, only {list(row)}. Set `--prompt_column`.")

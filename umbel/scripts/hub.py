@@ -1,0 +1,99 @@
+"""Loading with `datasets`, from the hub or a folder, so that images are found as they are in a data file."""
+
+import copy
+import os
+import re
+from collections.abc import Collection, Iterable, Mapping
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+import datasets
+
+from umbel.data import Columns, Row
+from umbel.data.image_cells import image_columns, with_full_paths
+from umbel.data.images import image_blocks
+
+ROWS_CHECKED = 1000  # the first rows may lack what later ones have
+
+
+def load_split(
+    path: str,
+    name: str | None,
+    split: str,
+    streaming: bool,
+    columns: Columns,
+    kept: list[str] | None = None,
+    **files: Any,
+) -> Any:
+    """`kept` are the columns to keep, and `files` are `data_dir` and `data_files`. No image is decoded here."""
+    dataset = datasets.load_dataset(path, name, split=split, streaming=streaming, **files)
+    dataset = with_decoding(dataset, False, dataset.features or ())
+    dataset = dataset if kept is None else dataset.select_columns(kept)
+    features = dataset.features or {}
+    embedded = [column for column, feature in features.items() if _is_image(feature)]
+    is_local = os.path.isdir(path) or any(files.values())
+    folders = _folders(datasets.load_dataset_builder(path, name, **files), split) if is_local else set()
+    count = ROWS_CHECKED if folders else int(not features)  # a stream may not know its columns
+    head = list(islice(dataset.remove_columns(embedded), count))
+    names = image_columns([dict.fromkeys(features) | dict.fromkeys(embedded, b""), *head], columns, folders)
+
+    present = {*features, *(column for row in head for column in row)}
+    if replaced := [column for column in names.values() if column in present - names.keys()]:
+        dataset = dataset.remove_columns(replaced)
+    if renamed := {old: new for old, new in names.items() if old != new}:
+        dataset = dataset.rename_columns(renamed)
+    paths = {new: [row.get(old) for row in head] for old, new in names.items() if old not in embedded}
+    prompts = {column for row in head for column, cell in row.items() if image_blocks(cell)}
+    if folders and (paths or prompts):
+        dataset = _located(dataset, paths, prompts, folders, path)
+    return with_decoding(dataset, True, set(embedded) - {*names, *names.values()})
+
+
+def with_decoding(dataset: Any, decode: bool, names: Iterable[str]) -> Any:
+    """For a stream's columns of images. Once any step follows, such as a renaming, its decoding cannot be undone."""
+    features = (dataset.features or {}) if isinstance(dataset, datasets.IterableDataset) else {}
+    for name in [name for name in names if _is_image(features.get(name))]:
+        feature = copy.deepcopy(features[name])
+        getattr(feature, "feature", feature).decode = decode
+        dataset = dataset.cast_column(name, feature)
+    return dataset
+
+
+def _is_image(feature: Any) -> bool:
+    return isinstance(getattr(feature, "feature", feature), datasets.Image)
+
+
+def _folders(builder: Any, split: str) -> set[Path]:
+    """Those of the split's files that are on this machine. `split` may be such as "train[:10%]+test"."""
+    by_split, words = builder.config.data_files or {}, re.findall(r"[\w.]+", str(split))
+    files = [file for each in [key for key in by_split if key in words] or by_split for file in by_split[each]]
+    return {Path(file).absolute().parent for file in files if os.path.isfile(file)}
+
+
+def _located(
+    dataset: Any, paths: Mapping[str, list[Any]], prompts: Collection[str], folders: Collection[Path], source: str
+) -> Any:
+    """Columns of `paths` become columns of images, so that they can be mixed with other data sets' images."""
+    is_stream = isinstance(dataset, datasets.IterableDataset)
+    lists = [name for name, cells in paths.items() if name == "images" or any(map(_is_list, cells))]
+    image = datasets.Image(decode=not is_stream)
+    kinds = {name: datasets.List(image) if name in lists else image for name in paths}
+
+    def locate(row: Row, number: int) -> Row:
+        cells = {name: copy.deepcopy(row.get(name)) for name in (*kinds, *prompts)}
+        try:
+            cells = with_full_paths(cells, kinds, folders, prompts)
+        except ValueError as error:
+            raise ValueError(f"{source}, row {number}: {error}") from error
+        return cells | {name: [cells[name]] for name in lists if isinstance(cells[name], str)}
+
+    known = dataset.features or datasets.concatenate_datasets([dataset]).features  # joining makes a stream find them
+    features = datasets.Features(known | kinds)
+    if is_stream:  # features that `map` is given could not be changed to decode later
+        return dataset.map(locate, with_indices=True).cast(features)
+    return dataset.map(locate, with_indices=True, features=features, load_from_cache_file=False)  # images may move
+
+
+def _is_list(cell: Any) -> bool:
+    return isinstance(cell, list) or (isinstance(cell, str) and cell.strip()[:1] + cell.strip()[-1:] == "[]")
