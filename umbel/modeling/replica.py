@@ -1,6 +1,5 @@
 """A plain copy of a sharded model to sample from, so that ranks need not decode in step with each other."""
 
-import copy
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -10,7 +9,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from umbel.modeling.sharding import named_tensors, whole
-from umbel.utils.models import is_packed, whole_shape
+from umbel.utils.models import copy_onto, is_packed, whole_shape
 
 
 class Replica:
@@ -35,7 +34,7 @@ class Replica:
 
         self.source = source
         placeholders = {id(each): placeholder(each) for each in source.parameters()}
-        self.model = copy.deepcopy(source, memo=placeholders).to(device)
+        self.model = copy_onto(source, device, placeholders)
 
     @contextmanager
     def filled(self, module: str = "") -> Iterator[None]:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from umbel.utils.models import whole_shape
+from umbel.utils.models import copy_onto, whole_shape
 
 _PERIOD = 1_000_003  # a prime, so that no two rows of a matrix are the same
 _OFFSETS, _ALIGNMENT = 4096, 128
@@ -48,7 +48,7 @@ class _Recipe:
                 memo[id(each)] = nn.Parameter(empty, each.requires_grad)
             else:  # quantised weights cannot be made up
                 memo[id(each)] = codes.setdefault((_role(name), each.shape), each)
-        self._skeleton = copy.deepcopy(model, memo=memo)  # type: ignore[arg-type]
+        self._skeleton = copy.deepcopy(model, memo=memo)
 
     def build(self) -> PreTrainedModel:
         named = dict(self._skeleton.named_parameters())
@@ -69,8 +69,7 @@ class _Recipe:
             elif each.ndim == 3 and each.size(1) == 1:  # a short convolution, which sums over few tokens
                 value = value * (width / each.size(2)) ** 0.5
             memo[id(each)] = nn.Parameter(value, each.requires_grad)
-        model = copy.deepcopy(self._skeleton, memo=memo)  # type: ignore[arg-type]
-        return nn.Module.to(model, self._device)  # the model's own method refuses some quantised weights
+        return copy_onto(self._skeleton, self._device, memo)
 
 
 def _is_plain(parameter: Tensor) -> bool:

@@ -1,5 +1,6 @@
 """Loading models, and switching their modes without leaving a trace."""
 
+import copy
 import logging
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
@@ -167,6 +168,16 @@ def whole_shape(parameter: Tensor) -> torch.Size:
 def is_packed(parameter: Tensor) -> bool:
     """Whether it holds bitsandbytes' 4-bit codes. Their dtype may be a floating one, but a cast would destroy them."""
     return getattr(parameter, "quant_state", None) is not None
+
+
+def copy_onto(model: M, device: torch.device, parameters: Mapping[int, Tensor]) -> M:
+    """A copy with `parameters` in place of those of these ids. `to` might give each view memory of its own."""
+    buffers = {id(each): each.to(device, copy=True) for each in model.buffers()}
+    made = copy.deepcopy(model, memo=buffers | dict(parameters))
+    for module in made.modules():
+        if any(map(is_packed, module.parameters(recurse=False))):
+            module.to(device)  # which moves the scales too
+    return made
 
 
 def lora_layers(model: nn.Module) -> dict[str, Any]:

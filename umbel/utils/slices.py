@@ -80,7 +80,7 @@ def loading_sliced() -> Iterator[None]:
     before = {name: os.environ[name] for name in _LOADING if name in os.environ}
     os.environ.update(_LOADING)
     try:
-        with on_module(note), on_parameter(cut):
+        with on_module(note), on_parameter(cut):  # type: ignore[arg-type]
             yield
     finally:
         for name in _LOADING:
