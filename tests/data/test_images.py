@@ -116,3 +116,13 @@ def test_a_data_sets_images_are_checked_before_they_are_decoded(encoder, column,
         encoder.check(all_rows(rows))
     ((index, row),) = RowCursor(rows, None).take(1)
     assert encoder.encode(row, index).row[column] in (picture(1), [picture(1)])
+    assert "decode=True" in repr(rows.features)  # the user's own is as it was
+
+
+def test_so_are_those_within_its_prompts(encoder):
+    block = {"type": datasets.Value("string"), "image": datasets.Image()}
+    message = {"role": datasets.Value("string"), "content": datasets.List(block)}
+    row = {"prompt": chat([SLOT | {"image": {"bytes": claiming(9000, 9000), "path": None}}])}
+    rows = datasets.Dataset.from_list([row], datasets.Features(prompt=datasets.List(message)))
+    with pytest.raises(ValueError, match="row 0 has 9000 × 9000"):
+        encoder.check(all_rows(rows))

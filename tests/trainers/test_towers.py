@@ -6,12 +6,14 @@ from pathlib import Path
 import pytest
 import torch
 from peft import LoraConfig, PeftModel
+from PIL import Image
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForImageTextToText
 
 from tests.support.composites import COMPOSITES, store_composite
 from tests.support.models import flat, naive_logits, tiny_model
 from tests.support.training import make_trainer, train
+from umbel.trainers.base.inputs import data_summary
 from umbel.utils.models import load_causal_lm
 
 
@@ -110,3 +112,10 @@ def test_a_frozen_tower_leaves_the_projector_to_train_also_after_a_resume(kind, 
 def test_there_must_be_a_tower_to_freeze():
     with pytest.raises(ValueError, match="LlamaForCausalLM has no image encoder"):
         make_trainer(freeze_vision_tower=True)
+
+
+def test_a_resume_can_tell_that_a_picture_has_changed():
+    def summary(colour):
+        return data_summary([{"prompt": "count", "image": Image.new("RGB", (4, 4), colour)}])
+
+    assert summary("red") == summary("red") != summary("blue")

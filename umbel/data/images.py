@@ -1,9 +1,11 @@
 """Finding a row's images, and reading them."""
 
+import copy
 import io
 import os
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any
 
 import datasets
@@ -128,12 +130,24 @@ def decoded_row(row: Mapping[str, Any], messages: Any, index: int, most_pixels: 
 
 def undecoded(dataset: Any) -> Any:
     """A data set decodes its images as a row is read, before their size can be checked or the row be named."""
-    features = dataset.features if isinstance(dataset, datasets.Dataset | datasets.IterableDataset) else None
-    is_transformed = isinstance(dataset, datasets.Dataset) and dataset.format["type"] == "custom"
-    for name in IMAGE_COLUMNS if features and not is_transformed else ():
-        feature = features.get(name)  # type: ignore[union-attr]
-        if isinstance(feature, datasets.Image) and feature.decode:
-            dataset = dataset.cast_column(name, datasets.Image(decode=False))
-        elif isinstance(getattr(feature, "feature", None), datasets.Image) and feature.feature.decode:
-            dataset = dataset.cast_column(name, datasets.List(datasets.Image(decode=False)))
+    if not isinstance(dataset, datasets.Dataset | datasets.IterableDataset) or not dataset.features:
+        return dataset
+    if isinstance(dataset, datasets.Dataset) and dataset.format["type"] == "custom":  # its transform expects images
+        return dataset
+    for name in dataset.features.keys() & {"prompt", *IMAGE_COLUMNS}:
+        if (feature := _without_decoding(dataset.features[name])) == dataset.features[name]:
+            continue
+        if isinstance(dataset, datasets.IterableDataset):
+            dataset = dataset.cast_column(name, feature)
+        else:  # a cast would write all the images again. A copy shares them.
+            dataset = copy.deepcopy(dataset)
+            dataset.info.features = datasets.Features({**dataset.features, name: feature})
     return dataset
+
+
+def _without_decoding(feature: Any) -> Any:
+    if isinstance(feature, dict):
+        return {name: _without_decoding(part) for name, part in feature.items()}
+    if isinstance(feature, datasets.List | datasets.LargeList):
+        return replace(feature, feature=_without_decoding(feature.feature))
+    return replace(feature, decode=False) if isinstance(feature, datasets.Image) else feature

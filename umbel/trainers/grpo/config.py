@@ -112,10 +112,6 @@ class GRPOConfig(RolloutConfig):
     vllm_importance_sampling_clip_min: float | None = option(None, "Its lower bound.", NON_NEGATIVE, _CORRECTED)
     vllm_importance_sampling_cap: float | None = option(None, "The older name of the upper bound.", POSITIVE)
 
-    log_multimodal: bool = option(
-        True, "Keep a thumbnail of each logged image, for the report and trackers.", needs=needing("log_completions")
-    )
-
     # Parts of TRL that Umbel lacks
     max_tool_calling_iterations: int | None = option(None, "Not supported.", refused="Call tools in `rollout_func`.")
     log_completions_hub_repo: str | None = option(

@@ -63,7 +63,7 @@ class CompletionLog:
         send_completions(self._args.report_to or [], step, split, shown, thumbnails)
 
     def _store_thumbnails(self, names: Mapping[ImageSpan, list[str]]) -> dict[str, Path]:
-        if not getattr(self._args, "log_multimodal", True):  # KTO has no such option
+        if not self._args.log_multimodal:
             return {}
         images = (pair for span in names for pair in zip(names[span], span.pixels, strict=True))
         return {name: store_thumbnail(self._log.writer.folder, name, pixels) for name, pixels in images}

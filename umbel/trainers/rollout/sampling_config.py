@@ -98,6 +98,7 @@ class SamplingConfig(EngineConfig):
     log_completions: bool = option(False, "At each log and evaluation, print completions and append them to files.")
     num_completions_to_print: int | None = option(None, "How many to print. By default, all.", NON_NEGATIVE, _LOGGING)
     log_unique_prompts: bool = option(False, "Show one completion of each prompt. The files get all.", needs=_LOGGING)
+    log_multimodal: bool = option(True, "Keep a thumbnail of each logged image.", needs=_LOGGING)
 
     def __post_init__(self) -> None:
         if isinstance(self.generation_kwargs, str):
