@@ -42,6 +42,7 @@ from tests.support.sampling import (
     varied_requests,
 )
 from tests.support.training import assert_matches_oracle, episodes, make_trainer, train, update
+from tests.support.vision import READ_IMAGES, on_images, prompts_of
 from umbel.cli import main
 from umbel.generation import Engine, Sampling, WaveBudget
 from umbel.kernels.attention import AttentionOptions
@@ -86,6 +87,13 @@ def test_architectures(name):
         assert paths_off(trainer) == {}
     assert_matches_oracle(trainer)
     assert_greedy_matches(ARCHITECTURES[name].backend, tiny_model(name).cuda(), 4 if "long-rope" in name else 20)
+
+
+@pytest.mark.parametrize("name", READ_IMAGES)
+def test_images(name):
+    trainer = train(**on_images(name, gradient_checkpointing=True, use_cpu=False))
+    assert paths_off(trainer) == {}
+    assert_matches_oracle(trainer, prompts_of(name, "cuda"))
 
 
 @pytest.mark.parametrize(

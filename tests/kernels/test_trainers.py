@@ -9,6 +9,7 @@ from tests.support.distillation import assert_distils_as_oracle, distil
 from tests.support.feedback import assert_matches_kto_oracle, train_kto
 from tests.support.models import ARCHITECTURES, assert_scores_match, random_pairs, tiny_model
 from tests.support.training import assert_matches_oracle, make_trainer, train
+from tests.support.vision import assert_sampled_as_alone, on_images, prompts_of
 from umbel.kernels import head_triton, paged_triton, tree_flex
 from umbel.scoring import Scorer
 
@@ -46,6 +47,15 @@ def test_every_architecture_reaches_the_oracles_weights(cuda, name):
     assert bool(trainer.fast_paths["flex_attention"]) == ARCHITECTURES[name].shares_prompts
     assert bool(trainer.fast_paths["engine"]) == (ARCHITECTURES[name].backend == "decoder")
     assert_matches_oracle(trainer)
+
+
+@pytest.mark.parametrize("name", ["smolvlm", "qwen3.5", "gemma4-two-way"])
+def test_images_take_every_path(cuda, name):
+    cuda()
+    trainer = train(**on_images(name, gradient_checkpointing=True))
+    assert paths_off(trainer) == {"fused_head", "paged_attention"}  # Triton is left out, as it is slow to interpret
+    assert_sampled_as_alone(trainer, name)
+    assert_matches_oracle(trainer, prompts_of(name))
 
 
 def test_without_compiling_half_precision_takes_varlen(cuda):

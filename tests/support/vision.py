@@ -9,7 +9,8 @@ from PIL import Image
 from tokenizers import Tokenizer, decoders, models
 from transformers import AutoConfig, AutoModelForImageTextToText, PreTrainedTokenizerFast
 
-from tests.support.models import ATTENTION, DELTA_NET, GEMMA4, LLAMA4, MIXED_WINDOWS, SHARED, TOKENS
+from tests.support.models import ATTENTION, DELTA_NET, GEMMA4, LLAMA4, MIXED_WINDOWS, SHARED, TOKENS, naive_scores
+from tests.support.training import samples_of
 
 MARKS = ["<image>", "<boi>", "<eoi>", "<video>", "<audio>", "<boa>", "<eoa>", "<global-img>", "<break>", "\n"]
 MARKS += [f"<row_{row}_col_{column}>" for row in (1, 2) for column in (1, 2)]
@@ -218,7 +219,7 @@ def image_rows():
 class OraclePrompt(tuple):
     """The ids that the processor itself makes of a row, with its other outputs as `inputs`."""
 
-    def __new__(cls, processor, row, barred=IMAGE):
+    def __new__(cls, processor, row, barred=IMAGE, device="cpu"):
         images = row.get("images") or ([row["image"]] if row.get("image") else [])
         content = row["prompt"][0]["content"]
         if isinstance(content, str):
@@ -227,17 +228,40 @@ class OraclePrompt(tuple):
         inputs = dict(processor(text=[text], images=[images] if images else None, return_tensors="pt"))
         prompt = super().__new__(cls, inputs.pop("input_ids")[0].tolist())
         del inputs["attention_mask"]
-        prompt.inputs = {name: each for name, each in inputs.items() if isinstance(each, torch.Tensor)}
+        prompt.inputs = {name: each.to(device) for name, each in inputs.items() if isinstance(each, torch.Tensor)}
         prompt.barred = barred
         return prompt
 
 
-def oracle_prompts(processor, rows):
+def oracle_prompts(processor, rows, device="cpu"):
     """For `assert_matches_oracle`."""
 
     def prompt_of(sample):
-        prompt = OraclePrompt(processor, rows[sample.prompt.index])
+        prompt = OraclePrompt(processor, rows[sample.prompt.index], device=device)
         assert prompt == sample.prompt.ids
         return prompt
 
     return prompt_of
+
+
+def on_images(name="smolvlm", extra=None, **options):
+    """The keywords for any of the tests' trainers."""
+    defaults = {
+        "model": vision_model(name),
+        "rows": image_rows(),
+        "per_device_train_batch_size": 16,
+        "learning_rate": 0.003,
+    }
+    return defaults | {"extra": {"processing_class": vision_processor(name)} | (extra or {})} | options
+
+
+def prompts_of(name="smolvlm", device="cpu"):
+    return oracle_prompts(vision_processor(name), image_rows(), device)
+
+
+@torch.no_grad()
+def assert_sampled_as_alone(trainer, name="smolvlm"):
+    prompt_of = prompts_of(name)
+    for sample in samples_of(trainer.rollouts[0]):
+        expected, _ = naive_scores(trainer.start, prompt_of(sample), sample.completion.ids, trainer.args.temperature)
+        torch.testing.assert_close(torch.tensor(sample.completion.logprobs), expected, rtol=0, atol=3e-4)

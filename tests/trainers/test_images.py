@@ -10,16 +10,18 @@ from transformers import AutoProcessor, ProcessorMixin
 
 from tests.support.distillation import assert_distils_as_oracle, distil
 from tests.support.feedback import assert_matches_kto_oracle, make_kto, train_kto
-from tests.support.models import naive_scores, tiny_model
+from tests.support.models import tiny_model
 from tests.support.training import assert_matches_oracle, make_trainer, samples_of, spread_reward, train, update
 from tests.support.vision import (
     IMAGE,
     READ_IMAGES,
     OraclePrompt,
+    assert_sampled_as_alone,
     chat,
     image_rows,
-    oracle_prompts,
+    on_images,
     picture,
+    prompts_of,
     vision_model,
     vision_processor,
 )
@@ -32,24 +34,6 @@ FEEDBACK = [
     row | {"completion": word, "label": row["number"] % 2}
     for row, word in zip(ROWS, ["ox", "i", "yak", "owl"], strict=True)
 ]
-
-
-def on_images(name="smolvlm", extra=None, **options):
-    """The keywords for any of the tests' trainers."""
-    defaults = {"model": vision_model(name), "rows": ROWS, "per_device_train_batch_size": 16, "learning_rate": 0.003}
-    return defaults | {"extra": {"processing_class": vision_processor(name)} | (extra or {})} | options
-
-
-def prompts_of(name="smolvlm", rows=ROWS):
-    return oracle_prompts(vision_processor(name), rows)
-
-
-@torch.no_grad()
-def assert_sampled_as_alone(trainer, name="smolvlm"):
-    prompt_of = prompts_of(name)
-    for sample in samples_of(trainer.rollouts[0]):
-        expected, _ = naive_scores(trainer.start, prompt_of(sample), sample.completion.ids, trainer.args.temperature)
-        torch.testing.assert_close(torch.tensor(sample.completion.logprobs), expected, rtol=0, atol=3e-4)
 
 
 @contextmanager
