@@ -1,5 +1,6 @@
 """Stand in for a model's output head from inside its forward pass, by module hooks."""
 
+import inspect
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any
@@ -36,6 +37,25 @@ def replaced_head(head: nn.Module, compute: Callable[[Tensor], Any]) -> Iterator
         return compute(held.pop())
 
     with head.register_forward_pre_hook(withhold), head.register_forward_hook(substitute, prepend=True):
+        yield
+
+
+@contextmanager
+def keeping_logits(model: PreTrainedModel) -> Iterator[None]:
+    """Meanwhile `logits_to_keep` may be a tensor of places, also for a model whose `forward` takes no notice of it."""
+    head = model.get_output_embeddings()
+    if head is None or "logits_to_keep" in inspect.signature(model.forward).parameters:
+        yield
+        return
+    latest: dict[str, Any] = {}
+
+    def note(_module: nn.Module, _args: Any, keywords: dict[str, Any]) -> None:
+        latest["keep"] = keywords.get("logits_to_keep")
+
+    def choose(_module: nn.Module, args: tuple[Tensor]) -> tuple[Tensor] | None:
+        return (args[0][:, keep],) if isinstance(keep := latest.pop("keep", None), Tensor) else None
+
+    with model.register_forward_pre_hook(note, with_kwargs=True), head.register_forward_pre_hook(choose):
         yield
 
 

@@ -1,6 +1,7 @@
 """What a model's config says about long sequences, which no short probe can see."""
 
 from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from torch import nn
@@ -11,6 +12,7 @@ from umbel.modeling.probe import UnsupportedModelError
 
 _ATTENTION_LAYERS = {"full_attention", "sliding_attention", "chunked_attention", "attention", "mlp", "moe"}
 _MIXER_LAYERS = {"linear_attention", "conv", "mamba", "hybrid"}
+_SHORT_WINDOW = 6
 
 
 def require_known_layers(model: PreTrainedModel) -> None:
@@ -39,6 +41,18 @@ def declared_window(attention_layer: nn.Module) -> int | None:
     if layer_types and layer_types[attention_layer.layer_idx] != "sliding_attention":
         return None
     return getattr(config, "sliding_window", None) or None
+
+
+@contextmanager
+def short_window(model: PreTrainedModel) -> Iterator[None]:
+    """Meanwhile the window that masks and caches read from the config is short enough for a probe to see."""
+    values = vars(model.config.get_text_config())
+    own = {name: values[name] for name in ("sliding_window",) if values.get(name)}
+    values.update(dict.fromkeys(own, _SHORT_WINDOW))
+    try:
+        yield
+    finally:
+        values.update(own)
 
 
 def rope_switch_length(model: PreTrainedModel) -> int | None:
