@@ -24,8 +24,8 @@ SMALL += ["--distributed-executor-backend", "uni"]  # a process less to start
 class Server:
     """Serves other weights than those that the tests train, so that only a sync can make it right."""
 
-    def __init__(self, folder, tied=False, flags=(), command=UMBEL_SERVE, environment=None):
-        for part in (engine_model(tied, seed=7), tiny_tokenizer()):
+    def __init__(self, folder, tied=False, flags=(), command=UMBEL_SERVE, environment=None, parts=None):
+        for part in parts or (engine_model(tied, seed=7), tiny_tokenizer()):
             part.save_pretrained(folder)
         self.port, self.log = free_port(), folder / "server.log"
         self.url = f"http://127.0.0.1:{self.port}"
