@@ -13,7 +13,7 @@ ENGINES := VLLM_HOST_IP=127.0.0.1 GLOO_SOCKET_IFNAME=lo VLLM_NO_USAGE_STATS=1 DO
 	.venv-engines/bin/python
 
 .PHONY: demo test test-oldest test-kernels test-engines test-browser lint bench bench-gpu bench-backends bench-techniques \
-	bench-cpu-kernels bench-rollout bench-signals bench-startup bench-sweep differential comparison
+	bench-architectures bench-cpu-kernels bench-rollout bench-signals bench-startup bench-sweep differential comparison
 
 demo: .venv/ready
 	$(BIN)/python examples/demo.py
@@ -44,6 +44,9 @@ bench: .venv/ready $(TRL_VERSIONS:%=.venv-trl-%/ready)
 
 bench-gpu: .venv/ready $(TRL_VERSIONS:%=.venv-trl-%/ready)
 	$(BIN)/python -m benchmarks.gpu $(PEERS) $(ARGS)
+
+bench-architectures: .venv/ready
+	$(BIN)/python -m benchmarks.architectures $(ARGS)
 
 bench-backends: .venv-engines/ready
 	$(ENGINES) -m benchmarks.backends $(ARGS)
@@ -91,5 +94,5 @@ comparison: .venv/ready
 .venv-trl-%/ready:
 	$(PYTHON) -m venv $(@D)
 	$(@D)/bin/pip install -q "$(TORCH)"
-	$(@D)/bin/pip install -q trl==$* peft
+	$(@D)/bin/pip install -q trl==$* peft pillow
 	touch $@

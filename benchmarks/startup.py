@@ -78,7 +78,8 @@ def measure(source: str, engine: str, case: str) -> dict:
         trainer.add_callback(StopAtFirstStep)
         with suppress(BegunError):
             trainer.train()
-    return {"built": built, "begun": peak.bytes, "paths": [name for name, is_on in trainer.fast_paths.items() if is_on]}
+    paths = getattr(trainer, "fast_paths", {})  # a baseline may lack them
+    return {"built": built, "begun": peak.bytes, "paths": [name for name, is_on in paths.items() if is_on]}
 
 
 def launch(side: Side, source: Path, engine: str, case: str) -> list[dict]:

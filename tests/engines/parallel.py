@@ -235,7 +235,7 @@ if __name__ == "__main__":
     results = {case: run(make, case, folder) for case, make in made.items()}
     results["resumed"] = {
         case: resumed(made[case], folder / f"resumed-{case}")
-        for case in ("grpo", "grpo-value-head", "grpo-tied", "grpo-lora", "minillm", "kto")
+        for case in ("grpo", "grpo-value-head", "grpo-value-head-lora", "grpo-tied", "grpo-lora", "minillm", "kto")
     }
     results["failure"], results["ungathered"] = failure(engine), failure(engine, ds3_gather_for_generation=False)
     if name == "fsdp2":

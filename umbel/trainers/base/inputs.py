@@ -2,13 +2,16 @@
 
 import hashlib
 import json
+import os
 import warnings
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
+from PIL import Image
 from torch import Tensor, nn
 
+from umbel.data.images import undecoded
 from umbel.data.rows import is_stream
 from umbel.modeling.own_heads import is_own_head
 from umbel.modeling.sharding import whole
@@ -54,8 +57,9 @@ def model_summary(model: nn.Module, tokenizer: Any) -> dict[str, Any]:
 def data_summary(dataset: Any) -> str:
     if is_stream(dataset):  # to read it here might use it up
         return "a stream"
+    dataset = undecoded(dataset)
     rows = [dataset[index] for index in range(0, len(dataset), len(dataset) // _ROWS + 1)]
-    text = json.dumps(rows, default=lambda value: type(value).__name__, skipkeys=True)
+    text = json.dumps(rows, default=_in_brief, skipkeys=True)
     return f"{len(dataset)} rows with the checksum {_checksum(text)}"
 
 
@@ -84,6 +88,15 @@ def compare_inputs(folder: Path, stored: Mapping[str, Any], ours: Mapping[str, A
         is_restored = name.strip("`") in OPTIMIZER_OPTIONS
         result = "The checkpoint's optimizer keeps the old value." if is_restored else "The run goes on with the new."
         warnings.warn(f"In {folder}, {name} was {old!r}, and now it is {new!r}. {result}", stacklevel=2)
+
+
+def _in_brief(value: Any) -> str:
+    """Of what JSON cannot hold. An image from a file is told by its name and size, and stays undecoded."""
+    if isinstance(value, Image.Image):
+        value = f"{getattr(value, 'filename', '')} {value.size}" if value.format else value.tobytes()
+    if isinstance(value, str | bytes | Path):
+        return hashlib.blake2b(value if isinstance(value, bytes) else os.fsencode(value), digest_size=4).hexdigest()
+    return type(value).__name__
 
 
 def _checksum(text: str) -> str:

@@ -173,9 +173,10 @@ def _keep_optimizers_parameters(accelerator: Accelerator) -> None:
     prepare = accelerator.prepare
 
     def keeping(*given: Any, **options: Any) -> Any:
-        groups = [group for each in given if isinstance(each, torch.optim.Optimizer) for group in each.param_groups]
-        held = [list(group["params"]) for group in groups]
+        optimizers = [each for each in given if isinstance(each, torch.optim.Optimizer)]
+        held = [list(group["params"]) for each in optimizers for group in each.param_groups]
         prepared = prepare(*given, **options)
+        groups = [group for each in optimizers for group in each.param_groups]  # these are new
         for group, parameters in zip(groups, held, strict=True):
             group["params"] = parameters
         return prepared

@@ -103,7 +103,8 @@ class BaseTrainer(ConfigAttributes, Trainer, ABC):
         args = BaseConfig.given(args)
         check_train_dataset(train_dataset, args)
         sources = processing_class, quantization_config, teacher_model, teacher_processing_class
-        models = model if isinstance(model, Models) else Models.load(model, args, *sources)
+        datasets = train_dataset, eval_dataset
+        models = model if isinstance(model, Models) else Models.load(model, args, *sources, datasets=datasets)
         given = set(models.policy.parameters())
         policy = prepare_policy(models.policy, args, peft_config, ref_model, is_stored=bool(models.name))
         if heads:
@@ -140,7 +141,7 @@ class BaseTrainer(ConfigAttributes, Trainer, ABC):
         self._log = RunLog(args, self.ranks)
         self._passes = Passes(self.model, reference, teacher, args, parallelism, self._log.stopwatch, models.vision)
         parallelism.settle_trained(self.model)
-        self._processor = getattr(models, "processor", None)
+        self._processor = models.processor
         self._saver = Saver(args, self._passes)
         self._guard, self._termination = GradientGuard(self._log.metrics), Termination(self.ranks)
         is_fixed = {"teacher_model": teacher, "heads": heads, "sync_ref_model": not reference}
@@ -247,7 +248,7 @@ class BaseTrainer(ConfigAttributes, Trainer, ABC):
             raise ValueError("'router_loss' is a pack's, not a sequence's. Read it in a loss.")
         samples = list(map(as_sample, sequences))
         self._check_tokens(samples, model, read)
-        with self._runnable():
+        with self._runnable(model):
             named = self._passes.score(samples, model, read, temperature, vocabulary)
         return [Scores.of(each, torch.tensor(sample.mask_array)) for sample, each in zip(samples, named, strict=True)]
 
@@ -581,8 +582,9 @@ class BaseTrainer(ConfigAttributes, Trainer, ABC):
         finally:
             self.is_evaluating = False
 
-    def _runnable(self) -> AbstractContextManager[None]:
-        return nullcontext() if self._has_trained else self._parallelism.before_training(self.model)
+    def _runnable(self, role: Role = "policy") -> AbstractContextManager[None]:
+        is_ready = self._has_trained or self._passes.scorer(role).model is not self.model
+        return nullcontext() if is_ready else self._parallelism.before_training(self.model)
 
 
 class _Events(TrainerCallback):
