@@ -2,10 +2,12 @@
 
 import contextlib
 import io
+import logging
 import tempfile
 import traceback
 from collections.abc import Iterator
 from enum import Enum
+from logging.handlers import BufferingHandler
 from typing import NamedTuple
 from unittest import mock
 
@@ -66,7 +68,10 @@ def _try_seed(model_type: str, seed: int, verbose: bool) -> Verdict:
         try:
             source = _stored(model_type, seed, folder)
             outcome = Outcome.FAILING
-            return _judge(source, make_trainer(model=folder, rows=ROWS, gradient_checkpointing=True, **OPTIONS))
+            with _warnings_of("umbel.generation.plain") as notes:  # such as that it samples without a cache
+                trainer = make_trainer(model=folder, rows=ROWS, gradient_checkpointing=True, **OPTIONS)
+            verdict = _judge(source, trainer)
+            return verdict._replace(why=". ".join([verdict.why, *notes]))
         except Exception as error:
             if verbose:
                 traceback.print_exc()
@@ -83,6 +88,17 @@ def _ties_to_the_first() -> Iterator[None]:
 
     with mock.patch.object(torch, "topk", topk), mock.patch.object(Tensor, "topk", topk):
         yield
+
+
+@contextlib.contextmanager
+def _warnings_of(name: str) -> Iterator[list[str]]:
+    logger, handler, messages = logging.getLogger(name), BufferingHandler(100), []
+    logger.addHandler(handler)
+    try:
+        yield messages
+    finally:
+        logger.removeHandler(handler)
+        messages += [record.getMessage() for record in handler.buffer]
 
 
 def _stored(model_type: str, seed: int, folder: str) -> PreTrainedModel:

@@ -54,7 +54,9 @@ def main() -> None:
 
     torch.set_num_threads(1)
     warnings.simplefilter("ignore")
-    logging.disable(logging.ERROR)
+    logging.basicConfig(handlers=[logging.NullHandler()])
+    transformers.logging.disable_default_handler()
+    transformers.logging.enable_propagation()
     transformers.logging.disable_progress_bar()
     try_architecture("llama")  # so that what is imported late is imported once
     gc.freeze()

@@ -13,7 +13,7 @@ SIZES = [
     # As in real models, these are too long for Umbel's probes to see. The sweep's sequences are longer still.
     (r"(sliding|attention|keep|local_attention)_window(_size|_len)?|window_size|local_attention", 17),
     (r"attention_chunk_size|floor_scale|log_scaling_n_floor|rel_extent|original_max_position_embeddings", 19),
-    (r"index_topk|indexer_budget|index_pool_size|(\w+_)?chunk_(size|length)|max_inference_chunksize", 16),
+    (r"index_topk|indexer_budget|index_pool_size|(\w+_)?chunk_(size|length)", 16),
     (r"(index_)?block_size|index_compression|index_kpool|index_num_(local|sink)_tokens|index_topk_blocks", 4),
     (r"index_num_heads|scale_emb", 2),
     (r"max_(position_embeddings|seq_len|target_positions)|n_positions|n_ctx|context_length", 128),
@@ -31,7 +31,7 @@ SIZES = [
     # Widths
     (r"mamba_d_ssm", 2 * WIDTH),
     (r"\w*(state_size|d_state)", 4),
-    (r"\w*(rank|multiple_of|divisible_by)|split_ngram_parts", 16),
+    (r"\w*(rank|multiple_of|divisible_by)|split_ngram_parts|codebook_size|num_embeddings", 16),
     (r"\w*(intermediate|ffn|mlp|expert|feed_forward)_(hidden_)?(size|dim)(_mlp)?|d_ff|dff|dim_ff|d_inner", 48),
     (r"\w*(hidden_(size|dim)|embed(ding)?_(dim|size)|(proj|projection|output|input)_dims?)", WIDTH),
     (r"d_model|n_embd|emb_dim|lru_width|dim_model_base|codebook_dim|hidden_size_global|hidden_sizes", WIDTH),
@@ -66,9 +66,13 @@ COMPLETIONS: dict[str, dict[str, Any]] = {
     "cohere_compass_text": {"rope_parameters": {"full_attention": {"rope_type": "default", "rope_theta": 100.0}}},
     "dbrx": {"attn_config": {"kv_n_heads": 2, "rope_theta": 100.0, "clip_qkv": 8.0}},
     "deepseek_ocr2_text": {"mlp_layer_types": ["dense", "sparse"]},
-    "dory": {"layer_types": ["sliding_attention", "mlp", "full_attention"] * 2, "num_hidden_layers": 6},
+    "dory": {"layer_types": ["sliding_attention", "mlp", "full_attention", "mlp"] * 3, "num_hidden_layers": 12}
+    | {"n_input_layers": 4, "n_recurrent_layers": 4, "n_output_layers": 4},
     "granite4_vision": {"deepstack_layer_map": [[-1, 0]], "downsample_rate": "4/8", "spatial_target_layers": [1]},
-    "kolibri1_1": {"layer_types": ["sliding_attention", "full_attention", "full_attention"], "num_hidden_layers": 3}
+    "kolibri1_1": {
+        "layer_types": ["sliding_attention", "indexed_attention", "indexed_attention"],
+        "num_hidden_layers": 3,
+    }
     | {"index_layers": [1], "kv_source_layers": [0, 1, 1], "mlp_only_layers": [0]},
     "mistral4": {"head_dim": HEAD},
     "qwen2_5_omni_thinker": {"vision_start_token_id": 40},
@@ -79,6 +83,8 @@ COMPLETIONS: dict[str, dict[str, Any]] = {
     "xmod": {"default_language": "en_XX"},
     "zamba": {"layers_block_type": ["linear_attention", "hybrid", "hybrid"], "attention_hidden_size": 2 * WIDTH},
     "zamba2": {"attention_hidden_size": 2 * WIDTH, "attention_head_dim": 2 * HEAD, "num_key_value_heads": HEADS},
+    "apertus1p5": {"image_token_offset": 32, "audio_token_offset": 48},
+    "dots3_note_text": {"per_layer_config": {}, "head_dim": HEAD},
     "bamba": {"attn_layer_indices": [1]},
     "granitemoehybrid": {"layer_types": ["linear_attention", "full_attention"]},
     "lfm2": {"layer_types": ["conv", "full_attention"], "full_attn_idxs": [1]},

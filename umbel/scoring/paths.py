@@ -1,5 +1,6 @@
 """Choosing the fast paths of a model's scoring and training passes."""
 
+import inspect
 import logging
 from functools import partial
 
@@ -23,6 +24,8 @@ from umbel.modeling.target import Target
 from umbel.scoring.padded import PaddedLayout
 
 logger = logging.getLogger(__name__)
+
+TOKEN_TYPES = "mm_token_type_ids"
 
 
 def prove_head(model: PreTrainedModel, target: Target, fp32_head: bool, paths: FastPaths) -> LogitTransform | None:
@@ -82,6 +85,23 @@ def require_images(model: PreTrainedModel, reader: ImageReader) -> None:
             f"{type(model).__name__} cannot read the processor's images, because {reason}. Use the model's own "
             "processor, and a reference or a teacher that has the same."
         ) from reason
+
+
+def needs_token_types(model: PreTrainedModel) -> bool:
+    """Whether it refuses to train unless it is told which tokens are an image's, even where none is."""
+
+    def refuses(each: PreTrainedModel) -> bool:
+        each.training = each.base_model.training = True  # the probe gives each module its mode back
+        try:
+            own_logits(each, probe_pairs(each)[:1])
+        except ValueError as error:
+            return TOKEN_TYPES in str(error)
+        return False
+
+    try:
+        return TOKEN_TYPES in inspect.signature(model.forward).parameters and run_probe(model, refuses)
+    except UnsupportedModelError:
+        return False
 
 
 def may_pad(model: PreTrainedModel) -> bool:
