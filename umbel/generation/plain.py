@@ -1,9 +1,11 @@
 """Sampling through `model.generate`, for the models and options that the engine cannot serve."""
 
+import logging
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
+from functools import partial
 from itertools import groupby
 from typing import Any
 
@@ -27,11 +29,14 @@ from umbel.generation.protocol import GenerationBackend, Sampling
 from umbel.generation.waves import WaveBudget, pad_left
 from umbel.modeling.images import ImageReader, require_reader
 from umbel.modeling.probe import UnsupportedModelError, own_logits, probe_pairs, require_same_logits, run_probe
+from umbel.modeling.traits import short_window
 from umbel.modeling.vision import Vision
 from umbel.types import Completion, Ids, Prompt, TokenPair, keyed
 from umbel.utils.models import as_ids, inference
 from umbel.utils.seeds import seeded
 from umbel.utils.tensors import index_tensor
+
+logger = logging.getLogger(__name__)
 
 
 class PlainGenerate(GenerationBackend):
@@ -61,10 +66,11 @@ class PlainGenerate(GenerationBackend):
         self._stop_strings = StopStringCriteria(tokenizer, stop_strings) if stop_strings else None
         try:
             for each in (model, teacher) if teacher else (model,):
-                run_probe(each, _prove_padding)
+                run_probe(each, partial(_prove_generate, padded=True))
             self._may_pad = True
         except UnsupportedModelError:
             self._may_pad = False
+            self._options = _cache_options(model) | self._options
 
     def generate(self, prompts: Sequence[Prompt], sampling: Sampling) -> list[Completion]:
         # A row is padded with its first token, which must not pass for an image's.
@@ -183,8 +189,15 @@ def _image_inputs(prompts: list[Prompt], reader: ImageReader | None, device: tor
 def _generate(model: PreTrainedModel, prompts: list[Ids], **options: Any) -> Any:
     input_ids, mask = pad_left(prompts, model.device)
     defaults = {"use_cache": True, "pad_token_id": (options.get("eos_token_id") or [0])[0]}
-    with _blank_generation_config(model):
+    uncached = options.get("use_cache") is False and bool(mask.all())
+    own_positions = model.register_forward_pre_hook(_drop_positions, with_kwargs=True) if uncached else nullcontext()
+    with own_positions, _blank_generation_config(model):
         return model.generate(input_ids=input_ids, attention_mask=mask.long(), **(defaults | options))
+
+
+def _drop_positions(_module: Any, _args: Any, keywords: dict[str, Any]) -> None:
+    """`generate` counts positions from 0, but RoBERTa and its like, left to themselves, do not."""
+    keywords.pop("position_ids", None)
 
 
 @contextmanager
@@ -198,9 +211,21 @@ def _blank_generation_config(model: PreTrainedModel) -> Iterator[None]:
         model.generation_config = own
 
 
-def _prove_padding(model: PreTrainedModel) -> None:
-    """Some models ignore the attention mask, or count padding among the positions."""
-    prompts = [pair.prompt for pair in probe_pairs(model)[1:3]]
-    output = _generate(model, prompts, max_new_tokens=2, output_logits=True, return_dict_in_generate=True)
-    pairs = [TokenPair(prompt, tuple(row[-2:])) for prompt, row in zip(prompts, output.sequences.tolist(), strict=True)]
-    require_same_logits(model, torch.stack(output.logits, dim=1).flatten(0, 1), own_logits(model, pairs))
+def _cache_options(model: PreTrainedModel) -> dict[str, bool]:
+    """Training scores by the model's forward, so a cache that disagrees with it would sample from another policy."""
+    try:
+        run_probe(model, partial(_prove_generate, padded=False))
+    except UnsupportedModelError as reason:
+        logger.warning("%s samples without a cache, which is slow, because with one %s.", type(model).__name__, reason)
+        return {"use_cache": False}
+    return {}
+
+
+def _prove_generate(model: PreTrainedModel, padded: bool) -> None:
+    """Some models ignore the attention mask, count padding among the positions, or have a window in the cache alone."""
+    short, long = (pair.prompt for pair in probe_pairs(model)[1:3])
+    prompts = [short if padded else long[::-1], long]
+    with short_window(model):
+        output = _generate(model, prompts, max_new_tokens=2, output_logits=True, return_dict_in_generate=True)
+        pairs = [TokenPair(ids, tuple(row[-2:])) for ids, row in zip(prompts, output.sequences.tolist(), strict=True)]
+        require_same_logits(model, torch.stack(output.logits, dim=1).flatten(0, 1), own_logits(model, pairs))

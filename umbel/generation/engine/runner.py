@@ -18,6 +18,7 @@ from umbel.kernels.compiler import Compiler
 from umbel.kernels.paged_plain import PagedAttention, Pool, Segments
 from umbel.kernels.recurrent_slots import Pieces, SlotRecurrence
 from umbel.modeling.attention import Routed, routed_attention
+from umbel.modeling.head import keeping_logits
 from umbel.modeling.images import ImageReader, require_reader
 from umbel.modeling.layers import compiled_layers
 from umbel.modeling.target import Target
@@ -136,8 +137,10 @@ class Runner:
     def _own(self, source: PreTrainedModel) -> PreTrainedModel:
         model = twin(source)
         if model.config.get_text_config() is model.config:
-            model.config.pad_token_id = None  # or some models wait for the device, to look for padding
+            # Or some models wait for the device, to look for padding. Some configs refuse a plain assignment.
+            vars(model.config)["pad_token_id"] = None
         self._changes.enter_context(routed_attention(model))
+        self._changes.enter_context(keeping_logits(model))
         compiler = self.kernels.compiler
         changes = compiled_layers(model, compiler) if compiler else prepacked_linears(model, _TYPICAL_ROWS)
         self._changes.enter_context(changes)

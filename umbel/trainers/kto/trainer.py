@@ -207,7 +207,10 @@ class KTOTrainer(RewardAttributes, BaseTrainer):
                 yield KTOStep.of(self._in_eval_order(data.held_out(dataset)), None, self._limit, args).for_reference
 
         folder = Path(args.precompute_ref_cache_dir or Path(args.output_dir) / "_reference_cache")
-        with self._runnable(), self._passes.sized(args.precompute_ref_batch_size or args.per_device_train_batch_size):
+        with (
+            self._runnable("reference"),
+            self._passes.sized(args.precompute_ref_batch_size or args.per_device_train_batch_size),
+        ):
             precomputed = PrecomputedReference(self._passes, batches, args.mixed_precision, folder)
         self._passes.free_reference()
         return precomputed
