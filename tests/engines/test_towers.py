@@ -32,3 +32,9 @@ def test_two_processes_reach_the_weights_of_one(ranks, alone, name):
 
 def test_a_checkpoint_of_the_text_class_resumes_by_name(ranks):
     assert [relative_error(*pair) for pair in ranks[0]["resumed"]] == pytest.approx([0, 0], abs=1e-4)
+
+
+def test_fsdp2s_other_ways_to_load_and_to_save_memory_reach_the_same_weights(ranks, alone):
+    if "thrifty" not in ranks[0]:
+        pytest.skip("they are FSDP2's")
+    assert relative_error(ranks[0]["thrifty"], alone("named-reference")) < 1e-4

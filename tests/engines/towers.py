@@ -1,5 +1,6 @@
 """Run under torchrun: text alone trains a checkpoint that has a vision tower."""
 
+import os
 import sys
 from pathlib import Path
 
@@ -64,5 +65,11 @@ if __name__ == "__main__":
         resumed_from_text(source, folder / "text", **engine),
         resumed_from_text(source, folder / "text-lora", adapter={"target_modules": "all-linear", "r": 1}, **engine),
     ]
+    if "fsdp" in engine:
+        os.environ["ACCELERATE_USE_FSDP"] = (
+            "true"  # as `accelerate launch` does. Only then does transformers heed them.
+        )
+        engine["fsdp_config"] |= {"cpu_ram_efficient_loading": True, "activation_checkpointing": True}
+        results["thrifty"] = run(source, 2, folder / "thrifty", **engine, **CASES["named-reference"])
     torch.save(results, folder / f"rank-{torch.distributed.get_rank()}.pt")
     torch.distributed.barrier()

@@ -23,7 +23,7 @@ from transformers.models.auto.modeling_auto import (
     MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES,
 )
 
-from umbel.utils.slices import loading_sliced
+from umbel.utils.slices import cast, loading_sliced
 
 logger = logging.getLogger(__name__)
 
@@ -59,8 +59,17 @@ def load_causal_lm(
     loader = _declared_loader(stored, bool(options.get("trust_remote_code")), text_only)
     with loading_sliced() if sliced and is_plain else nullcontext():
         model = loader.from_pretrained(name, **defaults | given)
+    if is_mxfp4 and not getattr(model, "is_quantized", False):
+        _finish_dequantising(model)
     keep_4_bit_layout(model)
     return model
+
+
+def _finish_dequantising(model: PreTrainedModel) -> None:
+    """Older transformers leaves the experts in bf16, and would save them under names that it does not load."""
+    vars(model).pop("_weight_conversions", None)
+    for parameter in filter(torch.is_floating_point, model.parameters()) if model.dtype == torch.float32 else ():
+        cast(parameter, torch.float32)
 
 
 def _stored_config(name: str, options: Mapping[str, Any]) -> dict[str, Any]:

@@ -29,7 +29,7 @@ def has_slices(model: nn.Module) -> bool:
 
 def sliced(value: Tensor) -> nn.Parameter:
     """`value` is whole and the same on every rank, or is sliced already. The slice is then shared."""
-    placeholder = nn.Parameter(torch.full((), torch.nan, dtype=value.dtype).expand(value.shape), value.requires_grad)
+    placeholder = nn.Parameter(_nothing(value.shape, value.dtype), value.requires_grad)
     vars(placeholder).update(vars(value))
     if not is_sliced(value):
         size = -(-value.numel() // dist.get_world_size())
@@ -46,6 +46,13 @@ def joined(tensor: Tensor) -> Tensor:
     every = own.new_empty(dist.get_world_size(), len(own))
     dist.all_gather(list(every), own)
     return every.flatten()[: tensor.numel()].view(tensor.shape)
+
+
+def cast(parameter: Tensor, dtype: torch.dtype) -> None:
+    """In place, whether it is sliced or whole."""
+    if is_sliced(parameter):
+        setattr(parameter, _SLICE, getattr(parameter, _SLICE).to(dtype))
+    parameter.data = _nothing(parameter.shape, dtype) if is_sliced(parameter) else parameter.data.to(dtype)
 
 
 def release(tensor: Tensor) -> None:
@@ -86,3 +93,7 @@ def loading_sliced() -> Iterator[None]:
         for name in _LOADING:
             os.environ.pop(name)
         os.environ.update(before)
+
+
+def _nothing(shape: torch.Size, dtype: torch.dtype) -> Tensor:
+    return torch.full((), torch.nan, dtype=dtype).expand(shape)
