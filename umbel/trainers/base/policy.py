@@ -81,6 +81,11 @@ def prepare_policy(model: nn.Module, args: BaseConfig, peft_config: Any, ref_mod
             "round away. Load the model with `dtype=torch.float32`; `bf16=True` still computes in bf16.",
             stacklevel=2,
         )
+    if args.gradient_checkpointing and not base_model(model).supports_gradient_checkpointing:
+        warnings.warn(f"{type(base_model(model)).__name__} trains without checkpointing, which it lacks.", stacklevel=2)
+        args.gradient_checkpointing = False
+        if hasattr(args, "activation_checkpointing"):  # its name in newer transformers
+            args.activation_checkpointing = False
     if args.disable_dropout:
         disable_dropout(model)
     keep_4_bit_layout(model)

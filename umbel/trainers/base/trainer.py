@@ -53,7 +53,7 @@ from umbel.trainers.base.termination import Termination
 from umbel.trainers.base.text_only import as_text_class, is_text_only, load_text_weights
 from umbel.trainers.base.tokens import as_sample, as_unit, check_tokens
 from umbel.types import Sample, Sequence
-from umbel.utils.models import base_model, inference, vocabulary_size
+from umbel.utils.models import base_model, disable_dropout, inference, vocabulary_size
 
 _CHANGES = "umbel/changes"
 
@@ -140,6 +140,8 @@ class BaseTrainer(ConfigAttributes, Trainer, ABC):
         self.ranks = parallelism.ranks
         self._log = RunLog(args, self.ranks)
         self._passes = Passes(self.model, reference, teacher, args, parallelism, self._log.stopwatch, models.vision)
+        if args.disable_dropout:
+            disable_dropout(self.model)  # again, since BigBird builds new layers in its first pass
         parallelism.settle_trained(self.model)
         self._processor = models.processor
         self._saver = Saver(args, self._passes)
