@@ -1,5 +1,6 @@
 """Images through real vLLM engines, and checkpoints with a vision tower that train on text."""
 
+import re
 from dataclasses import replace
 
 import numpy as np
@@ -136,6 +137,13 @@ class TestBothModes:
         pair = [prompt_of(processor, ROWS[0]), Prompt(tuple(OraclePrompt(processor, ROWS[2])))]
         trainer.model.lm_head.weight.data[IMAGE] *= 1000  # its logit is in the thousands, above 0 half the time
         assert_samples_from(trainer, [replace(each, seed=seed) for seed in range(8) for each in pair], rows, 2.0)
+
+    def test_structured_outputs(self, trainer):
+        processor, backend = trainer.processing_class, trainer.sampler.backend
+        backend.sync()
+        sampling = Sampling(8, (processor.tokenizer.eos_token_id,), regex="[xyz]{2,3}:", barred_id=IMAGE)
+        for completion in backend.generate([prompt_of(processor, ROWS[0])] * 4, sampling):
+            assert re.fullmatch("[xyz]{2,3}:</s>", processor.tokenizer.decode(completion.ids))
 
     def test_ids_of_another_processor_are_refused(self, trainer):
         other = vision_processor()
