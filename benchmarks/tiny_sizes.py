@@ -75,6 +75,7 @@ COMPLETIONS: dict[str, dict[str, Any]] = {
     }
     | {"index_layers": [1], "kv_source_layers": [0, 1, 1], "mlp_only_layers": [0]},
     "mistral4": {"head_dim": HEAD},
+    "paddleocr_vl_text": {"rope_parameters": {"rope_type": "default", "rope_theta": 100.0, "mrope_section": []}},
     "qwen2_5_omni_thinker": {"vision_start_token_id": 40},
     "qwen3_omni_moe_thinker": {"vision_start_token_id": 40},
     "recurrent_gemma": {"num_hidden_layers": 3},
