@@ -213,19 +213,29 @@ def _blank_generation_config(model: PreTrainedModel) -> Iterator[None]:
 
 def _cache_options(model: PreTrainedModel) -> dict[str, bool]:
     """Training scores by the model's forward, so a cache that disagrees with it would sample from another policy."""
-    try:
-        run_probe(model, partial(_prove_generate, padded=False))
-    except UnsupportedModelError as reason:
-        logger.warning("%s samples without a cache, which is slow, because with one %s.", type(model).__name__, reason)
-        return {"use_cache": False}
+    name, reasons = type(model).__name__, []
+    for use_cache in (True, False):
+        try:
+            run_probe(model, partial(_prove_generate, padded=False, use_cache=use_cache))
+        except UnsupportedModelError as reason:
+            reasons.append(reason)
+            continue
+        if reasons:
+            logger.warning("%s samples without a cache, which is slow, because with one %s.", name, reasons[0])
+        return {"use_cache": use_cache}
+    message = f"{name} does not sample from the policy that would be trained: under `generate`, {reasons[0]}."
+    if model.dtype == torch.float32:
+        raise ValueError(f"{message} Choose another model.")
+    logger.warning("%s That may be rounding. Load it in fp32 to tell.", message)
     return {}
 
 
-def _prove_generate(model: PreTrainedModel, padded: bool) -> None:
+def _prove_generate(model: PreTrainedModel, padded: bool, use_cache: bool = True) -> None:
     """Some models ignore the attention mask, count padding among the positions, or have a window in the cache alone."""
     short, long = (pair.prompt for pair in probe_pairs(model)[1:3])
     prompts = [short if padded else long[::-1], long]
+    options = {"max_new_tokens": 2, "use_cache": use_cache, "output_logits": True, "return_dict_in_generate": True}
     with short_window(model):
-        output = _generate(model, prompts, max_new_tokens=2, output_logits=True, return_dict_in_generate=True)
+        output = _generate(model, prompts, **options)
         pairs = [TokenPair(ids, tuple(row[-2:])) for ids, row in zip(prompts, output.sequences.tolist(), strict=True)]
         require_same_logits(model, torch.stack(output.logits, dim=1).flatten(0, 1), own_logits(model, pairs))

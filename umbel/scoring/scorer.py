@@ -25,7 +25,7 @@ from umbel.modeling.traits import rope_switch_length
 from umbel.modeling.vision import Vision
 from umbel.scoring.packing import Packer
 from umbel.scoring.padded import PaddedLayout
-from umbel.scoring.paths import may_pad, prove_body, prove_head, require_images
+from umbel.scoring.paths import TOKEN_TYPES, may_pad, needs_token_types, prove_body, prove_head, require_images
 from umbel.scoring.readers import Reader, logprobs_and_entropy
 from umbel.tree import Integers
 from umbel.types import Tokens, token_pair
@@ -82,6 +82,7 @@ class Scorer:
         if self._reader and not self.shares_prompts:
             require_images(self._base, self._reader)
         solo_length = rope_switch_length(self._base) if self.shares_prompts or may_pad(self._base) else 1
+        self._needs_token_types = trains and needs_token_types(self._base)
         self.packer = Packer(self.shares_prompts, solo_length)
 
     def at(self, temperature: float) -> "Scorer":
@@ -131,6 +132,8 @@ class Scorer:
         inputs, own_places = layout.inputs(), layout.places[: len(pairs)]
         if hasattr(self._base.config.get_text_config(), "output_router_logits"):
             inputs["output_router_logits"] = router_loss
+        if self._needs_token_types:
+            inputs.setdefault(TOKEN_TYPES, torch.zeros_like(inputs["input_ids"]))
         places = predicting_places(pairs, own_places, device)
         targets = index_tensor(np.concatenate([pair.completion for pair in pairs]), device)
 
