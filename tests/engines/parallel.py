@@ -10,7 +10,7 @@ import torch
 from accelerate.state import AcceleratorState
 from peft import LoraConfig, PeftModel
 from safetensors.torch import load_file
-from transformers import AutoModelForCausalLM, BitsAndBytesConfig
+from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, BitsAndBytesConfig
 from transformers.integrations.deepspeed import unset_hf_deepspeed_config
 
 from benchmarks.cpu_engines import engine_options
@@ -24,6 +24,7 @@ from tests.support.feedback import FEEDBACK, make_kto
 from tests.support.models import flat, tiny_model
 from tests.support.ranks import KeepsOne
 from tests.support.training import ROWS, logged, make_trainer, spread_reward
+from tests.support.vision import image_rows
 from umbel import GRPOTrainer
 from umbel.modeling import sharding
 
@@ -71,6 +72,7 @@ def cases(processes, folder, **engine):
     def stored(name):
         return lambda: str(folder.parent / name)
 
+    images = {"extra": lambda: {"processing_class": None}, "beta": 0.2, "gradient_checkpointing": True, **CUT}
     moving = {"beta": 0.2, "sync_ref_model": True, "ref_model_sync_steps": 1}
     return {
         "grpo": sized(make_trainer, beta=0.2, num_iterations=2, importance_weighted_advantages=True, **CUT),
@@ -84,11 +86,14 @@ def cases(processes, folder, **engine):
         ),
         "grpo-reward-model": sized(make_trainer, rewards=str(folder.parent / "judge")),
         "grpo-empty-rank": sized(make_trainer, kind=KeepsOne, beta=0.2),
+        "grpo-delta-net": sized(make_trainer, model=stored("hybrid"), gradient_checkpointing=True, beta=0.2, **CUT),
         "grpo-poisoned": sized(make_trainer, kind=Poisoned),
         "grpo-value-head": sized(make_value_trainer, **CUT),
         "grpo-value-head-lora": sized(make_value_trainer, model=stored("tied"), extra=lora()),
         "grpo-pairs": sized(make_trainer, kind=OnlineDPOTrainer, loss_type="grpo", **CUT),
         "grpo-scoring-hook-lora": sized(make_trainer, kind=ReinforcePlusPlusTrainer, num_generations=1, extra=lora()),
+        # Some packs have images and some have none, and the ranks' packs differ in that.
+        "grpo-images": sized(make_trainer, 16, model=stored("sees"), rows=image_rows(), learning_rate=0.003, **images),
         "minillm": sized(
             make_distiller, gamma=1.0, teacher_mixed_alpha=0.3, extra=lambda: {"pretrain_dataset": TEXTS}, **CUT
         ),
@@ -118,6 +123,7 @@ def weights(model):
 def run(make, name, folder):
     trainer = make()
     held_out = FEEDBACK[:5] if name.startswith("kto") and "online" not in name else ROWS[:3]
+    held_out = image_rows()[:3] if "images" in name else held_out
     evaluates = "precomputed" not in name
     start, losses = weights(trainer.model), [trainer.evaluate(held_out)["eval_loss"]] if evaluates else []
     trainer.train()
@@ -144,7 +150,8 @@ def load_saved(folder, name):
         base = AutoModelForCausalLM.from_pretrained(base) if base else tiny_model()
         model = PeftModel.from_pretrained(base, folder / name)
     else:
-        model = AutoModelForCausalLM.from_pretrained(folder / name)
+        kind = AutoModelForImageTextToText if "images" in name else AutoModelForCausalLM
+        model = kind.from_pretrained(folder / name)
     if "value-head" in name:
         model.heads = torch.nn.ModuleDict({"value": value_head()})
         model.heads.load_state_dict(load_file(folder / name / "umbel_heads.safetensors"))

@@ -16,6 +16,7 @@ from tests.support.distillation import tiny_teacher
 from tests.support.launch import free_port, run_on_two_ranks
 from tests.support.models import relative_error, tiny_config, tiny_model, tiny_tokenizer
 from tests.support.training import WORDS
+from tests.support.vision import vision_model, vision_processor
 
 WRAPPERS = {"ddp": "DistributedDataParallel", "fsdp2": "FSDP"}
 
@@ -25,10 +26,13 @@ def root(tmp_path_factory):
     folder = tmp_path_factory.mktemp("parallel")
     models = {"tied": tiny_model("llama-tied"), "teacher": tiny_teacher("llama-tied")}
     models["wide"] = tiny_model(hidden_size=64, intermediate_size=64)
+    models["hybrid"] = tiny_model("qwen3.5-delta-net")
     models["judge"] = AutoModelForSequenceClassification.from_config(tiny_config(num_labels=1))
     for name, model in models.items():
         for part in (model, tiny_tokenizer()):
             part.save_pretrained(folder / name)
+    for part in (vision_model(), vision_processor()):
+        part.save_pretrained(folder / "sees")
     return folder
 
 

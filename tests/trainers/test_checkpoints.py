@@ -76,7 +76,7 @@ def test_tokens_are_stored_as_tensors(tmp_path):
         options = {"output_dir": tmp_path / str(length), "save_strategy": "steps", "save_steps": 1}
         train(scripted([9] * length, [10] * length), num_iterations=2, **options)
         state = tmp_path / str(length) / "checkpoint-1" / STATE_FILE
-        assert json.loads(state.read_text())["format_version"] == 2
+        assert json.loads(state.read_text())["format_version"] == 3
         return state.stat().st_size
 
     assert size(200) < size(2) + 200
@@ -98,6 +98,14 @@ def test_format_1_opens_whole():
         [5],
     ]
     assert (dropped.reward, dropped.completion.finished, dropped.old_logprobs) == (None, False, None)
+
+
+def test_format_2_opens_whole():
+    shape, state = load_state(FORMAT_1.with_name("checkpoint_format_2"))
+    sample = state["previous"]
+    sequences = [(each.prompt.tolist(), each.completion.tolist(), each.images) for each in sample.sequences]
+    assert sequences == [([3, 4], [9, 2], ()), ([5], [6], ())] and sample.loss_mask == (True, True, False)
+    assert (shape, sample.prompt.row, sample.prompt.seed) == ({"trainer": "KTO"}, {"prompt": "a"}, 7)
 
 
 def test_the_saved_model_loads_with_its_configs_unchanged(tmp_path):

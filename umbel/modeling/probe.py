@@ -5,7 +5,7 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import TypeVar
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from umbel.modeling.sharding import gathered
@@ -17,6 +17,7 @@ from umbel.utils.seeds import seeded
 T = TypeVar("T")
 
 MODEL_HALF_TOLERANCE = 0.15  # real weights magnify rounding far more than random tensors do
+_TF32_TOLERANCE = 2e-2
 
 
 class UnsupportedModelError(Exception):
@@ -112,8 +113,12 @@ def _tolerance(model: PreTrainedModel) -> float:
     autocasts = hasattr(model, "_original_forward") or torch.is_autocast_enabled(model.device.type)
     if autocasts or any(parameter.dtype != torch.float32 for parameter in model.parameters()):
         return MODEL_HALF_TOLERANCE
+    if model.device.type == "cuda" and any(
+        isinstance(each, nn.Conv1d | nn.Conv2d | nn.Conv3d) for each in model.modules()
+    ):
+        return _TF32_TOLERANCE  # cuDNN's convolutions and the scans' Triton kernels use it, whatever products do
     return _fp32_tolerance(model.device)
 
 
 def _fp32_tolerance(device: torch.device) -> float:
-    return 2e-2 if device.type == "cuda" and torch.backends.cuda.matmul.fp32_precision == "tf32" else 2e-4
+    return _TF32_TOLERANCE if device.type == "cuda" and torch.backends.cuda.matmul.fp32_precision == "tf32" else 2e-4

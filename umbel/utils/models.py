@@ -92,10 +92,12 @@ def _declared_loader(stored: Mapping[str, Any], runs_own_code: bool, text_only: 
             return AutoModelForCausalLM
         if "AutoModelForImageTextToText" in own_code:
             return AutoModelForImageTextToText
+    has_text_class = kind in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+    if stored.get("is_encoder_decoder") and not has_text_class:
+        raise ValueError(f"A model of type {kind!r} has an encoder and a decoder. Choose a causal language model.")
     if not with_images or stored.get("is_encoder_decoder"):
         return AutoModelForCausalLM
     is_declared = with_images in (stored.get("architectures") or ()) and not text_only
-    has_text_class = kind in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
     return AutoModelForCausalLM if has_text_class and not is_declared else AutoModelForImageTextToText
 
 
