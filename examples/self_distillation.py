@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import torch
 
-from umbel import GRPOConfig, GRPOTrainer, MicroBatch, Prompt, Sample, Sequence
+from umbel import GRPOConfig, GRPOTrainer, MicroBatch, Prompt, Sample
 from umbel.scripts import run_training
 
 
@@ -17,12 +17,13 @@ class SelfDistillationTrainer(GRPOTrainer):
         hint, content = f"The answer is {prompt.row['solution']}. ", prompt.content
         if isinstance(content, str):
             return self.encode_prompt(hint + content)
-        content[-1]["content"] = hint + content[-1]["content"]
+        last = content[-1]["content"]  # blocks, if the row has images
+        content[-1]["content"] = (hint if isinstance(last, str) else [{"type": "text", "text": hint}]) + last
         return self.encode_prompt(content)
 
     def compute_rewards(self, samples: list[Sample]) -> torch.Tensor:
         rewards = super().compute_rewards(samples)
-        hinted = [Sequence(self.privileged(sample.prompt).ids, sample.tokens.completion) for sample in samples]
+        hinted = [Sample(self.privileged(sample.prompt), sample.completion) for sample in samples]
         for sample, scores in zip(samples, self.score(hinted, "reference"), strict=True):
             sample.extras["teacher"] = scores.logprobs
         return rewards

@@ -2,15 +2,17 @@
 
 from contextlib import contextmanager
 from dataclasses import replace
+from unittest.mock import patch
 
 import pytest
 import torch
+from datasets import Dataset
 from peft import LoraConfig
-from transformers import AutoProcessor, ProcessorMixin
+from transformers import AutoModelForSequenceClassification, AutoProcessor, ProcessorMixin
 
 from tests.support.distillation import assert_distils_as_oracle, distil
 from tests.support.feedback import assert_matches_kto_oracle, make_kto, train_kto
-from tests.support.models import tiny_model
+from tests.support.models import tiny_config, tiny_model, tiny_tokenizer
 from tests.support.training import assert_matches_oracle, make_trainer, samples_of, spread_reward, train, update
 from tests.support.vision import (
     IMAGE,
@@ -25,9 +27,12 @@ from tests.support.vision import (
     vision_model,
     vision_processor,
 )
-from umbel import GRPOTrainer
+from umbel import GRPOTrainer, Prompt, Sequence
 from umbel.modeling import vision
 from umbel.modeling.probe import UnsupportedModelError
+from umbel.modeling.target import Target
+from umbel.rewards import RewardModel
+from umbel.scoring import Scorer
 
 ROWS = image_rows()
 FEEDBACK = [
@@ -176,6 +181,70 @@ def test_a_hook_may_add_a_turn_but_not_move_an_image():
     trainer.change = lambda ids: (9, *ids)
     with pytest.raises(ValueError, match="no longer has its images in their place"):
         trainer.train()
+
+
+def test_an_images_tokens_are_never_read_without_its_pixels():
+    trainer = make_trainer(**on_images())
+    ids = trainer.encode_prompt(chat([{"type": "image", "image": picture(1)}])).ids
+    for blind in (lambda: trainer.score([Sequence(ids, [9])]), lambda: trainer.generate([Prompt(ids)])):
+        with pytest.raises(ValueError, match="Give its `images` too"):
+            blind()
+
+
+def test_a_rollout_func_says_which_images_it_sampled_from():
+    def other_image(prompts, trainer):
+        for messages in prompts:
+            messages[0]["content"][0]["image"] = picture(2)
+        samples = trainer.generate(list(map(trainer.encode_prompt, prompts)))
+        ids = {"prompt_ids": [s.prompt.ids for s in samples], "completion_ids": [s.completion.ids for s in samples]}
+        return ids | ({"prompt_images": [s.prompt.images for s in samples]} if says else {})
+
+    options, says = on_images(rows=ROWS[:1], per_device_train_batch_size=4, extra={"rollout_func": other_image}), False
+    with pytest.raises(ValueError, match="'prompt_images'"):
+        train(**options)
+    says = True
+    assert_matches_oracle(train(**options), lambda _: OraclePrompt(vision_processor(), ROWS[1]))
+
+
+def test_a_reward_model_reads_the_text_alone():
+    judge = RewardModel(AutoModelForSequenceClassification.from_config(tiny_config(num_labels=1)), tiny_tokenizer())
+    blocks, reply = [{"type": "image", "image": picture(1)}, {"type": "text", "text": "what"}], chat("ox")
+    with pytest.warns(UserWarning, match="not its images"):
+        assert judge([chat(blocks)], [reply]) == judge([chat("what")], [reply])
+
+
+def test_a_stream_takes_images_if_it_shows_them_or_the_processor_is_given(tmp_path):
+    for part in (vision_model(), vision_processor()):
+        part.save_pretrained(tmp_path)
+
+    def takes_images(rows, processor=None):
+        trainer = make_trainer(**on_images(model=str(tmp_path), rows=rows, extra={"processing_class": processor}))
+        return trainer.sampler.sampling.barred_id == IMAGE
+
+    assert takes_images(Dataset.from_list(ROWS[:2]).to_iterable_dataset())
+    assert not takes_images(Dataset.from_list([{"prompt": "ox"}]).to_iterable_dataset())
+    assert takes_images(iter(ROWS), vision_processor()) and not takes_images(iter(ROWS))
+
+
+def test_a_processor_that_cannot_be_loaded_is_saved_all_the_same(tmp_path):
+    for part in (vision_model("gemma3"), vision_processor("gemma3")):
+        part.save_pretrained(tmp_path / "source")
+    file = tmp_path / "source" / "processor_config.json"
+    with patch.object(AutoProcessor, "from_pretrained", side_effect=ImportError("no torchvision")):
+        make_trainer(model=str(tmp_path / "source")).save_model(str(tmp_path / "saved"))
+        with pytest.raises(ValueError, match="no torchvision"):
+            make_trainer(model=str(tmp_path / "source"), rows=ROWS)
+    assert (tmp_path / "saved" / file.name).read_text() == file.read_text()
+
+
+def test_zero_3_refuses_a_model_that_runs_a_layer_for_each_image():
+    model, target = vision_model("llava"), Target(torch.device("cpu"), hooks_modules=True)
+    sight = vision.Vision(vision_processor("llava"), IMAGE)
+    assert Scorer(model, target=target, vision=sight).shares_prompts
+    projector = model.model.multi_modal_projector
+    projector.forward = lambda images: torch.stack([type(projector).forward(projector, each) for each in images])
+    with pytest.raises(NotImplementedError, match="once for each image"):
+        Scorer(model, target=target, vision=sight)
 
 
 @pytest.mark.parametrize(

@@ -7,7 +7,7 @@ from typing import Any
 
 from transformers import PreTrainedTokenizerBase
 
-from umbel.data.images import as_blocks, image_blocks
+from umbel.data.images import as_blocks
 from umbel.modeling.vision import templated_ids
 
 _MARK = "zqxj"
@@ -16,14 +16,15 @@ _MARK = "zqxj"
 def chat_ids(
     tokenizer: PreTrainedTokenizerBase, processor: Any, messages: list[Any], index: int, options: Mapping[str, Any]
 ) -> list[int]:
-    """An image is still its placeholder."""
+    """In a run on text. The `processor` serves only where the tokenizer's template cannot."""
     with _naming_row(index):
-        if processor is None or (not image_blocks(messages) and _takes_strings(tokenizer)):
+        if processor is None or _takes_strings(tokenizer):
             return tokenizer.apply_chat_template(messages, tokenize=True, return_dict=True, **options)["input_ids"]
     return templated_ids(tokenizer, chat_text(processor, messages, index, options))
 
 
 def chat_text(processor: Any, messages: list[Any], index: int, options: Mapping[str, Any]) -> str:
+    """An image is still its placeholder."""
     with _naming_row(index):
         return processor.apply_chat_template(as_blocks(messages), tokenize=False, **options)
 

@@ -20,7 +20,7 @@ from umbel.data.images import (
     opened,
     with_images,
 )
-from umbel.modeling.vision import Vision, images_fault
+from umbel.modeling.vision import Vision, images_fault, templated_ids
 from umbel.types import Ids, Images, ImageSpan, Prompt
 
 # No tokenizer makes more tokens than a text has bytes, and few chat templates add more than this.
@@ -114,9 +114,10 @@ class PromptEncoder:
         self, messages: list[Any], index: int, row: Mapping[str, Any], is_complete: bool = False
     ) -> list[int]:
         """Unless the conversation `is_complete`, the ids lead into the assistant's turn, or on within it."""
-        return chat_ids(
-            self.tokenizer, self.processor, messages, index, self._options(messages, row, index, is_complete)
-        )
+        options = self._options(messages, row, index, is_complete)
+        if self.vision:
+            return templated_ids(self.tokenizer, chat_text(self.processor, messages, index, options))
+        return chat_ids(self.tokenizer, self.processor, messages, index, options)
 
     def _options(self, messages: Any, row: Any, index: int, is_complete: bool = False) -> dict[str, Any]:
         return {**({} if is_complete else opening(messages)), **self.template_options, **template_columns(row, index)}
@@ -125,7 +126,7 @@ class PromptEncoder:
         if self.vision is None:
             raise NotImplementedError(
                 f"Row {index} holds an image, but this trainer takes text only. Build it from a model that reads "
-                "images, with its processor and with rows that have some, or remove the images."
+                "images, with rows that have some. For a stream, pass its processor as `processing_class`."
             )
         if isinstance(prompt, str):
             raise TypeError(

@@ -22,7 +22,7 @@ _TOKEN_TYPES = ("token_type_ids", "mm_token_type_ids")
 
 
 class Vision:
-    """Samples carry an image's plain pixels, which are small. The processor's tensors are kept only for the latest.
+    """Samples carry an image's plain pixels. The processor's tensors are often larger, and only the latest are kept.
 
     Args:
         token: The id at which the model puts an image's features.
@@ -127,7 +127,7 @@ def images_fault(ids: NDArray[Any], images: Images, token: int | None = None) ->
         if ids[-1] == span.token or not np.array_equal(ids[span.start : span.stop], span.ids):
             return "no longer has its images in their place, with text after them. Change only the ids that follow."
     if token is not None and (keyed(ids, images) == token).any():
-        return "has the token that stands for an image where there is none. Take it out of the text."
+        return "has the token that stands for an image where there is none. Give its `images` too, or take it out."
     return None
 
 

@@ -6,6 +6,7 @@ from typing import Any, Literal
 import torch
 from transformers import AutoModelForSequenceClassification, PreTrainedModel, PreTrainedTokenizerBase
 
+from umbel.data.images import as_blocks, blocks, image_blocks
 from umbel.data.prompts import encode_text
 from umbel.modeling.sharding import is_sharded, whole_copy
 from umbel.modeling.traits import context_length
@@ -58,7 +59,7 @@ class RewardModel:
         self._batch_size = 1 if self._pad_id is None else batch_size
 
     def __call__(self, prompts: list[Any], completions: list[Any], **_: Any) -> list[float]:
-        rows = [self._fit(self._encode(_joined(*pair))) for pair in zip(prompts, completions, strict=True)]
+        rows = [self._fit(self._encode(_joined(*pair))) for pair in zip(map(_text, prompts), completions, strict=True)]
         with inference(self._model):
             starts = range(0, len(rows), self._batch_size)
             return torch.cat([self._score(rows[start : start + self._batch_size]) for start in starts]).tolist()
@@ -105,6 +106,18 @@ def _label_number(config: Any, label: int | str | None, name: str) -> int:
             f"{list(config.id2label.values())}. Choose the one to reward with `reward_model_label`."
         )
     return numbers[str(label)]
+
+
+def _text(prompt: Any) -> Any:
+    """A classifier's template would write out blocks as Python shows them."""
+    if not any(blocks(prompt)):
+        return prompt
+    if image_blocks(prompt):
+        warnings.warn("A reward model reads a prompt's text, and not its images.", stacklevel=2)
+    return [
+        {**message, "content": "".join(block.get("text", "") for block in message["content"] or ())}
+        for message in as_blocks(prompt)
+    ]
 
 
 def _joined(prompt: Any, completion: Any) -> Any:

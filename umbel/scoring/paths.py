@@ -2,6 +2,7 @@
 
 import inspect
 import logging
+from contextlib import ExitStack
 from functools import partial
 
 import torch
@@ -102,6 +103,24 @@ def needs_token_types(model: PreTrainedModel) -> bool:
         return TOKEN_TYPES in inspect.signature(model.forward).parameters and run_probe(model, refuses)
     except UnsupportedModelError:
         return False
+
+
+def require_one_call_for_all_images(model: PreTrainedModel, reader: ImageReader) -> None:
+    """ZeRO-3 gathers a module's weights at each call, so ranks that have different numbers of images would hang."""
+
+    def calls(model: PreTrainedModel, images: int) -> int:
+        seen: list[None] = []
+        with ExitStack() as hooks:
+            for module in model.modules():
+                hooks.enter_context(module.register_forward_pre_hook(lambda *_: seen.append(None)))
+            model(**PaddedLayout(trial_pairs(model, reader, images), model.device, reader).inputs())
+        return len(seen)
+
+    if run_probe(model, lambda each: calls(each, 1) != calls(each, 2)):
+        raise NotImplementedError(
+            f"{type(model).__name__} runs some layers once for each image, which ZeRO-3 cannot keep in step. Use "
+            "FSDP2 or ZeRO-2."
+        )
 
 
 def may_pad(model: PreTrainedModel) -> bool:

@@ -25,7 +25,15 @@ from umbel.modeling.traits import rope_switch_length
 from umbel.modeling.vision import Vision
 from umbel.scoring.packing import Packer
 from umbel.scoring.padded import PaddedLayout
-from umbel.scoring.paths import TOKEN_TYPES, may_pad, needs_token_types, prove_body, prove_head, require_images
+from umbel.scoring.paths import (
+    TOKEN_TYPES,
+    may_pad,
+    needs_token_types,
+    prove_body,
+    prove_head,
+    require_images,
+    require_one_call_for_all_images,
+)
 from umbel.scoring.readers import Reader, logprobs_and_entropy
 from umbel.tree import Integers
 from umbel.types import Tokens, token_pair
@@ -81,6 +89,8 @@ class Scorer:
         self.shares_prompts = bool(self.fast_paths["prefix_tree"])
         if self._reader and not self.shares_prompts:
             require_images(self._base, self._reader)
+        if self._reader and self._target.hooks_modules:
+            require_one_call_for_all_images(self._base, self._reader)
         solo_length = rope_switch_length(self._base) if self.shares_prompts or may_pad(self._base) else 1
         self._needs_token_types = trains and needs_token_types(self._base)
         self.packer = Packer(self.shares_prompts, solo_length)

@@ -61,6 +61,8 @@ class Engine:
             raise ValueError(f"`max_rows` is {max_rows}, but must be at least 1.")
         self._model, self._sampling, self._target = model, sampling, Target.of(model)
         self.proof = proof or EngineProof(model, sampling, self._target, vision)
+        if self.proof.readers and sampling.barred_id is None:
+            self._sampling = replace(sampling, barred_id=self.proof.readers[0].vision.token)
         if budget is None:
             budget = WaveBudget.for_model(model)
             if sampling.mixture:
@@ -126,9 +128,10 @@ class Engine:
         ids = np.asarray(request.ids.tolist() if hasattr(request.ids, "tolist") else request.ids)
         if ids.ndim != 1 or not ids.size or ids.dtype.kind not in "iu":
             raise ValueError(f"A request's `ids` are {request.ids!r:.60}. Give a list of at least one token id.")
-        if request.images:
-            require_reader(next(iter(self.proof.readers), None))
-        if (fault := images_fault(ids, request.images)) is not None:
+        reader = next(iter(self.proof.readers), None)
+        if (reader or request.images) and (
+            fault := images_fault(ids, request.images, require_reader(reader).vision.token)
+        ):
             raise ValueError(f"A request {fault}")
         if not 0 <= ids.min() <= ids.max() < self._vocabulary:
             raise ValueError(

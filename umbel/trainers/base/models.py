@@ -12,7 +12,7 @@ from umbel.modeling.traits import context_length
 from umbel.modeling.vision import Vision, image_token
 from umbel.trainers.base.config import BaseConfig
 from umbel.trainers.base.policy import load_options, load_policy, policy_tokenizer, require_apart
-from umbel.trainers.base.processor import holds_images, load_processor
+from umbel.trainers.base.processor import StoredProcessor, holds_images
 from umbel.trainers.base.teacher import load_teacher
 from umbel.utils.models import base_model
 
@@ -24,8 +24,9 @@ class Models:
     Attributes:
         processing_class: As it was given. By default the tokenizer, or if the rows have images, the processor.
         name: The policy's, if it had one.
-        processor: Of a model that reads images, to be saved with it.
+        processor: Of a model that reads images.
         vision: Set if the rows may have images.
+        stored_processor: To be saved with the model, unless one was given.
     """
 
     policy: nn.Module
@@ -35,6 +36,7 @@ class Models:
     name: str | None
     processor: Any = None
     vision: Vision | None = None
+    stored_processor: StoredProcessor | None = None
 
     @classmethod
     def load(
@@ -61,18 +63,17 @@ class Models:
         if (token := image_token(base_model(policy))) is None:
             return cls(policy, tokenizer, given, teacher, name)
 
-        has_images, processor = holds_images(datasets), processing_class
-        if not isinstance(processor, ProcessorMixin) and (
-            processor := load_processor(policy, name, load_options(args), bool(has_images))
-        ):
-            processor.tokenizer = tokenizer
-            if processing_class is not None or not processor.chat_template:
-                processor.chat_template = tokenizer.chat_template or processor.chat_template
-        vision = Vision(processor, token, samples) if processor and has_images is not False else None
-        if vision and has_images is None and not _could_take_images(vision, args):
+        has_images, stored, processor = holds_images(datasets), None, processing_class
+        if not isinstance(processor, ProcessorMixin):
+            stored = StoredProcessor.load([name, base_model(policy).name_or_path], tokenizer, load_options(args))
+            if has_images := bool(has_images):
+                stored.require()
+            processor = stored.processor
+        vision = Vision(processor, token, samples) if has_images is not False else None
+        if vision and has_images is None and not _could_take_images(vision, teacher, args):
             vision = None
         given = processor if has_images and processing_class is None else given
-        return cls(policy, tokenizer, given, teacher, name, processor, vision)
+        return cls(policy, tokenizer, given, teacher, name, processor, vision, stored)
 
     @property
     def context(self) -> int | None:
@@ -81,8 +82,10 @@ class Models:
         return min(filter(None, lengths), default=None)
 
 
-def _could_take_images(vision: Vision, args: BaseConfig) -> bool:
+def _could_take_images(vision: Vision, teacher: nn.Module | None, args: BaseConfig) -> bool:
     """A stream may hold text alone, so what would refuse images must not refuse it."""
+    if teacher is not None and image_token(base_model(teacher)) != vision.token:
+        return False
     try:
         vision.example(0)
     except Exception:  # each processor fails in its own way

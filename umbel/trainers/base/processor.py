@@ -1,45 +1,93 @@
-"""The processor of a model that reads images."""
+"""The processor of a model that reads images: whether a run needs it, loading it, and saving it with the model."""
 
+import shutil
 from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
-from torch import nn
-from transformers import AutoProcessor, ProcessorMixin
+import datasets
+from transformers import AutoProcessor, PreTrainedTokenizerBase, ProcessorMixin
+from transformers.utils import cached_file
 
 from umbel.data.images import IMAGE_COLUMNS, has_images
 from umbel.data.rows import all_rows, is_stream
 from umbel.modeling.probe import summary
-from umbel.utils.models import base_model
 
-_PLACES = ("trust_remote_code", "revision", "subfolder", "token", "cache_dir")
+_PLACES = ("revision", "subfolder", "token", "cache_dir")
+_FILES = ("processor_config.json", "preprocessor_config.json", "video_preprocessor_config.json")
 
 
-def holds_images(datasets: Iterable[Any]) -> bool | None:
-    """Each may be None, or a dict of several. The answer is None if only reading a stream would tell."""
-    parts = [part for each in datasets for part in (each.values() if isinstance(each, Mapping) else [each])]
+def holds_images(given: Iterable[Any]) -> bool | None:
+    """Each may be a data set, a dict of several, or None. The answer is None if only a stream's rows would tell."""
+    parts = [part for each in given for part in (each.values() if isinstance(each, Mapping) else [each])]
     streams = [part for part in parts if part is not None and is_stream(part)]
-    if any(name in (getattr(part, "column_names", None) or ()) for part in streams for name in IMAGE_COLUMNS):
-        return True
     if any(any(map(has_images, all_rows(part))) for part in parts if part is not None and not is_stream(part)):
+        return True
+    # Other streams may not start afresh, so they are left unread.
+    firsts: Any = (next(all_rows(part), {}) for part in streams if isinstance(part, datasets.IterableDataset))
+    if any(has_images(row) or row.keys() & IMAGE_COLUMNS for row in firsts):
         return True
     return None if streams else False
 
 
-def load_processor(model: nn.Module, name: str | None, options: Mapping[str, Any], is_needed: bool) -> Any:
-    """The one stored under `name`, or else with the model. It may need packages that training on text does not."""
-    place, fault = {key: options[key] for key in _PLACES if key in options}, "it was built in memory"
-    for source in filter(None, dict.fromkeys([name, base_model(model).name_or_path])):
+@dataclass(frozen=True)
+class StoredProcessor:
+    """The one that came with a model. It may need packages that training on text does not.
+
+    Attributes:
+        fault: Why `processor` is None, if it is. Its `files` are then copied as they are.
+        tokenizer_template: The one that the tokenizer began with.
+    """
+
+    processor: Any = None
+    fault: str = "it was built in memory"
+    files: tuple[str, ...] = ()
+    tokenizer_template: Any = None
+
+    @classmethod
+    def load(
+        cls, names: Iterable[str | None], tokenizer: PreTrainedTokenizerBase, options: Mapping[str, Any]
+    ) -> "StoredProcessor":
+        """From the first of `names` that has one. It gets `tokenizer`, and any template that the user gave that."""
+        place, stored = {key: options[key] for key in _PLACES if key in options}, cls()
+        for name in filter(None, dict.fromkeys(names)):
+            try:
+                processor = AutoProcessor.from_pretrained(name, trust_remote_code=options["trust_remote_code"], **place)
+            except Exception as error:  # each processor fails in its own way
+                stored = cls(None, f"loading it failed with {summary(error)}", stored.files or _files(name, place))
+                continue
+            if isinstance(processor, ProcessorMixin):
+                if tokenizer.chat_template != processor.tokenizer.chat_template or not processor.chat_template:
+                    processor.chat_template = tokenizer.chat_template or processor.chat_template
+                processor.tokenizer = tokenizer
+                return cls(processor, tokenizer_template=tokenizer.chat_template)
+            stored = cls(None, f"{name!r} has none stored with it", stored.files)
+        return stored
+
+    def require(self) -> None:
+        if self.processor is None:
+            raise ValueError(
+                f"The rows have images, but the model has no processor for them, because {self.fault}. Pass one as "
+                "`processing_class`. Many need the package torchvision."
+            )
+
+    def save(self, folder: Path) -> None:
+        """A folder holds one chat template. It is the processor's, unless the tokenizer's has been changed."""
+        if self.processor is not None:
+            self.processor.save_pretrained(folder)
+            if self.processor.tokenizer.chat_template != self.tokenizer_template:
+                self.processor.tokenizer.save_pretrained(folder)
+        for file in map(Path, self.files):
+            if file.parent.resolve() != folder.resolve():
+                shutil.copyfile(file, folder / file.name)
+
+
+def _files(name: str, place: Mapping[str, Any]) -> tuple[str, ...]:
+    found = []
+    for file in _FILES:
         try:
-            processor = AutoProcessor.from_pretrained(source, **place)
-        except Exception as error:  # each processor fails in its own way
-            fault = f"loading it failed with {summary(error)}"
+            found.append(cached_file(name, file, **place))
+        except OSError:
             continue
-        if isinstance(processor, ProcessorMixin):
-            return processor
-        fault = f"{source!r} has none stored with it"
-    if is_needed:
-        raise ValueError(
-            f"The rows have images, but the model has no processor for them, because {fault}. Pass one as "
-            "`processing_class`. Many need the package torchvision."
-        )
-    return None
+    return tuple(filter(None, found))

@@ -143,7 +143,7 @@ class BaseTrainer(ConfigAttributes, Trainer, ABC):
         if args.disable_dropout:
             disable_dropout(self.model)  # again, since BigBird builds new layers in its first pass
         parallelism.settle_trained(self.model)
-        self._processor = models.processor
+        self._processor = models.stored_processor
         self._saver = Saver(args, self._passes)
         self._guard, self._termination = GradientGuard(self._log.metrics), Termination(self.ranks)
         is_fixed = {"teacher_model": teacher, "heads": heads, "sync_ref_model": not reference}
@@ -391,9 +391,8 @@ class BaseTrainer(ConfigAttributes, Trainer, ABC):
         else:
             super().save_model(output_dir, _internal_call=True)
         save_heads(self.model, folder, writes)
-        if writes and self._processor is not None and self._processor is not self.processing_class:
-            self._processor.save_pretrained(folder)
-            self.processing_class.save_pretrained(folder)  # the processor has written its own tokenizer over it
+        if writes and self._processor is not None:
+            self._processor.save(folder)
         if writes:
             write_model_card(self, self._algorithm, folder)
         if self.args.push_to_hub and not _internal_call:
@@ -554,9 +553,11 @@ class BaseTrainer(ConfigAttributes, Trainer, ABC):
         return packs
 
     def _check_tokens(self, samples: Iterable[Sample], role: Role, read: Collection[str]) -> None:
-        samples = list(samples)
+        samples, vision = list(samples), self._passes.vision
         for model in (self._passes.scorer(each).model for each in ([role, "teacher"] if "teacher" in read else [role])):
-            check_tokens(samples, vocabulary_size(model), context_length(base_model(model)))
+            check_tokens(
+                samples, vocabulary_size(model), context_length(base_model(model)), vision.token if vision else None
+            )
 
     def _begin_training(self) -> None:
         self._has_trained, self._last_saved = True, None

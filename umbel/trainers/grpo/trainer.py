@@ -138,7 +138,8 @@ class GRPOTrainer(RewardAttributes, BaseTrainer):
             ref_model=ref_model if self.needs_reference else None,
             heads=heads,
         )
-        self.rollout_func, self._is_in_rollout_func = rollout_func, False
+        self.rollout_func = rollout_func
+        self._asked_by_rollout_func: list[Prompt] | None = None  # a list while that runs
         self.sampler = Sampler(models.tokenizer, args, sampling_context(models, args), self._passes, self._log.metrics)
         self._groups = GroupMaker(self, self.sampler, self._rewards, self._passes, self._log)
         self._entropy = EntropyControl(args, self.ranks)
@@ -156,15 +157,17 @@ class GRPOTrainer(RewardAttributes, BaseTrainer):
 
         An override may give a list in place of a sample, even an empty one. Groups then differ in size.
         """
-        if self.rollout_func is None or self._is_in_rollout_func:
+        if (asked := self._asked_by_rollout_func) is not None:
+            asked.extend(prompts)
+        if self.rollout_func is None or asked is not None:
             return self.sampler(prompts)
-        self._is_in_rollout_func = True
+        self._asked_by_rollout_func = asked = []
         try:
             with self.accelerator.autocast(), inference(self.model):
                 output = self.rollout_func([prompt.content for prompt in prompts], self)
         finally:
-            self._is_in_rollout_func = False
-        return read_rollout(prompts, output, self.sampler.sampling.stop_ids)
+            self._asked_by_rollout_func = None
+        return read_rollout(prompts, output, self.sampler.sampling.stop_ids, asked)
 
     def compute_rewards(self, samples: list[Sample]) -> Tensor:
         """The raw rewards of this rank's samples, as `[samples, reward functions]`. NaN means "does not apply"."""

@@ -6,14 +6,19 @@ from typing import Any
 
 from umbel.types import Completion, Ids, Prompt, Sample
 
-_ROLLOUT_KEYS = ("prompt_ids", "completion_ids", "logprobs", "env_mask")
+_ROLLOUT_KEYS = ("prompt_ids", "completion_ids", "logprobs", "env_mask", "prompt_images")
 
 
-def read_rollout(prompts: Sequence[Prompt], output: Any, stop_ids: Ids) -> list[Sample]:
-    """The samples in what a `rollout_func` returned for `prompts`."""
+def read_rollout(prompts: Sequence[Prompt], output: Any, stop_ids: Ids, sampled: Sequence[Prompt] = ()) -> list[Sample]:
+    """The samples in what a `rollout_func` returned for `prompts`. It has had the trainer sample from `sampled`."""
     if not isinstance(output, Mapping) or not {"prompt_ids", "completion_ids"} <= output.keys():
         found = f"the keys {list(output)}" if isinstance(output, Mapping) else f"a {type(output).__name__}"
         raise ValueError(f"`rollout_func` returned {found}. Return a dict with 'prompt_ids' and 'completion_ids'.")
+    if "prompt_images" not in output and _image_keys(sampled) - _image_keys(prompts):
+        raise ValueError(
+            "`rollout_func` sampled from other images than its rows have, which the ids do not show. Return each "
+            "prompt's `images` under the key 'prompt_images'."
+        )
     columns = {key: _per_prompt(key, values, len(prompts)) for key, values in output.items()}
     return [
         _read_sample(prompt, {key: values[place] for key, values in columns.items()}, stop_ids)
@@ -22,11 +27,16 @@ def read_rollout(prompts: Sequence[Prompt], output: Any, stop_ids: Ids) -> list[
 
 
 def _read_sample(prompt: Prompt, fields: dict[str, Any], stop_ids: Ids) -> Sample:
-    prompt_ids, ids, logprobs, env_mask = (fields.pop(key, None) for key in _ROLLOUT_KEYS)
+    prompt_ids, ids, logprobs, env_mask, images = (fields.pop(key, None) for key in _ROLLOUT_KEYS)
     if prompt_ids is None or ids is None or not len(prompt_ids):
         raise ValueError(f"`rollout_func` must give row {prompt.index} a completion, and at least one prompt token.")
     completion = Completion(ids, not len(ids) or int(ids[-1]) in stop_ids, logprobs)
-    return Sample(replace(prompt, ids=prompt_ids), completion, () if env_mask is None else env_mask, fields)
+    prompt = replace(prompt, ids=prompt_ids, images=prompt.images if images is None else tuple(images))
+    return Sample(prompt, completion, () if env_mask is None else env_mask, fields)
+
+
+def _image_keys(prompts: Sequence[Prompt]) -> set[int]:
+    return {span.key for prompt in prompts for span in prompt.images}
 
 
 def _per_prompt(key: str, values: Any, count: int) -> Sequence[Any]:

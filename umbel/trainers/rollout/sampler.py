@@ -13,6 +13,7 @@ from umbel.data.replies import end_of_turn_ids
 from umbel.generation import Mixture, Sampling
 from umbel.modeling.head import float32_head
 from umbel.modeling.replica import Replica
+from umbel.modeling.vision import images_fault
 from umbel.scoring import RowScore
 from umbel.trainers.base.passes import Passes
 from umbel.trainers.rollout.backends import build_backend, compute_precision
@@ -98,6 +99,11 @@ class Sampler:
     def __call__(self, prompts: Sequence[Prompt]) -> list[Sample]:
         if not prompts:
             return []
+        for prompt in prompts:
+            if (vision := self._passes.vision) and (
+                fault := images_fault(prompt.id_array, prompt.images, vision.token)
+            ):
+                raise ValueError(f"A prompt of row {prompt.index} {fault}")
         with nullcontext() if self._is_synced else self.session():  # outside a rollout, as from a callback
             if not self._is_synced:
                 self.sync(*prompts)
