@@ -4,7 +4,7 @@ TORCH ?= torch==2.13.0
 OLDEST_TRANSFORMERS := 5.19.0
 # The tests that depend most on the version of transformers. `make test-oldest OLDEST_TESTS=tests` runs all.
 OLDEST_TESTS ?= tests/modeling tests/scoring tests/generation tests/release tests/test_private_apis.py \
-	$(addprefix tests/trainers/test_,architectures.py checkpoints.py config.py inherited.py stored_models.py towers.py)
+	$(addprefix tests/trainers/test_,architectures.py checkpoints.py config.py images.py inherited.py stored_models.py towers.py)
 TRL_VERSIONS := 1.14.2 1.20.0
 PEERS = $(foreach v,$(TRL_VERSIONS),--peer "TRL $(v)" .venv-trl-$(v)/bin/python)
 BIN := .venv/bin

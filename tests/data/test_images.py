@@ -48,7 +48,7 @@ def test_every_way_to_give_an_image_is_the_same_prompt(encoder, tmp_path):
     assert key[0] == OraclePrompt(encoder.processor, rows[0])
     other = encoder.encode({"prompt": chat("what"), "image": picture(2)}, 0)
     assert other.ids == key[0] and other.key != key
-    assert rows[0]["prompt"] == chat("what")
+    assert rows[0]["prompt"] == chat("what") and encoder.encode(rows[3], 0).row["image"] == image
 
 
 def test_empty_blocks_are_filled_in_order_around_a_full_one(encoder):
@@ -89,6 +89,7 @@ def test_an_image_is_read_as_a_viewer_shows_it():
         ({"image": claiming(9000, 9000)}, "row 7 has 9000 × 9000 pixels, and `max_image_pixels`"),
         ({"image": claiming(10**5, 10**5)}, "row 7 has more pixels"),
         ({"image": "https://127.0.0.1/a.png"}, "row 7 is an address"),
+        ({"image": picture(1), "images": [picture(1)]}, "Row 7 has both"),
         ({"image": 5}, "row 7 is 5"),
         ({"image": picture(1), "prompt": "what"}, "must be a list of messages"),
         ({"image": picture(1), "prompt": chat([SLOT, SLOT, WHAT])}, "1 images, and its prompt has 2 places"),

@@ -3,8 +3,10 @@
 from dataclasses import dataclass, field
 
 import numpy as np
+import pytest
 import torch
 import transformers
+from packaging.version import Version
 from PIL import Image
 from tokenizers import Tokenizer, decoders, models
 from transformers import AutoConfig, AutoModelForImageTextToText, PreTrainedTokenizerFast
@@ -77,6 +79,8 @@ def gemma3_processor():
 
 
 def gemma4_processor():
+    if Version(transformers.__version__) < Version("5.27"):
+        pytest.importorskip("torchvision", reason="older transformers needs it for this processor")
     images = transformers.Gemma4ImageProcessorPil(patch_size=2, pooling_kernel_size=2, max_soft_tokens=70)
     names = {f"{name}_token": f"<{name}>" for name in ("boi", "eoi", "audio", "boa", "eoa")}
     kind = without_video(transformers.Gemma4Processor)

@@ -32,7 +32,14 @@ def names(fields):
 
 def test_the_tables_hold_every_field():
     grpo, minillm, kto = (set(dataclasses.fields(each)) for each in (GRPOConfig, MiniLLMConfig, KTOConfig))
-    elsewhere = {*WITHOUT_EFFECT, *REFUSED, *IN_OTHER_TESTS, "logging_nan_inf_filter", "log_multimodal"}
+    elsewhere = {
+        *WITHOUT_EFFECT,
+        *REFUSED,
+        *IN_OTHER_TESTS,
+        "logging_nan_inf_filter",
+        "log_multimodal",
+        "max_image_pixels",
+    }
     assert names(grpo - set(dataclasses.fields(TrainingArguments))) - elsewhere == effects.GRPO.keys()
     assert names(minillm - grpo) == effects.MINILLM.keys()
     assert names(kto - grpo) - elsewhere == effects.KTO.keys()

@@ -82,6 +82,20 @@ def test_a_cramped_engine_and_small_packs_keep_images_whole(name, monkeypatch):
     assert_matches_oracle(trainer, prompts_of(name))
 
 
+@pytest.mark.parametrize("name", ["smolvlm", "qwen3.5"])
+def test_generate_with_an_image_in_every_row(name):
+    trainer = train(**on_images(name, rows=ROWS[:2], per_device_train_batch_size=8, generation_backend="generate"))
+    assert_sampled_as_alone(trainer, name)
+
+
+def test_kto_takes_pairs_that_begin_with_their_image():
+    asked = chat([{"type": "image", "image": picture(1)}, {"type": "text", "text": "what"}])
+    pair = {side: [*asked, {"role": "assistant", "content": side[0]}] for side in ("chosen", "rejected")}
+    trainer = train_kto(**on_images(rows=[pair], per_device_train_batch_size=2))
+    prompts = [(row.prompt.ids, len(row.prompt.images)) for row in trainer.steps[0]]
+    assert prompts == [(OraclePrompt(vision_processor(), ROWS[0]), 1)] * 2
+
+
 def test_an_image_is_encoded_once_for_its_group_in_each_pass():
     trainer = make_trainer(**on_images(rows=ROWS[:2], per_device_train_batch_size=8))
     tiles = sum(OraclePrompt(vision_processor(), row).inputs["pixel_values"].size(1) for row in ROWS[:2])
@@ -251,6 +265,7 @@ def test_zero_3_refuses_a_model_that_runs_a_layer_for_each_image():
     ("make", "options", "words"),
     [
         (make_trainer, {"use_transformers_continuous_batching": True}, "takes no images"),
+        (make_trainer, {"max_image_pixels": 383}, "row 0 has 24 × 16 pixels"),
         (make_trainer, {"max_prompt_length": 5}, "would cut the images of row 0"),
         (make_trainer, {"model": tiny_model()}, "Row 0 holds an image, but this trainer takes text only"),
         (make_trainer, {"beta": 0.1, "extra": {"ref_model": tiny_model(vocab_size=96)}}, "does not read them"),

@@ -38,12 +38,13 @@ def is_paired(row: Any) -> bool:
 
 def unpaired(dataset: Any) -> Any:
     """`dataset`, with each row of `chosen` and `rejected` as two labelled rows."""
+    dataset = undecoded(dataset)
     return _UnpairedStream(dataset) if is_stream(dataset) else _UnpairedRows(dataset)
 
 
 class _UnpairedRows:
     def __init__(self, rows: Any) -> None:
-        self._rows = undecoded(rows)
+        self._rows = rows
         self._places = [(index, side) for index, row in enumerate(all_rows(rows)) for side in range(1 + is_paired(row))]
 
     def __len__(self) -> int:

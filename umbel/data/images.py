@@ -13,6 +13,7 @@ import numpy as np
 from PIL import Image, ImageOps
 
 IMAGE_COLUMNS = ("image", "images")
+_PROMPT_COLUMNS = ("prompt", "chosen", "rejected")  # both sides of a pair may begin with its prompt
 MOST_PIXELS = 64_000_000
 
 Message = dict[str, Any]
@@ -21,7 +22,7 @@ Message = dict[str, Any]
 def has_images(row: Any) -> bool:
     if not isinstance(row, Mapping):
         return False
-    return bool(column_images(row)) or any(block.get("type") == "image" for block in blocks(row.get("prompt")))
+    return bool(column_images(row)) or any(image_blocks(row.get(name)) for name in _PROMPT_COLUMNS)
 
 
 def column_images(row: Mapping[str, Any]) -> list[Any]:
@@ -69,7 +70,7 @@ def with_images(messages: list[Any], images: list[Any], index: int) -> list[Mess
     return filled
 
 
-def image_blocks(messages: list[Any]) -> list[Message]:
+def image_blocks(messages: Any) -> list[Message]:
     return [block for block in blocks(messages) if block.get("type") == "image"]
 
 
@@ -123,7 +124,7 @@ def decoded_row(row: Mapping[str, Any], messages: Any, index: int, most_pixels: 
     def decoded(cell: Any) -> Any:
         if isinstance(cell, list):
             return list(map(decoded, cell))
-        return read.get(id(cell), cell) if isinstance(cell, Mapping) else cell  # as a data set would have
+        return read.get(id(cell), cell) if isinstance(cell, Mapping | bytes) else cell  # a path stays
 
     return {name: decoded(cell) if name in IMAGE_COLUMNS else cell for name, cell in row.items()} | {"prompt": messages}
 
@@ -134,7 +135,7 @@ def undecoded(dataset: Any) -> Any:
         return dataset
     if isinstance(dataset, datasets.Dataset) and dataset.format["type"] == "custom":  # its transform expects images
         return dataset
-    for name in dataset.features.keys() & {"prompt", *IMAGE_COLUMNS}:
+    for name in dataset.features.keys() & {*_PROMPT_COLUMNS, *IMAGE_COLUMNS}:
         if (feature := _without_decoding(dataset.features[name])) == dataset.features[name]:
             continue
         if isinstance(dataset, datasets.IterableDataset):

@@ -133,6 +133,8 @@ class PromptEncoder:
                 f"Row {index} has an image, so its prompt must be a list of messages, such as "
                 "[{'role': 'user', 'content': '…'}]."
             )
+        if all(column_images({name: row.get(name)}) for name in IMAGE_COLUMNS):
+            raise ValueError(f"Row {index} has both an 'image' and 'images'. Keep one of those columns.")
         messages = with_images(prompt, column_images(row), index)
         for block in image_blocks(messages):
             with opened(block["image"], index, self.max_image_pixels):

@@ -1,9 +1,7 @@
 """Sampling through `model.generate`, for the models and options that the engine cannot serve."""
 
-import logging
 import math
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager, nullcontext
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from itertools import groupby
@@ -14,7 +12,6 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 from transformers import (
-    GenerationConfig,
     LogitsProcessor,
     LogitsProcessorList,
     PreTrainedModel,
@@ -25,18 +22,17 @@ from transformers import (
 )
 
 from umbel.generation.mixture import Mixture
+from umbel.generation.plain_calls import call_generate, image_inputs
+from umbel.generation.plain_proofs import cache_options, may_copy_images, prove_generate
 from umbel.generation.protocol import GenerationBackend, Sampling
 from umbel.generation.waves import WaveBudget, pad_left
 from umbel.modeling.images import ImageReader, require_reader
-from umbel.modeling.probe import UnsupportedModelError, own_logits, probe_pairs, require_same_logits, run_probe
-from umbel.modeling.traits import short_window
+from umbel.modeling.probe import UnsupportedModelError, run_probe
 from umbel.modeling.vision import Vision
-from umbel.types import Completion, Ids, Prompt, TokenPair, keyed
+from umbel.types import Completion, Prompt, keyed
 from umbel.utils.models import as_ids, inference
 from umbel.utils.seeds import seeded
 from umbel.utils.tensors import index_tensor
-
-logger = logging.getLogger(__name__)
 
 
 class PlainGenerate(GenerationBackend):
@@ -61,16 +57,17 @@ class PlainGenerate(GenerationBackend):
         self._model = model
         self._budget = budget
         self._reader = ImageReader(model, vision) if vision else None
+        self._may_copy = self._reader is not None and may_copy_images(model, self._reader)
         self._options = dict(options or {})
         stop_strings = self._options.pop("stop_strings", None)
         self._stop_strings = StopStringCriteria(tokenizer, stop_strings) if stop_strings else None
         try:
             for each in (model, teacher) if teacher else (model,):
-                run_probe(each, partial(_prove_generate, padded=True))
+                run_probe(each, partial(prove_generate, padded=True))
             self._may_pad = True
         except UnsupportedModelError:
             self._may_pad = False
-            self._options = _cache_options(model) | self._options
+            self._options = cache_options(model) | self._options
 
     def generate(self, prompts: Sequence[Prompt], sampling: Sampling) -> list[Completion]:
         # A row is padded with its first token, which must not pass for an image's.
@@ -84,7 +81,7 @@ class PlainGenerate(GenerationBackend):
         recorder = _LogprobRecorder(sampling.temperature)
         mixer = [_Mixer(sampling.mixture, prompts, sampling.temperature, self._reader)] if sampling.mixture else []
         barring = [SuppressTokensLogitsProcessor([each], self._model.device) for each in as_ids(sampling.barred_id)]
-        copies = 1 if sampling.greedy else _copies_with_images(prompts)
+        copies = _copies_with_images(prompts) if self._may_copy and not sampling.greedy else 1
         options = {
             "do_sample": not sampling.greedy,
             "max_new_tokens": sampling.max_tokens,
@@ -94,10 +91,10 @@ class PlainGenerate(GenerationBackend):
             **({} if sampling.greedy else {"top_k": 0}),  # or transformers keeps only the 50 likeliest tokens
             **({"num_return_sequences": copies} if copies > 1 else {}),
             **self._options,
-            **_image_inputs(prompts[::copies], self._reader, self._model.device),
+            **image_inputs(prompts[::copies], self._reader, self._model.device),
         }
         with seeded(*(prompt.seed for prompt in prompts)):
-            sequences = _generate(self._model, [prompt.ids for prompt in prompts[::copies]], **options)
+            sequences = call_generate(self._model, [prompt.ids for prompt in prompts[::copies]], **options)
 
         logprobs = recorder.finish(sequences)
         start = sequences.size(1) - logprobs.size(1)
@@ -178,64 +175,3 @@ def _copies_with_images(prompts: list[Prompt]) -> int:
     """How often each prompt comes in a row. Told that, `generate` can encode its images once."""
     counts = (len(list(run)) for _, run in groupby(prompts, key=lambda prompt: prompt.key))
     return math.gcd(*counts) if all(prompt.images for prompt in prompts) else 1
-
-
-def _image_inputs(prompts: list[Prompt], reader: ImageReader | None, device: torch.device) -> dict[str, Tensor]:
-    if not (spans := [span for prompt in prompts for span in prompt.images]):
-        return {}
-    return require_reader(reader).inputs(spans, pad_left([prompt.ids for prompt in prompts], device)[0])
-
-
-def _generate(model: PreTrainedModel, prompts: list[Ids], **options: Any) -> Any:
-    input_ids, mask = pad_left(prompts, model.device)
-    defaults = {"use_cache": True, "pad_token_id": (options.get("eos_token_id") or [0])[0]}
-    uncached = options.get("use_cache") is False and bool(mask.all())
-    own_positions = model.register_forward_pre_hook(_drop_positions, with_kwargs=True) if uncached else nullcontext()
-    with own_positions, _blank_generation_config(model):
-        return model.generate(input_ids=input_ids, attention_mask=mask.long(), **(defaults | options))
-
-
-def _drop_positions(_module: Any, _args: Any, keywords: dict[str, Any]) -> None:
-    """`generate` counts positions from 0, but RoBERTa and its like, left to themselves, do not."""
-    keywords.pop("position_ids", None)
-
-
-@contextmanager
-def _blank_generation_config(model: PreTrainedModel) -> Iterator[None]:
-    """transformers fills every option that a call leaves unset from the checkpoint's own config."""
-    own = model.generation_config
-    model.generation_config = GenerationConfig()
-    try:
-        yield
-    finally:
-        model.generation_config = own
-
-
-def _cache_options(model: PreTrainedModel) -> dict[str, bool]:
-    """Training scores by the model's forward, so a cache that disagrees with it would sample from another policy."""
-    name, reasons = type(model).__name__, []
-    for use_cache in (True, False):
-        try:
-            run_probe(model, partial(_prove_generate, padded=False, use_cache=use_cache))
-        except UnsupportedModelError as reason:
-            reasons.append(reason)
-            continue
-        if reasons:
-            logger.warning("%s samples without a cache, which is slow, because with one %s.", name, reasons[0])
-        return {"use_cache": use_cache}
-    message = f"{name} does not sample from the policy that would be trained: under `generate`, {reasons[0]}."
-    if model.dtype == torch.float32:
-        raise ValueError(f"{message} Choose another model.")
-    logger.warning("%s That may be rounding. Load it in fp32 to tell.", message)
-    return {}
-
-
-def _prove_generate(model: PreTrainedModel, padded: bool, use_cache: bool = True) -> None:
-    """Some models ignore the attention mask, count padding among the positions, or have a window in the cache alone."""
-    short, long = (pair.prompt for pair in probe_pairs(model)[1:3])
-    prompts = [short if padded else long[::-1], long]
-    options = {"max_new_tokens": 2, "use_cache": use_cache, "output_logits": True, "return_dict_in_generate": True}
-    with short_window(model):
-        output = _generate(model, prompts, **options)
-        pairs = [TokenPair(ids, tuple(row[-2:])) for ids, row in zip(prompts, output.sequences.tolist(), strict=True)]
-        require_same_logits(model, torch.stack(output.logits, dim=1).flatten(0, 1), own_logits(model, pairs))

@@ -65,11 +65,18 @@ class _Recipe:
             start = zlib.crc32(_role(name).encode()) % _OFFSETS * _ALIGNMENT
             value = pools[each.dtype][start : start + each.numel()].view(each.shape)
             if each.ndim < 2 and re.search(r"weight$|scal[^.]*$", name):
-                value = value + _SCALE
+                value = (value + _SCALE) / self._sharpness(name)
             elif each.ndim == 3 and each.size(1) == 1:  # a short convolution, which sums over few tokens
                 value = value * (width / each.size(2)) ** 0.5
             memo[id(each)] = nn.Parameter(value, each.requires_grad)
         return copy_onto(self._skeleton, self._device, memo)
+
+    def _sharpness(self, name: str) -> float:
+        """Gemma 4 leaves it to the queries' norm to scale scores down. Large ones would magnify rounding."""
+        if not name.endswith(".q_norm.weight"):
+            return 1.0
+        layer = self._skeleton.get_submodule(name.removesuffix(".q_norm.weight"))
+        return getattr(layer, "head_dim", 1) ** 0.5 if getattr(layer, "scaling", None) == 1 else 1.0
 
 
 def _is_plain(parameter: Tensor) -> bool:

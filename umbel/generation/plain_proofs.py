@@ -1,0 +1,68 @@
+"""What `model.generate` can be trusted with, by comparing it with the model's own forward."""
+
+import logging
+from functools import partial
+
+import torch
+from transformers import (
+    PreTrainedModel,
+)
+
+from umbel.generation.plain_calls import call_generate, image_inputs
+from umbel.modeling.images import ImageReader
+from umbel.modeling.layout_proofs import logits_alone, trial_pairs
+from umbel.modeling.probe import UnsupportedModelError, own_logits, probe_pairs, require_same_logits, run_probe
+from umbel.modeling.traits import short_window
+from umbel.types import Prompt, TokenPair, token_pair
+
+logger = logging.getLogger(__name__)
+
+
+def cache_options(model: PreTrainedModel) -> dict[str, bool]:
+    """Training scores by the model's forward, so a cache that disagrees with it would sample from another policy."""
+    name, reasons = type(model).__name__, []
+    for use_cache in (True, False):
+        try:
+            run_probe(model, partial(prove_generate, padded=False, use_cache=use_cache))
+        except UnsupportedModelError as reason:
+            reasons.append(reason)
+            continue
+        if reasons:
+            logger.warning("%s samples without a cache, which is slow, because with one %s.", name, reasons[0])
+        return {"use_cache": use_cache}
+    message = f"{name} does not sample from the policy that would be trained: under `generate`, {reasons[0]}."
+    if model.dtype == torch.float32:
+        raise ValueError(f"{message} Choose another model.")
+    logger.warning("%s That may be rounding. Load it in fp32 to tell.", message)
+    return {}
+
+
+def prove_generate(model: PreTrainedModel, padded: bool, use_cache: bool = True) -> None:
+    """Some models ignore the attention mask, count padding among the positions, or have a window in the cache alone."""
+    short, long = (pair.prompt for pair in probe_pairs(model)[1:3])
+    prompts = [short if padded else long[::-1], long]
+    options = {"max_new_tokens": 2, "use_cache": use_cache, "output_logits": True, "return_dict_in_generate": True}
+    with short_window(model):
+        output = call_generate(model, prompts, **options)
+        pairs = [TokenPair(ids, tuple(row[-2:])) for ids, row in zip(prompts, output.sequences.tolist(), strict=True)]
+        require_same_logits(model, torch.stack(output.logits, dim=1).flatten(0, 1), own_logits(model, pairs))
+
+
+def may_copy_images(model: PreTrainedModel, reader: ImageReader) -> bool:
+    """Whether `generate` can be left to repeat a prompt with its images. For some models it scrambles their patches."""
+    try:
+        run_probe(model, partial(_prove_copies, reader=reader))
+    except UnsupportedModelError:
+        return False
+    return True
+
+
+def _prove_copies(model: PreTrainedModel, reader: ImageReader) -> None:
+    prompts = [Prompt(pair.prompt, images=pair.images) for pair in trial_pairs(model, reader, images=2) if pair.images]
+    options = {"max_new_tokens": 1, "do_sample": True, "num_return_sequences": 2}
+    options |= {"output_logits": True, "return_dict_in_generate": True}
+    output = call_generate(
+        model, [each.ids for each in prompts], **options, **image_inputs(prompts, reader, model.device)
+    )
+    expected = logits_alone(model, [token_pair(each.ids, [0], each.images) for each in prompts], reader)
+    require_same_logits(model, output.logits[0], expected.repeat_interleave(2, dim=0))
