@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from umbel.arrays import TupleView, as_array
+from umbel.transcript import Transcript
 
 __all__ = ["Completion", "Group", "ImageSpan", "MicroBatch", "Prompt", "Sample", "Sequence", "TeacherScores"]
 
@@ -133,6 +134,7 @@ class Prompt:
         index: The row's place in its data set.
         seed: Fixes the random draws for this completion. Without one, a trainer draws independently.
         images: Where `ids` stand for images, and for which.
+        group_seed: The same for all requests of a group.
     """
 
     ids: TupleView[Ids] = TupleView(np.int32)
@@ -140,6 +142,7 @@ class Prompt:
     index: int = 0
     seed: int = Unset(0)
     images: Images = ()
+    group_seed: int | None = None
 
     @property
     def id_array(self) -> NDArray[Any]:
@@ -182,6 +185,10 @@ class Completion:
     def length(self) -> int:
         return len(self.id_array)
 
+    def first_tokens(self, count: int) -> "Completion":
+        logprobs = self.logprob_array
+        return Completion(self.id_array[:count], False, None if logprobs is None else logprobs[:count])
+
 
 class Fork(NamedTuple):
     """From the completion's token `start` on, the policy read `prompt` in place of all that came before."""
@@ -209,6 +216,7 @@ class Sample:
         ref_logprobs: Under the reference. Set only if a KL term needs them.
         forks: Where each sequence after the first begins.
         versions: Each token's own policy version, if they differ. `policy_version` is then the oldest.
+        transcript: Of an episode with tools, an environment or a harness.
     """
 
     prompt: Prompt
@@ -223,6 +231,7 @@ class Sample:
     ref_logprobs: Tensor | None = None
     forks: tuple[Fork, ...] = ()
     versions: NDArray[Any] | None = None
+    transcript: Transcript | None = None
 
     def __post_init__(self) -> None:
         if self.mask_array is None or not len(self.mask_array):
@@ -244,7 +253,7 @@ class Sample:
             raise ValueError(f"Only some sequences of row {prompt.index} have `versions`. Give them to all, or none.")
         starts, versions = np.cumsum([len(part.completion) for part in parts]).tolist(), column("versions", 0)
         return cls(
-            Prompt(parts[0].prompt, prompt.row, prompt.index, prompt.seed, parts[0].images),
+            replace(prompt, ids=parts[0].prompt, images=parts[0].images),
             Completion(column("completion", 0), finished, column("logprobs", np.nan)),
             column("loss_mask", True),
             policy_version=Unset(0) if versions is None or not len(versions) else int(versions.min()),
@@ -283,9 +292,12 @@ class Sample:
 
     def first_tokens(self, count: int) -> "Sample":
         """A copy whose completion is cut short."""
-        ids, logprobs = self.completion.id_array, self.completion.logprob_array
-        completion = Completion(ids[:count], False, None if logprobs is None else logprobs[:count])
-        return replace(self, completion=completion, loss_mask=self.mask_array[:count])
+        return replace(self, completion=self.completion.first_tokens(count), loss_mask=self.mask_array[:count])
+
+    @property
+    def has_crashed(self) -> bool:
+        """Its environment or harness failed, so it has no reward and no loss."""
+        return self.transcript is not None and self.transcript.ending == "crashed"
 
     def _spans(self) -> list[tuple[NDArray[Any], Images, slice]]:
         """Each sequence's prompt and images, and its part of the completion."""

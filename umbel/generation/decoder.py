@@ -48,7 +48,10 @@ class SharedPromptDecoder(GenerationBackend):
         self.proof = EngineProof(model, example, target, vision)
 
     def generate(self, prompts: Sequence[Prompt], sampling: Sampling) -> list[Completion]:
-        with Engine(self._model, sampling, self._budget, proof=self.proof) as engine:
+        with self.stream(sampling) as engine:
             # The low half alone, so that a run draws the same under every release.
             futures = [engine.submit(Request(each.ids, each.seed % 2**32, images=each.images)) for each in prompts]
             return [future.result() for future in futures]
+
+    def stream(self, sampling: Sampling) -> Engine:
+        return Engine(self._model, sampling, self._budget, proof=self.proof)

@@ -4,6 +4,7 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
+from numbers import Integral
 
 from torch import Tensor
 from transformers import (
@@ -16,6 +17,7 @@ from transformers import (
 )
 
 from umbel.generation.mixture import Mixture
+from umbel.generation.stream import Stream
 from umbel.types import Completion, Prompt
 
 
@@ -26,7 +28,7 @@ class Sampling:
     Attributes:
         min_p_first: Whether min-p cuts before top-p, as in vLLM, or after it, as in transformers.
         mixture: A teacher to mix in. Only the engine and `generate` can.
-        max_length: The most tokens in a prompt and its completion together. Only the engine keeps to it.
+        max_length: The most tokens in a prompt and its completion together. Only the engine and streams keep to it.
         barred_id: It is never drawn, and log-probabilities are those without it. It is the image token.
     """
 
@@ -78,6 +80,15 @@ class Sampling:
         kept = self.cuts()(history, scaled).scatter(-1, tokens, scaled.gather(-1, tokens))
         return kept.log_softmax(-1).gather(-1, tokens).squeeze(-1)
 
+    def limit_for(self, length: int, max_tokens: int | None) -> int:
+        """The most tokens to draw after a prompt of `length`, for a request that asks for `max_tokens`."""
+        limit = self.max_tokens if max_tokens is None else max_tokens
+        if not isinstance(limit, Integral) or limit < 1:
+            raise ValueError(f"A request's `max_tokens` is {limit!r}, but must be a whole number, at least 1.")
+        if self.max_length is not None and (limit := min(limit, self.max_length - length)) < 1:
+            raise ValueError(f"A prompt has {length} tokens, and no sequence may pass {self.max_length}. Cut it.")
+        return int(limit)
+
     def completion(self, ids: Sequence[int], logprobs: Sequence[float]) -> Completion:
         """The completion that ends at the first stop token of `ids`."""
         stop = next((place for place, token in enumerate(ids) if token in self.stop_ids), None)
@@ -112,6 +123,10 @@ class GenerationBackend(ABC):
     @abstractmethod
     def generate(self, prompts: Sequence[Prompt], sampling: Sampling) -> list[Completion]:
         """One completion for each entry, in order. Repeat a prompt, with other seeds, to get several."""
+
+    def stream(self, sampling: Sampling) -> Stream | None:
+        """One in which each request advances on its own, until the weights change. None if it has only `generate`."""
+        return None
 
     def sync(self) -> Sequence["GenerationBackend"]:
         """Get ready to generate from the model's current weights. Every rank calls this together.

@@ -1,14 +1,13 @@
 """The engine as its callers see it: requests go in at any time, and futures come out."""
 
 import threading
-import time
 from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future
 from contextlib import suppress
 from dataclasses import replace
 from numbers import Integral
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
 from transformers import PreTrainedModel
@@ -18,6 +17,7 @@ from umbel.generation.engine.limits import Limits
 from umbel.generation.engine.proofs import EngineProof
 from umbel.generation.engine.rows import Request, Row
 from umbel.generation.protocol import EngineError, Sampling
+from umbel.generation.stream import Result, Stream
 from umbel.generation.waves import WaveBudget
 from umbel.modeling.fast_paths import FastPaths
 from umbel.modeling.images import require_reader
@@ -28,7 +28,7 @@ from umbel.types import Completion, keyed
 from umbel.utils.models import vocabulary_size
 
 
-class Engine:
+class Engine(Stream):
     """Samples from `model`, in the precision of the autocast under which it is made. Any thread may call it.
 
     It has no thread of its own: it advances while someone waits for a result, or calls `step`. A completion depends
@@ -71,11 +71,12 @@ class Engine:
         limits = Limits.of(budget, self._target, itemsize, self.proof.slot_bytes)
         self._limits = replace(limits, rows=min(limits.rows, max_rows or limits.rows))
         self._vocabulary = vocabulary_size(model)
-        self._max_length = min(filter(None, (sampling.max_length, hard_length_limit(model))), default=None)
+        max_length = min(filter(None, (sampling.max_length, hard_length_limit(model))), default=None)
+        self._sampling = replace(self._sampling, max_length=max_length)
         self._lock = threading.RLock()
-        self._submitted: deque[tuple[Row, _Result]] = deque()
-        self._futures: dict[Row, _Result] = {}
-        self._ended: deque[tuple[Row, _Result]] = deque()
+        self._submitted: deque[tuple[Row, Result]] = deque()
+        self._futures: dict[Row, Result] = {}
+        self._ended: deque[tuple[Row, Result]] = deque()
         self._cancelling = threading.Event()
         self._decoding: Decoding | None = None
         self._is_closed = False
@@ -89,7 +90,7 @@ class Engine:
         """It never waits for a step. Cancelling the future frees the request's place."""
         if self._is_closed:
             raise EngineError("This engine has been closed. Make a new one.")
-        future = _Result(self.step, self._cancelling)
+        future = Result(self.step, self._cancelling.set)
         self._submitted.append((self._row(request), future))
         return future
 
@@ -118,12 +119,6 @@ class Engine:
             self._is_closed = True
             self._abandon(EngineError("The engine was closed before this request had finished."))
 
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: Any) -> None:
-        self.close()
-
     def _row(self, request: Request) -> Row:
         ids = np.asarray(request.ids.tolist() if hasattr(request.ids, "tolist") else request.ids)
         if ids.ndim != 1 or not ids.size or ids.dtype.kind not in "iu":
@@ -138,14 +133,10 @@ class Engine:
                 f"A request has token ids from {ids.min()} to {ids.max()}, but the model knows only 0 to "
                 f"{self._vocabulary - 1}. Use the model's own tokenizer, and no padding."
             )
-        limit = self._sampling.max_tokens if request.max_tokens is None else request.max_tokens
-        if not isinstance(limit, int | np.integer) or limit < 1:
-            raise ValueError(f"A request's `max_tokens` is {limit!r}, but must be a whole number, at least 1.")
+        limit = self._sampling.limit_for(len(ids), request.max_tokens)
         if not isinstance(request.seed, int | np.integer) or not -(2**63) <= request.seed < 2**64:
             raise ValueError(f"A request's `seed` is {request.seed!r}, but must be a whole number of up to 64 bits.")
-        if self._max_length is not None and (limit := min(limit, self._max_length - len(ids))) < 1:
-            raise ValueError(f"A prompt has {len(ids)} tokens, and no sequence may pass {self._max_length}. Cut it.")
-        return Row(keyed(ids, request.images).tolist(), int(request.seed), int(limit), tuple(request.images))
+        return Row(keyed(ids, request.images).tolist(), int(request.seed), limit, tuple(request.images))
 
     def _take_in(self) -> None:
         new = dict(self._submitted.popleft() for _ in range(len(self._submitted)))
@@ -212,38 +203,3 @@ def _check(sampling: Sampling) -> None:
             if holds(getattr(sampling, name)):
                 continue
         raise ValueError(f"`{name}` is {getattr(sampling, name)!r}, but must be {words}.")
-
-
-class _Result(Future[Completion]):
-    """Waiting for it drives the engine."""
-
-    def __init__(self, step: Callable[[], bool], cancelling: threading.Event) -> None:
-        super().__init__()
-        self._step, self._cancelling = step, cancelling
-
-    def cancel(self) -> bool:
-        if is_cancelled := super().cancel():
-            self._cancelling.set()
-        return is_cancelled
-
-    def result(self, timeout: float | None = None) -> Completion:
-        return super().result(self._drive(timeout))
-
-    def exception(self, timeout: float | None = None) -> BaseException | None:
-        return super().exception(self._drive(timeout))
-
-    def finish(self, outcome: Completion | BaseException) -> None:
-        if not self.set_running_or_notify_cancel():
-            return
-        if isinstance(outcome, BaseException):
-            self.set_exception(outcome)
-        else:
-            self.set_result(outcome)
-
-    def _drive(self, timeout: float | None) -> float | None:
-        """Returns what is left of `timeout`."""
-        deadline = None if timeout is None else time.monotonic() + timeout
-        with suppress(Exception):  # the engine gives its error to every unfinished request
-            while not self.done() and (deadline is None or time.monotonic() < deadline) and self._step():
-                pass
-        return None if deadline is None else max(deadline - time.monotonic(), 0)

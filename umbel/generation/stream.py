@@ -1,0 +1,74 @@
+"""Requests that come at any time, each with its own limit, for one version of the weights."""
+
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from concurrent.futures import Future
+from contextlib import suppress
+from typing import Any, Self
+
+from umbel.generation.engine.rows import Request
+from umbel.types import Completion
+
+
+class Stream(ABC):
+    """Any thread may submit. It advances while someone waits for a result, or calls `step`.
+
+    Attributes:
+        patience: The seconds for which a step is worth putting off, if more requests may come.
+    """
+
+    patience = 0.0
+
+    @abstractmethod
+    def submit(self, request: Request) -> Future[Completion]:
+        """It never waits for a step."""
+
+    @abstractmethod
+    def step(self) -> bool:
+        """Do some of the work, and finish the futures that are due. False if there is none."""
+
+    @abstractmethod
+    def close(self) -> None:
+        """Unfinished requests fail."""
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: Any) -> None:
+        self.close()
+
+
+class Result(Future[Completion]):
+    """Waiting for it drives its stream."""
+
+    def __init__(self, step: Callable[[], bool], on_cancel: Callable[[], None] = lambda: None) -> None:
+        super().__init__()
+        self._step, self._on_cancel = step, on_cancel
+
+    def cancel(self) -> bool:
+        if is_cancelled := super().cancel():
+            self._on_cancel()
+        return is_cancelled
+
+    def result(self, timeout: float | None = None) -> Completion:
+        return super().result(self._drive(timeout))
+
+    def exception(self, timeout: float | None = None) -> BaseException | None:
+        return super().exception(self._drive(timeout))
+
+    def finish(self, outcome: Completion | BaseException) -> None:
+        if not self.set_running_or_notify_cancel():
+            return
+        if isinstance(outcome, BaseException):
+            self.set_exception(outcome)
+        else:
+            self.set_result(outcome)
+
+    def _drive(self, timeout: float | None) -> float | None:
+        """Returns what is left of `timeout`."""
+        deadline = None if timeout is None else time.monotonic() + timeout
+        with suppress(Exception):  # a stream gives its error to every unfinished request
+            while not self.done() and (deadline is None or time.monotonic() < deadline) and self._step():
+                pass
+        return None if deadline is None else max(deadline - time.monotonic(), 0)

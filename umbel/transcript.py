@@ -1,0 +1,45 @@
+"""What happened in an episode, as messages."""
+
+from dataclasses import dataclass, field
+from typing import Any, Literal, NamedTuple, TypeAlias
+
+Message: TypeAlias = dict[str, Any]
+Ending: TypeAlias = Literal[
+    "answered", "environment", "iterations", "turn_length", "episode_length", "result_length", "crashed"
+]
+
+
+class Turn(NamedTuple):
+    """One reply of the policy's.
+
+    Attributes:
+        start, stop: Its tokens in the sample's completion.
+        message: Its place in the transcript's messages.
+        reward: What its tools or its environment gave for it, if anything.
+    """
+
+    start: int
+    stop: int
+    message: int
+    reward: float | None = None
+
+
+@dataclass(eq=False)
+class Transcript:
+    """The record of an episode with tools, an environment or a harness.
+
+    Attributes:
+        messages: All that followed the prompt, in order.
+        ending: Why it ended. docs/agents.md explains each reason.
+        calls, failures: How many tool calls were run, and how many of those gave an error.
+        rewards: From the environment's `get_reward` or from the harness, by the name that the metrics use.
+        error: Why it crashed, if it did.
+    """
+
+    messages: list[Message] = field(default_factory=list)
+    turns: list[Turn] = field(default_factory=list)
+    ending: Ending = "answered"
+    calls: int = 0
+    failures: int = 0
+    rewards: dict[str, float | None] = field(default_factory=dict)
+    error: str | None = None
