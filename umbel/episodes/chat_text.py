@@ -1,0 +1,124 @@
+"""Between a chat template's text and ids, such that only the template can write a control token."""
+
+import re
+import secrets
+from bisect import bisect_left
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+# Where escaped text is encoded in two pieces. Letters and digits pass through `tojson`, `trim` and `repr` unchanged.
+BREAK = "b" + secrets.token_hex(12)
+_SURROGATE = re.compile("[\ud800-\udfff]")
+
+
+class ChatText:
+    """Escapes messages before they are rendered, and encodes the rendering.
+
+    Control tokens are the special tokens, and the other added tokens that `template_text` spells.
+    """
+
+    def __init__(self, tokenizer: Any, template_text: str) -> None:
+        self._tokenizer = tokenizer
+        added = tokenizer.added_tokens_decoder
+        self._id_limit = max(len(tokenizer), max(added, default=0) + 1)
+        self.controls: dict[str, int] = {
+            token.content: token_id
+            for token_id, token in added.items()
+            if token.special or (len(token.content.strip()) > 1 and token.content in template_text)
+        }
+        self._spellings = {token_id: spelling for spelling, token_id in self.controls.items()}
+        self._unfinished = tuple({spelling[:end] for spelling in self.controls for end in range(1, len(spelling))})
+        pattern = _any_of(self.controls) or "(?!)"
+        self._control = re.compile(pattern)
+        self._control_start = re.compile(f"(?={pattern}).", re.DOTALL)
+        word = self._ids("a")
+        self._adds_space = self._ids("\na")[-len(word) :] != word
+
+    def controls_in(self, text: str) -> list[str]:
+        return self._control.findall(text)
+
+    def escaped(self, value: Any) -> Any:
+        """A copy of a message, or of any part of one, in which no text spells a control token."""
+        if isinstance(value, str):
+            return self._control_start.sub(rf"\g<0>{BREAK}", _SURROGATE.sub("\ufffd", value))
+        if isinstance(value, Mapping):
+            return {self.escaped(key): self.escaped(item) for key, item in value.items()}
+        if not isinstance(value, list | tuple):
+            return value
+        items = [self.escaped(item) for item in value]
+        for block in items[:-1]:  # a spelling may begin in one block and end in the next
+            text = block.get("text") if isinstance(block, dict) else None
+            if isinstance(text, str) and text.endswith(self._unfinished):
+                block["text"] += BREAK
+        return items
+
+    def encode(self, text: str, after: int | None) -> list[int]:
+        """The ids of a rendering of escaped messages, or of the part of it that follows the token `after`."""
+        first, *others = text.split(BREAK)
+        if after is None:
+            ids = self._ids(first)
+        elif after in self._spellings:  # it may swallow white space, or have a space added behind it
+            ids = self._ids(self._spellings[after] + first)
+            ids = ids[ids.index(after) + 1 :]
+        else:
+            ids = self._ids_within_text(first)
+        for piece in others:
+            ids += self._ids_within_text(piece)
+        return ids
+
+    def known(self, ids: list[int]) -> list[int]:
+        """Without the ids that only a padded embedding has."""
+        return [token_id for token_id in ids if 0 <= token_id < self._id_limit]
+
+    def decode(self, ids: list[int], skip_special_tokens: bool = False) -> str:
+        return self._tokenizer.decode(
+            self.known(ids), skip_special_tokens=skip_special_tokens, clean_up_tokenization_spaces=False
+        )
+
+    def shared_start(self, ids: list[int], text: str) -> tuple[int, str]:
+        """How many of `ids` spell the start of the rendering `text`, and what is left of it."""
+        plain = text.replace(BREAK, "")
+
+        def differs(count: int) -> bool:
+            # A character that is cut between its bytes says nothing yet.
+            return not plain.startswith(self.decode(ids[:count]).rstrip("\ufffd"))
+
+        longest = bisect_left(range(len(ids) + 1), True, key=differs) - 1
+        within_controls = {at for match in self._control.finditer(text) for at in range(match.start() + 1, match.end())}
+        for count in range(longest, 0, -1):
+            start = self.decode(ids[:count])
+            cut = _position_with_breaks(text, len(start))
+            if plain.startswith(start) and not start.endswith("\ufffd") and cut not in within_controls:
+                return count, text[cut:]
+        return 0, text
+
+    def _ids(self, text: str) -> list[int]:
+        return self._tokenizer.encode(text, add_special_tokens=False, split_special_tokens=False, verbose=False)
+
+    def _ids_within_text(self, text: str) -> list[int]:
+        """SentencePiece adds a space at the start, so put something there that does not merge with the text."""
+        for lead in ("\n", "\x00", "0") if self._adds_space else ():
+            lead_ids, ids = self._ids(lead), self._ids(lead + text)
+            if lead_ids and ids[: len(lead_ids)] == lead_ids:
+                return ids[len(lead_ids) :]
+        return self._ids(text)
+
+
+def _position_with_breaks(text: str, position: int) -> int:
+    """The place in `text` that has `position` characters before it, breaks aside."""
+    found = text.find(BREAK)
+    while 0 <= found < position:
+        position += len(BREAK)
+        found = text.find(BREAK, found + len(BREAK))
+    return position
+
+
+def _any_of(words: Iterable[str]) -> str:
+    """A pattern for the longest of the words. It branches by letter, since vocabularies reserve thousands of tokens."""
+    rests: dict[str, list[str]] = {}
+    for word in words:
+        rests.setdefault(word[:1], []).append(word[1:])
+    branches = [re.escape(letter) + _any_of(rest) for letter, rest in rests.items() if letter]
+    if not branches:
+        return ""
+    return f"(?:{'|'.join(branches)}){'?' if '' in rests else ''}"

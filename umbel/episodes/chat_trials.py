@@ -1,0 +1,57 @@
+"""Made-up messages. Where their texts land in a rendering shows how a chat template works."""
+
+import secrets
+from collections.abc import Callable, Mapping
+from typing import Any
+
+Message = dict[str, Any]
+Trial = Callable[..., str]
+
+# No real message holds these.
+QUESTION, ANSWER, THOUGHT, ARGUMENT, RESULT, DESCRIPTION = (f"t{secrets.token_hex(8)}" for _ in range(6))
+TOOL_NAME = "look_up"
+TOOLS = [
+    {
+        "type": "function",
+        "function": {
+            "name": TOOL_NAME,
+            "description": DESCRIPTION,
+            "parameters": {
+                "type": "object",
+                "properties": {
+                    "count": {"type": "integer", "description": "How many."},
+                    "key": {"type": "string", "description": "Of what."},
+                },
+                "required": ["count", "key"],
+            },
+        },
+    }
+]
+
+
+def call(name: str = TOOL_NAME) -> Message:
+    return {"type": "function", "function": {"name": name, "arguments": {"count": 2, "key": ARGUMENT}}}
+
+
+ASKING: Message = {"role": "user", "content": QUESTION}
+ANSWERING: Message = {"role": "assistant", "content": ANSWER}
+CALLING: Message = {"role": "assistant", "content": "", "tool_calls": [call()]}
+RETURNING: Message = {"role": "tool", "name": TOOL_NAME, "content": RESULT}
+
+
+def trial_of(render: Callable[..., str], options: Mapping[str, Any]) -> Trial:
+    """A `render` that gives an empty text for messages that the template refuses."""
+
+    def trial(messages: list[Message], **more: Any) -> str:
+        try:
+            return render(messages, **{**options, "add_generation_prompt": False, **more})
+        except Exception:  # a template is a program, and may raise anything
+            return ""
+
+    return trial
+
+
+def text_after(text: str, mark: str) -> str:
+    """What follows the last `mark`, and nothing if there is none."""
+    _, found, rest = text.rpartition(mark)
+    return rest if found else ""

@@ -1,0 +1,152 @@
+"""The keys and types in which a chat template wants its messages."""
+
+import json
+from dataclasses import dataclass, replace
+from itertools import product
+from typing import Any
+
+from umbel.episodes.chat_trials import (
+    ANSWER,
+    ANSWERING,
+    ARGUMENT,
+    ASKING,
+    CALLING,
+    QUESTION,
+    RETURNING,
+    THOUGHT,
+    TOOLS,
+    Message,
+    Trial,
+    call,
+)
+
+
+@dataclass(frozen=True)
+class MessageStyle:
+    """How a template departs from the messages that `TurnFormat.parse` gives.
+
+    Attributes:
+        content_type: `str` or `list`, if the template reads content of only that type.
+        thinking_key: Where it reads reasoning. Without one, reasoning goes into the content, between `thinking_tags`.
+        call_ids: It pairs results with calls by id.
+        json_arguments: It reads a call's arguments as JSON text.
+        null_content: It renders calls only if their message's content is `None`.
+        misplaces_text: It writes a turn's text after the results of its calls (Gemma 4).
+        text_or_thinking: It refuses a call that has both (gpt-oss).
+    """
+
+    content_type: type | None = None
+    thinking_key: str | None = "reasoning_content"
+    thinking_tags: tuple[str, str] | None = None
+    call_ids: bool = False
+    json_arguments: bool = False
+    null_content: bool = False
+    misplaces_text: bool = False
+    text_or_thinking: bool = False
+
+    def conversation(self, messages: list[Message]) -> list[Message]:
+        """Each message as the template wants it. A result without an id gets that of the call in the same place."""
+        given: list[Message] = []
+        unanswered: list[str] = []
+        for message in messages:
+            if message.get("role") == "tool" and unanswered:
+                message = {"tool_call_id": unanswered.pop(0), **message}
+            given.append(self.message(message))
+            if self.call_ids and message.get("role") == "assistant":
+                unanswered = [entry["id"] for entry in given[-1].get("tool_calls", ())]
+        return given
+
+    def message(self, message: Message) -> Message:
+        given = dict(message)
+        if given.get("role") == "tool" and self.call_ids:
+            given.setdefault("tool_call_id", _call_id(0))
+        if given.get("role") == "assistant":
+            self._adapt_turn(given)
+        content = given.get("content")
+        if self.content_type is list:
+            if isinstance(content, str):
+                given["content"] = [{"type": "text", "text": content}]
+        # Templates that read a user's blocks may still print a tool's as a Python list.
+        elif _only_text_blocks(content) and (self.content_type is str or given.get("role") == "tool"):
+            given["content"] = "".join(block["text"] for block in given["content"])
+        return given
+
+    def _adapt_turn(self, turn: Message) -> None:
+        # Templates ask whether these keys are there, not whether they hold anything.
+        calls, thinking = turn.pop("tool_calls", None), turn.pop("reasoning_content", None)
+        turn["content"] = turn.get("content") or ""
+        if thinking and self.thinking_key:
+            turn[self.thinking_key] = thinking
+        elif thinking and self.thinking_tags and not calls and isinstance(turn["content"], str):
+            opening, closing = self.thinking_tags
+            turn["content"] = f"{opening}\n{thinking}\n{closing}\n\n{turn['content']}"
+        if not calls:
+            return
+        turn["tool_calls"] = [self._call(entry, index) for index, entry in enumerate(calls)]
+        if self.null_content:
+            turn["content"] = None
+        elif self.misplaces_text or (thinking and self.text_or_thinking):
+            turn["content"] = ""
+
+    def _call(self, entry: Message, index: int) -> Message:
+        if self.call_ids:
+            entry = {"id": _call_id(index), **entry}
+        function = entry.get("function", {})
+        if self.json_arguments and isinstance(function.get("arguments"), dict):
+            arguments = json.dumps(function["arguments"], ensure_ascii=False)
+            entry = {**entry, "function": {**function, "arguments": arguments}}
+        return entry
+
+
+def find_style(trial: Trial) -> MessageStyle:
+    """Try the template on made-up messages."""
+    style = MessageStyle(content_type=_content_type(trial))
+
+    def rendered(style: MessageStyle, *messages: Message) -> str:
+        return trial(style.conversation([ASKING, *messages]), tools=TOOLS)
+
+    for null_content, json_arguments, call_ids in product((False, True), repeat=3):
+        tried = replace(style, null_content=null_content, json_arguments=json_arguments, call_ids=call_ids)
+        text = rendered(tried, CALLING, RETURNING)
+        if ARGUMENT in text and f"'key': '{ARGUMENT}'" not in text:  # Python's spelling of a dict is not JSON
+            style = tried
+            break
+
+    # Gemma 4 does not insist on ids, but without them it names every result after the last call.
+    two_calls = [{**CALLING, "tool_calls": [call(), call("other")]}, RETURNING, {**RETURNING, "name": "other"}]
+    with_ids = replace(style, call_ids=True)
+    if rendered(with_ids, *two_calls).count("other") < rendered(style, *two_calls).count("other"):
+        style = with_ids
+
+    thinking_turns = [{**turn, "reasoning_content": THOUGHT} for turn in (ANSWERING, CALLING)]
+    for key in ("reasoning_content", "thinking", "reasoning", None):
+        style = replace(style, thinking_key=key)
+        if any(THOUGHT in rendered(style, turn) for turn in thinking_turns):
+            break
+
+    talking = {**CALLING, "content": ANSWER}
+    text = rendered(style, talking, RETURNING)
+    return replace(
+        style,
+        misplaces_text=0 <= text.find(ARGUMENT) < text.find(ANSWER),
+        text_or_thinking=bool(text) and not rendered(style, {**talking, "reasoning_content": THOUGHT}),
+    )
+
+
+def _content_type(trial: Trial) -> type | None:
+    from_string = trial([ASKING])
+    from_blocks = trial([{**ASKING, "content": [{"type": "text", "text": QUESTION}]}])
+    if QUESTION not in from_blocks or f"{QUESTION}'}}" in from_blocks or f'{QUESTION}"}}' in from_blocks:
+        return str
+    return None if QUESTION in from_string else list
+
+
+def _only_text_blocks(content: Any) -> bool:
+    return isinstance(content, list) and all(
+        isinstance(block, dict) and block.get("type") == "text" and isinstance(block.get("text"), str)
+        for block in content
+    )
+
+
+def _call_id(index: int) -> str:
+    return f"call{index:05d}"  # Mistral wants nine letters or digits

@@ -1,0 +1,73 @@
+"""From what `parse_response` gives to an assistant message of a known shape."""
+
+import ast
+import json
+from typing import Any
+
+from umbel.episodes.chat_trials import Message
+from umbel.episodes.response_templates import PYTHON_CALLS
+
+# Deeper arguments could overflow the stack of whatever copies, renders or logs them later.
+MOST_DEPTH = 64
+_JSON_CONSTANTS = {"true": True, "false": False, "null": None}
+
+
+def checked_reply(parsed: Message) -> Message:
+    """Raises if any part has the wrong shape."""
+    message: Message = {"role": "assistant", "content": (parsed.get("content") or "").strip()}
+    thinking = parsed.get("reasoning_content") or parsed.get("thinking") or parsed.get("reasoning") or ""
+    if thinking.strip():
+        message["reasoning_content"] = thinking.strip()
+    calls = [_checked_call(entry) for entry in _flat_calls(parsed.get("tool_calls") or [])]
+    if calls:
+        message["tool_calls"] = calls
+    return message
+
+
+def _flat_calls(entries: Any) -> list[Message]:
+    if isinstance(entries, list):
+        return [entry for item in entries for entry in _flat_calls(item)]
+    return _python_calls(entries[PYTHON_CALLS]) if PYTHON_CALLS in entries else [entries]
+
+
+def _checked_call(entry: Message) -> Message:
+    function = entry["function"]
+    name, arguments = function["name"], function.get("arguments", function.get("parameters", {}))
+    if isinstance(arguments, str):  # as in OpenAI's API, which some models imitate
+        arguments = json.loads(arguments)
+    if not (name and isinstance(name, str) and isinstance(arguments, dict)):
+        raise ValueError("A call needs a name and a dict of arguments.")
+    _check_depth(arguments)
+    checked = {"type": "function", "function": {"name": name, "arguments": arguments}}
+    if isinstance(entry.get("id"), str):  # Mistral's models make up the id that the result must repeat
+        checked["id"] = entry["id"]
+    # Refuses NaN, lone surrogates and Python's own types, none of which could be logged or served.
+    return json.loads(json.dumps(checked, allow_nan=False, ensure_ascii=False).encode())
+
+
+def _check_depth(value: Any, depth: int = 0) -> None:
+    if depth > MOST_DEPTH:
+        raise ValueError(f"Arguments nest more than {MOST_DEPTH} deep.")
+    if isinstance(value, dict | list | tuple):
+        for item in value.values() if isinstance(value, dict) else value:
+            _check_depth(item, depth + 1)
+
+
+class _JsonConstants(ast.NodeTransformer):
+    def visit_Name(self, node: ast.Name) -> ast.expr:
+        return ast.Constant(_JSON_CONSTANTS[node.id]) if node.id in _JSON_CONSTANTS else node
+
+
+def _python_calls(source: str) -> list[Message]:
+    """Read `[f(a=1), g()]`. Nothing is run: arguments must be literals."""
+    try:
+        tree = ast.parse(source, mode="eval").body
+    except SyntaxError:  # LFM's template writes a string's line breaks as they are
+        tree = ast.parse(source.replace("\n", "\\n"), mode="eval").body
+    calls = []
+    for node in tree.elts if isinstance(tree, ast.List) else [tree]:
+        if not isinstance(node, ast.Call) or node.args or not all(keyword.arg for keyword in node.keywords):
+            raise ValueError("Expected calls with named arguments.")
+        arguments = {word.arg: ast.literal_eval(_JsonConstants().visit(word.value)) for word in node.keywords}
+        calls.append({"function": {"name": ast.get_source_segment(source, node.func), "arguments": arguments}})
+    return calls

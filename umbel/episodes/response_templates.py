@@ -1,0 +1,146 @@
+"""Response templates for `tokenizer.parse_response`, for the families whose tokenizers have none.
+
+A family's syntax for calls is separate from the tokens around its turns, which are read off its chat template. So one
+entry serves every model that writes calls that way.
+"""
+
+import re
+from collections.abc import Iterator
+from typing import Any
+
+ResponseTemplate = dict[str, Any]
+Field = dict[str, Any]
+
+THINKING_TAGS = [
+    ("<think>", "</think>"),
+    ("<|channel>thought", "<channel|>"),  # Gemma 4
+    ("[THINK]", "[/THINK]"),  # Mistral
+    ("<seed:think>", "</seed:think>"),
+]
+# The key of a call that is still Python source. transformers 5.19 has no parser for that.
+PYTHON_CALLS = "python_calls"
+
+
+def response_templates(
+    openings: list[str], stops: list[str], thinking_tags: tuple[str, str] | None
+) -> Iterator[tuple[str, ResponseTemplate]]:
+    """Every template that might parse a model's calls, with its name.
+
+    Args:
+        openings: The texts after which the model's turn begins.
+        stops: The tokens that end its turn.
+    """
+    template = text_template(openings, stops, thinking_tags)
+    for name, calls in _call_fields(_any_of(stops)).items():
+        yield name, {**template, "fields": {**template["fields"], "tool_calls": {**calls, "repeats": True}}}
+    yield "gpt-oss", {**template, "fields": _channel_fields(_any_of([*stops, "<|end|>"]))}
+
+
+def text_template(openings: list[str], stops: list[str], thinking_tags: tuple[str, str] | None) -> ResponseTemplate:
+    """Parses thinking and content, and no calls."""
+    anchor = _any_of(openings)
+    fields = {"content": {"close_pattern": _any_of(stops), "content_args": {"strip": False}, **_joined("")}}
+    if thinking_tags:
+        opening, closing = thinking_tags
+        anchor += rf"(?:\s*{re.escape(closing)})?"  # a prompt may turn thinking off by the closing tag alone
+        fields["reasoning_content"] = {
+            "open_pattern": rf"\A\s*{re.escape(opening)}",
+            "close_pattern": _any_of([closing, *stops]),
+        }
+    return {"defaults": {"role": "assistant"}, "start_anchor_pattern": anchor, "fields": fields}
+
+
+def without_calls(template: ResponseTemplate) -> ResponseTemplate:
+    return {**template, "fields": {name: field for name, field in template["fields"].items() if name != "tool_calls"}}
+
+
+def _call_fields(stop: str) -> dict[str, Field]:
+    parameters = r"<parameter=(?P<key>[^>\n]+)>\n?(?P<value>.*?)\n?</parameter>"
+    deepseek_open = r"(?:<｜tool▁calls▁begin｜>\s*)?<｜tool▁call▁begin｜>"
+    deepseek_close = r"<｜tool▁call▁end｜>(?:\s*<｜tool▁calls▁end｜>)?"
+    mistral_open, mistral_close = r"\[TOOL_CALLS\](?P<name>[^\s\[]+)", rf"(?=\[TOOL_CALLS\])|{stop}"
+    return {
+        "hermes": _between("<tool_call>", "</tool_call>", content="json", transform=_call("{content}")),
+        "qwen-xml": _tagged(r"<tool_call>\s*<function=(?P<name>[^>\n]+)>", "</tool_call>", parameters),
+        "glm": _tagged(
+            r"<tool_call>\s*(?P<name>[^\s<]+)\s*(?=<arg_key>|</tool_call>)",
+            "</tool_call>",
+            r"<arg_key>(?P<key>.*?)</arg_key>\s*<arg_value>(?P<value>.*?)</arg_value>",
+        ),
+        "gemma-4": _between(
+            r"<\|tool_call>call:(?P<name>[^\s{]+)(?=\{)",
+            r"<tool_call\|>",
+            content="json",
+            content_args={"unquoted_keys": True, "string_delims": [['<|"|>', '<|"|>']]},
+        ),
+        "deepseek-v3": _between(
+            deepseek_open + r"function<｜tool▁sep｜>(?P<name>\S+)\s*```json", r"```\s*" + deepseek_close, content="json"
+        ),
+        "deepseek-v3.1": _between(deepseek_open + r"(?P<name>[^\s<]+)<｜tool▁sep｜>", deepseek_close, content="json"),
+        "deepseek-v3.2": _tagged(
+            r'(?:<｜DSML｜\w+_calls>\s*)?<｜DSML｜invoke name="(?P<name>[^"\n]+)">',
+            r"</｜DSML｜invoke>(?:\s*</｜DSML｜\w+_calls>)?",
+            r'<｜DSML｜parameter name="(?P<key>[^"\n]+)"[^>]*>(?P<value>.*?)</｜DSML｜parameter>',
+        ),
+        "minimax": _tagged(
+            r'(?:<minimax:tool_call>\s*)?<invoke name="(?P<name>[^"\n]+)">',
+            r"</invoke>(?:\s*</minimax:tool_call>)?",
+            r'<parameter name="(?P<key>[^"\n]+)">(?P<value>.*?)</parameter>',
+        ),
+        "seed": _tagged(r"<seed:tool_call>\s*<function=(?P<name>[^>\n]+)>", "</seed:tool_call>", parameters),
+        "lfm": _between(r"<\|tool_call_start\|>", r"<\|tool_call_end\|>", transform={PYTHON_CALLS: "{content}"}),
+        "mistral": _json(mistral_open + r"\[ARGS\]", mistral_close, _NAMED_CALL),
+        "mistral-ids": _json(
+            mistral_open + r"\[CALL_ID\](?P<id>\w+)\[ARGS\]", mistral_close, {**_NAMED_CALL, "id": "{id}"}
+        ),
+        "mistral-list": {
+            **_json(r"\[TOOL_CALLS\]", stop, {**_call({"name": "{name}", "arguments": "{arguments}"}), "id": "{id}"}),
+            "transform_each": True,
+        },
+        # No tag marks a call: it is a turn that consists of one JSON object.
+        "llama": _json(
+            r'\A\s*(?:<\|python_tag\|>\s*)?(?=\{\s*"(?:name|type)")',
+            stop,
+            _call({"name": "{content.name}", "arguments": "{content.parameters}"}),
+        ),
+    }
+
+
+def _channel_fields(end: str) -> dict[str, Field]:
+    """gpt-oss writes several messages in a turn. A call names its recipient before or after its channel."""
+    message = r"<\|message\|>"
+    header = rf"(?:<\|channel\|>\w+ )?to=functions\.(?P<name>[^\s<]+)(?:(?!{message}).){{0,80}}{message}"
+    text = {"close_pattern": end, **_joined("\n")}
+    return {
+        "reasoning_content": {"open_pattern": rf"<\|channel\|>analysis{message}", **text},
+        "content": {"open_pattern": rf"<\|channel\|>(?:final|commentary)(?: ?<\|constrain\|>\w+)?{message}", **text},
+        "tool_calls": {**_json(header, end, _NAMED_CALL), "repeats": True},
+    }
+
+
+def _call(function: Any) -> dict[str, Any]:
+    return {"type": "function", "function": function}
+
+
+_NAMED_CALL = _call({"name": "{name}", "arguments": "{content}"})
+
+
+def _json(opening: str, closing: str, transform: dict[str, Any]) -> Field:
+    return {"open_pattern": opening, "close_pattern": closing, "content": "json", "transform": transform}
+
+
+def _between(opening: str, closing: str, **field: Any) -> Field:
+    # The parser closes an open field at the end of the text, and would take half a call for a whole one.
+    return {"open_pattern": f"{opening}(?=.*?{closing})", "close_pattern": closing, "transform": _NAMED_CALL, **field}
+
+
+def _tagged(opening: str, closing: str, argument: str) -> Field:
+    return _between(opening, closing, content="xml-inline", content_args={"tag_pattern": argument})
+
+
+def _joined(separator: str) -> Field:
+    return {"repeats": True, "join": separator}
+
+
+def _any_of(texts: list[str]) -> str:
+    return f"(?:{'|'.join(map(re.escape, texts)) or '(?!)'})"

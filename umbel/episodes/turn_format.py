@@ -1,0 +1,277 @@
+"""What a chat template does between turns: where one ends, what it says, and which ids lead to the next."""
+
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import replace
+from os.path import commonprefix
+from typing import Any
+
+from umbel.episodes.chat_text import ChatText
+from umbel.episodes.chat_trials import (
+    ANSWER,
+    ANSWERING,
+    ARGUMENT,
+    ASKING,
+    CALLING,
+    DESCRIPTION,
+    QUESTION,
+    RESULT,
+    RETURNING,
+    THOUGHT,
+    TOOL_NAME,
+    TOOLS,
+    Message,
+    call,
+    text_after,
+    trial_of,
+)
+from umbel.episodes.message_style import find_style
+from umbel.episodes.replies import checked_reply
+from umbel.episodes.response_templates import (
+    THINKING_TAGS,
+    ResponseTemplate,
+    response_templates,
+    text_template,
+    without_calls,
+)
+
+# Llama ends calls with it, although its template writes it only for built-in tools.
+UNRENDERED_STOPS = ("<|eom_id|>",)
+# A tokenizer's own response template may look for a header that starts this many ids before its last control token.
+HEADER_IDS = 8
+
+
+class TurnFormat:
+    """Learns a chat template's ways from made-up conversations, so that fine-tuned variants work too.
+
+    Args:
+        render: Gives the template's text for `(messages, **options)`.
+        options: The run's `chat_template_kwargs`.
+
+    Attributes:
+        stop_ids: Every token that ends an assistant's turn, the tokenizer's end-of-sequence token included.
+        response_template: What `parse` goes by, if anything.
+        syntax: The name of the response template, if it reads the template's calls.
+    """
+
+    def __init__(self, tokenizer: Any, render: Callable[..., str], options: Mapping[str, Any] = {}) -> None:
+        self._tokenizer, self._render = tokenizer, render
+        self._trial = trial_of(render, options)
+        self._style = find_style(self._trial)
+        self._with_call = self._try(ASKING, {**CALLING, "reasoning_content": THOUGHT}, RETURNING, tools=TOOLS)
+        # The source alone will not do: a processor's template is not its tokenizer's.
+        seen = f"{tokenizer.chat_template}{self._with_call}{self._try(ASKING, add_generation_prompt=True)}"
+        self._text = ChatText(tokenizer, seen)
+        thinking_tags = next((tags for tags in THINKING_TAGS if tags[1] in seen), None)
+        self._style = replace(self._style, thinking_tags=thinking_tags)
+
+        self._find_stops()
+        self.stop_ids = tuple(self._text.controls[stop] for stop in self._stops)
+        self._openings = self._find_openings()
+        self._opening_ids = {self._text.controls[c] for text in self._openings for c in self._text.controls_in(text)}
+        self.syntax, self.response_template = self._choose_response_template()
+
+    def require_tools(self) -> None:
+        """Raise unless the model can be told of tools, call them and read their results."""
+        parts = {"the tools' schemas": DESCRIPTION, "tool calls": ARGUMENT, "tool results": RESULT}
+        text = self._with_call or self._try(ASKING, tools=TOOLS)
+        if missing := [part for part, mark in parts.items() if mark not in text]:
+            raise ValueError(
+                f"The chat template does not render {' or '.join(missing)}, so the model cannot use tools. Set "
+                "`chat_template` on the tokenizer to one that does, or use a plain-text environment with `reset` and "
+                "`step`."
+            )
+        if self.syntax is None:
+            raise ValueError(
+                "No response template reads back the tool calls that this chat template writes. Set "
+                "`response_template` on the tokenizer to one that does: see `parse_response` in transformers."
+            )
+
+    def as_given(self, message: Message) -> Message:
+        """A copy of the message with the keys and types that this template reads."""
+        return self._style.message(message)
+
+    def parse(self, ids: list[int], prefix: list[int], tools: list[dict] | None) -> Message:
+        """The message that the model wrote as `ids` after `prefix`. Calls that are broken, or that are made without
+        any tools on offer, stay in its content."""
+        ids = self._text.known(ids)
+        if self.response_template is not None and ids:
+            header = self._header(prefix)
+            if tools and (message := self._parsed(ids, self.response_template, header, tools)):
+                return message
+            message = self._parsed(ids, without_calls(self.response_template), header, None)
+            # With tools, a broken call got us here. A template with channels would leave no trace of it.
+            if message and (message["content"] or not tools):
+                return message
+        if ids and ids[-1] in self.stop_ids:
+            ids = ids[:-1]
+        return {"role": "assistant", "content": self._text.decode(ids, skip_special_tokens=True)}
+
+    def joining_ids(
+        self, history: list[Message], last_id: int, new: list[Message], options: Mapping[str, Any]
+    ) -> list[int]:
+        """The ids from the end of the model's turn, through the `new` messages, to the start of its next turn.
+
+        Args:
+            history: Ends with the model's turn.
+            last_id: The last id of that turn. If it is not a stop token, the turn is closed first.
+        """
+        text, end = self._text_after_turn(history, new, options)
+        if end and text.startswith(end):
+            end_id = self._text.controls[end]
+            # Any stop token stands in for one that closes a turn, but not for one that opens the next message.
+            if last_id == end_id or (last_id in self.stop_ids and end == self._closing):
+                return self._text.encode(text[len(end) :], after=end_id)
+        return self._text.encode(text, after=last_id)
+
+    def rewritten_ids(
+        self, history: list[Message], ids: list[int], new: list[Message], options: Mapping[str, Any]
+    ) -> list[int] | None:
+        """The whole next prompt if the template changes `history` once `new` follows, and otherwise `None`.
+
+        The prompt starts with as many as it can of `ids`, which are all that the model has read and written.
+        """
+        try:
+            text = self._rewritten_text(self._text.escaped(history), self._text.escaped(new), options)
+        except Exception:  # the template refuses something that the model wrote
+            return None
+        if text is None:
+            return None
+        kept, rest = self._text.shared_start(ids, text)
+        if kept == len(ids):  # what the template dropped, such as an empty thought, the model had never written
+            return None
+        return ids[:kept] + self._text.encode(rest, after=ids[kept - 1] if kept else None)
+
+    def _rendered(self, messages: list[Message], options: Mapping[str, Any], prompt: bool = True) -> str:
+        return self._render(self._style.conversation(messages), **{**options, "add_generation_prompt": prompt})
+
+    def _try(self, *messages: Message, **options: Any) -> str:
+        return self._trial(self._style.conversation(list(messages)), **options)
+
+    def _find_stops(self) -> None:
+        """Compare what follows a turn when it is the last, and when another message comes."""
+        controls_in, eos = self._text.controls_in, self._tokenizer.eos_token
+        last = controls_in(text_after(self._try(ASKING, ANSWERING), ANSWER))
+        followed = controls_in(text_after(self._try(ASKING, ANSWERING, ASKING), ANSWER).partition(QUESTION)[0])
+        shared = commonprefix([last, followed])
+        # gpt-oss stops at one token and keeps another. GLM closes no turn: it stops at the next message's opening.
+        self._text_end = eos if eos in shared else next(iter(followed), "")
+        self._closing = self._text_end if last else ""
+        text_stop = self._text_end if shared or not last else last[0]
+
+        last = controls_in(text_after(self._try(ASKING, CALLING, tools=TOOLS), ARGUMENT))
+        followed = controls_in(text_after(self._with_call, ARGUMENT).partition(RESULT)[0])
+        shared = commonprefix([last, followed])
+        if self._text_end in followed:
+            self._call_end = self._text_end
+        else:
+            self._call_end = next(iter(shared[-1:] if self._closing else followed[len(shared) :]), "")
+        stops = (text_stop, self._call_end, *UNRENDERED_STOPS, eos)
+        self._stops = [stop for stop in dict.fromkeys(stops) if stop in self._text.controls]
+
+    def _find_openings(self) -> list[str]:
+        """How prompts end after a user's message and after a result: from the last control token before any thought."""
+        openings = []
+        for text in (
+            text_after(self._try(ASKING, add_generation_prompt=True), QUESTION),
+            text_after(self._try(ASKING, CALLING, RETURNING, tools=TOOLS, add_generation_prompt=True), RESULT),
+        ):
+            for tag in self._style.thinking_tags or ():
+                text = text.partition(tag)[0]
+            if controls := self._text.controls_in(text):
+                text = text[text.rindex(controls[-1]) :]
+            openings.append(text.strip())
+        return [opening for opening in dict.fromkeys(openings) if opening]
+
+    def _choose_response_template(self) -> tuple[str | None, ResponseTemplate | None]:
+        own, tags = getattr(self._tokenizer, "response_template", None), self._style.thinking_tags
+        candidates = [("tokenizer", own)] if own else []
+        for name, template in [*candidates, *response_templates(self._openings, self._stops, tags)]:
+            if self._reads_calls(template):
+                return name, template
+        return None, own or (text_template(self._openings, self._stops, tags) if tags else None)
+
+    def _reads_calls(self, template: ResponseTemplate) -> bool:
+        text = self._with_call
+        if ARGUMENT not in text or not self._openings:
+            return False
+        start = text.find(self._openings[0], text.find(QUESTION)) + len(self._openings[0])
+        start = len(text) - len(text[start:].lstrip())
+        turn = text[start : text.find(self._call_end, text.rindex(ARGUMENT)) + len(self._call_end)]
+        message = self._parsed(turn, template, text[:start], TOOLS) or {}
+        calls = [entry["function"] for entry in message.get("tool_calls", ())]
+        return calls == [call()["function"]] and (THOUGHT not in turn or message.get("reasoning_content") == THOUGHT)
+
+    def _parsed(
+        self, reply: list[int] | str, template: ResponseTemplate, prefix: list[int] | str, tools: list[dict] | None
+    ) -> Message | None:
+        """`None` if the template fails on the reply, or finds nothing in it."""
+        try:
+            message = checked_reply(self._tokenizer.parse_response(reply, template, prefix=prefix, tools=tools))
+        except Exception:  # bad JSON, a missing key, too deep a nesting: a model can write anything
+            return None
+        is_empty = message == {"role": "assistant", "content": ""}
+        # Only a template with channels can miss text. Under the others, empty is what the model said.
+        has_channels = any(key.startswith("open") for key in template["fields"].get("content", {}))
+        return None if is_empty and has_channels else message
+
+    def _header(self, prefix: list[int]) -> list[int]:
+        """The end of the prompt, which may open a thought. Decoding all of it would cost more than the parsing."""
+        if not self._opening_ids:
+            tail = self._text.known(prefix[-8 * HEADER_IDS :])
+            return tail if any(opening in self._text.decode(tail) for opening in self._openings) else []
+        for position in range(len(prefix) - 1, -1, -1):
+            if prefix[position] in self._opening_ids:
+                return self._text.known(prefix[max(position - HEADER_IDS, 0) :])
+        return []
+
+    def _text_after_turn(
+        self, history: list[Message], new: list[Message], options: Mapping[str, Any]
+    ) -> tuple[str, str]:
+        """What the template writes after the words of a turn, and the token with which it ends such a turn."""
+        # A system message can change the generation prompt, as SmolLM3's "/no_think" does.
+        start = [message for message in history[:1] if message["role"] == "system"] + [ASKING]
+        error = None
+        for turn in _stand_ins(history[-1], new):
+            try:
+                text = self._rendered(self._text.escaped([*start, turn, *new]), options)
+            except Exception as refusal:
+                error = error or refusal
+                continue
+            if ARGUMENT in text:
+                text = text_after(text, ARGUMENT)
+                return text[max(text.find(self._call_end), 0) :], self._call_end
+            if ANSWER in text:
+                text = text_after(text, ANSWER)
+                return text[max(text.find(self._closing), 0) :], self._text_end
+        raise ValueError(
+            f"The chat template cannot render messages with the roles {[message['role'] for message in new]} after "
+            f"the model's turn ({error or 'it leaves that turn out'}). Return only roles and content that it supports, "
+            "or set another `chat_template` on the tokenizer."
+        ) from error
+
+    def _rewritten_text(self, history: list[Message], new: list[Message], options: Mapping[str, Any]) -> str | None:
+        *earlier, turn = history
+        # Some templates show no thought even in the last turn, so comparing renderings would not reveal its loss.
+        thinking = turn.get("reasoning_content")
+        marked = {**turn, "reasoning_content": THOUGHT + thinking} if thinking else turn
+        text = self._rendered([*earlier, marked, *new], options)
+        if thinking and THOUGHT not in text:
+            return text
+        text = text.replace(THOUGHT, "")
+        before = self._rendered(history, options, prompt=False).rstrip()
+        while stop := next((stop for stop in self._stops if before.endswith(stop)), None):
+            before = before.removesuffix(stop).rstrip()
+        is_kept = text.startswith(before) and text.startswith(self._rendered(earlier, options).rstrip())
+        return None if is_kept else text
+
+
+def _stand_ins(turn: Message, new: list[Message]) -> Iterator[Message]:
+    """Made-up turns that `new` could follow, from the most like the real one to the one that every template takes."""
+    if results := [message for message in new if message["role"] == "tool"]:
+        real = turn.get("tool_calls") or [call(result.get("name", TOOL_NAME)) for result in results]
+        calls = [call(entry["function"]["name"]) for entry in real]
+        if any("id" in entry for entry in real):
+            yield {**CALLING, "tool_calls": [{**entry, **made_up} for entry, made_up in zip(real, calls, strict=True)]}
+        yield {**CALLING, "tool_calls": calls}
+        yield {**CALLING, "tool_calls": calls[:1]}
+    yield ANSWERING
