@@ -7,7 +7,17 @@ import pytest
 from selenium.webdriver import ActionChains, Keys
 from selenium.webdriver.common.by import By
 
-from tests.report.runs import HOSTILE, SPELT_OUT, completion, evaluation, started, thumbnail
+from tests.report.runs import (
+    HOSTILE,
+    SPELT_OUT,
+    completion,
+    episode,
+    evaluation,
+    look_up,
+    started,
+    thumbnail,
+    with_image,
+)
 from umbel.report import write_report
 
 
@@ -109,6 +119,37 @@ def test_markup_stays_text(page, tmp_path):
     assert page.one("#legend label").text == r"<img src=x onerror=window.ran=1>\u202e"
     assert not {"\x1b", "\x9b", "\u202e"} & set(page.one("body").text)
     assert (page.all("img"), page.browser.execute_script("return window.ran")) == ([], None)
+
+
+def test_an_episode_is_shown_turn_by_turn(page, tmp_path):
+    (writer := started(tmp_path)).metrics(1, {})
+    long = look_up(ending="iterations")
+    long.messages += [{"role": "user", "content": str(number)} for number in range(300)]
+    writer.completions(1, "train", [episode(long)])
+    writer.completions(2, "train", [episode(look_up(with_image("red")), tmp_path)])
+    page.open(tmp_path)
+    assert [text.split("\n") for text in page.texts(".message")] == [
+        ["assistant", "turn 1", "reward 0.5", "I should look it up.", 'look_up({"key": "owl"})'],
+        ["tool look_up", "see", "[image]"],
+        ["assistant", "turn 2", "It is 7."],
+    ]
+    assert page.one(".given img").get_property("naturalWidth") == 40
+    assert page.texts(".transcript > p") == ["Ended because the policy answered"]
+    page.one("#earlier").click()
+    assert page.texts(".transcript > p") == ["103 messages not shown", "Ended because it reached the limit on turns"]
+    assert page.one(".message:last-of-type pre").text == "299"
+
+
+def test_what_tools_and_the_policy_wrote_stays_text(page, tmp_path):
+    (writer := started(tmp_path)).metrics(1, {})
+    transcript = look_up(HOSTILE + "\ud800", "w" * 200, HOSTILE, ending="crashed", error=HOSTILE)
+    writer.completions(1, "train", [episode(transcript)])
+    page.open(tmp_path, width=340)
+    assert page.texts(".given b, .given pre") == [SPELT_OUT, SPELT_OUT + r"\ud800"]
+    assert page.one(".calls").text.startswith(SPELT_OUT)
+    assert page.one(".transcript .warning").text == f"Ended because it crashed: {SPELT_OUT}"
+    assert (page.all("img"), page.browser.execute_script("return window.ran")) == ([], None)
+    assert page.one("html").get_property("scrollWidth") <= page.one("html").get_property("clientWidth")
 
 
 def test_the_page_requests_nothing(page, tmp_path):

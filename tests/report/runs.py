@@ -4,10 +4,13 @@ import json
 import re
 
 import numpy as np
+from PIL import Image
 
 from umbel.report import write_report
 from umbel.report.files import LoggedCompletion, RunWriter
 from umbel.report.thumbnails import store_thumbnail, thumbnail_name
+from umbel.report.transcripts import logged_transcript, transcript_text
+from umbel.transcript import Transcript, Turn
 
 HOSTILE = "</script><img src=x onerror=window.ran=1><b>{{ 7 }}&amp;<!--\x1b[2J\x9b\u202e"
 SPELT_OUT = r"</script><img src=x onerror=window.ran=1><b>{{ 7 }}&amp;<!--\u001b[2J\u009b\u202e"
@@ -26,6 +29,27 @@ def completion(text="text", reward=1.0, group=0, **fields):
         "extras": {},
     }
     return LoggedCompletion(group=group, completion=text, reward=reward, **defaults | fields)
+
+
+def look_up(result="7", key="owl", name="look_up", **fields):
+    """An episode of two turns."""
+    call = {"type": "function", "function": {"name": name, "arguments": {"key": key}}}
+    messages = [
+        {"role": "assistant", "content": "", "reasoning_content": "I should look it up.", "tool_calls": [call]},
+        {"role": "tool", "name": name, "content": result},
+        {"role": "assistant", "content": "It is 7."},
+    ]
+    return Transcript(messages, [Turn(0, 1, 0, 0.5), Turn(2, 3, 2)], **fields)
+
+
+def with_image(colour):
+    return [{"type": "text", "text": "see"}, {"type": "image", "image": Image.new("RGB", (40, 30), colour)}]
+
+
+def episode(transcript, folder=None, **fields):
+    """Its images are stored in the run `folder`."""
+    logged = logged_transcript(transcript, lambda image: thumbnail(folder, image.getpixel((0, 0))))
+    return completion(transcript_text(logged), transcript=logged, **fields)
 
 
 def thumbnail(folder, colour, size=(40, 30)):

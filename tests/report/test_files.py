@@ -6,12 +6,13 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from tests.report.runs import HOSTILE, completion, started
+from tests.report.runs import HOSTILE, completion, episode, look_up, started, with_image
 from umbel.report import read_completions, read_metrics
 from umbel.report.files import LoggedCompletion, RunWriter
 
 FORMAT_1 = Path(__file__).with_name("run_format_1")  # never regenerate it: it stands for runs already on disk
 FORMAT_2 = FORMAT_1.with_name("run_format_2")  # nor this
+FORMAT_3 = FORMAT_1.with_name("run_format_3")  # nor this
 
 
 def log(writer, text, *steps):
@@ -45,18 +46,25 @@ def test_format_2_opens_whole():
     assert (FORMAT_2 / "_completions/images" / line["images"][0]).is_file()
 
 
-def test_a_run_of_format_1_goes_on_in_format_2(tmp_path):
+def test_format_3_opens_whole(tmp_path):
+    [line] = read_completions(FORMAT_3)
+    transcript = look_up(with_image("red"), ending="crashed", error="It broke.")
+    assert LoggedCompletion.from_line(line) == episode(transcript, tmp_path)
+    assert (FORMAT_3 / "_completions/images" / line["transcript"]["messages"][1]["images"][0]).is_file()
+
+
+def test_a_run_of_format_1_goes_on_in_the_latest(tmp_path):
     run = shutil.copytree(FORMAT_1, tmp_path / "run")
     started(run, 2).completions(3, "train", [completion(images=["name"])])
-    lines = [(line["format_version"], line["images"]) for line in read_completions(run)]
-    assert lines == [(1, []), (1, []), (2, ["name"])]
+    lines = [(line["format_version"], line["images"], line["transcript"]) for line in read_completions(run)]
+    assert lines == [(1, [], None), (1, [], None), (3, ["name"], None)]
 
 
 @pytest.mark.parametrize("name", ["starts.jsonl", "metrics.jsonl", "_completions/train.jsonl"])
 def test_a_newer_format_is_refused(tmp_path, name):
     log(started(tmp_path), "a", 1)
-    (tmp_path / name).write_text('{"format_version": 3}\n')
-    with pytest.raises(ValueError, match=r"jsonl has format version 3.*Upgrade Umbel"):
+    (tmp_path / name).write_text('{"format_version": 4}\n')
+    with pytest.raises(ValueError, match=r"jsonl has format version 4.*Upgrade Umbel"):
         history(tmp_path)
 
 

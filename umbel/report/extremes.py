@@ -8,7 +8,8 @@ from statistics import fmean
 from typing import Any, NamedTuple, TypeAlias
 
 from umbel.report.files import LoggedCompletion
-from umbel.report.text import as_text, shorten, visible
+from umbel.report.text import as_text, both_ends, shorten, visible
+from umbel.report.transcripts import LoggedMessage, LoggedTranscript, call_text, why_it_ended
 
 LoggedGroup: TypeAlias = list[LoggedCompletion]
 Extremes: TypeAlias = dict[str, dict[int, dict[str, LoggedGroup]]]  # split → step → heading → group
@@ -17,15 +18,16 @@ Extremes: TypeAlias = dict[str, dict[int, dict[str, LoggedGroup]]]  # split → 
 class _Detail(NamedTuple):
     completions: int  # of one group
     characters: int  # of one text
+    messages: int  # of one transcript
 
 
 _DETAILS = [
-    _Detail(32, 20_000),
-    _Detail(16, 4000),
-    _Detail(8, 2000),
-    _Detail(4, 1000),
-    _Detail(2, 600),
-    _Detail(2, 200),
+    _Detail(32, 20_000, 200),
+    _Detail(16, 4000, 60),
+    _Detail(8, 2000, 30),
+    _Detail(4, 1000, 16),
+    _Detail(2, 600, 8),
+    _Detail(2, 200, 2),
 ]
 _BUDGET = 20_000_000  # characters of JSON
 
@@ -73,8 +75,6 @@ def _step(step: int, groups: Mapping[str, LoggedGroup], detail: _Detail) -> dict
 
 def _group(heading: str, group: LoggedGroup, detail: _Detail) -> dict[str, Any]:
     ranked = sorted(group, key=lambda one: (one.reward is None, -(one.reward or 0)))
-    half = detail.completions // 2
-    shown = ranked if len(ranked) <= detail.completions else ranked[:half] + ranked[-half:]
     return {
         "heading": heading,
         "reward": _mean_reward(group),
@@ -82,15 +82,16 @@ def _group(heading: str, group: LoggedGroup, detail: _Detail) -> dict[str, Any]:
         "size": len(group),
         "distinct": len({one.completion for one in group}),
         "prompt": visible(shorten(group[0].prompt, detail.characters)),
-        "images": [name for name in group[0].images or () if isinstance(name, str)],
+        "images": _names(group[0].images),
         "columns": _fields(group[0].columns, detail),
-        "completions": [_completion(one, detail) for one in shown],
+        "completions": [_completion(one, detail) for one in both_ends(ranked, detail.completions)],
     }
 
 
 def _completion(one: LoggedCompletion, detail: _Detail) -> dict[str, Any]:
     return {
-        "text": visible(shorten(one.completion, detail.characters)),
+        "text": None if one.transcript else visible(shorten(one.completion, detail.characters)),
+        "transcript": _transcript(one.transcript, detail) if one.transcript else None,
         "reward": one.reward,
         "rewards": [(visible(name), value) for name, value in one.rewards.items()],
         "advantage": one.advantage,
@@ -98,6 +99,32 @@ def _completion(one: LoggedCompletion, detail: _Detail) -> dict[str, Any]:
         "finished": one.finished,
         "extras": _fields(one.extras, detail),
     }
+
+
+def _transcript(transcript: LoggedTranscript, detail: _Detail) -> dict[str, Any]:
+    shown = both_ends(transcript["messages"], detail.messages)
+    return {
+        "messages": [_message(message, detail.characters // 2) for message in shown],
+        "omitted": len(transcript["messages"]) - len(shown),
+        "ending": visible(shorten(why_it_ended(transcript), detail.characters)),
+        "crashed": transcript["ending"] == "crashed",
+    }
+
+
+def _message(message: LoggedMessage, limit: int) -> dict[str, Any]:
+    texts = {
+        "role": message["role"],
+        "name": message["name"] or "",
+        "reasoning": message["reasoning"],
+        "content": message["content"],
+        "calls": "\n".join(map(call_text, message["calls"])),
+    }
+    shortened = {name: visible(shorten(text, limit)) for name, text in texts.items()}
+    return shortened | {"turn": message["turn"], "reward": message["reward"], "images": _names(message["images"])}
+
+
+def _names(images: Iterable[Any] | None) -> list[str]:
+    return [name for name in images or () if isinstance(name, str)]
 
 
 def _fields(values: Mapping[str, Any], detail: _Detail) -> list[tuple[str, str]]:

@@ -14,8 +14,9 @@ from typing import Any
 from urllib.parse import quote
 
 from umbel.report.jsonl import append_lines, plain, read_lines
+from umbel.report.transcripts import LoggedTranscript
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 STARTS_FILE = "starts.jsonl"
 METRICS_FILE = "metrics.jsonl"
 COMPLETIONS_FOLDER = "_completions"  # the _ keeps `push_to_hub` from publishing users' data
@@ -33,6 +34,7 @@ class LoggedCompletion:
         length: How many tokens the policy wrote.
         columns: The data set's columns beside `prompt`.
         images: For each of the prompt's images, the name that its thumbnail has if one was stored.
+        transcript: Of an episode with tools, an environment or a harness. `completion` is then its text.
     """
 
     group: int
@@ -48,6 +50,7 @@ class LoggedCompletion:
     columns: dict[str, Any]
     extras: dict[str, Any]
     images: list[str] = field(default_factory=list)
+    transcript: LoggedTranscript | None = None
 
     @classmethod
     def from_line(cls, line: Mapping[str, Any]) -> "LoggedCompletion":
@@ -89,7 +92,7 @@ def read_metrics(run: str | Path) -> Iterator[dict[str, Any]]:
 def read_completions(run: str | Path) -> Iterator[dict[str, Any]]:
     """The lines of all the run's completion files that are part of its current history, one file after another."""
     lines = _current_lines(Path(run), sorted(Path(run, COMPLETIONS_FOLDER).glob("*.jsonl")))
-    return (line | {"images": line.get("images", [])} for line in lines)  # version 1 had none
+    return ({"images": [], "transcript": None} | line for line in lines)  # older versions lack these
 
 
 def _current_lines(run: Path, paths: Sequence[Path]) -> Iterator[dict[str, Any]]:

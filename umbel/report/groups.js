@@ -3,7 +3,32 @@
 const score = (name, value, kind = "") => html("span", { class: `score ${kind}` }, `${name} `, html("b", {}, value));
 const fields = (pairs) => html("dl", {}, pairs.flatMap(([name, text]) => [html("dt", {}, name), html("dd", {}, text)]));
 
-function completionView({ text, reward, rewards, advantage, length, finished, extras }) {
+function messageView({ role, name, turn, reward, reasoning, content, calls, images }, thumbnails) {
+  const heading = html(
+    "div",
+    { class: "scores" },
+    score(role, name),
+    turn !== null && score("turn", turn),
+    reward !== null && score("reward", formatNumber(reward)),
+  );
+  return html(
+    "div",
+    { class: role === "assistant" ? "message" : "message given" },
+    heading,
+    reasoning !== "" && html("pre", { class: "reasoning" }, reasoning),
+    (content !== "" || calls === "") && html("pre", {}, content),
+    calls !== "" && html("pre", { class: "calls" }, calls),
+    imagesView(images, thumbnails, "message"),
+  );
+}
+
+function transcriptView({ messages, omitted, ending, crashed }, thumbnails) {
+  const views = messages.map((message) => messageView(message, thumbnails));
+  if (omitted) views.splice(views.length / 2, 0, html("p", { class: "note" }, `${omitted} messages not shown`));
+  return html("div", { class: "transcript" }, views, html("p", { class: crashed ? "warning" : "note" }, ending));
+}
+
+function completionView({ text, transcript, reward, rewards, advantage, length, finished, extras }, thumbnails) {
   const scores = html(
     "div",
     { class: "scores" },
@@ -14,20 +39,25 @@ function completionView({ text, reward, rewards, advantage, length, finished, ex
     !finished && html("span", { class: "score warning" }, "cut short"),
   );
   const push = advantage > 0 ? "raised" : advantage < 0 ? "lowered" : "";
-  return html("li", { class: push }, scores, html("pre", {}, text), fields(extras));
+  const reply = transcript ? transcriptView(transcript, thumbnails) : html("pre", {}, text);
+  return html("li", { class: push }, scores, reply, fields(extras));
 }
 
-function imageView(url, number) {
+function imageView(url, alt) {
   const absent = html("span", {}, "no thumbnail");
   if (!url) return absent;
-  const image = html("img", { src: url, alt: `Image ${number + 1} of the prompt` });
+  const image = html("img", { src: url, alt });
   image.onerror = () => image.replaceWith(absent);
   return image;
 }
 
+function imagesView(names, thumbnails, owner) {
+  const urls = names.map((name) => Object.hasOwn(thumbnails, name) && thumbnails[name]);
+  const views = urls.map((url, number) => imageView(url, `Image ${number + 1} of the ${owner}`));
+  return views.length > 0 && html("div", { class: "images" }, views);
+}
+
 function groupView({ heading, reward, row, size, distinct, prompt, images, columns, completions }, thumbnails) {
-  const urls = images.map((name) => Object.hasOwn(thumbnails, name) && thumbnails[name]);
-  const pictures = urls.length > 0 && html("div", { class: "images" }, urls.map(imageView));
   const words = html("div", { class: "words" }, html("pre", {}, prompt), fields(columns));
   const facts = [
     reward !== null && `mean reward ${formatNumber(reward)}`,
@@ -39,8 +69,8 @@ function groupView({ heading, reward, row, size, distinct, prompt, images, colum
     "article",
     { class: "card" },
     html("h3", {}, heading, html("small", {}, facts.filter(Boolean).join(" · "))),
-    html("div", { class: "prompt" }, pictures, words),
-    html("ol", {}, completions.map(completionView)),
+    html("div", { class: "prompt" }, imagesView(images, thumbnails, "prompt"), words),
+    html("ol", {}, completions.map((one) => completionView(one, thumbnails))),
   );
 }
 

@@ -2,7 +2,10 @@
 
 import json
 import re
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, TypeVar
+
+Item = TypeVar("Item")
 
 # Control characters but tab and newline, line separators, changes of writing direction, and lone surrogates.
 _INVISIBLE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u061c\u200e\u200f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
@@ -28,3 +31,9 @@ def shorten(text: str, limit: int) -> str:
         return text
     half = limit // 2
     return f"{text[:half]} [... {len(text) - 2 * half:,} characters ...] {text[-half:]}"
+
+
+def both_ends(items: Sequence[Item], limit: int) -> list[Item]:
+    """At most `limit` of them, without the middle."""
+    half = limit // 2
+    return list(items) if len(items) <= limit else [*items[:half], *items[-half:]]

@@ -44,7 +44,7 @@ def page_thumbnails(runs: Sequence[Path], logs: Iterable[Mapping[str, Any]]) -> 
         for log in logs
         for step in log["steps"]
         for group in step["groups"]
-        for name in group["images"]
+        for name in _shown_in(group)
     ]
     found: list[dict[str, str]] = [{} for _ in runs]
     room = _BUDGET
@@ -54,6 +54,12 @@ def page_thumbnails(runs: Sequence[Path], logs: Iterable[Mapping[str, Any]]) -> 
                 break
             found[run][name] = url
     return found
+
+
+def _shown_in(group: Mapping[str, Any]) -> list[str]:
+    transcripts = [one["transcript"] for one in group["completions"] if one["transcript"]]
+    messages = [message for transcript in transcripts for message in transcript["messages"]]
+    return [name for part in (group, *messages) for name in part["images"]]
 
 
 def _data_url(run: Path, name: str) -> str | None:

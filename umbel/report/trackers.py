@@ -60,4 +60,6 @@ def _row(step: int, one: LoggedCompletion) -> dict[str, Any]:
         **{f"columns/{name}": as_text(value) for name, value in one.columns.items()},
         **{f"extras/{name}": as_text(value) for name, value in one.extras.items()},
     }
+    if one.transcript:
+        row |= {"ending": one.transcript["ending"], "error": visible(one.transcript["error"] or "")}
     return {visible(name): value for name, value in row.items()}

@@ -3,7 +3,9 @@
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
+import numpy as np
 import torch
+from PIL import Image
 from transformers import PreTrainedTokenizerBase
 
 from umbel.data.prompt_text import prompt_for_logs
@@ -13,6 +15,7 @@ from umbel.report.files import LoggedCompletion
 from umbel.report.jsonl import plain
 from umbel.report.thumbnails import store_thumbnail, thumbnail_name
 from umbel.report.trackers import send_completions
+from umbel.report.transcripts import logged_transcript, transcript_text
 from umbel.trainers.base.logs import RunLog
 from umbel.trainers.rollout.info import SampleInfo
 from umbel.trainers.rollout.sampling_config import SamplingConfig
@@ -68,16 +71,24 @@ class CompletionLog:
         images = (pair for span in names for pair in zip(names[span], span.pixels, strict=True))
         return {name: store_thumbnail(self._log.writer.folder, name, pixels) for name, pixels in images}
 
+    def _name_image(self, image: Image.Image) -> str:
+        """Of a tool's or an environment's, whose thumbnail it also stores."""
+        name = thumbnail_name(pixels := np.asarray(image.convert("RGB")))
+        if self._args.log_multimodal:
+            store_thumbnail(self._log.writer.folder, name, pixels)
+        return name
+
     def _describe(self, sample: Sample, group: int, image_names: Mapping[ImageSpan, list[str]]) -> LoggedCompletion:
         # With no reward functions, a hook may still give rewards of its own.
         names = self._reward_names or [f"reward_{number}" for number in range(len(sample.rewards))]
         advantage = sample.advantage.detach().cpu()
         own_tokens = torch.tensor(sample.mask_array)
+        transcript = logged_transcript(sample.transcript, self._name_image) if sample.transcript else None
         values = {
             "group": group,
             "row": sample.prompt.index,
             "prompt": prompt_for_logs(self._tokenizer, sample.prompt),
-            "completion": reply_for_logs(self._tokenizer, sample),
+            "completion": transcript_text(transcript) if transcript else reply_for_logs(self._tokenizer, sample),
             "reward": sample.reward,
             "rewards": dict(zip(names, sample.rewards, strict=False)),
             "advantage": advantage[own_tokens].mean() if advantage.ndim else advantage,
@@ -87,6 +98,7 @@ class CompletionLog:
             "columns": {name: value for name, value in sample.prompt.row.items() if name != "prompt"},
             "extras": sample.extras,
             "images": [name for span in sample.prompt.images for name in image_names[span]],
+            "transcript": transcript,
         }
         return LoggedCompletion(**plain(values))
 
