@@ -1,0 +1,216 @@
+"""Tools from a real MCP server."""
+
+import asyncio
+import os
+import socket
+import subprocess
+import sys
+import time
+from contextlib import closing, contextmanager
+from pathlib import Path
+
+import pytest
+from mcp import MCPError
+
+from umbel.episodes import mcp
+from umbel.episodes.mcp import MCPTools
+from umbel.episodes.tools import EnvironmentCrashError
+
+COMMAND = (sys.executable, Path(__file__).parents[1] / "support/mcp_server.py")
+
+
+class Calls:
+    """Each call is made on an event loop of its own."""
+
+    def __init__(self, source):
+        self.source, self.tools = source, {tool.name: tool for tool in source.tools()}
+
+    def start(self, tool, limit=60, **arguments):
+        return asyncio.wait_for(self.tools[tool].function(**arguments), limit)
+
+    def __call__(self, tool, limit=60, **arguments):
+        return asyncio.run(self.start(tool, limit, **arguments))
+
+    def time_out(self, tool, **arguments):
+        with pytest.raises(TimeoutError):
+            self(tool, 0.3, **arguments)
+
+
+def together(*calls):
+    async def gather():
+        return await asyncio.gather(*calls, return_exceptions=True)
+
+    return asyncio.run(gather())
+
+
+def is_running(pid):
+    try:
+        os.kill(int(pid), 0)
+    except ProcessLookupError:
+        return False
+    return True
+
+
+@pytest.fixture(scope="module")
+def call():
+    with closing(MCPTools(*COMMAND, env={"GIVEN": "yes"}, cwd=COMMAND[1].parent)) as source:
+        yield Calls(source)
+
+
+@contextmanager
+def http_server(port=0):
+    with subprocess.Popen([*COMMAND, "http", str(port)], stdout=subprocess.PIPE) as server:
+        try:
+            yield int(server.stdout.readline())
+        finally:
+            server.kill()
+
+
+def test_every_page_of_tools_is_listed(call):
+    assert len(call.tools) == 10
+    function = call.tools["add"].schema["function"]
+    assert (function["description"], function["parameters"]["required"]) == ("Add two numbers.", ["a", "b"])
+
+
+def test_text_and_images(call):
+    assert call("add", a=1, b=2) == "3"
+    assert call("place", name="GIVEN") == f"{COMMAND[1].parent.resolve()}\nyes"
+    text, image = call("picture")
+    assert (text, image["type"]) == ({"type": "text", "text": "see"}, "image")
+    assert (image["image"].size, image["image"].getpixel((0, 0))) == ((3, 2), (255, 0, 0))
+
+
+def test_errors_and_a_time_out_leave_the_server_running(call):
+    pid = call("pid")
+    with pytest.raises(RuntimeError, match="no such owl"):
+        call("fail")
+    with pytest.raises(RuntimeError, match="valid integer"):
+        call("add", a="owl", b=2)
+    with pytest.raises(UnicodeEncodeError):
+        call("place", name="\ud800")
+    hung, slow = together(call.start("wait", 0.2, seconds=60), call.start("wait", seconds=0.5))
+    assert (type(hung), slow, call("pid")) == (TimeoutError, "done", pid)
+
+
+def test_a_result_of_100_mb(call):
+    assert len(call("huge", limit=30)) == 10**8
+
+
+def test_an_exit_crashes_only_the_calls_in_flight(call):
+    for error in together(call.start("wait", seconds=60), call.start("leave")):
+        assert isinstance(error, EnvironmentCrashError) and "exited" in str(error) and "goodbye" in str(error)
+    first, second = together(call.start("pid"), call.start("pid"))
+    assert first == second and is_running(first)
+
+
+def test_an_exit_between_calls_costs_none(call):
+    pid = call("pid")
+    call("leave", after=0.1)
+    while is_running(pid):
+        time.sleep(0.05)
+    time.sleep(0.1)
+    assert call("pid") != pid
+
+
+@pytest.mark.parametrize("tools", [["block_the_server"], ["block_a_thread"] * 2])
+def test_a_stuck_server_is_replaced(call, tools, monkeypatch):
+    monkeypatch.setattr(mcp, "_CHECK_SECONDS", 0.5)
+    monkeypatch.setattr("mcp.client.stdio.PROCESS_TERMINATION_TIMEOUT", 0.1)
+    pid = call("pid")
+    for tool in tools:
+        call.time_out(tool)
+    assert call("pid") != pid and not is_running(pid)
+
+
+def test_closing_ends_the_server_and_a_call_starts_it_again(call):
+    async def close():
+        await asyncio.sleep(0.2)
+        await asyncio.to_thread(call.source.close)
+
+    pid = call("pid")
+    error, _ = together(call.start("wait", seconds=60), close())
+    assert isinstance(error, EnvironmentCrashError) and not is_running(pid)
+    call.time_out("wait", seconds=60)  # which must not cancel the start
+    assert call("pid") != pid
+
+
+def test_a_stuck_server_ends_with_the_interpreter():
+    program = f"""
+import asyncio, contextlib
+from umbel.episodes.mcp import MCPTools
+pid, block = MCPTools(*{list(map(str, COMMAND))}, only=["pid", "block_the_server"]).tools()
+print(asyncio.run(pid.function()))
+with contextlib.suppress(TimeoutError):
+    asyncio.run(asyncio.wait_for(block.function(), 0.3))
+"""
+    done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, timeout=120, check=True)
+    assert not is_running(done.stdout) and "Traceback" not in done.stderr
+
+
+def test_a_server_of_an_older_protocol():
+    program = """
+import json, sys
+results = {
+    "initialize": {"protocolVersion": "2025-03-26", "capabilities": {}, "serverInfo": {"name": "", "version": ""}},
+    "tools/list": {"tools": [{"name": "read", "inputSchema": {"type": "object"}}]},
+    "tools/call": {"content": [
+        {"type": "resource", "resource": {"uri": "file:///a", "text": "inside"}},
+        {"type": "audio", "data": "", "mimeType": "audio/wav"},
+    ]},
+}
+for request in map(json.loads, sys.stdin):
+    is_known = request["method"] in results and not request.get("params", {}).get("arguments")
+    reply = {"result": results[request["method"]]} if is_known else {"error": {"code": -32601, "message": "unknown"}}
+    if "id" in request:
+        print(json.dumps({"jsonrpc": "2.0", "id": request["id"], **reply}), flush=True)
+"""
+    with closing(MCPTools(sys.executable, "-c", program)) as source:
+        call = Calls(source)
+        assert call.tools["read"].schema["function"]["parameters"] == {"type": "object", "properties": {}}
+        assert call("read") == "inside\n[audio]"
+        with pytest.raises(MCPError, match="unknown"):
+            call("read", extra=1)
+
+
+def test_over_http():
+    with http_server() as port:
+        call = Calls(MCPTools(url=f"http://127.0.0.1:{port}/mcp", only=["leave", "add", "wait", "huge"]))
+        assert list(call.tools) == ["leave", "add", "wait", "huge"]
+        call.time_out("wait", seconds=60)
+        assert len(call("huge", limit=30)) == 10**8
+        with pytest.raises(EnvironmentCrashError):
+            call("leave")
+    with http_server(port), closing(call.source):
+        assert call("add", a=1, b=2) == "3"
+
+
+@pytest.mark.parametrize(
+    ("source", "cause"),
+    [
+        (MCPTools("./no such program"), "FileNotFoundError.*a string of its own"),
+        (MCPTools(sys.executable, "-c", "import absent"), "exited.*No module named 'absent'"),
+        (MCPTools(sys.executable, "-c", "import sys; sys.stdin.read()", start_timeout=0.3), "`start_timeout`, 0.3 s"),
+        (MCPTools(*COMMAND, only=["ad"]), "no tool 'ad'. Choose `only` from add, "),
+    ],
+)
+def test_a_server_that_cannot_serve(source, cause):
+    with pytest.raises((ConnectionError, ValueError), match=f"(?s){cause}"):
+        source.tools()
+
+
+def test_an_address_that_does_not_answer():
+    with socket.socket() as unserved:
+        unserved.bind(("127.0.0.1", 0))
+        address = f"127.0.0.1:{unserved.getsockname()[1]}/mcp"
+        with pytest.raises(ConnectionError, match=f"(?s)`http://{address}` failed with ConnectError.*Start it"):
+            MCPTools(url=f"http://me:secret@{address}?key=secret").tools()
+
+
+def test_mistaken_arguments_and_a_missing_package(monkeypatch):
+    with pytest.raises(ValueError, match="either a command"):
+        MCPTools()
+    with pytest.raises(ValueError, match="either a command"):
+        MCPTools("python", headers={})
+    monkeypatch.setitem(sys.modules, "mcp", None)
+    with pytest.raises(ImportError, match="Add the `mcp` extra"):
+        MCPTools("python")
