@@ -42,7 +42,8 @@ def test_a_file_runs_once_and_imports_its_neighbours():
     [
         ("acuracy_reward", "Did you mean 'accuracy_reward'"),
         ("./scores.py", "Give `file.py:function`"),
-        ("scores.py:sprad", "no function 'sprad'. Did you mean 'spread'"),
+        ("scores.py:sprad", "no reward 'sprad'. Did you mean 'spread'"),
+        ("scores.py:__name__", "Name a function"),
         ("absent.spread", "cannot be imported"),
         ("absent.py:spread", "no reward file absent.py"),
         ("broken.py:spread", "broken.py, line 2, raised ZeroDivisionError"),
@@ -52,5 +53,5 @@ def test_a_file_runs_once_and_imports_its_neighbours():
 )
 def test_mistakes(source, cause):
     Path("broken.py").write_text("\n1 / 0")
-    with pytest.raises((ValueError, FileNotFoundError, ImportError), match=cause):
+    with pytest.raises((TypeError, ValueError, FileNotFoundError, ImportError), match=cause):
         load_reward(source)

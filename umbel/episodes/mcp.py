@@ -321,7 +321,8 @@ def _pipe_into(lines: deque[str]) -> Iterator[TextIO]:
 
 
 async def _list_tools(client: Any, seconds: float) -> dict[str, Any]:
-    tools, cursor = {}, None
+    tools: dict[str, Any] = {}
+    cursor = None
     with suppress(TimeoutError):
         async with asyncio.timeout(seconds):
             while True:

@@ -1,4 +1,4 @@
-"""The options of a script that say what to train on, and with which rewards."""
+"""The options of a script that say what to train on, and with which rewards and tools."""
 
 import dataclasses
 from dataclasses import dataclass
@@ -40,6 +40,16 @@ class RunArguments(ScriptArguments):
         "Each is a built-in reward, `file.py:function`, `module.function`, or the name or folder of a reward model.",
     )
     reward_model_name_or_path: str | None = option(None, "A reward model, which goes before `reward_funcs`.")
+    tools: list[str] | None = option(
+        None, "Each is `file.py:name` of a function, a `Tool`, a `ToolSource` such as `MCPTools`, or a list of those."
+    )
+    environment: str | None = option(None, "`file.py:name` of an environment's class or factory, or a dict of those.")
+    harness: str | None = option(None, "`file.py:name` of an async function that runs an episode through an endpoint.")
+
+    @property
+    def needs_prompts(self) -> bool:
+        """An environment or a harness may write its own."""
+        return not (self.environment or self.harness)
 
     def column_sources(self) -> dict[str, str]:
         """What the options that end in `_column` ask for, as in `{"prompt": "question"}`."""

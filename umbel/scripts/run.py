@@ -11,6 +11,7 @@ from transformers import PreTrainedConfig, Trainer
 from umbel.generation import EngineError
 from umbel.report.text import visible
 from umbel.scripts.arguments import KTOArguments, MiniLLMArguments, RunArguments
+from umbel.scripts.episodes import episode_keywords
 from umbel.scripts.model_config import ModelConfig, get_peft_config, get_quantization_config, load_options
 from umbel.scripts.parser import TrlParser
 from umbel.scripts.rewards import columns_read_by, load_reward
@@ -66,7 +67,10 @@ def _build(trainer_class: type[AnyTrainer], run: RunArguments, model: ModelConfi
     config.model_init_kwargs = (config.model_init_kwargs or {}) | load_options(model) or None
     reward_models = [run.reward_model_name_or_path] if run.reward_model_name_or_path else []
     rewards = [*reward_models, *map(load_reward, run.reward_funcs or [])]
+    episodes = episode_keywords(run)
     evaluates = config.do_eval or config.eval_on_start or config.eval_strategy != "no"
+    if run.environment and not run.dataset_name and config.max_steps <= 0:
+        raise ValueError("Without a data set, nothing says how long to train. Set `--max_steps`, or `--dataset_name`.")
     train_dataset, eval_dataset = load_datasets(run, evaluates, columns_read_by(rewards), _may_read_images(model))
     return trainer_class(
         model=model.model_name_or_path,
@@ -77,6 +81,7 @@ def _build(trainer_class: type[AnyTrainer], run: RunArguments, model: ModelConfi
         peft_config=get_peft_config(model),
         quantization_config=get_quantization_config(model),
         **run.trainer_keywords(),
+        **episodes,
     )
 
 

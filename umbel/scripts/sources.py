@@ -17,20 +17,36 @@ from umbel.scripts.hub import ROWS_CHECKED, load_split
 def load_datasets(
     run: RunArguments, evaluates: bool, needed: Collection[str] = (), reads_images: bool = True
 ) -> tuple[Any, Any]:
-    """The rows to train on, and those to evaluate on or None. `needed` are columns that reward functions read."""
+    """The rows to train on and those to evaluate on, or None for either. Reward functions read the columns `needed`."""
     if not run.dataset_name:
-        raise ValueError("There is nothing to train on. Name a file or a data set with `--dataset_name`.")
+        _require_rows_unneeded(run, needed)
     eval_name = run.eval_dataset_name or (run.dataset_name if evaluates else None)
-    if evaluates and not run.eval_dataset_name and _is_file(run.dataset_name):
-        raise ValueError("There is nothing to evaluate on. Name a second file with `--eval_dataset_name`.")
+    if evaluates and not run.eval_dataset_name and (not run.dataset_name or _is_file(run.dataset_name)):
+        raise ValueError("There is nothing to evaluate on. Name a file for that with `--eval_dataset_name`.")
     _refuse_unused_hub_options(run, eval_name)
-    columns = Columns(run.column_sources(), (*run.needed_columns, *needed), reads_images)
-    train = _read(run.dataset_name, run.dataset_train_split, columns, run)
+    trainers_own = run.needed_columns if run.needs_prompts else ()
+    columns = Columns(run.column_sources(), (*trainers_own, *needed), reads_images)
+    train = _read(run.dataset_name, run.dataset_train_split, columns, run) if run.dataset_name else None
     held = _read(eval_name, run.dataset_test_split, columns, run) if eval_name else None
-    # Only a chat has a place for an image. The text rows beside it must be written alike.
-    is_chat = any(_holds_images(rows) for rows in (train, held) if rows is not None)
+    # Only a chat has a place for a tool's result or an image. The text rows beside images must be written alike.
+    holds_images = any(_holds_images(rows) for rows in (train, held) if rows is not None)
+    is_chat = holds_images or bool(run.tools or run.environment)
     prepare = partial(_prepare, columns=columns.without_image(), run=run, is_chat=is_chat)
-    return prepare(train, run.dataset_name), prepare(held, eval_name) if eval_name else None
+    train = prepare(train, run.dataset_name) if run.dataset_name else None
+    return train, prepare(held, eval_name) if eval_name else None
+
+
+def _require_rows_unneeded(run: RunArguments, needed: Collection[str]) -> None:
+    """An environment alone can be trained on, unless something else was to act on the rows."""
+    remedy = "Name a file or a data set with `--dataset_name`."
+    if not run.environment:
+        raise ValueError(f"There is nothing to train on. {remedy}")
+    if needed:
+        raise ValueError(f"A reward function reads the column {next(iter(needed))!r}, but there are no rows. {remedy}")
+    if run.system_prompt is not None:
+        raise ValueError(f"`--system_prompt` goes before each row's prompt, but there are no rows. {remedy}")
+    if not run.eval_dataset_name and (sources := run.column_sources()):
+        raise ValueError(f"`--{next(iter(sources))}_column` names a column, but there are no rows. {remedy}")
 
 
 def _read(name: str, split: str, columns: Columns, run: RunArguments) -> Any:
@@ -108,10 +124,16 @@ def _formatted(row: Row, number: int, run: RunArguments, is_chat: bool) -> Row:
     """The row as a chat, if that is asked for or needed. What is neither text nor messages is left for the trainer."""
     if not run.as_chat and run.system_prompt is None and not (is_chat and "prompt" in row):
         return row
+    if "prompt" not in row and not run.needs_prompts and run.system_prompt is None:
+        return row
+    if "prompt" not in row and run.environment:
+        row = {**row, "prompt": ""}  # for `reset` to fill
     if "prompt" not in row:
         raise ValueError(f"Row {number} has no prompt to make a chat of, only {list(row)}. Set `--prompt_column`.")
     roles = {"prompt": "user"} | dict.fromkeys(run.reply_columns, "assistant")
-    texts = [name for name in roles if isinstance(row.get(name), str) and (row[name] or name != "prompt")]
+    # An empty prompt is left for the trainer to refuse, unless an environment is to fill it.
+    is_left = row["prompt"] == "" and not run.environment
+    texts = [name for name in roles if isinstance(row.get(name), str) and not (is_left and name == "prompt")]
     chat = {**row, **{name: [{"role": roles[name], "content": row[name]}] for name in texts}}
     match chat["prompt"]:
         case [{"role": "system"}, *_] if run.system_prompt is not None:

@@ -1,0 +1,113 @@
+"""Finding what an option names in a user's own code: `file.py:name` or `module.name`, perhaps with `(arguments)`."""
+
+import ast
+import functools
+import importlib.util
+import inspect
+import re
+import sys
+import traceback
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from umbel.trainers.base.options import hint
+
+_NAME = re.compile(
+    r"(?:(?P<file>.+?\.py):|(?P<module>\w+(?:\.\w+)*)[.:])?(?P<name>\w+)(?P<arguments>\(.*\))?", re.DOTALL
+)
+
+
+class Reference(NamedTuple):
+    """An option's word, in its parts.
+
+    Attributes:
+        kind: What errors call it, such as "reward".
+        name: Empty if the word has another form.
+    """
+
+    text: str
+    kind: str
+    file: str | None = None
+    module: str | None = None
+    name: str = ""
+    arguments: str | None = None
+
+    @classmethod
+    def parse(cls, text: str, kind: str) -> "Reference":
+        found = _NAME.fullmatch(text)
+        return cls(text, kind, **found.groupdict()) if found else cls(text, kind)
+
+    @property
+    def is_code(self) -> bool:
+        return bool(self.file or (self.module and self.name != "py" and not Path(self.text).is_dir()))
+
+    def load(self) -> Any:
+        """What it names, or with arguments, what that returns."""
+        return self.bound(self.find())() if self.arguments else self.find()
+
+    def find(self) -> Any:
+        if not self.is_code:
+            raise ValueError(f"The {self.kind} {self.text!r} is not known. Give `file.py:name` or `module.name`.")
+        names = self._file_names(Path(self.file)) if self.file else self._module_names(str(self.module))
+        if self.name not in names:
+            remedy = hint(self.name, names) or " Define it at the top level."
+            raise ValueError(f"{self.file or self.module} has no {self.kind} {self.name!r}.{remedy}")
+        return names[self.name]
+
+    def bound(self, function: Any) -> Callable[[], Any]:
+        """`function` with the arguments, ready to be called."""
+        if not callable(function):
+            raise TypeError(f"The {self.kind} {self.text!r} has arguments, but names no function. Remove them.")
+        try:
+            call: Any = ast.parse(f"function{self.arguments or '()'}", mode="eval").body
+            values = [ast.literal_eval(value) for value in call.args]
+            keywords = {keyword.arg: ast.literal_eval(keyword.value) for keyword in call.keywords}
+            inspect.signature(function).bind(*values, **keywords)
+        except (AttributeError, SyntaxError, TypeError, ValueError) as error:
+            raise ValueError(
+                f"The arguments of the {self.kind} {self.text!r} do not fit: {error}. Write plain values for "
+                f"({', '.join(inspect.signature(function).parameters)}), in brackets after the name and all in quotes."
+            ) from error
+        return functools.partial(function, *values, **keywords)
+
+    def _module_names(self, module: str) -> dict[str, Any]:
+        """A module may lie in the current folder, as it may for `python -m`."""
+        sys.path.append(str(Path.cwd()))
+        try:
+            return vars(importlib.import_module(module))
+        except ImportError as error:
+            raise ImportError(f"The {self.kind} {self.text!r} cannot be imported from {Path.cwd()}: {error}") from error
+
+    def _file_names(self, path: Path) -> dict[str, Any]:
+        if not path.is_file():
+            raise FileNotFoundError(
+                f"There is no {self.kind} file {path}. Give its path from {Path.cwd()}, or in full."
+            )
+        try:
+            return _run_file(path := path.resolve())
+        except Exception as error:
+            lines = [frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == str(path)]
+            where = f", line {lines[-1]}," if lines else ""
+            raise ImportError(f"The {self.kind} file {path}{where} raised {type(error).__name__}: {error}") from error
+
+
+@functools.cache
+def _run_file(path: Path) -> dict[str, Any]:
+    """Once, so that all that it defines shares its state. It can import the files beside it, and they can import it."""
+    sys.path.append(str(path.parent))
+    if _is_importable(path):
+        return vars(importlib.import_module(path.stem))
+    spec: Any = importlib.util.spec_from_file_location(f"umbel_user_{path.stem}", path)
+    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return vars(module)
+
+
+def _is_importable(path: Path) -> bool:
+    """By its own name, which may belong to another module."""
+    with suppress(ValueError):  # a module of that name has no spec
+        spec = importlib.util.find_spec(path.stem) if path.stem.isidentifier() else None
+        return bool(spec and spec.origin and Path(spec.origin).resolve() == path)
+    return False
