@@ -2,6 +2,7 @@
 
 import secrets
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from typing import Any
 
 Message = dict[str, Any]
@@ -43,10 +44,10 @@ def trial_of(render: Callable[..., str], options: Mapping[str, Any]) -> Trial:
     """A `render` that gives an empty text for messages that the template refuses."""
 
     def trial(messages: list[Message], **more: Any) -> str:
-        try:
-            return render(messages, **{**options, "add_generation_prompt": False, **more})
-        except Exception:  # a template is a program, and may raise anything
-            return ""
+        for tools in ({}, {"tools": TOOLS}):  # some templates refuse to render without tools
+            with suppress(Exception):  # a template is a program, and may raise anything
+                return render(messages, **{**options, "add_generation_prompt": False, **tools, **more})
+        return ""
 
     return trial
 

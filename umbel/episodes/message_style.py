@@ -27,7 +27,8 @@ class MessageStyle:
 
     Attributes:
         content_type: `str` or `list`, if the template reads content of only that type.
-        thinking_key: Where it reads reasoning. Without one, reasoning goes into the content, between `thinking_tags`.
+        thinking_key: Where it reads reasoning. Without one, reasoning goes into the content, between `thinking_tags`,
+            or is left out.
         call_ids: It pairs results with calls by id.
         json_arguments: It reads a call's arguments as JSON text.
         null_content: It renders calls only if their message's content is `None`.
@@ -131,6 +132,14 @@ def find_style(trial: Trial) -> MessageStyle:
         misplaces_text=0 <= text.find(ARGUMENT) < text.find(ANSWER),
         text_or_thinking=bool(text) and not rendered(style, {**talking, "reasoning_content": THOUGHT}),
     )
+
+
+def with_thinking_tags(style: MessageStyle, tags: tuple[str, str], trial: Trial) -> MessageStyle:
+    """Put reasoning into the content if the template then shows it, and adds no empty thought of its own."""
+    tagged = replace(style, thinking_tags=tags)
+    text = trial(tagged.conversation([ASKING, {**ANSWERING, "reasoning_content": THOUGHT}, ASKING]))
+    turn = text.partition(QUESTION)[2].partition(ANSWER)[0]
+    return tagged if THOUGHT in turn and turn.count(tags[0]) == 1 else style
 
 
 def _content_type(trial: Trial) -> type | None:

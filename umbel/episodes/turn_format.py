@@ -1,8 +1,7 @@
 """What a chat template does between turns: where one ends, what it says, and which ids lead to the next."""
 
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import replace
-from os.path import commonprefix
+from itertools import takewhile
 from typing import Any
 
 from umbel.episodes.chat_text import ChatText
@@ -24,7 +23,7 @@ from umbel.episodes.chat_trials import (
     text_after,
     trial_of,
 )
-from umbel.episodes.message_style import find_style
+from umbel.episodes.message_style import find_style, with_thinking_tags
 from umbel.episodes.replies import checked_reply
 from umbel.episodes.response_templates import (
     THINKING_TAGS,
@@ -61,8 +60,9 @@ class TurnFormat:
         # The source alone will not do: a processor's template is not its tokenizer's.
         seen = f"{tokenizer.chat_template}{self._with_call}{self._try(ASKING, add_generation_prompt=True)}"
         self._text = ChatText(tokenizer, seen)
-        thinking_tags = next((tags for tags in THINKING_TAGS if tags[1] in seen), None)
-        self._style = replace(self._style, thinking_tags=thinking_tags)
+        self._thinking_tags = next((tags for tags in THINKING_TAGS if tags[1] in seen), None)
+        if self._thinking_tags:
+            self._style = with_thinking_tags(self._style, self._thinking_tags, self._trial)
 
         self._find_stops()
         self.stop_ids = tuple(self._text.controls[stop] for stop in self._stops)
@@ -152,7 +152,7 @@ class TurnFormat:
         controls_in, eos = self._text.controls_in, self._tokenizer.eos_token
         last = controls_in(text_after(self._try(ASKING, ANSWERING), ANSWER))
         followed = controls_in(text_after(self._try(ASKING, ANSWERING, ASKING), ANSWER).partition(QUESTION)[0])
-        shared = commonprefix([last, followed])
+        shared = _common_start(last, followed)
         # gpt-oss stops at one token and keeps another. GLM closes no turn: it stops at the next message's opening.
         self._text_end = eos if eos in shared else next(iter(followed), "")
         self._closing = self._text_end if last else ""
@@ -160,7 +160,7 @@ class TurnFormat:
 
         last = controls_in(text_after(self._try(ASKING, CALLING, tools=TOOLS), ARGUMENT))
         followed = controls_in(text_after(self._with_call, ARGUMENT).partition(RESULT)[0])
-        shared = commonprefix([last, followed])
+        shared = _common_start(last, followed)
         if self._text_end in followed:
             self._call_end = self._text_end
         else:
@@ -175,7 +175,7 @@ class TurnFormat:
             text_after(self._try(ASKING, add_generation_prompt=True), QUESTION),
             text_after(self._try(ASKING, CALLING, RETURNING, tools=TOOLS, add_generation_prompt=True), RESULT),
         ):
-            for tag in self._style.thinking_tags or ():
+            for tag in self._thinking_tags or ():
                 text = text.partition(tag)[0]
             if controls := self._text.controls_in(text):
                 text = text[text.rindex(controls[-1]) :]
@@ -183,7 +183,7 @@ class TurnFormat:
         return [opening for opening in dict.fromkeys(openings) if opening]
 
     def _choose_response_template(self) -> tuple[str | None, ResponseTemplate | None]:
-        own, tags = getattr(self._tokenizer, "response_template", None), self._style.thinking_tags
+        own, tags = getattr(self._tokenizer, "response_template", None), self._thinking_tags
         candidates = [("tokenizer", own)] if own else []
         for name, template in [*candidates, *response_templates(self._openings, self._stops, tags)]:
             if self._reads_calls(template):
@@ -263,6 +263,10 @@ class TurnFormat:
             before = before.removesuffix(stop).rstrip()
         is_kept = text.startswith(before) and text.startswith(self._rendered(earlier, options).rstrip())
         return None if is_kept else text
+
+
+def _common_start(first: list[str], second: list[str]) -> list[str]:
+    return [item for item, _ in takewhile(lambda pair: pair[0] == pair[1], zip(first, second, strict=False))]
 
 
 def _stand_ins(turn: Message, new: list[Message]) -> Iterator[Message]:
