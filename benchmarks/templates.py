@@ -94,6 +94,8 @@ class Game:
             if stops := [i for i in range(start, len(full)) if full[i] in self.format.stop_ids]:
                 break
         ids = full[start : stops[0] + 1]
+        if not self.thinks and self.tokenizer.decode(ids[:1]) == "</think>":  # the prompt has written it already
+            ids = ids[1:]
         is_thinking = self.tokenizer.decode(self.ids).rstrip().endswith("<think>")
         if is_thinking and "</think>" not in self.tokenizer.decode(ids):  # a template that never shows thoughts
             ids = self.tokenizer.encode(f"{turn['reasoning_content']}</think>", add_special_tokens=False) + ids

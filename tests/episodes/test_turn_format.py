@@ -1,6 +1,7 @@
 import copy
 import json
 import random
+from importlib.util import find_spec
 
 import pytest
 
@@ -345,6 +346,13 @@ def test_a_thought_that_the_prompt_opened_is_kept_apart_from_a_broken_call():
     assert message == {"role": "assistant", "content": "<tool_call>\n<function=f>", "reasoning_content": "Hm."}
 
 
+@pytest.mark.skipif(not find_spec("transformers.utils.chat_parsing.token_ids"), reason="older parsers match by text")
+def test_a_call_whose_tags_are_only_spelt_is_content():
+    chat, rest = Chat(), 'tool_call>{"name": "f", "arguments": {}}</tool_call>'
+    message = chat.format.parse([chat.id("<"), *chat.encode(rest), 2], chat.prompt(QUESTION), TOOLS)
+    assert message == {"role": "assistant", "content": "<" + rest}
+
+
 def test_without_tools_only_thinking_is_parsed():
     text = '<tool_call>{"name": "f", "arguments": {}}</tool_call>'
     message = Chat("thinking").parse(f"<think>Hm.</think>{text}<|im_end|>", tools=None)
@@ -381,7 +389,7 @@ def test_parsing_reads_only_the_end_of_the_prompt(monkeypatch):
 
     monkeypatch.setattr(chat.tokenizer, "parse_response", spy)
     assert chat.format.parse(chat.encode("There."), chat.prompt(*[QUESTION, ANSWER] * 50, QUESTION), TOOLS) == ANSWER
-    assert max(lengths) < 30
+    assert max(lengths) < 80
 
 
 @pytest.mark.parametrize("family", FAMILIES)

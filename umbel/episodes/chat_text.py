@@ -75,6 +75,12 @@ class ChatText:
             self.known(ids), skip_special_tokens=skip_special_tokens, clean_up_tokenization_spaces=False
         )
 
+    def faithful_text(self, ids: list[int]) -> str | None:
+        """The text of `ids`, unless ordinary tokens among them spell a control token."""
+        text = self.decode(ids)
+        written = [self._spellings[token_id] for token_id in ids if token_id in self._spellings]
+        return text if self.controls_in(text) == written else None
+
     def shared_start(self, ids: list[int], text: str) -> tuple[int, str]:
         """How many of `ids` spell the start of the rendering `text`, and what is left of it."""
         plain = text.replace(BREAK, "")

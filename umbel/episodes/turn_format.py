@@ -95,10 +95,10 @@ class TurnFormat:
         any tools on offer, stay in its content."""
         ids = self._text.known(ids)
         if self.response_template is not None and ids:
-            header = self._header(prefix)
-            if tools and (message := self._parsed(ids, self.response_template, header, tools)):
+            reply, header = self._parser_input(ids, self._header(prefix))
+            if tools and (message := self._parsed(reply, self.response_template, header, tools)):
                 return message
-            message = self._parsed(ids, without_calls(self.response_template), header, None)
+            message = self._parsed(reply, without_calls(self.response_template), header, None)
             # With tools, a broken call got us here. A template with channels would leave no trace of it.
             if message and (message["content"] or not tools):
                 return message
@@ -213,6 +213,11 @@ class TurnFormat:
         # Only a template with channels can miss text. Under the others, empty is what the model said.
         has_channels = any(key.startswith("open") for key in template["fields"].get("content", {}))
         return None if is_empty and has_channels else message
+
+    def _parser_input(self, ids: list[int], header: list[int]) -> tuple[str, str] | tuple[list[int], list[int]]:
+        """Text wherever it says the same. Given ids, the parser goes through all added tokens, for up to 10 ms."""
+        reply, prefix = self._text.faithful_text(ids), self._text.faithful_text(header)
+        return (ids, header) if reply is None or prefix is None else (reply, prefix)
 
     def _header(self, prefix: list[int]) -> list[int]:
         """The end of the prompt, which may open a thought. Decoding all of it would cost more than the parsing."""
