@@ -5,6 +5,8 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from umbel import losses, rewards
+    from umbel.episodes.mcp import MCPTools
+    from umbel.episodes.tools import EnvironmentCrashError, Tool, ToolResult
     from umbel.generation import EngineError
     from umbel.rewards import RewardError
     from umbel.scripts import ModelConfig, ScriptArguments, TrlParser, get_peft_config, get_quantization_config
@@ -20,6 +22,7 @@ if TYPE_CHECKING:
     from umbel.trainers.kto.trainer import KTOTrainer
     from umbel.trainers.minillm.config import MiniLLMConfig
     from umbel.trainers.minillm.trainer import MiniLLMTrainer
+    from umbel.transcript import Transcript, Turn
     from umbel.types import Completion, Group, ImageSpan, MicroBatch, Prompt, Sample, Sequence, TeacherScores
 
 __version__ = "0.1.0"
@@ -29,6 +32,7 @@ __all__ = [
     "Completion",
     "DatasetMixtureConfig",
     "EngineError",
+    "EnvironmentCrashError",
     "FeedbackPrediction",
     "GRPOConfig",
     "GRPOTrainer",
@@ -36,6 +40,7 @@ __all__ = [
     "ImageSpan",
     "KTOConfig",
     "KTOTrainer",
+    "MCPTools",
     "MicroBatch",
     "MiniLLMConfig",
     "MiniLLMTrainer",
@@ -50,7 +55,11 @@ __all__ = [
     "Sequence",
     "Source",
     "TeacherScores",
+    "Tool",
+    "ToolResult",
+    "Transcript",
     "TrlParser",
+    "Turn",
     "get_dataset",
     "get_peft_config",
     "get_quantization_config",
@@ -60,6 +69,8 @@ __all__ = [
 
 # Names load on first use, so that the command line, and `umbel.losses` alone, do not wait for transformers.
 _NAMES = {
+    "episodes.mcp": ["MCPTools"],
+    "episodes.tools": ["EnvironmentCrashError", "Tool", "ToolResult"],
     "generation": ["EngineError"],
     "rewards": ["RewardError"],
     "scripts": ["ModelConfig", "ScriptArguments", "TrlParser", "get_peft_config", "get_quantization_config"],
@@ -75,6 +86,7 @@ _NAMES = {
     "trainers.kto.config": ["KTOConfig"],
     "trainers.minillm.trainer": ["MiniLLMTrainer"],
     "trainers.minillm.config": ["MiniLLMConfig"],
+    "transcript": ["Transcript", "Turn"],
     "types": ["Completion", "Group", "ImageSpan", "MicroBatch", "Prompt", "Sample", "Sequence", "TeacherScores"],
 }
 

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 from transformers import PreTrainedTokenizerBase
@@ -18,14 +18,14 @@ def chat_ids(
 ) -> list[int]:
     """In a run on text. The `processor` serves only where the tokenizer's template cannot."""
     with _naming_row(index):
-        if processor is None or _takes_strings(tokenizer):
+        if tokenizer_serves(tokenizer, processor):
             return tokenizer.apply_chat_template(messages, tokenize=True, return_dict=True, **options)["input_ids"]
     return templated_ids(tokenizer, chat_text(processor, messages, index, options))
 
 
-def chat_text(processor: Any, messages: list[Any], index: int, options: Mapping[str, Any]) -> str:
-    """An image is still its placeholder."""
-    with _naming_row(index):
+def chat_text(processor: Any, messages: list[Any], index: int | None, options: Mapping[str, Any]) -> str:
+    """An image is still its placeholder. Without a row's `index`, the template's errors are left as they are."""
+    with nullcontext() if index is None else _naming_row(index):
         return processor.apply_chat_template(as_blocks(messages), tokenize=False, **options)
 
 
@@ -56,8 +56,10 @@ def template_columns(row: Any, index: int) -> dict[str, Any]:
     return given | ({"tools": tools} if has_schemas else {})
 
 
-def _takes_strings(tokenizer: PreTrainedTokenizerBase) -> bool:
+def tokenizer_serves(tokenizer: PreTrainedTokenizerBase, processor: Any) -> bool:
     """The templates of some models that read images pass over any content that is not in blocks."""
+    if processor is None:
+        return True
     trial = [{"role": "user", "content": _MARK}]
     return bool(tokenizer.chat_template) and _MARK in tokenizer.apply_chat_template(trial, tokenize=False)
 

@@ -34,7 +34,12 @@ def end_of_turn_ids(tokenizer: PreTrainedTokenizerBase, template_options: Mappin
 
 
 def reply_for_rewards(tokenizer: PreTrainedTokenizerBase, sample: Sample) -> str | list[dict[str, Any]]:
-    """What the policy itself wrote: a string after a string, or after a chat, one whole message of the assistant's."""
+    """What the policy itself wrote: a string after a string, or after a chat, one whole message of the assistant's.
+
+    For an episode, it is all the messages after the prompt.
+    """
+    if sample.transcript is not None:
+        return sample.transcript.messages
     ids = sample.completion.id_array[sample.mask_array].tolist()
     text = tokenizer.decode(ids, skip_special_tokens=True)
     if not is_conversation(sample.prompt.row.get("prompt")):

@@ -29,7 +29,7 @@ class ToolResult:
     done: bool = False
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Tool:
     """A function, plain or async, that takes the call's arguments as keywords.
 

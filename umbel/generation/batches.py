@@ -33,7 +33,7 @@ class Batches(Stream):
     def submit(self, request: Request) -> Future[Completion]:
         if self._is_closed:
             raise EngineError("This stream has been closed. Open a new one.")
-        prompt = Prompt(request.ids, seed=request.seed, images=request.images)  # type: ignore[arg-type]
+        prompt = Prompt(request.ids, seed=request.seed, images=request.images)
         limit = self._sampling.limit_for(len(prompt.id_array), request.max_tokens)
         self._submitted.append((prompt, limit, future := Result(self.step)))
         return future

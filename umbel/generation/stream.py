@@ -5,6 +5,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 from concurrent.futures import Future
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any, Self
 
 from umbel.generation.engine.rows import Request
@@ -42,7 +43,7 @@ class Stream(ABC):
 class Result(Future[Completion]):
     """Waiting for it drives its stream."""
 
-    def __init__(self, step: Callable[[], bool], on_cancel: Callable[[], None] = lambda: None) -> None:
+    def __init__(self, step: Callable[[], bool], on_cancel: Callable[[], object] = lambda: None) -> None:
         super().__init__()
         self._step, self._on_cancel = step, on_cancel
 
@@ -72,3 +73,29 @@ class Result(Future[Completion]):
             while not self.done() and (deadline is None or time.monotonic() < deadline) and self._step():
                 pass
         return None if deadline is None else max(deadline - time.monotonic(), 0)
+
+
+class WithoutLogprobs(Stream):
+    """Another stream's completions, as ids alone."""
+
+    def __init__(self, inner: Stream) -> None:
+        self._inner, self.patience = inner, inner.patience
+
+    def submit(self, request: Request) -> Future[Completion]:
+        inner = self._inner.submit(request)
+        outer = Result(self.step, inner.cancel)
+
+        def pass_on(done: Future[Completion]) -> None:
+            if not done.cancelled():
+                outer.finish(done.exception() or replace(done.result(), logprobs=None))
+
+        inner.add_done_callback(pass_on)
+        return outer
+
+    def step(self) -> bool:
+        has_work = self._inner.step()
+        self.patience = self._inner.patience
+        return has_work
+
+    def close(self) -> None:
+        self._inner.close()

@@ -1,16 +1,14 @@
 """One call of a reward function, plain or async: its time limit and its retries."""
 
-import asyncio
 import functools
 import inspect
-import os
-import threading
 import time
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Callable, Mapping
 from concurrent.futures import Future, wait
-from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, TypeAlias
+
+from umbel.utils.calls import Outcome, caught, in_a_thread, on_users_loop
 
 RewardFunction: TypeAlias = Callable[..., Any]
 
@@ -27,16 +25,6 @@ class CallPolicy:
     skips_failures: bool = False
 
 
-class Outcome(NamedTuple):
-    result: Any = None
-    error: BaseException | None = None
-    retries: int = 0
-
-
-def is_async(function: RewardFunction) -> bool:
-    return inspect.iscoroutinefunction(function) or inspect.iscoroutinefunction(type(function).__call__)
-
-
 def call(function: RewardFunction, make_keywords: Callable[[], Mapping[str, Any]], policy: CallPolicy) -> Outcome:
     """Each try gets keywords of its own."""
     for retries in range(policy.retries + 1):
@@ -48,34 +36,10 @@ def call(function: RewardFunction, make_keywords: Callable[[], Mapping[str, Any]
 
 
 def _try(work: Callable[[], Any], timeout: float | None) -> Outcome:
-    outcome = _caught(work) if timeout is None else _within(_in_a_thread(work), timeout)
+    outcome = caught(work) if timeout is None else _within(in_a_thread(work), timeout)
     if inspect.isawaitable(outcome.result):
-        return _within(asyncio.run_coroutine_threadsafe(_awaited(outcome.result), _event_loop(os.getpid())), timeout)
+        return _within(on_users_loop(outcome.result), timeout)
     return outcome
-
-
-def _caught(work: Callable[[], Any]) -> Outcome:
-    try:
-        return Outcome(work())
-    except KeyboardInterrupt:
-        raise
-    except BaseException as error:  # code that a reward runs may call `sys.exit`
-        return Outcome(error=error)
-
-
-async def _awaited(result: Awaitable[Any]) -> Outcome:
-    try:
-        return Outcome(await result)
-    except BaseException as error:
-        return Outcome(error=error)
-
-
-def _in_a_thread(work: Callable[[], Any]) -> Future[Outcome]:
-    """A plain function cannot be stopped, so it runs where it can be left behind."""
-    future: Future[Outcome] = Future()
-    future.set_running_or_notify_cancel()
-    threading.Thread(target=lambda: future.set_result(_caught(work)), name="umbel-reward", daemon=True).start()
-    return future
 
 
 def _within(future: Future[Outcome], timeout: float | None) -> Outcome:
@@ -83,17 +47,3 @@ def _within(future: Future[Outcome], timeout: float | None) -> Outcome:
         return future.result()
     future.cancel()
     return Outcome(error=TimeoutError(f"It gave no result within `reward_timeout` = {timeout:g} s."))
-
-
-@functools.cache
-def _event_loop(_process: int) -> asyncio.AbstractEventLoop:
-    """One lasting loop in its own thread: async clients bind to a loop, and a notebook's thread already runs one."""
-    loop = asyncio.new_event_loop()
-
-    def run() -> None:
-        while True:
-            with suppress(SystemExit, KeyboardInterrupt):  # a task passes these to the loop, as well as to its caller
-                loop.run_forever()
-
-    threading.Thread(target=run, name="umbel-rewards", daemon=True).start()
-    return loop

@@ -17,7 +17,8 @@ import torch
 from torch import Tensor
 
 from umbel.report.text import visible
-from umbel.rewards.calls import CallPolicy, Outcome, RewardFunction, call, is_async
+from umbel.rewards.calls import CallPolicy, RewardFunction, call
+from umbel.utils.calls import Outcome, is_async
 from umbel.utils.copies import own_copy
 
 logger = logging.getLogger(__name__)
@@ -79,7 +80,7 @@ class RewardRunner:
         self.functions = tuple(functions)
         seen: Counter[str] = Counter()
         self.names = []
-        for name in map(_name, functions):
+        for name in map(function_name, functions):
             seen[name] += 1
             self.names.append(name if seen[name] == 1 else f"{name}_{seen[name]}")
 
@@ -195,7 +196,7 @@ def _reporting_waits(jobs: list[_Job]) -> Iterator[None]:
         is_over.set()
 
 
-def _name(function: RewardFunction) -> str:
+def function_name(function: RewardFunction) -> str:
     while isinstance(function, functools.partial) and not hasattr(function, "__name__"):
         function = function.func
     return getattr(function, "__name__", type(function).__name__)

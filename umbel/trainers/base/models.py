@@ -49,8 +49,9 @@ class Models:
         teacher_processing_class: PreTrainedTokenizerBase | None = None,
         datasets: Iterable[Any] = (),
         samples: bool = False,
+        is_agent: bool = False,
     ) -> "Models":
-        """If the trainer `samples`, the image token is barred."""
+        """If the trainer `samples`, the image token is barred. An agent may get images that no row shows."""
         require_apart(model, teacher_model, "teacher_model")
         if teacher_model is None and teacher_processing_class is not None:
             raise ValueError("`teacher_processing_class` has no teacher. Pass `teacher_model` too, or remove it.")
@@ -64,10 +65,14 @@ class Models:
             return cls(policy, tokenizer, given, teacher, name)
 
         has_images, stored, processor = holds_images(datasets), None, processing_class
+        if is_agent and not has_images:
+            has_images = None
         if not isinstance(processor, ProcessorMixin):
             stored = StoredProcessor.load([name, base_model(policy).name_or_path], tokenizer, load_options(args))
-            if has_images := bool(has_images):
+            if has_images:
                 stored.require()
+            elif not (is_agent and processing_class is None and stored.processor):
+                has_images = False
             processor = stored.processor
         vision = Vision(processor, token, samples) if has_images is not False else None
         if vision and has_images is None and not _could_take_images(vision, teacher, args):

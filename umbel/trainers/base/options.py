@@ -17,6 +17,7 @@ class Rule(NamedTuple):
 
 
 COUNT = Rule(lambda value: isinstance(value, int) and value >= 1, "a whole number, at least 1")
+WHOLE = Rule(lambda value: isinstance(value, int) and value >= 0, "a whole number, 0 or more")
 POSITIVE = Rule(lambda value: 0 < value < math.inf, "above 0")
 NON_NEGATIVE = Rule(lambda value: 0 <= value < math.inf, "0 or more")
 FRACTION = Rule(lambda value: 0 <= value <= 1, "between 0 and 1")

@@ -15,14 +15,15 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor
 
 from umbel.trainers.base.format_1 import from_format_1
+from umbel.transcript import Transcript, Turn
 from umbel.types import Completion, Fork, ImageSpan, Prompt, Sample
 
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 STATE_FILE = "umbel_state.json"
 TENSOR_FILE = "umbel_state.safetensors"
 
 _RECORDS: dict[str, Any] = {"__prompt__": Prompt, "__completion__": Completion, "__sample__": Sample}
-_RECORDS["__span__"] = ImageSpan
+_RECORDS |= {"__span__": ImageSpan, "__transcript__": Transcript}
 
 
 def save_state(folder: Path, shape: dict[str, Any], state: dict[str, Any]) -> None:
@@ -89,6 +90,8 @@ def load_state(folder: Path) -> tuple[dict[str, Any], dict[str, Any]]:
             case [("__sample__", parts)]:
                 forks = tuple(Fork(start, ids, *map(tuple, images)) for start, ids, *images in parts["forks"])
                 return Sample(**parts | {"rewards": tuple(parts["rewards"]), "forks": forks})
+            case [("__transcript__", parts)]:
+                return Transcript(**parts | {"turns": [Turn(*turn) for turn in parts["turns"]]})
             case [(tag, parts)] if tag in _RECORDS:
                 return _RECORDS[tag](**parts)
         return value

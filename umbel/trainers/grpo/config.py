@@ -61,6 +61,7 @@ class GRPOConfig(RolloutConfig):
     importance_weight_level: WeightLevel = option(
         "sequence", "Whether a completion's log-weight is the sum or the mean over its tokens.", needs=_WEIGHTED
     )
+    turn_advantages: bool = option(False, "Give a turn no credit for the rewards of the turns before it.")
     gradient_filtering: bool = option(False, "Drop completions with a small advantage before any pass over them.")
     gradient_filtering_threshold: float = option(
         0.0, "The largest |advantage| that is dropped.", NON_NEGATIVE, needing("gradient_filtering")
@@ -113,7 +114,6 @@ class GRPOConfig(RolloutConfig):
     vllm_importance_sampling_cap: float | None = option(None, "The older name of the upper bound.", POSITIVE)
 
     # Parts of TRL that Umbel lacks
-    max_tool_calling_iterations: int | None = option(None, "Not supported.", refused="Call tools in `rollout_func`.")
     log_completions_hub_repo: str | None = option(
         None, "Not supported.", refused="`log_completions` writes files in `output_dir`. Upload those."
     )
@@ -140,6 +140,8 @@ class GRPOConfig(RolloutConfig):
         for name in ("dynamic_sampling", "importance_weighted_advantages"):
             if getattr(self, name) and self.num_generations == 1:
                 raise ValueError(f"`{name}` compares completions of one prompt. Set `num_generations` to at least 2.")
+        if self.turn_advantages and self.multi_objective_aggregation == "normalize_then_sum":
+            raise ValueError("`turn_advantages` works on summed rewards. Leave `multi_objective_aggregation` as it is.")
         if self.loss_type == "dr_grpo" and self.max_completion_length is None:
             raise ValueError("The 'dr_grpo' loss divides by `max_completion_length`. Give it a value.")
         if self.entropy_coef_min > self.entropy_coef_max:

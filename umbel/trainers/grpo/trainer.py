@@ -13,13 +13,14 @@ from torch.nn.utils.rnn import pad_sequence
 from transformers import PreTrainedTokenizerBase, Trainer, TrainerCallback
 
 from umbel.data.rows import NumberedRow
+from umbel.episodes.sequences import TURN_REWARDS
 from umbel.losses import group_advantages, normalized_sum_advantages
 from umbel.modeling.fast_paths import FastPaths
 from umbel.trainers.base.models import Models
+from umbel.trainers.base.options import warn_if_set
 from umbel.trainers.base.pack import Pack, check_reads
 from umbel.trainers.base.policy import router_coefficient
 from umbel.trainers.base.source import check_rows, check_train_dataset
-from umbel.trainers.base.trainer import BaseTrainer
 from umbel.trainers.evaluation import RolloutPrediction
 from umbel.trainers.grpo.config import GRPOConfig
 from umbel.trainers.grpo.entropy import EntropyControl
@@ -27,16 +28,19 @@ from umbel.trainers.grpo.objective import Objective
 from umbel.trainers.grpo.plan import StepPlanner, exceeds
 from umbel.trainers.grpo.recording import align_sampler, record_for_reuse
 from umbel.trainers.grpo.surrogate import surrogate_loss
+from umbel.trainers.grpo.turns import turn_advantages
 from umbel.trainers.rollout.advantages import Advantages, rollout_from_infos, rollout_from_samples
+from umbel.trainers.rollout.episodes import Episodes, build_agent, rows_for
 from umbel.trainers.rollout.groups import GroupMaker
 from umbel.trainers.rollout.info import SampleInfo
 from umbel.trainers.rollout.metrics import log_rollout
 from umbel.trainers.rollout.prompts import ConfiguredEncoder, PromptFeed, sampling_context
-from umbel.trainers.rollout.rewards import RewardAttributes, RewardFunctions, RewardSource
-from umbel.trainers.rollout.rollout_func import read_rollout
+from umbel.trainers.rollout.rewards import RewardFunctions, RewardSource
+from umbel.trainers.rollout.rollout_func import read_rollout, rollout_keywords
 from umbel.trainers.rollout.sampler import Sampler
 from umbel.trainers.rollout.schedule import Batch, Rollout, StepSamples, whole_groups
 from umbel.trainers.rollout.source import RolloutSource
+from umbel.trainers.rollout.trainer import SamplingTrainer
 from umbel.types import Group, MicroBatch, Prompt, Sample
 from umbel.utils.models import dropout_rates, inference
 
@@ -55,7 +59,7 @@ _REPLACEMENTS = {
 }
 
 
-class GRPOTrainer(RewardAttributes, BaseTrainer):
+class GRPOTrainer(SamplingTrainer):
     """Samples a group of completions for each prompt, and reinforces those that beat their group.
 
     Each rollout passes through five hooks:
@@ -72,8 +76,13 @@ class GRPOTrainer(RewardAttributes, BaseTrainer):
         eval_dataset: The same, or a dict of several.
         processing_class: The tokenizer, or for images the processor. By default, the one stored with the model.
         reward_processing_classes: For each reward function, its tokenizer if it is a model, or else None.
+        tools: Functions that the policy may call, each with type hints and a docstring; or `MCPTools`.
+        environment_factory: Makes an environment for an episode, or is a dict of such that each row picks from.
+        harness: An async function of a row and an OpenAI-compatible base URL, which plays an episode and returns its
+            reward. docs/agents.md describes these three.
         rollout_func: Called as `rollout_func(prompts, trainer)` in place of sampling. It returns a dict of lists,
             with `prompt_ids`, `completion_ids`, and optionally `logprobs`, `env_mask` and fields of its own.
+            If it has further parameters called `rows` or `requests`, it gets each prompt's columns or `Prompt`.
         ref_model: The KL term's reference. By default, a copy of `model` as it was passed.
         compute_metrics: Turns an evaluation's `RolloutPrediction` into further metrics.
         teacher_model, teacher_processing_class, heads: As for `BaseTrainer`, for hooks of your own.
@@ -102,7 +111,7 @@ class GRPOTrainer(RewardAttributes, BaseTrainer):
         quantization_config: Any = None,
         peft_config: Any = None,
         tools: Any = None,
-        rollout_func: Callable[[list[Any], "GRPOTrainer"], Mapping[str, Any]] | None = None,
+        rollout_func: Callable[..., Mapping[str, Any]] | None = None,
         environment_factory: Any = None,
         *,
         ref_model: str | Path | nn.Module | None = None,
@@ -110,19 +119,24 @@ class GRPOTrainer(RewardAttributes, BaseTrainer):
         teacher_model: str | Path | nn.Module | None = None,
         teacher_processing_class: PreTrainedTokenizerBase | None = None,
         heads: Mapping[str, nn.Module] | None = None,
+        harness: Callable[..., Any] | None = None,
     ) -> None:
         args = GRPOConfig.given(args)
-        if tools or environment_factory is not None:
-            raise NotImplementedError(
-                "`tools` and `environment_factory` are not supported. Run the turns in `rollout_func`, and return an "
-                "`env_mask` that is 0 on the tokens which the model did not write."
-            )
-        self._check_inputs(args, bool(reward_funcs), rollout_func is not None)
+        if rollout_func is not None and (tools or environment_factory is not None or harness is not None):
+            raise ValueError("`rollout_func` plays its own episodes. Remove it, or the tools, environment or harness.")
+        agent = build_agent(tools, environment_factory, harness, args)
+        train_dataset = rows_for(agent, train_dataset, eval_dataset, args)
+        own_rewards = agent.reward_names if agent else ()
+        self._check_inputs(args, bool(reward_funcs or own_rewards), rollout_func is not None)
+        if TURN_REWARDS not in own_rewards:
+            warn_if_set(args, ["turn_advantages"], "tools or an environment that reward single turns")
         check_train_dataset(train_dataset, args, args.prompts_per_rollout)
         sources = processing_class, quantization_config, teacher_model, teacher_processing_class
-        models = Models.load(model, args, *sources, datasets=(train_dataset, eval_dataset), samples=True)
-        self._rewards = RewardFunctions(reward_funcs, reward_processing_classes, models.tokenizer, args)
-        self._encoder = ConfiguredEncoder(models, args)
+        datasets = train_dataset, eval_dataset
+        models = Models.load(model, args, *sources, datasets=datasets, samples=True, is_agent=bool(agent))
+        self._episodes = Episodes(agent, models, args) if agent else None
+        self._rewards = RewardFunctions(reward_funcs, reward_processing_classes, models.tokenizer, args, agent)
+        self._encoder = ConfiguredEncoder(models, args, agent=agent)
         check_rows(train_dataset, eval_dataset, self._encoder.check)
         router_coefficient(models.policy, args)  # which raises if the model has no use for one
         self.needs_reference = self._wants_reference(args, ref_model)
@@ -160,18 +174,15 @@ class GRPOTrainer(RewardAttributes, BaseTrainer):
         if (asked := self._asked_by_rollout_func) is not None:
             asked.extend(prompts)
         if self.rollout_func is None or asked is not None:
-            return self.sampler(prompts)
+            return super().generate(prompts)
         self._asked_by_rollout_func = asked = []
         try:
             with self.accelerator.autocast(), inference(self.model):
-                output = self.rollout_func([prompt.content for prompt in prompts], self)
+                keywords = rollout_keywords(self.rollout_func, prompts)
+                output = self.rollout_func([prompt.content for prompt in prompts], self, **keywords)
         finally:
             self._asked_by_rollout_func = None
         return read_rollout(prompts, output, self.sampler.sampling.stop_ids, asked)
-
-    def compute_rewards(self, samples: list[Sample]) -> Tensor:
-        """The raw rewards of this rank's samples, as `[samples, reward functions]`. NaN means "does not apply"."""
-        return self._rewards(samples, self._log.metrics, trainer_state=self.state, log_metric=self.log_metric)
 
     def compute_advantages(self, groups: list[Group]) -> Advantages:
         """For each group of the whole rollout, each sample's advantage: a scalar, or a tensor over its tokens."""
@@ -180,6 +191,9 @@ class GRPOTrainer(RewardAttributes, BaseTrainer):
             tensors = [torch.tensor(row, dtype=torch.float64) for row in rows]
             return pad_sequence(tensors, batch_first=True, padding_value=torch.nan)
 
+        if self._credits_turns:
+            weight = self._rewards.weights[-1].item()
+            return turn_advantages(groups, weight, str(self.args.scale_rewards))
         if self.args.multi_objective_aggregation == "normalize_then_sum":
             rewards = padded([[sample.rewards for sample in group.samples] for group in groups])
             table = normalized_sum_advantages(rewards, self._rewards.weights_for(rewards.size(-1)))
@@ -278,15 +292,17 @@ class GRPOTrainer(RewardAttributes, BaseTrainer):
         if "loss" in logs:
             self._groups.completions.write_latest(self.state.global_step)
 
-    def close(self) -> None:
-        self.sampler.close()
+    @property
+    def _credits_turns(self) -> bool:
+        agent = self._episodes and self._episodes.agent
+        return bool(self.args.turn_advantages and agent and TURN_REWARDS in agent.reward_names)
 
     def _make_rollout(self, groups: list[list[SampleInfo]]) -> Rollout:
         hooks: Any = self
         if self.is_evaluating and not self._overrides("token_loss"):  # only a loss of the user's may need the selection
             keep_all = partial(GRPOTrainer.select_samples, self)
             hooks = SimpleNamespace(compute_advantages=self.compute_advantages, select_samples=keep_all)
-        if self._overrides("compute_advantages", "select_samples"):
+        if self._credits_turns or self._overrides("compute_advantages", "select_samples"):
             return rollout_from_samples(hooks, groups, self.ranks)
         return rollout_from_infos(hooks, groups)
 

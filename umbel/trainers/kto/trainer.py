@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 from transformers import PreTrainedTokenizerBase, TrainerCallback
 
 from umbel.data.feedback import LABEL
@@ -16,7 +16,6 @@ from umbel.trainers.base.models import Models
 from umbel.trainers.base.pack import Pack
 from umbel.trainers.base.policy import router_coefficient
 from umbel.trainers.base.source import Source, named_datasets
-from umbel.trainers.base.trainer import BaseTrainer
 from umbel.trainers.evaluation import FeedbackPrediction
 from umbel.trainers.kto.config import KTOConfig
 from umbel.trainers.kto.data import ClassWatch, LengthLimit
@@ -24,14 +23,16 @@ from umbel.trainers.kto.objective import PLACE, KTOObjective
 from umbel.trainers.kto.plan import KTOStep, side_by_side, totals, with_same_prompt
 from umbel.trainers.kto.precomputed import PrecomputedReference
 from umbel.trainers.kto.sources import LabelledData, OnlineSource, check_prompts, labelled
+from umbel.trainers.rollout.episodes import Episodes, build_agent, rows_for
 from umbel.trainers.rollout.groups import GroupMaker
 from umbel.trainers.rollout.prompts import ConfiguredEncoder, PromptFeed, sampling_context
-from umbel.trainers.rollout.rewards import RewardAttributes, RewardFunctions, RewardSource
+from umbel.trainers.rollout.rewards import RewardFunctions, RewardSource
 from umbel.trainers.rollout.sampler import Sampler
-from umbel.types import Prompt, Sample
+from umbel.trainers.rollout.trainer import SamplingTrainer
+from umbel.types import Sample
 
 
-class KTOTrainer(RewardAttributes, BaseTrainer):
+class KTOTrainer(SamplingTrainer):
     """Raises the likelihood of desirable completions over a reference's, and lowers that of undesirable ones.
 
     Args:
@@ -42,6 +43,7 @@ class KTOTrainer(RewardAttributes, BaseTrainer):
         compute_metrics: Turns an evaluation's `FeedbackPrediction` into further metrics.
         reward_funcs: As for `GRPOTrainer`. With these, the rows are prompts alone: the trainer samples completions,
             and labels them by `reward_threshold`.
+        tools, environment_factory, harness: As for `GRPOTrainer`. The completions are then whole episodes.
     """
 
     args: KTOConfig
@@ -65,19 +67,27 @@ class KTOTrainer(RewardAttributes, BaseTrainer):
         *,
         reward_funcs: RewardSource | Sequence[RewardSource] | None = None,
         reward_processing_classes: PreTrainedTokenizerBase | Sequence[PreTrainedTokenizerBase | None] | None = None,
+        tools: Any = None,
+        environment_factory: Any = None,
+        harness: Callable[..., Any] | None = None,
     ) -> None:
         args = KTOConfig.given(args)
         if data_collator is not None:
             raise NotImplementedError("Batches are packed without padding, so there is no `data_collator`. Remove it.")
-        args.require_inputs(is_online=bool(reward_funcs))
-        inputs: Any = {"datasets": (train_dataset, eval_dataset), "samples": bool(reward_funcs)}
+        agent = build_agent(tools, environment_factory, harness, args)
+        if agent and not (reward_funcs or agent.reward_names):
+            raise ValueError("Episodes are labelled by their rewards, and there are none. Pass `reward_funcs`.")
+        is_online, train_dataset = bool(reward_funcs or agent), rows_for(agent, train_dataset, eval_dataset, args)
+        args.require_inputs(is_online)
+        inputs: Any = {"datasets": (train_dataset, eval_dataset), "samples": is_online, "is_agent": bool(agent)}
         models = Models.load(model, args, processing_class, quantization_config, **inputs)
-        self._rewards = RewardFunctions(reward_funcs, reward_processing_classes, models.tokenizer, args)
-        self._samples = bool(reward_funcs) or args.generate_during_eval
-        self._encoder = ConfiguredEncoder(models, args, samples=bool(reward_funcs))
-        self._held_out_encoder = ConfiguredEncoder(models, args, self._samples)
-        self._data = None if reward_funcs else LabelledData(train_dataset, eval_dataset, self._encoder, args)
-        if reward_funcs:
+        self._episodes = Episodes(agent, models, args) if agent else None
+        self._rewards = RewardFunctions(reward_funcs, reward_processing_classes, models.tokenizer, args, agent)
+        self._samples = is_online or args.generate_during_eval
+        self._encoder = ConfiguredEncoder(models, args, is_online, agent)
+        self._held_out_encoder = ConfiguredEncoder(models, args, self._samples, agent)
+        self._data = None if is_online else LabelledData(train_dataset, eval_dataset, self._encoder, args)
+        if is_online:
             check_prompts(train_dataset, eval_dataset, self._encoder, args)
         router_coefficient(models.policy, args)  # which raises if the model has no use for one
         super().__init__(
@@ -93,7 +103,7 @@ class KTOTrainer(RewardAttributes, BaseTrainer):
         )
         self._limit = LengthLimit(args, models.context)
         self._context = sampling_context(models, args)
-        self._watch = ClassWatch(args, is_needed=bool(reward_funcs) or is_stream(train_dataset))
+        self._watch = ClassWatch(args, is_needed=is_online or is_stream(train_dataset))
         self._previous: Sample | None = None
         self._tokens = 0
         self._held_out_rewards: list[tuple[int, float]] = []
@@ -102,17 +112,9 @@ class KTOTrainer(RewardAttributes, BaseTrainer):
         self._groups = GroupMaker(self, self.sampler, self._rewards, self._passes, self._log) if self._samples else None
 
     @cached_property
-    def sampler(self) -> Sampler:
+    def sampler(self) -> Sampler:  # type: ignore[override]
         """Built when first used, since labelled data needs none."""
         return Sampler(self._encoder.tokenizer, self.args, self._context, self._passes, self._log.metrics)
-
-    def generate(self, prompts: list[Prompt]) -> list[Sample]:
-        """One sample for each of this rank's prompts, which come repeated once for each completion."""
-        return self.sampler(prompts)
-
-    def compute_rewards(self, samples: list[Sample]) -> Tensor:
-        """The raw rewards of this rank's samples, as `[samples, reward functions]`. NaN means "does not apply"."""
-        return self._rewards(samples, self._log.metrics, trainer_state=self.state, log_metric=self.log_metric)
 
     def make_source(self) -> Source[list[Sample]]:
         self.args.require_inputs(is_online=not self._data)
@@ -179,10 +181,6 @@ class KTOTrainer(RewardAttributes, BaseTrainer):
         super().log(logs, start_time)
         if "loss" in logs and self._groups:
             self._groups.completions.write_latest(self.state.global_step)
-
-    def close(self) -> None:
-        if "sampler" in vars(self):
-            self.sampler.close()
 
     def _reference_totals(self, samples: list[Sample]) -> list[float]:
         if self._precomputed is None:

@@ -50,7 +50,7 @@ class MiniLLMTrainer(GRPOTrainer):
         callbacks: list[TrainerCallback] | None = None,
         optimizers: tuple[torch.optim.Optimizer | None, torch.optim.lr_scheduler.LRScheduler | None] = (None, None),
         peft_config: Any = None,
-        rollout_func: Callable[[list[Any], GRPOTrainer], Mapping[str, Any]] | None = None,
+        rollout_func: Callable[..., Mapping[str, Any]] | None = None,
         *,
         quantization_config: Any = None,
         ref_model: str | Path | nn.Module | None = None,
@@ -58,19 +58,18 @@ class MiniLLMTrainer(GRPOTrainer):
         teacher_processing_class: PreTrainedTokenizerBase | None = None,
         pretrain_dataset: Any = None,
         heads: Mapping[str, nn.Module] | None = None,
+        tools: Any = None,
+        environment_factory: Any = None,
+        harness: Callable[..., Any] | None = None,
     ) -> None:
         args = MiniLLMConfig.given(args)
         if teacher_model is None:
             raise ValueError("There is no teacher to learn from. Pass `teacher_model`, or use `GRPOTrainer`.")
-        has_rewards = bool(reward_funcs) or type(self).compute_rewards is not MiniLLMTrainer.compute_rewards
-        args.require_inputs(has_rewards, pretrain_dataset is not None, rollout_func is not None)
-        if (
-            has_rewards
-            and args.num_generations == 1
-            and type(self).compute_advantages is GRPOTrainer.compute_advantages
-        ):
-            raise ValueError("A reward's advantage compares completions of one prompt. Set `num_generations` above 1.")
         check_texts(pretrain_dataset)
+        others = pretrain_dataset is not None, rollout_func is not None
+        # An agent's own rewards are known only once it has been built.
+        if not (is_agent := bool(tools) or environment_factory is not None or harness is not None):
+            self._require_inputs(args, bool(reward_funcs), *others)
         super().__init__(
             model,
             reward_funcs,
@@ -89,7 +88,12 @@ class MiniLLMTrainer(GRPOTrainer):
             teacher_model=teacher_model,
             teacher_processing_class=teacher_processing_class,
             heads=heads,
+            tools=tools,
+            environment_factory=environment_factory,
+            harness=harness,
         )
+        if is_agent:
+            self._require_inputs(args, bool(self.reward_func_names), *others)
         assert self.teacher_model is not None
         self._shared_ids = vocabulary_size(self.teacher_model)
         self._texts = None if pretrain_dataset is None else Texts(pretrain_dataset, self)
@@ -140,6 +144,13 @@ class MiniLLMTrainer(GRPOTrainer):
         super().load_state_dict(state)
         if self._texts:
             self._texts.source.load_state_dict(state.get("texts", {}))
+
+    def _require_inputs(self, args: MiniLLMConfig, has_functions: bool, has_texts: bool, has_rollouts: bool) -> None:
+        has_rewards = has_functions or type(self).compute_rewards is not MiniLLMTrainer.compute_rewards
+        args.require_inputs(has_rewards, has_texts, has_rollouts)
+        has_own_baseline = type(self).compute_advantages is not GRPOTrainer.compute_advantages
+        if has_rewards and args.num_generations == 1 and not has_own_baseline:
+            raise ValueError("A reward's advantage compares completions of one prompt. Set `num_generations` above 1.")
 
     def _student_logq(self, batch: MicroBatch, current: Tensor) -> Tensor:
         if self.args.on_policy_logq:

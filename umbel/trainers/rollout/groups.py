@@ -75,7 +75,7 @@ class GroupMaker:
 
     def _answer(self, requests: list[Prompt], version: int) -> list[list[Sample]]:
         self.sampler.expect(requests)
-        with seeded(requests[0].seed, "hooks"):
+        with seeded(requests[0].seed, "hooks"), self.rewards.holding_environments():
             with self.passes.stopwatch.phase("sampling"):
                 answers = _as_answers(self.trainer.generate(requests), len(requests))
             samples = [sample for answer in answers for sample in answer]
@@ -96,13 +96,14 @@ class GroupMaker:
                 f"`compute_rewards` must return finite rewards or NaN, as [{len(samples)} samples, {len(weights)} "
                 f"reward functions], but its result of shape {list(rewards.shape)} is not that."
             )
-        rewards = self.rewards.unrounded(samples, rewards)
+        rewards = self.rewards.unrounded(samples, rewards).clone()
+        rewards[[place for place, sample in enumerate(samples) if sample.has_crashed]] = torch.nan
         totals = total_rewards(rewards, weights).tolist() if samples else []
         for sample, raw, total in zip(samples, rewards.tolist(), totals, strict=True):
             sample.rewards, sample.reward = tuple(raw), None if math.isnan(total) else total
 
     def _warn_if_unscored(self, info: SampleInfo) -> None:
-        skips = self.trainer.args.reward_failure == "skip"
+        skips = self.trainer.args.reward_failure == "skip" or info.has_crashed
         if info.reward is None and self.rewards.names and not (self._warned_unscored or skips):
             self._warned_unscored = True
             warnings.warn(
@@ -123,7 +124,7 @@ def renumbered(groups: list[list[SampleInfo]]) -> list[list[SampleInfo]]:
 
 
 def _request(prompt: Prompt, member: int) -> Prompt:
-    return replace(prompt, row=own_copy(prompt.row), seed=derive_seed(prompt.seed, member))
+    return replace(prompt, row=own_copy(prompt.row), seed=derive_seed(prompt.seed, member), group_seed=prompt.seed)
 
 
 def _as_answers(result: Any, count: int) -> list[list[Sample]]:

@@ -38,6 +38,7 @@ class SampleInfo:
     version: int
     advantage: float
     has_token_advantages: bool
+    has_crashed: bool = False
     sample: Sample | None = None
 
     @classmethod
@@ -58,6 +59,7 @@ class SampleInfo:
             version=sample.policy_version,
             advantage=advantages[advantages.abs().argmax()].item() if len(advantages) else 0.0,
             has_token_advantages=sample.advantage.dim() > 0,
+            has_crashed=sample.has_crashed,
             sample=sample,
         )
 

@@ -14,7 +14,8 @@ def is_flat(group: list[SampleInfo]) -> bool:
 
 
 def log_rollout(metrics: Metrics, groups: list[list[SampleInfo]], reward_names: list[str]) -> None:
-    infos = [info for group in groups for info in group]
+    if not (infos := [info for group in groups for info in group if not info.has_crashed]):
+        return
     terminated = [info.own_tokens for info in infos if info.finished]
     values = {
         "completions/clipped_ratio": 1 - len(terminated) / len(infos),

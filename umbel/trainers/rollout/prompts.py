@@ -6,6 +6,7 @@ from typing import Any
 
 from umbel.data.prompts import PromptEncoder
 from umbel.data.rows import NumberedRow, RowCursor
+from umbel.episodes.agent import Agent
 from umbel.trainers.base.models import Models
 from umbel.trainers.base.source import PLACE
 from umbel.trainers.rollout.sampling_config import SamplingConfig
@@ -59,14 +60,21 @@ def sampling_context(models: Models, args: SamplingConfig) -> int | None:
 class ConfiguredEncoder(PromptEncoder):
     """Follows the config as that changes. If the trainer `samples`, a prompt must leave room for its completion."""
 
-    def __init__(self, models: Models, args: SamplingConfig, samples: bool = True) -> None:
+    def __init__(self, models: Models, args: SamplingConfig, samples: bool = True, agent: Agent | None = None) -> None:
         super().__init__(models.tokenizer, processor=models.processor, vision=models.vision)
         self._args, self._context, self._samples = args, sampling_context(models, args), samples
+        self._agent = agent
         self._follow_config()
 
     def encode(self, row: Any, index: int, ids: Ids | None = None) -> Prompt:
         self._follow_config()
-        return super().encode(row, index, ids)
+        return super().encode(self._checked(row, index), index, ids)
+
+    def check(self, rows: Iterable[Any]) -> None:
+        super().check(self._checked(row, index) for index, row in enumerate(rows))
+
+    def _checked(self, row: Any, index: int) -> Any:
+        return self._agent.checked_row(row, index) if self._agent and isinstance(row, Mapping) else row
 
     def _follow_config(self) -> None:
         args = self._args

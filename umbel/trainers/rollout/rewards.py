@@ -1,7 +1,8 @@
 """Presenting samples to a user's reward functions, by the keywords that TRL's take."""
 
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any, TypeAlias
 
 import torch
@@ -9,9 +10,11 @@ from torch import Tensor, nn
 from transformers import PreTrainedTokenizerBase
 
 from umbel.data.replies import reply_for_rewards
+from umbel.episodes.agent import Agent
 from umbel.rewards import RewardModel, RewardRunner
 from umbel.rewards.runner import RewardBatch
 from umbel.trainers.rollout.sampling_config import SamplingConfig
+from umbel.transcript import Transcript
 from umbel.types import Sample
 from umbel.utils.metrics import Metrics
 
@@ -22,7 +25,7 @@ class RewardFunctions:
     """The reward functions of a run.
 
     Attributes:
-        names: Of each function, as in the metrics.
+        names: Of each function, as in the metrics. Any rewards that the agent gives itself come last.
     """
 
     def __init__(
@@ -31,15 +34,16 @@ class RewardFunctions:
         reward_tokenizers: PreTrainedTokenizerBase | Sequence[PreTrainedTokenizerBase | None] | None,
         tokenizer: PreTrainedTokenizerBase,
         args: SamplingConfig,
+        agent: Agent | None = None,
     ) -> None:
         functions = _as_list(sources)
         tokenizers = _as_list(reward_tokenizers) or [None] * len(functions)
         _require_one_each("reward_processing_classes", tokenizers, functions)
-        _require_one_each(
-            "reward_weights", functions if args.reward_weights is None else args.reward_weights, functions
-        )
-        self._runner = RewardRunner([_as_function(*pair, args) for pair in zip(functions, tokenizers, strict=True)])
-        self._tokenizer, self._args = tokenizer, args
+        self._tokenizer, self._args, self._agent, self._given = tokenizer, args, agent, len(functions)
+        agents = [_from_transcripts(name) for name in agent.reward_names] if agent else []
+        self._listed_weights([*functions, *agents])
+        functions = [_as_function(*pair, args) for pair in zip(functions, tokenizers, strict=True)] + agents
+        self._runner = RewardRunner(functions)
         self.names, self.functions = self._runner.names, self._runner.functions
         self._listed, self._weights = [1.0] * len(functions), torch.ones(len(functions))
         self._exact: dict[Sample, Tensor] = {}
@@ -47,9 +51,7 @@ class RewardFunctions:
     @property
     def weights(self) -> Tensor:
         """Each function's weight in the total. It follows the config, and an edit in place goes to the config."""
-        weights = self._args.reward_weights
-        if (listed := [1.0] * len(self.names) if weights is None else list(map(float, weights))) != self._listed:
-            _require_one_each("reward_weights", listed, self.names)
+        if (listed := self._listed_weights(self.names)) != self._listed:
             self._listed, self._weights = listed, torch.tensor(listed)
         elif not torch.equal(self._weights, torch.tensor(listed)):
             self._listed, self._args.reward_weights = self._weights.tolist(), self._weights.tolist()
@@ -61,8 +63,30 @@ class RewardFunctions:
 
     def __call__(self, samples: list[Sample], metrics: Metrics, **shared: Any) -> Tensor:
         """`[samples, functions]` in fp32. Each function also gets the keywords `shared`."""
-        if not samples or not self.names:
-            return torch.zeros(len(samples), len(self.names))
+        table = torch.full((len(samples), len(self.names)), torch.nan, dtype=torch.float64)
+        places = [place for place, sample in enumerate(samples) if not sample.has_crashed]
+        if places and self.names:
+            table[places] = self._run([samples[place] for place in places], metrics, shared)
+        self._exact |= zip(samples, table, strict=True)
+        return table.float()
+
+    @contextmanager
+    def holding_environments(self) -> Iterator[None]:
+        """Around sampling and rewarding. The functions may look at each episode's environment until then."""
+        try:
+            yield
+        finally:
+            if self._agent:
+                self._agent.release()
+
+    def _listed_weights(self, functions: Sequence[Any]) -> list[float]:
+        """The config may leave out the agent's own rewards, which then weigh 1."""
+        weights = [1.0] * self._given if self._args.reward_weights is None else self._args.reward_weights
+        if len(weights) != len(functions):
+            _require_one_each("reward_weights", weights, functions[: self._given])
+        return [*map(float, weights), *[1.0] * (len(functions) - len(weights))]
+
+    def _run(self, samples: list[Sample], metrics: Metrics, shared: dict[str, Any]) -> Tensor:
         policy = self._args.reward_policy
         values, failed, retries = self._runner.run(self._batch(samples, shared), policy)
         values[failed.any(-1)] = torch.nan  # or the other functions' sum would stand for the whole reward
@@ -71,8 +95,7 @@ class RewardFunctions:
                 metrics.mean(f"rewards/{name}/failed_ratio", failures)
             if policy.retries:
                 metrics.ratio(f"rewards/{name}/retries", retried, 1)
-        self._exact |= zip(samples, values, strict=True)
-        return values.float()
+        return values
 
     def unrounded(self, samples: list[Sample], rewards: Tensor) -> Tensor:
         """`rewards` in float64, as the functions returned them wherever no hook has changed them since."""
@@ -90,7 +113,8 @@ class RewardFunctions:
                 for place, value in zip(places, values, strict=True):
                     samples[place].extras[column] = value
 
-            return shared | {"log_extra": log_extra}
+            of_episodes = self._agent.reward_keywords([samples[p].transcript for p in places]) if self._agent else {}
+            return shared | {"log_extra": log_extra} | of_episodes
 
         ours = {
             "prompts": [sample.prompt.row["prompt"] for sample in samples],
@@ -118,7 +142,7 @@ class RewardAttributes:
     @reward_weights.setter
     def reward_weights(self, weights: Any) -> None:
         self.args.reward_weights = list(map(float, weights))
-        self._rewards.weights.copy_(torch.tensor(self.args.reward_weights))
+        self._rewards.weights[: len(weights)] = torch.tensor(self.args.reward_weights)
 
     @property
     def reward_funcs(self) -> tuple[Callable[..., Any], ...]:
@@ -137,6 +161,14 @@ class RewardAttributes:
     def reward_func_names(self, names: Sequence[str]) -> None:
         if "_rewards" in vars(self) and list(names) != self.reward_func_names:
             warnings.warn("Setting `reward_func_names` has no effect. Give each function a `__name__`.", stacklevel=2)
+
+
+def _from_transcripts(name: str) -> Callable[..., Any]:
+    def reward(transcripts: list[Transcript | None]) -> list[Any]:
+        return [transcript and transcript.rewards.get(name) for transcript in transcripts]
+
+    reward.__name__ = name
+    return reward
 
 
 def _require_one_each(name: str, values: Sequence[Any], functions: Sequence[Any]) -> None:

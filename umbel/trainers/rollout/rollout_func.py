@@ -1,12 +1,20 @@
-"""Reading what a user's own `rollout_func` returns."""
+"""Calling a user's own `rollout_func`, and reading what it returns."""
 
-from collections.abc import Mapping, Sequence
+import inspect
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
 from umbel.types import Completion, Ids, Prompt, Sample
 
 _ROLLOUT_KEYS = ("prompt_ids", "completion_ids", "logprobs", "env_mask", "prompt_images")
+
+
+def rollout_keywords(function: Callable[..., Any], prompts: Sequence[Prompt]) -> dict[str, Any]:
+    """Those that it names after its first two parameters."""
+    offered = {"rows": [prompt.row for prompt in prompts], "requests": list(prompts)}
+    later = list(inspect.signature(function).parameters.values())[2:]
+    return {each.name: offered[each.name] for each in later if each.name in offered and each.default is each.empty}
 
 
 def read_rollout(prompts: Sequence[Prompt], output: Any, stop_ids: Ids, sampled: Sequence[Prompt] = ()) -> list[Sample]:

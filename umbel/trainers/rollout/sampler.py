@@ -11,6 +11,8 @@ from transformers import PreTrainedTokenizerBase
 
 from umbel.data.replies import end_of_turn_ids
 from umbel.generation import Mixture, Sampling
+from umbel.generation.batches import Batches
+from umbel.generation.stream import Stream, WithoutLogprobs
 from umbel.modeling.head import float32_head
 from umbel.modeling.replica import Replica
 from umbel.modeling.vision import images_fault
@@ -19,7 +21,7 @@ from umbel.trainers.base.passes import Passes
 from umbel.trainers.rollout.backends import build_backend, compute_precision
 from umbel.trainers.rollout.engine_check import Trial, check_trials, rounding_gap
 from umbel.trainers.rollout.sampling_config import SamplingConfig
-from umbel.types import Prompt, Sample, Unset
+from umbel.types import Ids, Prompt, Sample, Unset
 from umbel.utils.metrics import Metrics
 from umbel.utils.models import as_ids, base_model, inference, stop_ids
 from umbel.utils.seeds import derive_seed
@@ -104,10 +106,27 @@ class Sampler:
                 fault := images_fault(prompt.id_array, prompt.images, vision.token)
             ):
                 raise ValueError(f"A prompt of row {prompt.index} {fault}")
-        with nullcontext() if self._is_synced else self.session():  # outside a rollout, as from a callback
-            if not self._is_synced:
-                self.sync(*prompts)
-            return self._sample(prompts)
+        with self._ready(prompts):
+            sampling = self._sampling_for(prompts)
+            completions = self.backend.generate(list(map(self.seeded, prompts)), sampling)
+        if self._hides_logprobs(sampling):
+            completions = [replace(completion, logprobs=None) for completion in completions]
+        return [Sample(prompt, completion) for prompt, completion in zip(prompts, completions, strict=True)]
+
+    @contextmanager
+    def stream(self, *prompts: Prompt, stop_ids: Ids = ()) -> Iterator[Stream]:
+        """For requests that come at any time, and share the back end's cache. Every rank opens it together.
+
+        Args:
+            prompts: Outside a rollout, one that an engine with new weights can be tried on.
+            stop_ids: Further ones.
+        """
+        with self._ready(prompts or [Prompt(self.sampling.stop_ids[:1] or (0,))]):
+            sampling = self.sampling
+            stops = tuple(dict.fromkeys(sampling.stop_ids + stop_ids))
+            sampling = replace(sampling, stop_ids=stops, max_length=self.context)
+            with self.backend.stream(sampling) or Batches(self.backend.generate, sampling) as stream:
+                yield WithoutLogprobs(stream) if self._hides_logprobs(sampling) else stream
 
     def expect(self, requests: Sequence[Prompt]) -> None:
         """A hook may use each of these seeds again, as for a second turn, and must then get fresh draws."""
@@ -149,16 +168,21 @@ class Sampler:
         gap = check_trials(trials, score, self._args.vllm_max_logprob_gap or rounding_gap(dtypes))
         self._metrics.extreme("sampling/sync_gap", "max", gap)
 
-    def _sample(self, prompts: Sequence[Prompt]) -> list[Sample]:
-        sampling, head = self._sampling_for(prompts), float32_head if self._args.has_fp32_head else nullcontext
-        with self._passes.parallelism.autocast(), inference(self._model), head(self._model):
-            completions = self.backend.generate(list(map(self._seeded, prompts)), sampling)
-        if self.backend.renormalizes and (sampling.greedy or sampling.regex):
-            # The trainer cannot reproduce the distribution that these are of, so it could not compare with them.
-            completions = [replace(completion, logprobs=None) for completion in completions]
-        return [Sample(prompt, completion) for prompt, completion in zip(prompts, completions, strict=True)]
+    @contextmanager
+    def _ready(self, prompts: Sequence[Prompt]) -> Iterator[None]:
+        head = float32_head if self._args.has_fp32_head else nullcontext
+        with nullcontext() if self._is_synced else self.session():  # outside a rollout, as from a callback
+            if not self._is_synced:
+                self.sync(*prompts)
+            with self._passes.parallelism.autocast(), inference(self._model), head(self._model):
+                yield
 
-    def _seeded(self, prompt: Prompt) -> Prompt:
+    def _hides_logprobs(self, sampling: Sampling) -> bool:
+        """The trainer cannot reproduce the distribution that these are of, so it could not compare with them."""
+        return self.backend.renormalizes and bool(sampling.greedy or sampling.regex)
+
+    def seeded(self, prompt: Prompt) -> Prompt:
+        """With a seed that this rollout has not drawn from yet."""
         if isinstance(prompt.seed, Unset):
             # Within a hook, the global generator follows from the run's place. Outside one, ranks may share its state.
             return replace(prompt, seed=derive_seed(random.getrandbits(63), self._passes.ranks.rank))

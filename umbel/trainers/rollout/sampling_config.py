@@ -9,8 +9,8 @@ from transformers import GenerationConfig
 
 from umbel.data.images import MOST_PIXELS
 from umbel.rewards.calls import CallPolicy
-from umbel.trainers.base.options import COUNT, FRACTION, NON_NEGATIVE, POSITIVE, Rule, hint, option
-from umbel.trainers.rollout.engine_config import EngineConfig
+from umbel.trainers.base.options import COUNT, FRACTION, NON_NEGATIVE, POSITIVE, WHOLE, Rule, hint, option
+from umbel.trainers.rollout.episode_config import EpisodeConfig
 
 # Keys of `generation_kwargs` that are another name for a field of ours.
 _ALIASES = {"max_new_tokens": "max_completion_length"} | {
@@ -26,22 +26,23 @@ _RESERVED = {
         "Only token ids leave a back end. Use `rollout_func` to collect more.",
     ),
 }
-_WHOLE = Rule(lambda value: isinstance(value, int) and value >= 0, "a whole number, 0 or more")
 _LOGGING = Rule(lambda config: config.logs_completions, "`log_completions=True`")
 
 
 @dataclass
-class SamplingConfig(EngineConfig):
+class SamplingConfig(EpisodeConfig):
     """How prompts are encoded and completions drawn, rewarded and logged."""
 
-    _fixed_once_built = EngineConfig._fixed_once_built | {
+    _fixed_once_built = EpisodeConfig._fixed_once_built | {
         *("generation_kwargs", "generation_backend", "generation_memory_gb", "cache_implementation"),
         *("ds3_gather_for_generation", "reward_model_label", "reward_model_truncation"),
     }
 
     max_prompt_length: int | None = option(None, "A longer prompt keeps only its last tokens, and is counted.", COUNT)
     max_image_pixels: int = option(MOST_PIXELS, "An image with more is refused before it is decoded.", COUNT)
-    max_completion_length: int | None = option(512, "The most new tokens. None fills the model's context.", COUNT)
+    max_completion_length: int | None = option(
+        512, "The most new tokens, in all of an episode's turns and results. None fills the model's context.", COUNT
+    )
     chat_template_kwargs: dict[str, Any] | str | None = option(None, "Keywords for `apply_chat_template`.")
     temperature: float = option(
         1.0,
@@ -74,7 +75,7 @@ class SamplingConfig(EngineConfig):
         Rule(lambda weights: all(map(math.isfinite, weights)), "a list of finite numbers"),
     )
     reward_timeout: float | None = option(None, "Seconds after which a call of a reward function has failed.", POSITIVE)
-    reward_retries: int = option(0, "How often a call that fails is made again.", _WHOLE)
+    reward_retries: int = option(0, "How often a call that fails is made again.", WHOLE)
     reward_retry_delay: float = option(
         1.0,
         "Seconds before the first retry. Each further one waits twice as long.",

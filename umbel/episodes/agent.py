@@ -1,0 +1,53 @@
+"""What plays episodes, as a trainer sees it."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from umbel.episodes.calls import Caller
+from umbel.episodes.episode import Episode
+from umbel.episodes.threads import TrainersThread
+from umbel.transcript import Transcript
+
+
+class Agent(ABC):
+    """Its coroutines run on the episodes' loop, so they must never block. What they raise ends the run.
+
+    Attributes:
+        reward_names: The keys that it may put in a transcript's `rewards`.
+        has_tools: Whether the chat template must be able to render calls.
+        needs_rows: If not, it can do without a data set.
+        thread: The trainer's.
+    """
+
+    reward_names: Sequence[str] = ()
+    has_tools = False
+    needs_rows = True
+
+    def __init__(self) -> None:
+        self.thread = TrainersThread()
+
+    @abstractmethod
+    def checked_row(self, row: Mapping[str, Any], index: int) -> Mapping[str, Any]:
+        """With a `prompt`. It raises on a row that it cannot play."""
+
+    async def prepare(self, episodes: Sequence[Episode], call: Caller) -> None:  # noqa: B027 - optional
+        """Before any of a rollout's episodes is played, while the model is idle."""
+
+    @abstractmethod
+    async def play(self, episode: Episode, call: Caller) -> None:
+        """To its end."""
+
+    def reward_keywords(self, transcripts: Sequence[Transcript | None]) -> dict[str, Any]:
+        """What reward functions get about these episodes."""
+        return {"transcripts": list(transcripts)}
+
+    def release(self) -> None:  # noqa: B027 - optional
+        """The episodes so far have been rewarded."""
+
+    def close(self) -> None:  # noqa: B027 - optional
+        """Free all that it holds. It may be asked to play again."""
+
+
+def with_prompt(row: Mapping[str, Any]) -> Mapping[str, Any]:
+    return row if row.get("prompt") is not None else {**row, "prompt": [{"role": "user", "content": ""}]}

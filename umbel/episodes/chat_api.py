@@ -1,0 +1,179 @@
+"""OpenAI's chat completions on the wire: reading a request, and writing the answer whole or in chunks."""
+
+import base64
+import json
+import secrets
+import time
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from umbel.transcript import Message
+
+_ROLES = {"system": "system", "developer": "system", "user": "user", "assistant": "assistant", "tool": "tool"}
+_READ = {"messages", "tools", "tool_choice", "max_tokens", "max_completion_tokens", "stop", "stream", "stream_options"}
+_LABELS = {"model", "user", "metadata", "store"}  # which change no reply
+_MOST_STOPS = 16
+# Fields that would promise what sampling cannot keep, and the values that promise nothing.
+_ONLY: dict[str, tuple[Any, ...]] = {
+    "n": (1,),
+    "logprobs": (False,),
+    "tool_choice": ("auto", "none"),
+    "response_format": ({"type": "text"},),
+    "functions": ([],),
+}
+
+
+class RequestError(ValueError):
+    """The client gets it as an answer with status 400."""
+
+    def __init__(self, message: str, code: str = "invalid_request") -> None:
+        super().__init__(message)
+        self.code = code
+
+
+@dataclass(frozen=True)
+class ChatRequest:
+    """Its messages are as chat templates take them.
+
+    Attributes:
+        ignored: The fields that it set to no effect, such as `temperature`.
+    """
+
+    messages: list[Message]
+    tools: list[dict[str, Any]]
+    max_tokens: int | None
+    stops: list[str]
+    streams: bool
+    wants_usage: bool
+    model: str
+    ignored: set[str]
+
+    @classmethod
+    def read(cls, body: Any, read_image: Callable[[bytes], Any]) -> "ChatRequest":
+        _require(isinstance(body, dict), "The body must be a JSON object.")
+        given = {name: value for name, value in body.items() if value is not None}
+        for name, allowed in _ONLY.items():
+            words = " or ".join(map(json.dumps, allowed))
+            _require(given.get(name, allowed[0]) in allowed, f"`{name}` can only be {words} in training.")
+        limit = given.get("max_completion_tokens", given.get("max_tokens"))
+        _require(limit is None or (type(limit) is int and limit > 0), "`max_tokens` must be a whole number above 0.")
+        stops = [given["stop"]] if isinstance(given.get("stop"), str) else given.get("stop", [])
+        are_stops = _is_list_of(stops, str) and all(stops) and len(stops) <= _MOST_STOPS
+        _require(are_stops, f"`stop` must be a string, or a list of at most {_MOST_STOPS}. None may be empty.")
+        options = given.get("stream_options", {})
+        return cls(
+            _read_messages(given.get("messages"), read_image),
+            [] if given.get("tool_choice") == "none" else _read_tools(given.get("tools", [])),
+            limit,
+            stops,
+            streams=bool(given.get("stream")),
+            wants_usage=isinstance(options, dict) and bool(options.get("include_usage")),
+            model=str(given.get("model", "policy")),
+            ignored=given.keys() - _READ - _LABELS - _ONLY.keys(),
+        )
+
+
+@dataclass(frozen=True)
+class ChatAnswer:
+    """The policy's `message`, and how many tokens it read and wrote."""
+
+    request: ChatRequest
+    message: Message
+    is_finished: bool
+    read: int
+    written: int
+
+    def whole(self) -> dict[str, Any]:
+        choice = {"index": 0, "message": self._message(), "finish_reason": self._reason()}
+        return self._head("chat.completion") | {"choices": [choice], "usage": self._usage()}
+
+    def chunks(self) -> Iterator[dict[str, Any]]:
+        head, message = self._head("chat.completion.chunk"), self._message()
+        calls = [{"tool_calls": [{"index": n, **call}]} for n, call in enumerate(message.pop("tool_calls", ()))]
+        for delta in (message, *calls):
+            yield head | {"choices": [{"index": 0, "delta": delta, "finish_reason": None}]}
+        yield head | {"choices": [{"index": 0, "delta": {}, "finish_reason": self._reason()}]}
+        if self.request.wants_usage:
+            yield head | {"choices": [], "usage": self._usage()}
+
+    def _head(self, kind: str) -> dict[str, Any]:
+        name = f"chatcmpl-{secrets.token_hex(12)}"
+        return {"id": name, "object": kind, "created": int(time.time()), "model": self.request.model}
+
+    def _message(self) -> Message:
+        message = dict(self.message)
+        if calls := message.pop("tool_calls", None):
+            functions = (each["function"] for each in calls)
+            written = ({"name": each["name"], "arguments": json.dumps(each["arguments"])} for each in functions)
+            message["tool_calls"] = [
+                {"id": f"call_{secrets.token_hex(12)}", "type": "function", "function": each} for each in written
+            ]
+        return message
+
+    def _reason(self) -> str:
+        return "length" if not self.is_finished else "tool_calls" if self.message.get("tool_calls") else "stop"
+
+    def _usage(self) -> dict[str, int]:
+        return {"prompt_tokens": self.read, "completion_tokens": self.written, "total_tokens": self.read + self.written}
+
+
+def _read_messages(given: Any, read_image: Callable[[bytes], Any]) -> list[Message]:
+    _require(_is_list_of(given, dict) and bool(given), "`messages` must be a list of at least one object.")
+    messages: list[Message] = []
+    called: dict[str, str] = {}
+    for each in given:
+        role = each.get("role")
+        _require(isinstance(role, str) and role in _ROLES, f"A message's `role` must be one of {list(_ROLES)}.")
+        message = {"role": _ROLES[role], "content": _read_content(each.get("content"), read_image)}
+        if isinstance(each.get("reasoning_content"), str):
+            message["reasoning_content"] = each["reasoning_content"]
+        if calls := each.get("tool_calls"):
+            _require(_is_list_of(calls, dict), "`tool_calls` must be a list of objects.")
+            message["tool_calls"] = [{"type": "function", "function": _read_call(call)} for call in calls]
+            called |= {str(call.get("id")): call["function"]["name"] for call in calls}
+        if role == "tool":
+            message["name"] = called.get(str(each.get("tool_call_id"))) or str(each.get("name") or "tool")
+        messages.append(message)
+    return messages
+
+
+def _read_content(content: Any, read_image: Callable[[bytes], Any]) -> str | list[dict[str, Any]]:
+    if content is None or isinstance(content, str):
+        return content or ""
+    _require(_is_list_of(content, dict), "A message's `content` must be a string, or a list of parts.")
+    blocks = []
+    for part in content:
+        match part:
+            case {"type": "text", "text": str(text)}:
+                blocks.append({"type": "text", "text": text})
+            case {"type": "image_url", "image_url": {"url": str(url)}} if url.startswith("data:"):
+                blocks.append({"type": "image", "image": read_image(base64.b64decode(url.partition(",")[2]))})
+            case _:
+                raise RequestError("A part must be text, or an image as a `data:` URL. Nothing is fetched.")
+    return blocks if any("image" in block for block in blocks) else "".join(block["text"] for block in blocks)
+
+
+def _read_call(call: Mapping[str, Any]) -> dict[str, Any]:
+    match call:
+        case {"function": {"name": str(name), "arguments": str(text)}}:
+            arguments = json.loads(text or "{}")
+            _require(isinstance(arguments, dict), "A call's `arguments` must hold a JSON object.")
+            return {"name": name, "arguments": arguments}
+    raise RequestError("A tool call needs a `function` with a `name`, and `arguments` as a string of JSON.")
+
+
+def _read_tools(tools: Any) -> list[dict[str, Any]]:
+    functions = [each.get("function") for each in tools] if _is_list_of(tools, dict) else [None]
+    are_named = all(isinstance(each, dict) and isinstance(each.get("name"), str) for each in functions)
+    _require(are_named, "`tools` must be a list of objects, each with a `function` that has a `name`.")
+    return tools
+
+
+def _is_list_of(value: Any, kind: type) -> bool:
+    return isinstance(value, list) and all(isinstance(each, kind) for each in value)
+
+
+def _require(holds: bool, message: str) -> None:
+    if not holds:
+        raise RequestError(message)

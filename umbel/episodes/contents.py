@@ -1,0 +1,49 @@
+"""From what a tool or an environment returns to the content of a message."""
+
+from collections.abc import Mapping
+from typing import Any, TypeAlias
+
+from umbel.data.images import read_image
+from umbel.transcript import Message
+
+Content: TypeAlias = str | list[dict[str, Any]]
+
+
+def as_content(value: Any, index: int, most_pixels: int) -> Content:
+    """A list of blocks stays one, with its images decoded. Anything else becomes text."""
+    if not (isinstance(value, list) and value and all(map(_is_block, value))):
+        return str(value)
+    return [
+        {"type": "image", "image": read_image(block["image"], index, most_pixels)}
+        if block["type"] == "image"
+        else {"type": "text", "text": str(block["text"])}
+        for block in value
+    ]
+
+
+def error_content(error: BaseException) -> str:
+    message = f"The tool exited with status {error.code}." if isinstance(error, SystemExit) else str(error)
+    return str({"error": message})
+
+
+def with_addition(messages: list[Message], addition: Content) -> list[Message]:
+    """Joined to the last message, with nothing between."""
+    content = messages[-1].get("content") or ""
+    if not (isinstance(content, str) and isinstance(addition, str)):
+        content, addition = _as_blocks(content), _as_blocks(addition)
+    return [*messages[:-1], {**messages[-1], "content": content + addition}]  # type: ignore[operator]
+
+
+def texts(message: Message) -> list[str]:
+    content = message.get("content") or ""
+    return [content] if isinstance(content, str) else [block.get("text") or "" for block in content]
+
+
+def _as_blocks(content: Content) -> list[dict[str, Any]]:
+    if isinstance(content, str):
+        return [{"type": "text", "text": content}] if content else []
+    return content
+
+
+def _is_block(value: Any) -> bool:
+    return isinstance(value, Mapping) and any(value.get("type") == kind and kind in value for kind in ("text", "image"))

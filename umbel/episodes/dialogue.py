@@ -1,0 +1,102 @@
+"""A harness's requests as turns of an episode. It sends whole histories as text, and they go on from the ids."""
+
+import time
+from bisect import bisect_left
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from typing import Any, NamedTuple
+
+from umbel.data.images import read_image
+from umbel.episodes.chat import Context
+from umbel.episodes.chat_api import ChatAnswer, ChatRequest, RequestError
+from umbel.episodes.episode import Episode
+from umbel.transcript import Message
+from umbel.types import Completion
+
+
+class _Known(NamedTuple):
+    """A history as the harness will send it back, and as the policy has it."""
+
+    keys: list[Any]
+    tools: list[dict[str, Any]]
+    context: Context | None
+
+
+class Dialogue:
+    """A request that continues an earlier one and its answer is appended to it. Any other starts a new sequence.
+
+    Args:
+        on_ignored: Told the fields of each request that had no effect.
+
+    Attributes:
+        is_out_of_room: Whether a request has been refused for its length.
+    """
+
+    def __init__(self, episode: Episode, on_ignored: Callable[[set[str]], None]) -> None:
+        self._episode, self._on_ignored = episode, on_ignored
+        self._known: list[_Known] = []
+        self._open, self._last_heard = 0, time.monotonic()
+        self.is_out_of_room = False
+
+    @property
+    def idle_seconds(self) -> float:
+        return 0.0 if self._open else time.monotonic() - self._last_heard
+
+    async def respond(self, body: Any) -> ChatAnswer:
+        episode = self._episode
+        images = partial(read_image, index=episode.request.index, most_pixels=episode.rules.image_pixels)
+        request = ChatRequest.read(body, images)
+        self._on_ignored(request.ignored)
+        keys = list(map(_key, request.messages))
+        context = self._context_for(request, keys)
+        self._open += 1
+        try:
+            reply = await episode.reply(context, request.max_tokens, partial(self._until_stop, request.stops))
+        finally:
+            self._open, self._last_heard = self._open - 1, time.monotonic()
+
+        message, text = reply.message, reply.message["content"]
+        if places := [text.index(stop) for stop in request.stops if stop in text]:
+            message = {**message, "content": text[: min(places)]}
+        # The ids hold a stop string that the harness never sees, so they are not its history.
+        self._known.append(_Known([*keys, _key(message)], request.tools, None if places else reply.after))
+        return ChatAnswer(request, message, reply.completion.finished, len(context.ids), reply.completion.length)
+
+    def _context_for(self, request: ChatRequest, keys: list[Any]) -> Context:
+        episode = self._episode
+        if request.tools:
+            episode.chat.require_tools()
+        earlier = (each for each in reversed(self._known) if each.keys == keys[: len(each.keys)])
+        known = max(earlier, key=lambda each: len(each.keys), default=_Known([], [], None))
+        new = request.messages[len(known.keys) :]
+        if known.context and known.tools == request.tools and new and all(m["role"] != "assistant" for m in new):
+            context = episode.extend(known.context, new)
+        elif (context := episode.begin(request.messages, request.tools)) and request.messages is not episode.prompt:
+            episode.note(context, new)
+        if context is None:
+            self.is_out_of_room = True
+            raise RequestError(
+                "The episode has no room left for a reply, within `max_completion_length` and the model's context.",
+                "context_length_exceeded",
+            )
+        return context
+
+    def _until_stop(self, stops: list[str], completion: Completion) -> Completion:
+        """It ends with the token that completes the first stop string."""
+        ids, decode = completion.id_array.tolist(), self._episode.chat.tokenizer.decode
+
+        def has_stop(length: int) -> bool:
+            text = decode(ids[:length])
+            return any(stop in text for stop in stops)
+
+        if not stops or not has_stop(len(ids)):
+            return completion
+        return replace(completion.first_tokens(bisect_left(range(len(ids)), True, key=has_stop)), finished=True)
+
+
+def _key(message: Message) -> Any:
+    """Harnesses often strip a reply, and leave its reasoning out."""
+    content = message["content"]
+    is_reply = message["role"] == "assistant" and isinstance(content, str)
+    return message["role"], content.strip() if is_reply else content, message.get("tool_calls") or []

@@ -1,0 +1,95 @@
+"""The web server behind a harness's base URL. It listens on 127.0.0.1 alone."""
+
+import asyncio
+import json
+import secrets
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import asynccontextmanager
+from typing import Any, TypeAlias
+
+from aiohttp import web
+
+from umbel.episodes.chat_api import ChatAnswer
+
+MOST_BYTES = 32 * 2**20  # in a request's body
+_BACKLOG = 4096  # a whole rollout connects at once
+
+Responder: TypeAlias = Callable[[Any], Awaitable[ChatAnswer]]
+
+
+class Endpoint:
+    """Each episode has a key in its URL, which works only while it lasts. All of this runs on one loop."""
+
+    def __init__(self) -> None:
+        self._episodes: dict[str, tuple[Responder, set[asyncio.Task[Any]]]] = {}
+        self._runner: web.AppRunner | None = None
+
+    @property
+    def is_running(self) -> bool:
+        return self._runner is not None
+
+    async def start(self) -> None:
+        if self._runner is None:
+            app = web.Application(client_max_size=MOST_BYTES)
+            app.router.add_post("/{key}/v1/chat/completions", self._complete)
+            app.router.add_get("/{key}/v1/models", self._list_models)
+            app.router.add_route("*", "/{path:.*}", self._refuse)
+            self._runner = web.AppRunner(app, access_log=None, handler_cancellation=True, shutdown_timeout=1)
+            await self._runner.setup()
+            await web.TCPSite(self._runner, "127.0.0.1", 0, backlog=_BACKLOG).start()
+
+    async def stop(self) -> None:
+        runner, self._runner = self._runner, None
+        if runner:
+            await runner.cleanup()
+
+    @asynccontextmanager
+    async def serving(self, respond: Responder) -> AsyncIterator[str]:
+        """A base URL. Requests that are still open at the end are dropped."""
+        assert self._runner
+        key = secrets.token_urlsafe(32)
+        self._episodes[key] = respond, set()
+        try:
+            yield f"http://127.0.0.1:{self._runner.addresses[0][1]}/{key}/v1"
+        finally:
+            for task in self._episodes.pop(key)[1]:
+                task.cancel()
+
+    async def _complete(self, request: web.Request) -> web.StreamResponse:
+        if (episode := self._episodes.get(request.match_info["key"])) is None:
+            return _unknown_key()
+        (respond, tasks), task = episode, asyncio.current_task()
+        assert task
+        tasks.add(task)
+        try:
+            if (request.content_length or 0) > MOST_BYTES:
+                raise web.HTTPRequestEntityTooLarge(MOST_BYTES, request.content_length or 0)
+            answer = await respond(json.loads(await request.read()))
+        except web.HTTPRequestEntityTooLarge:
+            return _error(413, "request_too_large", f"A request may have {MOST_BYTES:,} bytes. Send less.")
+        except (ValueError, NotImplementedError, RecursionError) as error:
+            return _error(400, getattr(error, "code", "invalid_request"), f"{error!s:.2000}")
+        finally:
+            tasks.discard(task)
+        if not answer.request.streams:
+            return web.json_response(answer.whole())
+        events = [*map(json.dumps, answer.chunks()), "[DONE]"]
+        return web.Response(text="".join(f"data: {each}\n\n" for each in events), content_type="text/event-stream")
+
+    async def _list_models(self, request: web.Request) -> web.Response:
+        if request.match_info["key"] not in self._episodes:
+            return _unknown_key()
+        model = {"id": "policy", "object": "model", "created": 0, "owned_by": "umbel"}
+        return web.json_response({"object": "list", "data": [model]})
+
+    async def _refuse(self, _: web.Request) -> web.Response:
+        return _error(404, "not_found", "Only `chat/completions` and `models` are served, under an episode's base URL.")
+
+
+def _unknown_key() -> web.Response:
+    return _error(401, "invalid_api_key", "This base URL is no running episode's. Use the one that the harness got.")
+
+
+def _error(status: int, code: str, message: str) -> web.Response:
+    error = {"message": message, "type": "invalid_request_error", "param": None, "code": code}
+    return web.json_response({"error": error}, status=status)

@@ -1,0 +1,153 @@
+"""Users' environments: what each kind offers, and the instances, which are made as needed and used again."""
+
+import inspect
+import logging
+from collections.abc import Callable, Mapping
+from concurrent.futures import Future, wait
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from typing import Any
+
+from umbel.episodes.calls import Caller
+from umbel.episodes.threads import OwnThread, TrainersThread
+from umbel.episodes.tools import Tool, returns
+from umbel.report.text import visible
+from umbel.utils.calls import Outcome, on_users_loop
+
+logger = logging.getLogger(__name__)
+
+_SECONDS_TO_CLOSE = 30.0
+
+
+@dataclass(eq=False)
+class Environment:
+    """An instance, and the thread in which all its plain methods run."""
+
+    instance: Any
+    thread: OwnThread | TrainersThread
+
+    def close(self) -> Future[Outcome]:
+        """If its thread is stuck, that happens once it comes free."""
+        future = self.thread.submit(self._close)
+        self.thread.stop()
+        return future
+
+    def _close(self) -> None:
+        try:
+            if _can_close(self.instance) and inspect.isawaitable(result := self.instance.close()):
+                error = on_users_loop(result).result(_SECONDS_TO_CLOSE).error
+                if error is not None:
+                    raise error
+        except Exception as error:
+            logger.warning("%s", visible(f"{type(self.instance).__name__}.close failed with {error!r:.200}"))
+
+
+class Pool:
+    """The environments of one factory. It makes the first at once, to see what they offer.
+
+    Args:
+        thread: If given, they all run there.
+
+    Attributes:
+        name: Of their class.
+        is_plain_text: Whether they take whole replies by `step`, in place of tool calls.
+        tools: Those of the first, by the names of their methods.
+        has_reward: Whether they have `get_reward`.
+    """
+
+    def __init__(self, factory: Callable[[], Any], thread: TrainersThread | None) -> None:
+        if not callable(factory):
+            raise TypeError(f"`environment_factory` holds {factory!r:.80}. Give the class itself, or a function.")
+        self._factory, self._thread = factory, thread
+        own = thread or OwnThread()
+        future = own.submit(factory)
+        if thread:
+            thread.run_waiting()
+        if (made := future.result()).error is not None:
+            own.stop()
+            made.error.add_note("`environment_factory` is called without arguments, and must make an environment.")
+            raise made.error
+        self._idle = [Environment(first := made.result, own)]
+        self.name = type(first).__name__
+        try:
+            self._describe(first)
+        except BaseException:
+            self.close()
+            raise
+
+    def reset_keywords(self, row: Mapping[str, Any], seed: int) -> dict[str, Any]:
+        """Those that `reset` takes. Gymnasium's takes the row as `options`."""
+        named = {"seed": seed, "options": dict(row)}
+        takes_all = any(each.kind is each.VAR_KEYWORD for each in self._reset_parameters.values())
+        columns = {name: value for name, value in row.items() if takes_all or name in self._reset_parameters}
+        return {name: value for name, value in named.items() if name in self._reset_parameters} | columns
+
+    def missing_columns(self, row: Mapping[str, Any]) -> list[str]:
+        given = self.reset_keywords(row, 0)
+        return [name for name in _required(self._reset_parameters) if name not in given]
+
+    @property
+    def takes_seed(self) -> bool:
+        return "seed" in self._reset_parameters
+
+    async def take(self, call: Caller) -> Outcome:
+        """Its result is an `Environment`."""
+        if self._idle:
+            return Outcome(self._idle.pop())
+        thread = self._thread or OwnThread()
+        made = await call(self._factory, {}, thread)
+        if made.error is not None:
+            thread.stop()
+        return made._replace(result=Environment(made.result, thread))
+
+    def give_back(self, environment: Environment) -> None:
+        self._idle.append(environment)
+
+    def close(self) -> None:
+        closing, self._idle = [each.close() for each in self._idle], []
+        if self._thread:
+            self._thread.run_waiting()
+        if late := wait(closing, _SECONDS_TO_CLOSE).not_done:
+            logger.warning("%d environments did not close within %g s.", len(late), _SECONDS_TO_CLOSE)
+
+    def _describe(self, instance: Any) -> None:
+        if not callable(getattr(instance, "reset", None)):
+            raise ValueError(f"The environment {self.name} has no `reset` method. Add one, which starts an episode.")
+        self._reset_parameters = inspect.signature(instance.reset).parameters
+        self.has_reward = callable(getattr(instance, "get_reward", None))
+        self.is_plain_text = _is_plain_text(instance)
+        methods = {} if self.is_plain_text else _public_methods(instance)
+        self.tools = {name: Tool.of(method) for name, method in methods.items()}
+
+    def tools_of(self, environment: Environment) -> list[Tool]:
+        return [replace(tool, function=getattr(environment.instance, name)) for name, tool in self.tools.items()]
+
+
+def _public_methods(instance: Any) -> dict[str, Callable[..., Any]]:
+    """A property is never read, since before `reset` it may raise."""
+    reserved = {"reset", "get_reward", *(["close"] if _can_close(instance) else [])}
+    names = [name for name in dir(instance) if not name.startswith("_") and name not in reserved]
+    kinds = {name: inspect.getattr_static(instance, name, None) for name in names}
+    callables = (name for name, kind in kinds.items() if callable(kind) or isinstance(kind, classmethod))
+    return {name: method for name in callables if inspect.ismethod(method := getattr(instance, name))}
+
+
+def _is_plain_text(instance: Any) -> bool:
+    """A `step` with a tool's docstring, and that returns no tuple, is a tool like any other."""
+    if not callable(step := getattr(instance, "step", None)):
+        return False
+    with suppress(TypeError, ValueError):
+        Tool.of(step)
+        return returns(step, tuple) or hasattr(instance, "action_space")
+    return True
+
+
+def _can_close(instance: Any) -> bool:
+    """A `close` that needs arguments is a tool, as for a door."""
+    close = getattr(instance, "close", None)
+    return callable(close) and not _required(inspect.signature(close).parameters)
+
+
+def _required(parameters: Mapping[str, inspect.Parameter]) -> list[str]:
+    single = (each for each in parameters.values() if each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD))
+    return [each.name for each in single if each.default is each.empty]

@@ -1,0 +1,115 @@
+"""One episode: its turns, its budgets, and the sample that it becomes."""
+
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+from umbel.episodes.chat import Chat, Context
+from umbel.episodes.rules import Rules, least
+from umbel.episodes.sequences import Reply, as_sample
+from umbel.generation import Request
+from umbel.transcript import Ending, Message, Transcript
+from umbel.types import Completion, Prompt, Sample
+from umbel.utils.seeds import derive_seed
+
+
+class Episode:
+    """Whatever plays it asks for replies to contexts. Those need not follow from one another.
+
+    Args:
+        draw: Gives the policy's completion.
+
+    Attributes:
+        request: The row, and the seeds.
+        prompt: The messages that it began with.
+        replies: In the order of their messages in the transcript.
+        cause: Of its crash.
+    """
+
+    def __init__(
+        self, request: Prompt, chat: Chat, rules: Rules, draw: Callable[[Request], Awaitable[Completion]]
+    ) -> None:
+        self.request, self.chat, self.rules, self._draw = request, chat, rules, draw
+        self.transcript = Transcript()
+        self.prompt: list[Message] | None = None
+        self.replies: list[Reply] = []
+        self.cause: BaseException | None = None
+        self._first: Context | None = None
+        self._spent = self._asked = 0
+
+    @property
+    def group_seed(self) -> int:
+        """Small enough for any generator."""
+        request = self.request
+        return (request.seed if request.group_seed is None else request.group_seed) % 2**31
+
+    def begin(self, messages: list[Message], tools: Sequence[Mapping[str, Any]] = ()) -> Context | None:
+        """A conversation rendered whole. None if it fills the model's context."""
+        columns = {"tools": list(tools), "chat_template_kwargs": self.request.row.get("chat_template_kwargs")}
+        if self.rules.context is not None and not self.chat.might_fit(messages, self.rules.context):
+            return None
+        context = self.chat.begin(messages, columns, self.request.index)
+        if self.room_after(context) < 1:
+            return None
+        if self._first is None:
+            self._first, self.prompt = context, messages
+        return context
+
+    def extend(self, context: Context, new: list[Message]) -> Context | None:
+        """A context that ends in a reply, with the messages that answer it. None if they leave no room for a turn."""
+        if not self.chat.might_fit(new, self.room_after(context)):
+            return None
+        history, are_results = self.rules.history, all(message["role"] == "tool" for message in new)
+        follows_template = history == "template" or (history == "auto" and not are_results)
+        extended = self.chat.extended(context, new, follows_template, self.request.index)
+        if self.room_after(extended, extended.added) < 1:
+            return None
+        self._spent += extended.added
+        self.transcript.messages += new
+        return extended
+
+    def note(self, context: Context, new: list[Message]) -> None:
+        """Last messages, which the policy does not read. They are for rewards and logs, unless they are huge."""
+        if self.chat.might_fit(new, len(context.ids) + self.room_after(context)):
+            self.transcript.messages += new
+
+    async def reply(
+        self,
+        context: Context,
+        max_tokens: int | None = None,
+        cut: Callable[[Completion], Completion] = lambda completion: completion,
+    ) -> Reply:
+        """The policy's turn, which there must be room for. `cut` may end it earlier."""
+        room, seed = self.room_after(context), derive_seed(self.request.seed, "turn", self._asked)
+        self._asked += 1
+        limit = least(room, self.rules.turn_tokens, max_tokens)
+        completion = cut(await self._draw(Request(context.ids, seed, limit, context.images)))  # type: ignore[arg-type]
+        self._spent += completion.length
+        reply = Reply(context, completion, self.chat.replied(context, completion), len(self.transcript.messages))
+        self.replies.append(reply)
+        self.transcript.messages.append(reply.message)
+        self.end("answered" if completion.finished else "episode_length" if limit == room else "turn_length")
+        return reply
+
+    def room_after(self, context: Context, unpaid: int = 0) -> int:
+        """The tokens that a turn may have, once the episode has also paid for `unpaid`."""
+        rules = self.rules
+        in_episode = None if rules.episode_tokens is None else rules.episode_tokens - self._spent - unpaid
+        return least(in_episode, None if rules.context is None else rules.context - len(context.ids))
+
+    def end(self, ending: Ending) -> None:
+        """The last word counts, except that a crash is final."""
+        if self.transcript.ending != "crashed":
+            self.transcript.ending = ending
+
+    def crash(self, what: str, error: BaseException | None = None) -> None:
+        cause = "" if error is None else f" failed with {type(error).__name__}: {error!s:.2000}"
+        if self.transcript.ending != "crashed":
+            self.transcript.ending, self.transcript.error, self.cause = "crashed", what + cause, error
+
+    def sample(self) -> Sample:
+        prompt = self.request
+        if self._first is not None:
+            row = {**prompt.row, "prompt": self.prompt}
+            prompt = replace(prompt, ids=self._first.ids, row=row, images=self._first.images)
+        return as_sample(prompt, self.replies, self.transcript)

@@ -1,0 +1,84 @@
+"""From an episode's replies to the fewest sequences in which each is scored after the very ids that it followed."""
+
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from umbel.episodes.chat import Context
+from umbel.transcript import Message, Transcript, Turn
+from umbel.types import Completion, Prompt, Sample, Sequence
+
+TURN_REWARDS = "turn_rewards"
+
+
+@dataclass(eq=False)
+class Reply:
+    """What the policy wrote in one turn.
+
+    Attributes:
+        before, after: The conversation without it, and with it.
+        place: Of its message in the transcript.
+    """
+
+    before: Context
+    completion: Completion
+    after: Context
+    place: int
+    reward: float | None = None
+
+    @property
+    def message(self) -> Message:
+        return self.after.messages[-1]
+
+
+@dataclass
+class _Chain:
+    """Replies each of which read all of the one before it. Images can stand only in a sequence's prompt."""
+
+    replies: list[Reply] = field(default_factory=list)
+
+    def leads_to(self, context: Context) -> bool:
+        last = self.replies[-1].after
+        return last.images == context.images and np.array_equal(context.ids[: len(last.ids)], last.ids)
+
+    def span(self, reply: Reply) -> slice:
+        """Within the sequence's completion."""
+        start = len(self.replies[0].before.ids)
+        return slice(len(reply.before.ids) - start, len(reply.after.ids) - start)
+
+    def sequence(self) -> Sequence:
+        first = self.replies[0].before
+        ids = self.replies[-1].after.ids[len(first.ids) :]
+        mask, logprobs = np.zeros(len(ids), bool), np.zeros(len(ids), np.float32)
+        has_logprobs = all(reply.completion.logprob_array is not None for reply in self.replies)
+        for reply in self.replies:
+            mask[self.span(reply)] = True
+            if has_logprobs:
+                logprobs[self.span(reply)] = reply.completion.logprob_array
+        return Sequence(first.ids, ids, mask, logprobs if has_logprobs else None, images=first.images)
+
+
+def as_sample(prompt: Prompt, replies: list[Reply], transcript: Transcript) -> Sample:
+    """It also writes the transcript's turns."""
+    chains: list[_Chain] = []
+    for reply in replies:
+        if (chain := next((each for each in reversed(chains) if each.leads_to(reply.before)), None)) is None:
+            chains.append(chain := _Chain())
+        chain.replies.append(reply)
+
+    sequences, turns, offset = [chain.sequence() for chain in chains], [], 0
+    for chain, sequence in zip(chains, sequences, strict=True):
+        for reply in chain.replies:
+            span = chain.span(reply)
+            turns.append(Turn(offset + span.start, offset + span.stop, reply.place, reply.reward))
+        offset += len(sequence.completion)
+    transcript.turns = sorted(turns, key=lambda turn: turn.message)
+    if rewards := [turn.reward for turn in turns if turn.reward is not None]:
+        transcript.rewards[TURN_REWARDS] = sum(rewards)
+
+    is_finished = transcript.ending not in ("turn_length", "episode_length")
+    sample = Sample.from_sequences(prompt, sequences, is_finished) if sequences else Sample(prompt, Completion(()))
+    sample.transcript = transcript
+    if sample.has_crashed:
+        sample.loss_mask = (False,) * sample.completion.length
+    return sample

@@ -1,0 +1,216 @@
+"""Episodes with `tools` and `environment_factory`: sample a turn, answer it, and go on."""
+
+import asyncio
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
+from dataclasses import dataclass
+from itertools import count
+from typing import Any
+
+from umbel.data.chat import template_columns
+from umbel.episodes.agent import Agent, with_prompt
+from umbel.episodes.answers import Stepper, Toolbox, content_for
+from umbel.episodes.calls import Caller
+from umbel.episodes.chat import Context
+from umbel.episodes.contents import with_addition
+from umbel.episodes.environments import Environment, Pool
+from umbel.episodes.episode import Episode
+from umbel.episodes.sequences import TURN_REWARDS
+from umbel.episodes.tools import Tool, ToolSource
+from umbel.transcript import Transcript
+from umbel.utils.copies import own_copy
+from umbel.utils.seeds import seeded
+
+ENVIRONMENT_COLUMN = "environment"
+
+
+@dataclass
+class _Held:
+    """An episode's environment, until it has been rewarded."""
+
+    pool: Pool
+    environment: Environment
+    first_message: Any = None
+    has_ended: bool = False
+
+
+class ToolAgent(Agent):
+    """Takes a trainer's arguments of the same names.
+
+    Args:
+        in_main_thread: Whether plain functions run in the trainer's thread.
+    """
+
+    def __init__(self, tools: Any, environment_factory: Any, in_main_thread: bool) -> None:
+        super().__init__()
+        given = [] if tools is None else list(tools) if isinstance(tools, list | tuple) else [tools]
+        self._sources = [each for each in given if isinstance(each, ToolSource)]
+        self._pools: dict[str | None, Pool] = {}
+        self._held: dict[Transcript, _Held] = {}
+        self._reported: set[str] = set()
+        try:
+            self._tools = [tool for each in given for tool in _tools_in(each)]
+            self._add_pools(environment_factory, in_main_thread)
+            self._check_names()
+        except BaseException:
+            self.close()
+            raise
+        pools = self._pools.values()
+        every_tool = [*self._tools, *(tool for pool in pools for tool in pool.tools.values())]
+        rewards_turns = any(tool.gives_rewards for tool in every_tool) or any(pool.is_plain_text for pool in pools)
+        own_rewards = dict.fromkeys(pool.name for pool in pools if pool.has_reward)
+        self.reward_names = [*own_rewards, *([TURN_REWARDS] if rewards_turns else [])]
+        self.has_tools, self.needs_rows = bool(every_tool), None not in self._pools
+
+    def checked_row(self, row: Mapping[str, Any], index: int) -> Mapping[str, Any]:
+        row = with_prompt(row) if self._pools else row
+        if isinstance(row.get("prompt"), str):
+            raise ValueError(
+                f"The prompt of row {index} is a string, but tools and environments need a chat. Give it as "
+                "[{'role': 'user', 'content': '…'}]."
+            )
+        if (pool := self._pool_for(row, index)) and (missing := pool.missing_columns(self._columns(row))):
+            raise ValueError(
+                f"{pool.name}.reset needs `{missing[0]}`, and row {index} has only {list(row)}. Add that column, or "
+                "give the argument a default."
+            )
+        return row
+
+    async def prepare(self, episodes: Sequence[Episode], call: Caller) -> None:
+        """A `reset` that takes no seed may use the global generators, so those run one at a time, each seeded."""
+        await asyncio.gather(*(self._take_environment(episode, call) for episode in episodes))
+        for episode in episodes:
+            if (held := self._held.get(episode.transcript)) and not held.pool.takes_seed:
+                await self._reset(episode, held, call)
+
+    async def play(self, episode: Episode, call: Caller) -> None:
+        transcript, held = episode.transcript, self._held.get(episode.transcript)
+        if held and held.pool.takes_seed:
+            await self._reset(episode, held, call)
+        if transcript.ending != "crashed":
+            await self._converse(episode, held, call)
+        if held and held.pool.has_reward and transcript.ending != "crashed":
+            outcome = await call(held.environment.instance.get_reward, {}, held.environment.thread)
+            transcript.rewards[held.pool.name] = outcome.result
+            if outcome.error is not None:
+                episode.crash(f"{held.pool.name}.get_reward", outcome.error)
+        if held:
+            held.has_ended = transcript.ending != "crashed"
+
+    def reward_keywords(self, transcripts: Sequence[Transcript | None]) -> dict[str, Any]:
+        held = (self._held.get(transcript) if transcript else None for transcript in transcripts)
+        environments = {"environments": [each and each.environment.instance for each in held]} if self._pools else {}
+        return super().reward_keywords(transcripts) | environments
+
+    def release(self) -> None:
+        """One that crashed, or was interrupted, is in an unknown state and is not used again."""
+        for held in self._held.values():
+            if held.has_ended:
+                held.pool.give_back(held.environment)
+            else:
+                held.environment.close()
+        self._held = {}
+        self.thread.run_waiting()
+
+    def close(self) -> None:
+        for held in self._held.values():
+            held.pool.give_back(held.environment)
+        self._held = {}
+        for pool in self._pools.values():
+            pool.close()
+        for source in self._sources:
+            source.close()
+
+    async def _converse(self, episode: Episode, held: _Held | None, call: Caller) -> None:
+        other_side: Stepper | Toolbox
+        if held and held.pool.is_plain_text:
+            other_side = Stepper(episode, call, held.environment)
+        else:
+            own = held.pool.tools_of(held.environment) if held else []
+            other_side = Toolbox(episode, call, self._tools, own, held.environment if held else None, self._reported)
+        messages = episode.request.row["prompt"]
+        if held and held.first_message is not None:
+            messages = with_addition(messages, content_for(episode, held.first_message))
+        schemas = other_side.schemas or template_columns(episode.request.row, episode.request.index).get("tools", ())
+        if (context := episode.begin(messages, schemas)) is None:
+            episode.crash("With its tools and what `reset` returned, the prompt fills the model's context.")
+        else:
+            await _take_turns(episode, context, other_side)
+
+    async def _take_environment(self, episode: Episode, call: Caller) -> None:
+        if pool := self._pool_for(episode.request.row, episode.request.index):
+            outcome = await pool.take(call)
+            if outcome.error is None:
+                self._held[episode.transcript] = _Held(pool, outcome.result)
+            else:
+                episode.crash(f"Making a {pool.name}", outcome.error)
+
+    async def _reset(self, episode: Episode, held: _Held, call: Caller) -> None:
+        pool, environment = held.pool, held.environment
+        keywords = pool.reset_keywords(own_copy(self._columns(episode.request.row)), episode.group_seed)
+        with nullcontext() if pool.takes_seed else seeded(episode.group_seed):
+            result, error, _ = await call(environment.instance.reset, keywords, environment.thread)
+        if error is not None:
+            episode.crash(f"{pool.name}.reset", error)
+        has_info = pool.is_plain_text and isinstance(result, tuple) and len(result) == 2
+        held.first_message = result[0] if has_info else result
+
+    def _columns(self, row: Mapping[str, Any]) -> dict[str, Any]:
+        return {name: value for name, value in row.items() if None in self._pools or name != ENVIRONMENT_COLUMN}
+
+    def _pool_for(self, row: Mapping[str, Any], index: int) -> Pool | None:
+        if not self._pools or None in self._pools:
+            return self._pools.get(None)
+        if not isinstance(name := row.get(ENVIRONMENT_COLUMN), str) or name not in self._pools:
+            found = f"names the environment {name!r:.80}" if ENVIRONMENT_COLUMN in row else "names no environment"
+            raise ValueError(
+                f"Row {index} {found}. Give it an {ENVIRONMENT_COLUMN!r} column with one of {list(self._pools)}, and "
+                "leave `remove_unused_columns` off."
+            )
+        return self._pools[name]
+
+    def _add_pools(self, factories: Any, in_main_thread: bool) -> None:
+        if isinstance(factories, Mapping) and not factories:
+            raise ValueError("`environment_factory` is an empty dict. Give it a factory for each name, or remove it.")
+        named = factories if isinstance(factories, Mapping) else {} if factories is None else {None: factories}
+        for name, factory in named.items():
+            self._pools[name] = Pool(factory, self.thread if in_main_thread else None)
+
+    def _check_names(self) -> None:
+        pools = self._pools.values()
+        if self._tools and pools and all(pool.is_plain_text for pool in pools):
+            raise ValueError("An environment with Gymnasium's `step` gets whole replies, not calls. Remove `tools`.")
+        for own in [[], *(pool.tools.values() for pool in pools)]:
+            if twice := [name for name, n in Counter(tool.name for tool in (*self._tools, *own)).items() if n > 1]:
+                raise ValueError(f"Two tools are called {twice[0]!r}, so a call could mean either. Rename one.")
+
+
+async def _take_turns(episode: Episode, context: Context, other_side: Stepper | Toolbox) -> None:
+    rules = episode.rules
+    for rounds in count():
+        reply = await episode.reply(context)
+        if not reply.completion.finished or not other_side.wants(reply.message):
+            return None
+        if rounds == rules.iterations:
+            return episode.end("iterations")
+        answer = await other_side.answer(reply.message)
+        reply.reward, messages = answer.reward, answer.messages
+        if rules.result_tokens:
+            messages = [episode.chat.shortened(message, rules.result_tokens) for message in messages]
+
+        # An environment would never hear a reply to its last step.
+        is_last_step = isinstance(other_side, Stepper) and rounds + 1 == rules.iterations
+        if answer.done or is_last_step or episode.transcript.ending == "crashed":
+            episode.note(reply.after, messages)
+            return episode.end("environment" if answer.done else "iterations")
+        if (extended := episode.extend(reply.after, messages)) is None:
+            return episode.end("result_length")
+        context = extended
+    return None
+
+
+def _tools_in(given: Any) -> list[Tool]:
+    if isinstance(given, ToolSource):
+        return given.tools()
+    return [given if isinstance(given, Tool) else Tool.of(given)]
