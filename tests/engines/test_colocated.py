@@ -1,16 +1,17 @@
+import random
 import re
 
 import pytest
 import torch
 from peft import LoraConfig
 
-from tests.support.conformance import Conformance, Rig, engine_model, naive_sampler_logprobs
+from tests.support.conformance import LONG_PROMPT, Conformance, Rig, engine_model, naive_sampler_logprobs
 from tests.support.distillation import assert_distils_as_oracle, distil
 from tests.support.feedback import assert_matches_kto_oracle, train_kto
 from tests.support.models import naive_scores, tiny_tokenizer
 from tests.support.training import ROWS, assert_matches_oracle, logged, make_trainer, samples_of, spread_reward, train
 from umbel import EngineError, Prompt
-from umbel.generation import ColocatedVllm, Sampling
+from umbel.generation import ColocatedVllm, Request, Sampling
 from umbel.utils.distributed import Ranks
 
 RATIO = "sampling/importance_sampling_ratio"
@@ -38,6 +39,40 @@ class TestConformance(Conformance):
         rig.model.model.norm.weight.data[0] += 1
         assert rig.backend.sync()
         rig.model.model.norm.weight.data[0] -= 1
+
+    def test_a_second_turn_reads_the_first_from_the_cache(self, rig, monkeypatch):
+        engine, cached, prompt = rig.backend._engine.llm_engine, [], LONG_PROMPT[::-1][:250]
+
+        def step(step=engine.step):
+            answers = step()
+            cached.extend(answer.num_cached_tokens for answer in answers)
+            return answers
+
+        monkeypatch.setattr(engine, "step", step)
+        with rig.stream(Sampling(max_tokens=10)) as stream:
+            first = stream.submit(Request(prompt, 0)).result()
+            stream.submit(Request((*prompt, *first.ids, 9), 1)).result()
+        assert cached == [0, 256]  # whole blocks, with some of what was drawn
+
+    def test_a_stream_does_not_rewind_the_generator_that_a_tool_draws_from(self, rig, monkeypatch):
+        engine, drawn = rig.backend._engine.llm_engine, []
+        monkeypatch.setattr(engine, "step", lambda step=engine.step: drawn.append(random.random()) or step())
+        with rig.stream(Sampling(max_tokens=4)) as stream:
+            stream.submit(Request((7, 8), 0)).result()
+        assert len(set(drawn)) == len(drawn) > 1
+
+    def test_a_bad_request_fails_alone_and_generate_may_run_beside_a_stream(self, rig):
+        with rig.stream(sampling := Sampling(max_tokens=4)) as stream:
+            with pytest.raises(EngineError, match=r"514 tokens.*cache holds 512"):
+                stream.submit(Request((7,) * 510, 0))
+            bad, good = stream.submit(Request((10**6,), 0)), stream.submit(Request((7, 8), 1))
+            stream.step()
+            assert "out of vocabulary" in str(bad.exception(0))
+            assert rig.backend.generate([Prompt((9,), seed=0)], Sampling(8))[0].length == 8
+            assert good.result().ids == rig.backend.generate([Prompt((7, 8), seed=1)], sampling)[0].ids
+            stream.submit(Request((7, 8), 2, 400))
+            stream.step()
+        assert not rig.backend._engine.llm_engine.has_unfinished_requests()
 
 
 def test_training_evaluating_resuming_and_closing(tmp_path):

@@ -27,7 +27,7 @@ from tests.support.vision import (
     vision_processor,
 )
 from umbel import EngineError, Prompt
-from umbel.generation import Sampling
+from umbel.generation import Request, Sampling
 from umbel.modeling.vision import Vision
 
 ROWS = image_rows()
@@ -144,6 +144,15 @@ class TestBothModes:
         sampling = Sampling(8, (processor.tokenizer.eos_token_id,), regex="[xyz]{2,3}:", barred_id=IMAGE)
         for completion in backend.generate([prompt_of(processor, ROWS[0])] * 4, sampling):
             assert re.fullmatch("[xyz]{2,3}:</s>", processor.tokenizer.decode(completion.ids))
+
+    def test_a_stream_draws_what_generate_does(self, trainer):
+        backend, sampling = trainer.sampler.backend, Sampling(6, barred_id=IMAGE)
+        prompts = [replace(prompt_of(trainer.processing_class, row), seed=3) for row in ROWS[:2]]
+        backend.sync()
+        with backend.stream(sampling) as stream:
+            futures = [stream.submit(Request(each.ids, each.seed, images=each.images)) for each in prompts]
+            for future, expected in zip(futures, backend.generate(prompts, sampling), strict=True):
+                assert future.result().logprobs == pytest.approx(expected.logprobs, abs=2e-4)
 
     def test_ids_of_another_processor_are_refused(self, trainer):
         other = vision_processor()

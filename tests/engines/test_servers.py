@@ -10,12 +10,12 @@ from transformers import TrainerCallback
 
 from tests.engines import gloo
 from tests.engines.servers import STOCK_SERVE
-from tests.support.conformance import Conformance, Rig, engine_model
+from tests.support.conformance import LONG_PROMPT, Conformance, Rig, engine_model, results
 from tests.support.launch import free_port
 from tests.support.models import tiny_model
 from tests.support.training import assert_matches_oracle, logged, make_trainer, samples_of, train
 from umbel import EngineError, Prompt
-from umbel.generation import VllmServers
+from umbel.generation import Request, Sampling, VllmServers
 from umbel.generation.vllm import server as server_module
 from umbel.generation.vllm.server import TransferOptions
 from umbel.utils.distributed import Ranks
@@ -61,6 +61,15 @@ def fails(server, problem):
     return pytest.raises(EngineError, match=f"(?s){re.escape(server.url)} .*{problem}")
 
 
+def rig_on(servers, folder, timeout=60):
+    model, urls = engine_model(), [server.url for server in servers]
+    return Rig(VllmServers(model, urls, timeout, TransferOptions("folder", folder, free_port()), Ranks()), model)
+
+
+def counted(server, name):
+    return sum(map(float, re.findall(rf"^vllm:{name}\S* (\S+)$", server.client.send("/metrics"), re.MULTILINE)))
+
+
 def test_training_by_the_weight_transfer_routes(servers, monkeypatch):
     gloo.install(monkeypatch.setattr)
     options = {"vllm_weight_transfer": "nccl", "vllm_group_port": free_port(), "top_p": 0.8, "max_steps": 3}
@@ -101,8 +110,29 @@ def test_structured_outputs(servers):
     assert all(re.fullmatch("[xyz]{2,3}:</s>", text) for text in texts)
 
 
-def test_two_servers_share_the_prompts_and_one_is_restarted_and_then_killed(servers, launch):
-    first, second = servers["untied"], launch().wait()
+@pytest.fixture(scope="module")
+def pair(servers, launch):
+    """The last test that uses them kills the second."""
+    return servers["untied"], launch().wait()
+
+
+def test_a_stream_keeps_each_group_and_its_turns_on_one_server(pair, tmp_path):
+    wanted = [Request((*LONG_PROMPT[:249], 7 + number // 3), number) for number in range(6)]
+
+    def growth(name, before=(0, 0)):
+        return [counted(server, name) - start for server, start in zip(pair, before, strict=True)]
+
+    with rig_on(pair, tmp_path).stream(Sampling(max_tokens=10)) as stream:
+        drawn = growth("generation_tokens_total")
+        turns = zip(wanted, results(stream, wanted), strict=True)
+        hits = growth("prefix_cache_hits_total")
+        results(stream, [Request((*first.ids, *reply.ids, 9), first.seed) for first, reply in turns][::-1])
+    assert growth("generation_tokens_total", drawn) == [60, 60]
+    assert growth("prefix_cache_hits_total", hits) == [3 * 256] * 2  # whole blocks, with some of what was drawn
+
+
+def test_two_servers_share_the_prompts_and_one_is_restarted_and_then_killed(pair):
+    first, second = pair
 
     def restart():
         second.kill()
@@ -121,6 +151,36 @@ def test_two_servers_share_the_prompts_and_one_is_restarted_and_then_killed(serv
     trainer.generate = lambda prompts: threading.Timer(0.3, second.kill).start() or generate(prompts)
     with fails(second, "went away.*resume from a checkpoint"):
         trainer.train()
+
+    with fails(second, "went away"), trainer.sampler.backend.stream(Sampling(max_tokens=480)) as stream:
+        futures = [stream.submit(Request((token,), 0)) for token in (20, 21)]
+        while stream.step():
+            pass
+    assert all("went away" in str(future.exception(0)) for future in futures)
+
+
+def test_a_stream_aborts_what_is_cancelled_and_notices_a_hang_and_other_weights(servers, tmp_path):
+    server = servers["untied"]
+    rig = rig_on([server], tmp_path, timeout=2)
+    with fails(server, "another trainer"), rig.stream(Sampling(max_tokens=480)) as stream:
+        with fails(server, "takes 512 tokens.* may have 520"):
+            stream.submit(Request((7,) * 40, 0))
+        before = server.client.tokens_generated()
+        future = stream.submit(Request((7,), 0))
+        while server.client.tokens_generated() == before:
+            stream.step()
+        assert future.cancel()
+        while not server.client.call("/reset_prefix_cache", {})["success"]:  # until nothing runs
+            time.sleep(0.1)
+        assert server.client.tokens_generated() < before + 480
+        server.client.call("/update_weight_version", {"new_version": "theirs"})
+
+    try:
+        with fails(server, "no progress"), rig.stream(Sampling(max_tokens=2)) as stream:
+            server.signal(signal.SIGSTOP)
+            stream.submit(Request((7,), 0)).result()
+    finally:
+        server.signal(signal.SIGCONT)
 
 
 @pytest.mark.parametrize(("moment", "problem"), [("between steps", "did not answer"), ("sampling", "no progress")])

@@ -25,5 +25,18 @@ def test_both_ranks_sample_from_the_current_weights(ranks, name):
     assert all(group[:2] != group[2:] for group in first["samples"])
 
 
+def test_ranks_that_share_an_engine_take_unequal_turns_in_a_stream(ranks):
+    streams = [results["streams"] for results in ranks]
+    assert [each["unequal turns"] for each in streams] == [2 + 6, 2 + 4 * 6]
+    assert [each["one generates"] for each in streams] == [[], [5]]
+    assert not any(each["is busy"] for each in streams)
+
+
+@pytest.mark.parametrize("moment", ["while the other samples", "while the other closes"])
+def test_an_error_in_one_ranks_stream_stops_both(ranks, moment):
+    endings = [results["streams"][moment] for results in ranks]
+    assert endings == ["no such tool", "Rank 0 failed with ValueError: no such tool"]
+
+
 def test_a_killed_server_stops_every_rank(ranks, server):
     assert all(f"{server.url} did not answer within 10 s" in results["failure"] for results in ranks)

@@ -11,6 +11,7 @@ from tests.support.conformance import Conformance, Rig, engine_model
 from tests.support.models import ARCHITECTURES, naive_scores, tiny_model, tiny_tokenizer
 from tests.support.sampling import PROMPTS, assert_greedy_matches, make_backend, requests
 from umbel.generation import EngineError, PlainGenerate, Sampling, WaveBudget
+from umbel.generation.vllm.routing import Router
 
 both = pytest.mark.parametrize("kind", ["decoder", "generate"])
 every = pytest.mark.parametrize("kind", ["decoder", "generate", "continuous"])
@@ -160,3 +161,19 @@ def test_a_completion_ends_at_its_first_stop_id():
     assert sampling.completion([5, 106, 0, 0], [-1.0] * 4).ids == (5, 106)
     assert replace(sampling, stop_ids=(2,)).completion([5, 2, 2, 2], [-1.0] * 4).ids == (5, 2)
     assert not sampling.completion([5, 6, 0, 0], [-1.0] * 4).finished
+
+
+def test_groups_and_later_turns_follow_their_server_and_other_prompts_take_turns():
+    router, idle = Router(first=1), [0, 0, 0]
+    prompts = [(3, 4, 5, last) for last in (6, 7, 6, 8, 7, 9)]
+    assert [router.choose(ids, (), idle) for ids in prompts] == [1, 2, 1, 0, 2, 1]
+    assert router.choose((*prompts[1], 20, 21), (), idle) == 2
+
+
+def test_one_prompt_for_all_rows_spreads_over_the_servers_and_its_episodes_stay_put():
+    router, loads = Router(first=0), [0, 0]
+    for episode in range(400):
+        loads[server := router.choose((3, 4), (), loads)] += 1
+        router.remember((3, 4, 10 + episode), (), server)
+    assert min(loads) > 150
+    assert [router.choose((3, 4, 10 + episode, 5), (), [0, 0]) for episode in (0, 100)] == [0, 1]

@@ -1,5 +1,8 @@
 """What every generation back end must do. A test class inherits this and provides a `rig` fixture."""
 
+import random
+from concurrent.futures import ThreadPoolExecutor, wait
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 import pytest
@@ -7,7 +10,8 @@ import torch
 
 from tests.support.models import VOCABULARY, naive_logits, tiny_model
 from tests.support.sampling import PROMPTS, naive_distribution, requests
-from umbel.generation import GenerationBackend, Sampling
+from umbel.generation import EngineError, GenerationBackend, Request, Sampling
+from umbel.generation.batches import Batches
 
 STOPS = (2, 5, 6)
 LONG_PROMPT = tuple(7 + place * place % 23 for place in range(300))  # longer than a cache block
@@ -31,6 +35,13 @@ class Rig:
         self.backend.rest()
         return completions
 
+    @contextmanager
+    def stream(self, sampling):
+        self.backend.sync()
+        with self.backend.stream(sampling) or Batches(self.backend.generate, sampling) as stream:
+            yield stream
+        self.backend.rest()
+
     @torch.no_grad()
     def assert_logprobs(self, prompts, completions, sampling):
         if not self.backend.renormalizes:
@@ -53,7 +64,101 @@ def shaping_for(rig, options):
     }
 
 
-class Conformance:
+def results(stream, wanted):
+    return [future.result() for future in [stream.submit(request) for request in wanted]]
+
+
+class StreamConformance:
+    def test_each_request_of_a_stream_has_its_own_limit(self, rig):
+        sampling = Sampling(max_tokens=5, temperature=0.9, max_length=len(LONG_PROMPT) + 3)
+        asked = [(PROMPTS[0], None), (PROMPTS[0], 1), (PROMPTS[1], 9), (LONG_PROMPT, None), (LONG_PROMPT, 2)]
+        wanted = [Request(ids, 2**63 - 1 - number, limit) for number, (ids, limit) in enumerate(asked)]
+        with rig.stream(sampling) as stream:
+            completions = results(stream, wanted)
+            with pytest.raises(ValueError, match="no sequence may pass 303"):
+                stream.submit(Request(LONG_PROMPT + (7,) * 3, 0))
+        assert [(each.length, each.finished) for each in completions] == [(n, False) for n in (5, 1, 9, 3, 2)]
+        rig.assert_logprobs(wanted, completions, sampling)
+
+    def test_a_stream_keeps_to_seeds_and_stops_and_leaves_the_global_generators_alone(self, rig):
+        sampling, states = Sampling(12, STOPS, temperature=2.0), (torch.get_rng_state(), random.getstate())
+        wanted = [Request(PROMPTS[1], number << 40) for number in range(8)]  # their low halves are equal
+
+        def draw():
+            with rig.stream(sampling) as stream:
+                return results(stream, wanted)
+
+        first, again = draw(), draw()
+        assert [each.ids for each in first] == [each.ids for each in again]
+        assert len({each.ids for each in first}) > 4
+        assert any(each.finished for each in first)
+        assert all(each.finished == (each.ids[-1] in STOPS) and not set(each.ids[:-1]) & set(STOPS) for each in first)
+        assert torch.equal(torch.get_rng_state(), states[0]) and random.getstate() == states[1]
+
+    def test_a_short_request_does_not_wait_for_a_long_one(self, rig):
+        with rig.stream(Sampling(max_tokens=2)) as stream:
+            if isinstance(stream, Batches):
+                pytest.skip("it has no stream of its own")
+            long = stream.submit(Request(PROMPTS[0], 0, 480))
+            assert stream.step()
+            assert stream.submit(Request(PROMPTS[1], 1)).result().length == 2
+            assert not long.done()
+
+    def test_later_turns_come_from_a_callback_and_from_another_thread(self, rig):
+        sampling, turns = Sampling(max_tokens=4), []
+
+        def take_turn(ids):
+            future = stream.submit(request := Request(ids, seed=len(turns)))
+            turns.append((request, future))
+            return future
+
+        def episode():
+            ids = PROMPTS[1]
+            for _ in range(3):
+                wait([future := take_turn(ids)], timeout=60)  # which, unlike `result`, does not step
+                ids += (*future.result(0).ids, 9)
+
+        with rig.stream(sampling) as stream, ThreadPoolExecutor(1) as pool:
+            take_turn(LONG_PROMPT).add_done_callback(lambda first: take_turn((*LONG_PROMPT, *first.result().ids, 9)))
+            playing = pool.submit(episode)
+            while stream.step() or not playing.done():
+                wait([playing], timeout=0.001)
+            playing.result()
+        assert len(turns) == 5
+        rig.assert_logprobs([request for request, _ in turns], [future.result() for _, future in turns], sampling)
+
+    def test_cancelled_requests_leave_no_work(self, rig):
+        with rig.stream(Sampling(max_tokens=3)) as stream:
+            cancelled = [stream.submit(Request(PROMPTS[0], 0, 480))]
+            if not isinstance(stream, Batches):
+                stream.step()  # so that one is running
+            cancelled.append(stream.submit(Request(PROMPTS[0], 1, 480)))
+            kept = stream.submit(Request(PROMPTS[1], 2))
+            assert all(future.cancel() for future in cancelled)
+            assert kept.result().length == 3
+            assert not stream.step()
+
+    def test_closing_a_stream_ends_its_requests_and_nothing_of_them_outlives_the_weights(self, rig):
+        with rig.stream(sampling := Sampling(max_tokens=4)) as stream:
+            stream.submit(Request(LONG_PROMPT, 0)).result()
+            unfinished = stream.submit(Request(LONG_PROMPT, 1, 200))
+            if not isinstance(stream, Batches):
+                stream.step()
+        with pytest.raises(EngineError, match="closed before"):
+            unfinished.result(0)
+        with pytest.raises(EngineError, match="has been closed"):
+            stream.submit(Request(PROMPTS[0], 0))
+        assert not stream.step()
+        stream.close()
+
+        for seed in (1, 0):
+            rig.model.load_state_dict(engine_model(rig.model.config.tie_word_embeddings, seed).state_dict())
+            with rig.stream(sampling) as stream:
+                completions = results(stream, wanted := [Request(LONG_PROMPT, 2)])
+            rig.assert_logprobs(wanted, completions, sampling)
+
+
+class Conformance(StreamConformance):
     draws = 4000
 
     def test_order_duplicates_stops_lengths_and_logprobs(self, rig):

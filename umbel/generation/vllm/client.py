@@ -13,6 +13,7 @@ from typing import Any
 from urllib.parse import urlsplit
 
 from umbel.generation.protocol import EngineError
+from umbel.generation.vllm.line import Line, LineHandler, LineRequest
 
 START_COMMAND = "`umbel serve MODEL`"
 TOKENS_FLAG = "--enable-scale-out"  # it opens the one route that takes ids together with images
@@ -28,7 +29,7 @@ class ServerClient:
         self.timeout = timeout
         self._address = urlsplit(url)
         proxies: dict[str, str] | None = {} if _is_loopback(self._address.hostname or "") else None
-        self._opener = urllib.request.build_opener(urllib.request.ProxyHandler(proxies))
+        self._opener = urllib.request.build_opener(urllib.request.ProxyHandler(proxies), LineHandler())
 
     def error(self, problem: str) -> EngineError:
         return EngineError(f"The vLLM server at {self.url} {problem}")
@@ -47,18 +48,18 @@ class ServerClient:
                     ) from error
                 time.sleep(_POLL_SECONDS)
 
-    def call(self, route: str, body: dict[str, Any] | None = None, patient: bool = False) -> Any:
+    def call(self, route: str, body: dict[str, Any] | None = None, line: Line | None = None) -> Any:
         """`send`, for a route that answers in JSON."""
-        text = self.send(route, body, patient)
+        text = self.send(route, body, line)
         try:
             return json.loads(text or "null")
         except ValueError as error:
             raise self.error(f"answered {route} with {text!r:.80}, so it is not vLLM. Check the address.") from error
 
-    def send(self, route: str, body: dict[str, Any] | None = None, patient: bool = False) -> str:
-        """GET, or POST if there is a body. A `patient` call has no timeout, so its caller must keep watch."""
+    def send(self, route: str, body: dict[str, Any] | None = None, line: Line | None = None) -> str:
+        """GET, or POST if there is a body. A call over a `line` has no timeout, so its caller must keep watch."""
         try:
-            return self._request(route, body, None if patient else self.timeout)
+            return self._request(route, body, None if line else self.timeout, line)
         except urllib.error.HTTPError as error:
             raise self.error(f"answered {route} with status {error.code}{_advice(error)}") from error
         except (OSError, http.client.HTTPException) as error:
@@ -88,11 +89,12 @@ class ServerClient:
         with socket.create_connection((self._address.hostname, port), self.timeout) as connection:
             return connection.getsockname()[0]
 
-    def _request(self, route: str, body: dict[str, Any] | None, timeout: float | None) -> str:
+    def _request(self, route: str, body: dict[str, Any] | None, timeout: float | None, line: Line | None = None) -> str:
         headers = {"Content-Type": "application/json"}
         if key := os.environ.get("VLLM_API_KEY"):
             headers["Authorization"] = f"Bearer {key}"
-        request = urllib.request.Request(self.url + route, None if body is None else json.dumps(body).encode(), headers)
+        request = LineRequest(self.url + route, None if body is None else json.dumps(body).encode(), headers)
+        request.line = line
         with self._opener.open(request, timeout=timeout) as response:
             return response.read().decode(errors="replace")
 

@@ -15,8 +15,9 @@ import torch.distributed as dist
 from transformers import AutoProcessor, PreTrainedModel, PreTrainedTokenizerBase
 
 from umbel.generation.protocol import EngineError, GenerationBackend, Sampling
-from umbel.generation.vllm.common import Request, import_vllm, in_order, to_requests
-from umbel.generation.vllm.images import ids_fault, pictures, with_placeholders
+from umbel.generation.vllm.colocated_stream import ColocatedStream, TensorParallelStream
+from umbel.generation.vllm.common import import_vllm, in_order, to_requests
+from umbel.generation.vllm.runner import Runner
 from umbel.generation.vllm.weights import Weights, fingerprint, require_sendable
 from umbel.generation.vllm.worker import WORKER_EXTENSION
 from umbel.modeling.replica import Replica
@@ -60,11 +61,14 @@ class ColocatedVllm(GenerationBackend):
         os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
         if torch.backends.cuda.matmul.fp32_precision == "tf32":  # vLLM sets this for the whole process
             os.environ.setdefault("VLLM_FLOAT32_MATMUL_PRECISION", "high")
-        self._vllm = import_vllm()
+        vllm = import_vllm()
         self._weights = Weights(model, dtype, replica)
         self._trained = replica.source if replica else model
         self._ranks = ranks
         self._group_size = engine_options.get("tensor_parallel_size", 1)
+        first = ranks.rank - ranks.rank % self._group_size
+        self._group = slice(first, first + self._group_size)
+        self._group_stream: TensorParallelStream | None = None
         self._sleeps, self._is_asleep = sleeps, False
         self._held: str | None = None
         self._owns_process_group = not dist.is_initialized()
@@ -89,7 +93,8 @@ class ColocatedVllm(GenerationBackend):
         if vision:
             options = _for_images(options, vision)
         with self._isolated():
-            self._engine: Any = self._vllm.LLM(_describe(model, tokenizer, vision, Path(self._folder.name)), **options)
+            self._engine: Any = vllm.LLM(_describe(model, tokenizer, vision, Path(self._folder.name)), **options)
+        self._runner = Runner(self._engine.llm_engine, model.device)
         gc.unfreeze()  # vLLM exempts all that exists so far from collection, and the trainer could then never go
         self.rest()
 
@@ -117,15 +122,25 @@ class ColocatedVllm(GenerationBackend):
     def generate(self, prompts: Sequence[Prompt], sampling: Sampling) -> list[Completion]:
         if self._group_size == 1:
             return self._generate(prompts, sampling)
+        if (stream := self._group_stream) and not stream.is_closed:  # the other ranks are in its exchange, not in ours
+            futures = [stream.submit_prompt(prompt, sampling) for prompt in prompts]
+            return [future.result() for future in futures]
         # The ranks of a tensor-parallel group run one engine, and so must all put the same requests.
         bare = [Prompt(prompt.ids, seed=prompt.seed, images=prompt.images) for prompt in prompts]
         calls = self._ranks.gather(lambda: [(bare, sampling)])
-        first = self._ranks.rank - self._ranks.rank % self._group_size
-        group = calls[first : first + self._group_size]
+        group = calls[self._group]
         tightest = min((each for _, each in group), key=lambda each: each.max_tokens)
-        start = sum(len(theirs) for theirs, _ in calls[first : self._ranks.rank])
+        start = sum(len(theirs) for theirs, _ in calls[self._group.start : self._ranks.rank])
         completions = self._generate([prompt for theirs, _ in group for prompt in theirs], tightest)
         return completions[start : start + len(prompts)]
+
+    def stream(self, sampling: Sampling) -> ColocatedStream:
+        if self._group_size == 1:
+            return ColocatedStream(self._runner, sampling, self._ranks.rank)
+        if self._group_stream and not self._group_stream.is_closed:
+            raise EngineError("Ranks that share a vLLM engine can have one stream at a time. Close the other first.")
+        self._group_stream = TensorParallelStream(self._runner, sampling, self._ranks, self._group)
+        return self._group_stream
 
     def rest(self) -> None:
         if self._sleeps and not self._is_asleep:
@@ -146,44 +161,14 @@ class ColocatedVllm(GenerationBackend):
         gc.collect()
 
     def _generate(self, prompts: Sequence[Prompt], sampling: Sampling) -> list[Completion]:
-        requests = to_requests(prompts)
-        needed = max(len(request.ids) for request in requests) + sampling.max_tokens
-        if needed > (limit := self._engine.llm_engine.model_config.max_model_len):  # it would silently stop early
-            raise EngineError(
-                f"A prompt and its completion may take {needed} tokens, but vLLM's cache holds {limit}. Raise "
-                "`vllm_gpu_memory_utilization` or `generation_memory_gb`, or lower `max_completion_length`."
-            )
-        grammar = self._vllm.sampling_params.StructuredOutputsParams(regex=sampling.regex) if sampling.regex else None
-        parameters = [
-            self._vllm.SamplingParams(**request.parameters(sampling), detokenize=False, structured_outputs=grammar)
-            for request in requests
-        ]
-        with self._isolated():
-            answers = self._engine.generate(list(map(_input, requests)), parameters, use_tqdm=False)
-        for request, answer in zip(requests, answers, strict=True):
-            if request.images and (fault := ids_fault(request.ids, answer.prompt_token_ids)):
-                raise EngineError(
-                    f"vLLM {fault} Remove any `mm_processor_kwargs` from `vllm_engine_kwargs`, and use a processor "
-                    "that is the same after `save_pretrained`. Otherwise try `vllm_model_impl='transformers'`, or "
-                    "turn `use_vllm` off."
-                )
-
-        def read(output: Any) -> Completion:
-            steps = zip(output.token_ids, output.logprobs, strict=True)
-            return sampling.completion(output.token_ids, [known[token].logprob for token, known in steps])
-
-        return in_order(requests, ([*map(read, answer.outputs)] for answer in answers))
+        requests = to_requests(prompts, sampling)
+        return in_order(requests, self._runner.run(requests))
 
     @contextmanager
     def _isolated(self) -> Iterator[None]:
         """vLLM reseeds the global generators, and must not run under the trainer's autocast."""
         with seeded(0), torch.autocast(self._weights.model.device.type, enabled=False):
             yield
-
-
-def _input(request: Request) -> dict[str, Any]:
-    images = {"multi_modal_data": {"image": pictures(request.images)}} if request.images else {}
-    return {"prompt_token_ids": with_placeholders(request.ids, request.images), **images}
 
 
 def _for_images(options: dict[str, Any], vision: Vision) -> dict[str, Any]:

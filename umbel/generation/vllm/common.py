@@ -6,11 +6,13 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from itertools import cycle
 from types import ModuleType
-from typing import Any
+from typing import Any, TypeAlias
 
 from umbel.generation.protocol import Sampling
 from umbel.types import Completion, Ids, Images, Prompt
 from umbel.utils.seeds import derive_seed
+
+Outcome: TypeAlias = list[Completion] | Exception
 
 MISSING_VLLM = """vLLM is not installed. Add the `vllm` extra: in Umbel's folder, run `pip install ".[vllm]"`."""
 
@@ -27,7 +29,7 @@ def import_vllm(module: str = "vllm") -> ModuleType:
 
 
 @dataclass(frozen=True)
-class Request:
+class VllmRequest:
     """One prompt, sent once for all its completions.
 
     Attributes:
@@ -37,10 +39,17 @@ class Request:
     ids: Ids
     places: list[int]
     seed: int
+    sampling: Sampling
     images: Images = ()
 
-    def parameters(self, sampling: Sampling) -> dict[str, Any]:
+    @property
+    def longest(self) -> int:
+        """The most tokens in the prompt and a completion together."""
+        return len(self.ids) + self.sampling.max_tokens
+
+    def parameters(self) -> dict[str, Any]:
         """By the names that `SamplingParams` and the server share. Each is given, so that no default applies."""
+        sampling = self.sampling
         return {
             "n": 1 if sampling.greedy else len(self.places),  # vLLM will not repeat itself
             "seed": self.seed,
@@ -57,18 +66,18 @@ class Request:
         }
 
 
-def to_requests(prompts: Sequence[Prompt]) -> list[Request]:
+def to_requests(prompts: Sequence[Prompt], sampling: Sampling) -> list[VllmRequest]:
     places: dict[tuple[Ids, Images], list[int]] = defaultdict(list)
     for place, prompt in enumerate(prompts):
         places[prompt.key].append(place)
     # vLLM adds each completion's number to the seed, and the sum must still fit 63 bits.
     return [
-        Request(ids, own, derive_seed(*(prompts[p].seed for p in own)) >> 1, images)
+        VllmRequest(ids, own, derive_seed(*(prompts[p].seed for p in own)) >> 1, sampling, images)
         for (ids, images), own in places.items()
     ]
 
 
-def in_order(requests: Sequence[Request], answers: Iterable[Sequence[Completion]]) -> list[Completion]:
+def in_order(requests: Sequence[VllmRequest], answers: Iterable[Sequence[Completion]]) -> list[Completion]:
     placed = {
         place: completion
         for request, completions in zip(requests, answers, strict=True)

@@ -2,18 +2,21 @@
 
 import time
 from collections.abc import Sequence
+from contextlib import closing
 from dataclasses import dataclass
-from multiprocessing.pool import ThreadPool
 from pathlib import Path
+from queue import SimpleQueue
 from typing import Any, Literal, NamedTuple, TypeAlias
 
 import torch
 from transformers import AutoConfig, PreTrainedModel
 
 from umbel.generation.protocol import GenerationBackend, Sampling
+from umbel.generation.vllm.calls import Calls, Outcomes
 from umbel.generation.vllm.client import START_COMMAND, TOKENS_FLAG, ServerClient
-from umbel.generation.vllm.common import Request, in_order, to_requests
+from umbel.generation.vllm.common import VllmRequest, in_order, to_requests
 from umbel.generation.vllm.images import data_url, ids_fault, pictures, with_placeholders
+from umbel.generation.vllm.line import Line
 from umbel.generation.vllm.served import ServedCheckpoint
 from umbel.generation.vllm.transfer import ADAPTER_NAME, FolderTransfer, NcclTransfer, Transfer
 from umbel.generation.vllm.weights import Weights
@@ -128,41 +131,45 @@ class VllmServer(GenerationBackend):
         return True
 
     def generate(self, prompts: Sequence[Prompt], sampling: Sampling) -> list[Completion]:
-        requests = to_requests(prompts)
-        return in_order(requests, self.answer(requests, sampling))
+        requests = to_requests(prompts, sampling)
+        return in_order(requests, self.answer(requests))
 
-    def answer(self, requests: Sequence[Request], sampling: Sampling) -> list[list[Completion]]:
-        """A long rollout may take any time, provided that the server keeps producing tokens."""
-        with ThreadPool(max(min(len(requests), _OPEN_REQUESTS), 1)) as pool:  # its threads do not hold up an exit
-            pending = [pool.apply_async(self._complete, (request, sampling)) for request in requests]
-            answers, count = [], self._client.tokens_generated()
-            for result in pending:
-                result.wait(self._client.timeout)
-                while not result.ready():
-                    before, count = count, self._client.tokens_generated()
-                    if count is None or count == before:
-                        raise self._client.too_slow("sampling")
-                    result.wait(self._client.timeout)
-                answers.append(result.get())
+    def answer(self, requests: Sequence[VllmRequest]) -> list[list[Completion]]:
+        outcomes: Outcomes = SimpleQueue()
+        answers: dict[int, list[Completion]] = {}
+        with closing(self.calls(outcomes, _OPEN_REQUESTS)) as calls:
+            for number, request in enumerate(requests):
+                calls.send(number, request)
+            for _ in requests:
+                number, outcome = outcomes.get()
+                if isinstance(outcome, Exception):
+                    raise outcome
+                answers[number] = outcome
+        self.require_same_weights()
+        return [answers[number] for number in range(len(requests))]
+
+    def calls(self, outcomes: Outcomes, most_open: int) -> Calls:
+        return Calls(self._client, self._complete, outcomes, most_open)
+
+    def require_same_weights(self) -> None:
         if self._held() != self._expected:
             raise self._client.error(
                 "changed its weights while it sampled: it was restarted, or another trainer uses it. Give each run "
                 "servers of its own, and resume from a checkpoint."
             )
-        return answers
 
     def close(self) -> None:
         transfer, self._transfer = self._transfer, None
         if transfer is not None:
             transfer.close()
 
-    def _complete(self, request: Request, sampling: Sampling) -> list[Completion]:
-        parameters = request.parameters(sampling)
+    def _complete(self, request: VllmRequest, line: Line) -> list[Completion]:
+        parameters, sampling = request.parameters(), request.sampling
         parameters |= {"structured_outputs": {"regex": sampling.regex}} if sampling.regex else {}
         body = {"return_token_ids": True} | ({"model": ADAPTER_NAME} if self._weights.is_adapter else {})
         # The usual route takes no images, and cuts a bias off at -100.
         ask = self._ask_with_images if request.images or sampling.barred_id is not None else self._ask
-        choices = ask(request, parameters, body)
+        choices = ask(request, parameters, body, line)
         if unfinished := {choice["finish_reason"] for choice in choices} - {"stop", "length"}:
             raise self._client.error(f"gave up a completion ({unfinished.pop()}). See its log, and restart it.")
         if any(each["finish_reason"] == "length" and len(each["token_ids"]) < sampling.max_tokens for each in choices):
@@ -170,18 +177,18 @@ class VllmServer(GenerationBackend):
         ordered = sorted(choices, key=lambda choice: choice["index"])
         return [sampling.completion(choice["token_ids"], choice["logprobs"]) for choice in ordered]
 
-    def _ask(self, request: Request, parameters: _Json, body: _Json) -> list[_Json]:
+    def _ask(self, request: VllmRequest, parameters: _Json, body: _Json, line: Line) -> list[_Json]:
         body = body | parameters | {"prompt": request.ids, "return_tokens_as_token_ids": True}
-        choices = self._client.call("/v1/completions", body, patient=True)["choices"]
+        choices = self._client.call("/v1/completions", body, line)["choices"]
         return [choice | {"logprobs": choice["logprobs"]["token_logprobs"]} for choice in choices]
 
-    def _ask_with_images(self, request: Request, parameters: _Json, body: _Json) -> list[_Json]:
+    def _ask_with_images(self, request: VllmRequest, parameters: _Json, body: _Json, line: Line) -> list[_Json]:
         body = body | {
             "token_ids": with_placeholders(request.ids, request.images),
             "content_parts": [{"type": "image_url", "url": data_url(each)} for each in pictures(request.images)],
             "sampling_params": parameters | {"detokenize": False},
         }
-        answer = self._client.call(_TOKENS_ROUTE, body, patient=True)
+        answer = self._client.call(_TOKENS_ROUTE, body, line)
         if fault := ids_fault(request.ids, answer["prompt_token_ids"]):
             raise self._client.error(
                 f"{fault} Give it the trainer's processor: serve a folder to which the model and that processor were "

@@ -11,6 +11,7 @@ from umbel.generation.protocol import EngineError, GenerationBackend, Sampling
 from umbel.generation.vllm.client import ServerClient
 from umbel.generation.vllm.common import in_order, to_requests
 from umbel.generation.vllm.server import TransferOptions, VllmServer
+from umbel.generation.vllm.server_stream import ServerStream
 from umbel.generation.vllm.weights import Weights, adapter_rank, adapts_tower, fingerprint, require_sendable
 from umbel.modeling.replica import Replica
 from umbel.modeling.vision import Vision
@@ -62,23 +63,26 @@ class VllmServers(GenerationBackend):
             return [server for server in self._servers if is_main and server.update()]
 
     def generate(self, prompts: Sequence[Prompt], sampling: Sampling) -> list[Completion]:
-        requests, count = to_requests(prompts), len(self._servers)
-        needed = max((len(request.ids) for request in requests), default=0) + sampling.max_tokens
-        for url, limit in self._lengths.items():
-            if needed > limit:  # it would silently stop early
-                raise EngineError(
-                    f"The vLLM server at {url} takes {limit} tokens, but a prompt and completion may have {needed}. "
-                    "Restart it with a larger `--max-model-len`, or lower `max_completion_length`."
-                )
+        requests, count = to_requests(prompts, sampling), len(self._servers)
+        self._require_room(max((request.longest for request in requests), default=0))
         # Ranks start at different servers, or ranks with one prompt each would all use the first.
         shares = [requests[(number - self._ranks.rank) % count :: count] for number in range(count)]
         with ThreadPool(count) as pool:
-            pending = [
-                pool.apply_async(s.answer, (share, sampling)) for s, share in zip(self._servers, shares, strict=True)
-            ]
+            pending = [pool.apply_async(s.answer, (share,)) for s, share in zip(self._servers, shares, strict=True)]
             answers = [answer for result in pending for answer in result.get()]
         return in_order([request for share in shares for request in share], answers)
+
+    def stream(self, sampling: Sampling) -> ServerStream:
+        return ServerStream(self._servers, sampling, self._require_room, self._ranks.rank)
 
     def close(self) -> None:
         for server in self._servers:
             server.close()
+
+    def _require_room(self, length: int) -> None:
+        for url, limit in self._lengths.items():
+            if length > limit:  # it would silently stop early
+                raise EngineError(
+                    f"The vLLM server at {url} takes {limit} tokens, but a prompt and completion may have {length}. "
+                    "Restart it with a larger `--max-model-len`, or lower `max_completion_length`."
+                )
