@@ -12,8 +12,9 @@ from pathlib import Path
 import pytest
 from mcp import MCPError
 
+from tests.support.agents import asking, assert_one_step_matches, by_argument, played
+from umbel import MCPTools
 from umbel.episodes import mcp
-from umbel.episodes.mcp import MCPTools
 from umbel.episodes.tools import EnvironmentCrashError
 
 COMMAND = (sys.executable, Path(__file__).parents[1] / "support/mcp_server.py")
@@ -66,8 +67,24 @@ def http_server(port=0):
             server.kill()
 
 
+def test_a_trainer_learns_with_its_tools_and_outlives_the_bad_ones():
+    source = MCPTools(*COMMAND, only=["peek", "fail", "quit", "huge"])
+    options = {"num_generations": 3, "per_device_train_batch_size": 12, "tool_concurrency": 1}
+    samples, trainer = played(asking("peek", "fail", "quit", "huge"), by_argument, tools=[source], **options)
+    for sample in samples:
+        word, transcript = sample.prompt.row["prompt"][0]["content"], sample.transcript
+        assert transcript.ending == {"quit": "crashed", "huge": "result_length"}.get(word, "answered")
+        if word == "peek":
+            [call] = transcript.messages[0]["tool_calls"]
+            assert transcript.messages[1]["content"] == f"v{call['function']['arguments']['n']}"
+        if word == "fail":
+            assert "no such owl" in transcript.messages[1]["content"]
+    assert_one_step_matches(trainer)
+    assert len(samples) == 12 and source._worker is None
+
+
 def test_every_page_of_tools_is_listed(call):
-    assert len(call.tools) == 10
+    assert len(call.tools) == 11
     function = call.tools["add"].schema["function"]
     assert (function["description"], function["parameters"]["required"]) == ("Add two numbers.", ["a", "b"])
 
@@ -97,7 +114,7 @@ def test_a_result_of_100_mb(call):
 
 
 def test_an_exit_crashes_only_the_calls_in_flight(call):
-    for error in together(call.start("wait", seconds=60), call.start("leave")):
+    for error in together(call.start("wait", seconds=60), call.start("quit")):
         assert isinstance(error, EnvironmentCrashError) and "exited" in str(error) and "goodbye" in str(error)
     first, second = together(call.start("pid"), call.start("pid"))
     assert first == second and is_running(first)
@@ -105,7 +122,7 @@ def test_an_exit_crashes_only_the_calls_in_flight(call):
 
 def test_an_exit_between_calls_costs_none(call):
     pid = call("pid")
-    call("leave", after=0.1)
+    call("quit", after=0.1)
     while is_running(pid):
         time.sleep(0.05)
     time.sleep(0.1)
@@ -174,12 +191,12 @@ for request in map(json.loads, sys.stdin):
 
 def test_over_http():
     with http_server() as port:
-        call = Calls(MCPTools(url=f"http://127.0.0.1:{port}/mcp", only=["leave", "add", "wait", "huge"]))
-        assert list(call.tools) == ["leave", "add", "wait", "huge"]
+        call = Calls(MCPTools(url=f"http://127.0.0.1:{port}/mcp", only=["quit", "add", "wait", "huge"]))
+        assert list(call.tools) == ["quit", "add", "wait", "huge"]
         call.time_out("wait", seconds=60)
         assert len(call("huge", limit=30)) == 10**8
         with pytest.raises(EnvironmentCrashError):
-            call("leave")
+            call("quit")
     with http_server(port), closing(call.source):
         assert call("add", a=1, b=2) == "3"
 

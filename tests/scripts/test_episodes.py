@@ -4,7 +4,11 @@ from pathlib import Path
 
 import pytest
 
+from tests.support.agents import player
+from tests.support.chats import chat_tokenizer
 from umbel import GRPOConfig, KTOConfig
+from umbel.cli import main
+from umbel.report import read_completions, read_metrics
 from umbel.scripts import run_training
 
 GAME = """
@@ -17,6 +21,18 @@ async def play(row, url): ...
 def score(environments, transcripts, **_): ...
 def graded(answer, **_): ...
 BOTH, GAMES = [first, second], {"easy": Game}
+"""
+AGENTS = """
+from openai import AsyncOpenAI
+from tests.support.agents import Talking, peek
+
+def turns(transcripts, **_):
+    return [len(transcript.turns) + place for place, transcript in enumerate(transcripts)]
+
+async def play(row, base_url):
+    async with AsyncOpenAI(base_url=base_url, api_key="none") as client:
+        reply = await client.chat.completions.create(model="policy", messages=[{"role": "user", "content": row["say"]}])
+    return len(reply.choices[0].message.content)
 """
 
 
@@ -103,3 +119,48 @@ def test_a_file_that_another_imports_still_runs_once():
 def test_mistakes(flags, cause):
     with pytest.raises(SystemExit, match=f"^Error: .*{cause}"):
         given(flags)
+
+
+def trained(command, flags):
+    """The logged episodes of one step."""
+    for part in (player(), chat_tokenizer()):
+        part.save_pretrained("player")
+    Path("agents.py").write_text(AGENTS)
+    Path("asks.csv").write_text("prompt\npeek\npeek\n")
+    Path("says.csv").write_text("say\nhi\nhi\n")
+    flags += (
+        " --model_name_or_path player --output_dir out --use_cpu --bf16 false --max_steps 1 --logging_steps 1"
+        " --per_device_train_batch_size 4 --gradient_accumulation_steps 1 --num_generations 2 --temperature 0.3"
+        " --max_completion_length 200 --log_completions"
+    )
+    main([command, *flags.split()])
+    lines = list(read_completions("out"))
+    assert len(lines) == 4 and "loss" in next(read_metrics("out"))["metrics"]
+    return lines
+
+
+@pytest.mark.parametrize("command", ["grpo", "kto", "minillm --teacher_model_name_or_path player"])
+def test_training_with_a_tool(command, capsys):
+    command, _, flags = command.partition(" ")
+    for line in trained(
+        command, f"{flags} --dataset_name asks.csv --tools agents.py:peek --reward_funcs agents.py:turns"
+    ):
+        call, result, answer = line["transcript"]["messages"]
+        assert (call["calls"][0]["name"], result["name"], answer["turn"], answer["content"]) == (
+            "peek",
+            "peek",
+            2,
+            "ok",
+        )
+    assert "[tool peek]" in capsys.readouterr().out
+
+
+def test_training_on_an_environment_alone():
+    for line in trained("grpo", "--environment agents.py:Talking --max_tool_calling_iterations 2"):
+        rewards = [message["reward"] or 0 for message in line["transcript"]["messages"]]
+        assert "task " in line["prompt"] and (line["reward"] or 0) == pytest.approx(sum(rewards))
+
+
+def test_training_with_a_harness():
+    for line in trained("grpo", "--dataset_name says.csv --harness agents.py:play"):
+        assert line["rewards"] == {"play": len(line["transcript"]["messages"][0]["content"])}

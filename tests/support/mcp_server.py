@@ -33,6 +33,12 @@ def add(a: int, b: int) -> int:
 
 
 @tool
+def peek(n: int) -> str:
+    """A."""
+    return f"v{n}"
+
+
+@tool
 def pid() -> int:
     return os.getpid()
 
@@ -74,7 +80,7 @@ def block_a_thread() -> None:
     time.sleep(60)
 
 
-@tool
+@server.tool(name="quit")
 async def leave(after: float = 0) -> None:
     print("goodbye", file=sys.stderr, flush=True)
     if not after:

@@ -35,7 +35,7 @@ _COMMON = {
     "--system_prompt TEXT": "the same, after this system message",
     "--tools FILE.py:NAME …": "functions or MCP servers that the model may call",
     "--environment FILE.py:NAME": "a class with `reset`; with --max_steps, it needs no data set",
-    "--harness FILE.py:NAME": "an async function that runs an agent program of your own",
+    "--harness FILE.py:NAME": "a function that runs an agent program of your own",
     "--eval_dataset_name DATA": "rows to evaluate on",
     "--use_peft": "train a LoRA adapter",
     "--learning_rate RATE": "the optimizer's initial learning rate",

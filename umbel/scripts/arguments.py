@@ -44,7 +44,7 @@ class RunArguments(ScriptArguments):
         None, "Each is `file.py:name` of a function, a `Tool`, a `ToolSource` such as `MCPTools`, or a list of those."
     )
     environment: str | None = option(None, "`file.py:name` of an environment's class or factory, or a dict of those.")
-    harness: str | None = option(None, "`file.py:name` of an async function that runs an episode through an endpoint.")
+    harness: str | None = option(None, "`file.py:name` of a function that runs an episode through an endpoint.")
 
     @property
     def needs_prompts(self) -> bool:
