@@ -16,6 +16,8 @@ from transformers.integrations.deepspeed import unset_hf_deepspeed_config
 from benchmarks.cpu_engines import engine_options
 from examples.online_dpo import OnlineDPOTrainer
 from examples.reinforce_plus_plus import ReinforcePlusPlusTrainer
+from tests.engines.talks import talk
+from tests.engines.weights import weights
 from tests.support import custom, feedback, training
 from tests.support.conformance import engine_model
 from tests.support.custom import make_value_trainer, value_head
@@ -114,10 +116,6 @@ def cases(processes, folder, **engine):
             max_completion_length=6,
         ),
     }
-
-
-def weights(model):
-    return flat(map(sharding.whole, dict.fromkeys(sharding.named_tensors(model).values())))
 
 
 def run(make, name, folder):
@@ -246,6 +244,8 @@ if __name__ == "__main__":
     }
     results["failure"], results["ungathered"] = failure(engine), failure(engine, ds3_gather_for_generation=False)
     if name == "fsdp2":
+        forget_engine()
+        results["episodes"] = talk(per_device_train_batch_size=4, **engine)
         results["4-bit"] = in_4_bits(2, folder, **engine)
         with pytest.raises(ValueError, match=r"Set `bnb_4bit_quant_storage` to torch\.bfloat16"):
             in_4_bits(2, folder, bf16=True, **engine)

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import torch
 
+from tests.engines.talks import talk
 from tests.engines.test_servers import After
 from tests.support.conformance import Rig, engine_model
 from tests.support.models import flat, tiny_tokenizer
@@ -83,7 +84,9 @@ def shared_streams(ranks):
 if __name__ == "__main__":
     folder, url, server_group = Path(sys.argv[1]), sys.argv[2], int(sys.argv[3])
     on_server = {"vllm_mode": "server", "vllm_server_base_url": url, "vllm_server_timeout": 10}
-    results = {"colocated": run(), "tensor-parallel": run(vllm_tensor_parallel_size=2), "server": run(**on_server)}
+    modes = {"colocated": {}, "tensor-parallel": {"vllm_tensor_parallel_size": 2}, "server": on_server}
+    results = {name: run(**options) for name, options in modes.items()}
+    results["episodes"] = {name: talk(per_device_train_batch_size=4, **options) for name, options in modes.items()}
 
     rank = torch.distributed.get_rank()
     results["streams"] = shared_streams(Ranks(rank, 2))

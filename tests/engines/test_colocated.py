@@ -5,6 +5,7 @@ import pytest
 import torch
 from peft import LoraConfig
 
+from tests.engines.talks import assert_trained_as_oracle, talk
 from tests.support.conformance import LONG_PROMPT, Conformance, Rig, engine_model, naive_sampler_logprobs
 from tests.support.distillation import assert_distils_as_oracle, distil
 from tests.support.feedback import assert_matches_kto_oracle, train_kto
@@ -119,6 +120,10 @@ def test_lora_in_bf16_and_the_engine_ends_with_its_trainer():
 
     trainer.end()
     assert backend._engine is None
+
+
+def test_episodes():
+    assert_trained_as_oracle(talk())
 
 
 def test_minillm_and_online_kto():

@@ -11,7 +11,9 @@ import pytest
 import torch
 from transformers import AutoModelForSequenceClassification
 
-from tests.engines.parallel import ENGINES, SHARDING, cases, in_4_bits, load_saved, run, weights
+from tests.engines.parallel import ENGINES, SHARDING, cases, in_4_bits, load_saved, run
+from tests.engines.talks import assert_trained_as_oracle
+from tests.engines.weights import weights
 from tests.support.distillation import tiny_teacher
 from tests.support.launch import free_port, run_on_two_ranks
 from tests.support.models import relative_error, tiny_config, tiny_model, tiny_tokenizer
@@ -108,6 +110,12 @@ def test_vllm_holds_the_current_weights_of_a_sharded_model(engine, ranks):
     results = ranks[0].get("vllm", {})
     assert len(results) == 3 * (engine in SHARDING)
     assert all(result["gap"] < 2e-3 and result["moved"] > 0.02 for result in results.values()), results
+
+
+def test_episodes_on_vllm_train_under_fsdp2(engine, ranks):
+    if engine != "fsdp2":
+        pytest.skip("it runs under FSDP2 alone")
+    assert_trained_as_oracle(ranks[0]["episodes"])
 
 
 def test_the_shipped_zero3_config_runs_the_minillm_example(root):

@@ -10,6 +10,7 @@ from transformers import TrainerCallback
 
 from tests.engines import gloo
 from tests.engines.servers import STOCK_SERVE
+from tests.engines.talks import assert_trained_as_oracle, talk
 from tests.support.conformance import LONG_PROMPT, Conformance, Rig, engine_model, results
 from tests.support.launch import free_port
 from tests.support.models import tiny_model
@@ -129,6 +130,10 @@ def test_a_stream_keeps_each_group_and_its_turns_on_one_server(pair, tmp_path):
         results(stream, [Request((*first.ids, *reply.ids, 9), first.seed) for first, reply in turns][::-1])
     assert growth("generation_tokens_total", drawn) == [60, 60]
     assert growth("prefix_cache_hits_total", hits) == [3 * 256] * 2  # whole blocks, with some of what was drawn
+
+
+def test_episodes_on_two_servers(pair):
+    assert_trained_as_oracle(talk(**pair[0].options(pair[1])))
 
 
 def test_two_servers_share_the_prompts_and_one_is_restarted_and_then_killed(pair):

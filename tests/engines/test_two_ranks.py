@@ -1,6 +1,7 @@
 import pytest
 import torch
 
+from tests.engines.talks import assert_trained_as_oracle
 from tests.support.launch import run_on_two_ranks
 
 
@@ -23,6 +24,11 @@ def test_both_ranks_sample_from_the_current_weights(ranks, name):
     assert torch.equal(first["weights"], second["weights"])
     assert first["gap"] < 2e-3
     assert all(group[:2] != group[2:] for group in first["samples"])
+
+
+@pytest.mark.parametrize("name", ["colocated", "tensor-parallel", "server"])
+def test_episodes_of_unequal_turns_train_as_the_oracle(ranks, name):
+    assert_trained_as_oracle(ranks[0]["episodes"][name])
 
 
 def test_ranks_that_share_an_engine_take_unequal_turns_in_a_stream(ranks):

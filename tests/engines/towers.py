@@ -9,7 +9,8 @@ from peft import LoraConfig
 from transformers import AutoModelForCausalLM
 
 from benchmarks.cpu_engines import engine_options
-from tests.engines.parallel import forget_engine, keep_no_start, weights
+from tests.engines.parallel import forget_engine, keep_no_start
+from tests.engines.weights import weights
 from tests.support.training import make_trainer
 from umbel.modeling import sharding
 
