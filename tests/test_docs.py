@@ -7,6 +7,8 @@ from pathlib import Path
 import pytest
 
 import umbel
+from tests.support.agents import chat_model
+from tests.support.chats import chat_tokenizer
 from tests.support.models import tiny_model, tiny_tokenizer
 from tests.support.options_page import PAGE, options_page
 from tests.support.training import ROWS, assert_matches_oracle, logged, train
@@ -41,6 +43,16 @@ def test_the_readmes_script(stand_ins):
 @pytest.mark.parametrize(("page", "metric"), [("minillm", "minillm/reverse_kl"), ("kto", "rewards/margins")])
 def test_each_trainers_script(stand_ins, page, metric):
     assert logged(run(code_blocks(f"docs/{page}.md")[0])["trainer"], metric)[0] > 0
+
+
+@pytest.mark.parametrize("number", range(3))
+def test_each_agents_script(number, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("NO_PROXY", "127.0.0.1")
+    for part in (chat_model(max_position_embeddings=2048), chat_tokenizer()):
+        part.save_pretrained("Qwen/Qwen3-0.6B")
+    code = code_blocks("docs/agents.md")[number].replace("max_steps=2", "max_steps=1")
+    assert logged(run(code)["trainer"], "episodes/mean_turns") == [[1, 1, 2][number]]
 
 
 def test_the_engine_alone(stand_ins):

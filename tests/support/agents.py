@@ -193,7 +193,7 @@ def played(*args, **options):
     return samples_of(trainer.rollouts[0]), trainer
 
 
-def assert_one_step_matches(trainer, advantage_of=None, tolerance=1e-4):
+def assert_one_step_matches(trainer, advantage_of=None, prompt_of=lambda ids, _: ids, tolerance=1e-4):
     """The default loss of one on-policy step, with each turn scored on its own after all that it read."""
     model, args, terms, tokens = trainer.start, trainer.args, [], 0
     for group in trainer.rollouts[0]:
@@ -202,7 +202,8 @@ def assert_one_step_matches(trainer, advantage_of=None, tolerance=1e-4):
             for number, (before, written) in enumerate(turn_ids(sample)):
                 deviation = rewards.std().nan_to_num() + 1e-4
                 centred = advantage_of(group, sample, number) if advantage_of else sample.reward - rewards.mean()
-                terms.append(naive_scores(model, before, written, args.temperature)[0].sum() * centred / deviation)
+                logprobs, _ = naive_scores(model, prompt_of(before, number), written, args.temperature)
+                terms.append(logprobs.sum() * centred / deviation)
                 tokens += len(written)
     gradient = flat(torch.autograd.grad(sum(terms) / tokens, list(model.parameters())))
     assert relative_error(update(trainer.model, model), args.learning_rate * gradient) < tolerance

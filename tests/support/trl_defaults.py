@@ -1,7 +1,7 @@
 """The fields of TRL's configs, with their defaults."""
 
 WITHOUT_EFFECT = {"pad_to_multiple_of": 8, "dataset_num_proc": 2, "use_liger_loss": True}
-REFUSED = {"max_tool_calling_iterations": 3, "log_completions_hub_repo": "me/logs", "activation_offloading": True}
+REFUSED = {"log_completions_hub_repo": "me/logs", "activation_offloading": True}
 
 # fmt: off
 TRL_DEFAULTS = {

@@ -13,6 +13,7 @@ from pathlib import Path
 import torch
 from transformers import TrainerCallback
 
+from tests.support.agents import Talking, agent_trainer, chat_model, talking
 from tests.support.distillation import make_distiller
 from tests.support.feedback import make_kto
 from tests.support.models import flat
@@ -37,11 +38,13 @@ OPTIONS = {
 MOVING = {"sync_ref_model": True, "ref_model_sync_steps": 2}
 REUSED = {"rows": ROWS[:7], "steps_per_generation": 3, "log_completions": True}
 ONLINE = {"rows": ROWS, "extra": {"reward_funcs": spread_reward}, "max_completion_length": 6, "reward_threshold": 1.0}
+AGENT = {"environment_factory": Talking, "steps_per_generation": 3, "log_completions": True} | talking()
 TRAINERS = {
     "GRPO": partial(make_trainer, beta=0.2, **MOVING, **REUSED),
     "MiniLLM": partial(make_distiller, gamma=1.0, extra={"pretrain_dataset": ["a b", "the fox", "an ox"]}, **REUSED),
     "KTO": partial(make_kto, **MOVING),
     "online KTO": partial(make_kto, **ONLINE),
+    "agent": lambda **options: agent_trainer(None, None, chat_model(), **AGENT | options),
 }
 # How many of each kind of moment an attempt may pass before its signal. A pass is a moment, as is a file.
 MOMENTS = {"training": 40, "saving": 30, "the last step": 3}

@@ -104,7 +104,7 @@ def test_an_option_without_effect_is_reported(options):
         ({"reward_weights": [1.0, 2.0]}, "2 entries, but there are 1"),
         ({"router_aux_loss_coef": 0.1}, "no router logits"),
         ({"model_init_kwargs": {"dtype": "bfloat16"}}, "already loaded"),
-        ({"extra": {"tools": [len]}}, "rollout_func"),
+        ({"extra": {"tools": [len]}}, "Give a function"),
         ({"extra": {"processing_class": None}}, "Pass `processing_class`"),
         ({"extra": {"ref_model": tiny_model(vocab_size=20)}, "beta": 0.1}, "knows 20 tokens"),
         ({"extra": {"ref_model": tiny_model("gpt-neox")}, "beta": 0.1, "sync_ref_model": True}, "no parameter like"),

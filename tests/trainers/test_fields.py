@@ -9,12 +9,14 @@ from tests.support import effects
 from tests.support.effects import outcome
 from tests.support.trl_defaults import REFUSED, WITHOUT_EFFECT
 from umbel import GRPOConfig, KTOConfig, MiniLLMConfig
+from umbel.trainers.rollout.episode_config import EpisodeConfig
 
 TABLES = {"grpo": effects.GRPO, "minillm": effects.MINILLM, "kto": effects.KTO}
 FIELDS = [
     pytest.param(name, effect, id=f"{kind}-{name}") for kind, table in TABLES.items() for name, effect in table.items()
 ]
 IN_OTHER_TESTS = {"ds3_gather_for_generation", "rank_wait_timeout", "torch_compile"}
+IN_OTHER_TESTS |= {"turn_advantages", *EpisodeConfig.__annotations__}
 
 
 @pytest.fixture

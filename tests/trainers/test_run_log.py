@@ -90,7 +90,7 @@ def test_a_line_holds_all_that_is_known_of_a_completion(tmp_path):
     [line] = read_completions(tmp_path)
     del line["attempt"], line["time"]
     assert line == {
-        "format_version": 2,
+        "format_version": 3,
         "step": 3,
         "split": "eval_hard",
         "group": 0,
@@ -106,6 +106,7 @@ def test_a_line_holds_all_that_is_known_of_a_completion(tmp_path):
         "columns": {"answer": "007", "reward": "a column", "day": "2020-01-02"},
         "extras": {"turns": [1, 2]},
         "images": [],
+        "transcript": None,
     }
 
 
@@ -232,7 +233,7 @@ def test_images_and_bytes_in_columns_are_only_mentioned(tmp_path):
     picture(1).save(file := io.BytesIO(), "BMP")
     row = {"prompt": chat("what"), "images": [picture(1), file.getvalue()], "mask": {"bytes": bytes(10**6)}}
     [line] = log_images(tmp_path, [row])
-    assert line["columns"] == {"images": ["[image]", "[1,206 bytes]"], "mask": {"bytes": "[1,000,000 bytes]"}}
+    assert line["columns"] == {"images": ["[image]", "[image]"], "mask": {"bytes": "[1,000,000 bytes]"}}
 
 
 @pytest.mark.parametrize("name", ["wandb", "trackio"])

@@ -1,0 +1,223 @@
+"""Any agent program, through the endpoint. The official client drives it."""
+
+import asyncio
+import base64
+import io
+import json
+from urllib.parse import urlsplit
+
+import aiohttp
+import openai
+import pytest
+from transformers.utils import get_json_schema
+
+from tests.support.agents import (
+    agent_trainer,
+    asking,
+    assert_one_step_matches,
+    by_argument,
+    chat_model,
+    peek,
+    played,
+    talking,
+    tool,
+    turn_ids,
+)
+from tests.support.training import logged, samples_of, train
+from tests.support.vision import picture, vision_model, vision_processor
+from umbel.episodes.endpoint import MOST_BYTES
+
+HTTP = openai.DefaultAsyncHttpxClient(trust_env=False)
+HI = [{"role": "user", "content": "hi"}]
+
+
+def client_for(url):
+    return openai.AsyncOpenAI(base_url=url, api_key="any", max_retries=0, http_client=HTTP)
+
+
+async def ask(url, messages=HI, **options):
+    return await client_for(url).chat.completions.create(model="policy", messages=messages, **options)
+
+
+def looking_up(streams):
+    async def look_up(row, base_url):
+        messages, total = row["prompt"], 0
+        while True:
+            options = {"model": "policy", "messages": messages, "tools": [get_json_schema(peek)]}
+            if streams:
+                async with client_for(base_url).chat.completions.stream(**options) as stream:
+                    choice = (await stream.get_final_completion()).choices[0]
+            else:
+                choice = (await ask(base_url, messages, tools=options["tools"])).choices[0]
+            if choice.finish_reason == "stop":
+                return total
+            (call,) = choice.message.tool_calls
+            total += (number := json.loads(call.function.arguments)["n"])
+            result = "more" if number == 1 and len(messages) < 5 else "over"
+            messages += [choice.message, {"role": "tool", "tool_call_id": call.id, "content": result}]
+
+    return look_up
+
+
+@pytest.mark.parametrize("streams", [False, True])
+def test_the_official_client_drives_a_run_with_tools(streams):
+    samples, trainer = played(asking("peek", "peek"), by_argument, harness=looking_up(streams))
+    assert trainer.reward_func_names == ["by_argument", "look_up"]
+    for sample in samples:
+        chat = sample.prompt.row["prompt"] + sample.transcript.messages
+        whole = trainer.processing_class.apply_chat_template(chat, tools=[peek])["input_ids"]
+        assert [*sample.prompt.ids, *sample.completion.ids] == whole[:-1] and not sample.forks
+        assert sample.rewards[0] == sample.rewards[1] and sample.transcript.messages[1]["name"] == "peek"
+    assert len({len(sample.transcript.turns) for sample in samples}) > 1
+    assert_one_step_matches(trainer)
+
+
+def talked(harness, rows=({}, {}), **options):
+    return played(list(rows), None, chat_model(), harness=harness, **talking() | options)
+
+
+def test_a_history_that_goes_on_is_appended_and_any_other_is_a_new_sequence():
+    async def branching(row, base_url):
+        first = await ask(base_url)
+        history = [*HI, first.choices[0].message]
+        both = await asyncio.gather(*(ask(base_url, [*history, {"role": "user", "content": w}]) for w in "ab"))
+        summary = await ask(base_url, [{"role": "developer", "content": "sum up"}, *HI])
+        return sum(each.usage.completion_tokens for each in (first, *both, summary))
+
+    samples, trainer = talked(branching)
+    for sample in samples:
+        (prompt, first), (a, _), (b, _), (summary, _) = turn_ids(sample)
+        assert len(sample.sequences) == 3 and sample.reward == sum(sample.loss_mask)
+        assert a[: len(prompt + first)] == b[: len(prompt + first)] == prompt + first and a != b
+        assert trainer.processing_class.decode(summary).startswith("<|im_start|>system\nsum up")
+    assert_one_step_matches(trainer)
+
+
+def test_a_plain_function_will_do_and_may_take_its_groups_seed():
+    def plain(row, base_url, seed):
+        with openai.OpenAI(
+            base_url=base_url, api_key="any", http_client=openai.DefaultHttpxClient(trust_env=False)
+        ) as c:
+            c.chat.completions.create(model=c.models.list().data[0].id, messages=HI)
+        return seed % 1000
+
+    _, trainer = talked(plain, harness_concurrency=2)
+    assert [len(set(group.rewards.tolist())) for group in trainer.rollouts[0]] == [1, 1]
+
+
+def test_max_tokens_and_stop_strings_end_a_turn_and_other_fields_are_reported(caplog):
+    seen = []
+
+    async def limited(row, base_url):
+        cut = await ask(base_url, max_tokens=2, temperature=0)
+        seen.append((cut, await ask(base_url, stop=["ll"], tools=[get_json_schema(peek)])))
+        return 0
+
+    samples, trainer = played(asking("hi", "hi"), harness=limited)
+    cut, stopped = (each.choices[0] for each in seen[0])
+    assert (cut.finish_reason, seen[0][0].usage.completion_tokens, stopped.finish_reason) == ("length", 2, "stop")
+    assert caplog.text.count("['temperature'], which has no effect") == 1
+    texts = [trainer.processing_class.decode(list(turn_ids(sample))[1][1]) for sample in samples]
+    assert "hell" in texts and "he" in [pair[1].choices[0].message.content for pair in seen]
+
+
+def test_a_request_past_the_budget_is_refused_and_the_episode_counts_as_cut():
+    async def rambling(row, base_url):
+        reply = (await ask(base_url)).choices[0].message
+        try:
+            await ask(base_url, [*HI, reply, {"role": "user", "content": "x" * 300}])
+        except openai.BadRequestError as error:
+            if row["catches"] and error.code == "context_length_exceeded":
+                return -1
+            raise
+
+    with pytest.warns(UserWarning, match="returned None"):
+        samples, trainer = talked(rambling, [{"catches": True}, {"catches": False}])
+    assert [sample.reward for sample in samples] == [-1] * 4 + [None] * 4
+    assert logged(trainer, "episodes/ended/episode_length") == [1.0]
+
+
+@pytest.mark.parametrize("fault", ["raises", "exits", "hangs"])
+def test_a_harness_that_fails_costs_its_own_episode(fault):
+    turns = iter(range(99))
+
+    async def failing(row, base_url):
+        length = (await ask(base_url)).usage.completion_tokens
+        if next(turns) == 2:
+            if fault != "hangs":
+                raise KeyError("lost") if fault == "raises" else SystemExit(1)
+            await asyncio.Event().wait()
+        return length
+
+    _, trainer = talked(failing, tool_timeout=3)
+    assert logged(trainer, "episodes/ended/crashed") == [1 / 8]
+    assert_one_step_matches(trainer)
+
+
+def test_an_image_arrives_as_a_data_url():
+    picture(1).save(file := io.BytesIO(), "PNG")
+    url = "data:image/png;base64," + base64.b64encode(file.getvalue()).decode()
+    content = [{"type": "image_url", "image_url": {"url": url}}, {"type": "text", "text": "what"}]
+
+    async def looking(row, base_url):
+        return (await ask(base_url, [{"role": "user", "content": content}])).usage.completion_tokens
+
+    extra = {"processing_class": vision_processor(), "harness": looking}
+    trainer = train(model=vision_model(), rewards=None, rows=[{}, {}], extra=extra)
+    assert {span.pixels[0].tobytes() for each in samples_of(trainer.rollouts[0]) for span in each.prompt.images} == {
+        picture(1).tobytes()
+    }
+
+
+def with_messages(*messages, **fields):
+    return json.dumps({"messages": messages or HI} | fields)
+
+
+BAD_BODIES = {
+    "{": "Expecting",
+    "[]": "JSON object",
+    "[" * 100_000: "recursion",
+    '{"messages": []}': "at least one",
+    with_messages({"role": ["user"]}): "`role`",
+    with_messages({"role": "user", "content": 3}): "`content`",
+    with_messages({"role": "user", "content": [{"type": "image_url", "image_url": {"url": "a.png"}}]}): "Nothing is",
+    with_messages({"role": "assistant", "tool_calls": [{"function": {"name": "f", "arguments": "[]"}}]}): "object",
+    with_messages({"role": "user", "content": "x" * 100_000}): "no room",
+    with_messages(n=2): "`n` can only be 1",
+    with_messages(tool_choice="required"): "`tool_choice`",
+    with_messages(max_tokens=0): "`max_tokens`",
+    with_messages(stop=[""]): "`stop`",
+    with_messages(tools=[{}]): "`tools`",
+}
+
+
+def test_the_endpoint_is_local_needs_a_live_key_and_refuses_bad_requests():
+    urls, answers = [], {}
+
+    async def post(url, body):
+        async with aiohttp.ClientSession() as session, session.post(f"{url}/chat/completions", data=body) as response:
+            return response.status, (await response.json()).get("error", {}).get("message", "")
+
+    async def probing(row, base_url):
+        urls.append(base_url)
+        if len(urls) == 2:
+            answers["ended"] = await post(urls[0], with_messages())
+            answers["guessed"] = await post(base_url.replace("/v1", "x/v1"), with_messages())
+            answers["large"] = await post(base_url, io.BytesIO(b" " * (MOST_BYTES + 1)))
+            answers["surrogate"] = await post(base_url, with_messages({"role": "user", "content": "\ud800"}))
+            answers.update({body: await post(base_url, body) for body in BAD_BODIES})
+        return (await ask(base_url)).usage.completion_tokens
+
+    _, trainer = talked(probing, harness_concurrency=1)
+    assert logged(trainer, "episodes/ended/crashed") == [0] and len(set(urls)) == 8
+    assert {urlsplit(url).hostname for url in urls} == {"127.0.0.1"} and len(urlsplit(urls[0]).path) > 40
+    assert [answers[name][0] for name in ("ended", "guessed", "large", "surrogate")] == [401, 401, 413, 400]
+    for body, words in BAD_BODIES.items():
+        assert answers[body][0] == 400 and words in answers[body][1]
+    with pytest.raises(aiohttp.ClientConnectionError):
+        asyncio.run(post(urls[0], with_messages()))
+
+
+def test_a_harness_with_other_parameters_is_refused():
+    with pytest.raises(TypeError, match="a row and a base URL"):
+        agent_trainer(asking("hi", "hi"), harness=tool("peek", lambda n: 0))
