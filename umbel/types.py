@@ -167,11 +167,13 @@ class Completion:
         ids: The sampled tokens, unpadded, with the stop token if one was drawn.
         finished: False if the length limit cut the completion short.
         logprobs: The sampler's log-probability of each token, at the sampling temperature.
+        versions: From a stream that outlasts changes of the weights, the version that drew each token.
     """
 
     ids: TupleView[Ids] = TupleView(np.int32)
     finished: bool = True
     logprobs: TupleView[tuple[float, ...] | None] = TupleView(np.float32, None)
+    versions: NDArray[Any] | None = field(default=None, compare=False)
 
     @property
     def id_array(self) -> NDArray[Any]:
@@ -186,8 +188,8 @@ class Completion:
         return len(self.id_array)
 
     def first_tokens(self, count: int) -> "Completion":
-        logprobs = self.logprob_array
-        return Completion(self.id_array[:count], False, None if logprobs is None else logprobs[:count])
+        logprobs, versions = (None if each is None else each[:count] for each in (self.logprob_array, self.versions))
+        return Completion(self.id_array[:count], False, logprobs, versions)
 
 
 class Fork(NamedTuple):
@@ -292,7 +294,9 @@ class Sample:
 
     def first_tokens(self, count: int) -> "Sample":
         """A copy whose completion is cut short."""
-        return replace(self, completion=self.completion.first_tokens(count), loss_mask=self.mask_array[:count])
+        completion, versions = self.completion.first_tokens(count), self.versions
+        versions = None if versions is None else versions[:count]
+        return replace(self, completion=completion, loss_mask=self.mask_array[:count], versions=versions)
 
     @property
     def has_crashed(self) -> bool:

@@ -147,7 +147,7 @@ def test_online_kto_labels_whole_episodes(family):
     )
     for row in rows:
         total = sum(naive_scores(model, *turn)[0].sum() for turn in turn_ids(row))
-        chance = torch.sigmoid(0.5 * (total - total.detach()))
+        chance = torch.sigmoid(trainer.args.beta * (total - total.detach()))
         loss = loss + (1 - chance if row.reward >= 1.5 else chance) / len(rows)
     gradient = flat(torch.autograd.grad(loss, list(model.parameters())))
     assert relative_error(update(trainer.model, model), -trainer.args.learning_rate * gradient) < 1e-4

@@ -1,4 +1,4 @@
-"""Requests that come at any time, each with its own limit, for one version of the weights."""
+"""Requests that come at any time, each with its own limit."""
 
 import time
 from abc import ABC, abstractmethod
@@ -17,9 +17,11 @@ class Stream(ABC):
 
     Attributes:
         patience: The seconds for which a step is worth putting off, if more requests may come.
+        is_remote: Whether other processes do its work. If so, one other thread may `step` it while the model trains.
     """
 
     patience = 0.0
+    is_remote = False
 
     @abstractmethod
     def submit(self, request: Request) -> Future[Completion]:
@@ -32,6 +34,17 @@ class Stream(ABC):
     @abstractmethod
     def close(self) -> None:
         """Unfinished requests fail."""
+
+    def pause(self) -> None:
+        """Before the weights change. No token is drawn until `resume`, and nothing cached is kept.
+
+        Every rank calls it together. Requests may still be submitted, and unfinished ones keep their tokens.
+        """
+        raise NotImplementedError(f"{type(self).__name__} cannot outlast a change of the weights.")
+
+    def resume(self, version: int) -> None:
+        """From now on, each token is recorded in `Completion.versions` as this version's."""
+        raise NotImplementedError(f"{type(self).__name__} cannot outlast a change of the weights.")
 
     def __enter__(self) -> Self:
         return self

@@ -38,6 +38,8 @@ class SamplingConfig(EpisodeConfig):
         *("ds3_gather_for_generation", "reward_model_label", "reward_model_truncation"),
     }
 
+    _fixed_while_training = EpisodeConfig._fixed_while_training | {"max_staleness"}
+
     max_prompt_length: int | None = option(None, "A longer prompt keeps only its last tokens, and is counted.", COUNT)
     max_image_pixels: int = option(MOST_PIXELS, "An image with more is refused before it is decoded.", COUNT)
     max_completion_length: int | None = option(
@@ -68,6 +70,10 @@ class SamplingConfig(EpisodeConfig):
     )
     cache_implementation: str | None = option(None, "The cache of `model.generate`. It selects that back end.")
     ds3_gather_for_generation: bool = option(True, "Under sharding, sample from gathered weights. Only vLLM need not.")
+
+    max_staleness: int = option(
+        0, "Sample and reward ahead of training. No token is more than this many steps old when trained on.", WHOLE
+    )
 
     reward_weights: list[float] | None = option(
         None,
