@@ -71,6 +71,7 @@ bench-sweep: .venv/ready .venv-trl-1.14.2/ready
 
 differential: .venv/ready .venv-trl-1.20.0/ready
 	$(BIN)/python -m benchmarks.differential --trl-python .venv-trl-1.20.0/bin/python
+	$(BIN)/python -m benchmarks.differential_agents --trl-python .venv-trl-1.20.0/bin/python
 
 comparison: .venv/ready
 	$(BIN)/python -m benchmarks.comparison $(ARGS)
