@@ -37,6 +37,13 @@ class Side:
             [self.python, "-c", f"import importlib.util as u; exit(not u.find_spec({module!r}))"]
         )
 
+    def takes_tools(self) -> bool:
+        """An earlier Umbel has the argument, but may refuse it."""
+        if self.library == "umbel":
+            return self.folder == ROOT
+        check = "import inspect, trl; exit('tools' not in inspect.signature(trl.GRPOTrainer).parameters)"
+        return not subprocess.call([self.python, "-c", check])
+
     def run(self, worker: str, job: dict) -> dict:
         job = job | {"library": self.library, "is_current": self.library == "umbel" and self.folder == ROOT}
         command = [os.path.abspath(self.python), "-m", worker, json.dumps(job)]

@@ -2,9 +2,11 @@
 
 import argparse
 import os
+import subprocess
 import sys
 from contextlib import nullcontext, suppress
 from dataclasses import asdict, replace
+from functools import cache
 from statistics import median
 
 from benchmarks.sides import ROOT, Side, add_side_options, sides_of
@@ -18,14 +20,25 @@ def job_parser(description: str) -> argparse.ArgumentParser:
     parser.add_argument("--teacher", default="HuggingFaceTB/SmolLM2-360M-Instruct")
     parser.add_argument("--vision-model", default="HuggingFaceTB/SmolVLM-256M-Instruct")
     parser.add_argument("--gsm8k", help="a JSONL file of questions and answers for KTO, in place of generated ones")
+    parser.add_argument("--tool-seconds", type=float, default=2.0, help="the longest that an agent's tool takes")
     parser.add_argument("--random-weights", action="store_true", help="read only each model's config and tokenizer")
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
     return parser
 
 
+@cache
+def taught_model(name: str, random_weights: bool) -> str:
+    """In a process of its own, so that this one holds no memory while the others are timed."""
+    command = [sys.executable, "-m", "benchmarks.agent_model", name, *["--random-weights"] * random_weights]
+    return subprocess.check_output(command, cwd=ROOT, text=True).splitlines()[-1]
+
+
 def run_job(side: Side, options: argparse.Namespace, workload: Workload, **more) -> dict:
     shared = {key: getattr(options, key) for key in ("steps", "model", "teacher", "random_weights", "device")}
     shared["model"] = options.vision_model if workload.pictures else options.model
+    if workload.tools:
+        model = taught_model(options.model, options.random_weights)
+        shared |= {"model": model, "random_weights": False, "tool_seconds": options.tool_seconds}
     shared["gsm8k"] = options.gsm8k and os.path.abspath(options.gsm8k)
     return side.run(
         "benchmarks.worker", shared | {"workload": asdict(workload), "settings": "fastest", "without": None} | more
@@ -62,6 +75,19 @@ def print_table(title: str, runs: dict[str, list[dict]]) -> None:
     if parts := [step for result in runs["Umbel"] for step in result["parts"] or ()]:
         seconds = (f"{part} {median(step[part] for step in parts):.1f}" for part in parts[0])
         print("Within Umbel's step (s):", "; ".join(seconds), flush=True)
+    if first["work"]:
+        print_agent_work(runs)
+
+
+def print_agent_work(runs: dict[str, list[dict]]) -> None:
+    work = {name: [result["work"] for result in results] for name, results in runs.items() if results}
+    for name, (steps, *_) in work.items():
+        print(f"{name}'s first timed step:", "; ".join(f"{what} {count:g}" for what, count in steps[0].items()))
+    if any(steps != work["Umbel"][0] for rounds in work.values() for steps in rounds):
+        print("Not every run did the same work, so these times cannot be compared.")
+    counts = runs["Umbel"][0]["prefills"][0]
+    print(f"Umbel prefilled {counts['prefilled']} tokens, where {counts['needed']} were needed.", end=" ")
+    print(f"Reading each turn's context afresh would take {counts['read']}.", flush=True)
 
 
 def compare(options: argparse.Namespace, sides: list[Side]) -> None:
@@ -75,6 +101,8 @@ def compare(options: argparse.Namespace, sides: list[Side]) -> None:
         ]
         if WORKLOADS[name].pictures:  # an earlier Umbel may refuse them
             able = [side for side in able if side.folder == ROOT]
+        if WORKLOADS[name].tools:
+            able = [side for side in able if side.takes_tools()]
         # TRL does the same work whatever the rewards are, so one measurement of it serves 'few-shot' and 'sparse'.
         kind = replace(WORKLOADS[name], flat_share=0), settings
         runs = {side.name: [] for side in able} | measured.get(kind, {})

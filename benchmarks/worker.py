@@ -19,6 +19,8 @@ from transformers import (
     TrainerCallback,
 )
 
+from benchmarks.agent_work import AgentWork
+from benchmarks.agent_workload import SAMPLING, TURNS, Store
 from benchmarks.workloads import Workload, rewards
 
 WARM_UP_STEPS = 1
@@ -27,16 +29,18 @@ WARM_UP_STEPS = 1
 class Clock(TrainerCallback):
     """Splits a step where the reward function is called: before it lies sampling, after it training."""
 
-    def __init__(self):
-        self.steps, self.tokens = [], 0
+    def __init__(self, work: AgentWork | None = None):
+        self.steps, self.tokens, self.work = [], 0, work
 
     def now(self):
         if torch.cuda.is_initialized():
             torch.cuda.synchronize()
         return time.perf_counter()
 
-    def reward(self, completion_ids, flat, **_):
+    def reward(self, completion_ids, flat, completions=None, **_):
         self.sampled, self.tokens = self.now(), sum(map(len, completion_ids))
+        if self.work:
+            self.work.count(completions, completion_ids)
         return rewards(flat)
 
     def on_train_begin(self, *_, **__):
@@ -81,6 +85,7 @@ def prompt_tokens(job: argparse.Namespace) -> int:
         blocks = [{"type": "image", "image": row["image"]}, {"type": "text", "text": row["prompt"][0]["content"]}]
         row["prompt"][0]["content"] = blocks
     options = {"add_generation_prompt": True, "tokenize": True, "return_dict": True, "return_tensors": "pt"}
+    options |= {"tools": [Store(0).tool()]} if job.workload.get("tools") else {}
     return processor(job).apply_chat_template(row["prompt"], **options)["input_ids"].numel()
 
 
@@ -104,6 +109,9 @@ def build(job: argparse.Namespace, dtype: torch.dtype, clock: Clock, **settings)
             "max_completion_length": workload.max_new_tokens,
             "shuffle_dataset": False,
         }
+    if clock.work:
+        keywords |= {"tools": [clock.work.store.tool(workload.tools)], "callbacks": [clock, clock.work]}
+        settings |= SAMPLING | {"max_tool_calling_iterations": TURNS - 1, "logging_steps": 1}
     if workload.method == "MiniLLM":
         keywords["teacher_model"] = load(job.teacher, dtype, job)
     config = getattr(library, f"{workload.method}Config")(**settings)
@@ -112,7 +120,8 @@ def build(job: argparse.Namespace, dtype: torch.dtype, clock: Clock, **settings)
 
 def measure(job: argparse.Namespace) -> dict:
     bf16, fastest = has_bf16(job.device), job.settings == "fastest"
-    dtype, clock = torch.bfloat16 if bf16 and fastest else torch.float32, Clock()
+    work = AgentWork(job.tool_seconds, WARM_UP_STEPS) if job.workload.get("tools") else None
+    dtype, clock = torch.bfloat16 if bf16 and fastest else torch.float32, Clock(work)
     torch.manual_seed(0)
     is_ours = job.is_current and not job.without
     switched_off = importlib.import_module("benchmarks.techniques").WITHOUT[job.without] if job.without else nullcontext
@@ -133,14 +142,23 @@ def measure(job: argparse.Namespace) -> dict:
         )
         products = importlib.import_module("benchmarks.products").Products(trainer) if is_ours else None
         parts = importlib.import_module("benchmarks.parts").Parts(trainer) if is_ours and job.device == "cpu" else None
-        with parts.timing() if parts else nullcontext(), products.counting_heads() if products else nullcontext():
+        prefills = importlib.import_module("benchmarks.prefills").Prefills(trainer) if is_ours and work else None
+        with (
+            parts.timing() if parts else nullcontext(),
+            products.counting_heads() if products else nullcontext(),
+            prefills.counting() if prefills else nullcontext(),
+        ):
             trainer.train()
 
+    for step, counts in zip(clock.steps, work.steps if work else (), strict=False):
+        step["tokens"] = counts["tokens sampled"]
     return {
         "steps": clock.steps[WARM_UP_STEPS:],
         "peak_bytes": peak_bytes(job.device),
         "product_seconds": products and products.seconds(torch.bfloat16 if bf16 else torch.float32)[WARM_UP_STEPS:],
         "parts": parts and parts.steps[WARM_UP_STEPS:],
+        "work": work and work.steps[WARM_UP_STEPS:],
+        "prefills": prefills and prefills.steps()[WARM_UP_STEPS:],
         "prompt_tokens": prompt_tokens(job),
         "precision": "fp32" if not bf16 else "bf16" if fastest else "bf16 over fp32",
     }

@@ -7,6 +7,8 @@ from pathlib import Path
 
 from PIL import Image, ImageDraw
 
+from benchmarks import agent_workload
+
 NAMES = ["Maya", "Tom", "Priya", "Omar", "Lena", "Carlos", "Yuki", "Sam"]
 THINGS = ["apples", "pencils", "stickers", "marbles", "books", "shells"]
 SYSTEM = {"role": "system", "content": "Solve the problem step by step, then state the final number."}
@@ -22,6 +24,7 @@ class Workload:
         flat_share: Of groups whose rewards are all equal.
         brief: A prompt of a few words in place of a word problem, so that there is next to nothing to share.
         pictures: A short question about a picture, for a model that reads images.
+        tools: "plain" or "async", for episodes of several turns with a tool of that kind.
     """
 
     method: str = "GRPO"
@@ -32,6 +35,7 @@ class Workload:
     own_examples: bool = False
     brief: bool = False
     pictures: bool = False
+    tools: str | None = None
 
     def rows(self, steps: int, gsm8k: str | None = None) -> list[dict]:
         draw, count = random.Random(0), steps * COMPLETIONS // self.group_size
@@ -48,6 +52,8 @@ class Workload:
         if self.pictures:
             question = [turn("user", "Describe the shapes in this picture, and then count them.")]
             return [{"prompt": question, "image": picture(draw), "flat": False} for _ in range(count)]
+        if self.tools:
+            return [{"prompt": agent_workload.question(draw), "flat": False} for _ in range(count)]
         if self.brief:
             stories = (f"Tell a story about {draw.choice(NAMES)}'s {draw.choice(THINGS)}." for _ in range(count))
             return [{"prompt": [turn("system", "Write."), turn("user", story)], "flat": False} for story in stories]
@@ -78,6 +84,8 @@ WORKLOADS = {
     "MiniLLM": Workload("MiniLLM", group_size=4, flat_share=1.0),
     "KTO": Workload("KTO", group_size=1),
     "images": Workload(max_new_tokens=32, pictures=True),
+    "agent": Workload(max_new_tokens=agent_workload.MOST_TOKENS, tools="plain"),
+    "agent-async": Workload(max_new_tokens=agent_workload.MOST_TOKENS, tools="async"),
 }
 
 
