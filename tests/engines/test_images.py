@@ -11,6 +11,7 @@ from peft import LoraConfig
 from tokenizers import Tokenizer, decoders, models
 from transformers import AutoModelForCausalLM
 
+from tests.engines.lasting import by_version, lasting, wait_for_tokens
 from tests.support.models import tiny_tokenizer
 from tests.support.training import assert_matches_oracle, logged, make_trainer, samples_of, train
 from tests.support.vision import (
@@ -84,17 +85,22 @@ def prompt_of(processor, row):
     return Prompt(ids, images=(span,))
 
 
+@torch.no_grad()
+def naive_logprobs(model, prompt, ids, temperature=1.0):
+    """By the model's own forward pass, without the image token."""
+    logits = model(torch.tensor([prompt + ids]), **prompt.inputs).logits[0, -len(ids) - 1 : -1]
+    logits[:, IMAGE] = -torch.inf
+    return (logits / temperature).log_softmax(-1)[range(len(ids)), list(ids)]
+
+
 def assert_samples_from(trainer, prompts, rows, temperature=1.0):
-    """Against the model's own forward pass, without the image token."""
     backend = trainer.sampler.backend
     backend.sync()
     completions = backend.generate(prompts, Sampling(6, temperature=temperature, barred_id=IMAGE))
     for row, completion in zip(rows, completions, strict=True):
-        prompt, ids = OraclePrompt(trainer.processing_class, row), torch.tensor(completion.ids)
-        with torch.no_grad():
-            logits = trainer.model(torch.tensor([prompt + completion.ids]), **prompt.inputs).logits[0, -7:-1]
-        logits[:, IMAGE] = -torch.inf
-        expected = (logits / temperature).log_softmax(-1)[range(6), ids]
+        expected = naive_logprobs(
+            trainer.model, OraclePrompt(trainer.processing_class, row), completion.ids, temperature
+        )
         assert completion.logprobs == pytest.approx(expected.tolist(), abs=2e-4)
 
 
@@ -182,6 +188,28 @@ def test_a_server_gets_an_adapter_alone_unless_it_touches_the_tower(started, tmp
         assert_trains_as_oracle(trainer)
         assert any(tmp_path.glob("_vllm_weights/*/adapter_config.json")) == is_alone
         trainer.close()
+
+
+def test_a_request_with_an_image_goes_on_after_a_pause(started):
+    server = started["images"].wait()
+    trainer = on_images(vision_model(**WIDE), served_processor(), **server.options())
+    backend, processor, models = trainer.sampler.backend, trainer.processing_class, [trainer.start, trainer.model]
+    prompt = prompt_of(processor, ROWS[0])
+    with lasting(backend, Sampling(150, barred_id=IMAGE)) as stream:
+        future = stream.submit(Request(prompt.ids, 0, images=prompt.images))
+        wait_for_tokens(server, 2)
+        stream.pause()
+        trainer.model.model.vision_model.embeddings.patch_embedding.weight.data.neg_()
+        backend.sync()
+        for _ in range(3):  # it may be aborted before its first token
+            stream.resume(1)
+            stream.pause()
+        stream.resume(1)
+        completion = future.result()
+    scores = [naive_logprobs(model, OraclePrompt(processor, ROWS[0]), completion.ids) for model in models]
+    assert set(completion.versions) == {0, 1}
+    assert completion.logprobs == pytest.approx(by_version(scores, completion.versions), abs=2e-4)
+    trainer.close()
 
 
 def test_a_server_without_its_tower_is_refused_for_images(started):

@@ -59,6 +59,12 @@ class Calls:
                 call.line.cut()
                 self._open_more()
 
+    def take_back_waiting(self) -> list[int]:
+        """The numbers of those that had not gone out yet. They will have no outcome."""
+        with self._lock:
+            waiting, self._waiting = self._waiting, {}
+        return list(waiting)
+
     def close(self) -> None:
         self._closed.set()
         with self._lock:

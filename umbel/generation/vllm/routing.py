@@ -39,6 +39,10 @@ class Router:
         """`ids` are a prompt and the completion that `server` made for it."""
         self._histories[keyed(ids, images).tobytes()] = server
 
+    def forget(self) -> None:
+        self._prompts.clear()
+        self._histories.clear()
+
 
 def _longest_start(key: bytes, known: dict[bytes, int]) -> bytes:
     return max(filter(key.startswith, known), key=len, default=b"")

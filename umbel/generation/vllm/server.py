@@ -1,9 +1,10 @@
 """One vLLM server: checking that it suits the model, keeping its weights current, and sampling from it."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import closing
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from queue import SimpleQueue
 from typing import Any, Literal, NamedTuple, TypeAlias
@@ -117,6 +118,7 @@ class VllmServer(GenerationBackend):
             return False
         if held != self._sent or self._transfer is None:  # it is new to us, or has been restarted
             self.inspect()
+            self._client.call("/resume", {})  # an earlier run may have ended in the middle of an interruption
             self._transfer = self._connect(self._weights)
 
         self._label("umbel-incomplete")
@@ -148,8 +150,17 @@ class VllmServer(GenerationBackend):
         self.require_same_weights()
         return [answers[number] for number in range(len(requests))]
 
-    def calls(self, outcomes: Outcomes, most_open: int) -> Calls:
-        return Calls(self._client, self._complete, outcomes, most_open)
+    def calls(self, outcomes: Outcomes, most_open: int, is_paused: Callable[[], bool] = lambda: False) -> Calls:
+        """While `is_paused`, an aborted request gives its tokens so far. At any other time it is an error."""
+        return Calls(self._client, partial(self._complete, is_paused), outcomes, most_open)
+
+    def interrupt(self, began: float) -> None:
+        """Abort every request that it has got. `began` is when the caller first tried to, by `time.monotonic`."""
+        if time.monotonic() > began + self._client.timeout:
+            raise self._client.too_slow("handing back its requests")
+        # The sync clears the caches. Here, that would take an image away from a request that is in transit.
+        self._client.call("/pause?mode=abort&clear_cache=false", {})
+        self._client.call("/resume", {})
 
     def require_same_weights(self) -> None:
         if self._held() != self._expected:
@@ -163,14 +174,15 @@ class VllmServer(GenerationBackend):
         if transfer is not None:
             transfer.close()
 
-    def _complete(self, request: VllmRequest, line: Line) -> list[Completion]:
+    def _complete(self, is_paused: Callable[[], bool], request: VllmRequest, line: Line) -> list[Completion]:
         parameters, sampling = request.parameters(), request.sampling
         parameters |= {"structured_outputs": {"regex": sampling.regex}} if sampling.regex else {}
         body = {"return_token_ids": True} | ({"model": ADAPTER_NAME} if self._weights.is_adapter else {})
         # The usual route takes no images, and cuts a bias off at -100.
         ask = self._ask_with_images if request.images or sampling.barred_id is not None else self._ask
         choices = ask(request, parameters, body, line)
-        if unfinished := {choice["finish_reason"] for choice in choices} - {"stop", "length"}:
+        endings = {"stop", "length", "abort"} if is_paused() else {"stop", "length"}
+        if unfinished := {choice["finish_reason"] for choice in choices} - endings:
             raise self._client.error(f"gave up a completion ({unfinished.pop()}). See its log, and restart it.")
         if any(each["finish_reason"] == "length" and len(each["token_ids"]) < sampling.max_tokens for each in choices):
             raise self._client.error("cut a completion short. Restart it with a larger `--max-model-len`.")

@@ -1,5 +1,6 @@
 """vLLM as one or more servers, which share the prompts between them."""
 
+import weakref
 from collections.abc import Sequence
 from dataclasses import replace
 from multiprocessing.pool import ThreadPool
@@ -17,6 +18,8 @@ from umbel.modeling.replica import Replica
 from umbel.modeling.vision import Vision
 from umbel.types import Completion, Prompt
 from umbel.utils.distributed import Ranks
+
+_OPEN_REQUESTS = 512  # of a stream: each takes a socket, and a process often has only 1024
 
 
 class VllmServers(GenerationBackend):
@@ -42,6 +45,8 @@ class VllmServers(GenerationBackend):
         require_sendable(model)
         self._trained = replica.source if replica else model
         self._ranks = ranks
+        self._streams: weakref.WeakSet[ServerStream] = weakref.WeakSet()
+        self._synced: str | None = None
         self._servers = [
             VllmServer(ServerClient(url, timeout), model, replace(transfer, port=transfer.port + number), bool(vision))
             for number, url in enumerate(urls)
@@ -57,6 +62,11 @@ class VllmServers(GenerationBackend):
 
     def sync(self) -> Sequence[GenerationBackend]:
         current, is_main = fingerprint(self._trained, self._ranks), self._ranks.is_main
+        if self._is_streaming:
+            if current != self._synced:
+                raise RuntimeError("The weights have changed while a stream samples. Call its `pause` before a sync.")
+            return ()  # mending a restarted server now would hide the tokens that it drew with other weights
+        self._synced = current
         for server in self._servers:
             server.expect(current, self._weights)
         with self._weights.staged(keeps=is_main):
@@ -73,11 +83,17 @@ class VllmServers(GenerationBackend):
         return in_order([request for share in shares for request in share], answers)
 
     def stream(self, sampling: Sampling) -> ServerStream:
-        return ServerStream(self._servers, sampling, self._require_room, self._ranks.rank)
+        most_open = _OPEN_REQUESTS // 2 if self._is_streaming else _OPEN_REQUESTS
+        self._streams.add(stream := ServerStream(self._servers, sampling, self._require_room, self._ranks, most_open))
+        return stream
 
     def close(self) -> None:
         for server in self._servers:
             server.close()
+
+    @property
+    def _is_streaming(self) -> bool:
+        return any(stream.is_running for stream in self._streams)
 
     def _require_room(self, length: int) -> None:
         for url, limit in self._lengths.items():

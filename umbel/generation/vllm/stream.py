@@ -98,6 +98,13 @@ class VllmStream(Stream):
             if future := self._futures.pop(number, None):
                 self._ended.append((future, outcome if isinstance(outcome, Exception) else outcome[0]))
 
+    def _fail(self, error: BaseException) -> None:
+        """For a fault that is found outside a step."""
+        with self._listing:
+            self._failure = self._failure or error
+            self._end_all(self._failure)
+        self._finish_ended()
+
     def _cancel(self, number: int) -> None:
         with self._listing:
             if future := self._futures.pop(number, None):

@@ -1,0 +1,34 @@
+"""A stream that outlasts changes of the weights, as a trainer with staleness uses it."""
+
+import threading
+import time
+from contextlib import contextmanager, suppress
+
+from umbel import EngineError
+
+
+@contextmanager
+def lasting(backend, sampling):
+    """At version 0, with a thread that steps it without a break."""
+    backend.sync()
+    with backend.stream(sampling) as stream:
+
+        def keep_stepping():
+            with suppress(EngineError):
+                while not stream.is_closed:
+                    stream.step() or time.sleep(0.01)
+
+        stream.resume(0)
+        threading.Thread(target=keep_stepping, daemon=True).start()
+        yield stream
+
+
+def wait_for_tokens(server, count):
+    goal, deadline = server.client.tokens_generated() + count, time.monotonic() + 60
+    while (server.client.tokens_generated() or 0) < goal:
+        assert time.monotonic() < deadline
+
+
+def by_version(scores, versions):
+    """`scores` has each version's log-probabilities of all the tokens."""
+    return [float(scores[version][place]) for place, version in enumerate(versions)]
