@@ -241,6 +241,13 @@ class Sample:
         self.check_lengths()
 
     @classmethod
+    def dated(cls, prompt: Prompt, completion: Completion) -> "Sample":
+        """With the completion's `versions` as its own."""
+        if (versions := completion.versions) is None:
+            return cls(prompt, completion)
+        return cls(prompt, replace(completion, versions=None), policy_version=int(versions.min()), versions=versions)
+
+    @classmethod
     def from_sequences(cls, prompt: Prompt, sequences: Iterable[Sequence], finished: bool = True) -> "Sample":
         """One episode of `prompt`'s row, as when the history is rewritten between turns. It gets one reward."""
         if not (parts := list(sequences)):

@@ -163,7 +163,7 @@ def test_a_gymnasium_environment_needs_no_tool_syntax_and_no_rows():
     samples, trainer = played(None, None, chat_model("plain"), "plain", environment_factory=Counting, **talking())
     for sample in samples:
         replies, seen = sample.transcript.messages[::2], sample.transcript.messages[1::2]
-        assert sample.prompt.row["prompt"] == [{"role": "user", "content": f"{len(replies)} left of ['prompt']"}]
+        assert sample.prompt.row["prompt"] == [{"role": "user", "content": f"{len(replies)} left of []"}]
         assert seen[-1] == {"role": "user", "content": "0 left"}
         assert sample.reward == sum(len(each["content"]) for each in replies)
     assert_one_step_matches(trainer)
@@ -204,3 +204,23 @@ class Untupled(Talking):
 def test_what_cannot_work_is_refused(options, message):
     with pytest.raises((TypeError, ValueError), match=message):
         played(**{"rows": asking("guess", "hi")} | options)
+
+
+def test_an_episode_that_earns_no_turn_reward_gets_0_and_stays_in_the_baseline():
+    samples, _ = played(asking("hi", "guess"), environment_factory=Scoring)
+    assert [sample.reward for sample in samples[:4]] == [0.0] * 4
+
+
+def test_what_reset_returns_beside_its_observation_is_never_shown():
+    class Telling(Guessing):
+        def reset(self):
+            return super().reset() or "ss", {"secret": 1}
+
+    samples, _ = played(asking("gue", "gue"), environment_factory=Telling)
+    assert samples[0].prompt.row["prompt"] == [{"role": "user", "content": "guess"}]
+
+
+def test_one_instance_cannot_serve_two_episodes():
+    only = Guessing()
+    with pytest.raises(ValueError, match="same Guessing twice"):
+        played(asking("guess", "guess"), environment_factory=lambda: only)

@@ -4,6 +4,7 @@ import asyncio
 import itertools
 import sys
 import threading
+import time
 import warnings
 
 import pytest
@@ -149,3 +150,26 @@ def test_the_engines_error_ends_the_run_and_the_trainer_can_go_on(monkeypatch):
         trainer.train()
     trainer.train()
     assert {sample.transcript.ending for sample in samples_of(trainer.rollouts[0])} == {"answered"}
+
+
+def test_an_async_tool_that_blocks_for_a_while_does_not_use_up_the_others_time():
+    async def blocks(n):
+        time.sleep(0.5)
+
+    _, trainer = played(asking("peek", "peek"), by_argument, tools=[tool("peek", blocks)], tool_timeout=2)
+    assert logged(trainer, "tools/failure_frequency") == [0]
+
+
+def test_environments_are_closed_before_an_error_leaves_train():
+    closed = []
+
+    class Slow(Guessing):
+        def get_reward(self):
+            gone()
+
+        def close(self):
+            closed.append(time.sleep(0.3))
+
+    with pytest.raises(RuntimeError, match="episodes crashed"):
+        played(asking("guess", "guess"), environment_factory=Slow)
+    assert len(closed) == 8

@@ -116,7 +116,8 @@ def test_max_tokens_and_stop_strings_end_a_turn_and_other_fields_are_reported(ca
     samples, trainer = played(asking("hi", "hi"), harness=limited)
     cut, stopped = (each.choices[0] for each in seen[0])
     assert (cut.finish_reason, seen[0][0].usage.completion_tokens, stopped.finish_reason) == ("length", 2, "stop")
-    assert caplog.text.count("['temperature'], which has no effect") == 1
+    assert caplog.text.count("'temperature', which has no effect") == 1
+    assert logged(trainer, "completions/clipped_ratio") == [0]
     texts = [trainer.processing_class.decode(list(turn_ids(sample))[1][1]) for sample in samples]
     assert "hell" in texts and "he" in [pair[1].choices[0].message.content for pair in seen]
 
@@ -131,9 +132,8 @@ def test_a_request_past_the_budget_is_refused_and_the_episode_counts_as_cut():
                 return -1
             raise
 
-    with pytest.warns(UserWarning, match="returned None"):
-        samples, trainer = talked(rambling, [{"catches": True}, {"catches": False}])
-    assert [sample.reward for sample in samples] == [-1] * 4 + [None] * 4
+    samples, trainer = talked(rambling, [{"catches": True}, {"catches": False}])
+    assert [sample.reward for sample in samples] == [-1] * 4 + [0] * 4
     assert logged(trainer, "episodes/ended/episode_length") == [1.0]
 
 

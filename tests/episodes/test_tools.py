@@ -69,7 +69,7 @@ def test_an_error_or_an_unknown_name_is_a_result_and_the_episode_goes_on(caplog)
     assert results(samples[0]) == [str({"error": "'no row'"})]
     assert results(samples[4]) == ["{'error': 'Tool guess not found.'}"]
     assert endings(samples) == {"answered"} and logged(trainer, "tools/failure_frequency") == [pytest.approx(2 / 3)]
-    assert caplog.text.count("The tool 'fail' failed with KeyError") == 1
+    assert caplog.text.count("call of 'fail' failed with KeyError") == 1
 
 
 @pytest.mark.parametrize(

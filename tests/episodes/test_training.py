@@ -26,6 +26,7 @@ from tests.support.training import (
     STOP_IDS,
     assert_matches_oracle,
     logged,
+    make_config,
     make_trainer,
     samples_of,
     spread_reward,
@@ -33,9 +34,10 @@ from tests.support.training import (
     update,
 )
 from tests.support.vision import IMAGE, picture, vision_model, vision_processor
-from umbel import MicroBatch, Transcript
+from umbel import KTOConfig, MicroBatch, Prompt, Sample, Sequence, Transcript
 from umbel.generation import Request
 from umbel.generation.engine import decoding
+from umbel.trainers.kto.data import LengthLimit
 
 BACKENDS = [{}, {"generation_backend": "generate"}, {"use_transformers_continuous_batching": True}]
 
@@ -244,3 +246,10 @@ def test_a_rollout_func_reads_columns_and_calls_the_engine(backend):
             stopped or sample.completion.length == 2 + sample.prompt.index
         )
     assert_matches_oracle(trainer)
+
+
+def test_ktos_max_length_holds_for_each_sequence_of_an_episode():
+    parts = [Sequence(range(3, 3 + start), [7] * 4) for start in (2, 8, 12)]
+    sample = Sample.from_sequences(Prompt([3]), parts)
+    cut = [LengthLimit(make_config(KTOConfig, max_length=most), None).apply(sample) for most in (16, 10)]
+    assert cut[0] is sample and [each.length for each in cut[1].pairs] == [6, 10]

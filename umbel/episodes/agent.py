@@ -9,6 +9,8 @@ from umbel.episodes.episode import Episode
 from umbel.episodes.threads import TrainersThread
 from umbel.transcript import Transcript
 
+EMPTY_MESSAGE = {"role": "user", "content": ""}
+
 
 class Agent(ABC):
     """Its coroutines run on the episodes' loop, so they must never block. What they raise ends the run.
@@ -17,15 +19,19 @@ class Agent(ABC):
         reward_names: The keys that it may put in a transcript's `rewards`.
         has_tools: Whether the chat template must be able to render calls.
         needs_rows: If not, it can do without a data set.
+        has_environments: Whether reward functions get objects that no checkpoint can hold.
         thread: The trainer's.
+        delivered: The episodes that a trainer's hooks have got, or never will.
     """
 
     reward_names: Sequence[str] = ()
     has_tools = False
+    has_environments = False
     needs_rows = True
 
     def __init__(self) -> None:
         self.thread = TrainersThread()
+        self.delivered: list[Transcript] = []
 
     @abstractmethod
     def checked_row(self, row: Mapping[str, Any], index: int) -> Mapping[str, Any]:
@@ -42,12 +48,13 @@ class Agent(ABC):
         """What reward functions get about these episodes."""
         return {"transcripts": list(transcripts)}
 
-    def release(self) -> None:  # noqa: B027 - optional
-        """The episodes so far have been rewarded."""
+    def release(self) -> None:
+        """Those that were `delivered` have been rewarded."""
+        self.delivered = []
 
     def close(self) -> None:  # noqa: B027 - optional
         """Free all that it holds. It may be asked to play again."""
 
 
 def with_prompt(row: Mapping[str, Any]) -> Mapping[str, Any]:
-    return row if row.get("prompt") is not None else {**row, "prompt": [{"role": "user", "content": ""}]}
+    return row if row.get("prompt") is not None else {**row, "prompt": [dict(EMPTY_MESSAGE)]}

@@ -108,7 +108,7 @@ class Toolbox:
         if name in self._tools and name not in self.reported:
             self.reported.add(name)
             hint = " If it needs the main thread, set `tools_in_main_thread=True`." * ("thread" in str(error)[:500])
-            what = f"The tool {name!r} failed with {type(error).__name__}: {error!s:.200}"
+            what = f"The model's call of {name!r} failed with {type(error).__name__}: {error!s:.200}"
             logger.warning("%s", visible(f"{what}\n`tools/failure_frequency` counts this and later failures.{hint}"))
 
 

@@ -3,17 +3,16 @@
 import asyncio
 import inspect
 from collections.abc import Awaitable, Callable, Mapping
-from concurrent.futures import Future
-from contextlib import suppress
 from functools import partial
 from typing import Any
 
 from umbel.episodes.rules import Rules
 from umbel.episodes.threads import OwnThread, TrainersThread
+from umbel.episodes.timing import Timed
 from umbel.episodes.tools import EnvironmentCrashError
-from umbel.utils.calls import Outcome, abandon_loop, in_a_thread, is_async, lasting_loop, on_users_loop
+from umbel.utils.calls import Outcome, in_a_thread, is_async, on_users_loop
 
-_SECONDS_TO_ANSWER = 2.0
+_LOOKS = 20  # at the clock, within a time limit
 
 
 class Caller:
@@ -39,33 +38,36 @@ class Caller:
             if is_async(function):
                 return await self._awaited(_later(work))
             future = thread.submit(work) if thread else in_a_thread(work)
-            outcome = await _within(future, None if isinstance(thread, TrainersThread) else self._timeout)
-            if outcome is None:
+            try:
+                timeout = None if isinstance(thread, TrainersThread) else self._timeout
+                outcome = await asyncio.wait_for(asyncio.wrap_future(future), timeout)
+            except TimeoutError:
+                if isinstance(thread, OwnThread):
+                    thread.is_stuck = True
                 return self._timed_out(EnvironmentCrashError if thread else TimeoutError)
             return await self._awaited(outcome.result) if inspect.isawaitable(outcome.result) else outcome
 
     async def _awaited(self, result: Awaitable[Any]) -> Outcome:
-        if (outcome := await _within(on_users_loop(result), self._timeout)) is None:
-            await replace_blocked_loop()
+        timed = Timed(result)
+        began = timed.clock()
+        outcome = await within(timed, self._timeout, lambda: timed.clock() - began)
         return outcome or self._timed_out(TimeoutError)
 
     def _timed_out(self, kind: type[Exception]) -> Outcome:
         return Outcome(error=kind(f"The call gave no result within {self._timeout:g} s."))
 
 
-async def replace_blocked_loop() -> None:
-    """After a time-out. A coroutine that never yields cannot be cancelled, and would hold up all later ones."""
-    loop = lasting_loop("users")
-    if await _within(on_users_loop(_later(lambda: asyncio.sleep(0))), _SECONDS_TO_ANSWER) is None:
-        abandon_loop(loop)
+async def within(timed: Timed, timeout: float | None, seconds: Callable[[], float]) -> Outcome | None:
+    """Run it on the users' loop. None if the `seconds` that count against it reach `timeout` first."""
+    future = asyncio.wrap_future(on_users_loop(timed))
+    try:
+        while not future.done() and (timeout is None or not (timed.is_stuck(timeout) or seconds() >= timeout)):
+            await asyncio.wait([future], timeout=timeout and timeout / _LOOKS)
+        return future.result() if future.done() else None
+    finally:
+        future.cancel()
 
 
 async def _later(work: Callable[[], Awaitable[Any]]) -> Any:
     """Wrong arguments then raise where any other error does."""
     return await work()
-
-
-async def _within(future: Future[Outcome], timeout: float | None) -> Outcome | None:
-    with suppress(TimeoutError):
-        return await asyncio.wait_for(asyncio.wrap_future(future), timeout)
-    return None

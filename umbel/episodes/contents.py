@@ -3,6 +3,8 @@
 from collections.abc import Mapping
 from typing import Any, TypeAlias
 
+from PIL import Image
+
 from umbel.data.images import read_image
 from umbel.transcript import Message
 
@@ -11,6 +13,7 @@ Content: TypeAlias = str | list[dict[str, Any]]
 
 def as_content(value: Any, index: int, most_pixels: int) -> Content:
     """A list of blocks stays one, with its images decoded. Anything else becomes text."""
+    value = [{"type": "image", "image": value}] if isinstance(value, Image.Image) else value
     if not (isinstance(value, list) and value and all(map(_is_block, value))):
         return str(value)
     return [

@@ -36,12 +36,16 @@ class Dialogue:
     def __init__(self, episode: Episode, on_ignored: Callable[[set[str]], None]) -> None:
         self._episode, self._on_ignored = episode, on_ignored
         self._known: list[_Known] = []
-        self._open, self._last_heard = 0, time.monotonic()
+        self._open = 0
+        self.keep_time_by(time.monotonic)
         self.is_out_of_room = False
+
+    def keep_time_by(self, clock: Callable[[], float]) -> None:
+        self._clock, self._last_heard = clock, clock()
 
     @property
     def idle_seconds(self) -> float:
-        return 0.0 if self._open else time.monotonic() - self._last_heard
+        return 0.0 if self._open else self._clock() - self._last_heard
 
     async def respond(self, body: Any) -> ChatAnswer:
         episode = self._episode
@@ -54,13 +58,16 @@ class Dialogue:
         try:
             reply = await episode.reply(context, request.max_tokens, partial(self._until_stop, request.stops))
         finally:
-            self._open, self._last_heard = self._open - 1, time.monotonic()
+            self._open, self._last_heard = self._open - 1, self._clock()
 
         message, text = reply.message, reply.message["content"]
-        if places := [text.index(stop) for stop in request.stops if stop in text]:
+        written = episode.chat.tokenizer.decode(reply.completion.id_array.tolist()) if request.stops else ""
+        if met := [stop for stop in request.stops if stop in written]:
+            # Parsing has stripped the content, and may have cut into a stop string's white space.
+            places = [text.index(stop) if stop in text else len(text.removesuffix(stop.strip())) for stop in met]
             message = {**message, "content": text[: min(places)]}
         # The ids hold a stop string that the harness never sees, so they are not its history.
-        self._known.append(_Known([*keys, _key(message)], request.tools, None if places else reply.after))
+        self._known.append(_Known([*keys, _key(message)], request.tools, None if met else reply.after))
         return ChatAnswer(request, message, reply.completion.finished, len(context.ids), reply.completion.length)
 
     def _context_for(self, request: ChatRequest, keys: list[Any]) -> Context:

@@ -3,93 +3,117 @@
 import asyncio
 import logging
 import time
-from collections.abc import Coroutine, Sequence
-from concurrent.futures import wait
-from typing import Any
+from collections.abc import Coroutine, Iterable
+from concurrent.futures import Future
+from typing import Any, TypeVar
 
 from umbel.episodes.threads import TrainersThread
 from umbel.generation import Request
 from umbel.generation.stream import Stream
 from umbel.types import Completion
-from umbel.utils.calls import lasting_loop
+from umbel.utils.calls import lasting_loop, start_thread
 
 logger = logging.getLogger(__name__)
 
+T = TypeVar("T")
+
 _FIRST_PATIENCE = 0.25  # so that a group's first turns share one prefill
-_POLL_SECONDS, _REPORT_SECONDS, _CLEAN_UP_SECONDS = 0.02, 60.0, 5.0
+_POLL_SECONDS, _REPORT_SECONDS = 0.02, 60.0
 
 
 class Driver:
-    """Nothing here is a collective, so ranks may take any number of turns."""
+    """Nothing here is a collective, so ranks may take any number of turns. Any error that it meets ends them all.
 
-    def __init__(self, thread: TrainersThread) -> None:
-        self._thread = thread
-        self._stream: Stream | None = None
-        self._running = 0
+    Attributes:
+        busy_seconds: For how long the stream has had work.
+    """
+
+    def __init__(self, thread: TrainersThread, stream: Stream | None = None) -> None:
+        self._thread, self._stream = thread, stream
+        self._running: set[Future[Any]] = set()
         self._arrivals: list[float] = []  # of the requests since the last step
         self._errors: list[BaseException] = []
+        self._patience, self._steps_itself, self._is_stopped = _FIRST_PATIENCE, False, False
+        self.busy_seconds = 0.0
+
+    def submit(self, request: Request) -> Future[Completion]:
+        assert self._stream
+        future = self._stream.submit(request)
+        self._arrivals.append(time.monotonic())
+        self._thread.wake.set()
+        return future
 
     async def sample(self, request: Request) -> Completion:
         """The back end's error ends the run, whoever catches it on the way."""
-        assert self._stream
         try:
-            future = self._stream.submit(request)
-            self._arrivals.append(time.monotonic())
-            self._thread.wake.set()
-            return await asyncio.wrap_future(future)
+            return await asyncio.wrap_future(self.submit(request))
         except Exception as error:
             self._errors.append(error)
             raise
 
-    def run(self, coroutines: Sequence[Coroutine[Any, Any, None]], stream: Stream | None = None) -> None:
-        """Until all have ended, or one raises. Only with a `stream` may they `sample`."""
-        self._stream, self._running = stream, len(coroutines)
-        loop, wake = lasting_loop("episodes"), self._thread.wake
-        tasks: list[asyncio.Task[None]] = []
+    def start(self, coroutine: Coroutine[Any, Any, T]) -> Future[T]:
+        future = asyncio.run_coroutine_threadsafe(coroutine, lasting_loop("episodes"))
+        self._running.add(future)
+        future.add_done_callback(self._on_end)
+        return future
 
-        async def run_all() -> None:
-            tasks.extend(loop.create_task(self._counted(each)) for each in coroutines)
-
-        asyncio.run_coroutine_threadsafe(run_all(), loop).result()
-        try:
-            self._advance()
-        finally:
-            if self._running:
-                wait([asyncio.run_coroutine_threadsafe(_cancel(tasks), loop)], _CLEAN_UP_SECONDS)
+    def wait(self, futures: Iterable[Future[Any]], what: str = "episodes") -> None:
+        """Advance the stream, and serve the calls that need this thread, until they are all done."""
+        pending, wake, last_work = list(futures), self._thread.wake, time.monotonic()
+        for future in pending:
+            future.add_done_callback(lambda _: wake.set())
+        while not self._errors:
             wake.clear()
-
-    def _advance(self) -> None:
-        stream, wake = self._stream, self._thread.wake
-        patience, last_work = _FIRST_PATIENCE, time.monotonic()
-        while self._running and not self._errors:
-            wake.clear()
+            while pending and pending[-1].done():
+                pending.pop().result()
+            if not pending:
+                return
             self._thread.run_waiting()
-            now = time.monotonic()
-            count = len(self._arrivals)
-            # A back end that works in batches gains from a short wait for the episodes that are still in their tools.
-            if stream and not (0 < count < self._running and now - self._arrivals[0] < patience):
-                del self._arrivals[:count]
-                if stream.step():
-                    patience, last_work = stream.patience, time.monotonic()
-                    continue
-            if now - last_work > _REPORT_SECONDS:
-                logger.warning("%d episodes are still waiting for their tools.", self._running)
-                last_work = now
-            wake.wait(_POLL_SECONDS)
-        if self._errors:
-            raise self._errors[0]
+            if self._is_step_due() and self._step():
+                last_work = time.monotonic()
+            elif not wake.wait(_POLL_SECONDS) and time.monotonic() - last_work > _REPORT_SECONDS:
+                logger.warning("Still waiting for %d %s.", sum(not each.done() for each in pending), what)
+                last_work = time.monotonic()
+        raise self._errors[0]
 
-    async def _counted(self, coroutine: Coroutine[Any, Any, None]) -> None:
-        try:
-            await coroutine
-        except Exception as error:
+    def step_in_background(self) -> None:
+        """From now until `stop`, so that a remote stream goes on while the model trains."""
+
+        def keep_stepping() -> None:
+            try:
+                while not self._is_stopped:
+                    if not self._step():
+                        time.sleep(_POLL_SECONDS)
+            except Exception as error:
+                self._errors.append(error)
+
+        self._steps_itself = True
+        start_thread(keep_stepping, "umbel-stream")
+
+    def stop(self) -> None:
+        """Cancel the coroutines that are still running."""
+        self._is_stopped = True
+        for future in list(self._running):
+            future.cancel()
+
+    def _is_step_due(self) -> bool:
+        """A back end that works in batches gains from a short wait for the episodes that are still in their tools."""
+        if self._stream is None or self._steps_itself:
+            return False
+        some_are_missing = 0 < len(self._arrivals) < len(self._running)
+        return not some_are_missing or time.monotonic() - self._arrivals[0] >= self._patience
+
+    def _step(self) -> bool:
+        assert self._stream
+        began = time.monotonic()
+        self._arrivals.clear()
+        if had_work := self._stream.step():
+            self._patience = self._stream.patience
+            self.busy_seconds += time.monotonic() - began
+        return had_work
+
+    def _on_end(self, future: Future[Any]) -> None:
+        self._running.discard(future)
+        if not future.cancelled() and (error := future.exception()):
             self._errors.append(error)
-        finally:
-            self._running -= 1
-            self._thread.wake.set()
-
-
-async def _cancel(tasks: list[asyncio.Task[None]]) -> None:
-    for task in tasks:
-        task.cancel()
-    await asyncio.wait(tasks)
+        self._thread.wake.set()

@@ -68,6 +68,7 @@ class Pool:
             made.error.add_note("`environment_factory` is called without arguments, and must make an environment.")
             raise made.error
         self._idle = [Environment(first := made.result, own)]
+        self._live, self._closing = {id(first)}, list[Future[Outcome]]()
         self.name = type(first).__name__
         try:
             self._describe(first)
@@ -98,13 +99,26 @@ class Pool:
         made = await call(self._factory, {}, thread)
         if made.error is not None:
             thread.stop()
-        return made._replace(result=Environment(made.result, thread))
+            return made
+        if id(made.result) in self._live:
+            raise ValueError(f"`environment_factory` gave the same {self.name} twice. Make a new one in each call.")
+        self._live.add(id(made.result))
+        return Outcome(Environment(made.result, thread))
 
     def give_back(self, environment: Environment) -> None:
         self._idle.append(environment)
 
+    def discard(self, environment: Environment) -> None:
+        self._live.discard(id(environment.instance))
+        closed = environment.close()
+        self._closing = [each for each in self._closing if not each.done()] + [closed] * (
+            not environment.thread.is_stuck
+        )
+
     def close(self) -> None:
-        closing, self._idle = [each.close() for each in self._idle], []
+        while self._idle:
+            self.discard(self._idle.pop())
+        closing, self._closing = self._closing, []
         if self._thread:
             self._thread.run_waiting()
         if late := wait(closing, _SECONDS_TO_CLOSE).not_done:
@@ -133,13 +147,13 @@ def _public_methods(instance: Any) -> dict[str, Callable[..., Any]]:
 
 
 def _is_plain_text(instance: Any) -> bool:
-    """A `step` with a tool's docstring, and that returns no tuple, is a tool like any other."""
+    """A `step` with a tool's docstring, or that says it returns a string, is a tool like any other."""
     if not callable(step := getattr(instance, "step", None)):
         return False
     with suppress(TypeError, ValueError):
         Tool.of(step)
         return returns(step, tuple) or hasattr(instance, "action_space")
-    return True
+    return not returns(step, str)
 
 
 def _can_close(instance: Any) -> bool:

@@ -16,20 +16,18 @@ from umbel.utils.seeds import derive_seed
 class Episode:
     """Whatever plays it asks for replies to contexts. Those need not follow from one another.
 
-    Args:
-        draw: Gives the policy's completion.
-
     Attributes:
         request: The row, and the seeds.
         prompt: The messages that it began with.
         replies: In the order of their messages in the transcript.
         cause: Of its crash.
+        draw: Gives the policy's completion. Whoever plays it sets this first.
     """
 
-    def __init__(
-        self, request: Prompt, chat: Chat, rules: Rules, draw: Callable[[Request], Awaitable[Completion]]
-    ) -> None:
-        self.request, self.chat, self.rules, self._draw = request, chat, rules, draw
+    draw: Callable[[Request], Awaitable[Completion]]
+
+    def __init__(self, request: Prompt, chat: Chat, rules: Rules) -> None:
+        self.request, self.chat, self.rules = request, chat, rules
         self.transcript = Transcript()
         self.prompt: list[Message] | None = None
         self.replies: list[Reply] = []
@@ -83,12 +81,13 @@ class Episode:
         room, seed = self.room_after(context), derive_seed(self.request.seed, "turn", self._asked)
         self._asked += 1
         limit = least(room, self.rules.turn_tokens, max_tokens)
-        completion = cut(await self._draw(Request(context.ids, seed, limit, context.images)))  # type: ignore[arg-type]
+        completion = cut(await self.draw(Request(context.ids, seed, limit, context.images)))  # type: ignore[arg-type]
         self._spent += completion.length
         reply = Reply(context, completion, self.chat.replied(context, completion), len(self.transcript.messages))
         self.replies.append(reply)
         self.transcript.messages.append(reply.message)
-        self.end("answered" if completion.finished else "episode_length" if limit == room else "turn_length")
+        if not completion.finished and limit in (room, self.rules.turn_tokens):  # and not the asker's own limit
+            self.end("episode_length" if limit == room else "turn_length")
         return reply
 
     def room_after(self, context: Context, unpaid: int = 0) -> int:

@@ -9,13 +9,14 @@ from functools import partial
 from typing import Any
 
 from umbel.episodes.agent import Agent, with_prompt
-from umbel.episodes.calls import Caller, replace_blocked_loop
+from umbel.episodes.calls import Caller, within
 from umbel.episodes.dialogue import Dialogue
 from umbel.episodes.endpoint import Endpoint
 from umbel.episodes.episode import Episode
+from umbel.episodes.timing import Timed
 from umbel.report.text import visible
 from umbel.rewards.runner import function_name
-from umbel.utils.calls import Outcome, in_a_thread, lasting_loop, on_users_loop
+from umbel.utils.calls import Outcome, in_a_thread, lasting_loop
 from umbel.utils.copies import own_copy
 
 logger = logging.getLogger(__name__)
@@ -36,14 +37,16 @@ class HarnessAgent(Agent):
             raise TypeError(f"`harness` must be a function of a row and a base URL: {error}.") from error
         self._harness, self._endpoint = harness, Endpoint()
         self._places: AbstractAsyncContextManager[Any] = nullcontext()
-        self._ignored: set[str] = set()
+        self._limit: int | None = None
+        self._warned_of: set[str] = set()
         self.reward_names = [function_name(harness)]
 
     def checked_row(self, row: Mapping[str, Any], index: int) -> Mapping[str, Any]:
         return with_prompt(row)
 
     async def prepare(self, episodes: Sequence[Episode], call: Caller) -> None:
-        self._places = asyncio.Semaphore(episodes[0].rules.harness_concurrency or len(episodes))
+        if (limit := episodes[0].rules.harness_concurrency) != self._limit:
+            self._limit, self._places = limit, asyncio.Semaphore(limit) if limit else nullcontext()
         await self._endpoint.start()
 
     async def play(self, episode: Episode, call: Caller) -> None:
@@ -53,39 +56,39 @@ class HarnessAgent(Agent):
                 seed = {"seed": episode.group_seed} if self._takes_seed else {}
                 work = partial(self._harness, own_copy(dict(episode.request.row)), url, **seed)
                 outcome = await _unless_idle(work, dialogue, episode.rules.timeout)
-        if outcome.error is None:
-            episode.transcript.rewards[self.reward_names[0]] = outcome.result
-        if dialogue.is_out_of_room:  # the policy's own doing, even if the harness then raised
-            episode.end("episode_length")
-        elif outcome.error is not None:
-            episode.crash("The harness", outcome.error)
+        name, error = self.reward_names[0], outcome.error
+        if error is not None and not dialogue.is_out_of_room:
+            return episode.crash("The harness", error)
+        # Running out of room is the policy's own doing. Left out of the baseline, it would be a way to dodge failure.
+        episode.transcript.rewards[name] = outcome.result if error is None else 0.0
+        if error is not None:
+            self._warn_once("room", f"A harness that ran out of room raised {error!r:.200}. Such episodes earn 0.")
+        return episode.end("episode_length") if dialogue.is_out_of_room else None
 
     def close(self) -> None:
         if self._endpoint.is_running:
             asyncio.run_coroutine_threadsafe(self._endpoint.stop(), lasting_loop("episodes")).result(_SECONDS_TO_STOP)
 
     def _report_ignored(self, names: set[str]) -> None:
-        if new := sorted(names - self._ignored):
-            self._ignored |= names
-            what = f"The harness's requests set {new!s:.200}, which has no effect. The trainer's config decides."
-            logger.warning("%s", visible(what))
+        for name in sorted(names):
+            self._warn_once(name, f"The harness's requests set {name!r:.80}, which has no effect. The config decides.")
+
+    def _warn_once(self, subject: str, message: str) -> None:
+        if subject not in self._warned_of:
+            self._warned_of.add(subject)
+            logger.warning("%s", visible(message))
 
 
 async def _unless_idle(work: Callable[[], Any], dialogue: Dialogue, timeout: float | None) -> Outcome:
     """The time that it waits for the policy does not count."""
 
-    async def run() -> Outcome:
+    async def run() -> Any:
         outcome = await asyncio.wrap_future(in_a_thread(work))
-        is_async = inspect.isawaitable(outcome.result)
-        return await asyncio.wrap_future(on_users_loop(outcome.result)) if is_async else outcome
+        if outcome.error is not None:
+            raise outcome.error
+        return await outcome.result if inspect.isawaitable(outcome.result) else outcome.result
 
-    task = asyncio.create_task(run())
-    try:
-        while not task.done() and (timeout is None or dialogue.idle_seconds < timeout):
-            await asyncio.wait([task], timeout=timeout and timeout - dialogue.idle_seconds)
-        if task.done():
-            return task.result()
-    finally:
-        task.cancel()
-    await replace_blocked_loop()
-    return Outcome(error=TimeoutError(f"It made no request for `tool_timeout` = {timeout:g} s."))
+    timed = Timed(run())
+    dialogue.keep_time_by(timed.clock)
+    outcome = await within(timed, timeout, lambda: dialogue.idle_seconds)
+    return outcome or Outcome(error=TimeoutError(f"It made no request for `tool_timeout` = {timeout:g} s."))

@@ -1,8 +1,10 @@
 """From an episode's replies to the fewest sequences in which each is scored after the very ids that it followed."""
 
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from umbel.episodes.chat import Context
 from umbel.transcript import Message, Transcript, Turn
@@ -49,13 +51,25 @@ class _Chain:
     def sequence(self) -> Sequence:
         first = self.replies[0].before
         ids = self.replies[-1].after.ids[len(first.ids) :]
-        mask, logprobs = np.zeros(len(ids), bool), np.zeros(len(ids), np.float32)
-        has_logprobs = all(reply.completion.logprob_array is not None for reply in self.replies)
+        completions = [reply.completion for reply in self.replies]
+        mask = np.zeros(len(ids), bool)
         for reply in self.replies:
             mask[self.span(reply)] = True
-            if has_logprobs:
-                logprobs[self.span(reply)] = reply.completion.logprob_array
-        return Sequence(first.ids, ids, mask, logprobs if has_logprobs else None, images=first.images)
+
+        def column(parts: list[Any], filler: Any) -> NDArray[Any]:
+            values = np.full(len(ids), filler)
+            values[mask] = np.concatenate(parts)
+            return values
+
+        logprobs, versions = [each.logprob_array for each in completions], [each.versions for each in completions]
+        return Sequence(
+            first.ids,
+            ids,
+            mask,
+            None if logprobs[0] is None else column(logprobs, np.float32(0)),
+            None if versions[0] is None else column(versions, versions[0][0]),
+            first.images,
+        )
 
 
 def as_sample(prompt: Prompt, replies: list[Reply], transcript: Transcript) -> Sample:

@@ -14,6 +14,8 @@ _Job: TypeAlias = tuple[Callable[[], Any], Future[Outcome]]
 class OwnThread:
     """One for each environment, since a database connection or a browser may serve only the thread that made it."""
 
+    is_stuck = False
+
     def __init__(self) -> None:
         self._jobs: SimpleQueue[_Job | None] = SimpleQueue()
         start_thread(self._serve, "umbel-environment")
@@ -36,6 +38,8 @@ class TrainersThread:
     Attributes:
         wake: Set whenever the trainer's thread may have something to do.
     """
+
+    is_stuck = False
 
     def __init__(self) -> None:
         self._jobs: SimpleQueue[_Job] = SimpleQueue()

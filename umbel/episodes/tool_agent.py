@@ -9,7 +9,7 @@ from itertools import count
 from typing import Any
 
 from umbel.data.chat import template_columns
-from umbel.episodes.agent import Agent, with_prompt
+from umbel.episodes.agent import EMPTY_MESSAGE, Agent, with_prompt
 from umbel.episodes.answers import Stepper, Toolbox, content_for
 from umbel.episodes.calls import Caller
 from umbel.episodes.chat import Context
@@ -58,9 +58,10 @@ class ToolAgent(Agent):
             raise
         pools = self._pools.values()
         every_tool = [*self._tools, *(tool for pool in pools for tool in pool.tools.values())]
-        rewards_turns = any(tool.gives_rewards for tool in every_tool) or any(pool.is_plain_text for pool in pools)
+        self._rewarding = {pool for pool in (None, *pools) if self._may_reward_turns(pool)}
         own_rewards = dict.fromkeys(pool.name for pool in pools if pool.has_reward)
-        self.reward_names = [*own_rewards, *([TURN_REWARDS] if rewards_turns else [])]
+        self.reward_names = [*own_rewards, *([TURN_REWARDS] if self._rewarding else [])]
+        self.has_environments = bool(pools)
         self.has_tools, self.needs_rows = bool(every_tool), None not in self._pools
 
     def checked_row(self, row: Mapping[str, Any], index: int) -> Mapping[str, Any]:
@@ -105,12 +106,12 @@ class ToolAgent(Agent):
 
     def release(self) -> None:
         """One that crashed, or was interrupted, is in an unknown state and is not used again."""
-        for held in self._held.values():
+        for held in filter(None, [self._held.pop(transcript, None) for transcript in self.delivered]):
             if held.has_ended:
                 held.pool.give_back(held.environment)
             else:
-                held.environment.close()
-        self._held = {}
+                held.pool.discard(held.environment)
+        super().release()
         self.thread.run_waiting()
 
     def close(self) -> None:
@@ -129,6 +130,8 @@ class ToolAgent(Agent):
         else:
             own = held.pool.tools_of(held.environment) if held else []
             other_side = Toolbox(episode, call, self._tools, own, held.environment if held else None, self._reported)
+        if (held.pool if held else None) in self._rewarding:
+            episode.transcript.rewards[TURN_REWARDS] = 0.0  # or one that earns nothing would leave the baseline
         messages = episode.request.row["prompt"]
         if held and held.first_message is not None:
             messages = with_addition(messages, content_for(episode, held.first_message))
@@ -153,11 +156,16 @@ class ToolAgent(Agent):
             result, error, _ = await call(environment.instance.reset, keywords, environment.thread)
         if error is not None:
             episode.crash(f"{pool.name}.reset", error)
-        has_info = pool.is_plain_text and isinstance(result, tuple) and len(result) == 2
+        has_info = isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], Mapping)
         held.first_message = result[0] if has_info else result
 
+    def _may_reward_turns(self, pool: Pool | None) -> bool:
+        tools = [*self._tools, *(pool.tools.values() if pool else ())]
+        return bool(pool and pool.is_plain_text) or any(tool.gives_rewards for tool in tools)
+
     def _columns(self, row: Mapping[str, Any]) -> dict[str, Any]:
-        return {name: value for name, value in row.items() if None in self._pools or name != ENVIRONMENT_COLUMN}
+        withheld = [ENVIRONMENT_COLUMN] * (None not in self._pools) + ["prompt"] * (row["prompt"] == [EMPTY_MESSAGE])
+        return {name: value for name, value in row.items() if name not in withheld}
 
     def _pool_for(self, row: Mapping[str, Any], index: int) -> Pool | None:
         if not self._pools or None in self._pools:

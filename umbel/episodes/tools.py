@@ -35,12 +35,21 @@ class Tool:
 
     Attributes:
         schema: As chat templates take it: `{"type": "function", "function": {"name", "description", "parameters"}}`.
-        gives_rewards: Whether it may return a `ToolResult` with a reward.
     """
 
     schema: dict[str, Any]
     function: Callable[..., Any]
-    gives_rewards: bool = False
+
+    def __post_init__(self) -> None:
+        described = self.schema.get("function") if isinstance(self.schema, dict) else None
+        if not isinstance(described, dict) or not isinstance(described.get("name"), str):
+            raise ValueError(
+                f"A tool's schema is {self.schema!r:.80}. Give {{'type': 'function', 'function': {{'name': …, …}}}}."
+            )
+
+    @property
+    def gives_rewards(self) -> bool:
+        return returns(self.function, ToolResult)
 
     @property
     def name(self) -> str:
@@ -49,18 +58,19 @@ class Tool:
     @classmethod
     def of(cls, function: Callable[..., Any]) -> "Tool":
         """Described by its name, its type hints and its Google-style docstring."""
-        if not (inspect.isfunction(function) or inspect.ismethod(function)):
+        described = function if inspect.ismethod(function) else inspect.unwrap(function)  # as from under a cache
+        if not (inspect.isfunction(described) or inspect.ismethod(described)):
             raise TypeError(f"`tools` holds {function!r:.80}. Give a function, or a `Tool` with a schema of your own.")
         try:
-            schema = get_json_schema(function)
+            schema = get_json_schema(described)
         except Exception as error:  # of several kinds that share no base
             raise ValueError(
                 f"The tool {function.__qualname__} cannot be described to the model: {error}. Give it type hints, and "
                 "a docstring with a line for each argument under `Args:`. A method whose name begins with _ is no tool."
             ) from error
-        if gives_rewards := returns(function, ToolResult):
+        if returns(function, ToolResult):
             schema["function"].pop("return", None)  # the model sees only the content
-        return cls(schema, function, gives_rewards)
+        return cls(schema, function)
 
 
 class ToolSource(ABC):
@@ -78,7 +88,7 @@ class ToolSource(ABC):
 def returns(function: Callable[..., Any], kind: type) -> bool:
     """Whether its return annotation is `kind`, or a union with that."""
     hint = inspect.signature(function).return_annotation
-    with suppress(NameError):  # a name that is local, or imported only for type checkers
+    with suppress(NameError, TypeError):  # a name that is local, or a callable that is no function
         hint = typing.get_type_hints(function).get("return")
     if isinstance(hint, str):
         return kind.__name__ in hint

@@ -7,6 +7,8 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from dataclasses import replace
 
+import numpy as np
+
 from umbel.generation.engine.rows import Request
 from umbel.generation.protocol import EngineError, Sampling
 from umbel.generation.stream import Result, Stream
@@ -29,6 +31,7 @@ class Batches(Stream):
         self._submitted: deque[tuple[Prompt, int, Result]] = deque()
         self._lock = threading.RLock()
         self._is_closed = False
+        self._version: int | None = None
 
     def submit(self, request: Request) -> Future[Completion]:
         if self._is_closed:
@@ -55,6 +58,12 @@ class Batches(Stream):
                 self.patience = max((time.monotonic() - began) / 4, _LEAST_PATIENCE)
         return bool(taken)
 
+    def pause(self) -> None:
+        """No request is ever half done."""
+
+    def resume(self, version: int) -> None:
+        self._version = version
+
     def close(self) -> None:
         with self._lock:
             self._is_closed = True
@@ -68,7 +77,9 @@ class Batches(Stream):
         batch = [each for each, does_fit in zip(waiting, fits, strict=True) if does_fit]
         completions = self._generate([prompt for prompt, *_ in batch], replace(self._sampling, max_tokens=most))
         for (_, limit, future), completion in zip(batch, completions, strict=True):
-            future.finish(completion.first_tokens(limit) if completion.length > limit else completion)
+            kept = completion.first_tokens(limit) if completion.length > limit else completion
+            versions = None if self._version is None else np.full(kept.length, self._version, np.int32)
+            future.finish(replace(kept, versions=versions))
         return [each for each, does_fit in zip(waiting, fits, strict=True) if not does_fit]
 
 

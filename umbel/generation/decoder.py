@@ -49,8 +49,7 @@ class SharedPromptDecoder(GenerationBackend):
 
     def generate(self, prompts: Sequence[Prompt], sampling: Sampling) -> list[Completion]:
         with self.stream(sampling) as engine:
-            # The low half alone, so that a run draws the same under every release.
-            futures = [engine.submit(Request(each.ids, each.seed % 2**32, images=each.images)) for each in prompts]
+            futures = [engine.submit(Request.of(prompt)) for prompt in prompts]
             return [future.result() for future in futures]
 
     def stream(self, sampling: Sampling) -> Engine:

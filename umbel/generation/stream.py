@@ -46,6 +46,10 @@ class Stream(ABC):
         """From now on, each token is recorded in `Completion.versions` as this version's."""
         raise NotImplementedError(f"{type(self).__name__} cannot outlast a change of the weights.")
 
+    def abandon(self) -> None:
+        """Close it as after an error, without checking anything or waiting for anyone."""
+        self.__exit__(RuntimeError, RuntimeError("The stream was abandoned."), None)
+
     def __enter__(self) -> Self:
         return self
 

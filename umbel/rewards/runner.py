@@ -7,7 +7,7 @@ import math
 import threading
 import time
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from multiprocessing.pool import ThreadPool
@@ -83,6 +83,8 @@ class RewardRunner:
         for name in map(function_name, functions):
             seen[name] += 1
             self.names.append(name if seen[name] == 1 else f"{name}_{seen[name]}")
+        # An evaluation may call a plain function while a rollout's early call of it is under way.
+        self._one_at_a_time = {name: threading.RLock() for name in self.names}
 
     def __call__(self, columns: Mapping[str, list[Any]], shared: Mapping[str, Any], rows: Sequence[int]) -> Tensor:
         """Return `[completions, functions]` in fp32, with NaN where a function did not apply.
@@ -94,16 +96,19 @@ class RewardRunner:
         """
         return self.run(RewardBatch(columns, lambda _: shared, rows), CallPolicy()).values.float()
 
-    def run(self, batch: RewardBatch, policy: CallPolicy) -> Rewards:
+    def run(self, batch: RewardBatch, policy: CallPolicy, skipped: Collection[int] = ()) -> Rewards:
+        """The functions whose numbers are `skipped` are not called, and give NaN."""
         count, has_failed = len(batch.rows), threading.Event()
         size = policy.batch_size or max(count, 1)
         parts = [range(start, min(start + size, count)) for start in range(0, count, size)]
         jobs = [_Job(*each, batch, policy, has_failed) for each in zip(self.functions, self.names, strict=True)]
-        with _reporting_waits(jobs), ExitStack() as pools:
-            threads = [(job, min(job.concurrency, len(parts))) for job in jobs if parts and job.is_in_background]
+        due = [job for number, job in enumerate(jobs) if number not in skipped]
+        with _reporting_waits(due), ExitStack() as pools:
+            threads = [(job, min(job.concurrency, len(parts))) for job in due if parts and job.is_in_background]
             started = [pools.enter_context(ThreadPool(n)).map_async(job.run, parts, 1) for job, n in threads]
-            for job, part in ((job, part) for job in jobs if not job.is_in_background for part in parts):
-                job.run(part)
+            for job, part in ((job, part) for job in due if not job.is_in_background for part in parts):
+                with self._one_at_a_time[job.name]:
+                    job.run(part)
             for calls in started:
                 calls.get()
 
@@ -134,13 +139,11 @@ class _Job:
 
     @property
     def concurrency(self) -> int:
-        if not getattr(self.function, "is_thread_safe", True):
-            return 1
-        return self.policy.concurrency or (_ASYNC_CALLS_AT_ONCE if is_async(self.function) else 1)
+        return calls_at_once(self.function, self.policy)
 
     @property
     def is_in_background(self) -> bool:
-        return is_async(self.function) or self.concurrency > 1
+        return runs_in_background(self.function, self.policy)
 
     def run(self, part: range) -> None:
         if self.has_failed.is_set():  # the run is ending, so no further call is worth its price
@@ -194,6 +197,20 @@ def _reporting_waits(jobs: list[_Job]) -> Iterator[None]:
         yield
     finally:
         is_over.set()
+
+
+def is_thread_safe(function: RewardFunction) -> bool:
+    return getattr(function, "is_thread_safe", True)
+
+
+def calls_at_once(function: RewardFunction, policy: CallPolicy) -> int:
+    if not is_thread_safe(function):
+        return 1
+    return policy.concurrency or (_ASYNC_CALLS_AT_ONCE if is_async(function) else 1)
+
+
+def runs_in_background(function: RewardFunction, policy: CallPolicy) -> bool:
+    return is_async(function) or calls_at_once(function, policy) > 1
 
 
 def function_name(function: RewardFunction) -> str:

@@ -21,3 +21,16 @@ def own_copy(value: Any) -> Any:
         return copy.deepcopy(value)
     except (TypeError, RuntimeError, pickle.PicklingError):
         return value
+
+
+def are_equal(first: Any, second: Any) -> bool:
+    """For a value and its `own_copy`. An object that cannot compare itself counts as unchanged."""
+    if first is second or type(first) is not type(second):
+        return first is second
+    if isinstance(first, dict):
+        return first.keys() == second.keys() and all(are_equal(each, second[key]) for key, each in first.items())
+    if isinstance(first, list | tuple):
+        return len(first) == len(second) and all(map(are_equal, first, second))
+    if hasattr(first, "tolist"):
+        return repr(first.tolist()) == repr(second.tolist())  # so that NaN equals itself
+    return type(first).__eq__ is object.__eq__ or (first == second) is not False

@@ -63,9 +63,13 @@ class Metrics:
         finally:
             self._ratios, self._extremes = held
 
+    def ratios(self) -> list[tuple[str, float, float]]:
+        """This rank's, as `ratio` takes them."""
+        return [(name, float(total), float(count)) for name, (total, count) in self._ratios.items()]
+
     def flush(self) -> dict[str, float]:
         """Merge all ranks' records and start afresh. Every rank must call this."""
-        ratios = [(name, float(total), float(count)) for name, (total, count) in self._ratios.items()]
+        ratios = self.ratios()
         extremes = [(name, kind, float(best)) for (name, kind), best in self._extremes.items()]
         self._ratios, self._extremes = {}, {}
 

@@ -79,7 +79,7 @@ class Engine(Stream):
         self._ended: deque[tuple[Row, Result]] = deque()
         self._cancelling = threading.Event()
         self._decoding: Decoding | None = None
-        self._is_closed = False
+        self._is_closed = self._records_versions = False
         self.version = 0
 
     @property
@@ -110,8 +110,17 @@ class Engine(Stream):
     def load_weights(self, version: int) -> None:
         """Call this after each change to the model's weights. Unfinished requests go on, and nothing cached is kept."""
         with self._lock:
+            self.pause()
+            self.resume(version)
+
+    def pause(self) -> None:
+        with self._lock:
             self._drop_decoding()
-            self.version = version
+            for row in self._futures:
+                row.date(self.version)
+
+    def resume(self, version: int) -> None:
+        self.version, self._records_versions = version, True
 
     def close(self) -> None:
         """Free the cache and the cast weights. Unfinished requests fail."""
@@ -161,14 +170,17 @@ class Engine(Stream):
 
     def _advance(self) -> None:
         if self._decoding is not None and self._futures:
-            self._ended.extend((row, self._futures.pop(row)) for row in self._decoding.advance())
+            for row in self._decoding.advance():
+                row.date(self.version)
+                self._ended.append((row, self._futures.pop(row)))
 
     def _finish_ended(self) -> None:
         """Outside the lock and one at a time, since a future's callback may wait for another."""
         while True:
             try:
                 row, future = self._ended.popleft()
-                future.finish(self._sampling.completion(row.drawn, row.logprobs))
+                versions = np.array(row.versions, np.int32) if self._records_versions else None
+                future.finish(replace(self._sampling.completion(row.drawn, row.logprobs), versions=versions))
             except IndexError:
                 return
             except FloatingPointError as error:

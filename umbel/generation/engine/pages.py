@@ -77,7 +77,9 @@ class Pages:
                 page, tokens = chain[-1] if chain else self._root
                 for child in page.children.get((tokens, ids[done]), ()):
                     shared = shared_length(child.ids, ids[done : done + len(child.ids)])
-                    trails.append((done + shared, (*chain, Part(child, shared))))
+                    # A prompt's last token is computed again for its logits, so a branch may begin within the match.
+                    earlier = {at for at, first in child.children if at < shared and first == child.ids[at]}
+                    trails += [(done + at, (*chain, Part(child, at))) for at in (*earlier, shared)]
         return best[1]
 
     def publish(self, chain: Chain, pages: Sequence[Page], ids: list[int]) -> Chain:

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from umbel.generation.engine.pages import BLANK, Chain, Page
-from umbel.types import Images
+from umbel.types import Images, Prompt
 
 _ODD = 0x9E3779B1
 
@@ -30,6 +30,11 @@ class Request:
     max_tokens: int | None = None
     images: Images = ()
 
+    @classmethod
+    def of(cls, prompt: Prompt) -> "Request":
+        """With the low half of its seed alone, so that a run draws the same under every release."""
+        return cls(prompt.ids, prompt.seed % 2**32, images=prompt.images)
+
 
 @dataclass(eq=False)
 class Row:
@@ -41,6 +46,7 @@ class Row:
         own: The pages that it has taken since.
         seen: Under a repetition penalty, which ids of the vocabulary it has.
         source, slot: For a recurrent model, where its next step finds its states, and where it leaves them.
+        versions: Of the weights that drew its tokens, up to their last change.
         shift: What its images add to the positions that the model gets for the text after them.
     """
 
@@ -49,6 +55,7 @@ class Row:
     limit: int
     images: Images = ()
     logprobs: list[float] = field(default_factory=list)
+    versions: list[int] = field(default_factory=list)
     is_done: bool = False
     context: Chain = ()
     start: int = 0
@@ -66,6 +73,10 @@ class Row:
     @property
     def drawn(self) -> list[int]:
         return self.ids[len(self.ids) - len(self.logprobs) :]
+
+    def date(self, version: int) -> None:
+        """The tokens that have no version yet were drawn by this one."""
+        self.versions += [version] * (len(self.logprobs) - len(self.versions))
 
     def before_image(self, length: int) -> int:
         """`length`, or less where that many tokens would end within an image."""

@@ -49,10 +49,10 @@ class GRPOConfig(RolloutConfig):
     )
     importance_weighted_advantages: bool = option(
         False,
-        "Re-estimate each group's baseline for the current policy when a rollout is reused.",
+        "Re-estimate each group's baseline for the current policy once that has moved from the one that sampled.",
         needs=Rule(
-            lambda config: config.reuses_rollouts,
-            "a rollout that serves several steps: raise `generation_batch_size` or `num_iterations`",
+            lambda config: config.reuses_rollouts or config.max_staleness,
+            "samples from an earlier step: raise `generation_batch_size`, `num_iterations` or `max_staleness`",
         ),
     )
     importance_weight_clip: float | None = option(
@@ -60,6 +60,9 @@ class GRPOConfig(RolloutConfig):
     )
     importance_weight_level: WeightLevel = option(
         "sequence", "Whether a completion's log-weight is the sum or the mean over its tokens.", needs=_WEIGHTED
+    )
+    importance_weight_leave_one_out: bool = option(
+        False, "Take each completion's weighted baseline from the others in its group alone.", needs=_WEIGHTED
     )
     turn_advantages: bool = option(False, "Give a turn no credit for the rewards of the turns before it.")
     gradient_filtering: bool = option(False, "Drop completions with a small advantage before any pass over them.")
@@ -140,6 +143,10 @@ class GRPOConfig(RolloutConfig):
         for name in ("dynamic_sampling", "importance_weighted_advantages"):
             if getattr(self, name) and self.num_generations == 1:
                 raise ValueError(f"`{name}` compares completions of one prompt. Set `num_generations` to at least 2.")
+        if self.turn_advantages and self.importance_weighted_advantages:
+            raise ValueError(
+                "Importance weights need one advantage for an episode. Turn `turn_advantages` or them off."
+            )
         if self.turn_advantages and self.multi_objective_aggregation == "normalize_then_sum":
             raise ValueError("`turn_advantages` works on summed rewards. Leave `multi_objective_aggregation` as it is.")
         if self.loss_type == "dr_grpo" and self.max_completion_length is None:

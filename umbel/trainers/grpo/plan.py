@@ -98,8 +98,11 @@ class StepPlanner:
             if (unit := rollout.unit_of.get(info)) is None:
                 continue
             if info not in self._entries:
-                stale, is_trained = info.version != self.version, counted_tokens(info, self.args) > 0
-                self._entries[info] = Entry(info, rollout.groups[info.group], unit, stale, is_trained)
+                group = rollout.groups[info.group]
+                # Importance weights move a whole group's baseline, even if only some of its members are stale.
+                members = group if self.args.importance_weighted_advantages else [info]
+                stale = any(member.version != self.version for member in members)
+                self._entries[info] = Entry(info, group, unit, stale, counted_tokens(info, self.args) > 0)
             self._entries[info].weight += weight
             self._entries[info].uses += 1
         for unit in self._units():

@@ -20,7 +20,8 @@ def scored_members(group: list[SampleInfo]) -> list[SampleInfo]:
 
 def log_weights(samples: list[Sample], logprobs: Tensor, args: GRPOConfig) -> Tensor:
     """One for each sample, from their `[samples, tokens]` table under the current policy."""
-    old = spread(samples, [0.0 if s.old_logprobs is None else s.old_logprobs for s in samples], logprobs.device)
+    old = spread(samples, [torch.nan if s.old_logprobs is None else s.old_logprobs for s in samples], logprobs.device)
+    old = torch.where(old.isnan(), logprobs.detach(), old)  # a fresh sample has none
     mask = spread(samples, [sample.mask_array for sample in samples], logprobs.device)
     return log_importance_weights(logprobs, old, mask, args.importance_weight_level)
 
@@ -49,7 +50,8 @@ class Reweighter:
         scored, within = rows != nowhere, rows.clamp(max=nowhere - 1)
 
         plain = torch.tensor([info.advantage for info in infos]).to(device, non_blocking=True)[within]
-        weighted = importance_weighted_advantages(plain, weights[within], scored, self.args.importance_weight_clip)
+        clip, leave_one_out = self.args.importance_weight_clip, self.args.importance_weight_leave_one_out
+        weighted = importance_weighted_advantages(plain, weights[within], scored, clip, leave_one_out)
         if log:
             sizes = index_tensor(list(map(len, groups)), device)
             self.metrics.mean("iw/ess", weighted.effective_share * width / sizes)

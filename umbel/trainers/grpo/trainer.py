@@ -30,6 +30,7 @@ from umbel.trainers.grpo.recording import align_sampler, record_for_reuse
 from umbel.trainers.grpo.surrogate import surrogate_loss
 from umbel.trainers.grpo.turns import turn_advantages
 from umbel.trainers.rollout.advantages import Advantages, rollout_from_infos, rollout_from_samples
+from umbel.trainers.rollout.async_source import AsyncSource
 from umbel.trainers.rollout.episodes import Episodes, build_agent, rows_for
 from umbel.trainers.rollout.groups import GroupMaker
 from umbel.trainers.rollout.info import SampleInfo
@@ -40,7 +41,7 @@ from umbel.trainers.rollout.rollout_func import read_rollout, rollout_keywords
 from umbel.trainers.rollout.sampler import Sampler
 from umbel.trainers.rollout.schedule import Batch, Rollout, StepSamples, whole_groups
 from umbel.trainers.rollout.source import RolloutSource
-from umbel.trainers.rollout.trainer import SamplingTrainer
+from umbel.trainers.rollout.trainer import SamplingTrainer, overrides
 from umbel.types import Group, MicroBatch, Prompt, Sample
 from umbel.utils.models import dropout_rates, inference
 
@@ -93,7 +94,7 @@ class GRPOTrainer(SamplingTrainer):
     """
 
     args: GRPOConfig
-    source: RolloutSource
+    source: RolloutSource | AsyncSource[StepSamples]
     algorithm: ClassVar[str | None] = "GRPO"
     reads: Sequence[str] = ()
 
@@ -233,11 +234,13 @@ class GRPOTrainer(SamplingTrainer):
 
     # The step
 
-    def make_source(self) -> RolloutSource:
+    def make_source(self) -> RolloutSource | AsyncSource[StepSamples]:
         self._check_inputs(self.args, bool(self._rewards.names), self.rollout_func is not None)
         check_train_dataset(self.train_dataset, self.args, self.args.prompts_per_rollout)
         feed = PromptFeed(self.train_dataset, self._encoder, self.args, self.ranks)
-        return RolloutSource(self.train_dataset, feed, self._groups, self._make_rollout, self.args, self._log.metrics)
+        source = RolloutSource(self.train_dataset, feed, self._groups, self._make_rollout, self.args, self._log.metrics)
+        is_plain = self.rollout_func is None and not self._overrides("generate", "compute_rewards")
+        return self._started_early(source, is_plain) or source
 
     def plan_step(self, data: StepSamples) -> list[Pack]:
         args, passes, metrics, version = self.args, self._passes, self._log.metrics, self.state.global_step
@@ -321,7 +324,7 @@ class GRPOTrainer(SamplingTrainer):
         return 0.0  # the loss is the advantage times something, so these samples have no gradient
 
     def _overrides(self, *hooks: str) -> bool:
-        return any(getattr(getattr(self, hook), "__func__", None) is not getattr(GRPOTrainer, hook) for hook in hooks)
+        return overrides(self, GRPOTrainer, *hooks)
 
     def _check_inputs(self, args: GRPOConfig, has_rewards: bool, has_rollout_func: bool) -> None:
         check_reads(self.reads)
@@ -338,6 +341,8 @@ class GRPOTrainer(SamplingTrainer):
                 "`sample.reward`. Give a baseline of your own in `compute_advantages`.",
                 stacklevel=3,
             )
+        if has_rollout_func and args.max_staleness:
+            raise ValueError("`rollout_func` cannot run ahead of its step. Use a `harness`, or set `max_staleness=0`.")
         if has_rollout_func and args.max_prompt_length is not None:
             raise ValueError(
                 "`rollout_func` tokenises its own prompts. Cut them there, and remove `max_prompt_length`."

@@ -65,10 +65,12 @@ class KTOConfig(SamplingConfig):
                 "Change that, or the batch size."
             )
         if not is_online:
-            warn_if_set(self, ["num_generations", "reward_threshold", "log_completions"], "`reward_funcs`")
+            warn_if_set(
+                self, ["num_generations", "reward_threshold", "log_completions", "max_staleness"], "`reward_funcs`"
+            )
         if not is_online and not self.generate_during_eval:
             sampling = {field.name for field in fields(SamplingConfig)} - {field.name for field in fields(BaseConfig)}
-            unused = sampling - {"chat_template_kwargs", "max_prompt_length", "log_completions"}
+            unused = sampling - {"chat_template_kwargs", "max_prompt_length", "log_completions", "max_staleness"}
             warn_if_set(self, sorted(unused), "`reward_funcs` or `generate_during_eval=True`")
 
     @property

@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from umbel.trainers.kto.config import KTOConfig
 from umbel.types import Sample
@@ -62,6 +62,8 @@ class LengthLimit:
 
     def apply(self, sample: Sample) -> Sample:
         """A sample that is cut is no longer `finished`. Its completion may be left empty."""
+        if self.tokens is not None and sample.forks:
+            return self._apply_to_each(sample, self.tokens)
         if self.tokens is None or (room := self.tokens - len(sample.prompt.id_array)) >= sample.completion.length:
             return sample
         if any(span.stop > self.tokens for span in sample.prompt.images):
@@ -70,6 +72,18 @@ class LengthLimit:
                 f"of {self.tokens}. Raise `max_length` or set it to None, or use smaller images."
             )
         return sample.first_tokens(max(room, 0))
+
+    def _apply_to_each(self, sample: Sample, tokens: int) -> Sample:
+        """Each sequence of an episode has the limit to itself. Those whose prompt fills it go."""
+        if all(each.length <= tokens for each in sample.pairs):
+            return sample
+        parts = [Sample.from_sequences(sample.prompt, [each]) for each in sample.sequences]
+        kept = [self.apply(part) for part in parts if len(part.prompt.id_array) < tokens] or [self.apply(parts[0])]
+        cut = Sample.from_sequences(sample.prompt, [part.sequences[0] for part in kept], finished=False)
+        tokens_of_cut = {
+            name: getattr(cut, name) for name in ("prompt", "completion", "loss_mask", "forks", "versions")
+        }
+        return replace(sample, **tokens_of_cut)
 
     def report_empty(self, rows: list[Sample]) -> None:
         sample = next((row for row in rows if not row.completion.length), None)

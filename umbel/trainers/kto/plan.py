@@ -19,7 +19,7 @@ class KTOStep:
     Attributes:
         cut: How many of them that shortened.
         trained: Those that have a token of the policy's left.
-        mismatched: Each of their prompts with the completion of the row before it, cyclically.
+        mismatched: Each of their prompts with the first sequence's completion of the row before it, cyclically.
         last: The partner of the next step's row, should that have only one.
     """
 
@@ -36,9 +36,10 @@ class KTOStep:
         trained = [row for row in limited if row.mask_array.any()]
         partners = [*trained[-1:], *trained[:-1]] if len(trained) != 1 else [previous]
         mismatched = [
-            limit.apply(Sample(row.prompt, partner.completion, partner.mask_array))
+            limit.apply(Sample(row.prompt, first.completion, first.mask_array))
             for row, partner in zip(trained, partners, strict=True)
             if partner and args.loss_type == "kto"
+            for first in [partner.first_tokens(partner.forks[0].start) if partner.forks else partner]
         ]
         cut = sum(ours is not row for ours, row in zip(limited, rows, strict=True))
         return cls(limited, cut, trained, mismatched, trained[-1] if trained else previous)

@@ -8,13 +8,14 @@ from typing import Any
 from umbel.data.feedback import LABEL, FeedbackEncoder, unpaired
 from umbel.data.prompts import PromptEncoder
 from umbel.data.rows import all_rows, is_stream
-from umbel.trainers.base.source import RowSource, Source, check_rows, check_train_dataset, restored_on_error
+from umbel.trainers.base.source import RowSource, check_rows, check_train_dataset, restored_on_error
 from umbel.trainers.kto.config import KTOConfig
 from umbel.trainers.kto.data import advise_on_balance
 from umbel.trainers.rollout.groups import GroupMaker, renumbered
 from umbel.trainers.rollout.info import SampleInfo
 from umbel.trainers.rollout.metrics import log_rollout
 from umbel.trainers.rollout.prompts import PromptFeed
+from umbel.trainers.rollout.sampled_source import RolloutShape, SampledSource
 from umbel.trainers.rollout.schedule import whole_groups
 from umbel.types import Sample
 from umbel.utils.distributed import Ranks
@@ -51,7 +52,7 @@ class LabelledData:
 
 
 @dataclass
-class OnlineSource(Source[list[Sample]]):
+class OnlineSource(SampledSource[list[Sample]]):
     """Samples each step's rows from the current policy."""
 
     dataset: Any
@@ -59,13 +60,22 @@ class OnlineSource(Source[list[Sample]]):
     maker: GroupMaker
     args: KTOConfig
     metrics: Metrics
-    can_save_after_error = True
 
     @property
     def batches_per_epoch(self) -> int | None:
         if is_stream(self.dataset):
             return None
         return len(self.dataset) // self.args.prompts_per_step * self.args.gradient_accumulation_steps
+
+    @property
+    def shape(self) -> RolloutShape:
+        """Each rollout is one whole step, so its place in the run does not matter."""
+        return RolloutShape(
+            self.args.prompts_per_step, self.args.num_generations, self.args.gradient_accumulation_steps, 0
+        )
+
+    def versions_in(self, data: list[Sample]) -> list[int]:
+        return [sample.policy_version for sample in data]
 
     def take(self, version: int, batches: int) -> list[Sample]:
         with restored_on_error(self.feed), self.maker.sampler.session():

@@ -28,7 +28,7 @@ from umbel.trainers.rollout.groups import GroupMaker
 from umbel.trainers.rollout.prompts import ConfiguredEncoder, PromptFeed, sampling_context
 from umbel.trainers.rollout.rewards import RewardFunctions, RewardSource
 from umbel.trainers.rollout.sampler import Sampler
-from umbel.trainers.rollout.trainer import SamplingTrainer
+from umbel.trainers.rollout.trainer import SamplingTrainer, overrides
 from umbel.types import Sample
 
 
@@ -124,7 +124,8 @@ class KTOTrainer(SamplingTrainer):
             return self._data.source(self.ranks)
         assert self._groups is not None
         feed = PromptFeed(self.train_dataset, self._encoder, self.args, self.ranks)
-        return OnlineSource(self.train_dataset, feed, self._groups, self.args, self._log.metrics)
+        source = OnlineSource(self.train_dataset, feed, self._groups, self.args, self._log.metrics)
+        return self._started_early(source, not overrides(self, KTOTrainer, "generate", "compute_rewards")) or source
 
     def plan_step(self, data: list[Sample]) -> list[Pack]:
         """The mismatched pairs and their baseline are those of the whole step, however it is cut."""

@@ -38,6 +38,12 @@ class RolloutConfig(SamplingConfig):
                 setattr(self, name, None)
         super().check()
         self._settle_rollout_size()
+        batches, step = self.batches_per_rollout * self.num_iterations, self.gradient_accumulation_steps
+        if 0 < self.max_staleness < (age := (step - math.gcd(batches, step) + batches - 1) // step):
+            raise ValueError(
+                f"A rollout serves up to {age + 1} steps, so its samples get {age} steps old even if none is sampled "
+                f"ahead. Raise `max_staleness` to at least {age}, or use smaller rollouts."
+            )
 
     @property
     def reuses_rollouts(self) -> bool:

@@ -19,7 +19,7 @@ class EpisodeConfig(EngineConfig):
     max_tool_calling_iterations: int | None = option(
         None, "The most rounds of tool calls, or steps of an environment, in an episode.", WHOLE
     )
-    max_turn_length: int | None = option(None, "The most tokens in a turn. One that is cut ends its episode.", COUNT)
+    max_turn_length: int | None = option(None, "The most tokens in a turn. One that is cut counts as truncated.", COUNT)
     max_tool_result_length: int | None = option(
         None, "A longer result or observation keeps its first and last tokens, this many in all.", COUNT
     )

@@ -3,6 +3,7 @@
 import logging
 import weakref
 from collections.abc import Iterator, Sequence
+from concurrent.futures import Future
 from itertools import repeat
 from typing import Any, get_args
 
@@ -18,8 +19,8 @@ from umbel.trainers.base.models import Models
 from umbel.trainers.rollout.prompts import ConfiguredEncoder
 from umbel.trainers.rollout.sampler import Sampler
 from umbel.trainers.rollout.sampling_config import SamplingConfig
-from umbel.transcript import Ending
-from umbel.types import Prompt, Sample
+from umbel.transcript import Ending, Transcript
+from umbel.types import Ids, Prompt, Sample
 from umbel.utils.metrics import Metrics
 
 logger = logging.getLogger(__name__)
@@ -57,25 +58,64 @@ class Episodes:
         self.agent, self._models, self._args = agent, models, args
         weakref.finalize(self, agent.close)
         self._chats: dict[str, Chat] = {}  # for each template, which a script may change
+        self._callers: dict[Rules, Caller] = {}
         self._crashes_in_a_row, self._has_worked = 0, False
+        self._last_cause: BaseException | None = None
         self._chat()  # which raises if the template will not do
 
     def __call__(self, prompts: Sequence[Prompt], sampler: Sampler, metrics: Metrics) -> list[Sample]:
         if not prompts:
             return []
-        agent, chat, rules = self.agent, self._chat(), self._rules(sampler.context)
-        driver, call = Driver(agent.thread), Caller(rules, agent.thread if self._args.tools_in_main_thread else None)
-        episodes = [Episode(sampler.seeded(prompt), chat, rules, driver.sample) for prompt in prompts]
-        try:
-            driver.run([agent.prepare(episodes, call)])
-            with sampler.stream(*prompts, stop_ids=chat.format.stop_ids) as stream:
-                driver.run([agent.play(episode, call) for episode in episodes], stream)
-        finally:
-            chat.forget()
-        samples = [episode.sample() for episode in episodes]
-        _log(metrics, episodes, samples, agent.has_tools)
-        self._watch_crashes(episodes)
+        episodes = self.prepared(list(map(sampler.seeded, prompts)), sampler.context)
+        with sampler.stream(*prompts, stop_ids=self.stop_ids) as stream:
+            driver = Driver(self.agent.thread, stream)
+            try:
+                driver.wait(futures := self.start(episodes, driver))
+            finally:
+                driver.stop()
+        samples = [future.result() for future in futures]
+        self.deliver(samples, metrics)
         return samples
+
+    @property
+    def stop_ids(self) -> Ids:
+        return self._chat().format.stop_ids
+
+    def prepared(self, requests: Sequence[Prompt], context: int | None) -> list[Episode]:
+        """Each has its environment."""
+        chat, rules, driver = self._chat(), self._rules(context), Driver(self.agent.thread)
+        chat.forget()
+        episodes = [Episode(request, chat, rules) for request in requests]
+        try:
+            driver.wait([driver.start(self.agent.prepare(episodes, self._caller(rules)))] if episodes else [], "resets")
+        finally:
+            driver.stop()
+        return episodes
+
+    def start(self, episodes: list[Episode], driver: Driver) -> list[Future[Sample]]:
+        async def play(episode: Episode) -> Sample:
+            episode.draw = driver.sample
+            await self.agent.play(episode, self._caller(episode.rules))
+            self._last_cause = episode.cause or self._last_cause
+            return episode.sample()
+
+        return [driver.start(play(episode)) for episode in episodes]
+
+    def deliver(self, samples: list[Sample], metrics: Metrics) -> None:
+        """They go to the hooks now."""
+        self.discard(samples)
+        _log(metrics, samples, self.agent.has_tools)
+        self._watch_crashes(samples)
+
+    def discard(self, samples: list[Sample]) -> None:
+        """Their environments come free once the next samples have been rewarded."""
+        self.agent.delivered += _transcripts(samples)
+
+    def _caller(self, rules: Rules) -> Caller:
+        """One for all rollouts that overlap, since they share its bound."""
+        if rules not in self._callers:
+            self._callers[rules] = Caller(rules, self.agent.thread if self._args.tools_in_main_thread else None)
+        return self._callers[rules]
 
     def _chat(self) -> Chat:
         models = self._models
@@ -93,8 +133,8 @@ class Episodes:
         args = self._args
         return Rules(
             context=context,
-            episode_tokens=args.max_completion_length,
-            turn_tokens=args.max_turn_length,
+            episode_tokens=args.completion_budget,
+            turn_tokens=args.turn_budget,
             result_tokens=args.max_tool_result_length,
             iterations=args.max_tool_calling_iterations,
             history=args.episode_history,
@@ -104,23 +144,27 @@ class Episodes:
             image_pixels=args.max_image_pixels,
         )
 
-    def _watch_crashes(self, episodes: list[Episode]) -> None:
+    def _watch_crashes(self, episodes: list[Sample]) -> None:
         """A few are to be expected. If nothing else happens, the run would go on and learn nothing."""
-        crashed = [episode for episode in episodes if episode.transcript.ending == "crashed"]
+        crashed = [episode for episode in episodes if episode.has_crashed]
         self._has_worked |= len(crashed) < len(episodes)
         self._crashes_in_a_row = self._crashes_in_a_row + len(crashed) if len(crashed) == len(episodes) else 0
         if not crashed:
             return
-        first = f"In row {crashed[0].request.index}: {crashed[0].transcript.error}"
+        first = f"In row {crashed[0].prompt.index}: {_transcripts(crashed)[0].error}"
         if not self._has_worked or self._crashes_in_a_row >= _CRASHES_TO_STOP:
             count, self._crashes_in_a_row = self._crashes_in_a_row, 0
-            raise RuntimeError(visible(f"All of the last {count} episodes crashed. {first}")) from crashed[0].cause
+            raise RuntimeError(visible(f"All of the last {count} episodes crashed. {first}")) from self._last_cause
         what = f"{len(crashed)} of {len(episodes)} episodes crashed, and are left out."
         logger.warning("%s", visible(f"{what} {first:.300}"))
 
 
-def _log(metrics: Metrics, episodes: list[Episode], samples: list[Sample], has_tools: bool) -> None:
-    transcripts, count = [episode.transcript for episode in episodes], len(episodes)
+def _transcripts(samples: list[Sample]) -> list[Transcript]:
+    return [sample.transcript for sample in samples if sample.transcript]
+
+
+def _log(metrics: Metrics, samples: list[Sample], has_tools: bool) -> None:
+    transcripts, count = _transcripts(samples), len(samples)
     calls, failures = sum(each.calls for each in transcripts), sum(each.failures for each in transcripts)
     if has_tools:
         metrics.ratio("tools/call_frequency", calls, count)

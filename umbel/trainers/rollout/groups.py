@@ -49,8 +49,7 @@ class GroupMaker:
         ranks = self.passes.ranks
         self.sampler.sync(*prompts)
         numbers = ranks.share(range(len(prompts) * size))
-        # A rank with no share runs the hooks all the same, in case they hold collectives.
-        requests = [_request(prompts[number // size], number % size) for number in numbers or [0]]
+        requests = self.requests(prompts, size)
         answers = ranks.run(lambda: self._answer(requests, version))
         pairs = zip(numbers, answers, strict=False)
         mine = [SampleInfo.of(each, *divmod(number, size), ranks.rank) for number, answer in pairs for each in answer]
@@ -60,6 +59,11 @@ class GroupMaker:
             groups[info.group].append(info)
             self._warn_if_unscored(info)
         return groups
+
+    def requests(self, prompts: list[Prompt], size: int) -> list[Prompt]:
+        """This rank's. One with no share runs the hooks all the same, in case they hold collectives."""
+        numbers = self.passes.ranks.share(range(len(prompts) * size))
+        return [_request(prompts[number // size], number % size) for number in numbers or [0]]
 
     def held_out(self, rows: list[NumberedRow], encoder: PromptEncoder, size: int) -> list[list[SampleInfo]]:
         """Each evaluation draws the same random numbers, so a change in its metrics is the policy's."""

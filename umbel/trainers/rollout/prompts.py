@@ -23,10 +23,40 @@ class PromptFeed:
         self.load_state_dict({})
 
     def take(self, count: int) -> list[Prompt]:
+        """Those of the next rollout, which may have been reserved."""
+        if not self._reserved:
+            return self.take_further(count)
+        prompts = self.reserved()[0]
+        del self._encoded[self._reserved.pop(0)]
+        return prompts
+
+    def take_further(self, count: int) -> list[Prompt]:
+        """From beyond any that are reserved."""
+        prompts = self._read(self._cursor, self._taken, count)
+        self._taken += count
+        return prompts
+
+    def reserve(self, count: int) -> None:
+        place = (*self._cursor.position, self._taken, count)
+        self._encoded[place] = self.take_further(count)
+        self._reserved.append(place)
+
+    def reserved(self) -> list[list[Prompt]]:
+        """For each coming rollout. A checkpoint holds only where they were, so after a resume they are read again."""
+        for place in self._reserved:
+            if place not in self._encoded:
+                epoch, offset, first, count = place
+                cursor = RowCursor(self._dataset, self._args.shuffle_seed, epoch, offset)
+                self._encoded[place] = self._read(cursor, first, count)
+        return [self._encoded[place] for place in self._reserved]
+
+    @property
+    def reserved_count(self) -> int:
+        return len(self._reserved)
+
+    def _read(self, cursor: RowCursor, first: int, count: int) -> list[Prompt]:
         def taken() -> list[tuple[int, NumberedRow]]:
-            rows = list(enumerate(self._cursor.take(count), start=self._taken))
-            self._taken += count
-            return rows
+            return list(enumerate(cursor.take(count), start=first))
 
         def encoded(rows: Iterable[tuple[int, NumberedRow]]) -> list[Prompt]:
             return [
@@ -44,11 +74,13 @@ class PromptFeed:
         return prompts
 
     def state_dict(self) -> dict[str, Any]:
-        return {PLACE: {"cursor": self._cursor.position}, "prompts": self._taken}
+        return {PLACE: {"cursor": self._cursor.position, "reserved": list(self._reserved)}, "prompts": self._taken}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self._cursor = RowCursor(self._dataset, self._args.shuffle_seed, *state.get(PLACE, {}).get("cursor", (0, 0)))
         self._taken = state.get("prompts", 0)
+        self._reserved: list[tuple[int, ...]] = list(map(tuple, state.get(PLACE, {}).get("reserved", ())))
+        self._encoded: dict[tuple[int, ...], list[Prompt]] = {}
 
 
 def sampling_context(models: Models, args: SamplingConfig) -> int | None:
@@ -78,16 +110,17 @@ class ConfiguredEncoder(PromptEncoder):
 
     def _follow_config(self) -> None:
         args = self._args
-        self.room = _room(self._context, args) if self._samples else None
+        self.room = _room(self._context, args, bool(self._agent)) if self._samples else None
         self.max_length, self.keep_columns = args.max_prompt_length, not args.remove_unused_columns
         self.max_image_pixels = args.max_image_pixels
         self.template_options = dict(args.chat_template_kwargs or {})  # type: ignore[arg-type]
 
 
-def _room(context: int | None, args: SamplingConfig) -> int | None:
+def _room(context: int | None, args: SamplingConfig, is_agent: bool) -> int | None:
+    """An episode ends where the context does, so it needs room only to begin."""
     if context is None and args.max_completion_length is None:
         raise ValueError("This model states no context length to fill. Give `max_completion_length` a value.")
-    room = None if context is None else context - (args.max_completion_length or 1)
+    room = None if context is None else context - (1 if is_agent else args.max_completion_length or 1)
     if room is not None and room < 1:
         raise ValueError(
             f"`max_completion_length={args.max_completion_length}` leaves no room for a prompt in the model's context "

@@ -3,7 +3,8 @@
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any, TypeAlias
+from dataclasses import replace
+from typing import Any, NamedTuple, TypeAlias
 
 import torch
 from torch import Tensor, nn
@@ -16,9 +17,25 @@ from umbel.rewards.runner import RewardBatch
 from umbel.trainers.rollout.sampling_config import SamplingConfig
 from umbel.transcript import Transcript
 from umbel.types import Sample
+from umbel.utils.distributed import Ranks
 from umbel.utils.metrics import Metrics
 
 RewardSource: TypeAlias = str | nn.Module | Callable[..., Any]
+
+
+class KnownReward(NamedTuple):
+    """What a function made of one sample before its step.
+
+    Attributes:
+        extras: What it gave `log_extra`.
+        retries, logged: For the first sample of a call, how often that was made again, and what it gave `log_metric`.
+    """
+
+    value: float
+    has_failed: bool
+    extras: dict[str, Any]
+    retries: int
+    logged: list[tuple[str, float, float]]
 
 
 class RewardFunctions:
@@ -26,6 +43,8 @@ class RewardFunctions:
 
     Attributes:
         names: Of each function, as in the metrics. Any rewards that the agent gives itself come last.
+        given: The functions without those.
+        known: For samples that are about to be rewarded, gives what is known already, by the function's number.
     """
 
     def __init__(
@@ -46,6 +65,8 @@ class RewardFunctions:
         self._runner = RewardRunner(functions)
         self.names, self.functions = self._runner.names, self._runner.functions
         self._listed, self._weights = [1.0] * len(functions), torch.ones(len(functions))
+        self.given = self.functions[: self._given]
+        self.known: dict[Sample, Callable[[], dict[int, KnownReward]]] = {}
         self._exact: dict[Sample, Tensor] = {}
 
     @property
@@ -76,8 +97,19 @@ class RewardFunctions:
         try:
             yield
         finally:
+            self.known = {}
             if self._agent:
                 self._agent.release()
+
+    def call_apart(self, number: int, samples: list[Sample], shared: dict[str, Any]) -> list[KnownReward]:
+        """One function, from any thread. What it logs is kept for the samples' own step."""
+        copies, logged = [replace(sample, extras={}) for sample in samples], Metrics(Ranks())
+        batch = self._batch(copies, shared | {"log_metric": logged.mean})
+        others = set(range(len(self.names))) - {number}
+        values, failed, retries = self._runner.run(batch, self._args.reward_policy, others)
+        rows = zip(values[:, number].tolist(), failed[:, number].tolist(), copies, strict=True)
+        first, *rest = [KnownReward(value, has_failed, each.extras, 0, []) for value, has_failed, each in rows]
+        return [first._replace(retries=retries[number], logged=logged.ratios()), *rest]
 
     def _listed_weights(self, functions: Sequence[Any]) -> list[float]:
         """The config may leave out the agent's own rewards, which then weigh 1."""
@@ -88,7 +120,18 @@ class RewardFunctions:
 
     def _run(self, samples: list[Sample], metrics: Metrics, shared: dict[str, Any]) -> Tensor:
         policy = self._args.reward_policy
-        values, failed, retries = self._runner.run(self._batch(samples, shared), policy)
+        known = [self.known.pop(sample, dict)() for sample in samples]
+        numbers = [number for number in range(self._given) if all(number in each for each in known)]
+        values, failed, retries = self._runner.run(self._batch(samples, shared), policy, numbers)
+        for number in numbers:
+            column = [each[number] for each in known]
+            values[:, number] = values.new_tensor([reward.value for reward in column])
+            failed[:, number] = torch.tensor([reward.has_failed for reward in column])
+            retries[number] = sum(reward.retries for reward in column)
+            for sample, reward in zip(samples, column, strict=True):
+                sample.extras |= reward.extras
+                for record in reward.logged:
+                    metrics.ratio(*record)
         values[failed.any(-1)] = torch.nan  # or the other functions' sum would stand for the whole reward
         for name, failures, retried in zip(self.names, failed.T, retries, strict=True):
             if policy.skips_failures:

@@ -2,15 +2,15 @@
 
 import random
 import weakref
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager, nullcontext
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import replace
 
 from torch import Tensor
 from transformers import PreTrainedTokenizerBase
 
 from umbel.data.replies import end_of_turn_ids
-from umbel.generation import Mixture, Sampling
+from umbel.generation import GenerationBackend, Mixture, Sampling
 from umbel.generation.batches import Batches
 from umbel.generation.stream import Stream, WithoutLogprobs
 from umbel.modeling.head import float32_head
@@ -34,6 +34,7 @@ class Sampler:
         context: The most tokens in a prompt and its completion.
         backend: What draws them.
         close: Shuts that down. It also runs when the sampler is collected, or the program ends.
+        around_sync: Set while requests are open that a change of the weights must hold up.
     """
 
     def __init__(
@@ -60,7 +61,8 @@ class Sampler:
                 "or set `use_vllm=True`."
             )
         self._gathered = ExitStack()
-        self._is_synced, self._mixes = False, True
+        self._is_synced, self._is_in_session, self._mixes = False, False, True
+        self.around_sync: Callable[[], AbstractContextManager[None]] | None = None
         built = build_backend(self._model, tokenizer, args, passes.parallelism, self.sampling, replica, passes.vision)
         self.backend, self.fast_paths = built
         self.close = weakref.finalize(self, self.backend.close)
@@ -106,10 +108,10 @@ class Sampler:
                 fault := images_fault(prompt.id_array, prompt.images, vision.token)
             ):
                 raise ValueError(f"A prompt of row {prompt.index} {fault}")
-        with self._ready(prompts):
+        with self.ready(prompts):
             sampling = self._sampling_for(prompts)
             completions = self.backend.generate(list(map(self.seeded, prompts)), sampling)
-        if self._hides_logprobs(sampling):
+        if self.hides_logprobs(sampling):
             completions = [replace(completion, logprobs=None) for completion in completions]
         return [Sample(prompt, completion) for prompt, completion in zip(prompts, completions, strict=True)]
 
@@ -121,12 +123,27 @@ class Sampler:
             prompts: Outside a rollout, one that an engine with new weights can be tried on.
             stop_ids: Further ones.
         """
-        with self._ready(prompts or [Prompt(self.sampling.stop_ids[:1] or (0,))]):
-            sampling = self.sampling
-            stops = tuple(dict.fromkeys(sampling.stop_ids + stop_ids))
-            sampling = replace(sampling, stop_ids=stops, max_length=self.context)
-            with self.backend.stream(sampling) or Batches(self.backend.generate, sampling) as stream:
-                yield WithoutLogprobs(stream) if self._hides_logprobs(sampling) else stream
+        tried = prompts or [Prompt(self.sampling.stop_ids[:1] or (0,))]
+        with self.ready(tried), self.open_stream(self.stream_sampling(stop_ids)) as stream:
+            yield stream
+
+    def stream_sampling(self, stop_ids: Ids) -> Sampling:
+        sampling = self.sampling
+        return replace(sampling, stop_ids=tuple(dict.fromkeys(sampling.stop_ids + stop_ids)), max_length=self.context)
+
+    def open_stream(self, sampling: Sampling) -> Stream:
+        """Open it, and advance it, only while the sampler is `ready`."""
+        stream = self.backend.stream(sampling) or Batches(self.backend.generate, sampling)
+        return WithoutLogprobs(stream) if self.hides_logprobs(sampling) else stream
+
+    @property
+    def has_streams(self) -> bool:
+        """Whether the back end can finish one request before the others."""
+        return type(self.backend).stream is not GenerationBackend.stream
+
+    @property
+    def is_remote(self) -> bool:
+        return self._args.use_vllm and self._args.vllm_mode == "server"
 
     def expect(self, requests: Sequence[Prompt]) -> None:
         """A hook may use each of these seeds again, as for a second turn, and must then get fresh draws."""
@@ -135,11 +152,14 @@ class Sampler:
     @contextmanager
     def session(self, mixes: bool = True) -> Iterator[None]:
         """Around all `sync`s and calls for one version of the weights. A teacher has its share only if it `mixes`."""
-        self._mixes = mixes
+        if self._is_in_session:
+            yield
+            return
+        self._mixes, self._is_in_session = mixes, True
         try:
             yield
         finally:
-            self._is_synced, self._mixes, self._uses = False, True, {}
+            self._is_synced, self._is_in_session, self._mixes, self._uses = False, False, True, {}
             self._gathered.close()
         self.backend.rest()
 
@@ -151,7 +171,9 @@ class Sampler:
                 self._gathered.enter_context(replica.filled())
             if self._args.use_vllm:
                 sampling, ranks = self._sampling_for([prompt]), self._passes.ranks
-                if trials := ranks.gather(lambda: [Trial.run(each, prompt, sampling) for each in self.backend.sync()]):
+                with (self.around_sync or nullcontext)():
+                    trials = ranks.gather(lambda: [Trial.run(each, prompt, sampling) for each in self.backend.sync()])
+                if trials:
                     self._check(trials)
         self._is_synced = True
 
@@ -169,7 +191,8 @@ class Sampler:
         self._metrics.extreme("sampling/sync_gap", "max", gap)
 
     @contextmanager
-    def _ready(self, prompts: Sequence[Prompt]) -> Iterator[None]:
+    def ready(self, prompts: Sequence[Prompt]) -> Iterator[None]:
+        """The back end has the current weights, and the model is set up for sampling."""
         head = float32_head if self._args.has_fp32_head else nullcontext
         with nullcontext() if self._is_synced else self.session():  # outside a rollout, as from a callback
             if not self._is_synced:
@@ -177,7 +200,7 @@ class Sampler:
             with self._passes.parallelism.autocast(), inference(self._model), head(self._model):
                 yield
 
-    def _hides_logprobs(self, sampling: Sampling) -> bool:
+    def hides_logprobs(self, sampling: Sampling) -> bool:
         """The trainer cannot reproduce the distribution that these are of, so it could not compare with them."""
         return self.backend.renormalizes and bool(sampling.greedy or sampling.regex)
 

@@ -130,6 +130,12 @@ class SamplingConfig(EpisodeConfig):
             raise ValueError(f"{engine} and `generation_backend={self.generation_backend!r}` are both on. Choose one.")
         if self.use_vllm and not 0.01 <= self.temperature <= 2:
             raise ValueError(f"vLLM samples at a `temperature` from 0.01 to 2, not {self.temperature}. Change it.")
+        if self.max_staleness and self.use_vllm and self.vllm_mode == "colocate":
+            raise ValueError("`max_staleness` needs vLLM's servers or Umbel's own engine. Set `vllm_mode='server'`.")
+        if self.max_staleness and self.teacher_share:
+            raise ValueError(
+                "A stale sample's ratio needs the student's own probabilities. Remove `teacher_mixed_alpha`."
+            )
         unserved = sorted(self.generate_only_options())
         if self.use_transformers_continuous_batching and self.repetition_penalty != 1:
             unserved.append("repetition_penalty")
@@ -142,6 +148,15 @@ class SamplingConfig(EpisodeConfig):
     @property
     def logs_completions(self) -> bool:
         return self.log_completions
+
+    @property
+    def completion_budget(self) -> int | None:
+        """The most tokens in all of an episode's turns and results."""
+        return self.max_completion_length
+
+    @property
+    def turn_budget(self) -> int | None:
+        return self.max_turn_length
 
     @property
     def requests_at_once(self) -> int:

@@ -6,27 +6,22 @@ from dataclasses import replace
 from typing import Any
 
 from umbel.data.rows import is_stream
-from umbel.trainers.base.source import PLACE, Source, restored_on_error
+from umbel.trainers.base.source import PLACE, restored_on_error
 from umbel.trainers.rollout.config import RolloutConfig
 from umbel.trainers.rollout.groups import GroupMaker, renumbered
 from umbel.trainers.rollout.info import SampleInfo
 from umbel.trainers.rollout.metrics import is_flat, log_rollout
 from umbel.trainers.rollout.prompts import PromptFeed
+from umbel.trainers.rollout.sampled_source import RolloutShape, SampledSource
 from umbel.trainers.rollout.schedule import Rollout, Schedule, StepSamples
 from umbel.utils.metrics import Metrics
 
 _SILENT_ROLLOUTS_TO_WARN = 10
 
 
-class RolloutSource(Source[StepSamples]):
-    """`finish` gives rewarded groups their advantages.
+class RolloutSource(SampledSource[StepSamples]):
+    """`finish` gives rewarded groups their advantages."""
 
-    Attributes:
-        tokens: How many prompt and completion tokens have been sampled.
-    """
-
-    can_save_after_error = True
-    tokens: int
     _schedule: Schedule
 
     def __init__(
@@ -38,8 +33,8 @@ class RolloutSource(Source[StepSamples]):
         args: RolloutConfig,
         metrics: Metrics,
     ) -> None:
-        self._dataset, self._feed, self._maker, self._finish = dataset, feed, maker, finish
-        self._args, self._metrics, self._ranks = args, metrics, maker.passes.ranks
+        self._dataset, self.feed, self.maker, self._finish = dataset, feed, maker, finish
+        self._args, self.metrics, self._ranks = args, metrics, maker.passes.ranks
         self._silent_rollouts = 0
         self.load_state_dict({})
 
@@ -50,24 +45,34 @@ class RolloutSource(Source[StepSamples]):
             return None
         return len(self._dataset) // args.prompts_per_rollout * args.batches_per_rollout * args.num_iterations
 
+    @property
+    def shape(self) -> RolloutShape:
+        args, schedule = self._args, self._schedule
+        return RolloutShape(
+            args.prompts_per_rollout, args.num_generations, schedule.parts * schedule.iterations, schedule.dealt
+        )
+
+    def versions_in(self, data: StepSamples) -> list[int]:
+        return [info.version for batch in data.batches for info in batch.infos]
+
     def take(self, version: int, batches: int) -> StepSamples:
         schedule, tokens = replace(self._schedule), self.tokens
         try:
-            with restored_on_error(self._feed):
+            with restored_on_error(self.feed):
                 return self._schedule.deal(batches, lambda: self._new_rollout(version))
         except Exception:
             self._schedule, self.tokens = schedule, tokens
             raise
 
     def state_dict(self) -> dict[str, Any]:
-        state, rollout = self._feed.state_dict(), self._schedule.rollout
+        state, rollout = self.feed.state_dict(), self._schedule.rollout
         state[PLACE]["dealt"] = self._schedule.dealt
         state[PLACE]["rollout"] = rollout and rollout.state_dict(self._ranks, self._args.should_save)
         return state | {"tokens": self.tokens}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         args, place = self._args, state.get(PLACE, {})
-        self._feed.load_state_dict(state)
+        self.feed.load_state_dict(state)
         self.tokens = state.get("tokens", 0)
         sizes = args.batches_per_rollout, args.num_iterations, args.num_generations, args.per_device_train_batch_size
         rollout = Rollout.from_state(place["rollout"], self._ranks) if place.get("rollout") else None
@@ -75,27 +80,27 @@ class RolloutSource(Source[StepSamples]):
 
     def _new_rollout(self, version: int) -> Rollout:
         args = self._args
-        with self._maker.sampler.session():
-            groups = self._maker.sample(self._feed.take(args.prompts_per_rollout), args.num_generations, version)
+        with self.maker.sampler.session():
+            groups = self.maker.sample(self.feed.take(args.prompts_per_rollout), args.num_generations, version)
             sampled = list(groups)
             for _ in range(args.dynamic_sampling_max_rounds if args.dynamic_sampling else 0):
                 if not (flat := [place for place, group in enumerate(groups) if is_flat(group)]):
                     break
-                sampled += (more := self._maker.sample(self._feed.take(len(flat)), args.num_generations, version))
+                sampled += (more := self.maker.sample(self.feed.take_further(len(flat)), args.num_generations, version))
                 for place, group in zip(flat, more, strict=True):
                     groups[place] = group
         rollout = self._finish(renumbered(groups))
 
         self.tokens += sum(info.length for group in sampled for info in group)
-        log_rollout(self._metrics, sampled, self._maker.rewards.names)
+        log_rollout(self.metrics, sampled, self.maker.rewards.names)
         if args.dynamic_sampling:
-            self._metrics.mean("dynamic_sampling/sampled_ratio", len(sampled) / len(groups))
+            self.metrics.mean("dynamic_sampling/sampled_ratio", len(sampled) / len(groups))
         self._watch_signal(rollout)
-        self._maker.completions.keep(rollout.groups)
+        self.maker.completions.keep(rollout.groups)
         return rollout
 
     def _watch_signal(self, rollout: Rollout) -> None:
-        if self._silent_rollouts >= _SILENT_ROLLOUTS_TO_WARN or not self._maker.rewards.names:
+        if self._silent_rollouts >= _SILENT_ROLLOUTS_TO_WARN or not self.maker.rewards.names:
             return
         has_signal = self._args.num_generations == 1 or any(info.advantage for info in rollout.infos)
         self._silent_rollouts = 0 if has_signal else self._silent_rollouts + 1

@@ -6,22 +6,31 @@ from typing import Any
 from torch import Tensor
 from transformers.trainer_utils import EvalLoopOutput
 
+from umbel.trainers.base.source import Data
 from umbel.trainers.base.trainer import BaseTrainer
+from umbel.trainers.rollout.ahead import Ahead
+from umbel.trainers.rollout.async_source import AsyncSource
+from umbel.trainers.rollout.early_rewards import EarlyRewards
 from umbel.trainers.rollout.episodes import Episodes
 from umbel.trainers.rollout.rewards import RewardAttributes
+from umbel.trainers.rollout.sampled_source import SampledSource
 from umbel.trainers.rollout.sampler import Sampler
 from umbel.types import Prompt, Sample
 
 
 class SamplingTrainer(RewardAttributes, BaseTrainer):
-    """Environments and tools' servers stay open only while it trains or evaluates."""
+    """Requests, environments and tools' servers stay open only while it trains or evaluates."""
 
     sampler: Sampler
     _episodes: Episodes | None
+    _ahead: Ahead | None = None
 
     def generate(self, prompts: list[Prompt]) -> list[Sample]:
         """One sample for each of this rank's prompts, which come repeated once for each completion."""
-        return self._episodes(prompts, self.sampler, self._log.metrics) if self._episodes else self.sampler(prompts)
+        ready = self._ahead.claim(prompts) if self._ahead and not self.is_evaluating else [None] * len(prompts)
+        rest = [prompt for prompt, sample in zip(prompts, ready, strict=True) if sample is None]
+        new = iter(self._episodes(rest, self.sampler, self._log.metrics) if self._episodes else self.sampler(rest))
+        return [sample or next(new) for sample in ready]
 
     def compute_rewards(self, samples: list[Sample]) -> Tensor:
         """The raw rewards of this rank's samples, as `[samples, reward functions]`. NaN means "does not apply"."""
@@ -32,20 +41,44 @@ class SamplingTrainer(RewardAttributes, BaseTrainer):
         try:
             return super().train(resume_from_checkpoint, *args, **kwargs)
         finally:
-            self._close_agent()
+            self._end_episodes()
 
     def evaluation_loop(self, *args: Any, **kwargs: Any) -> EvalLoopOutput:
         try:
             return super().evaluation_loop(*args, **kwargs)
         finally:
             if not self.is_in_train:
-                self._close_agent()
+                self._end_episodes()
 
     def close(self) -> None:
-        self._close_agent()
+        self._end_episodes()
         if "sampler" in vars(self):
             self.sampler.close()
 
-    def _close_agent(self) -> None:
+    def _started_early(self, source: SampledSource[Data], has_plain_hooks: bool) -> AsyncSource[Data] | None:
+        """None if nothing can start early. Without staleness, only rewards can, and only if no hook may intervene."""
+        rewards = EarlyRewards(self._rewards, self.args, lambda: {"trainer_state": self.state})
+        is_stale, sampler = self.args.max_staleness > 0, self.sampler
+        if is_stale and sampler.hides_logprobs(sampler.sampling):
+            raise ValueError(
+                "`max_staleness` needs the sampler's log-probabilities, which this back end does not give under greedy "
+                "decoding or a pattern. Remove either."
+            )
+        self._ahead = None
+        if not is_stale and not (has_plain_hooks and rewards.numbers and sampler.has_streams):
+            return None
+        self._ahead = Ahead(
+            sampler, self._episodes, rewards, lambda: self.state.global_step, is_stale, self._log, self.ranks
+        )
+        return AsyncSource(source, self._ahead)
+
+    def _end_episodes(self) -> None:
+        if self._ahead:
+            self._ahead.close()
         if self._episodes:
             self._episodes.agent.close()
+
+
+def overrides(trainer: SamplingTrainer, base: type, *hooks: str) -> bool:
+    """Whether any of them is not `base`'s own, be it through a subclass or set on the instance."""
+    return any(getattr(getattr(trainer, hook), "__func__", None) is not getattr(base, hook) for hook in hooks)

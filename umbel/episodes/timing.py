@@ -1,0 +1,67 @@
+"""Timing users' coroutines on their shared loop, where one that blocks must not use up the others' time."""
+
+import logging
+import time
+from collections.abc import Awaitable, Generator
+from dataclasses import dataclass
+from typing import Any
+from weakref import WeakKeyDictionary
+
+from umbel.utils.calls import abandon_loop, lasting_loop
+
+logger = logging.getLogger(__name__)
+
+_SECONDS_TO_WARN = 1.0
+
+
+@dataclass
+class _Blocking:
+    """For how long coroutines have held a loop without yielding, and since when the present one has."""
+
+    seconds: float = 0.0
+    since: float | None = None
+    has_warned: bool = False
+
+
+_blocking: WeakKeyDictionary[Any, _Blocking] = WeakKeyDictionary()
+
+
+class Timed:
+    """Await it on the users' loop, in place of `work`."""
+
+    def __init__(self, work: Awaitable[Any]) -> None:
+        self._work, self._loop, self._own_seconds = work, lasting_loop("users"), 0.0
+        self._blocking = _blocking.setdefault(self._loop, _Blocking())
+
+    def clock(self) -> float:
+        """Seconds, which stand still while another coroutine holds the loop."""
+        return (self._blocking.since or time.monotonic()) - self._blocking.seconds + self._own_seconds
+
+    def is_stuck(self, timeout: float) -> bool:
+        """Whether something has held the loop for that long. It cannot be cancelled, so later calls get a new loop."""
+        if is_stuck := (since := self._blocking.since) is not None and time.monotonic() - since >= timeout:
+            abandon_loop(self._loop)
+        return is_stuck
+
+    def __await__(self) -> Generator[Any, Any, Any]:
+        steps, sent, error = self._work.__await__(), None, None
+        while True:
+            self._blocking.since = began = time.monotonic()
+            try:
+                waited_for = steps.send(sent) if error is None else steps.throw(error)
+            except StopIteration as end:
+                return end.value
+            finally:
+                self._count(time.monotonic() - began)
+            try:
+                sent, error = (yield waited_for), None
+            except BaseException as thrown:
+                error = thrown
+
+    def _count(self, seconds: float) -> None:
+        blocking = self._blocking
+        blocking.since, blocking.seconds = None, blocking.seconds + seconds
+        self._own_seconds += seconds
+        if seconds > _SECONDS_TO_WARN and not blocking.has_warned:
+            blocking.has_warned = True
+            logger.warning("An async function held up all others for %.1f s. Make it a plain `def`.", seconds)

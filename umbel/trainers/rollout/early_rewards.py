@@ -1,0 +1,157 @@
+"""Calling reward functions in the background, as soon as the completions of a call have ended."""
+
+import threading
+import warnings
+from collections.abc import Callable, Mapping
+from concurrent.futures import Future
+from dataclasses import dataclass, field, replace
+from functools import partial
+from multiprocessing.pool import ThreadPool
+from typing import Any
+
+from umbel.rewards.runner import calls_at_once, is_thread_safe, runs_in_background
+from umbel.trainers.rollout.rewards import KnownReward, RewardFunctions
+from umbel.trainers.rollout.sampling_config import SamplingConfig
+from umbel.types import Completion, Prompt, Sample
+from umbel.utils.copies import are_equal
+
+
+@dataclass(eq=False)
+class Ticket:
+    """A request that was started before its step.
+
+    Attributes:
+        rewards: By the function's number, those that have come in.
+        calls: Of reward functions, in which it has a part.
+    """
+
+    request: Prompt
+    sample: Future[Sample] = field(default_factory=Future)
+    rewards: dict[int, KnownReward] = field(default_factory=dict)
+    calls: list[Future[None]] = field(default_factory=list)
+    is_claimed: bool = False
+
+    @classmethod
+    def restored(cls, request: Prompt, stored: Mapping[str, Any] | None, oldest: int) -> "Ticket":
+        """It is finished if it was `stored`, unless the resumed run has other rows or a lower bound on staleness."""
+        ticket = cls(request)
+        if stored and stored["ids"].tolist() == request.id_array.tolist() and stored["sample"].policy_version >= oldest:
+            sample = stored["sample"]
+            sample.prompt = replace(sample.prompt, row={**request.row, **sample.prompt.row})
+            ticket.sample.set_result(sample)
+            ticket.rewards = {int(number): KnownReward(*each) for number, each in stored["rewards"].items()}
+        return ticket
+
+    @property
+    def is_sampled(self) -> bool:
+        return self.sample.done() and self.sample.exception() is None
+
+    def finish(self, future: Future[Any]) -> None:
+        """With an episode's sample, or a completion."""
+        if future.cancelled():
+            return
+        if error := future.exception():
+            self.sample.set_exception(error)
+        elif isinstance(result := future.result(), Completion):
+            self.sample.set_result(Sample.dated(self.request, result))
+        else:
+            self.sample.set_result(result)
+
+    def stored(self) -> dict[str, Any]:
+        """The row is read again on a resume, since JSON could not hold all of it. An episode has its own prompt."""
+        sample = self.sample.result()
+        row = {"prompt": sample.prompt.row["prompt"]} if sample.transcript else {}
+        sample = replace(sample, prompt=replace(sample.prompt, row=row))
+        return {
+            "seed": self.request.seed,
+            "ids": self.request.id_array,
+            "sample": sample,
+            "rewards": dict(self.rewards),
+        }
+
+
+class EarlyRewards:
+    """A call covers the completions that it would have later: `reward_batch_size` in a row, or a rank's all.
+
+    Args:
+        shared: Gives the keywords that every call gets.
+    """
+
+    def __init__(self, rewards: RewardFunctions, args: SamplingConfig, shared: Callable[[], dict[str, Any]]) -> None:
+        self._rewards, self._args, self._shared = rewards, args, shared
+        self._pools: dict[int, ThreadPool] = {}
+        self._lock = threading.Lock()
+        self._is_of_use = True
+
+    @property
+    def numbers(self) -> list[int]:
+        """Of the functions that allow it. Without staleness, those that get pieces and run in threads anyway."""
+        policy, is_stale = self._args.reward_policy, self._args.max_staleness > 0
+        return [
+            number
+            for number, function in enumerate(self._rewards.given)
+            if self._is_of_use and is_thread_safe(function)
+            if is_stale or (policy.batch_size and runs_in_background(function, policy))
+        ]
+
+    def start(self, tickets: list[Ticket]) -> None:
+        policy = self._args.reward_policy
+        size = policy.batch_size or len(tickets)
+        for number in self.numbers:
+            if number not in self._pools:
+                self._pools[number] = ThreadPool(calls_at_once(self._rewards.given[number], policy))
+            for start in range(0, len(tickets), size):
+                if part := [each for each in tickets[start : start + size] if number not in each.rewards]:
+                    self._call_when_sampled(number, part)
+
+    def has_all(self, ticket: Ticket) -> bool:
+        return ticket.sample.result().has_crashed or len(ticket.rewards) == len(self._rewards.given)
+
+    def offer(self, sample: Sample, ticket: Ticket) -> None:
+        """The ticket's rewards stand for those of its copy `sample`, unless a hook changes what they were given for."""
+        kept = ticket.sample.result()
+
+        def rewards_now() -> dict[int, KnownReward]:
+            has_same_tokens = sample.completion is kept.completion and sample.mask_array is kept.mask_array
+            if has_same_tokens and not sample.extras and are_equal(sample.prompt.row, kept.prompt.row):
+                return ticket.rewards
+            self._give_up()
+            return {}
+
+        if ticket.rewards:
+            self._rewards.known[sample] = rewards_now
+
+    def close(self) -> None:
+        with self._lock:
+            pools, self._pools = self._pools, {}
+        for pool in pools.values():
+            pool.terminate()
+
+    def _give_up(self) -> None:
+        if self._is_of_use:
+            self._is_of_use = False
+            warnings.warn(
+                "A hook changes samples before they are rewarded, so the reward functions cannot start early. Change "
+                "samples after `compute_rewards`.",
+                stacklevel=2,
+            )
+
+    def _call_when_sampled(self, number: int, part: list[Ticket]) -> None:
+        call, waiting, pool = Future[None](), {ticket.sample for ticket in part}, self._pools[number]
+
+        def on_sampled(sample: Future[Sample]) -> None:
+            with self._lock:
+                waiting.remove(sample)
+                if not waiting and self._pools.get(number) is pool:
+                    work = partial(self._call, number, part)
+                    pool.apply_async(work, callback=call.set_result, error_callback=call.set_exception)
+
+        for ticket in part:
+            ticket.calls.append(call)
+            ticket.sample.add_done_callback(on_sampled)
+
+    def _call(self, number: int, part: list[Ticket]) -> None:
+        if part := [ticket for ticket in part if not ticket.sample.result().has_crashed]:
+            rewards = self._rewards.call_apart(number, [ticket.sample.result() for ticket in part], self._shared())
+            for ticket, reward in zip(part, rewards, strict=True):
+                ticket.rewards[number] = reward
