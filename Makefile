@@ -41,6 +41,7 @@ lint: .venv/ready
 
 bench: .venv/ready $(TRL_VERSIONS:%=.venv-trl-%/ready)
 	$(BIN)/python -m benchmarks.speed $(PEERS) $(ARGS)
+	$(BIN)/python -m benchmarks.asynchrony
 
 bench-gpu: .venv/ready $(TRL_VERSIONS:%=.venv-trl-%/ready)
 	$(BIN)/python -m benchmarks.gpu $(PEERS) $(ARGS)

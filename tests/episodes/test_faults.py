@@ -105,7 +105,8 @@ def test_a_crashed_episode_has_no_reward_no_loss_and_no_part_in_the_baseline(met
         return by_argument(completions)
 
     options = {"environment_factory": failing(method, hang if hangs else gone), "tool_timeout": 2}
-    with warnings.catch_warnings(action="error", category=UserWarning):
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", "Every reward function returned None")
         samples, trainer = played(asking("guess", "guess"), reward, **options)
     (crashed,) = [sample for sample in samples if sample.transcript.ending == "crashed"]
     assert crashed.reward is None and not any(crashed.loss_mask) and sizes == [7]

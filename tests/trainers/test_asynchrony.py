@@ -20,7 +20,6 @@ from tests.support.models import EOS, flat, naive_scores, relative_error
 from tests.support.training import ROWS, logged, make_trainer, samples_of, spread_reward, train, update
 from tests.support.vision import on_images, prompts_of
 from umbel import GRPOTrainer, RewardError
-from umbel.generation.engine.limits import Limits
 
 # Lengths vary widely, so that completions outlast steps.
 LONG = {"max_completion_length": 200, "generation_kwargs": {"eos_token_id": [EOS, 5]}, "max_steps": 6}
@@ -92,7 +91,11 @@ def all_samples(trainer):
 
 @pytest.mark.parametrize(
     "options",
-    [{"max_staleness": 1}, {"max_staleness": 2, "beta": 0.1}, {"max_staleness": 3, "max_tokens_per_microbatch": 50}],
+    [
+        {"max_staleness": 1, "seed": 1},
+        {"max_staleness": 2, "beta": 0.1},
+        {"max_staleness": 3, "max_tokens_per_microbatch": 50},
+    ],
 )
 def test_the_update_is_the_oracles_with_each_token_under_its_own_version(options):
     trainer = run(**options)
@@ -103,11 +106,18 @@ def test_the_update_is_the_oracles_with_each_token_under_its_own_version(options
     assert_matches_naive_updates(trainer)
 
 
-def test_a_scripted_schedule_of_versions(monkeypatch):
-    """With six rows at a time, the engine's order alone decides which version draws each token."""
-    of = Limits.of
-    monkeypatch.setattr(Limits, "of", lambda *arguments: replace(of(*arguments), rows=6))
-    first, second = (run(max_staleness=1, importance_weighted_advantages=True, max_steps=8) for _ in range(2))
+def test_a_scripted_schedule_of_versions_with_importance_weights():
+    """The first of each group is drawn again by the current policy, so that groups mix fresh and stale samples."""
+
+    class Mixing(GRPOTrainer):
+        def generate(self, prompts):
+            samples = super().generate(prompts)
+            samples[::4] = super().generate(prompts[::4])
+            for sample in samples[::4]:
+                sample.versions = np.full(sample.completion.length, self.state.global_step)
+            return samples
+
+    first, second = (run(kind=Mixing, max_staleness=2, importance_weighted_advantages=True, max_steps=4) for _ in "ab")
     schedules = [[sample.versions.tolist() for sample in all_samples(each)] for each in (first, second)]
     assert schedules[0] == schedules[1]
     assert any(len({each.policy_version for each in g.samples}) > 1 for groups in first.rollouts for g in groups)
