@@ -191,11 +191,7 @@ CASES = {
     "get_reward beside others": in_environment(("guess", "quit"), "more", Rewarding, {"reward_weights": [0.1]}),
     "async methods": in_environment(("peek",), "vvv", Awaiting),
     "a dict of factories": in_environment(TWO_KINDS, "vvv", {"game": Rewarding, "other": Awaiting}),
-    "no prompt column": on_purpose(
-        in_environment(({"rest": "guess"}, {"rest": "quit"}), "more", Asking),
-        "`reset` also gets the empty prompt, as it does in both without a dataset.",
-        "environments",
-    ),
+    "no prompt column": in_environment(({"rest": "guess"}, {"rest": "quit"}), "more", Asking),
     "no train_dataset": in_environment(None, "more", Asking),
     "evaluation": in_environment(("guess", "both"), "more", Rewarding, {"eval_strategy": "steps"}, tools=[peek, add]),
     "an async call before a plain one": on_purpose(
@@ -213,9 +209,7 @@ CASES = {
         "It is discarded, like a longer one. TRL keeps it, and counts the episode as truncated.",
         *("messages", "ids", "sequences", "completions/"),
     ),
-    "a budget beyond the context": on_purpose(
-        with_tools("peek", "", peek, max_completion_length=2000), "It is refused, as it is without tools.", "error"
-    ),
+    "a budget beyond the context": with_tools("peek", "", peek, max_completion_length=2000),
     "a template that rewrites thoughts": on_purpose(
         with_tools("peek", "", peek, player="thinking"), "It trains, where TRL refuses the template.", "error"
     ),

@@ -163,7 +163,7 @@ def test_a_gymnasium_environment_needs_no_tool_syntax_and_no_rows():
     samples, trainer = played(None, None, chat_model("plain"), "plain", environment_factory=Counting, **talking())
     for sample in samples:
         replies, seen = sample.transcript.messages[::2], sample.transcript.messages[1::2]
-        assert sample.prompt.row["prompt"] == [{"role": "user", "content": f"{len(replies)} left of []"}]
+        assert sample.prompt.row["prompt"] == [{"role": "user", "content": f"{len(replies)} left of ['prompt']"}]
         assert seen[-1] == {"role": "user", "content": "0 left"}
         assert sample.reward == sum(len(each["content"]) for each in replies)
     assert_one_step_matches(trainer)

@@ -7,9 +7,11 @@ from typing import Any
 from umbel.episodes.calls import Caller
 from umbel.episodes.episode import Episode
 from umbel.episodes.threads import TrainersThread
-from umbel.transcript import Transcript
+from umbel.transcript import Message, Transcript
 
-EMPTY_MESSAGE = {"role": "user", "content": ""}
+
+class AddedPrompt(list[Message]):
+    """That of a row which had none. It is not one of the row's columns."""
 
 
 class Agent(ABC):
@@ -56,5 +58,9 @@ class Agent(ABC):
         """Free all that it holds. It may be asked to play again."""
 
 
+def empty_prompt() -> list[Message]:
+    return [{"role": "user", "content": ""}]
+
+
 def with_prompt(row: Mapping[str, Any]) -> Mapping[str, Any]:
-    return row if row.get("prompt") is not None else {**row, "prompt": [dict(EMPTY_MESSAGE)]}
+    return row if row.get("prompt") is not None else {**row, "prompt": AddedPrompt(empty_prompt())}

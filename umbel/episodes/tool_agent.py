@@ -9,7 +9,7 @@ from itertools import count
 from typing import Any
 
 from umbel.data.chat import template_columns
-from umbel.episodes.agent import EMPTY_MESSAGE, Agent, with_prompt
+from umbel.episodes.agent import AddedPrompt, Agent, with_prompt
 from umbel.episodes.answers import Stepper, Toolbox, content_for
 from umbel.episodes.calls import Caller
 from umbel.episodes.chat import Context
@@ -132,7 +132,7 @@ class ToolAgent(Agent):
             other_side = Toolbox(episode, call, self._tools, own, held.environment if held else None, self._reported)
         if (held.pool if held else None) in self._rewarding:
             episode.transcript.rewards[TURN_REWARDS] = 0.0  # or one that earns nothing would leave the baseline
-        messages = episode.request.row["prompt"]
+        messages = list(episode.request.row["prompt"])
         if held and held.first_message is not None:
             messages = with_addition(messages, content_for(episode, held.first_message))
         schemas = other_side.schemas or template_columns(episode.request.row, episode.request.index).get("tools", ())
@@ -164,7 +164,9 @@ class ToolAgent(Agent):
         return bool(pool and pool.is_plain_text) or any(tool.gives_rewards for tool in tools)
 
     def _columns(self, row: Mapping[str, Any]) -> dict[str, Any]:
-        withheld = [ENVIRONMENT_COLUMN] * (None not in self._pools) + ["prompt"] * (row["prompt"] == [EMPTY_MESSAGE])
+        withheld = [ENVIRONMENT_COLUMN] * (None not in self._pools) + ["prompt"] * isinstance(
+            row["prompt"], AddedPrompt
+        )
         return {name: value for name, value in row.items() if name not in withheld}
 
     def _pool_for(self, row: Mapping[str, Any], index: int) -> Pool | None:

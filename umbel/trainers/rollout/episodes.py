@@ -7,7 +7,7 @@ from concurrent.futures import Future
 from itertools import repeat
 from typing import Any, get_args
 
-from umbel.episodes.agent import Agent
+from umbel.episodes.agent import Agent, empty_prompt
 from umbel.episodes.calls import Caller
 from umbel.episodes.chat import Chat
 from umbel.episodes.driver import Driver
@@ -177,4 +177,4 @@ def _log(metrics: Metrics, samples: list[Sample], has_tools: bool) -> None:
 
 class _EmptyRows:
     def __iter__(self) -> Iterator[dict[str, Any]]:
-        return repeat({})
+        return repeat({"prompt": empty_prompt()})
