@@ -1,13 +1,13 @@
 """Run under torchrun: vLLM with two training processes."""
 
-import os
-import signal
 import sys
 from contextlib import suppress
 from pathlib import Path
 
 import torch
 
+from tests.engines.servers import Remote
+from tests.engines.stale import outlive_a_server
 from tests.engines.talks import talk
 from tests.engines.test_servers import After
 from tests.support.conformance import Rig, engine_model
@@ -82,7 +82,7 @@ def shared_streams(ranks):
 
 
 if __name__ == "__main__":
-    folder, url, server_group = Path(sys.argv[1]), sys.argv[2], int(sys.argv[3])
+    folder, url, other_url = Path(sys.argv[1]), sys.argv[2], sys.argv[3]
     on_server = {"vllm_mode": "server", "vllm_server_base_url": url, "vllm_server_timeout": 10}
     modes = {"colocated": {}, "tensor-parallel": {"vllm_tensor_parallel_size": 2}, "server": on_server}
     results = {name: run(**options) for name, options in modes.items()}
@@ -90,7 +90,9 @@ if __name__ == "__main__":
 
     rank = torch.distributed.get_rank()
     results["streams"] = shared_streams(Ranks(rank, 2))
-    stop = After(1, lambda: rank or os.killpg(server_group, signal.SIGKILL))
+    server = Remote(url, folder)
+    results["stale"] = outlive_a_server(folder / "stale", [other_url, url], server.kill, server.restart)
+    stop = After(1, lambda: rank or server.kill())
     try:
         run(extra={"callbacks": [stop]}, **on_server)
     except RuntimeError as error:

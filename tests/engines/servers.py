@@ -4,8 +4,9 @@ import os
 import signal
 import subprocess
 import sys
+import threading
 import time
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from tests.support.conformance import engine_model
@@ -61,3 +62,38 @@ class Server:
 
     def options(self, *others):
         return {"use_vllm": True, "vllm_mode": "server", "vllm_server_base_url": [s.url for s in (self, *others)]}
+
+
+class Remote:
+    """How another process kills a test's `Server` and has it restarted, through files in `folder`."""
+
+    def __init__(self, url, folder):
+        self.url, self._pid, self._order = url, folder / "server.pid", folder / "restart"
+
+    def kill(self):
+        os.killpg(int(self._pid.read_text()), signal.SIGKILL)
+
+    def restart(self):
+        self._order.touch()
+        ServerClient(self.url, timeout=300).wait_until_up()
+
+    @contextmanager
+    def obeyed_by(self, server):
+        """In the process that owns `server`, and so will end it."""
+        done = threading.Event()
+
+        def obey():
+            while not done.wait(0.1):
+                if self._order.exists():
+                    self._order.unlink()
+                    server.kill()
+                    server.start()
+                    self._pid.write_text(str(server.process.pid))
+
+        self._pid.write_text(str(server.process.pid))
+        (thread := threading.Thread(target=obey)).start()
+        try:
+            yield
+        finally:
+            done.set()
+            thread.join()
