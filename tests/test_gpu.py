@@ -9,6 +9,7 @@ import torch
 from peft import LoraConfig
 from torch._dynamo.utils import counters
 
+from tests.support.agents import Talking, assert_one_step_matches, chat_model, played, talking
 from tests.support.attention import (
     branching_sequences,
     illustrated_sequences,
@@ -41,7 +42,7 @@ from tests.support.sampling import (
     run_engine,
     varied_requests,
 )
-from tests.support.training import assert_matches_oracle, episodes, make_trainer, train, update
+from tests.support.training import assert_matches_oracle, episodes, logged, make_trainer, samples_of, train, update
 from tests.support.vision import READ_IMAGES, on_images, prompts_of
 from umbel.cli import main
 from umbel.generation import Engine, Sampling, WaveBudget
@@ -116,6 +117,20 @@ def test_liger_layers():
     # Its rotary kernel is left out: that replaces a function for the whole process, and so for the oracle too.
     liger = {"use_liger_kernel": True, "liger_kernel_config": {"rope": False}}
     assert_matches_oracle(train(model=tiny_model("qwen3"), use_cpu=False, beta=0.1, **liger))
+
+
+def test_episodes():
+    assert_one_step_matches(
+        played(None, None, chat_model(), environment_factory=Talking, use_cpu=False, **talking())[1]
+    )
+
+
+def test_requests_carry_over_from_one_version_to_the_next():
+    trainer = train(use_cpu=False, max_staleness=2, max_steps=4, max_completion_length=100, learning_rate=0.0)
+    assert max(logged(trainer, "sample/staleness_max")) == 2
+    for sample in samples_of(trainer.rollouts[-1]):
+        expected = naive_scores(trainer.model, *sample.tokens)[0].tolist()
+        assert sample.completion.logprobs == pytest.approx(expected, abs=1e-3)
 
 
 def test_minillm_and_kto():

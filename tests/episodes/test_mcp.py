@@ -14,7 +14,7 @@ from mcp import MCPError
 
 from tests.support.agents import asking, assert_one_step_matches, by_argument, played
 from umbel import MCPTools
-from umbel.episodes import mcp
+from umbel.episodes import mcp_connection
 from umbel.episodes.tools import EnvironmentCrashError
 
 COMMAND = (sys.executable, Path(__file__).parents[1] / "support/mcp_server.py")
@@ -131,7 +131,7 @@ def test_an_exit_between_calls_costs_none(call):
 
 @pytest.mark.parametrize("tools", [["block_the_server"], ["block_a_thread"] * 2])
 def test_a_stuck_server_is_replaced(call, tools, monkeypatch):
-    monkeypatch.setattr(mcp, "_CHECK_SECONDS", 0.5)
+    monkeypatch.setattr(mcp_connection, "_CHECK_SECONDS", 0.5)
     monkeypatch.setattr("mcp.client.stdio.PROCESS_TERMINATION_TIMEOUT", 0.1)
     pid = call("pid")
     for tool in tools:

@@ -5,29 +5,20 @@ import atexit
 import base64
 import io
 import json
-import logging
-import math
 import os
 import shlex
 import threading
-from collections import deque
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
-from contextlib import AbstractAsyncContextManager, asynccontextmanager, contextmanager, suppress
 from functools import partial
 from importlib.util import find_spec
-from typing import Any, TextIO, TypeAlias
+from typing import Any
 from urllib.parse import urlsplit
 
 from PIL import Image
 
-from umbel.episodes.tools import EnvironmentCrashError, Tool, ToolSource
-
-_Transport: TypeAlias = Callable[[deque[str]], AbstractAsyncContextManager[Any]]  # it takes a place for stderr's lines
-_Request: TypeAlias = Callable[[Any], Awaitable[Any]]  # it takes an `mcp.Client`
-
-_CHECK_SECONDS = 5.0
-_logger = logging.getLogger(__name__)
+from umbel.episodes.mcp_connection import Connection, Request, Transport, Worker, list_tools, over_http, over_stdio
+from umbel.episodes.tools import Tool, ToolSource
 
 
 class MCPTools(ToolSource):
@@ -58,15 +49,15 @@ class MCPTools(ToolSource):
             raise ImportError(
                 """`MCPTools` needs mcp. Add the `mcp` extra: in Umbel's folder, run `pip install ".[mcp]"`."""
             )
-        self._transport: _Transport
+        self._transport: Transport
         if command and url is None and headers is None:
             words = [os.fspath(word) for word in command]
-            self._name, self._transport = shlex.join(words), partial(_stdio, words, env, cwd)
+            self._name, self._transport = shlex.join(words), partial(over_stdio, words, env, cwd)
             self._remedy = "Give the program and each argument as a string of its own, and any variables in `env`."
         elif url and not command and env is None and cwd is None:
             parts = urlsplit(url)  # errors go to the logs, so they name it without a password or a query
             self._name = f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{parts.path}"
-            self._transport = partial(_http, url, headers)
+            self._transport = partial(over_http, url, headers)
             self._remedy = "Start it, and give its whole address, as in http://127.0.0.1:8000/mcp."
         else:
             raise ValueError(
@@ -76,7 +67,7 @@ class MCPTools(ToolSource):
         self._only = [only] if isinstance(only, str) else only
         self._start_timeout = start_timeout
         self._lock = threading.Lock()
-        self._worker: _Worker | None = None
+        self._worker: Worker | None = None
 
     def tools(self) -> list[Tool]:
         try:
@@ -94,7 +85,7 @@ class MCPTools(ToolSource):
 
     def _listed(self) -> dict[str, Any]:
         try:
-            return self._submit(partial(_list_tools, seconds=self._start_timeout)).result()
+            return self._submit(partial(list_tools, seconds=self._start_timeout)).result()
         except Exception as error:
             raise ConnectionError(f"{error}\n{self._remedy}") from error
 
@@ -115,222 +106,12 @@ class MCPTools(ToolSource):
 
         return call
 
-    def _submit(self, request: _Request) -> Future[Any]:
+    def _submit(self, request: Request) -> Future[Any]:
         with self._lock:
             if self._worker is None:
-                self._worker = _Worker(partial(_Connection, self._name, self._transport, self._start_timeout))
+                self._worker = Worker(partial(Connection, self._name, self._transport, self._start_timeout))
                 atexit.register(self.close)
             return self._worker.submit(request)
-
-
-class _Worker:
-    """A thread with an event loop, because a client is bound to the loop that opened it and callers have their own."""
-
-    def __init__(self, connect: Callable[[], "_Connection"]) -> None:
-        self._connect = connect
-        self._connection: _Connection | None = None
-        self._is_closed = False
-        self._loop = asyncio.new_event_loop()
-        self._thread = threading.Thread(target=self._loop.run_forever, name="umbel-mcp", daemon=True)
-        self._thread.start()
-
-    def submit(self, request: _Request) -> Future[Any]:
-        return asyncio.run_coroutine_threadsafe(self._send(request), self._loop)
-
-    def close(self) -> None:
-        asyncio.run_coroutine_threadsafe(self._end(), self._loop).result()
-        self._loop.call_soon_threadsafe(self._loop.stop)
-        self._thread.join()
-        self._loop.close()
-
-    async def _send(self, request: _Request) -> Any:
-        if self._connection is not None:
-            await self._connection.settled()
-        if self._is_closed:
-            raise EnvironmentCrashError("The MCP server was closed during the call.")
-        if self._connection is None or self._connection.task.done():
-            self._connection = self._connect()
-        return await self._connection.send(request)
-
-    async def _end(self) -> None:
-        self._is_closed = True
-        if self._connection is not None:
-            self._connection.end("was closed during the call")
-        while others := asyncio.all_tasks() - {asyncio.current_task()}:  # each ends with the connection
-            await asyncio.wait(others)
-        await self._loop.shutdown_asyncgens()
-
-
-class _Connection:
-    """One life of a server, from its start to whatever ends it."""
-
-    def __init__(self, name: str, transport: _Transport, start_timeout: float) -> None:
-        import anyio
-
-        self._name, self._stderr = name, deque[str](maxlen=10)
-        self._reason: str | None = None
-        # Unlike a task's own cancellation, this lets the transport finish ending the process.
-        self._scope = anyio.CancelScope()
-        self._client: asyncio.Future[Any] = asyncio.Future()
-        self._check: asyncio.Task[None] | None = None
-        self._answers, self._answers_when_cancelled = 0, -1
-        self.task = asyncio.create_task(self._hold(transport, start_timeout))
-
-    def end(self, reason: str) -> None:
-        self._reason = self._reason or reason
-        self._scope.cancel()
-
-    async def settled(self) -> None:
-        """Wait until it is thought to be well, or has ended."""
-        if self._check is not None:
-            await asyncio.wait([self._check])
-        if self._reason is not None:
-            await asyncio.wait([self.task])
-
-    async def send(self, request: _Request) -> Any:
-        from mcp import MCPError
-
-        client = await self._unless_ended(asyncio.shield(self._client))
-        answers = self._answers
-        follows_silence = answers == self._answers_when_cancelled
-        try:
-            result = await self._unless_ended(request(client))
-        except asyncio.CancelledError:
-            # A server whose threads are all taken by tools that never return would still pass the check.
-            if follows_silence and answers == self._answers:
-                self.end("let two calls in a row time out")
-            self._answers_when_cancelled = self._answers
-            self._start_check()
-            raise
-        except MCPError:  # which may be about this request, or about the connection
-            self._start_check()
-            await self.settled()
-            if self.task.done():
-                raise self._crash() from None
-            raise
-        self._answers += 1
-        return result
-
-    async def _hold(self, transport: _Transport, start_timeout: float) -> None:
-        from mcp import Client
-
-        late = f"did not answer within `start_timeout`, {start_timeout:g} s"
-        timer = asyncio.get_running_loop().call_later(start_timeout, self.end, late)
-        watched = _watched(transport(self._stderr), partial(self.end, "exited, or its connection broke"))
-        try:
-            with self._scope:
-                async with Client(watched, cache=None, validate_tool_results=False) as client:
-                    timer.cancel()
-                    self._client.set_result(client)
-                    await asyncio.sleep(math.inf)
-        except Exception as error:
-            self._reason = f"failed with {_described(error)}"
-        timer.cancel()
-
-    async def _unless_ended(self, work: Awaitable[Any]) -> Any:
-        task = asyncio.ensure_future(work)
-        try:
-            await asyncio.wait([task, self.task], return_when=asyncio.FIRST_COMPLETED)
-            if not task.done():
-                raise self._crash()
-            return task.result()
-        finally:
-            task.cancel()
-
-    def _start_check(self) -> None:
-        if self._reason is None and (self._check is None or self._check.done()):
-            self._check = asyncio.create_task(self._end_unless_it_answers())
-
-    async def _end_unless_it_answers(self) -> None:
-        try:
-            async with asyncio.timeout(_CHECK_SECONDS):
-                await self._unless_ended(self._client.result().list_tools())  # newer protocols have no ping
-        except TimeoutError:
-            self.end(f"was stuck for {_CHECK_SECONDS:g} s")
-        except Exception as error:
-            self.end(f"failed with {_described(error)}")
-
-    def _crash(self) -> EnvironmentCrashError:
-        output = ["Its last output was:", *(f"  {line}" for line in self._stderr)] if self._stderr else []
-        return EnvironmentCrashError("\n".join([f"The MCP server `{self._name}` {self._reason}.", *output]))
-
-
-@asynccontextmanager
-async def _stdio(
-    command: list[str], env: Mapping[str, str] | None, cwd: str | os.PathLike[str] | None, stderr: deque[str]
-) -> AsyncIterator[Any]:
-    from mcp import StdioServerParameters, stdio_client
-
-    variables = {name: str(value) for name, value in (env or {}).items()}
-    folder = None if cwd is None else os.fspath(cwd)
-    server = StdioServerParameters(command=command[0], args=command[1:], env=variables, cwd=folder)
-    with _pipe_into(stderr) as pipe:
-        async with stdio_client(server, pipe) as streams:
-            yield streams
-
-
-@asynccontextmanager
-async def _http(url: str, headers: Mapping[str, str] | None, _: deque[str]) -> AsyncIterator[Any]:
-    import httpx2
-    from mcp.client.streamable_http import streamable_http_client
-
-    # The caller limits how long a call may take, and how long its result may be.
-    async with (
-        httpx2.AsyncClient(headers=headers, timeout=httpx2.Timeout(30, read=None, pool=None)) as http,
-        streamable_http_client(url, http_client=http, max_sse_event_size=None) as streams,
-    ):
-        yield streams
-
-
-@asynccontextmanager
-async def _watched(transport: AbstractAsyncContextManager[Any], on_end: Callable[[], None]) -> AsyncIterator[Any]:
-    """The client does not tell when an idle server has exited, and the next episode would be the one to find out."""
-    import anyio
-
-    sender, receiver = anyio.create_memory_object_stream[Any]()
-
-    async def relay(incoming: Any) -> None:
-        with suppress(anyio.BrokenResourceError, anyio.ClosedResourceError):
-            async for message in incoming:
-                await sender.send(message)
-        on_end()
-
-    async with sender, receiver, transport as (incoming, outgoing), anyio.create_task_group() as tasks:
-        tasks.start_soon(relay, incoming)
-        yield receiver, outgoing
-        tasks.cancel_scope.cancel()
-
-
-@contextmanager
-def _pipe_into(lines: deque[str]) -> Iterator[TextIO]:
-    """Servers log every request, which would bury the run's own output."""
-    reading, writing = os.pipe()
-
-    def read() -> None:
-        with open(reading, encoding="utf-8", errors="replace") as file:
-            while line := file.readline(500):
-                lines.append(line.rstrip())
-                _logger.debug("%s", line.rstrip())
-
-    (reader := threading.Thread(target=read, name="umbel-mcp-stderr", daemon=True)).start()
-    try:
-        with open(writing, "w", encoding="utf-8") as file:
-            yield file
-    finally:
-        reader.join(0.5)  # a child of the server's may keep the pipe open
-
-
-async def _list_tools(client: Any, seconds: float) -> dict[str, Any]:
-    tools: dict[str, Any] = {}
-    cursor = None
-    with suppress(TimeoutError):
-        async with asyncio.timeout(seconds):
-            while True:
-                page = await client.list_tools(cursor=cursor)
-                tools |= {tool.name: tool for tool in page.tools}
-                if not (cursor := page.next_cursor):
-                    return tools
-    raise TimeoutError(f"The MCP server did not list its tools within `start_timeout`, {seconds:g} s.")
 
 
 def _schema(tool: Any) -> dict[str, Any]:
@@ -357,9 +138,3 @@ def _block(content: Any) -> dict[str, Any]:
     source = getattr(content, "resource", content)
     text = getattr(source, "text", None)
     return {"type": "text", "text": f"[{getattr(source, 'uri', content.type)}]" if text is None else text}
-
-
-def _described(error: BaseException) -> str:
-    while isinstance(error, BaseExceptionGroup):
-        error = error.exceptions[0]
-    return f"{type(error).__name__}: {error}".rstrip(".: ")

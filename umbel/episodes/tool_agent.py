@@ -164,10 +164,8 @@ class ToolAgent(Agent):
         return bool(pool and pool.is_plain_text) or any(tool.gives_rewards for tool in tools)
 
     def _columns(self, row: Mapping[str, Any]) -> dict[str, Any]:
-        withheld = [ENVIRONMENT_COLUMN] * (None not in self._pools) + ["prompt"] * isinstance(
-            row["prompt"], AddedPrompt
-        )
-        return {name: value for name, value in row.items() if name not in withheld}
+        own = {name: value for name, value in row.items() if not isinstance(value, AddedPrompt)}
+        return {name: value for name, value in own.items() if None in self._pools or name != ENVIRONMENT_COLUMN}
 
     def _pool_for(self, row: Mapping[str, Any], index: int) -> Pool | None:
         if not self._pools or None in self._pools:
