@@ -221,3 +221,12 @@ def test_the_endpoint_is_local_needs_a_live_key_and_refuses_bad_requests():
 def test_a_harness_with_other_parameters_is_refused():
     with pytest.raises(TypeError, match="a row and a base URL"):
         agent_trainer(asking("hi", "hi"), harness=tool("peek", lambda n: 0))
+
+
+def test_an_evaluation_never_waits_for_the_places_of_episodes_that_were_started_early():
+    async def asking_once(row, base_url):
+        return (await ask(base_url)).usage.completion_tokens
+
+    options = {"max_steps": 3, "eval_strategy": "steps", "eval_steps": 1, "extra": {"eval_dataset": [{}]}}
+    _, trainer = talked(asking_once, harness_concurrency=2, max_staleness=1, **options)
+    assert len(logged(trainer, "eval_reward")) == 3 and logged(trainer, "episodes/ended/crashed") == [0] * 3

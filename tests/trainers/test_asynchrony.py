@@ -351,3 +351,33 @@ def test_sampling_cannot_change_under_open_requests():
 
     with pytest.raises(ValueError, match="changed while requests were open"):
         train(max_staleness=1, max_steps=2, extra={"callbacks": [Cooling()]})
+
+
+@pytest.mark.parametrize("change", ["function", "rows", "temperature"])
+def test_a_resume_keeps_nothing_that_no_longer_holds(tmp_path, change):
+    def first(number, **_):
+        return number
+
+    def second(number, **_):
+        return [each + 100 for each in number]
+
+    options = {"output_dir": tmp_path, "save_strategy": "steps", "save_steps": 2, "max_steps": 3, "max_staleness": 2}
+    train(rewards=[first, second], **options)
+    rows = [row | {"number": row["number"] + 50 * (change == "rows")} for row in ROWS]
+    resumed = make_trainer(rewards=[second], rows=rows, temperature=0.5 if change == "temperature" else 1.0, **options)
+    resumed.train(tmp_path / "checkpoint-2")
+    assert all(each.reward == rows[each.prompt.index]["number"] + 100 for each in all_samples(resumed))
+    assert (logged(resumed, "sample/staleness_max")[-1] > 0) == (change == "function")
+
+
+def test_a_reward_function_that_calls_the_policy_must_wait_for_its_step():
+    def confidence(completion_ids, **_):
+        with torch.no_grad():
+            return [trainer.model(torch.tensor([ids])).logits.max().item() for ids in completion_ids]
+
+    trainer = make_trainer(rewards=confidence, max_staleness=1, max_steps=2)
+    with pytest.raises(RewardError, match="is_thread_safe = False"):
+        trainer.train()
+    confidence.is_thread_safe = False
+    trainer.train()
+    assert trainer.state.global_step == 2 and not trainer.model._forward_pre_hooks

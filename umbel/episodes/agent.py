@@ -22,6 +22,7 @@ class Agent(ABC):
         has_tools: Whether the chat template must be able to render calls.
         needs_rows: If not, it can do without a data set.
         has_environments: Whether reward functions get objects that no checkpoint can hold.
+        uses_global_seeds: Whether a group shares its task only as long as nothing else draws random numbers.
         thread: The trainer's.
         delivered: The episodes that a trainer's hooks have got, or never will.
     """
@@ -30,6 +31,7 @@ class Agent(ABC):
     has_tools = False
     has_environments = False
     needs_rows = True
+    uses_global_seeds = False
 
     def __init__(self) -> None:
         self.thread = TrainersThread()
@@ -40,7 +42,7 @@ class Agent(ABC):
         """With a `prompt`. It raises on a row that it cannot play."""
 
     async def prepare(self, episodes: Sequence[Episode], call: Caller) -> None:  # noqa: B027 - optional
-        """Before any of a rollout's episodes is played, while the model is idle."""
+        """Before any of these episodes is played, while the trainer's thread waits."""
 
     @abstractmethod
     async def play(self, episode: Episode, call: Caller) -> None:

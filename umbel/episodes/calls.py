@@ -8,15 +8,15 @@ from typing import Any
 
 from umbel.episodes.rules import Rules
 from umbel.episodes.threads import OwnThread, TrainersThread
-from umbel.episodes.timing import Timed
 from umbel.episodes.tools import EnvironmentCrashError
 from umbel.utils.calls import Outcome, in_a_thread, is_async, on_users_loop
+from umbel.utils.timing import Timed
 
 _LOOKS = 20  # at the clock, within a time limit
 
 
 class Caller:
-    """Makes the calls of one rollout.
+    """Makes the calls of all episodes under one set of rules.
 
     Args:
         thread: Where plain functions run. By default, each call has a thread of its own.

@@ -20,14 +20,15 @@ class Episode:
         request: The row, and the seeds.
         prompt: The messages that it began with.
         replies: In the order of their messages in the transcript.
+        is_early: Whether it was started ahead of the step that will ask for it.
         cause: Of its crash.
         draw: Gives the policy's completion. Whoever plays it sets this first.
     """
 
     draw: Callable[[Request], Awaitable[Completion]]
 
-    def __init__(self, request: Prompt, chat: Chat, rules: Rules) -> None:
-        self.request, self.chat, self.rules = request, chat, rules
+    def __init__(self, request: Prompt, chat: Chat, rules: Rules, is_early: bool) -> None:
+        self.request, self.chat, self.rules, self.is_early = request, chat, rules, is_early
         self.transcript = Transcript()
         self.prompt: list[Message] | None = None
         self.replies: list[Reply] = []

@@ -13,11 +13,11 @@ from umbel.episodes.calls import Caller, within
 from umbel.episodes.dialogue import Dialogue
 from umbel.episodes.endpoint import Endpoint
 from umbel.episodes.episode import Episode
-from umbel.episodes.timing import Timed
 from umbel.report.text import visible
 from umbel.rewards.runner import function_name
 from umbel.utils.calls import Outcome, in_a_thread, lasting_loop
 from umbel.utils.copies import own_copy
+from umbel.utils.timing import Timed
 
 logger = logging.getLogger(__name__)
 
@@ -36,8 +36,7 @@ class HarnessAgent(Agent):
         except TypeError as error:
             raise TypeError(f"`harness` must be a function of a row and a base URL: {error}.") from error
         self._harness, self._endpoint = harness, Endpoint()
-        self._places: AbstractAsyncContextManager[Any] = nullcontext()
-        self._limit: int | None = None
+        self._places: dict[tuple[int | None, bool], AbstractAsyncContextManager[Any]] = {}
         self._warned_of: set[str] = set()
         self.reward_names = [function_name(harness)]
 
@@ -45,12 +44,14 @@ class HarnessAgent(Agent):
         return with_prompt(row)
 
     async def prepare(self, episodes: Sequence[Episode], call: Caller) -> None:
-        if (limit := episodes[0].rules.harness_concurrency) != self._limit:
-            self._limit, self._places = limit, asyncio.Semaphore(limit) if limit else nullcontext()
         await self._endpoint.start()
 
     async def play(self, episode: Episode, call: Caller) -> None:
-        async with self._places:
+        # Early episodes may hold their places until the next step, so an evaluation could never get one of those.
+        limit = episode.rules.harness_concurrency
+        async with self._places.setdefault(
+            (limit, episode.is_early), asyncio.Semaphore(limit) if limit else nullcontext()
+        ):
             dialogue = Dialogue(episode, self._report_ignored)
             async with self._endpoint.serving(dialogue.respond) as url:
                 seed = {"seed": episode.group_seed} if self._takes_seed else {}

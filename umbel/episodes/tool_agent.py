@@ -61,7 +61,7 @@ class ToolAgent(Agent):
         self._rewarding = {pool for pool in (None, *pools) if self._may_reward_turns(pool)}
         own_rewards = dict.fromkeys(pool.name for pool in pools if pool.has_reward)
         self.reward_names = [*own_rewards, *([TURN_REWARDS] if self._rewarding else [])]
-        self.has_environments = bool(pools)
+        self.has_environments, self.uses_global_seeds = bool(pools), not all(pool.takes_seed for pool in pools)
         self.has_tools, self.needs_rows = bool(every_tool), None not in self._pools
 
     def checked_row(self, row: Mapping[str, Any], index: int) -> Mapping[str, Any]:

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 from umbel.utils.calls import Outcome, caught, in_a_thread, on_users_loop
+from umbel.utils.timing import Timed
 
 RewardFunction: TypeAlias = Callable[..., Any]
 
@@ -38,7 +39,7 @@ def call(function: RewardFunction, make_keywords: Callable[[], Mapping[str, Any]
 def _try(work: Callable[[], Any], timeout: float | None) -> Outcome:
     outcome = caught(work) if timeout is None else _within(in_a_thread(work), timeout)
     if inspect.isawaitable(outcome.result):
-        return _within(on_users_loop(outcome.result), timeout)
+        return _within(on_users_loop(Timed(outcome.result)), timeout)
     return outcome
 
 

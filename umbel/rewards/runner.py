@@ -83,8 +83,8 @@ class RewardRunner:
         for name in map(function_name, functions):
             seen[name] += 1
             self.names.append(name if seen[name] == 1 else f"{name}_{seen[name]}")
-        # An evaluation may call a plain function while a rollout's early call of it is under way.
-        self._one_at_a_time = {name: threading.RLock() for name in self.names}
+        # An evaluation may call a function while a rollout's early calls of it are under way.
+        self._places: dict[tuple[str, int], threading.Semaphore] = {}
 
     def __call__(self, columns: Mapping[str, list[Any]], shared: Mapping[str, Any], rows: Sequence[int]) -> Tensor:
         """Return `[completions, functions]` in fp32, with NaN where a function did not apply.
@@ -105,10 +105,12 @@ class RewardRunner:
         due = [job for number, job in enumerate(jobs) if number not in skipped]
         with _reporting_waits(due), ExitStack() as pools:
             threads = [(job, min(job.concurrency, len(parts))) for job in due if parts and job.is_in_background]
-            started = [pools.enter_context(ThreadPool(n)).map_async(job.run, parts, 1) for job, n in threads]
+            started = [
+                pools.enter_context(ThreadPool(n)).map_async(functools.partial(self._run, job), parts, 1)
+                for job, n in threads
+            ]
             for job, part in ((job, part) for job in due if not job.is_in_background for part in parts):
-                with self._one_at_a_time[job.name]:
-                    job.run(part)
+                self._run(job, part)
             for calls in started:
                 calls.get()
 
@@ -123,6 +125,10 @@ class RewardRunner:
                     job.report(part, outcome.error)
                     failed[part, number] = True
         return Rewards(values, failed, [sum(each.retries for each in job.outcomes.values()) for job in jobs])
+
+    def _run(self, job: "_Job", part: range) -> None:
+        with self._places.setdefault((job.name, job.concurrency), threading.Semaphore(job.concurrency)):
+            job.run(part)
 
 
 @dataclass

@@ -4,7 +4,7 @@ import time
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, wait
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -13,9 +13,10 @@ from umbel.episodes.threads import TrainersThread
 from umbel.generation import Request, Sampling
 from umbel.generation.stream import Stream
 from umbel.trainers.base.logs import RunLog
-from umbel.trainers.rollout.early_rewards import EarlyRewards, Ticket
+from umbel.trainers.rollout.early_rewards import EarlyRewards
 from umbel.trainers.rollout.episodes import Episodes
 from umbel.trainers.rollout.sampler import Sampler
+from umbel.trainers.rollout.ticket import Ticket
 from umbel.types import Prompt, Sample
 from umbel.utils.copies import are_equal, own_copy
 from umbel.utils.distributed import Ranks
@@ -30,6 +31,7 @@ class _Open:
     sampling: Sampling
     version: int
     counted_until: float
+    resources: ExitStack
 
 
 class Ahead:
@@ -88,7 +90,10 @@ class Ahead:
         """This rank's share of one rollout, unless it has been started. No stored sample may be older than `oldest`."""
         if not self._open or requests[0].seed in self._tickets:
             return
-        tickets = [Ticket.restored(each, self._stored.pop(each.seed, None), oldest) for each in requests]
+        tickets = [Ticket(each, self._open.sampling) for each in requests]
+        for ticket in tickets:
+            if stored := self._stored.pop(ticket.request.seed, None):
+                ticket.restore(stored, oldest, self._rewards.names)
         new = [ticket for ticket in tickets if not ticket.sample.done()]
         for ticket, future in zip(new, self._started([each.request for each in new], self._open.driver), strict=True):
             future.add_done_callback(ticket.finish)
@@ -96,6 +101,7 @@ class Ahead:
         self._rewards.start(tickets)
 
     def wait(self, sampled: list[Prompt], rewarded: list[Prompt]) -> None:
+        """Until the first requests have their samples, and the second their early rewards too."""
         assert self._open
         driver, phase = self._open.driver, self._log.stopwatch.phase
         with phase("sampling"):
@@ -120,7 +126,7 @@ class Ahead:
         """Their step has taken what it wanted."""
         if unclaimed := [ticket for each in requests if not (ticket := self._tickets.pop(each.seed)).is_claimed]:
             if self._episodes:
-                self._episodes.discard([ticket.sample.result() for ticket in unclaimed])
+                self._episodes.finish_with([ticket.sample.result() for ticket in unclaimed])
             warnings.warn(
                 "`generate` changed or skipped some prompts, so what was sampled ahead for them is wasted, and their "
                 "step waits. Change prompts in the data set, or set `max_staleness=0`.",
@@ -133,7 +139,9 @@ class Ahead:
 
         def own() -> list[Any]:
             done = (each for each in self._tickets.values() if each.is_sampled)
-            return [each.stored() for each in done if not needs_rewards or self._rewards.has_all(each)]
+            return [
+                each.stored(self._rewards.names) for each in done if not needs_rewards or self._rewards.has_all(each)
+            ]
 
         return self._ranks.gather(own) if self._outlasts_steps else []
 
@@ -147,6 +155,7 @@ class Ahead:
         self._rewards.close()
         self._sampler.around_sync = None
         if opened:
+            opened.resources.close()
             opened.driver.stop()
             opened.stream.abandon()
 
@@ -160,7 +169,10 @@ class Ahead:
             stream.resume(self._version())
             driver.step_in_background()
             self._sampler.around_sync = self._paused
-        return _Open(stream, driver, sampling, self._version(), time.monotonic())
+        resources = ExitStack()
+        if self._outlasts_steps:
+            resources.enter_context(self._sampler.keeping_policy_to_this_thread())
+        return _Open(stream, driver, sampling, self._version(), time.monotonic(), resources)
 
     @contextmanager
     def _paused(self) -> Iterator[None]:
@@ -176,7 +188,7 @@ class Ahead:
 
     def _started(self, requests: list[Prompt], driver: Driver) -> Sequence[Future[Any]]:
         if self._episodes:
-            return self._episodes.start(self._episodes.prepared(requests, self._sampler.context), driver)
+            return self._episodes.start(self._episodes.prepared(requests, self._sampler.context, True), driver)
         return [driver.submit(Request.of(each)) for each in requests]
 
     def _claimed(self, prompt: Prompt) -> Sample | None:

@@ -1,10 +1,10 @@
 """Calling reward functions in the background, as soon as the completions of a call have ended."""
 
+import itertools
 import threading
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from concurrent.futures import Future
-from dataclasses import dataclass, field, replace
 from functools import partial
 from multiprocessing.pool import ThreadPool
 from typing import Any
@@ -12,62 +12,9 @@ from typing import Any
 from umbel.rewards.runner import calls_at_once, is_thread_safe, runs_in_background
 from umbel.trainers.rollout.rewards import KnownReward, RewardFunctions
 from umbel.trainers.rollout.sampling_config import SamplingConfig
-from umbel.types import Completion, Prompt, Sample
+from umbel.trainers.rollout.ticket import Ticket
+from umbel.types import Sample
 from umbel.utils.copies import are_equal
-
-
-@dataclass(eq=False)
-class Ticket:
-    """A request that was started before its step.
-
-    Attributes:
-        rewards: By the function's number, those that have come in.
-        calls: Of reward functions, in which it has a part.
-    """
-
-    request: Prompt
-    sample: Future[Sample] = field(default_factory=Future)
-    rewards: dict[int, KnownReward] = field(default_factory=dict)
-    calls: list[Future[None]] = field(default_factory=list)
-    is_claimed: bool = False
-
-    @classmethod
-    def restored(cls, request: Prompt, stored: Mapping[str, Any] | None, oldest: int) -> "Ticket":
-        """It is finished if it was `stored`, unless the resumed run has other rows or a lower bound on staleness."""
-        ticket = cls(request)
-        if stored and stored["ids"].tolist() == request.id_array.tolist() and stored["sample"].policy_version >= oldest:
-            sample = stored["sample"]
-            sample.prompt = replace(sample.prompt, row={**request.row, **sample.prompt.row})
-            ticket.sample.set_result(sample)
-            ticket.rewards = {int(number): KnownReward(*each) for number, each in stored["rewards"].items()}
-        return ticket
-
-    @property
-    def is_sampled(self) -> bool:
-        return self.sample.done() and self.sample.exception() is None
-
-    def finish(self, future: Future[Any]) -> None:
-        """With an episode's sample, or a completion."""
-        if future.cancelled():
-            return
-        if error := future.exception():
-            self.sample.set_exception(error)
-        elif isinstance(result := future.result(), Completion):
-            self.sample.set_result(Sample.dated(self.request, result))
-        else:
-            self.sample.set_result(result)
-
-    def stored(self) -> dict[str, Any]:
-        """The row is read again on a resume, since JSON could not hold all of it. An episode has its own prompt."""
-        sample = self.sample.result()
-        row = {"prompt": sample.prompt.row["prompt"]} if sample.transcript else {}
-        sample = replace(sample, prompt=replace(sample.prompt, row=row))
-        return {
-            "seed": self.request.seed,
-            "ids": self.request.id_array,
-            "sample": sample,
-            "rewards": dict(self.rewards),
-        }
 
 
 class EarlyRewards:
@@ -81,7 +28,10 @@ class EarlyRewards:
         self._rewards, self._args, self._shared = rewards, args, shared
         self._pools: dict[int, ThreadPool] = {}
         self._lock = threading.Lock()
-        self._is_of_use = True
+        self._may_start = True
+        self._calls = itertools.count()
+        self._failure: tuple[int, Exception] | None = None
+        self.names = rewards.names[: len(rewards.given)]
 
     @property
     def numbers(self) -> list[int]:
@@ -90,7 +40,7 @@ class EarlyRewards:
         return [
             number
             for number, function in enumerate(self._rewards.given)
-            if self._is_of_use and is_thread_safe(function)
+            if self._may_start and is_thread_safe(function)
             if is_stale or (policy.batch_size and runs_in_background(function, policy))
         ]
 
@@ -128,8 +78,8 @@ class EarlyRewards:
             pool.terminate()
 
     def _give_up(self) -> None:
-        if self._is_of_use:
-            self._is_of_use = False
+        if self._may_start:
+            self._may_start = False
             warnings.warn(
                 "A hook changes samples before they are rewarded, so the reward functions cannot start early. Change "
                 "samples after `compute_rewards`.",
@@ -138,20 +88,30 @@ class EarlyRewards:
 
     def _call_when_sampled(self, number: int, part: list[Ticket]) -> None:
         call, waiting, pool = Future[None](), {ticket.sample for ticket in part}, self._pools[number]
+        order = next(self._calls)
 
         def on_sampled(sample: Future[Sample]) -> None:
             with self._lock:
                 waiting.remove(sample)
                 if not waiting and self._pools.get(number) is pool:
-                    work = partial(self._call, number, part)
+                    work = partial(self._call, number, part, order)
                     pool.apply_async(work, callback=call.set_result, error_callback=call.set_exception)
 
         for ticket in part:
             ticket.calls.append(call)
             ticket.sample.add_done_callback(on_sampled)
 
-    def _call(self, number: int, part: list[Ticket]) -> None:
-        if part := [ticket for ticket in part if not ticket.sample.result().has_crashed]:
-            rewards = self._rewards.call_apart(number, [ticket.sample.result() for ticket in part], self._shared())
-            for ticket, reward in zip(part, rewards, strict=True):
-                ticket.rewards[number] = reward
+    def _call(self, number: int, part: list[Ticket], order: int) -> None:
+        if (
+            self._failure and self._failure[0] < order
+        ):  # the run will end before this call's step, and it may be paid for
+            raise self._failure[1]
+        if not (part := [ticket for ticket in part if not ticket.sample.result().has_crashed]):
+            return
+        try:
+            rewards = self._rewards.call_one(number, [ticket.sample.result() for ticket in part], self._shared())
+        except Exception as error:
+            self._failure = order, error
+            raise
+        for ticket, reward in zip(part, rewards, strict=True):
+            ticket.rewards[number] = reward

@@ -1,6 +1,7 @@
 """Episodes in place of single completions: from a trainer's arguments to an agent, and from prompts to samples."""
 
 import logging
+import warnings
 import weakref
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future
@@ -61,6 +62,12 @@ class Episodes:
         self._callers: dict[Rules, Caller] = {}
         self._crashes_in_a_row, self._has_worked = 0, False
         self._last_cause: BaseException | None = None
+        if args.max_staleness and agent.uses_global_seeds:
+            warnings.warn(
+                "Under `max_staleness`, other threads may draw random numbers while `reset` does, and a group could "
+                "then get different tasks. Give `reset` a parameter `seed`, and draw from `random.Random(seed)`.",
+                stacklevel=3,
+            )
         self._chat()  # which raises if the template will not do
 
     def __call__(self, prompts: Sequence[Prompt], sampler: Sampler, metrics: Metrics) -> list[Sample]:
@@ -81,11 +88,11 @@ class Episodes:
     def stop_ids(self) -> Ids:
         return self._chat().format.stop_ids
 
-    def prepared(self, requests: Sequence[Prompt], context: int | None) -> list[Episode]:
+    def prepared(self, requests: Sequence[Prompt], context: int | None, are_early: bool = False) -> list[Episode]:
         """Each has its environment."""
         chat, rules, driver = self._chat(), self._rules(context), Driver(self.agent.thread)
         chat.forget()
-        episodes = [Episode(request, chat, rules) for request in requests]
+        episodes = [Episode(request, chat, rules, are_early) for request in requests]
         try:
             driver.wait([driver.start(self.agent.prepare(episodes, self._caller(rules)))] if episodes else [], "resets")
         finally:
@@ -103,11 +110,11 @@ class Episodes:
 
     def deliver(self, samples: list[Sample], metrics: Metrics) -> None:
         """They go to the hooks now."""
-        self.discard(samples)
+        self.finish_with(samples)
         _log(metrics, samples, self.agent.has_tools)
         self._watch_crashes(samples)
 
-    def discard(self, samples: list[Sample]) -> None:
+    def finish_with(self, samples: list[Sample]) -> None:
         """Their environments come free once the next samples have been rewarded."""
         self.agent.delivered += _transcripts(samples)
 

@@ -146,7 +146,7 @@ def _date(sample: Sample, version: int) -> None:
     """A sample that an earlier policy drew trains against that policy's log-probabilities."""
     if isinstance(sample.policy_version, Unset):
         sample.policy_version = version
-    if sample.policy_version == version or sample.old_logprobs is not None:
+    if sample.policy_version == version or sample.old_logprobs is not None or not sample.completion.length:
         return
     if sample.completion.logprob_array is not None:
         sample.old_logprobs = torch.tensor(sample.completion.logprob_array, dtype=torch.float32)

@@ -101,7 +101,7 @@ class RewardFunctions:
             if self._agent:
                 self._agent.release()
 
-    def call_apart(self, number: int, samples: list[Sample], shared: dict[str, Any]) -> list[KnownReward]:
+    def call_one(self, number: int, samples: list[Sample], shared: dict[str, Any]) -> list[KnownReward]:
         """One function, from any thread. What it logs is kept for the samples' own step."""
         copies, logged = [replace(sample, extras={}) for sample in samples], Metrics(Ranks())
         batch = self._batch(copies, shared | {"log_metric": logged.mean})

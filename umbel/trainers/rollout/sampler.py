@@ -1,10 +1,12 @@
 """From a config to completions, by whichever back end it asks for."""
 
 import random
+import threading
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import replace
+from typing import Any
 
 from torch import Tensor
 from transformers import PreTrainedTokenizerBase
@@ -144,6 +146,19 @@ class Sampler:
     @property
     def is_remote(self) -> bool:
         return self._args.use_vllm and self._args.vllm_mode == "server"
+
+    def keeping_policy_to_this_thread(self) -> AbstractContextManager[Any]:
+        """Another thread would find the model in the middle of a training pass."""
+        policy, own = base_model(self._passes.policy.model), threading.current_thread()
+
+        def check(module: Any, _: Any) -> None:
+            if module is policy and threading.current_thread() is not own:  # a sampler's copy shares the hook
+                raise RuntimeError(
+                    "Under `max_staleness`, rewards and tools run while the model trains, so they cannot call it. Set "
+                    "`is_thread_safe = False` on a reward function, or `tools_in_main_thread=True`."
+                )
+
+        return policy.register_forward_pre_hook(check)
 
     def expect(self, requests: Sequence[Prompt]) -> None:
         """A hook may use each of these seeds again, as for a second turn, and must then get fresh draws."""
