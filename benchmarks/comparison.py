@@ -1,91 +1,91 @@
-"""Held-out accuracy against wall-clock time on the demo's task: on-policy, with filtering, and with reused rollouts.
+"""Held-out accuracy on-policy, with filtering, and on stale samples with each kind of importance weighting.
 
 Finished runs are kept in the results file, so the command can be stopped and started again.
 """
 
 import argparse
+import gc
 import json
-import multiprocessing
 import tempfile
+import warnings
 from pathlib import Path
 from statistics import mean
+from typing import Any
 
-import matplotlib.pyplot as plt
+from transformers import PrinterCallback
 
-from examples.demo import MODEL, SETTINGS, coin_rows, correct
-from umbel import GRPOConfig, GRPOTrainer
+from benchmarks.comparison_report import PLAIN, Results, Run, plot, table
+from benchmarks.comparison_tasks import TASKS, Task
+from benchmarks.comparison_trainers import LeaveOneOut, SuccessesOnly, Watched
+from umbel import GRPOConfig
 
-REUSED = {"num_iterations": 4, "max_steps": 24, "eval_steps": 8}  # its steps are cheaper, so it gets more
-VARIANTS = {
-    "On-policy": {},
-    "With filtering": {"gradient_filtering": True, "gradient_filtering_threshold": 0.6},
-    "Reused for 4 steps": REUSED,
-    "Reused, importance-weighted": REUSED | {"importance_weighted_advantages": True},
+MEANS = ("samples/kept_ratio", "iw/ess", "iw/clamped_ratio", "lone_success", "sample/staleness_mean")
+WEIGHTED = {"importance_weighted_advantages": True}
+WEIGHTINGS = {
+    PLAIN: {},
+    "Weighted": WEIGHTED,
+    "Leave-one-out": WEIGHTED | {"trainer": LeaveOneOut},
+    "Token mean": WEIGHTED | {"importance_weight_level": "token_mean"},
+}
+FILTERING = {"gradient_filtering": True, "gradient_filtering_threshold": 0.6}
+# For each setting, its options and those of its variants.
+SETTINGS: dict[str, tuple[dict[str, Any], dict[str, dict[str, Any]]]] = {
+    "on-policy": ({}, {PLAIN: {}, "Filtering": FILTERING}),
+    "reused": ({"num_iterations": 4}, WEIGHTINGS | {"Successes only": WEIGHTED | {"trainer": SuccessesOnly}}),
+    "large": ({"steps_per_generation": 8}, WEIGHTINGS),
+    "asynchronous": ({"max_staleness": 4}, WEIGHTINGS),
 }
 
 
-def run(variant: str, seed: int) -> list[dict]:
-    """A point for each evaluation. Its seconds are those of the training steps alone."""
-    schedule = {"max_steps": 16, "logging_steps": 1, "eval_strategy": "steps", "eval_steps": 4}
+def run(task: Task, model: str, options: dict[str, Any], seed: int) -> Run:
+    schedule = {"logging_steps": 1, "eval_strategy": "steps", "eval_on_start": True, "num_generations_eval": 4}
+    options = task.settings | schedule | options | (task.when_reused if "num_iterations" in options else {})
+    kind = options.pop("trainer", Watched)
     with tempfile.TemporaryDirectory() as folder:
-        options = {
-            "output_dir": folder,
-            "seed": seed,
-            "eval_on_start": not VARIANTS[variant],
-            "num_generations_eval": 4,
-        }
-        config = GRPOConfig(**SETTINGS | schedule | options | VARIANTS[variant], disable_tqdm=True)
-        trainer = GRPOTrainer(MODEL, correct, config, coin_rows(150, seed=0), coin_rows(24, seed=1))
+        config = GRPOConfig(**options | {"output_dir": folder, "seed": seed, "disable_tqdm": True})
+        trainer = kind(model, task.reward, config, task.train_rows, task.held_out_rows)
+        trainer.remove_callback(PrinterCallback)
         trainer.train()
-    points, seconds, kept = [], 0.0, []
-    for log in trainer.state.log_history:
-        seconds += log.get("step_time", 0)
-        kept += [log["samples/kept_ratio"]] if "step_time" in log else []
-        if "eval_reward" in log:
-            points.append(
-                {"step": log["step"], "seconds": seconds, "accuracy": log["eval_reward"], "kept": mean(kept or [1])}
-            )
-    return points
-
-
-def report(results: dict[str, dict[str, list[dict]]], plot: Path) -> None:
-    _, axes = plt.subplots(figsize=(7, 4.2), layout="constrained")
-    print("| | Steps | Seconds | Share trained on | Final accuracy | Each seed |\n|---|---|---|---|---|---|")
-    for number, (variant, by_seed) in enumerate(results.items()):
-        runs = list(by_seed.values())
-        for points in runs:
-            axes.plot(
-                *zip(*((p["seconds"], p["accuracy"]) for p in points), strict=True), f"C{number}", alpha=0.25, lw=1
-            )
-        means = {key: [mean(p[key] for p in points) for points in zip(*runs, strict=True)] for key in runs[0][0]}
-        axes.plot(means["seconds"], means["accuracy"], f"C{number}o-", lw=2, label=variant)
-        each = ", ".join(f"{points[-1]['accuracy']:.2f}" for points in runs)
-        step, seconds, kept, accuracy = (means[key][-1] for key in ("step", "seconds", "kept", "accuracy"))
-        print(f"| {variant} | {step} | {seconds:.0f} | {kept:.2f} | {accuracy:.2f} | {each} |")
-    axes.set(xlabel="Seconds of training, sampling included", ylabel="Held-out accuracy", ylim=(0, 1))
-    axes.set_title("Means over seeds, with single seeds in the background", fontsize=10)
-    axes.legend(frameon=False)
-    plt.savefig(plot, dpi=110)
+    logs = trainer.state.log_history
+    seen = {name: [log[name] for log in logs if name in log] for name in MEANS}
+    return Run(
+        steps=[log["step"] for log in logs if "eval_reward" in log],
+        accuracies=[log["eval_reward"] for log in logs if "eval_reward" in log],
+        seconds=sum(log.get("step_time", 0) for log in logs),
+        means={name: mean(values) for name, values in seen.items() if values},
+    )
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--seeds", type=int, default=3)
-    parser.add_argument("--results", type=Path, default=Path("outputs/comparison.json"))
-    parser.add_argument("--plot", type=Path, default=Path("outputs/comparison.png"))
+    parser.add_argument("--task", choices=TASKS, default="tiny", help="a run of 'demo' takes minutes, not seconds")
+    parser.add_argument("--settings", choices=SETTINGS, nargs="+", default=list(SETTINGS))
+    parser.add_argument("--seeds", type=int, default=10)
+    parser.add_argument("--learning-rate", type=float, help="in place of the task's own")
+    parser.add_argument("--folder", type=Path, default=Path("outputs"), help="for the results and the plot")
     options = parser.parse_args()
+    warnings.filterwarnings("ignore", "With `num_iterations` above 1")  # which is what this measures
 
-    options.results.parent.mkdir(parents=True, exist_ok=True)
-    results = json.loads(options.results.read_text()) if options.results.exists() else {}
+    task = TASKS[options.task]
+    rate = options.learning_rate or task.settings["learning_rate"]
+    options.folder.mkdir(parents=True, exist_ok=True)
+    model, path = task.model(options.folder), options.folder / f"comparison-{options.task}-{rate:g}.json"
+    results: Results = json.loads(path.read_text()) if path.exists() else {}
     for seed in range(options.seeds):
-        for variant in VARIANTS:
-            if str(seed) not in results.setdefault(variant, {}):
-                with multiprocessing.get_context("spawn").Pool(1) as fresh_process:
-                    points = fresh_process.apply(run, (variant, seed))
-                start = results["On-policy"].get(str(seed), [])[:1]  # all variants begin from the same model
-                results[variant][str(seed)] = start + points
-                options.results.write_text(json.dumps(results))
-    report(results, options.plot)
+        for setting in options.settings:
+            shared, variants = SETTINGS[setting]
+            for variant, own in variants.items():
+                if len(runs := results.setdefault(setting, {}).setdefault(variant, [])) == seed:
+                    runs.append(run(task, model, shared | own | {"learning_rate": rate}, seed))
+                    path.write_text(json.dumps(results))
+                    print(f"Seed {seed}, {setting}, {variant}: {runs[-1]['accuracies'][-1]:.2f}", flush=True)
+                    gc.collect()  # a trainer holds its model in a cycle
+    shown = {
+        setting: {variant: runs[: options.seeds] for variant, runs in results[setting].items()}
+        for setting in options.settings
+    }
+    print(table(shown))
+    plot(shown, path.with_suffix(".png"))
 
 
 if __name__ == "__main__":

@@ -15,7 +15,6 @@ DASH = {
     "per_device_train_batch_size": 8,
     "gradient_accumulation_steps": 4,
     "generation_batch_size": 512,  # many steps' worth, since sampling is cheapest in bulk
-    "importance_weighted_advantages": True,  # keeps the baseline right through those steps
     "gradient_filtering": True,
     "gradient_filtering_threshold": 0.1,
     "scale_rewards": "none",  # so that the threshold is in units of reward

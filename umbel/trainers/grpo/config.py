@@ -49,7 +49,7 @@ class GRPOConfig(RolloutConfig):
     )
     importance_weighted_advantages: bool = option(
         False,
-        "Re-estimate each group's baseline for the current policy once that has moved from the one that sampled.",
+        "Re-estimate a stale group's baseline for the current policy. It has helped in none of our measurements.",
         needs=Rule(
             lambda config: config.reuses_rollouts or config.max_staleness,
             "samples from an earlier step: raise `generation_batch_size`, `num_iterations` or `max_staleness`",
@@ -60,9 +60,6 @@ class GRPOConfig(RolloutConfig):
     )
     importance_weight_level: WeightLevel = option(
         "sequence", "Whether a completion's log-weight is the sum or the mean over its tokens.", needs=_WEIGHTED
-    )
-    importance_weight_leave_one_out: bool = option(
-        False, "Take each completion's weighted baseline from the others in its group alone.", needs=_WEIGHTED
     )
     turn_advantages: bool = option(False, "Give a turn no credit for the rewards of the turns before it.")
     gradient_filtering: bool = option(False, "Drop completions with a small advantage before any pass over them.")
@@ -135,6 +132,12 @@ class GRPOConfig(RolloutConfig):
             warnings.warn(
                 f"With `importance_sampling_level='sequence'`, the {self.loss_type!r} loss still sums over tokens, so "
                 "a completion weighs by its length. For GSPO as published, set `loss_type='grpo'`.",
+                stacklevel=2,
+            )
+        if self.importance_weighted_advantages and self.num_iterations > 1:
+            warnings.warn(
+                "With `num_iterations` above 1, `importance_weighted_advantages` is known to slow learning or stop it: "
+                "samples gain weight by being trained on, which drags their group's advantages down. Turn it off.",
                 stacklevel=2,
             )
         low, high = self.vllm_importance_sampling_clip_min, self.vllm_importance_sampling_clip_max

@@ -50,8 +50,7 @@ class Reweighter:
         scored, within = rows != nowhere, rows.clamp(max=nowhere - 1)
 
         plain = torch.tensor([info.advantage for info in infos]).to(device, non_blocking=True)[within]
-        clip, leave_one_out = self.args.importance_weight_clip, self.args.importance_weight_leave_one_out
-        weighted = importance_weighted_advantages(plain, weights[within], scored, clip, leave_one_out)
+        weighted = importance_weighted_advantages(plain, weights[within], scored, self.args.importance_weight_clip)
         if log:
             sizes = index_tensor(list(map(len, groups)), device)
             self.metrics.mean("iw/ess", weighted.effective_share * width / sizes)
