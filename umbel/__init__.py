@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from umbel.rewards import RewardError
     from umbel.scripts import ModelConfig, ScriptArguments, TrlParser, get_peft_config, get_quantization_config
     from umbel.scripts.mixture import DatasetMixtureConfig, get_dataset
+    from umbel.trainers.async_grpo import AsyncGRPOConfig, AsyncGRPOTrainer
     from umbel.trainers.base.config import BaseConfig
     from umbel.trainers.base.pack import Pack, Scores
     from umbel.trainers.base.source import Source
@@ -27,6 +28,8 @@ if TYPE_CHECKING:
 
 __version__ = "0.1.0"
 __all__ = [
+    "AsyncGRPOConfig",
+    "AsyncGRPOTrainer",
     "BaseConfig",
     "BaseTrainer",
     "Completion",
@@ -75,6 +78,7 @@ _NAMES = {
     "rewards": ["RewardError"],
     "scripts": ["ModelConfig", "ScriptArguments", "TrlParser", "get_peft_config", "get_quantization_config"],
     "scripts.mixture": ["DatasetMixtureConfig", "get_dataset"],
+    "trainers.async_grpo": ["AsyncGRPOConfig", "AsyncGRPOTrainer"],
     "trainers.base.config": ["BaseConfig"],
     "trainers.base.pack": ["Pack", "Scores"],
     "trainers.base.source": ["Source"],

@@ -1,0 +1,230 @@
+"""`AsyncGRPOTrainer` has TRL's names and defaults, and each of its fields works, has no effect or raises."""
+
+import dataclasses
+import inspect
+import warnings
+from functools import partial
+
+import pytest
+import torch
+
+from tests.support.agents import agent_trainer, asking, by_argument, tool
+from tests.support.effects import CHATS, Effect, each, outcome, stored
+from tests.support.models import flat, relative_error, tiny_model, tiny_tokenizer
+from tests.support.oracle import Oracle
+from tests.support.training import (
+    ROWS,
+    episodes,
+    logged,
+    make_config,
+    make_trainer,
+    samples_of,
+    sparse_reward,
+    spread_reward,
+    update,
+)
+from umbel import AsyncGRPOConfig, AsyncGRPOTrainer, GRPOConfig
+
+pytestmark = pytest.mark.filterwarnings("ignore:`score_centering=True`")
+
+# fmt: off
+TRL_ARGUMENTS = [
+    "model", "reward_funcs", "args", "train_dataset", "processing_class", "callbacks", "optimizers", "peft_config",
+    "tools", "environment_factory",
+]
+TRL_DEFAULTS = {
+    "learning_rate": 1e-6, "lr_scheduler_type": "constant", "bf16": None, "logging_steps": 1, "ignore_data_skip": True,
+    "remove_unused_columns": False, "model_init_kwargs": None, "dtype": "float32", "trust_remote_code": False,
+    "router_aux_loss_coef": None, "num_generations": 8, "max_completion_length": 2048, "temperature": 1.0,
+    "top_p": 1.0, "top_k": 0, "min_p": None, "chat_template_kwargs": None, "max_tool_calling_iterations": None,
+    "vllm_server_base_url": "http://localhost:8000", "vllm_server_timeout": 1800.0, "epsilon": 0.2,
+    "epsilon_high": None, "score_centering": True, "vllm_importance_sampling_clip_min": 0.5,
+    "vllm_importance_sampling_clip_max": 5.0, "num_sampler_logprobs": 8, "token_budget": None,
+    "max_concurrent_rollouts": 512, "max_staleness": 4, "weight_sync_steps": 1, "rollout_worker_timeout": 300.0,
+    "log_completions": False, "num_completions_to_print": None,
+}
+# fmt: on
+
+
+ASYNC = {"kind": AsyncGRPOTrainer, "config": AsyncGRPOConfig, "use_vllm": False}
+make_async = partial(make_trainer, **ASYNC)
+STALE = {"max_steps": 3, "learning_rate": 0.1}
+SERVER = {"use_vllm": True, "max_staleness": 0, "vllm_max_logprob_gap": 1.0}  # a stand-in, which has no streams
+
+# fmt: off
+WORKING = {
+    **each({}, make_async, learning_rate=0.01, bf16=True, logging_steps=2, num_generations=2, max_completion_length=2,
+           temperature=0.5, top_p=0.5, top_k=2, min_p=0.5, token_budget=12, log_completions=True),
+    **each(STALE, make_async, lr_scheduler_type="linear", max_staleness=1, score_centering=False,
+           vllm_importance_sampling_clip_min=0.95, vllm_importance_sampling_clip_max=1.05),
+    **each(STALE | {"score_centering": False}, make_async, epsilon=0.01, epsilon_high=0.01),
+    **each({"model": stored(tiny_model)}, make_async, model_init_kwargs={"rms_norm_eps": 0.1}, dtype="bfloat16"),
+    **each({"model": lambda _: tiny_model("qwen3-moe")}, make_async, router_aux_loss_coef=0.5),
+    **each({"rewards": lambda _: lambda prompts, **columns: [len(columns)] * len(prompts)}, make_async,
+           remove_unused_columns=True),
+    **each({"rows": CHATS}, make_async, chat_template_kwargs={"opening": "well"}),
+    **each({"log_completions": True}, make_async, num_completions_to_print=1),
+    **each(SERVER, make_async, vllm_server_base_url="http://127.0.0.1:1", vllm_server_timeout=1.0),
+}
+# fmt: on
+WITHOUT_EFFECT = {"num_sampler_logprobs": 2, "max_concurrent_rollouts": 1, "rollout_worker_timeout": 1e-9}
+IN_TESTS_OF_THEIR_OWN = {"weight_sync_steps", "ignore_data_skip", "max_tool_calling_iterations", "trust_remote_code"}
+
+
+@pytest.fixture
+def run(tmp_path_factory, monkeypatch):
+    def in_a_new_folder(effect, **arguments):
+        monkeypatch.chdir(folder := tmp_path_factory.mktemp("field"))
+        seen = outcome(effect, folder, **arguments)
+        assert "error" not in seen, seen
+        return seen
+
+    return in_a_new_folder
+
+
+def test_the_names_and_defaults_are_trls():
+    ours = {field.name: field.default for field in dataclasses.fields(AsyncGRPOConfig)}
+    assert {name: ours.get(name, "missing") for name in TRL_DEFAULTS} == TRL_DEFAULTS
+    assert list(inspect.signature(AsyncGRPOTrainer).parameters) == [*TRL_ARGUMENTS, "keywords"]
+    assert TRL_DEFAULTS.keys() == {*WORKING, *WITHOUT_EFFECT, *IN_TESTS_OF_THEIR_OWN}
+
+
+@pytest.mark.parametrize("options", [{}, {"use_vllm": False}])
+def test_the_default_config_draws_no_warning_and_can_be_copied(options):
+    with warnings.catch_warnings(action="error"):
+        config = dataclasses.replace(AsyncGRPOConfig(use_cpu=True, **options), num_generations=4)
+    assert (config.use_vllm, config.vllm_mode, config.reward_batch_size) == (not options, "server", 4)
+
+
+@pytest.mark.parametrize("name", WORKING)
+def test_fields_that_work(run, name):
+    assert run(WORKING[name], options={name: WORKING[name].value}) != run(WORKING[name])
+
+
+@pytest.mark.parametrize("name", WITHOUT_EFFECT)
+def test_fields_without_effect(run, name):
+    with pytest.warns(UserWarning, match=f"`{name}=.*has no effect"):
+        make_config(AsyncGRPOConfig, **{name: WITHOUT_EFFECT[name]})
+    effect = Effect(None, STALE, make_async)
+    assert run(effect, options={name: WITHOUT_EFFECT[name]}) == run(effect)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"weight_sync_steps": 2}, "`weight_sync_steps=2` is not supported"),
+        ({"vllm_importance_sampling_correction": True}, "corrected twice"),
+        ({"loss_type": "cispo"}, "Set `score_centering=False`"),
+        ({"dtype": "float64"}, "Choose from"),
+        ({"dtype": "bfloat16"}, "already loaded"),
+        ({"dtype": "bfloat16", "model": "name", "model_init_kwargs": {"dtype": torch.float16}}, "different dtypes"),
+        ({"num_generations": None}, "`num_generations` is None"),
+        ({"config": GRPOConfig}, "Use `umbel.AsyncGRPOConfig`"),
+    ],
+)
+def test_what_raises(options, message):
+    with pytest.raises((ValueError, NotImplementedError, TypeError), match=message):
+        make_async(**options)
+
+
+def test_remote_code_is_trusted_only_if_asked(monkeypatch):
+    def load(_, options, *__, **___):
+        raise LookupError(options["trust_remote_code"])
+
+    monkeypatch.setattr("umbel.trainers.base.policy.load_with_adapter", load)
+    with pytest.raises(LookupError, match="True"):
+        make_async(model="name", trust_remote_code=True)
+
+
+def test_the_missing_centering_term_is_reported_and_so_is_clipping_that_does_not_apply():
+    with pytest.warns(UserWarning, match="without its centering term"):
+        make_async()
+    with pytest.warns(UserWarning, match="`epsilon=0.1` has no effect without `score_centering=False`"):
+        make_config(AsyncGRPOConfig, epsilon=0.1)
+    with warnings.catch_warnings(action="error"):
+        make_async(score_centering=False, epsilon=0.1)
+
+
+def test_a_rollout_loop_is_refused():
+    with pytest.raises(TypeError, match=r"`loop_cls`\. Override the trainer's `compute_advantages`"):
+        type("Looping", (AsyncGRPOTrainer,), {"loop_cls": object})
+    trainer = make_async()
+    trainer.loop_cls = object
+    with pytest.raises(TypeError, match="`loop_cls`"):
+        trainer.train()
+
+
+class AgainstTheSampler(Oracle):
+    def next_rollout(self, step):
+        members = super().next_rollout(step)
+        for episode in members:
+            episode.old, episode.born = self.sampler(episode), None
+        return members
+
+    def builtin_surrogate(self, logprobs, old, advantage):
+        c, ratio = self.c, (logprobs - old).exp().detach()
+        terms = -ratio * advantage * logprobs
+        terms = terms if c.score_centering else super().builtin_surrogate(logprobs, old, advantage)
+        return terms * (ratio >= c.vllm_importance_sampling_clip_min) * (ratio <= c.vllm_importance_sampling_clip_max)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"score_centering": False},
+        {"top_k": 12},
+        {"importance_weighted_advantages": True},
+    ],
+    ids=str,
+)
+def test_the_update_is_the_oracles(options):
+    bounds = {"vllm_importance_sampling_clip_min": 0.7, "vllm_importance_sampling_clip_max": 1.4}
+    trainer = make_async(max_steps=4, max_staleness=2, **bounds, **options)
+    trainer.train()
+    oracle = AgainstTheSampler(trainer.start, trainer.args, episodes(trainer.rollouts)).train()
+    assert relative_error(update(trainer.model, trainer.start), update(oracle.model, trainer.start)) < 1e-4
+    assert max(logged(trainer, "sample/staleness_max")) == 2
+    assert 0 < max(logged(trainer, "clip_ratio/masked_mean")) < 1
+
+
+def test_rewards_get_one_group_at_a_time_and_flat_groups_are_skipped():
+    def reward(completion_ids, number):
+        calls.append(number)
+        return sparse_reward(completion_ids, number)
+
+    calls = []
+    trainer = make_async(rewards=reward, max_steps=2)
+    trainer.train()
+    assert sorted(calls) == [[row] * 4 for row in range(4)]
+    assert max(logged(trainer, "samples/kept_ratio")) <= 0.5
+
+
+def test_the_length_limit_is_a_turns_and_an_episode_may_pass_it():
+    def played(**options):
+        tools = [tool("peek", lambda n: "more")]
+        trainer = agent_trainer(asking("peek", "peek"), by_argument, tools=tools, **ASYNC | options)
+        trainer.train()
+        return samples_of(trainer.rollouts[0])
+
+    for sample in played(max_completion_length=80, max_tool_calling_iterations=2):
+        assert sample.completion.length > 80 and sample.transcript.calls == 2
+    for options in ({"max_completion_length": 20}, {"max_turn_length": 20}):
+        assert {(each.completion.length, each.transcript.ending) for each in played(**options)} == {(20, "turn_length")}
+
+
+@pytest.mark.parametrize("ignore_data_skip", [True, False])
+def test_a_resume_goes_on_with_the_next_prompts(tmp_path, ignore_data_skip):
+    options = {"max_steps": 3, "output_dir": tmp_path, "ignore_data_skip": ignore_data_skip}
+    make_async(**options, save_strategy="steps", save_steps=2).train()
+    resumed = make_async(**options)
+    resumed.train(tmp_path / "checkpoint-2")
+    assert [group.samples[0].prompt.index for group in resumed.rollouts[0]] == [4, 5]
+
+
+def test_it_takes_grpos_further_arguments_by_keyword():
+    args = make_config(AsyncGRPOConfig, use_vllm=False, beta=0.1, max_steps=2, eval_strategy="steps", eval_steps=1)
+    trainer = AsyncGRPOTrainer(tiny_model(), spread_reward, args, ROWS, tiny_tokenizer(), eval_dataset=ROWS[:2])
+    trainer.train()
+    assert len(logged(trainer, "eval_reward")) == 2 and logged(trainer, "kl")[-1] > 0
+    assert not torch.equal(flat(trainer.model.parameters()), flat(tiny_model().parameters()))
