@@ -3,19 +3,22 @@
 import dataclasses
 from pathlib import Path
 
-from umbel import GRPOConfig, KTOConfig, MiniLLMConfig
+from umbel import AsyncGRPOConfig, GRPOConfig, KTOConfig, MiniLLMConfig
 from umbel.trainers.base.config import BaseConfig
 from umbel.trainers.rollout.config import RolloutConfig
 from umbel.trainers.rollout.engine_config import EngineConfig
+from umbel.trainers.rollout.episode_config import EpisodeConfig
 from umbel.trainers.rollout.sampling_config import SamplingConfig
 
 PAGE = Path(__file__).parents[2] / "docs" / "options.md"
 SECTIONS = {
     "All trainers": BaseConfig,
     "Sampling, rewards and logs": SamplingConfig,
+    "Agents": EpisodeConfig,
     "Outside engines": EngineConfig,
     "Rollouts of GRPO and MiniLLM": RolloutConfig,
     "GRPO and MiniLLM": GRPOConfig,
+    "AsyncGRPO": AsyncGRPOConfig,
     "MiniLLM": MiniLLMConfig,
     "KTO": KTOConfig,
 }

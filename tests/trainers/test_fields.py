@@ -16,7 +16,7 @@ FIELDS = [
     pytest.param(name, effect, id=f"{kind}-{name}") for kind, table in TABLES.items() for name, effect in table.items()
 ]
 IN_OTHER_TESTS = {"ds3_gather_for_generation", "rank_wait_timeout", "torch_compile"}
-IN_OTHER_TESTS |= {"turn_advantages", *EpisodeConfig.__annotations__}
+IN_OTHER_TESTS |= {"turn_advantages", "max_staleness", *EpisodeConfig.__annotations__}
 
 
 @pytest.fixture

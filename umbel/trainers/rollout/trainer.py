@@ -4,6 +4,7 @@ from pathlib import Path
 from typing import Any
 
 from torch import Tensor
+from torch.utils.data import DataLoader
 from transformers.trainer_utils import EvalLoopOutput
 
 from umbel.trainers.base.source import Data
@@ -43,9 +44,11 @@ class SamplingTrainer(RewardAttributes, BaseTrainer):
         finally:
             self._end_episodes()
 
-    def evaluation_loop(self, *args: Any, **kwargs: Any) -> EvalLoopOutput:
+    def evaluation_loop(
+        self, dataloader: DataLoader[Any], *args: Any, metric_key_prefix: str = "eval", **kwargs: Any
+    ) -> EvalLoopOutput:
         try:
-            return super().evaluation_loop(*args, **kwargs)
+            return super().evaluation_loop(dataloader, *args, metric_key_prefix=metric_key_prefix, **kwargs)
         finally:
             if not self.is_in_train:
                 self._end_episodes()
