@@ -16,7 +16,8 @@ FIELDS = [
     pytest.param(name, effect, id=f"{kind}-{name}") for kind, table in TABLES.items() for name, effect in table.items()
 ]
 IN_OTHER_TESTS = {"ds3_gather_for_generation", "rank_wait_timeout", "torch_compile"}
-IN_OTHER_TESTS |= {"turn_advantages", "max_staleness", *EpisodeConfig.__annotations__}
+# tests/episodes and test_asynchrony.py show what each of these does.
+OF_EPISODES = {"turn_advantages", "max_staleness", *EpisodeConfig.__annotations__}
 
 
 @pytest.fixture
@@ -38,6 +39,7 @@ def test_the_tables_hold_every_field():
         *WITHOUT_EFFECT,
         *REFUSED,
         *IN_OTHER_TESTS,
+        *OF_EPISODES,
         "logging_nan_inf_filter",
         "log_multimodal",
         "max_image_pixels",

@@ -45,10 +45,10 @@ class SamplingTrainer(RewardAttributes, BaseTrainer):
             self._end_episodes()
 
     def evaluation_loop(
-        self, dataloader: DataLoader[Any], *args: Any, metric_key_prefix: str = "eval", **kwargs: Any
+        self, dataloader: DataLoader[Any], *_: Any, metric_key_prefix: str = "eval", **__: Any
     ) -> EvalLoopOutput:
         try:
-            return super().evaluation_loop(dataloader, *args, metric_key_prefix=metric_key_prefix, **kwargs)
+            return super().evaluation_loop(dataloader, metric_key_prefix=metric_key_prefix)
         finally:
             if not self.is_in_train:
                 self._end_episodes()
