@@ -11,26 +11,30 @@ import time
 
 import numpy as np
 import torch
+from transformers import AutoTokenizer
 
 from benchmarks.worker import has_bf16
-from benchmarks.workloads import NAMES, THINGS, turn
+from benchmarks.workloads import turn
 from umbel import GRPOConfig, GRPOTrainer
 
-GROUP_SIZE, PROMPTS, MOST_TOKENS = 4, 4, 128
+GROUP_SIZE, PROMPTS, MOST_TOKENS = 4, 4, 96
+COUNTRIES = ["France", "Japan", "Italy", "Spain", "Egypt", "Germany", "Russia", "China", "Greece", "Peru"]
 
 
 def rows(count: int) -> list[dict]:
-    """Most replies are a few words, and some run on."""
+    """A reply ends with its first sentence, so most are a few words. One prompt in eight asks for a long list."""
     draw = random.Random(0)
     asked = (
-        f"{draw.choice(NAMES)} has {draw.randint(2, 49)} {draw.choice(THINGS)} and gets {draw.randint(2, 49)} more."
-        for _ in range(count)
+        f"What is the capital of {draw.choice(COUNTRIES)}?"
+        if number % 8
+        else f"Go on counting to 100: {', '.join(map(str, range(1, draw.randint(5, 9))))},"
+        for number in range(count)
     )
-    return [{"prompt": [turn("system", "Answer briefly."), turn("user", f"{each} How many now?")]} for each in asked]
+    return [{"prompt": [turn("system", "Answer."), turn("user", each)]} for each in asked]
 
 
 def run(options: argparse.Namespace, steps: int, judge_seconds: float, **settings) -> dict:
-    lengths = []
+    lengths, tokenizer = [], AutoTokenizer.from_pretrained(options.model)
 
     async def judge(completion_ids, **_):
         lengths.extend(map(len, completion_ids))
@@ -47,6 +51,8 @@ def run(options: argparse.Namespace, steps: int, judge_seconds: float, **setting
             per_device_train_batch_size=GROUP_SIZE * PROMPTS,
             num_generations=GROUP_SIZE,
             max_completion_length=MOST_TOKENS,
+            temperature=0.7,
+            generation_kwargs={"eos_token_id": [tokenizer.eos_token_id, *tokenizer.encode(".")]},
             max_steps=steps,
             logging_steps=steps,
             shuffle_dataset=False,
@@ -64,11 +70,11 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
-    parser.add_argument("--steps", type=int, default=12)
+    parser.add_argument("--steps", type=int, default=8)
     parser.add_argument("--max-staleness", type=int, default=2)
     options = parser.parse_args()
 
-    judge_seconds = run(options, max(options.steps // 3, 1), 0.0)["seconds"]
+    judge_seconds = run(options, options.steps, 0.0)["seconds"]
     early = {"reward_batch_size": GROUP_SIZE}
     variants = {
         "Synchronous": {},
