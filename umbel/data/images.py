@@ -12,11 +12,11 @@ import datasets
 import numpy as np
 from PIL import Image, ImageOps
 
+from umbel.transcript import Message
+
 IMAGE_COLUMNS = ("image", "images")
 _PROMPT_COLUMNS = ("prompt", "chosen", "rejected")  # both sides of a pair may begin with its prompt
 MOST_PIXELS = 64_000_000
-
-Message = dict[str, Any]
 
 
 def has_images(row: Any) -> bool:

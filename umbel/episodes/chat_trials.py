@@ -5,7 +5,8 @@ from collections.abc import Callable, Mapping
 from contextlib import suppress
 from typing import Any
 
-Message = dict[str, Any]
+from umbel.transcript import Message
+
 Trial = Callable[..., str]
 
 # No real message holds these.

@@ -4,9 +4,11 @@ import time
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, wait
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any
+
+from torch.utils.hooks import RemovableHandle
 
 from umbel.episodes.driver import Driver
 from umbel.episodes.threads import TrainersThread
@@ -31,7 +33,7 @@ class _Open:
     sampling: Sampling
     version: int
     counted_until: float
-    resources: ExitStack
+    guard: RemovableHandle | None
 
 
 class Ahead:
@@ -155,7 +157,8 @@ class Ahead:
         self._rewards.close()
         self._sampler.around_sync = None
         if opened:
-            opened.resources.close()
+            if opened.guard:
+                opened.guard.remove()
             opened.driver.stop()
             opened.stream.abandon()
 
@@ -169,10 +172,8 @@ class Ahead:
             stream.resume(self._version())
             driver.step_in_background()
             self._sampler.around_sync = self._paused
-        resources = ExitStack()
-        if self._outlasts_steps:
-            resources.enter_context(self._sampler.keeping_policy_to_this_thread())
-        return _Open(stream, driver, sampling, self._version(), time.monotonic(), resources)
+        guard = self._sampler.keep_policy_to_this_thread() if self._outlasts_steps else None
+        return _Open(stream, driver, sampling, self._version(), time.monotonic(), guard)
 
     @contextmanager
     def _paused(self) -> Iterator[None]:

@@ -102,9 +102,8 @@ class EarlyRewards:
             ticket.sample.add_done_callback(on_sampled)
 
     def _call(self, number: int, part: list[Ticket], order: int) -> None:
-        if (
-            self._failure and self._failure[0] < order
-        ):  # the run will end before this call's step, and it may be paid for
+        # The run will end before this call's step, and it may be paid for.
+        if self._failure and self._failure[0] < order:
             raise self._failure[1]
         if not (part := [ticket for ticket in part if not ticket.sample.result().has_crashed]):
             return

@@ -9,6 +9,7 @@ from dataclasses import replace
 from typing import Any
 
 from torch import Tensor
+from torch.utils.hooks import RemovableHandle
 from transformers import PreTrainedTokenizerBase
 
 from umbel.data.replies import end_of_turn_ids
@@ -147,7 +148,7 @@ class Sampler:
     def is_remote(self) -> bool:
         return self._args.use_vllm and self._args.vllm_mode == "server"
 
-    def keeping_policy_to_this_thread(self) -> AbstractContextManager[Any]:
+    def keep_policy_to_this_thread(self) -> RemovableHandle:
         """Another thread would find the model in the middle of a training pass."""
         policy, own = base_model(self._passes.policy.model), threading.current_thread()
 
