@@ -37,6 +37,8 @@ def write_runs():
         save_file(trained, f"{name}/final.safetensors")
         for later in set(Path(name).glob("checkpoint-*")) - {Path(name, f"checkpoint-{SAVED_STEP}")}:
             shutil.rmtree(later)
+        for card in Path(name).rglob("README.md"):  # no resume reads a model card
+            card.unlink()
 
 
 if __name__ == "__main__":

@@ -11,7 +11,8 @@ from contextlib import redirect_stdout, suppress
 import umbel
 from umbel.cli import main
 
-COMMANDS = {"grpo": "--help-all", "minillm": "--help-all", "kto": "--help-all", "report": "--help", "serve": "--help"}
+COMMANDS = dict.fromkeys(["sft", "dpo", "kto", "grpo", "rloo", "distillation", "minillm", "eval"], "--help-all")
+COMMANDS |= dict.fromkeys(["merge", "report", "serve", "check"], "--help")
 
 
 def exported():

@@ -1,14 +1,25 @@
-"""A program written against a release keeps working: its surface may grow, and may not shrink or change."""
+"""A program written against a release keeps working: a name or a default changes only if CHANGELOG.md says so."""
 
 import json
+import re
 from pathlib import Path
 
 import pytest
 
 from tests.release import surface
+from tests.release.runs import RELEASES
 
-PINNED = json.loads((Path(__file__).parent / "f96c4dd" / "surface.json").read_text())
-NEW_DEFAULTS = {"torch_compile": "None"}  # it compiles on CUDA, and the update stays the same
+CHANGELOG = (Path(__file__).parents[2] / "CHANGELOG.md").read_text()
+
+
+@pytest.fixture(params=RELEASES, ids=lambda release: release.name)
+def pinned(request):
+    return json.loads((request.param / "surface.json").read_text())
+
+
+def unlisted(names):
+    """The changelog may leave out a name's module, but not its class."""
+    return sorted(name for name in names if f"`{re.sub(r'^(umbel[.])([a-z_]+[.])*', '', name)}`" not in CHANGELOG)
 
 
 def breaks(old, new):
@@ -20,24 +31,31 @@ def breaks(old, new):
     return new[: len(positional)] != positional or not set(old) <= set(new) or not all(is_optional)
 
 
-def test_no_name_is_gone_and_no_call_breaks():
-    old, new = PINNED["signatures"], surface.signatures()
-    assert sorted(old.keys() - new.keys()) == []
-    assert {name: new[name] for name in old if old[name] and breaks(old[name], new[name] or [])} == {}
+def test_no_name_is_gone_and_no_call_breaks(pinned):
+    old, new = pinned["signatures"], surface.signatures()
+    assert unlisted(name for name in old if name not in new or (old[name] and breaks(old[name], new[name] or []))) == []
 
 
-def test_every_field_keeps_its_default():
-    new = surface.fields()
-    for config, old in PINNED["fields"].items():
-        expected = {name: NEW_DEFAULTS.get(name, default) for name, default in old.items()}
-        assert {name: new[config].get(name) for name in old} == expected
+def test_every_field_keeps_its_default(pinned):
+    new, fields = surface.fields(), pinned["fields"]
+    changed = [
+        f"{config}.{name}" for config, old in fields.items() for name in old if new[config].get(name) != old[name]
+    ]
+    assert unlisted(name for name in changed if not name.endswith(".torch_compile")) == []  # it keeps the update
 
 
-def test_no_flag_is_gone():
+def test_no_flag_is_gone(pinned):
     new = surface.flags()
     assert [
-        (command, flag) for command, old in PINNED["flags"].items() for flag in old if flag not in new[command]
+        (command, flag) for command, old in pinned["flags"].items() for flag in old if flag not in new[command]
     ] == []
+
+
+def test_the_changelog_excuses_only_the_names_that_it_lists():
+    assert unlisted(["umbel.GRPOTrainer.train", "umbel.scripts.TrlParser"]) == [
+        "umbel.GRPOTrainer.train",
+        "umbel.scripts.TrlParser",
+    ]
 
 
 @pytest.mark.parametrize(

@@ -1,7 +1,6 @@
-"""The release loaded Qwen3.5 without its vision tower. What it stored from that still serves."""
+"""The first release loaded Qwen3.5 without its vision tower. What it stored from that still serves."""
 
 import shutil
-from pathlib import Path
 
 import pytest
 import torch
@@ -9,11 +8,11 @@ from peft import PeftModel
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 
-from tests.release.runs import RUNS_BY_NAME, make_run_by_name
+from tests.release.runs import RELEASES, make_run_by_name
 from tests.support.models import flat, naive_logits, relative_error
 from tests.support.training import make_trainer
 
-RELEASE = Path(__file__).parent / "f96c4dd"
+RELEASE = RELEASES[0]
 
 
 @pytest.fixture(autouse=True)
@@ -22,7 +21,7 @@ def beside_the_source(monkeypatch):
 
 
 @pytest.mark.filterwarnings("error:In .* was .* and now it is")
-@pytest.mark.parametrize("name", RUNS_BY_NAME)
+@pytest.mark.parametrize("name", ["tower-full", "tower-lora"])
 def test_it_resumes_to_the_weights_that_the_release_reached_and_so_does_its_next_checkpoint(name, tmp_path):
     folder = shutil.copytree(RELEASE / name, tmp_path / name)
     expected = {
