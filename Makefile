@@ -3,6 +3,8 @@ PYTHON ?= python3
 TORCH ?= torch==2.13.0
 # With TORCH_BACKEND=cpu, uv fetches torch's build without CUDA, which is gigabytes smaller.
 INSTALL_TORCH = $(if $(TORCH_BACKEND),uv pip install --python $(@D) --torch-backend $(TORCH_BACKEND),$(@D)/bin/pip install) -q
+# The fake cards need a build of torch with CUDA, but no driver.
+CUDA_TORCH ?= torch==2.14.1
 OLDEST_TRANSFORMERS := 5.19.0
 # The tests that depend most on the version of transformers. `make test-oldest OLDEST_TESTS=tests` runs all.
 OLDEST_TESTS ?= tests/modeling tests/scoring tests/generation tests/release tests/test_api_page.py tests/test_private_apis.py \
@@ -16,7 +18,7 @@ BIN := .venv/bin
 ENGINES := VLLM_HOST_IP=127.0.0.1 GLOO_SOCKET_IFNAME=lo VLLM_NO_USAGE_STATS=1 DO_NOT_TRACK=1 TORCHDYNAMO_DISABLE=1 \
 	.venv-engines/bin/python
 
-.PHONY: demo test test-ranks test-oldest test-kernels test-engines test-browser test-tutorial test-others chromium lint \
+.PHONY: demo test test-ranks test-oldest test-kernels test-simulated test-cards gpu-report compiler test-engines test-browser test-tutorial test-others chromium lint \
 	docs bench bench-gpu bench-backends bench-techniques bench-architectures bench-cpu-kernels bench-rollout \
 	bench-signals bench-startup bench-sweep differential comparison
 
@@ -35,6 +37,13 @@ test-oldest: .venv/ready .venv/oldest/ready
 test-kernels: .venv/ready
 	$(BIN)/pytest -q -n auto --maxprocesses 8 tests/kernels $(ARGS)
 
+test-simulated: .venv/ready compiler
+	HF_HUB_OFFLINE=1 $(BIN)/python -m pytest -q -p tests.simulated.plugin -n auto --maxprocesses 8 \
+		tests/simulated tests/test_gpu.py $(ARGS)
+
+test-cards: .venv-cards/ready
+	.venv-cards/bin/pytest -q -n auto --maxprocesses 8 tests/cards $(ARGS)
+
 test-engines: .venv-engines/ready
 	$(ENGINES) -m pytest -q tests/engines $(ARGS)
 
@@ -46,13 +55,20 @@ test-tutorial: .venv/ready
 
 # One after another, whatever --jobs says.
 test-others:
-	$(MAKE) --jobs 1 --keep-going test-tutorial test-ranks test-kernels test-oldest test-browser
+	$(MAKE) --jobs 1 --keep-going test-tutorial test-ranks test-kernels test-oldest test-browser test-simulated test-cards
 
 # What test-browser needs. This works on Debian, as root.
 chromium:
 ifneq ($(words $(shell command -v chromium; command -v chromedriver)),2)
 	apt-get update -qq
 	DEBIAN_FRONTEND=noninteractive apt-get install -y -qq --no-install-recommends chromium chromium-driver fonts-dejavu-core
+endif
+
+# The simulated device is built with g++. This installs it on Debian, as root.
+compiler:
+ifeq ($(shell command -v g++),)
+	apt-get update -qq
+	DEBIAN_FRONTEND=noninteractive apt-get install -y -qq --no-install-recommends g++
 endif
 
 lint: .venv/ready
@@ -117,6 +133,12 @@ comparison: .venv/ready
 	$(PYTHON) -m venv $(@D)
 	$(INSTALL_TORCH) torch==2.13.0
 	$(@D)/bin/python tests/engines/install.py
+	touch $@
+
+.venv-cards/ready: pyproject.toml
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install -q "$(CUDA_TORCH)"
+	$(@D)/bin/pip install -q -e ".[peft]" pytest pytest-xdist hypothesis
 	touch $@
 
 .venv-trl-%/ready:

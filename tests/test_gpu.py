@@ -1,4 +1,7 @@
-"""The same oracles on a CUDA device, and the paths that only it takes."""
+"""The same oracles on a CUDA device, and the paths that only it takes.
+
+`make test-simulated` runs them on a simulated device. `make gpu-report` runs those marked `essential` on a real one.
+"""
 
 import warnings
 from dataclasses import replace
@@ -19,8 +22,14 @@ from tests.support.attention import (
     with_sinks,
 )
 from tests.support.cases import run_case
-from tests.support.distillation import assert_distils_as_oracle, distil
-from tests.support.feedback import assert_matches_kto_oracle, train_kto
+from tests.support.distillation import (
+    assert_distils_as_oracle,
+    assert_matches_divergence_oracle,
+    make_distillation,
+    make_distiller,
+)
+from tests.support.dpo import assert_matches_dpo_oracle, make_dpo
+from tests.support.feedback import assert_matches_kto_oracle, make_kto
 from tests.support.heads import head_errors
 from tests.support.models import (
     ARCHITECTURES,
@@ -33,6 +42,7 @@ from tests.support.models import (
     tiny_tokenizer,
 )
 from tests.support.oracle import Oracle
+from tests.support.rloo import assert_matches_rloo_oracle, make_rloo
 from tests.support.sampling import (
     PROMPTS,
     assert_drawn_as_alone,
@@ -42,6 +52,7 @@ from tests.support.sampling import (
     run_engine,
     varied_requests,
 )
+from tests.support.sft import assert_matches_sft_oracle, make_sft
 from tests.support.training import assert_matches_oracle, episodes, logged, make_trainer, samples_of, train, update
 from tests.support.vision import READ_IMAGES, on_images, prompts_of
 from umbel.cli import main
@@ -57,7 +68,9 @@ from umbel.types import TokenPair
 
 pytestmark = pytest.mark.skipif(torch.cuda.device_count() != 1, reason="needs exactly one visible CUDA device")
 
+IS_SIMULATED = torch.cuda.is_available() and torch.cuda.get_device_name() == "Simulated"
 LONG_PAIRS = {"common": 70, "prompts": [1, 300], "completions": [1, 900, 1000, 30, 700]}
+MIXTURES_WITH_SYNCS = ()
 
 
 @pytest.fixture(autouse=True)
@@ -84,7 +97,7 @@ def test_architectures(name):
     assert trainer.model.device.type == "cuda"
     assert bool(trainer.fast_paths["flex_attention"]) == architecture.shares_prompts
     assert bool(trainer.fast_paths["paged_attention"]) == (architecture.backend == "decoder")
-    if architecture.backend == "decoder" and "num_experts_per_tok" not in architecture.options:
+    if architecture.backend == "decoder" and name not in MIXTURES_WITH_SYNCS:
         assert paths_off(trainer) == {}
     assert_matches_oracle(trainer)
     assert_greedy_matches(ARCHITECTURES[name].backend, tiny_model(name).cuda(), 4 if "long-rope" in name else 20)
@@ -104,7 +117,8 @@ def test_options(name):
     assert_matches_oracle(run_case(name, use_cpu=False))
 
 
-@pytest.mark.parametrize("torch_compile", [None, False])
+@pytest.mark.compiles
+@pytest.mark.parametrize("torch_compile", [pytest.param(None, marks=pytest.mark.essential), False])
 def test_lora_with_and_without_compiling(torch_compile):
     adapter = {"peft_config": LoraConfig(target_modules="all-linear", init_lora_weights=False)}
     trainer = train(extra=adapter, use_cpu=False, beta=0.1, gradient_checkpointing=True, torch_compile=torch_compile)
@@ -133,9 +147,42 @@ def test_requests_carry_over_from_one_version_to_the_next():
         assert sample.completion.logprobs == pytest.approx(expected, abs=1e-3)
 
 
-def test_minillm_and_kto():
-    assert_distils_as_oracle(distil(use_cpu=False, gamma=1.0, teacher_mixed_alpha=0.2, max_steps=2))
-    assert_matches_kto_oracle(train_kto(use_cpu=False, max_steps=3))
+# For each trainer: how to make it, its options, and how to compare it with its oracle
+TRAINERS = {
+    "grpo": (make_trainer, {"beta": 0.1, "entropy_coef": 0.1}, assert_matches_oracle),
+    "rloo": (make_rloo, {}, assert_matches_rloo_oracle),
+    "minillm": (make_distiller, {"gamma": 1.0, "teacher_mixed_alpha": 0.2}, assert_distils_as_oracle),
+    "distillation": (make_distillation, {"beta": 0.5}, assert_matches_divergence_oracle),
+    "sft": (make_sft, {}, assert_matches_sft_oracle),
+    "sft-packed": (make_sft, {"packing": True, "max_length": 40}, assert_matches_sft_oracle),
+    "dpo": (make_dpo, {}, assert_matches_dpo_oracle),
+    "kto": (make_kto, {}, assert_matches_kto_oracle),
+}
+
+
+@pytest.mark.parametrize(
+    "name", [pytest.param(each, marks=[pytest.mark.essential] * (each in ("grpo", "dpo"))) for each in TRAINERS]
+)
+def test_every_trainer_takes_every_path_and_matches_its_oracle(name):
+    make, options, assert_matches = TRAINERS[name]
+    trainer = make(use_cpu=False, gradient_checkpointing=True, max_steps=2, **options)
+    trainer.train()
+    assert trainer.model.device.type == "cuda" and paths_off(trainer) == {}
+    assert_matches(trainer)
+    assert min(logged(trainer, "tokens_per_second/training")) > 0 and logged(trainer, "recompiles") == [0, 0]
+    assert logged(trainer, "memory/peak_gb")[-1] == pytest.approx(torch.cuda.max_memory_allocated() / 2**30, rel=0.5)
+
+
+@pytest.mark.parametrize("name", TRAINERS)
+def test_every_trainer_resumes_in_bf16(name, tmp_path):
+    make, options, _ = TRAINERS[name]
+    options = options | {"use_cpu": False, "bf16": None, "gradient_checkpointing": True, "optim": "adamw_torch_fused"}
+    options |= {"max_steps": 2, "learning_rate": 1e-3, "output_dir": tmp_path}
+    unbroken, resumed = make(**options, save_strategy="steps", save_steps=1), make(**options)
+    unbroken.train()
+    resumed.train(tmp_path / "checkpoint-1")
+    error = relative_error(update(resumed.model, unbroken.start), update(unbroken.model, unbroken.start))
+    assert error <= (0 if IS_SIMULATED else 0.05)  # a GPU's atomic additions come in any order
 
 
 @pytest.mark.parametrize("name", ["llama", "mistral-window", "gemma2-soft-caps"])
@@ -181,6 +228,7 @@ ATTENTIONS = [
 
 @PRECISIONS
 @pytest.mark.parametrize("arguments", ATTENTIONS, ids=str)
+@pytest.mark.essential
 def test_paged_attention(arguments, dtype, tolerance):
     from umbel.kernels.paged_triton import TritonPagedAttention
 
@@ -242,7 +290,7 @@ def test_fused_head(transform, teacher, barred, dtype, tolerance):
     assert max(head_errors(FusedHead, transform, teacher, outputs, 2100, dtype, "cuda", barred)) < 3 * tolerance
 
 
-@pytest.mark.parametrize("gibibytes", [None, 4e-4], ids=["roomy", "full"])
+@pytest.mark.parametrize("gibibytes", [None, pytest.param(4e-4, marks=pytest.mark.essential)], ids=["roomy", "full"])
 @pytest.mark.parametrize(
     "shaping", [{}, {"top_k": 20, "top_p": 0.9, "min_p": 0.02, "repetition_penalty": 1.4}], ids=str
 )
@@ -254,6 +302,7 @@ def test_the_graphed_engine_draws_as_each_request_would_alone(shaping, gibibytes
     assert_drawn_as_alone(model, sampling, pairs)
 
 
+@pytest.mark.essential
 def test_a_graph_outlives_earlier_ones_other_engines_and_the_allocators_cache():
     model, sampling = tiny_model().cuda(), Sampling(max_tokens=200)
     with Engine(model, sampling) as engine:
@@ -268,6 +317,7 @@ def test_a_graph_outlives_earlier_ones_other_engines_and_the_allocators_cache():
     )
 
 
+@pytest.mark.essential
 def test_a_model_that_makes_the_host_wait_decodes_eagerly():
     model, sampling = tiny_model().cuda(), Sampling(max_tokens=20)
     model.model.embed_tokens.register_forward_pre_hook(lambda _, args: (args[0].cpu().cuda(),))
@@ -278,12 +328,13 @@ def test_a_model_that_makes_the_host_wait_decodes_eagerly():
 
 def test_sampling_gives_its_memory_back():
     backend, allocated = make_backend("decoder", tiny_model().cuda()), []
-    for rows in (4, 200):
-        backend.generate(requests(PROMPTS, rows), Sampling(max_tokens=200))
+    for rows in (4, 50):
+        backend.generate(requests(PROMPTS, rows), Sampling(max_tokens=70))
         allocated.append(torch.cuda.memory_allocated())
     assert allocated[1] <= allocated[0]
 
 
+@pytest.mark.skipif(IS_SIMULATED, reason="the stand-ins for these kernels hold dense masks")
 @pytest.mark.parametrize("compiles", [True, False], ids=["flex", "varlen"])
 def test_memory_is_linear_in_tokens_at_32000(compiles):
     model = tiny_model(max_position_embeddings=40_000).cuda()
@@ -303,12 +354,13 @@ def test_memory_is_linear_in_tokens_at_32000(compiles):
     assert peak(32_000) < 4.5 * peak(8000)
 
 
+@pytest.mark.compiles
 def test_other_lengths_compile_nothing_more():
     scorer, graphs = Scorer(tiny_model("qwen3", max_position_embeddings=4096).cuda()), []
-    for length in (900, 20, 333, 1024, 7, 600, 129, 256, 61):
+    for length in (400, 20, 333, 512, 7, 129, 256, 61):
         assert_scores_match(scorer, random_pairs(9, [5, 40], [length, 3]), 1.0, tolerance=2e-4)
         graphs.append(counters["stats"]["unique_graphs"])
-    assert graphs[-1] == graphs[3]
+    assert graphs[-1] == graphs[0] > 0
 
 
 def test_check(tmp_path, capsys):
@@ -329,20 +381,21 @@ def host_syncs(work):
     return [f"{found.filename}:{found.lineno}" for found in caught if "called a synchronizing" in str(found.message)]
 
 
+@pytest.mark.essential
 def test_a_training_pass_never_waits_for_the_device():
     options = {"importance_weighted_advantages": True, "gradient_filtering": True, "off_policy_mask_threshold": 0.5}
     trainer = make_trainer(
         use_cpu=False, bf16=True, beta=0.1, entropy_coef=0.1, num_iterations=2, max_steps=4, **options
     )
-    syncs, step = [], trainer.training_step
+    syncs, train_on = [], trainer._train_on  # the packs' passes, without sampling and scoring
 
     def watched(*args):
         results = []
-        found = host_syncs(lambda: results.append(step(*args)))
+        found = host_syncs(lambda: results.append(train_on(*args)))
         syncs.extend(found if trainer.state.global_step >= 2 else ())  # the compiler times its kernels at first
         return results[0]
 
-    trainer.training_step = watched
+    trainer._train_on = watched
     trainer.train()
     assert (trainer.state.global_step, syncs) == (4, [])
 

@@ -13,6 +13,7 @@ from pathlib import Path
 import pytest
 import torch
 import torch._dynamo
+import torch._inductor
 import torch.utils._pytree
 from accelerate.state import GradientState
 from transformers import Trainer, TrainingArguments
@@ -23,6 +24,13 @@ from tests.support.models import tiny_model
 
 SOURCE = Path(umbel.__file__).parent
 TRAINER, SAVING, SEARCH = (f"trainers/base/{name}.py" for name in ("trainer", "saving_trainer", "search"))
+
+
+def checkpointed_layer():
+    (model := tiny_model()).gradient_checkpointing_enable()
+    return model.model.layers[0]
+
+
 # For each name: the file that reaches it, a way to what has it, and the parameters that we rely on.
 PRIVATE = {
     "_build_accelerator_args": (TRAINER, lambda: Trainer, "self kwargs"),
@@ -45,7 +53,13 @@ PRIVATE = {
     "_forward_hooks": ("modeling/twin.py", torch.nn.Module, ""),
     "_forward_pre_hooks": ("modeling/twin.py", torch.nn.Module, ""),
     "_hf_deepspeed_config_weak_ref": ("utils/models.py", lambda: deepspeed, ""),
-    "_pytree": ("modeling/layers.py", lambda: torch.utils, ""),
+    "_pytree": ("modeling/layer_proofs.py", lambda: torch.utils, ""),
+    "_gradient_checkpointing_func": ("modeling/layers.py", checkpointed_layer, ""),
+    "_apply_gate": ("modeling/experts.py", lambda: tiny_model("qwen3-moe").model.layers[0].mlp.experts, ""),
+    "_python_dispatch": ("generation/engine/graphs.py", lambda: torch.utils, ""),
+    "_grouped_mm": ("generation/engine/graphs.py", lambda: torch.ops.aten, ""),
+    "_to_copy": ("generation/engine/graphs.py", lambda: torch.ops.aten, ""),
+    "_inductor": ("kernels/compiler.py", lambda: torch, ""),
     "_dynamo": ("kernels/compiler.py", lambda: torch, ""),
     "_scaled_dot_product_flash_attention_for_cpu": ("kernels/tree_cpu.py", lambda: torch.ops.aten, ""),
     "_is_mkldnn_bf16_supported": ("generation/linear.py", lambda: torch.ops.mkldnn, ""),
@@ -54,6 +68,7 @@ PRIVATE = {
 }
 SET_WHILE_TRAINING = {"_globalstep_last_logged": SAVING}
 OF_VLLM = {"_finalizer": "generation/vllm/colocated.py"}  # tests/engines closes an engine on two ranks
+OF_SOME_MODELS = {"_apply_post_expert_norm": "modeling/experts.py"}
 NAMED_TUPLES = {"_fields", "_replace", "_asdict"}
 
 
@@ -89,7 +104,7 @@ def test_no_other_is_reached_and_none_from_a_second_file():
                     reached.setdefault(name, set()).add(path.relative_to(SOURCE).as_posix())
     ours -= {name for name in ours if name and hasattr(Trainer, name)}
     theirs = {name: files for name, files in reached.items() if name not in ours | NAMED_TUPLES}
-    expected = {name: entry[0] for name, entry in PRIVATE.items()} | SET_WHILE_TRAINING | OF_VLLM
+    expected = {name: entry[0] for name, entry in PRIVATE.items()} | SET_WHILE_TRAINING | OF_VLLM | OF_SOME_MODELS
     assert {name: files for name, files in theirs.items() if files != {expected.get(name)}} == {}
     assert expected.keys() <= theirs.keys()
 

@@ -1,16 +1,13 @@
-"""What lets a CPU take the paths of a GPU. Each stand-in reads the very arguments that the real kernel would get."""
+"""Dense stand-ins for the attention kernels that need a GPU. Each reads the real kernel's own arguments."""
 
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from itertools import pairwise
 from unittest.mock import patch
 
 import torch
 
-from tests.kernels.replay import ReplayedGraphs
 from tests.support.attention import naive_attention, naive_scores
-from umbel.kernels import compiler
 from umbel.kernels.attention import AttentionOptions
-from umbel.modeling.target import Target
 
 
 def listed_blocks(counts, numbers):
@@ -20,6 +17,12 @@ def listed_blocks(counts, numbers):
 
 
 def visible_by(mask):
+    if not hasattr(mask, "visible"):  # all layers share one mask
+        mask.visible = _visible(mask)
+    return mask.visible
+
+
+def _visible(mask):
     """As the kernel does, it skips blocks that are not listed, and applies no mask in those listed as full."""
     some, every = (
         listed_blocks(mask.kv_num_blocks, mask.kv_indices),
@@ -29,19 +32,26 @@ def visible_by(mask):
     assert torch.equal(listed_blocks(mask.q_num_blocks, mask.q_indices), some.T)  # the backward pass reads these
     assert torch.equal(listed_blocks(mask.full_q_num_blocks, mask.full_q_indices), every.T)
     places = torch.arange(len(some) * mask.BLOCK_SIZE[0])
-    some, every = (blocks[places // mask.BLOCK_SIZE[0]][:, places // mask.BLOCK_SIZE[1]] for blocks in (some, every))
+    some, every = (
+        each.repeat_interleave(mask.BLOCK_SIZE[0], 0).repeat_interleave(mask.BLOCK_SIZE[1], 1) for each in (some, every)
+    )
     return (every | (some & mask.mask_mod(0, 0, places[:, None], places)))[: mask.shape[-2], : mask.shape[-1]]
 
 
-def dense_flex(query, key, value, score_mod, mask, scale, sinks):
+def dense_flex(query, key, value, score_mod, mask, scale, sinks, _tiles=None):
     assert mask.shape[-2:] == (query.size(2), key.size(2)) and query.size(3) >= 16
     key, value = (states.float().repeat_interleave(query.size(1) // key.size(1), 1) for states in (key, value))
-    scores = query.float() @ key.mT * scale
-    scores = scores if score_mod is None else score_mod(scores, 0, 0, 0, 0)
-    scores = scores.masked_fill(~visible_by(mask), -torch.inf)
-    if sinks is not None:
-        scores = torch.cat([scores, sinks[:, None, None].expand(*scores.shape[:-1], 1)], dim=-1)
-    return (scores.softmax(-1)[..., : key.size(2)] @ value).to(query.dtype)
+    visible, outputs = visible_by(mask), []
+    for start in range(0, query.size(2), mask.BLOCK_SIZE[0]):  # a block at a time, without the keys that it cannot see
+        rows = slice(start, start + mask.BLOCK_SIZE[0])
+        seen = visible[rows].any(0).nonzero()[:, 0]
+        scores = query[:, :, rows].float() @ key.index_select(2, seen).mT * scale
+        scores = scores if score_mod is None else score_mod(scores, 0, 0, 0, 0)
+        scores = scores.masked_fill(~visible[rows].index_select(1, seen), -torch.inf)
+        if sinks is not None:
+            scores = torch.cat([scores, sinks[:, None, None].expand(*scores.shape[:-1], 1)], dim=-1)
+        outputs.append(scores.softmax(-1)[..., : len(seen)] @ value.index_select(2, seen))
+    return torch.cat(outputs, dim=2).to(query.dtype)
 
 
 def dense_varlen(
@@ -60,26 +70,10 @@ def dense_varlen(
 
 
 @contextmanager
-def simulated_cuda(triton=False, compiles=False):
-    """The interpreter and the compiler are slow, so each is on only where a test asks for it."""
-
-    class Graphs(ReplayedGraphs):
-        pass
-
-    def compiled(_, function):
-        return compiler._compiled(function, "aot_eager", None) if compiles else function
-
-    patches = [
-        patch("umbel.modeling.target.is_cuda", lambda _: True),
-        patch("umbel.trainers.base.config.is_cuda", lambda _: True),
-        patch("umbel.generation.engine.graphs.Graphs", Graphs),
+def dense_kernels():
+    with (
         patch("umbel.kernels.tree_flex._kernel", dense_flex),
         patch("umbel.kernels.tree_varlen.varlen_attn", dense_varlen),
         patch("umbel.kernels.paged_triton._PROGRAMS", 1),  # the interpreter's time goes by the program
-        patch.object(compiler.Compiler, "__call__", compiled),
-        *([] if triton else [patch.object(Target, "without_triton", lambda _: "the interpreter is slow")]),
-    ]
-    with ExitStack() as stack:
-        for each in patches:
-            stack.enter_context(each)
-        yield Graphs
+    ):
+        yield

@@ -60,11 +60,10 @@ def attend(key_width, value_width, dtype, options):
 
     pool = Pool(*(torch.zeros(4, 2, 64, width, dtype=dtype) for width in (key_width, value_width)))
     sizes = (14, key_width), (2, key_width), (2, value_width)
-    states = (torch.zeros(1, 32, *size, dtype=dtype).transpose(1, 2) for size in sizes)
+    states = [torch.zeros(1, 32, *size, dtype=dtype).transpose(1, 2) for size in sizes]
     rows = torch.zeros(32, dtype=torch.long)
-    paged_triton.TritonPagedAttention(rows, rows, [level(1, 32), level(32, 1)])(
-        *states, pool, AttentionOptions(1.0, **options)
-    )
+    for levels in ([level(1, 32)], [level(1, 32), level(32, 1)]):  # a prefill and a decoding step
+        paged_triton.TritonPagedAttention(rows, rows, levels)(*states, pool, AttentionOptions(1.0, **options))
 
 
 def score(dtype, softcap, taught):

@@ -1,9 +1,12 @@
 """The compiled paths under `aot_eager`, which traces as the real compiler does."""
 
 import copy
+from concurrent.futures import ThreadPoolExecutor
+from unittest.mock import patch
 
 import pytest
 import torch
+from kernels._internals.layer.layer import _ACTIVE_KERNEL_FUNCS
 from peft import LoraConfig
 from torch._dynamo.utils import counters
 
@@ -12,11 +15,10 @@ from tests.kernels.stand_ins import dense_flex
 from tests.support.attention import branching_sequences
 from tests.support.launch import run_on_two_ranks
 from tests.support.models import assert_scores_match, random_pairs, relative_error, tiny_model
-from tests.support.sampling import assert_drawn_as_alone, run_engine, varied_requests
 from tests.support.training import assert_matches_oracle, make_trainer, train, update
-from umbel.generation import Engine, Sampling
-from umbel.kernels import compiler, tree_flex
+from umbel.kernels import compiler, tree_flex, tree_plain
 from umbel.kernels.attention import AttentionOptions
+from umbel.modeling.target import Target
 from umbel.scoring import Scorer
 from umbel.tree import PrefixTree
 
@@ -29,30 +31,6 @@ def nothing_compiled():
 
 def graphs():
     return counters["stats"]["unique_graphs"]
-
-
-def test_layers_compile_once_for_all_layers_and_lengths(cuda):
-    cuda(compiles=True)
-    scorer = Scorer(tiny_model("qwen3", num_hidden_layers=12, initializer_range=0.1))
-    assert scorer.fast_paths["compiled_layers"]
-    assert_scores_match(scorer, random_pairs(3, [4, 9], [2, 8]), 1.0)
-    assert 0 < (first := graphs()) < 12
-
-    for lengths in ([2], [30, 29], [128], [150, 7, 300]):
-        assert_scores_match(scorer, random_pairs(0, [3], lengths), 1.0)
-    assert graphs() == first
-
-
-def test_a_second_rollout_of_other_sizes_compiles_nothing(cuda):
-    cuda(compiles=True)
-    model, sampling, proof, counts = tiny_model("qwen3"), Sampling(max_tokens=9, stop_ids=(2,), top_k=9), None, []
-    for seed, (count, group) in enumerate([(20, 4), (70, 7), (3, 1), (130, 65)]):
-        with Engine(model, sampling, proof=proof) as engine:
-            assert_drawn_as_alone(model, sampling, run_engine(engine, varied_requests(count, group, 20, seed)))
-        proof = engine.proof
-        counts.append(graphs())
-    assert proof.fast_paths["compiled_decoding"] and proof.fast_paths["cuda_graphs"]
-    assert counts[0] > 0 and counts[1:] == counts[:1] * 3
 
 
 @pytest.mark.parametrize("extra", [{}, {"peft_config": LoraConfig(target_modules="all-linear")}], ids=["whole", "LoRA"])
@@ -79,16 +57,32 @@ def test_hooks_that_come_after_the_proof_run_and_all_layers_still_share_their_co
     assert counts[1] == counts[0] > 0
 
 
-def test_a_users_hook_on_one_layer_runs(cuda):
-    cuda(compiles=True)
-    scorer = Scorer(model := tiny_model("qwen3"))
+def test_a_users_hook_on_one_layer_runs():
+    model = tiny_model("qwen3")
+    scorer = Scorer(model, target=Target(model.device, compiler=compiler.Compiler("aot_eager")))
     model.model.layers[1].mlp.register_forward_hook(lambda module, args, output: output * 3)
-    assert scorer.fast_paths["compiled_layers"]
     assert_scores_match(scorer, random_pairs(3, [4], [2, 8]), 1.0)
+    assert scorer.fast_paths["compiled_layers"]
+
+
+def test_a_model_in_a_background_thread_is_not_disturbed_by_compiled_layers():
+    """On a CPU, attention breaks a layer's graph. The judge runs in another thread exactly then."""
+    judge, model, outputs = tiny_model("llama"), tiny_model("qwen3"), []
+    scorer = Scorer(model, target=Target(model.device, compiler=compiler.Compiler("aot_eager")))
+    attend = tree_plain.tiled_attention
+
+    def judging(*arguments):
+        with ThreadPoolExecutor() as pool:
+            outputs.append(pool.submit(lambda: (_ACTIVE_KERNEL_FUNCS.get(), judge(torch.tensor([[5, 6]])))).result())
+        return attend(*arguments)
+
+    with patch.object(tree_plain, "tiled_attention", judging):
+        assert_scores_match(scorer, random_pairs(3, [4], [2, 8]), 1.0)
+    assert scorer.fast_paths["compiled_layers"] and [seen for seen, _ in outputs] == [None, None]
 
 
 def test_a_compiler_that_gets_the_gradient_wrong_is_not_used(monkeypatch):
-    def wrong(_, function):
+    def wrong(_, function, on_eager=None):
         def call(*args, **keywords):
             result = function(*args, **keywords)
             return 2 * result - result.detach() if torch.is_grad_enabled() else result

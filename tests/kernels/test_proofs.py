@@ -5,6 +5,7 @@ from dataclasses import replace
 import pytest
 import torch
 
+from tests.kernels.stand_ins import dense_kernels
 from tests.support.models import tiny_model
 from umbel.kernels.paged_plain import PagedAttention
 from umbel.kernels.paged_triton import TritonPagedAttention
@@ -22,9 +23,8 @@ TARGET = Target(CPU, torch.float16)
 
 
 @pytest.fixture
-def model(cuda, monkeypatch):
+def model(monkeypatch):
     """Its layers ask for long chunks, for borrowed keys, and each for sinks of its own."""
-    cuda(triton=True)
     model, plain = tiny_model(hidden_size=64), attention.AttentionOptions
 
     def options(*arguments, **keywords):
@@ -32,7 +32,8 @@ def model(cuda, monkeypatch):
         return replace(plain(*arguments, **keywords), chunk=8192, sinks=sinks, borrows_keys=True)
 
     monkeypatch.setattr(attention, "AttentionOptions", options)
-    return model
+    with dense_kernels():
+        yield model
 
 
 def overlooking(kernel, change):

@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.nn.attention.flex_attention import create_block_mask
 
-from tests.kernels.stand_ins import listed_blocks, simulated_cuda
+from tests.kernels.stand_ins import dense_kernels, listed_blocks
 from tests.support.attention import branching_sequences, illustrated_sequences, tree_errors, with_sinks
 from tests.support.memory import largest_tensor
 from umbel.kernels.attention import AttentionOptions
@@ -24,20 +24,20 @@ LONG = [[0] * 500 + [number] * 32_000 for number in range(1, 3)]
 
 @given(TREES, WINDOWS, st.sampled_from([None, 1.5]), st.sampled_from([(16, 16), (8, 8), (24, 20)]))
 def test_flex_attends_as_each_sequence_would_alone(sequences, window, softcap, widths):
-    with simulated_cuda():
+    with dense_kernels():
         assert max(tree_errors(FlexAttention, sequences, AttentionOptions(0.3, window, softcap), widths=widths)) < 1e-5
 
 
 @given(TREES, WINDOWS)
 def test_varlen_attends_as_each_sequence_would_alone(sequences, window):
-    with simulated_cuda():
+    with dense_kernels():
         assert max(tree_errors(VarlenAttention, sequences, AttentionOptions(0.3, window), dtype=torch.float16)) < 3e-3
 
 
 @given(ILLUSTRATED, WINDOWS, CHUNKS, st.booleans(), st.booleans())
 def test_flex_with_chunks_sinks_and_images_in_any_mix(sequences, window, chunk, two_way, sinks):
     options = AttentionOptions(0.3, window, chunk=chunk, two_way=two_way)
-    with simulated_cuda():
+    with dense_kernels():
         assert max(tree_errors(FlexAttention, sequences, with_sinks(options, 2) if sinks else options, (2, 1))) < 2e-5
 
 
@@ -52,7 +52,7 @@ def test_flex_applies_no_mask_within_an_image_and_skips_other_chunks():
 def test_varlen_with_chunks_and_sinks(sequences, window, chunk, sinks):
     options = AttentionOptions(0.3, window, chunk=chunk)
     options = with_sinks(options, 4) if sinks else options
-    with simulated_cuda():
+    with dense_kernels():
         assert max(tree_errors(VarlenAttention, sequences, options, dtype=torch.float16)) < 3e-3
 
 
@@ -80,8 +80,8 @@ def test_the_mask_of_long_completions_has_an_entry_for_each_block_not_for_each_t
     assert (mask.kv_num_blocks + mask.full_kv_num_blocks).sum() <= most_blocks
 
 
-def test_varlen_keeps_no_copy_of_a_context_for_the_backward_pass(cuda):
-    cuda()
+@dense_kernels()
+def test_varlen_keeps_no_copy_of_a_context_for_the_backward_pass():
     tree, saved = PrefixTree([[0] * 300 + [number] * 10 for number in range(1, 21)]), []
     states = [torch.randn(1, 2, len(tree), 8, dtype=torch.float16, requires_grad=True) for _ in range(3)]
     with torch.autograd.graph.saved_tensors_hooks(saved.append, lambda _: None):

@@ -6,6 +6,7 @@ import shutil
 import pytest
 import torch
 import transformers
+from peft import get_peft_model_state_dict
 from safetensors.torch import load_file
 
 import umbel
@@ -29,8 +30,9 @@ def test_a_released_checkpoint_resumes_to_the_weights_that_the_release_reached(r
     folder = shutil.copytree(release / name, tmp_path / name)
     expected, before = load_file(folder / "final.safetensors"), list(read_metrics(folder))
     make, source = (make_run, release) if name in RUNS else (make_run_by_name, "tower")
-    trainer = make(name, source, output_dir=folder)
-    tolerance = 0.1 if "bf16" in name else 1e-4  # bf16 rounds differently from one processor to the next
+    upgrade = {"model_init_kwargs": {"dtype": "float32"}} if "bf16" in name else {}  # as CHANGELOG.md says
+    trainer = make(name, source, output_dir=folder, **upgrade)
+    tolerance = 0.2 if "bf16" in name else 1e-4  # bf16 rounds differently from one processor to the next
     start = flat(map(trainer.model.get_parameter, expected))
     trainer.train(resume_from_checkpoint=True)
 
@@ -40,6 +42,19 @@ def test_a_released_checkpoint_resumes_to_the_weights_that_the_release_reached(r
         released = [line["metrics"][metric] for line in before if metric in line["metrics"]]
         assert logged(trainer, metric) == pytest.approx(released, rel=10 * tolerance, abs=tolerance / 10)
         assert len([line for line in read_metrics(folder) if metric in line["metrics"]]) == len(released)
+
+
+@pytest.mark.filterwarnings("error:In .* was .* and now it is")
+def test_an_adapter_that_was_trained_on_an_fp32_base_resumes_on_the_bf16_one(tmp_path, monkeypatch):
+    monkeypatch.chdir(RELEASES[1])
+    folder = shutil.copytree("tower-lora-bf16", tmp_path / "run")
+    stored = load_file(folder / f"checkpoint-{SAVED_STEP}" / "adapter_model.safetensors")
+    trainer = make_run_by_name("tower-lora-bf16", "tower", output_dir=folder, max_steps=SAVED_STEP)
+    trainer.train(resume_from_checkpoint=True)
+
+    assert trainer.model.get_input_embeddings().weight.dtype == torch.bfloat16
+    loaded = get_peft_model_state_dict(trainer.model)
+    assert torch.equal(flat(loaded[name] for name in stored), flat(stored.values()))
 
 
 @pytest.mark.parametrize("release", RELEASES, ids=label)

@@ -105,7 +105,7 @@ def naive_step(model, reference, c, pairs):
             "total": tokens[:shared].sum() + (1 if c.ld_alpha is None else c.ld_alpha) * tokens[shared:].sum(),
             "weight": (tokens - logits.softmax(-1).square().sum(-1).log()).mean().exp().item(),
             "logits": logits[:, logits[0] > -1e4].mean(-1),  # without a barred token's
-            "hits": (logits.argmax(-1) == torch.tensor(completion)).double(),
+            "hits": (logits.argmax(-1).cpu() == torch.tensor(completion)).double(),
         }
 
     sequences = [[limited(prompt, each) for each in completions] for prompt, *completions in pairs]
@@ -125,7 +125,7 @@ def naive_step(model, reference, c, pairs):
     loss = 0
     for name, weight in zip(c.loss_type, c.loss_weights or [1] * len(c.loss_type), strict=True):
         losses = -token_mean("tokens", 0) if name == "sft" else naive_loss(name, c, policy, frozen, lengths)
-        loss = loss + weight * (weights * losses).mean()
+        loss = loss + weight * (weights.to(losses.device) * losses).mean()
     totals = torch.tensor([[each.item() for each in pair] for pair in policy])
     rewards = c.beta * (totals - torch.tensor(frozen))
     metrics = {"loss": loss, "rewards/margins": -rewards.diff().mean(), "mean_token_accuracy": token_mean("hits", 0)}

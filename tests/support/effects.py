@@ -209,5 +209,5 @@ def outcome(effect, folder, options=None, change=lambda trainer: None):
         "recomputes": trainer.model.is_gradient_checkpointing,
         "fast_paths": str(trainer.fast_paths),
         "backend": backend
-        and (trainer.sampler.backend.name, repr([backend.get(key) for key in ("_budget", "_options")])),
+        and (trainer.sampler.backend.name, repr([backend.get(key) for key in ("budget", "_options")])),
     }

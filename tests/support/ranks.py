@@ -7,6 +7,7 @@ import time
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
+from unittest.mock import patch
 
 import torch
 
@@ -22,6 +23,7 @@ from tests.support.rloo import make_rloo
 from tests.support.sft import make_sft
 from tests.support.training import (
     ROWS,
+    failing_in_backward,
     make_config,
     make_trainer,
     samples_of,
@@ -32,6 +34,7 @@ from tests.support.training import (
 )
 from tests.support.vision import image_rows, vision_model, vision_processor
 from umbel import GRPOTrainer
+from umbel.trainers.base.parallelism import Parallelism
 from umbel.utils.distributed import Ranks
 
 OPTIONS = [
@@ -115,6 +118,24 @@ def runs(processes):
     }
 
 
+def running_out_of_memory(folder):
+    """Rank 1 alone runs out of memory in its second step's backward pass: once, and then in a second run for good."""
+    found = {}
+    for name, failures in {"recovered": {2}, "stopped": range(2, 100)}.items():
+        options = {"per_device_train_batch_size": 6, "max_steps": 2, "beta": 0.1, "output_dir": folder / name}
+        model = tiny_model()
+        model.register_buffer("broadcast_by_ddp", torch.zeros(3))
+        with patch.object(Parallelism, "survives_lack_of_memory", True):  # as on a GPU
+            trainer = make_trainer(model=model, **options)
+            failing_in_backward(trainer.model, failures if trainer.ranks.rank else ())
+            try:
+                trainer.train()
+                found[name] = summary(trainer) | {"ceiling": trainer.memory_plan.ceiling}
+            except RuntimeError as error:
+                found[name] = error.__notes__[-1]
+    return found
+
+
 def summary(trainer):
     update = flat(trainer.model.parameters()) - flat(trainer.start.parameters())
     return {"update": update, "logs": trainer.state.log_history, "world": trainer.accelerator.num_processes}
@@ -187,7 +208,7 @@ if __name__ == "__main__":
     folder = Path(sys.argv[1])
     results = {name: summary(run()) for name, run in runs(processes=2).items()}
     results |= {"streams": streams(), "failure": failure(), "nested": nested_failure(), "resumed": resumed(folder)}
-    results |= {"held": held_samples(), "impatient": impatient()}
+    results |= {"held": held_samples(), "impatient": impatient(), "out of memory": running_out_of_memory(folder)}
     torch.save(results, folder / f"rank-{torch.distributed.get_rank()}.pt")
     torch.distributed.barrier()
     torch.distributed.destroy_process_group()

@@ -49,7 +49,7 @@ def recorded(entries):
 
 def naive_step(model, sequences, loss_type="nll"):
     logits = torch.cat([naive_logits(model, prompt, completion)[mask] for prompt, completion, mask in sequences])
-    targets = torch.cat([torch.tensor(completion)[mask] for _, completion, mask in sequences])
+    targets = torch.cat([torch.tensor(completion)[mask] for _, completion, mask in sequences]).to(logits.device)
     losses = torch.nn.functional.cross_entropy(logits, targets, reduction="none")
     loss = (losses * (-losses.detach()).exp() if loss_type == "dft" else losses).mean()
     entropy = torch.distributions.Categorical(logits=logits).entropy().mean()

@@ -113,6 +113,18 @@ def with_token_losses(per_length, *completions):
     return Fixed
 
 
+def failing_in_backward(model, calls):
+    """Run out of memory in these backward passes. The first layer's gradient comes after all the others."""
+    seen = []
+
+    def fail(_gradient):
+        seen.append(None)
+        if len(seen) in calls:
+            raise torch.OutOfMemoryError("CUDA out of memory")
+
+    model.model.layers[0].input_layernorm.weight.register_hook(fail)
+
+
 def samples_of(groups):
     return [sample for group in groups for sample in group.samples]
 

@@ -84,7 +84,7 @@ def run(tmp_path_factory, monkeypatch):
 
 def test_the_names_and_defaults_are_trls():
     ours = {field.name: field.default for field in dataclasses.fields(AsyncGRPOConfig)}
-    assert {name: ours.get(name, "missing") for name in TRL_DEFAULTS} == TRL_DEFAULTS
+    assert {name: ours.get(name, "missing") for name in TRL_DEFAULTS} == TRL_DEFAULTS | {"dtype": None}
     assert list(inspect.signature(AsyncGRPOTrainer).parameters) == [*TRL_ARGUMENTS, "keywords"]
     assert TRL_DEFAULTS.keys() == {*WORKING, *WITHOUT_EFFECT, *IN_TESTS_OF_THEIR_OWN}
 

@@ -6,7 +6,7 @@ import torch
 from tests.support.launch import run_on_two_ranks
 from tests.support.models import relative_error
 from tests.support.ranks import BACKENDS, runs, summary
-from tests.support.training import make_trainer
+from tests.support.training import make_trainer, train
 
 pytestmark = pytest.mark.xdist_group("two-ranks")
 # While the policy is its reference, rounding alone decides which side of a pair has the higher reward.
@@ -34,6 +34,21 @@ def test_two_processes_equal_one(ranks, name):
     for ours, expected in zip(first["logs"], alone["logs"], strict=True):
         expected = {key: value for key, value in expected.items() if not any(x in key for x in UNREPEATABLE)}
         assert {key: ours[key] for key in expected} == pytest.approx(expected, rel=2e-3, abs=1e-4)
+
+
+def test_a_rank_that_runs_out_of_memory_halves_its_packs_while_the_other_waits(ranks):
+    first, second = (results["out of memory"]["recovered"] for results in ranks)
+    alone = summary(train(per_device_train_batch_size=12, max_steps=2, beta=0.1))
+    assert first["ceiling"] is None and second["ceiling"] > 0 and torch.equal(first["update"], second["update"])
+    assert relative_error(first["update"], alone["update"]) < 1e-4
+
+
+def test_if_no_pack_fits_one_rank_then_both_save_and_stop(ranks, folder):
+    assert all("Step 1 is saved" in results["out of memory"]["stopped"] for results in ranks)
+    resumed = make_trainer(per_device_train_batch_size=12, max_steps=2, beta=0.1)
+    resumed.model.register_buffer("broadcast_by_ddp", torch.zeros(3))
+    resumed.train(folder / "stopped" / "checkpoint-1")
+    assert relative_error(summary(resumed)["update"], ranks[0]["out of memory"]["recovered"]["update"]) < 1e-4
 
 
 def test_one_rank_alone_holds_each_sample(ranks):

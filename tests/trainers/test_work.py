@@ -110,13 +110,13 @@ def test_a_step_with_nothing_left_still_steps_the_optimizer():
     assert relative_error(update(lean.model, lean.start), update(first.model, first.start)) > 0.5  # momentum went on
 
 
-@pytest.mark.parametrize(("tokens", "extra_passes"), [(40, 0), (25, 2)])
-def test_importance_weights_cost_a_pass_only_for_groups_that_span_micro_batches(tokens, extra_passes):
+@pytest.mark.parametrize("tokens", [40, 25])
+def test_importance_weights_cost_one_pass_in_each_stale_step(tokens):
     options = {"rows": EQUAL_ROWS, "num_iterations": 3, "max_steps": 3, "max_tokens_per_microbatch": tokens}
     _, plain = count_work(EqualLengths, **options)
     trainer, weighted = count_work(EqualLengths, importance_weighted_advantages=True, **options)
 
-    assert weighted["no_grad"] == plain["no_grad"] * (1 + extra_passes)
+    assert weighted["no_grad"] == plain["no_grad"] * 3
     assert len(logged(trainer, "iw/ess")) == 2
     assert all(0.25 <= share < 1 for share in logged(trainer, "iw/ess"))
     assert_matches_oracle(trainer)

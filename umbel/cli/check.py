@@ -12,7 +12,7 @@ def add_commands(commands: Any) -> None:
     parser = commands.add_parser("check", help=summary, description=summary, allow_abbrev=False)
     parser.add_argument("model", metavar="MODEL", help="a model's name or folder. Nothing is written to it.")
     dtypes = ["float32", "bfloat16", "float16"]
-    parser.add_argument("--dtype", choices=dtypes, default="float32", help="of the weights. Default: %(default)s")
+    parser.add_argument("--dtype", choices=dtypes, help="of the weights. By default, as for training")
     parser.add_argument("--torch_compile", choices=["true", "false"], help="by default, on CUDA")
     parser.add_argument("--use_peft", action="store_true", help="train a LoRA adapter, which takes less memory")
     parser.add_argument("--use_cpu", action="store_true", help="leave any GPU alone")

@@ -27,11 +27,12 @@ class ContinuousBatching(GenerationBackend):
     """
 
     name = "continuous"
+    budget: WaveBudget
     renormalizes = True
 
     def __init__(self, model: PreTrainedModel, budget: WaveBudget, options: Mapping[str, Any] | None = None) -> None:
         self._model = model
-        self._budget = budget
+        self.budget = budget
         self._options = dict(options or {})
 
     def generate(self, prompts: Sequence[Prompt], sampling: Sampling) -> list[Completion]:
@@ -64,7 +65,7 @@ class ContinuousBatching(GenerationBackend):
         """Left to itself, the cache would take nearly all free memory."""
         page = self._options.get("page_size") or self._options.get("block_size") or _PAGE_TOKENS
         pages = [math.ceil((len(prompt.ids) + max_tokens) / page) + 1 for prompt in prompts]
-        affordable = self._budget.total // (page * self._budget.cached_token)
+        affordable = self.budget.total // (page * self.budget.cached_token)
         layer_kinds = len(set(getattr(self._model.config.get_text_config(), "layer_types", None) or [None]))
         defaults = {
             "page_size": page,

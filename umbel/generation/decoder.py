@@ -32,6 +32,7 @@ class SharedPromptDecoder(GenerationBackend):
 
     name = "decoder"
     limits_each_prompt = True
+    preemptions: int
 
     def __init__(
         self,
@@ -43,7 +44,7 @@ class SharedPromptDecoder(GenerationBackend):
         sampling: Sampling | None = None,
         vision: Vision | None = None,
     ) -> None:
-        self._model, self._budget = model, budget
+        self._model, self.budget, self.preemptions = model, budget, 0
         example = replace(sampling or Sampling(max_tokens=1), mixture=Mixture(teacher, 0.5) if teacher else None)
         self.proof = EngineProof(model, example, target, vision)
 
@@ -53,4 +54,7 @@ class SharedPromptDecoder(GenerationBackend):
             return [future.result() for future in futures]
 
     def stream(self, sampling: Sampling) -> Engine:
-        return Engine(self._model, sampling, self._budget, proof=self.proof)
+        return Engine(self._model, sampling, self.budget, proof=self.proof, on_preemptions=self._count_preemptions)
+
+    def _count_preemptions(self, count: int) -> None:
+        self.preemptions += count

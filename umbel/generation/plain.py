@@ -44,6 +44,7 @@ class PlainGenerate(GenerationBackend):
     """
 
     name = "generate"
+    budget: WaveBudget
 
     def __init__(
         self,
@@ -55,7 +56,7 @@ class PlainGenerate(GenerationBackend):
         vision: Vision | None = None,
     ) -> None:
         self._model = model
-        self._budget = budget
+        self.budget = budget
         self._reader = ImageReader(model, vision) if vision else None
         self._may_copy = self._reader is not None and may_copy_images(model, self._reader)
         self._options = dict(options or {})
@@ -73,7 +74,7 @@ class PlainGenerate(GenerationBackend):
         # A row is padded with its first token, which must not pass for an image's.
         may_pad = self._may_pad and not any(each.ids[0] == span.token for each in prompts for span in each.images)
         runs = groupby(prompts, key=lambda prompt: may_pad or len(prompt.ids))
-        waves = [wave for _, run in runs for wave in self._budget.waves([*run], sampling.max_tokens, False)]
+        waves = [wave for _, run in runs for wave in self.budget.waves([*run], sampling.max_tokens, False)]
         with inference(self._model):
             return [completion for wave in waves for completion in self._sample(wave, sampling)]
 

@@ -18,6 +18,7 @@ from transformers import (
 
 from umbel.generation.mixture import Mixture
 from umbel.generation.stream import Stream
+from umbel.generation.waves import WaveBudget
 from umbel.types import Completion, Prompt
 
 
@@ -113,12 +114,16 @@ class GenerationBackend(ABC):
         renormalizes: Whether its log-probabilities are those after the penalty and the cuts, not just the temperature.
         limits_each_prompt: Whether it keeps to `Sampling.max_length`.
         stale_remedy: What to do if it disagrees with the trained model just after a sync.
+        budget: The memory that it may use, if it samples in this process. A change applies from the next call.
+        preemptions: How many requests have been preempted because the KV cache was full, if it counts them.
     """
 
     name: str
     renormalizes = False
     limits_each_prompt = False
     stale_remedy = ""
+    budget: WaveBudget | None = None
+    preemptions: int | None = None
 
     @abstractmethod
     def generate(self, prompts: Sequence[Prompt], sampling: Sampling) -> list[Completion]:

@@ -8,10 +8,15 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
+from umbel.modeling.footprint import Footprint
+from umbel.modeling.target import Target
 from umbel.types import Prompt
+from umbel.utils.memory import free_bytes
+from umbel.utils.models import whole_shape
 from umbel.utils.tensors import index_tensor
 
 _FLOAT_BYTES = 4
+_SHARE_OF_FREE = 0.9
 _DEFAULT_BUDGET_BYTES = 4 * 2**30
 
 
@@ -26,14 +31,15 @@ class WaveBudget:
 
     @classmethod
     def for_model(cls, model: PreTrainedModel, gibibytes: float | None = None) -> "WaveBudget":
-        """By default a quarter of a GPU's memory: of its total, so that waves are the same on every run."""
+        """By default, most of what a GPU has free beside the engine's copy of the weights, or 4 GiB elsewhere."""
         if gibibytes is not None:
             total = int(gibibytes * 2**30)
         elif model.device.type == "cuda":
-            total = torch.cuda.get_device_properties(model.device).total_memory // 4
+            copy = Footprint.of(model, Target.of(model).precision).engine_copy
+            total = max(int(_SHARE_OF_FREE * (free_bytes(model.device) - copy)), 0)
         else:
             total = _DEFAULT_BUDGET_BYTES
-        vocabulary, width = model.get_input_embeddings().weight.shape
+        vocabulary, width = whole_shape(model.get_input_embeddings().weight)
         return cls(
             total,
             cached_token=_cached_width(model.config.get_text_config(), width) * _FLOAT_BYTES,
@@ -46,8 +52,6 @@ class WaveBudget:
         return WaveBudget(
             self.total, *(ours + theirs for ours, theirs in zip(astuple(self)[1:], astuple(other)[1:], strict=True))
         )
-
-    beside = combined_with  # its released name
 
     def waves(self, prompts: Sequence[Prompt], max_tokens: int, shares_prompts: bool) -> Iterator[list[Prompt]]:
         """Consecutive runs of `prompts`, each within the budget unless it is a single prompt."""

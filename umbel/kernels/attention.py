@@ -1,5 +1,6 @@
 """What a model's layer asks of any attention."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol, TypeVar
 
@@ -70,7 +71,13 @@ class Attention(Protocol):
 
 
 class TreeAttention:
-    """An `Attention` that gives each token of a tree's row exactly the keys that it would see in its own sequence."""
+    """An `Attention` that gives each token of a tree's row exactly the keys that it would see in its own sequence.
+
+    Attributes:
+        least_tokens: In a compiled layer, a shorter row would need a graph of its own.
+    """
+
+    least_tokens = 0
 
     def __init__(self, tree: PrefixTree, device: torch.device) -> None:
         self._tree, self._device = tree, device
@@ -79,6 +86,9 @@ class TreeAttention:
     def refusal(query: Tensor, value: Tensor, options: AttentionOptions) -> str | None:
         """Why it cannot serve such a call, in words that complete "because …"."""
         return None
+
+    def prepare(self, sights: Iterable[Sight]) -> None:
+        """Do the host's work for layers with these sights now, because a compiled layer cannot."""
 
     def __call__(self, query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions) -> Tensor:
         raise NotImplementedError

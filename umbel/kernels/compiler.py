@@ -1,46 +1,81 @@
-"""`torch.compile`, set up so that a function compiles once for all lengths."""
+"""`torch.compile`, set up so that a function compiles once for all sequence lengths."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache
+from types import FunctionType
 from typing import Any, TypeVar, cast
 
 import torch
+from torch.fx.experimental import _config as shape_config
 
 F = TypeVar("F", bound=Callable[..., Any])
 
 # Training, scoring and decoding each compile a layer's code, for up to three models. torch's own limit is 8.
 _MOST_VARIANTS = 64
+_INDUCTOR_OPTIONS = {"triton.mix_order_reduction": False}  # it guards on the number of tokens, and so recompiles
 
 
 @dataclass(frozen=True)
 class Compiler:
+    """A `torch.compile` back end and mode.
+
+    Attributes:
+        combines_kernels: Whether Inductor launches independent kernels as one, which pays when they are small.
+    """
+
     backend: str = "inductor"
     mode: str | None = None
+    combines_kernels: bool = False
 
-    def __call__(self, function: F) -> F:
-        return cast(F, _compiled(function, self.backend, self.mode))
+    def __call__(self, function: F, on_eager: Callable[[], None] | None = None) -> F:
+        """Compile `function`. `on_eager` is called after each call that Dynamo runs without compiling."""
+        compiled = _compiled(function, self)
+
+        def call(*args: Any, **kwargs: Any) -> Any:
+            result, was_compiled = compiled(*args, **kwargs)
+            if on_eager and not was_compiled:
+                on_eager()
+            return result
+
+        return cast(F, call)
 
     @staticmethod
     def is_available() -> bool:
-        """False where the environment has made `torch.compile` do nothing."""
-        return bool(_compiled(_one_if_compiled, "eager", None)(torch.zeros(())))
+        """Return False if the environment has switched `torch.compile` off."""
+        return _compiled(torch.neg, Compiler("eager"))(torch.zeros(()))[1]
+
+
+def graphs_compiled() -> int:
+    """Return the number of graphs that Dynamo has compiled in this process."""
+    return torch._dynamo.utils.counters["stats"]["unique_graphs"]
 
 
 @cache
-def _compiled(function: Callable[..., Any], backend: str, mode: str | None) -> Callable[..., Any]:
-    compiled = torch.compile(function, dynamic=True, backend=backend, mode=mode)
+def _compiled(function: Callable[..., Any], compiler: Compiler) -> Callable[..., tuple[Any, bool]]:
+    def traced(*args: Any, **kwargs: Any) -> tuple[Any, bool]:
+        return function(*args, **kwargs), torch.compiler.is_compiling()
 
-    def call(*args: Any, **kwargs: Any) -> Any:
-        # At each call, since the settings are the thread's own, and checkpointed layers run again on another.
-        # A layer is small enough for DDP to overlap, and DDP's splitting of graphs is nothing that a proof sees.
-        # Unless told to look, the compiler would skip hooks that came later, such as those that collect router logits.
+    # Dynamo keeps its cache on the code object, so each function gets its own.
+    own = FunctionType(traced.__code__.replace(), traced.__globals__, closure=traced.__closure__)
+    settings: dict[str, Any] = {"mode": compiler.mode}
+    if compiler.backend == "inductor":
+        from torch._inductor import list_mode_options
+
+        options = _INDUCTOR_OPTIONS | {"combo_kernels": compiler.combines_kernels}
+        settings = {"options": list_mode_options(compiler.mode or "default") | options}
+    compiled = torch.compile(own, dynamic=True, backend=compiler.backend, **settings)
+
+    def call(*args: Any, **kwargs: Any) -> tuple[Any, bool]:
+        # These settings are per thread, and checkpointed layers run again on autograd's thread.
+        # A layer is small enough for DDP to overlap, and no start-up check would see DDP's splitting of graphs.
+        # Without hook guards, Dynamo would skip hooks that are added later, such as those that collect router logits.
+        # Duck sizing would tie two sizes together that are equal in the first call by chance.
         limit = max(torch._dynamo.config.recompile_limit, _MOST_VARIANTS)
-        with torch._dynamo.config.patch(recompile_limit=limit, optimize_ddp=False, skip_nnmodule_hook_guards=False):
+        with (
+            torch._dynamo.config.patch(recompile_limit=limit, optimize_ddp=False, skip_nnmodule_hook_guards=False),
+            shape_config.patch(use_duck_shape=False),  # type: ignore[attr-defined]
+        ):
             return compiled(*args, **kwargs)
 
     return call
-
-
-def _one_if_compiled(zero: torch.Tensor) -> torch.Tensor:
-    return zero + torch.compiler.is_compiling()

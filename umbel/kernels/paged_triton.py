@@ -25,6 +25,8 @@ class _Reach(NamedTuple):
 
 
 class TritonPagedAttention(PagedAttention):
+    """It takes one level or two, and three launches: storing the keys, attending, and merging the parts."""
+
     def __init__(
         self, positions: Tensor, places: Tensor, levels: Sequence[Segments], lasts: Tensor | None = None
     ) -> None:
@@ -49,16 +51,18 @@ class TritonPagedAttention(PagedAttention):
         parts = sum(splits)
         outputs = query.new_empty(rows, heads, parts, value_width, dtype=torch.float32)
         normalizers = query.new_empty(rows, heads, parts, dtype=torch.float32)
-        for number, (level, span) in enumerate(zip(self._levels, spans, strict=True)):
-            (segments, seats), entries = level.seats.shape, level.pages.size(1)
-            tiles = tile_sizes(seats * heads // key_heads, pool)
-            grid = segments * triton.cdiv(seats * heads // key_heads, tiles["QUERIES"]), key_heads, splits[number]
-            _attend[grid](
-                query, *pool, outputs, normalizers, latest if earliest is None else earliest, latest, *level, span,
-                options.scale, options.softcap or 0.0, *query.stride()[:2],
-                seats, entries, sum(splits[:number]), parts,
-                CAPS=bool(options.softcap), FORGETS=earliest is not None, **sizes, **tiles, num_stages=2,
-            )  # fmt: skip
+        # Both levels run in one launch. A program's tile of queries is sized for the level with the fewest.
+        queries = [level.seats.size(1) * heads // key_heads for level in self._levels]
+        tiles, described, programs = tile_sizes(min(queries), pool), [], []
+        for level, span, count, split in zip(self._levels, spans, queries, splits, strict=True):
+            described.append((*level, span, level.seats.size(1), level.pages.size(1), split))
+            programs.append(len(level.seats) * triton.cdiv(count, tiles["QUERIES"]) * split)
+        _attend[sum(programs), key_heads](
+            query, *pool, outputs, normalizers, latest if earliest is None else earliest, latest,
+            *described[0], *described[-1], programs[0], parts,
+            options.scale, options.softcap or 0.0, *query.stride()[:2],
+            CAPS=bool(options.softcap), FORGETS=earliest is not None, **sizes, **tiles, num_stages=2,
+        )  # fmt: skip
 
         output = query.new_empty(1, rows, heads, value_width)
         most = _MOST_SPLITS * triton.next_power_of_2(len(splits))
@@ -125,12 +129,18 @@ def _store(
     tl.store(values + slot * VALUE_WIDTH + v, own_value, mask=v < VALUE_WIDTH)
 
 
-@triton.jit(do_not_specialize=["seat_count", "entries", "first_part", "parts"])
+@triton.jit(do_not_specialize=[
+    "seat_count", "entries", "splits", "second_seat_count", "second_entries", "second_splits", "second_start", "parts"
+])
 def _attend(
     query: tl.tensor, keys: tl.tensor, values: tl.tensor, outputs: tl.tensor, normalizers: tl.tensor,
-    earliest: tl.tensor, latest: tl.tensor, seats: tl.tensor, pages: tl.tensor, bounds: tl.tensor, spans: tl.tensor,
+    earliest: tl.tensor, latest: tl.tensor,
+    seats: tl.tensor, pages: tl.tensor, bounds: tl.tensor, spans: tl.tensor,
+    seat_count: tl.tensor, entries: tl.tensor, splits: tl.tensor,
+    second_seats: tl.tensor, second_pages: tl.tensor, second_bounds: tl.tensor, second_spans: tl.tensor,
+    second_seat_count: tl.tensor, second_entries: tl.tensor, second_splits: tl.tensor,
+    second_start: tl.tensor, parts: tl.tensor,
     scale: tl.tensor, cap: tl.tensor, head_stride: tl.tensor, row_stride: tl.tensor,
-    seat_count: tl.tensor, entries: tl.tensor, first_part: tl.tensor, parts: tl.tensor,
     CAPS: tl.constexpr, FORGETS: tl.constexpr, HEADS: tl.constexpr, KEY_HEADS: tl.constexpr, PAGE: tl.constexpr,
     KEY_WIDTH: tl.constexpr, VALUE_WIDTH: tl.constexpr, KEY_BLOCK: tl.constexpr, VALUE_BLOCK: tl.constexpr,
     QUERIES: tl.constexpr, KEYS: tl.constexpr,
@@ -138,10 +148,15 @@ def _attend(
     """One tile of a segment's queries for one key head, over every `splits`-th tile of the segment's keys."""
     GROUP: tl.constexpr = HEADS // KEY_HEADS
     TILES: tl.constexpr = PAGE // KEYS
+    program, key_head = tl.program_id(0), tl.program_id(1)
+    first_part = tl.where(program >= second_start, splits, 0)
+    if program >= second_start:
+        program, seats, pages = program - second_start, second_seats, second_pages
+        bounds, spans = second_bounds, second_spans
+        seat_count, entries, splits = second_seat_count, second_entries, second_splits
     query_tiles = tl.cdiv(seat_count * GROUP, QUERIES)
-    segment, key_head = tl.program_id(0) // query_tiles, tl.program_id(1)
-    split, splits = tl.program_id(2), tl.num_programs(2)
-    m = tl.program_id(0) % query_tiles * QUERIES + tl.arange(0, QUERIES)
+    segment, split = program // query_tiles // splits, program // query_tiles % splits
+    m = program % query_tiles * QUERIES + tl.arange(0, QUERIES)
     n, k, v = tl.arange(0, KEYS), tl.arange(0, KEY_BLOCK), tl.arange(0, VALUE_BLOCK)
     is_key, is_value = (k < KEY_WIDTH)[None, :], (v < VALUE_WIDTH)[None, :]
 

@@ -1,6 +1,6 @@
 """Attention over a prefix tree by FlexAttention: one call for the whole row, which copies nothing."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
@@ -12,17 +12,23 @@ from torch.nn.attention.flex_attention import AuxRequest, BlockMask, flex_attent
 
 from umbel.kernels.attention import AttentionOptions, Sight, TreeAttention, drained
 from umbel.kernels.compiler import Compiler
+from umbel.kernels.tree_plain import BlockAttention
 from umbel.tree import Integers, PrefixTree
 
 BLOCK = 128
 _LEAST_TOKENS = 2 * BLOCK  # a shorter row would compile kernels of its own
 _LEAST_WIDTH = 16
-# For wider heads, torch's own tiles for the forward pass fit no card's shared memory.
-_MOST_USUAL_WIDTH = 256
-_SMALL_TILES = {"fwd_BLOCK_M": 32, "fwd_BLOCK_N": 16, "fwd_num_stages": 1}
+_MOST_SHARED_MEMORY = 227 * 1024
+# How many rows of a head the shared memory must have room for. `make test-cards` checks these.
+_ROWS_FOR_USUAL_TILES, _ROWS_FOR_SMALL_TILES, _ROWS_FOR_SMALLEST_TILES = 320, 192, 96
+_TILE_SIZES = ("fwd_BLOCK_M", "fwd_BLOCK_N", "bwd_BLOCK_M1", "bwd_BLOCK_N1", "bwd_BLOCK_M2", "bwd_BLOCK_N2")
 
 
 class FlexAttention(TreeAttention):
+    """A compiled layer traces through it, so that the layer is a single graph. Otherwise it is compiled by itself."""
+
+    least_tokens = _LEAST_TOKENS
+
     def __init__(self, tree: PrefixTree, device: torch.device) -> None:
         super().__init__(tree, device)
         self._length = max(len(tree), _LEAST_TOKENS)
@@ -31,21 +37,32 @@ class FlexAttention(TreeAttention):
         self._ends = np.concatenate([tree.ends, padding + 1])
         self._positions = np.pad(tree.positions, (0, len(padding)), mode="edge")
         self._masks: dict[Sight, BlockMask] = {}
+        self._is_padded, self._shared_memory = len(tree) < _LEAST_TOKENS, _shared_memory(device)
+        self._plain = BlockAttention(tree, device)
 
     @staticmethod
     def refusal(query: Tensor, value: Tensor, options: AttentionOptions) -> str | None:
         return "its attention has dropout, which `disable_dropout=True` turns off" if options.dropout else None
 
+    def prepare(self, sights: Iterable[Sight]) -> None:
+        for sight in sights:
+            if sight not in self._masks:
+                self._masks[sight] = self.block_mask(*sight)
+
     def __call__(self, query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions) -> Tensor:
-        if options.sight not in self._masks:
-            self._masks[options.sight] = self.block_mask(*options.sight)
-        states = map(self._padded, (query, key, value))
+        row_bytes = _row_bytes(max(query.size(-1), value.size(-1)), query.dtype)
+        if row_bytes * _ROWS_FOR_SMALLEST_TILES > self._shared_memory:  # heads of 512 on a T4
+            return self._plain(query, key, value, options)
+        self.prepare([options.sight])
+        states = self._padded(query), self._padded(key), self._padded(value)
         capped = _capping(torch.full((), options.softcap, device=query.device)) if options.softcap else None
         # A copy, so that one kernel serves a parameter of any precision.
         sinks = None if options.sinks is None else options.sinks.to(torch.float32, copy=True)
-        output = _kernel(*states, capped, self._masks[options.sight], options.scale, sinks).transpose(1, 2)
-        return output[:, : len(self._tree), :, : value.size(-1)].contiguous()
+        tiles = _tile_options(row_bytes, self._shared_memory)
+        output = _kernel(*states, capped, self._masks[options.sight], options.scale, sinks, tiles).transpose(1, 2)
+        return (output[:, : query.size(2)] if self._is_padded else output)[..., : value.size(-1)].contiguous()
 
+    @torch.compiler.disable
     def block_mask(self, window: int | None, chunk: int | None = None, two_way: bool = False) -> BlockMask:
         """Worked out from each block's extremes, so that nothing is computed for each pair of tokens."""
         sight = Sight(window, chunk, two_way)
@@ -100,8 +117,10 @@ class FlexAttention(TreeAttention):
     def _padded(self, states: Tensor) -> Tensor:
         """With the same strides whatever the model and the length, so that one kernel serves all."""
         rows = states.transpose(1, 2)
-        if any(padding := (0, max(_LEAST_WIDTH - rows.size(-1), 0), 0, 0, 0, self._length - len(self._tree))):
-            rows = F.pad(rows, padding)
+        if rows.size(-1) < _LEAST_WIDTH:
+            rows = F.pad(rows, (0, _LEAST_WIDTH - rows.size(-1)))
+        if self._is_padded:
+            rows = F.pad(rows, (0, 0, 0, 0, 0, _LEAST_TOKENS - rows.size(1)))
         return rows.contiguous().transpose(1, 2)
 
 
@@ -109,12 +128,37 @@ def _capping(cap: Tensor) -> Callable[..., Tensor]:
     return lambda score, batch, head, query, key: torch.tanh(score / cap) * cap
 
 
+def _row_bytes(width: int, dtype: torch.dtype) -> int:
+    """The kernel rounds a head's width up to a power of two."""
+    return next(2**bits for bits in range(4, 16) if width <= 2**bits) * dtype.itemsize
+
+
+def _tile_options(row_bytes: int, shared_memory: int) -> dict[str, int] | None:
+    """Return smaller tiles than torch's own where those would not fit the card's shared memory."""
+    if row_bytes * _ROWS_FOR_USUAL_TILES <= shared_memory:
+        return None
+    size = 32 if row_bytes * _ROWS_FOR_SMALL_TILES <= shared_memory else 16
+    return dict.fromkeys(_TILE_SIZES, size) | {"fwd_num_stages": 2 if size == 32 else 1, "bwd_num_stages": 1}
+
+
+def _shared_memory(device: torch.device) -> int:
+    """Return the most bytes that one block of threads may use. Where that is not reported, assume the most."""
+    properties = torch.cuda.get_device_properties(device) if device.type == "cuda" else None
+    return getattr(properties, "shared_memory_per_block_optin", _MOST_SHARED_MEMORY)
+
+
 def _flex(
-    query: Tensor, key: Tensor, value: Tensor, capped: Any, mask: BlockMask, scale: float, sinks: Tensor | None
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    capped: Any,
+    mask: BlockMask,
+    scale: float,
+    sinks: Tensor | None,
+    tiles: Any,
 ) -> Any:
     if not torch.compiler.is_compiling():
         raise RuntimeError("FlexAttention was not compiled, and would hold every score. Set `torch_compile=False`.")
-    tiles: Any = dict(_SMALL_TILES) if max(query.size(-1), value.size(-1)) > _MOST_USUAL_WIDTH else None
     if sinks is None:
         return flex_attention(query, key, value, capped, mask, scale, enable_gqa=True, kernel_options=tiles)
     output, extras = flex_attention(
@@ -125,4 +169,4 @@ def _flex(
 
 
 def _kernel(*arguments: Any) -> Tensor:
-    return Compiler()(_flex)(*arguments)
+    return (_flex if torch.compiler.is_compiling() else Compiler()(_flex))(*arguments)

@@ -33,6 +33,7 @@ class BlockAttention(TreeAttention):
         self._made: dict[tuple[bool, bool], list[_Block]] = {}
         self._places: dict[bool, Tensor] = {}
 
+    @torch.compiler.disable  # its shapes depend on the tree
     def __call__(self, query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions) -> Tensor:
         if _suits_tiles(key, value, options):
             tiles = [block.tile(options.sight, query.dtype) for block in self._blocks(True, options.two_way)]

@@ -54,6 +54,7 @@ class VarlenAttention(TreeAttention):
             return "flash attention does not take heads of its size"
         return None
 
+    @torch.compiler.disable  # its shapes depend on the tree
     def __call__(self, query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions) -> Tensor:
         if options.chunk not in self._sequences:
             self._sequences[options.chunk] = self._laid_out(options.chunk)

@@ -143,11 +143,16 @@ def head_values(
 ) -> HeadValues:
     """As `score_head`. `beta` is 0 for the forward KL, 1 for the reverse KL, and between for Jensen-Shannon's."""
     if chunk_size is None:
-        elements = _CPU_CHUNK_ELEMENTS if targets.device.type == "cpu" else _ACCELERATOR_CHUNK_ELEMENTS
-        chunk_size = max(elements // max(len(targets), 1) // _MIN_CHUNK_SIZE, 1) * _MIN_CHUNK_SIZE
+        chunk_size = default_chunk_size(len(targets), on_cpu=targets.device.type == "cpu")
     job = _Job(head.kernel, targets, head.transform, head.barred, teacher, entropy, mean_logits, chunk_size, beta)
     values = HeadValues(*_ChunkedHead.apply(head.hidden, head.weight, head.bias, job))
     return values._replace(divergence=values.reverse_kl) if beta == 1 else values
+
+
+def default_chunk_size(tokens: int, on_cpu: bool = False) -> int:
+    """Return how many ids of the vocabulary one slice of logits has."""
+    elements = _CPU_CHUNK_ELEMENTS if on_cpu else _ACCELERATOR_CHUNK_ELEMENTS
+    return max(elements // max(tokens, 1) // _MIN_CHUNK_SIZE, 1) * _MIN_CHUNK_SIZE
 
 
 def chunked_logprobs(

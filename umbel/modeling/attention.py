@@ -3,31 +3,31 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from transformers import AttentionInterface, PreTrainedModel
 
-from umbel.kernels.attention import Attention, AttentionOptions
+from umbel.kernels.attention import Attention, AttentionOptions, Sight
 from umbel.kernels.recurrent import Recurrence
 from umbel.modeling.mixers import mixers, run_mixer
 from umbel.modeling.probe import UnsupportedModelError, attention_named
 from umbel.modeling.traits import declared_chunk, declared_window
-from umbel.utils.models import replaced_forwards
+from umbel.utils.models import overridden_forwards, replaced_attributes
 from umbel.utils.tensors import compute_dtype
 
 _IMPLEMENTATION = "umbel"
 _KEYWORD = "umbel_attention"
+_SIGHT = "umbel_sight"
 
 
 @dataclass(frozen=True)
 class Routed:
-    """One type for every layout, so that a compiled layer does not specialise on it.
+    """The functions that one forward pass uses in place of the model's own attention and recurrence.
 
     Attributes:
-        positions: Of each token of the row in its own sequence.
+        positions: The position of each token of the row within its own sequence.
     """
 
     attention: Attention
@@ -35,30 +35,53 @@ class Routed:
     positions: Tensor
 
     def inputs(self, input_ids: Tensor, position_ids: Tensor | None = None) -> dict[str, Any]:
-        """The keywords of a forward pass. `position_ids` are needed only where images make them differ."""
+        """Return the keywords of a forward pass. `position_ids` are needed only where images make them differ."""
         position_ids = self.positions[None] if position_ids is None else position_ids
         return {"input_ids": input_ids, "position_ids": position_ids, "use_cache": False, _KEYWORD: self}
 
 
 @contextmanager
 def routed_attention(model: PreTrainedModel) -> Iterator[None]:
-    """While this is open, each forward of `model` needs `Routed.inputs`.
+    """While this is open, each forward pass of `model` needs `Routed.inputs`.
 
     Checkpointed layers run again in the backward pass, so keep it open for that too.
     """
-    with attention_named(model, _IMPLEMENTATION), replaced_forwards(mixers(model), lambda each: partial(_mix, each)):
+    # A compiled layer that looked its window up by `layer_idx` would be compiled again for every layer.
+    with (
+        attention_named(model, _IMPLEMENTATION),
+        replaced_attributes(_numbered_modules(model), _SIGHT, _declared_sight),
+        overridden_forwards(mixers(model), _mix),
+    ):
         yield
 
 
-# Layers are compiled around these two, whose shapes and kernels change from pass to pass.
-@torch.compiler.disable
+def declared_sights(model: PreTrainedModel) -> set[Sight]:
+    """Return the combinations of sliding window and chunk size that the model's layers use."""
+    decoder = model.get_decoder()
+    return set(map(_declared_sight, _numbered_modules(model) or [decoder]))
+
+
+def _numbered_modules(model: PreTrainedModel) -> list[nn.Module]:
+    """These are the attention modules, and perhaps others, if the config gives each layer a type."""
+    return [
+        each
+        for each in model.get_decoder().modules()
+        if isinstance(number := vars(each).get("layer_idx"), int)
+        and number < len(getattr(vars(each).get("config"), "layer_types", None) or ())
+    ]
+
+
+def _declared_sight(module: nn.Module) -> Sight:
+    return Sight(declared_window(module), declared_chunk(module))
+
+
+@torch.compiler.disable  # the shapes of a scan's branches change from pass to pass
 def _mix(mixer: nn.Module, *args: Any, **kwargs: Any) -> Any:
     if _KEYWORD not in kwargs:
         raise UnsupportedModelError("its layers do not pass keywords on to their convolutions")
     return run_mixer(mixer, kwargs.pop(_KEYWORD).recurrence, *args, **kwargs)
 
 
-@torch.compiler.disable
 def _route(
     module: nn.Module,
     query: Tensor,
@@ -73,7 +96,7 @@ def _route(
         raise UnsupportedModelError("its layers do not pass keywords on to their attention")
     if attention_mask is not None or kwargs.get("position_bias") is not None:
         raise UnsupportedModelError("its attention has a mask or a bias of its own")
-    window = declared_window(module)
+    window, chunk, _ = getattr(module, _SIGHT, None) or _declared_sight(module)
     if (kwargs.get("sliding_window") or None) != window:
         raise UnsupportedModelError("its config and its layers disagree about the sliding window")
 
@@ -82,7 +105,7 @@ def _route(
         window,
         kwargs.get("softcap"),
         dropout,
-        chunk=declared_chunk(module),
+        chunk=chunk,
         sinks=kwargs.get("s_aux"),
         borrows_keys=getattr(module, "is_kv_shared_layer", False),
     )

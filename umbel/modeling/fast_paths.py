@@ -25,6 +25,10 @@ class FastPath:
         return "on" if self else f"off, because {self.reason}"
 
 
+def refuse_eager() -> None:
+    raise UnsupportedModelError("Dynamo ran a layer eagerly in a trial run")
+
+
 class Obstacle(str):
     """A reason not to try a path that the user did not choose, and so must hear of."""
 
@@ -54,6 +58,12 @@ class FastPaths(dict[str, FastPath]):
     def turn_off(self, name: str, otherwise: str, reason: str) -> None:
         self[name] = FastPath(reason)
         logger.warning("%s, because %s.", otherwise, reason)
+
+    def ran_eagerly(self, name: str, model_name: str) -> None:
+        """Record that a path which passed its start-up check is no longer compiled."""
+        if self[name]:
+            reason = "Dynamo ran a layer eagerly. Set `TORCH_LOGS=recompiles,graph_breaks` to see why"
+            self.turn_off(name, f"`{name}` is now off for {model_name}", reason)
 
     def needing(self, name: str) -> str | None:
         """The reason not to try a path that builds on `name`."""

@@ -1,127 +1,81 @@
 """Compiling a model one layer at a time. All layers of a class share the compiled code."""
 
-import copy
-from collections.abc import Callable
-from contextlib import AbstractContextManager, ExitStack, suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor, nn
-from torch.utils._pytree import tree_map_only
+from torch import nn
+from torch.utils.checkpoint import checkpoint
 from transformers import GradientCheckpointingLayer, PreTrainedModel
 
-from umbel.kernels.attention import TreeAttention
 from umbel.kernels.compiler import Compiler
-from umbel.modeling.attention import Routed, routed_attention
 from umbel.modeling.fast_paths import Obstacle
-from umbel.modeling.layout import TreeLayout
-from umbel.modeling.probe import MODEL_HALF_TOLERANCE, UnsupportedModelError, require_same_values, run_probe
 from umbel.modeling.target import Target
-from umbel.modeling.traits import context_length
-from umbel.types import TokenPair
-from umbel.utils.models import dropout_rates, replaced_forwards, vocabulary_size
-
-Call = tuple[tuple[Any, ...], dict[str, Any]]
-
-# The compiler tunes its kernels for the first length that it sees, so on a GPU that must be a realistic one.
-_CPU_TRIAL_SEQUENCES, _ACCELERATOR_TRIAL_SEQUENCES = 3, 37
+from umbel.utils.models import overridden_forwards, own_forward, replaced_forwards
 
 
-def compiled_layers(model: PreTrainedModel, compiler: Compiler) -> AbstractContextManager[None]:
-    """Checkpointed layers run again in the backward pass, so keep this open for that too."""
-    return replaced_forwards(_layers(model), lambda layer: partial(compiler(type(layer).forward), layer))
+def decoder_layers(model: PreTrainedModel) -> list[nn.Module]:
+    """Return the layers of the language model, without those of a vision tower."""
+    return [module for module in model.get_decoder().modules() if isinstance(module, GradientCheckpointingLayer)]
 
 
 def why_not_compile(model: PreTrainedModel, target: Target) -> str | None:
     if reason := target.without_compiler():
         return reason
-    if getattr(model, "is_quantized", False):
-        return Obstacle("the weights are quantised")
-    if not any("forward" not in vars(layer) for layer in _layers(model)):
+    if getattr(model, "is_quantized", False) and not getattr(model, "is_loaded_in_4bit", False):
+        return Obstacle("the weights are quantized in a format other than bitsandbytes' 4 bits")
+    if not any("forward" not in vars(layer) for layer in decoder_layers(model)):
         return Obstacle("the model's layers are not transformers' own, or their `forward` has been replaced")
     return None
 
 
-def prove_compiled_layers(model: PreTrainedModel, target: Target, kernel: type[TreeAttention], trains: bool) -> None:
-    """On a copy of one layer of each class, since the model may be waiting on the host to be sharded."""
-    try:
-        _compare_layers(model, target, kernel, trains)
-    except torch.OutOfMemoryError as error:
-        raise UnsupportedModelError("there was no memory for a trial on a copy of a layer") from error
+@contextmanager
+def compiled_layers(layers: list[nn.Module], compiler: Compiler, on_eager: Callable[[], None]) -> Iterator[None]:
+    """Checkpointed layers run again in the backward pass, so keep this open for that too.
+
+    Args:
+        on_eager: Called whenever Dynamo runs a layer without compiling it.
+    """
+    wrapped = [module for layer in layers for module in layer.modules() if _has_idle_kernel_wrapper(module)]
+    with (
+        replaced_forwards(layers, partial(_compiled_forward, compiler=compiler, on_eager=on_eager)),
+        overridden_forwards(wrapped, _unwrapped_forward),
+    ):
+        yield
 
 
-def _compare_layers(model: PreTrainedModel, target: Target, kernel: type[TreeAttention], trains: bool) -> None:
-    assert target.compiler
-    pairs = _trial_pairs(model, target)
-    routed = TreeLayout(pairs, target.device, kernel).routed()
-    dtype = target.precision or model.dtype
-
-    def placed(tensor: Tensor) -> Tensor:
-        casts = target.casts_weights and target.precision and tensor.is_floating_point()
-        return tensor.to(target.device, target.precision if casts else None)
-
-    for layer, call in run_probe(model, partial(_first_calls, pairs=pairs, target=target)):
-        layer.to(target.device, target.precision if target.casts_weights else None)
-        layer.train(trains and not dropout_rates(layer))
-        args, keywords = tree_map_only(Tensor, placed, call)
-        call = args, {name: routed if isinstance(value, Routed) else value for name, value in keywords.items()}
-        plain = type(layer).forward
-        fast, expected = (_results(each, layer, call, target, trains) for each in (target.compiler(plain), plain))
-        require_same_values(fast, expected, dtype, MODEL_HALF_TOLERANCE)
+def set_checkpointing(layer: Any, is_on: bool) -> None:
+    """Do to a single layer what Trainer does to a model's layers when training starts."""
+    layer.gradient_checkpointing, layer._gradient_checkpointing_func = is_on, partial(checkpoint, use_reentrant=False)
 
 
-def _layers(model: PreTrainedModel) -> list[nn.Module]:
-    """Those of a vision tower are left as they are."""
-    return [module for module in model.get_decoder().modules() if isinstance(module, GradientCheckpointingLayer)]
+def _compiled_forward(layer: Any, compiler: Compiler, on_eager: Callable[[], None]) -> Callable[..., Any]:
+    """Newer transformers checkpoints inside `forward`, where Dynamo would give up. So checkpoint outside it."""
+    forward = own = type(layer).forward
+    while forward.__code__.co_name == "forward_with_checkpointing":
+        forward = forward.__wrapped__
+    compiled = partial(compiler(forward, on_eager), layer)
+
+    def checkpointed(*args: Any, **keywords: Any) -> Any:
+        if layer.gradient_checkpointing and layer.training and torch.is_grad_enabled():
+            return layer._gradient_checkpointing_func(partial(compiled, **keywords), *args)
+        return compiled(*args, **keywords)
+
+    return compiled if forward is own else checkpointed
 
 
-def _kind(layer: nn.Module) -> tuple[type, ...]:
-    """A hybrid model's layers are of one class, with different parts."""
-    return type(layer), *map(type, layer.children())
+def _unwrapped_forward(module: nn.Module, *args: Any, **keywords: Any) -> Any:
+    return own_forward(module).__wrapped__(module, *args, **keywords)
 
 
-def _trial_pairs(model: PreTrainedModel, target: Target) -> list[TokenPair]:
-    count = _CPU_TRIAL_SEQUENCES if target.device.type == "cpu" else _ACCELERATOR_TRIAL_SEQUENCES
-    length, vocabulary = min(context_length(model) or 131, 131), vocabulary_size(model)
-    rows = torch.randint(vocabulary // 8, vocabulary // 2, (count, length), device="cpu").tolist()
-    return [TokenPair(tuple(rows[0][:5]), tuple(row[5:])) for row in rows]
+def _has_idle_kernel_wrapper(module: nn.Module) -> bool:
+    """Whether the `kernels` package wraps the module's `forward`, although no hub kernel has been put in.
 
-
-class _AllSeen(Exception):
-    pass
-
-
-def _first_calls(model: PreTrainedModel, pairs: list[TokenPair], target: Target) -> list[tuple[nn.Module, Call]]:
-    """A copy of the first layer of each kind, and what the model calls it with."""
-    layers = _layers(model)
-    calls: dict[tuple[type, ...], tuple[nn.Module, Any]] = {}
-
-    def record(layer: nn.Module, *call: Any) -> None:
-        calls.setdefault(_kind(layer), (layer, call))
-        if calls.keys() == set(map(_kind, layers)):
-            raise _AllSeen
-
-    with routed_attention(model):
-        with ExitStack() as hooks, suppress(_AllSeen), target.autocast():
-            for layer in layers:
-                hooks.enter_context(layer.register_forward_pre_hook(record, with_kwargs=True))
-            model(**TreeLayout(pairs, model.device).inputs())
-        if not calls:
-            raise UnsupportedModelError("none of its layers ran")
-        return [(copy.deepcopy(layer), call) for layer, call in calls.values()]  # with the config as it is routed
-
-
-def _results(forward: Callable[..., Any], layer: nn.Module, call: Call, target: Target, trains: bool) -> list[Tensor]:
-    """The output, and if the layer `trains`, the gradients of its input and of its weights."""
-    (hidden, *args), keywords = call
-    with torch.set_grad_enabled(trains), target.autocast():
-        hidden = hidden.detach().requires_grad_(trains).clone()
-        output = forward(layer, hidden, *args, **keywords)
-    output = output[0] if isinstance(output, tuple) else output
-    if not trains:
-        return [output]
-    upstream = torch.arange(output.numel(), device=output.device).remainder(7).sub(3).view_as(output).to(output.dtype)
-    inputs = [hidden, *(each for each in layer.parameters() if each.requires_grad)]
-    d_hidden, *d_weights = torch.autograd.grad(output, inputs, upstream, materialize_grads=True)
-    return [output, d_hidden, *([torch.cat([each.flatten() for each in d_weights])] if d_weights else [])]
+    When that wrapper is compiled, it keeps its state in a process-wide variable. A graph break inside it would leave
+    the variable set while other threads run their own models.
+    """
+    package = getattr(type(module).forward, "__globals__", {}).get("__name__", "").partition(".")[0]
+    functions = getattr(module, "_kernel_funcs", {}).values()
+    return package == "kernels" and bool(functions) and not any("forward" in vars(each) for each in functions)

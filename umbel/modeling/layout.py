@@ -3,15 +3,14 @@
 Each token has its position in its own sequences, and attends to its ancestors and itself.
 """
 
-from collections.abc import Sequence
-from functools import cached_property
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from umbel.kernels.attention import Attention, AttentionOptions, TreeAttention
+from umbel.kernels.attention import Attention, AttentionOptions, Sight, TreeAttention
 from umbel.kernels.recurrent_tree import TreeRecurrence
 from umbel.kernels.tree_plain import BlockAttention
 from umbel.modeling.attention import Routed
@@ -26,6 +25,7 @@ class TreeLayout:
 
     Args:
         kernel: Computes the attention. Plain blocks take any call that it refuses.
+        sights: Those of the model's layers, if the layers are compiled.
 
     Attributes:
         places: For each pair, where in the row each of its tokens stands.
@@ -37,20 +37,28 @@ class TreeLayout:
         device: torch.device,
         kernel: type[TreeAttention] = BlockAttention,
         reader: ImageReader | None = None,
+        sights: Collection[Sight] = (),
     ) -> None:
-        self.tree = PrefixTree(list(map(joined_keys, pairs)))
-        self.places = self.tree.places
+        keys = list(map(joined_keys, pairs))
+        self.tree, self._longest = PrefixTree(keys), max(map(len, keys))
+        if sights and len(self.tree) < kernel.least_tokens:
+            self.tree = PrefixTree([*keys, np.zeros(kernel.least_tokens, dtype=np.int64)])
+        self.places = self.tree.places[: len(pairs)]
         self._pairs, self._device = pairs, device
         self._reader = require_reader(reader) if any(pair.images for pair in pairs) else None
-        self._kernel = kernel(self.tree, device)
+        self._kernel, self._plain = kernel(self.tree, device), BlockAttention(self.tree, device)
+        self._kernel.prepare(
+            self._options(AttentionOptions(1.0, each.window, chunk=each.chunk)).sight for each in sights
+        )
 
     def attention(self, query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions) -> Tensor:
-        options = self._reader.options(options) if self._reader else options
+        options = self._options(options)
         kernel = self._plain if self._kernel.refusal(query, value, options) else self._kernel
         return kernel(query, key, value, options)
 
     def routed(self, attention: Attention | None = None) -> Routed:
-        positions = index_tensor(self.tree.positions, self._device)
+        # The padding of a short row must not pass the end of a table of position embeddings.
+        positions = index_tensor(self.tree.positions.clip(max=self._longest - 1), self._device)
         return Routed(attention or self.attention, TreeRecurrence(self.tree, self._device), positions)
 
     def inputs(self, attention: Attention | None = None) -> dict[str, Any]:
@@ -60,16 +68,15 @@ class TreeLayout:
         placed = list(zip(self._pairs, self.places, strict=True))
         spans = {places[span.stop - 1]: span for pair, places in placed for span in pair.images}
         own = [reader.positions(self.tree.ids[places], pair.images) for pair, places in placed]
-        positions = np.empty((max(map(len, own)), len(self.tree)), dtype=np.int64)
+        positions = np.zeros((max(map(len, own)), len(self.tree)), dtype=np.int64)
         for places, values in zip(self.places, own, strict=True):
             positions[:, places] = values
         ids = index_tensor(reader.ids(self.tree.ids)[None], self._device)
         images = reader.inputs([spans[place] for place in sorted(spans)], ids)
         return self.routed(attention).inputs(ids, position_ids(positions, self._device)) | images
 
-    @cached_property
-    def _plain(self) -> TreeAttention:
-        return BlockAttention(self.tree, self._device)
+    def _options(self, options: AttentionOptions) -> AttentionOptions:
+        return self._reader.options(options) if self._reader else options
 
 
 def predicting_places(pairs: Sequence[Tokens], places: Sequence[Integers], device: torch.device) -> Tensor:

@@ -17,16 +17,17 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from umbel.kernels.recurrent import Recurrence, Scan
+from umbel.utils.models import own_forward
 
 Scope = dict[str, Any]
 
 
 def mixers(model: PreTrainedModel) -> list[nn.Module]:
-    return [module for module in model.get_decoder().modules() if _is_mixer(type(module).forward)]
+    return [module for module in model.get_decoder().modules() if _is_mixer(own_forward(module))]
 
 
 def run_mixer(mixer: nn.Module, recurrence: Recurrence, *args: Any, **keywords: Any) -> Any:
-    own = inspect.unwrap(type(mixer).forward)
+    own = inspect.unwrap(own_forward(mixer))
     adapted = {name: partial(adapter, own.__globals__, recurrence) for name, adapter in _ADAPTERS.items()}
     forward = FunctionType(own.__code__, own.__globals__ | adapted, None, own.__defaults__, own.__closure__)
     forward.__kwdefaults__ = own.__kwdefaults__

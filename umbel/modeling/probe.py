@@ -1,12 +1,14 @@
 """Fast paths prove themselves: each is compared with the model's own forward before it is used."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
-from typing import TypeVar
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from functools import cache, partial
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
+from transformers.pytorch_utils import Conv1D
 
 from umbel.modeling.sharding import gathered
 from umbel.modeling.stand_in import stand_in
@@ -18,6 +20,8 @@ T = TypeVar("T")
 
 MODEL_HALF_TOLERANCE = 0.15  # real weights magnify rounding far more than random tensors do
 _TF32_TOLERANCE = 2e-2
+_NOISE_MULTIPLE = 2
+_MOST_LOGIT_NOISE = 0.25  # unrelated logits differ by about 1.4
 
 
 class UnsupportedModelError(Exception):
@@ -91,21 +95,75 @@ def own_logits(model: PreTrainedModel, pairs: list[TokenPair]) -> Tensor:
 
 
 def require_same_logits(model: PreTrainedModel, actual: Tensor, expected: Tensor) -> None:
-    """Raise unless the logits agree at every position to within the model's rounding."""
-    actual, expected = (logits.float() - logits.float().mean(-1, keepdim=True) for logits in (actual, expected))
-    error = ((actual - expected).norm(dim=-1) / expected.norm(dim=-1).clamp(min=1e-12)).max().item()
-    if not error <= _tolerance(model):
-        raise UnsupportedModelError(f"its logits differed from its own forward's by {error:.1%} in a trial run")
+    """Raise unless the logits agree at every position to within the model's rounding noise."""
+
+    def noise() -> float:
+        pairs = probe_pairs(model)
+        with jittered(model):
+            noisy = own_logits(model, pairs)
+        return min(_logit_error(noisy, own_logits(model, pairs)), _MOST_LOGIT_NOISE)
+
+    _require_within(
+        _logit_error(actual, expected), _tolerance(model), noise, "its logits differed from its own forward's"
+    )
 
 
 def require_same_values(
-    actual: Sequence[Tensor], expected: Sequence[Tensor], dtype: torch.dtype, half_tolerance: float = 0.05
+    actual: Sequence[Tensor],
+    expected: Sequence[Tensor],
+    dtype: torch.dtype,
+    half_tolerance: float = 0.05,
+    noisy: Callable[[], Sequence[Tensor]] | None = None,
 ) -> None:
-    """Raise unless each of a kernel's results is the plain one's, to within the rounding of `dtype`."""
-    for ours, plain in zip(actual, expected, strict=True):
-        error = ((ours.float() - plain.float()).norm() / plain.float().norm().clamp(min=1e-12)).item()
-        if not error <= (_fp32_tolerance(plain.device) if dtype.itemsize >= 4 else half_tolerance):
-            raise UnsupportedModelError(f"it differed from the plain path by {error:.1%} in a trial run")
+    """Raise unless each of a kernel's results is the plain one's, to within the rounding of `dtype`.
+
+    Args:
+        noisy: Computes the plain results again under `jittered`.
+    """
+
+    def error(ours: Tensor, plain: Tensor) -> float:
+        return ((ours.float() - plain.float()).norm() / plain.float().norm().clamp(min=1e-12)).item()
+
+    tolerance = _fp32_tolerance(expected[0].device) if dtype.itemsize >= 4 else half_tolerance
+    noises = cache(lambda: list(map(error, noisy() if noisy else expected, expected)))
+    for number, (ours, plain) in enumerate(zip(actual, expected, strict=True)):
+        noise = partial(lambda number: noises()[number], number)
+        _require_within(error(ours, plain), tolerance, noise, "it differed from the plain path")
+
+
+@contextmanager
+def jittered(model: nn.Module) -> Iterator[None]:
+    """While this is open, each linear layer's output is off by about one unit in its last place.
+
+    How far that moves the results is the model's own rounding noise. It is far above the usual tolerance in models with
+    very large attention scores, such as Qwen2.5.
+    """
+
+    def jitter(_module: nn.Module, _args: Any, output: Any) -> Any:
+        if not isinstance(output, Tensor):
+            return output
+        return output + output * torch.randn_like(output) * torch.finfo(output.dtype).eps
+
+    with ExitStack() as hooks:
+        for module in model.modules():
+            if isinstance(module, nn.Linear | Conv1D):
+                hooks.enter_context(module.register_forward_hook(jitter))
+        yield
+
+
+def _require_within(error: float, tolerance: float, noise: Callable[[], float], complaint: str) -> None:
+    if error <= tolerance:
+        return
+    tolerance = max(tolerance, _NOISE_MULTIPLE * noise())
+    if not error <= tolerance:
+        raise UnsupportedModelError(
+            f"{complaint} by a relative {error:.2g} in a trial run, and rounding explains {tolerance:.2g}"
+        )
+
+
+def _logit_error(actual: Tensor, expected: Tensor) -> float:
+    actual, expected = (logits.float() - logits.float().mean(-1, keepdim=True) for logits in (actual, expected))
+    return ((actual - expected).norm(dim=-1) / expected.norm(dim=-1).clamp(min=1e-12)).max().item()
 
 
 def _tolerance(model: PreTrainedModel) -> float:

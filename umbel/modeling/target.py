@@ -19,6 +19,7 @@ class Target:
         compiler: None if nothing is to be compiled.
         casts_weights: Whether the weights will be cast to `precision`, as FSDP2 and DeepSpeed do.
         hooks_modules: Whether an engine will hook every module, as ZeRO-3 does.
+        checkpoints: Whether training uses gradient checkpointing.
     """
 
     device: torch.device
@@ -26,24 +27,25 @@ class Target:
     compiler: Compiler | None = None
     casts_weights: bool = False
     hooks_modules: bool = False
+    checkpoints: bool = False
 
     @classmethod
     def of(cls, model: PreTrainedModel) -> "Target":
         """Where the model is, under the present autocast, and compiled on CUDA."""
         kind = model.device.type
         precision = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None
-        return cls(model.device, precision, Compiler() if is_cuda(model.device) else None)
+        return cls(model.device, precision, Compiler() if kind == "cuda" else None)
 
     @property
     def is_accelerator(self) -> bool:
-        return is_cuda(self.device) or self.device.type != "cpu"
+        return self.device.type != "cpu"
 
     def autocast(self) -> torch.autocast:
         return torch.autocast(self.device.type, self.precision, enabled=self.precision is not None)
 
     def without_cuda(self) -> str | None:
         """This and the next two say why a path is not even tried, or else None."""
-        return None if is_cuda(self.device) else "it needs a CUDA device"
+        return None if self.device.type == "cuda" else "it needs a CUDA device"
 
     def without_triton(self) -> str | None:
         if not is_current(self.device):
@@ -59,7 +61,3 @@ class Target:
 def is_current(device: torch.device) -> bool:
     """Triton launches on the current device, wherever its tensors are."""
     return device.type != "cuda" or device.index in (None, torch.cuda.current_device())
-
-
-def is_cuda(device: torch.device) -> bool:
-    return device.type == "cuda"

@@ -17,7 +17,8 @@ from umbel.modeling.fast_paths import FastPaths
 from umbel.modeling.head import measure_logit_transform
 from umbel.modeling.images import ImageReader
 from umbel.modeling.kernel_proofs import prove_fused_head, prove_tree_attention
-from umbel.modeling.layers import prove_compiled_layers, why_not_compile
+from umbel.modeling.layer_proofs import prove_compiled_layers
+from umbel.modeling.layers import why_not_compile
 from umbel.modeling.layout import predicting_places
 from umbel.modeling.layout_proofs import logits_alone, prove_tree_layout, reads_beyond, trial_pairs
 from umbel.modeling.probe import UnsupportedModelError, own_logits, probe_pairs, require_same_logits, run_probe

@@ -4,19 +4,22 @@ import copy
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import replace
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
+from umbel.kernels.tree_plain import BlockAttention
 from umbel.losses.head import FusedHead, Head
 from umbel.losses.regularizers import router_balance_loss
-from umbel.modeling.attention import routed_attention
+from umbel.modeling.attention import declared_sights, routed_attention
+from umbel.modeling.experts import experts_in, pinned_experts
 from umbel.modeling.fast_paths import FastPaths
 from umbel.modeling.head import float32_head, linear_head, replaced_head
 from umbel.modeling.images import ImageReader
-from umbel.modeling.layers import compiled_layers
+from umbel.modeling.layers import compiled_layers, decoder_layers
 from umbel.modeling.layout import TreeLayout, predicting_places
 from umbel.modeling.lean import lean_layers
 from umbel.modeling.sharding import Bundle, is_sharded
@@ -85,6 +88,8 @@ class Scorer:
         self._transform = prove_head(self._base, self._target, fp32_head, self.fast_paths)
         self._reader = ImageReader(self._base, vision) if vision else None
         self._attention = prove_body(self._base, self._target, trains, self.fast_paths, self._reader)
+        self._sights = declared_sights(self._base) if self.fast_paths["compiled_layers"] else set()
+        self.attends_in_linear_memory = self._attention is not BlockAttention
         self.chunks_head = bool(self.fast_paths["chunked_head"])
         self.shares_prompts = bool(self.fast_paths["prefix_tree"])
         if self._reader and not self.shares_prompts:
@@ -105,9 +110,11 @@ class Scorer:
     def active(self) -> Iterator[None]:
         """Call `score`, and run the backward pass of its result, inside this context."""
         compiler = self._target.compiler if self.fast_paths["compiled_layers"] else None
+        on_eager = partial(self.fast_paths.ran_eagerly, "compiled_layers", type(self._base).__name__)
         with (
             routed_attention(self._base) if self.shares_prompts else nullcontext(),
-            compiled_layers(self._base, compiler) if compiler else lean_layers(self._base),
+            pinned_experts(experts_in(self._base)),
+            compiled_layers(decoder_layers(self._base), compiler, on_eager) if compiler else lean_layers(self._base),
         ):
             yield
 
@@ -181,7 +188,7 @@ class Scorer:
 
     def _layout(self, pairs: Sequence[Tokens]) -> TreeLayout | PaddedLayout:
         if self.shares_prompts:
-            return TreeLayout(pairs, self._base.device, self._attention, self._reader)
+            return TreeLayout(pairs, self._base.device, self._attention, self._reader, self._sights)
         return PaddedLayout(pairs, self._base.device, self._reader)
 
     @contextmanager

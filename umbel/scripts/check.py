@@ -64,6 +64,8 @@ def _run(name: str, config: GRPOConfig, use_peft: bool) -> Iterator[Section]:
     precision = f"{model.dtype} weights, computing in {computing}".replace("torch.", "")
     yield "Model", {"class": f"{type(model).__name__}, {size}", "precision": precision, "device": str(model.device)}
     yield "Fast paths", _paths(trainer)
+    if trainer.memory_plan.needs:
+        yield "Memory plan", {"most tokens in a pack": f"{trainer.memory_plan.pack_tokens:,}"}
 
     trainer.remove_callback(PrinterCallback)
     trainer.train()

@@ -16,11 +16,15 @@ _FOUR_BITS = Rule(lambda config: config.load_in_4bit, "`load_in_4bit=True`")
 
 @dataclass
 class ModelConfig:
-    """TRL's `ModelConfig`, by the same names and defaults."""
+    """TRL's `ModelConfig`, by the same names. Only `dtype` has another default."""
 
     model_name_or_path: str | None = option(None, "The name or folder of the model to train.")
     model_revision: str | None = option(None, "Its branch, tag or commit on the hub.")
-    dtype: str | None = option("float32", f"The precision of its weights: {_DTYPE.words}.", _DTYPE)
+    dtype: str | None = option(
+        None,
+        f"The dtype of its weights: {_DTYPE.words}. By default, fp32 if they train and the compute dtype if not.",
+        _DTYPE,
+    )
     attn_implementation: str | None = option(None, "Its attention, such as 'sdpa' or 'eager'.")
 
     use_peft: bool = option(False, "Train a LoRA adapter, and leave the weights frozen.")
@@ -87,6 +91,5 @@ def get_quantization_config(model_args: ModelConfig) -> BitsAndBytesConfig | Non
 
 def load_options(model_args: ModelConfig) -> dict[str, Any]:
     """The keywords for `from_pretrained` that differ from the trainers' defaults."""
-    dtype = None if model_args.dtype == "float32" else model_args.dtype
     options = {"revision": model_args.model_revision, "attn_implementation": model_args.attn_implementation}
-    return {name: value for name, value in (options | {"dtype": dtype}).items() if value is not None}
+    return {name: value for name, value in (options | {"dtype": model_args.dtype}).items() if value is not None}

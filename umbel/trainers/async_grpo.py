@@ -35,7 +35,9 @@ class AsyncGRPOConfig(GRPOConfig):
     lr_scheduler_type: SchedulerType | str = option("constant", "The learning rate's schedule.")
     logging_steps: float = option(1, "Log every so many steps, or below 1, at this share of the run.")
     ignore_data_skip: bool = option(True, "With either value, a resume goes on from the first prompt not trained on.")
-    dtype: Literal["float32", "bfloat16", "float16", "auto"] = option("float32", "Of a model that is given by name.")
+    dtype: Literal["float32", "bfloat16", "float16", "auto"] | None = option(
+        None, "The dtype of a model that is given by name. By default, as for `model_init_kwargs`."
+    )
     token_budget: int | None = option(None, "Another name for `max_tokens_per_microbatch`.", COUNT)
 
     # Sampling
@@ -165,7 +167,7 @@ def _refuse_loop(trainer: object) -> None:
 
 
 def _load_in_dtype(model: str | Path | nn.Module | None, args: AsyncGRPOConfig) -> None:
-    if args.dtype == "float32":  # as models load anyway
+    if args.dtype is None or (args.dtype == "float32" and isinstance(model, nn.Module)):
         return
     if isinstance(model, nn.Module):
         raise ValueError("`dtype` says how to load a model, but this one is already loaded. Give its name instead.")

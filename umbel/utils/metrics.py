@@ -63,6 +63,17 @@ class Metrics:
         finally:
             self._ratios, self._extremes = held
 
+    @contextmanager
+    def undone_on(self, kind: type[Exception]) -> Iterator[None]:
+        """If the block raises such an error, forget what it has recorded, so that it can run again."""
+        with _LOCK:
+            held = dict(self._ratios), dict(self._extremes)
+        try:
+            yield
+        except kind:
+            self._ratios, self._extremes = held
+            raise
+
     def ratios(self) -> list[tuple[str, float, float]]:
         """This rank's, as `ratio` takes them."""
         return [(name, float(total), float(count)) for name, (total, count) in self._ratios.items()]
@@ -86,12 +97,13 @@ class Metrics:
 
 
 class Stopwatch:
-    """Seconds spent in each phase of a step."""
+    """The seconds spent and the tokens handled in each phase of a step."""
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
         self._is_timing = False
         self.seconds: dict[str, float] = defaultdict(float)
+        self.tokens: dict[str, int] = defaultdict(int)
 
     def now(self) -> float:
         """The time once the device has caught up. Call it between phases, never within one."""

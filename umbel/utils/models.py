@@ -3,7 +3,8 @@
 import copy
 import logging
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import cache
 from typing import Any, TypeVar
 
 import torch
@@ -12,6 +13,7 @@ from transformers import (
     AutoModelForCausalLM,
     AutoModelForImageTextToText,
     AutoTokenizer,
+    FineGrainedFP8Config,
     Mxfp4Config,
     PreTrainedConfig,
     PreTrainedModel,
@@ -28,6 +30,9 @@ from umbel.utils.slices import cast, loading_sliced
 logger = logging.getLogger(__name__)
 
 M = TypeVar("M", bound=nn.Module)
+
+_OWN_FORWARD = "umbel_own_forward"
+_NONE_IS_DEFAULT = ("quantization_config", "dtype", "torch_dtype")
 
 
 def load_causal_lm(
@@ -47,22 +52,30 @@ def load_causal_lm(
     """
     stored = _stored_config(name, options)
     defaults: dict[str, Any] = {}
-    if not {"dtype", "torch_dtype"} & options.keys():
+    if not sets_dtype(options):
         defaults["dtype"] = dtype or torch.float32
     if not {"use_kernels", "kernel_config"} & options.keys():
         defaults["use_kernels"] = False
     quantization = stored.get("quantization_config") or {}
-    if is_mxfp4 := quantization.get("quant_method") == "mxfp4":
-        defaults["quantization_config"] = Mxfp4Config(dequantize=True)  # its kernels have no backward pass
-    given = {key: value for key, value in options.items() if value is not None or key != "quantization_config"}
-    is_plain = (is_mxfp4 or not quantization) and not given.get("quantization_config") and not given.get("device_map")
+    given = {key: value for key, value in options.items() if value is not None or key not in _NONE_IS_DEFAULT}
+    # The kernels of these formats have no backward pass.
+    if dequantizes := (method := quantization.get("quant_method")) in ("mxfp4", "fp8"):
+        defaults["quantization_config"] = (Mxfp4Config if method == "mxfp4" else FineGrainedFP8Config)(dequantize=True)
+    is_plain = (
+        (dequantizes or not quantization) and not given.get("quantization_config") and not given.get("device_map")
+    )
     loader = _declared_loader(stored, bool(options.get("trust_remote_code")), text_only)
     with loading_sliced() if sliced and is_plain else nullcontext():
         model = loader.from_pretrained(name, **defaults | given)
-    if is_mxfp4 and not getattr(model, "is_quantized", False):
+    if dequantizes and not getattr(model, "is_quantized", False):
         _finish_dequantising(model)
     keep_4_bit_layout(model)
     return model
+
+
+def sets_dtype(options: Mapping[str, Any]) -> bool:
+    """Whether these keywords of `from_pretrained` choose the dtype of the weights."""
+    return any(options.get(name) is not None for name in ("dtype", "torch_dtype"))
 
 
 def _finish_dequantising(model: PreTrainedModel) -> None:
@@ -111,6 +124,13 @@ def keep_4_bit_layout(model: nn.Module) -> None:
                 "This 4-bit model has run on the CPU in eval mode, where bitsandbytes repacks its weights so that no "
                 "gradient passes through them. Load it again, or give its name and `quantization_config`."
             )
+
+
+def compute_4_bit_in(model: nn.Module, dtype: torch.dtype | None) -> None:
+    """Make bitsandbytes' 4-bit layers follow mixed precision. They default to fp32, and autocast misses them."""
+    for module in model.modules() if dtype else ():
+        if hasattr(module, "compute_type_is_set") and module.compute_dtype in (None, torch.float32):
+            vars(module).update(compute_dtype=dtype, compute_type_is_set=True)
 
 
 def settle_kernels(model: nn.Module) -> None:
@@ -231,13 +251,45 @@ def inference(model: nn.Module) -> Iterator[None]:
 
 
 @contextmanager
-def replaced_forwards(modules: Iterable[M], make: Callable[[M], Callable[..., Any]]) -> Iterator[None]:
-    """Meanwhile each module runs what `make` returns for it, unless someone else has replaced its `forward` already."""
-    ours = [module for module in modules if "forward" not in vars(module)]
+def overridden_forwards(modules: Iterable[nn.Module], forward: Callable[..., Any]) -> Iterator[None]:
+    """While this is open, each module is of a subclass that has this `forward`, unless it is of such a class already.
+
+    Use it for modules within a compiled layer. Before torch 2.14, Dynamo guards on the identity of a `forward` that is
+    set on an instance, and so would compile each layer again in each pass.
+    """
+    ours = {module: type(module) for module in modules if not hasattr(module, _OWN_FORWARD)}
+    try:
+        for module, kind in ours.items():
+            module.__class__ = _overriding(kind, forward)
+        yield
+    finally:
+        for module, kind in ours.items():
+            module.__class__ = kind
+
+
+def own_forward(module: nn.Module) -> Any:
+    """Return the `forward` of the module's own class, also under `overridden_forwards`."""
+    return getattr(type(module), _OWN_FORWARD, type(module).forward)
+
+
+@cache
+def _overriding(kind: type[nn.Module], forward: Callable[..., Any]) -> type:
+    return type(kind.__name__, (kind,), {"forward": forward, _OWN_FORWARD: kind.forward, "__module__": kind.__module__})
+
+
+def replaced_forwards(modules: Iterable[M], make: Callable[[M], Callable[..., Any]]) -> AbstractContextManager[None]:
+    """While this is open, each module runs what `make` returns for it, unless its `forward` was replaced already."""
+    return replaced_attributes(modules, "forward", make)
+
+
+@contextmanager
+def replaced_attributes(modules: Iterable[M], name: str, make: Callable[[M], Any]) -> Iterator[None]:
+    """While this is open, each module that has no attribute `name` of its own has what `make` returns for it."""
+    ours = [module for module in modules if name not in vars(module)]
     try:
         for module in ours:
-            vars(module)["forward"] = make(module)
+            vars(module)[name] = make(module)
         yield
     finally:
         for module in ours:
-            vars(module).pop("forward", None)
+            vars(module).pop(name, None)

@@ -1,6 +1,7 @@
 """From logits to tokens, with no shape or branch that depends on a value."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -8,8 +9,15 @@ from torch import Tensor
 from umbel.generation.engine.rows import Row
 from umbel.generation.protocol import Sampling
 from umbel.kernels.compiler import Compiler
+from umbel.kernels.cuts import cut
 from umbel.kernels.draw import draw, logprobs_of
 from umbel.utils.tensors import index_tensor
+
+_KERNELS: tuple[Callable[..., Any], ...] = draw, logprobs_of, cut
+
+
+def cut_options(sampling: Sampling) -> tuple[int, float, float, bool]:
+    return int(sampling.top_k), float(sampling.top_p), float(sampling.min_p), sampling.min_p_first
 
 
 class Chooser:
@@ -18,7 +26,6 @@ class Chooser:
     def __init__(self, sampling: Sampling, vocabulary: int, device: torch.device) -> None:
         self.sampling = sampling
         self._vocabulary, self._device = vocabulary, device
-        self._cuts = sampling.cuts()
 
     def seen(self, rows: Sequence[Row]) -> Tensor | None:
         """`[rows, vocabulary]`: the ids that each row has, if a penalty needs them."""
@@ -31,12 +38,13 @@ class Chooser:
     ) -> tuple[Tensor, Tensor]:
         """Each row's token and its log-probability. The token is marked in `seen`."""
         sampling, temperature = self.sampling, float(self.sampling.temperature)
-        drawing, scoring = (compiler(draw), compiler(logprobs_of)) if compiler else (draw, logprobs_of)
+        drawing, scoring, cutting = (compiler(each) if compiler else each for each in _KERNELS)
         if not sampling.reshapes and not sampling.greedy:
             return drawing(logits, uniform, temperature)
 
-        shaped = logits.float()
+        shaped = logits
         if seen is not None:
+            shaped = logits.float()
             penalized = torch.where(
                 shaped < 0, shaped * sampling.repetition_penalty, shaped / sampling.repetition_penalty
             )
@@ -44,7 +52,7 @@ class Chooser:
         if sampling.greedy:
             tokens = shaped.argmax(-1)
         else:
-            tokens, _ = drawing(self._cuts(None, shaped / temperature), uniform, 1.0)
+            tokens, _ = drawing(cutting(shaped, temperature, *cut_options(sampling)), uniform, temperature)
         if seen is not None:
             seen.scatter_(1, tokens[:, None], True)
         return tokens, scoring(logits, tokens, temperature)

@@ -39,6 +39,7 @@ class Engine(Stream):
         max_rows: The most completions in a step, if that is fewer than the budget allows.
         proof: That of an earlier engine for this model, which saves proving the fast paths again.
         vision: For requests with images, unless `proof` has it.
+        on_preemptions: Called with the number of requests that a step has preempted because the KV cache was full.
 
     Raises:
         UnsupportedModelError: If the engine does not reproduce the model's own logits.
@@ -53,6 +54,7 @@ class Engine(Stream):
         max_rows: int | None = None,
         proof: EngineProof | None = None,
         vision: Vision | None = None,
+        on_preemptions: Callable[[int], None] | None = None,
     ) -> None:
         _check(sampling)
         if proof is not None and not proof.covers(model, sampling):
@@ -80,7 +82,7 @@ class Engine(Stream):
         self._cancelling = threading.Event()
         self._decoding: Decoding | None = None
         self._is_closed = self._records_versions = False
-        self.version = 0
+        self.version, self._on_preemptions = 0, on_preemptions
 
     @property
     def fast_paths(self) -> FastPaths:
@@ -153,7 +155,7 @@ class Engine(Stream):
         if self._decoding is None and self._futures:
             proof = self.proof
             self._decoding = Decoding(
-                self._model, self._sampling, self._target, proof.kernels, self._limits, proof.drop_graphs, proof.readers
+                self._model, self._sampling, self._target, proof.kernels, self._limits, proof.readers
             )
             new = self._futures  # with those that were running on earlier weights
         if self._decoding is not None:
@@ -173,6 +175,10 @@ class Engine(Stream):
             for row in self._decoding.advance():
                 row.date(self.version)
                 self._ended.append((row, self._futures.pop(row)))
+            scheduler = self._decoding.scheduler
+            if scheduler.preemptions and self._on_preemptions:
+                self._on_preemptions(scheduler.preemptions)
+            scheduler.preemptions = 0
 
     def _finish_ended(self) -> None:
         for row, future in drained(self._ended):

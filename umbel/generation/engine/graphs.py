@@ -1,23 +1,33 @@
-"""Recording a step as a CUDA graph, so that taking it costs the host one launch."""
+"""Capturing a decoding step as a CUDA graph, so that taking it costs the host one launch."""
 
 import threading
 import warnings
 from collections import defaultdict
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from typing import Any
 
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from umbel.generation.protocol import EngineError
+from umbel.modeling.experts import grouped_mm_syncs
 
 Step = Callable[[], None]
 
-_MOST_GRAPHS = 64
-_RECORDING = threading.Lock()  # another thread's wait for the device would spoil a recording
+_CAPTURING = threading.RLock()
+# These wait for the whole device, which invalidates a capture whichever thread calls them.
+_DEVICE_WIDE = [(owner, name) for owner in (torch.cuda, torch.accelerator) for name in ("synchronize", "empty_cache")]
 # Streams are used again, since memory that was cached for one serves no other.
 _FREE_STREAMS: defaultdict[torch.device, list[torch.cuda.Stream]] = defaultdict(list)
 
 
+class HostSyncError(RuntimeError):
+    """A step makes the host wait for the device, so it can never be captured."""
+
+
 class Graphs:
-    """Each graph replaces the one before, and takes over its memory.
+    """The graphs of one engine. They share a memory pool, so only one may run at a time.
 
     Destroying a graph frees cuBLAS's workspace for its stream, which the stream's other graphs still use. So each
     instance has a stream of its own, and destroys its graphs only all at once.
@@ -28,51 +38,66 @@ class Graphs:
         self._graphs: list[torch.cuda.CUDAGraph] = []
         self._stream: torch.cuda.Stream | None = None
 
+    def __len__(self) -> int:
+        return len(self._graphs)
+
     def warm_up(self, step: Step) -> None:
-        """Take a step on the stream that records, since kernels and their workspaces cannot be set up in a graph."""
-        if len(self._graphs) >= _MOST_GRAPHS:
-            self.close()
+        """Take a step on the capture stream, since kernels and their workspaces cannot be set up during a capture."""
         with self._side_stream():
             step()
 
     def record(self, step: Step) -> Step:
-        """This takes no step. The function that it returns does."""
+        """Capture `step` without taking it, and return a function that takes it. A failure closes all the graphs."""
         free, total = torch.cuda.mem_get_info(self._device)
-        if free < total // 8:  # a graph cannot use what training left cached, nor free it while it records
+        if free < total // 8:  # a graph cannot use what training left cached, nor free it during the capture
             torch.cuda.empty_cache()
-        graph, pool = torch.cuda.CUDAGraph(), self._graphs[-1].pool() if self._graphs else None
-        with self._side_stream():
-            graph.capture_begin(pool=pool, capture_error_mode="thread_local")
-            try:
-                step()
-            finally:
-                graph.capture_end()
-        self._graphs.append(graph)
-        return graph.replay
+        try:
+            return self._capture(step).replay
+        except RuntimeError:
+            self.close()
+            self._recover()
+            raise
 
     def close(self) -> None:
-        """No graph that it has recorded may be replayed after this."""
-        with _RECORDING:
+        """No graph that it has captured may be replayed after this."""
+        with _CAPTURING:
             while self._graphs:
                 self._graphs.pop().reset()
             if self._stream is not None:
                 _FREE_STREAMS[self._device].append(self._stream)
             self._stream = None
 
-    @contextmanager
-    def forbidding_waits(self) -> Iterator[None]:
-        """Raise wherever the host would wait for the device. In a recording, that can leave CUDA unusable."""
-        before = torch.cuda.get_sync_debug_mode()
-        with warnings.catch_warnings(action="ignore"):  # that this mode is a prototype
-            torch.cuda.set_sync_debug_mode("error")
+    def _capture(self, step: Step) -> torch.cuda.CUDAGraph:
+        graph, pool = torch.cuda.CUDAGraph(), self._graphs[-1].pool() if self._graphs else None
+        with self._side_stream(), _holding_device_wide_calls():
+            graph.capture_begin(pool=pool, capture_error_mode="thread_local")
+            try:
+                with _NoHostSyncs():
+                    step()
+            finally:
+                with warnings.catch_warnings(action="ignore"):  # that a graph which was cut short is empty
+                    graph.capture_end()
+        self._graphs.append(graph)
+        return graph
+
+    def _recover(self) -> None:
+        """Before torch 2.13, a failed capture leaves the CUDA generator in capture mode until another one succeeds."""
+        scratch = torch.zeros(1, device=self._device)
+        with suppress(RuntimeError):
+            self._capture(scratch.zero_)  # type: ignore[arg-type]
+        self.close()
         try:
-            yield
-        finally:
-            torch.cuda.set_sync_debug_mode(before)
+            with torch.random.fork_rng([self._device]):
+                scratch.uniform_()
+        except RuntimeError as error:
+            raise EngineError(
+                "A CUDA graph capture failed and left the device unable to draw random numbers. Upgrade to torch 2.13 "
+                "or later, or set `generation_backend='generate'`."
+            ) from error
 
     @contextmanager
     def _side_stream(self) -> Iterator[None]:
-        with _RECORDING:
+        with _CAPTURING:
             if self._stream is None:
                 free = _FREE_STREAMS[self._device]
                 self._stream = free.pop() if free else torch.cuda.Stream(self._device)
@@ -80,3 +105,55 @@ class Graphs:
             with torch.cuda.stream(self._stream):
                 yield
             torch.cuda.synchronize(self._device)
+
+
+@contextmanager
+def _holding_device_wide_calls() -> Iterator[None]:
+    """Make a tool or a reward function in another thread wait until the capture has ended. It would fail otherwise."""
+
+    def held(function: Callable[..., Any]) -> Callable[..., Any]:
+        def call(*args: Any, **kwargs: Any) -> Any:
+            with _CAPTURING:
+                return function(*args, **kwargs)
+
+        return call
+
+    originals = {(owner, name): getattr(owner, name) for owner, name in _DEVICE_WIDE}
+    try:
+        for (owner, name), function in originals.items():
+            setattr(owner, name, held(function))
+        yield
+    finally:
+        for (owner, name), function in originals.items():
+            setattr(owner, name, function)
+
+
+class _NoHostSyncs(TorchDispatchMode):
+    """Raises before a host sync reaches CUDA. Unlike `set_sync_debug_mode`, it affects only the current thread."""
+
+    supports_higher_order_operators = True
+
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        return True  # otherwise Dynamo would run compiled layers eagerly
+
+    def __torch_dispatch__(self, operator: Any, _types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if _syncs(operator, args, kwargs or {}):
+            raise HostSyncError(f"its forward pass makes the host wait for the device, in {operator}")
+        return operator(*args, **kwargs or {})
+
+
+def _syncs(operator: Any, args: Any, kwargs: dict[str, Any]) -> bool:
+    aten, packet = torch.ops.aten, getattr(operator, "overloadpacket", None)
+    if packet is aten._to_copy:
+        return kwargs.get("device", args[0].device).type != args[0].device.type
+    if packet is aten.copy_:
+        return args[0].device.type != args[1].device.type
+    if packet is aten.index:
+        return any(index is not None and index.dtype == torch.bool for index in args[1])
+    if packet is aten._grouped_mm:
+        return grouped_mm_syncs(args[0].device, args[0].dtype)
+    reads_values = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape} & set(
+        getattr(operator, "tags", ())
+    )
+    return bool(reads_values) and kwargs.get("output_size") is None and args[0].is_cuda

@@ -32,22 +32,23 @@ class Limits:
 
     @classmethod
     def of(cls, budget: WaveBudget, target: Target, itemsize: int, slot_bytes: int = 0) -> "Limits":
-        """The cache gets three quarters of the budget. A prefill and a step's logits use the rest in turn.
+        """A prefill and a step's logits use up to a quarter of the budget in turn, and the KV cache gets the rest.
 
         If a sequence's recurrent states take `slot_bytes`, those get half of the cache.
         """
-        on_cpu, rest = not target.is_accelerator, budget.total // 4
-        page = page_size(target)
+        on_cpu, page = not target.is_accelerator, page_size(target)
+        most_rows, most_prefill = (256, 2048) if on_cpu else (1024, 16384)
+        rest = min(budget.total // 4, max(most_rows * budget.logits_row, most_prefill * budget.prefilled_token))
         page_bytes = page * budget.cached_token * itemsize // 4
         cache = (budget.total - rest) // (2 if slot_bytes else 1)
-        rows = min(max(rest // budget.logits_row, 1), 256 if on_cpu else 1024)
+        rows = min(max(rest // budget.logits_row, 1), most_rows)
         states = min(max(cache // slot_bytes, 4), 2 * rows + 2) if slot_bytes else 0
         return cls(
             page=page,
             pages=cache // page_bytes,
             first_pages=0 if on_cpu else 2**32 // page_bytes,  # growing it costs a new graph
             rows=min(rows, states * 3 // 4 or rows),
-            prefill=min(max(rest // budget.prefilled_token, 16), 2048 if on_cpu else 16384),
+            prefill=min(max(rest // budget.prefilled_token, 16), most_prefill),
             steps=1 if on_cpu else 16,
             pads=not on_cpu,
             states=states,

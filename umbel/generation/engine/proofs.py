@@ -1,6 +1,5 @@
 """Choosing what the engine runs on. Each rung is tried on top of those below it, against the model's own forward."""
 
-import logging
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import replace
@@ -12,14 +11,18 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
+from umbel.generation.engine.choice import cut_options
 from umbel.generation.engine.decoding import Decoding
+from umbel.generation.engine.graphs import HostSyncError
 from umbel.generation.engine.limits import Limits, page_size
+from umbel.generation.engine.projections import shared_inputs
 from umbel.generation.engine.rows import Row
 from umbel.generation.engine.runner import Kernels
 from umbel.generation.protocol import Sampling
 from umbel.kernels.compiler import Compiler
+from umbel.kernels.cuts import cut
 from umbel.kernels.draw import draw, logprobs_of
-from umbel.modeling.fast_paths import FastPath, FastPaths
+from umbel.modeling.fast_paths import FastPath, FastPaths, refuse_eager
 from umbel.modeling.images import ImageReader
 from umbel.modeling.kernel_proofs import prove_paged_attention
 from umbel.modeling.layers import why_not_compile
@@ -39,9 +42,7 @@ from umbel.modeling.vision import Vision
 from umbel.types import keyed, token_pair
 from umbel.utils.models import vocabulary_size
 
-logger = logging.getLogger(__name__)
-
-ENGINE_PATHS = ("engine", "paged_attention", "compiled_decoding", "cuda_graphs")
+ENGINE_PATHS = ("engine", "paged_attention", "fused_projections", "compiled_decoding", "cuda_graphs")
 _TOKENS = 4  # one from the prefill, one from a warm-up, and two from a graph
 
 
@@ -72,7 +73,7 @@ class EngineProof:
         self.readers = [ImageReader(each, vision) for each in self._covered] if vision else []
         self.slot_bytes = 0
         self._name = type(model).__name__
-        self.kernels = Kernels()
+        self.kernels = Kernels(on_eager=refuse_eager, on_capture=_refuse_failure)
         self.fast_paths = FastPaths(engine=FastPath())
 
         for each in self._models:
@@ -86,21 +87,17 @@ class EngineProof:
         no_compiler = next(filter(None, (why_not_compile(each, self._target) for each in self._covered)), None)
         no_triton = self._target.without_triton()
         prove("paged_attention", self._add_triton, f"{self._name} decodes with torch's attention", no_triton)
+        no_cuda = self._target.without_cuda()
+        prove("fused_projections", self._add_fusion, f"{self._name} decodes with separate projections", no_cuda)
         prove("compiled_decoding", self._add_compiler, f"{self._name} decodes without compiling", no_compiler)
-        prove("cuda_graphs", self._add_graphs, f"{self._name} decodes eagerly", self._target.without_cuda())
+        prove("cuda_graphs", self._add_graphs, f"{self._name} decodes eagerly", no_cuda)
+        on_eager = partial(self.fast_paths.ran_eagerly, "compiled_decoding", self._name)
+        on_capture = partial(_note_capture, self.fast_paths, self._name)
+        self.kernels = replace(self.kernels, on_eager=on_eager, on_capture=on_capture)
         del self._model, self._models, self._sampling  # stand-ins take memory
 
     def covers(self, model: PreTrainedModel, sampling: Sampling) -> bool:
         return all(each in self._covered for each in (model, *([sampling.mixture.teacher] if sampling.mixture else ())))
-
-    def drop_graphs(self, error: Exception) -> None:
-        if isinstance(error, torch.OutOfMemoryError):  # the next rollout may have room
-            logger.warning("%s decodes eagerly for now, because there was no memory to record a step.", self._name)
-            return
-        self.kernels = replace(self.kernels, graphs=False)
-        self.fast_paths.turn_off(
-            "cuda_graphs", f"{self._name} decodes eagerly", f"recording failed with {summary(error)}"
-        )
 
     def _add_triton(self) -> None:
         from umbel.kernels.paged_triton import TritonPagedAttention
@@ -110,18 +107,17 @@ class EngineProof:
             prove_paged_attention(model, self._target, TritonPagedAttention, page_size(self._target), two_way=two_way)
         self._adopt(replace(self.kernels, attention=TritonPagedAttention))
 
+    def _add_fusion(self) -> None:
+        found = frozenset().union(*(run_probe(model, shared_inputs) for model in self._models))
+        self._adopt(replace(self.kernels, projections=found))
+
     def _add_compiler(self) -> None:
         assert self._target.compiler
-        self._prove_draw(self._target.compiler)
-        self._adopt(replace(self.kernels, compiler=self._target.compiler))
+        compiler = replace(self._target.compiler, combines_kernels=self._target.is_accelerator)
+        self._prove_draw(compiler)
+        self._adopt(replace(self.kernels, compiler=compiler))
 
     def _add_graphs(self) -> None:
-        with self._trial(self.kernels, self._target) as (decoding, _):
-            decoding.advance()
-            try:
-                decoding.require_recordable()
-            except RuntimeError as error:
-                raise UnsupportedModelError("its forward pass makes the host wait for the device") from error
         self._adopt(replace(self.kernels, graphs=True))
 
     def _adopt(self, kernels: Kernels) -> None:
@@ -138,6 +134,11 @@ class EngineProof:
             require_same_values([logprobs], [logprobs_of(logits, tokens, temperature)], torch.float32)
             if (tokens != draw(logits, uniform, temperature)[0]).sum() > 4:  # rounding may tip a few
                 raise UnsupportedModelError("the compiled sampler drew other tokens than the plain one")
+            if self._sampling.cuts() and not self._sampling.greedy:
+                logits = logits if self._sampling.repetition_penalty == 1 else logits.float()
+                kept = (each(logits, temperature, *cut_options(self._sampling)) for each in (compiler(cut), cut))
+                fast, plain = ((each.float() / temperature).softmax(-1) for each in kept)
+                require_same_values([fast], [plain], torch.bfloat16)  # rounding may tip a token at the threshold
 
     def _require_same_logits(self, kernels: Kernels, target: Target) -> None:
         def probe(_model: PreTrainedModel) -> None:
@@ -157,16 +158,12 @@ class EngineProof:
     @contextmanager
     def _trial(self, kernels: Kernels, target: Target) -> Iterator[tuple[Decoding, list[Row]]]:
         """Two prompts with a common start, each with two rows, and any with an image. They take single steps."""
-
-        def fail(error: Exception) -> None:
-            raise error
-
         pairs = trial_pairs(min(self._models, key=vocabulary_size), next(iter(self.readers), None), images=1)
         rows = [Row(keyed(pair.prompt, pair.images).tolist(), n, _TOKENS, pair.images) for n, pair in enumerate(pairs)]
         pages = 32 + pairs[-1].length // page_size(target)
         states = 16 if any(map(mixers, self._models)) else 0
         limits = Limits(page_size(target), pages, pages, 16, 64, steps=1, pads=target.is_accelerator, states=states)
-        with closing(Decoding(self._model, self._sampling, target, kernels, limits, fail, self.readers)) as decoding:
+        with closing(Decoding(self._model, self._sampling, target, kernels, limits, self.readers)) as decoding:
             decoding.scheduler.waiting.extend(rows)
             yield decoding, rows
 
@@ -179,6 +176,22 @@ class EngineProof:
             pairs.append(token_pair(ids[: -len(logits)], ids[-len(logits) :], row.images))
         with target.autocast():
             require_same_logits(model, torch.stack(logits, dim=1).flatten(0, 1), logits_alone(model, pairs, reader))
+
+
+def _note_capture(paths: FastPaths, name: str, error: Exception | None) -> None:
+    """`cuda_graphs` follows the latest capture."""
+    if error is None:
+        paths["cuda_graphs"] = FastPath()
+    elif paths["cuda_graphs"]:
+        reason = f"the latest CUDA graph capture failed with {summary(error)}"
+        paths.turn_off("cuda_graphs", f"{name} decodes eagerly until a capture succeeds", reason)
+
+
+def _refuse_failure(error: Exception | None) -> None:
+    if isinstance(error, HostSyncError):
+        raise UnsupportedModelError(str(error)) from error
+    if error:
+        raise error
 
 
 def _require_paged(model: PreTrainedModel) -> None:

@@ -1,6 +1,6 @@
 """The engine's own copy of each model, with its cache."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from itertools import count
@@ -8,33 +8,48 @@ from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 from transformers import PreTrainedModel
 
+from umbel.generation.engine.projections import SharedInputs, fused_projections
 from umbel.generation.linear import prepacked_linears
 from umbel.generation.protocol import Sampling
+from umbel.kernels import attention_op
 from umbel.kernels.attention import AttentionOptions
 from umbel.kernels.compiler import Compiler
 from umbel.kernels.paged_plain import PagedAttention, Pool, Segments
 from umbel.kernels.recurrent_slots import Pieces, SlotRecurrence
 from umbel.modeling.attention import Routed, routed_attention
+from umbel.modeling.experts import experts_in, grouped_mm_syncs, pinned_experts
 from umbel.modeling.head import keeping_logits
 from umbel.modeling.images import ImageReader, require_reader
-from umbel.modeling.layers import compiled_layers
+from umbel.modeling.layers import compiled_layers, decoder_layers
 from umbel.modeling.target import Target
 from umbel.modeling.twin import twin
 from umbel.types import ImageSpan
 
 _TYPICAL_ROWS = 32
+# A larger KV cache is returned to the driver. Otherwise lasting tensors, such as the optimizer's state, would settle in
+# its blocks, and the next rollout would find them too fragmented to use.
+_LARGE_CACHE_BYTES = 2**33
 
 
 @dataclass(frozen=True)
 class Kernels:
-    """What a step runs on. The defaults serve any device."""
+    """What a step runs on. The defaults serve any device.
+
+    Attributes:
+        projections: The linear layers to fuse.
+        on_eager: Called whenever Dynamo runs a layer without compiling it.
+        on_capture: Called after each CUDA graph capture, with its error if it failed.
+    """
 
     attention: type[PagedAttention] = PagedAttention
+    projections: SharedInputs = frozenset()
     compiler: Compiler | None = None
     graphs: bool = False
+    on_eager: Callable[[], None] = lambda: None
+    on_capture: Callable[[Exception | None], None] = lambda _: None
 
 
 class Slots(NamedTuple):
@@ -67,6 +82,7 @@ class Feed(NamedTuple):
 class _Copy:
     model: PreTrainedModel
     reader: ImageReader | None
+    experts: list[nn.Module]
     pools: list[Pool] = field(default_factory=list)
     states: list[Tensor] = field(default_factory=list)
 
@@ -95,7 +111,7 @@ class Runner:
         self._changes = ExitStack()
         with self.mode():
             sources = (model, sampling.mixture.teacher) if sampling.mixture else (model,)
-            self._copies = [_Copy(self._own(each), readers[n] if readers else None) for n, each in enumerate(sources)]
+            self._copies = [self._copy(each, readers[n] if readers else None) for n, each in enumerate(sources)]
         self.pages = self.slots = 0
 
     @property
@@ -132,19 +148,26 @@ class Runner:
 
     def close(self) -> None:
         self._changes.close()  # a replaced `forward` refers to its module, so the memory would wait for the collector
+        held = sum(states.nbytes for each in self._copies for pool in each.pools for states in pool)
         self._copies = []
+        if self.device.type == "cuda" and held > _LARGE_CACHE_BYTES:
+            torch.cuda.empty_cache()
 
-    def _own(self, source: PreTrainedModel) -> PreTrainedModel:
+    def _copy(self, source: PreTrainedModel, reader: ImageReader | None) -> _Copy:
         model = twin(source)
         if model.config.get_text_config() is model.config:
             # Or some models wait for the device, to look for padding. Some configs refuse a plain assignment.
             vars(model.config)["pad_token_id"] = None
         self._changes.enter_context(routed_attention(model))
         self._changes.enter_context(keeping_logits(model))
-        compiler = self.kernels.compiler
-        changes = compiled_layers(model, compiler) if compiler else prepacked_linears(model, _TYPICAL_ROWS)
-        self._changes.enter_context(changes)
-        return model
+        kernels = self.kernels
+        if kernels.projections:
+            self._changes.enter_context(fused_projections(model, source, kernels.projections))
+        if kernels.compiler:
+            self._changes.enter_context(compiled_layers(decoder_layers(model), kernels.compiler, kernels.on_eager))
+        else:
+            self._changes.enter_context(prepacked_linears(model, _TYPICAL_ROWS))
+        return _Copy(model, reader, experts_in(model))
 
     def _forward(self, own: _Copy, feed: Feed, attention: PagedAttention, keep: Tensor | int) -> Tensor:
         calls, latest = count(), dict[int | None, Pool]()
@@ -161,9 +184,13 @@ class Runner:
             return attention(query, key, value, latest[options.window], options)
 
         recurrence = SlotRecurrence(*feed.slots, own.states, self.slots) if feed.slots else None
-        inputs = Routed(attend, recurrence, feed.positions.clamp(min=0)).inputs(feed.tokens[None], feed.position_ids)
+        routed = Routed(attention_op.attend, recurrence, feed.positions.clamp(min=0))
+        inputs = routed.inputs(feed.tokens[None], feed.position_ids)
         images = require_reader(own.reader).inputs(feed.images, feed.tokens[None]) if feed.images else {}
-        return own.model(**inputs, **images, logits_to_keep=keep).logits[0]
+        is_step, dtype = isinstance(keep, int), self._target.precision or own.model.dtype
+        dense = is_step and bool(own.experts) and grouped_mm_syncs(self.device, dtype)
+        with attention_op.serving(attend), pinned_experts(own.experts, dense):
+            return own.model(**inputs, **images, logits_to_keep=keep).logits[0]
 
 
 def _grown(pool: Tensor, size: int) -> Tensor:

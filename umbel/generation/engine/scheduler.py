@@ -30,7 +30,11 @@ class Prefill(NamedTuple):
 
 
 class Scheduler:
-    """First come, first served. The oldest row always advances, so every row ends."""
+    """First come, first served. The oldest row always advances, so every row ends.
+
+    Attributes:
+        preemptions: How often a row has had to give up its pages because the KV cache was full.
+    """
 
     def __init__(self, limits: Limits) -> None:
         self._limits = limits
@@ -38,6 +42,7 @@ class Scheduler:
         self.states = States(limits.states) if limits.states else None
         self.waiting: deque[Row] = deque()
         self.running: list[Row] = []
+        self.preemptions = 0
 
     def make_room(self, steps: int) -> None:
         """Give each running row the pages for its next steps. If the cache is full, the youngest go back to wait."""
@@ -46,6 +51,7 @@ class Scheduler:
                 if self.pages.available > 0 or len(self.running) == 1:
                     row.own.append(self.pages.take())
                     continue
+                self.preemptions += 1
                 if self._send_back() is row:
                     return
 

@@ -17,6 +17,7 @@ from transformers import AutoProcessor, PreTrainedModel, PreTrainedTokenizerBase
 from umbel.generation.protocol import EngineError, GenerationBackend, Sampling
 from umbel.generation.vllm.colocated_stream import ColocatedStream, TensorParallelStream
 from umbel.generation.vllm.common import import_vllm, in_order, to_requests
+from umbel.generation.vllm.cuda_stream import CudaStream
 from umbel.generation.vllm.runner import Runner
 from umbel.generation.vllm.weights import Weights, fingerprint, require_sendable
 from umbel.generation.vllm.worker import WORKER_EXTENSION
@@ -64,7 +65,7 @@ class ColocatedVllm(GenerationBackend):
         vllm = import_vllm()
         self._weights = Weights(model, dtype, replica)
         self._trained = replica.source if replica else model
-        self._ranks = ranks
+        self._ranks, self._stream = ranks, CudaStream(model.device)
         self._group_size = engine_options.get("tensor_parallel_size", 1)
         first = ranks.rank - ranks.rank % self._group_size
         self._group = slice(first, first + self._group_size)
@@ -94,7 +95,7 @@ class ColocatedVllm(GenerationBackend):
             options = _for_images(options, vision)
         with self._isolated():
             self._engine: Any = vllm.LLM(_describe(model, tokenizer, vision, Path(self._folder.name)), **options)
-        self._runner = Runner(self._engine.llm_engine, model.device)
+        self._runner = Runner(self._engine.llm_engine, model.device, self._stream)
         gc.unfreeze()  # vLLM exempts all that exists so far from collection, and the trainer could then never go
         self.rest()
 
@@ -144,7 +145,8 @@ class ColocatedVllm(GenerationBackend):
 
     def rest(self) -> None:
         if self._sleeps and not self._is_asleep:
-            self._engine.sleep(level=2)  # which discards the weights: they will have changed by the next rollout
+            with self._stream.entered():
+                self._engine.sleep(level=2)  # which discards the weights: they will have changed by the next rollout
             self._held, self._is_asleep = None, True
 
     def close(self) -> None:
@@ -167,7 +169,7 @@ class ColocatedVllm(GenerationBackend):
     @contextmanager
     def _isolated(self) -> Iterator[None]:
         """vLLM reseeds the global generators, and must not run under the trainer's autocast."""
-        with seeded(0), torch.autocast(self._weights.model.device.type, enabled=False):
+        with self._stream.entered(), seeded(0), torch.autocast(self._weights.model.device.type, enabled=False):
             yield
 
 

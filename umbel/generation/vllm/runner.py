@@ -11,6 +11,7 @@ import torch
 
 from umbel.generation.protocol import EngineError
 from umbel.generation.vllm.common import VllmRequest, import_vllm
+from umbel.generation.vllm.cuda_stream import CudaStream
 from umbel.generation.vllm.images import ids_fault, pictures, with_placeholders
 from umbel.types import Completion
 
@@ -22,9 +23,9 @@ class Runner:
         engine: The `llm_engine` of a `vllm.LLM`.
     """
 
-    def __init__(self, engine: Any, device: torch.device) -> None:
+    def __init__(self, engine: Any, device: torch.device, stream: CudaStream) -> None:
         self._engine = weakref.proxy(engine)  # its memory must go when the back end closes
-        self._device = device
+        self._device, self._stream = device, stream
         self._names = map(str, itertools.count())
         self._requests: dict[str, VllmRequest] = {}
         self._answers: dict[str, Any] = {}
@@ -106,5 +107,10 @@ class Runner:
         """
         kind = self._device.type
         devices = [] if kind == "cpu" else [self._device]
-        with self._lock, torch.random.fork_rng(devices, device_type=kind), torch.autocast(kind, enabled=False):
+        with (
+            self._lock,
+            self._stream.entered(),
+            torch.random.fork_rng(devices, device_type=kind),
+            torch.autocast(kind, enabled=False),
+        ):
             yield

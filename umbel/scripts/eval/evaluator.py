@@ -16,6 +16,7 @@ from umbel.report.text import visible
 from umbel.scoring import Scorer
 from umbel.scripts.eval.options import EvalConfig
 from umbel.trainers.base.logs import RunLog
+from umbel.trainers.base.memory import MemoryPlan
 from umbel.trainers.base.models import Models
 from umbel.trainers.base.parallelism import Parallelism
 from umbel.trainers.base.passes import Passes
@@ -59,7 +60,7 @@ class Evaluator:
     ) -> None:
         self.args, self.state, self._name, self._rows = args, TrainerState(), model, rows
         models = Models.load(
-            model, args, None, quantization_config, datasets=[rows], samples=True, is_agent=bool(agent)
+            model, args, None, quantization_config, datasets=[rows], samples=True, is_agent=bool(agent), trains=False
         )
         self._episodes = Episodes(agent, models, args) if agent else None
         self._rewards = RewardFunctions(reward_funcs, None, models.tokenizer, args, agent)
@@ -67,10 +68,11 @@ class Evaluator:
         self._encoder.check(rows)
 
         parallelism = _ForwardOnly(Accelerator(cpu=args.use_cpu, mixed_precision=args.mixed_precision), args)
-        settle_kernels(policy := models.policy.eval())
+        settle_kernels(policy := models.policy.eval().requires_grad_(False))
+        memory = parallelism.ranks.run(lambda: MemoryPlan.for_run(policy, args, samples=True, trains=False))
         parallelism.place_frozen(policy)
         self._ranks, self._log = parallelism.ranks, RunLog(args, parallelism.ranks)
-        passes = Passes(policy, None, None, args, parallelism, self._log.stopwatch, models.vision)
+        passes = Passes(policy, None, None, args, parallelism, memory, self._log.stopwatch, models.vision)
         self._sampler = Sampler(models.tokenizer, args, sampling_context(models, args), passes, self._log.metrics)
         self._groups = GroupMaker(self, self._sampler, self._rewards, passes, self._log)
 

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import nn
 from transformers.utils import find_adapter_config_file
 
@@ -28,8 +29,14 @@ ADAPTER_SHAPE = (
 )
 
 
-def load_with_adapter(name: str, options: Mapping[str, Any], sliced: bool = False) -> nn.Module | None:
-    """If `name` is a stored adapter, its base with that adapter, ready to go on training."""
+def load_with_adapter(
+    name: str, options: Mapping[str, Any], sliced: bool = False, frozen_dtype: torch.dtype | None = None
+) -> nn.Module | None:
+    """If `name` is a stored adapter, return its base with that adapter, ready to go on training.
+
+    Args:
+        frozen_dtype: The default dtype of the base, if the adapter leaves all of it frozen.
+    """
     place = {key: options[key] for key in _HUB_OPTIONS if key in options}
     if not is_adapter(name, place):
         return None
@@ -51,10 +58,18 @@ def load_with_adapter(name: str, options: Mapping[str, Any], sliced: bool = Fals
     weights = load_peft_weights(name, device="cpu", **place)
     # An adapter that was trained on the language model alone would find none of its modules beside a vision tower.
     text_only = names_text_class(weights)
-    base = load_causal_lm(config.base_model_name_or_path, rest, text_only=text_only, sliced=sliced)
+    dtype = frozen_dtype if freezes_base(config) else None
+    base = load_causal_lm(config.base_model_name_or_path, rest, dtype, text_only, sliced)
     _join_what_is_read(base, config)
     fit_embeddings(base, weights)
     return PeftModel.from_pretrained(base, name, is_trainable=True, **place)
+
+
+def freezes_base(config: Any) -> bool:
+    """Whether the adapter neither trains nor rewrites any weight of its base, which then need not be in fp32."""
+    trains_some = any(getattr(config, name, None) for name in ("modules_to_save", "trainable_token_indices"))
+    is_drawn = config.peft_type == "LORA" and config.init_lora_weights in _DRAWN
+    return is_drawn and not trains_some and config.bias == "none"
 
 
 def fit_embeddings(base: Any, weights: Mapping[str, Any]) -> None:

@@ -9,7 +9,6 @@ import torch
 from transformers import TrainingArguments
 
 from umbel.kernels.compiler import Compiler
-from umbel.modeling.target import is_cuda
 from umbel.trainers.base.options import (
     COUNT,
     FRACTION,
@@ -72,7 +71,9 @@ class BaseConfig(TrainingArguments):
     remove_unused_columns: bool | None = option(False, "Hide all columns but `prompt` from the reward functions.")
 
     model_init_kwargs: dict[str, Any] | str | None = option(
-        None, "Keywords for `from_pretrained` when the model is given by name. Weights load in fp32 by default."
+        None,
+        "Keywords for `from_pretrained` when the model is given by name. By default, weights that train load in fp32, "
+        "and a base that LoRA leaves frozen loads in the compute dtype.",
     )
     trust_remote_code: bool = option(False, "Run code that comes with a model or tokenizer that is given by name.")
     disable_dropout: bool = option(False, "Turn the model's dropout off in the training pass too.")
@@ -81,8 +82,8 @@ class BaseConfig(TrainingArguments):
     )
     max_tokens_per_microbatch: int | None = option(
         None,
-        "The most tokens in one forward pass; a longer sample runs alone. By default, as many as "
-        "`per_device_train_batch_size` padded rows would hold. It changes memory and speed, not the update.",
+        "The most tokens in one forward pass; a longer sample runs alone. By default the memory plan sets it "
+        "on a GPU, and elsewhere `per_device_train_batch_size` does. It changes memory and speed, not the update.",
         COUNT,
     )
     rank_wait_timeout: float = option(
@@ -158,7 +159,7 @@ class BaseConfig(TrainingArguments):
     @property
     def compiler(self) -> Compiler | None:
         backend, mode = self.torch_compile_backend, self.torch_compile_mode
-        by_default = bool(backend or mode) or is_cuda(self.device)
+        by_default = bool(backend or mode) or self.device.type == "cuda"
         is_on = by_default if self.torch_compile is None else self.torch_compile
         return Compiler(backend or "inductor", mode) if is_on else None
 

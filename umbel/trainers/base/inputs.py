@@ -20,7 +20,7 @@ from umbel.modeling.sharding import whole
 from umbel.report.jsonl import plain
 from umbel.trainers.base.adapters import ADAPTER_SHAPE
 from umbel.trainers.base.settings import OPTIMIZER_OPTIONS
-from umbel.utils.models import whole_shape
+from umbel.utils.models import base_model, whole_shape
 
 _ROWS, _TENSORS, _ELEMENTS = 256, 8, 1024  # enough to tell two apart, and quick at any size
 _INHERITED = {*OPTIMIZER_OPTIONS, "seed", "data_seed", "lr_scheduler_type", "warmup_steps", "max_grad_norm"}
@@ -71,6 +71,7 @@ def model_summary(model: nn.Module, tokenizer: Any) -> dict[str, Any]:
     shape.pop("target_modules", None)  # PEFT rewrites these, and the sizes show them
     return {
         TRAINED: f"{sum(sizes)} numbers in {len(sizes)} tensors",
+        "the embeddings' dtype": str(base_model(model).get_input_embeddings().weight.dtype),
         **{f"the adapter's `{name}`": plain(getattr(value, "value", value)) for name, value in shape.items()},
         "the chat template": f"one with the checksum {_checksum(str(getattr(tokenizer, 'chat_template', None)))}",
     }

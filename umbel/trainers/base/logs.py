@@ -4,6 +4,9 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+import torch
+
+from umbel.kernels.compiler import graphs_compiled
 from umbel.report.files import RunWriter
 from umbel.trainers.base.config import BaseConfig
 from umbel.utils.distributed import Ranks
@@ -17,9 +20,10 @@ class RunLog:
 
     def __init__(self, args: BaseConfig, ranks: Ranks) -> None:
         self.metrics, self.stopwatch = Metrics(ranks), Stopwatch(args.device)
-        self._args, self._is_main = args, ranks.is_main
+        self._args, self._is_main, self._ranks = args, ranks.is_main, ranks.size
         self._writers: dict[Path, RunWriter] = {}
         self._step_began = self._training_began = 0.0
+        self._is_warm, self._graphs_before, self._recompiles = False, 0, 0
 
     @property
     def writer(self) -> RunWriter:
@@ -29,6 +33,7 @@ class RunLog:
 
     def start(self, step: int) -> None:
         """Training begins or resumes after `step` steps."""
+        self._is_warm, self._recompiles = False, 0
         if self._is_main:
             self.writer.start(step)
 
@@ -38,6 +43,8 @@ class RunLog:
 
     def begin_step(self) -> None:
         self.stopwatch.seconds.clear()
+        self.stopwatch.tokens.clear()
+        self._graphs_before = graphs_compiled()
         self._step_began = self.stopwatch.now()
 
     def begin_packs(self) -> None:
@@ -55,3 +62,12 @@ class RunLog:
         self.metrics.mean("step_time", now - self._step_began)
         for phase in _PHASES:
             self.metrics.mean(f"time/{phase}", self.stopwatch.seconds[phase])
+        for phase, tokens in self.stopwatch.tokens.items():
+            # The ranks work at the same time, so their tokens add up and their seconds do not.
+            self.metrics.ratio(f"tokens_per_second/{phase}", tokens, self.stopwatch.seconds[phase] / self._ranks)
+        self._recompiles += (graphs_compiled() - self._graphs_before) * self._is_warm
+        self._is_warm = True
+        if self._args.compiler:
+            self.metrics.extreme("recompiles", "max", self._recompiles)
+        if self._args.device.type == "cuda":
+            self.metrics.extreme("memory/peak_gb", "max", torch.cuda.max_memory_allocated(self._args.device) / 2**30)

@@ -11,6 +11,7 @@ from transformers import PreTrainedTokenizerBase, ProcessorMixin
 from umbel.data.prompts import PromptEncoder
 from umbel.modeling.traits import context_length
 from umbel.modeling.vision import Vision, image_token
+from umbel.trainers.base.adapters import freezes_base
 from umbel.trainers.base.config import BaseConfig
 from umbel.trainers.base.policy import load_options, load_policy, policy_tokenizer, require_apart
 from umbel.trainers.base.processor import StoredProcessor, holds_images
@@ -29,6 +30,7 @@ class Models:
         processor: Of a model that reads images.
         vision: Set if the rows may have images.
         stored_processor: To be saved with the model, unless one was given.
+        samples: Whether the trainer samples what it trains on.
     """
 
     policy: nn.Module
@@ -39,6 +41,7 @@ class Models:
     processor: Any = None
     vision: Vision | None = None
     stored_processor: StoredProcessor | None = None
+    samples: bool = False
 
     @classmethod
     def load(
@@ -52,6 +55,8 @@ class Models:
         datasets: Iterable[Any] = (),
         samples: bool = False,
         is_agent: bool = False,
+        peft_config: Any = None,
+        trains: bool = True,
     ) -> "Models":
         """If the trainer `samples`, the image token is barred. An agent may get images that no row shows."""
         if model is None:
@@ -60,14 +65,15 @@ class Models:
             require_apart(model, each, "teacher_model")
         if teacher_model is None and teacher_processing_class is not None:
             raise ValueError("`teacher_processing_class` has no teacher. Pass `teacher_model` too, or remove it.")
-        policy = load_policy(model, args, quantization_config)
+        is_frozen = not trains or (peft_config is not None and freezes_base(peft_config))
+        policy = load_policy(model, args, quantization_config, is_frozen)
         name = None if isinstance(model, nn.Module) else str(model)
         tokenizer, teacher = policy_tokenizer(processing_class, policy, name, args), None
         if teacher_model is not None:
             teacher = load_teacher(teacher_model, teacher_processing_class, tokenizer, args)
         given = tokenizer if processing_class is None else processing_class
         if (token := image_token(base_model(policy))) is None:
-            return cls(policy, tokenizer, given, teacher, name)
+            return cls(policy, tokenizer, given, teacher, name, samples=samples)
 
         has_images, stored, processor = holds_images(datasets), None, processing_class
         if is_agent and not has_images:
@@ -83,7 +89,7 @@ class Models:
         if vision and has_images is None and not _could_take_images(vision, teacher, args):
             vision = None
         given = processor if has_images and processing_class is None else given
-        return cls(policy, tokenizer, given, teacher, name, processor, vision, stored)
+        return cls(policy, tokenizer, given, teacher, name, processor, vision, stored, samples)
 
     def encoder(self, args: RowConfig) -> PromptEncoder:
         """For a trainer that samples nothing, as its config now stands."""

@@ -1,7 +1,8 @@
 """One forward pass: its samples, what to read off the model, and the loss to make of that."""
 
 from collections.abc import Callable, Collection, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from itertools import accumulate, chain, pairwise
 from typing import TypeAlias
 
 import torch
@@ -65,6 +66,7 @@ class Pack:
         read: Names of the fields of `Scores` that `loss` needs.
         temperature: Of the policy. By default, the config's.
         beta: Selects `Scores.divergence`: 0 is the forward KL, 1 the reverse KL, and Jensen-Shannon's lie between.
+        unit_sizes: The lengths of the runs of `samples` that must stay together if the pack has to be split.
     """
 
     samples: list[Sample]
@@ -72,6 +74,17 @@ class Pack:
     read: Collection[str] = ()
     temperature: float | None = None
     beta: float = 1.0
+    unit_sizes: tuple[int, ...] = ()
+
+    @property
+    def units(self) -> list[list[Sample]]:
+        """A pack whose samples were not put there by `holding` is a single unit."""
+        sizes = self.unit_sizes if sum(self.unit_sizes) == len(self.samples) else [len(self.samples)]
+        return [self.samples[start:stop] for start, stop in pairwise(accumulate(sizes, initial=0))]
+
+    def holding(self, units: list[list[Sample]]) -> "Pack":
+        """Return a pack like this one, with these samples."""
+        return replace(self, samples=list(chain(*units)), unit_sizes=tuple(map(len, units)))
 
 
 def check_reads(read: Collection[str]) -> None:

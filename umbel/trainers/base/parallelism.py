@@ -20,7 +20,7 @@ from umbel.modeling.vision import Vision
 from umbel.scoring import Scorer
 from umbel.trainers.base.config import BaseConfig
 from umbel.utils.distributed import Ranks
-from umbel.utils.models import base_model, is_packed
+from umbel.utils.models import base_model, compute_4_bit_in, is_packed
 from umbel.utils.slices import has_slices, join_all
 
 
@@ -48,7 +48,8 @@ class Parallelism:
         self.shards_weights = self.is_fsdp or self._zero_stage == 3
         self.precision = {"bf16": torch.bfloat16, "fp16": torch.float16}.get(accelerator.mixed_precision)
         casts_weights = self.is_fsdp or self._zero_stage is not None
-        self.target = Target(accelerator.device, self.precision, args.compiler, casts_weights, self._zero_stage == 3)
+        engine = casts_weights, self._zero_stage == 3, bool(args.gradient_checkpointing)
+        self.target = Target(accelerator.device, self.precision, args.compiler, *engine)
         if self._fsdp is not None and self._fsdp.fsdp_version != 2:
             raise NotImplementedError("Umbel runs under FSDP2, not FSDP1. Set `fsdp_version: 2`.")
         if self._fsdp is not None and (policy := self._fsdp.mixed_precision_policy) is not None:
@@ -61,6 +62,12 @@ class Parallelism:
         if self._zero_stage is not None:
             return f"DeepSpeed ZeRO-{self._zero_stage} on {self._accelerator.num_processes} processes"
         return "FSDP2" if self.is_fsdp else "DDP or one process"
+
+    @property
+    def survives_lack_of_memory(self) -> bool:
+        """Whether a rank may run out of memory in a training pass, and can then run it again by itself."""
+        syncs_each_pass = self._accelerator.gradient_state.plugin_kwargs.get("sync_each_batch") and self.ranks.size > 1
+        return self.target.is_accelerator and not self.target.casts_weights and not syncs_each_pass
 
     def scorer(self, model: nn.Module, trains: bool, vision: Vision | None) -> Scorer:
         return Scorer(model, fp32_head=self._args.has_fp32_head, target=self.target, trains=trains, vision=vision)
@@ -128,6 +135,7 @@ class Parallelism:
     def place_frozen(self, model: nn.Module) -> None:
         """Shard a reference or a teacher if the trained model is sharded, and let it compute as that does."""
         self._require_uncast_codes(model)
+        compute_4_bit_in(model, self.precision)
         if self.shards_weights:
             self._use_stand_in(model.requires_grad_(False))
             sharding.shard_frozen(model, self.precision)

@@ -1,8 +1,13 @@
 """Cutting samples into packs, and running them through the policy, the reference or the teacher."""
 
+import logging
+import traceback
+from collections import deque
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import replace
+from functools import reduce
+from itertools import chain
 from typing import Literal, TypeAlias, TypeVar
 
 import torch
@@ -17,6 +22,7 @@ from umbel.scoring import Packer, RowScore, Scorer
 from umbel.scoring.packing import Size
 from umbel.scoring.scorer import as_rows
 from umbel.trainers.base.config import BaseConfig
+from umbel.trainers.base.memory import MemoryPlan
 from umbel.trainers.base.options import require_choice
 from umbel.trainers.base.pack import Pack, Scores, check_reads, masked
 from umbel.trainers.base.parallelism import Parallelism
@@ -29,7 +35,10 @@ from umbel.utils.distributed import DeferredFailure
 from umbel.utils.metrics import Stopwatch
 from umbel.utils.models import base_model, inference, vocabulary_size
 
+logger = logging.getLogger(__name__)
+
 T = TypeVar("T")
+Units: TypeAlias = list[list[Sample]]
 Role: TypeAlias = Literal["policy", "reference", "teacher"]
 
 _ENOUGH_FOR_A_CPU = 1400  # tokens: a larger pack gains little speed there, and takes more memory
@@ -53,13 +62,14 @@ class Passes:
         teacher: Teacher | None,
         args: BaseConfig,
         parallelism: Parallelism,
+        memory: MemoryPlan,
         stopwatch: Stopwatch,
         vision: Vision | None,
     ) -> None:
         self.policy = parallelism.scorer(policy, trains=True, vision=vision)
         self.reference, self.teacher, self.vision = reference, teacher, vision
         self.args, self.parallelism, self.ranks, self.stopwatch = args, parallelism, parallelism.ranks, stopwatch
-        self.failure = DeferredFailure(self.ranks)
+        self.memory, self.failure = memory, DeferredFailure(self.ranks)
         # Ranks must divide work alike, even if a proof was close on one.
         self._common_packer = Packer(all(self.ranks.gather(lambda: [self.policy.shares_prompts])))
         self._batch_size: int | None = None
@@ -92,7 +102,7 @@ class Passes:
 
     @contextmanager
     def sized(self, batch_size: int) -> Iterator[None]:
-        """Meanwhile this stands in for `per_device_train_batch_size`, which bounds a pack."""
+        """Meanwhile this stands in for `per_device_train_batch_size`, which bounds a pack if the plan does not."""
         previous, self._batch_size = self._batch_size, batch_size
         try:
             yield
@@ -109,28 +119,48 @@ class Passes:
         sizes = ([Size.of(each) for sample in unit for each in sample.pairs] for unit in units)
         return self.shares(units, sizes)[self.ranks.rank]
 
-    def cut(self, units: list[list[Sample]], role: Role = "policy", read: Collection[str] = ()) -> list[list[Sample]]:
-        """The samples of each pack. It is no larger than a padded batch, unless the config sets a bound."""
-        args, packer = self.args, self.scorer(role).packer
-        for scorer in self.teacher.scorers.values() if self.teacher and "teacher" in read else ():
-            packer = packer.combined_with(scorer.packer)
+    def cut(self, units: Units, role: Role = "policy", read: Collection[str] = ()) -> list[Units]:
+        """Return the units of each pack."""
+        args, scorers = self.args, [self.scorer(role)]
+        scorers += self.teacher.scorers.values() if self.teacher and "teacher" in read else ()
+        packer = reduce(Packer.combined_with, (scorer.packer for scorer in scorers))
         sequences = [[each for sample in unit for each in sample.pairs] for unit in units]
         longest = max((each.length for unit in sequences for each in unit), default=0)
-        rows = self._batch_size or args.per_device_train_batch_size
-        budget = args.max_tokens_per_microbatch or rows * max(longest, args.row_length)
+        padded = (self._batch_size or args.per_device_train_batch_size) * max(longest, args.row_length)
+        planned = self.memory.pack_tokens or padded
+        # The plan counts neither whole logits nor attention masks, so with those a pack stays within a padded batch.
+        is_lean = all(scorer.chunks_head and scorer.attends_in_linear_memory for scorer in scorers)
+        budget = args.max_tokens_per_microbatch or (planned if is_lean else min(planned, padded))
         is_small = args.device.type == "cpu" and not args.max_tokens_per_microbatch
-        packs = packer.cut(sequences, budget, _ENOUGH_FOR_A_CPU if is_small else None)
-        return [[sample for number in numbers for sample in units[number]] for numbers in packs]
+        budget, enough = min(budget, self.memory.ceiling or budget), _ENOUGH_FOR_A_CPU if is_small else None
+        return [[units[number] for number in numbers] for numbers in packer.cut(sequences, budget, enough)]
 
-    def in_step(self, packs: list[list[Sample]], blank: Pack) -> list[Pack]:
+    def in_step(self, packs: list[Units], blank: Pack) -> list[Pack]:
         """Packs like `blank`, and then empty ones until this rank has as many as any other, and at least one."""
-        return [replace(blank, samples=samples) for samples in self._padded(packs) or [[]]]
+        return [blank.holding(units) for units in self._padded(packs) or [[]]]
 
-    def tokens(self, pack: Pack) -> int:
-        sequences = [each for sample in pack.samples for each in sample.pairs]
+    def tokens(self, samples: Iterable[Sample]) -> int:
+        sequences = [each for sample in samples for each in sample.pairs]
         return self.policy.packer.tokens(sequences) if sequences else 0
 
-    def _padded(self, packs: list[list[Sample]]) -> list[list[Sample]]:
+    def halve_after(self, error: torch.OutOfMemoryError, units: Units) -> None:
+        """Bound all further packs by half of the one that ran out of memory, or raise if it cannot be split."""
+        traceback.clear_frames(error.__traceback__)  # they hold the pass's activations
+        tokens = self.tokens(chain(*units))
+        if len(units) < 2:
+            error.add_note(
+                f"A single sample or unit of {tokens:,} tokens does not fit on the GPU. Lower `max_completion_length` "
+                f"or `max_length`, or train an adapter on 4-bit weights. The memory plan was:\n{self.memory}"
+            )
+            raise error
+        self.memory.ceiling = max(tokens // 2, 1)
+        logger.warning(
+            "A pack of %d tokens ran out of memory. It runs again in smaller packs, and from now on a pack has at most "
+            "%d tokens.",
+            *(tokens, self.memory.ceiling),
+        )
+
+    def _padded(self, packs: list[Units]) -> list[Units]:
         return packs + [[] for _ in range(max(self.ranks.gather(lambda: [len(packs)])) - len(packs))]
 
     # Running it
@@ -186,10 +216,19 @@ class Passes:
             self.ranks.sharing_weights() if in_step else nullcontext(),
             self.reference.swapped_in() if self.reference and role == "reference" else nullcontext(),
         ):
+            results, waiting = [], deque(packs)
             with inference(scorer.model), scorer.active(), self.parallelism.autocast():
-                results = [reading(scorer, pack) for pack in packs]
+                while waiting:
+                    try:
+                        results.append((pack := list(chain(*waiting[0])), reading(scorer, pack)))
+                        waiting.popleft()
+                    except torch.OutOfMemoryError as error:
+                        if in_step:
+                            raise
+                        self.halve_after(error, waiting[0])
+                        waiting = deque(self.cut(list(chain(*waiting)), role, read))
             reshard(scorer.model)
-            scores = dict(pair for each in zip(packs, results, strict=True) for pair in _for_each_sample(*each))
+            scores = dict(pair for each in results for pair in _for_each_sample(*each))
         return [scores[sample] for sample in samples]
 
     def score_reference(self, samples: Iterable[Sample]) -> None:

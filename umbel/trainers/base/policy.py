@@ -16,6 +16,7 @@ from umbel.trainers.base.adapters import load_with_adapter, with_adapter
 from umbel.trainers.base.config import BaseConfig
 from umbel.utils.models import (
     base_model,
+    compute_4_bit_in,
     disable_dropout,
     keep_4_bit_layout,
     load_causal_lm,
@@ -27,7 +28,10 @@ from umbel.utils.models import (
 _SMALLEST_BF16_STEP = 6e-5
 
 
-def load_policy(model: str | Path | nn.Module, args: BaseConfig, quantization_config: Any = None) -> nn.Module:
+def load_policy(
+    model: str | Path | nn.Module, args: BaseConfig, quantization_config: Any = None, is_frozen: bool = False
+) -> nn.Module:
+    """Weights that will train load in fp32 by default, and a model that `is_frozen` loads in the compute dtype."""
     if isinstance(model, nn.Module):
         if args.model_init_kwargs or quantization_config is not None:
             raise ValueError(
@@ -37,7 +41,8 @@ def load_policy(model: str | Path | nn.Module, args: BaseConfig, quantization_co
         return model
     quantization = {} if quantization_config is None else {"quantization_config": quantization_config}
     options, sliced = load_options(args) | quantization, args.uses_fsdp  # ZeRO-3 partitions it as it loads
-    return load_with_adapter(str(model), options, sliced) or load_causal_lm(str(model), options, sliced=sliced)
+    adapted = load_with_adapter(str(model), options, sliced, args.precision)
+    return adapted or load_causal_lm(str(model), options, args.precision if is_frozen else None, sliced=sliced)
 
 
 def policy_tokenizer(
@@ -89,6 +94,7 @@ def prepare_policy(model: nn.Module, args: BaseConfig, peft_config: Any, ref_mod
     if args.disable_dropout:
         disable_dropout(model)
     keep_4_bit_layout(model)
+    compute_4_bit_in(model, args.precision)
     settle_kernels(model)
     return model
 

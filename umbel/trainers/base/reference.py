@@ -3,6 +3,7 @@
 import hashlib
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -115,9 +116,11 @@ class Reference:
 
 
 def _load(source: str | Path | nn.Module, policy: nn.Module, args: BaseConfig) -> nn.Module:
-    options, sliced = load_options(args), args.shards_weights
+    """By default it loads in the dtype of the policy's base, so that equal weights give equal scores."""
+    dtype = base_model(policy).get_input_embeddings().weight.dtype
+    load = partial(load_causal_lm, options=load_options(args), dtype=dtype, sliced=args.shards_weights)
     with loading_whole():
-        model = source if isinstance(source, nn.Module) else load_causal_lm(str(source), options, sliced=sliced)
+        model = source if isinstance(source, nn.Module) else load(str(source))
     if vocabulary_size(model) < vocabulary_size(policy):
         raise ValueError(
             f"The reference knows {vocabulary_size(model)} tokens and the policy {vocabulary_size(policy)}. Use a "

@@ -18,6 +18,7 @@ from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR
 from umbel.modeling.own_heads import load_heads, save_heads
 from umbel.trainers.base.adapters import load_named_adapters
 from umbel.trainers.base.loading import load_weights
+from umbel.trainers.base.memory import MemoryPlan
 from umbel.trainers.base.model_card import write_model_card
 from umbel.trainers.base.parallelism import Parallelism
 from umbel.trainers.base.processor import StoredProcessor
@@ -27,7 +28,7 @@ from umbel.trainers.base.termination import Termination
 from umbel.trainers.base.text_only import as_text_class, is_text_only
 from umbel.utils.distributed import Ranks
 
-CHANGES = "umbel/changes"
+CHANGES, MEMORY = "umbel/changes", "umbel/memory"
 
 
 class SavingTrainer(Trainer):
@@ -35,6 +36,7 @@ class SavingTrainer(Trainer):
 
     algorithm: ClassVar[str | None] = None
     control: TrainerControl
+    memory_plan: MemoryPlan
     ranks: Ranks
     _parallelism: Parallelism
     _processor: StoredProcessor | None
@@ -43,6 +45,7 @@ class SavingTrainer(Trainer):
     _termination: Termination
     _before_loading: Callable[[], None] | None = None
     _last_saved: Path | None = None
+    _state_to_save: dict[str, Any] | None = None
 
     def set_initial_training_values(self, args: TrainingArguments, dataloader: DataLoader[Any]) -> tuple[Any, ...]:
         """Trainer would take one more step after resuming from the last."""
@@ -102,7 +105,8 @@ class SavingTrainer(Trainer):
             if self.state.best_global_step == self.state.global_step:
                 self.state.best_model_checkpoint = str(folder)
             return
-        state = self.ranks.run(self.state_dict) | {CHANGES: self._settings.changes(self)}
+        state = (self._state_to_save or self.ranks.run(self.state_dict)) | {CHANGES: self._settings.changes(self)}
+        state[MEMORY] = self.ranks.gather(lambda: [self.memory_plan.state_dict()])
         with self._saver.saving(folder, state, self.state.best_global_step):
             super()._save_checkpoint(model, trial)
         self._saver.prune(folder, self.state.best_model_checkpoint)
@@ -145,13 +149,17 @@ class SavingTrainer(Trainer):
         return self.algorithm or type(self).__name__
 
     @contextmanager
-    def _saving_on_error(self, can_save: Callable[[], bool]) -> Iterator[None]:
-        """Keep the steps that are done, if the run stands between two."""
+    def _saving_on_error(self, can_save: Callable[[], bool], state: dict[str, Any] | None = None) -> Iterator[None]:
+        """Keep the steps that are done, if the run stands between two, or if `state` is from when it did."""
         try:
             yield
         except Exception as error:
             if can_save() and self.ranks.all_raised(error) and self.state.global_step > self._saver.step:
-                self._save_now()
+                self._state_to_save = state
+                try:
+                    self._save_now()
+                finally:
+                    self._state_to_save = None
                 error.add_note(f"Step {self.state.global_step} is saved. Resume with `resume_from_checkpoint=True`.")
             raise
 

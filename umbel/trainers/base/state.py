@@ -18,7 +18,7 @@ from umbel.trainers.base.format_1 import from_format_1
 from umbel.transcript import Transcript, Turn
 from umbel.types import Completion, Fork, ImageSpan, Prompt, Sample
 
-FORMAT_VERSION = 4
+FORMAT_VERSION = 5
 STATE_FILE = "umbel_state.json"
 TENSOR_FILE = "umbel_state.safetensors"
 

@@ -6,7 +6,7 @@ import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -30,6 +30,7 @@ from umbel.trainers.base.batches import counting_loader, row_loader, token_count
 from umbel.trainers.base.config import BaseConfig
 from umbel.trainers.base.inputs import run_summary, weights_summary
 from umbel.trainers.base.logs import RunLog
+from umbel.trainers.base.memory import MemoryPlan
 from umbel.trainers.base.model_init import ModelInit, takes_model_init
 from umbel.trainers.base.models import Models
 from umbel.trainers.base.pack import Loss, Pack, Scores, check_reads
@@ -37,16 +38,18 @@ from umbel.trainers.base.parallelism import Parallelism, refuse_untested_paralle
 from umbel.trainers.base.passes import Passes, Role
 from umbel.trainers.base.policy import prepare_policy, require_linear_head, require_optimized, router_coefficient
 from umbel.trainers.base.reference import Reference
+from umbel.trainers.base.retries import run_packs
 from umbel.trainers.base.safeguards import GradientGuard
 from umbel.trainers.base.saving import Saver
-from umbel.trainers.base.saving_trainer import CHANGES, SavingTrainer
+from umbel.trainers.base.saving_trainer import CHANGES, MEMORY, SavingTrainer
 from umbel.trainers.base.search import SearchingTrainer
 from umbel.trainers.base.settings import ConfigAttributes, Settings
 from umbel.trainers.base.source import RowSource, Source, check_train_dataset, numbered_rows
-from umbel.trainers.base.teacher import Teacher, TeacherSource
+from umbel.trainers.base.teacher import Teacher, TeacherSource, teachers_by_id
 from umbel.trainers.base.termination import Termination
 from umbel.trainers.base.tokens import as_sample, as_unit
 from umbel.types import Sample, Sequence
+from umbel.utils.distributed import Ranks
 from umbel.utils.models import base_model, disable_dropout, inference
 
 
@@ -66,6 +69,7 @@ class BaseTrainer(ConfigAttributes, SearchingTrainer, SavingTrainer, ABC):
 
     Attributes:
         algorithm: Its name in checkpoints and the model card. By default, the class's.
+        memory_plan: How the run divides the memory of its GPU. `print` shows it as a table.
         is_evaluating: Whether the hooks are running for an evaluation.
         ranks: This process among the data-parallel ones, with collectives that cannot hang.
     """
@@ -99,7 +103,8 @@ class BaseTrainer(ConfigAttributes, SearchingTrainer, SavingTrainer, ABC):
         check_train_dataset(train_dataset, args)
         sources = processing_class, quantization_config, teacher_model, teacher_processing_class
         datasets = train_dataset, eval_dataset
-        models = model if isinstance(model, Models) else Models.load(model, args, *sources, datasets=datasets)
+        load = partial(Models.load, datasets=datasets, peft_config=peft_config)
+        models = model if isinstance(model, Models) else load(model, args, *sources)
         router_coefficient(models.policy, args)  # which raises if the model has no use for one
         given = set(models.policy.parameters())
         policy = prepare_policy(models.policy, args, peft_config, ref_model, is_stored=bool(models.name))
@@ -110,6 +115,16 @@ class BaseTrainer(ConfigAttributes, SearchingTrainer, SavingTrainer, ABC):
         require_optimized(policy, given, optimizers[0])
         base_model(policy).add_model_tags(["umbel", self._algorithm.lower()])
         use_cache = getattr(policy.config, "use_cache", None)
+        has_reference = self.needs_reference or ref_model is not None
+        plan = partial(
+            MemoryPlan.for_run,
+            teachers=list(teachers_by_id(models.teacher).values()),
+            reference=has_reference if ref_model is None else ref_model,
+            optimizer=optimizers[0],
+            samples=models.samples,
+        )
+        self.ranks = Ranks(args.process_index, args.world_size, args.device, args.rank_wait_timeout)
+        self.memory_plan = self.ranks.run(lambda: plan(policy, args))  # before Trainer moves the model to the GPU
         super().__init__(
             model=policy,
             args=args,
@@ -128,14 +143,13 @@ class BaseTrainer(ConfigAttributes, SearchingTrainer, SavingTrainer, ABC):
 
         self._parallelism = parallelism = Parallelism(self.accelerator, args)
         parallelism.place_trained(self.model)
-        has_reference = self.needs_reference or ref_model is not None
         reference = Reference(self.model, ref_model, args, parallelism, models.vision) if has_reference else None
         teacher = None if models.teacher is None else Teacher(models.teacher, parallelism, models.vision)
         for each in (self.model, *([reference.scorer.model] if reference else [])) if args.has_fp32_head else ():
             require_linear_head(each)
-        self.ranks = parallelism.ranks
         self._log = RunLog(args, self.ranks)
-        self._passes = Passes(self.model, reference, teacher, args, parallelism, self._log.stopwatch, models.vision)
+        parts = parallelism, self.memory_plan, self._log.stopwatch, models.vision
+        self._passes = Passes(self.model, reference, teacher, args, *parts)
         if args.disable_dropout:
             disable_dropout(self.model)  # again, since BigBird builds new layers in its first pass
         parallelism.settle_trained(self.model)
@@ -154,17 +168,15 @@ class BaseTrainer(ConfigAttributes, SearchingTrainer, SavingTrainer, ABC):
         self._settings.follow(self, is_training=True)
         self._log.begin_step()
         model.train()  # now, since a change of mode makes transformers undo the forwards that we replace below
+        before = self.ranks.run(self.state_dict) if self._parallelism.survives_lack_of_memory else None
         with self._saving_on_error(lambda: self.source.can_save_after_error):
             data = self.ranks.run(lambda: self.source.take(self.state.global_step, batches))
-        packs = self._in_step(self.ranks.run(lambda: self.plan_step(data)))
-
-        self._log.begin_packs()
-        loss = torch.zeros((), device=self.args.device)
-        with self._passes.policy.active():
-            for pack in packs:
-                with self._syncing_gradients(model, pack is packs[-1]):
-                    loss += super().training_step(model, {"pack": pack})  # `compute_loss`, and its backward pass
-        self._passes.failure.raise_on_every_rank()
+        with self._saving_on_error(lambda: before is not None, before):
+            packs = self._in_step(self.ranks.run(lambda: self.plan_step(data)))
+            self._log.begin_packs()
+            with self._passes.policy.active():
+                loss, packs = self._train_on(packs, model)
+            self._passes.failure.raise_on_every_rank()
         return loss, packs
 
     # What a subclass defines
@@ -253,7 +265,11 @@ class BaseTrainer(ConfigAttributes, SearchingTrainer, SavingTrainer, ABC):
         """Plan `data` as a step, and log its loss without training."""
         packs = self._in_step(self.ranks.run(lambda: self.plan_step(data)))
         with inference(self.model), self._passes.policy.active():
-            self.log_metric("loss", sum(self._passes.loss(pack, self.model) for pack in packs) * self.ranks.size)
+            undo = None if self._parallelism.shards_weights else lambda: None
+            loss, _ = run_packs(
+                packs, partial(self._passes.loss, wrapped=self.model), undo, self._passes, self._log.metrics
+            )
+            self.log_metric("loss", loss * self.ranks.size)
         reshard(self.model)
         self._passes.failure.raise_on_every_rank()
 
@@ -326,6 +342,8 @@ class BaseTrainer(ConfigAttributes, SearchingTrainer, SavingTrainer, ABC):
             self._saver.shape, self._saver.inputs = self._run_shape(), self._run_inputs()
             state = self._saver.start(checkpoint)
             self._settings.restore(state.pop(CHANGES, {}))
+            plans = state.pop(MEMORY, None) or [{}]
+            self.memory_plan.load_state_dict(plans[self.ranks.rank % len(plans)])
             self.load_state_dict(state)
             if checkpoint is None and "source" not in self.state_dict():
                 raise ValueError("`state_dict` leaves out the place in the data. Add yours to `super().state_dict()`.")
@@ -352,7 +370,8 @@ class BaseTrainer(ConfigAttributes, SearchingTrainer, SavingTrainer, ABC):
         if not inputs["batches"]:
             return torch.zeros((), device=self.args.device)
         loss, packs = self.run_step(model, inputs["batches"])
-        inputs.update(token_counts(sum(map(self._passes.tokens, packs))))
+        self._log.stopwatch.tokens["training"] = tokens = sum(self._passes.tokens(pack.samples) for pack in packs)
+        inputs.update(token_counts(tokens))
         return loss
 
     def compute_loss(self, model: nn.Module, inputs: dict[str, Any], *_: Any, **__: Any) -> Tensor:
@@ -418,6 +437,31 @@ class BaseTrainer(ConfigAttributes, SearchingTrainer, SavingTrainer, ABC):
         return norm
 
     # Our own
+
+    def _train_on(self, packs: list[Pack], model: nn.Module) -> tuple[Tensor, list[Pack]]:
+        """Run each pack forward and backward. Only the last backward pass syncs gradients."""
+
+        def run(pack: Pack, syncs: bool) -> Tensor:
+            with self._syncing_gradients(model, syncs):
+                return super(BaseTrainer, self).training_step(model, {"pack": pack})  # `compute_loss`, and backward
+
+        def undo() -> None:
+            model.zero_grad()
+            if isinstance(model, nn.parallel.DistributedDataParallel):
+                model.require_forward_param_sync = False  # it has broadcast its buffers in this step already
+
+        if not self._parallelism.survives_lack_of_memory:
+            return run_packs(packs, lambda pack: run(pack, pack is packs[-1]), None, self._passes, self._log.metrics)
+        # No real pack syncs, so that a rank can run its packs again while the others wait. An empty one syncs instead.
+        loss = torch.zeros((), device=self.args.device)
+        with self._passes.failure.deferred():
+            loss, packs = run_packs(
+                packs, partial(run, syncs=self.ranks.size == 1), undo, self._passes, self._log.metrics
+            )
+        if self.ranks.size > 1:
+            self._passes.failure.raise_on_every_rank()
+            run(packs[-1].holding([]), syncs=True)
+        return loss, packs
 
     def _run_shape(self) -> dict[str, Any]:
         return {"trainer": self._algorithm, "engine": self._parallelism.checkpoint_kind} | self.batch_shape()

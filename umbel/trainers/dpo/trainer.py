@@ -60,7 +60,8 @@ class DPOTrainer(PreferenceTrainer):
         args = DPOConfig.given(args)
         refuse_arguments(data_collator=data_collator)
         check_train_dataset(train_dataset, args)
-        models = Models.load(model, args, processing_class, quantization_config, datasets=(train_dataset, eval_dataset))
+        sources, datasets = (processing_class, quantization_config), (train_dataset, eval_dataset)
+        models = Models.load(model, args, *sources, datasets=datasets, peft_config=peft_config)
         self._encoder = lambda: feedback_encoder(models.encoder(args))  # made anew, since the config may change
         self._limit = LengthLimit(args, models.context)
         check_rows(train_dataset, eval_dataset, self._encoder().check_pairs)

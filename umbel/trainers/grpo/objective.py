@@ -14,7 +14,6 @@ from umbel.trainers.base.pack import Scores, masked
 from umbel.trainers.grpo.config import GRPOConfig
 from umbel.trainers.grpo.entropy import EntropyControl
 from umbel.trainers.grpo.plan import Entry, StepPlan
-from umbel.trainers.grpo.reweighting import Reweighter, log_weights
 from umbel.types import MicroBatch, Sample, TeacherScores, spread
 from umbel.utils.metrics import Metrics
 
@@ -41,7 +40,7 @@ class Objective:
         self.metrics.ratio("samples/kept_ratio", kept.sum(), 0)
         self.metrics.mean("entropy", batch.entropy, batch.mask)
         if torch.is_grad_enabled():  # evaluation must not steer the coefficient
-            self.entropy.observe(batch.entropy, batch.high_entropy)
+            self.entropy.observe(samples, batch.entropy, batch.high_entropy)
         if self.args.entropy_coef or self.args.use_adaptive_entropy:
             self.metrics.ratio("policy_loss", loss.detach(), 0)
         if self.entropy.weight:
@@ -84,12 +83,6 @@ class Objective:
 
         mask = scores.mask & table([entry.is_trained for entry in entries]).bool()
         advantages = table([entry.info.held.advantage + entry.shift for entry in entries])
-        if groups := list({each.group[0]: each.group for each in entries if each.is_reweighed_in_pack}.values()):
-            infos, weights = [entry.info for entry in entries], log_weights(samples, scores.logprobs, self.args)
-            shifts = Reweighter(self.args, self.metrics).shifts(groups, infos, weights)
-            advantages = masked(advantages + shifts.unsqueeze(-1), mask)
-            if self.args.gradient_filtering:  # too late to save their cost, but the update must not depend on the cut
-                mask = mask & (advantages.abs() > self.args.gradient_filtering_threshold).any(-1, keepdim=True)
 
         old = table([each.info.held.old_logprobs if each.stale else None for each in entries], scores.logprobs.detach())
         reported = table([sample.completion.logprob_array for sample in samples])

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from umbel.losses import loss_weights, top_entropy_mask
-from umbel.trainers.base.passes import Passes
+from umbel.trainers.base.passes import Passes, Units
 from umbel.trainers.grpo.config import GRPOConfig
 from umbel.trainers.grpo.reweighting import Reweighter, log_weights, scored_members
 from umbel.trainers.rollout.info import SampleInfo, hand_over, held_here
@@ -28,7 +28,6 @@ class Entry:
         weight: Of each of its tokens in the step's loss.
         uses: How often the step holds the sample. It is computed once all the same.
         shift: What importance weighting adds to its advantage.
-        is_reweighed_in_pack: Whether that shift is yet to come, from the training pass itself.
     """
 
     info: SampleInfo
@@ -39,7 +38,6 @@ class Entry:
     weight: float = 0.0
     uses: int = 0
     shift: float = 0.0
-    is_reweighed_in_pack: bool = False
     high_entropy: Tensor | bool = True
 
 
@@ -52,7 +50,7 @@ class StepPlan:
         entropy_tokens: The tokens over which the whole step's mean entropy is taken.
     """
 
-    packs: list[list[Sample]]
+    packs: list[Units]
     entries: dict[Sample, Entry]
     step_samples: int
     entropy_tokens: int
@@ -65,7 +63,6 @@ class StepPlanner:
     Attributes:
         version: Of the current policy.
         threshold: Importance-weighted advantages up to this size are dropped.
-        has_dropout: Whether the training pass is noisy.
     """
 
     args: GRPOConfig
@@ -73,18 +70,17 @@ class StepPlanner:
     metrics: Metrics
     version: int
     threshold: float | None
-    has_dropout: bool
     _entries: dict[SampleInfo, Entry] = field(default_factory=dict)
 
     def plan(self, batches: list[Batch], reads: list[str]) -> StepPlan:
         infos = [info for batch in batches for info in batch.infos]
         self._weigh(batches)
         self._drop_small([entry for entry in self._entries.values() if not entry.stale])
-        packs = self.passes.cut(self._take_share(), read=reads)
-        high_entropy_tokens = self._score_ahead(packs)
+        units = self._take_share()
+        high_entropy_tokens = self._score_ahead()
 
         entries = {info.sample: entry for info, entry in self._entries.items() if info.sample is not None}
-        packs = [kept for pack in packs if (kept := [sample for sample in pack if sample in entries])]
+        packs = self.passes.cut([unit for unit in units if unit[0] in entries], read=reads)
         self.metrics.ratio("samples/kept_ratio", 0, len(infos) / self.passes.ranks.size)
         if self.args.entropy_coef or self.args.use_adaptive_entropy:
             self.metrics.ratio("policy_loss", 0, 1 / self.passes.ranks.size)  # its packs add their parts
@@ -129,41 +125,20 @@ class StepPlanner:
         hand_over(self.passes.ranks, [list(chain(*share)) for share in shares])
         return list(map(held_here, shares[self.passes.ranks.rank]))
 
-    def _score_ahead(self, packs: list[list[Sample]]) -> int | None:
-        """Reweigh the groups that span packs. Mark the step's tokens of high entropy, and return their number."""
-        needs_entropy = self.args.top_entropy_quantile < 1
-        # Under dropout the training pass is too noisy to weigh by: its noise would add up over a completion.
-        spanning = self._stale_groups_that_span([] if needs_entropy or self.has_dropout else packs)
-        members = [info for group in spanning for info in scored_members(group)]
+    def _score_ahead(self) -> int | None:
+        """Reweigh the stale groups. Mark the step's tokens of high entropy, and return their number."""
+        needs_entropy, entries = self.args.top_entropy_quantile < 1, self._entries.values()
+        weighs = self.args.importance_weighted_advantages
+        stale = {each.group[0]: each.group for each in entries if weighs and each.stale and scored_members(each.group)}
+        members = [info for group in stale.values() for info in scored_members(group)]
         samples = held_here([*members, *(self._entries if needs_entropy else ())])
         scores = {}
-        if spanning or needs_entropy:
+        if stale or needs_entropy:
             scores = dict(zip(samples, self.passes.score(samples, read=["entropy"] * needs_entropy), strict=True))
-        if spanning:
-            self._reweigh(spanning, members, scores)
-        self._drop_small([entry for entry in self._entries.values() if not entry.is_reweighed_in_pack])
+        if stale:
+            self._reweigh(list(stale.values()), members, scores)
+        self._drop_small(list(entries))
         return self._mark_high_entropy(scores) if needs_entropy else None
-
-    def _stale_groups_that_span(self, packs: list[list[Sample]]) -> list[Infos]:
-        """Those that lie within one of some rank's `packs` are marked to be reweighed there."""
-        if not self.args.importance_weighted_advantages:
-            return []
-        stale: dict[SampleInfo, list[Entry]] = {}
-        for entry in self._entries.values():
-            if entry.stale and scored_members(entry.group):
-                stale.setdefault(entry.group[0], []).append(entry)
-        pack_of = {sample: number for number, pack in enumerate(packs) for sample in pack}
-
-        def is_in_one_pack(entries: list[Entry]) -> bool:
-            members = [*scored_members(entries[0].group), *(entry.info for entry in entries)]
-            places = {pack_of.get(info.sample) if info.sample else None for info in members}
-            return len(places) == 1 and None not in places
-
-        groups = list(stale.values())
-        for number in self.passes.ranks.gather(lambda: [n for n, each in enumerate(groups) if is_in_one_pack(each)]):
-            for entry in groups[number]:
-                entry.is_reweighed_in_pack = True
-        return [first.group for first, *_ in groups if not first.is_reweighed_in_pack]
 
     def _reweigh(self, groups: list[Infos], members: Infos, scores: dict[Sample, dict[str, Tensor]]) -> None:
         def own_weights() -> list[tuple[int, float]]:

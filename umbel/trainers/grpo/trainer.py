@@ -143,7 +143,9 @@ class GRPOTrainer(SamplingTrainer):
             check_rows(train_dataset, eval_dataset, partial(check_teacher_ids, teacher_model))
         sources = processing_class, quantization_config, teacher_model, teacher_processing_class
         datasets = train_dataset, eval_dataset
-        models = Models.load(model, args, *sources, datasets=datasets, samples=True, is_agent=bool(agent))
+        models = Models.load(
+            model, args, *sources, datasets=datasets, samples=True, is_agent=bool(agent), peft_config=peft_config
+        )
         self._episodes = Episodes(agent, models, args) if agent else None
         self._rewards = RewardFunctions(reward_funcs, reward_processing_classes, models.tokenizer, args, agent)
         self._encoder = ConfiguredEncoder(models, args, agent=agent)
@@ -263,7 +265,7 @@ class GRPOTrainer(SamplingTrainer):
                 passes.score_reference(reused)
         # Only now are the weighted advantages known, so `select_samples` has left this to the plan.
         threshold = self._drop_threshold() if args.importance_weighted_advantages else None
-        plan = StepPlanner(args, passes, metrics, version, threshold, has_dropout).plan(data.batches, reads)
+        plan = StepPlanner(args, passes, metrics, version, threshold).plan(data.batches, reads)
         if reads_reference:
             passes.score_reference(plan.entries)
         loss = Objective(args, plan, self.token_loss, metrics, self._entropy, self.router_term)

@@ -82,7 +82,7 @@ class KTOTrainer(PreferenceTrainer, SamplingTrainer):
         is_online, train_dataset = bool(reward_funcs or agent), rows_for(agent, train_dataset, eval_dataset, args)
         args.require_inputs(is_online)
         inputs: Any = {"datasets": (train_dataset, eval_dataset), "samples": is_online, "is_agent": bool(agent)}
-        models = Models.load(model, args, processing_class, quantization_config, **inputs)
+        models = Models.load(model, args, processing_class, quantization_config, **inputs, peft_config=peft_config)
         self._episodes = Episodes(agent, models, args) if agent else None
         self._rewards = RewardFunctions(reward_funcs, reward_processing_classes, models.tokenizer, args, agent)
         self._samples = is_online or args.generate_during_eval

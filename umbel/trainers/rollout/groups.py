@@ -87,6 +87,7 @@ class GroupMaker:
             with self.passes.stopwatch.phase("sampling"):
                 answers = _as_answers(self.trainer.generate(requests), len(requests))
             samples = [sample for answer in answers for sample in answer]
+            self.passes.stopwatch.tokens["sampling"] += sum(int(sample.mask_array.sum()) for sample in samples)
             limits = vocabulary_size(self.passes.policy.model), self.sampler.context
             check_tokens(samples, *limits, self.sampler.sampling.barred_id)
             for sample in samples:

@@ -179,11 +179,15 @@ class Sampler:
         self._is_evaluating, self._is_in_session = evaluates, True
         try:
             yield
+            sampled = self._is_synced
         finally:
             self._is_synced = self._is_in_session = self._is_evaluating = False
             self._uses = {}
             self._gathered.close()
         self.backend.rest()
+        if sampled and (preemptions := self.backend.preemptions) is not None:
+            self._metrics.mean("sampling/preemptions", preemptions)
+            self.backend.preemptions = 0
 
     def sync(self, *prompts: Prompt) -> None:
         """Bring the back end to the current weights, and try any engine that got new ones on one of `prompts`."""
@@ -191,6 +195,8 @@ class Sampler:
         with self._passes.stopwatch.phase("syncing"), self._passes.parallelism.autocast():
             for replica in () if self._is_synced else self._replicas:
                 self._gathered.enter_context(replica.filled())
+            if not self._is_synced and self.backend.budget and (planned := self._passes.memory.budget_now()):
+                self.backend.budget = replace(self.backend.budget, total=planned)
             if self._args.use_vllm:
                 sampling, ranks = self._sampling_for([prompt]), self._passes.ranks
                 with (self.around_sync or nullcontext)():

@@ -66,7 +66,7 @@ class SamplingConfig(EpisodeConfig):
     )
     generation_memory_gb: float | None = option(
         None,
-        "GiB for sampling's cache and logits. By default a quarter of the GPU, or 4 on other devices.",
+        "GiB for sampling's KV cache and logits. By default the memory plan sets it on a GPU, and it is 4 elsewhere.",
         POSITIVE,
         Rule(lambda c: not (c.use_vllm and c.vllm_mode == "server"), "a back end in this process; servers have flags"),
     )

@@ -75,7 +75,8 @@ class SFTTrainer(BaseTrainer):
             raise ValueError("`optimizers` and `optimizer_cls_and_kwargs` each give the optimizer. Remove one.")
         check_train_dataset(train_dataset, args)
         set_seed(args.seed)  # for the embeddings of any new tokens
-        models = Models.load(model, args, processing_class, quantization_config, datasets=(train_dataset, eval_dataset))
+        sources, datasets = (processing_class, quantization_config), (train_dataset, eval_dataset)
+        models = Models.load(model, args, *sources, datasets=datasets, peft_config=peft_config)
         set_template(models, args, has_adapter=peft_config is not None or hasattr(models.policy, "peft_config"))
         self._models, self._formatting_func = models, formatting_func
         check_rows(train_dataset, eval_dataset, self._entries(args).encoder.check)

@@ -1,0 +1,104 @@
+"""Dynamo's view of the default run on a GPU: which layers are compiled, into how many graphs, and how often."""
+
+import random
+
+import pytest
+import torch
+from peft import LoraConfig
+from torch._dynamo.utils import counters
+from transformers import TrainerCallback
+
+from tests.support.models import assert_scores_match, random_pairs, tiny_model
+from tests.support.sampling import assert_drawn_as_alone, run_engine, varied_requests
+from tests.support.sft import make_sft
+from tests.support.training import assert_matches_oracle, logged, make_trainer, train
+from tests.support.vision import on_images, prompts_of
+from tests.test_gpu import paths_off
+from umbel.generation import Engine, Sampling
+from umbel.kernels.compiler import graphs_compiled
+from umbel.modeling import attention
+from umbel.scoring import Scorer
+
+pytestmark = pytest.mark.compiles
+
+
+@pytest.fixture(autouse=True)
+def nothing_compiled():
+    torch.compiler.reset()
+    counters.clear()
+
+
+@pytest.mark.parametrize(
+    "adapter", [None, LoraConfig(target_modules="all-linear", lora_dropout=0.05)], ids=["full", "LoRA"]
+)
+def test_every_checkpointed_layer_runs_compiled_and_fifty_lengths_compile_nothing_more(adapter, monkeypatch):
+    eager, route = [], attention.AttentionOptions
+
+    def noting(*arguments, **keywords):
+        if not torch.compiler.is_compiling():
+            eager.append(torch.is_grad_enabled())
+        return route(*arguments, **keywords)
+
+    lengths = [100, *random.Random(0).sample([*range(1, 250), *range(250, 400, 3)], 46), 128, 256, 257, 384]
+    rows = [{"prompt": "q", "completion": "c" * length} for length in lengths]
+    options = {"use_cpu": False, "bf16": True, "gradient_checkpointing": True, "disable_dropout": False}
+    model, extra = tiny_model("qwen3", num_hidden_layers=3), {"peft_config": adapter}
+    trainer = make_sft(model, rows, extra, per_device_train_batch_size=1, max_steps=51, **options)
+    monkeypatch.setattr(attention, "AttentionOptions", noting)
+    trainer.train()
+
+    assert paths_off(trainer) == {} and eager == [] and not counters["graph_break"]
+    assert logged(trainer, "recompiles") == [0] * 51
+
+
+@pytest.mark.parametrize(
+    "name", ["gemma2-soft-caps", "gemma4-shared-keys", "gpt-oss-sinks", "llama4-chunks", "qwen3.5-delta-net"]
+)
+def test_compiled_layers_give_the_oracles_update(name):
+    trainer = train(model=tiny_model(name), use_cpu=False, gradient_checkpointing=True)
+    assert paths_off(trainer) == {}
+    assert bool(counters["graph_break"]) == ("delta-net" in name)  # a scan runs between graphs
+    assert_matches_oracle(trainer)
+
+
+def test_compiled_layers_read_images_both_ways():
+    trainer = train(**on_images("gemma4-two-way", gradient_checkpointing=True, use_cpu=False))
+    assert paths_off(trainer) == {}
+    assert_matches_oracle(trainer, prompts_of("gemma4-two-way", "cuda"))
+
+
+def test_layers_of_one_kind_share_one_graph():
+    types = ["sliding_attention", "full_attention"] * 4
+    model = tiny_model("qwen2-window", num_hidden_layers=8, layer_types=types, initializer_range=0.1).cuda()
+    scorer = Scorer(model)
+    before = graphs_compiled()
+    assert_scores_match(scorer, random_pairs(3, [4, 9], [2, 8]), 1.0)
+    assert scorer.fast_paths["compiled_layers"] and 0 < graphs_compiled() - before <= 2
+
+
+def test_a_second_rollout_of_other_sizes_compiles_nothing():
+    model, proof, counts = tiny_model("qwen3", num_hidden_layers=4).cuda(), None, []
+    sampling = Sampling(max_tokens=9, stop_ids=(2,), top_k=9, top_p=0.9)
+    for seed, (count, group) in enumerate([(20, 4), (70, 7), (3, 1), (130, 65)]):
+        with Engine(model, sampling, proof=proof) as engine:
+            assert_drawn_as_alone(model, sampling, run_engine(engine, varied_requests(count, group, 9, seed)))
+        proof = engine.proof
+        counts.append(graphs_compiled())
+    assert all(proof.fast_paths.values()) and not counters["graph_break"]
+    assert counts[0] > 0 and counts[1:] == counts[:1] * 3
+
+
+def test_fast_paths_and_the_metrics_follow_what_happens_after_start_up():
+    class Meddling(TrainerCallback):
+        def on_step_end(self, args, state, control, model, **_):
+            if state.global_step == 1:
+                model.model.layers[0].mlp.register_forward_hook(lambda module, args, output: output + 0)
+            if state.global_step == 2:
+                torch.compiler.set_stance("force_eager")
+
+    trainer = make_trainer(use_cpu=False, max_steps=3, extra={"callbacks": [Meddling()]})
+    assert paths_off(trainer) == {}
+    with torch.compiler.set_stance("default"), pytest.raises(RuntimeError, match="FlexAttention was not compiled"):
+        trainer.train()
+    assert logged(trainer, "recompiles")[0] == 0 < logged(trainer, "recompiles")[1]
+    assert "ran a layer eagerly" in trainer.fast_paths["compiled_decoding"].reason

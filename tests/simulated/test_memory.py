@@ -1,0 +1,238 @@
+"""The memory plan against the simulated device's own count, and what happens when memory runs out."""
+
+import gc
+import json
+import logging
+import random
+
+import pytest
+import torch
+from peft import LoraConfig
+from transformers import BitsAndBytesConfig
+
+from tests.support.dpo import assert_matches_dpo_oracle, make_dpo
+from tests.support.models import flat, tiny_model, tiny_tokenizer
+from tests.support.training import (
+    assert_matches_oracle,
+    failing_in_backward,
+    logged,
+    make_trainer,
+    scripted,
+    spread_reward,
+)
+from umbel import GRPOConfig, GRPOTrainer, SFTConfig, SFTTrainer
+from umbel.cli import main
+from umbel.trainers.grpo.objective import Objective
+
+MIB = 2**20
+SIZES = {"hidden_size": 256, "intermediate_size": 768, "head_dim": 64, "num_hidden_layers": 6, "vocab_size": 2048}
+LORA = {"peft_config": LoraConfig(r=16, target_modules="all-linear", lora_dropout=0.05)}
+METHODS = {"full": {}, "LoRA": LORA, "QLoRA": LORA | {"quantization_config": BitsAndBytesConfig(load_in_4bit=True)}}
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    path = tmp_path_factory.mktemp("model")
+    tiny_model("qwen3", **SIZES, max_position_embeddings=4096, initializer_range=0.02).bfloat16().save_pretrained(path)
+    tiny_tokenizer().save_pretrained(path)
+    return str(path)
+
+
+@pytest.fixture
+def limit(card, monkeypatch):
+    """Call it to leave the card so many MiB, beside what earlier tests still hold. It returns those bytes."""
+    monkeypatch.setattr("transformers.modeling_utils.caching_allocator_warmup", lambda *_: None)  # it needs 1.2 GB
+    torch.compiler.reset()
+    while gc.collect():
+        pass
+    held = torch.cuda.memory_allocated()
+
+    def set_free(mebibytes):
+        card.total_memory = held + int(mebibytes * MIB)
+        return held
+
+    return set_free
+
+
+def letters(count, seed):
+    return "".join(random.Random(seed).choices("cdefghijk", k=count))
+
+
+def predicted_over_measured(trainer, held):
+    torch.cuda.reset_peak_memory_stats()
+    trainer.train()
+    ratio = trainer.memory_plan.peak / (torch.cuda.max_memory_allocated() - held)
+    print(f"{trainer.memory_plan}\npredicted over measured: {ratio:.3f}")
+    assert trainer.memory_plan.ceiling is None
+    return ratio
+
+
+@pytest.mark.parametrize("method", METHODS)
+@pytest.mark.parametrize(("tokens", "checkpoints"), [(512, True), (4096, True), (1024, False)])
+def test_the_plan_predicts_the_peak_of_training(folder, limit, tmp_path, method, tokens, checkpoints):
+    """In small packs the weights dominate, and in large ones the activations."""
+    held, count = limit(2000), 2 * tokens // 128
+    rows = [{"text": letters(127, seed)} for seed in range(2 * count)]
+    options = {"max_tokens_per_microbatch": tokens, "gradient_checkpointing": checkpoints, "torch_compile": False}
+    args = SFTConfig(tmp_path, per_device_train_batch_size=count, save_strategy="no", num_train_epochs=1, **options)
+    trainer = SFTTrainer(folder, args, train_dataset=rows, **METHODS[method])
+    assert predicted_over_measured(trainer, held) == pytest.approx(1, abs=0.15)
+
+
+@pytest.mark.compiles
+@pytest.mark.parametrize("method", METHODS)
+def test_the_plan_predicts_the_peak_of_grpo_with_default_options(folder, limit, tmp_path, method):
+    """The card is so small that the plan bounds both the packs and the KV cache."""
+    held, rows = limit(160 if method == "full" else 72), [{"prompt": letters(250, seed)} for seed in range(64)]
+    batch = {"per_device_train_batch_size": 64, "num_generations": 2, "max_completion_length": 6}
+    args = GRPOConfig(tmp_path, max_steps=2, save_strategy="no", **batch)
+    trainer = GRPOTrainer(folder, spread_reward, args, rows, **METHODS[method])
+    assert 512 <= trainer.memory_plan.pack_tokens < 4096
+    assert predicted_over_measured(trainer, held) == pytest.approx(1, abs=0.15)
+
+
+def test_a_run_that_cannot_fit_stops_before_it_takes_any_memory_and_its_advice_works(folder, limit, tmp_path):
+    held, rows = limit(64), [{"prompt": "say"}] * 8
+    args = GRPOConfig(tmp_path, max_steps=1, max_completion_length=8, save_strategy="no")
+    with pytest.raises(ValueError, match=r"(?s)needs at least.*optimizer state.*would make it fit.*--use_peft"):
+        GRPOTrainer(folder, spread_reward, args, rows)
+    assert torch.cuda.memory_allocated() == held
+    assert GRPOTrainer(folder, spread_reward, args, rows, **LORA).train().global_step == 1
+
+
+def test_an_evaluation_that_cannot_fit_says_so(folder, limit, tmp_path):
+    limit(11)
+    (tmp_path / "rows.jsonl").write_text(json.dumps({"prompt": "say"}))
+    flags = ["--dataset_name", str(tmp_path / "rows.jsonl"), "--reward_funcs", "tests.support.training.spread_reward"]
+    with pytest.raises(SystemExit, match=r"(?s)needs at least.*weights.*--load_in_4bit"):
+        main(["eval", "--model_name_or_path", folder, *flags])
+
+
+def test_explicit_budgets_win(limit):
+    limit(100)
+    trainer = make_trainer(use_cpu=False, max_tokens_per_microbatch=20, generation_memory_gb=0.001)
+    packs, plan = [], trainer.plan_step
+    trainer.plan_step = lambda data: packs.extend(plan(data)) or packs
+    trainer.train()
+    assert len(packs) > 2 and trainer.sampler.backend.budget.total == int(0.001 * 2**30)
+
+
+def test_by_default_a_step_is_one_pack_and_sampling_gets_most_of_the_card():
+    trainer = make_trainer(use_cpu=False, per_device_train_batch_size=2, gradient_accumulation_steps=8)
+    packs, plan = [], trainer.plan_step
+    trainer.plan_step = lambda data: packs.extend(plan(data)) or packs
+    trainer.train()
+    assert len(packs) == 1 and trainer.sampler.backend.budget.total > 70 * 2**30
+    assert logged(trainer, "sampling/preemptions") == [0] and logged(trainer, "tokens_per_second/sampling")[0] > 0
+
+
+def test_preemptions_are_logged():
+    options = {"generation_memory_gb": 4e-4, "max_completion_length": 200, "generation_kwargs": {"eos_token_id": 999}}
+    trainer = make_trainer(use_cpu=False, **options)
+    trainer.train()
+    assert logged(trainer, "sampling/preemptions")[0] > 0
+
+
+def test_sampling_shrinks_if_something_else_takes_the_memory(limit, card, caplog):
+    limit(100)
+    trainer = make_trainer(use_cpu=False)
+    card.taken += 60 * MIB
+    with caplog.at_level(logging.WARNING, "umbel"):
+        trainer.train()
+    assert trainer.sampler.backend.budget.total < 40 * MIB and "has taken memory" in caplog.text
+
+
+LONG = scripted(*([3 + (number * place) % 20 for place in range(150 + number)] for number in range(1, 9)))
+
+
+def long_run(**options):
+    """Its one pack has 1,240 tokens, whose activations take far more memory than the weights."""
+    model = tiny_model(intermediate_size=2048, initializer_range=0.05)
+    return make_trainer(LONG, model, use_cpu=False, **{"generation_backend": "generate"} | options)
+
+
+def peak_of_training(trainer):
+    before = torch.cuda.memory_allocated()
+    torch.cuda.reset_peak_memory_stats()
+    trainer.train()
+    return torch.cuda.max_memory_allocated() - before
+
+
+def test_a_pack_that_runs_out_of_memory_is_halved_and_the_update_is_the_same(card, caplog):
+    options = {"max_steps": 3, "beta": 0.1, "use_adaptive_entropy": True, "entropy_target": 9.0, "num_iterations": 2}
+    options |= {"importance_weighted_advantages": True}
+    trainer, roomy = long_run(**options), long_run(**options)
+    needed = peak_of_training(roomy)
+    card.taken += card.free - int(0.4 * needed)  # something takes memory after the plan is made
+    with caplog.at_level(logging.WARNING, "umbel"):
+        trainer.train()
+    card.reset()
+
+    assert caplog.text.count("ran out of memory") == 2 and trainer.memory_plan.ceiling < 400
+    assert_matches_oracle(trainer)
+    for name in ("entropy", "kl", "samples/kept_ratio", "policy_loss"):
+        assert logged(trainer, name) == pytest.approx(logged(roomy, name), rel=1e-3, abs=1e-6)
+
+
+def test_a_backward_pass_that_fails_halfway_leaves_nothing_behind():
+    trainer = make_dpo(use_cpu=False, max_steps=2, per_device_train_batch_size=8, max_tokens_per_microbatch=90)
+    failing_in_backward(trainer.model, calls={2})
+    trainer.train()
+    assert trainer.memory_plan.ceiling <= 45
+    assert_matches_dpo_oracle(trainer)
+
+
+def test_scoring_and_evaluating_retry_too(monkeypatch):
+    trainer, loss = make_trainer(use_cpu=False, beta=0.1), Objective.__call__
+    expected = trainer.evaluate([{"prompt": "say", "number": 0}] * 2)
+
+    def small_only(samples):
+        if len(samples) > 2:
+            raise torch.OutOfMemoryError("CUDA out of memory")
+
+    trainer.ref_model.register_forward_pre_hook(lambda *_: small_only([] if trainer.memory_plan.ceiling else "many"))
+    monkeypatch.setattr(
+        Objective, "__call__", lambda self, samples, scores: small_only(samples) or loss(self, samples, scores)
+    )
+    found = trainer.evaluate([{"prompt": "say", "number": 0}] * 2)
+    assert trainer.memory_plan.ceiling and found["eval_entropy"] == pytest.approx(expected["eval_entropy"], rel=1e-5)
+
+
+def test_a_sample_that_cannot_fit_saves_the_steps_before_it(tmp_path):
+    options = {"use_cpu": False, "max_steps": 4, "num_iterations": 2, "output_dir": tmp_path}
+    unbroken, stopped, resumed = (make_trainer(**options) for _ in range(3))
+    unbroken.train()
+    failing_in_backward(stopped.model, calls=range(4, 100))
+    with pytest.raises(torch.OutOfMemoryError) as caught:
+        stopped.train()
+    assert "does not fit" in caught.value.__notes__[0] and "Step 3 is saved" in caught.value.__notes__[-1]
+
+    resumed.train(resume_from_checkpoint=True)
+    torch.testing.assert_close(flat(resumed.model.parameters()), flat(unbroken.model.parameters()), rtol=0, atol=1e-6)
+
+
+@pytest.mark.parametrize("has_run_out", [False, True])
+def test_a_resumed_run_keeps_its_budgets_on_a_card_with_more_free_memory(limit, tmp_path, has_run_out):
+    options = {"max_steps": 3, "bf16": True, "output_dir": tmp_path}
+    limit(2000 if has_run_out else 48)
+    unbroken = long_run(save_strategy="steps", save_steps=1, max_completion_length=8, **options)
+    failing_in_backward(unbroken.model, calls={1} if has_run_out else ())
+    unbroken.train()
+    limit(4000)
+    resumed, afresh = (long_run(max_completion_length=8, **options) for _ in range(2))
+    assert resumed.memory_plan.state_dict() != unbroken.memory_plan.state_dict()
+    resumed.train(tmp_path / "checkpoint-1")
+    afresh.train()
+
+    assert resumed.memory_plan.state_dict() == unbroken.memory_plan.state_dict()
+    assert torch.equal(flat(resumed.model.parameters()), flat(unbroken.model.parameters()))
+    assert not torch.equal(flat(afresh.model.parameters()), flat(unbroken.model.parameters()))
+
+
+def test_a_resume_on_a_smaller_card_says_that_it_will_round_differently(limit, tmp_path, caplog):
+    long_run(output_dir=tmp_path, save_strategy="steps", save_steps=1).train()
+    limit(48)
+    resumed = long_run(output_dir=tmp_path, max_steps=2)
+    with caplog.at_level(logging.WARNING, "umbel"):
+        resumed.train(resume_from_checkpoint=True)
+    assert "differ by rounding" in caplog.text and resumed.memory_plan.pack_tokens < 1240

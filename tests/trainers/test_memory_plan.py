@@ -1,0 +1,98 @@
+"""The memory plan at real model sizes. The models are on the meta device, and the cards are only numbers."""
+
+import re
+from dataclasses import replace
+
+import pytest
+import torch
+
+from tests.support.real_shapes import meta_model
+from tests.support.schedule import run_schedule
+from umbel import DPOConfig, GRPOConfig
+from umbel.trainers.base.memory import MemoryPlan
+from umbel.trainers.base.needs import Needs, Sharding
+
+GIB = 2**30
+# The total memory, and what is free once CUDA has started
+CARDS = {"H100": (79.2, 78.6), "RTX 4090": (23.6, 23.1)}
+ROLLOUT = {"per_device_train_batch_size": 8, "gradient_accumulation_steps": 16}
+
+
+def planned(name, card, lora=False, config=GRPOConfig, reference=False, **options):
+    """With the options that are the default on a GPU."""
+    total, free = (int(each * GIB) for each in CARDS[card])
+    args = config(use_cpu=True, bf16=True, torch_compile=True, **{"optim": "adamw_torch_fused"} | ROLLOUT | options)
+    model = meta_model(name, torch.bfloat16 if lora else torch.float32, lora)
+    needs = Needs.of(model, args, total, reference=reference, samples=config is GRPOConfig)
+    return MemoryPlan(args, needs, free, total)
+
+
+@pytest.mark.parametrize(("card", "tokens"), [("H100", 8192), ("RTX 4090", 2048)])
+def test_8b_with_lora_fits(card, tokens):
+    plan = planned("Qwen3-8B", card, lora=True, reference=True, max_completion_length=tokens)
+    plan.require_fit()
+    assert plan.peak <= plan.available and plan.pack_tokens >= tokens + 256
+    assert plan.needs.lasting()["weights"] == pytest.approx(8.19e9 * 2, rel=0.02)  # once, and in bf16
+    assert plan.needs.engine_copy < 0.1 * GIB
+
+
+def test_long_rollouts_of_a_small_model_are_never_preempted_on_80_gb():
+    """128 completions of up to 8,192 tokens, with a median of 4,500, through the real scheduler."""
+    plan = planned("Qwen3-1.7B", "H100", max_completion_length=8192)
+    budget = replace(plan.needs.cache, total=plan.generation_bytes)
+    counts, quarter = (run_schedule(replace(budget, total=total)) for total in (budget.total, int(79.2 * GIB / 4)))
+
+    assert (counts.preemptions, counts.steps) == (0, 8191) and counts.prefilled == 16 * 128
+    assert counts.captures == len(counts.shapes) < 32
+    assert quarter.preemptions > 0 and quarter.steps > 1.5 * 8191  # so the workload does need the memory
+
+
+@pytest.mark.parametrize(
+    ("name", "lora", "options", "remedies", "useless"),
+    [
+        ("Qwen3-8B", False, {}, ["--use_peft", "--load_in_4bit", "FSDP2 on 16 GPUs"], ["adamw_8bit", "FSDP2 on 8"]),
+        ("Qwen3-1.7B", False, {}, ["adamw_8bit", "--use_peft", "FSDP2 on 2 GPUs"], ["FSDP2 on 4", "completion"]),
+        ("Qwen3-8B", True, {"max_completion_length": 32768}, ["max_completion_length=8192"], ["=4096", "=16384"]),
+        ("Qwen3-8B", True, {"gradient_checkpointing": False, "max_completion_length": 2048}, ["checkpointing"], []),
+        ("Qwen3-8B", True, {"use_vllm": True, "vllm_mode": "colocate"}, ["vllm_enable_sleep_mode"], []),
+    ],
+)
+def test_a_run_that_cannot_fit_gets_a_table_and_only_the_options_that_would_help(
+    name, lora, options, remedies, useless
+):
+    with pytest.raises(ValueError, match="needs at least") as caught:
+        planned(name, "RTX 4090", lora, **options).require_fit()
+    table, advice = str(caught.value).split("would make it fit")
+    assert re.search(r"always +weights +[\d.]+ GiB", table) and "activations of" in table
+    assert [each for each in remedies if each not in advice] == [each for each in useless if each in advice] == []
+
+
+def test_an_explicit_budget_overrules_an_estimate_but_not_the_size_of_the_weights(caplog):
+    planned("Qwen3-8B", "RTX 4090", True, max_completion_length=16384, max_tokens_per_microbatch=512).require_fit()
+    assert "goes ahead" in caplog.text
+    with pytest.raises(ValueError, match="needs at least"):
+        planned("Qwen3-8B", "RTX 4090", max_tokens_per_microbatch=512).require_fit()
+
+
+def test_a_reference_counts_unless_it_is_precomputed():
+    held, freed = (
+        planned("Qwen3-1.7B", "H100", config=DPOConfig, reference=True, precompute_ref_log_probs=each).needs.lasting()
+        for each in (False, True)
+    )
+    assert (held["reference"], freed["reference"]) == (held["weights"], 0)
+
+
+def test_sharding_divides_the_state_and_sampling_still_needs_a_whole_model():
+    whole = planned("Qwen3-8B", "H100").needs
+    sharded = replace(whole, sharding=Sharding(1 / 8, 1 / 8, 1 / 8))
+    assert sum(sharded.lasting().values()) == pytest.approx(8.19e9 * 12 / 8, rel=0.01)
+    assert sharded.engine_copy == pytest.approx(8.19e9 * 2, rel=0.01) and sharded.least < 40 * GIB < whole.least
+
+
+def test_more_memory_never_gives_smaller_budgets_and_the_plan_always_fits():
+    base = planned("Qwen3-1.7B", "H100", max_completion_length=4096)
+    frees = range(base.needs.least + 5 * GIB, 80 * GIB, 2**29 + 12345)
+    plans = [MemoryPlan(base._args, base.needs, free, 80 * GIB) for free in frees]
+    for budgets in zip(*((plan.pack_tokens, plan.generation_bytes) for plan in plans), strict=True):
+        assert list(budgets) == sorted(budgets) and len(set(budgets)) > 3
+    assert all(plan.peak <= plan.available for plan in plans)

@@ -1,0 +1,175 @@
+"""Fused projections for decoding, where a kernel launch costs more than its arithmetic.
+
+Linear layers that read the same input, such as Q, K and V, run as one matrix product. Their LoRA adapters take two more
+products for the whole group. The adapters are never merged into the weights, where bf16 would round small updates away.
+"""
+
+import threading
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any, TypeAlias
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from transformers import PreTrainedModel
+
+from umbel.modeling.layers import decoder_layers
+from umbel.modeling.probe import own_logits, probe_pairs
+from umbel.utils.models import overridden_forwards, own_forward
+
+# For a class of module, the names of the children that it calls with one input, in the order of the calls.
+SharedInputs: TypeAlias = frozenset[tuple[type, tuple[str, ...]]]
+
+
+class _Pending(threading.local):
+    """Outputs that wait for their layers' calls. Dynamo would guard on the identity of an object that layers share."""
+
+    input: Tensor | None = None
+    outputs: tuple[Tensor, ...] = ()
+
+
+_pending = _Pending()
+
+
+def shared_inputs(model: PreTrainedModel) -> SharedInputs:
+    """Run the model once to see which of its linear layers share an input."""
+    calls: defaultdict[tuple[nn.Module, int], list[tuple[str, Tensor]]] = defaultdict(list)
+
+    def record(parent: nn.Module, name: str, _child: nn.Module, args: tuple[Tensor, ...]) -> None:
+        if len(args) == 1:
+            calls[parent, id(args[0])].append((name, args[0]))  # holding the input keeps its id from being reused
+
+    with ExitStack() as hooks:
+        for parent in _parents(model):
+            for name, child in parent.named_children():
+                if _is_fusable(child):
+                    hooks.enter_context(child.register_forward_pre_hook(partial(record, parent, name)))
+        own_logits(model, probe_pairs(model)[:1])
+    return frozenset((type(parent), tuple(dict(group))) for (parent, _), group in calls.items())
+
+
+@contextmanager
+def fused_projections(twin: PreTrainedModel, source: PreTrainedModel, shared: SharedInputs) -> Iterator[None]:
+    """While this is open, `twin` runs its projections fused. It must have been made from `source`."""
+    originals = dict(zip(twin.modules(), source.modules(), strict=True))
+    groups = sorted(shared, key=lambda group: (-len(group[1]), group[1]))
+    leaders: list[Any] = []
+    followers: list[Any] = []
+    for parent in _parents(twin):
+        children = {name: child for name, child in parent.named_children() if _is_fusable(child)}
+        for names in (names for kind, names in groups if kind is type(parent)):
+            layers = [children.pop(name) for name in names if name in children]
+            if len(layers) > 1 or any(map(_adapters, layers)):
+                leaders.append(layers[0])
+                leaders[-1].fused = _Fused(layers, [_base(originals[layer]).weight for layer in layers])
+                for left, layer in enumerate(reversed(layers[1:]), start=1):
+                    followers.append(layer)
+                    followers[-1].outputs_left = left
+    with overridden_forwards(leaders, _lead), overridden_forwards(followers, _follow):
+        yield
+
+
+class _Fused(nn.Module):
+    """The linear layers of one group, with their adapters. It returns the output of each."""
+
+    def __init__(self, layers: Sequence[nn.Module], originals: Sequence[Tensor]) -> None:
+        super().__init__()
+        bases = list(map(_base, layers))
+        weight, bias, down, up = _joined([base.weight for base in bases], originals), None, None, None
+        if any(base.bias is not None for base in bases):
+            bias = torch.cat([weight.new_zeros(len(each.weight)) if each.bias is None else each.bias for each in bases])
+        if downs := [down for layer in layers for down, _ in _adapters(layer)]:
+            ups = [torch.cat([_base(each).weight[:, :0], *(up for _, up in _adapters(each))], 1) for each in layers]
+            down, up = torch.cat(downs).to(weight.dtype), torch.block_diag(*ups).to(weight.dtype)
+        self.sizes, self.weight = tuple(base.out_features for base in bases), nn.Parameter(weight, False)
+        self.bias, self.down, self.up = (
+            each if each is None else nn.Parameter(each, False) for each in (bias, down, up)
+        )
+
+    def forward(self, states: Tensor) -> Sequence[Tensor]:
+        states = states.to(self.weight.dtype)
+        if self.down is None:
+            return F.linear(states, self.weight, self.bias).split(self.sizes, dim=-1)
+        return _adapted_linear(states, self.weight, self.bias, self.down, self.up).split(self.sizes, dim=-1)
+
+
+def _lead(layer: Any, states: Tensor) -> Tensor:
+    """Compute the outputs of the whole group, and leave those of the following layers for them to pick up."""
+    first, *others = layer.fused(states)
+    if others:
+        _pending.input, _pending.outputs = states, tuple(others)
+    return first
+
+
+def _follow(layer: Any, states: Tensor) -> Tensor:
+    """If a hook has changed the input, the layer runs by itself."""
+    is_ready, outputs = states is _pending.input, _pending.outputs
+    if layer.outputs_left == 1:
+        _pending.input, _pending.outputs = None, ()
+    return outputs[-layer.outputs_left] if is_ready else own_forward(layer)(layer, states)
+
+
+@torch.library.custom_op("umbel::adapted_linear", mutates_args=())
+def _adapted_linear(states: Tensor, weight: Tensor, bias: Tensor | None, down: Tensor, up: Tensor) -> Tensor:
+    """This is an operator because Inductor would undo the in-place product, which saves a launch."""
+    rows = states.flatten(0, -2)
+    return F.linear(rows, weight, bias).addmm_(F.linear(rows, down), up.T).view(*states.shape[:-1], -1)
+
+
+@_adapted_linear.register_fake
+def _adapted_output(states: Tensor, weight: Tensor, *_: Any) -> Tensor:
+    return states.new_empty(*states.shape[:-1], len(weight))
+
+
+def _joined(weights: Sequence[Tensor], originals: Sequence[Tensor]) -> Tensor:
+    """Return the weights as one matrix, and make them views of it so that they are not held twice.
+
+    A frozen original that is the same memory as its weight moves too. The next rollout then finds the matrix in place.
+    """
+    first, sizes = weights[0], [len(weight) for weight in weights]
+    if first.storage_offset() + sum(weight.numel() for weight in weights) <= _storage_size(first):
+        joined = first.as_strided((sum(sizes), first.size(1)), (first.size(1), 1))
+        if all(part.is_set_to(weight) for part, weight in zip(joined.split(sizes), weights, strict=True)):
+            return joined
+    joined = torch.cat(list(weights))
+    for part, weight, original in zip(joined.split(sizes), weights, originals, strict=True):
+        # A weight that is part of a larger buffer, as under DeepSpeed, must stay there.
+        if original.is_set_to(weight) and not original.requires_grad and original.numel() == _storage_size(original):
+            original.data = part
+        weight.data = part
+    return joined
+
+
+def _storage_size(tensor: Tensor) -> int:
+    return tensor.untyped_storage().nbytes() // tensor.itemsize
+
+
+def _parents(model: PreTrainedModel) -> list[nn.Module]:
+    """Return the modules within the layers, except those within an adapter."""
+    modules = [module for layer in decoder_layers(model) for module in layer.modules()]
+    adapted = {inner for module in modules if _base(module) is not module for inner in module.modules()}
+    return [module for module in modules if module not in adapted]
+
+
+def _is_fusable(layer: Any) -> bool:
+    """Whether it is a plain linear layer, with or without plain LoRA."""
+    base = _base(layer)
+    is_lora = (type(layer).__module__, type(layer).__name__) == ("peft.tuners.lora.layer", "Linear")
+    is_plain = layer is base or (is_lora and not (layer.merged or layer.lora_variant or any(layer.lora_bias.values())))
+    is_replaced = "forward" in vars(layer) or "forward" in vars(base)
+    return is_plain and type(base) is nn.Linear and type(base.weight) is nn.Parameter and not is_replaced
+
+
+def _base(layer: nn.Module) -> Any:
+    return getattr(layer, "base_layer", layer)
+
+
+def _adapters(layer: Any) -> list[tuple[Tensor, Tensor]]:
+    """Return the two matrices of each active adapter, with its scale in the second."""
+    if _base(layer) is layer or layer.disable_adapters:
+        return []
+    names = [name for name in layer.active_adapters if name in layer.lora_A]
+    return [(layer.lora_A[name].weight, layer.lora_B[name].weight.float() * layer.scaling[name]) for name in names]

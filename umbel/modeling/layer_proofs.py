@@ -1,0 +1,121 @@
+"""The start-up check of compiled layers, in the mode in which they will run."""
+
+import copy
+from contextlib import AbstractContextManager, ExitStack, suppress
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import tree_map_only
+from transformers import PreTrainedModel
+
+from umbel.kernels.attention import TreeAttention
+from umbel.modeling.attention import Routed, declared_sights, routed_attention
+from umbel.modeling.experts import experts_in, pinned_experts
+from umbel.modeling.fast_paths import refuse_eager
+from umbel.modeling.layers import compiled_layers, decoder_layers, set_checkpointing
+from umbel.modeling.layout import TreeLayout
+from umbel.modeling.probe import (
+    MODEL_HALF_TOLERANCE,
+    UnsupportedModelError,
+    jittered,
+    require_same_values,
+    run_probe,
+)
+from umbel.modeling.target import Target
+from umbel.modeling.traits import context_length
+from umbel.types import TokenPair
+from umbel.utils.models import disable_dropout, dropout_rates, vocabulary_size
+
+Call = tuple[tuple[Any, ...], dict[str, Any]]
+
+# The compiler tunes its kernels for the first length that it sees, so on a GPU that must be a realistic one.
+_CPU_TRIAL_SEQUENCES, _ACCELERATOR_TRIAL_SEQUENCES = 3, 37
+
+
+def prove_compiled_layers(model: PreTrainedModel, target: Target, kernel: type[TreeAttention], trains: bool) -> None:
+    """Check a copy of one layer of each kind, since the model may still be waiting on the host to be sharded."""
+    pairs = _trial_pairs(model, target)
+    routed = TreeLayout(pairs, target.device, kernel, sights=declared_sights(model)).routed()
+
+    def placed(tensor: Tensor) -> Tensor:
+        casts = target.casts_weights and target.precision and tensor.is_floating_point()
+        return tensor.to(target.device, target.precision if casts else None)
+
+    try:
+        for layer, call in run_probe(model, partial(_first_calls, pairs=pairs, target=target)):
+            layer.to(target.device, target.precision if target.casts_weights else None).train(trains)
+            args, keywords = tree_map_only(Tensor, placed, call)
+            keywords = {name: routed if isinstance(value, Routed) else value for name, value in keywords.items()}
+            with pinned_experts(experts_in(layer)):
+                _compare(layer, (args, keywords), target, target.precision or model.dtype)
+    except torch.OutOfMemoryError as error:
+        raise UnsupportedModelError("there was no memory for a trial on a copy of a layer") from error
+
+
+def _compare(layer: Any, call: Call, target: Target, dtype: torch.dtype) -> None:
+    assert target.compiler
+    compiled = partial(compiled_layers, [layer], target.compiler, refuse_eager)
+
+    def results(context: AbstractContextManager[None]) -> list[Tensor]:
+        with context:
+            return _results(layer, call, target)
+
+    set_checkpointing(layer, target.checkpoints)
+    if layer.training and dropout_rates(layer):  # compiled dropout draws other masks, so it can only be run
+        results(compiled())
+        disable_dropout(layer)
+    fast, expected = results(compiled()), _results(layer, call, target)
+    require_same_values(fast, expected, dtype, MODEL_HALF_TOLERANCE, noisy=lambda: results(jittered(layer)))
+
+
+def _kind(layer: nn.Module) -> tuple[type, ...]:
+    """A hybrid model's layers are of one class, with different parts."""
+    return type(layer), *map(type, layer.children())
+
+
+def _trial_pairs(model: PreTrainedModel, target: Target) -> list[TokenPair]:
+    count = _CPU_TRIAL_SEQUENCES if target.device.type == "cpu" else _ACCELERATOR_TRIAL_SEQUENCES
+    length, vocabulary = min(context_length(model) or 131, 131), vocabulary_size(model)
+    rows = torch.randint(vocabulary // 8, vocabulary // 2, (count, length), device="cpu").tolist()
+    return [TokenPair(tuple(rows[0][:5]), tuple(row[5:])) for row in rows]
+
+
+class _AllSeen(Exception):
+    pass
+
+
+def _first_calls(model: PreTrainedModel, pairs: list[TokenPair], target: Target) -> list[tuple[nn.Module, Call]]:
+    """Return a copy of the first layer of each kind, and the arguments that the model calls it with."""
+    layers = decoder_layers(model)
+    calls: dict[tuple[type, ...], tuple[nn.Module, Any]] = {}
+
+    def record(layer: nn.Module, *call: Any) -> None:
+        calls.setdefault(_kind(layer), (layer, call))
+        if calls.keys() == set(map(_kind, layers)):
+            raise _AllSeen
+
+    with routed_attention(model):
+        with ExitStack() as hooks, suppress(_AllSeen), target.autocast():
+            for layer in layers:
+                hooks.enter_context(layer.register_forward_pre_hook(record, with_kwargs=True))
+            model(**TreeLayout(pairs, model.device).inputs())
+        if not calls:
+            raise UnsupportedModelError("none of its layers ran")
+        return [(copy.deepcopy(layer), call) for layer, call in calls.values()]  # with the config as it is routed
+
+
+def _results(layer: nn.Module, call: Call, target: Target) -> list[Tensor]:
+    """Return the output, and in training mode also the gradients of the input and of the weights."""
+    (hidden, *args), keywords = call
+    with torch.set_grad_enabled(layer.training), target.autocast():
+        hidden = hidden.detach().requires_grad_(layer.training).clone()
+        output = layer(hidden, *args, **keywords)
+    output = output[0] if isinstance(output, tuple) else output
+    if not layer.training:
+        return [output]
+    upstream = torch.arange(output.numel(), device=output.device).remainder(7).sub(3).view_as(output).to(output.dtype)
+    inputs = [hidden, *(each for each in layer.parameters() if each.requires_grad)]
+    d_hidden, *d_weights = torch.autograd.grad(output, inputs, upstream, materialize_grads=True)
+    return [output.detach(), d_hidden, *([torch.cat([each.flatten() for each in d_weights])] if d_weights else [])]
