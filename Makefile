@@ -88,6 +88,10 @@ bench: .venv/ready $(TRL_VERSIONS:%=.venv-trl-%/ready)
 bench-gpu: .venv/ready $(TRL_VERSIONS:%=.venv-trl-%/ready)
 	$(BIN)/python -m benchmarks.gpu $(PEERS) $(ARGS)
 
+# It installs nothing, so that it runs on a machine with no network.
+gpu-report:
+	$(firstword $(wildcard $(BIN)/python) $(PYTHON)) -m benchmarks.gpu_report $(ARGS)
+
 bench-architectures: .venv/ready
 	$(BIN)/python -m benchmarks.architectures $(ARGS)
 

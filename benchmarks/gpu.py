@@ -7,15 +7,14 @@ import sys
 import torch
 
 from benchmarks.gpu_workloads import SHAPES, WORKLOADS
-from benchmarks.sides import JobError, Side, add_side_options, sides_of
-from benchmarks.speed import cells, summary
+from benchmarks.sides import OFFLINE, JobError, Side, add_side_options, sides_of, summary
+from benchmarks.speed import cells
 
 SETTINGS = {
     "plain": "bf16 weights without checkpointing",
     "defaults": "fp32 weights, bf16 products and checkpointing",
-    "lora": "LoRA over bf16 weights without checkpointing",
+    "lora": "LoRA over bf16 weights, with checkpointing",
 }
-OFFLINE = {"HF_HUB_OFFLINE": "1", "USE_HUB_KERNELS": "NO", "VLLM_NO_USAGE_STATS": "1", "VLLM_HOST_IP": "127.0.0.1"}
 COLUMNS = [
     *("Step (s)", "Sampling (s)", "Training (s)", "Tokens sampled", "Peak memory (GB)", "Time over Umbel's"),
     *("Start-up (s)", "First step (s)", "Share of the limit"),
@@ -60,7 +59,7 @@ def main() -> None:
         sys.exit("There is no CUDA device. To rehearse without one, add: --device cpu --shape tiny --workloads toy")
 
     os.environ.update(OFFLINE)
-    shared = {"shape": options.shape, "steps": options.steps, "device": options.device}
+    shared = {"shape": options.shape, "steps": options.steps, "device": options.device, "warm_up": 2, "gibibytes": None}
     with sides_of(options) as sides:
         for settings in options.settings:
             for workload in options.workloads:

@@ -13,8 +13,6 @@ from datasets import Dataset
 from benchmarks.gpu_workloads import SHAPES, WORKLOADS, make_model, make_tokenizer, set_mean_length
 from benchmarks.worker import Clock, peak_bytes
 
-WARM_UP_STEPS = 2  # one does not always meet every shape that compiles
-
 
 class LengthClock(Clock):
     def __init__(self):
@@ -27,12 +25,8 @@ class LengthClock(Clock):
 
 
 def build(job: argparse.Namespace, rows: list[dict], folder: str, clock: Clock):
-    library, workload, defaults = (
-        importlib.import_module(job.library),
-        WORKLOADS[job.workload],
-        job.settings == "defaults",
-    )
-    dtype = torch.float32 if defaults or job.device == "cpu" else torch.bfloat16
+    library, workload, defaults = importlib.import_module(job.library), WORKLOADS[job.workload], job.settings != "plain"
+    dtype = torch.float32 if job.settings == "defaults" or job.device == "cpu" else torch.bfloat16
     model, tokenizer = make_model(job.shape, dtype, job.device), make_tokenizer(SHAPES[job.shape][0])
     settings = {
         "output_dir": folder,
@@ -41,7 +35,8 @@ def build(job: argparse.Namespace, rows: list[dict], folder: str, clock: Clock):
         "gradient_checkpointing": defaults,
         "per_device_train_batch_size": 8,
         "gradient_accumulation_steps": workload.prompts * workload.group // 8,
-        "max_steps": WARM_UP_STEPS + job.steps,
+        "max_steps": job.warm_up + job.steps,
+        "logging_steps": 1,
         "learning_rate": 1e-9,  # so that the lengths stay as they were set
         "save_strategy": "no",
         "report_to": "none",
@@ -102,18 +97,25 @@ def device_rates(device: str, dtype: torch.dtype) -> tuple[float, float]:
 
 
 def measure(job: argparse.Namespace) -> dict:
-    rows, clock = WORKLOADS[job.workload].rows(WARM_UP_STEPS + job.steps, SHAPES[job.shape][0]), LengthClock()
+    rows, clock = WORKLOADS[job.workload].rows(job.warm_up + job.steps, SHAPES[job.shape][0]), LengthClock()
+    if job.gibibytes:
+        torch.cuda.set_per_process_memory_fraction(min(job.gibibytes * 2**30 / torch.cuda.mem_get_info()[1], 1.0))
     with tempfile.TemporaryDirectory() as folder:
         began = clock.now()
         trainer = build(job, rows, folder, clock)
         start_up = clock.now() - began
         trainer.train()
+    off = [name for name, path in getattr(trainer, "fast_paths", {}).items() if not path and "varlen" not in name]
+    last = next(each for each in reversed(trainer.state.log_history) if "loss" in each)
+    counts = [f"{name} {last[name]:g}" for name in ("sampling/preemptions", "recompiles") if last.get(name)]
     return {
-        "steps": clock.steps[WARM_UP_STEPS:],
+        "notes": "; ".join([*counts, *(f"`{name}` is off" for name in off)]),
+        "memory_plan": str(getattr(trainer, "memory_plan", "")),
+        "steps": clock.steps[job.warm_up :],
         "start_up": start_up,
         "first": clock.steps[0]["sampling"] + clock.steps[0]["training"],
         "peak_bytes": peak_bytes(job.device),
-        "limit": limit_seconds(job, rows, clock.lengths[WARM_UP_STEPS:]),
+        "limit": limit_seconds(job, rows, clock.lengths[job.warm_up :]),
         "fast_paths": str(getattr(trainer, "fast_paths", "")),
         "device": torch.cuda.get_device_name() if job.device == "cuda" else "a CPU",
     }

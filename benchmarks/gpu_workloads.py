@@ -50,6 +50,8 @@ class Workload:
 
 WORKLOADS = {
     "reasoning": Workload(16, 8, 32, (64, 128), 512, mean=400),
+    "medium": Workload(2, 8, 32, (64, 128), 2048, mean=1500),
+    "long": Workload(16, 8, 32, (64, 128), 8192, mean=6000),
     "documents": Workload(8, 8, 512, (1024, 2048), 128, mean=100),
     "KTO": Workload(64, 1, 0, (50, 450), 550),
     "toy": Workload(2, 4, 5, (8, 16), 24, mean=10),

@@ -12,11 +12,20 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+from statistics import median
 
 ROOT = Path(__file__).parents[1]
 # Without these, glibc returns large blocks to the system after each use, which slows TRL more than Umbel.
 ALLOCATOR = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": "17179869184"}
+OFFLINE = {"HF_HUB_OFFLINE": "1", "USE_HUB_KERNELS": "NO", "VLLM_NO_USAGE_STATS": "1", "VLLM_HOST_IP": "127.0.0.1"}
+OFFLINE |= {"HF_HUB_DISABLE_TELEMETRY": "1", "DO_NOT_TRACK": "1"}
 OUT_OF_MEMORY = re.compile("MemoryError|can't allocate memory")
+
+
+def summary(results: list[dict]) -> dict:
+    steps = [step | {"total": step["sampling"] + step["training"]} for result in results for step in result["steps"]]
+    medians = {key: median(step[key] for step in steps) for key in steps[0]}
+    return medians | {"peak": max(result["peak_bytes"] for result in results) / 1e9}
 
 
 class JobError(RuntimeError):

@@ -9,7 +9,7 @@ from dataclasses import asdict, replace
 from functools import cache
 from statistics import median
 
-from benchmarks.sides import ROOT, Side, add_side_options, sides_of
+from benchmarks.sides import ROOT, Side, add_side_options, sides_of, summary
 from benchmarks.workloads import WORKLOADS, Workload
 
 
@@ -43,12 +43,6 @@ def run_job(side: Side, options: argparse.Namespace, workload: Workload, **more)
     return side.run(
         "benchmarks.worker", shared | {"workload": asdict(workload), "settings": "fastest", "without": None} | more
     )
-
-
-def summary(results: list[dict]) -> dict:
-    steps = [step | {"total": step["sampling"] + step["training"]} for result in results for step in result["steps"]]
-    medians = {key: median(step[key] for step in steps) for key in steps[0]}
-    return medians | {"peak": max(result["peak_bytes"] for result in results) / 1e9}
 
 
 def cells(figures: dict) -> str:

@@ -19,7 +19,8 @@ jobs:
       fail-fast: false
       matrix:
         # Those of .ci/run. Each has a runner to itself, so no disk holds more than one environment.
-        targets: [test, test-ranks, test-kernels, test-oldest, chromium test-browser, test-engines, test-tutorial]
+        targets:
+          [test, test-ranks, test-kernels, test-simulated, test-cards, test-oldest, chromium test-browser, test-engines, test-tutorial]
     runs-on: ubuntu-24.04
     timeout-minutes: 60
     container:

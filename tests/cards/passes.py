@@ -1,8 +1,8 @@
 """Umbel's training pass and decoding step on a fake card. Start-up checks need values, so they are skipped."""
 
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from functools import partial
-from unittest.mock import patch
+from unittest.mock import MagicMock, patch
 
 import numpy as np
 import torch
@@ -21,6 +21,7 @@ from umbel.kernels.tree_flex import FlexAttention
 from umbel.losses.head import LogitTransform
 from umbel.modeling import twin
 from umbel.modeling.fast_paths import FastPath, refuse_eager
+from umbel.modeling.routers import routers_in
 from umbel.modeling.target import Target
 from umbel.scoring import Scorer
 from umbel.types import TokenPair
@@ -45,25 +46,6 @@ def place(model):
     return model
 
 
-class CountedKernel:
-    def __init__(self, launches, name):
-        self._launch = lambda *_, **__: launches.append(name)
-
-    def __getitem__(self, _grid):
-        return self._launch
-
-
-@contextmanager
-def counted_triton():
-    """Yield the launches of Umbel's own Triton kernels. tests/kernels compiles those for each card."""
-    launches = []
-    with ExitStack() as stack:
-        for module, names in ((head_triton, ["_add", "_gradient"]), (paged_triton, ["_store", "_attend", "_merge"])):
-            for name in names:
-                stack.enter_context(patch.object(module, name, CountedKernel(launches, name)))
-        yield launches
-
-
 def training_scorer(model, card):
     def head(_model, _target, _fp32_head, paths):
         paths.update(chunked_head=FastPath(), fused_head=FastPath())
@@ -84,10 +66,12 @@ def train_on(scorer, card, prompt, completions):
     """Run a pack of one prompt with completions of these lengths, forward and backward."""
     draw = partial(np.random.default_rng(0).integers, 3, 100_000)
     start = tuple(draw(prompt).tolist())
-    with counted_triton(), scorer.active():
+    # tests/kernels compiles the Triton kernels for each card.
+    with patch.multiple(head_triton, _add=MagicMock(), _gradient=MagicMock()), scorer.active():
         with torch.autocast("cuda", CARDS[card].dtype):
-            logprobs, _ = scorer.run([TokenPair(start, tuple(draw(length).tolist())) for length in completions])
-        logprobs.sum().backward()
+            pairs = [TokenPair(start, tuple(draw(length).tolist())) for length in completions]
+            values = scorer.run(pairs, router_loss=bool(routers_in(base_model(scorer.model))))
+        sum(each.sum() for each in values).backward()
 
 
 def shared_inputs(name):
@@ -109,7 +93,7 @@ def _real_type(value):
 
 @contextmanager
 def decoding(model, card, shared, **options):
-    """Yield a function that takes a step of so many rows, and returns the launches of Umbel's own kernels."""
+    """Yield a function that takes a step of so many rows."""
     model, sampling = base_model(place(model)), Sampling(max_tokens=512, stop_ids=(1,), **options)
     compiler = Compiler(combines_kernels=True)
     kernels = Kernels(paged_triton.TritonPagedAttention, shared, compiler, on_eager=refuse_eager)
@@ -125,9 +109,8 @@ def decoding(model, card, shared, **options):
 
     def step(rows):
         shape, chooser = Shape(rows, max(rows // 8, 1), 8, 16, 16), Chooser(sampling, vocabulary_size(model), DEVICE)
-        with counted_triton() as launches, runner.mode():
+        with runner.mode():
             Batch(shape, runner, chooser, limits).step()
-        return launches
 
     yield step
     runner.close()

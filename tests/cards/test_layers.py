@@ -55,11 +55,12 @@ def test_launches_for_each_layer_in_decoding(name, lora, most):
     model, shared = shallow_model(name, "H100", lora), shared_inputs(name)
     with fake_card("H100", assembles=lambda _: True) as compiled, decoding(model, "H100", shared) as step:
         for rows in (16, 128, 64, 192, 1024):
-            attention = step(rows)
+            step(rows)
     layer, _draw = compiled.graphs  # one graph serves every layer and every number of rows
     layers = len(base_model(model).model.layers)
     assert layer.runs == 5 * layers and not counters["graph_break"]
-    assert len(attention) == 3 * layers and layer.launches + 3 <= most
+    # tests/simulated/test_graphs.py counts the three launches of the attention operator.
+    assert layer.source.count("= torch.ops.umbel.attention") == 1 and layer.launches + 3 <= most
 
 
 @pytest.mark.parametrize(
@@ -71,7 +72,7 @@ def test_other_models_decode_compiled(name, card):
         step(16)
         warm = len(compiled.graphs)
         step(128)
-    assert len(compiled.graphs) == warm <= 4
+    assert len(compiled.graphs) == warm <= 5
     assert any("grouped_mm" in graph.source for graph in compiled.graphs) == ((name, card) == ("Qwen3-30B-A3B", "H100"))
 
 

@@ -44,8 +44,7 @@ def test_torch_compile_gives_the_oracles_update_on_a_cpu_too(extra):
     assert_matches_oracle(trainer)
 
 
-def test_hooks_that_come_after_the_proof_run_and_all_layers_still_share_their_code():
-    """transformers collects router logits by such hooks."""
+def test_router_logits_leave_compiled_layers_and_all_layers_still_share_their_code():
     counts = []
     for layers in (2, 6):
         model = tiny_model("mixtral", router_aux_loss_coef=0.5, num_hidden_layers=layers, initializer_range=0.1)

@@ -8,10 +8,10 @@ from peft import LoraConfig
 from torch._dynamo.utils import counters
 from transformers import TrainerCallback
 
-from tests.support.models import assert_scores_match, random_pairs, tiny_model
+from tests.support.models import assert_scores_match, random_pairs, relative_error, tiny_model
 from tests.support.sampling import assert_drawn_as_alone, run_engine, varied_requests
-from tests.support.sft import make_sft
-from tests.support.training import assert_matches_oracle, logged, make_trainer, train
+from tests.support.sft import make_sft, train_sft
+from tests.support.training import assert_matches_oracle, logged, make_trainer, train, update
 from tests.support.vision import on_images, prompts_of
 from tests.test_gpu import paths_off
 from umbel.generation import Engine, Sampling
@@ -59,6 +59,13 @@ def test_compiled_layers_give_the_oracles_update(name):
     assert paths_off(trainer) == {}
     assert bool(counters["graph_break"]) == ("delta-net" in name)  # a scan runs between graphs
     assert_matches_oracle(trainer)
+
+
+def test_a_mixtures_layers_are_one_graph_with_its_balancing_loss():
+    options = {"gradient_checkpointing": True, "router_aux_loss_coef": 0.5}
+    on_cpu, compiled = (train_sft(tiny_model("qwen3-moe"), use_cpu=each, **options) for each in (True, False))
+    assert paths_off(compiled) == {} and not counters["graph_break"] and logged(compiled, "aux_loss")[0] > 0
+    assert relative_error(update(compiled.model, compiled.start), update(on_cpu.model, on_cpu.start)) < 1e-4
 
 
 def test_compiled_layers_read_images_both_ways():

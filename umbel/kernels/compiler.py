@@ -69,7 +69,7 @@ def _compiled(function: Callable[..., Any], compiler: Compiler) -> Callable[...,
     def call(*args: Any, **kwargs: Any) -> tuple[Any, bool]:
         # These settings are per thread, and checkpointed layers run again on autograd's thread.
         # A layer is small enough for DDP to overlap, and no start-up check would see DDP's splitting of graphs.
-        # Without hook guards, Dynamo would skip hooks that are added later, such as those that collect router logits.
+        # Without hook guards, Dynamo would skip hooks that are added later.
         # Duck sizing would tie two sizes together that are equal in the first call by chance.
         limit = max(torch._dynamo.config.recompile_limit, _MOST_VARIANTS)
         with (

@@ -22,6 +22,7 @@ from umbel.modeling.images import ImageReader
 from umbel.modeling.layers import compiled_layers, decoder_layers
 from umbel.modeling.layout import TreeLayout, predicting_places
 from umbel.modeling.lean import lean_layers
+from umbel.modeling.routers import keeping_router_logits, routers_in, take_router_logits
 from umbel.modeling.sharding import Bundle, is_sharded
 from umbel.modeling.target import Target, is_current
 from umbel.modeling.traits import rope_switch_length
@@ -114,6 +115,7 @@ class Scorer:
         with (
             routed_attention(self._base) if self.shares_prompts else nullcontext(),
             pinned_experts(experts_in(self._base)),
+            keeping_router_logits(routers_in(self._base)),
             compiled_layers(decoder_layers(self._base), compiler, on_eager) if compiler else lean_layers(self._base),
         ):
             yield
@@ -147,8 +149,9 @@ class Scorer:
             fed.append(reader.filler)  # under FSDP2 and DeepSpeed, all ranks must run the vision tower together
         layout = self._layout(fed)
         inputs, own_places = layout.inputs(), layout.places[: len(pairs)]
+        routers = routers_in(self._base) if router_loss else {}
         if hasattr(self._base.config.get_text_config(), "output_router_logits"):
-            inputs["output_router_logits"] = router_loss
+            inputs["output_router_logits"] = router_loss and not routers
         if self._needs_token_types:
             inputs.setdefault(TOKEN_TYPES, torch.zeros_like(inputs["input_ids"]))
         places = predicting_places(pairs, own_places, device)
@@ -166,8 +169,10 @@ class Scorer:
             def to_scores(_module: nn.Module, _args: Any, output: Any) -> tuple[Tensor, ...]:
                 series = read_output(output)
                 own = read_hidden(hidden.pop()) if read_hidden else ()
-                balance = [self._router_loss(output, own_places, inputs["input_ids"])] if router_loss else []
-                return bundle.wrap([*series, *own, *balance])
+                if not router_loss:
+                    return bundle.wrap([*series, *own])
+                logits = take_router_logits(routers) or output.router_logits
+                return bundle.wrap([*series, *own, self._router_loss(logits, own_places, inputs["input_ids"])])
 
             # DDP and FSDP follow the forward's result to find what the backward pass will reach.
             hooks.enter_context(self.model.register_forward_hook(to_scores, prepend=True))
@@ -228,13 +233,11 @@ class Scorer:
         with replaced_head(module, from_hidden), module.register_forward_hook(collect):
             yield lambda _: results.pop()
 
-    def _router_loss(self, output: Any, places: Sequence[Integers], input_ids: Tensor) -> Tensor:
+    def _router_loss(self, logits: Sequence[Tensor | None], places: Sequence[Integers], input_ids: Tensor) -> Tensor:
         """A token counts once for each sequence that it belongs to."""
         token_counts = index_tensor(np.bincount(np.concatenate(places), minlength=input_ids.numel()), input_ids.device)
         top_k = self._base.config.get_text_config().num_experts_per_tok
-        return router_balance_loss(
-            [logits for logits in output.router_logits if logits is not None], top_k, token_counts
-        )
+        return router_balance_loss([each for each in logits if each is not None], top_k, token_counts)
 
 
 def as_rows(series: Sequence[Tensor], lengths: Sequence[int]) -> list[Tensor]:

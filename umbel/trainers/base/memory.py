@@ -5,13 +5,12 @@ from bisect import bisect_right
 from collections.abc import Mapping
 from typing import Any
 
-import torch
 from torch import nn
 
 from umbel.modeling.footprint import stored_bytes
 from umbel.trainers.base.config import BaseConfig
 from umbel.trainers.base.needs import Needs
-from umbel.utils.memory import as_text, free_bytes
+from umbel.utils.memory import as_text, free_bytes, total_bytes
 
 logger = logging.getLogger(__name__)
 
@@ -62,7 +61,7 @@ class MemoryPlan:
         if args.device.type != "cuda" or is_spread:
             return cls(args)
         resident = stored_bytes({each for model in models for each in model.parameters() if each.is_cuda})
-        total = torch.cuda.get_device_properties(args.device).total_memory
+        total = total_bytes(args.device)
         needs = Needs.of(policy, args, total, **parts)
         # ZeRO-3 has loaded only this rank's part.
         resident = min(resident, sum(needs.lasting()[name] for name in ("weights", "reference", "teachers")))
