@@ -1,7 +1,7 @@
 """The GPU tests and then the GPU benchmarks, most important first, within a time limit and with no network.
 
 Each result is written as it arrives. A job that would not end in time is left for the next call, which goes on from the
-results that the output folder already holds.
+results in the output folder, unless the code has changed since.
 """
 
 import argparse
@@ -11,6 +11,7 @@ import signal
 import subprocess
 import sys
 import time
+import zlib
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from importlib.util import find_spec
@@ -113,6 +114,11 @@ def find_peer(job: Job) -> Side | None:
     return next((each for each in sides if each.has("trl") and (job.peer == "TRL" or each.has("vllm"))), None)
 
 
+def checksum(rehearses: bool) -> int:
+    paths = sorted([*ROOT.glob("umbel/**/*.py"), *ROOT.glob("benchmarks/*.py"), ROOT / "tests/test_gpu.py"])
+    return zlib.crc32(b"".join(path.read_bytes() for path in paths), rehearses)
+
+
 def as_table(results: dict[str, dict], jobs: list[Job]) -> str:
     rows = [[TESTS, *[""] * 8, results.get(TESTS, {}).get("notes", "not run yet")]]
     for job in jobs:
@@ -142,11 +148,13 @@ def main(arguments: list[str] | None = None) -> int:
         parser.exit(1, "There is no CUDA device. To rehearse without one, add --rehearse.\n")
     jobs, stored = REHEARSAL if options.rehearse else JOBS, folder / "results.json"
     folder.mkdir(parents=True, exist_ok=True)
-    results = json.loads(stored.read_text()) if stored.exists() else {}
+    earlier = json.loads(stored.read_text()) if stored.exists() else {}
+    code = checksum(options.rehearse)
+    results = earlier["results"] if earlier.get("code") == code else {}
 
     def keep(name: str, result: dict | None) -> None:
         results.update({name: result} if result else {})
-        stored.write_text(json.dumps(results, indent=1))
+        stored.write_text(json.dumps({"code": code, "results": results}, indent=1))
         (folder / "report.md").write_text(as_table(results, jobs))
         print(f"{name}: {'cut off' if result is None else result.get('notes') or 'done'}", flush=True)
 

@@ -5,8 +5,8 @@ from pathlib import Path
 
 import matplotlib.pyplot as plt
 
-from benchmarks.sides import Side
-from benchmarks.speed import cells, job_parser, run_job, summary
+from benchmarks.sides import Side, summary
+from benchmarks.speed import cells, job_parser, run_job
 from benchmarks.workloads import Workload
 
 GROUP_SIZES = (2, 4, 16)

@@ -3,8 +3,8 @@
 from contextlib import nullcontext
 from unittest.mock import patch
 
-from benchmarks.sides import Side
-from benchmarks.speed import job_parser, run_job, summary
+from benchmarks.sides import Side, summary
+from benchmarks.speed import job_parser, run_job
 from benchmarks.workloads import WORKLOADS
 from umbel.modeling.probe import UnsupportedModelError
 

@@ -8,14 +8,17 @@ from benchmarks import gpu_report
 
 
 def test_a_report_that_is_cut_off_keeps_its_results_and_the_next_call_goes_on(tmp_path, monkeypatch):
+    monkeypatch.setenv("OMP_NUM_THREADS", "1")
     first, peer, last = gpu_report.REHEARSAL
     monkeypatch.setattr(gpu_report, "REHEARSAL", [replace(first, seconds=10_000), peer, last])
     monkeypatch.setattr(gpu_report, "find_peer", lambda _: None)
-    (tmp_path / "results.json").write_text(json.dumps({gpu_report.TESTS: {"notes": "3 passed"}}))
+    (tmp_path / "results.json").write_text(
+        json.dumps({"code": gpu_report.checksum(True), "results": {gpu_report.TESTS: {"notes": "3 passed"}}})
+    )
     assert gpu_report.main(["--rehearse", "--output", str(tmp_path)]) == 0
 
     results, rows = (
-        json.loads((tmp_path / "results.json").read_text()),
+        json.loads((tmp_path / "results.json").read_text())["results"],
         (tmp_path / "report.md").read_text().splitlines(),
     )
     assert len(results[last.name]["steps"]) == 2 and results[last.name]["steps"][0]["tokens"] > 0

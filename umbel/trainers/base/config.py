@@ -22,7 +22,7 @@ from umbel.trainers.base.options import (
 
 # Options of `TrainingArguments` that act on parts of `Trainer` which we replace: their inert value, and the remedy.
 _REFUSED: dict[str, tuple[Any, str]] = {
-    "auto_find_batch_size": (False, "Set `max_tokens_per_microbatch`, which bounds memory and keeps the update."),
+    "auto_find_batch_size": (False, "Remove it. A pack that runs out of memory is halved, with the same update."),
     "batch_eval_metrics": (False, "`compute_metrics` is called once, with the whole evaluation."),
     "bf16_full_eval": (False, "Evaluation runs in the precision of training: set `bf16`."),
     "fp16_full_eval": (False, "Evaluation runs in the precision of training: set `fp16`."),
