@@ -70,7 +70,6 @@ pytestmark = pytest.mark.skipif(torch.cuda.device_count() != 1, reason="needs ex
 
 IS_SIMULATED = torch.cuda.is_available() and torch.cuda.get_device_name() == "Simulated"
 LONG_PAIRS = {"common": 70, "prompts": [1, 300], "completions": [1, 900, 1000, 30, 700]}
-MIXTURES_WITH_SYNCS = ()
 
 
 @pytest.fixture(autouse=True)
@@ -97,7 +96,7 @@ def test_architectures(name):
     assert trainer.model.device.type == "cuda"
     assert bool(trainer.fast_paths["flex_attention"]) == architecture.shares_prompts
     assert bool(trainer.fast_paths["paged_attention"]) == (architecture.backend == "decoder")
-    if architecture.backend == "decoder" and name not in MIXTURES_WITH_SYNCS:
+    if architecture.backend == "decoder":
         assert paths_off(trainer) == {}
     assert_matches_oracle(trainer)
     assert_greedy_matches(ARCHITECTURES[name].backend, tiny_model(name).cuda(), 4 if "long-rope" in name else 20)

@@ -22,7 +22,9 @@ from tests.support.training import (
 )
 from umbel import GRPOConfig, GRPOTrainer, SFTConfig, SFTTrainer
 from umbel.cli import main
+from umbel.trainers.base.tokens import as_sample
 from umbel.trainers.grpo.objective import Objective
+from umbel.types import Sequence
 
 MIB = 2**20
 SIZES = {"hidden_size": 256, "intermediate_size": 768, "head_dim": 64, "num_hidden_layers": 6, "vocab_size": 2048}
@@ -43,11 +45,11 @@ def limit(card, monkeypatch):
     """Call it to leave the card so many MiB, beside what earlier tests still hold. It returns those bytes."""
     monkeypatch.setattr("transformers.modeling_utils.caching_allocator_warmup", lambda *_: None)  # it needs 1.2 GB
     torch.compiler.reset()
-    while gc.collect():
-        pass
-    held = torch.cuda.memory_allocated()
 
     def set_free(mebibytes):
+        while gc.collect():
+            pass
+        held = torch.cuda.memory_allocated()
         card.total_memory = held + int(mebibytes * MIB)
         return held
 
@@ -198,17 +200,51 @@ def test_scoring_and_evaluating_retry_too(monkeypatch):
     assert trainer.memory_plan.ceiling and found["eval_entropy"] == pytest.approx(expected["eval_entropy"], rel=1e-5)
 
 
-def test_a_sample_that_cannot_fit_saves_the_steps_before_it(tmp_path):
-    options = {"use_cpu": False, "max_steps": 4, "num_iterations": 2, "output_dir": tmp_path}
-    unbroken, stopped, resumed = (make_trainer(**options) for _ in range(3))
+class Counting(GRPOTrainer):
+    """It changes its state in place, in a step that may then fail."""
+
+    def plan_step(self, data):
+        self.planned += 1
+        return super().plan_step(data)
+
+    def state_dict(self):
+        return super().state_dict() | {"planned": self.planned}
+
+    def load_state_dict(self, state):
+        super().load_state_dict(state)
+        self.planned = state.get("planned", torch.zeros(()))
+
+
+def test_a_sample_that_cannot_fit_saves_the_run_as_it_stood_before_that_step(tmp_path):
+    options = {"use_cpu": False, "max_steps": 4, "num_iterations": 2, "output_dir": tmp_path, "disable_dropout": False}
+    models = (tiny_model(attention_dropout=0.3) for _ in range(3))
+    unbroken, stopped, resumed = (make_trainer(model=model, kind=Counting, **options) for model in models)
+    torch.manual_seed(0)
     unbroken.train()
     failing_in_backward(stopped.model, calls=range(4, 100))
+    torch.manual_seed(0)
     with pytest.raises(torch.OutOfMemoryError) as caught:
         stopped.train()
     assert "does not fit" in caught.value.__notes__[0] and "Step 3 is saved" in caught.value.__notes__[-1]
 
     resumed.train(resume_from_checkpoint=True)
     torch.testing.assert_close(flat(resumed.model.parameters()), flat(unbroken.model.parameters()), rtol=0, atol=1e-6)
+    assert resumed.planned == 4 and resumed.memory_plan.ceiling is None
+
+
+def test_the_bound_on_packs_falls_with_every_retry():
+    trainer = make_trainer(use_cpu=False)
+    units = [[as_sample(Sequence([3] * 50, [4] * 50))] for _ in range(2)]
+    trainer.memory_plan.ceiling = 40
+    trainer._passes.halve_after(torch.OutOfMemoryError(), units)
+    assert trainer.memory_plan.ceiling == 20
+
+
+def test_a_batch_size_that_is_set_for_the_reference_bounds_its_packs():
+    trainer, units = make_dpo(use_cpu=False), [[as_sample(Sequence([n] * 50, [4] * 50))] for n in range(3, 11)]
+    with trainer._batches(1):
+        assert len(trainer._passes.cut(units)) == 4
+    assert len(trainer._passes.cut(units)) == 1
 
 
 @pytest.mark.parametrize("has_run_out", [False, True])

@@ -2,7 +2,9 @@
 
 import pytest
 import torch
+from accelerate import Accelerator
 from peft import LoraConfig, get_peft_model
+from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 
 from tests.simulated import device
@@ -95,6 +97,17 @@ def test_a_frozen_base_is_held_once_and_stays_as_it_was(tmp_path):
     assert torch.equal(naive_scores(model, [5, 6], [7, 8])[0], scores)
     model.save_pretrained(tmp_path)
     assert torch.equal(flat(AutoModelForCausalLM.from_pretrained(tmp_path).parameters()), start)
+    Accelerator().save_model(model, tmp_path / "plain")
+    assert load_file(tmp_path / "plain" / "model.safetensors").keys() == dict(model.named_parameters()).keys()
+
+
+def test_a_frozen_base_moves_only_once():
+    model, addresses = tiny_model().to("cuda", torch.bfloat16).requires_grad_(False), []
+    for _ in range(2):
+        with Engine(model, SAMPLING) as engine:
+            engine.submit(Request([5, 6], 0)).result()
+        addresses.append([each.data_ptr() for each in model.parameters()])
+    assert addresses[0] == addresses[1]
 
 
 def test_weights_that_train_stay_where_they_are():

@@ -118,16 +118,29 @@ def runs(processes):
     }
 
 
+def failing_once(function):
+    errors = [torch.OutOfMemoryError("CUDA out of memory")]
+
+    def call(*args, **kwargs):
+        if errors:
+            raise errors.pop()
+        return function(*args, **kwargs)
+
+    return call
+
+
 def running_out_of_memory(folder):
     """Rank 1 alone runs out of memory in its second step's backward pass: once, and then in a second run for good."""
     found = {}
-    for name, failures in {"recovered": {2}, "stopped": range(2, 100)}.items():
+    for name, failures in {"recovered": {2}, "stopped": range(2, 100), "in the loss": ()}.items():
         options = {"per_device_train_batch_size": 6, "max_steps": 2, "beta": 0.1, "output_dir": folder / name}
         model = tiny_model()
         model.register_buffer("broadcast_by_ddp", torch.zeros(3))
         with patch.object(Parallelism, "survives_lack_of_memory", True):  # as on a GPU
             trainer = make_trainer(model=model, **options)
             failing_in_backward(trainer.model, failures if trainer.ranks.rank else ())
+            if name == "in the loss" and trainer.ranks.rank:
+                trainer.token_loss = failing_once(trainer.token_loss)
             try:
                 trainer.train()
                 found[name] = summary(trainer) | {"ceiling": trainer.memory_plan.ceiling}

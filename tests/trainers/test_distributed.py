@@ -36,8 +36,9 @@ def test_two_processes_equal_one(ranks, name):
         assert {key: ours[key] for key in expected} == pytest.approx(expected, rel=2e-3, abs=1e-4)
 
 
-def test_a_rank_that_runs_out_of_memory_halves_its_packs_while_the_other_waits(ranks):
-    first, second = (results["out of memory"]["recovered"] for results in ranks)
+@pytest.mark.parametrize("case", ["recovered", "in the loss"])
+def test_a_rank_that_runs_out_of_memory_halves_its_packs_while_the_other_waits(ranks, case):
+    first, second = (results["out of memory"][case] for results in ranks)
     alone = summary(train(per_device_train_batch_size=12, max_steps=2, beta=0.1))
     assert first["ceiling"] is None and second["ceiling"] > 0 and torch.equal(first["update"], second["update"])
     assert relative_error(first["update"], alone["update"]) < 1e-4

@@ -54,7 +54,7 @@ def test_long_rollouts_of_a_small_model_are_never_preempted_on_80_gb():
         ("Qwen3-1.7B", False, {}, ["adamw_8bit", "--use_peft", "FSDP2 on 2 GPUs"], ["FSDP2 on 4", "completion"]),
         ("Qwen3-8B", True, {"max_completion_length": 32768}, ["max_completion_length=8192"], ["=4096", "=16384"]),
         ("Qwen3-8B", True, {"gradient_checkpointing": False, "max_completion_length": 2048}, ["checkpointing"], []),
-        ("Qwen3-8B", True, {"use_vllm": True, "vllm_mode": "colocate"}, ["vllm_enable_sleep_mode"], []),
+        ("Qwen3-8B", True, {"use_vllm": True, "vllm_mode": "colocate"}, ["--load_in_4bit"], ["sleep_mode"]),
     ],
 )
 def test_a_run_that_cannot_fit_gets_a_table_and_only_the_options_that_would_help(
@@ -72,6 +72,21 @@ def test_an_explicit_budget_overrules_an_estimate_but_not_the_size_of_the_weight
     assert "goes ahead" in caplog.text
     with pytest.raises(ValueError, match="needs at least"):
         planned("Qwen3-8B", "RTX 4090", max_tokens_per_microbatch=512).require_fit()
+
+
+def test_a_sleeping_vllm_counts_while_it_samples():
+    options = {"use_vllm": True, "vllm_mode": "colocate", "vllm_gpu_memory_utilization": 0.7}
+    with pytest.raises(ValueError, match=r"(?s)would make it fit.*vllm_enable_sleep_mode.*half the"):
+        planned("Qwen3-1.7B", "H100", **options | {"vllm_gpu_memory_utilization": 0.66}).require_fit()
+    with pytest.raises(ValueError, match=r"sampling +vLLM"):
+        planned("Qwen3-1.7B", "H100", vllm_enable_sleep_mode=True, **options).require_fit()
+
+
+def test_a_max_length_that_would_not_fit_draws_a_warning(caplog):
+    planned("Qwen3-8B", "RTX 4090", True, DPOConfig).require_fit()
+    assert not caplog.text
+    planned("Qwen3-8B", "RTX 4090", True, DPOConfig, max_length=131072).require_fit()
+    assert re.search(r"up to about \d{4} tokens", caplog.text)
 
 
 def test_a_reference_counts_unless_it_is_precomputed():

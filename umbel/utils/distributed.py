@@ -124,11 +124,11 @@ class DeferredFailure:
     _errors: list[Exception] = field(default_factory=list)
 
     @contextmanager
-    def deferred(self) -> Iterator[None]:
+    def deferred(self, but: tuple[type[Exception], ...] = ()) -> Iterator[None]:
         try:
             yield
         except Exception as error:
-            if self.ranks.size == 1:
+            if self.ranks.size == 1 or isinstance(error, but):
                 raise
             self._errors.append(error)
 

@@ -69,6 +69,7 @@ class Graphs:
 
     def _capture(self, step: Step) -> torch.cuda.CUDAGraph:
         graph, pool = torch.cuda.CUDAGraph(), self._graphs[-1].pool() if self._graphs else None
+        self._graphs.append(graph)  # now, so that `close` also destroys one whose capture fails
         with self._side_stream(), _holding_device_wide_calls():
             graph.capture_begin(pool=pool, capture_error_mode="thread_local")
             try:
@@ -77,7 +78,6 @@ class Graphs:
             finally:
                 with warnings.catch_warnings(action="ignore"):  # that a graph which was cut short is empty
                     graph.capture_end()
-        self._graphs.append(graph)
         return graph
 
     def _recover(self) -> None:

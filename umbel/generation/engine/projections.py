@@ -10,6 +10,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any, TypeAlias
+from weakref import WeakValueDictionary
 
 import torch
 import torch.nn.functional as F
@@ -32,6 +33,8 @@ class _Pending(threading.local):
 
 
 _pending = _Pending()
+# The memory of each fused matrix by its address, for as long as a weight lies in it.
+_JOINED: WeakValueDictionary[tuple[torch.device, int], torch.UntypedStorage] = WeakValueDictionary()
 
 
 def shared_inputs(model: PreTrainedModel) -> SharedInputs:
@@ -130,17 +133,25 @@ def _joined(weights: Sequence[Tensor], originals: Sequence[Tensor]) -> Tensor:
     A frozen original that is the same memory as its weight moves too. The next rollout then finds the matrix in place.
     """
     first, sizes = weights[0], [len(weight) for weight in weights]
-    if first.storage_offset() + sum(weight.numel() for weight in weights) <= _storage_size(first):
-        joined = first.as_strided((sum(sizes), first.size(1)), (first.size(1), 1))
-        if all(part.is_set_to(weight) for part, weight in zip(joined.split(sizes), weights, strict=True)):
+    storage = _JOINED.get((first.device, first.data_ptr()))
+    if storage is not None and storage.nbytes() == sum(weight.nbytes for weight in weights):
+        joined = first.new_empty(0).set_(storage, 0, (sum(sizes), first.size(1)))
+        if [part.data_ptr() for part in joined.split(sizes)] == [weight.data_ptr() for weight in weights]:
             return joined
     joined = torch.cat(list(weights))
-    for part, weight, original in zip(joined.split(sizes), weights, originals, strict=True):
+    _JOINED[joined.device, joined.data_ptr()] = joined.untyped_storage()
+    for part, weight, original in zip(map(_untied, joined.split(sizes)), weights, originals, strict=True):
         # A weight that is part of a larger buffer, as under DeepSpeed, must stay there.
         if original.is_set_to(weight) and not original.requires_grad and original.numel() == _storage_size(original):
             original.data = part
         weight.data = part
     return joined
+
+
+def _untied(view: Tensor) -> Tensor:
+    """Return the same memory as a storage of its own. Accelerate would save only one weight of a shared storage."""
+    start = int(view.storage_offset()) * view.itemsize
+    return view.new_empty(0).set_(view.untyped_storage()[start : start + view.nbytes], 0, view.shape)
 
 
 def _storage_size(tensor: Tensor) -> int:

@@ -76,7 +76,10 @@ class MemoryPlan:
 
     def require_fit(self) -> None:
         """Raise unless the longest sample fits. If explicit budgets overrule the estimates, only warn."""
-        if (needs := self.needs) is None or needs.least <= self.available:
+        if (needs := self.needs) is None:
+            return
+        if needs.least <= self.available:
+            self._warn_of_long_rows(needs)
             return
         is_overruled = self._args.max_tokens_per_microbatch or self._explicit_generation_bytes()
         certain = sum(needs.lasting().values()) + needs.training(0).get("gradients", 0)
@@ -111,6 +114,12 @@ class MemoryPlan:
         """Take over a checkpoint's budgets if they fit, since other budgets would round differently."""
         is_unchanged = state.get("explicit_tokens") == self._args.max_tokens_per_microbatch
         self.ceiling = state.get("ceiling") if is_unchanged else None
+        if self.ceiling:
+            logger.warning(
+                "A pack ran out of memory before this checkpoint was saved, so packs still have at most %d tokens. "
+                "If that memory is free again, set `max_tokens_per_microbatch` to lift the bound.",
+                self.ceiling,
+            )
         if (needs := self.needs) is None or not state.get("pack_tokens"):
             return
         room, tokens, budget = self.available + self._reserve // 2, state["pack_tokens"], state["generation_bytes"]
@@ -128,6 +137,16 @@ class MemoryPlan:
         if self.needs is None:
             return "There is no memory plan, because the run is not on a single CUDA device."
         return self._table(self.needs, *self._budgets(self.needs))
+
+    def _warn_of_long_rows(self, needs: Needs) -> None:
+        """`max_length` is only a bound, and the rows may all be shorter."""
+        limit = getattr(self._args, "max_length", None)
+        if limit and needs.peak(limit, needs.least_budget) > self.available:
+            logger.warning(
+                "`max_length` is %d, but by the memory plan only a row of up to about %d tokens fits on the GPU. A "
+                "longer one will stop the run. Lower `max_length` unless all rows are shorter than that.",
+                *(limit, self._most_tokens(needs, self.available, limit)),
+            )
 
     def _explicit_generation_bytes(self) -> int:
         return int((getattr(self._args, "generation_memory_gb", None) or 0) * 2**30)

@@ -66,7 +66,7 @@ class Needs:
         prompt, completion: The tokens of the longest sample that must fit.
         requests: The completions that this rank samples at once in its own process, or 0.
         cache: The sizes that count against the budget of sampling.
-        vllm: What colocated vLLM keeps while the model trains.
+        vllm: What colocated vLLM takes. If it `sleeps`, it gives that back while the model trains.
     """
 
     policy: Footprint
@@ -83,6 +83,7 @@ class Needs:
     requests: int
     cache: WaveBudget
     vllm: int = 0
+    sleeps: bool = False
 
     @classmethod
     def of(
@@ -109,7 +110,7 @@ class Needs:
         if samples and options.teacher_share:
             cache = cache.combined_with(WaveBudget.for_model(base_model(teachers[0]), 0))
         vllm = 0
-        if uses_vllm and options.vllm_mode == "colocate" and not options.vllm_enable_sleep_mode:
+        if uses_vllm and options.vllm_mode == "colocate":
             vllm = int(options.vllm_gpu_memory_utilization * device_bytes)
             if options.generation_memory_gb:
                 weights = own.parameters * 2 // options.vllm_tensor_parallel_size
@@ -129,6 +130,7 @@ class Needs:
             math.ceil(options.requests_at_once / args.world_size) if samples and not uses_vllm else 0,
             cache,
             vllm,
+            uses_vllm and options.vllm_enable_sleep_mode,
         )
 
     @property
@@ -146,7 +148,7 @@ class Needs:
             "teachers": sum(each.weights for each in self.teachers) * sharding.weights,
             "optimizer state": state * sharding.optimizer * self.trains,
             "DDP's gradient buckets": policy.trained * sharding.buckets,
-            "vLLM": self.vllm,
+            "vLLM": 0 if self.sleeps else self.vllm,
         }
         return {name: int(size) for name, size in sizes.items()}
 
@@ -167,7 +169,7 @@ class Needs:
     def sampling(self, budget: int) -> dict[str, int]:
         """Return what sampling adds, if every completion reaches its limit."""
         if not self.requests:
-            return {}
+            return {"vLLM": self.vllm} if self.sleeps else {}
         return {"the engine's copy of weights": self.engine_copy, "KV cache": min(budget, self._cache(self.requests))}
 
     @property
@@ -199,8 +201,10 @@ class Needs:
             yield "`optim='adamw_8bit'`", replace(self, optimizer_states=0.5)
         if self.trains and self.reference > policy.trained // 2 > policy.weights // 4:
             yield "no reference in memory: `beta=0` or `precompute_ref_log_probs=True`", replace(self, reference=0)
-        if self.vllm:
-            yield "`vllm_enable_sleep_mode=True`", replace(self, vllm=0)
+        if self.vllm and not self.sleeps:
+            yield "`vllm_enable_sleep_mode=True`", replace(self, sleeps=True)
+        if self.vllm // 2 > policy.parameters * self.itemsize + self.least_budget:
+            yield "half the `vllm_gpu_memory_utilization`", replace(self, vllm=self.vllm // 2)
         if policy.weights > policy.parameters * self.itemsize * 1.1 or policy.trained > policy.weights // 2:
             count = min(policy.trained_parameters, int(policy.parameters * _USUAL_ADAPTER))
             frozen = replace(policy, weights=policy.parameters * self.itemsize, cast=0, engine_copy=0)

@@ -73,6 +73,7 @@ class Passes:
         # Ranks must divide work alike, even if a proof was close on one.
         self._common_packer = Packer(all(self.ranks.gather(lambda: [self.policy.shares_prompts])))
         self._batch_size: int | None = None
+        self._batch_size_binds = False
         self._is_in_loss = False
 
     @property
@@ -101,13 +102,14 @@ class Passes:
     # Dividing work
 
     @contextmanager
-    def sized(self, batch_size: int) -> Iterator[None]:
-        """Meanwhile this stands in for `per_device_train_batch_size`, which bounds a pack if the plan does not."""
-        previous, self._batch_size = self._batch_size, batch_size
+    def sized(self, batch_size: int, binds: bool = False) -> Iterator[None]:
+        """Use this batch size to bound a pack if the memory plan does not, or in any case if it `binds`."""
+        previous = self._batch_size, self._batch_size_binds
+        self._batch_size, self._batch_size_binds = batch_size, binds
         try:
             yield
         finally:
-            self._batch_size = previous
+            self._batch_size, self._batch_size_binds = previous
 
     def shares(self, units: list[T], sizes: Iterable[Iterable[Size]]) -> list[list[T]]:
         """For each rank, its part of `units`, which all ranks know by their `sizes`."""
@@ -130,7 +132,8 @@ class Passes:
         planned = self.memory.pack_tokens or padded
         # The plan counts neither whole logits nor attention masks, so with those a pack stays within a padded batch.
         is_lean = all(scorer.chunks_head and scorer.attends_in_linear_memory for scorer in scorers)
-        budget = args.max_tokens_per_microbatch or (planned if is_lean else min(planned, padded))
+        planned = planned if is_lean and not self._batch_size_binds else min(planned, padded)
+        budget = args.max_tokens_per_microbatch or planned
         is_small = args.device.type == "cpu" and not args.max_tokens_per_microbatch
         budget, enough = min(budget, self.memory.ceiling or budget), _ENOUGH_FOR_A_CPU if is_small else None
         return [[units[number] for number in numbers] for numbers in packer.cut(sequences, budget, enough)]
@@ -153,7 +156,8 @@ class Passes:
                 f"or `max_length`, or train an adapter on 4-bit weights. The memory plan was:\n{self.memory}"
             )
             raise error
-        self.memory.ceiling = max(tokens // 2, 1)
+        # A reference or a teacher may count a pack's tokens differently, so make sure that the bound falls.
+        self.memory.ceiling = max(min(tokens, self.memory.ceiling or tokens) // 2, 1)
         logger.warning(
             "A pack of %d tokens ran out of memory. It runs again in smaller packs, and from now on a pack has at most "
             "%d tokens.",
@@ -177,7 +181,8 @@ class Passes:
         if pack.samples:
             tables = as_rows(list(named.values()), [sample.completion.length for sample in pack.samples])
             mask = spread(pack.samples, [sample.mask_array for sample in pack.samples], loss.device).bool()
-            with self.failure.deferred():
+            is_retried = self.parallelism.survives_lack_of_memory
+            with self.failure.deferred(but=(torch.OutOfMemoryError,) if is_retried else ()):
                 loss = loss + self._own_loss(pack, Scores.of(dict(zip(named, tables, strict=True)), mask, router_loss))
         return loss
 

@@ -24,6 +24,7 @@ from umbel.trainers.base.parallelism import Parallelism
 from umbel.trainers.base.processor import StoredProcessor
 from umbel.trainers.base.saving import Saver
 from umbel.trainers.base.settings import Settings, require_model
+from umbel.trainers.base.snapshot import Snapshot
 from umbel.trainers.base.termination import Termination
 from umbel.trainers.base.text_only import as_text_class, is_text_only
 from umbel.utils.distributed import Ranks
@@ -45,7 +46,7 @@ class SavingTrainer(Trainer):
     _termination: Termination
     _before_loading: Callable[[], None] | None = None
     _last_saved: Path | None = None
-    _state_to_save: dict[str, Any] | None = None
+    _to_save: Snapshot | None = None
 
     def set_initial_training_values(self, args: TrainingArguments, dataloader: DataLoader[Any]) -> tuple[Any, ...]:
         """Trainer would take one more step after resuming from the last."""
@@ -105,8 +106,9 @@ class SavingTrainer(Trainer):
             if self.state.best_global_step == self.state.global_step:
                 self.state.best_model_checkpoint = str(folder)
             return
-        state = (self._state_to_save or self.ranks.run(self.state_dict)) | {CHANGES: self._settings.changes(self)}
-        state[MEMORY] = self.ranks.gather(lambda: [self.memory_plan.state_dict()])
+        before = self._to_save
+        state = (before.state if before else self.ranks.run(self.state_dict)) | {CHANGES: self._settings.changes(self)}
+        state[MEMORY] = self.ranks.gather(lambda: [before.budgets if before else self.memory_plan.state_dict()])
         with self._saver.saving(folder, state, self.state.best_global_step):
             super()._save_checkpoint(model, trial)
         self._saver.prune(folder, self.state.best_model_checkpoint)
@@ -148,18 +150,23 @@ class SavingTrainer(Trainer):
     def _algorithm(self) -> str:
         return self.algorithm or type(self).__name__
 
+    def _snapshot(self) -> Snapshot:
+        return Snapshot(self.ranks.run(self.state_dict), self.memory_plan.state_dict(), self.args.device)
+
     @contextmanager
-    def _saving_on_error(self, can_save: Callable[[], bool], state: dict[str, Any] | None = None) -> Iterator[None]:
-        """Keep the steps that are done, if the run stands between two, or if `state` is from when it did."""
+    def _saving_on_error(self, can_save: Callable[[], bool], before: Snapshot | None = None) -> Iterator[None]:
+        """Keep the steps that are done, if the run stands between two, or if `before` is from when it did."""
         try:
             yield
         except Exception as error:
             if can_save() and self.ranks.all_raised(error) and self.state.global_step > self._saver.step:
-                self._state_to_save = state
+                if before:
+                    before.restore_generators()
+                self._to_save = before
                 try:
                     self._save_now()
                 finally:
-                    self._state_to_save = None
+                    self._to_save = None
                 error.add_note(f"Step {self.state.global_step} is saved. Resume with `resume_from_checkpoint=True`.")
             raise
 

@@ -168,7 +168,7 @@ class BaseTrainer(ConfigAttributes, SearchingTrainer, SavingTrainer, ABC):
         self._settings.follow(self, is_training=True)
         self._log.begin_step()
         model.train()  # now, since a change of mode makes transformers undo the forwards that we replace below
-        before = self.ranks.run(self.state_dict) if self._parallelism.survives_lack_of_memory else None
+        before = self._snapshot() if self._parallelism.survives_lack_of_memory else None
         with self._saving_on_error(lambda: self.source.can_save_after_error):
             data = self.ranks.run(lambda: self.source.take(self.state.global_step, batches))
         with self._saving_on_error(lambda: before is not None, before):
@@ -266,10 +266,10 @@ class BaseTrainer(ConfigAttributes, SearchingTrainer, SavingTrainer, ABC):
         packs = self._in_step(self.ranks.run(lambda: self.plan_step(data)))
         with inference(self.model), self._passes.policy.active():
             undo = None if self._parallelism.shards_weights else lambda: None
-            loss, _ = run_packs(
-                packs, partial(self._passes.loss, wrapped=self.model), undo, self._passes, self._log.metrics
-            )
-            self.log_metric("loss", loss * self.ranks.size)
+            run = partial(self._passes.loss, wrapped=self.model)
+            with self._passes.failure.deferred() if undo else nullcontext():
+                loss, _ = run_packs(packs, run, undo, self._passes, self._log.metrics)
+                self.log_metric("loss", loss * self.ranks.size)
         reshard(self.model)
         self._passes.failure.raise_on_every_rank()
 

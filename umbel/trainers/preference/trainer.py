@@ -98,7 +98,7 @@ class PreferenceTrainer(BaseTrainer):
 
     def _batches(self, rows: int | None = None) -> AbstractContextManager[None]:
         usual = self.args.per_device_eval_batch_size if self.is_evaluating else self.args.per_device_train_batch_size
-        return self._passes.sized((rows or usual) * self.samples_per_row)
+        return self._passes.sized((rows or usual) * self.samples_per_row, binds=bool(rows))
 
     def _totals(self, samples: list[Sample], role: Role, of_logits: RowScore | None = None) -> list[float]:
         mine = [sample for (sample,) in self._passes.mine([[sample] for sample in samples])]
