@@ -106,7 +106,8 @@ def _matrices(model: nn.Module) -> list[nn.Parameter]:
 def _saved_inputs(layer: nn.Module, itemsize: int) -> int:
     """Return the bytes that one token's inputs to the layer's trained projections take, with any dropout masks."""
     linears = [each for each in layer.modules() if isinstance(each, nn.Linear | Conv1D) and each.weight.requires_grad]
-    masks = sum(each.in_features for each in layer.modules() if hasattr(each, "lora_A") and dropout_rates(each))
+    adapted: list[Any] = [each for each in layer.modules() if hasattr(each, "lora_A")]
+    masks = sum(each.in_features for each in adapted if dropout_rates(each))
     return sum(each.nx if isinstance(each, Conv1D) else each.in_features for each in linears) * itemsize + masks
 
 

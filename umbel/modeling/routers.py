@@ -19,7 +19,7 @@ _INDEX, _LOGITS = "umbel_logits_index", "umbel_logits"
 def routers_in(model: PreTrainedModel) -> dict[nn.Module, int]:
     """Return each module that the model declares as a router, with the place of the logits in its output."""
     decoder = model.get_decoder()
-    recorder = getattr(decoder, "can_record_outputs", {}).get("router_logits")
+    recorder: Any = getattr(decoder, "can_record_outputs", {}).get("router_logits")
     if (kind := getattr(recorder, "target_class", None)) is None:
         return {}
     place = f".{recorder.layer_name.strip('.')}." if recorder.layer_name else ""

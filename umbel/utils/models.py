@@ -260,7 +260,7 @@ def overridden_forwards(modules: Iterable[nn.Module], forward: Callable[..., Any
     ours = {module: type(module) for module in modules if not hasattr(module, _OWN_FORWARD)}
     try:
         for module, kind in ours.items():
-            module.__class__ = _overriding(kind, forward)
+            module.__class__ = _overriding(kind, forward)  # type: ignore[arg-type]
         yield
     finally:
         for module, kind in ours.items():

@@ -135,7 +135,7 @@ def _joined(weights: Sequence[Tensor], originals: Sequence[Tensor]) -> Tensor:
     first, sizes = weights[0], [len(weight) for weight in weights]
     storage = _JOINED.get((first.device, first.data_ptr()))
     if storage is not None and storage.nbytes() == sum(weight.nbytes for weight in weights):
-        joined = first.new_empty(0).set_(storage, 0, (sum(sizes), first.size(1)))
+        joined = first.new_empty(0).set_(storage, 0, (sum(sizes), first.size(1)), first.stride())
         if [part.data_ptr() for part in joined.split(sizes)] == [weight.data_ptr() for weight in weights]:
             return joined
     joined = torch.cat(list(weights))
@@ -151,7 +151,7 @@ def _joined(weights: Sequence[Tensor], originals: Sequence[Tensor]) -> Tensor:
 def _untied(view: Tensor) -> Tensor:
     """Return the same memory as a storage of its own. Accelerate would save only one weight of a shared storage."""
     start = int(view.storage_offset()) * view.itemsize
-    return view.new_empty(0).set_(view.untyped_storage()[start : start + view.nbytes], 0, view.shape)
+    return view.new_empty(0).set_(view.untyped_storage()[start : start + view.nbytes], 0, view.shape, view.stride())
 
 
 def _storage_size(tensor: Tensor) -> int:
