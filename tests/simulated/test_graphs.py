@@ -70,10 +70,11 @@ def test_a_shape_is_captured_once_while_rows_come_and_go(monkeypatch):
 
     with Engine(model, Sampling(max_tokens=3)) as engine:
         monkeypatch.setattr(Graphs, "record", noting)
-        for count in [70, 3, 30, 70, 3, 30, 65, 9, 70]:
-            run_engine(engine, [Request([7, 8], draw.getrandbits(32)) for _ in range(count)])
-    assert len(captured) == len(set(captured)) and len({shape.rows for shape, _ in captured}) == 3
-    assert len(captured) <= 6
+        for _ in range(3):
+            earlier = len(captured)
+            for count in [70, 3, 30, 65, 9]:
+                run_engine(engine, [Request([7, 8], draw.getrandbits(32)) for _ in range(count)])
+    assert len(captured) == len(set(captured)) == earlier and len({shape.rows for shape, _ in captured}) == 3
 
 
 def test_a_teacher_an_adapter_and_an_fp32_head_replay_as_they_run_on_a_cpu():

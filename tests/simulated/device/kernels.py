@@ -2,6 +2,7 @@
 
 import threading
 import warnings
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -13,6 +14,7 @@ from tests.simulated.device.state import captures, card, generator, report, requ
 SYNCING = {"_local_scalar_dense", "nonzero", "masked_select", "equal", "bincount"}
 SYNCING |= {"_unique", "_unique2", "unique_dim", "unique_consecutive"}
 INDEXING = {"index", "_index_put_impl_"}
+PRODUCTS = {"mm", "bmm", "addmm", "baddbmm"}
 METADATA_ONLY = {"set_", "resize_", "is_set_to"}
 CHOOSING_BY_DEVICE = {"copy_", "convolution", "convolution_backward", "_grouped_mm"}
 TAKING_HOST_SCALARS = {"fill_", "masked_fill_", "index_fill_", "_index_put_impl_", "where"}
@@ -46,6 +48,7 @@ def _kernel(operator):
     draws = any(each.name == "generator" and each.kwarg_only for _, each in arguments)
     returns_written = bool(writes and schema.returns and schema.returns[0].alias_info)
     compute = operator if writes else {"histc": _histc, "_softmax": _softmax}.get(name, operator)
+    compute = partial(_product, operator) if name in PRODUCTS and operator._overloadname == "default" else compute
 
     def written_in(args, kwargs):
         return [args[place] if place < len(args) else kwargs.get(key) for place, key in writes]
@@ -80,6 +83,14 @@ def _kernel(operator):
         return each_tensor(flip, result)
 
     return run
+
+
+def _product(operator, *matrices, **options):
+    """Accumulate half precision in fp32, as CUDA does. That is also far faster on a CPU without native bf16."""
+    dtype = matrices[0].dtype
+    if dtype.itemsize != 2 or any(each.dtype != dtype for each in matrices):
+        return operator(*matrices, **options)
+    return operator(*(each.float() for each in matrices), **options).to(dtype)
 
 
 def _histc(values, *args, **kwargs):
