@@ -130,9 +130,9 @@ def failing_once(function):
 
 
 def running_out_of_memory(folder):
-    """Rank 1 alone runs out of memory in its second step's backward pass: once, and then in a second run for good."""
+    """Rank 1 alone runs out of memory in its second step, after a real pass and an empty one: once, or for good."""
     found = {}
-    for name, failures in {"recovered": {2}, "stopped": range(2, 100), "in the loss": ()}.items():
+    for name, failures in {"recovered": {3}, "stopped": range(3, 100), "in the loss": ()}.items():
         options = {"per_device_train_batch_size": 6, "max_steps": 2, "beta": 0.1, "output_dir": folder / name}
         model = tiny_model()
         model.register_buffer("broadcast_by_ddp", torch.zeros(3))
