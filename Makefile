@@ -20,7 +20,7 @@ ENGINES := VLLM_HOST_IP=127.0.0.1 GLOO_SOCKET_IFNAME=lo VLLM_NO_USAGE_STATS=1 DO
 
 .PHONY: demo test test-ranks test-oldest test-kernels test-simulated test-cards gpu-report compiler test-engines test-browser test-tutorial test-others chromium lint \
 	docs bench bench-gpu bench-backends bench-techniques bench-architectures bench-cpu-kernels bench-rollout \
-	bench-signals bench-startup bench-sweep differential comparison
+	bench-data bench-signals bench-startup bench-sweep differential comparison
 
 demo: .venv/ready
 	$(BIN)/python examples/demo.py
@@ -39,7 +39,7 @@ test-kernels: .venv/ready
 
 test-simulated: .venv/ready compiler
 	HF_HUB_OFFLINE=1 $(BIN)/python -m pytest -q -p tests.simulated.plugin -n auto --maxprocesses 8 \
-		tests/simulated tests/test_gpu.py $(ARGS)
+		-m "not exhaustive" tests/simulated tests/test_gpu.py $(ARGS)
 
 test-cards: .venv-cards/ready
 	.venv-cards/bin/pytest -q -n auto --maxprocesses 8 tests/cards $(ARGS)
@@ -106,6 +106,9 @@ bench-cpu-kernels: .venv/ready
 
 bench-rollout: .venv/ready
 	$(BIN)/python -m benchmarks.rollout $(ARGS)
+
+bench-data: .venv/ready
+	$(BIN)/python -m benchmarks.data $(ARGS)
 
 bench-signals: .venv/ready
 	$(BIN)/python -m benchmarks.signals $(ARGS)

@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from tests.support.chats import tokenizer_for, turn_format
-from umbel.episodes.chat_trials import TOOLS, Message
+from umbel.data.chat_trials import TOOLS, Message
 from umbel.episodes.turn_format import TurnFormat
 
 CONTROL = re.compile(r"<[|｜][^\s<>{}'\"]+[|｜]>|<(?:\w+_of_turn|/?seed:\w+|/?assistant|sep)>|\[e~\[|\]~b\]")
@@ -112,7 +112,7 @@ def _as_given(turns: TurnFormat, messages: list[Message]) -> list[Message]:
     given, call_ids = [], []
     for message in messages:
         paired = {"tool_call_id": call_ids.pop(0)} if message["role"] == "tool" and call_ids else {}
-        given.append(turns.as_given({**message, **paired}))
+        given.append(turns.template.style.message({**message, **paired}))
         if message["role"] == "assistant":
             call_ids = [call["id"] for call in given[-1].get("tool_calls", ()) if "id" in call]
     return given

@@ -34,6 +34,7 @@ class Transcript:
         calls, failures: How many tool calls were run, and how many of those gave an error.
         rewards: From the environment's `get_reward` or from the harness, by the name that the metrics use.
         error: Why it crashed, if it did.
+        tools: The schemas of the tools that the policy was first offered.
     """
 
     messages: list[Message] = field(default_factory=list)
@@ -43,3 +44,4 @@ class Transcript:
     failures: int = 0
     rewards: dict[str, float | None] = field(default_factory=dict)
     error: str | None = None
+    tools: list[Any] = field(default_factory=list)

@@ -2,8 +2,9 @@ import numpy as np
 import pytest
 
 from tests.support.models import tiny_tokenizer
-from umbel.data.feedback import FeedbackEncoder, read_label, unpaired
-from umbel.data.prompts import PromptEncoder
+from tests.support.rows import closing_tokenizer, shown
+from umbel.data.encoder import Encoder
+from umbel.data.reader import Reader, read_label
 
 ASK = [{"role": "user", "content": "hi"}]
 YES, NO = ([{"role": "assistant", "content": text}] for text in ("yes", "no"))
@@ -11,8 +12,8 @@ YES, NO = ([{"role": "assistant", "content": text}] for text in ("yes", "no"))
 
 def texts(rows, **options):
     tokenizer = tiny_tokenizer(adds_bos=True)
-    encoder = FeedbackEncoder(PromptEncoder(tokenizer, **options))
-    samples = [encoder.encode(row, index) for index, row in enumerate(unpaired(rows))]
+    encoder = Encoder(tokenizer, Reader("labels"), **options)
+    samples = [sample for index, row in enumerate(rows) for sample in encoder.row_samples(row, index)]
     return [(*(tokenizer.decode(list(ids)) for ids in sample.tokens), sample.extras["label"]) for sample in samples]
 
 
@@ -27,10 +28,10 @@ def test_any_other_label_names_its_row(value):
         read_label(value, 7)
 
 
-def test_one_bos_one_eos_and_a_token_across_the_seam():
+def test_one_bos_one_eos_and_no_token_across_the_seam():
     rows = [{"prompt": "x", "completion": end, "label": 1} for end in ("y", "y</s>")]
     assert texts(rows) == [("<s>x", "y</s>", True)] * 2
-    assert texts([{"prompt": "xa", "completion": "by", "label": 0}]) == [("<s>x", "aby</s>", False)]
+    assert texts([{"prompt": "xa", "completion": "by", "label": 0}]) == [("<s>xa", "by</s>", False)]
     assert texts([{"prompt": "vwx", "completion": "y", "label": 1}], max_length=2) == [("wx", "y</s>", True)]
 
 
@@ -46,7 +47,7 @@ def test_one_bos_one_eos_and_a_token_across_the_seam():
 )
 @pytest.mark.parametrize("source", [list, iter])
 def test_every_chat_format_gives_the_same_rows(rows, source):
-    assert texts(source(rows)) == [("<s>u:hi a:", "yes ", True), ("<s>u:hi a:", "no ", False)]
+    assert texts(source(rows)) == [("<s>u:hi a:", "yes </s>", True), ("<s>u:hi a:", "no </s>", False)]
 
 
 def test_strings_without_a_prompt_part_at_a_word():
@@ -60,8 +61,8 @@ def test_an_error_in_a_pair_names_the_pairs_row():
 
 
 def test_a_script_without_spaces_keeps_its_whole_prompt():
-    (row, _) = unpaired([{"chosen": "用户: 你好吗好", "rejected": "用户: 你好吗坏"}])
-    assert (row["prompt"], row["completion"]) == ("用户: 你好吗", "好")
+    example = Reader("pairs").read({"chosen": "用户: 你好吗好", "rejected": "用户: 你好吗坏"}, 0)
+    assert (example.prompt, example.completions) == ("用户: 你好吗", ["好", "坏"])
 
 
 @pytest.mark.parametrize("source", [list, iter])
@@ -73,12 +74,12 @@ def test_joined_data_sets_whose_gaps_are_filled_with_none(source):
         {"prompt": ASK, "completion": NO, "label": False, "chosen": None, "rejected": None},
         {"prompt": ASK, "completion": None, "label": None, "chosen": filled(ASK + YES), "rejected": filled(ASK + NO)},
     ]
-    assert [row[1:] for row in texts(source(rows))] == [("no ", False), ("yes ", True), ("no ", False)]
+    assert [row[1:] for row in texts(source(rows))] == [("no </s>", False), ("yes </s>", True), ("no </s>", False)]
 
 
 def test_a_reply_that_the_prompt_has_begun():
     rows = [{"prompt": [*ASK, {"role": "assistant", "content": "oh"}], "completion": " yes", "label": True}]
-    assert texts(rows) == [("<s>u:hi a:oh", " yes ", True)]
+    assert texts(rows) == [("<s>u:hi a:oh", " yes </s>", True)]
 
 
 def test_a_template_that_moves_the_system_message_once_a_reply_follows():
@@ -88,20 +89,24 @@ def test_a_template_that_moves_the_system_message_once_a_reply_follows():
         "{{ m.content }} {% endfor %}{% if add_generation_prompt %}a:{% endif %}"
     )
     rows = [{"prompt": [{"role": "system", "content": "be very polite"}, *ASK], "completion": YES, "label": True}]
-    assert texts(rows, template_options={"chat_template": template}) == [("u:be very polite hi a:", "yes ", True)]
+    assert texts(rows, template_options={"chat_template": template}) == [("u:be very polite hi a:", "yes </s>", True)]
 
 
 def pair_texts(row):
     tokenizer = tiny_tokenizer(adds_bos=True)
-    pair = FeedbackEncoder(PromptEncoder(tokenizer)).encode_pair(row, 0)
+    pair = Encoder(tokenizer, Reader("pairs")).row_samples(row, 0)
     return [tuple(tokenizer.decode(list(ids)) for ids in sample.tokens) for sample in pair]
 
 
-def test_both_sides_of_a_pair_begin_where_a_token_spans_the_seam_of_one():
+def test_both_sides_of_a_pair_follow_the_prompts_own_tokens():
     row = {"prompt": "xa", "chosen": "by", "rejected": "z", "label": "a column of the user's own"}
-    assert pair_texts(row) == [("<s>x", "aby</s>"), ("<s>x", "az</s>")]
+    assert pair_texts(row) == [("<s>xa", "by</s>"), ("<s>xa", "z</s>")]
 
 
 def test_a_chat_that_goes_on_past_the_other_side():
     row = {"chosen": ASK + YES + ASK + NO, "rejected": ASK + YES}
-    assert pair_texts(row) == [("<s>u:hi a:", "yes u:hi a:no "), ("<s>u:hi a:", "yes ")]
+    pair = Encoder(tokenizer := closing_tokenizer(), Reader("pairs")).row_samples(row, 0)
+    assert [shown(each, tokenizer) for each in pair] == [
+        ["<s>u:hi</s>a:«yes</s>u:hi</s>a:no</s>»"],
+        ["<s>u:hi</s>a:«yes</s>»"],
+    ]

@@ -1,7 +1,6 @@
 import csv
 import io
 import json
-from contextlib import suppress
 
 import datasets
 import pyarrow
@@ -46,7 +45,6 @@ SAVINGS = {
     "bom": lambda text: text.encode("utf-8-sig"),
     "utf-16": lambda text: text.encode("utf-16"),
     "utf-16-unmarked": lambda text: text.encode("utf-16-be"),
-    "windows-1252": lambda text: text.encode("cp1252"),
     "crlf": lambda text: text.replace("\n", "\r\n"),
     "cr": lambda text: text.replace("\n", "\r"),
     "blank-lines": lambda text: f"\n \n{text}\n\n",
@@ -104,19 +102,57 @@ def test_quotes_in_a_typed_tsv_file_are_text(read, cells):
     ]
 
 
-@pytest.mark.parametrize("text", ["Un café à 3 € ?", "naïve", "5 × 3 = ? 20°", "£5 or ½", "It’s “fine” – ok"])
-def test_windows_1252_is_read_and_named(read, caplog, text):
-    assert read("a.csv", f"prompt,label\r\n{text},1\r\n".encode("cp1252")) == [{"prompt": text, "label": "1"}]
-    assert "save it as UTF-8" in caplog.text
+@pytest.mark.parametrize(
+    ("text", "encoding"),
+    [
+        ("It’s a café", "cp1252"),
+        ("Сколько будет", "cp1251"),
+        ("二たす二は", "shift_jis"),
+        ("法国的首都", "gbk"),
+        ("żółw", "cp1250"),
+    ],
+)
+@pytest.mark.parametrize("name", ["a.csv", "a.jsonl"])
+def test_text_in_a_legacy_code_page_is_refused_with_its_line(read, name, text, encoding):
+    good = (table if name == "a.csv" else lines)([{"prompt": "café"}] * (2000 - (name == "a.csv")))
+    with pytest.raises(ValueError, match=r"line 2001: This is not UTF-8 text.*CSV UTF-8"):
+        read(name, good.encode() + lines([{"prompt": text}]).encode(encoding))
+
+
+@pytest.mark.parametrize("text", ["a\\frac{1}{2}", "\fracial\textern\n\tan \rhodes", "\b\f\t"])
+def test_json_that_a_program_wrote_is_not_taken_for_latex(read, text):
+    assert read("a.jsonl", lines([{"prompt": text}])) == [{"prompt": text}]
 
 
 @pytest.mark.parametrize(
-    "cell", ["Сколько будет".encode("cp1251"), "二たす二はいくつですか".encode("cp932"), "café café".encode()[:-1]]
+    "row",
+    [
+        {"conversations": [{"from": "human", "value": "q"}, {"from": "gpt", "value": "r"}]},
+        {"conversations": [{"from": "human", "value": "q"}], "chosen": {"from": "gpt", "value": "r"}},
+        {"messages": [{"role": "user", "content": "q"}], "tools": [{"name": "saw"}], "images": []},
+        {"input_ids": [1, 2], "labels": [1, 2]},
+        {"instruction": "q", "output": "r", "history": [["a", "b"]]},
+        {"text": "q", "meta": {"source": "web"}},
+    ],
+    ids=lambda row: " ".join(row),
 )
-def test_other_code_pages_and_damaged_text_get_a_message(read, caplog, cell):
-    with suppress(ValueError):  # some of their bytes are not Windows-1252 at all
-        read("a.csv", b"prompt,label\n" + cell + b",1\n")
-    assert "is not UTF-8" in caplog.text
+@pytest.mark.parametrize("name", ["a.json", "a.jsonl"])
+def test_a_file_of_one_row(read, name, row):
+    assert read(name, json.dumps(row)) == [row]
+
+
+def test_a_dotted_path_leads_into_a_column(read):
+    rows = [{"prompt": "q", "Reward_Model": {"ground_truth": "3"}, "answers": '["x", "y"]', "a.b": 1}]
+    columns = Columns({"solution": "reward_model.ground_truth", "label": "answers.1", "chosen": "a.b"})
+    (row,) = read("a.jsonl", lines(rows), columns)
+    assert (row["solution"], row["label"], row["chosen"], row["reward_model"]) == ("3", "y", 1, {"ground_truth": "3"})
+    with pytest.raises(ValueError, match="line 1: The column 'Reward_Model' has no 'truth'"):
+        read("a.jsonl", lines(rows), Columns({"solution": "reward_model.truth"}))
+
+
+def test_alpacas_input_stays_with_an_instruction_that_is_named_as_the_prompt(read):
+    rows = read("a.csv", "instruction,input\nAdd.,1 2\nGreet.,\n", Columns({"prompt": "instruction"}))
+    assert rows == [{"prompt": "Add.\n1 2"}, {"prompt": "Greet."}]
 
 
 @pytest.mark.parametrize("content", [table().encode("utf-16")[:-1], bytes(range(256))])
@@ -158,7 +194,11 @@ FAULTS = [
     ("a.json", json.dumps({"columns": ["prompt"], "index": [0], "data": [["a"]]}), "orient='records'"),
     ("a.json", json.dumps({"label": "v1", "data": ROWS}), "Save a list of rows"),
     ("a.json", json.dumps({"train": ROWS, "test": ROWS}), r"splits or numbered rows, \['train', 'test'\]"),
-    ("a.jsonl", '{"prompt": "a"}\n{"prompt": ' + "[" * 200 + "]" * 200 + "}", "line 2: .*over 100 levels"),
+    ("a.jsonl", '{"prompt": "a"}\n{"prompt": "\\frac{1}{2}"}', r"line 2: JSON reads \\frac as a control character"),
+    ("a.json", '[{"prompt": "2 \\times 3"}]', "line 1: .*Write each backslash twice"),
+    ("a.jsonl", '{"prompt": "\\sqrt{2}"}', "line 1: .*Write each backslash twice"),
+    ("a.csv", "prompt,price\na,1\nb,2\nTotal,3\n", "line 4: This looks like a row of totals"),
+    ("a.csv", b"PK\x03\x04\x14\xff", "is an Excel workbook"),
     pytest.param("a.json", "[" * 100_000, "line 1: .*over 100 levels", id="nested-thousands-deep"),
     ("a.csv", 'prompt,label\na,1\n"b,1\nc,0\n', "line 3: A cell opens with a double quote"),
     ("a.csv", "prompt,prompt\na,b\n", "line 1: Two columns are named 'prompt'"),

@@ -8,8 +8,8 @@ import pytest
 from PIL import Image
 
 from tests.support.vision import IMAGE, OraclePrompt, chat, picture, vision_processor
+from umbel.data.encoder import Encoder
 from umbel.data.images import read_image
-from umbel.data.prompts import PromptEncoder
 from umbel.data.rows import RowCursor, all_rows
 from umbel.modeling.vision import Vision
 
@@ -19,7 +19,7 @@ SLOT, WHAT = {"type": "image"}, {"type": "text", "text": "what"}
 @pytest.fixture
 def encoder():
     processor = vision_processor("qwen3-vl")
-    return PromptEncoder(processor.tokenizer, processor=processor, vision=Vision(processor, IMAGE))
+    return Encoder(processor.tokenizer, processor=processor, vision=Vision(processor, IMAGE))
 
 
 def saved(image, kind="PNG", **options):
@@ -94,14 +94,45 @@ def test_an_image_is_read_as_a_viewer_shows_it():
         ({"image": picture(1), "prompt": "what"}, "must be a list of messages"),
         ({"image": picture(1), "prompt": chat([SLOT, SLOT, WHAT])}, "1 images, and its prompt has 2 places"),
         ({"image": picture(1), "prompt": chat([WHAT])}, "1 images, and its prompt has 0 places"),
-        ({"image": picture(1), "prompt": chat("what <image>")}, "row 7"),
-        ({"prompt": chat("what <image>")}, "row 7 has the token that stands for an image"),
+        ({"image": picture(1), "prompt": chat("what <image><image>")}, "1 images, and its prompt has 2 places"),
+        ({"prompt": chat("what <image>"), "image": None}, "Row 7 marks the place of an image"),
+        ({"prompt": "what <image>"}, "Row 7 has the token that stands for an image"),
         ({"prompt": chat([{"type": "video"}])}, "Row 7 has a block of type 'video'"),
     ],
 )
 def test_a_bad_row_is_named(encoder, row, words):
     with pytest.raises((ValueError, TypeError, FileNotFoundError, NotImplementedError), match=words):
         encoder.encode({"prompt": chat("what")} | row, 7)
+
+
+@pytest.mark.parametrize("mode", sorted(set(Image.MODES) - {"P", "PA", "I;16N"}))
+def test_grey_is_grey_in_every_mode(mode):
+    grey, scales = Image.new("RGB", (4, 4), (128, 128, 128)), {"I": 128 * 257, "F": 0.5, "1": 1}
+    if mode[0] in "IF1":
+        image = Image.new(mode, (4, 4), scales[mode[0]])
+    else:
+        image = grey.convert({"La": "LA", "RGBa": "RGBA"}.get(mode, mode)).convert(mode)
+    assert np.abs(np.asarray(read_image(image, 0, 100)).astype(int) - (255 if mode == "1" else 128)).max() <= 2
+
+
+def test_marks_in_the_text_say_where_the_images_go(encoder):
+    marked = [*chat("<image>a"), {"role": "assistant", "content": "b"}, *chat("c<image>d")]
+    texts = [[{"type": "text", "text": text}] for text in "acd"]
+    blocks = [*chat([SLOT, *texts[0]]), marked[1], *chat([*texts[1], SLOT, *texts[2]])]
+    ours, expected = (
+        encoder.encode({"prompt": each, "images": [picture(1), picture(2)]}, 0) for each in (marked, blocks)
+    )
+    assert ours.key == expected.key and sum(len(span.pixels) for span in ours.images) == 2
+
+
+def test_text_between_images_cannot_stand_for_one(encoder):
+    def prompt(text):
+        return encoder.encode(
+            {"prompt": chat([SLOT, {"type": "text", "text": text}, SLOT]), "images": [picture(1)] * 2}, 0
+        )
+
+    assert prompt("<image></s>").ids.count(encoder.vision.token) == prompt("a").ids.count(encoder.vision.token)
+    assert encoder.tokenizer.eos_token_id not in prompt("<image></s>").ids
 
 
 @pytest.mark.parametrize("streams", [False, True])

@@ -1,14 +1,14 @@
 import pytest
 
 from tests.support.models import BOS, tiny_tokenizer
-from umbel.data.prompts import PromptEncoder
+from umbel.data.encoder import Encoder
 
 USER = {"role": "user", "content": "hi"}
 
 
 def encoded(prompt, **options):
     tokenizer = tiny_tokenizer(adds_bos=True)
-    return tokenizer.decode(PromptEncoder(tokenizer, **options).encode({"prompt": prompt}, 0).ids)
+    return tokenizer.decode(Encoder(tokenizer, **options).encode({"prompt": prompt}, 0).ids)
 
 
 def test_every_form_of_prompt_has_one_bos():
@@ -22,7 +22,7 @@ def test_template_options_and_a_reply_that_is_already_begun():
 
 
 def test_long_prompts_keep_their_end_and_are_counted():
-    encoder = PromptEncoder(tiny_tokenizer(adds_bos=True), room=4, max_length=3)
+    encoder = Encoder(tiny_tokenizer(adds_bos=True), room=4, max_length=3)
     with pytest.warns(UserWarning, match="row 1 has 6 tokens") as warned:
         prompts = [encoder.encode({"prompt": text}, index) for index, text in enumerate(["x", "cdefg", "hijkl"])]
     assert [prompt.ids for prompt in prompts] == [(BOS, 26), (7, 8, 9), (12, 13, 14)]
@@ -39,19 +39,18 @@ def test_long_prompts_keep_their_end_and_are_counted():
         ({"prompt": []}, "row 1 is empty"),
         ({"prompt": "?!"}, "row 1 is empty once tokenised"),
         ({"prompt": [1, 2]}, "must be a string, or a list of messages"),
-        ({"prompt": USER}, "must be a string, or a list of messages"),
         ({"prompt": "x", "image": b"png"}, "text only"),
         ({"prompt": [{"role": "user", "content": [{"type": "image"}]}]}, "text only"),
-        ({"prompt": "x" * 21}, "row 1 has 21 tokens, but the model's context leaves 20"),
+        ({"prompt": "x" * 21}, "row 1 has at least 21 tokens, but the model's context leaves 20"),
     ],
 )
 def test_a_bad_row_is_named(row, message):
     with pytest.raises((ValueError, TypeError, NotImplementedError), match=message):
-        PromptEncoder(tiny_tokenizer(), room=20).check([{"prompt": "fine"}, row])
+        Encoder(tiny_tokenizer(), room=20).check([{"prompt": "fine"}, row])
 
 
 def test_a_chat_without_a_template_names_the_remedy():
     tokenizer = tiny_tokenizer()
     tokenizer.chat_template = None
     with pytest.raises(ValueError, match="give prompts as strings"):
-        PromptEncoder(tokenizer).check([{"prompt": [USER]}])
+        Encoder(tokenizer).check([{"prompt": [USER]}])

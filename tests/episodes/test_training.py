@@ -35,9 +35,9 @@ from tests.support.training import (
 )
 from tests.support.vision import IMAGE, picture, vision_model, vision_processor
 from umbel import KTOConfig, MicroBatch, Prompt, Sample, Sequence, Transcript
+from umbel.data.limit import LengthLimit
 from umbel.generation import Request
 from umbel.generation.engine import decoding
-from umbel.trainers.preference.limit import LengthLimit
 
 BACKENDS = [{}, {"generation_backend": "generate"}, {"use_transformers_continuous_batching": True}]
 

@@ -7,7 +7,7 @@ import pytest
 
 from benchmarks.templates import Game
 from tests.support.chats import FAMILIES, chat_tokenizer, tokenizer_for, turn_format
-from umbel.episodes.chat_trials import TOOLS
+from umbel.data.chat_trials import TOOLS
 
 WITH_TOOLS = [family for family in FAMILIES if family != "plain"]
 OPTIONS = {"tools": TOOLS}
@@ -38,7 +38,7 @@ class Chat:
         return self.tokenizer.encode(text, add_special_tokens=False)
 
     def prompt(self, *messages):
-        given = [self.format.as_given(message) for message in messages]
+        given = [self.format.template.style.message(message) for message in messages]
         options = {**self.options, "add_generation_prompt": True, "tokenize": False}
         return self.encode(self.tokenizer.apply_chat_template(given, **options))
 
@@ -443,6 +443,9 @@ def test_neither_the_tokenizer_nor_the_messages_change():
     turns = turn_format(tokenizer)
     turns.joining_ids(history, 2, new, OPTIONS)
     turns.rewritten_ids(history, [1, 2], new, OPTIONS)
-    assert turns.as_given(history[1])["tool_calls"][0]["id"] == turns.as_given(new[0])["tool_call_id"]
+    assert (
+        turns.template.style.message(history[1])["tool_calls"][0]["id"]
+        == turns.template.style.message(new[0])["tool_call_id"]
+    )
     assert (tokenizer.backend_tokenizer.to_str(), tokenizer.chat_template, history, new) == before
     assert tokenizer.response_template is None

@@ -57,14 +57,14 @@ def test_a_run_of_format_1_goes_on_in_the_latest(tmp_path):
     run = shutil.copytree(FORMAT_1, tmp_path / "run")
     started(run, 2).completions(3, "train", [completion(images=["name"])])
     lines = [(line["format_version"], line["images"], line["transcript"]) for line in read_completions(run)]
-    assert lines == [(1, [], None), (1, [], None), (3, ["name"], None)]
+    assert lines == [(1, [], None), (1, [], None), (4, ["name"], None)]
 
 
 @pytest.mark.parametrize("name", ["starts.jsonl", "metrics.jsonl", "_completions/train.jsonl"])
 def test_a_newer_format_is_refused(tmp_path, name):
     log(started(tmp_path), "a", 1)
-    (tmp_path / name).write_text('{"format_version": 4}\n')
-    with pytest.raises(ValueError, match=r"jsonl has format version 4.*Upgrade Umbel"):
+    (tmp_path / name).write_text('{"format_version": 5}\n')
+    with pytest.raises(ValueError, match=r"jsonl has format version 5.*Upgrade Umbel"):
         history(tmp_path)
 
 

@@ -24,6 +24,26 @@ ANSWERS = [
     ("#### 72", "72", 0),
     ("", "72", 0),
     (r"\boxed{72}", "hello", None),
+    *(
+        (rf"\boxed{{{answer}}}", solution, reward)
+        for solution, right, wrong in [
+            *(
+                (each, each, "6")
+                for each in ["6+9i", "6m+1", "6t^2", "(6,-8)", "[6, 7)", "6 - x", r"\$60", "6/7", "y = 2x + 6"]
+            ),
+            ("a - b", "a-b", "b"),
+            ("1,000", "1000", "1"),
+            ("$18", "18", "1"),
+            ("5 cm", "5", "6"),
+            ("72 apples", "72", "7"),
+            ("The answer is 5", "5", "6"),
+            (r"6 \text{ square units}", "6", "7"),
+            (1e-7, "10^{-7}", "1"),
+            ({"ground_truth": r"5\sqrt{2}", "style": "rule"}, r"5\sqrt{2}", "5"),
+            (["3", "4"], "4", "5"),
+        ]
+        for answer, reward in [(right, 1), (wrong, 0)]
+    ),
     (r"\boxed{72}", None, None),
 ]
 

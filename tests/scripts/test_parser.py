@@ -26,7 +26,15 @@ def parse(tmp_path):
     return parse
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
+def test_yaml_neither_makes_a_dict_of_a_text_nor_a_text_of_a_number(parse):
+    (config,) = parse("use_cpu: true\nlr_scheduler_kwargs: {min_lr: 1e-7}\nrun_name: 1e3", "", (GRPOConfig,))
+    assert (config.lr_scheduler_kwargs, config.run_name) == ({"min_lr": 1e-7}, "1e3")
+    for text in ("{answer}", "[INST]"):
+        with pytest.raises(ValueError, match=r"`dataset_name` in .* takes text.*single quotes"):
+            parse(f"dataset_name: {text}", "", (ScriptArguments,))
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_flags_override_the_file(parse, encoding):
     text = "dataset_name: café.csv\nmax_steps: 3\nseed: 5\nshuffle_dataset: false\nneeded: 1"
     data, config, own = parse(text, "--max_steps 4 --bf16 --use_cpu", (ScriptArguments, GRPOConfig, Own), encoding)

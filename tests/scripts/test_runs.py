@@ -67,10 +67,10 @@ def test_the_other_commands_train_and_report(command):
     [
         ("a.csv", "My notes\n\nid,Text\n1,ox\n", "", "ox</s>"),
         ("a.csv", "body\nox\n", "--dataset_text_field body", "ox</s>"),
-        ("a.json", '{"chat": CHAT}', "--messages_column chat --system_prompt be", "<s>s:be u:hi a:ho "),
-        ("a.json", '{"prompt": "hi", "messages": CHAT}', "--system_prompt be", "<s>s:be u:hi a:ho "),
-        ("a.json", '{"prompt": "x", "completion": "y", "chat": CHAT}', "--messages_column chat", "<s>u:hi a:ho "),
-        ("a.tsv", "id\tMessages\n1\tCHAT\n", "--system_prompt be", "<s>s:be u:hi a:ho "),
+        ("a.json", '{"chat": CHAT}', "--messages_column chat --system_prompt be", "<s>s:be u:hi a:ho </s>"),
+        ("a.json", '{"prompt": "hi", "messages": CHAT}', "--system_prompt be", "<s>s:be u:hi a:ho </s>"),
+        ("a.json", '{"prompt": "x", "completion": "y", "chat": CHAT}', "--messages_column chat", "<s>u:hi a:ho </s>"),
+        ("a.tsv", "id\tMessages\n1\tCHAT\n", "--system_prompt be", "<s>s:be u:hi a:ho </s>"),
     ],
 )
 def test_sft_reads_texts_and_chats_from_files(name, text, flags, expected):
@@ -91,7 +91,7 @@ def test_a_system_prompt_goes_before_both_whole_chats_of_a_pair(prompt):
     flags = f"{SMALL} --dataset_name a.json --system_prompt be".split()
     trainer = run_training(umbel.DPOTrainer, umbel.DPOConfig, flags)
     ((chosen, _),), decode = trainer.source.take(0, 1), trainer.processing_class.decode
-    assert (decode(chosen.prompt.ids), decode(chosen.completion.ids)) == ("<s>s:be u:hi a:", "chosen ")
+    assert (decode(chosen.prompt.ids), decode(chosen.completion.ids)) == ("<s>s:be u:hi a:", "chosen </s>")
 
 
 @pytest.mark.parametrize("command", ["sft", "dpo"])

@@ -43,7 +43,7 @@ def test_feedback_as_a_chat():
     )
     assert train[1] == {
         "prompt": [message("user", "say yak")],
-        "completion": [message("assistant", "owl")],
+        "completion": "owl",
         "label": "false",
     }
 

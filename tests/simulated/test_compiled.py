@@ -51,9 +51,13 @@ def test_every_checkpointed_layer_runs_compiled_and_fifty_lengths_compile_nothin
     assert logged(trainer, "recompiles") == [0] * 51
 
 
-@pytest.mark.parametrize(
-    "name", ["gemma2-soft-caps", "gemma4-shared-keys", "gpt-oss-sinks", "llama4-chunks", "qwen3.5-delta-net"]
-)
+FURTHER = [
+    pytest.param(each, marks=pytest.mark.exhaustive)
+    for each in ("gemma4-shared-keys", "gpt-oss-sinks", "llama4-chunks")
+]
+
+
+@pytest.mark.parametrize("name", ["gemma2-soft-caps", "qwen3.5-delta-net", *FURTHER])
 def test_compiled_layers_give_the_oracles_update(name):
     trainer = train(model=tiny_model(name), use_cpu=False, gradient_checkpointing=True)
     assert paths_off(trainer) == {}
@@ -68,6 +72,7 @@ def test_a_mixtures_layers_are_one_graph_with_its_balancing_loss():
     assert relative_error(update(compiled.model, compiled.start), update(on_cpu.model, on_cpu.start)) < 1e-4
 
 
+@pytest.mark.exhaustive
 def test_compiled_layers_read_images_both_ways():
     trainer = train(**on_images("gemma4-two-way", gradient_checkpointing=True, use_cpu=False))
     assert paths_off(trainer) == {}

@@ -70,7 +70,10 @@ def predicted_over_measured(trainer, held):
 
 
 @pytest.mark.parametrize("method", METHODS)
-@pytest.mark.parametrize(("tokens", "checkpoints"), [(512, True), (4096, True), (1024, False)])
+@pytest.mark.parametrize(
+    ("tokens", "checkpoints"),
+    [(512, True), *(pytest.param(*each, marks=pytest.mark.exhaustive) for each in [(4096, True), (1024, False)])],
+)
 def test_the_plan_predicts_the_peak_of_training(folder, limit, tmp_path, method, tokens, checkpoints):
     """In small packs the weights dominate, and in large ones the activations."""
     held, count = limit(2000), 2 * tokens // 128
@@ -81,7 +84,6 @@ def test_the_plan_predicts_the_peak_of_training(folder, limit, tmp_path, method,
     assert predicted_over_measured(trainer, held) == pytest.approx(1, abs=0.15)
 
 
-@pytest.mark.compiles
 @pytest.mark.parametrize("method", METHODS)
 def test_the_plan_predicts_the_peak_of_grpo_with_default_options(folder, limit, tmp_path, method):
     """The card is so small that the plan bounds both the packs and the KV cache."""

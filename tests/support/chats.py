@@ -2,11 +2,11 @@
 
 import re
 from dataclasses import dataclass
-from functools import partial
 
 from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers, processors
 from transformers import PreTrainedTokenizerFast
 
+from umbel.data.template import ChatTemplate
 from umbel.episodes.turn_format import TurnFormat
 
 # With these, the ids of "t", "h" and "e" do not survive decoding and encoding. No merge can hide a line break.
@@ -288,4 +288,4 @@ def tokenizer_for(template, eos, more_special=(), prefix_space=None):
 
 
 def turn_format(tokenizer, **options):
-    return TurnFormat(tokenizer, partial(tokenizer.apply_chat_template, tokenize=False), options)
+    return TurnFormat(ChatTemplate(tokenizer, options=options))

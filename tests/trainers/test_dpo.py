@@ -68,7 +68,7 @@ def test_a_pairs_prompt_is_computed_once_in_each_model(options):
 
 
 def test_a_pair_whose_prompt_fills_max_length_is_left_out_and_counted():
-    with pytest.warns(UserWarning, match="prompt of row 4 has 14 tokens.*keep_end"):
+    with pytest.warns(UserWarning, match=r"such as row 4.*keep_end"):
         trainer = train_dpo(max_length=13, per_device_train_batch_size=11, loss_type=["sigmoid", "sft"])
     assert_matches_dpo_oracle(trainer, [NAIVE])
     assert logged(trainer, "rows/empty_ratio") == pytest.approx([2 / 11])
@@ -79,8 +79,8 @@ def test_a_pair_whose_prompt_fills_max_length_is_left_out_and_counted():
 
 @pytest.mark.parametrize("losses", [SORTED | {"ld_alpha": 0.5}, WEIGHTED], ids=["sorted", "weighted"])
 def test_a_step_without_a_pair_to_learn_from_changes_nothing(losses):
-    with pytest.warns(UserWarning, match="teach nothing"):
-        trainer = train_dpo(max_length=3, **losses)
+    with pytest.warns(UserWarning, match="nothing to teach"):
+        trainer = train_dpo(rows=iter(PAIRS), max_length=3, **losses)
     assert logged(trainer, "loss") == [0] and not update(trainer.model, trainer.start).any()
 
 
@@ -131,7 +131,7 @@ def test_images(tmp_path, options):
         vision_processor(),
     )
     encode = processor.tokenizer.encode
-    step = [(OraclePrompt(processor, row, None), encode("yes "), encode("never ")) for row in rows]
+    step = [(OraclePrompt(processor, row, None), encode("yes </s>"), encode("never </s>")) for row in rows]
     assert_matches_dpo_oracle(trainer, [step, step])
 
 
@@ -142,7 +142,7 @@ def test_keep_end_moves_an_image_but_never_cuts_it():
     length = whole.steps[0][0][0].tokens.length
     options = on_images(rows=whole.train_dataset, truncation_mode="keep_end")
     assert logged(train_dpo(**options, max_length=length - 20), "num_tokens")[0] == 2 * (length - 20)
-    with pytest.raises(ValueError, match="would cut the images of row 0"):
+    with pytest.raises(ValueError, match="would cut its images"):
         train_dpo(**options, max_length=length - 40)
 
 
@@ -156,7 +156,7 @@ def test_tools_and_the_templates_options_reach_the_prompt():
         chat_template_kwargs={"first": "use "},
     )
     texts = [tokenizer.decode(list(ids)) for sample in trainer.steps[0][0] for ids in sample.tokens]
-    assert texts == ["use saw <s>u:hi a:", "chosen ", "use saw <s>u:hi a:", "rejected "]
+    assert texts == ["use saw <s>u:hi a:", "chosen </s>", "use saw <s>u:hi a:", "rejected </s>"]
 
 
 def test_a_mixture_of_experts_adds_its_routers_loss():
@@ -222,7 +222,7 @@ def test_an_option_that_the_loss_does_not_read_draws_a_warning(options):
         ({"precompute_ref_log_probs": True, "sync_ref_model": True}, "cannot move"),
         (CASES["stream"] | {"precompute_ref_log_probs": True}, "not known ahead"),
         ({"rows": [{"prompt": "x", "completion": "y", "label": True}]}, "no 'chosen' column.*KTOTrainer"),
-        ({"rows": [*PAIRS, PAIRS[0] | {"rejected": None}]}, "Row 11 needs a 'chosen' and a 'rejected'"),
+        ({"rows": [*PAIRS, PAIRS[0] | {"rejected": None}]}, "The rejected of row 11 is missing"),
         ({"rows": ["text"]}, "Row 0 is a str"),
         ({"rows": []}, "is empty"),
         ({"extra": {"eval_dataset": [{"chosen": "x", "rejected": "y"}]}}, "The row is in 'eval_dataset'"),

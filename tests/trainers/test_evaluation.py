@@ -201,7 +201,7 @@ def test_mistakes_show_before_the_first_step():
         make_trainer(pass_k=[1], pass_reward="spread")
     with pytest.raises(ValueError, match="`eval_max_completion_length=512` leaves no room"):
         make_trainer(eval_max_completion_length=512)
-    with pytest.raises(ValueError, match="row 0 has 6 tokens"):
+    with pytest.raises(ValueError, match="row 0 has at least 6 tokens"):
         train(eval_max_completion_length=510, extra={"eval_dataset": ROWS})
 
 

@@ -132,7 +132,11 @@ def test_kto(name, options, tmp_path):
     options = options | {"per_device_train_batch_size": 4, "max_steps": 2, "output_dir": tmp_path}
     trainer, processor = train_kto(**on_images(name, rows=FEEDBACK, **options)), vision_processor(name)
     step = [
-        (OraclePrompt(processor, row, None), processor.tokenizer.encode(row["completion"] + " "), bool(row["label"]))
+        (
+            OraclePrompt(processor, row, None),
+            processor.tokenizer.encode(row["completion"] + " </s>"),
+            bool(row["label"]),
+        )
         for row in FEEDBACK
     ]
     assert_matches_kto_oracle(trainer, [step, step])
@@ -269,8 +273,7 @@ def test_zero_3_refuses_a_model_that_runs_a_layer_for_each_image():
         (make_trainer, {"max_prompt_length": 5}, "would cut the images of row 0"),
         (make_trainer, {"model": tiny_model()}, "Row 0 holds an image, but this trainer takes text only"),
         (make_trainer, {"beta": 0.1, "extra": {"ref_model": tiny_model(vocab_size=96)}}, "does not read them"),
-        (make_kto, {"rows": FEEDBACK, "max_length": 8}, "images of row 0 end at token"),
-        (make_kto, {"rows": [FEEDBACK[0] | {"completion": "<image>"}]}, "completion of row 0 has the token"),
+        (make_kto, {"rows": FEEDBACK, "max_length": 8}, "would cut its images"),
     ],
 )
 def test_what_cannot_take_images_says_so(make, options, words):

@@ -191,7 +191,7 @@ def test_a_resume_ends_on_the_same_weights(tmp_path):
     [
         ({"teacher_mixed_alpha": 0.2, "use_vllm": True}, "neither vLLM nor"),
         ({"importance_sampling_level": "sequence", "gamma": 1.0}, "average away"),
-        ({"teacher": tiny_teacher(max_position_embeddings=20)}, "row 4 has 13 tokens"),
+        ({"teacher": tiny_teacher(max_position_embeddings=20)}, "row 4 has at least 13 tokens"),
         ({"teacher_mixed_alpha": 1.0}, "below 1"),
         ({"rkl_advantage": False, "single_step_decomposition": False}, "teaches nothing"),
         ({"gradient_filtering": True}, "Pass `reward_funcs`"),

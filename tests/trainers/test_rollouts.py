@@ -136,7 +136,7 @@ def test_a_list_a_dataset_and_a_stream_give_the_same_groups(shuffle):
 
 def test_a_long_prompt_in_a_stream_is_refused_before_it_is_trained_on():
     trainer = make_trainer(rows=iter([*ROWS[:2], {"prompt": "x" * 505}, *ROWS]), max_steps=3)
-    with pytest.raises(ValueError, match="row 2 has 505 tokens"):
+    with pytest.raises(ValueError, match="row 2 has at least 505 tokens"):
         trainer.train()
     assert trainer.state.global_step == 1
 

@@ -13,7 +13,7 @@ from PIL import Image
 from tests.support.models import EOS, tiny_tokenizer
 from tests.support.training import make_config
 from tests.support.vision import IMAGE, READ_IMAGES, chat, image_rows, picture, vision_processor
-from umbel.data.prompts import PromptEncoder
+from umbel.data.encoder import Encoder
 from umbel.modeling.vision import Vision
 from umbel.report.files import read_completions, read_metrics
 from umbel.trainers.base.logs import RunLog
@@ -90,7 +90,8 @@ def test_a_line_holds_all_that_is_known_of_a_completion(tmp_path):
     [line] = read_completions(tmp_path)
     del line["attempt"], line["time"]
     assert line == {
-        "format_version": 3,
+        "format_version": 4,
+        "given_prompt": "say ox",
         "step": 3,
         "split": "eval_hard",
         "group": 0,
@@ -203,7 +204,7 @@ def test_a_tracker_with_no_open_run_is_left_alone(tmp_path, monkeypatch, name):
 
 def log_images(folder, rows, family="smolvlm", steps=1, **options):
     processor = vision_processor(family)
-    encoder = PromptEncoder(processor.tokenizer, processor=processor, vision=Vision(processor, IMAGE))
+    encoder = Encoder(processor.tokenizer, processor=processor, vision=Vision(processor, IMAGE))
     prompts = [encoder.encode(row, index) for index, row in enumerate(rows)]
     log = make_log(folder, tokenizer=processor.tokenizer, **options)
     for step in range(steps):

@@ -61,8 +61,8 @@ def test_images():
     rows, processor = image_rows(), vision_processor()
     rows = [row | {"completion": [{"role": "assistant", "content": "owl"}]} for row in rows]
     trainer = train_sft(vision_model(), rows, {"processing_class": processor}, learning_rate=0.003)
-    reply = processor.tokenizer.encode("owl ", add_special_tokens=False)
-    assert_matches_sft_oracle(trainer, [[(OraclePrompt(processor, row, None), reply, [True] * 4) for row in rows]])
+    reply = processor.tokenizer.encode("owl </s>", add_special_tokens=False)
+    assert_matches_sft_oracle(trainer, [[(OraclePrompt(processor, row, None), reply, [True] * 5) for row in rows]])
 
 
 @pytest.mark.parametrize("strategy", STRATEGIES)
@@ -121,9 +121,8 @@ def test_a_bad_row_that_shows_late_loses_no_step(tmp_path):
     rows = [{"input_ids": [3, 4, 5 + number]} for number in range(12)]
     options = {"output_dir": tmp_path, "max_steps": 3}
     with pytest.raises(ValueError, match="row 9 are"):
-        train_sft(rows=[*rows[:9], {"input_ids": []}, *rows[10:]], **options)
-    with pytest.warns(UserWarning, match="`train_dataset` was"):
-        (mended := make_sft(rows=rows, **options)).train(True)
+        train_sft(rows=iter([*rows[:9], {"input_ids": []}, *rows[10:]]), **options)
+    (mended := make_sft(rows=iter(rows), **options)).train(True)
     assert len(mended.steps) == 1
     assert torch.equal(flat(mended.model.parameters()), flat(train_sft(rows=rows, max_steps=3).model.parameters()))
 
@@ -160,8 +159,8 @@ def test_eval_packing_decides_how_held_out_rows_are_cut():
 
 
 def test_long_rows_are_cut_and_counted():
-    with pytest.warns(UserWarning, match="leaves some rows no token"):
-        trainer = train_sft(max_length=9)
+    with pytest.warns(UserWarning, match="leaves some rows, such as row 2, nothing"):
+        trainer = train_sft(rows=PAIRS[:4], max_length=9)
     assert (logged(trainer, "rows/cut_ratio"), logged(trainer, "rows/empty_ratio")) == ([0.75], [0.25])
     cut = [(p, c[: 9 - len(p)], m[: 9 - len(p)]) for p, c, m in naive_pairs(PAIRS[:4]) if len(p) < 9]
     assert_matches_sft_oracle(trainer, [cut])

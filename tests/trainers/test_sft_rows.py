@@ -2,7 +2,6 @@
 
 import json
 import warnings
-from itertools import groupby
 
 import pytest
 from datasets import Dataset
@@ -10,13 +9,12 @@ from datasets import Dataset
 from tests.support.agents import chat_model
 from tests.support.chats import FAMILIES, chat_tokenizer, turn_format
 from tests.support.models import tiny_tokenizer
+from tests.support.rows import closing_tokenizer, replies, shown
 from tests.support.sft import assert_matches_sft_oracle, make_sft, train_sft
-from tests.support.training import make_config
 from tests.support.vision import IMAGE, picture, vision_model, vision_processor
-from umbel import SFTConfig
-from umbel.data.prompts import PromptEncoder
-from umbel.episodes.conversations import feedback_encoder
-from umbel.trainers.sft.rows import RowEncoder
+from umbel.data.encoder import Encoder
+from umbel.data.limit import INCOMPLETE
+from umbel.data.reader import Reader
 
 CHAT = [{"role": role, "content": text} for role, text in zip(["user", "assistant"] * 2, "qrst", strict=True)]
 TOOLS = [{"type": "function", "function": {"name": "find", "description": "Finds.", "parameters": {"properties": {}}}}]
@@ -31,17 +29,14 @@ def transcript(*calls):
     return [CHAT[0], asking, {"role": "tool", "name": "find", "content": "RESULT"}, {**CHAT[1], "content": "ANSWER"}]
 
 
-def texts_of(row, tokenizer, formatting_func=None, **options):
-    return RowEncoder(PromptEncoder(tokenizer), make_config(SFTConfig, **options), formatting_func).encode(row, 7)
+def sample_of(row, tokenizer, formatting_func=None, **options):
+    losses = options.get("completion_only_loss"), options.get("assistant_only_loss", False)
+    reader = Reader("imitation", options.get("dataset_text_field", "text"), formatting_func, *losses)
+    return Encoder(tokenizer, reader).row_samples(row, 7)[0]
 
 
 def marked(row, tokenizer=None, **options):
-    tokenizer, shown = tokenizer or tiny_tokenizer(), []
-    for text in texts_of(row, tokenizer, **options):
-        runs = groupby(zip(text.ids.tolist(), text.mask.tolist(), strict=True), key=lambda pair: pair[1])
-        parts = ((is_target, tokenizer.decode([token for token, _ in run])) for is_target, run in runs)
-        shown.append("".join(f"«{part}»" if is_target else part for is_target, part in parts))
-    return shown
+    return shown(sample_of(row, tokenizer := tokenizer or closing_tokenizer(), **options), tokenizer)
 
 
 SHAREGPT = [{"from": "human", "value": "q"}, {"from": "gpt", "value": "r"}]
@@ -57,19 +52,19 @@ ONLY_TURNS = {"assistant_only_loss": True}
         ({"body": "ox"}, {"dataset_text_field": "body"}, "o«x</s>»"),
         ({"word": "ox"}, {"formatting_func": lambda row: f"say {row['word']}"}, "s«ay ox</s>»"),
         ({"prompt": "say:", "completion": " ox"}, {}, "say:« ox</s>»"),
-        ({"prompt": "say a", "completion": "b"}, {}, "say «ab</s>»"),
+        ({"prompt": "say a", "completion": "b"}, {}, "say a«b</s>»"),
         ({"prompt": "say:", "completion": " ox"}, {"completion_only_loss": False}, "s«ay: ox</s>»"),
-        ({"messages": CHAT}, {}, "<s>«u:q a:r u:s a:t »"),
-        ({"messages": json.dumps(CHAT)}, ONLY_TURNS, "<s>u:q a:«r »u:s a:«t »"),
-        ({"messages": CHAT[:3]}, ONLY_TURNS, "<s>u:q a:«r »"),
-        ({"conversations": SHAREGPT}, ONLY_TURNS, "<s>u:q a:«r »"),
-        ({"prompt": CHAT[:1], "completion": CHAT[1:]}, {}, "<s>u:q a:«r u:s a:t »"),
-        ({"prompt": CHAT[:1], "completion": CHAT[1:]}, ONLY_TURNS, "<s>u:q a:«r »u:s a:«t »"),
-        ({"prompt": CHAT[:3], "completion": "t"}, ONLY_TURNS, "<s>u:q a:r u:s a:«t »"),
-        ({"prompt": CHAT[:2], "completion": "t"}, ONLY_TURNS, "<s>u:q a:r«t »"),
-        ({"conversations": SHAREGPT, "system": "be"}, ONLY_TURNS, "<s>s:be u:q a:«r »"),
+        ({"messages": CHAT}, {}, "<s>«u:q</s>a:r</s>u:s</s>a:t</s>»"),
+        ({"messages": json.dumps(CHAT)}, ONLY_TURNS, "<s>u:q</s>a:«r</s>»u:s</s>a:«t</s>»"),
+        ({"messages": CHAT[:3]}, ONLY_TURNS, "<s>u:q</s>a:«r</s>»"),
+        ({"conversations": SHAREGPT}, ONLY_TURNS, "<s>u:q</s>a:«r</s>»"),
+        ({"prompt": CHAT[:1], "completion": CHAT[1:]}, {}, "<s>u:q</s>a:«r</s>u:s</s>a:t</s>»"),
+        ({"prompt": CHAT[:1], "completion": CHAT[1:]}, ONLY_TURNS, "<s>u:q</s>a:«r</s>»u:s</s>a:«t</s>»"),
+        ({"prompt": CHAT[:3], "completion": "t"}, ONLY_TURNS, "<s>u:q</s>a:r</s>u:s</s>a:«t</s>»"),
+        ({"prompt": CHAT[:2], "completion": "t"}, ONLY_TURNS, "<s>u:q</s>a:r«t</s>»"),
+        ({"conversations": SHAREGPT, "system": "be"}, ONLY_TURNS, "<s>s:be</s>u:q</s>a:«r</s>»"),
         ({"body": "ox", "messages": CHAT}, {"dataset_text_field": "body"}, "o«x</s>»"),
-        ({"messages": [CHAT[0], {**CHAT[1], "content": [{"type": "text", "text": "r"}]}]}, {}, "<s>«u:q a:r »"),
+        ({"messages": [CHAT[0], {**CHAT[1], "content": [{"type": "text", "text": "r"}]}]}, {}, "<s>«u:q</s>a:r</s>»"),
         (IDS, {}, "a«cde»"),
         (IDS | {"labels": [-100, 5, -100, 7]}, {}, "a«c»d«e»"),
         (IDS | {"assistant_masks": [0, 0, 1, 1], "attention_mask": [1, 1, 1, 0]}, {}, "ac«d»"),
@@ -80,14 +75,16 @@ def test_the_targets_of_each_kind(row, options, expected):
     assert marked(row, **options) == [expected]
 
 
-def test_a_templates_own_marks_decide():
+def test_a_templates_own_marks_decide_except_that_the_stop_token_is_always_a_target():
     tokenizer = tiny_tokenizer()
     tokenizer.chat_template = (
         "{% for m in messages %}{{ m.role[0] }}:{% if m.role == 'assistant' %}{% generation %}{{ m.content }}"
-        "{% endgeneration %}{% else %}{{ m.content }}{% endif %} {% endfor %}"
+        "{% endgeneration %}{% else %}{{ m.content }}{% endif %}</s> {% endfor %}"
     )
-    assert marked({"messages": CHAT}, tokenizer, **ONLY_TURNS) == ["u:q a:«r» u:s a:«t» "]
-    assert marked({"prompt": CHAT[:3], "completion": CHAT[3:]}, tokenizer, **ONLY_TURNS) == ["u:q a:r u:s a:«t» "]
+    assert marked({"messages": CHAT}, tokenizer, **ONLY_TURNS) == ["u:q</s> a:«r</s>» u:s</s> a:«t</s>»"]
+    assert marked({"prompt": CHAT[:3], "completion": CHAT[3:]}, tokenizer, **ONLY_TURNS) == [
+        "u:q</s> a:r</s> u:s</s> a:«t</s>»"
+    ]
 
 
 def test_each_turn_keeps_reasoning_that_later_history_drops():
@@ -102,13 +99,8 @@ def test_each_turn_keeps_reasoning_that_later_history_drops():
 @pytest.mark.parametrize("family", sorted(FAMILIES.keys() - {"plain"}))
 def test_a_transcript_teaches_what_an_episode_reads_back(family):
     tokenizer, row = chat_tokenizer(family), {"messages": transcript(call(guest="Ann")), "tools": TOOLS}
-    texts, turns, form = texts_of(row, tokenizer, **ONLY_TURNS), [], turn_format(tokenizer)
-    for text in texts:
-        for is_target, run in groupby(range(len(text.ids)), key=text.mask.__getitem__):
-            start, *_, last = [*(places := list(run)), places[-1]]
-            ids = text.ids[start : last + 1].tolist()
-            stop = next((place for place, token in enumerate(ids) if token in form.stop_ids), None)
-            turns += [(ids[: None if stop is None else stop + 1], text.ids[:start].tolist())] * bool(is_target)
+    form, turns = turn_format(tokenizer), replies(sample_of(row, tokenizer, **ONLY_TURNS))
+    turns = [(ids[: 1 + next(n for n, id_ in enumerate(ids) if id_ in form.stop_ids)], read) for read, ids in turns]
     assert len(turns) == 2 and not any("RESULT" in tokenizer.decode(ids) for ids, _ in turns)
     assert all(set(ids) & set(form.stop_ids) for ids, _ in turns)
     calling, answering = (form.parse(ids, prefix, TOOLS) for ids, prefix in turns)
@@ -128,30 +120,30 @@ def test_calls_are_the_same_from_arrow_and_as_openai_writes_them():
         marked(rows[0], chat_tokenizer("plain"))
 
 
-def test_what_a_template_drops_or_cannot_tell_apart_is_said():
+def test_what_a_template_drops_is_said():
     thinking = [CHAT[0], {**CHAT[1], "content": "<think>why</think>r"}]
-    with pytest.warns(UserWarning, match="leaves out some of the assistant's text"):
+    with pytest.raises(ValueError, match="turns thinking off"):
         marked({"messages": thinking}, chat_tokenizer("deepseek-v3"))
+    with pytest.warns(UserWarning, match="leaves out part of some rows"):
+        assert (
+            INCOMPLETE in sample_of({"messages": [CHAT[0], {**CHAT[1], "reasoning": "why"}]}, chat_tokenizer()).extras
+        )
     with warnings.catch_warnings(action="error"):
         assert "why" in marked({"messages": thinking}, chat_tokenizer(), **ONLY_TURNS)[0]
-    with pytest.warns(UserWarning, match="cannot learn to stop"):
-        marked({"messages": CHAT}, **ONLY_TURNS)
-    with pytest.warns(UserWarning, match="the role 'Assistant'"):
-        marked({"messages": [*CHAT[:3], {**CHAT[3], "role": "Assistant"}]})
+    with pytest.warns(UserWarning, match="the role 'narrator'"):
+        marked({"messages": [*CHAT[:3], {**CHAT[3], "role": "narrator"}]})
     with pytest.raises(ValueError, match="or some of them"):
         marked({"messages": transcript(call(a=1), call(a=2)), "tools": TOOLS}, chat_tokenizer("gpt-oss"))
-    with pytest.raises(ValueError, match="Join consecutive replies"):
-        marked({"messages": [*CHAT[:2], CHAT[3]]}, chat_tokenizer("thinking"), **ONLY_TURNS)
 
 
 def test_a_pairs_calls_are_read_alike():
     sides = [call(guest="Ann"), call(room=3)]
     row = {"prompt": CHAT[:1], "chosen": transcript(sides[0])[1:2], "rejected": transcript(sides[1])[1:2]}
     filled = Dataset.from_list([row, row | {"chosen": row["rejected"]}])[0]
-    chosen, _ = feedback_encoder(PromptEncoder(tokenizer := chat_tokenizer())).encode_pair(filled, 0)
+    chosen, _ = Encoder(tokenizer := chat_tokenizer(), Reader("pairs")).row_samples(filled, 0)
     assert '"arguments": {"guest": "Ann"}}' in tokenizer.decode(chosen.completion.ids)
     with pytest.raises(ValueError, match="leaves them out"):
-        feedback_encoder(PromptEncoder(chat_tokenizer("plain"))).encode_pair(row, 0)
+        Encoder(chat_tokenizer("plain"), Reader("pairs")).row_samples(row, 0)
 
 
 def test_a_template_file_and_an_end_token(tmp_path):
@@ -159,7 +151,7 @@ def test_a_template_file_and_an_end_token(tmp_path):
     rows = [{"messages": CHAT}, {"text": "ox"}]
     trainer = make_sft(rows=rows, chat_template_path=str(tmp_path / "chat.jinja"), eos_token="<s>")
     shown = [trainer.processing_class.decode(entry[0].completion.id_array) for entry in trainer.source.take(0, 1)]
-    assert shown == [":r:s:t:", "x<s>"]
+    assert shown == [":r:<s>s:t:<s>", "x<s>"]
 
 
 @pytest.mark.parametrize("options", [{}, ONLY_TURNS], ids=str)
@@ -170,7 +162,10 @@ def test_an_image_in_a_later_turn_loses_no_earlier_reply(options):
     trainer = train_sft(vision_model(), rows, {"processing_class": processor}, **options)
     first, second = trainer.steps[0][0][0].sequences
     lead = "" if options else "s a:"
-    assert [processor.tokenizer.decode(each.completion) for each in (first, second)] == [f"{lead}r ", f"{lead}t "]
+    assert [processor.tokenizer.decode(each.completion) for each in (first, second)] == [
+        f"{lead}r </s>",
+        f"{lead}t </s>",
+    ]
     assert (second.prompt == IMAGE).sum() == 2 * (first.prompt == IMAGE).sum() > 0
     with pytest.raises(ValueError, match="would cut its images"):
         train_sft(vision_model(), rows, {"processing_class": processor}, max_length=5)
@@ -182,20 +177,20 @@ def test_an_image_in_a_later_turn_loses_no_earlier_reply(options):
         ("ox", {}, "Row 1 is a str"),
         ({"question": "ox"}, {}, r"Row 1 has only the columns \['question'\]"),
         ({"text": ""}, {}, "The text of row 1 is ''"),
-        ({"text": "ox", "image": picture(1)}, {}, "Row 1 has an image, which a plain text"),
-        ({"messages": "ox"}, {}, "The 'messages' of row 1 is 'ox'"),
+        ({"text": "ox", "image": picture(1)}, {}, "Row 1 holds an image"),
+        ({"messages": "ox"}, {}, "The messages of row 1 is 'ox'"),
         ({"messages": transcript({"name": "find", "arguments": "{"})}, {}, "Row 1 has the tool call"),
         ({"prompt": "ox", "completion": 3}, {}, "The completion of row 1 is 3"),
         ({"messages": CHAT}, {"completion_only_loss": True}, "which row 1 lacks"),
         ({"text": "ox"}, ONLY_TURNS, "row 1 has strings"),
         ({"messages": CHAT[:1]}, ONLY_TURNS, "Row 1 has no reply"),
         ({"messages": [CHAT[0], {"role": "assistant", "text": "r"}]}, {}, "A message of row 1 has only"),
-        ({"messages": [CHAT[0], {**CHAT[1], "weight": 0}]}, {}, "has a 'weight'"),
+        ({"messages": [CHAT[0], {**CHAT[1], "weight": 0.5}]}, {}, "has the 'weight' 0.5"),
         (IDS, ONLY_TURNS, "Row 1 needs 'assistant_masks'"),
         (IDS | {"labels": [5, 6, 7, -100]}, {}, "unshifted"),
         ({"input_ids": "3 4"}, {}, "The 'input_ids' of row 1"),
     ],
 )
 def test_a_bad_row_is_refused_before_training(row, options, message):
-    with pytest.raises((TypeError, ValueError), match=message):
+    with pytest.raises((TypeError, ValueError, NotImplementedError), match=message):
         make_sft(rows=[{"prompt": CHAT[:1], "completion": CHAT[1:2]}, row], **options)

@@ -5,6 +5,9 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, TypeAlias
 
+from umbel.data.cells import structured
+from umbel.data.reader import alpaca_prompt
+
 Row: TypeAlias = dict[str, Any]
 
 _TRAINERS_COLUMNS = ("prompt", "completion", "label", "chosen", "rejected", "solution")
@@ -15,7 +18,8 @@ class Columns:
     """Names are matched whatever their case and the spaces around them. Other columns lose only those spaces.
 
     Attributes:
-        sources: For a column that we need, its name in the data, as in `{"prompt": "question"}`.
+        sources: For a column that we need, its name in the data, as in `{"prompt": "question"}`. A dotted path
+            leads into a nested column, as in "reward_model.ground_truth" or "answers.0".
         expected: Names to match beyond the trainers' own.
         finds_images: Whether a column such as "Image" is taken for `image`, if it holds images.
     """
@@ -33,24 +37,60 @@ class Columns:
 
     @cached_property
     def _known(self) -> dict[str, str]:
-        return {loose(name): name for name in (*_TRAINERS_COLUMNS, *self.expected, *self.sources.values())}
+        roots = [source.partition(".")[0] for source in self.sources.values()]
+        return {loose(name): name for name in (*_TRAINERS_COLUMNS, *self.expected, *self.sources.values(), *roots)}
 
     def rename(self, row: Mapping[str, Any], place: str | None = None) -> Row:
-        """An error begins with `place`, such as "line 3"."""
-        known, at = self._known, f"{place}: " if place else ""
-        tidy: Row = {}
-        for written, value in row.items():
-            name = known.get(loose(written), written.strip())
-            if name in tidy:
-                raise ValueError(f"{at}Two of the columns {list(row)!r:.200} read as {name!r}. Rename or remove one.")
-            tidy[name] = value
+        """An error begins with `place`, such as "line 3". A dict that needs no renaming is returned itself."""
+        try:
+            if (plan := self._plans.get(written := tuple(row))) is None:
+                plan = self._plans[written] = self._plan(written)
+            if not plan:
+                return row if isinstance(row, dict) else dict(row)
+            renamed = {name: _inner(row[key], path, key) if path else row[key] for name, key, path in plan}
+        except ValueError as error:
+            raise ValueError(f"{place}: {error}" if place else str(error)) from error
+        if self._is_alpaca and "input" in renamed:  # the instruction alone is only half of the question
+            renamed["prompt"] = alpaca_prompt(renamed["prompt"], renamed.pop("input"))
+        return renamed
 
-        sources = {name: known[loose(source)] for name, source in self.sources.items()}
-        for name, source in sources.items():
-            if source not in tidy:
-                raise ValueError(f"{at}There is no column {source!r} to take the {name} from, only {list(tidy)}.")
-        others = {name: value for name, value in tidy.items() if name not in sources.values()}
-        return others | {name: tidy[source] for name, source in sources.items()}
+    @cached_property
+    def _is_alpaca(self) -> bool:
+        return loose(self.sources.get("prompt", "")) == "instruction" and "input" not in self.sources.values()
+
+    @cached_property
+    def _plans(self) -> dict[tuple[str, ...], list[tuple[str, str, list[str]]]]:
+        return {}
+
+    def _plan(self, written: tuple[str, ...]) -> list[tuple[str, str, list[str]]]:
+        """Return each new name, with the column and the path within it that its value comes from."""
+        tidy: dict[str, str] = {}
+        for key in written:
+            if (name := self._known.get(loose(key), key.strip())) in tidy:
+                raise ValueError(f"Two of the columns {list(written)!r:.200} read as {name!r}. Rename or remove one.")
+            tidy[name] = key
+        taken = {}
+        for name, source in self.sources.items():
+            root, *path = [source] if self._known[loose(source)] in tidy else source.split(".")
+            if self._known[loose(root)] not in tidy:
+                raise ValueError(f"There is no column {source!r} to take the {name} from, only {list(tidy)}.")
+            taken[name] = tidy[self._known[loose(root)]], path
+        moved = {key for key, path in taken.values() if not path}
+        plan = {name: (key, list[str]()) for name, key in tidy.items() if key not in moved} | taken
+        is_same = not self.sources and tuple(plan) == written
+        return [] if is_same else [(name, key, path) for name, (key, path) in plan.items()]
+
+
+def _inner(cell: Any, path: list[str], column: str) -> Any:
+    for key in path:
+        parent = structured(cell) if isinstance(cell, str) else cell
+        try:
+            cell = parent[int(key)] if isinstance(parent, list) else parent[key]
+        except (LookupError, TypeError, ValueError) as error:
+            raise ValueError(
+                f"The column {column!r} has no {'.'.join(path)!r} in it. It is {parent!r:.200}."
+            ) from error
+    return cell
 
 
 def loose(name: str) -> str:

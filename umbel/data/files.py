@@ -1,11 +1,9 @@
 """Choosing a reader by a file's suffix, and saying where in the file a fault lies."""
 
-import logging
-from collections.abc import Iterator
-from contextlib import contextmanager
+import json
+from collections.abc import Callable
 from pathlib import Path
 
-import chardet
 import pyarrow.parquet
 
 from umbel.data.columns import Columns, Row
@@ -15,9 +13,13 @@ from umbel.data.tables import table_rows
 
 SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet")
 _DELIMITERS = {".csv": ",", ".tsv": "\t"}
-# A few letters cannot tell code pages apart, so only Excel's Western one is offered.
-_ENCODINGS = ("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252")
-_NOT_UNICODE = "%s is not UTF-8, and is read as Windows-1252. Other scripts come out garbled: if so, save it as UTF-8."
+_SIGNATURES = {
+    b"PK\x03\x04": "an Excel workbook or another zip archive. Save it as CSV UTF-8, or unpack it",
+    b"\xd0\xcf\x11\xe0": "an old Excel workbook. Save it as CSV UTF-8",
+    b"\x1f\x8b": "compressed with gzip. Unpack it",
+    b"PAR1\x15": "a Parquet file. Give it the suffix .parquet",
+    b"version https://git-lfs": "a pointer of Git LFS, and not the file itself. Run `git lfs pull`",
+}
 
 
 def read_rows(path: str | Path, columns: Columns | None = None) -> list[Row]:
@@ -25,17 +27,21 @@ def read_rows(path: str | Path, columns: Columns | None = None) -> list[Row]:
 
     Every cell of a CSV or TSV file stays the text it is, except that the paths of images are given in full.
     """
-    path, columns = Path(path), columns or Columns()
+    path, columns = Path(path).expanduser(), columns or Columns()
     if not path.is_file():
         raise FileNotFoundError(f"There is no data file {path}. Give its path from {Path.cwd()}, or in full.")
     if (suffix := path.suffix.lower()) not in SUFFIXES:
         raise ValueError(f"{path} is not a kind of file that Umbel reads. Save it as one of {', '.join(SUFFIXES)}.")
     text = "" if suffix == ".parquet" else read_text(path)
-    try:  # each row comes with its place, such as "line 3", and every error begins with a place too
-        placed = table_rows(text, _DELIMITERS[suffix], columns) if suffix in _DELIMITERS else json_rows(text, columns)
+    try:  # every error begins with a place, such as "line 3"
         if suffix == ".parquet":
-            placed = ((f"row {n}", row) for n, row in enumerate(pyarrow.parquet.read_table(path).to_pylist(), start=1))
-        rows = _prepared(list(placed), columns, path.absolute().parent)
+            rows, place_of = pyarrow.parquet.read_table(path).to_pylist(), lambda number: f"row {number + 1}"
+        elif suffix in _DELIMITERS:
+            placed = list(table_rows(text, _DELIMITERS[suffix], columns))
+            rows, place_of = [row for _, row in placed], lambda number: placed[number][0]
+        else:
+            rows, place_of = json_rows(text, columns, suffix != ".json")
+        rows = _prepared(rows, place_of, columns, path.absolute().parent, not text or '"image"' in text)
     except pyarrow.ArrowException as error:
         raise ValueError(f"{path} is not a {path.suffix} file, or is cut short. Save it again. ({error})") from error
     except ValueError as error:
@@ -45,29 +51,36 @@ def read_rows(path: str | Path, columns: Columns | None = None) -> list[Row]:
     return rows
 
 
-def _prepared(placed: list[tuple[str, Row]], columns: Columns, folder: Path) -> list[Row]:
-    with _at("as a whole"):
-        names = image_columns([row for _, row in placed], columns, [folder]) if placed else {}
-    rows, others = [], columns.without_image()
-    for place, row in placed:
-        with _at(place):
-            rows.append(with_full_paths(others.rename(with_image_names(row, names)), names.values(), [folder]))
+def _prepared(
+    rows: list[Row], place_of: Callable[[int], str], columns: Columns, folder: Path, may_have_blocks: bool
+) -> list[Row]:
+    """Rename the columns, and give the paths of images in full."""
+    try:
+        names = image_columns(rows, columns, [folder]) if rows else {}
+    except ValueError as error:
+        raise ValueError(f"as a whole: {error}") from error
+    rename = columns.without_image().rename
+    for number, row in enumerate(rows):
+        try:
+            rows[number] = row = rename(with_image_names(row, names) if names else row)
+            if names or may_have_blocks:
+                rows[number] = with_full_paths(row, names.values(), [folder])
+        except ValueError as error:
+            raise ValueError(f"{place_of(number)}: {error}") from error
     return rows
 
 
-@contextmanager
-def _at(place: str) -> Iterator[None]:
-    try:
-        yield
-    except ValueError as error:
-        raise ValueError(f"{place}: {error}") from error
-
-
 def read_text(path: Path) -> str:
-    encoding = chardet.detect(path.read_bytes(), max_bytes=2**62, include_encodings=_ENCODINGS)["encoding"] or "utf-8"
-    if "1252" in encoding:
-        logging.getLogger(__name__).warning(_NOT_UNICODE, path)
+    """Read UTF-8, UTF-16 or UTF-32. Legacy code pages cannot be told apart, so a guess would garble some of them."""
+    content = path.read_bytes()
+    if kind := next((kind for start, kind in _SIGNATURES.items() if content.startswith(start)), None):
+        raise ValueError(f"{path} is {kind}.")
     try:
-        return path.read_text(encoding)
-    except UnicodeError as error:
-        raise ValueError(f"{path} is not {encoding} text, or is cut short. Save it again as UTF-8.") from error
+        text = content.decode(encoding := json.detect_encoding(content))
+    except UnicodeDecodeError as error:
+        line = error.object[: error.start].decode(encoding, "replace").count("\n") + 1
+        raise ValueError(
+            f"{path}, line {line}: This is not {encoding.removesuffix('-sig').upper()} text, or is cut short. Save it "
+            "again as UTF-8. Excel calls that 'CSV UTF-8', and `iconv -f cp1252 -t utf-8` converts its Western files."
+        ) from error
+    return text.replace("\r\n", "\n").replace("\r", "\n") if "\r" in text else text

@@ -6,6 +6,7 @@ import os
 import re
 from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
+from itertools import chain
 from pathlib import Path, PureWindowsPath
 from typing import Any
 
@@ -22,7 +23,7 @@ _STAYS_TEXT = "The model reads no images, so the column %r is passed on as it is
 
 def image_columns(rows: Sequence[Mapping[str, Any]], columns: Columns, folders: Collection[Path]) -> dict[str, str]:
     """For each column that holds images, its name for the trainers. A text data set's own "Image" is not among them."""
-    written = list(dict.fromkeys(name for row in rows for name in row))
+    written = list(dict.fromkeys(chain.from_iterable(rows)))
     source = columns.sources.get("image")
     found = {name: "image" for name in written if source and loose(name) == loose(source)}
     if source and not found:

@@ -3,7 +3,8 @@
 import copy
 import io
 import os
-from collections.abc import Iterator, Mapping
+import re
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
@@ -12,24 +13,31 @@ import datasets
 import numpy as np
 from PIL import Image, ImageOps
 
+from umbel.data.cells import is_blank
 from umbel.transcript import Message
 
 IMAGE_COLUMNS = ("image", "images")
-CHAT_COLUMNS = ("prompt", "messages", "chosen", "rejected")  # both sides of a pair may begin with its prompt
+CHAT_COLUMNS = ("prompt", "completion", "messages", "conversations", "conversation", "chosen", "rejected")
 MOST_PIXELS = 64_000_000
+IMAGE_MARK = "<image>"  # where LLaVA's, LlamaFactory's and verl's rows put an image
+_WRITTEN_BLOCK = re.compile(r"""["']type["']: ?["'](input_)?image""")
 
 
 def has_images(row: Any) -> bool:
     if not isinstance(row, Mapping):
         return False
-    return bool(column_images(row)) or any(image_blocks(row.get(name)) for name in CHAT_COLUMNS)
+    cells = [cell for name in CHAT_COLUMNS if (cell := row.get(name)) is not None]
+    cells += [request.get("messages")] if isinstance(request := row.get("input"), Mapping) else []  # OpenAI's pairs
+    kinds = {block.get("type") for cell in cells for block in blocks(cell)}
+    is_written = any(isinstance(cell, str) and cell[:1] == "[" and _WRITTEN_BLOCK.search(cell) for cell in cells)
+    return bool(column_images(row) or kinds & {"image", "image_url", "input_image"}) or is_written
 
 
 def column_images(row: Mapping[str, Any]) -> list[Any]:
     """A text row among others has None there, or in a table, an empty cell."""
     cells = (row.get(name) for name in IMAGE_COLUMNS)
-    values = (value for cell in cells for value in (cell if isinstance(cell, list | tuple) else [cell]))
-    return [value for value in values if value is not None and not (isinstance(value, str) and not value)]
+    values = (value for cell in cells for value in (cell if isinstance(cell, list | tuple | np.ndarray) else [cell]))
+    return [value for value in values if not is_blank(value)]
 
 
 def blocks(messages: Any) -> Iterator[Any]:
@@ -42,20 +50,28 @@ def blocks(messages: Any) -> Iterator[Any]:
 def as_blocks(messages: list[Any]) -> list[Message]:
     """A copy as a processor's template takes it. A data set gives each block the others' keys too, as None."""
 
-    def content(value: Any) -> Any:
-        if isinstance(value, list):
+    def content(message: Message) -> Any:
+        if isinstance(value := message.get("content"), list):
             return [{key: part for key, part in block.items() if part is not None} for block in value]
+        if value == "" and message.get("tool_calls"):  # templates ask whether a call has any text beside it
+            return []
         return [{"type": "text", "text": value}] if isinstance(value, str) else value
 
-    return [{**message, "content": content(message.get("content"))} for message in messages]
+    return [{**message, "content": content(message)} for message in messages]
 
 
 def with_images(messages: list[Any], images: list[Any], index: int) -> list[Message]:
-    """A copy in which each image block holds its image. Where there is no block, they lead the user's first text."""
+    """Return a copy in which each image block holds its image.
+
+    They go into the empty blocks, or else where the text says `<image>`, or else before the user's first text.
+    """
     filled = as_blocks(messages)
     for block in image_blocks(filled):
         for key in block.keys() & {"path", "url"}:
             block.setdefault("image", block.pop(key))
+    if images and all("image" in block for block in image_blocks(filled)):
+        for message in (each for each in filled if each["role"] != "assistant"):
+            message["content"] = [part for block in message["content"] for part in _split_at_marks(block)]
     empty = [block for block in image_blocks(filled) if "image" not in block]
     first = next((number for number, message in enumerate(messages) if message["role"] == "user"), None)
     if not empty and first is not None and isinstance(messages[first].get("content"), str):
@@ -63,11 +79,19 @@ def with_images(messages: list[Any], images: list[Any], index: int) -> list[Mess
     if len(empty) != len(images):
         raise ValueError(
             f"Row {index} has {len(images)} images, and its prompt has {len(empty)} places for them. Give one "
-            "{'type': 'image'} block for each, or give the user's message as a string."
+            "{'type': 'image'} block or one <image> mark for each, or give the user's message as a string without any."
         )
     for block, image in zip(empty, images, strict=True):
         block["image"] = image
     return filled
+
+
+def _split_at_marks(block: Message) -> Iterator[Message]:
+    if block["type"] != "text" or IMAGE_MARK not in block["text"]:
+        yield block
+        return
+    for place, text in enumerate(block["text"].split(IMAGE_MARK)):
+        yield from [{"type": "image"}] * bool(place) + [{"type": "text", "text": text}] * bool(text)
 
 
 def image_blocks(messages: Any) -> list[Message]:
@@ -107,26 +131,28 @@ def read_image(value: Any, index: int, most_pixels: int) -> Image.Image:
     """In RGB, as a viewer shows it: upright, and on white where it is transparent."""
     with opened(value, index, most_pixels) as stored:
         image = ImageOps.exif_transpose(stored)
-        if image.mode.startswith("I;16"):  # a conversion would clip it
-            image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
+        if image.mode.startswith("I") or image.mode == "F":  # a conversion would clip it
+            values = np.nan_to_num(np.asarray(image, dtype=np.float64)).clip(0)
+            scales = [65535] if "16" in image.mode else [1, 255, 65535] if image.mode == "F" else [255, 65535]
+            white = next((scale for scale in scales if values.max() <= scale), values.max())
+            image = Image.fromarray((values * (256 / (white + (white > 1)))).clip(0, 255).astype(np.uint8))
+        image = image.convert({"La": "LA", "RGBa": "RGBA"}[image.mode]) if image.mode in ("La", "RGBa") else image
         if image.has_transparency_data:
             image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-        return image.convert("RGB")
+        return image if image.mode == "RGB" else image.convert("RGB")
 
 
-def decoded_row(row: Mapping[str, Any], messages: Any, index: int, most_pixels: int) -> dict[str, Any]:
-    """As hooks and reward functions get it. `messages` are what `with_images` made of its prompt."""
-    given = {id(block["image"]): block["image"] for block in image_blocks(messages)}
-    read = {key: read_image(value, index, most_pixels) for key, value in given.items()}
-    for block in image_blocks(messages):
-        block["image"] = read[id(block["image"])]
+def decoded_row(row: Mapping[str, Any], read: Callable[[Any], Image.Image]) -> dict[str, Any]:
+    """Return the row as hooks and reward functions get it. The blocks of its prompt change in place."""
+    for block in image_blocks(row["prompt"]):
+        block["image"] = read(block["image"])
 
     def decoded(cell: Any) -> Any:
         if isinstance(cell, list):
             return list(map(decoded, cell))
-        return read.get(id(cell), cell) if isinstance(cell, Mapping | bytes) else cell  # a path stays
+        return read(cell) if isinstance(cell, Mapping | bytes) else cell  # a path stays
 
-    return {name: decoded(cell) if name in IMAGE_COLUMNS else cell for name, cell in row.items()} | {"prompt": messages}
+    return {name: decoded(cell) if name in IMAGE_COLUMNS else cell for name, cell in row.items()}
 
 
 def undecoded(dataset: Any) -> Any:

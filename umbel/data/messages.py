@@ -1,81 +1,241 @@
-"""A data set's conversations, as chat templates expect them."""
+"""Reading a conversation from any supported layout into the messages that chat templates take."""
 
+import base64
 import json
-import warnings
+import re
 from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
-from umbel.data.prompts import is_conversation
+from umbel.data.cells import structured
 from umbel.transcript import Message
 
-_SHAREGPT_ROLES = {"human": "user", "gpt": "assistant"}
-_ROLES = ("system", "developer", "user", "assistant", "tool", "ipython")
-_SAYING = {"content", "tool_calls", "reasoning_content", "reasoning", "thinking"}
+MASKED = "masked"  # the key of a message that gets no loss
+
+_ROLES = {
+    alias: role
+    for role, aliases in {
+        "system": ["system"],
+        "user": ["user", "human"],
+        "assistant": ["assistant", "gpt", "chatgpt", "model", "bot", "function_call", "tool_call"],
+        "tool": ["tool", "observation", "function", "function_response", "tool_response"],
+    }.items()
+    for alias in aliases
+}
+_LOSS_FLAGS = ("weight", "loss", "loss_mask", "train", "loss_weight", "loss_scale", "step_loss_mask")
+_REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
+_PLAIN_KEYS = {"role", "content"}
+_WRITTEN_MESSAGES = re.compile(r"""\s*\[?\s*\{\s*["']\w+["']\s*:""")
+_WRITTEN_CHAT = re.compile(
+    r"""\s*\[\s*\{\s*["'](role|from|content)["']: .*?["'](system|user|human|assistant|gpt)["']""", re.DOTALL
+)
+_SAYING = {"content", "value", "tool_calls"}
+_RESULT_TAGS = re.compile(r"\s*</?tool_response>\s*")
+_THOUGHT = re.compile(r"\s*<think>(.*?)</think>", re.DOTALL)
+_CALL_TAGS = re.compile(r"</tool_call>\s*<tool_call>")
 
 
-def read_messages(cell: Any, column: str, index: int) -> list[Message]:
-    """The cell may hold JSON, as it must in a table, and ShareGPT's `from` and `value`."""
-    cell = without_nulls(cell)
-    if isinstance(cell, str):
-        with suppress(ValueError, RecursionError):
-            cell = json.loads(cell)
-    messages: Any = list(map(_with_role, cell)) if isinstance(cell, list) else cell
-    if not is_conversation(messages):
-        raise TypeError(
-            f"The {column!r} of row {index} is {cell!r:.80}. It must be a list of messages, such as "
-            "[{'role': 'user', 'content': '…'}, {'role': 'assistant', 'content': '…'}]."
-        )
-    for message in messages:
-        _check(message, index)
-    return [with_plain_calls({**message, "content": message.get("content") or ""}, index) for message in messages]
+def is_conversation(value: Any) -> bool:
+    return (
+        isinstance(value, list) and bool(value) and all(isinstance(each, Mapping) and "role" in each for each in value)
+    )
 
 
-def with_plain_calls(message: Message, index: int) -> Message:
-    """OpenAI's API writes a call's arguments as JSON text, which most templates would quote once more."""
-    rest = {key: value for key, value in message.items() if key != "tool_calls"}
-    calls = [_call(call, index) for call in message.get("tool_calls") or ()]
-    return rest | ({"tool_calls": calls} if calls else {})
+def listed_messages(cell: Any) -> list[Any] | None:
+    """Return the messages in a cell, in their own layout, or None if it holds something else."""
+    if isinstance(cell, str) and not _WRITTEN_MESSAGES.match(cell):
+        return None
+    value = structured(cell)
+    if isinstance(value, dict):  # one message, or a list of them that `datasets` has turned into a dict of lists
+        columns = list(value.values())
+        are_lists = all(isinstance(each, list) and len(each) == len(columns[0]) for each in columns)
+        value = [dict(zip(value, row, strict=True)) for row in zip(*columns, strict=True)] if are_lists else [value]
+    is_list = isinstance(value, list) and bool(value)
+    if not (is_list and all(isinstance(each, dict) and each.keys() & {"role", "from"} for each in value)):
+        return None
+    # A string may just as well be a prompt or an answer in JSON, with keys such as "from" and "to".
+    is_known = any(_speaker(each).lower() in _ROLES and each.keys() & _SAYING for each in value)
+    return value if is_known or not isinstance(cell, str) else None
 
 
-def without_nulls(value: Any) -> Any:
-    """Arrow gives each dict the keys of all others in its place, as None. A null within JSON text stays."""
-    if isinstance(value, Mapping):
-        return {key: without_nulls(part) for key, part in value.items() if part is not None}
-    return list(map(without_nulls, value)) if isinstance(value, list) else value
+def is_broken_chat(text: str) -> bool:
+    """Whether a string that holds no messages begins as a list of them would."""
+    return bool(_WRITTEN_CHAT.match(text)) and structured(text) is text
 
 
-def _with_role(message: Any) -> Any:
-    if not isinstance(message, Mapping) or "role" in message or not {"from", "value"} <= message.keys():
-        return message
-    rest = {key: value for key, value in message.items() if key not in ("from", "value")}
-    return rest | {"role": _SHAREGPT_ROLES.get(message["from"], message["from"]), "content": message["value"]}
+def read_messages(listed: list[Any], index: int) -> list[Message]:
+    """Normalise the roles, content, reasoning, tool calls and loss flags of what `listed_messages` returned."""
+    messages: list[Message] = []
+    unanswered: list[Message] = []
+    for given in listed:
+        speaker = _speaker(given)
+        message = _message(given, speaker, index)
+        if message["role"] == "developer" and not messages:
+            message["role"] = "system"
+        if message["role"] == "tool" and unanswered:
+            call = unanswered.pop(0)
+            if speaker != "tool":  # these layouts leave it to the order to say which tool answered
+                message.setdefault("name", call["function"]["name"])
+        unanswered = [*unanswered, *message.get("tool_calls", ())] if message["role"] != "user" else []
+        if speaker in ("function_call", "tool_call") and messages and messages[-1]["role"] == "assistant":
+            messages[-1] = _merged(messages[-1], message, index)
+        elif message["role"] == "tool" and "from" in given and str(message["content"]).startswith("<tool_response>"):
+            # Hermes' data sets hold the tags that a chat template writes.
+            messages += [message | {"content": part} for part in _RESULT_TAGS.split(message["content"]) if part]
+        else:
+            messages.append(message)
+    return _in_order_of_calls(messages) if any("tool_call_id" in each for each in messages) else messages
 
 
-def _check(message: Message, index: int) -> None:
-    if not any(message.get(key) is not None for key in _SAYING):
-        raise ValueError(f"A message of row {index} has only {list(message)}. Give it a 'content', or 'tool_calls'.")
-    if message.get("weight") not in (None, 1):
+def read_tools(cell: Any, index: int) -> list[Any] | None:
+    """Return the schemas in a cell. It may also be a reward function's own column, such as a list of names."""
+    tools = structured(cell)
+    if isinstance(tools, str) and tools.lstrip().startswith(("[", "{")):
+        raise ValueError(f"The 'tools' column of row {index} is not valid JSON: {tools!r:.80}. Correct it.")
+    tools = [tools] if isinstance(tools, dict) and tools.keys() & {"name", "function"} else tools
+    if not (isinstance(tools, list) and tools and all(isinstance(each, dict) or callable(each) for each in tools)):
+        return None
+    return [
+        {"type": "function", "function": {key: value for key, value in each.items() if key != "type"}}
+        if isinstance(each, dict) and "name" in each and each.get("type", "function") == "function"
+        else each
+        for each in tools
+    ]
+
+
+def is_flag_set(value: Any, name: str, index: int) -> bool:
+    if value not in (0, 1):
         raise ValueError(
-            f"A message of row {index} has a 'weight', which is not read. Remove it. To leave early turns out of the "
-            "loss, put them in a 'prompt', and the rest in a 'completion'."
+            f"A message of row {index} has the {name!r} {value!r:.40}. A message is trained on in full or not at all, "
+            "so give 0 or 1."
         )
-    if message["role"] not in _ROLES:
-        warnings.warn(
-            f"Some messages have the role {message['role']!r:.40}, which is none of {_ROLES}. The chat template gets "
-            "them as they are, and they do not count as the assistant's turns.",
-            stacklevel=2,
+    return bool(value)
+
+
+def as_text(value: Any) -> str:
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str)
+
+
+def texts(message: Message) -> list[str]:
+    content = message.get("content") or ""
+    return [content] if isinstance(content, str) else [block.get("text") or "" for block in content]
+
+
+def _speaker(message: Message) -> str:
+    return str(message.get("role", message.get("from")))
+
+
+def _merged(reply: Message, calling: Message, index: int) -> Message:
+    """Some layouts write one turn as a message for its text, and another for each call."""
+    if reply.get(MASKED) != calling.get(MASKED):
+        raise ValueError(
+            f"Row {index} masks only a part of a turn with tool calls. Give all its messages the same flag."
         )
+    merged = reply | {"tool_calls": [*reply.get("tool_calls", ()), *calling["tool_calls"]]}
+    for key in (key for key in ("content", "reasoning_content") if calling.get(key)):
+        merged[key] = "\n".join(filter(None, (texts({"content": each.get(key)})[0] for each in (reply, calling))))
+    return merged
+
+
+def _message(given: Message, speaker: str, index: int) -> Message:
+    role = _ROLES.get(speaker.lower(), speaker)
+    if given.keys() == _PLAIN_KEYS and type(given["content"]) is str and speaker == role:
+        return given
+    message = {key: value for key, value in given.items() if value is not None and key != "from"}
+    content = _pop_first(message, "content", "value", "refusal")
+    thought = _pop_first(message, *_REASONING_KEYS)
+    calls = structured(_pop_first(message, "tool_calls", "function_call", "calls") or [])
+    if speaker in ("function_call", "tool_call") and not calls:
+        (thought, calls), content = _written_calls(content, thought), ""
+    if content is None and not (calls or thought):
+        raise ValueError(f"A message of row {index} has only {list(given)}. Give it a 'content', or 'tool_calls'.")
+    if message.keys() & {"train_detail", "train_details"}:
+        raise ValueError(f"Row {index} masks a part of a message. Umbel masks whole messages, with 'train': false.")
+    if "calls" in given:  # a message from Umbel's logs
+        if message.pop("images", None):
+            raise ValueError(f"Row {index} is a logged episode with images, of which logs keep only thumbnails.")
+        message = {key: value for key, value in message.items() if key not in ("turn", "reward")}
+    flags = [is_flag_set(message.pop(name), name, index) for name in _LOSS_FLAGS if name in message]
+    message |= {"role": role, "content": _content("" if content is None else content, role, index)}
+    message |= {MASKED: True} if not all(flags) else {}
+    message |= {"reasoning_content": str(thought)} if thought else {}
+    calls = calls if isinstance(calls, list) else [calls]
+    return message | ({"tool_calls": [_call(call, index) for call in calls]} if calls else {})
+
+
+def _pop_first(message: Message, *keys: str) -> Any:
+    """Remove all of `keys`, and return the first value that is not empty, or else the first that is there."""
+    values = [message.pop(key) for key in keys if key in message]
+    return next(filter(None, values), values[0] if values else None)
+
+
+def _written_calls(content: Any, thought: Any) -> tuple[Any, Any]:
+    """ShareGPT writes a call, or a list of them, as JSON in the message. Reasoning may come before it."""
+    if not isinstance(content, str):
+        return thought, content or [None]
+    if found := _THOUGHT.match(content):
+        thought, content = found[1].strip(), content[found.end() :]
+    if (text := content.strip()).startswith("<tool_call>"):
+        text = f"[{_CALL_TAGS.sub(',', text.removeprefix('<tool_call>').removesuffix('</tool_call>'))}]"
+    return thought, structured(text) or [text]
+
+
+def _content(content: Any, role: str, index: int) -> str | list[Message]:
+    if isinstance(content, str):
+        return content
+    is_data = role == "tool" and not (isinstance(content, list) and content and all(map(_is_block, content)))
+    if is_data or isinstance(content, int | float) or content == []:
+        return as_text(content) if content != [] or is_data else ""
+    return [_block(each, index) for each in (content if isinstance(content, list) else [content])]
+
+
+def _is_block(value: Any) -> bool:
+    return isinstance(value, dict) and value.get("type") in ("text", "image", "image_url", "video", "audio")
+
+
+def _block(block: Any, index: int) -> Message:
+    match block:
+        case str(text):
+            return {"type": "text", "text": text}
+        case {"type": "image_url" | "input_image", "image_url": {"url": str(url)} | str(url)}:
+            with suppress(ValueError):
+                is_inline = url.startswith("data:")
+                return {"type": "image", "image": base64.b64decode(url.partition(",")[2]) if is_inline else url}
+        case {"type": "image"}:
+            return {("image" if key == "value" else key): value for key, value in block.items() if value is not None}
+        case {"type": kind} if kind not in ("text", "input_text", "output_text"):
+            raise NotImplementedError(f"Row {index} has a block of type {kind!r:.40}. Umbel takes text and images.")
+        case {"text": str(text)} | {"value": str(text)} | {"content": str(text)}:
+            return {"type": "text", "text": text}
+        case {"image": image}:
+            return {"type": "image", "image": image}
+    raise ValueError(f"Row {index} has the content block {block!r:.80}. Write it as {{'type': 'text', 'text': '…'}}.")
 
 
 def _call(call: Any, index: int) -> Message:
+    """OpenAI's API writes a call's arguments as JSON text, which most templates would quote once more."""
     with suppress(AttributeError, KeyError, TypeError, ValueError):
         function = call.get("function") or call
-        given = function.get("arguments") or {}
-        arguments = json.loads(given) if isinstance(given, str) else given
+        arguments = structured(given) if isinstance(given := _arguments(function), str) else given
         others = {"id": call["id"]} if call.get("id") else {}
-        return {"type": "function", **others, "function": {"name": function["name"], "arguments": dict(arguments)}}
+        return {"type": "function", **others, "function": {"name": function["name"], "arguments": {**arguments}}}
     raise ValueError(
         f"Row {index} has the tool call {call!r:.120}. Write it as "
         "{'type': 'function', 'function': {'name': '…', 'arguments': {…}}}."
     )
+
+
+def _arguments(function: Message) -> Any:
+    given = {key: value for key, value in function.items() if value and key not in ("name", "id", "type", "index")}
+    found = [given[key] for key in ("arguments", "parameters", "args", "input") if key in given]
+    return found[0] if found else None if given else {}  # a call with only unknown keys is refused
+
+
+def _in_order_of_calls(messages: list[Message]) -> list[Message]:
+    """Most templates pair results with calls by their order, whereas OpenAI's API pairs them by id."""
+    for place, message in enumerate(messages, start=1):
+        ids = [call.get("id") for call in message.get("tool_calls", ())]
+        results = {each.get("tool_call_id"): each for each in messages[place : place + len(ids)]}
+        if len(results) == len(ids) > 1 and None not in ids and results.keys() == set(ids):
+            messages[place : place + len(ids)] = [results[each] for each in ids]
+    return messages

@@ -10,7 +10,7 @@ from jinja2 import TemplateError
 from transformers import PreTrainedTokenizerBase
 
 from umbel.data.images import blocks
-from umbel.data.prompts import is_conversation
+from umbel.data.messages import is_conversation
 from umbel.types import Ids, Sample
 
 _TAG = r"(<(seed:)?(think|thinking|thought|reasoning|answer)>|\[THINK\]|<\|begin_of_thought\|>)"

@@ -52,6 +52,8 @@ class RowCursor:
         self.epoch = epoch
         self.offset = offset
         self._rows = self._rest_of_pass()
+        self._peeked: list[NumberedRow] = []
+        self._error: Exception | None = None
 
     @property
     def position(self) -> tuple[int, int]:
@@ -59,12 +61,12 @@ class RowCursor:
 
     def take(self, count: int) -> list[NumberedRow]:
         """The next rows. Too few left at the end of a pass are skipped, so no row comes twice in one batch."""
-        rows = list(islice(self._rows, count))
+        rows = self._next(count)
         if len(rows) < count:
             seen = self.offset + len(rows)
             self.epoch, self.offset = self.epoch + 1, 0
             self._rows = self._rest_of_pass()
-            rows = list(islice(self._rows, count))
+            rows = self._next(count)
             require_rows(min(seen, count), count)
             if len(rows) < count:
                 raise ValueError(
@@ -78,8 +80,22 @@ class RowCursor:
         """The next rows, or as many as are left in this pass."""
         return self._more(count) or self.take(1) + self._more(count - 1)
 
+    def finished_epochs(self, needed: int) -> int:
+        """Return the passes that are over, counting this one if it has fewer than `needed` rows left."""
+        try:
+            self._peeked += islice(self._rows, max(needed - len(self._peeked), 0))
+        except Exception as error:  # it belongs to the next step, which saves the run before it raises
+            self._error = error
+        return self.epoch + (len(self._peeked) < needed and self._error is None)
+
+    def _next(self, count: int) -> list[NumberedRow]:
+        if self._error:
+            raise self._error
+        rows, self._peeked = self._peeked[:count], self._peeked[count:]
+        return rows + list(islice(self._rows, count - len(rows)))
+
     def _more(self, count: int) -> list[NumberedRow]:
-        rows = list(islice(self._rows, count))
+        rows = self._next(count)
         self.offset += len(rows)
         return rows
 
@@ -87,14 +103,15 @@ class RowCursor:
         epoch = self.epoch if self._reshuffles else 0
         shuffler = None if self._seed is None else random.Random(derive_seed(self._seed, epoch))
         if is_stream(self._dataset):
-            if shuffler and hasattr(self._dataset, "set_epoch"):
+            if hasattr(self._dataset, "set_epoch"):
                 self._dataset.set_epoch(epoch)
             rows = enumerate(self._dataset)
-            return islice(_shuffled(rows, shuffler) if shuffler else rows, self.offset, None)
+            yield from islice(_shuffled(rows, shuffler) if shuffler else rows, self.offset, None)
+            return
         order = list(range(len(self._dataset)))
         if shuffler:
             shuffler.shuffle(order)
-        return ((index, self._dataset[index]) for index in order[self.offset :])
+        yield from ((index, self._dataset[index]) for index in order[self.offset :])
 
 
 def _shuffled(rows: Iterable[NumberedRow], shuffler: random.Random) -> Iterator[NumberedRow]:

@@ -9,6 +9,7 @@ from contextlib import suppress
 from umbel.data.columns import Columns, Row
 
 _PROGRAM_QUOTED = re.compile(r'"(?=.*(,|""))([^"]|"")*"')
+_TOTALS = re.compile(r"\s*((grand |sub)?totals?|sum|average|count):?[\s\d.,%$€£-]*", re.IGNORECASE)
 _MARGIN, _STRAY_QUOTE = re.compile(r'[^"]\t$'), re.compile(r'(?m)^"(?!"|([^"]|"")*"$)')
 
 
@@ -29,6 +30,7 @@ def table_rows(text: str, delimiter: str, columns: Columns) -> Iterator[tuple[st
     if repeated := [name for name, count in Counter(names).items() if name and count > 1]:
         raise ValueError(f"line {header_line}: Two columns are named {repeated[0]!r}. Rename or remove one.")
     width = max((place for place, name in enumerate(names, start=1) if name), default=0)
+    last: tuple[int, list[str]] = 0, []
     for line, cells in rows:
         if len(cells) < width or any(cell.strip() for cell in cells[width:]):
             raise ValueError(
@@ -37,7 +39,10 @@ def table_rows(text: str, delimiter: str, columns: Columns) -> Iterator[tuple[st
                 f"a cell that holds {delimiter!r} or a line break."
             )
         if cells != header:  # joined files repeat it. A column without a name is an index or a margin.
+            last = line, cells
             yield f"line {line}", {name: cell for name, cell in zip(names, cells, strict=False) if name}
+    if width > 1 and _TOTALS.fullmatch("\t".join(last[1])):
+        raise ValueError(f"line {last[0]}: This looks like a row of totals. Delete it, or if it is data, move it up.")
 
 
 def _cells(lines: list[str], start: int, delimiter: str, is_spaced: bool) -> Iterator[tuple[int, list[str]]]:

@@ -4,6 +4,8 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from umbel.data.messages import listed_messages
+from umbel.data.reader import CHAT_COLUMNS
 from umbel.episodes.calls import Caller
 from umbel.episodes.episode import Episode
 from umbel.episodes.threads import TrainersThread
@@ -65,4 +67,6 @@ def empty_prompt() -> list[Message]:
 
 
 def with_prompt(row: Mapping[str, Any]) -> Mapping[str, Any]:
-    return row if row.get("prompt") is not None else {**row, "prompt": AddedPrompt(empty_prompt())}
+    """A conversation in another layout is a prompt too, but an `instruction` may well be the environment's own."""
+    has_prompt = row.get("prompt") is not None or any(listed_messages(row.get(name)) for name in CHAT_COLUMNS)
+    return row if has_prompt else {**row, "prompt": AddedPrompt(empty_prompt())}

@@ -8,15 +8,17 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from umbel.data.chat import chat_text, template_columns, tokenizer_serves
+from umbel.data.encoder import Encoder
+from umbel.data.image_spans import ImageSpans
 from umbel.data.images import image_blocks
-from umbel.data.prompts import PromptEncoder
-from umbel.episodes.contents import texts
+from umbel.data.messages import texts
+from umbel.data.reader import Example
 from umbel.episodes.turn_format import TurnFormat
 from umbel.transcript import Message
-from umbel.types import Completion, Images, ImageSpan
+from umbel.types import Completion, Images
 
 _CUT = " [...] "
+_MOST_BEGUN = 256
 
 
 @dataclass(frozen=True, eq=False)
@@ -24,15 +26,31 @@ class Context:
     """A conversation so far.
 
     Attributes:
-        columns: The `tools` and `chat_template_kwargs` that it is rendered with, as a row would give them.
+        messages: What came from outside is escaped.
+        options: The keywords that the chat template gets, `tools` among them.
         added: How many tokens its latest messages from outside took.
     """
 
     messages: list[Message]
-    columns: Mapping[str, Any]
+    options: Mapping[str, Any]
     ids: NDArray[np.int32]
     images: Images = ()
     added: int = 0
+    tape: "_Tape | None" = None
+
+    def followed_by(self, ids: Any, messages: list[Message], added: int) -> "Context":
+        """Successive contexts share one array, since copying it in each turn would take quadratic memory."""
+        tape, start, stop = self.tape, len(self.ids), len(self.ids) + len(ids)
+        if tape is None or tape.length != start or stop > len(tape.ids):
+            tape = _Tape(np.concatenate([self.ids, np.empty(stop + len(ids), np.int32)], dtype=np.int32), start)
+        tape.ids[start:stop], tape.length = ids, stop
+        return replace(self, messages=[*self.messages, *messages], ids=tape.ids[:stop], added=added, tape=tape)
+
+
+@dataclass
+class _Tape:
+    ids: NDArray[np.int32]
+    length: int
 
 
 class Chat:
@@ -42,19 +60,31 @@ class Chat:
         encoder: It must set no limit on a prompt's length.
     """
 
-    def __init__(self, encoder: PromptEncoder) -> None:
+    def __init__(self, encoder: Encoder) -> None:
         self._encoder, self.tokenizer = encoder, encoder.tokenizer
-        self._uses_processor = bool(encoder.vision) or not tokenizer_serves(self.tokenizer, encoder.processor)
-        self.format = TurnFormat(self.tokenizer, self._render, encoder.template_options)
+        self._text, self.format = encoder.template.text, TurnFormat(encoder.template)
         self._has_tools = False
         self._begun: dict[str, tuple[list[Message], Context]] = {}
 
-    def begin(self, messages: list[Message], columns: Mapping[str, Any], index: int) -> Context:
+    def image_spans(self, index: int) -> ImageSpans:
+        """Return the cache of one episode's images."""
+        return self._encoder.image_spans(index)
+
+    def escaped(self, content: Any) -> Any:
+        """Return what a tool or an environment wrote, such that none of it becomes a control token."""
+        return self._text.escaped(content)
+
+    def begin(self, messages: list[Message], columns: Mapping[str, Any], index: int, spans: ImageSpans) -> Context:
         """The members of a group often begin alike, and then share the work and the arrays."""
         if (key := repr((messages, columns))) not in self._begun:
+            if len(self._begun) >= _MOST_BEGUN:  # a harness may begin anew in each turn
+                self.forget()
+            self._require_vision(messages)
+            example = self._encoder.read({**columns, "prompt": messages}, index, is_stored=False)
+            ids, images, _ = self._encoder.prompt_ids(example, spans)
             # An image's `repr` is its address, so the messages are kept with the key.
-            self._begun[key] = messages, self._encoded(messages, columns, index)
-        return replace(self._begun[key][1], messages=messages)
+            self._begun[key] = messages, Context(example.messages, example.options, np.array(ids, np.int32), images)
+        return self._begun[key][1]
 
     def require_tools(self) -> None:
         if not self._has_tools:
@@ -65,25 +95,26 @@ class Chat:
         self._begun = {}
 
     def replied(self, context: Context, completion: Completion) -> Context:
-        tools = template_columns(context.columns, 0).get("tools")
-        message = self.format.parse(completion.id_array.tolist(), context.ids.tolist(), tools)
-        ids = np.concatenate([context.ids, completion.id_array], dtype=np.int32)
-        return replace(context, messages=[*context.messages, message], ids=ids, added=0)
+        message = self.format.parse(completion.id_array.tolist(), context.ids, context.options.get("tools"))
+        return context.followed_by(completion.id_array, [message], 0)
 
-    def extended(self, context: Context, new: list[Message], follows_template: bool, index: int) -> Context:
+    def extended(
+        self, context: Context, new: list[Message], follows_template: bool, index: int, spans: ImageSpans
+    ) -> Context:
         """After a reply. If it `follows_template`, and that rewrites earlier turns, so are the ids rewritten."""
-        options = {**self._encoder.template_options, **template_columns(context.columns, index)}
-        history, messages = context.messages, [*context.messages, *new]
-        joining = np.array(self.format.joining_ids(history, int(context.ids[-1]), new, options), dtype=np.int32)
-        images = context.images
-        if blocks := image_blocks(new):
-            joining, span = self._with_images(joining, [block["image"] for block in blocks])
-            images = (*images, replace(span, start=len(context.ids) + span.start))
-        rewritten = self.format.rewritten_ids(history, context.ids.tolist(), new, options) if follows_template else None
-        if rewritten is not None and images:
-            return replace(self._encoded(messages, context.columns, index), added=len(joining))
-        ids = np.concatenate([context.ids, joining]) if rewritten is None else np.array(rewritten, dtype=np.int32)
-        return Context(messages, context.columns, ids, images, len(joining))
+        self._require_vision(new)
+        history, options, new = context.messages, context.options, self.escaped(new)
+        text, after = self.format.joining_text(history, int(context.ids[-1]), new, options)
+        sources = (block["image"] for block in image_blocks(new))
+        joining, shown = spans.expanded(text, self._text.encode(text, after), sources)
+        images = (*context.images, *(replace(span, start=len(context.ids) + span.start) for span in shown))
+        rewritten = self.format.rewritten_ids(history, context.ids, new, options) if follows_template else None
+        if rewritten is None:
+            return replace(context.followed_by(joining, new, len(joining)), images=images)
+        if images:
+            example = Example(index, "episode", [*history, *new], options=dict(options))
+            rewritten, images, _ = self._encoder.prompt_ids(example, spans)
+        return Context([*history, *new], options, np.array(rewritten, dtype=np.int32), images, len(joining))
 
     def might_fit(self, messages: list[Message], tokens: int) -> bool:
         """False only if they cannot. It spares tokenising a huge text."""
@@ -112,36 +143,9 @@ class Chat:
     def _longest_token(self) -> int:
         return max(map(len, self.tokenizer.get_vocab()))
 
-    def _encoded(self, messages: list[Message], columns: Mapping[str, Any], index: int) -> Context:
-        if image_blocks(messages):
-            self._require_vision()
-        given = list(map(self.format.as_given, messages if self._uses_processor else map(_as_text, messages)))
-        prompt = self._encoder.encode({**columns, "prompt": given}, index)
-        return Context(messages, columns, prompt.id_array, prompt.images)
-
-    def _with_images(self, ids: NDArray[np.int32], images: list[Any]) -> tuple[NDArray[np.int32], ImageSpan]:
-        """`ids` have a placeholder for each image, and the processor makes room there."""
-        _, span = self._require_vision().encode(self.tokenizer.decode(ids.tolist()), list(map(np.array, images)))
-        size = len(span.placeholders)
-        starts = (at for at in range(len(ids)) if np.array_equal(ids[at : at + size], span.placeholders))
-        if (start := next(starts, None)) is None:
-            raise ValueError("the text between its images spells a special token")
-        return np.concatenate([ids[:start], span.ids, ids[start + size :]]), replace(span, start=start)
-
-    def _require_vision(self) -> Any:
-        if self._encoder.vision is None:
+    def _require_vision(self, messages: list[Message]) -> None:
+        if self._encoder.vision is None and image_blocks(messages):
             raise NotImplementedError(
                 "A tool or an environment returned an image, but this trainer takes text only. Build it from a model "
                 "that reads images, and pass its processor as `processing_class`."
             )
-        return self._encoder.vision
-
-    def _render(self, messages: list[Message], **options: Any) -> str:
-        if self._uses_processor:
-            return chat_text(self._encoder.processor, messages, None, options)
-        return self.tokenizer.apply_chat_template(list(map(_as_text, messages)), **{**options, "tokenize": False})
-
-
-def _as_text(message: Message) -> Message:
-    """A template for text may not know blocks."""
-    return {**message, "content": "".join(texts(message))} if isinstance(message.get("content"), list) else message

@@ -1,6 +1,5 @@
 """OpenAI's chat completions on the wire: reading a request, and writing the answer whole or in chunks."""
 
-import base64
 import json
 import secrets
 import time
@@ -50,7 +49,7 @@ class ChatRequest:
     ignored: set[str]
 
     @classmethod
-    def read(cls, body: Any, read_image: Callable[[bytes], Any]) -> "ChatRequest":
+    def read(cls, body: Any, read_image: Callable[[str], Any]) -> "ChatRequest":
         _require(isinstance(body, dict), "The body must be a JSON object.")
         given = {name: value for name, value in body.items() if value is not None}
         for name, allowed in _ONLY.items():
@@ -118,7 +117,7 @@ class ChatAnswer:
         return {"prompt_tokens": self.read, "completion_tokens": self.written, "total_tokens": self.read + self.written}
 
 
-def _read_messages(given: Any, read_image: Callable[[bytes], Any]) -> list[Message]:
+def _read_messages(given: Any, read_image: Callable[[str], Any]) -> list[Message]:
     _require(_is_list_of(given, dict) and bool(given), "`messages` must be a list of at least one object.")
     messages: list[Message] = []
     called: dict[str, str] = {}
@@ -138,7 +137,7 @@ def _read_messages(given: Any, read_image: Callable[[bytes], Any]) -> list[Messa
     return messages
 
 
-def _read_content(content: Any, read_image: Callable[[bytes], Any]) -> str | list[dict[str, Any]]:
+def _read_content(content: Any, read_image: Callable[[str], Any]) -> str | list[dict[str, Any]]:
     if content is None or isinstance(content, str):
         return content or ""
     _require(_is_list_of(content, dict), "A message's `content` must be a string, or a list of parts.")
@@ -148,7 +147,7 @@ def _read_content(content: Any, read_image: Callable[[bytes], Any]) -> str | lis
             case {"type": "text", "text": str(text)}:
                 blocks.append({"type": "text", "text": text})
             case {"type": "image_url", "image_url": {"url": str(url)}} if url.startswith("data:"):
-                blocks.append({"type": "image", "image": read_image(base64.b64decode(url.partition(",")[2]))})
+                blocks.append({"type": "image", "image": read_image(url)})
             case _:
                 raise RequestError("A part must be text, or an image as a `data:` URL. Nothing is fetched.")
     return blocks if any("image" in block for block in blocks) else "".join(block["text"] for block in blocks)

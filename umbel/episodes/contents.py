@@ -37,11 +37,6 @@ def with_addition(messages: list[Message], addition: Content) -> list[Message]:
     return [*messages[:-1], {**messages[-1], "content": content + addition}]  # type: ignore[operator]
 
 
-def texts(message: Message) -> list[str]:
-    content = message.get("content") or ""
-    return [content] if isinstance(content, str) else [block.get("text") or "" for block in content]
-
-
 def _as_blocks(content: Content) -> list[dict[str, Any]]:
     if isinstance(content, str):
         return [{"type": "text", "text": content}] if content else []

@@ -1,10 +1,11 @@
 """A harness's requests as turns of an episode. It sends whole histories as text, and they go on from the ids."""
 
+import base64
 import time
 from bisect import bisect_left
 from collections.abc import Callable
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 from umbel.data.images import read_image
@@ -37,6 +38,8 @@ class Dialogue:
         self._episode, self._on_ignored = episode, on_ignored
         self._known: list[_Known] = []
         self._open = 0
+        # Each request holds all the earlier images and texts again. They are decoded, and kept, only once.
+        self._image, self._texts = cache(partial(_image_at, episode)), dict[str, str]()
         self.keep_time_by(time.monotonic)
         self.is_out_of_room = False
 
@@ -49,10 +52,9 @@ class Dialogue:
 
     async def respond(self, body: Any) -> ChatAnswer:
         episode = self._episode
-        images = partial(read_image, index=episode.request.index, most_pixels=episode.rules.image_pixels)
-        request = ChatRequest.read(body, images)
+        request = ChatRequest.read(body, self._image)
         self._on_ignored(request.ignored)
-        keys = list(map(_key, request.messages))
+        keys = list(map(self._key, request.messages))
         context = self._context_for(request, keys)
         self._open += 1
         try:
@@ -67,15 +69,15 @@ class Dialogue:
             places = [text.index(stop) if stop in text else len(text.removesuffix(stop.strip())) for stop in met]
             message = {**message, "content": text[: min(places)]}
         # The ids hold a stop string that the harness never sees, so they are not its history.
-        self._known.append(_Known([*keys, _key(message)], request.tools, None if met else reply.after))
+        self._known.append(_Known([*keys, self._key(message)], request.tools, None if met else reply.after))
         return ChatAnswer(request, message, reply.completion.finished, len(context.ids), reply.completion.length)
 
     def _context_for(self, request: ChatRequest, keys: list[Any]) -> Context:
         episode = self._episode
         if request.tools:
             episode.chat.require_tools()
-        earlier = (each for each in reversed(self._known) if each.keys == keys[: len(each.keys)])
-        known = max(earlier, key=lambda each: len(each.keys), default=_Known([], [], None))
+        longest_first = reversed(sorted(self._known, key=lambda each: len(each.keys)))  # noqa: C413 - the latest wins a tie
+        known = next((each for each in longest_first if each.keys == keys[: len(each.keys)]), _Known([], [], None))
         new = request.messages[len(known.keys) :]
         if known.context and known.tools == request.tools and new and all(m["role"] != "assistant" for m in new):
             context = episode.extend(known.context, new)
@@ -101,9 +103,13 @@ class Dialogue:
             return completion
         return replace(completion.first_tokens(bisect_left(range(len(ids)), True, key=has_stop)), finished=True)
 
+    def _key(self, message: Message) -> Any:
+        """Harnesses often strip a reply, and leave its reasoning out."""
+        if isinstance(content := message["content"], str):
+            content = content.strip() if message["role"] == "assistant" else content
+            content = self._texts.setdefault(content, content)
+        return message["role"], content, message.get("tool_calls") or []
 
-def _key(message: Message) -> Any:
-    """Harnesses often strip a reply, and leave its reasoning out."""
-    content = message["content"]
-    is_reply = message["role"] == "assistant" and isinstance(content, str)
-    return message["role"], content.strip() if is_reply else content, message.get("tool_calls") or []
+
+def _image_at(episode: Episode, url: str) -> Any:
+    return read_image(base64.b64decode(url.partition(",")[2]), episode.request.index, episode.rules.image_pixels)

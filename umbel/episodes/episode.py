@@ -1,10 +1,12 @@
 """One episode: its turns, its budgets, and the sample that it becomes."""
 
-from collections.abc import Awaitable, Callable, Mapping, Sequence
+from collections.abc import Awaitable, Callable
 from dataclasses import replace
 from typing import Any
 
+from umbel.data.messages import read_tools
 from umbel.episodes.chat import Chat, Context
+from umbel.episodes.contents import Content, with_addition
 from umbel.episodes.rules import Rules, least
 from umbel.episodes.sequences import Reply, as_sample
 from umbel.generation import Request
@@ -35,6 +37,7 @@ class Episode:
         self.cause: BaseException | None = None
         self._first: Context | None = None
         self._spent = self._asked = 0
+        self._spans = chat.image_spans(request.index)
 
     @property
     def group_seed(self) -> int:
@@ -42,16 +45,24 @@ class Episode:
         request = self.request
         return (request.seed if request.group_seed is None else request.group_seed) % 2**31
 
-    def begin(self, messages: list[Message], tools: Sequence[Mapping[str, Any]] = ()) -> Context | None:
-        """A conversation rendered whole. None if it fills the model's context."""
-        columns = {"tools": list(tools), "chat_template_kwargs": self.request.row.get("chat_template_kwargs")}
+    def begin(self, messages: list[Message], tools: Any = (), addition: Content | None = None) -> Context | None:
+        """Render a whole conversation, or return None if it fills the model's context.
+
+        Args:
+            tools: Their schemas, or a row's cell that holds them.
+            addition: What an environment adds to the last message.
+        """
+        row, shown = self.request.row, messages
+        if addition is not None:
+            messages, shown = with_addition(messages, addition), with_addition(messages, self.chat.escaped(addition))
+        columns = {"tools": tools} | {name: row.get(name) for name in ("chat_template_kwargs", "enable_thinking")}
         if self.rules.context is not None and not self.chat.might_fit(messages, self.rules.context):
             return None
-        context = self.chat.begin(messages, columns, self.request.index)
+        context = self.chat.begin(shown, columns, self.request.index, self._spans)
         if self.room_after(context) < 1:
             return None
         if self._first is None:
-            self._first, self.prompt = context, messages
+            self._first, self.prompt, self.transcript.tools = context, messages, read_tools(tools, 0) or []
         return context
 
     def extend(self, context: Context, new: list[Message]) -> Context | None:
@@ -60,7 +71,7 @@ class Episode:
             return None
         history, are_results = self.rules.history, all(message["role"] == "tool" for message in new)
         follows_template = history == "template" or (history == "auto" and not are_results)
-        extended = self.chat.extended(context, new, follows_template, self.request.index)
+        extended = self.chat.extended(context, new, follows_template, self.request.index, self._spans)
         if self.room_after(extended, extended.added) < 1:
             return None
         self._spent += extended.added

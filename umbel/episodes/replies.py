@@ -4,7 +4,7 @@ import ast
 import json
 from typing import Any
 
-from umbel.episodes.chat_trials import Message
+from umbel.data.chat_trials import Message
 from umbel.episodes.response_templates import PYTHON_CALLS
 
 # Deeper arguments could overflow the stack of whatever copies, renders or logs them later.

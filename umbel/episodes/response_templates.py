@@ -11,12 +11,6 @@ from typing import Any
 ResponseTemplate = dict[str, Any]
 Field = dict[str, Any]
 
-THINKING_TAGS = [
-    ("<think>", "</think>"),
-    ("<|channel>thought", "<channel|>"),  # Gemma 4
-    ("[THINK]", "[/THINK]"),  # Mistral
-    ("<seed:think>", "</seed:think>"),
-]
 # The key of a call that is still Python source. transformers 5.19 has no parser for that.
 PYTHON_CALLS = "python_calls"
 

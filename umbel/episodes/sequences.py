@@ -41,7 +41,10 @@ class _Chain:
 
     def leads_to(self, context: Context) -> bool:
         last = self.replies[-1].after
-        return last.images == context.images and np.array_equal(context.ids[: len(last.ids)], last.ids)
+        if len(last.images) != len(context.images) or last.images != context.images:
+            return False
+        is_shared = last.tape is not None and last.tape is context.tape and len(last.ids) <= len(context.ids)
+        return is_shared or np.array_equal(context.ids[: len(last.ids)], last.ids)
 
     def span(self, reply: Reply) -> slice:
         """Within the sequence's completion."""

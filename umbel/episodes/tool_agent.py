@@ -8,12 +8,11 @@ from dataclasses import dataclass
 from itertools import count
 from typing import Any
 
-from umbel.data.chat import template_columns
+from umbel.data.messages import listed_messages
 from umbel.episodes.agent import AddedPrompt, Agent, with_prompt
 from umbel.episodes.answers import Stepper, Toolbox, content_for
 from umbel.episodes.calls import Caller
 from umbel.episodes.chat import Context
-from umbel.episodes.contents import with_addition
 from umbel.episodes.environments import Environment, Pool
 from umbel.episodes.episode import Episode
 from umbel.episodes.sequences import TURN_REWARDS
@@ -66,7 +65,7 @@ class ToolAgent(Agent):
 
     def checked_row(self, row: Mapping[str, Any], index: int) -> Mapping[str, Any]:
         row = with_prompt(row) if self._pools else row
-        if isinstance(row.get("prompt"), str):
+        if isinstance(row.get("prompt"), str) and not listed_messages(row["prompt"]):
             raise ValueError(
                 f"The prompt of row {index} is a string, but tools and environments need a chat. Give it as "
                 "[{'role': 'user', 'content': '…'}]."
@@ -132,11 +131,9 @@ class ToolAgent(Agent):
             other_side = Toolbox(episode, call, self._tools, own, held.environment if held else None, self._reported)
         if (held.pool if held else None) in self._rewarding:
             episode.transcript.rewards[TURN_REWARDS] = 0.0  # or one that earns nothing would leave the baseline
-        messages = list(episode.request.row["prompt"])
-        if held and held.first_message is not None:
-            messages = with_addition(messages, content_for(episode, held.first_message))
-        schemas = other_side.schemas or template_columns(episode.request.row, episode.request.index).get("tools", ())
-        if (context := episode.begin(messages, schemas)) is None:
+        row, first = episode.request.row, held and held.first_message
+        addition = None if first is None else content_for(episode, first)
+        if (context := episode.begin(list(row["prompt"]), other_side.schemas or row.get("tools"), addition)) is None:
             episode.crash("With its tools and what `reset` returned, the prompt fills the model's context.")
         else:
             await _take_turns(episode, context, other_side)

@@ -1,11 +1,10 @@
 """What a chat template does between turns: where one ends, what it says, and which ids lead to the next."""
 
-from collections.abc import Callable, Iterator, Mapping
-from itertools import takewhile
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from typing import Any
 
-from umbel.episodes.chat_text import ChatText
-from umbel.episodes.chat_trials import (
+from umbel.data.chat_trials import (
     ANSWER,
     ANSWERING,
     ARGUMENT,
@@ -21,30 +20,22 @@ from umbel.episodes.chat_trials import (
     Message,
     call,
     text_after,
-    trial_of,
 )
-from umbel.episodes.message_style import find_style, with_thinking_tags
+from umbel.data.template import ChatTemplate
 from umbel.episodes.replies import checked_reply
 from umbel.episodes.response_templates import (
-    THINKING_TAGS,
     ResponseTemplate,
     response_templates,
     text_template,
     without_calls,
 )
 
-# Llama ends calls with it, although its template writes it only for built-in tools.
-UNRENDERED_STOPS = ("<|eom_id|>",)
 # A tokenizer's own response template may look for a header that starts this many ids before its last control token.
 HEADER_IDS = 8
 
 
 class TurnFormat:
-    """Learns a chat template's ways from made-up conversations, so that fine-tuned variants work too.
-
-    Args:
-        render: Gives the template's text for `(messages, **options)`.
-        options: The run's `chat_template_kwargs`.
+    """Parses the model's turns under a chat template, and finds the ids that join them.
 
     Attributes:
         stop_ids: Every token that ends an assistant's turn, the tokenizer's end-of-sequence token included.
@@ -52,20 +43,17 @@ class TurnFormat:
         syntax: The name of the response template, if it reads the template's calls.
     """
 
-    def __init__(self, tokenizer: Any, render: Callable[..., str], options: Mapping[str, Any] = {}) -> None:
-        self._tokenizer, self._render = tokenizer, render
-        self._trial = trial_of(render, options)
-        self._style = find_style(self._trial)
-        self._with_call = self._try(ASKING, {**CALLING, "reasoning_content": THOUGHT}, RETURNING, tools=TOOLS)
-        # The source alone will not do: a processor's template is not its tokenizer's.
-        seen = f"{tokenizer.chat_template}{self._with_call}{self._try(ASKING, add_generation_prompt=True)}"
-        self._text = ChatText(tokenizer, seen)
-        self._thinking_tags = next((tags for tags in THINKING_TAGS if tags[1] in seen), None)
-        if self._thinking_tags:
-            self._style = with_thinking_tags(self._style, self._thinking_tags, self._trial)
-
-        self._find_stops()
+    def __init__(self, template: ChatTemplate) -> None:
+        self.template, self._tokenizer, self._text, self._try = (
+            template,
+            template.tokenizer,
+            template.text,
+            template.trial,
+        )
+        self._with_call, self._thinking_tags, self._stops = template.with_call, template.thinking_tags, template.stops
+        self._text_end, self._closing, self._call_end = template.text_end, template.closing, template.call_end
         self.stop_ids = tuple(self._text.controls[stop] for stop in self._stops)
+        self._checks_all_history = False
         self._openings = self._find_openings()
         self._opening_ids = {self._text.controls[c] for text in self._openings for c in self._text.controls_in(text)}
         self.syntax, self.response_template = self._choose_response_template()
@@ -86,15 +74,7 @@ class TurnFormat:
                 "`response_template` on the tokenizer to one that does: see `parse_response` in transformers."
             )
 
-    def as_given(self, message: Message) -> Message:
-        """A copy of the message with the keys and types that this template reads."""
-        return self._style.message(message)
-
-    def conversation(self, messages: list[Message]) -> list[Message]:
-        """The same for a whole conversation, in which results also get the ids of their calls."""
-        return self._style.conversation(messages)
-
-    def parse(self, ids: list[int], prefix: list[int], tools: list[dict] | None) -> Message:
+    def parse(self, ids: list[int], prefix: Any, tools: list[dict] | None) -> Message:
         """The message that the model wrote as `ids` after `prefix`. Calls that are broken, or that are made without
         any tools on offer, stay in its content."""
         ids = self._text.known(ids)
@@ -119,58 +99,47 @@ class TurnFormat:
             history: Ends with the model's turn.
             last_id: The last id of that turn. If it is not a stop token, the turn is closed first.
         """
+        return self._text.encode(*self.joining_text(history, last_id, new, options))
+
+    def joining_text(
+        self, history: list[Message], last_id: int, new: list[Message], options: Mapping[str, Any]
+    ) -> tuple[str, int]:
+        """Return the text of those ids, and the token that it is encoded after."""
         text, end = self._text_after_turn(history, new, options)
         if end and text.startswith(end):
             end_id = self._text.controls[end]
             # Any stop token stands in for one that closes a turn, but not for one that opens the next message.
             if last_id == end_id or (last_id in self.stop_ids and end == self._closing):
-                return self._text.encode(text[len(end) :], after=end_id)
-        return self._text.encode(text, after=last_id)
+                return text[len(end) :], end_id
+        return text, last_id
 
     def rewritten_ids(
-        self, history: list[Message], ids: list[int], new: list[Message], options: Mapping[str, Any]
+        self, history: list[Message], ids: Any, new: list[Message], options: Mapping[str, Any]
     ) -> list[int] | None:
         """The whole next prompt if the template changes `history` once `new` follows, and otherwise `None`.
 
         The prompt starts with as many as it can of `ids`, which are all that the model has read and written.
         """
-        try:
-            text = self._rewritten_text(self._text.escaped(history), self._text.escaped(new), options)
-        except Exception:  # the template refuses something that the model wrote
+        # Rendering all of it in each turn would take quadratic time. A template that changes old turns, rather than the
+        # latest, shows that in one of the whole renderings that are made as the history doubles.
+        recent = _abridged(history, new)
+        is_due = self._checks_all_history or (len(history) - len(new) - 1).bit_length() < len(history).bit_length()
+        if (text := self._rewritten_text(recent, new, options)) is None and not is_due:
             return None
+        if len(recent) < len(history):
+            was_kept, text = text is None, self._rewritten_text(history, new, options)
+            self._checks_all_history |= was_kept and text is not None
         if text is None:
             return None
+        ids = list(map(int, ids))
         kept, rest = self._text.shared_start(ids, text)
         if kept == len(ids):  # what the template dropped, such as an empty thought, the model had never written
             return None
         return ids[:kept] + self._text.encode(rest, after=ids[kept - 1] if kept else None)
 
     def _rendered(self, messages: list[Message], options: Mapping[str, Any], prompt: bool = True) -> str:
-        return self._render(self._style.conversation(messages), **{**options, "add_generation_prompt": prompt})
-
-    def _try(self, *messages: Message, **options: Any) -> str:
-        return self._trial(self._style.conversation(list(messages)), **options)
-
-    def _find_stops(self) -> None:
-        """Compare what follows a turn when it is the last, and when another message comes."""
-        controls_in, eos = self._text.controls_in, self._tokenizer.eos_token
-        last = controls_in(text_after(self._try(ASKING, ANSWERING), ANSWER))
-        followed = controls_in(text_after(self._try(ASKING, ANSWERING, ASKING), ANSWER).partition(QUESTION)[0])
-        shared = _common_start(last, followed)
-        # gpt-oss stops at one token and keeps another. GLM closes no turn: it stops at the next message's opening.
-        self._text_end = eos if eos in shared else next(iter(followed), "")
-        self._closing = self._text_end if last else ""
-        text_stop = self._text_end if shared or not last else last[0]
-
-        last = controls_in(text_after(self._try(ASKING, CALLING, tools=TOOLS), ARGUMENT))
-        followed = controls_in(text_after(self._with_call, ARGUMENT).partition(RESULT)[0])
-        shared = _common_start(last, followed)
-        if self._text_end in followed:
-            self._call_end = self._text_end
-        else:
-            self._call_end = next(iter(shared[-1:] if self._closing else followed[len(shared) :]), "")
-        stops = (text_stop, self._call_end, *UNRENDERED_STOPS, eos)
-        self._stops = [stop for stop in dict.fromkeys(stops) if stop in self._text.controls]
+        given = self.template.style.conversation(messages)
+        return self.template.render(given, **{**options, "add_generation_prompt": prompt})
 
     def _find_openings(self) -> list[str]:
         """How prompts end after a user's message and after a result: from the last control token before any thought."""
@@ -223,14 +192,14 @@ class TurnFormat:
         reply, prefix = self._text.faithful_text(ids), self._text.faithful_text(header)
         return (ids, header) if reply is None or prefix is None else (reply, prefix)
 
-    def _header(self, prefix: list[int]) -> list[int]:
+    def _header(self, prefix: Any) -> list[int]:
         """The end of the prompt, which may open a thought. Decoding all of it would cost more than the parsing."""
         if not self._opening_ids:
-            tail = self._text.known(prefix[-8 * HEADER_IDS :])
+            tail = self._text.known(list(map(int, prefix[-8 * HEADER_IDS :])))
             return tail if any(opening in self._text.decode(tail) for opening in self._openings) else []
         for position in range(len(prefix) - 1, -1, -1):
             if prefix[position] in self._opening_ids:
-                return self._text.known(prefix[max(position - HEADER_IDS, 0) :])
+                return self._text.known(list(map(int, prefix[max(position - HEADER_IDS, 0) :])))
         return []
 
     def _text_after_turn(
@@ -259,6 +228,11 @@ class TurnFormat:
         ) from error
 
     def _rewritten_text(self, history: list[Message], new: list[Message], options: Mapping[str, Any]) -> str | None:
+        with suppress(Exception):  # the template refuses something that the model wrote
+            return self._changed_text(self._text.escaped(history), self._text.escaped(new), options)
+        return None
+
+    def _changed_text(self, history: list[Message], new: list[Message], options: Mapping[str, Any]) -> str | None:
         *earlier, turn = history
         # Some templates show no thought even in the last turn, so comparing renderings would not reveal its loss.
         thinking = turn.get("reasoning_content")
@@ -274,8 +248,15 @@ class TurnFormat:
         return None if is_kept else text
 
 
-def _common_start(first: list[str], second: list[str]) -> list[str]:
-    return [item for item, _ in takewhile(lambda pair: pair[0] == pair[1], zip(first, second, strict=False))]
+def _abridged(history: list[Message], new: list[Message]) -> list[Message]:
+    """Return the first prompt and the latest turns: before a user's message, all of those since the one before it."""
+    first = next(place for place, message in enumerate(history) if message["role"] == "assistant")
+    role, start = "user" if any(message["role"] == "user" for message in new) else "tool", len(history) - 2
+    while start > first and history[start]["role"] != role:
+        start -= 1
+    while start > first and history[start]["role"] != "assistant":
+        start -= 1
+    return history[:first] + history[max(start, first) :]
 
 
 def _stand_ins(turn: Message, new: list[Message]) -> Iterator[Message]:

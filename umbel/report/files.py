@@ -16,7 +16,7 @@ from urllib.parse import quote
 from umbel.report.jsonl import append_lines, plain, read_lines
 from umbel.report.transcripts import LoggedTranscript
 
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 STARTS_FILE = "starts.jsonl"
 METRICS_FILE = "metrics.jsonl"
 COMPLETIONS_FOLDER = "_completions"  # the _ keeps `push_to_hub` from publishing users' data
@@ -35,6 +35,7 @@ class LoggedCompletion:
         columns: The data set's columns beside `prompt`.
         images: For each of the prompt's images, the name that its thumbnail has if one was stored.
         transcript: Of an episode with tools, an environment or a harness. `completion` is then its text.
+        given_prompt: The string or the messages that `prompt` was made from.
     """
 
     group: int
@@ -51,6 +52,7 @@ class LoggedCompletion:
     extras: dict[str, Any]
     images: list[str] = field(default_factory=list)
     transcript: LoggedTranscript | None = None
+    given_prompt: str | list[Any] | None = None
 
     @classmethod
     def from_line(cls, line: Mapping[str, Any]) -> "LoggedCompletion":
@@ -92,7 +94,9 @@ def read_metrics(run: str | Path) -> Iterator[dict[str, Any]]:
 def read_completions(run: str | Path) -> Iterator[dict[str, Any]]:
     """The lines of all the run's completion files that are part of its current history, one file after another."""
     lines = _current_lines(Path(run), sorted(Path(run, COMPLETIONS_FOLDER).glob("*.jsonl")))
-    return ({"images": [], "transcript": None} | line for line in lines)  # older versions lack these
+    for line in lines:  # older versions lack some fields
+        transcript = line.get("transcript") and {"tools": []} | line["transcript"]
+        yield {"images": [], "given_prompt": None} | line | {"transcript": transcript}
 
 
 def _current_lines(run: Path, paths: Sequence[Path]) -> Iterator[dict[str, Any]]:

@@ -43,6 +43,7 @@ class LoggedTranscript(TypedDict):
     messages: list[LoggedMessage]
     ending: str
     error: str | None
+    tools: list[Any]
 
 
 def logged_transcript(transcript: Transcript, name_image: Callable[[Image.Image], str]) -> LoggedTranscript:
@@ -68,7 +69,8 @@ def logged_transcript(transcript: Transcript, name_image: Callable[[Image.Image]
             images=[name_image(image) for image in images if isinstance(image, Image.Image)],
         )
         messages.append(logged)
-    return LoggedTranscript(messages=messages, ending=transcript.ending, error=_text(transcript.error) or None)
+    error, tools = _text(transcript.error) or None, plain(transcript.tools)
+    return LoggedTranscript(messages=messages, ending=transcript.ending, error=error, tools=tools)
 
 
 def transcript_text(transcript: LoggedTranscript) -> str:

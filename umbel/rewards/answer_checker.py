@@ -9,7 +9,10 @@ import sys
 
 # GSM8K's solutions end in "#### 72". Their working is full of dollar signs, which would read as LaTeX.
 _RESULT_LINE = re.compile(r"####\s*(-?[\d.,]*\d)\s*\Z")
-_LATEX_DELIMITER = re.compile(r"\$|\\boxed|\\\(|\\\[")
+_LATEX_DELIMITER = re.compile(r"(?<!\\)\$.*(?<!\\)\$|\\boxed|\\\(|\\\[", re.DOTALL)
+# A word by itself or beside another, outside LaTeX's commands, makes a solution prose.
+_COMMAND = re.compile(r"\\[A-Za-z]+(\{[^{}]*\})?")
+_PROSE = re.compile(r"[A-Za-z]{3,}[:,]? +[\w$]|[\w,] +[A-Za-z]{3,}|\A\s*[A-Za-z]{3,}\.?\s*\Z")
 _TIMEOUT_SECONDS = 5
 
 
@@ -17,8 +20,9 @@ def verdict(text: str, solution: str) -> list[bool | str | None]:
     """The answer in `text` counts only if it is marked as one, so that listing many numbers earns nothing."""
     if result := _RESULT_LINE.search(solution):
         solution, text = result[1], _RESULT_LINE.sub(r"\\boxed{\1}", text)
-    elif "\\" in solution and not _LATEX_DELIMITER.search(solution):
-        solution = f"${solution}$"  # or "2\pi" would read as 2
+    elif solution.strip() and not _LATEX_DELIMITER.search(solution) and not _PROSE.search(_COMMAND.sub("#", solution)):
+        # Undelimited, "6+9i" would read as 6.
+        solution = "$" + re.sub(r"(?<!\\)\$", r"\\$", " ".join(solution.split())) + "$"
 
     if not (expected := math_verify.parse(solution, parsing_timeout=_TIMEOUT_SECONDS)):
         return [None]

@@ -3,12 +3,15 @@
 import functools
 import importlib.util
 import json
+import math
 import os
 import subprocess
 import sys
 import threading
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
+from decimal import Decimal
 from pathlib import Path
 from typing import Any
 
@@ -25,6 +28,19 @@ class Verdict:
 
 
 def check_answer(text: str, solution: Any) -> Verdict:
+    """The solution may be a number, verl's dict with a 'ground_truth', or a list of which any one is right."""
+    if isinstance(solution, Mapping):
+        if "ground_truth" not in solution:
+            raise ValueError(
+                f"A solution is the dict {solution!r:.80}. Name the answer within it by a dotted path, as in "
+                "`--solution_column answer.value`."
+            )
+        return check_answer(text, solution["ground_truth"])
+    if isinstance(solution, list | tuple):
+        verdicts = [check_answer(text, each) for each in solution]
+        return max(verdicts, key=lambda each: (bool(each.correct), each.correct is not None), default=Verdict(None))
+    if isinstance(solution, float):  # str would write 1e-07, in which LaTeX sees Euler's number
+        solution = format(Decimal(repr(solution)), "f") if math.isfinite(solution) else None
     return _checker(os.getpid()).ask(text, "" if solution is None else str(solution))
 
 

@@ -6,8 +6,9 @@ from typing import Any, Literal
 import torch
 from transformers import AutoModelForSequenceClassification, PreTrainedModel, PreTrainedTokenizerBase
 
-from umbel.data.images import as_blocks, blocks, image_blocks
-from umbel.data.prompts import encode_text
+from umbel.data.encoder import Encoder
+from umbel.data.images import blocks, image_blocks
+from umbel.data.messages import texts
 from umbel.modeling.sharding import is_sharded, whole_copy
 from umbel.modeling.traits import context_length
 from umbel.utils.models import base_model, inference, load_tokenizer, loading_whole
@@ -53,21 +54,24 @@ class RewardModel:
             self._model.to(device)
         trust = load_options.get("trust_remote_code", False)
         self._tokenizer = tokenizer or load_tokenizer(base, "reward_processing_classes", trust_remote_code=trust)
+        self._encoder = Encoder(self._tokenizer)
         self._max_length = max_length or min(filter(None, (context_length(base), self._tokenizer.model_max_length)))
         # A classifier finds the end of a row by its own pad id. Without one, it can only take unpadded rows.
         self._pad_id = base.config.get_text_config().pad_token_id
         self._batch_size = 1 if self._pad_id is None else batch_size
 
     def __call__(self, prompts: list[Any], completions: list[Any], **_: Any) -> list[float]:
-        rows = [self._fit(self._encode(_joined(*pair))) for pair in zip(map(_text, prompts), completions, strict=True)]
+        rows = [self._fit(self._encode(*pair)) for pair in zip(prompts, completions, strict=True)]
         with inference(self._model):
             starts = range(0, len(rows), self._batch_size)
             return torch.cat([self._score(rows[start : start + self._batch_size]) for start in starts]).tolist()
 
-    def _encode(self, text: str | list[Any]) -> list[int]:
-        if isinstance(text, str):
-            return encode_text(self._tokenizer, text)
-        return self._tokenizer.apply_chat_template(text, tokenize=True, return_dict=True)["input_ids"]
+    def _encode(self, prompt: Any, completion: Any) -> list[int]:
+        """The policy must not be able to earn a reward by spelling this model's control tokens."""
+        template = self._encoder.template
+        if isinstance(prompt, str):
+            return self._encoder.text_ids(prompt + template.escaped_text(completion)) + template.text.end_ids
+        return self._encoder.transcript_ids(_joined(_text(prompt), _text(completion)))
 
     def _fit(self, ids: list[int]) -> list[int]:
         """A cut keeps the first and the last token, since a classifier reads one of those."""
@@ -114,15 +118,12 @@ def _text(prompt: Any) -> Any:
         return prompt
     if image_blocks(prompt):
         warnings.warn("A reward model reads a prompt's text, and not its images.", stacklevel=2)
-    return [
-        {**message, "content": "".join(block.get("text", "") for block in message["content"] or ())}
-        for message in as_blocks(prompt)
-    ]
+    return [{**message, "content": "".join(texts(message))} for message in prompt]
 
 
 def _joined(prompt: Any, completion: Any) -> Any:
     """A reply that the prompt has begun is one turn."""
-    if isinstance(prompt, str) or prompt[-1]["role"] != "assistant":
+    if not completion or prompt[-1]["role"] != "assistant":
         return prompt + completion
     opening, (first, *rest) = prompt[-1]["content"], completion
     return [*prompt[:-1], {**first, "content": opening + first["content"].removeprefix(opening)}, *rest]

@@ -1,9 +1,12 @@
 """The options of a script that say what to train on, and with which rewards and tools."""
 
 import dataclasses
+import os
 from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
+from umbel.data.reader import Goal
+from umbel.scripts.mixture import DatasetMixtureConfig
 from umbel.trainers.base.options import check_options, option
 
 
@@ -11,7 +14,9 @@ from umbel.trainers.base.options import check_options, option
 class ScriptArguments:
     """TRL's `ScriptArguments`, by the same names and defaults."""
 
-    dataset_name: str | None = option(None, "A data set on the hub, or a JSONL, JSON, CSV, TSV or Parquet file.")
+    dataset_name: str | None = option(
+        None, "A data set on the hub or in a folder, or a JSONL, JSON, CSV, TSV or Parquet file."
+    )
     dataset_config: str | None = option(None, "The subset of a data set on the hub.")
     dataset_train_split: str = option("train", "Its split to train on.")
     dataset_test_split: str = option("test", "Its split to evaluate on.")
@@ -23,13 +28,10 @@ class ScriptArguments:
 
 
 @dataclass
-class RunArguments(ScriptArguments):
+class RunArguments(DatasetMixtureConfig, ScriptArguments):
     """What every trainer's command takes, beyond its config and `ModelConfig`."""
 
-    needed_columns: ClassVar[tuple[str, ...]] = ("prompt",)
-    optional_columns: ClassVar[tuple[str, ...]] = ()  # matched whatever their case, if they are there
-    chat_columns: ClassVar[tuple[str, ...]] = ()  # those that may hold a whole conversation in place of a prompt
-    reply_columns: ClassVar[tuple[str, ...]] = ()  # those that `as_chat` makes the assistant's
+    offline_goal: ClassVar[Goal] = "prompts"  # what the trainer reads from rows, unless it has rewards to sample for
 
     eval_dataset_name: str | None = option(None, "A file or data set to evaluate on. By default, `dataset_name`.")
     prompt_column: str | None = option(None, "The column to use as `prompt`.")
@@ -48,10 +50,29 @@ class RunArguments(ScriptArguments):
     environment: str | None = option(None, "`file.py:name` of an environment's class or factory, or a dict of those.")
     harness: str | None = option(None, "`file.py:name` of a function that runs an episode through an endpoint.")
 
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.datasets and self.dataset_name:
+            raise ValueError("`datasets` and `dataset_name` each give the training rows. Remove one.")
+        if not self.datasets and (self.streaming or self.test_split_size):
+            raise ValueError("`streaming` and `test_split_size` apply to a mixture. Give `datasets`, or remove them.")
+        self.dataset_name, self.eval_dataset_name = (
+            name and os.path.expanduser(name) for name in (self.dataset_name, self.eval_dataset_name)
+        )
+
+    @property
+    def has_rows(self) -> bool:
+        return bool(self.dataset_name or self.datasets)
+
     @property
     def needs_prompts(self) -> bool:
         """An environment or a harness may write its own."""
         return not (self.environment or self.harness)
+
+    @property
+    def goal(self) -> Goal:
+        is_online = self.reward_funcs or self.reward_model_name_or_path or self.tools or not self.needs_prompts
+        return "prompts" if is_online else self.offline_goal
 
     def column_sources(self) -> dict[str, str]:
         """What the options that end in `_column` ask for, as in `{"prompt": "question"}`."""
@@ -75,15 +96,14 @@ class MiniLLMArguments(RunArguments):
 
 @dataclass
 class PairArguments(RunArguments):
-    needed_columns: ClassVar[tuple[str, ...]] = ()  # a pair may hold its prompt
-    reply_columns: ClassVar[tuple[str, ...]] = ("completion", "chosen", "rejected")
-
     chosen_column: str | None = option(None, "The column to use as `chosen`, the better of a pair.")
     rejected_column: str | None = option(None, "The column to use as `rejected`, the worse of a pair.")
 
 
 @dataclass
 class KTOArguments(PairArguments):
+    offline_goal: ClassVar[Goal] = "labels"
+
     completion_column: str | None = option(None, "The column to use as `completion`.")
     label_column: str | None = option(None, "The column to use as `label`: whether the completion is desirable.")
 
@@ -102,15 +122,12 @@ class OfflineArguments(RunArguments):
 
 @dataclass
 class DPOArguments(OfflineArguments, PairArguments):
-    pass
+    offline_goal: ClassVar[Goal] = "pairs"
 
 
 @dataclass
 class SFTArguments(OfflineArguments):
-    needed_columns: ClassVar[tuple[str, ...]] = ()
-    chat_columns: ClassVar[tuple[str, ...]] = ("messages", "conversations")
-    optional_columns: ClassVar[tuple[str, ...]] = ("text", "tools", *chat_columns)
-    reply_columns: ClassVar[tuple[str, ...]] = ("completion",)
+    offline_goal: ClassVar[Goal] = "imitation"
 
     completion_column: str | None = option(None, "The column to use as `completion`.")
     messages_column: str | None = option(None, "The column to use as `messages`, a whole conversation.")

@@ -14,7 +14,7 @@ def episode_keywords(run: RunArguments) -> dict[str, Any]:
         keywords["tools"] = [tool for source in run.tools for tool in _tools(source)]
     if run.environment:
         keywords["environment_factory"] = factory = _environment(run.environment)
-        if isinstance(factory, Mapping) and not run.dataset_name:
+        if isinstance(factory, Mapping) and not run.has_rows:
             raise ValueError("Of several environments, each row's `environment` picks one. Give `--dataset_name`.")
     if run.harness:
         keywords["harness"] = _loaded(run.harness, "harness")

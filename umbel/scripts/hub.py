@@ -14,6 +14,7 @@ from umbel.data import Columns, Row
 from umbel.data.image_cells import image_columns, with_full_paths
 from umbel.data.images import image_blocks
 
+_BUILDERS = {".jsonl": "json", ".ndjson": "json", ".json": "json", ".csv": "csv", ".parquet": "parquet"}
 ROWS_CHECKED = 1000  # the first rows may lack what later ones have
 
 
@@ -27,13 +28,19 @@ def load_split(
     **files: Any,
 ) -> Any:
     """`kept` are the columns to keep, and `files` are `data_dir` and `data_files`. No image is decoded here."""
-    dataset = datasets.load_dataset(path, name, split=split, streaming=streaming, **files)
+    path, saved = os.path.expanduser(path), None
+    if Path(path).is_file() and (suffix := Path(path).suffix.lower()) in _BUILDERS:
+        path, files = _BUILDERS[suffix], {"data_files": {split.partition("[")[0]: path}}
+    elif any(Path(path, each).is_file() for each in ("state.json", "dataset_dict.json")):
+        saved = _saved_split(path, name, split, streaming)
+    dataset = datasets.load_dataset(path, name, split=split, streaming=streaming, **files) if saved is None else saved
     dataset = with_decoding(dataset, False, dataset.features or ())
     dataset = dataset if kept is None else dataset.select_columns(kept)
     features = dataset.features or {}
     embedded = [column for column, feature in features.items() if _is_image(feature)]
-    is_local = os.path.isdir(path) or any(files.values())
+    is_local = saved is None and (os.path.isdir(path) or any(files.values()))
     folders = _folders(datasets.load_dataset_builder(path, name, **files), split) if is_local else set()
+    folders = folders if saved is None else {Path(path).absolute()}
     count = ROWS_CHECKED if folders else int(not features)  # a stream may not know its columns
     head = list(islice(dataset.remove_columns(embedded), count))
     names = image_columns([dict.fromkeys(features) | dict.fromkeys(embedded, b""), *head], columns, folders)
@@ -48,6 +55,16 @@ def load_split(
     if folders and (paths or prompts):
         dataset = _located(dataset, paths, prompts, folders, path)
     return with_decoding(dataset, True, set(embedded) - {*names, *names.values()})
+
+
+def _saved_split(path: str, name: str | None, split: str, streaming: bool) -> Any:
+    """Load what `save_to_disk` wrote: one data set, which serves as the split 'train', or a dict of several."""
+    saved = datasets.load_from_disk(path)
+    splits = saved if isinstance(saved, datasets.DatasetDict) else {"train": saved}
+    if name is not None or split not in splits:
+        wanted = f"the split {split!r}" if name is None else f"the subset {name!r}"
+        raise ValueError(f"{path} holds only the splits {list(splits)}, and not {wanted}. Name one of those.")
+    return splits[split].to_iterable_dataset() if streaming else splits[split]
 
 
 def with_decoding(dataset: Any, decode: bool, names: Iterable[str]) -> Any:

@@ -1,5 +1,6 @@
 """Several data sets as one, by TRL's names."""
 
+import json
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -35,7 +36,9 @@ class DatasetConfig:
 class DatasetMixtureConfig:
     """For `get_dataset`. In YAML, `datasets` is a list of mappings."""
 
-    datasets: list[Any] = field(default_factory=list, metadata={"help": "Each has the fields of `DatasetConfig`."})
+    datasets: list[str] = field(
+        default_factory=list, metadata={"help": "Each is a name or a path, or has the fields of `DatasetConfig`."}
+    )
     streaming: bool = option(False, "Stream them, in place of downloading them.")
     test_split_size: float | None = option(
         None,
@@ -44,13 +47,24 @@ class DatasetMixtureConfig:
     )
 
     def __post_init__(self) -> None:
-        self.datasets = [DatasetConfig(**each) if isinstance(each, dict) else each for each in self.datasets]
+        self.datasets = list(map(_as_config, self.datasets))
         check_options(self)
+
+
+def _as_config(given: Any) -> Any:
+    """A flag gives a name, a path or JSON, and YAML gives a mapping."""
+    if isinstance(given, str):
+        given = json.loads(given) if given.startswith("{") else {"path": given}
+    return DatasetConfig(**given) if isinstance(given, dict) else given
 
 
 def get_dataset(mixture_config: DatasetMixtureConfig) -> hub.DatasetDict:
     """The data sets one after another as 'train', less any 'test' rows."""
-    configs, held_out = mixture_config.datasets, mixture_config.test_split_size
+    return load_mixture(mixture_config, Columns())
+
+
+def load_mixture(mixture_config: DatasetMixtureConfig, columns: Columns) -> hub.DatasetDict:
+    configs, held_out = list(map(_as_config, mixture_config.datasets)), mixture_config.test_split_size
     if not configs:
         raise ValueError("No datasets were loaded from the mixture, which lists none. Add one to `datasets`.")
     weights = [each.fraction for each in configs if each.fraction is not None]
@@ -59,7 +73,7 @@ def get_dataset(mixture_config: DatasetMixtureConfig) -> hub.DatasetDict:
     if mixture_config.streaming and (weights or held_out):
         raise ValueError("A stream has no length for `fraction` or `test_split_size`. Remove those, or `streaming`.")
 
-    parts = [_load(each, mixture_config.streaming) for each in configs]
+    parts = [_load(each, mixture_config.streaming, columns) for each in configs]
     if weights:
         scale = min(len(part) / weight for part, weight in zip(parts, weights, strict=True) if weight)
         parts = [part.select(range(int(scale * weight + 1e-9))) for part, weight in zip(parts, weights, strict=True)]
@@ -69,6 +83,6 @@ def get_dataset(mixture_config: DatasetMixtureConfig) -> hub.DatasetDict:
     return rows.train_test_split(test_size=held_out if held_out < 1 else int(held_out), seed=_SPLIT_SEED)
 
 
-def _load(config: DatasetConfig, streaming: bool) -> Any:
+def _load(config: DatasetConfig, streaming: bool, columns: Columns) -> Any:
     files = {"data_dir": config.data_dir, "data_files": config.data_files}
-    return load_split(config.path, config.name, config.split, streaming, Columns(), config.columns, **files)
+    return load_split(config.path, config.name, config.split, streaming, columns, config.columns, **files)

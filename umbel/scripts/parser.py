@@ -5,7 +5,7 @@ import os
 import sys
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
+from typing import Any, get_type_hints
 
 from transformers import HfArgumentParser
 from transformers.hf_argparser import string_to_bool
@@ -19,7 +19,10 @@ class TrlParser(HfArgumentParser):
 
     def __init__(self, dataclass_types: Any = None, **kwargs: Any) -> None:
         super().__init__(dataclass_types, **{"allow_abbrev": False} | kwargs)
+        self._kinds = {name: kind for each in self.dataclass_types for name, kind in get_type_hints(each).items()}
         for action in self._actions:
+            if action.type is int and self._kinds.get(action.dest) == int | None:
+                action.type = _int_or_none
             if action.type is string_to_bool:  # or a switch whose default is None, like `--bf16`, would need a value
                 action.nargs, action.const = "?", True
         self.add_argument(
@@ -77,6 +80,11 @@ class TrlParser(HfArgumentParser):
         for name, value in environment.items():
             os.environ[str(name)] = str(texts.get(name, value))
         actions = {action.dest: action for action in self._actions}
+        for key, value in options.items():
+            if isinstance(value, dict | list) and self._kinds.get(key.replace("-", "_")) in (str, str | None):
+                raise ValueError(
+                    f"`{key}` in {path} takes text, but YAML reads {value!r:.80}. Put it in single quotes."
+                )
         return self.set_defaults_with_config(
             **{
                 key: _meant(actions.get(key.replace("-", "_")), value, written.get(key))
@@ -89,6 +97,13 @@ class TrlParser(HfArgumentParser):
             name = unknown[0].removeprefix("--").partition("=")[0]
             remedy = hint(name, (action.dest for action in self._actions)) or " Remove it."
             raise ValueError(f"{source} has {name!r}, which is not an option.{remedy}")
+
+
+def _int_or_none(text: str) -> int | None:
+    try:
+        return None if text.lower() in ("none", "null") else int(text)
+    except ValueError:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number, or None") from None
 
 
 def _meant(action: argparse.Action | None, value: Any, written: Any) -> Any:

@@ -21,7 +21,9 @@ from umbel.scripts.model_config import ModelConfig, get_peft_config, get_quantiz
 from umbel.scripts.parser import TrlParser
 from umbel.scripts.rewards import columns_read_by
 from umbel.scripts.sources import load_datasets
+from umbel.scripts.survey_text import short_summary
 from umbel.trainers.base.config import BaseConfig
+from umbel.trainers.base.trainer import BaseTrainer
 from umbel.trainers.distillation import DistillationConfig
 from umbel.trainers.dpo.config import DPOConfig
 from umbel.trainers.kto.config import KTOConfig
@@ -59,13 +61,18 @@ def run_training(
         return trainer is not None and (trainer.state.global_step > 0 or isinstance(error, TypeError))
 
     with exiting_on_mistakes(is_fault):
-        run, model, config = _parse(config_class, arguments, defaults)
+        run, model, config = parse_options(config_class, arguments, defaults)
         trainer = _build(trainer_class, run, model, config)
+        is_shown = run.has_rows and trainer.is_world_process_zero()
+        if is_shown and isinstance(trainer, BaseTrainer) and (survey := trainer._survey_rows()):
+            print(short_summary(survey, len(trainer.train_dataset)))
         _train(trainer, config)
     return trainer
 
 
-def _parse(config_class: type[BaseConfig], arguments: Sequence[str] | None, defaults: dict[str, Any]) -> Sequence[Any]:
+def parse_options(
+    config_class: type[BaseConfig], arguments: Sequence[str] | None, defaults: dict[str, Any]
+) -> Sequence[Any]:
     run_class = next(_ARGUMENTS[kind] for kind in config_class.__mro__ if kind in _ARGUMENTS)
     usage = "--model_name_or_path MODEL --dataset_name DATA [--config FILE] [--OPTION VALUE …]"
     parser = TrlParser([run_class, ModelConfig, config_class], usage=usage)
@@ -81,7 +88,7 @@ def _build(trainer_class: type[AnyTrainer], run: RunArguments, model: ModelConfi
     rewards = load_rewards(run)
     episodes = episode_keywords(run)
     evaluates = config.do_eval or config.eval_on_start or config.eval_strategy != "no"
-    if run.environment and not run.dataset_name and config.max_steps <= 0:
+    if run.environment and not run.has_rows and config.max_steps <= 0:
         raise ValueError("Without a data set, nothing says how long to train. Set `--max_steps`, or `--dataset_name`.")
     train_dataset, eval_dataset = load_datasets(run, evaluates, columns_read_by(rewards), may_read_images(model))
     return trainer_class(

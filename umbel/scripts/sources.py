@@ -10,32 +10,40 @@ import datasets
 
 from umbel.data import SUFFIXES, Columns, Row, read_rows
 from umbel.data.images import IMAGE_COLUMNS, has_images, undecoded
-from umbel.data.messages import read_messages
-from umbel.data.prompts import is_conversation
+from umbel.data.messages import listed_messages
+from umbel.data.reader import CHAT_COLUMNS, LAYOUT_COLUMNS, Reader
 from umbel.scripts.arguments import RunArguments, ScriptArguments
 from umbel.scripts.hub import ROWS_CHECKED, load_split
+from umbel.scripts.mixture import load_mixture
 
 
 def load_datasets(
     run: RunArguments, evaluates: bool, needed: Collection[str] = (), reads_images: bool = True
 ) -> tuple[Any, Any]:
     """The rows to train on and those to evaluate on, or None for either. Reward functions read the columns `needed`."""
-    if not run.dataset_name:
+    if not run.has_rows:
         _require_rows_unneeded(run, needed)
     eval_name = run.eval_dataset_name or (run.dataset_name if evaluates else None)
-    if evaluates and not run.eval_dataset_name and (not run.dataset_name or is_file(run.dataset_name)):
+    has_test_rows = run.test_split_size or (run.dataset_name and not is_file(run.dataset_name))
+    if evaluates and not (run.eval_dataset_name or has_test_rows):
         raise ValueError("There is nothing to evaluate on. Name a file for that with `--eval_dataset_name`.")
+    if run.eval_dataset_name and run.test_split_size:
+        raise ValueError("`test_split_size` and `eval_dataset_name` each give the rows to evaluate on. Remove one.")
     _refuse_unused_hub_options(run, eval_name)
-    trainers_own = run.needed_columns if run.needs_prompts else ()
-    columns = Columns(run.column_sources(), (*trainers_own, *run.optional_columns, *needed), reads_images)
-    train = _read(run.dataset_name, run.dataset_train_split, columns, run) if run.dataset_name else None
-    held = _read(eval_name, run.dataset_test_split, columns, run) if eval_name else None
+    layouts = [name for name in LAYOUT_COLUMNS if run.goal != "prompts" or name in CHAT_COLUMNS]
+    columns = Columns(run.column_sources(), (*layouts, *needed), reads_images)
+    mixture = load_mixture(run, columns) if run.datasets else {}
+    train = (
+        _read(run.dataset_name, run.dataset_train_split, columns, run)
+        if run.dataset_name
+        else undecoded(mixture.get("train"))
+    )
+    held = _read(eval_name, run.dataset_test_split, columns, run) if eval_name else undecoded(mixture.get("test"))
     # Only a chat has a place for a tool's result or an image. The text rows beside images must be written alike.
     holds_images = any(_holds_images(rows) for rows in (train, held) if rows is not None)
     is_chat = holds_images or bool(run.tools or run.environment)
-    prepare = partial(_prepare, columns=columns.without_image(), run=run, is_chat=is_chat)
-    train = prepare(train, run.dataset_name) if run.dataset_name else None
-    return train, prepare(held, eval_name) if eval_name else None
+    prepare = partial(_prepare, columns=columns.without_image(), run=run, is_chat=is_chat, needed=needed)
+    return prepare(train, run.dataset_name or "The mixture"), prepare(held, eval_name or "The mixture")
 
 
 def _require_rows_unneeded(run: RunArguments, needed: Collection[str]) -> None:
@@ -70,14 +78,14 @@ def _column_names(dataset: Any) -> list[str]:
     return dataset.column_names or list(next(iter(dataset)))  # a stream may not know its columns
 
 
-def _prepare(rows: Any, name: str, columns: Columns, run: RunArguments, is_chat: bool) -> Any:
+def _prepare(rows: Any, name: str, columns: Columns, run: RunArguments, is_chat: bool, needed: Collection[str]) -> Any:
+    if rows is None:
+        return None
     if isinstance(rows, list):
         rows = [_formatted(row, number, run, is_chat) for number, row in enumerate(rows)]
     else:
         rows = _mapped(rows, partial(_prepared, columns=columns, run=run, is_chat=is_chat))
-    for column in columns.expected:
-        if column not in run.optional_columns:
-            _require_column(rows, column, name)
+    _require_columns(rows, ["prompt"] * (run.goal == "prompts" and run.needs_prompts) + list(needed), name)
     return rows
 
 
@@ -90,8 +98,16 @@ def _mapped(dataset: Any, function: Callable[[Row, int], Row]) -> Any:
     return dataset.map(function, with_indices=True, remove_columns=names)
 
 
-def _require_column(rows: Iterable[Row], column: str, name: str) -> None:
-    if not any(column in row for row in islice(rows, ROWS_CHECKED)):
+def _require_columns(rows: Iterable[Row], columns: list[str], name: str) -> None:
+    """The reader may find a prompt or a solution in another layout."""
+    missing = set(columns)
+    for number, row in enumerate(islice(rows, ROWS_CHECKED)):
+        missing -= row.keys()
+        if missing and row.keys() & {"reward_model", "instruction", *CHAT_COLUMNS}:
+            missing -= {"prompt", *Reader().read(row, number).columns}
+        if not missing:
+            return
+    for column in (each for each in columns if each in missing):
         remedy = (
             f"Say which one to use with `--{column}_column`."
             if hasattr(RunArguments, f"{column}_column")
@@ -120,47 +136,43 @@ def _refuse_unused_hub_options(run: RunArguments, eval_name: str | None) -> None
 
 
 def _prepared(row: Row, number: int, columns: Columns, run: RunArguments, is_chat: bool) -> Row:
-    return _formatted(columns.rename(row), number, run, is_chat)
+    return _formatted(columns.rename(dict(row)), number, run, is_chat)  # `map` empties the dict that it passed
 
 
 def _formatted(row: Row, number: int, run: RunArguments, is_chat: bool) -> Row:
-    """The row as a chat, if that is asked for or needed. What is neither text nor messages is left for the trainer."""
+    """Make the row a chat, if that is asked for or needed. The trainer's reader does the rest."""
     if "messages" in run.column_sources():  # a column that was named comes before any other
         row = {name: cell for name, cell in row.items() if name not in ("completion", "input_ids")}
-    if not run.as_chat and run.system_prompt is None and not (is_chat and "prompt" in row):
+    if not (run.as_chat or run.system_prompt is not None or is_chat):
         return row
-    if chats := _whole_chats(row, number, run):
-        rest = {name: cell for name, cell in row.items() if name != "prompt"}  # the chats begin with it
-        return rest | {name: _after_system_prompt(chat, number, run) for name, chat in chats.items()}
-    if "prompt" not in row and not run.needs_prompts and run.system_prompt is None:
-        return row
-    if "prompt" not in row and run.environment:
-        row = {**row, "prompt": ""}  # for `reset` to fill
-    if "prompt" not in row:
+    has_chat = any(row.get(name) is not None for name in (*CHAT_COLUMNS, "instruction", "chosen", "preferred_output"))
+    if "prompt" not in row and run.environment and (run.as_chat or run.system_prompt is not None):
+        row = row if any(row.get(name) for name in CHAT_COLUMNS) else {**row, "prompt": ""}  # for `reset` to fill
+    if "prompt" not in row and not has_chat and (run.system_prompt is not None or (run.as_chat and run.needs_prompts)):
         raise ValueError(f"Row {number} has no prompt to make a chat of, only {list(row)}. Set `--prompt_column`.")
-    roles = {"prompt": "user"} | dict.fromkeys(run.reply_columns, "assistant")
     # An empty prompt is left for the trainer to refuse, unless an environment is to fill it.
-    is_left = row["prompt"] == "" and not run.environment
-    texts = [name for name in roles if isinstance(row.get(name), str) and not (is_left and name == "prompt")]
-    chat = {**row, **{name: [{"role": roles[name], "content": row[name]}] for name in texts}}
-    return chat | {"prompt": _after_system_prompt(chat["prompt"], number, run)}
+    if (
+        isinstance(text := row.get("prompt"), str)
+        and (text or run.environment)
+        and not _is_in_sides(row, run)
+        and "given_prompt" not in row
+    ):
+        row = row | {"prompt": listed_messages(text) or [{"role": "user", "content": text}]}
+    return row if run.system_prompt is None else _with_system_prompt(row, number, run)
 
 
-def _whole_chats(row: Row, number: int, run: RunArguments) -> dict[str, Any]:
-    """The columns that the trainer will read as conversations from their start."""
-    if row.get("completion") is None and (names := [name for name in run.chat_columns if row.get(name) is not None]):
-        return {names[0]: read_messages(row[names[0]], names[0], number)}
-    sides: dict[str, Any] = {name: row.get(name) for name in ("chosen", "rejected") if name in run.reply_columns}
-    if not sides or not all(is_conversation(side) and side[0]["role"] != "assistant" for side in sides.values()):
-        return {}
-    prompt = row.get("prompt")
-    return sides if not is_conversation(prompt) or sides["chosen"][: len(prompt or ())] == prompt else {}
+def _is_in_sides(row: Row, run: RunArguments) -> bool:
+    """Whether the row is a pair of whole conversations, beside which the reader passes a string prompt over."""
+    chosen = listed_messages(row.get("chosen")) if run.goal in ("pairs", "labels") else None
+    return bool(chosen and chosen[0].get("role", chosen[0].get("from")) not in ("assistant", "gpt", "function_call"))
 
 
-def _after_system_prompt(messages: Any, number: int, run: RunArguments) -> Any:
-    match messages:
-        case [{"role": "system"}, *_] if run.system_prompt is not None:
-            raise ValueError(f"Row {number} has a system message of its own. Remove that, or `--system_prompt`.")
-        case [_, *_] if run.system_prompt is not None:
-            return [{"role": "system", "content": run.system_prompt}, *messages]
-    return messages
+def _with_system_prompt(row: Row, number: int, run: RunArguments) -> Row:
+    example = Reader(run.goal).read(row, number)
+    if not example.messages:
+        raise ValueError(f"Row {number} has no prompt to make a chat of, only {list(row)}. Set `--prompt_column`.")
+    if example.messages[0]["role"] == "system":
+        raise ValueError(f"Row {number} has a system message of its own. Remove that, or `--system_prompt`.")
+    if run.goal == "prompts" and isinstance(row.get("prompt"), list):  # reward functions then get no further column
+        return row | {"prompt": [{"role": "system", "content": run.system_prompt}, *row["prompt"]]}
+    return row | {"system": run.system_prompt}

@@ -6,8 +6,8 @@ from typing import Any
 
 import yaml
 
+from umbel.data.cells import MAX_DEPTH
 from umbel.data.files import read_text
-from umbel.data.records import DEEPEST
 
 _MOST_VALUES, _MOST_BYTES = 100_000, 2**20
 # What a backslash makes of LaTeX or of a Windows path between double quotes
@@ -25,7 +25,7 @@ class _Loader(yaml.SafeLoader):
 
     def compose_node(self, parent: Any, index: Any) -> Any:
         mark, self._depth = self.peek_event().start_mark, self._depth + 1
-        node: Any = super().compose_node(parent, index) if self._depth <= DEEPEST else None
+        node: Any = super().compose_node(parent, index) if self._depth <= MAX_DEPTH else None
         self._depth -= 1
         keys = [key for key, _ in node.value] if isinstance(node, yaml.MappingNode) else []
         children = [each for pair in node.value for each in pair] if keys else []
@@ -34,8 +34,8 @@ class _Loader(yaml.SafeLoader):
         size = self._sizes[node] = 1 + sum(each[0] for each in sizes), 1 + max((each[1] for each in sizes), default=0)
 
         problem, names = None, set()
-        if node is None or size[0] > _MOST_VALUES or size[1] > DEEPEST or node is parent:
-            problem = f"This holds over {_MOST_VALUES:,} values or {DEEPEST} levels, with its aliases. Simplify it."
+        if node is None or size[0] > _MOST_VALUES or size[1] > MAX_DEPTH or node is parent:
+            problem = f"This holds over {_MOST_VALUES:,} values or {MAX_DEPTH} levels, with its aliases. Simplify it."
         elif getattr(node, "style", None) == '"' and _has_mistake(node.value, str(getattr(index, "value", ""))):
             problem = "Between double quotes, a backslash makes a control character. Use single quotes."
         for key in (key for key in keys if isinstance(key, yaml.ScalarNode) and key.value != "<<"):
@@ -48,6 +48,10 @@ class _Loader(yaml.SafeLoader):
 
 
 _Loader.add_constructor("tag:yaml.org,2002:timestamp", lambda _, node: node.value)
+# YAML 1.1 takes 1e-7 for text.
+_Loader.add_implicit_resolver(
+    "tag:yaml.org,2002:float", re.compile(r"[-+]?(\d+\.?\d*|\.\d+)[eE][-+]?\d+$"), "-+.0123456789"
+)
 
 
 def _has_mistake(text: str, key: str) -> bool:
@@ -57,7 +61,7 @@ def _has_mistake(text: str, key: str) -> bool:
 
 def read_yaml(path: Path) -> tuple[dict[str, Any], dict[str, Any]]:
     """The options as YAML reads them, and the same with each number or word as it was written."""
-    if not path.is_file():
+    if not (path := path.expanduser()).is_file():
         raise FileNotFoundError(f"There is no config file {path}. Give its path from {Path.cwd()}, or in full.")
     if path.stat().st_size > _MOST_BYTES:
         raise ValueError(f"{path} has over {_MOST_BYTES:,} bytes, which no config needs. Is it the data?")

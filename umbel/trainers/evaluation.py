@@ -4,7 +4,7 @@ import numpy as np
 from numpy.typing import NDArray
 from transformers import EvalPrediction
 
-from umbel.data.feedback import LABEL
+from umbel.data.encoder import LABEL
 from umbel.types import Group, Sample
 
 _PADDING = -100

@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 from transformers import (
+    AutoConfig,
     AutoModelForCausalLM,
     AutoModelForImageTextToText,
     AutoTokenizer,
@@ -71,6 +72,15 @@ def load_causal_lm(
         _finish_dequantising(model)
     keep_4_bit_layout(model)
     return model
+
+
+def empty_causal_lm(name: str, options: Mapping[str, Any]) -> PreTrainedModel:
+    """Build the model that `load_causal_lm` would return on the meta device, without reading its weights."""
+    trusts = bool(options.get("trust_remote_code"))
+    loader: Any = _declared_loader(_stored_config(name, options), trusts, False)
+    config = AutoConfig.from_pretrained(name, **options)
+    with torch.device("meta"):
+        return loader.from_config(config, trust_remote_code=trusts)
 
 
 def sets_dtype(options: Mapping[str, Any]) -> bool:

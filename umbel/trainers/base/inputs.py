@@ -73,7 +73,7 @@ def model_summary(model: nn.Module, tokenizer: Any) -> dict[str, Any]:
         TRAINED: f"{sum(sizes)} numbers in {len(sizes)} tensors",
         "the embeddings' dtype": str(base_model(model).get_input_embeddings().weight.dtype),
         **{f"the adapter's `{name}`": plain(getattr(value, "value", value)) for name, value in shape.items()},
-        "the chat template": f"one with the checksum {_checksum(str(getattr(tokenizer, 'chat_template', None)))}",
+        "the chat template": f"one with the checksum {text_checksum(str(getattr(tokenizer, 'chat_template', None)))}",
     }
 
 
@@ -83,7 +83,7 @@ def data_summary(dataset: Any) -> str:
     dataset = undecoded(dataset)
     rows = [dataset[index] for index in range(0, len(dataset), len(dataset) // _ROWS + 1)]
     text = json.dumps(rows, default=_in_brief, skipkeys=True)
-    return f"{len(dataset)} rows with the checksum {_checksum(text)}"
+    return f"{len(dataset)} rows with the checksum {text_checksum(text)}"
 
 
 def weights_summary(parameters: Iterable[Tensor]) -> str:
@@ -122,5 +122,5 @@ def _in_brief(value: Any) -> str:
     return type(value).__name__
 
 
-def _checksum(text: str) -> str:
+def text_checksum(text: str) -> str:
     return hashlib.blake2b(text.encode(), digest_size=4).hexdigest()

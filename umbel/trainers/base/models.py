@@ -1,19 +1,22 @@
 """Loading a trainer's models before anything is placed or proven, so that its data can be checked against them."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from torch import nn
 from transformers import PreTrainedTokenizerBase, ProcessorMixin
 
-from umbel.data.prompts import PromptEncoder
+from umbel.data.encoder import Encoder
+from umbel.data.limit import LengthLimit
+from umbel.data.reader import Reader
+from umbel.data.template import ChatTemplate, RunDate
 from umbel.modeling.traits import context_length
 from umbel.modeling.vision import Vision, image_token
 from umbel.trainers.base.adapters import freezes_base
 from umbel.trainers.base.config import BaseConfig
-from umbel.trainers.base.policy import load_options, load_policy, policy_tokenizer, require_apart
+from umbel.trainers.base.policy import load_options, load_policy, outline, policy_tokenizer, require_apart
 from umbel.trainers.base.processor import StoredProcessor, holds_images
 from umbel.trainers.base.row_config import RowConfig
 from umbel.trainers.base.teacher import TeacherSource, load_teacher, teachers_by_id
@@ -42,6 +45,8 @@ class Models:
     vision: Vision | None = None
     stored_processor: StoredProcessor | None = None
     samples: bool = False
+    date: RunDate = field(default_factory=RunDate)
+    _templates: dict[str, ChatTemplate] = field(default_factory=dict)
 
     @classmethod
     def load(
@@ -57,6 +62,7 @@ class Models:
         is_agent: bool = False,
         peft_config: Any = None,
         trains: bool = True,
+        loads_weights: bool = True,
     ) -> "Models":
         """If the trainer `samples`, the image token is barred. An agent may get images that no row shows."""
         if model is None:
@@ -66,7 +72,9 @@ class Models:
         if teacher_model is None and teacher_processing_class is not None:
             raise ValueError("`teacher_processing_class` has no teacher. Pass `teacher_model` too, or remove it.")
         is_frozen = not trains or (peft_config is not None and freezes_base(peft_config))
-        policy = load_policy(model, args, quantization_config, is_frozen)
+        policy = (
+            load_policy(model, args, quantization_config, is_frozen) if loads_weights else outline(str(model), args)
+        )
         name = None if isinstance(model, nn.Module) else str(model)
         tokenizer, teacher = policy_tokenizer(processing_class, policy, name, args), None
         if teacher_model is not None:
@@ -91,16 +99,21 @@ class Models:
         given = processor if has_images and processing_class is None else given
         return cls(policy, tokenizer, given, teacher, name, processor, vision, stored, samples)
 
-    def encoder(self, args: RowConfig) -> PromptEncoder:
-        """For a trainer that samples nothing, as its config now stands."""
-        options = dict(args.chat_template_kwargs or {})  # type: ignore[arg-type]
-        return PromptEncoder(
+    def encoder(self, args: RowConfig, reader: Reader, limit: LengthLimit | None) -> Encoder:
+        """For a trainer that samples nothing, as its config now stands. Its samples will be held to `limit`."""
+        return Encoder(
             self.tokenizer,
-            template_options=options,
-            processor=self.processor,
-            vision=self.vision,
+            reader,
+            max_tokens=limit.tokens if limit and not limit.keeps_end else None,
+            template_options=dict(args.chat_template_kwargs or {}),  # type: ignore[arg-type]
             max_image_pixels=args.max_image_pixels,
+            **self.encoder_parts,
         )
+
+    @property
+    def encoder_parts(self) -> dict[str, Any]:
+        """The keywords that all of a run's encoders share."""
+        return {"processor": self.processor, "vision": self.vision, "date": self.date, "templates": self._templates}
 
     @property
     def context(self) -> int | None:

@@ -1,5 +1,6 @@
 """Getting the trained model ready."""
 
+import json
 import warnings
 from contextlib import suppress
 from pathlib import Path
@@ -8,6 +9,7 @@ from typing import Any
 import torch
 from torch import nn
 from transformers import PreTrainedTokenizerBase, ProcessorMixin
+from transformers.utils import find_adapter_config_file
 
 from umbel.modeling.head import linear_head
 from umbel.modeling.probe import UnsupportedModelError
@@ -18,6 +20,7 @@ from umbel.utils.models import (
     base_model,
     compute_4_bit_in,
     disable_dropout,
+    empty_causal_lm,
     keep_4_bit_layout,
     load_causal_lm,
     load_tokenizer,
@@ -26,6 +29,7 @@ from umbel.utils.models import (
 
 # Half the gap between neighbouring bf16 values, at a typical weight's size of 0.03. Adam steps by the learning rate.
 _SMALLEST_BF16_STEP = 6e-5
+_PLACE_OPTIONS = ("trust_remote_code", "revision", "subfolder", "token", "cache_dir")
 
 
 def load_policy(
@@ -43,6 +47,17 @@ def load_policy(
     options, sliced = load_options(args) | quantization, args.uses_fsdp  # ZeRO-3 partitions it as it loads
     adapted = load_with_adapter(str(model), options, sliced, args.precision)
     return adapted or load_causal_lm(str(model), options, args.precision if is_frozen else None, sliced=sliced)
+
+
+def outline(name: str, args: BaseConfig) -> nn.Module:
+    """Build a model on the meta device, from its config alone. For an adapter, that is its base."""
+    options = {key: value for key, value in load_options(args).items() if key in _PLACE_OPTIONS}
+    adapter = find_adapter_config_file(name, **{key: options[key] for key in options.keys() - {"trust_remote_code"}})
+    base = json.loads(Path(adapter).read_bytes())["base_model_name_or_path"] if adapter else name
+    model = empty_causal_lm(base, {"trust_remote_code": args.trust_remote_code} if adapter else options)
+    if adapter:
+        model.peft_config = {}  # so that the adapter's own tokenizer is looked for
+    return model
 
 
 def policy_tokenizer(

@@ -15,6 +15,7 @@ from transformers import (
 )
 from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR
 
+from umbel.data.template import RunDate
 from umbel.modeling.own_heads import load_heads, save_heads
 from umbel.trainers.base.adapters import load_named_adapters
 from umbel.trainers.base.loading import load_weights
@@ -29,7 +30,7 @@ from umbel.trainers.base.termination import Termination
 from umbel.trainers.base.text_only import as_text_class, is_text_only
 from umbel.utils.distributed import Ranks
 
-CHANGES, MEMORY = "umbel/changes", "umbel/memory"
+CHANGES, MEMORY, DATE = "umbel/changes", "umbel/memory", "umbel/date"
 
 
 class SavingTrainer(Trainer):
@@ -39,6 +40,7 @@ class SavingTrainer(Trainer):
     control: TrainerControl
     memory_plan: MemoryPlan
     ranks: Ranks
+    _date: RunDate
     _parallelism: Parallelism
     _processor: StoredProcessor | None
     _saver: Saver
@@ -109,6 +111,7 @@ class SavingTrainer(Trainer):
         before = self._to_save
         state = (before.state if before else self.ranks.run(self.state_dict)) | {CHANGES: self._settings.changes(self)}
         state[MEMORY] = self.ranks.gather(lambda: [before.budgets if before else self.memory_plan.state_dict()])
+        state[DATE] = self._date.now.isoformat()
         with self._saver.saving(folder, state, self.state.best_global_step):
             super()._save_checkpoint(model, trial)
         self._saver.prune(folder, self.state.best_model_checkpoint)

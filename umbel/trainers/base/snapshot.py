@@ -33,4 +33,4 @@ def _copied(value: Any) -> Any:
         return list(map(_copied, value))
     if isinstance(value, Tensor):
         return value.detach().clone()
-    return value.copy() if isinstance(value, np.ndarray) else value
+    return value.copy() if isinstance(value, np.ndarray) and value.flags.writeable else value

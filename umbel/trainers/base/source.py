@@ -6,7 +6,10 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, Generic, TypeVar
 
+from umbel.data.encoder import Encoder
+from umbel.data.limit import LengthLimit
 from umbel.data.rows import NumberedRow, RowCursor, all_rows, is_stream, require_rows
+from umbel.data.survey import Survey
 from umbel.trainers.base.config import BaseConfig
 from umbel.utils.distributed import Ranks
 
@@ -28,6 +31,10 @@ class Source(ABC, Generic[Data]):
     @abstractmethod
     def batches_per_epoch(self) -> int | None:
         """None for a stream."""
+
+    def finished_epochs(self) -> int:
+        """For a stream, how many passes the steps so far have used up. Trainer's epoch ends when this rises."""
+        return 0
 
     @abstractmethod
     def take(self, version: int, batches: int) -> Data:
@@ -74,6 +81,9 @@ class RowSource(Source[list[Any]]):
     def epoch(self) -> int:
         return self._cursor.epoch
 
+    def finished_epochs(self) -> int:
+        return self._cursor.finished_epochs(self._args.global_batch_size if self._args.dataloader_drop_last else 1)
+
     def take(self, version: int, batches: int) -> list[Any]:
         size = self._args.global_batch_size
         with restored_on_error(self):
@@ -93,7 +103,8 @@ class RowSource(Source[list[Any]]):
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         epoch, offset = state.get(PLACE, {}).get("cursor", (0, 0))
         seed = self._args.shuffle_seed if self._shuffles else None
-        self._cursor = RowCursor(self._dataset, seed, epoch, offset, self._reshuffles)
+        reshuffles = self._reshuffles and self._args.train_sampling_strategy != "sequential"
+        self._cursor = RowCursor(self._dataset, seed, epoch, offset, reshuffles)
 
 
 @contextmanager
@@ -130,6 +141,15 @@ def check_train_dataset(dataset: Any, args: BaseConfig, rows_needed: int = 1) ->
         require_rows(len(dataset), rows_needed)
     elif dataset is not None and args.max_steps <= 0:
         raise ValueError("A streamed training set has no length to count epochs by. Set `max_steps`.")
+
+
+def surveyed(dataset: Any, encoder: Encoder, limit: LengthLimit) -> Survey | None:
+    """Encode some of the training rows, and raise if `max_length` leaves most of them nothing to teach."""
+    if dataset is None or is_stream(dataset):
+        return None
+    survey = Survey.of_some(dataset, encoder, limit)
+    survey.require_signal()
+    return survey
 
 
 def check_rows(train_dataset: Any, eval_dataset: Any, check: Callable[[Iterable[Any]], None]) -> None:

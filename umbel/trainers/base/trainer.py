@@ -6,6 +6,7 @@ import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from datetime import datetime
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
@@ -22,6 +23,7 @@ from transformers import (
 from transformers.trainer_utils import EvalLoopOutput
 
 from umbel.data.rows import NumberedRow
+from umbel.data.survey import Survey
 from umbel.modeling.fast_paths import FastPaths
 from umbel.modeling.own_heads import HEADS_FILE, attach_heads, load_heads, own_heads
 from umbel.modeling.sharding import reshard
@@ -41,7 +43,7 @@ from umbel.trainers.base.reference import Reference
 from umbel.trainers.base.retries import run_packs
 from umbel.trainers.base.safeguards import GradientGuard
 from umbel.trainers.base.saving import Saver
-from umbel.trainers.base.saving_trainer import CHANGES, MEMORY, SavingTrainer
+from umbel.trainers.base.saving_trainer import CHANGES, DATE, MEMORY, SavingTrainer
 from umbel.trainers.base.search import SearchingTrainer
 from umbel.trainers.base.settings import ConfigAttributes, Settings
 from umbel.trainers.base.source import RowSource, Source, check_train_dataset, numbered_rows
@@ -78,6 +80,7 @@ class BaseTrainer(ConfigAttributes, SearchingTrainer, SavingTrainer, ABC):
     needs_reference = False
     is_evaluating = False
     loss_is_scaled_for_ga = True
+    row_survey: Survey | None = None
 
     @takes_model_init
     def __init__(
@@ -124,6 +127,7 @@ class BaseTrainer(ConfigAttributes, SearchingTrainer, SavingTrainer, ABC):
             samples=models.samples,
         )
         self.ranks = Ranks(args.process_index, args.world_size, args.device, args.rank_wait_timeout)
+        self._date, models.date.now = models.date, self.ranks.from_main(lambda: models.date.now)
         self.memory_plan = self.ranks.run(lambda: plan(policy, args))  # before Trainer moves the model to the GPU
         super().__init__(
             model=policy,
@@ -273,6 +277,10 @@ class BaseTrainer(ConfigAttributes, SearchingTrainer, SavingTrainer, ABC):
         reshard(self.model)
         self._passes.failure.raise_on_every_rank()
 
+    def _survey_rows(self) -> Survey | None:
+        """Return what some of the training rows become when they are encoded, or None for a stream."""
+        return self.row_survey
+
     def log_metric(self, name: str, value: Tensor | float, mask: Tensor | None = None) -> None:
         """Log the mean of every value given for `name` until the next log, on any rank, where `mask` is true.
 
@@ -342,6 +350,7 @@ class BaseTrainer(ConfigAttributes, SearchingTrainer, SavingTrainer, ABC):
             self._saver.shape, self._saver.inputs = self._run_shape(), self._run_inputs()
             state = self._saver.start(checkpoint)
             self._settings.restore(state.pop(CHANGES, {}))
+            self._date.now = datetime.fromisoformat(state.pop(DATE)) if DATE in state else self._date.now
             plans = state.pop(MEMORY, None) or [{}]
             self.memory_plan.load_state_dict(plans[self.ranks.rank % len(plans)])
             self.load_state_dict(state)
@@ -486,6 +495,7 @@ class BaseTrainer(ConfigAttributes, SearchingTrainer, SavingTrainer, ABC):
         if self.is_deepspeed_enabled:
             self._guard.watch_deepspeed(self.model_wrapped)
         self._log.start(self.state.global_step)
+        self._epochs = None if self.source.batches_per_epoch is not None else self._finished_epochs()
 
     def _end_step(self) -> None:
         args, reference = self.args, self._passes.reference
@@ -493,6 +503,14 @@ class BaseTrainer(ConfigAttributes, SearchingTrainer, SavingTrainer, ABC):
             reference.move_towards_policy(args.ref_model_mixup_alpha)
         self.end_step()
         self._log.end_step()
+        if self._epochs is not None:  # Trainer sees a stream as one endless epoch, unless it is told otherwise
+            before, self._epochs = self._epochs, self._finished_epochs()
+            self.control.should_epoch_stop |= self._epochs > before
+            within = 0.0 if self._epochs > before else self.state.epoch % 1
+            self.state.epoch = self._epochs + within or self.state.epoch
+
+    def _finished_epochs(self) -> int:
+        return self.ranks.from_main(self.source.finished_epochs)
 
     def _flush_metrics(self) -> dict[str, float]:
         metrics = self._log.metrics.flush()

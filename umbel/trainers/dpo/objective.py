@@ -22,7 +22,7 @@ class DPOObjective:
     def __init__(self, trainer: PreferenceTrainer, args: DPOConfig, pairs: list[Pair]) -> None:
         self._trainer, self._args, self._pairs = trainer, args, pairs
         self._places = {chosen: place for place, (chosen, _) in enumerate(pairs)}
-        self._lengths = _table([each.completion.length for pair in pairs for each in pair])
+        self._lengths = _table([_length(each) for pair in pairs for each in pair])
         self._reference = self._totals(trainer.reference_totals)
         self._weights = self._wpo_weights() if args.use_weighting else torch.ones(len(pairs))
         self._sorted_loss, self._slopes = self._linearized_sorting()
@@ -38,7 +38,7 @@ class DPOObjective:
         tokens = scores.logprobs.unflatten(0, (-1, 2))
         logprobs = tokens.sum(-1)
         if self._args.ld_alpha is not None:
-            is_shared = torch.arange(tokens.size(-1), device=tokens.device) < lengths.amin(-1).view(-1, 1, 1)
+            is_shared = scores.mask.unflatten(0, (-1, 2)).cumsum(-1) <= lengths.amin(-1).view(-1, 1, 1)
             logprobs = (tokens * is_shared).sum(-1).lerp(logprobs, self._args.ld_alpha)
 
         losses = self._sorted_loss + (slopes * (logprobs - logprobs.detach())).sum(-1)
@@ -94,12 +94,16 @@ def to_score(pairs: list[Pair], args: DPOConfig) -> list[Sample]:
     """Each pair's samples. Under `ld_alpha` the longer one follows, cut to the other's length, which adds no token."""
     if args.ld_alpha is None:
         return [each for pair in pairs for each in pair]
-    ordered = (sorted(pair, key=lambda each: each.completion.length) for pair in pairs)
+    ordered = (sorted(pair, key=_length) for pair in pairs)
     return [
         each
         for pair, (shorter, longer) in zip(pairs, ordered, strict=True)
-        for each in (*pair, longer.first_tokens(shorter.completion.length))
+        for each in (*pair, longer.first_tokens(int(longer.mask_array.nonzero()[0][_length(shorter) - 1]) + 1))
     ]
+
+
+def _length(sample: Sample) -> int:
+    return int(sample.mask_array.sum())
 
 
 def _table(values: list[int] | list[float]) -> Tensor:

@@ -9,17 +9,18 @@ import torch
 from torch import nn
 from transformers import PreTrainedTokenizerBase, ProcessorMixin, TrainerCallback
 
-from umbel.data.rows import NumberedRow, all_rows
-from umbel.episodes.conversations import feedback_encoder
+from umbel.data.image_spans import released
+from umbel.data.limit import LengthLimit
+from umbel.data.reader import Reader
+from umbel.data.rows import NumberedRow, all_rows, is_stream
 from umbel.trainers.base.model_init import ModelInit, takes_model_init
 from umbel.trainers.base.models import Models
 from umbel.trainers.base.options import refuse_arguments
 from umbel.trainers.base.pack import Pack
-from umbel.trainers.base.source import RowSource, check_rows, check_train_dataset, named_datasets
+from umbel.trainers.base.source import RowSource, check_rows, check_train_dataset, named_datasets, surveyed
 from umbel.trainers.dpo.config import DPOConfig
 from umbel.trainers.dpo.objective import DPOObjective, Pair, to_score
 from umbel.trainers.evaluation import FeedbackPrediction
-from umbel.trainers.preference.limit import LengthLimit
 from umbel.trainers.preference.trainer import PreferenceTrainer
 from umbel.types import Sample
 
@@ -62,9 +63,10 @@ class DPOTrainer(PreferenceTrainer):
         check_train_dataset(train_dataset, args)
         sources, datasets = (processing_class, quantization_config), (train_dataset, eval_dataset)
         models = Models.load(model, args, *sources, datasets=datasets, peft_config=peft_config)
-        self._encoder = lambda: feedback_encoder(models.encoder(args))  # made anew, since the config may change
-        self._limit = LengthLimit(args, models.context)
-        check_rows(train_dataset, eval_dataset, self._encoder().check_pairs)
+        self._limit = limit = LengthLimit(args, models.context)
+        self._encoder = lambda: models.encoder(args, Reader("pairs"), limit)  # made anew, since the config may change
+        check_rows(train_dataset, eval_dataset, self._encoder().check)
+        self.row_survey = surveyed(train_dataset, self._encoder(), limit)
         super().__init__(
             models,
             args,
@@ -80,12 +82,12 @@ class DPOTrainer(PreferenceTrainer):
             self.precompute_reference(self._all_to_score)
 
     def make_source(self) -> RowSource:
-        return RowSource(self.train_dataset, self.args, self.ranks, self._encoder().encode_pair)
+        return RowSource(self.train_dataset, self.args, self.ranks, self._encoder().row_samples)
 
     def plan_step(self, data: list[Pair]) -> list[Pack]:
         """A pair stays in one pack, where its prompt is computed once."""
         pairs = self._trained(data)
-        self._limit.report(data, self.log_ratio)
+        self._limit.report(data, self.log_ratio, is_stream(self.train_dataset) and not self.is_evaluating)
         self.log_tokens(each for pair in pairs for each in pair)
         loss = DPOObjective(self, self.args, pairs)
         return self.pack_rows(pairs, loss, len(pairs), loss.reads)
@@ -96,12 +98,12 @@ class DPOTrainer(PreferenceTrainer):
 
     def _encoded(self, rows: Iterable[NumberedRow]) -> list[Pair]:
         encoder = self._encoder()
-        return [encoder.encode_pair(row, index) for index, row in rows]
+        return [released(encoder.row_samples(row, index)) for index, row in rows]
 
     def _trained(self, pairs: list[Pair]) -> list[Pair]:
         """Within `max_length`, and without those that it leaves no completion."""
         limited = (list(map(self._limit.apply, pair)) for pair in pairs)
-        return [pair for pair in limited if all(each.completion.length for each in pair)]
+        return [pair for pair in limited if all(each.mask_array.any() for each in pair)]
 
     def _all_to_score(self) -> Iterator[list[Sample]]:
         size = (self.args.precompute_ref_batch_size or self.args.per_device_train_batch_size) * self.ranks.size

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from umbel.data.feedback import LABEL
+from umbel.data.encoder import LABEL
 from umbel.losses import FusedLinearKTOLoss
 from umbel.trainers.base.pack import Scores
 from umbel.trainers.kto.config import KTOConfig

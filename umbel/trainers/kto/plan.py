@@ -5,8 +5,8 @@ from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass
 from statistics import fmean
 
+from umbel.data.limit import LengthLimit
 from umbel.trainers.kto.config import KTOConfig
-from umbel.trainers.preference.limit import LengthLimit
 from umbel.types import Sample
 
 

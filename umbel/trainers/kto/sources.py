@@ -1,14 +1,15 @@
 """Where KTO's labelled rows come from: a data set, or the policy's own completions and their rewards."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from itertools import zip_longest
 from typing import Any
 
-from umbel.data.feedback import LABEL, unpaired
-from umbel.data.prompts import PromptEncoder
+from umbel.data.encoder import LABEL, Encoder
+from umbel.data.image_spans import released
+from umbel.data.images import undecoded
+from umbel.data.reader import Example
 from umbel.data.rows import all_rows, is_stream
-from umbel.episodes.conversations import feedback_encoder
 from umbel.trainers.base.source import RowSource, check_rows, check_train_dataset, restored_on_error
 from umbel.trainers.kto.config import KTOConfig
 from umbel.trainers.kto.data import advise_on_balance
@@ -26,21 +27,17 @@ from umbel.utils.metrics import Metrics
 class LabelledData:
     """Data sets whose rows have been checked, with each pair as two rows."""
 
-    def __init__(self, train_dataset: Any, eval_dataset: Any, encoder: PromptEncoder, args: KTOConfig) -> None:
-        self._encoder, self._args = feedback_encoder(encoder), args
-        labels: list[list[bool]] = []
-
-        def read_labels(rows: Iterable[Any]) -> None:
-            labels.append([self._encoder.label(row, index) for index, row in enumerate(unpaired(rows))])
-
+    def __init__(self, train_dataset: Any, eval_dataset: Any, encoder: Encoder, args: KTOConfig) -> None:
+        self.train_dataset, self._encoder, self._args = train_dataset, encoder, args
         check_train_dataset(train_dataset, args)
-        check_rows(train_dataset, eval_dataset, read_labels)
+        check_rows(train_dataset, eval_dataset, encoder.check)
+        self._dataset: Any = _SideStream(undecoded(train_dataset), encoder)
         if train_dataset is not None and not is_stream(train_dataset):
-            advise_on_balance(labels[0], args)
-        self.train_dataset, self._dataset = train_dataset, unpaired(train_dataset)
+            self._dataset = _Sides(undecoded(train_dataset), encoder)
+            advise_on_balance(self._dataset.labels, args)
 
     def source(self, ranks: Ranks) -> RowSource:
-        return RowSource(self._dataset, self._args, ranks, self._encoder.encode, self._args.reshuffles)
+        return RowSource(self._dataset, self._args, ranks, self._sample, self._args.reshuffles)
 
     def steps(self, ranks: Ranks) -> Iterator[list[Sample]]:
         """The steps of the first epoch, and the first of the next."""
@@ -49,7 +46,41 @@ class LabelledData:
             yield source.take(0, self._args.gradient_accumulation_steps)
 
     def held_out(self, dataset: Any) -> list[Sample]:
-        return [self._encoder.encode(row, index) for index, row in enumerate(unpaired(all_rows(dataset)))]
+        return [released([self._sample(side)])[0] for side in _SideStream(dataset, self._encoder)]
+
+    def _sample(self, side: Example, _place: int = 0) -> Sample:
+        return self._encoder.samples(side)[0]
+
+
+class _Sides:
+    """A data set's labelled completions. A pair is two."""
+
+    def __init__(self, rows: Any, encoder: Encoder) -> None:
+        self._rows, self._encoder = rows, encoder
+        labels = [encoder.reader.read(row, index).labels for index, row in enumerate(all_rows(rows))]
+        self.labels = [label for each in labels for label in each]
+        self._places = [(index, side) for index, each in enumerate(labels) for side in range(len(each))]
+
+    def __len__(self) -> int:
+        return len(self._places)
+
+    def __getitem__(self, place: int) -> Example:
+        index, side = self._places[place]
+        return self._encoder.read(self._rows[index], index).sides()[side]
+
+
+@dataclass
+class _SideStream:
+    rows: Any
+    encoder: Encoder
+
+    def __iter__(self) -> Iterator[Example]:
+        for index, row in enumerate(all_rows(self.rows)):
+            yield from self.encoder.read(row, index).sides()
+
+    def set_epoch(self, epoch: int) -> None:
+        if hasattr(self.rows, "set_epoch"):
+            self.rows.set_epoch(epoch)
 
 
 @dataclass
@@ -74,6 +105,9 @@ class OnlineSource(SampledSource[list[Sample]]):
         return RolloutShape(
             self.args.prompts_per_step, self.args.num_generations, self.args.gradient_accumulation_steps, 0
         )
+
+    def finished_epochs(self) -> int:
+        return self.feed.finished_epochs(self.args.prompts_per_step)
 
     def versions_in(self, data: list[Sample]) -> list[int]:
         return [sample.policy_version for sample in data]
@@ -102,7 +136,7 @@ def labelled(groups: list[list[SampleInfo]], maker: GroupMaker, args: KTOConfig,
     return [sample for sample, _ in rewarded]
 
 
-def check_prompts(train_dataset: Any, eval_dataset: Any, encoder: PromptEncoder, args: KTOConfig) -> None:
+def check_prompts(train_dataset: Any, eval_dataset: Any, encoder: Encoder, args: KTOConfig) -> None:
     check_train_dataset(train_dataset, args, args.prompts_per_step)
     check_rows(train_dataset, eval_dataset, lambda rows: encoder.check(map(_require_unlabelled, rows)))
 

@@ -9,21 +9,21 @@ import torch
 from torch import nn
 from transformers import PreTrainedTokenizerBase, TrainerCallback
 
-from umbel.data.feedback import LABEL
+from umbel.data.encoder import LABEL
+from umbel.data.limit import LengthLimit
 from umbel.data.rows import NumberedRow, RowCursor, is_stream
 from umbel.modeling.fast_paths import FastPaths
 from umbel.trainers.base.model_init import ModelInit, takes_model_init
 from umbel.trainers.base.models import Models
 from umbel.trainers.base.options import refuse_arguments
 from umbel.trainers.base.pack import Pack
-from umbel.trainers.base.source import Source, named_datasets
+from umbel.trainers.base.source import Source, named_datasets, surveyed
 from umbel.trainers.evaluation import FeedbackPrediction
 from umbel.trainers.kto.config import KTOConfig
 from umbel.trainers.kto.data import ClassWatch
 from umbel.trainers.kto.objective import KTOObjective
 from umbel.trainers.kto.plan import KTOStep, side_by_side, with_same_prompt
 from umbel.trainers.kto.sources import LabelledData, OnlineSource, check_prompts, labelled
-from umbel.trainers.preference.limit import LengthLimit
 from umbel.trainers.preference.trainer import PreferenceTrainer
 from umbel.trainers.rollout.episodes import Episodes, build_agent, rows_for
 from umbel.trainers.rollout.groups import GroupMaker
@@ -86,11 +86,14 @@ class KTOTrainer(PreferenceTrainer, SamplingTrainer):
         self._episodes = Episodes(agent, models, args) if agent else None
         self._rewards = RewardFunctions(reward_funcs, reward_processing_classes, models.tokenizer, args, agent)
         self._samples = is_online or args.generate_during_eval
-        self._encoder = ConfiguredEncoder(models, args, is_online, agent)
+        self._encoder = ConfiguredEncoder(models, args, is_online, agent, "prompts" if is_online else "labels")
+        self._limit = LengthLimit(args, models.context)
         self._held_out_encoder = ConfiguredEncoder(models, args, self._samples, agent)
         self._data = None if is_online else LabelledData(train_dataset, eval_dataset, self._encoder, args)
         if is_online:
             check_prompts(train_dataset, eval_dataset, self._encoder, args)
+        else:
+            self.row_survey = surveyed(train_dataset, self._encoder, self._limit)
         super().__init__(
             models,
             args,
@@ -102,7 +105,6 @@ class KTOTrainer(PreferenceTrainer, SamplingTrainer):
             peft_config=peft_config,
             ref_model=ref_model,
         )
-        self._limit = LengthLimit(args, models.context)
         self._context = sampling_context(models, args)
         self._watch = ClassWatch(args, is_needed=is_online or is_stream(train_dataset))
         self._previous: Sample | None = None
@@ -129,7 +131,8 @@ class KTOTrainer(PreferenceTrainer, SamplingTrainer):
     def plan_step(self, data: list[Sample]) -> list[Pack]:
         """The mismatched pairs and their baseline are those of the whole step, however it is cut."""
         step = KTOStep.of(data, None if self.is_evaluating else self._previous, self._limit, self.args)
-        self._limit.report([[row] for row in data], self.log_ratio)
+        judges = bool(self._data) and is_stream(self.train_dataset) and not self.is_evaluating
+        self._limit.report([[row] for row in data], self.log_ratio, judges)
         self.log_tokens(step.trained)
         if not self.is_evaluating:
             self._previous = step.last

@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import Tensor
 
-from umbel.data.prompts import encode_text
+from umbel.data.encoder import Encoder
 from umbel.data.rows import all_rows, is_stream
 from umbel.modeling.traits import context_length
 from umbel.trainers.base.pack import Pack, Scores
@@ -21,6 +21,7 @@ class Texts:
     def __init__(self, dataset: Any, trainer: GRPOTrainer) -> None:
         self._trainer, self._args = trainer, trainer.args
         self._context = context_length(base_model(trainer.model))
+        self._encoder = Encoder(trainer.sampler.tokenizer)
         self.source = RowSource(dataset, trainer.args, trainer.ranks, self._read)
 
     def packs(self, completions: int) -> list[Pack]:
@@ -37,7 +38,7 @@ class Texts:
 
     def _read(self, row: Any, index: int) -> Sample:
         length = min(filter(None, (self._args.pretrain_max_length, self._context)))
-        ids = encode_text(self._trainer.sampler.tokenizer, _text_of(row, index))[:length]
+        ids = self._encoder.text_ids(_text_of(row, index), length)[:length]
         return Sample(Prompt(ids[:1], index=index), Completion(ids[1:]))
 
 

@@ -5,13 +5,14 @@ import logging
 import os
 from collections.abc import Callable, Iterable
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 
-from umbel.types import Sample
+from umbel.types import Sample, joined_keys
 from umbel.utils.distributed import Ranks
 
 logger = logging.getLogger(__name__)
@@ -25,28 +26,28 @@ class PrecomputedReference:
     Args:
         identity: All that decides the scores, but for the tokens.
         batches: Yields every sample that will be asked for, a bounded number at a time. It is called twice.
-        score: Gives their totals under the reference.
     """
 
     def __init__(
-        self,
-        identity: str,
-        batches: Callable[[], Iterable[list[Sample]]],
-        score: Callable[[list[Sample]], list[float]],
-        folder: Path,
-        ranks: Ranks,
+        self, identity: str, batches: Callable[[], Iterable[list[Sample]]], folder: Path, ranks: Ranks
     ) -> None:
-        digest = hashlib.blake2b(f"{FORMAT_VERSION} {identity}".encode(), digest_size=16)
+        self._identity, self._batches, self._folder, self._ranks = identity, batches, folder, ranks
+        self._totals: dict[int, float] = {}
+
+    def fill(self, score: Callable[[list[Sample]], list[float]]) -> None:
+        """Read the totals of all samples from the cache, or else get those that are not known yet from `score`."""
+        batches, ranks = self._batches, self._ranks
+        digest = hashlib.blake2b(f"{FORMAT_VERSION} {self._identity}".encode(), digest_size=16)
         for batch in batches():
             digest.update(np.array(list(map(_key, batch))).tobytes())
-        path = folder / f"{digest.hexdigest()}.safetensors"
+        path = self._folder / f"{digest.hexdigest()}.safetensors"
 
-        self._totals = ranks.from_main(lambda: _read(path))
-        if self._totals:
+        if stored := ranks.from_main(lambda: _read(path)):
+            self._totals |= stored
             return
         for batch in batches():
             missing = [sample for sample in batch if _key(sample) not in self._totals]
-            self.add(missing, score(missing))
+            self.add(missing, score(missing) if missing else [])
         ranks.run(lambda: _write(path, self._totals) if ranks.is_main else None)
 
     def knows(self, samples: list[Sample]) -> bool:
@@ -68,7 +69,9 @@ class PrecomputedReference:
 
 
 def _key(sample: Sample) -> int:
-    tokens = sample.prompt.ids, sample.completion.ids, *(span.key for span in sample.prompt.images)
+    tokens: tuple[Any, ...] = sample.prompt.ids, sample.completion.ids, *(span.key for span in sample.prompt.images)
+    if sample.forks or not sample.mask_array.all():
+        tokens += sample.loss_mask, *(joined_keys(each).tolist() for each in sample.pairs)
     return int.from_bytes(hashlib.blake2b(repr(tokens).encode(), digest_size=8).digest(), signed=True)
 
 

@@ -1,6 +1,6 @@
 """The base of the trainers that hold whole completions against a reference."""
 
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Mapping
 from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any, ClassVar, TypeAlias
@@ -65,14 +65,29 @@ class PreferenceTrainer(BaseTrainer):
         assert reference is not None
         folder = Path(args.precompute_ref_cache_dir or Path(args.output_dir) / "_reference_cache")
         with self._runnable("reference"), self._batches(args.precompute_ref_batch_size):
-            self._precomputed = PrecomputedReference(
-                f"{reference.checksum()} {args.mixed_precision}",
-                batches,
-                lambda samples: self._totals(samples, "reference"),
-                folder,
-                self.ranks,
+            identity = f"{reference.checksum()} {args.mixed_precision}"
+            self._precomputed, self._scored_at = (
+                PrecomputedReference(identity, batches, folder, self.ranks),
+                self._date.now,
             )
+            self._precomputed.fill(lambda samples: self._totals(samples, "reference"))
         self._passes.free_reference()
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """A resumed run goes back to its own date, and so to other tokens if the chat template writes that."""
+        super().load_state_dict(state)
+        if self._precomputed and self._date.is_written and self._date.now != self._scored_at:
+            with self._runnable(), self._batches(self.args.precompute_ref_batch_size):
+                self._precomputed.fill(self._totals_before_training)
+            self._scored_at = self._date.now
+
+    def _totals_before_training(self, samples: list[Sample]) -> list[float]:
+        if not self._began_as_reference or self._has_trained:
+            raise ValueError(
+                "The chat template writes the date, and the reference's scores for the day on which this run began are "
+                "not in the cache. Set `precompute_ref_cache_dir` to the earlier run's `_reference_cache` folder."
+            )
+        return self._totals(samples, "policy")
 
     def pack_rows(self, units: Iterable[Any], loss: RowLoss, rows: int, read: Collection[str]) -> list[Pack]:
         """As `pack`, for a loss that is a mean over the step's `rows`. It adds the router's loss and the entropy."""

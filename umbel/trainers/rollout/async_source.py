@@ -29,6 +29,9 @@ class AsyncSource(Source[Data]):
     def tokens(self) -> int:
         return self._inner.tokens
 
+    def finished_epochs(self) -> int:
+        return self._inner.finished_epochs()
+
     def take(self, version: int, batches: int) -> Data:
         inner, bound = self._inner, self._inner.maker.trainer.args.max_staleness
         with inner.maker.sampler.session():

@@ -99,6 +99,7 @@ class CompletionLog:
             "extras": sample.extras,
             "images": [name for span in sample.prompt.images for name in image_names[span]],
             "transcript": transcript,
+            "given_prompt": sample.prompt.row.get("prompt"),
         }
         return LoggedCompletion(**plain(values))
 

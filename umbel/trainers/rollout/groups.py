@@ -9,6 +9,7 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
+from umbel.data.image_spans import released
 from umbel.data.rows import NumberedRow
 from umbel.losses import total_rewards
 from umbel.trainers.base.logs import RunLog
@@ -76,7 +77,10 @@ class GroupMaker:
             for start in trainer._showing_progress(range(0, len(rows), args.eval_rows_at_once)):
                 batch = rows[start : start + args.eval_rows_at_once]
                 prompts = [replace(encoder.encode(row, index), seed=derive_seed(seed, index)) for index, row in batch]
-                groups += self.sample(prompts, size, trainer.state.global_step)
+                groups += (more := self.sample(prompts, size, trainer.state.global_step))
+                for (_, row), prompt, group in zip(batch, prompts, more, strict=True):
+                    for sample in released([info.sample for info in group if info.sample and prompt.images]):
+                        sample.prompt = replace(sample.prompt, row=encoder.columns(encoder.read(row, prompt.index)))
         if trainer.args.pass_k:
             log_pass_rates(self._metrics, tallies(groups, size, trainer.args, self.rewards.names), trainer.args.pass_k)
         return renumbered(groups)

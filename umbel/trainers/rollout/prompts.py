@@ -5,13 +5,14 @@ from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from typing import Any, Self
 
-from umbel.data.prompts import PromptEncoder
+from umbel.data.encoder import Encoder
+from umbel.data.reader import Example, Goal, Reader
 from umbel.data.rows import NumberedRow, RowCursor
 from umbel.episodes.agent import Agent
 from umbel.trainers.base.models import Models
 from umbel.trainers.base.source import PLACE
 from umbel.trainers.rollout.sampling_config import SamplingConfig
-from umbel.types import Ids, Prompt
+from umbel.types import Prompt
 from umbel.utils.distributed import Ranks
 from umbel.utils.seeds import derive_seed
 
@@ -19,7 +20,7 @@ from umbel.utils.seeds import derive_seed
 class PromptFeed:
     """Gives every rank the same prompts. Each has a seed that depends only on `seed` and how many came before it."""
 
-    def __init__(self, dataset: Any, encoder: PromptEncoder, args: SamplingConfig, ranks: Ranks) -> None:
+    def __init__(self, dataset: Any, encoder: Encoder, args: SamplingConfig, ranks: Ranks) -> None:
         self._dataset, self._encoder, self._args, self._ranks = dataset, encoder, args, ranks
         self.load_state_dict({})
 
@@ -50,6 +51,13 @@ class PromptFeed:
                 cursor = RowCursor(self._dataset, self._args.shuffle_seed, epoch, offset)
                 self._encoded[place] = self._read(cursor, first, count)
         return [self._encoded[place] for place in self._reserved]
+
+    def finished_epochs(self, count: int | None) -> int:
+        """Return the passes that are over before the next `take` of so many prompts. None says that none is due."""
+        epochs = [*(place[0] for place in self._reserved), self._cursor.epoch]
+        if count is None:
+            return epochs[0]
+        return epochs[1] if self._reserved else self._cursor.finished_epochs(count)
 
     @property
     def reserved_count(self) -> int:
@@ -90,11 +98,18 @@ def sampling_context(models: Models, args: SamplingConfig) -> int | None:
     return min(filter(None, (models.context, engine_limit)), default=None)
 
 
-class ConfiguredEncoder(PromptEncoder):
+class ConfiguredEncoder(Encoder):
     """Follows the config as that changes. If the trainer `samples`, a prompt must leave room for its completion."""
 
-    def __init__(self, models: Models, args: SamplingConfig, samples: bool = True, agent: Agent | None = None) -> None:
-        super().__init__(models.tokenizer, processor=models.processor, vision=models.vision)
+    def __init__(
+        self,
+        models: Models,
+        args: SamplingConfig,
+        samples: bool = True,
+        agent: Agent | None = None,
+        goal: Goal = "prompts",
+    ) -> None:
+        super().__init__(models.tokenizer, Reader(goal), **models.encoder_parts)
         self._args, self._context, self._samples = args, sampling_context(models, args), samples
         self._agent = agent
         self._follow_config()
@@ -107,20 +122,16 @@ class ConfiguredEncoder(PromptEncoder):
         own._follow_config()
         return own
 
-    def encode(self, row: Any, index: int, ids: Ids | None = None) -> Prompt:
+    def read(self, row: Any, index: int, is_stored: bool = True) -> Example:
         self._follow_config()
-        return super().encode(self._checked(row, index), index, ids)
-
-    def check(self, rows: Iterable[Any]) -> None:
-        super().check(self._checked(row, index) for index, row in enumerate(rows))
-
-    def _checked(self, row: Any, index: int) -> Any:
-        return self._agent.checked_row(row, index) if self._agent and isinstance(row, Mapping) else row
+        row = self._agent.checked_row(row, index) if self._agent and isinstance(row, Mapping) else row
+        return super().read(row, index, is_stored)
 
     def _follow_config(self) -> None:
         args = self._args
         self.room = _room(self._context, args, bool(self._agent)) if self._samples else None
         self.max_length, self.keep_columns = args.max_prompt_length, not args.remove_unused_columns
+        self.max_tokens = min(filter(None, (getattr(args, "max_length", None), self._context)), default=None)
         self.max_image_pixels = args.max_image_pixels
         self.template_options = dict(args.chat_template_kwargs or {})  # type: ignore[arg-type]
 

@@ -52,6 +52,9 @@ class RolloutSource(SampledSource[StepSamples]):
             args.prompts_per_rollout, args.num_generations, schedule.parts * schedule.iterations, schedule.dealt
         )
 
+    def finished_epochs(self) -> int:
+        return self.feed.finished_epochs(None if self._schedule.rollout else self._args.prompts_per_rollout)
+
     def versions_in(self, data: StepSamples) -> list[int]:
         return [info.version for batch in data.batches for info in batch.infos]
 

@@ -9,6 +9,8 @@ from torch.utils.data import DataLoader
 from transformers import ProgressCallback
 from transformers.trainer_utils import EvalLoopOutput
 
+from umbel.data.rows import is_stream
+from umbel.data.survey import Survey
 from umbel.trainers.base.source import Data, check_rows
 from umbel.trainers.base.trainer import BaseTrainer
 from umbel.trainers.rollout.ahead import Ahead
@@ -42,6 +44,11 @@ class SamplingTrainer(RewardAttributes, BaseTrainer):
     def compute_rewards(self, samples: list[Sample]) -> Tensor:
         """The raw rewards of this rank's samples, as `[samples, reward functions]`. NaN means "does not apply"."""
         return self._rewards(samples, self._log.metrics, trainer_state=self.state, log_metric=self.log_metric)
+
+    def _survey_rows(self) -> Survey | None:
+        if self.row_survey or self.train_dataset is None or is_stream(self.train_dataset):
+            return self.row_survey
+        return Survey.of_some(self.train_dataset, self._encoder)
 
     def train(self, resume_from_checkpoint: str | Path | bool | None = None, *args: Any, **kwargs: Any) -> Any:
         """Train, or resume from a checkpoint folder. True takes the last one in `output_dir`."""

@@ -2,96 +2,210 @@
 
 import random
 import warnings
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, replace
+from functools import cached_property
 from itertools import chain, islice
 from typing import Any
 
+import numpy as np
+from numpy.typing import NDArray
+
+from umbel.data.chat_tokens import as_sequences
 from umbel.data.images import undecoded
+from umbel.data.limit import FIRST_REPLY, LengthLimit
+from umbel.data.reader import Reader
 from umbel.data.rows import NumberedRow, all_rows, is_stream
+from umbel.trainers.base.inputs import data_summary, text_checksum
+from umbel.trainers.base.models import Models
 from umbel.trainers.base.source import RowSource
 from umbel.trainers.sft.config import SFTConfig
 from umbel.trainers.sft.packing import ROWS_AT_ONCE, Piece, packed
-from umbel.trainers.sft.rows import RowEncoder
-from umbel.trainers.sft.text import Text, sample_of
-from umbel.types import Sample
+from umbel.types import Sample, joined
 from umbel.utils.distributed import Ranks
 
-_Entry = list[tuple[Piece, Any]]  # each piece, with its row
+_Entry = list[tuple[Piece, Sample]]  # each piece, with its whole row
+_CACHED_TOKENS = 2**28  # of rows that fill several entries, at 5 bytes each
 
 
-@dataclass
 class Entries:
     """Rows are tokenised as they are used. Packing reads them once before that, and keeps only their lengths."""
 
-    encoder: RowEncoder
-    args: SFTConfig
-    context: int | None
+    def __init__(self, models: Models, args: SFTConfig, formatting_func: Callable[[Any], str] | None = None) -> None:
+        if formatting_func and (args.completion_only_loss or args.assistant_only_loss):
+            raise ValueError(
+                "`formatting_func` makes plain texts, which have no prompt or turns. Remove it, or "
+                "`completion_only_loss` and `assistant_only_loss`."
+            )
+        self.args, self.limit = args, LengthLimit(args, models.context)
+        self.splits = bool(args.packing or args.eval_packing) and args.packing_strategy != "bfd"
+        losses = args.completion_only_loss, args.assistant_only_loss
+        reader = Reader("imitation", args.dataset_text_field, formatting_func, *losses)
+        self.encoder = models.encoder(args, reader, None if self.splits else self.limit)
+        self.encoder.keep_columns = not args.remove_unused_columns
+
+    @property
+    def row_limit(self) -> LengthLimit:
+        """The limit on a training row, which has none if packing splits it."""
+        return LengthLimit(None, None) if self.splits and self.args.packing else self.limit
 
     def source(self, dataset: Any, ranks: Ranks) -> RowSource:
         args, shuffles = self.args, bool(self.args.shuffle_dataset or not is_stream(dataset))
         if not args.packing:
             return RowSource(dataset, args, ranks, self._of_row, not args.is_sequential, shuffles)
         if is_stream(dataset):
-            return RowSource(_PackedStream(dataset, self), args, ranks, self._of_entry, shuffles=shuffles)
+            return RowSource(
+                _PackedStream(dataset, self), args, ranks, self._of_entry, not args.is_sequential, shuffles
+            )
+        return _PackedSource(_PackedRows(undecoded(dataset), self, ranks), args, ranks, self._of_entry)
 
-        rows, order = undecoded(dataset), list(range(len(dataset)))
-        if args.shuffle_dataset:
-            random.Random(args.shuffle_seed).shuffle(order)
-        pieces = ranks.gather(lambda: [self._piece(rows[index], index) for index in ranks.share(order)])
-        blocks = (pieces[start : start + ROWS_AT_ONCE] for start in range(0, len(pieces), ROWS_AT_ONCE))
-        if not (plan := list(chain.from_iterable(map(self._packed, blocks)))):
-            raise ValueError(f"No row has a token to train on within {self.limit}. Raise `max_length`.")
-
-        def read(entry: list[Piece], number: int) -> list[Sample]:
-            return self._of_entry([(piece, rows[piece.row]) for piece in entry], number)
-
-        return RowSource(plan, args, ranks, read, not args.is_sequential, not args.is_sequential)
-
-    def held_out(self, rows: list[NumberedRow]) -> list[list[Sample]]:
+    def held_out(self, rows: list[NumberedRow]) -> Iterator[list[Sample]]:
         if self.args.packing if self.args.eval_packing is None else self.args.eval_packing:
-            return [self._of_entry(entry, 0) for entry in self.pack(iter(rows))]
-        return [self._of_row(row, index) for index, row in rows]
+            return (self._of_entry(entry, 0) for entry in self.pack(iter(rows)))
+        return (self._of_row(row, index) for index, row in rows)
 
     def pack(self, rows: Iterator[NumberedRow]) -> Iterator[_Entry]:
         while block := dict(islice(rows, ROWS_AT_ONCE)):
-            for entry in self._packed([self._piece(row, index) for index, row in block.items()]):
-                yield [(piece, block[piece.row]) for piece in entry]
+            samples = {index: self.whole(row, index) for index, row in block.items()}
+            sizes = {index: self.measure(row, index) or self.size(samples[index]) for index, row in block.items()}
+            for entry in self.packed(sizes):
+                yield [(piece, samples[piece.row]) for piece in entry]
 
-    @property
-    def limit(self) -> int | None:
-        return min(filter(None, (self.args.max_length, self.context)), default=None)
+    def whole(self, row: Any, index: int) -> Sample:
+        return self.encoder.row_samples(row, index)[0]
 
-    def _packed(self, pieces: list[Piece]) -> list[list[Piece]]:
-        assert self.limit
-        if empty := [piece.row for piece in pieces if not piece.length]:
+    def measure(self, row: Any, index: int) -> int | None:
+        """Return a row's `size` without building its sample, or None if that is needed for it."""
+        example = self.encoder.read(row, index)
+        if example.messages and self.args.packing_strategy == "wrapped":  # splitting needs the exact length
+            return None
+        length = self.encoder.length(example)
+        return (
+            None if length is None or not 1 < length <= (self.limit.tokens or 0) else -length if self.splits else length
+        )
+
+    def size(self, sample: Sample) -> int:
+        """Return the tokens that a row takes in an entry, negated if it may be split. It is 0 if it teaches nothing."""
+        is_divisible = self.splits and not sample.forks and not sample.prompt.images
+        sample = sample if is_divisible else self.limit.apply(sample)
+        if not sample.completion.length:
+            return 0
+        length = len(sample.prompt.id_array) + sample.completion.length
+        return -length if is_divisible else min(length, self.limit.tokens or length)
+
+    def packed(self, sizes: Mapping[int, int]) -> list[list[Piece]]:
+        assert self.limit.tokens
+        self.limit.judge(list(sizes.values()).count(0), len(sizes))
+        if empty := [row for row, size in sizes.items() if not size]:
             warnings.warn(
-                f"Packing leaves out {len(empty)} of {len(pieces)} rows, such as row {empty[0]}, which have no token "
-                f"to train on within {self.limit}. Raise `max_length`.",
+                f"Packing leaves out {len(empty)} of {len(sizes)} rows, such as row {empty[0]}, which have no token "
+                f"to train on within {self.limit.tokens}. Raise `max_length`.",
                 stacklevel=2,
             )
-        return packed([piece for piece in pieces if piece.length], self.limit, self.args.packing_strategy)
-
-    def _piece(self, row: Any, index: int) -> Piece:
-        """A row that teaches nothing has no length."""
-        texts = self.encoder.encode(row, index)
-        divisible = self.args.packing_strategy != "bfd" and len(texts) == 1 and not texts[0].images
-        texts = texts if divisible else self._cut(texts, index)
-        return Piece(index, 0, max((len(text.ids) for text in texts if text.mask.any()), default=0), divisible)
-
-    def _of_entry(self, entry: _Entry, _: int) -> list[Sample]:
-        return [self._sample(row, piece.row, piece if piece.divisible else None) for piece, row in entry]
+        pieces = [Piece(row, 0, abs(size), size < 0) for row, size in sizes.items() if size]
+        # A row that has stayed whole is trained whole, whatever its length is by then.
+        return [
+            [piece._replace(divisible=piece.length < -sizes[piece.row]) for piece in entry]
+            for entry in packed(pieces, self.limit.tokens, self.args.packing_strategy)
+        ]
 
     def _of_row(self, row: Any, index: int) -> list[Sample]:
-        return [self._sample(row, index)]
+        return [self.limit.apply(self.whole(row, index))]
 
-    def _sample(self, row: Any, index: int, piece: Piece | None = None) -> Sample:
-        texts = self.encoder.encode(row, index)
-        texts = [texts[0].part(piece.start, piece.stop)] if piece else self._cut(texts, index)
-        return sample_of(texts, {} if self.args.remove_unused_columns else row, index)
+    def _of_entry(self, entry: _Entry, _: int) -> list[Sample]:
+        return [self.limit.apply(_part(sample, piece) if piece.divisible else sample) for piece, sample in entry]
 
-    def _cut(self, texts: list[Text], index: int) -> list[Text]:
-        return [text.within(self.limit, self.args.truncation_mode == "keep_end", index) for text in texts]
+
+def _part(sample: Sample, piece: Piece) -> Sample:
+    (tokens,), span = sample.pairs, slice(piece.start, piece.stop)
+    mask = np.concatenate([np.zeros(len(tokens.prompt), dtype=bool), sample.mask_array])
+    part = Sample.from_sequences(sample.prompt, as_sequences(joined(tokens)[span].astype(np.int32), mask[span]))
+    return replace(part, extras={name: value for name, value in sample.extras.items() if name != FIRST_REPLY})
+
+
+class _PackedRows:
+    """A sequence of entries. The rows' sizes are measured when it is first used, unless a checkpoint has set them."""
+
+    def __init__(self, rows: Any, entries: Entries, ranks: Ranks) -> None:
+        self._rows, self._entries, self._ranks = rows, entries, ranks
+        self._long_rows: dict[int, Sample] = {}
+        self._cached_tokens = 0
+
+    @cached_property
+    def identity(self) -> str:
+        """A checksum of all that decides the sizes."""
+        encoder, args = self._entries.encoder, self._entries.args
+        options = args.packing_strategy, args.truncation_mode, replace(encoder.reader, formatting_func=None)
+        samples = (self._whole(index) for index in {0, len(self._rows) - 1})
+        ids = [joined(sample.pairs[-1]).tolist() for sample in samples]
+        return text_checksum(repr((data_summary(self._rows), self._entries.limit.tokens, options, ids)))
+
+    @cached_property
+    def sizes(self) -> NDArray[np.int32]:
+        """Every rank must ask for this together."""
+        mine = self._ranks.share(range(len(self._rows)))
+        sizes = np.array(self._ranks.gather(lambda: list(map(self._size, mine))), np.int32)
+        sizes.flags.writeable = False
+        return sizes
+
+    @cached_property
+    def _plan(self) -> list[list[Piece]]:
+        args, sizes, order = self._entries.args, self.sizes.tolist(), list(range(len(self._rows)))
+        if args.shuffle_dataset:
+            random.Random(args.shuffle_seed).shuffle(order)
+        blocks = (
+            {row: sizes[row] for row in order[at : at + ROWS_AT_ONCE]} for at in range(0, len(order), ROWS_AT_ONCE)
+        )
+        if not (plan := list(chain.from_iterable(map(self._entries.packed, blocks)))):
+            raise ValueError(f"No row has a token to train on within {self._entries.limit.tokens}. Raise `max_length`.")
+        return plan
+
+    def __len__(self) -> int:
+        return len(self._plan)
+
+    def __getitem__(self, number: int) -> _Entry:
+        return [self._with_row(piece) for piece in self._plan[number]]
+
+    def _size(self, row: int) -> int:
+        return self._entries.measure(self._rows[row], row) or self._entries.size(self._whole(row))
+
+    def _with_row(self, piece: Piece) -> tuple[Piece, Sample]:
+        sample = self._whole(piece.row)
+        if piece.divisible and self._entries.size(sample) != self.sizes[piece.row]:
+            raise ValueError(
+                f"Row {piece.row} no longer has the length at which packing split it, as happens under a random "
+                "transform. Set `packing_strategy='bfd'`, or pass the rows as a stream, which is packed as it is read."
+            )
+        return piece, sample
+
+    def _whole(self, row: int) -> Sample:
+        """A long document would otherwise be tokenised again for each of its pieces."""
+        if (sample := self._long_rows.get(row)) is None:
+            sample, limit = self._entries.whole(self._rows[row], row), self._entries.limit.tokens or 0
+            is_long = self._entries.splits and sample.completion.length > 2 * limit and not sample.prompt.images
+            if is_long and self._cached_tokens < _CACHED_TOKENS:
+                self._long_rows[row], self._cached_tokens = sample, self._cached_tokens + sample.completion.length
+        return sample
+
+
+class _PackedSource(RowSource):
+    """Checkpoints hold the rows' sizes, so that a resumed run need not tokenise all rows again."""
+
+    def __init__(self, rows: _PackedRows, args: SFTConfig, ranks: Ranks, read: Callable[[Any, int], Any]) -> None:
+        self._packed = rows
+        super().__init__(rows, args, ranks, read, not args.is_sequential, not args.is_sequential)
+
+    def state_dict(self) -> dict[str, Any]:
+        return super().state_dict() | {"packing": {"identity": self._packed.identity, "sizes": self._packed.sizes}}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        super().load_state_dict(state)
+        # Ranks must agree, since measuring is a collective operation.
+        if (stored := state.get("packing")) and self._ranks.from_main(
+            lambda: self._packed.identity == stored["identity"]
+        ):
+            self._packed.sizes = stored["sizes"]
+            self._packed.sizes.flags.writeable = False
 
 
 @dataclass

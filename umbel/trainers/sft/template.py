@@ -41,4 +41,5 @@ def _add_tokens(models: Models, source: PreTrainedTokenizerBase, can_grow: bool)
         )
     models.tokenizer.add_tokens(new)
     if grows:
-        base_model(models.policy).resize_token_embeddings(len(models.tokenizer))
+        model = base_model(models.policy)
+        model.resize_token_embeddings(len(models.tokenizer), mean_resizing=model.device.type != "meta")

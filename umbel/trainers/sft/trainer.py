@@ -1,6 +1,5 @@
 """Supervised fine-tuning: raising the likelihood of given texts, or of the replies in them."""
 
-import warnings
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -9,17 +8,17 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedTokenizerBase, TrainerCallback, set_seed
 
-from umbel.data.rows import NumberedRow
+from umbel.data.image_spans import released
+from umbel.data.rows import NumberedRow, is_stream
 from umbel.trainers.base.model_init import ModelInit, takes_model_init
 from umbel.trainers.base.models import Models
 from umbel.trainers.base.options import refuse_arguments
 from umbel.trainers.base.pack import Pack, Scores, masked
-from umbel.trainers.base.source import Source, check_rows, check_train_dataset
+from umbel.trainers.base.source import Source, check_rows, check_train_dataset, surveyed
 from umbel.trainers.base.trainer import BaseTrainer
 from umbel.trainers.evaluation import TokenPrediction
 from umbel.trainers.sft.config import SFTConfig
 from umbel.trainers.sft.entries import Entries
-from umbel.trainers.sft.rows import RowEncoder
 from umbel.trainers.sft.template import set_template
 from umbel.types import Sample
 
@@ -79,7 +78,10 @@ class SFTTrainer(BaseTrainer):
         models = Models.load(model, args, *sources, datasets=datasets, peft_config=peft_config)
         set_template(models, args, has_adapter=peft_config is not None or hasattr(models.policy, "peft_config"))
         self._models, self._formatting_func = models, formatting_func
-        check_rows(train_dataset, eval_dataset, self._entries(args).encoder.check)
+        entries = self._entries(args)
+        self._limit = entries.limit
+        check_rows(train_dataset, eval_dataset, entries.encoder.check)
+        self.row_survey = surveyed(train_dataset, entries.encoder, entries.row_limit)
         super().__init__(
             models,
             args,
@@ -105,7 +107,9 @@ class SFTTrainer(BaseTrainer):
         rows = [sample for entry in data for sample in entry]
         trained = [sample for sample in rows if sample.completion.length]
         targets = sum(int(sample.mask_array.sum()) for sample in trained)
-        self._report(rows, trained)
+        self.log_tokens(trained)
+        judges = is_stream(self.train_dataset) and not (self.is_evaluating or self.args.packing)
+        self._limit.report([[row] for row in rows], self.log_ratio, judges)
 
         def loss(samples: list[Sample], scores: Scores) -> Tensor:
             assert scores.entropy is not None and scores.is_top is not None
@@ -119,7 +123,7 @@ class SFTTrainer(BaseTrainer):
         return self.pack(trained, loss, ["entropy", "is_top", *self.router_reads])
 
     def evaluate_rows(self, rows: list[NumberedRow], split: str) -> TokenPrediction:
-        entries = self._entries(self.args).held_out(rows)
+        entries = list(map(released, self._entries(self.args).held_out(rows)))
         samples, self._held_out_logprobs = [sample for entry in entries for sample in entry], []
         if not any(sample.completion.length for sample in samples):
             raise ValueError("No held-out row has a token to train on, so there is no loss. Raise `max_length`.")
@@ -130,15 +134,4 @@ class SFTTrainer(BaseTrainer):
         return TokenPrediction(samples, dict(logprobs))
 
     def _entries(self, args: SFTConfig) -> Entries:
-        return Entries(RowEncoder(self._models.encoder(args), args, self._formatting_func), args, self._models.context)
-
-    def _report(self, rows: list[Sample], trained: list[Sample]) -> None:
-        self.log_tokens(trained)
-        self.log_ratio("rows/cut_ratio", sum(not sample.completion.finished for sample in rows), len(rows))
-        self.log_ratio("rows/empty_ratio", len(rows) - len(trained), len(rows))
-        if any(not sample.completion.length and not sample.completion.finished for sample in rows):
-            warnings.warn(
-                "`max_length` leaves some rows no token to train on, and the metric `rows/empty_ratio` counts them. "
-                "Raise it, or set it to None.",
-                stacklevel=2,
-            )
+        return Entries(self._models, args, self._formatting_func)

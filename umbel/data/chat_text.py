@@ -1,14 +1,18 @@
-"""Between a chat template's text and ids, such that only the template can write a control token."""
+"""Between text and ids, such that only a chat template can write a control token, and in bounded memory."""
 
 import re
 import secrets
 from bisect import bisect_left
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 # Where escaped text is encoded in two pieces. Letters and digits pass through `tojson`, `trim` and `repr` unchanged.
 BREAK = "b" + secrets.token_hex(12)
 _SURROGATE = re.compile("[\ud800-\udfff]")
+# A tokenizer takes hundreds of bytes for each character, so a long text is encoded in chunks of about this many.
+_CHUNK = 2**15
+# No token spans a space between two words, nor goes on after a line break into a word.
+_BOUNDARIES = re.compile(r"(?<=\w)(?= \w)"), re.compile(r"(?<=\S\n)(?=\w)"), re.compile(r"(?<=\w)(?=[^\w\s<|])")
 
 
 class ChatText:
@@ -18,7 +22,7 @@ class ChatText:
     """
 
     def __init__(self, tokenizer: Any, template_text: str) -> None:
-        self._tokenizer = tokenizer
+        self._tokenizer, self._backend = tokenizer, getattr(tokenizer, "backend_tokenizer", None)
         added = tokenizer.added_tokens_decoder
         self._id_limit = max(len(tokenizer), max(added, default=0) + 1)
         self.controls: dict[str, int] = {
@@ -26,35 +30,62 @@ class ChatText:
             for token_id, token in added.items()
             if token.special or (len(token.content.strip()) > 1 and token.content in template_text)
         }
+        self.special = {token.content for token in added.values() if token.special}
         self._spellings = {token_id: spelling for spelling, token_id in self.controls.items()}
         self._unfinished = tuple({spelling[:end] for spelling in self.controls for end in range(1, len(spelling))})
-        pattern = _any_of(self.controls) or "(?!)"
-        self._control = re.compile(pattern)
-        self._control_start = re.compile(f"(?={pattern}).", re.DOTALL)
-        word = self._ids("a")
+        self._control, self._longest = self.pattern_for(self.controls), max(map(len, self.controls), default=0)
+        word, framed = self._ids("a"), tokenizer("a")["input_ids"]
         self._adds_space = self._ids("\na")[-len(word) :] != word
+        start = next((place for place in range(len(framed)) if framed[place : place + len(word)] == word), 0)
+        self.start_ids, self.end_ids = (
+            (framed[:start], framed[start + len(word) :]) if word else (framed[:1], framed[1:])
+        )
+
+    @staticmethod
+    def pattern_for(tokens: Iterable[str]) -> re.Pattern[str]:
+        return re.compile(_any_of(tokens) or "(?!)")
 
     def controls_in(self, text: str) -> list[str]:
         return self._control.findall(text)
 
-    def escaped(self, value: Any) -> Any:
-        """A copy of a message, or of any part of one, in which no text spells a control token."""
+    def pieces(self, text: str) -> list[str]:
+        """Split a text into control tokens, tags, words and single characters."""
+        return re.findall(rf"{self._control.pattern}|</?\w+>|\w+|.", text, re.DOTALL)
+
+    def escaped(self, value: Any, tokens: re.Pattern[str] | None = None) -> Any:
+        """Return a copy of a message, or of any part of one, in which no text spells one of the `tokens`.
+
+        By default, those are all the control tokens.
+        """
         if isinstance(value, str):
-            return self._control_start.sub(rf"\g<0>{BREAK}", _SURROGATE.sub("\ufffd", value))
+            value, pattern = value if value.isascii() else _SURROGATE.sub("\ufffd", value), tokens or self._control
+            return re.sub(f"(?s)(?={pattern.pattern}).", rf"\g<0>{BREAK}", value) if pattern.search(value) else value
         if isinstance(value, Mapping):
-            return {self.escaped(key): self.escaped(item) for key, item in value.items()}
+            is_image = value.get("type") == "image"
+            return {
+                self.escaped(key, tokens): item if is_image else self.escaped(item, tokens)
+                for key, item in value.items()
+            }
         if not isinstance(value, list | tuple):
             return value
-        items = [self.escaped(item) for item in value]
+        items = [self.escaped(item, tokens) for item in value]
         for block in items[:-1]:  # a spelling may begin in one block and end in the next
             text = block.get("text") if isinstance(block, dict) else None
             if isinstance(text, str) and text.endswith(self._unfinished):
                 block["text"] += BREAK
         return items
 
-    def encode(self, text: str, after: int | None) -> list[int]:
-        """The ids of a rendering of escaped messages, or of the part of it that follows the token `after`."""
-        first, *others = text.split(BREAK)
+    def with_start(self, ids: list[int]) -> list[int]:
+        """Put the tokens that the tokenizer adds before a text, such as BOS, unless they are there already."""
+        return ids if ids[: len(self.start_ids)] == self.start_ids else self.start_ids + ids
+
+    def encode(self, text: str, after: int | None, max_tokens: int | None = None) -> list[int]:
+        """Return the ids of a text, or of the part of one that follows the token `after`. No special token is added.
+
+        It may stop early, once it has more than `max_tokens`.
+        """
+        chunks = (chunk for piece in text.split(BREAK) for chunk in self._chunks(piece))
+        first = next(chunks)
         if after is None:
             ids = self._ids(first)
         elif after in self._spellings:  # it may swallow white space, or have a space added behind it
@@ -62,8 +93,10 @@ class ChatText:
             ids = ids[ids.index(after) + 1 :]
         else:
             ids = self._ids_within_text(first)
-        for piece in others:
-            ids += self._ids_within_text(piece)
+        for chunk in chunks:
+            if max_tokens is not None and len(ids) > max_tokens:
+                break
+            ids += self._ids_within_text(chunk)
         return ids
 
     def known(self, ids: list[int]) -> list[int]:
@@ -98,7 +131,23 @@ class ChatText:
                 return count, text[cut:]
         return 0, text
 
+    def _chunks(self, text: str) -> Iterator[str]:
+        start = 0
+        while len(text) - start > 2 * _CHUNK:
+            low, high = start + _CHUNK, start + 2 * _CHUNK
+            found = next(filter(None, (each.search(text, low, high) for each in _BOUNDARIES)), None)
+            stop = found.start() if found else low
+            around = self._control.finditer(text, stop - self._longest, stop + self._longest)
+            stop = next((each.start() for each in around if each.start() < stop <= each.end()), stop)
+            yield text[start:stop]
+            start = stop
+        yield text[start:]
+
     def _ids(self, text: str) -> list[int]:
+        text = text if text.isascii() else _SURROGATE.sub("\ufffd", text)
+        backend = self._backend
+        if backend and not (backend.truncation or backend.padding or backend.encode_special_tokens):
+            return backend.encode_batch_fast([text], add_special_tokens=False)[0].ids  # it computes no offsets
         return self._tokenizer.encode(text, add_special_tokens=False, split_special_tokens=False, verbose=False)
 
     def _ids_within_text(self, text: str) -> list[int]:

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from itertools import product
 from typing import Any
 
-from umbel.episodes.chat_trials import (
+from umbel.data.chat_trials import (
     ANSWER,
     ANSWERING,
     ARGUMENT,

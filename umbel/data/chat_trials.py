@@ -1,7 +1,7 @@
 """Made-up messages. Where their texts land in a rendering shows how a chat template works."""
 
 import secrets
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
@@ -41,13 +41,13 @@ CALLING: Message = {"role": "assistant", "content": "", "tool_calls": [call()]}
 RETURNING: Message = {"role": "tool", "name": TOOL_NAME, "content": RESULT}
 
 
-def trial_of(render: Callable[..., str], options: Mapping[str, Any]) -> Trial:
+def trial_of(render: Callable[..., str]) -> Trial:
     """A `render` that gives an empty text for messages that the template refuses."""
 
     def trial(messages: list[Message], **more: Any) -> str:
         for tools in ({}, {"tools": TOOLS}):  # some templates refuse to render without tools
             with suppress(Exception):  # a template is a program, and may raise anything
-                return render(messages, **{**options, "add_generation_prompt": False, **tools, **more})
+                return render(messages, **{"add_generation_prompt": False, **tools, **more})
         return ""
 
     return trial

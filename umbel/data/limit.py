@@ -1,0 +1,129 @@
+"""Holding samples to `max_length`, and counting the rows that lose something."""
+
+import warnings
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from umbel.types import Completion, Sample
+
+# Keys of `Sample.extras`: that it has been cut, that the chat template left some of its row out, and where its first
+# reply begins if there are targets before that.
+CUT, INCOMPLETE, FIRST_REPLY = "data/cut", "data/incomplete", "data/first_reply"
+_ROWS_TO_JUDGE = 32
+
+
+class Losses(NamedTuple):
+    """What has become of a row.
+
+    Attributes:
+        is_empty: Whether it teaches nothing: no target or no reply is left, or both sides of a pair are the same.
+    """
+
+    is_cut: bool
+    is_empty: bool
+    is_incomplete: bool
+
+
+@dataclass
+class LengthLimit:
+    """Keeps `tokens` of each sequence: the first, unless `truncation_mode` says otherwise.
+
+    Attributes:
+        args: A config with `max_length`, or None.
+    """
+
+    args: Any
+    context: int | None
+    _rows: int = 0
+    _emptied: int = 0
+    _has_warned: bool = False
+
+    @property
+    def tokens(self) -> int | None:
+        return min(filter(None, (self.args and self.args.max_length, self.context)), default=None)
+
+    @property
+    def keeps_end(self) -> bool:
+        return getattr(self.args, "truncation_mode", None) == "keep_end"
+
+    def apply(self, sample: Sample) -> Sample:
+        """A sample that is cut is no longer `finished`. Its completion may be left empty."""
+        if (tokens := self.tokens) is None or all(each.length <= tokens for each in sample.pairs):
+            return sample
+        if not sample.forks:
+            return replace(self._cut(sample, tokens), extras=sample.extras | {CUT: True})
+        parts = [Sample.from_sequences(sample.prompt, [each]) for each in sample.sequences]
+        parts = [part for part in parts if self.keeps_end or len(part.prompt.id_array) < tokens] or parts[:1]
+        cut = Sample.from_sequences(sample.prompt, [self.apply(part).sequences[0] for part in parts], finished=False)
+        names = "prompt", "completion", "loss_mask", "forks", "versions"
+        return replace(sample, **{name: getattr(cut, name) for name in names}, extras=sample.extras | {CUT: True})
+
+    def losses(self, row: list[Sample]) -> Losses:
+        """`row` is a row's samples, with or without the limit applied."""
+        row, last = list(map(self.apply, row)), np.inf if self.keeps_end else self.tokens or np.inf
+        is_empty = any(not each.mask_array.any() or each.extras.get(FIRST_REPLY, 0) >= last for each in row)
+        if len(row) == 2:
+            is_empty |= row[0].prompt.key == row[1].prompt.key and row[0].completion.ids == row[1].completion.ids
+        return Losses(any(CUT in each.extras for each in row), is_empty, any(INCOMPLETE in each.extras for each in row))
+
+    def report(self, rows: list[list[Sample]], log_ratio: Callable[[str, float, float], None], judges: bool) -> None:
+        """Log what a step's rows have lost. If it `judges` them, they count for `judge` too."""
+        losses = list(map(self.losses, rows))
+        for name, flags in zip(("cut", "empty", "incomplete"), zip(*losses, strict=True), strict=False):
+            log_ratio(f"rows/{name}_ratio", sum(flags), len(rows))
+        if any(len(row) == 2 and lost.is_empty and not lost.is_cut for row, lost in zip(rows, losses, strict=True)):
+            warnings.warn("Both sides of some pairs come to the same tokens, so those teach nothing.", stacklevel=2)
+        emptied = [row[0].prompt.index for row, lost in zip(rows, losses, strict=True) if lost.is_cut and lost.is_empty]
+        if emptied and not self._has_warned:
+            self._has_warned = True
+            warnings.warn(
+                f"A limit of {self.tokens} tokens leaves some rows, such as row {emptied[0]}, nothing to teach. The "
+                f"metric `rows/empty_ratio` counts them. {self._remedy}",
+                stacklevel=2,
+            )
+        if judges:
+            self.judge(len(emptied), len(rows))
+
+    def judge(self, emptied: int, rows: int) -> None:
+        """Count further rows of a stream, which cannot be checked ahead, and raise once most have been emptied."""
+        self._rows, self._emptied = self._rows + rows, self._emptied + emptied
+        if self._rows >= _ROWS_TO_JUDGE:
+            self.require_signal(self._emptied, self._rows)
+
+    def require_signal(self, emptied: int, rows: int) -> None:
+        if 2 * emptied > rows:
+            raise ValueError(
+                f"A limit of {self.tokens} tokens leaves {emptied} of the {rows} rows that were checked nothing to "
+                f"teach: their replies, or the part in which a pair's sides differ, begin after it. {self._remedy}"
+            )
+
+    @property
+    def _remedy(self) -> str:
+        option = "truncation_mode='keep_end'" if hasattr(self.args, "truncation_mode") else "max_prompt_length"
+        return f"Raise `max_length` or set it to None, or set `{option}` to keep only the end of long prompts."
+
+    def _cut(self, sample: Sample, tokens: int) -> Sample:
+        prompt = sample.prompt
+        dropped = len(prompt.id_array) + sample.completion.length - tokens if self.keeps_end else 0
+        if any(span.start < dropped or span.stop > dropped + tokens for span in prompt.images):
+            raise ValueError(
+                f"Row {prompt.index} is longer than {tokens} tokens, and that limit would cut its images. Raise "
+                "`max_length` or set it to None, or use smaller images."
+            )
+        if not self.keeps_end:
+            return sample.first_tokens(max(tokens - len(prompt.id_array), 0))
+        # If no prompt is left, the first token that is takes its place, since nothing predicts it.
+        ids, seam = (
+            np.concatenate([prompt.id_array, sample.completion.id_array]),
+            max(len(prompt.id_array), dropped + 1),
+        )
+        images = tuple(replace(span, start=span.start - dropped) for span in prompt.images)
+        return replace(
+            sample,
+            prompt=replace(prompt, ids=ids[dropped:seam], images=images),
+            completion=Completion(ids[seam:], finished=False),
+            loss_mask=sample.mask_array[seam - len(prompt.id_array) :],
+        )

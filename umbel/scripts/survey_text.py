@@ -1,0 +1,121 @@
+"""Rows as they will be trained, and the summary of a data set, as text for a terminal."""
+
+from collections.abc import Iterator
+from itertools import groupby
+from statistics import median
+from typing import Any
+
+import numpy as np
+from rich.text import Text
+
+from umbel.data.encoder import LABEL
+from umbel.data.survey import Survey
+from umbel.report.text import shorten, visible
+from umbel.types import Sample, Sequence
+
+_LONGEST_RUN, _MOST_SEQUENCES, _BINS, _BAR, _EXAMPLES = 2000, 6, 8, 40, 5
+_MEANINGS = {
+    "truncated": "cut to the length limit",
+    "empty": "nothing is left to learn from",
+    "incomplete": "the chat template leaves out a part",
+    "duplicated": "the same tokens as an earlier row",
+}
+
+
+def row_text(index: int, samples: list[Sample], tokenizer: Any) -> Text:
+    """Show each sequence of a row, with its targets between « and », and in colour where there is any."""
+    text = Text()
+    for sample in samples:
+        names = (
+            {True: ", desirable", False: ", undesirable"}
+            if len(samples) == 1
+            else {True: ", chosen", False: ", rejected"}
+        )
+        sequences = sample.sequences
+        for number, sequence in enumerate(sequences[:_MOST_SEQUENCES], start=1):
+            part = f", sequence {number} of {len(sequences)}" if len(sequences) > 1 else ""
+            counts = f"{sequence.length:,} tokens" + f", {int(sequence.loss_mask.sum()):,} targets" * bool(
+                sample.completion.length
+            )
+            cut = "" if sample.completion.finished else ", truncated"
+            text.append(f"Row {index}{names.get(sample.extras.get(LABEL), '')}{part}: {counts}{cut}\n", "bold")  # type: ignore[arg-type]
+            text.append("  ")
+            for run, is_target in _runs(sequence, tokenizer):
+                # The indent keeps a row's text from passing for a heading.
+                shown = visible(shorten(run, _LONGEST_RUN)).replace("\n", "\n  ")
+                text.append(f"«{shown}»" if is_target else shown, "green" if is_target else "")
+            text.append("\n\n")
+    return text
+
+
+def summary(survey: Survey, total: int | None) -> str:
+    """`total` is the number of rows in the data set, if that is known."""
+    count = len(survey.lengths)
+    lines = [
+        ("Rows", f"{count:,}" if count == total else f"the first {count:,}" + (f" of {total:,}" if total else "")),
+        ("Layout", _layouts(survey)),
+        ("Ignored columns", _ignored(survey) or "none"),
+        ("Tokens", f"{_lengths(survey)}" + (f"; {survey.targets:,} targets in all" if survey.limit else "")),
+    ]
+    for kind, rows in survey.rows.items():
+        examples = ", ".join(map(str, rows[:_EXAMPLES])) + ", …" * (len(rows) > _EXAMPLES)
+        details = f" ({_MEANINGS[kind]}): row{'s' * (len(rows) > 1)} {examples}" if rows else ""
+        lines.append((kind.capitalize(), f"{len(rows) / count:.1%}{details}"))
+    table = [f"{name:<16} {value}" for name, value in lines]
+    return visible("\n".join([*table, "", "Rows by their number of tokens", *_histogram(survey.lengths)]))
+
+
+def short_summary(survey: Survey, total: int) -> str:
+    count = len(survey.lengths)
+    shares = ", ".join(f"{len(rows) / count:.0%} {kind}" for kind, rows in survey.rows.items() if rows)
+    lines = [
+        f"Data: {total:,} row{'s' * (total != 1)}, read as {_layouts(survey)}."
+        + (f" Ignored columns: {_ignored(survey)}." if survey.ignored else ""),
+        f"Tokens in {'a row' if count == total else f'a sample of {count} rows'}: {_lengths(survey)}."
+        + (f" Rows: {shares}." if shares else "")
+        + " `umbel data` shows the rows as they are trained.",
+    ]
+    return visible("\n".join(lines))
+
+
+def _runs(sequence: Sequence, tokenizer: Any) -> Iterator[tuple[str, bool]]:
+    """Yield each run of targets or of other tokens. An image's tokens are counted instead of shown."""
+    ids = np.concatenate([sequence.prompt, sequence.completion])
+    kinds = np.concatenate([np.zeros(len(sequence.prompt), dtype=int), sequence.loss_mask])
+    for span in sequence.images:
+        kinds[span.start : span.stop][span.ids == span.token] = 2
+    start = 0
+    for kind, run in groupby(kinds.tolist()):
+        part = ids[start : start + len(list(run))].tolist()
+        start += len(part)
+        if kind == 2:
+            yield f"[{len(part)} image tokens]", False
+        else:
+            # SentencePiece would drop the space at the start of a run that is decoded alone.
+            lead = ids[max(start - len(part) - 1, 0) : start - len(part)].tolist()
+            before, whole = (tokenizer.decode(each, clean_up_tokenization_spaces=False) for each in (lead, lead + part))
+            yield whole[len(before) :] if whole.startswith(before) else tokenizer.decode(part), bool(kind)
+
+
+def _layouts(survey: Survey) -> str:
+    shares = survey.layouts.most_common()
+    return shares[0][0] if len(shares) == 1 else ", ".join(f"{name} ({count:,})" for name, count in shares)
+
+
+def _ignored(survey: Survey) -> str:
+    names = shorten(", ".join(map(repr, survey.ignored)), 400)
+    return names + " (reward functions still get them)" * (
+        bool(names) and not survey.limit and survey.encoder.keep_columns
+    )
+
+
+def _lengths(survey: Survey) -> str:
+    return f"at least {min(survey.lengths):,}, median {median(survey.lengths):,.0f}, at most {max(survey.lengths):,}"
+
+
+def _histogram(lengths: list[int]) -> Iterator[str]:
+    low, width = min(lengths), (max(lengths) - min(lengths)) // _BINS + 1
+    counts = np.bincount((np.array(lengths) - low) // width)
+    for number, count in enumerate(counts.tolist()):
+        start, bar = low + number * width, "#" * int(np.ceil(_BAR * count / counts.max()))
+        yield f"  {start:>7,} to {start + width - 1:<7,} {bar:<{_BAR}} {count:,}"
