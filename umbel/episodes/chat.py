@@ -25,26 +25,35 @@ _MOST_BEGUN = 256
 class Context:
     """A conversation so far.
 
+    Successive contexts share their messages and their ids, since a copy for each turn would take quadratic memory.
+
     Attributes:
-        messages: What came from outside is escaped.
+        history: Begins with this context's messages, in which what came from outside is escaped.
+        length: How many those are.
         options: The keywords that the chat template gets, `tools` among them.
         added: How many tokens its latest messages from outside took.
     """
 
-    messages: list[Message]
+    history: list[Message]
+    length: int
     options: Mapping[str, Any]
     ids: NDArray[np.int32]
     images: Images = ()
     added: int = 0
     tape: "_Tape | None" = None
 
+    @property
+    def messages(self) -> list[Message]:
+        return self.history[: self.length]
+
     def followed_by(self, ids: Any, messages: list[Message], added: int) -> "Context":
-        """Successive contexts share one array, since copying it in each turn would take quadratic memory."""
+        history = self.history if len(self.history) == self.length else self.messages
+        history += messages
         tape, start, stop = self.tape, len(self.ids), len(self.ids) + len(ids)
         if tape is None or tape.length != start or stop > len(tape.ids):
             tape = _Tape(np.concatenate([self.ids, np.empty(stop + len(ids), np.int32)], dtype=np.int32), start)
         tape.ids[start:stop], tape.length = ids, stop
-        return replace(self, messages=[*self.messages, *messages], ids=tape.ids[:stop], added=added, tape=tape)
+        return replace(self, history=history, length=len(history), ids=tape.ids[:stop], added=added, tape=tape)
 
 
 @dataclass
@@ -83,7 +92,10 @@ class Chat:
             example = self._encoder.read({**columns, "prompt": messages}, index, is_stored=False)
             ids, images, _ = self._encoder.prompt_ids(example, spans)
             # An image's `repr` is its address, so the messages are kept with the key.
-            self._begun[key] = messages, Context(example.messages, example.options, np.array(ids, np.int32), images)
+            self._begun[key] = (
+                messages,
+                Context(example.messages, len(example.messages), example.options, np.array(ids, np.int32), images),
+            )
         return self._begun[key][1]
 
     def require_tools(self) -> None:
@@ -114,7 +126,14 @@ class Chat:
         if images:
             example = Example(index, "episode", [*history, *new], options=dict(options))
             rewritten, images, _ = self._encoder.prompt_ids(example, spans)
-        return Context([*history, *new], options, np.array(rewritten, dtype=np.int32), images, len(joining))
+        return Context(
+            [*history, *new],
+            len(history) + len(new),
+            options,
+            np.array(rewritten, dtype=np.int32),
+            images,
+            len(joining),
+        )
 
     def might_fit(self, messages: list[Message], tokens: int) -> bool:
         """False only if they cannot. It spares tokenising a huge text."""

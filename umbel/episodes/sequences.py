@@ -30,7 +30,7 @@ class Reply:
 
     @property
     def message(self) -> Message:
-        return self.after.messages[-1]
+        return self.after.history[self.after.length - 1]
 
 
 @dataclass
