@@ -7,7 +7,7 @@ from datasets import Dataset
 from peft import LoraConfig
 from transformers import AutoModelForCausalLM
 
-from tests.support.models import tiny_tokenizer
+from tests.support.rows import closing_tokenizer
 
 TRIPLES = [
     ("say ox:", " heron", " wolverine"),
@@ -77,7 +77,7 @@ CASES = [
 
 
 def build(library, folder: Path, plain: dict, case: dict):
-    rows, tokenizer = DATA[case.pop("data", "strings")], tiny_tokenizer()
+    rows, tokenizer = DATA[case.pop("data", "strings")], closing_tokenizer()
     tokenizer.chat_template = (
         "{% for tool in tools or [] %}{{ tool.function.name }} {% endfor %}" + tokenizer.chat_template
     )

@@ -5,7 +5,7 @@ from pathlib import Path
 from datasets import Dataset
 from transformers import AutoModelForCausalLM
 
-from tests.support.models import tiny_tokenizer
+from tests.support.rows import closing_tokenizer
 
 ASK = [{"role": "user", "content": "say ox"}]
 DATA = {
@@ -31,4 +31,4 @@ def build(library, folder: Path, plain: dict, case: dict):
     names = ("llama", case.pop("reference", "llama"))
     model, reference = (AutoModelForCausalLM.from_pretrained(folder / name) for name in names)
     config = library.KTOConfig(per_device_train_batch_size=2, **plain, **case)
-    return library.KTOTrainer(model, reference, config, None, Dataset.from_list(rows), None, tiny_tokenizer())
+    return library.KTOTrainer(model, reference, config, None, Dataset.from_list(rows), None, closing_tokenizer())

@@ -69,6 +69,8 @@ def build(library, folder: Path, plain: dict, case: dict):
         model, tokenizer = (
             kind.from_pretrained(folder / "sees") for kind in (AutoModelForImageTextToText, AutoProcessor)
         )
+        # Under a template that closes no turn, Umbel would add the EOS token, and TRL would not.
+        tokenizer.chat_template = tokenizer.chat_template.replace("%} {% endfor", "%}</s>{% endfor")
     sizes = {"per_device_train_batch_size": 4, "train_sampling_strategy": "sequential", "learning_rate": 0.01}
     rows = Dataset.from_list(list(map(ROWS[data], WORDS)))
     return library.SFTTrainer(model, library.SFTConfig(**plain | sizes | case), None, rows, None, tokenizer)

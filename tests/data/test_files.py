@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 from tests.support.vision import chat, picture
 from umbel.data import Columns, read_rows
 from umbel.data.images import column_images, read_image
+from umbel.data.reader import Reader
 
 ROWS = [
     {"prompt": "Café; 3, or 4?", "solution": "007", "label": "false"},
@@ -152,7 +153,7 @@ def test_a_dotted_path_leads_into_a_column(read):
 
 def test_alpacas_input_stays_with_an_instruction_that_is_named_as_the_prompt(read):
     rows = read("a.csv", "instruction,input\nAdd.,1 2\nGreet.,\n", Columns({"prompt": "instruction"}))
-    assert rows == [{"prompt": "Add.\n1 2"}, {"prompt": "Greet."}]
+    assert [row["prompt"] for row in rows] == ["Add.\n1 2", "Greet."] and Reader().read(rows[0], 0).ignored == []
 
 
 @pytest.mark.parametrize("content", [table().encode("utf-16")[:-1], bytes(range(256))])

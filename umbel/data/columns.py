@@ -51,7 +51,7 @@ class Columns:
         except ValueError as error:
             raise ValueError(f"{place}: {error}" if place else str(error)) from error
         if self._is_alpaca and "input" in renamed:  # the instruction alone is only half of the question
-            renamed["prompt"] = alpaca_prompt(renamed["prompt"], renamed.pop("input"))
+            renamed["prompt"] = alpaca_prompt(renamed["prompt"], renamed["input"])
         return renamed
 
     @cached_property

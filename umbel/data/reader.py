@@ -8,7 +8,16 @@ from typing import Any, Literal, TypeAlias
 
 from umbel.data.cells import is_blank, is_missing, size_fault, structured
 from umbel.data.images import IMAGE_COLUMNS, column_images, with_images
-from umbel.data.messages import MASKED, as_text, is_broken_chat, is_flag_set, listed_messages, read_messages, read_tools
+from umbel.data.messages import (
+    MASKED,
+    as_text,
+    is_broken_chat,
+    is_flag_set,
+    listed_messages,
+    read_messages,
+    read_tools,
+    texts,
+)
 from umbel.data.token_rows import Tokens, read_tokens
 from umbel.transcript import Message
 
@@ -150,6 +159,8 @@ class Reader:
             example = self._dialogue(cells)
             _refuse_media(cells)
         cells.read.update(IMAGE_COLUMNS)
+        if isinstance(more := cells.cells.get("input"), str) and example.prompt and _last_text(example).endswith(more):
+            cells.read.add("input")  # `--prompt_column instruction` has appended it
         example.layout, example.columns = layout or example.layout, row
         example.only_replies |= layout == _LOG
         if self.goal == "prompts" and is_blank(row.get("solution")) and (truth := _ground_truth(row)) is not None:
@@ -359,9 +370,13 @@ def _read_alpaca(cells: _Cells) -> list[Message]:
     history = structured(cells.take("history") or [])
     if not isinstance(history, list) or not all(isinstance(each, list) and len(each) == 2 for each in history):
         raise ValueError(f"The 'history' of row {cells.index} must be a list of [question, reply] pairs.")
-    texts = [*(text for pair in history for text in pair)]
-    texts.append(alpaca_prompt(cells.take("instruction"), cells.take("input", "context")))
-    return [{"role": ("user", "assistant")[place % 2], "content": as_text(text)} for place, text in enumerate(texts)]
+    turns = [text for pair in history for text in pair]
+    turns.append(alpaca_prompt(cells.take("instruction"), cells.take("input", "context")))
+    return [{"role": ("user", "assistant")[place % 2], "content": as_text(text)} for place, text in enumerate(turns)]
+
+
+def _last_text(example: Example) -> str:
+    return example.prompt if isinstance(example.prompt, str) else "".join(texts(example.prompt[-1]))
 
 
 def _as_messages(content: Content, role: str) -> list[Message]:
