@@ -7,6 +7,7 @@ runs the Triton kernels in Triton's interpreter. Both are slow.
 
 from tests.simulated import device  # noqa: I001 - it must load before torch
 
+import inspect
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from unittest.mock import patch
@@ -90,7 +91,9 @@ def stand_ins(compiles=False, interprets=False):
         (bitsandbytes_ops, bitsandbytes_ops, "_dequantize_4bit_compute"),
         *plain * (not interprets),
     ]:
-        patches.append(patch.object(owner, name, as_one_launch(name, getattr(source, name))))
+        function = getattr(source, name)
+        function = inspect.unwrap(function) if source is owner else function  # bitsandbytes compiles it for each shape
+        patches.append(patch.object(owner, name, as_one_launch(name, function)))
     with ExitStack() as stack:
         for each in patches:
             stack.enter_context(each)

@@ -84,7 +84,9 @@ def test_the_plan_predicts_the_peak_of_training(folder, limit, tmp_path, method,
     assert predicted_over_measured(trainer, held) == pytest.approx(1, abs=0.15)
 
 
-@pytest.mark.parametrize("method", METHODS)
+@pytest.mark.parametrize(
+    "method", ["full", *(pytest.param(each, marks=pytest.mark.exhaustive) for each in ("LoRA", "QLoRA"))]
+)
 def test_the_plan_predicts_the_peak_of_grpo_with_default_options(folder, limit, tmp_path, method):
     """The card is so small that the plan bounds both the packs and the KV cache."""
     held, rows = limit(160 if method == "full" else 72), [{"prompt": letters(250, seed)} for seed in range(64)]
