@@ -7,7 +7,7 @@ INSTALL_TORCH = $(if $(TORCH_BACKEND),uv pip install --python $(@D) --torch-back
 CUDA_TORCH ?= torch==2.14.1
 OLDEST_TRANSFORMERS := 5.19.0
 # The tests that depend most on the version of transformers. `make test-oldest OLDEST_TESTS=tests` runs all.
-OLDEST_TESTS ?= tests/modeling tests/scoring tests/generation tests/release tests/test_api_page.py tests/test_private_apis.py \
+OLDEST_TESTS ?= tests/data tests/modeling tests/scoring tests/generation tests/release tests/test_api_page.py tests/test_private_apis.py \
 	$(addprefix tests/trainers/test_,architectures.py checkpoints.py config.py images.py inherited.py stored_models.py towers.py)
 # They take both cores of a small machine for a minute, so they have a target of their own.
 RANK_TESTS := tests/trainers/test_distributed.py
