@@ -88,8 +88,6 @@ def print_agent_work(runs: dict[str, list[dict]]) -> None:
 
 
 def can_run(side: Side, workload: Workload) -> bool:
-    if workload.pictures or workload.is_supervised:  # an earlier Umbel may lack these
-        return side.folder == ROOT
     if workload.method == "MiniLLM" and side.library == "trl":
         return side.has("trl.experimental.minillm")
     return not workload.tools or side.takes_tools()
