@@ -13,7 +13,7 @@ STREAM = Dataset.from_list(ROWS).to_iterable_dataset()
 def test_a_cursor_restored_from_its_position_goes_on_alike(counts, seed, streamed):
     unbroken = RowCursor(ROWS, seed)
     for count in counts:
-        restored = RowCursor(STREAM if streamed else ROWS, seed, unbroken.epoch, unbroken.offset)
+        restored = RowCursor(STREAM if streamed else ROWS, seed, unbroken.state_dict())
         rows = unbroken.take(count)
         assert restored.take(count) == rows
         assert len({index for index, _ in rows}) == count

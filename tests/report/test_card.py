@@ -20,6 +20,7 @@ def make_card(**changes):
         "is_adapter": False,
         "settings": {"beta": 0.04, "loss_type": "dapo"},
         "metrics": {"reward": 0.123456},
+        "versions": {"transformers": version("transformers")},
     }
     return model_card(**defaults | changes)
 

@@ -1,6 +1,5 @@
 """Holding samples to `max_length`, and counting the rows that lose something."""
 
-import warnings
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
@@ -39,7 +38,6 @@ class LengthLimit:
     context: int | None
     _rows: int = 0
     _emptied: int = 0
-    _has_warned: bool = False
 
     @property
     def tokens(self) -> int | None:
@@ -74,18 +72,8 @@ class LengthLimit:
         losses = list(map(self.losses, rows))
         for name, flags in zip(("cut", "empty", "incomplete"), zip(*losses, strict=True), strict=False):
             log_ratio(f"rows/{name}_ratio", sum(flags), len(rows))
-        if any(len(row) == 2 and lost.is_empty and not lost.is_cut for row, lost in zip(rows, losses, strict=True)):
-            warnings.warn("Both sides of some pairs come to the same tokens, so those teach nothing.", stacklevel=2)
-        emptied = [row[0].prompt.index for row, lost in zip(rows, losses, strict=True) if lost.is_cut and lost.is_empty]
-        if emptied and not self._has_warned:
-            self._has_warned = True
-            warnings.warn(
-                f"A limit of {self.tokens} tokens leaves some rows, such as row {emptied[0]}, nothing to teach. The "
-                f"metric `rows/empty_ratio` counts them. {self._remedy}",
-                stacklevel=2,
-            )
         if judges:
-            self.judge(len(emptied), len(rows))
+            self.judge(sum(lost.is_cut and lost.is_empty for lost in losses), len(rows))
 
     def judge(self, emptied: int, rows: int) -> None:
         """Count further rows of a stream, which cannot be checked ahead, and raise once most have been emptied."""

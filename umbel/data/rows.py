@@ -1,18 +1,30 @@
 """Reading a data set, sized or streamed, in an order that depends on the seed alone."""
 
+import hashlib
+import json
+import os
 import random
+from collections import Counter
 from collections.abc import Iterable, Iterator
+from functools import cached_property
 from itertools import islice
+from pathlib import Path
 from typing import Any, TypeAlias
 
+import numpy as np
+from numpy.typing import NDArray
+from PIL import Image
 from torch.utils.data import IterableDataset
 
 from umbel.data.images import undecoded
-from umbel.utils.seeds import derive_seed
+from umbel.data.reader import Example
+from umbel.utils.seeds import derive_seed, seeded
 
 NumberedRow: TypeAlias = tuple[int, Any]
 
 _STREAM_SHUFFLE_ROWS = 1000
+_SAMPLED_ROWS = 256  # enough to tell two data sets apart, and quick at any size
+_MOST_DIGESTS = 2**24  # at 8 bytes each, in every checkpoint
 
 
 def is_stream(dataset: Any) -> bool:
@@ -23,6 +35,21 @@ def all_rows(dataset: Any) -> Iterator[Any]:
     if is_stream(dataset) or hasattr(dataset, "__iter__"):
         return iter(undecoded(dataset))
     return (dataset[index] for index in range(len(dataset)))
+
+
+def sampled_rows(dataset: Any) -> list[Any]:
+    """Return evenly spaced rows of a data set that has a length."""
+    dataset = undecoded(dataset)
+    return [dataset[index] for index in range(0, len(dataset), len(dataset) // _SAMPLED_ROWS + 1)]
+
+
+def in_brief(value: Any) -> str:
+    """Stand in for what JSON cannot hold. An image from a file is known by its name and size, and stays undecoded."""
+    if isinstance(value, Image.Image):
+        value = f"{getattr(value, 'filename', '')} {value.size}" if value.format else value.tobytes()
+    if isinstance(value, str | bytes | Path):
+        return hashlib.blake2b(value if isinstance(value, bytes) else os.fsencode(value), digest_size=4).hexdigest()
+    return type(value).__name__
 
 
 def require_rows(available: int, needed: int) -> None:
@@ -36,21 +63,32 @@ def require_rows(available: int, needed: int) -> None:
 
 
 class RowCursor:
-    """Passes over a data set without end. Its whole state is `(epoch, offset)`.
+    """Passes over a data set without end.
+
+    It keeps a digest of each row that it has given in the current pass. If the rows have moved by the time a run
+    resumes, because some were removed, added or reordered, the pass goes on with those that it has not given yet.
 
     Args:
         seed: Each pass is shuffled by this and its number. None keeps the order.
         reshuffles: If not, every pass has the order of the first.
+        state: From `state_dict`.
+        recognizes_rows: If not, it keeps no digests, and resumes by position alone.
     """
 
     def __init__(
-        self, dataset: Any, seed: int | None, epoch: int = 0, offset: int = 0, reshuffles: bool = True
+        self,
+        dataset: Any,
+        seed: int | None,
+        state: Any = None,
+        reshuffles: bool = True,
+        recognizes_rows: bool = True,
     ) -> None:
         self._dataset = undecoded(dataset)
-        self._seed = seed
-        self._reshuffles = reshuffles
-        self.epoch = epoch
-        self.offset = offset
+        self._seed, self._reshuffles, self._recognizes_rows = seed, reshuffles, recognizes_rows
+        state = state or {}
+        self.epoch, self.offset = state.get("cursor", (0, 0))
+        self._digests: NDArray[np.int64] = np.array(state.get("digests", ()), np.int64)
+        self._known, self._length = len(self._digests), state.get("rows")
         self._rows = self._rest_of_pass()
         self._peeked: list[NumberedRow] = []
         self._error: Exception | None = None
@@ -59,12 +97,33 @@ class RowCursor:
     def position(self) -> tuple[int, int]:
         return self.epoch, self.offset
 
+    def state_dict(self) -> dict[str, Any]:
+        digests = self._digests[: self._known]
+        digests.flags.writeable = False  # later rows are written beyond this view, so nobody needs to copy it
+        return {"cursor": self.position, "digests": digests, "rows": self._length}
+
+    @cached_property
+    def rows_have_moved(self) -> bool:
+        """Whether a data set with a length no longer begins its pass with the rows that were given."""
+        if is_stream(self._dataset) or not self.offset or self._known != self.offset:
+            return False
+        if self._length != len(self._dataset):
+            return True
+        given, order = self._digests[: self._known], self._order()
+        with seeded(0):  # a data set's transform may draw random numbers
+            places = range(0, self.offset, self.offset // _SAMPLED_ROWS + 1)
+            if 2 * sum(_digest(self._dataset[order[place]]) == given[place] for place in places) > len(places):
+                return False
+            # If rows were edited where they are, their positions still hold.
+            moved = set(given.tolist()) - {_digest(self._dataset[index]) for index in order[: self.offset]}
+            return any(_digest(self._dataset[index]) in moved for index in order[self.offset :])
+
     def take(self, count: int) -> list[NumberedRow]:
         """The next rows. Too few left at the end of a pass are skipped, so no row comes twice in one batch."""
         rows = self._next(count)
         if len(rows) < count:
             seen = self.offset + len(rows)
-            self.epoch, self.offset = self.epoch + 1, 0
+            self.epoch, self.offset, self._known, self._digests = self.epoch + 1, 0, 0, np.zeros(0, np.int64)
             self._rows = self._rest_of_pass()
             rows = self._next(count)
             require_rows(min(seen, count), count)
@@ -73,8 +132,7 @@ class RowCursor:
                     f"The training stream ended after {seen} rows and could not be read again. Lower `max_steps`, or "
                     "pass a stream that starts afresh each time it is iterated, such as a `datasets.IterableDataset`."
                 )
-        self.offset += count
-        return rows
+        return self._given(rows)
 
     def take_up_to(self, count: int) -> list[NumberedRow]:
         """The next rows, or as many as are left in this pass."""
@@ -95,23 +153,74 @@ class RowCursor:
         return rows + list(islice(self._rows, count - len(rows)))
 
     def _more(self, count: int) -> list[NumberedRow]:
-        rows = self._next(count)
-        self.offset += len(rows)
+        return self._given(self._next(count))
+
+    def _given(self, rows: list[NumberedRow]) -> list[NumberedRow]:
+        end = self.offset + len(rows)
+        if self._recognizes_rows and self._known == self.offset and end <= _MOST_DIGESTS:
+            if end > len(self._digests):
+                self._digests = np.resize(self._digests, 2 * end)
+            self._digests[self.offset : end], self._known = [_digest(row) for _, row in rows], end
+        self.offset = end
         return rows
 
+    def _shuffler(self) -> random.Random | None:
+        return None if self._seed is None else random.Random(derive_seed(self._seed, self.epoch * self._reshuffles))
+
+    def _order(self) -> list[int]:
+        order = list(range(len(self._dataset)))
+        if shuffler := self._shuffler():
+            shuffler.shuffle(order)
+        return order
+
     def _rest_of_pass(self) -> Iterator[NumberedRow]:
-        epoch = self.epoch if self._reshuffles else 0
-        shuffler = None if self._seed is None else random.Random(derive_seed(self._seed, epoch))
+        given = self._digests[: self._known].tolist()
         if is_stream(self._dataset):
             if hasattr(self._dataset, "set_epoch"):
-                self._dataset.set_epoch(epoch)
-            rows = enumerate(self._dataset)
-            yield from islice(_shuffled(rows, shuffler) if shuffler else rows, self.offset, None)
-            return
-        order = list(range(len(self._dataset)))
-        if shuffler:
-            shuffler.shuffle(order)
-        yield from ((index, self._dataset[index]) for index in order[self.offset :])
+                self._dataset.set_epoch(self.epoch * self._reshuffles)
+            rows: Iterator[NumberedRow] = enumerate(self._dataset)
+            rows = _shuffled(rows, shuffler) if (shuffler := self._shuffler()) else rows
+            yield from _stream_after(rows, given) if len(given) == self.offset else islice(rows, self.offset, None)
+        elif self.offset and self.rows_have_moved:
+            self._length = -1  # positions mean nothing for the rest of this pass, also after another resume
+            yield from _without(((index, self._dataset[index]) for index in self._order()), Counter(given))
+        else:
+            self._length = len(self._dataset)
+            yield from ((index, self._dataset[index]) for index in self._order()[self.offset :])
+
+
+def _stream_after(rows: Iterator[NumberedRow], given: list[int]) -> Iterator[NumberedRow]:
+    """Read a stream up to its place again. If that shows that its rows have moved, skip those that were given."""
+    left, have_moved, passed_over = Counter(given), False, list[NumberedRow]()
+    for expected, row in zip(given, rows, strict=False):
+        if left[digest := _digest(row[1])]:
+            left[digest] -= 1
+            have_moved |= digest != expected
+        elif len(passed_over) < 10 * _STREAM_SHUFFLE_ROWS:
+            passed_over.append(row)
+    yield from passed_over if have_moved else ()
+    yield from _without(rows, +left) if have_moved else rows
+
+
+def _without(rows: Iterable[NumberedRow], digests: Counter[int]) -> Iterator[NumberedRow]:
+    for row in rows:
+        if digests[digest := _digest(row[1])]:
+            digests[digest] -= 1
+        else:
+            yield row
+
+
+def _digest(row: Any) -> int:
+    def encode(value: Any) -> Any:
+        if isinstance(value, Example):
+            return [dict(value.columns), value.labels]
+        return value.tolist() if hasattr(value, "tolist") else in_brief(value)
+
+    try:
+        text = json.dumps(row, default=encode, skipkeys=True)
+    except (RecursionError, ValueError):  # the reader refuses such a row, and says why
+        text = ""
+    return int.from_bytes(hashlib.blake2b(text.encode(), digest_size=8).digest(), signed=True)
 
 
 def _shuffled(rows: Iterable[NumberedRow], shuffler: random.Random) -> Iterator[NumberedRow]:

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from pathlib import Path
 
-from safetensors.torch import load_file, save_file
+from safetensors.torch import load_file
 from torch import Tensor, nn
 
 from umbel.modeling.sharding import assign, named_tensors, whole
@@ -37,11 +37,9 @@ def run_head(head: nn.Module, hidden: Tensor) -> Tensor:
     return head(hidden.to(next(head.parameters(), hidden).dtype)).float()
 
 
-def save_heads(model: nn.Module, folder: Path, writes: bool) -> None:
-    """Under sharding, every rank must call this."""
-    tensors = {name: whole(tensor).cpu().contiguous() for name, tensor in _tensors(model).items()}
-    if tensors and writes:
-        save_file(tensors, folder / HEADS_FILE)
+def head_weights(model: nn.Module) -> dict[str, Tensor]:
+    """Return the contents of `HEADS_FILE`. Under sharding, every rank must call this."""
+    return {name: whole(tensor).cpu().contiguous() for name, tensor in _tensors(model).items()}
 
 
 def load_heads(model: nn.Module, folder: Path) -> None:

@@ -3,13 +3,12 @@
 import os
 import re
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
-from importlib import metadata
 from pathlib import Path, PureWindowsPath
 from typing import Any
 
 import yaml
 
+from umbel.report.record import public_record
 from umbel.report.text import as_number, visible
 
 _PAPERS = {
@@ -17,7 +16,27 @@ _PAPERS = {
     "MiniLLM": ("MiniLLM", "2306.08543"),
     "KTO": ("KTO", "2402.01306"),
 }
-_LIBRARIES = ("umbel", "transformers", "torch", "accelerate", "datasets")
+_ALWAYS_SHOWN = (
+    "learning_rate",
+    "per_device_train_batch_size",
+    "gradient_accumulation_steps",
+    "loss_type",
+    "beta",
+    "seed",
+)
+# These say where and how often the run wrote something, and nothing about the model.
+_UNSHOWN = (
+    "vllm_",
+    "log",
+    "save_",
+    "eval_steps",
+    "hub_",
+    "push_",
+    "disable_tqdm",
+    "use_cpu",
+    "precompute_",
+    "num_comp",
+)
 _HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?", re.ASCII)
 _DATA_FILE = re.compile(r".*\.(jsonl?|[ct]sv|parquet)(\.gz)?", re.IGNORECASE)
 
@@ -45,6 +64,31 @@ path = {name!r}  # this folder, or its id on the Hub
 model = {loader}.from_pretrained(path)"""
 
 
+def card_of_record(
+    record: Mapping[str, Any], folder: Path, name: str, dataset: str | None = None, tags: Sequence[str] = ()
+) -> str:
+    """Return the card of the model that was saved in `folder` with this record."""
+    options, source, data = record["options"], record["model"], record["data"]["train"]
+    changed = [each for each in record["changed_options"] if isinstance(options[each], int | float)]
+    shown = [each for each in (*_ALWAYS_SHOWN, *changed) if each in options and not each.startswith(_UNSHOWN)]
+    code = {kind: [each["name"] for each in sources] for kind, sources in record["code"].items()}
+    source = source.get("base", source)
+    return model_card(
+        name=name,
+        base_model=source["path"] or source["name"],
+        method=record["algorithm"],
+        dataset=dataset or data["path"] or data["name"],
+        tags=tags,
+        is_adapter=(folder / "adapter_config.json").exists() or any(folder.glob("*/adapter_config.json")),
+        settings={each: options[each] for each in shown} | code | {"steps": record["step"]},
+        metrics=record["metrics"],
+        versions=record["versions"],
+        system_prompt=public_record(record)["prompt_format"]["system_prompt"],
+        reads_images=record["reads_images"],
+        has_processor=any(folder.glob("*processor_config.json")),
+    )
+
+
 def model_card(
     *,
     name: str,
@@ -55,6 +99,8 @@ def model_card(
     is_adapter: bool,
     settings: Mapping[str, Any],
     metrics: Mapping[str, float],
+    versions: Mapping[str, str],
+    system_prompt: str | None = None,
     reads_images: bool = False,
     has_processor: bool = False,
 ) -> str:
@@ -75,10 +121,12 @@ def model_card(
         f"{f' on {_code(_public(dataset))}' if dataset else ''}. "
         f"The method is {_cited(method)}."
     )
+    if system_prompt:
+        summary += f" Prompt it as it was trained, with the system message {_code(system_prompt)}."
     tables = {
         "Settings": {key: _public(value) for key, value in settings.items()},
         "Last metrics": {key: as_number(value) for key, value in metrics.items()},
-        "Versions": _versions([*_LIBRARIES, "peft"] if is_adapter else _LIBRARIES),
+        "Versions": versions,
     }
     return _CARD.format(
         front_matter=yaml.safe_dump({key: value for key, value in front_matter.items() if value}, sort_keys=False),
@@ -133,11 +181,3 @@ def _table(title: str, rows: Mapping[str, str]) -> str:
     return "\n".join(
         [f"## {title}\n", "| Name | Value |", "|---|---|", *(f"| {key} | {text} |" for key, text in cells)]
     )
-
-
-def _versions(libraries: Sequence[str]) -> dict[str, str]:
-    versions = {}
-    for library in libraries:
-        with suppress(metadata.PackageNotFoundError):
-            versions[library] = metadata.version(library)
-    return versions

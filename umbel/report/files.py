@@ -64,14 +64,17 @@ class RunWriter:
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
-        self._attempt, self._has_started = _new_attempt(), False
+        self.attempt, self._has_started = _new_attempt(), False
 
-    def start(self, step: int) -> None:
-        """Training begins or resumes after `step` steps. An evaluation before the first start belongs to it."""
+    def start(self, step: int, resumes: str | None = None) -> None:
+        """Training begins, or resumes after `step` steps of the attempt `resumes`.
+
+        An evaluation before the first start belongs to it.
+        """
         if self._has_started:
-            self._attempt = _new_attempt()
+            self.attempt = _new_attempt()
         self._has_started = True
-        self._append(STARTS_FILE, step, [{}])
+        self._append(STARTS_FILE, step, [{"resumes": resumes}])
 
     def metrics(self, step: int, metrics: Mapping[str, Any]) -> None:
         self._append(METRICS_FILE, step, [{"metrics": metrics}])
@@ -82,7 +85,7 @@ class RunWriter:
 
     def _append(self, name: str, step: int, records: Sequence[Mapping[str, Any]]) -> None:
         time = datetime.now(UTC).isoformat(timespec="microseconds")
-        stamp = {"format_version": FORMAT_VERSION, "attempt": self._attempt, "time": time, "step": step}
+        stamp = {"format_version": FORMAT_VERSION, "attempt": self.attempt, "time": time, "step": step}
         append_lines(self.folder / name, ({**stamp, **record} for record in records))
 
 
@@ -110,12 +113,14 @@ def _current_lines(run: Path, paths: Sequence[Path]) -> Iterator[dict[str, Any]]
 
 def _last_steps(run: Path) -> dict[str, float]:
     """For each attempt in the current history, the last of its steps that no later attempt has replaced."""
+    histories: dict[str | None, dict[str, float]] = {}
     last_steps: dict[str, float] = {}
     for start in _our_lines(run / STARTS_FILE):
-        if start["step"] == 0:
-            last_steps.clear()
-        last_steps = {attempt: min(last, start["step"]) for attempt, last in last_steps.items()}
+        # Before version 4, a start did not say what it resumes, and is taken to follow the one before it.
+        earlier = histories.get(start["resumes"], {}) if start.get("resumes") else last_steps
+        last_steps = {attempt: min(last, start["step"]) for attempt, last in earlier.items() if start["step"]}
         last_steps[start["attempt"]] = math.inf
+        histories[start["attempt"]] = last_steps
     return last_steps
 
 

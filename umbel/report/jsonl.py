@@ -10,6 +10,7 @@ from typing import Any
 from PIL import Image
 
 from umbel.report.text import visible
+from umbel.utils.secrets import mask_known
 
 _MOST_BYTES = 32
 
@@ -35,7 +36,7 @@ def plain(value: Any) -> Any:
 
 def append_lines(path: Path, records: Iterable[Mapping[str, Any]]) -> None:
     # `visible` writes JSON's own escapes, so the values are unchanged and the file is safe to `cat`.
-    text = "".join(visible(json.dumps(plain(record), ensure_ascii=False)) + "\n" for record in records)
+    text = "".join(visible(json.dumps(record, ensure_ascii=False)) + "\n" for record in mask_known(plain([*records])))
     path.parent.mkdir(parents=True, exist_ok=True)
     with path.open("a+b") as file:
         if file.tell():

@@ -9,8 +9,10 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from umbel.report.curves import chart_sections, collect_curves
 from umbel.report.extremes import collect_extremes, completion_logs
 from umbel.report.files import METRICS_FILE, read_completions, read_metrics
+from umbel.report.overview import run_overview
 from umbel.report.text import visible
 from umbel.report.thumbnails import page_thumbnails
+from umbel.utils.files import write_atomically
 
 
 def write_report(runs: Sequence[Path], output: Path) -> None:
@@ -29,12 +31,14 @@ def write_report(runs: Sequence[Path], output: Path) -> None:
         "thumbnails": page_thumbnails(folders, logs),
     }
     has_sampled = bool(logs) or any("completions/mean_length" in each for each in curves)
+    overviews = list(map(run_overview, folders))
     templates = Environment(loader=PackageLoader("umbel.report", "."), autoescape=True, undefined=StrictUndefined)
-    page = templates.get_template("page.html").render(data=data, has_sampled=has_sampled)
+    page = templates.get_template("page.html").render(data=data, has_sampled=has_sampled, overviews=overviews)
     try:
-        Path(output).parent.mkdir(parents=True, exist_ok=True)
-        Path(output).write_text(page, encoding="utf-8")
+        write_atomically(Path(output), page)
     except OSError as error:
+        if error.strerror is None:  # it says what to do already
+            raise
         raise OSError(f"The report cannot be written to {output}: {error.strerror}. Choose another file.") from error
 
 

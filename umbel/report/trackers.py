@@ -1,11 +1,19 @@
-"""Completions as a table in wandb and trackio, beside the metrics that Trainer's own callbacks send there."""
+"""Sending the run record and tables of completions to wandb and trackio."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from umbel.report.files import LoggedCompletion
+from umbel.report.record import public_record
 from umbel.report.text import as_text, visible
+
+
+def send_record(trackers: Collection[str], record: Mapping[str, Any]) -> None:
+    """Add the record to the trackers' config, without the options, which Trainer's callbacks have sent."""
+    for tracker in _open(trackers):
+        public = {name: each for name, each in public_record(record).items() if name not in ("options", "metrics")}
+        tracker.config.update({"umbel_run": public}, allow_val_change=True)
 
 
 def send_completions(
@@ -32,16 +40,22 @@ def send_completions(
         rows = [[*row, cell] for row, cell in zip(data, cells, strict=True)]
         return tracker.Table(columns=[*columns, "images"], data=rows)
 
+    for tracker in _open(trackers):
+        tracker.log({key: table(tracker), **axis})
+
+
+def _open(trackers: Collection[str]) -> Iterator[Any]:
+    """Yield the module of each of these trackers that has a run open."""
     if "wandb" in trackers:
         import wandb
 
         if wandb.run is not None:
-            wandb.log({key: table(wandb), **axis})
+            yield wandb
     if "trackio" in trackers:
         import trackio
 
         if trackio.context_vars.current_run.get() is not None:
-            trackio.log({key: table(trackio), **axis})
+            yield trackio
 
 
 def _row(step: int, one: LoggedCompletion) -> dict[str, Any]:

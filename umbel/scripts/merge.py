@@ -1,42 +1,48 @@
-"""Merging an adapter into its base. The result must give the adapter's logits, or nothing is written."""
+"""Merging an adapter into its base. The result must compute what the trained model did, or nothing is written."""
 
-import shutil
+import statistics
+import uuid
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers import PreTrainedModel, PreTrainedTokenizerBase
+from transformers import PreTrainedModel
 
 from umbel.data.replies import end_of_turn_ids
 from umbel.modeling.own_heads import HEADS_FILE
 from umbel.modeling.towers import is_composite
 from umbel.modeling.vision import image_token
+from umbel.report.record import read_record
+from umbel.saving.folder import STAGING_FOLDER, finish_replacing, model_files
+from umbel.saving.model import SavedModel, write_model
+from umbel.saving.verify import probe_ids, probe_logprobs
 from umbel.scripts.model_config import ModelConfig, get_quantization_config
 from umbel.scripts.stored_adapter import StoredAdapter
 from umbel.trainers.base.processor import StoredProcessor
 from umbel.trainers.base.text_only import as_text_class
-from umbel.utils.models import as_ids, stop_ids, vocabulary_size
+from umbel.utils.models import stop_ids, vocabulary_size
 
-_TEXT = "a few words on which the merged model must agree with its adapter"
-_TOLERANCE = 1e-3  # of the logits' size, for fp32's rounding
-_MUCH_ROUNDING = 0.25  # of what the adapter changes
+_TOLERANCE = 1e-3  # for fp32's rounding
+_HARMLESS_ROUNDING = 0.05  # of what the adapter changes in the logits
+_NOISE_FACTOR, _INT8_GAP = 5, 0.25
 
 
 def merge_adapter(name: str, output_dir: Path, base: ModelConfig, trust_remote_code: bool = False) -> list[str]:
     """Write the merged model, and return what its user should know. `base` may leave the name to the adapter."""
     adapter = StoredAdapter.find(name, base.model_name_or_path, trust_remote_code)
-    dtype = adapter.base_dtype if base.dtype == "auto" else getattr(torch, str(base.dtype))
-    quantization = get_quantization_config(base)
-    with _new_folder(output_dir) as folder, torch.no_grad():
+    _require_free(output_dir)
+    quantization = get_quantization_config(base) or adapter.trained_quantization
+    with torch.no_grad():
         tokenizer, wrapped = adapter.tokenizer(), adapter.load(quantization)
-        ids = torch.tensor([tokenizer.encode(_TEXT)[:16]])
+        _require_as_trained(wrapped, adapter)
+        ids = torch.tensor([probe_ids(tokenizer)])
         adapted = _logits(wrapped, ids)
         with wrapped.disable_adapter():
-            change = _size(adapted - _logits(wrapped, ids))
+            effect = adapted - _logits(wrapped, ids)
         was_tied, trained = _is_tied(wrapped), {each for each in wrapped.parameters() if each.requires_grad}
 
         model = _merged(wrapped)
@@ -48,14 +54,36 @@ def merge_adapter(name: str, output_dir: Path, base: ModelConfig, trust_remote_c
                 f"Merged, {name} does not give its own logits: they differ by {gap:.2g} of their size. If its weights "
                 "are finite, PEFT cannot merge this kind of adapter. Load it with PEFT instead."
             )
-        rounded = _round(model, dtype, trained if dtype == adapter.base_dtype else set(model.parameters()))
-        rounding = _size(_logits(model, ids) - adapted) / change if rounded and change else 0.0
-        _cast(model, rounded, dtype)
-        _save(model, tokenizer, adapter, folder)
 
+        asked = None if base.dtype in (None, "auto") else getattr(torch, str(base.dtype))
+        half = next((each for each in (asked, adapter.base_dtype) if each not in (None, torch.float32)), torch.bfloat16)
+        rounded = _roundable(model, half, trained if half == adapter.base_dtype else set(model.parameters()))
+        with _rounding(model, rounded, half):
+            error = _logits(model, ids) - adapted
+        is_harmless = _size(error) <= _HARMLESS_ROUNDING * _size(effect) or not _size(effect)
+        dtype = asked or (adapter.base_dtype if is_harmless else torch.float32)
+        if dtype != torch.float32:
+            _cast(model, rounded, dtype)
+
+    kept = _share_kept(effect, error)
+    merge = {"adapter": str(Path(name).resolve()), "needs_float32": dtype == torch.float32 and not is_harmless}
+    record = adapter.record and adapter.record | {"merge": merge | {f"kept_in_{_name(half)}": kept}, "probe": None}
+    processor = (
+        [StoredProcessor.load(adapter.places, tokenizer, adapter.options)] if image_token(model) is not None else []
+    )
+    stops = stop_ids(model, tokenizer) + end_of_turn_ids(tokenizer, {})
+    card = {"name": output_dir.resolve().name}
+    saved = SavedModel(model, [tokenizer, *processor], stops, record, load_options=adapter.options, card=card)
+    write_model(saved, output_dir, writer=uuid.uuid4().hex, verifies=True)
+
+    noise = _size(error) / (_size(effect) or float("inf"))
     notes = {
-        f"Warning: rounding to {str(dtype).removeprefix('torch.')} moves the logits by {rounding:.0%} of what the "
-        "adapter does. To keep all of its effect, merge with `--dtype float32`.": rounding > _MUCH_ROUNDING,
+        f"The merged weights are in {_name(dtype)}. A cast to {_name(half)} keeps {kept:.0%} of the adapter's effect "
+        "on "
+        f"the logits, with an error of {noise:.0%} of that effect.": True,
+        "To keep all of it, serve this model in float32, as with vLLM's `--dtype float32`, or serve the base with the "
+        "adapter.": merge["needs_float32"],
+        "To keep all of it, merge with `--dtype float32`.": dtype != torch.float32 and not is_harmless,
         "The adapter changes the embedding and the head differently, so they are no longer tied.": was_tied
         and not _is_tied(model),
         f"Your own heads are left out. They stay in {Path(name, HEADS_FILE)}.": Path(name, HEADS_FILE).exists(),
@@ -63,15 +91,62 @@ def merge_adapter(name: str, output_dir: Path, base: ModelConfig, trust_remote_c
     return [note for note, holds in notes.items() if holds]
 
 
+def _require_free(folder: Path) -> None:
+    """An earlier merge may be there, so that the command can be repeated. If it differs, it moves aside."""
+    finish_replacing(folder)
+    is_empty = not folder.exists() or (
+        folder.is_dir() and not {each.name for each in folder.iterdir()} - {STAGING_FOLDER}
+    )
+    is_merge = (
+        folder.is_dir() and "config.json" in model_files(folder) and "merge" in (read_record(folder) or ["merge"])
+    )
+    if not is_empty and not is_merge:
+        raise FileExistsError(f"{folder} exists, and merging overwrites nothing. Name a new or empty `--output_dir`.")
+
+
+def _require_as_trained(model: nn.Module, adapter: StoredAdapter) -> None:
+    """Compare with the scores that the trainer recorded, within what its precision explains."""
+    if not adapter.record or not (probe := adapter.record.get("probe")) or None in probe["logprobs"]:
+        return
+
+    def distance(first: list[float], second: list[float]) -> float:
+        return statistics.median(abs(one - other) for one, other in zip(first, second, strict=True))
+
+    ours = probe_logprobs(model, probe["ids"])
+    gap, limit = distance(ours, probe["logprobs"]), _TOLERANCE
+    if (adapter.record["model"]["quantization"] or {}).get("load_in_8bit"):  # which rounds the activations too
+        limit = _INT8_GAP
+    elif gap > limit and (not probe["is_fp32"] or adapter.record["options"].get("tf32")):
+        with torch.autocast("cpu", torch.bfloat16, cache_enabled=False):
+            limit += _NOISE_FACTOR * distance(ours, probe_logprobs(model, probe["ids"]))
+    if not gap <= limit:
+        raise ValueError(
+            f"On the base {adapter.base}, {adapter.name} does not compute what it did in training: its "
+            f"log-probabilities differ by {gap:.2g}, and rounding explains {limit:.2g}. Name the model that it was "
+            "trained on with `--base_model_name_or_path`, and leave the quantization flags out. To merge it into "
+            "other weights on purpose, use a copy of the adapter without its umbel_run.json."
+        )
+
+
 def _logits(model: nn.Module, ids: Tensor) -> Tensor:
-    """Less their mean, which changes no probability and is large in some models."""
+    """Return the logits less their mean, which changes no probability and is large in some models."""
     logits = model(input_ids=ids, use_cache=False).logits
     return logits - logits.mean(-1, keepdim=True)
 
 
 def _size(logits: Tensor) -> float:
-    """At a typical token, since rounding may send a few to other experts."""
+    """Return the norm at a typical token, since rounding may send a few to other experts."""
     return logits.norm(dim=-1).median().item()
+
+
+def _share_kept(effect: Tensor, error: Tensor) -> float:
+    """Project what is left of the adapter's effect onto the whole of it, at a typical token."""
+    shares = ((effect + error) * effect).sum(-1) / effect.square().sum(-1)
+    return shares.nan_to_num(1.0).median().clamp(0, 1).item()
+
+
+def _name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
 
 
 def _is_tied(model: Any) -> bool:
@@ -109,48 +184,34 @@ def _beside_tower(text: PreTrainedModel, whole: PreTrainedModel) -> PreTrainedMo
     return whole
 
 
-def _round(model: PreTrainedModel, dtype: torch.dtype, always: set[nn.Parameter]) -> list[nn.Parameter]:
-    """The parameters that now hold values of `dtype`. A base may store some vectors more precisely, as they stay."""
-    rounded = []
-    for parameter in filter(torch.is_floating_point, model.parameters()) if dtype != torch.float32 else ():
-        values = parameter.to(dtype)
-        if not values.isfinite().all():
-            raise ValueError(f"Some weights are too large for {dtype}. Choose `--dtype bfloat16` or `float32`.")
-        if parameter.dim() > 1 or parameter in always or torch.equal(values.float(), parameter):
-            rounded.append(parameter.copy_(values))
-    return rounded
-
-
-def _cast(model: PreTrainedModel, parameters: list[nn.Parameter], dtype: torch.dtype) -> None:
-    for parameter in parameters:
-        parameter.data = parameter.data.to(dtype)
-    for name in model.config.sub_configs:
-        if (part := getattr(model.config, name, None)) is not None:
-            part.dtype = dtype
-
-
-def _save(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, adapter: StoredAdapter, folder: Path) -> None:
-    # Training ends a completion at any of these, and so must whatever runs the model.
-    stored = as_ids(model.generation_config.eos_token_id)
-    if len(stops := dict.fromkeys(stored + stop_ids(model, tokenizer) + end_of_turn_ids(tokenizer, {}))) > len(stored):
-        model.generation_config.eos_token_id = list(stops)
-    model.save_pretrained(folder)
-    tokenizer.save_pretrained(folder)
-    if image_token(model) is not None:
-        StoredProcessor.load(adapter.places, tokenizer, adapter.options).save(folder)
+def _roundable(model: PreTrainedModel, dtype: torch.dtype, always: set[nn.Parameter]) -> set[nn.Parameter]:
+    """Return the parameters to store in `dtype`. A base may store some vectors more precisely, and those stay so."""
+    floating = filter(torch.is_floating_point, model.parameters())
+    return {each for each in floating if each.dim() > 1 or each in always or torch.equal(each.to(dtype).float(), each)}
 
 
 @contextmanager
-def _new_folder(path: Path) -> Iterator[Path]:
-    """Where to write. The files reach `path` once all are whole, and its config last."""
-    if (existed := path.exists()) and (not path.is_dir() or any(path.iterdir())):
-        raise FileExistsError(f"{path} exists, and merging overwrites nothing. Name a new or empty `--output_dir`.")
-    (partial := path / ".partial").mkdir(parents=True)
-    try:
-        yield partial
-        for file in sorted(partial.iterdir(), key=lambda each: each.name == "config.json"):
-            file.rename(path / file.name)
-    finally:
-        shutil.rmtree(partial)
-        if not existed and not any(path.iterdir()):
-            path.rmdir()
+def _rounding(model: nn.Module, parameters: set[nn.Parameter], dtype: torch.dtype) -> Iterator[None]:
+    """Round each module's weights only while it runs, so that the exact ones are kept without a second copy."""
+    exact: dict[nn.Parameter, Tensor] = {}
+
+    def round_weights(module: nn.Module, *_: Any) -> None:
+        for each in parameters.intersection(module.parameters(recurse=False)):
+            exact[each], each.data = each.data, each.data.to(dtype).float()
+
+    def restore(module: nn.Module, *_: Any) -> None:
+        for each in exact.keys() & set(module.parameters(recurse=False)):
+            each.data = exact.pop(each)
+
+    with ExitStack() as hooks:
+        for module in model.modules():
+            hooks.enter_context(module.register_forward_pre_hook(round_weights))
+            hooks.enter_context(module.register_forward_hook(restore))
+        yield
+
+
+def _cast(model: PreTrainedModel, parameters: set[nn.Parameter], dtype: torch.dtype) -> None:
+    for parameter in parameters:
+        parameter.data = parameter.data.to(dtype)
+        if not parameter.isfinite().all():
+            raise ValueError(f"Some weights are too large for {dtype}. Choose `--dtype bfloat16` or `float32`.")

@@ -7,6 +7,7 @@ from contextlib import contextmanager
 
 from umbel.generation import EngineError
 from umbel.report.text import visible
+from umbel.utils.secrets import mask_secrets
 
 _MISTAKES = (EngineError, ImportError, NotImplementedError, OSError, TypeError, ValueError)
 
@@ -19,4 +20,4 @@ def exiting_on_mistakes(is_fault: Callable[[Exception], bool] = lambda _: False)
     except _MISTAKES as error:
         if is_fault(error) or os.environ.get("UMBEL_TRACEBACK"):
             raise
-        sys.exit(visible("\n".join([f"Error: {error}", *getattr(error, "__notes__", [])])))
+        sys.exit(visible(mask_secrets("\n".join([f"Error: {error}", *getattr(error, "__notes__", [])]))))

@@ -63,6 +63,8 @@ def run_training(
     with exiting_on_mistakes(is_fault):
         run, model, config = parse_options(config_class, arguments, defaults)
         trainer = _build(trainer_class, run, model, config)
+        if isinstance(trainer, BaseTrainer):
+            trainer._record.script = vars(run) | vars(model)
         is_shown = run.has_rows and trainer.is_world_process_zero()
         if is_shown and isinstance(trainer, BaseTrainer) and (survey := trainer._survey_rows()):
             print(short_summary(survey, len(trainer.train_dataset)))

@@ -82,7 +82,7 @@ def _prepare(rows: Any, name: str, columns: Columns, run: RunArguments, is_chat:
     if rows is None:
         return None
     if isinstance(rows, list):
-        rows = [_formatted(row, number, run, is_chat) for number, row in enumerate(rows)]
+        rows = [formatted(row, number, run, is_chat) for number, row in enumerate(rows)]
     else:
         rows = _mapped(rows, partial(_prepared, columns=columns, run=run, is_chat=is_chat))
     _require_columns(rows, ["prompt"] * (run.goal == "prompts" and run.needs_prompts) + list(needed), name)
@@ -136,10 +136,10 @@ def _refuse_unused_hub_options(run: RunArguments, eval_name: str | None) -> None
 
 
 def _prepared(row: Row, number: int, columns: Columns, run: RunArguments, is_chat: bool) -> Row:
-    return _formatted(columns.rename(dict(row)), number, run, is_chat)  # `map` empties the dict that it passed
+    return formatted(columns.rename(dict(row)), number, run, is_chat)  # `map` empties the dict that it passed
 
 
-def _formatted(row: Row, number: int, run: RunArguments, is_chat: bool) -> Row:
+def formatted(row: Row, number: int, run: RunArguments, is_chat: bool) -> Row:
     """Make the row a chat, if that is asked for or needed. The trainer's reader does the rest."""
     if "messages" in run.column_sources():  # a column that was named comes before any other
         row = {name: cell for name, cell in row.items() if name not in ("completion", "input_ids")}

@@ -7,8 +7,9 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import AutoConfig, GenerationConfig, PreTrainedModel, PreTrainedTokenizerBase
+from transformers import AutoConfig, BitsAndBytesConfig, GenerationConfig, PreTrainedModel, PreTrainedTokenizerBase
 
+from umbel.scripts.records import find_record
 from umbel.trainers.base.adapters import fit_embeddings, is_adapter, names_text_class
 from umbel.utils.models import load_causal_lm, load_tokenizer
 
@@ -21,6 +22,7 @@ class StoredAdapter:
 
     Attributes:
         options: For the base's `from_pretrained`.
+        record: That of the run which saved it, if it has one.
     """
 
     name: str
@@ -28,6 +30,7 @@ class StoredAdapter:
     base: str
     base_config: Any
     options: Mapping[str, Any]
+    record: dict[str, Any] | None
 
     @classmethod
     def find(cls, name: str, base: str | None, trust_remote_code: bool) -> "StoredAdapter":
@@ -43,7 +46,11 @@ class StoredAdapter:
         if config.is_prompt_learning or getattr(config, "alora_invocation_tokens", None):
             raise NotImplementedError(f"{name} acts on some tokens only, so no weights can hold it. Load it with PEFT.")
         options = {"trust_remote_code": trust_remote_code, "revision": None if base else config.revision}
-        if not (base := base or config.base_model_name_or_path):
+        record = find_record(name)
+        trained_on = (record or {"model": {}})["model"].get("base", {}).get("path")  # in full, unlike the adapter's
+        if not (
+            base := base or (trained_on and Path(trained_on).is_dir() and trained_on) or config.base_model_name_or_path
+        ):
             raise ValueError(f"The adapter {name} names no base model. {_OTHER_BASE}")
         if is_adapter(base, {}):
             raise ValueError(f"The base {base} is an adapter too. Merge that first, and name the result as the base.")
@@ -53,7 +60,7 @@ class StoredAdapter:
             raise FileNotFoundError(
                 f"The adapter's base {base!r} is not found from {Path.cwd()}. {_OTHER_BASE}"
             ) from error
-        return cls(name, config, base, base_config, options)
+        return cls(name, config, base, base_config, options, record)
 
     @property
     def places(self) -> list[str]:
@@ -65,6 +72,15 @@ class StoredAdapter:
     @property
     def base_dtype(self) -> torch.dtype:
         return self.base_config.dtype or self.base_config.get_text_config().dtype or torch.float32
+
+    @property
+    def trained_quantization(self) -> BitsAndBytesConfig | None:
+        """How training quantized the base as it loaded it, if it did."""
+        stored = (self.record and self.record["model"]["quantization"]) or {}
+        if stored.get("quant_method") != "bitsandbytes" or getattr(self.base_config, "quantization_config", None):
+            return None
+        known = ("load_in_", "bnb_4bit_quant_type", "bnb_4bit_use_double_quant", "llm_int8_skip", "llm_int8_threshold")
+        return BitsAndBytesConfig(**{name: value for name, value in stored.items() if name.startswith(known)})
 
     def tokenizer(self) -> PreTrainedTokenizerBase:
         for place in self.places:

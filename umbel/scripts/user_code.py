@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from umbel.trainers.base.options import hint
+from umbel.utils.secrets import remember_secrets
 
 _NAME = re.compile(
     r"(?:(?P<file>.+?\.py):|(?P<module>\w+(?:\.\w+)*)[.:])?(?P<name>\w+)(?P<arguments>\(.*\))?", re.DOTALL
@@ -64,7 +65,7 @@ class Reference(NamedTuple):
             call: Any = ast.parse(f"function{self.arguments or '()'}", mode="eval").body
             values = [ast.literal_eval(value) for value in call.args]
             keywords = {keyword.arg: ast.literal_eval(keyword.value) for keyword in call.keywords}
-            inspect.signature(function).bind(*values, **keywords)
+            remember_secrets(inspect.signature(function).bind(*values, **keywords).arguments)
         except (AttributeError, SyntaxError, TypeError, ValueError) as error:
             raise ValueError(
                 f"The arguments of the {self.kind} {self.text!r} do not fit: {error}. Write plain values for "

@@ -4,8 +4,8 @@ A sliced parameter has its shape and dtype, but no memory. It reads as NaN, so t
 """
 
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import torch
@@ -27,16 +27,22 @@ def has_slices(model: nn.Module) -> bool:
     return any(map(is_sliced, model.parameters()))
 
 
+def placeholder(value: Tensor) -> nn.Parameter:
+    """Return a parameter with the shape, dtype and attributes of `value`, but without its memory."""
+    empty = nn.Parameter(_nothing(value.shape, value.dtype), value.requires_grad)
+    vars(empty).update(vars(value))
+    return empty
+
+
 def sliced(value: Tensor) -> nn.Parameter:
     """`value` is whole and the same on every rank, or is sliced already. The slice is then shared."""
-    placeholder = nn.Parameter(_nothing(value.shape, value.dtype), value.requires_grad)
-    vars(placeholder).update(vars(value))
+    empty = placeholder(value)
     if not is_sliced(value):
         size = -(-value.numel() // dist.get_world_size())
         own = value.detach().flatten()[size * dist.get_rank() :][:size]
-        setattr(placeholder, _SLICE, torch.zeros(size, dtype=value.dtype))
-        getattr(placeholder, _SLICE)[: len(own)] = own
-    return placeholder
+        setattr(empty, _SLICE, torch.zeros(size, dtype=value.dtype))
+        getattr(empty, _SLICE)[: len(own)] = own
+    return empty
 
 
 def joined(tensor: Tensor) -> Tensor:
@@ -66,9 +72,14 @@ def join_all(model: nn.Module) -> None:
         release(parameter)
 
 
+def loading_sliced() -> AbstractContextManager[None]:
+    """Make `from_pretrained` keep only this rank's slice of each matrix of a model's layers."""
+    return loading_reduced(sliced)
+
+
 @contextmanager
-def loading_sliced() -> Iterator[None]:
-    """Meanwhile `from_pretrained` keeps a slice of each matrix of a model's layers, as soon as it has read it.
+def loading_reduced(reduce: Callable[[Tensor], nn.Parameter]) -> Iterator[None]:
+    """Make `from_pretrained` replace each matrix of a model's layers by a `placeholder`, as soon as it has read it.
 
     The embeddings and the head stay whole, since tying, resizing and adapters read them.
     """
@@ -79,10 +90,9 @@ def loading_sliced() -> Iterator[None]:
             in_layers.update(each for each in module.modules() if not isinstance(each, nn.Embedding))
 
     def cut(module: nn.Module, _name: str, value: Any) -> nn.Parameter | None:
-        is_read = getattr(value, "_is_hf_initialized", False) and not is_sliced(value)  # not yet to be drawn, or tied
-        return (
-            sliced(value) if is_read and module in in_layers and value.is_floating_point() and value.ndim > 1 else None
-        )
+        is_read = getattr(value, "_is_hf_initialized", False)  # and not yet to be drawn
+        is_whole = is_read and module in in_layers and value.ndim > 1 and any(value.stride())  # a tied one comes twice
+        return reduce(value) if is_whole and value.is_floating_point() else None
 
     before = {name: os.environ[name] for name in _LOADING if name in os.environ}
     os.environ.update(_LOADING)

@@ -10,6 +10,7 @@ from typing import Any
 from umbel.scripts.arguments import RunArguments
 from umbel.scripts.model_config import ModelConfig
 from umbel.scripts.parser import TrlParser
+from umbel.scripts.records import find_record
 from umbel.trainers.base.config import BaseConfig
 from umbel.trainers.base.options import COUNT, NON_NEGATIVE, Rule, hint, option
 from umbel.trainers.grpo.config import GRPOConfig
@@ -21,6 +22,9 @@ _GENERATIONS = 8
 @dataclass
 class EvalArguments(RunArguments):
     baseline: str | None = option(None, "A second model or adapter, to compare with on the same problems and seeds.")
+    use_training_format: bool = option(
+        True, "Prompt the model with the chat template and the system prompt that its run record names."
+    )
     num_problems: int | None = option(None, "Take only the first so many rows, or tasks of an environment.", COUNT)
     confidence: float = option(0.95, "The intervals' level.", Rule(lambda level: 0 < level < 1, "between 0 and 1"))
     output: str | None = option(None, "A JSON file to write the result to.")
@@ -89,6 +93,10 @@ def parse_options(arguments: Sequence[str] | None, folder: str) -> tuple[EvalArg
             is_renamed = name.startswith("eval_") or name.endswith("_eval") or name == "output_dir"
             raise ValueError(f"`{name}` is an option of training.{remedy if is_renamed else ' Remove it.'}")
         raise ValueError(f"`umbel eval` has no option {name!r}.{remedy}")
+    if config.bf16 is None and not config.fp16 and model.dtype is None:
+        records = (find_record(name) or {} for name in (model.model_name_or_path, run.baseline) if name)
+        if any(record.get("merge", {}).get("needs_float32") for record in records):
+            config.bf16 = False  # in bf16, a merged model would lose a part of its adapter's effect
     config = EvalConfig(output_dir=folder, report_to="none", **vars(config))
     return EvalArguments(**vars(run)), EvalModelConfig(**vars(model)), config
 

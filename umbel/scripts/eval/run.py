@@ -21,6 +21,7 @@ from umbel.scripts.arguments import ScriptArguments
 from umbel.scripts.episodes import episode_keywords
 from umbel.scripts.eval.evaluator import Evaluator, Outcome
 from umbel.scripts.eval.options import EvalArguments, EvalConfig, parse_options
+from umbel.scripts.eval.recorded import follow_record
 from umbel.scripts.eval.result import result_of
 from umbel.scripts.eval.table import as_table
 from umbel.scripts.inputs import load_rewards, may_read_images
@@ -31,6 +32,8 @@ from umbel.scripts.sources import is_file, load_datasets
 from umbel.trainers.rollout.episodes import build_agent
 from umbel.trainers.rollout.rewards import RewardSource
 from umbel.utils.distributed import Ranks
+from umbel.utils.files import write_atomically
+from umbel.utils.secrets import mask_known
 
 
 def run_evaluation(arguments: Sequence[str] | None = None) -> None:
@@ -45,15 +48,21 @@ def run_evaluation(arguments: Sequence[str] | None = None) -> None:
             warnings.warn(
                 "Any rewards that add up to 1 pass. Name the one that decides by `--pass_reward`.", stacklevel=2
             )
-        rows = _rows(run, model, config, rewards)
-        baseline = replace(model, model_name_or_path=run.baseline, model_revision=None)
-        models = {"model": model} | ({"baseline": baseline} if run.baseline else {})
-        outcomes = [_evaluate(each, role, config, rows, rewards, episodes) for role, each in models.items()]
-        result = result_of(run, config, len(rows), outcomes)
-        if config.process_index == 0:
-            print(as_table(result))
-            if run.output:
-                _write(result, Path(run.output))
+        rows, notes = follow_record(run, model, config, _rows(run, model, config, rewards))
+        if notes and config.process_index == 0:
+            print(visible("\n".join(notes)))
+        outcomes = [_evaluate(model, "model", config, rows, rewards, episodes)]
+        try:
+            if run.baseline:
+                _write(result_of(run, config, len(rows), outcomes), run, config)  # it is kept if the baseline fails
+                baseline = replace(model, model_name_or_path=run.baseline, model_revision=None)
+                outcomes.append(_evaluate(baseline, "baseline", config, rows, rewards, episodes))
+        finally:
+            result = result_of(run, config, len(rows), outcomes)
+            if config.process_index == 0:
+                print(as_table(result))
+        if _write(result, run, config):
+            print(visible(f"\nThe result is in {run.output}."))
 
 
 def _check(run: EvalArguments, model: ModelConfig, config: EvalConfig) -> None:
@@ -116,7 +125,8 @@ def _evaluate(
     return outcome
 
 
-def _write(result: dict[str, Any], path: Path) -> None:
-    path.parent.mkdir(parents=True, exist_ok=True)
-    path.write_text(json.dumps(result, indent=1) + "\n")
-    print(visible(f"\nThe result is in {path}."))
+def _write(result: dict[str, Any], run: EvalArguments, config: EvalConfig) -> bool:
+    if not run.output or config.process_index:
+        return False
+    write_atomically(Path(run.output), json.dumps(mask_known(result), indent=1) + "\n")
+    return True

@@ -3,15 +3,22 @@
 import re
 import warnings
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import nn
+from transformers import GenerationConfig
 from transformers.utils import find_adapter_config_file
 
+from umbel.modeling.own_heads import is_own_head
+from umbel.modeling.sharding import is_sharded
+from umbel.saving.adapters import has_initial_factors, keep_initial_factors
+from umbel.saving.verify import changed_base_weight
+from umbel.trainers.base.adapter_types import refusal_of, rewrites_base_on_loading
 from umbel.trainers.base.lora_targets import fitted
-from umbel.utils.models import load_causal_lm, vocabulary_size
+from umbel.utils.models import base_model, load_causal_lm, vocabulary_size
 from umbel.utils.seeds import seeded
 from umbel.utils.slices import join_all
 
@@ -62,6 +69,9 @@ def load_with_adapter(
     base = load_causal_lm(config.base_model_name_or_path, rest, dtype, text_only, sliced)
     _join_what_is_read(base, config)
     fit_embeddings(base, weights)
+    with suppress(OSError):  # it holds the tokens at which the adapter has learned to stop
+        base.generation_config = GenerationConfig.from_pretrained(name, **place)
+    require_supported(base, config)
     return PeftModel.from_pretrained(base, name, is_trainable=True, **place)
 
 
@@ -80,14 +90,72 @@ def fit_embeddings(base: Any, weights: Mapping[str, Any]) -> None:
             base.resize_token_embeddings(len(tensor), mean_resizing=False)
 
 
-def with_adapter(model: Any, peft_config: Any, seed: int, is_stored: bool) -> nn.Module:
+def require_supported(model: Any, peft_config: Any) -> None:
+    """Refuse an adapter that would not train as PEFT defines it, or that could not be saved, loaded and merged."""
+    if _has_bare_adapter(model):
+        raise ValueError(
+            "This model has the layers of a PEFT adapter, but is not the `PeftModel` that holds them, so it could "
+            "not be saved. `peft_config` and `get_peft_model` change a model in place. To go on with that adapter, "
+            "pass the earlier `trainer.model` and no `peft_config`. To start afresh, load the model again."
+        )
+    for config in filter(None, (peft_config, *getattr(model, "peft_config", {}).values())):
+        if reason := refusal_of(config, bool(getattr(model, "is_quantized", False))):
+            raise NotImplementedError(f"This adapter is not supported, because {reason}. Use LoRA or another adapter.")
+
+
+def require_stored_base(model: Any) -> None:
+    """An adapter is saved without its base, so the base in memory must be the one that its name loads."""
+    if is_sharded(model) or has_initial_factors(model):
+        return
+    rewrites = [each for each in getattr(model, "peft_config", {}).values() if rewrites_base_on_loading(each)]
+    if name := changed_base_weight(model, skips_adapted=bool(rewrites)):
+        raise ValueError(
+            f"The model's {name} differs from that of {base_model(model).name_or_path}, which a saved adapter would "
+            "be loaded on. If you have merged an adapter or edited weights, save the model with `save_pretrained`, "
+            "and pass that folder as `model`. Pass an adapter such as PiSSA as `peft_config`, in place of applying "
+            "it yourself."
+        )
+
+
+def require_savable(model: Any) -> None:
+    """PEFT saves only an adapter's own weights, so any other weight that trains would be lost."""
+    if not hasattr(model, "active_peft_config"):
+        return
+    from peft import get_peft_model_state_dict
+
+    parameters, base = dict(model.named_parameters(remove_duplicate=False)), base_model(model)
+    ends = {each for end in (base.get_input_embeddings(), base.get_output_embeddings()) for each in end.parameters()}
+    foreign = {
+        name: each
+        for name, each in parameters.items()
+        if each.requires_grad and each not in ends and not is_own_head(name)
+        if not any(adapter in name.split(".") for adapter in model.peft_config)
+    }
+    if foreign:
+        state = model.state_dict(keep_vars=True)
+        saved = set(get_peft_model_state_dict(model, state, model.active_adapters[0], False, False).values())
+        if lost := [name for name, each in foreign.items() if each not in saved]:
+            raise ValueError(
+                f"{lost[0]} trains, but is no part of the adapter, so it would not be saved. Name its module in the "
+                "adapter's `modules_to_save`, or freeze it."
+            )
+
+
+def _has_bare_adapter(model: Any) -> bool:
+    is_wrapped = hasattr(model, "active_peft_config") or getattr(model, "_hf_peft_config_loaded", False)
+    return not is_wrapped and any(hasattr(each, "adapter_layer_names") for each in model.modules())
+
+
+def with_adapter(model: Any, peft_config: Any, seed: int, is_stored: bool, revision: str | None) -> nn.Module:
     """`is_stored` says whether the model was loaded by name. If that brought an adapter, it is the one to train."""
     from peft import get_peft_model  # whoever made a `peft_config` has it installed
 
     if not getattr(model, "peft_config", None):
         _join_what_is_read(model, peft_config)
         with seeded(seed, "adapter"):  # Trainer seeds only later, and ranks must start alike
-            return get_peft_model(model, fitted(peft_config, model))
+            adapted = get_peft_model(model, fitted(peft_config, model), revision=revision)
+        keep_initial_factors(adapted)
+        return adapted
     if not is_stored or not hasattr(model, "active_peft_config"):
         raise ValueError("The model already has an adapter. Leave `peft_config` out to train it, or merge it first.")
     asked = {name: getattr(peft_config, name, None) for name in ADAPTER_SHAPE}

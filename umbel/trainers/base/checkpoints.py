@@ -1,10 +1,11 @@
 """Telling a whole checkpoint from one that a kill, a full disk or a deletion has cut short."""
 
 import json
-import os
 from pathlib import Path
 
 from transformers.trainer import TRAINER_STATE_NAME
+
+from umbel.utils.files import flush_to_disk
 
 MANIFEST_FILE = "umbel_manifest.json"
 FORMAT_VERSION = 1
@@ -25,8 +26,7 @@ def seal(folder: Path) -> None:
     sizes = {path.relative_to(folder).as_posix(): path.stat().st_size for path in files}
     (folder / MANIFEST_FILE).write_text(json.dumps({"format_version": FORMAT_VERSION, "files": sizes}, indent=1))
     for path in (*files, folder / MANIFEST_FILE):
-        with path.open("rb+") as file:
-            os.fsync(file.fileno())
+        flush_to_disk(path)
 
 
 def require_whole(folder: Path) -> None:

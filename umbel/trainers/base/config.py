@@ -1,5 +1,6 @@
 """The options that all of Umbel's trainers share."""
 
+import copy
 import os
 import warnings
 from dataclasses import dataclass
@@ -19,6 +20,7 @@ from umbel.trainers.base.options import (
     option,
     require_choice,
 )
+from umbel.utils.secrets import MASK, mask_secrets, remember_secrets
 
 # Options of `TrainingArguments` that act on parts of `Trainer` which we replace: their inert value, and the remedy.
 _REFUSED: dict[str, tuple[Any, str]] = {
@@ -51,6 +53,7 @@ class BaseConfig(TrainingArguments):
         *("bf16", "fp16", "tf32", "use_cpu", "full_determinism", "use_cache", "disable_dropout", *_COMPILING),
         *("fsdp", "fsdp_config", "deepspeed", "accelerator_config", "parallelism_config", "ddp_backend", "ddp_timeout"),
         *("model_init_kwargs", "trust_remote_code", "rank_wait_timeout", "freeze_vision_tower"),
+        "fp32_master_weights",
     }
     _fixed_while_training: ClassVar[set[str]] = {
         *("per_device_train_batch_size", "gradient_accumulation_steps", "num_train_epochs", "max_steps", "output_dir"),
@@ -74,6 +77,11 @@ class BaseConfig(TrainingArguments):
         None,
         "Keywords for `from_pretrained` when the model is given by name. By default, weights that train load in fp32, "
         "and a base that LoRA leaves frozen loads in the compute dtype.",
+    )
+    fp32_master_weights: bool = option(
+        True,
+        "Convert bf16 or fp16 weights that train to fp32, so that small updates do not round away. With Adam, that "
+        "takes 16 bytes for each trained parameter instead of 8.",
     )
     trust_remote_code: bool = option(False, "Run code that comes with a model or tokenizer that is given by name.")
     disable_dropout: bool = option(False, "Turn the model's dropout off in the training pass too.")
@@ -124,7 +132,13 @@ class BaseConfig(TrainingArguments):
 
     def check(self) -> None:
         """Raise unless the options fit together. A trainer calls this again whenever one has changed."""
+        remember_secrets(vars(self))
         self._check_compiling()
+        if self.push_to_hub and self.hub_strategy in ("checkpoint", "all_checkpoints") and not self.hub_private_repo:
+            raise ValueError(
+                "This `hub_strategy` uploads whole checkpoints, which hold rows of the data set and local paths. Set "
+                "`hub_private_repo=True`, or use `hub_strategy='every_save'`, which uploads only the model."
+            )
         if "lomo" in (optimizer := str(getattr(self.optim, "value", self.optim))) or optimizer.endswith("layerwise"):
             raise NotImplementedError(
                 f"`optim={optimizer!r}` steps within each backward pass, so the update would depend on how a step is "
@@ -143,6 +157,24 @@ class BaseConfig(TrainingArguments):
             if not COUNT.holds(value := getattr(self, name)):
                 raise ValueError(f"`{name}` is {value!r}, but must be {COUNT.words}.")
         check_options(self)
+
+    def to_dict(self) -> dict[str, Any]:
+        """Return the options as trackers get them, with tokens and keys masked at any depth."""
+        return mask_secrets(super().to_dict())
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Leave secrets out of a pickle, such as `training_args.bin`. Copies keep them."""
+        return {name: None if each is MASK else each for name, each in mask_secrets(vars(self)).items()}
+
+    def __copy__(self) -> Self:
+        made = object.__new__(type(self))
+        made.__dict__.update(vars(self))
+        return made
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        memo[id(self)] = made = object.__new__(type(self))
+        made.__dict__.update(copy.deepcopy(vars(self), memo))
+        return made
 
     def _check_compiling(self) -> None:
         backend, mode = self.torch_compile_backend, self.torch_compile_mode

@@ -10,15 +10,18 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from filelock import FileLock, Timeout
+from transformers.trainer import TRAINER_STATE_NAME
 from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR
 
+from umbel.saving.folder import EARLIER_FOLDER, holds_model
 from umbel.trainers.base.checkpoints import fault_of
+from umbel.utils.files import write_atomically
 
 logger = logging.getLogger(__name__)
 
 FORMAT_VERSION = 1
 # The _ keeps these from `push_to_hub`.
-LOCK_FILE, OTHERS_FILE, EARLIER_FOLDER = "_lock", "_other_runs.json", "_earlier"
+LOCK_FILE, OTHERS_FILE = "_lock", "_other_runs.json"
 
 
 class RunFolder:
@@ -42,6 +45,11 @@ class RunFolder:
             yield
         finally:
             lock.release()
+
+    @property
+    def is_unsaved(self) -> bool:
+        """Whether no run has finished a save here, as when one was stopped before its first checkpoint."""
+        return not holds_model(self.path) and not any((each / TRAINER_STATE_NAME).exists() for each in self._all())
 
     def last_whole_checkpoint(self) -> Path:
         for folder in reversed(self._own()):
@@ -104,6 +112,4 @@ class RunFolder:
         if not names:
             (self.path / OTHERS_FILE).unlink(missing_ok=True)
             return
-        partial = self.path / f"{OTHERS_FILE}.partial"
-        partial.write_text(json.dumps({"format_version": FORMAT_VERSION, "checkpoints": names}))
-        partial.replace(self.path / OTHERS_FILE)
+        write_atomically(self.path / OTHERS_FILE, json.dumps({"format_version": FORMAT_VERSION, "checkpoints": names}))

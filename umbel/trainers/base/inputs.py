@@ -3,29 +3,28 @@
 import dataclasses
 import hashlib
 import json
-import os
 import warnings
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-from PIL import Image
+import torch
 from torch import Tensor, nn
 from transformers import Trainer, TrainingArguments
 
-from umbel.data.images import undecoded
-from umbel.data.rows import is_stream
+from umbel.data.rows import in_brief, is_stream, sampled_rows
 from umbel.modeling.own_heads import is_own_head
 from umbel.modeling.sharding import whole
 from umbel.report.jsonl import plain
 from umbel.trainers.base.adapters import ADAPTER_SHAPE
 from umbel.trainers.base.settings import OPTIMIZER_OPTIONS
 from umbel.utils.models import base_model, whole_shape
+from umbel.utils.secrets import mask_secrets
 
-_ROWS, _TENSORS, _ELEMENTS = 256, 8, 1024  # enough to tell two apart, and quick at any size
+_TENSORS, _ELEMENTS = 8, 1024  # enough to tell two apart, and quick at any size
 _INHERITED = {*OPTIMIZER_OPTIONS, "seed", "data_seed", "lr_scheduler_type", "warmup_steps", "max_grad_norm"}
 _INHERITED |= {"lr_scheduler_kwargs"}
-TRAINED = "what is trained"
+TRAINED, REFERENCE = "what is trained", "the reference"
 # Options that begin so change the speed, the memory or the logs, and not the update.
 _WITHOUT_BEARING = (
     *("log", "num_completions_to_print", "generate_during_eval", "num_generations_eval", "bf16", "trust_remote_code"),
@@ -42,11 +41,11 @@ def run_summary(trainer: Trainer, options: Mapping[str, Any], frozen: str, **oth
     Args:
         options: The config's values at the start of the run.
         frozen: The `weights_summary` of what is not trained.
-        others: The reference and the teacher, or None for each.
+        others: The `weights_summary` of the reference and of the teacher, or None for each.
     """
     return {
         **_options_summary(trainer.args, options),
-        **{f"the {role}": model.summary for role, model in others.items() if model},
+        **{f"the {role}": summary for role, summary in others.items() if summary},
         **model_summary(trainer.model, trainer.processing_class),
         "the list of rewards": getattr(trainer, "reward_func_names", []),
         "the trainer's class": type(trainer).__name__,
@@ -60,7 +59,8 @@ def _options_summary(args: TrainingArguments, values: Mapping[str, Any]) -> dict
     names = _INHERITED | {field.name for field in own if not field.name.startswith(_WITHOUT_BEARING)}
     if not values["lr_scheduler_type"].startswith("constant"):  # the run's length then shapes the schedule
         names |= {"max_steps", "num_train_epochs"}
-    return {f"`{name}`": plain(getattr(values[name], "value", values[name])) for name in sorted(names & values.keys())}
+    chosen = {name: plain(getattr(values[name], "value", values[name])) for name in sorted(names & values.keys())}
+    return {f"`{name}`": value for name, value in mask_secrets(chosen).items()}
 
 
 def model_summary(model: nn.Module, tokenizer: Any) -> dict[str, Any]:
@@ -80,22 +80,21 @@ def model_summary(model: nn.Module, tokenizer: Any) -> dict[str, Any]:
 def data_summary(dataset: Any) -> str:
     if is_stream(dataset):  # to read it here might use it up
         return "a stream"
-    dataset = undecoded(dataset)
-    rows = [dataset[index] for index in range(0, len(dataset), len(dataset) // _ROWS + 1)]
-    text = json.dumps(rows, default=_in_brief, skipkeys=True)
+    text = json.dumps(sampled_rows(dataset), default=in_brief, skipkeys=True)
     return f"{len(dataset)} rows with the checksum {text_checksum(text)}"
 
 
-def weights_summary(parameters: Iterable[Tensor]) -> str:
-    """Under sharding, every rank must call this."""
+def weights_summary(parameters: Iterable[Tensor], dtype: torch.dtype = torch.bfloat16) -> str:
+    """Return a checksum of a sample of the weights, rounded to `dtype`. Under sharding, every rank must call this."""
     tensors, digest = list(parameters), hashlib.blake2b(digest_size=4)
     for tensor in tensors[:: len(tensors) // _TENSORS + 1]:
         values = whole(tensor).flatten()
-        digest.update(values[:: len(values) // _ELEMENTS + 1].bfloat16().float().cpu().numpy().tobytes())
+        digest.update(values[:: len(values) // _ELEMENTS + 1].to(dtype).float().cpu().numpy().tobytes())
     return f"weights with the checksum {digest.hexdigest()}"
 
 
-def compare_inputs(folder: Path, stored: Mapping[str, Any], ours: Mapping[str, Any]) -> None:
+def compare_inputs(folder: Path, stored: Mapping[str, Any], ours: Mapping[str, Any]) -> set[str]:
+    """Refuse the changes that a resume cannot follow, warn of the others, and return the names of those."""
     changed = {name: (value, ours[name]) for name, value in stored.items() if ours.get(name, value) != value}
     if TRAINED in changed:
         raise ValueError(
@@ -107,19 +106,14 @@ def compare_inputs(folder: Path, stored: Mapping[str, Any], ours: Mapping[str, A
             f"{folder} holds the state of the optimizer {stored['`optim`']!r}, not {ours['`optim`']!r}. Restore "
             "`optim`, or pass the folder as `model` and train afresh."
         )
+    for name in changed.keys() & {"`optim_args`", "`optim_target_modules`"}:
+        raise ValueError(
+            f"{folder} holds the state of an optimizer that was built with {name} = {stored[name]!r}. Restore that, or "
+            "pass the folder as `model` and train afresh."
+        )
     for name, (old, new) in changed.items():
-        is_restored = name.strip("`") in OPTIMIZER_OPTIONS
-        result = "The checkpoint's optimizer keeps the old value." if is_restored else "The run goes on with the new."
-        warnings.warn(f"In {folder}, {name} was {old!r}, and now it is {new!r}. {result}", stacklevel=2)
-
-
-def _in_brief(value: Any) -> str:
-    """Of what JSON cannot hold. An image from a file is told by its name and size, and stays undecoded."""
-    if isinstance(value, Image.Image):
-        value = f"{getattr(value, 'filename', '')} {value.size}" if value.format else value.tobytes()
-    if isinstance(value, str | bytes | Path):
-        return hashlib.blake2b(value if isinstance(value, bytes) else os.fsencode(value), digest_size=4).hexdigest()
-    return type(value).__name__
+        warnings.warn(f"In {folder}, {name} was {old!r}, and now it is {new!r}. The new one applies.", stacklevel=2)
+    return {name.strip("`") for name in changed}
 
 
 def text_checksum(text: str) -> str:

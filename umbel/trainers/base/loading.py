@@ -8,6 +8,7 @@ from safetensors import safe_open
 from torch import nn
 from transformers import PreTrainedModel
 
+from umbel.saving.adapters import load_doubled_adapter
 from umbel.trainers.base.text_only import as_text_class, is_text_only, load_text_weights
 from umbel.utils.seeds import seeded
 
@@ -16,7 +17,7 @@ def load_weights(model: nn.Module, checkpoint: Path, load: Callable[[], None], i
     """By Trainer's `load`, unless that would pass over weights. `is_plain` says that no engine holds the model."""
     frozen = [each for each in model.parameters() if not each.requires_grad]
     if not is_text_only(checkpoint, model):
-        if not (is_plain and _load_renamed(model, checkpoint)):
+        if not (is_plain and (load_doubled_adapter(model, checkpoint) or _load_renamed(model, checkpoint))):
             load()
     elif is_plain and not hasattr(model, "peft_config"):
         load_text_weights(model, checkpoint)

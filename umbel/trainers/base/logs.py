@@ -1,6 +1,8 @@
 """A run's metrics: gathering them, timing each step, and writing them to its folder."""
 
-from collections.abc import Mapping
+import logging
+import warnings
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -8,15 +10,24 @@ import torch
 
 from umbel.kernels.compiler import graphs_compiled
 from umbel.report.files import RunWriter
+from umbel.report.health import RECENT_STEPS, check_health, health_summary
+from umbel.report.trackers import send_record
 from umbel.trainers.base.config import BaseConfig
 from umbel.utils.distributed import Ranks
 from umbel.utils.metrics import Metrics, Stopwatch
 
+logger = logging.getLogger(__name__)
+
 _PHASES = ("syncing", "sampling", "rewarding", "scoring", "training")
+_HEALTH_LOGS = 200
 
 
 class RunLog:
-    """Every rank calls these methods, and only the main one writes."""
+    """Every rank calls these methods, and only the main one writes.
+
+    Attributes:
+        for_trackers: Calls that wait for the next log, by which Trainer's callbacks have opened the trackers.
+    """
 
     def __init__(self, args: BaseConfig, ranks: Ranks) -> None:
         self.metrics, self.stopwatch = Metrics(ranks), Stopwatch(args.device)
@@ -24,6 +35,9 @@ class RunLog:
         self._writers: dict[Path, RunWriter] = {}
         self._step_began = self._training_began = 0.0
         self._is_warm, self._graphs_before, self._recompiles = False, 0, 0
+        self.for_trackers: list[Callable[[], None]] = []
+        self._reported: set[str] = set()
+        self._steps, self._empty_steps = [0, 0], [0, 0]  # since the last log, and since the run began
 
     @property
     def writer(self) -> RunWriter:
@@ -31,15 +45,52 @@ class RunLog:
         folder = Path(self._args.output_dir)
         return self._writers.get(folder) or self._writers.setdefault(folder, RunWriter(folder))
 
-    def start(self, step: int) -> None:
-        """Training begins or resumes after `step` steps."""
-        self._is_warm, self._recompiles = False, 0
+    def start(self, step: int, resumes: str | None) -> None:
+        """Training begins, or resumes after `step` steps of the attempt `resumes`."""
+        self._is_warm, self._recompiles, self._reported = False, 0, set()
+        self._steps, self._empty_steps = [0, 0], [0, 0]
         if self._is_main:
-            self.writer.start(step)
+            self.writer.start(step, resumes)
+
+    def send_record(self, record: Mapping[str, Any]) -> None:
+        if self._is_main:
+            self.for_trackers.append(lambda: send_record(self._args.report_to or [], record))
 
     def write(self, step: int, logs: Mapping[str, Any]) -> None:
         if self._is_main:
             self.writer.metrics(step, logs)
+        self.reach_trackers()
+
+    def reach_trackers(self) -> None:
+        while self.for_trackers:
+            self.for_trackers.pop(0)()
+
+    def count_step(self, is_empty: bool) -> None:
+        self._steps = [count + 1 for count in self._steps]
+        self._empty_steps = [count + is_empty for count in self._empty_steps]
+
+    def leave_out_empty_steps(self, logs: dict[str, float]) -> None:
+        """Trainer averages the loss over all steps, but one that had nothing to train on has no loss."""
+        for name, steps, empty in zip(("loss", "train_loss"), self._steps, self._empty_steps, strict=True):
+            if name in logs and empty:
+                loss = logs.pop(name)
+                logs.update({name: loss * steps / (steps - empty)} if empty < steps else {})
+        self._steps[0] = self._empty_steps[0] = 0
+
+    def check_health(self, history: Sequence[Mapping[str, Any]], is_final: bool) -> None:
+        """Warn of each new problem once there are enough steps to judge by. At the end of a run, print a summary."""
+        if not self._is_main or not (is_final or history[-1]["step"] >= RECENT_STEPS):
+            return
+        # The check reads only a run's two ends, and a long run may log at every step.
+        kept = history if len(history) <= 2 * _HEALTH_LOGS else [*history[:_HEALTH_LOGS], *history[-_HEALTH_LOGS:]]
+        entries = [(entry["step"], entry) for entry in kept]
+        findings = check_health(entries, vars(self._args))
+        if is_final:
+            (logger.warning if findings else print)(health_summary(entries, findings))
+        for finding in () if is_final else findings:
+            if finding.kind not in self._reported:
+                self._reported.add(finding.kind)
+                warnings.warn(finding.text, stacklevel=2)
 
     def begin_step(self) -> None:
         self.stopwatch.seconds.clear()

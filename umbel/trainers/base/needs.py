@@ -104,7 +104,8 @@ class Needs:
         if isinstance(reference, nn.Module):
             reference_bytes = Footprint.of(reference).weights
         else:
-            reference_bytes = own.trained if reference is True else own.weights if reference else 0
+            shares_base = reference is True and hasattr(policy, "peft_config")
+            reference_bytes = own.trained if shares_base else own.weights if reference else 0
         name = str(type(optimizer).__name__ if optimizer else getattr(args.optim, "value", args.optim)).lower()
         cache, uses_vllm = WaveBudget.for_model(base, 0), samples and options.use_vllm
         if samples and options.teacher_share:

@@ -1,6 +1,7 @@
 """Getting the trained model ready."""
 
 import json
+import tempfile
 import warnings
 from contextlib import suppress
 from pathlib import Path
@@ -13,22 +14,24 @@ from transformers.utils import find_adapter_config_file
 
 from umbel.modeling.head import linear_head
 from umbel.modeling.probe import UnsupportedModelError
+from umbel.modeling.sharding import is_sharded
 from umbel.modeling.towers import image_encoder_parameters
-from umbel.trainers.base.adapters import load_with_adapter, with_adapter
+from umbel.trainers.base.adapters import load_with_adapter, require_stored_base, require_supported, with_adapter
 from umbel.trainers.base.config import BaseConfig
 from umbel.utils.models import (
     base_model,
     compute_4_bit_in,
     disable_dropout,
     empty_causal_lm,
+    is_packed,
     keep_4_bit_layout,
     load_causal_lm,
     load_tokenizer,
     settle_kernels,
 )
+from umbel.utils.slices import cast
 
-# Half the gap between neighbouring bf16 values, at a typical weight's size of 0.03. Adam steps by the learning rate.
-_SMALLEST_BF16_STEP = 6e-5
+_HALF = (torch.bfloat16, torch.float16)
 _PLACE_OPTIONS = ("trust_remote_code", "revision", "subfolder", "token", "cache_dir")
 
 
@@ -83,24 +86,19 @@ def require_apart(model: Any, frozen: Any, argument: str) -> None:
 def prepare_policy(model: nn.Module, args: BaseConfig, peft_config: Any, ref_model: Any, is_stored: bool) -> nn.Module:
     """Add the adapter, if any, and make sure that the model can learn as it stands."""
     require_apart(model, ref_model, "ref_model")
+    require_supported(model, peft_config)
+    if not is_stored and (peft_config is not None or hasattr(model, "peft_config")):
+        require_stored_base(model)
     if peft_config is not None:
-        model = with_adapter(model, peft_config, args.seed, is_stored)
-    adapter = getattr(model, "active_peft_config", None)
-    if getattr(adapter, "is_prompt_learning", False) or getattr(adapter, "alora_invocation_tokens", None):
-        raise NotImplementedError(
-            "Adapters that add virtual tokens, or act on part of a sequence, are not supported. Use LoRA or the like."
-        )
+        model = with_adapter(model, peft_config, args.seed, is_stored, load_options(args).get("revision"))
+    _require_savable_config(model)
     if args.freeze_vision_tower:
         _freeze_vision_tower(model)
     trainable = [parameter for parameter in model.parameters() if parameter.requires_grad]
     if not trainable:
         raise ValueError("The model has no trainable parameter. If it is a saved adapter, load it `is_trainable=True`.")
-    if args.learning_rate < _SMALLEST_BF16_STEP and any(parameter.dtype == torch.bfloat16 for parameter in trainable):
-        warnings.warn(
-            f"The trained weights are bf16, in which most updates at a learning rate of {args.learning_rate:g} will "
-            "round away. Load the model with `dtype=torch.float32`; `bf16=True` still computes in bf16.",
-            stacklevel=2,
-        )
+    if args.fp32_master_weights and any(each.dtype in _HALF for each in trainable):
+        _keep_master_weights(model, args)
     if args.gradient_checkpointing and not base_model(model).supports_gradient_checkpointing:
         warnings.warn(f"{type(base_model(model)).__name__} trains without checkpointing, which it lacks.", stacklevel=2)
         args.gradient_checkpointing = False
@@ -112,6 +110,25 @@ def prepare_policy(model: nn.Module, args: BaseConfig, peft_config: Any, ref_mod
     compute_4_bit_in(model, args.precision)
     settle_kernels(model)
     return model
+
+
+def _keep_master_weights(model: nn.Module, args: BaseConfig) -> None:
+    """At a learning rate of 1e-6, almost every update of a bf16 weight would round to nothing."""
+    if args.deepspeed_plugin or is_sharded(model):  # DeepSpeed keeps its own, and so does FSDP2 under mixed precision
+        return
+    # Without autocast, a layer cannot mix dtypes. A whole model is saved and loaded in one dtype.
+    keeps_base = hasattr(model, "peft_config") and args.precision is not None
+    for parameter in model.parameters():
+        if parameter.dtype in _HALF and not is_packed(parameter) and (parameter.requires_grad or not keeps_base):
+            cast(parameter, torch.float32)
+
+
+def _require_savable_config(model: nn.Module) -> None:
+    try:
+        with tempfile.TemporaryDirectory() as folder:
+            base_model(model).config.save_pretrained(folder)
+    except (TypeError, ValueError) as error:
+        raise ValueError(f"The trained model could not be saved with its config as it is now: {error}") from error
 
 
 def _freeze_vision_tower(model: nn.Module) -> None:

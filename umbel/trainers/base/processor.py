@@ -72,15 +72,14 @@ class StoredProcessor:
                 "`processing_class`. Many need the package torchvision."
             )
 
-    def save(self, folder: Path) -> None:
+    def save_pretrained(self, folder: Path) -> None:
         """A folder holds one chat template. It is the processor's, unless the tokenizer's has been changed."""
         if self.processor is not None:
             self.processor.save_pretrained(folder)
             if self.processor.tokenizer.chat_template != self.tokenizer_template:
                 self.processor.tokenizer.save_pretrained(folder)
         for file in map(Path, self.files):
-            if file.parent.resolve() != folder.resolve():
-                shutil.copyfile(file, folder / file.name)
+            shutil.copyfile(file, folder / file.name)
 
 
 def _files(name: str, place: Mapping[str, Any]) -> tuple[str, ...]:

@@ -18,12 +18,16 @@ from umbel.trainers.base.inputs import weights_summary
 from umbel.trainers.base.parallelism import Parallelism
 from umbel.trainers.base.policy import load_options
 from umbel.utils.models import base_model, load_causal_lm, loading_whole, lora_layers, vocabulary_size, whole_shape
+from umbel.utils.seeds import seeded
 
 
 class Reference:
     """`source`, or the policy as it stands. With an adapter, there is never a second copy of the base.
 
     Under sharding, every rank must call each method together.
+
+    Attributes:
+        is_copy: Whether it began as the policy, and not as a model that was given for it.
     """
 
     def __init__(
@@ -34,10 +38,14 @@ class Reference:
         parallelism: Parallelism,
         vision: Vision | None = None,
     ) -> None:
-        self._policy = policy
+        self._policy, self._args, self.is_copy = policy, args, source is None
+        has_adapter = self.is_copy and hasattr(policy, "peft_config")
+        self._shared = {
+            name: each for name, each in policy.named_parameters() if has_adapter and not each.requires_grad
+        }
         self._adapter: dict[str, Tensor] = {}
         can_share = not parallelism.shards_weights and not getattr(policy, "is_loaded_in_8bit", False)
-        if source is None and not can_share and hasattr(policy, "peft_config"):
+        if has_adapter and not can_share:
             # Two models cannot share a sharded base, nor 8-bit weights, whose scales move into the first layer to run
             # them. So the policy runs on its first adapter for a while.
             self._model, device = policy, args.device
@@ -45,12 +53,12 @@ class Reference:
         elif source is None and parallelism.shards_weights:
             self._model = sliced_copy(policy)
         elif source is None:
-            self._model = whole_copy(policy, shared=[each for each in policy.parameters() if not each.requires_grad])
+            self._model = whole_copy(policy, shared=self._shared.values())
         else:
             self._model = parallelism.unsharded(_load(source, policy, args))
         if args.sync_ref_model:
             self._moving()  # fails now, not many steps later
-        self.summary = weights_summary(self._adapter.values() or self._model.parameters())
+        self.summary, self.exact_summary = self._summary(torch.bfloat16), self._summary(torch.float32)
         if not self._adapter:
             parallelism.place_frozen(self._model)
         self.scorer = parallelism.scorer(self._model, trains=False, vision=vision)
@@ -59,6 +67,28 @@ class Reference:
     def model(self) -> nn.Module | None:
         """None if the reference has no model of its own."""
         return None if self._adapter else self._model
+
+    @property
+    def is_in_checkpoints(self) -> bool:
+        """An adapter's first weights are small, and may be random, so checkpoints keep them too."""
+        return self._args.sync_ref_model or (self.is_copy and hasattr(self._policy, "peft_config"))
+
+    def require_still(self) -> None:
+        if thawed := [name for name, each in self._shared.items() if each.requires_grad]:
+            raise ValueError(
+                f"{thawed[0]} was frozen when the trainer was built, so the reference shares it and would train with "
+                "it. Set `requires_grad` before you build the trainer, or pass `ref_model`."
+            )
+
+    def replace_by(self, name: str, revision: str | None) -> None:
+        """Take the weights of a stored model of the same architecture."""
+        with seeded(0), loading_whole():  # loading may draw random numbers
+            stored = load_causal_lm(name, load_options(self._args) | {"revision": revision, "dtype": "auto"})
+        weights = stored.state_dict()
+        for key, tensor in named_tensors(self._model).items():
+            if key in weights and weights[key].shape == tensor.shape:
+                assign(tensor, weights[key].to(tensor.device, tensor.dtype))
+        self.summary = self._summary(torch.bfloat16)
 
     def checksum(self) -> str:
         """Of all that decides its scores: its config, the scale of any adapter, and every weight."""
@@ -85,7 +115,7 @@ class Reference:
     def load(self, path: Path, renamed: Mapping[str, str]) -> None:
         stored = {renamed.get(name, name): tensor for name, tensor in load_file(path).items()}
         for name, tensor in self._moving().items():
-            assign(tensor, stored[name].to(tensor))
+            assign(tensor, stored[name].to(tensor.device, tensor.dtype))
 
     @contextmanager
     def swapped_in(self) -> Iterator[None]:
@@ -99,6 +129,9 @@ class Reference:
         finally:
             for name, tensor in trained.items():
                 assign(tensor, held[name])
+
+    def _summary(self, dtype: torch.dtype) -> str:
+        return weights_summary(self._adapter.values() or self._model.parameters(), dtype)
 
     def _trained(self) -> dict[str, Tensor]:
         names = {tensor: name for name, tensor in named_tensors(self._policy).items() if tensor.requires_grad}

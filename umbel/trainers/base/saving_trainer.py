@@ -1,11 +1,13 @@
 """Where Trainer saves and loads, and what Umbel does there. `Saver` knows the files."""
 
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
-from functools import partial
+import uuid
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, ClassVar
 
+import torch
 from torch import Tensor, nn
 from torch.utils.data import DataLoader
 from transformers import (
@@ -15,25 +17,36 @@ from transformers import (
 )
 from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR
 
+from umbel.data.replies import end_of_turn_ids
 from umbel.data.template import RunDate
-from umbel.modeling.own_heads import load_heads, save_heads
+from umbel.modeling.own_heads import head_weights, load_heads
+from umbel.report.record import UNSAVED_RECORD_FILE
+from umbel.report.text import visible
+from umbel.saving.folder import replace_card
+from umbel.saving.model import SavedModel, card_text, write_model
+from umbel.saving.verify import probe_ids, probe_logprobs
 from umbel.trainers.base.adapters import load_named_adapters
 from umbel.trainers.base.loading import load_weights
+from umbel.trainers.base.logs import RunLog
 from umbel.trainers.base.memory import MemoryPlan
-from umbel.trainers.base.model_card import write_model_card
+from umbel.trainers.base.optimizer_options import follow_options, hyperparameters
 from umbel.trainers.base.parallelism import Parallelism
+from umbel.trainers.base.policy import load_options
 from umbel.trainers.base.processor import StoredProcessor
+from umbel.trainers.base.pushing import PushingTrainer
+from umbel.trainers.base.record import RunRecord
 from umbel.trainers.base.saving import Saver
 from umbel.trainers.base.settings import Settings, require_model
 from umbel.trainers.base.snapshot import Snapshot
 from umbel.trainers.base.termination import Termination
 from umbel.trainers.base.text_only import as_text_class, is_text_only
 from umbel.utils.distributed import Ranks
+from umbel.utils.models import base_model, stop_ids
 
 CHANGES, MEMORY, DATE = "umbel/changes", "umbel/memory", "umbel/date"
 
 
-class SavingTrainer(Trainer):
+class SavingTrainer(PushingTrainer):
     """The part of `BaseTrainer` that writes and reads models and checkpoints, also when a run ends early."""
 
     algorithm: ClassVar[str | None] = None
@@ -41,12 +54,17 @@ class SavingTrainer(Trainer):
     memory_plan: MemoryPlan
     ranks: Ranks
     _date: RunDate
+    _log: RunLog
     _parallelism: Parallelism
     _processor: StoredProcessor | None
+    _record: RunRecord
     _saver: Saver
     _settings: Settings
     _termination: Termination
     _before_loading: Callable[[], None] | None = None
+    _card: Mapping[str, Any] = {}
+    _head_weights: dict[str, Tensor]
+    _checkpoint: Path | None = None  # the one that is being written
     _last_saved: Path | None = None
     _to_save: Snapshot | None = None
 
@@ -63,29 +81,96 @@ class SavingTrainer(Trainer):
         return scheduler
 
     def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
-        """Save a model that `from_pretrained` loads. Under sharding, every rank must call this."""
+        """Save a model that `from_pretrained` loads, and verify it. Under sharding, every rank must call this.
+
+        Any other model in the folder moves to its subfolder `_earlier`.
+        """
         require_model(self)
-        folder, writes = Path(output_dir or self.args.output_dir), self.args.should_save
+        self._head_weights = head_weights(self.model)
         if self._parallelism.shards_weights:
-            state = self._parallelism.whole_state(self.model, keeps=writes)
-            if writes:
-                self._save(output_dir, state)
+            self._save(output_dir, self._parallelism.whole_state(self.model, keeps=self.args.should_save))
         else:
             super().save_model(output_dir, _internal_call=True)
-        save_heads(self.model, folder, writes)
-        if writes and self._processor is not None:
-            self._processor.save(folder)
-        if writes:
-            write_model_card(self, self._algorithm, folder)
         if self.args.push_to_hub and not _internal_call:
-            self.push_to_hub(commit_message="Model save", revision=self.args.hub_revision)
+            self._is_just_saved = Path(output_dir or self.args.output_dir) == Path(self.args.output_dir)
+            try:
+                self.push_to_hub(commit_message="Model save", revision=self.args.hub_revision)
+            finally:
+                self._is_just_saved = False
 
     def create_model_card(
         self, model_name: str | None = None, dataset_name: str | None = None, tags: Any = None, **_: Any
     ) -> None:
-        """Write README.md in `output_dir`. `save_model` and `push_to_hub` do so too."""
+        """Write README.md in `output_dir`. `save_model` and `push_to_hub` do so too, and keep these arguments."""
+        given = {"name": model_name, "dataset": dataset_name, "tags": [tags] if isinstance(tags, str) else tags}
+        self._card = {**self._card, **{name: value for name, value in given.items() if value}}
         if self.is_world_process_zero():
-            write_model_card(self, self._algorithm, Path(self.args.output_dir), model_name, dataset_name, tags)
+            folder = Path(self.args.output_dir)
+            replace_card(folder, card_text(self._run_record(), folder, self._card_keywords()), self._writer)
+
+    def log_metrics(self, split: str, metrics: dict[str, float]) -> None:
+        """Print metrics as Trainer does. Their names may come from the rows, so control characters are spelled out."""
+        super().log_metrics(split, {visible(name): value for name, value in metrics.items()})
+
+    def _save(self, output_dir: str | None = None, state_dict: dict[str, Tensor] | None = None) -> None:
+        if not self.args.should_save:
+            return
+        folder, record = Path(output_dir or self.args.output_dir), self._run_record()
+        if hasattr(self.model, "peft_config"):
+            if str(folder.resolve()) == record["model"].get("base", {}).get("path"):
+                raise ValueError(f"{folder} holds this adapter's base model. Save the adapter in another folder.")
+            record["probe"] = self._probe()
+        saved = SavedModel(
+            self.model,
+            [each for each in (self.processing_class, self._processor) if each is not None],
+            self._stop_ids(),
+            record,
+            state_dict,
+            self.__dict__.pop("_head_weights", {}),
+            self.args,
+            load_options(self.args),
+            self._card_keywords(),
+        )
+        is_checkpoint = folder == self._checkpoint
+        write_model(saved, folder, None if is_checkpoint else self._writer, verifies=not is_checkpoint)
+        (folder / UNSAVED_RECORD_FILE).unlink(missing_ok=True)
+
+    def _stop_ids(self) -> tuple[int, ...]:
+        """Return the tokens at which training ends a reply."""
+        options = dict(getattr(self.args, "chat_template_kwargs", None) or {})
+        return stop_ids(base_model(self.model), self._tokenizer) + end_of_turn_ids(self._tokenizer, options)
+
+    def _user_code(self) -> dict[str, Any]:
+        """Return the user's rewards, tools and the like, each kind as a list, for the run record."""
+        return {}
+
+    def _run_record(self) -> dict[str, Any]:
+        if not self._record.has_begun:
+            self._record.begin(self, self._user_code())
+        return self._record.as_dict(self, self._log.writer.attempt)
+
+    def _probe(self) -> dict[str, Any] | None:
+        """Score a short text, so that a merge can be compared with this very model. A sharded one cannot run alone."""
+        if not self._parallelism.shards_weights:
+            with suppress(torch.OutOfMemoryError), self._parallelism.autocast():
+                ids = probe_ids(self._tokenizer)
+                is_fp32 = not self._parallelism.precision and base_model(self.model).dtype == torch.float32
+                return {"ids": ids, "logprobs": probe_logprobs(self.model, ids), "is_fp32": is_fp32}
+        return None
+
+    def _card_keywords(self) -> dict[str, Any]:
+        name = self.args.hub_model_id or Path(self.args.output_dir).resolve().name
+        tags = [*self._card.get("tags", ()), *(base_model(self.model).model_tags or ())]
+        return {"name": name, **self._card, "tags": tags}
+
+    @property
+    def _tokenizer(self) -> Any:
+        return getattr(self.processing_class, "tokenizer", self.processing_class)
+
+    @cached_property
+    def _writer(self) -> str:
+        """Tell this trainer's saves from all others, even from those of the run that it resumes."""
+        return uuid.uuid4().hex
 
     def _maybe_log_save_evaluate(self, tr_loss: Tensor, *args: Any, **kwargs: Any) -> None:
         is_ending, control = self._termination.is_due(), self.control
@@ -112,8 +197,12 @@ class SavingTrainer(Trainer):
         state = (before.state if before else self.ranks.run(self.state_dict)) | {CHANGES: self._settings.changes(self)}
         state[MEMORY] = self.ranks.gather(lambda: [before.budgets if before else self.memory_plan.state_dict()])
         state[DATE] = self._date.now.isoformat()
-        with self._saver.saving(folder, state, self.state.best_global_step):
-            super()._save_checkpoint(model, trial)
+        self._checkpoint = folder
+        try:
+            with self._saver.saving(folder, state, self.state.best_global_step):
+                super()._save_checkpoint(model, trial)
+        finally:
+            self._checkpoint = None
         self._saver.prune(folder, self.state.best_model_checkpoint)
         self._last_saved, self._saver.step = folder, self.state.global_step
 
@@ -123,11 +212,22 @@ class SavingTrainer(Trainer):
         self._saver.seal(Path(output_dir))
 
     def _prepare_for_training(self, max_steps: int, train_dataloader: Any, resume_from_checkpoint: str | None) -> Any:
+        if not resume_from_checkpoint:
+            return super()._prepare_for_training(max_steps, train_dataloader, None)
+        self.state.compute_steps(self.args, max_steps)  # Trainer has taken the checkpoint's intervals
+        fresh: list[dict[str, Any]] = []
         with ExitStack() as stack:
-            if resume_from_checkpoint and is_text_only(Path(resume_from_checkpoint), self.model):
-                self._before_loading = lambda: stack.enter_context(as_text_class(self.model))
-                stack.callback(setattr, self, "_before_loading", None)
-            return super()._prepare_for_training(max_steps, train_dataloader, resume_from_checkpoint)
+
+            def before_loading() -> None:
+                fresh[:] = hyperparameters(self.optimizer)
+                if is_text_only(Path(resume_from_checkpoint), self.model):
+                    stack.enter_context(as_text_class(self.model))
+
+            self._before_loading = before_loading
+            stack.callback(setattr, self, "_before_loading", None)
+            prepared = super()._prepare_for_training(max_steps, train_dataloader, resume_from_checkpoint)
+        follow_options(self.optimizer, self.lr_scheduler, fresh, self._saver.changed)
+        return prepared
 
     def _load_from_checkpoint(self, resume_from_checkpoint: str, model: nn.Module | None = None) -> None:
         load = partial(super()._load_from_checkpoint, resume_from_checkpoint, model)

@@ -55,6 +55,7 @@ class RowSource(Source[list[Any]]):
         read: Makes what a step gets of a row and its number. By default, it gets the row.
         reshuffles: If not, every epoch has the order of the first.
         shuffles: If not, the rows stay in order, whatever the config says.
+        recognizes_rows: As for `RowCursor`.
     """
 
     can_save_after_error = True  # a bad row may show only once it is tokenised
@@ -67,9 +68,10 @@ class RowSource(Source[list[Any]]):
         read: Callable[[Any, int], Any] = lambda row, _: row,
         reshuffles: bool = True,
         shuffles: bool = True,
+        recognizes_rows: bool = True,
     ) -> None:
         self._dataset, self._args, self._ranks, self._read, self._reshuffles = dataset, args, ranks, read, reshuffles
-        self._shuffles = shuffles
+        self._shuffles, self._recognizes_rows = shuffles, recognizes_rows
         self.load_state_dict({})
 
     @property
@@ -98,13 +100,12 @@ class RowSource(Source[list[Any]]):
         return self._ranks.from_main(lambda: [self._read(row, index) for index, row in self._cursor.take_up_to(count)])
 
     def state_dict(self) -> dict[str, Any]:
-        return {PLACE: {"cursor": self._cursor.position}}
+        return {PLACE: self._cursor.state_dict()}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        epoch, offset = state.get(PLACE, {}).get("cursor", (0, 0))
         seed = self._args.shuffle_seed if self._shuffles else None
         reshuffles = self._reshuffles and self._args.train_sampling_strategy != "sequential"
-        self._cursor = RowCursor(self._dataset, seed, epoch, offset, reshuffles)
+        self._cursor = RowCursor(self._dataset, seed, state.get(PLACE), reshuffles, self._recognizes_rows)
 
 
 @contextmanager

@@ -17,6 +17,7 @@ from torch import Tensor
 from umbel.trainers.base.format_1 import from_format_1
 from umbel.transcript import Transcript, Turn
 from umbel.types import Completion, Fork, ImageSpan, Prompt, Sample
+from umbel.utils.secrets import mask_known
 
 FORMAT_VERSION = 5
 STATE_FILE = "umbel_state.json"
@@ -64,7 +65,7 @@ def save_state(folder: Path, shape: dict[str, Any], state: dict[str, Any]) -> No
 
     text = json.dumps({"format_version": FORMAT_VERSION, "shape": shape, "state": state}, default=encode)
     save_file(tensors, folder / TENSOR_FILE)
-    (folder / STATE_FILE).write_text(text, encoding="utf-8")
+    (folder / STATE_FILE).write_text(json.dumps(mask_known(json.loads(text))), encoding="utf-8")
 
 
 def load_state(folder: Path) -> tuple[dict[str, Any], dict[str, Any]]:

@@ -28,6 +28,7 @@ from umbel.modeling.fast_paths import FastPaths
 from umbel.modeling.own_heads import HEADS_FILE, attach_heads, load_heads, own_heads
 from umbel.modeling.sharding import reshard
 from umbel.modeling.towers import is_composite
+from umbel.trainers.base.adapters import require_savable
 from umbel.trainers.base.batches import counting_loader, row_loader, token_counts
 from umbel.trainers.base.config import BaseConfig
 from umbel.trainers.base.inputs import run_summary, weights_summary
@@ -39,6 +40,7 @@ from umbel.trainers.base.pack import Loss, Pack, Scores, check_reads
 from umbel.trainers.base.parallelism import Parallelism, refuse_untested_parallelism
 from umbel.trainers.base.passes import Passes, Role
 from umbel.trainers.base.policy import prepare_policy, require_linear_head, require_optimized, router_coefficient
+from umbel.trainers.base.record import RunRecord, model_source
 from umbel.trainers.base.reference import Reference
 from umbel.trainers.base.retries import run_packs
 from umbel.trainers.base.safeguards import GradientGuard
@@ -81,6 +83,7 @@ class BaseTrainer(ConfigAttributes, SearchingTrainer, SavingTrainer, ABC):
     is_evaluating = False
     loss_is_scaled_for_ga = True
     row_survey: Survey | None = None
+    _empty_step_has_loss = False  # True where a step without samples has a true loss of 0
 
     @takes_model_init
     def __init__(
@@ -129,6 +132,7 @@ class BaseTrainer(ConfigAttributes, SearchingTrainer, SavingTrainer, ABC):
         self.ranks = Ranks(args.process_index, args.world_size, args.device, args.rank_wait_timeout)
         self._date, models.date.now = models.date, self.ranks.from_main(lambda: models.date.now)
         self.memory_plan = self.ranks.run(lambda: plan(policy, args))  # before Trainer moves the model to the GPU
+        folder_existed = Path(args.output_dir).exists()
         super().__init__(
             model=policy,
             args=args,
@@ -158,7 +162,17 @@ class BaseTrainer(ConfigAttributes, SearchingTrainer, SavingTrainer, ABC):
             disable_dropout(self.model)  # again, since BigBird builds new layers in its first pass
         parallelism.settle_trained(self.model)
         self._processor = models.stored_processor
-        self._saver = Saver(args, self._passes)
+        self._record = RunRecord(self._algorithm, models.name, self.model)
+        self._summaries = {"reference": reference and reference.summary, "teacher": teacher and teacher.summary}
+        if reference:
+            source = self._record.models["model"] if reference.is_copy else model_source(reference.scorer.model)
+            self._record.models["reference"] = source | {
+                "is_copy": reference.is_copy,
+                "checksum": reference.exact_summary,
+            }
+        if teacher:
+            self._record.models["teachers"] = {name: model_source(each.model) for name, each in teacher.scorers.items()}
+        self._saver = Saver(args, self._passes, self._record, folder_existed)
         self._guard, self._termination = GradientGuard(self._log.metrics), Termination(self.ranks)
         is_fixed = {"teacher_model": teacher, "heads": heads, "sync_ref_model": not reference}
         self._settings = Settings(self, [name for name in is_fixed if is_fixed[name]])
@@ -170,6 +184,8 @@ class BaseTrainer(ConfigAttributes, SearchingTrainer, SavingTrainer, ABC):
     def run_step(self, model: nn.Module, batches: int) -> tuple[Tensor, list[Pack]]:
         """Leave the gradient of one whole step in `model`, for Trainer to apply. Return this rank's loss and packs."""
         self._settings.follow(self, is_training=True)
+        if self._passes.reference:
+            self._passes.reference.require_still()
         self._log.begin_step()
         model.train()  # now, since a change of mode makes transformers undo the forwards that we replace below
         before = self._snapshot() if self._parallelism.survives_lack_of_memory else None
@@ -344,9 +360,12 @@ class BaseTrainer(ConfigAttributes, SearchingTrainer, SavingTrainer, ABC):
             raise ValueError("There is nothing to train on. Pass `train_dataset` to the trainer.")
         self._start_afresh(kwargs.get("trial", args[0] if args else None))
         self._settings.begin_run(self)
+        self._saver.require_own_folder()
+        require_savable(self.model)
         with self._saver.locked(), self._termination.deferred():
             checkpoint = self._saver.find(resume_from_checkpoint)
             self.source = self.make_source()
+            self._record.begin(self, self._user_code())
             self._saver.shape, self._saver.inputs = self._run_shape(), self._run_inputs()
             state = self._saver.start(checkpoint)
             self._settings.restore(state.pop(CHANGES, {}))
@@ -356,7 +375,11 @@ class BaseTrainer(ConfigAttributes, SearchingTrainer, SavingTrainer, ABC):
             self.load_state_dict(state)
             if checkpoint is None and "source" not in self.state_dict():
                 raise ValueError("`state_dict` leaves out the place in the data. Add yours to `super().state_dict()`.")
-            return super().train(checkpoint and str(checkpoint), *args, **kwargs)
+            try:
+                return super().train(checkpoint and str(checkpoint), *args, **kwargs)
+            finally:
+                if self.state.log_history:
+                    self._log.check_health(self.state.log_history, is_final=True)
 
     def end(self) -> None:
         self.close()
@@ -388,10 +411,14 @@ class BaseTrainer(ConfigAttributes, SearchingTrainer, SavingTrainer, ABC):
         return self._passes.loss(inputs["pack"], model) * self.ranks.size
 
     def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
-        if "loss" in logs or "train_loss" in logs:  # Trainer's own logs, which every rank makes together
+        is_periodic = "loss" in logs
+        if is_periodic or "train_loss" in logs:  # Trainer's own logs, which every rank makes together
+            self._log.leave_out_empty_steps(logs)
             logs.update(self._flush_metrics())
         super().log(logs, start_time)
         self._log.write(self.state.global_step, logs)
+        if is_periodic:
+            self._log.check_health(self.state.log_history, is_final=False)
 
     def get_eval_dataloader(self, eval_dataset: Any = None) -> DataLoader[Any]:
         """Batches of numbered rows, the same on every rank."""
@@ -443,6 +470,8 @@ class BaseTrainer(ConfigAttributes, SearchingTrainer, SavingTrainer, ABC):
         is_ours = not self.is_deepspeed_enabled and self.accelerator.scaler is None  # fp16 overflows by design
         if is_ours and not self._guard.allows(math.isfinite(norm)):
             model.zero_grad()  # an optimizer passes over parameters without a gradient
+        if norm is not None:
+            self.log_metric("zero_gradient_ratio", norm == 0)
         return norm
 
     # Our own
@@ -476,11 +505,13 @@ class BaseTrainer(ConfigAttributes, SearchingTrainer, SavingTrainer, ABC):
         return {"trainer": self._algorithm, "engine": self._parallelism.checkpoint_kind} | self.batch_shape()
 
     def _run_inputs(self) -> dict[str, Any]:
-        others = {"reference": self._passes.reference, "teacher": self._passes.teacher}
-        return run_summary(self, self._settings.at_start, self._frozen_summary, **others)
+        inputs = run_summary(self, self._settings.at_start, self._frozen_summary, **self._summaries)
+        return inputs | self._record.code_summary()
 
     def _in_step(self, packs: Any) -> list[Pack]:
-        counts = self.ranks.gather(lambda: [len(packs) if isinstance(packs, list) else 0])
+        own = packs if isinstance(packs, list) else []
+        sizes = self.ranks.gather(lambda: [(len(own), any(pack.samples for pack in own))])
+        counts = [count for count, _ in sizes]
         if not min(counts) or len(set(counts)) > 1:
             raise ValueError(
                 f"`plan_step` must return a list of packs, as many on each rank, but the ranks have {counts}. Make "
@@ -488,13 +519,17 @@ class BaseTrainer(ConfigAttributes, SearchingTrainer, SavingTrainer, ABC):
             )
         if self.args.router_aux_loss_coef and not any("router_loss" in pack.read for pack in packs):
             warnings.warn("`router_aux_loss_coef` has no effect unless a loss reads 'router_loss'.", stacklevel=2)
+        if not self.is_evaluating:
+            self._log.count_step(is_empty=not self._empty_step_has_loss and not any(has for _, has in sizes))
         return packs
 
     def _begin_training(self) -> None:
         self._has_trained, self._last_saved = True, None
         if self.is_deepspeed_enabled:
             self._guard.watch_deepspeed(self.model_wrapped)
-        self._log.start(self.state.global_step)
+        self._log.start(self.state.global_step, self._saver.resumed_attempt)
+        self._log.send_record(record := self._run_record())
+        self.ranks.run(lambda: self._saver.write_record(record) if self.args.should_save else None)
         self._epochs = None if self.source.batches_per_epoch is not None else self._finished_epochs()
 
     def _end_step(self) -> None:

@@ -102,6 +102,7 @@ class GRPOTrainer(SamplingTrainer):
     config_class: ClassVar[type[GRPOConfig]] = GRPOConfig
     reads: Sequence[str] = ()
     _groups: GroupMaker
+    _empty_step_has_loss = True
 
     @takes_model_init
     def __init__(
@@ -133,6 +134,12 @@ class GRPOTrainer(SamplingTrainer):
         if rollout_func is not None and (tools or environment_factory is not None or harness is not None):
             raise ValueError("`rollout_func` plays its own episodes. Remove it, or the tools, environment or harness.")
         agent = build_agent(tools, environment_factory, harness, args)
+        self._given_code = {
+            "rewards": reward_funcs,
+            "tools": tools,
+            "environment": environment_factory,
+            "harness": harness,
+        }
         train_dataset = rows_for(agent, train_dataset, eval_dataset, args)
         own_rewards = agent.reward_names if agent else ()
         self._check_inputs(args, bool(reward_funcs or own_rewards), rollout_func is not None)

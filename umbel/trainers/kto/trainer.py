@@ -77,6 +77,12 @@ class KTOTrainer(PreferenceTrainer, SamplingTrainer):
         args = KTOConfig.given(args)
         refuse_arguments(data_collator=data_collator)
         agent = build_agent(tools, environment_factory, harness, args)
+        self._given_code = {
+            "rewards": reward_funcs,
+            "tools": tools,
+            "environment": environment_factory,
+            "harness": harness,
+        }
         if agent and not (reward_funcs or agent.reward_names):
             raise ValueError("Episodes are labelled by their rewards, and there are none. Pass `reward_funcs`.")
         is_online, train_dataset = bool(reward_funcs or agent), rows_for(agent, train_dataset, eval_dataset, args)
@@ -185,4 +191,8 @@ class KTOTrainer(PreferenceTrainer, SamplingTrainer):
 
     def _in_eval_order(self, rows: list[Sample]) -> list[Sample]:
         """Shuffled once, or the two sides of a pair would be each other's mismatched completion."""
-        return [row for _, row in RowCursor(rows, self.args.shuffle_seed).take_up_to(len(rows))] if rows else []
+        return (
+            [row for _, row in RowCursor(rows, self.args.shuffle_seed, recognizes_rows=False).take_up_to(len(rows))]
+            if rows
+            else []
+        )

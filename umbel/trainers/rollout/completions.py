@@ -1,6 +1,7 @@
 """Where logged completions go: to the run's files, the terminal and the trackers."""
 
 from collections.abc import Mapping, Sequence
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -22,6 +23,7 @@ from umbel.trainers.rollout.sampling_config import SamplingConfig
 from umbel.trainers.rollout.schedule import whole_groups
 from umbel.types import ImageSpan, Sample
 from umbel.utils.distributed import Ranks
+from umbel.utils.secrets import mask_known
 
 
 class CompletionLog:
@@ -63,7 +65,9 @@ class CompletionLog:
         shown = _first_of_each_prompt(logged) if self._args.log_unique_prompts else logged
         if printed := shown[: self._args.num_completions_to_print]:
             print_completions(f"Step {step}, {split}: {len(printed)} of {len(logged)} completions", printed)
-        send_completions(self._args.report_to or [], step, split, shown, thumbnails)
+        self._log.for_trackers.append(
+            partial(send_completions, self._args.report_to or [], step, split, shown, thumbnails)
+        )
 
     def _store_thumbnails(self, names: Mapping[ImageSpan, list[str]]) -> dict[str, Path]:
         if not self._args.log_multimodal:
@@ -101,7 +105,7 @@ class CompletionLog:
             "transcript": transcript,
             "given_prompt": sample.prompt.row.get("prompt"),
         }
-        return LoggedCompletion(**plain(values))
+        return LoggedCompletion(**mask_known(plain(values)))
 
 
 def _first_of_each_prompt(completions: list[LoggedCompletion]) -> list[LoggedCompletion]:

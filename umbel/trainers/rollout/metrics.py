@@ -40,6 +40,8 @@ def log_rollout(metrics: Metrics, groups: list[list[SampleInfo]], reward_names: 
     if reported := sum(info.surprisal[1] for info in infos):
         values["sampling/surprisal"] = sum(info.surprisal[0] for info in infos) / reported
 
+    if reward_names:
+        values["rewards/unscored_ratio"] = sum(info.reward is None for info in infos) / len(infos)
     raw = torch.tensor([info.rewards for info in infos], dtype=torch.float64).T
     series = {("reward", "reward_std"): raw.new_tensor([math.nan if i.reward is None else i.reward for i in infos])}
     series |= {(f"rewards/{name}/mean", f"rewards/{name}/std"): raw[row] for row, name in enumerate(reward_names)}

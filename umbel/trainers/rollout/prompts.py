@@ -48,7 +48,7 @@ class PromptFeed:
         for place in self._reserved:
             if place not in self._encoded:
                 epoch, offset, first, count = place
-                cursor = RowCursor(self._dataset, self._args.shuffle_seed, epoch, offset)
+                cursor = RowCursor(self._dataset, self._args.shuffle_seed, {"cursor": (epoch, offset)})
                 self._encoded[place] = self._read(cursor, first, count)
         return [self._encoded[place] for place in self._reserved]
 
@@ -83,13 +83,18 @@ class PromptFeed:
         return prompts
 
     def state_dict(self) -> dict[str, Any]:
-        return {PLACE: {"cursor": self._cursor.position, "reserved": list(self._reserved)}, "prompts": self._taken}
+        return {PLACE: self._cursor.state_dict() | {"reserved": list(self._reserved)}, "prompts": self._taken}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        self._cursor = RowCursor(self._dataset, self._args.shuffle_seed, *state.get(PLACE, {}).get("cursor", (0, 0)))
-        self._taken = state.get("prompts", 0)
-        self._reserved: list[tuple[int, ...]] = list(map(tuple, state.get(PLACE, {}).get("reserved", ())))
+        place, self._taken = state.get(PLACE, {}), state.get("prompts", 0)
+        self._cursor = RowCursor(self._dataset, self._args.shuffle_seed, place)
+        self._reserved: list[tuple[int, ...]] = list(map(tuple, place.get("reserved", ())))
         self._encoded: dict[tuple[int, ...], list[Prompt]] = {}
+        if len(self._reserved) > 0 and self._ranks.from_main(lambda: self._cursor.rows_have_moved):
+            # The reserved places now hold other rows, so the reserved rows go back among those that are left.
+            offset = min((each[1] for each in self._reserved if each[0] == self._cursor.epoch), default=0)
+            place = {"cursor": (self._cursor.epoch, offset), "digests": place["digests"][:offset]}
+            self._cursor, self._reserved = RowCursor(self._dataset, self._args.shuffle_seed, place), []
 
 
 def sampling_context(models: Models, args: SamplingConfig) -> int | None:

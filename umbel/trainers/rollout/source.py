@@ -1,6 +1,5 @@
 """Synchronous rollouts: each is sampled by the current policy, when the one before it has been used up."""
 
-import warnings
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any
@@ -15,8 +14,6 @@ from umbel.trainers.rollout.prompts import PromptFeed
 from umbel.trainers.rollout.sampled_source import RolloutShape, SampledSource
 from umbel.trainers.rollout.schedule import Rollout, Schedule, StepSamples
 from umbel.utils.metrics import Metrics
-
-_SILENT_ROLLOUTS_TO_WARN = 10
 
 
 class RolloutSource(SampledSource[StepSamples]):
@@ -35,7 +32,6 @@ class RolloutSource(SampledSource[StepSamples]):
     ) -> None:
         self._dataset, self.feed, self.maker, self._finish = dataset, feed, maker, finish
         self._args, self.metrics, self._ranks = args, metrics, maker.passes.ranks
-        self._silent_rollouts = 0
         self.load_state_dict({})
 
     @property
@@ -98,19 +94,5 @@ class RolloutSource(SampledSource[StepSamples]):
         log_rollout(self.metrics, sampled, self.maker.rewards.names)
         if args.dynamic_sampling:
             self.metrics.mean("dynamic_sampling/sampled_ratio", len(sampled) / len(groups))
-        self._watch_signal(rollout)
         self.maker.completions.keep(rollout.groups)
         return rollout
-
-    def _watch_signal(self, rollout: Rollout) -> None:
-        if self._silent_rollouts >= _SILENT_ROLLOUTS_TO_WARN or not self.maker.rewards.names:
-            return
-        has_signal = self._args.num_generations == 1 or any(info.advantage for info in rollout.infos)
-        self._silent_rollouts = 0 if has_signal else self._silent_rollouts + 1
-        if self._silent_rollouts == _SILENT_ROLLOUTS_TO_WARN:
-            warnings.warn(
-                f"For {_SILENT_ROLLOUTS_TO_WARN} rollouts running, all completions of a prompt got the same reward, so "
-                "there is nothing to learn from. Read some completions and check the reward function; then try a "
-                "larger `max_completion_length`, `num_generations` or `temperature`, or prompts of another difficulty.",
-                stacklevel=2,
-            )

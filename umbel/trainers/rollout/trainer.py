@@ -1,6 +1,6 @@
 """What the trainers that sample and reward have in common."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -23,6 +23,7 @@ from umbel.trainers.rollout.rewards import RewardAttributes
 from umbel.trainers.rollout.sampled_source import SampledSource
 from umbel.trainers.rollout.sampler import Sampler
 from umbel.types import Prompt, Sample
+from umbel.utils.models import as_ids
 
 
 class SamplingTrainer(RewardAttributes, BaseTrainer):
@@ -32,6 +33,7 @@ class SamplingTrainer(RewardAttributes, BaseTrainer):
     _encoder: ConfiguredEncoder
     _episodes: Episodes | None
     _groups: GroupMaker | None
+    _given_code: dict[str, Any]
     _ahead: Ahead | None = None
 
     def generate(self, prompts: list[Prompt]) -> list[Sample]:
@@ -69,9 +71,20 @@ class SamplingTrainer(RewardAttributes, BaseTrainer):
                 self._end_episodes()
 
     def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
+        is_of_training = "loss" in logs or "train_loss" in logs
         super().log(logs, start_time)
-        if "loss" in logs and self._groups:
+        if is_of_training and self._groups:
             self._groups.completions.write_latest(self.state.global_step)
+            self._log.reach_trackers()
+
+    def _stop_ids(self) -> tuple[int, ...]:
+        chosen = as_ids(self.args.generation_option("eos_token_id"))
+        return super()._stop_ids() + chosen + (self._episodes.stop_ids if self._episodes else ())
+
+    def _user_code(self) -> dict[str, Any]:
+        given = self._given_code | {"rollout_func": getattr(self, "rollout_func", None)}
+        listed = {kind: list(each.values()) if isinstance(each, Mapping) else each for kind, each in given.items()}
+        return {kind: each if isinstance(each, list | tuple) else [each] for kind, each in listed.items() if each}
 
     def _showing_progress(self, batches: range) -> Iterator[int]:
         """An evaluation's batches. Trainer would show its bar only once the first is done."""

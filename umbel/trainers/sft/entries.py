@@ -54,9 +54,8 @@ class Entries:
         if not args.packing:
             return RowSource(dataset, args, ranks, self._of_row, not args.is_sequential, shuffles)
         if is_stream(dataset):
-            return RowSource(
-                _PackedStream(dataset, self), args, ranks, self._of_entry, not args.is_sequential, shuffles
-            )
+            stream = _PackedStream(dataset, self)
+            return RowSource(stream, args, ranks, self._of_entry, not args.is_sequential, shuffles, False)
         return _PackedSource(_PackedRows(undecoded(dataset), self, ranks), args, ranks, self._of_entry)
 
     def held_out(self, rows: list[NumberedRow]) -> Iterator[list[Sample]]:
@@ -131,6 +130,10 @@ class _PackedRows:
         self._long_rows: dict[int, Sample] = {}
         self._cached_tokens = 0
 
+    @property
+    def row_count(self) -> int:
+        return len(self._rows)
+
     @cached_property
     def identity(self) -> str:
         """A checksum of all that decides the sizes."""
@@ -193,17 +196,23 @@ class _PackedSource(RowSource):
 
     def __init__(self, rows: _PackedRows, args: SFTConfig, ranks: Ranks, read: Callable[[Any, int], Any]) -> None:
         self._packed = rows
-        super().__init__(rows, args, ranks, read, not args.is_sequential, not args.is_sequential)
+        super().__init__(rows, args, ranks, read, not args.is_sequential, not args.is_sequential, False)
 
     def state_dict(self) -> dict[str, Any]:
         return super().state_dict() | {"packing": {"identity": self._packed.identity, "sizes": self._packed.sizes}}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         super().load_state_dict(state)
+        if not (stored := state.get("packing")):
+            return
+        if self._cursor.offset and len(stored["sizes"]) != self._packed.row_count:
+            raise ValueError(
+                f"The checkpoint packed {len(stored['sizes'])} rows, and the training set now has "
+                f"{self._packed.row_count}. Packing would combine them differently, so some would train twice and some "
+                "never. Restore the rows, or set `ignore_data_skip=True` to begin the data again."
+            )
         # Ranks must agree, since measuring is a collective operation.
-        if (stored := state.get("packing")) and self._ranks.from_main(
-            lambda: self._packed.identity == stored["identity"]
-        ):
+        if self._ranks.from_main(lambda: self._packed.identity == stored["identity"]):
             self._packed.sizes = stored["sizes"]
             self._packed.sizes.flags.writeable = False
 

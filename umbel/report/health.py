@@ -1,0 +1,238 @@
+"""The health check: reading a run's metrics for signs that it cannot learn, or learns the wrong thing."""
+
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from umbel.report.text import as_number, visible
+
+RECENT_STEPS = 10
+
+_NEARLY_ALL, _MOST, _MANY, _SOME = 0.9, 0.5, 0.25, 0.05
+_COLLAPSED_SHARE, _COLLAPSED_NATS = 0.25, 0.3
+_LARGE_GAP, _NOTABLE_GAP = 0.25, 0.03  # nats per token; bf16 alone gives about 0.01
+
+Entry = tuple[int, Mapping[str, Any]]  # a log's step, and its metrics
+
+
+class Finding(NamedTuple):
+    """One problem. `kind` stays the same while the numbers in `text` change."""
+
+    kind: str
+    text: str
+
+
+@dataclass(frozen=True)
+class _Window:
+    """Consecutive logs, each with the number of steps that it covers."""
+
+    logs: list[tuple[int, Mapping[str, Any]]]
+
+    @property
+    def steps(self) -> int:
+        return sum(steps for steps, _ in self.logs)
+
+    def values(self, name: str) -> list[float]:
+        return [metrics[name] for _, metrics in self.logs if _is_number(metrics.get(name))]
+
+    def mean(self, name: str) -> float:
+        """Return NaN for a metric that was not logged, which fails every comparison."""
+        known = [(steps, metrics[name]) for steps, metrics in self.logs if _is_number(metrics.get(name))]
+        return sum(steps * value for steps, value in known) / sum(steps for steps, _ in known) if known else math.nan
+
+    def between(self, prefix: str, suffix: str) -> list[str]:
+        names = dict.fromkeys(name for _, metrics in self.logs for name in metrics)
+        return [name[len(prefix) : -len(suffix)] for name in names if name.startswith(prefix) and name.endswith(suffix)]
+
+
+def check_health(history: Sequence[Entry], options: Mapping[str, Any]) -> list[Finding]:
+    """Return what is wrong with the last ten or more steps of a run that has these options."""
+    logs, last_step = [], 0
+    for step, metrics in history:
+        if "step_time" in metrics and step > last_step:
+            logs.append((step - last_step, metrics))
+            last_step = step
+    recent = _Window(_first_steps(logs[::-1])[::-1])
+    first = _Window(_first_steps(logs[: len(logs) - len(recent.logs)] or logs[: len(logs) // 2]))
+    checks: list[Callable[..., Iterator[Finding]]] = [_signal, _rewards, _truncation, _episodes, _drift]
+    return [Finding(kind, visible(text)) for check in checks for kind, text in check(recent, first, options) if logs]
+
+
+def health_summary(history: Sequence[Entry], findings: Sequence[Finding]) -> str:
+    logs = [(step, metrics) for step, metrics in history if "step_time" in metrics]
+    steps = logs[-1][0] if logs else 0
+    trend = ""
+    for name in ("reward", "loss"):
+        if not trend and (values := _Window(logs).values(name)):
+            course = f"went from {as_number(values[0])} to" if len(values) > 1 else "was"
+            trend = f" The {name} {course} {as_number(values[-1])}."
+    count = f"{len(findings)} problem{'s' * (len(findings) > 1)}" if findings else "no problem"
+    lines = [f"Health check after {steps} step{'s' * (steps != 1)}: {count} found.{trend}"]
+    return "\n".join([*lines, *(f"- {finding.text}" for finding in findings)])
+
+
+def _signal(recent: _Window, first: _Window, options: Mapping[str, Any]) -> Iterator[Finding]:
+    share, span = recent.mean("zero_gradient_ratio"), f"the last {recent.steps} step{'s' * (recent.steps > 1)}"
+    if skipped := recent.values("skipped_steps"):
+        yield Finding(
+            "not finite",
+            f"The gradient was not finite in {skipped[-1]:g} steps, which were skipped. Lower `learning_rate`, and "
+            "check any loss or reward of your own for NaN and infinity.",
+        )
+    if recent.values("learning_rate") and not any(recent.values("learning_rate")) and recent.steps == len(recent.logs):
+        yield Finding(
+            "no gradient",
+            f"The learning rate was 0 in {span}, so the model learned nothing. Check `learning_rate` and "
+            "`warmup_steps`.",
+        )
+    elif cause := _cause_of_no_signal(recent, first, options):
+        yield Finding(cause.kind, f"In {span}, there was almost nothing to learn from. {cause.text}")
+    elif share >= _NEARLY_ALL:
+        yield Finding(
+            "no gradient",
+            f"The gradient was 0 in {share:.0%} of {span}, so the model learned almost nothing. Check that the rows "
+            "have targets, and that any loss or `select_samples` of your own leaves something to train on.",
+        )
+
+
+def _cause_of_no_signal(recent: _Window, first: _Window, options: Mapping[str, Any]) -> Finding | None:
+    clipped, reward = recent.mean("completions/clipped_ratio"), recent.mean("reward")
+    if options.get("mask_truncated_completions") and clipped >= _NEARLY_ALL:
+        return Finding(
+            "masked",
+            f"{clipped:.0%} of the completions were truncated, and `mask_truncated_completions` removes those from the "
+            "loss. Raise `max_completion_length`, or turn that option off.",
+        )
+    if recent.mean("rewards/unscored_ratio") >= _NEARLY_ALL or recent.mean("episodes/ended/crashed") >= _NEARLY_ALL:
+        return Finding("no reward", "Almost no completion got a reward. Fix the failures or the missing rewards below.")
+    compares = (options.get("num_generations") or 1) > 1 and "reward_threshold" not in options
+    # A distilling trainer learns from its teacher, whatever the rewards are.
+    is_flat = recent.mean("frac_reward_zero_std") >= _NEARLY_ALL and not recent.values("minillm/reverse_kl")
+    if not (compares and is_flat and recent.values("reward")):
+        return None
+    if recent.mean("reward_std") > _MANY * max(abs(reward), 1):
+        return Finding(
+            "zero variance",
+            "Rewards differed between prompts, but the completions of a prompt got the same reward. Raise "
+            "`temperature` or `num_generations`, or choose prompts that the model solves only sometimes.",
+        )
+    seen = f"Nearly every completion got the same reward, about {as_number(reward)}"
+    if reward > first.mean("reward") + _SOME or (reward >= _NEARLY_ALL and not reward < first.mean("reward") - _SOME):
+        return Finding(
+            "saturated",
+            f"{seen}, so the reward is saturated. Either the task is solved and needs harder prompts, or the model has "
+            "found a way to hack the reward. Read some completions, with `log_completions=True`.",
+        )
+    remedy = (
+        f"{clipped:.0%} of them were truncated, so try a larger `max_completion_length`"
+        if clipped >= _MOST
+        else "Try easier prompts, a reward for partial progress, or SFT first"
+    )
+    return Finding("dead", f"{seen}. {remedy}. Check the reward function on some completions as well.")
+
+
+def _rewards(recent: _Window, _: _Window, options: Mapping[str, Any]) -> Iterator[Finding]:
+    names = recent.between("rewards/", "/std")
+    is_judged = len(names) > 1 and recent.steps >= RECENT_STEPS and recent.mean("frac_reward_zero_std") < _NEARLY_ALL
+    for name in names if is_judged else ():
+        if not any(recent.values(f"rewards/{name}/std")):
+            yield Finding(
+                f"constant {name}",
+                f"The reward `{name}` was {as_number(recent.mean(f'rewards/{name}/mean'))} for every completion, so "
+                "only the other rewards train the model. If that is not its best value, check it on some completions.",
+            )
+    for name in recent.between("rewards/", "/failed_ratio"):
+        if (share := recent.mean(f"rewards/{name}/failed_ratio")) >= _SOME:
+            yield Finding(
+                f"failing {name}",
+                f"The reward `{name}` failed on {share:.0%} of the completions. Fix the error in the log, or raise "
+                "`reward_retries` or `reward_timeout`.",
+            )
+    if (share := recent.mean("rewards/unscored_ratio")) >= _SOME:
+        yield Finding(
+            "unscored",
+            f"No reward function returned a number for {share:.0%} of the completions, so those were not trained on. "
+            "Make sure that some function applies to each row.",
+        )
+
+
+def _truncation(recent: _Window, _: _Window, options: Mapping[str, Any]) -> Iterator[Finding]:
+    is_saturated = recent.mean("frac_reward_zero_std") >= _NEARLY_ALL and recent.mean("reward") >= _NEARLY_ALL
+    if (share := recent.mean("completions/clipped_ratio")) >= _MANY:
+        remedy = (
+            "The reward does not notice that, so check it."
+            if is_saturated
+            else "Raise that limit, or check that the model writes its stop token."
+        )
+        length = options.get("max_completion_length")
+        yield Finding(
+            "truncated", f"{share:.0%} of the completions were truncated at `max_completion_length={length}`. {remedy}"
+        )
+    if (share := recent.mean("rows/empty_ratio")) > 0:
+        yield Finding(
+            "empty rows",
+            f"{share:.1%} of the rows had nothing to teach: `max_length` cut off all their targets, or both sides of a "
+            "pair were the same. Raise `max_length`, and run `umbel data` to see those rows.",
+        )
+    elif (share := recent.mean("rows/cut_ratio")) >= _MANY:
+        yield Finding(
+            "truncated rows",
+            f"{share:.0%} of the rows were truncated at `max_length={options.get('max_length')}`. Raise it, or the "
+            "model will seldom see how a reply ends.",
+        )
+
+
+def _episodes(recent: _Window, _: _Window, options: Mapping[str, Any]) -> Iterator[Finding]:
+    if (share := recent.mean("tools/dropped_ratio")) >= _SOME:
+        yield Finding(
+            "dropped results",
+            f"{share:.0%} of the tool results did not fit in their episode's tokens, so the model never read them. "
+            "Raise `max_completion_length`, or shorten them with `max_tool_result_length`.",
+        )
+    if (share := recent.mean("episodes/policy_error_ratio")) >= _MANY:
+        yield Finding(
+            "policy errors",
+            f"{share:.0%} of the episodes ended in an error after the policy's reply, and were penalized. Read the "
+            "error in the log. If it is not the policy's fault, fix it, or raise `EnvironmentCrashError`.",
+        )
+    if (share := recent.mean("episodes/ended/crashed")) >= _SOME:
+        yield Finding(
+            "crashed",
+            f"{share:.0%} of the episodes crashed for a reason outside the policy, and were not trained on. The log "
+            "has the error.",
+        )
+
+
+def _drift(recent: _Window, first: _Window, options: Mapping[str, Any]) -> Iterator[Finding]:
+    name = "sampling/surprisal" if recent.values("sampling/surprisal") else "entropy"
+    entropy, before = recent.mean(name), first.mean(name)
+    if recent.values("completions/clipped_ratio") and entropy < min(_COLLAPSED_SHARE * before, _COLLAPSED_NATS):
+        yield Finding(
+            "entropy",
+            f"The entropy has collapsed from {before:.2g} to {entropy:.2g} nats per token, so the model hardly "
+            "explores. Unless the task is solved, lower `learning_rate`, or raise `entropy_coef`, `epsilon_high` or "
+            "`beta`.",
+        )
+    gap, before = (each.mean("sampling/sampling_logp_difference/mean") for each in (recent, first))
+    if gap > _LARGE_GAP or (gap > _NOTABLE_GAP and gap > 2 * before):
+        course = f"has grown from {before:.2g} to" if gap > 2 * before else "is"
+        yield Finding(
+            "sampler gap",
+            f"The gap between the sampler's and the trainer's log-probabilities {course} {gap:.2g} nats per token, "
+            "which can make training diverge. Lower `learning_rate` or `max_staleness`, and sample in the trainer's "
+            "dtype.",
+        )
+
+
+def _first_steps(logs: list[tuple[int, Mapping[str, Any]]]) -> list[tuple[int, Mapping[str, Any]]]:
+    """Return the fewest first logs that cover `RECENT_STEPS`, or all of them."""
+    steps = 0
+    for count, (covered, _) in enumerate(logs, start=1):
+        if (steps := steps + covered) >= RECENT_STEPS:
+            return logs[:count]
+    return logs
+
+
+def _is_number(value: Any) -> bool:
+    return isinstance(value, int | float) and math.isfinite(value)

@@ -1,0 +1,84 @@
+"""Saving a PEFT adapter so that it loads on the original base model, in PEFT and in vLLM.
+
+PiSSA and its relatives subtract their initial product B₀A₀ from the base. The trained model is W − B₀A₀ + BA, so they
+are saved as a plain LoRA adapter of twice the rank, whose factors are [B, −B₀] and [A; A₀].
+"""
+
+import json
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors.torch import load_file, save_file
+from torch import Tensor
+
+from umbel.utils.models import base_model
+
+_CONFIG, _WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
+_INITIAL = "umbel_initial_factors"
+_SUBTRACTING = ("pissa", "olora", "corda", "astra", "lora_ga")
+
+
+def subtracts_from_base(config: Any) -> bool:
+    return config.peft_type == "LORA" and str(config.init_lora_weights).lower().startswith(_SUBTRACTING)
+
+
+def keep_initial_factors(model: Any) -> None:
+    """Call this on a new adapter, before it trains."""
+    from peft import get_peft_model_state_dict
+
+    if subtracts_from_base(model.active_peft_config):
+        weights = get_peft_model_state_dict(model, save_embedding_layers=False)
+        factors = {name: each.to("cpu", copy=True) for name, each in weights.items() if _rank_axis(name) is not None}
+        setattr(model, _INITIAL, factors)
+
+
+def has_initial_factors(model: Any) -> bool:
+    return _INITIAL in vars(model)
+
+
+def save_adapter(model: Any, folder: Path, state: dict[str, Tensor] | None) -> None:
+    ends = base_model(model).get_input_embeddings(), base_model(model).get_output_embeddings()
+    # PEFT stores the embeddings by itself only if they were resized or adapted.
+    trains_ends = any(each.requires_grad for end in ends for each in end.parameters(recurse=False))
+    model.save_pretrained(folder, state_dict=state, save_embedding_layers=trains_ends or "auto")
+    (folder / "README.md").unlink(missing_ok=True)
+    if not has_initial_factors(model):
+        return
+    weights, config = load_file(folder / _WEIGHTS), json.loads((folder / _CONFIG).read_bytes())
+    for name, initial in getattr(model, _INITIAL).items():
+        axis = _rank_axis(name) or 0
+        weights[name] = torch.cat([weights[name].float(), (-initial if axis else initial).float()], axis)
+    growth = 2**0.5 if config["use_rslora"] else 2  # which keeps the scale alpha / r, or alpha / √r
+    config |= {
+        "init_lora_weights": True,
+        "r": 2 * config["r"],
+        "lora_alpha": growth * config["lora_alpha"],
+        "rank_pattern": {name: 2 * rank for name, rank in config["rank_pattern"].items()},
+        "alpha_pattern": {name: growth * alpha for name, alpha in config["alpha_pattern"].items()},
+    }
+    config |= {name: None for name in config if name.removesuffix("_config") in _SUBTRACTING}
+    save_file(weights, partial := folder / "partial", {"format": "pt"})
+    partial.replace(folder / _WEIGHTS)
+    (folder / _CONFIG).write_text(json.dumps(config, indent=2, sort_keys=True))
+
+
+def load_doubled_adapter(model: Any, checkpoint: Path) -> bool:
+    """Load the trained half of an adapter that was saved at twice its rank. Return whether this is one."""
+    if (
+        not has_initial_factors(model)
+        or json.loads((checkpoint / _CONFIG).read_bytes())["init_lora_weights"] is not True
+    ):
+        return False
+    from peft import set_peft_model_state_dict
+
+    weights = load_file(checkpoint / _WEIGHTS)
+    halves = {name: weights[name].chunk(2, _rank_axis(name) or 0)[0] for name in getattr(model, _INITIAL)}
+    set_peft_model_state_dict(model, weights | halves)
+    return True
+
+
+def _rank_axis(name: str) -> int | None:
+    if name.endswith(("lora_A.weight", "lora_embedding_A")):
+        return 0
+    return 1 if name.endswith(("lora_B.weight", "lora_embedding_B")) else None

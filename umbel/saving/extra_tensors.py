@@ -1,0 +1,69 @@
+"""Carrying over tensors that transformers builds no module for, such as a multi-token prediction head."""
+
+import json
+import re
+from collections.abc import Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from safetensors import safe_open
+from safetensors.torch import load_file, save_file
+from transformers import PreTrainedModel
+from transformers.utils import CONFIG_NAME, SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME, cached_file
+
+_EXTRA_SHARD = "model-extra.safetensors"
+_ANNOUNCEMENT = re.compile(r'("(?:mtp_num_hidden_layers|num_nextn_predict_layers)": )\d+')
+
+
+def carry_extra_tensors(model: PreTrainedModel, folder: Path, options: Mapping[str, Any]) -> None:
+    """Add them to the model that was just saved in `folder`, from the files that `model` was loaded from."""
+    place = {key: options[key] for key in ("subfolder", "cache_dir") if key in options}
+    place |= {"revision": getattr(model.config, "_commit_hash", None), "local_files_only": True}
+    if not (source := _find(model.name_or_path, CONFIG_NAME, place)):
+        return
+    stored, saved, config = _files_by_tensor(source.parent), _files_by_tensor(folder), json.loads(source.read_bytes())
+    # A source of another model type, or with another naming scheme, differs in more than its extra tensors.
+    if config.get("model_type") != model.config.model_type or 2 * len(stored.keys() & saved.keys()) < len(saved):
+        return
+    own = saved.keys() | model.state_dict().keys()
+    roots, ignored = set(map(_root, own)), model._keys_to_ignore_on_load_unexpected or ()
+    unbuilt = sorted(stored.keys() - own)
+    names = [name for name in unbuilt if _root(name) not in roots or any(re.search(each, name) for each in ignored)]
+    if not names:
+        return
+    if config.get("quantization_config") and not getattr(model, "is_quantized", False):
+        # Quantized tensors mean nothing beside dequantized ones, so the config must stop announcing them.
+        (folder / CONFIG_NAME).write_text(_ANNOUNCEMENT.sub(r"\g<1>0", (folder / CONFIG_NAME).read_text()))
+        return
+    extra = {}
+    for name in names:
+        with safe_open(stored[name], "pt") as file:
+            extra[name] = file.get_tensor(name)
+    if (path := folder / SAFE_WEIGHTS_INDEX_NAME).exists():
+        save_file(extra, folder / _EXTRA_SHARD, {"format": "pt"})
+        index = json.loads(path.read_bytes())
+        index["weight_map"] |= dict.fromkeys(extra, _EXTRA_SHARD)
+        path.write_text(json.dumps(index, indent=2, sort_keys=True))
+    else:
+        save_file(load_file(folder / SAFE_WEIGHTS_NAME) | extra, folder / _EXTRA_SHARD, {"format": "pt"})
+        (folder / _EXTRA_SHARD).replace(folder / SAFE_WEIGHTS_NAME)
+
+
+def _find(name: str, file: str, place: Mapping[str, Any]) -> Path | None:
+    with suppress(OSError, ValueError):  # the model was built in memory, or its source is gone
+        return Path(path) if name and (path := cached_file(name, file, **place)) else None
+    return None
+
+
+def _files_by_tensor(folder: Path) -> dict[str, Path]:
+    if (index := folder / SAFE_WEIGHTS_INDEX_NAME).exists():
+        return {name: folder / file for name, file in json.loads(index.read_bytes())["weight_map"].items()}
+    if not (path := folder / SAFE_WEIGHTS_NAME).exists():
+        return {}
+    with safe_open(path, "pt") as file:
+        return dict.fromkeys(file.keys(), path)
+
+
+def _root(name: str) -> str:
+    return name.removeprefix("model.").partition(".")[0]

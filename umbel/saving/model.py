@@ -1,0 +1,108 @@
+"""The one function that writes a model."""
+
+import copy
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors.torch import save_file
+from torch import Tensor, nn
+from transformers import GenerationConfig, PreTrainedModel
+
+from umbel.modeling.own_heads import HEADS_FILE
+from umbel.report.card import card_of_record
+from umbel.report.record import RECORD_FILE, write_record
+from umbel.saving.adapters import save_adapter
+from umbel.saving.extra_tensors import carry_extra_tensors
+from umbel.saving.folder import ARGS_FILE, CARD_FILE, replacing_model
+from umbel.saving.verify import saved_model_fault
+from umbel.utils.models import as_ids, base_model
+from umbel.utils.secrets import mask_known
+
+_SHARD_SIZE = "5GB"  # a shard is held in host memory while it is written
+
+
+@dataclass
+class SavedModel:
+    """Everything that goes into a model's folder.
+
+    Attributes:
+        processors: The tokenizer and any processor, each with a `save_pretrained` method, in the order of saving.
+        stop_ids: The tokens at which training ended a completion. They join those of the generation config.
+        state: The whole weights, if the model itself holds only a shard of them.
+        load_options: The keywords with which the source model was loaded.
+        card: Keywords for the model card: `name`, `dataset` and `tags`.
+    """
+
+    model: nn.Module
+    processors: Iterable[Any]
+    stop_ids: Iterable[int]
+    record: Mapping[str, Any] | None
+    state: dict[str, Tensor] | None = None
+    heads: dict[str, Tensor] = field(default_factory=dict)
+    args: Any = None
+    load_options: Mapping[str, Any] = field(default_factory=dict)
+    card: Mapping[str, Any] = field(default_factory=dict)
+
+
+def write_model(saved: SavedModel, folder: Path, writer: str | None, verifies: bool) -> None:
+    """Write a model atomically, so that `from_pretrained` and vLLM load it.
+
+    Args:
+        writer: As for `replacing_model`.
+        verifies: Read the model back, and raise if it differs. The files are kept, since they may be the only copy.
+    """
+    model, base = saved.model, base_model(saved.model)
+    with replacing_model(folder, writer) as new:
+        generation_config = getattr(base, "generation_config", None) or GenerationConfig()
+        # transformers refuses to save a config that it loads without complaint, such as a temperature without sampling.
+        base.generation_config = GenerationConfig()
+        try:
+            _save_weights(saved, new)
+        finally:
+            base.generation_config = generation_config
+        _with_stop_ids(generation_config, saved.stop_ids).to_json_file(new / "generation_config.json", use_diff=True)
+        for processor in saved.processors:
+            processor.save_pretrained(new)
+        if saved.heads:
+            save_file(saved.heads, new / HEADS_FILE)
+        if saved.args is not None:
+            torch.save(saved.args, new / ARGS_FILE)
+        if saved.record is not None:
+            write_record(new / RECORD_FILE, saved.record)
+            (new / CARD_FILE).write_text(card_text(saved.record, new, saved.card), encoding="utf-8")
+        fault = verifies and saved_model_fault(new, model, saved.state, saved.load_options)
+    if fault:
+        raise ValueError(
+            f"The model was saved in {folder}, but it does not load as the one that was trained: {fault}. If you "
+            "changed the model's modules or its config after loading it, repeat that change when you load these "
+            "weights."
+        )
+
+
+def card_text(record: Mapping[str, Any], folder: Path, keywords: Mapping[str, Any]) -> str:
+    return str(mask_known(card_of_record(record, folder, **keywords)))
+
+
+def _save_weights(saved: SavedModel, folder: Path) -> None:
+    model, state = saved.model, saved.state and dict(saved.state)  # transformers empties the dict that it is given
+    if not isinstance(model, PreTrainedModel):
+        save_adapter(model, folder, state)
+        return
+    for name in model.config.sub_configs:  # loading follows these, and `save_pretrained` sets only the outer dtype
+        if (part := getattr(model.config, name, None)) is not None:
+            part.dtype = model.dtype
+    model.save_pretrained(folder, state_dict=state, max_shard_size=_SHARD_SIZE)
+    if not getattr(model, "peft_config", None):
+        carry_extra_tensors(model, folder, saved.load_options)
+
+
+def _with_stop_ids(config: GenerationConfig, stop_ids: Iterable[int]) -> GenerationConfig:
+    config, stored = copy.deepcopy(config), as_ids(config.eos_token_id)
+    if len(stops := dict.fromkeys((*stored, *stop_ids))) > len(stored):
+        config.eos_token_id = list(stops)
+    config.compile_config = None
+    config._from_model_config = False  # otherwise, loading may derive it from config.json again
+    return config

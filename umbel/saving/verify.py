@@ -1,0 +1,106 @@
+"""Comparing a model in memory with the one that `from_pretrained` loads, without holding a second copy.
+
+The stored model is loaded the ordinary way, so that its config, dtype, tying and renaming all take effect. Each matrix
+of its layers is reduced to a sample of its values as soon as it has been read.
+"""
+
+import logging
+from collections.abc import Mapping
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors.torch import load_file
+from torch import Tensor, nn
+from transformers.utils.logging import disable_progress_bar, enable_progress_bar, is_progress_bar_enabled
+
+from umbel.modeling.probe import summary
+from umbel.utils.models import base_model, inference, load_causal_lm, loading_whole, whole_shape
+from umbel.utils.seeds import seeded
+from umbel.utils.slices import loading_reduced, placeholder
+
+logger = logging.getLogger(__name__)
+
+_SAMPLED_VALUES = 4096
+_SAMPLE = "umbel_sample"
+_PROBE_TEXT, _PROBE_TOKENS = "The merged model must agree with its adapter on this sentence, by 4 + 7 checks.", 24
+
+
+def saved_model_fault(
+    folder: Path, model: nn.Module, state: Mapping[str, Tensor] | None, options: Mapping[str, Any]
+) -> str | None:
+    """Return how the model in `folder` differs from `model`, whose whole weights are `state` if it is sharded."""
+    if getattr(model, "peft_config", None):  # `require_savable` has checked the base, and what PEFT will store
+        tensors = (each for path in folder.rglob("adapter_model.safetensors") for each in load_file(path).values())
+        return None if any(each.numel() for each in tensors) else "the adapter has no weights"
+    try:
+        stored = _samples(str(folder), {"trust_remote_code": options.get("trust_remote_code", False)})
+    except Exception as error:  # a model class of the user's own may need more than the Auto classes give it
+        logger.warning("The saved model was not verified, because loading it failed with %s.", summary(error))
+        return None
+    ours = state or model.state_dict()
+    for name, (shape, values) in stored.items():
+        if name not in ours or ours[name].shape != shape:
+            return f"the loaded model has a tensor {name} of shape {list(shape)}, which the trained one lacks"
+        if not torch.equal(values.nan_to_num(), _sample(ours[name]).nan_to_num()):
+            return f"{name} has other values"
+    return None
+
+
+def probe_logprobs(model: nn.Module, ids: list[int]) -> list[float]:
+    """Return the log-probability of each token but the first. A record holds these, for a merge to compare with."""
+    tokens = torch.tensor([ids], device=base_model(model).get_input_embeddings().weight.device)
+    with inference(model):
+        logits = model(input_ids=tokens, use_cache=False).logits[0, :-1]
+    return logits.float().log_softmax(-1).gather(-1, tokens[0, 1:, None].to(logits.device)).flatten().tolist()
+
+
+def probe_ids(tokenizer: Any) -> list[int]:
+    """Return the ids of a short text. They vary even under a tokenizer that knows none of its words."""
+    ids = tokenizer.encode(_PROBE_TEXT)[:_PROBE_TOKENS]
+    return ids if 2 * len(set(ids)) > len(ids) else [7 * place % len(tokenizer) for place in range(_PROBE_TOKENS)]
+
+
+def changed_base_weight(model: nn.Module, skips_adapted: bool) -> str | None:
+    """Return the name of a frozen weight that is not that of the stored model which an adapter will be loaded on."""
+    base = base_model(model)
+    if not base.name_or_path:
+        return None
+    try:
+        options = {"revision": getattr(base.config, "_commit_hash", None), "local_files_only": True}
+        stored = _samples(base.name_or_path, options | {"trust_remote_code": base.is_remote_code()})
+    except Exception:  # there is nothing to compare with, so the user must supply the base in any case
+        return None
+    for name, ours in base.named_parameters():
+        if ours.requires_grad or (skips_adapted and ".base_layer." in name):
+            continue
+        shape, values = stored.get(name := name.replace(".base_layer.", "."), (None, ours))
+        if shape == ours.shape == whole_shape(ours) and ours.is_floating_point() and ours.element_size() > 1:
+            casts = (values.to(dtype).float() for dtype in (torch.float32, torch.bfloat16, torch.float16))
+            if not any(torch.equal(each, _sample(ours)) for each in casts):
+                return name
+    return None
+
+
+def _samples(name: str, options: Mapping[str, Any]) -> dict[str, tuple[torch.Size, Tensor]]:
+    def reduce(value: Tensor) -> nn.Parameter:
+        reduced = placeholder(value)
+        setattr(reduced, _SAMPLE, _sample(value))
+        return reduced
+
+    with ExitStack() as stack, seeded(0), loading_whole(), loading_reduced(reduce):  # loading may draw random numbers
+        if is_progress_bar_enabled():
+            stack.callback(enable_progress_bar)
+            disable_progress_bar()
+        model = load_causal_lm(name, {"dtype": "auto", **options})
+    tensors = model.state_dict(keep_vars=True).items()
+    return {
+        key: (each.shape, getattr(each, _SAMPLE) if hasattr(each, _SAMPLE) else _sample(each)) for key, each in tensors
+    }
+
+
+def _sample(tensor: Tensor) -> Tensor:
+    """Return evenly spaced values. An odd stride reaches every column of a matrix whose width is a power of two."""
+    values = tensor.detach().reshape(-1)
+    return values[:: len(values) // _SAMPLED_VALUES | 1].to("cpu", torch.float32, copy=True)

@@ -1,0 +1,53 @@
+"""The defaults that an evaluation takes from the run record of the model, so that it is prompted as it was trained."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+from umbel.data.reader import Reader
+from umbel.report.text import shorten
+from umbel.scripts.eval.options import EvalArguments, EvalConfig
+from umbel.scripts.model_config import ModelConfig
+from umbel.scripts.records import find_record
+from umbel.scripts.sources import formatted
+
+
+def follow_record(
+    run: EvalArguments, model: ModelConfig, config: EvalConfig, rows: list[Any]
+) -> tuple[list[Any], list[str]]:
+    """Return the rows in the training run's prompt format, and a line about each thing that was taken from its record.
+
+    Both models get the same prompts, so the baseline's record counts only if the model has none.
+    """
+    record = find_record(str(model.model_name_or_path), model.model_revision) or (
+        run.baseline and find_record(run.baseline)
+    )
+    if not record or not run.use_training_format:
+        return rows, []
+    trained, notes = record["prompt_format"], []
+    if run.system_prompt is None and trained["as_chat"] and run.dataset_name:
+        system = trained["system_prompt"]
+        rows = [_in_format(row, number, run, system) for number, row in enumerate(rows)]
+        notes += [f"The prompts get the training run's system prompt: {shorten(system, 200)!r}."] if system else []
+        notes += [] if system or run.as_chat else ["The prompts are put in the chat template, as in training."]
+    if config.chat_template_kwargs is None and trained["chat_template_kwargs"]:
+        config.chat_template_kwargs = trained["chat_template_kwargs"]
+        notes.append(f"The chat template gets the training run's keywords: {config.chat_template_kwargs}.")
+    notes += ["`--use_training_format false` turns that off."] if notes else []
+    for kind in ("tools", "environment", "harness"):  # a record is data, so the code that it names is never run
+        if record["code"].get(kind) and not (run.tools or run.environment or run.harness):
+            names = ", ".join(str(each["name"]) for each in record["code"][kind])
+            notes.append(
+                f"The model was trained with the {kind} {names}, and this evaluation has none. Pass `--{kind}`."
+            )
+    return rows, notes
+
+
+def _in_format(row: Any, number: int, run: EvalArguments, system: str | None) -> Any:
+    """A row's own system message stays."""
+    if not isinstance(row, Mapping) or ("prompt" not in row and not run.needs_prompts):
+        return row
+    row = formatted(dict(row), number, replace(run, as_chat=True), True)
+    messages = Reader("prompts").read(row, number).messages if system else []
+    is_open = bool(messages) and messages[0]["role"] != "system"
+    return formatted(row, number, replace(run, system_prompt=system), True) if is_open else row

@@ -1,0 +1,103 @@
+"""Keeping tokens, keys and passwords out of everything that a run writes.
+
+A value is a secret if it was given under a name such as `token` or `api_key`: in an option, an environment variable, a
+header, a flag or a URL. Those values are masked wherever they occur. Options, commands and error messages are also
+searched for what only looks like a secret. Rows and completions are not, since they may well be about passwords.
+"""
+
+import os
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+from urllib.parse import quote, unquote
+
+MASK = "[secret]"
+
+_WORDS = r"key|token|secret|password|passwd|pwd|pass|credentials?|auth|authorization|cookie|signature|sig|pat"
+_NAME = re.compile(rf"(?i)((.*[\W_]|api|access|auth|pg)?({_WORDS})|.*secret.*)")
+_HARMLESS_NAME = re.compile(r"(?i)(.*_)?(bos|eos|pad|unk|sep|cls|mask|image|video)_token|pwd")
+_SHAPES = [
+    re.compile(pattern)
+    for pattern in (
+        r"://(?:[^/\s:@]*:)?(?P<value>[^/\s@]+)@",
+        r"(?i)\b(?:bearer|authorization: basic)\s+(?P<value>[\w.~+/=-]{8,})",
+        r"\b(?P<value>(?:hf_[A-Za-z0-9]{30}|sk-[\w-]{16}|gh[pousr]_\w{20}|github_pat_|AKIA[A-Z0-9]{16}|AIza\w{20})[\w-]*)",
+        r"""(?<![\w.-])(?P<name>[\w.-]{1,64})(?=["']?\s?[=:]\s?(?P<quote>["'])(?P<value>[^"'\n]+)(?P=quote))""",
+        r"""(?<![\w.-])(?P<name>[\w.-]{1,64})(?=(?:=|: (?=\S{16}))(?P<value>[^\s&"'`,;)}\]]+))""",
+        r"(?<!\S)--(?P<name>[\w-]{1,64})(?= (?P<value>[^\s-]\S*))",
+    )
+]
+_SHORTEST, _LONGEST_WORD = 8, 15
+
+_remembered: set[str] = set()
+
+
+def is_secret_name(name: Any) -> bool:
+    return isinstance(name, str) and bool(_NAME.fullmatch(name)) and not _HARMLESS_NAME.fullmatch(name)
+
+
+def remember_secrets(value: Any) -> None:
+    """Mask the secrets of these options, or of this command or URL, in whatever is written from now on."""
+    _remembered.update(_secrets_in(value))
+
+
+def mask_known(value: Any) -> Any:
+    """Return a JSON value in which the remembered secrets and those of the environment are masked."""
+    return _masked(value, _known())
+
+
+def mask_secrets(value: Any) -> Any:
+    """Return options, a command or an error message without known secrets, and without anything shaped like one."""
+    if isinstance(value, dict):
+        return {
+            name: MASK if is_secret_name(name) and isinstance(each, str) else mask_secrets(each)
+            for name, each in value.items()
+        }
+    if type(value) in (list, tuple):
+        return type(value)(MASK if name else mask_secrets(each) for name, each in _after_flags(value))
+    if type(value) is not str:
+        return value
+    for secret in sorted(_secrets_in(value), key=len, reverse=True):
+        value = re.sub(rf"(?<!\w){re.escape(secret)}(?!\w)", MASK, value)
+    return mask_known(value)
+
+
+def _known() -> list[str]:
+    """Return the values to mask, longest first. Short values and plain words would match too much ordinary text."""
+    given = {name: text for name, text in os.environ.items() if is_secret_name(name) or "://" in text}
+    values = [
+        each
+        for each in _remembered | _secrets_in(given)
+        if len(each) >= _SHORTEST and not each.startswith(("/", "~"))
+        if not (len(each) <= _LONGEST_WORD and each.replace("_", "").isalpha() and each.islower())
+    ]
+    forms = {form for each in values for form in (each, quote(each, safe=""), unquote(each))}
+    return sorted(forms, key=len, reverse=True)
+
+
+def _secrets_in(value: Any) -> set[str]:
+    if isinstance(value, Mapping):
+        named = {each for name, each in value.items() if is_secret_name(name) and isinstance(each, str)}
+        return named.union(*(each.split()[-1:] for each in named), _secrets_in(list(value.values())))
+    if isinstance(value, list | tuple):
+        return set().union(*({each} if name else _secrets_in(each) for name, each in _after_flags(value)))
+    found = (match for shape in _SHAPES for match in shape.finditer(value)) if isinstance(value, str) else ()
+    return {each["value"] for each in found if is_secret_name(each.groupdict().get("name", "key"))} - {MASK, MASK[:-1]}
+
+
+def _after_flags(words: Sequence[Any]) -> Iterator[tuple[bool, Any]]:
+    """Yield each word of a command, after whether it is the value of a flag such as `--api-key`."""
+    for flag, word in zip([None, *words], words, strict=False):
+        is_flag = isinstance(flag, str) and flag.startswith("--") and "=" not in flag
+        yield is_flag and is_secret_name(flag) and isinstance(word, str) and not word.startswith("--"), word
+
+
+def _masked(value: Any, secrets: list[str]) -> Any:
+    if isinstance(value, str):
+        for secret in secrets:
+            value = value.replace(secret, MASK)
+    elif isinstance(value, dict) and secrets:
+        return {name: _masked(each, secrets) for name, each in value.items()}
+    elif isinstance(value, list) and secrets:
+        return [_masked(each, secrets) for each in value]
+    return value
