@@ -18,7 +18,7 @@ BIN := .venv/bin
 ENGINES := VLLM_HOST_IP=127.0.0.1 GLOO_SOCKET_IFNAME=lo VLLM_NO_USAGE_STATS=1 DO_NOT_TRACK=1 TORCHDYNAMO_DISABLE=1 \
 	.venv-engines/bin/python
 
-.PHONY: demo test test-ranks test-oldest test-kernels test-simulated test-cards gpu-report compiler test-engines test-browser test-tutorial test-others chromium lint \
+.PHONY: demo test test-adapters test-ranks test-oldest test-kernels test-simulated test-cards gpu-report compiler test-engines test-browser test-tutorial test-others chromium lint \
 	docs bench bench-gpu bench-backends bench-techniques bench-architectures bench-cpu-kernels bench-rollout \
 	bench-data bench-signals bench-startup bench-sweep differential comparison
 
@@ -27,6 +27,9 @@ demo: .venv/ready
 
 test: lint
 	$(BIN)/pytest -q -n auto --maxprocesses 8 --ignore $(RANK_TESTS) $(ARGS)
+
+test-adapters: .venv/ready
+	$(BIN)/pytest -q -n auto --maxprocesses 8 tests/adapters $(ARGS)
 
 test-ranks: .venv/ready
 	$(BIN)/pytest -q $(RANK_TESTS) $(ARGS)
@@ -55,7 +58,7 @@ test-tutorial: .venv/ready
 
 # One after another, whatever --jobs says.
 test-others:
-	$(MAKE) --jobs 1 --keep-going test-tutorial test-ranks test-kernels test-oldest test-browser test-simulated test-cards
+	$(MAKE) --jobs 1 --keep-going test-tutorial test-adapters test-ranks test-kernels test-oldest test-browser test-simulated test-cards
 
 # What test-browser needs. This works on Debian, as root.
 chromium:

@@ -31,10 +31,19 @@ def checkpointed_layer():
     return model.model.layers[0]
 
 
+def scheduler():
+    return torch.optim.lr_scheduler.LambdaLR(torch.optim.SGD(tiny_model().parameters()), lambda _: 1.0)
+
+
 # For each name: the file that reaches it, a way to what has it, and the parameters that we rely on.
 PRIVATE = {
     "_build_accelerator_args": (TRAINER, lambda: Trainer, "self kwargs"),
     "_finalize_training": (SAVING, lambda: Trainer, "self"),
+    "_finish_current_push": ("trainers/base/pushing.py", lambda: Trainer, "self"),
+    "_push_from_checkpoint": ("trainers/base/pushing.py", lambda: Trainer, "self checkpoint_folder"),
+    "_from_model_config": ("saving/model.py", lambda: tiny_model().generation_config, ""),
+    "_keys_to_ignore_on_load_unexpected": ("saving/extra_tensors.py", tiny_model, ""),
+    "_last_lr": ("trainers/base/optimizer_options.py", scheduler, ""),
     "_get_grad_norm": (TRAINER, lambda: Trainer, "self model grad_norm"),
     "_get_output_dir": (SEARCH, lambda: Trainer, "self trial"),
     "_hp_search_setup": (SEARCH, lambda: Trainer, "self trial"),

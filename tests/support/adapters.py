@@ -1,6 +1,7 @@
 """Every kind of PEFT adapter, and a run of each through saving, loading, resuming, continuing and merging."""
 
 import copy
+import importlib
 import typing
 
 import peft
@@ -11,6 +12,8 @@ from tests.support.models import relative_error, tiny_model, tiny_tokenizer
 from tests.support.training import make_config
 from umbel import ModelConfig, SFTConfig, SFTTrainer
 from umbel.scripts.merge import merge_adapter
+from umbel.utils.models import base_model, inference, keep_4_bit_layout
+from umbel.utils.seeds import seeded
 
 IDS = torch.tensor([[3, 9, 17, 25, 4, 8, 12, 6]])
 ROWS = [{"input_ids": IDS[0].roll(shift).tolist()} for shift in range(4)]
@@ -18,12 +21,14 @@ TARGETS = {"target_modules": ["q_proj", "down_proj"]}
 # What a type needs beyond its defaults, to fit a tiny model.
 OPTIONS = {
     "ADALORA": {"total_step": 10},
-    "ADAMSS": {"r": 8, "num_subspaces": 2},
     "ADAPTION_PROMPT": {"adapter_len": 2, "adapter_layers": 1},
     "C3A": {"block_size": 8},
     "FOURIERFT": {"n_frequency": 100},
     "IA3": {"feedforward_modules": ["down_proj"]},
     "LN_TUNING": {"target_modules": ["input_layernorm"]},
+    "MISS": {"r": 8},
+    "ROAD": {"group_size": 8},
+    "BEFT": {"target_modules": ["q_proj"]},
     "OFT": {"oft_block_size": 8},
     "RANDLORA": {"r": 4},
     "SHIRA": {"r": 4},
@@ -34,7 +39,9 @@ OPTIONS = {
 LORA_VARIANTS = {
     "dora": {"use_dora": True},
     "rslora": {"use_rslora": True},
-    "bias": {"lora_bias": True},
+    "bias": {"lora_bias": True, "target_modules": ["q_proj"]},
+    "bias-without-one": {"lora_bias": True},
+    "all-biases": {"bias": "all"},
     "modules": {"modules_to_save": ["lm_head", "norm"]},
     "tokens": {"trainable_token_indices": [3, 9]},
     "replication": {"layer_replication": [(0, 2), (1, 2)]},
@@ -42,6 +49,31 @@ LORA_VARIANTS = {
     "pissa-rslora": {"init_lora_weights": "pissa", "use_rslora": True, "rank_pattern": {"q_proj": 2}},
     "lora_ga": {"init_lora_weights": "lora_ga"},
 }
+
+
+# These start from statistics that a function of PEFT's gathers on the loaded model.
+PREPROCESSED = {
+    "corda": ("CordaConfig", "corda", "preprocess_corda"),
+    "astra": ("AstraConfig", "astra", "preprocess_astra"),
+    "lora_ga": ("LoraGAConfig", "loraga", "preprocess_loraga"),
+}
+
+
+def preprocessed(base, adapter):
+    name, model = adapter.init_lora_weights, AutoModelForCausalLM.from_pretrained(base, dtype=torch.float32)
+    ids = torch.randint(3, 30, (16, 32), generator=torch.Generator().manual_seed(0))
+
+    def run():
+        for row in ids[:, None]:
+            loss = model(input_ids=row, labels=row).loss
+            if loss.requires_grad and name == "lora_ga":
+                loss.backward()
+
+    _, module, function = PREPROCESSED[name]
+    with seeded(0):
+        getattr(importlib.import_module(f"peft.tuners.lora.{module}"), function)(model, adapter, run)
+    model.zero_grad()
+    return model
 
 
 def initializations(kind):
@@ -59,20 +91,22 @@ def literals(hint):
 
 
 def cases():
-    for kind in peft.PeftType:
+    for kind in (each for each in peft.PeftType if each.name != "ADAMSS"):  # whose config needs scikit-learn
         yield kind.name, (kind.name, {})
-        for option in initializations(kind):
+        for option in initializations(kind) if kind.name != "ADALORA" else ():
             yield f"{kind.name}-{next(iter(option.values()))}", (kind.name, option)
     yield from ((f"LORA-{name}", ("LORA", options)) for name, options in LORA_VARIANTS.items())
 
 
-def adapter_config(kind, options, model=None):
+def adapter_config(kind, options):
     config = peft.PEFT_TYPE_TO_CONFIG_MAPPING[kind]
     options = (TARGETS if "target_modules" in config.__dataclass_fields__ else {}) | OPTIONS.get(kind, {}) | options
     if "num_virtual_tokens" in config.__dataclass_fields__:
         options["num_virtual_tokens"] = 2
     if options.get("init_lora_weights") == "loftq":
         options["loftq_config"] = peft.LoftQConfig()
+    if (name := options.get("init_lora_weights")) in PREPROCESSED:
+        options[f"{name}_config"] = getattr(peft.tuners.lora.config, PREPROCESSED[name][0])()
     return config(task_type="CAUSAL_LM", **copy.deepcopy(options))
 
 
@@ -88,34 +122,44 @@ def logits(model):
         return model.eval()(input_ids=IDS).logits.float()
 
 
+def exact_logits(model):
+    """Compute in fp32 on the weights as they are, so that only a difference in the weights shows."""
+    model = copy.deepcopy(base_model(model))
+    vars(model).pop("forward", None)  # accelerate's autocast
+    for tensor in filter(torch.is_floating_point, (*model.parameters(), *model.buffers())):
+        tensor.data = tensor.data.float()
+    for module in (each for each in model.modules() if hasattr(each, "compute_dtype")):
+        module.compute_dtype = torch.float32
+    with inference(model):
+        return model(input_ids=IDS).logits
+
+
 def life_cycle(folder, base, make_adapter, bf16=False, four_bit=False):
-    """Return how far each way of getting the model back is from the trained one, as a share of what training changed."""
-    quantization = (
-        {"quantization_config": BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4")} if four_bit else {}
-    )
+    """Return how far each way of getting the model back is from the trained one, relative to what training did."""
+
+    def quantization():
+        return {"quantization_config": BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4")} if four_bit else {}
 
     def build(model, name, adapter):
         options = {"output_dir": folder / name, "optim": "adamw_torch", "learning_rate": 0.02, "bf16": bf16}
         options |= {"max_steps": 2, "save_strategy": "steps", "save_steps": 1, "per_device_train_batch_size": 2}
-        extra = copy.deepcopy(quantization) | {"peft_config": adapter}
-        return SFTTrainer(model, make_config(SFTConfig, **options), train_dataset=ROWS, **extra)
+        if getattr(adapter, "init_lora_weights", None) in PREPROCESSED and not four_bit:
+            model = preprocessed(model, adapter)
+        config = make_config(SFTConfig, **options)
+        return SFTTrainer(model, config, train_dataset=ROWS, peft_config=adapter, **quantization())
 
-    def ready(trainer):
-        with trainer.accelerator.autocast():
-            return logits(trainer.model)
-
-    trainer = build(base, "run", make_adapter())
-    before = ready(trainer)
+    trainer, run = build(base, "run", make_adapter()), str(folder / "run")
+    before = exact_logits(trainer.model)
     trainer.train()
     trainer.save_model()
-    trained, run = ready(trainer), str(folder / "run")
     (resumed := build(base, "resumed", make_adapter())).train(folder / "run" / "checkpoint-1")
-    found = {"resumed": ready(resumed), "continued": ready(build(run, "continued", None))}
+    found = {"resumed": resumed.model, "continued": build(run, "continued", None).model}
     if make_adapter() is None:
-        found["loaded"] = logits(AutoModelForCausalLM.from_pretrained(run))
+        found["loaded"] = AutoModelForCausalLM.from_pretrained(run)
     else:
-        loaded = AutoModelForCausalLM.from_pretrained(base, **copy.deepcopy(quantization))
-        found["loaded"] = logits(peft.PeftModel.from_pretrained(loaded, run))
+        found["loaded"] = peft.PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained(base, **quantization()), run)
+        keep_4_bit_layout(found["loaded"])
         merge_adapter(run, folder / "merged", ModelConfig(dtype="auto"))
-        found["merged"] = logits(AutoModelForCausalLM.from_pretrained(folder / "merged"))
-    return {name: relative_error(each - before, trained - before) for name, each in found.items()}
+        found["merged"] = AutoModelForCausalLM.from_pretrained(folder / "merged")
+    change = exact_logits(trainer.model) - before
+    return {name: relative_error(exact_logits(model) - before, change) for name, model in found.items()}

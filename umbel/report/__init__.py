@@ -2,5 +2,6 @@
 
 from umbel.report.files import read_completions, read_metrics
 from umbel.report.page import write_report
+from umbel.report.record import read_record
 
-__all__ = ["read_completions", "read_metrics", "write_report"]
+__all__ = ["read_completions", "read_metrics", "read_record", "write_report"]

@@ -22,10 +22,10 @@ def send_completions(
     split: str,
     completions: Sequence[LoggedCompletion],
     thumbnails: Mapping[str, Path] | None = None,
-) -> None:
-    """Send a table to each of `trackers` that takes tables and has a run open."""
-    if not {"wandb", "trackio"}.intersection(trackers):
-        return
+) -> bool:
+    """Send a table to each of `trackers` that takes tables and has a run open. Return whether there was one."""
+    if not (opened := list(_open(trackers))):
+        return False
     rows = [_row(step, one) for one in completions]
     columns = list(dict.fromkeys(name for row in rows for name in row))
     data = [[row.get(name) for name in columns] for row in rows]
@@ -40,8 +40,9 @@ def send_completions(
         rows = [[*row, cell] for row, cell in zip(data, cells, strict=True)]
         return tracker.Table(columns=[*columns, "images"], data=rows)
 
-    for tracker in _open(trackers):
+    for tracker in opened:
         tracker.log({key: table(tracker), **axis})
+    return True
 
 
 def _open(trackers: Collection[str]) -> Iterator[Any]:

@@ -9,9 +9,9 @@ import filecmp
 import json
 import logging
 import shutil
-import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
+from datetime import datetime
 from pathlib import Path
 from typing import Any
 
@@ -73,9 +73,8 @@ def finish_replacing(folder: Path) -> None:
         for name in sorted(_files(new), key=lambda name: name in _CONFIGS):
             _move(new / name, folder / name)
         shutil.rmtree(new, ignore_errors=True)
-        if plan["keeps_old"] and old.exists():
-            (folder / EARLIER_FOLDER).mkdir(exist_ok=True)
-            place = old.replace(tempfile.mkdtemp(prefix="model-", dir=folder / EARLIER_FOLDER))
+        if plan["keep_in"] and old.exists():
+            _move(old, place := folder / EARLIER_FOLDER / plan["keep_in"])
             logger.warning("%s held an earlier model or files with the same names. They are now in %s.", folder, place)
         (staging / "plan.json").unlink()
     shutil.rmtree(staging, ignore_errors=True)
@@ -116,8 +115,9 @@ def _plan(folder: Path, new: Path, writer: str | None) -> dict[str, Any]:
         return name in files and filecmp.cmp(folder / name, new / name, shallow=False)
 
     keeps_old = writer is not None and not all(map(is_expendable, old))
+    keep_in = f"model-{datetime.now():%Y%m%d-%H%M%S-%f}" if keeps_old else None
     (new / LISTING_FILE).write_text(json.dumps({"format_version": FORMAT_VERSION, "writer": writer, "files": files}))
-    return {"old": [*sorted(old), *[LISTING_FILE] * (folder / LISTING_FILE).exists()], "keeps_old": keeps_old}
+    return {"old": [*sorted(old), *[LISTING_FILE] * (folder / LISTING_FILE).exists()], "keep_in": keep_in}
 
 
 def _listing(folder: Path) -> dict[str, Any]:

@@ -43,7 +43,9 @@ def saved_model_fault(
     for name, (shape, values) in stored.items():
         if name not in ours or ours[name].shape != shape:
             return f"the loaded model has a tensor {name} of shape {list(shape)}, which the trained one lacks"
-        if not torch.equal(values.nan_to_num(), _sample(ours[name]).nan_to_num()):
+        # A model in half precision may store some vectors in fp32, which not every loader keeps so.
+        dtype = base_model(model).dtype if len(shape) < 2 else torch.float32
+        if not torch.equal(values.to(dtype).nan_to_num(), _sample(ours[name]).to(dtype).nan_to_num()):
             return f"{name} has other values"
     return None
 

@@ -57,13 +57,12 @@ def merge_adapter(name: str, output_dir: Path, base: ModelConfig, trust_remote_c
 
         asked = None if base.dtype in (None, "auto") else getattr(torch, str(base.dtype))
         half = next((each for each in (asked, adapter.base_dtype) if each not in (None, torch.float32)), torch.bfloat16)
-        rounded = _roundable(model, half, trained if half == adapter.base_dtype else set(model.parameters()))
-        with _rounding(model, rounded, half):
+        with _rounding(model, half):
             error = _logits(model, ids) - adapted
         is_harmless = _size(error) <= _HARMLESS_ROUNDING * _size(effect) or not _size(effect)
         dtype = asked or (adapter.base_dtype if is_harmless else torch.float32)
         if dtype != torch.float32:
-            _cast(model, rounded, dtype)
+            _cast(model, dtype, trained if dtype == adapter.base_dtype else set(model.parameters()))
 
     kept = _share_kept(effect, error)
     merge = {"adapter": str(Path(name).resolve()), "needs_float32": dtype == torch.float32 and not is_harmless}
@@ -162,7 +161,11 @@ def _untie(model: Any) -> None:
 
 def _merged(wrapped: Any) -> PreTrainedModel:
     _untie(wrapped)  # or what is merged into the head would land in the embedding too
-    with warnings.catch_warnings(action="ignore"):  # about that
+    if getattr(wrapped.active_peft_config, "layer_replication", None):  # the copies of a layer share its weights
+        for module in wrapped.modules():
+            for key, weight in list(module.named_parameters(recurse=False)):
+                setattr(module, key, weight if weight.requires_grad else nn.Parameter(weight.clone(), False))
+    with warnings.catch_warnings(action="ignore"):  # about tied weights
         return wrapped.merge_and_unload()
 
 
@@ -184,19 +187,13 @@ def _beside_tower(text: PreTrainedModel, whole: PreTrainedModel) -> PreTrainedMo
     return whole
 
 
-def _roundable(model: PreTrainedModel, dtype: torch.dtype, always: set[nn.Parameter]) -> set[nn.Parameter]:
-    """Return the parameters to store in `dtype`. A base may store some vectors more precisely, and those stay so."""
-    floating = filter(torch.is_floating_point, model.parameters())
-    return {each for each in floating if each.dim() > 1 or each in always or torch.equal(each.to(dtype).float(), each)}
-
-
 @contextmanager
-def _rounding(model: nn.Module, parameters: set[nn.Parameter], dtype: torch.dtype) -> Iterator[None]:
+def _rounding(model: nn.Module, dtype: torch.dtype) -> Iterator[None]:
     """Round each module's weights only while it runs, so that the exact ones are kept without a second copy."""
     exact: dict[nn.Parameter, Tensor] = {}
 
     def round_weights(module: nn.Module, *_: Any) -> None:
-        for each in parameters.intersection(module.parameters(recurse=False)):
+        for each in filter(torch.is_floating_point, module.parameters(recurse=False)):
             exact[each], each.data = each.data, each.data.to(dtype).float()
 
     def restore(module: nn.Module, *_: Any) -> None:
@@ -210,8 +207,11 @@ def _rounding(model: nn.Module, parameters: set[nn.Parameter], dtype: torch.dtyp
         yield
 
 
-def _cast(model: PreTrainedModel, parameters: set[nn.Parameter], dtype: torch.dtype) -> None:
-    for parameter in parameters:
-        parameter.data = parameter.data.to(dtype)
+def _cast(model: PreTrainedModel, dtype: torch.dtype, always: set[nn.Parameter]) -> None:
+    """A base may store some vectors more precisely than its dtype, and those stay so."""
+    for parameter in filter(torch.is_floating_point, model.parameters()):
+        values = parameter.data.to(dtype)
+        if parameter.dim() > 1 or parameter in always or torch.equal(values.float(), parameter):
+            parameter.data = values
         if not parameter.isfinite().all():
             raise ValueError(f"Some weights are too large for {dtype}. Choose `--dtype bfloat16` or `float32`.")

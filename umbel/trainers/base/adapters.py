@@ -16,7 +16,7 @@ from umbel.modeling.own_heads import is_own_head
 from umbel.modeling.sharding import is_sharded
 from umbel.saving.adapters import has_initial_factors, keep_initial_factors
 from umbel.saving.verify import changed_base_weight
-from umbel.trainers.base.adapter_types import refusal_of, rewrites_base_on_loading
+from umbel.trainers.base.adapter_types import refusal_of, rewrites_base_on_loading, unmergeable_bias
 from umbel.trainers.base.lora_targets import fitted
 from umbel.utils.models import base_model, load_causal_lm, vocabulary_size
 from umbel.utils.seeds import seeded
@@ -123,6 +123,11 @@ def require_savable(model: Any) -> None:
         return
     from peft import get_peft_model_state_dict
 
+    if layer := unmergeable_bias(model):
+        raise NotImplementedError(
+            f"The adapter adds a bias to {layer}, which has none, so it could never be merged. Adapt only layers that "
+            "have a bias, or turn `lora_bias` off."
+        )
     parameters, base = dict(model.named_parameters(remove_duplicate=False)), base_model(model)
     ends = {each for end in (base.get_input_embeddings(), base.get_output_embeddings()) for each in end.parameters()}
     foreign = {

@@ -35,7 +35,7 @@ class RunLog:
         self._writers: dict[Path, RunWriter] = {}
         self._step_began = self._training_began = 0.0
         self._is_warm, self._graphs_before, self._recompiles = False, 0, 0
-        self.for_trackers: list[Callable[[], None]] = []
+        self.for_trackers: list[Callable[[], object]] = []
         self._reported: set[str] = set()
         self._steps, self._empty_steps = [0, 0], [0, 0]  # since the last log, and since the run began
 
@@ -59,9 +59,6 @@ class RunLog:
     def write(self, step: int, logs: Mapping[str, Any]) -> None:
         if self._is_main:
             self.writer.metrics(step, logs)
-        self.reach_trackers()
-
-    def reach_trackers(self) -> None:
         while self.for_trackers:
             self.for_trackers.pop(0)()
 

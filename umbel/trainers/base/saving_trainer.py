@@ -91,6 +91,8 @@ class SavingTrainer(PushingTrainer):
             self._save(output_dir, self._parallelism.whole_state(self.model, keeps=self.args.should_save))
         else:
             super().save_model(output_dir, _internal_call=True)
+        if not _internal_call and Path(output_dir or self.args.output_dir) == Path(self.args.output_dir):
+            self.create_model_card()  # which a subclass may override
         if self.args.push_to_hub and not _internal_call:
             self._is_just_saved = Path(output_dir or self.args.output_dir) == Path(self.args.output_dir)
             try:

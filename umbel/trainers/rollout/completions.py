@@ -65,9 +65,9 @@ class CompletionLog:
         shown = _first_of_each_prompt(logged) if self._args.log_unique_prompts else logged
         if printed := shown[: self._args.num_completions_to_print]:
             print_completions(f"Step {step}, {split}: {len(printed)} of {len(logged)} completions", printed)
-        self._log.for_trackers.append(
-            partial(send_completions, self._args.report_to or [], step, split, shown, thumbnails)
-        )
+        send = partial(send_completions, self._args.report_to or [], step, split, shown, thumbnails)
+        if not send():  # after training, a tracker opens again only with the evaluation's metrics
+            self._log.for_trackers.append(send)
 
     def _store_thumbnails(self, names: Mapping[ImageSpan, list[str]]) -> dict[str, Path]:
         if not self._args.log_multimodal:

@@ -75,7 +75,6 @@ class SamplingTrainer(RewardAttributes, BaseTrainer):
         super().log(logs, start_time)
         if is_of_training and self._groups:
             self._groups.completions.write_latest(self.state.global_step)
-            self._log.reach_trackers()
 
     def _stop_ids(self) -> tuple[int, ...]:
         chosen = as_ids(self.args.generation_option("eos_token_id"))
