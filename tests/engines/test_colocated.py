@@ -161,3 +161,26 @@ def test_structured_outputs():
     for sample in samples_of(trainer.rollouts[0]):
         assert re.fullmatch(pattern + "</s>", trainer.processing_class.decode(sample.completion.ids))
     assert_matches_oracle(trainer)
+
+
+def test_engines_of_one_model_share_a_compile_cache_and_leave_torch_its_threads(monkeypatch, tmp_path):
+    import vllm
+
+    def one_thread_engine(*arguments, build=vllm.LLM, **options):
+        engine = build(*arguments, **options)
+        torch._C.set_num_threads(1)  # as vLLM's GPU worker does once it has warmed up
+        return engine
+
+    def cache_key(**model_options):
+        monkeypatch.setattr(torch, "set_num_threads", torch._C.set_num_threads)  # vLLM's CPU worker disables it
+        torch.set_num_threads(2)
+        backend = ColocatedVllm(engine_model(**model_options), tiny_tokenizer(), torch.float32, Ranks())
+        threads, key = torch.get_num_threads(), backend._engine.llm_engine.model_config.compute_hash()
+        backend.close()
+        torch._C.set_num_threads(1)
+        assert threads == 2
+        return key
+
+    monkeypatch.setattr(vllm, "LLM", one_thread_engine)
+    monkeypatch.setenv("VLLM_CACHE_ROOT", str(tmp_path))
+    assert cache_key(tied=False) == cache_key(tied=False, seed=3) != cache_key(tied=True)

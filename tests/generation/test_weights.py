@@ -132,3 +132,14 @@ def test_the_fingerprint_sees_an_adapter_being_turned_off():
     with model.disable_adapter():
         assert fingerprint(model.get_base_model()) != before
     assert fingerprint(model.get_base_model()) == before
+
+
+@pytest.mark.parametrize("is_transposed", [False, True])
+def test_the_fingerprint_reads_all_of_a_large_weight_without_copying_it(is_transposed):
+    model, weight = tiny_model(), torch.zeros(4096, 1025, dtype=torch.bfloat16)
+    model.lm_head.weight.data = weight.T if is_transposed else weight
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], profile_memory=True) as profile:
+        before = fingerprint(model)
+    assert max(event.self_cpu_memory_usage for event in profile.events()) < weight.nbytes / 2
+    weight[-1, -1] = 1
+    assert fingerprint(model) != before

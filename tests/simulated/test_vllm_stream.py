@@ -15,7 +15,7 @@ from umbel.utils.distributed import Ranks
 
 
 @pytest.fixture
-def vllm(monkeypatch):
+def vllm(monkeypatch, tmp_path):
     """Its constructor moves the thread to a new stream. Each later call notes the stream that it finds."""
     state = SimpleNamespace(own=torch.cuda.Stream(), found=[])
 
@@ -30,6 +30,7 @@ def vllm(monkeypatch):
         return engine
 
     monkeypatch.setitem(sys.modules, "vllm", SimpleNamespace(LLM=build, __version__="0.36.0"))
+    monkeypatch.setitem(sys.modules, "vllm.envs", SimpleNamespace(VLLM_CACHE_ROOT=str(tmp_path)))
     monkeypatch.setenv("VLLM_ENABLE_V1_MULTIPROCESSING", "0")
     state.backend = ColocatedVllm(tiny_model().cuda(), tiny_tokenizer(), torch.bfloat16, Ranks(), sleeps=True)
     yield state

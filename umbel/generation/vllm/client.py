@@ -21,6 +21,10 @@ TOKENS_FLAG = "--enable-scale-out"  # it opens the one route that takes ids toge
 _POLL_SECONDS = 0.5
 
 
+class UnavailableError(EngineError):
+    """The server answered with status 503. It did not run the request, so the request can be sent again."""
+
+
 class ServerClient:
     """`timeout` is the longest that the server may stay silent, in seconds."""
 
@@ -31,8 +35,8 @@ class ServerClient:
         proxies: dict[str, str] | None = {} if _is_loopback(self._address.hostname or "") else None
         self._opener = urllib.request.build_opener(urllib.request.ProxyHandler(proxies), LineHandler())
 
-    def error(self, problem: str) -> EngineError:
-        return EngineError(f"The vLLM server at {self.url} {problem}")
+    def error(self, problem: str, kind: type[EngineError] = EngineError) -> EngineError:
+        return kind(f"The vLLM server at {self.url} {problem}")
 
     def wait_until_up(self) -> None:
         deadline = time.monotonic() + self.timeout
@@ -61,7 +65,8 @@ class ServerClient:
         try:
             return self._request(route, body, None if line else self.timeout, line)
         except urllib.error.HTTPError as error:
-            raise self.error(f"answered {route} with status {error.code}{_advice(error)}") from error
+            kind = UnavailableError if error.code == http.HTTPStatus.SERVICE_UNAVAILABLE else EngineError
+            raise self.error(f"answered {route} with status {error.code}{_advice(error)}", kind) from error
         except (OSError, http.client.HTTPException) as error:
             if isinstance(getattr(error, "reason", error), TimeoutError):
                 raise self.too_slow(route) from error

@@ -2,6 +2,7 @@
 
 import copy
 import gc
+import hashlib
 import os
 import tempfile
 import warnings
@@ -73,7 +74,6 @@ class ColocatedVllm(GenerationBackend):
         self._sleeps, self._is_asleep = sleeps, False
         self._held: str | None = None
         self._owns_process_group = not dist.is_initialized()
-        self._folder = tempfile.TemporaryDirectory(prefix="umbel-vllm-")
 
         on_cpu = model.device.type == "cpu"
         if sleeps and on_cpu:
@@ -93,8 +93,9 @@ class ColocatedVllm(GenerationBackend):
         }
         if vision:
             options = _for_images(options, vision)
+        folder = _config_folder(model, tokenizer, vision)
         with self._isolated():
-            self._engine: Any = vllm.LLM(_describe(model, tokenizer, vision, Path(self._folder.name)), **options)
+            self._engine: Any = vllm.LLM(folder, **options)
         self._runner = Runner(self._engine.llm_engine, model.device, self._stream)
         gc.unfreeze()  # vLLM exempts all that exists so far from collection, and the trainer could then never go
         self.rest()
@@ -159,7 +160,6 @@ class ColocatedVllm(GenerationBackend):
             self._engine.llm_engine.model_executor.shutdown()
             import_vllm("vllm.distributed").destroy_model_parallel()
         self._engine = None
-        self._folder.cleanup()
         gc.collect()
 
     def _generate(self, prompts: Sequence[Prompt], sampling: Sampling) -> list[Completion]:
@@ -168,9 +168,15 @@ class ColocatedVllm(GenerationBackend):
 
     @contextmanager
     def _isolated(self) -> Iterator[None]:
-        """vLLM reseeds the global generators, and must not run under the trainer's autocast."""
-        with self._stream.entered(), seeded(0), torch.autocast(self._weights.model.device.type, enabled=False):
-            yield
+        """Undo vLLM's changes to the global generators and to torch's thread count, and leave autocast meanwhile."""
+        # vLLM's GPU worker drops to one thread for serving, and its CPU worker replaces the function that sets them.
+        threads, set_threads = torch.get_num_threads(), torch.set_num_threads
+        try:
+            with self._stream.entered(), seeded(0), torch.autocast(self._weights.model.device.type, enabled=False):
+                yield
+        finally:
+            if torch.get_num_threads() != threads:
+                set_threads(threads)
 
 
 def _for_images(options: dict[str, Any], vision: Vision) -> dict[str, Any]:
@@ -188,10 +194,31 @@ def _for_images(options: dict[str, Any], vision: Vision) -> dict[str, Any]:
     return {"mm_device_do_normalize": False, **options, "limit_mm_per_prompt": limits, "mm_processor_kwargs": settings}
 
 
-def _describe(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, vision: Vision | None, folder: Path) -> str:
-    """Where vLLM can read the config of the model, and its processor, as they now are."""
+def _config_folder(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, vision: Vision | None) -> str:
+    """Return a folder from which vLLM can read the model's current config and processor.
+
+    The folder's path is part of the key of vLLM's compile cache, so its name is a hash of its contents.
+    """
     if getattr(model.config, "auto_map", None):  # its code lives beside the original config
         return model.name_or_path
+    root = Path(import_vllm("vllm.envs").VLLM_CACHE_ROOT, "umbel")
+    root.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=root) as draft:
+        _save_config(model, tokenizer, vision, Path(draft))
+        names = sorted(path.relative_to(draft) for path in Path(draft).rglob("*") if path.is_file())
+        hashes = [(name.as_posix(), hashlib.sha256((draft / name).read_bytes()).hexdigest()) for name in names]
+        folder = root / hashlib.sha256(repr(hashes).encode()).hexdigest()[:24]
+        for name in names:
+            # Other ranks may be reading the same files, so each one appears atomically and is then left alone.
+            if not (folder / name).exists():
+                (folder / name).parent.mkdir(parents=True, exist_ok=True)
+                (draft / name).replace(folder / name)
+    return str(folder)
+
+
+def _save_config(
+    model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, vision: Vision | None, folder: Path
+) -> None:
     config = copy.deepcopy(model.config)
     config.architectures = [type(model).__name__]
     config.save_pretrained(folder)
@@ -201,4 +228,3 @@ def _describe(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, vision
         with suppress(ImportError, OSError, ValueError):
             AutoProcessor.from_pretrained(model.name_or_path).save_pretrained(folder)
     tokenizer.save_pretrained(folder)
-    return str(folder)

@@ -14,7 +14,7 @@ from transformers import AutoConfig, PreTrainedModel
 
 from umbel.generation.protocol import GenerationBackend, Sampling
 from umbel.generation.vllm.calls import Calls, Outcomes
-from umbel.generation.vllm.client import START_COMMAND, TOKENS_FLAG, ServerClient
+from umbel.generation.vllm.client import START_COMMAND, TOKENS_FLAG, ServerClient, UnavailableError
 from umbel.generation.vllm.common import VllmRequest, in_order, to_requests
 from umbel.generation.vllm.images import data_url, ids_fault, pictures, with_placeholders
 from umbel.generation.vllm.line import Line
@@ -29,7 +29,7 @@ _Json: TypeAlias = dict[str, Any]
 
 _TOKENS_ROUTE = "/inference/v1/generate"
 _OPEN_REQUESTS = 128
-_RESET_PAUSE_SECONDS = 0.2
+_RETRY_SECONDS = 0.2
 _NEEDED_FLAGS = {"logprobs_mode": "processed_logprobs", "generation_config": "vllm"}
 _SHAPE = ("model_type", "vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads")
 
@@ -152,7 +152,7 @@ class VllmServer(GenerationBackend):
 
     def calls(self, outcomes: Outcomes, most_open: int, is_paused: Callable[[], bool] = lambda: False) -> Calls:
         """While `is_paused`, an aborted request gives its tokens so far. At any other time it is an error."""
-        return Calls(self._client, partial(self._complete, is_paused), outcomes, most_open)
+        return Calls(self._client, partial(self._complete_when_available, is_paused), outcomes, most_open)
 
     def interrupt(self, began: float) -> None:
         """Abort every request that it has got. `began` is when the caller first tried to, by `time.monotonic`."""
@@ -173,6 +173,21 @@ class VllmServer(GenerationBackend):
         transfer, self._transfer = self._transfer, None
         if transfer is not None:
             transfer.close()
+
+    def _complete_when_available(
+        self, is_paused: Callable[[], bool], request: VllmRequest, line: Line
+    ) -> list[Completion]:
+        """Send a request again if the server refuses it for now, as vLLM does between `/pause` and `/resume`."""
+        deadline = time.monotonic() + self._client.timeout
+        while True:
+            try:
+                return self._complete(is_paused, request, line)
+            except UnavailableError:
+                if is_paused():  # the stream holds it like an aborted request, and sends it again after the sync
+                    return [request.sampling.completion([], [])]
+                if time.monotonic() > deadline:
+                    raise
+            time.sleep(_RETRY_SECONDS)
 
     def _complete(self, is_paused: Callable[[], bool], request: VllmRequest, line: Line) -> list[Completion]:
         parameters, sampling = request.parameters(), request.sampling
@@ -258,4 +273,4 @@ class VllmServer(GenerationBackend):
         while not self._client.call("/reset_prefix_cache", {})["success"]:
             if time.monotonic() > deadline:
                 raise self._client.error("is too busy to drop its cached prefixes. Let no one else send it requests.")
-            time.sleep(_RESET_PAUSE_SECONDS)
+            time.sleep(_RETRY_SECONDS)

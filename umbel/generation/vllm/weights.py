@@ -27,15 +27,23 @@ from umbel.utils.models import lora_layers
 _SHARD_BYTES = 2**30
 _PREFIXED_TOWERS = ("CLIPVisionModel", "SiglipVisionModel", "Siglip2VisionModel")
 _BITS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+_CPU_CHUNK, _ACCELERATOR_CHUNK = 2**18, 2**23  # in elements; an accelerator pays more for each kernel launch
 
 
 def fingerprint(model: PreTrainedModel, ranks: Ranks = Ranks()) -> str:
     """Changes whenever a weight does, be it by a step, a resume or a user's hand. It costs one read of the weights."""
     parts = map(local, named_tensors(model).values())
-    sums = torch.stack([part.view(_BITS[part.element_size()]).sum().to(model.device) for part in parts])
+    sums = torch.stack([_sum_of_bits(part).to(model.device) for part in parts])
     adapters = [(_adapters_in_use(layer), layer.scaling) for layer in lora_layers(model).values()]
     state = repr((ranks.gather(sums.tolist), adapters))
     return "umbel-" + hashlib.blake2b(state.encode(), digest_size=12).hexdigest()
+
+
+def _sum_of_bits(tensor: Tensor) -> Tensor:
+    """Sum a tensor's bit patterns as integers. `sum` first copies its input to int64, so it gets a chunk at a time."""
+    in_memory_order = tensor.permute(sorted(range(tensor.dim()), key=tensor.stride, reverse=True))
+    bits = in_memory_order.view(_BITS[tensor.element_size()]).reshape(-1)
+    return torch.stack([chunk.sum() for chunk in bits.split(_CPU_CHUNK if bits.is_cpu else _ACCELERATOR_CHUNK)]).sum()
 
 
 def require_sendable(model: PreTrainedModel) -> None:
