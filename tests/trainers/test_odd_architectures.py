@@ -43,7 +43,8 @@ def test_sampling_without_a_cache_is_announced(caplog):
     assert "RobertaForCausalLM samples without a cache" in caplog.text
 
 
-def test_a_model_whose_logits_depend_on_the_rows_length_is_refused():
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_model_whose_logits_depend_on_the_rows_length_is_refused(dtype):
     class ByLength(LlamaForCausalLM):
         def forward(self, input_ids, **keywords):
             output = super().forward(input_ids, **keywords)
@@ -51,7 +52,7 @@ def test_a_model_whose_logits_depend_on_the_rows_length_is_refused():
             return output
 
     with pytest.raises(ValueError, match="does not sample from the policy that would be trained"):
-        make_trainer(model=ByLength(tiny_config()))
+        make_trainer(model=ByLength(tiny_config()).to(dtype))
 
 
 def test_layers_that_are_built_in_the_first_pass_lose_their_dropout():

@@ -30,11 +30,11 @@ def cache_options(model: PreTrainedModel) -> dict[str, bool]:
         if reasons:
             logger.warning("%s samples without a cache, which is slow, because with one %s.", name, reasons[0])
         return {"use_cache": use_cache}
-    message = f"{name} does not sample from the policy that would be trained: under `generate`, {reasons[0]}."
-    if model.dtype == torch.float32:
-        raise ValueError(f"{message} Choose another model.")
-    logger.warning("%s That may be rounding. Load it in fp32 to tell.", message)
-    return {}
+    in_fp32 = "" if model.dtype == torch.float32 else ", or load this one in fp32 in case rounding is the cause"
+    raise ValueError(
+        f"{name} does not sample from the policy that would be trained: under `generate`, {reasons[0]}. "
+        f"Choose another model{in_fp32}."
+    )
 
 
 def prove_generate(model: PreTrainedModel, padded: bool, use_cache: bool = True) -> None:
