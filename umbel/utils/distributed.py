@@ -1,6 +1,6 @@
 """Collectives that cannot hang: a failure on one rank is raised on all."""
 
-import functools
+import atexit
 import pickle
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -17,14 +17,17 @@ T = TypeVar("T")
 _ON_EVERY_RANK = "Every rank stops with this error."
 _ENDS_THE_LAUNCH = "The other ranks are waiting for this one's weights, so the launcher must end them."
 _CPU = torch.device("cpu")
+_GROUPS: dict[tuple[Any, float | None], Any] = {}
 
 
 @dataclass(frozen=True)
 class Ranks:
     """This process among the data-parallel ones. Every rank must make the same calls in the same order.
 
+    Objects travel through a gloo group, so that no exchange waits for a GPU or takes memory on one.
+
     Attributes:
-        timeout: Seconds that a rank waits for the others to end their own work. By default, the process group's.
+        timeout: Seconds that a rank waits for the others to end their own work. By default, 30 minutes.
     """
 
     rank: int = 0
@@ -75,7 +78,7 @@ class Ranks:
         """Run `work` on each rank, and return the main rank's result on all."""
         result = [self.run(work)]
         if self.size > 1:
-            dist.broadcast_object_list(result, src=0)
+            dist.broadcast_object_list(result, src=0, group=self._group)
         return result[0]
 
     def all_raised(self, error: Exception) -> bool:
@@ -89,9 +92,9 @@ class Ranks:
         packed = self.run(lambda: [pickle.dumps(None if to == self.rank else each) for to, each in enumerate(parcels)])
         outgoing = list(map(len, packed))
         incoming = [sizes[self.rank] for sizes in self.gather(lambda: [outgoing])]
-        sent = torch.frombuffer(bytearray().join(packed), dtype=torch.uint8).to(self.device)
-        dist.all_to_all_single(received := sent.new_empty(sum(incoming)), sent, incoming, outgoing)
-        parts = np.split(received.cpu().numpy(), np.cumsum(incoming[:-1]))
+        sent = torch.frombuffer(bytearray().join(packed), dtype=torch.uint8)
+        dist.all_to_all_single(received := sent.new_empty(sum(incoming)), sent, incoming, outgoing, self._group)
+        parts = np.split(received.numpy(), np.cumsum(incoming[:-1]))
         return [parcels[rank] if rank == self.rank else pickle.loads(part.data) for rank, part in enumerate(parts)]
 
     @contextmanager
@@ -106,14 +109,35 @@ class Ranks:
 
     def _exchange(self, value: Any) -> list[Any]:
         values = [None] * self.size
-        dist.all_gather_object(values, value, self.timeout and _patient_group(dist.group.WORLD, self.timeout))
+        dist.all_gather_object(values, value, self._group)
         return values
 
+    @property
+    def _group(self) -> Any:
+        return _gloo_group(self.timeout)
 
-@functools.cache
-def _patient_group(_world: Any, timeout: float) -> Any:
-    """Every collective here begins with an exchange, so only that needs the longer limit."""
-    return dist.new_group(timeout=timedelta(seconds=timeout))
+
+def _gloo_group(timeout: float | None) -> Any:
+    """Return the group for this timeout and the current default group. All ranks make it together on first use."""
+    try:
+        if (key := (dist.group.WORLD, timeout)) not in _GROUPS:
+            _GROUPS[key] = dist.new_group(backend="gloo", timeout=timedelta(seconds=timeout) if timeout else None)
+    except RuntimeError as error:
+        error.add_note(
+            "The ranks could not connect through gloo. On several machines, set GLOO_SOCKET_IFNAME to the network "
+            "interface by which they reach each other, such as eth0."
+        )
+        raise
+    return _GROUPS[key]
+
+
+@atexit.register
+def _close_groups() -> None:
+    """Join gloo's threads now. One that frees a tensor while the interpreter shuts down would abort the process."""
+    while _GROUPS:
+        (world, _), group = _GROUPS.popitem()
+        if world is dist.group.WORLD:  # otherwise it was destroyed together with its default group
+            dist.destroy_process_group(group)
 
 
 @dataclass
