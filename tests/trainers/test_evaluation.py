@@ -149,10 +149,10 @@ def test_an_episode_keeps_to_its_length():
     assert max(map(len, drawn(trainer))) <= 6
 
 
-@pytest.mark.parametrize(("name", "threshold"), [(None, 3.0), ("patchy_reward", 2.0)])
+@pytest.mark.parametrize(("name", "threshold"), [("total", 3.0), ("patchy_reward", 2.0)])
 def test_pass_at_k_is_the_share_of_subsets_with_a_pass(name, threshold):
     def passes(sample):
-        return (sample.rewards[1] if name else sample.reward) >= threshold
+        return (sample.reward if name == "total" else sample.rewards[1]) >= threshold
 
     options = {"pass_k": [1, 3], "pass_reward": name, "pass_threshold": threshold, "num_generations_eval": 5}
     trainer = make_trainer(rewards=[spread_reward, patchy_reward], **options)
@@ -167,7 +167,7 @@ def test_a_row_to_which_the_reward_does_not_apply_is_left_out_and_rounding_fails
     def half(number, **_):
         return [[1, 0, None][each] for each in number]
 
-    trainer = make_trainer(rewards=[half, half], reward_weights=[0.1, 0.9], pass_k=[1])
+    trainer = make_trainer(rewards=[half, half], reward_weights=[0.1, 0.9], pass_k=[1], pass_reward="total")
     assert trainer.evaluate(ROWS[:3])["eval_pass@1"] == 0.5
 
 

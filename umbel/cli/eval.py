@@ -18,7 +18,7 @@ _FLAGS = {
     "--harness FILE.py:NAME": "a function that runs an agent program of your own",
     "--num_generations N": "completions of each problem. By default 8",
     "--pass_k K …": "beside pass@1. By default, `num_generations`",
-    "--pass_reward NAME": "the reward that decides a pass. By default, the total",
+    "--pass_reward NAME": "the reward that decides a pass if there are several, or `total`",
     "--pass_threshold VALUE": "the least reward that passes. By default 1",
     "--temperature T": "0 is greedy",
     "--max_completion_length N": "the most tokens in a completion",

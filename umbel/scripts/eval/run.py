@@ -4,7 +4,6 @@ import gc
 import json
 import os
 import tempfile
-import warnings
 from collections.abc import Sequence
 from dataclasses import replace
 from itertools import islice
@@ -41,10 +40,6 @@ def run_evaluation(arguments: Sequence[str] | None = None) -> None:
         run, model, config = parse_options(arguments, folder)
         _check(run, model, config)
         rewards, episodes = load_rewards(run), episode_keywords(run)
-        if len(rewards) > 1 and config.pass_reward is None and config.pass_threshold == EvalConfig.pass_threshold:
-            warnings.warn(
-                "Any rewards that add up to 1 pass. Name the one that decides by `--pass_reward`.", stacklevel=2
-            )
         rows = _rows(run, model, config, rewards)
         baseline = replace(model, model_name_or_path=run.baseline, model_revision=None)
         models = {"model": model} | ({"baseline": baseline} if run.baseline else {})

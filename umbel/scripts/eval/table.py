@@ -32,7 +32,7 @@ def _summary(result: Mapping[str, Any], roles: list[str]) -> Iterator[str]:
     settings, problems = result["settings"], result["problems"]
     sampling = f"at temperature {settings['temperature']:g}" if settings["temperature"] else "greedy"
     yield f"problems: {problems:,}, completions of each: {settings['num_generations']}, {sampling}"
-    yield f"a pass: {settings['pass_reward'] or 'the total reward'} is at least {settings['pass_threshold']:g}"
+    yield f"a pass: {settings['pass_reward'] or 'the reward'} is at least {settings['pass_threshold']:g}"
     yield f"in brackets: {result['confidence'] * 100:g}% intervals over problems"
     for role in roles:
         if left_out := problems - len(result[role]["rows"]):

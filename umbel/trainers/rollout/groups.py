@@ -46,7 +46,7 @@ class GroupMaker:
         self.trainer, self.sampler, self.rewards, self.passes = trainer, sampler, rewards, passes
         self.completions = CompletionLog(trainer.args, sampler.tokenizer, rewards.names, log, passes.ranks)
         self._metrics, self._warned_unscored = log.metrics, False
-        pass_column(trainer.args, rewards.names)  # which raises if no reward has that name
+        pass_column(trainer.args, rewards.names)  # which raises unless it is clear what decides a pass
 
     def sample(self, prompts: list[Prompt], size: int, version: int) -> list[list[SampleInfo]]:
         """For each prompt, the samples from `size` requests. Call it in a session of the sampler."""

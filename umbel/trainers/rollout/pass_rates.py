@@ -8,6 +8,7 @@ from umbel.trainers.base.options import require_choice
 from umbel.trainers.rollout.info import SampleInfo
 from umbel.trainers.rollout.sampling_config import SamplingConfig
 
+TOTAL = "total"
 _ROUNDING = 1e-6  # rewards are weighted in fp32, in which 0.1 + 0.9 falls short of 1
 
 
@@ -24,11 +25,21 @@ class Tally:
 
 
 def pass_column(args: SamplingConfig, reward_names: Sequence[str]) -> int | None:
-    """Which of a sample's rewards decides, or None for their weighted sum."""
+    """Return the index of the reward that decides a pass, or None for the weighted sum of all."""
     if args.pass_reward is None:
-        return None
-    require_choice("pass_reward", args.pass_reward, tuple(reward_names))
-    return reward_names.index(args.pass_reward)
+        if args.pass_k and len(reward_names) > 1:
+            raise _undecided(f"the rewards {', '.join(map(repr, reward_names))}")
+        return 0 if reward_names else None
+    require_choice("pass_reward", args.pass_reward, (*reward_names, TOTAL))
+    return reward_names.index(args.pass_reward) if args.pass_reward in reward_names else None
+
+
+def _undecided(rewards: str) -> ValueError:
+    return ValueError(
+        f"pass@k needs to know which of {rewards} tells a correct answer, or a reward for the format could make a "
+        f"wrong answer pass. Set `pass_reward` to its name, or to {TOTAL!r} to compare the weighted sum of all rewards "
+        "with `pass_threshold`."
+    )
 
 
 def tallies(
@@ -41,6 +52,8 @@ def tallies(
     column, least = pass_column(args, reward_names), args.pass_threshold - _ROUNDING
     found = {}
     for group in groups:
+        if args.pass_reward is None and any(len(info.rewards) > 1 for info in group):  # these have no names
+            raise _undecided("the columns of `compute_rewards`")
         given = [info.reward if column is None else info.rewards[column] for info in group]
         rewards = [reward for reward in given if reward is not None and not math.isnan(reward)]
         if rewards or any(info.has_crashed for info in group):

@@ -119,7 +119,9 @@ class SamplingConfig(EpisodeConfig):
         Rule(lambda counts: all(map(COUNT.holds, counts)), "a list of whole numbers, each at least 1"),
     )
     pass_reward: str | None = option(
-        None, "The name of the reward that decides a pass. By default, the weighted sum of all.", needs=_PASSING
+        None,
+        "The name of the reward that decides a pass, or 'total' for the weighted sum. Needed with several rewards.",
+        needs=_PASSING,
     )
     pass_threshold: float = option(
         1.0, "A completion passes if that reward is at least this.", Rule(math.isfinite, "finite"), _PASSING
