@@ -26,6 +26,7 @@ from transformers.models.auto.modeling_auto import (
     MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES,
 )
 
+from umbel.utils.language_models import require_language_checkpoint
 from umbel.utils.slices import cast, loading_sliced
 
 logger = logging.getLogger(__name__)
@@ -52,7 +53,10 @@ def load_causal_lm(
         sliced: Keep only this rank's slice of the layers' weights, unless they are quantised or placed by a map.
     """
     stored = _stored_config(name, options)
+    require_language_checkpoint(name, stored)
     defaults: dict[str, Any] = {}
+    if stored.get("attn_logit_softcapping"):  # SDPA leaves the soft cap out in some versions of transformers
+        defaults["attn_implementation"] = "eager"
     if not sets_dtype(options):
         defaults["dtype"] = dtype or torch.float32
     if not {"use_kernels", "kernel_config"} & options.keys():

@@ -11,6 +11,7 @@ from torch import nn
 from transformers.utils import find_adapter_config_file
 
 from umbel.trainers.base.lora_targets import fitted
+from umbel.utils.language_models import require_language_adapter
 from umbel.utils.models import load_causal_lm, vocabulary_size
 from umbel.utils.seeds import seeded
 from umbel.utils.slices import join_all
@@ -49,6 +50,7 @@ def load_with_adapter(
     except ModuleNotFoundError as error:
         raise ImportError(f"{name} is an adapter, which needs PEFT. Add Umbel's `peft` extra.") from error
     config = PeftConfig.from_pretrained(name, **place)
+    require_language_adapter(config, f"The adapter {name}")
     if not config.base_model_name_or_path:
         raise ValueError(
             f"The adapter {name} names no base model. Load it with `PeftModel.from_pretrained`, and pass that."

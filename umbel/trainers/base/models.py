@@ -20,6 +20,7 @@ from umbel.trainers.base.policy import load_options, load_policy, outline, polic
 from umbel.trainers.base.processor import StoredProcessor, holds_images
 from umbel.trainers.base.row_config import RowConfig
 from umbel.trainers.base.teacher import TeacherSource, load_teacher, teachers_by_id
+from umbel.utils.language_models import require_language_model
 from umbel.utils.models import base_model
 
 
@@ -75,6 +76,7 @@ class Models:
         policy = (
             load_policy(model, args, quantization_config, is_frozen) if loads_weights else outline(str(model), args)
         )
+        require_language_model(policy, "model", peft_config)
         name = None if isinstance(model, nn.Module) else str(model)
         tokenizer, teacher = policy_tokenizer(processing_class, policy, name, args), None
         if teacher_model is not None:

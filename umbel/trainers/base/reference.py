@@ -17,6 +17,7 @@ from umbel.trainers.base.config import BaseConfig
 from umbel.trainers.base.inputs import weights_summary
 from umbel.trainers.base.parallelism import Parallelism
 from umbel.trainers.base.policy import load_options
+from umbel.utils.language_models import require_language_model
 from umbel.utils.models import base_model, load_causal_lm, loading_whole, lora_layers, vocabulary_size, whole_shape
 
 
@@ -121,6 +122,7 @@ def _load(source: str | Path | nn.Module, policy: nn.Module, args: BaseConfig) -
     load = partial(load_causal_lm, options=load_options(args), dtype=dtype, sliced=args.shards_weights)
     with loading_whole():
         model = source if isinstance(source, nn.Module) else load(str(source))
+    require_language_model(model, "ref_model")
     if vocabulary_size(model) < vocabulary_size(policy):
         raise ValueError(
             f"The reference knows {vocabulary_size(model)} tokens and the policy {vocabulary_size(policy)}. Use a "

@@ -20,6 +20,7 @@ from umbel.trainers.base.inputs import weights_summary
 from umbel.trainers.base.options import hint
 from umbel.trainers.base.parallelism import Parallelism
 from umbel.types import TokenPair, Tokens
+from umbel.utils.language_models import require_language_model
 from umbel.utils.models import base_model, inference, load_causal_lm, load_tokenizer, loading_whole, vocabulary_size
 from umbel.utils.tensors import index_tensor
 
@@ -145,6 +146,7 @@ def _load(
     load = partial(load_causal_lm, options=options, dtype=args.precision, sliced=args.shards_weights)
     with loading_whole():
         model = source if isinstance(source, nn.Module) else load(str(source))
+    require_language_model(model, "teacher_model")
     _require_same_tokens(model, student_tokenizer, tokenizer or _stored_tokenizer(model, options))
     return model
 
