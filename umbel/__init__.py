@@ -3,6 +3,8 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from umbel import trl_names
+
 if TYPE_CHECKING:
     from umbel import losses, rewards
     from umbel.episodes.mcp import MCPTools
@@ -115,6 +117,8 @@ _NAMES = {
     "types": ["Completion", "Group", "ImageSpan", "MicroBatch", "Prompt", "Sample", "Sequence", "TeacherScores"],
 }
 
+trl_names.explain_failed_imports()
+
 if not TYPE_CHECKING:  # or type checkers would accept any name
 
     def __getattr__(name: str) -> Any:
@@ -123,7 +127,7 @@ if not TYPE_CHECKING:  # or type checkers would accept any name
         for module, names in _NAMES.items():
             if name in names:
                 return getattr(importlib.import_module(f"umbel.{module}"), name)
-        raise AttributeError(f"module 'umbel' has no attribute {name!r}")
+        raise AttributeError(trl_names.explanation(name) or f"module 'umbel' has no attribute {name!r}")
 
     def __dir__() -> list[str]:
         return __all__

@@ -146,7 +146,7 @@ def test_the_missing_centering_term_is_reported_and_so_is_clipping_that_does_not
 
 
 def test_a_rollout_loop_is_refused():
-    with pytest.raises(TypeError, match=r"`loop_cls`\. Override the trainer's `compute_advantages`"):
+    with pytest.raises(TypeError, match=r"`loop_cls`.*Override the trainer's `compute_advantages`"):
         type("Looping", (AsyncGRPOTrainer,), {"loop_cls": object})
     trainer = make_async()
     trainer.loop_cls = object

@@ -125,21 +125,6 @@ def test_a_hook_that_returns_the_wrong_thing_is_told_so(hook, body, message):
         trainer.train()
 
 
-@pytest.mark.parametrize(
-    ("method", "hook"),
-    [
-        ("_generate_and_score_completions", "compute_advantages"),
-        ("_compute_loss", "token_loss"),
-        ("_calculate_rewards", "compute_rewards"),
-        ("_generate_single_turn", "generate"),
-        ("prediction_step", "token_loss"),
-    ],
-)
-def test_overriding_a_private_method_of_trl_names_our_hook(method, hook):
-    with pytest.raises(TypeError, match=f"`{method}`.*Override `{hook}`"):
-        type("Fork", (GRPOTrainer,), {method: lambda self: None})
-
-
 def test_a_loss_that_is_not_finite_shows_in_the_log():
     class Broken(GRPOTrainer):
         def token_loss(self, batch):

@@ -25,6 +25,7 @@ class TrlParser(HfArgumentParser):
                 action.type = _int_or_none
             if action.type is string_to_bool:  # or a switch whose default is None, like `--bf16`, would need a value
                 action.nargs, action.const = "?", True
+        self._add_negations()
         self.add_argument(
             "--config",
             default=argparse.SUPPRESS,
@@ -71,6 +72,14 @@ class TrlParser(HfArgumentParser):
                 action.default, action.required = _read_value(action, value), False
         return unknown
 
+    def _add_negations(self) -> None:
+        """Give every switch a `--no_x` flag. transformers adds one only for a default of True, and TRL's differ."""
+        taken = {flag for action in self._actions for flag in action.option_strings}
+        for name in [action.dest for action in self._actions if action.type is string_to_bool]:
+            if taken.isdisjoint(flags := (f"--no_{name}", f"--no-{name.replace('_', '-')}")):
+                hidden = argparse.SUPPRESS
+                self.add_argument(*flags, action="store_false", dest=name, default=hidden, help=hidden)
+
     def _apply_file(self, path: Path) -> list[str]:
         options, written = read_yaml(path)
         environment = options.pop("env", None) or {}
@@ -79,7 +88,7 @@ class TrlParser(HfArgumentParser):
         texts = written.get("env") or {}
         for name, value in environment.items():
             os.environ[str(name)] = str(texts.get(name, value))
-        actions = {action.dest: action for action in self._actions}
+        actions = {action.dest: action for action in reversed(self._actions)}
         for key, value in options.items():
             if isinstance(value, dict | list) and self._kinds.get(key.replace("-", "_")) in (str, str | None):
                 raise ValueError(

@@ -118,7 +118,6 @@ class AsyncGRPOTrainer(GRPOTrainer):
         **keywords: Any,
     ) -> None:
         args = AsyncGRPOConfig.given(args)
-        _refuse_loop(self)
         _load_in_dtype(model, args)
         if args.score_centering:
             warnings.warn(
@@ -140,10 +139,6 @@ class AsyncGRPOTrainer(GRPOTrainer):
             **keywords,
         )
 
-    def __init_subclass__(cls, **kwargs: Any) -> None:
-        super().__init_subclass__(**kwargs)
-        _refuse_loop(cls)
-
     def token_loss(self, batch: MicroBatch) -> Tensor:
         args, batch = self.args, replace(batch, old_logprobs=batch.sampler_logprobs)
         ratio = importance_ratio(batch.logprobs, batch.old_logprobs, batch.mask, args.importance_sampling_level)
@@ -152,18 +147,6 @@ class AsyncGRPOTrainer(GRPOTrainer):
         self._log.metrics.mean("clip_ratio/masked_mean", ~is_kept, batch.mask)
         loss = -ratio * batch.advantages if args.score_centering else super().token_loss(batch)
         return torch.where(is_kept, loss, 0.0)
-
-    def make_source(self) -> Any:
-        _refuse_loop(self)
-        return super().make_source()
-
-
-def _refuse_loop(trainer: object) -> None:
-    if hasattr(trainer, "loop_cls"):
-        raise TypeError(
-            "Umbel never uses TRL's `loop_cls`. Override the trainer's `compute_advantages`, or `generate` in place of "
-            "`generate_one`; a `harness` also runs ahead of its step. In place of `filter_prompt`, filter the data set."
-        )
 
 
 def _load_in_dtype(model: str | Path | nn.Module | None, args: AsyncGRPOConfig) -> None:

@@ -47,7 +47,7 @@ class ConfigAttributes:
     def __getattr__(self, name: str) -> Any:
         if (field := self._config_field(name)) is None:
             return object.__getattribute__(self, name)  # so that a property's own error is the one that shows
-        return getattr(vars(self)["args"], field)
+        return self._read_option(field)
 
     def __setattr__(self, name: str, value: Any) -> None:
         if (field := self._config_field(name)) is None:
@@ -59,7 +59,13 @@ class ConfigAttributes:
             )
             super().__setattr__(name, value)
         else:
-            setattr(vars(self)["args"], field, value)
+            self._write_option(field, value)
+
+    def _read_option(self, field: str) -> Any:
+        return getattr(vars(self)["args"], field)
+
+    def _write_option(self, field: str, value: Any) -> None:
+        setattr(vars(self)["args"], field, value)
 
     def _config_field(self, name: str) -> str | None:
         """None for a name that a subclass has given a meaning of its own."""

@@ -28,6 +28,7 @@ from umbel.modeling.fast_paths import FastPaths
 from umbel.modeling.own_heads import HEADS_FILE, attach_heads, load_heads, own_heads
 from umbel.modeling.sharding import reshard
 from umbel.modeling.towers import is_composite
+from umbel.trainers.accelerator_state import AcceleratorStateCopy
 from umbel.trainers.base.batches import counting_loader, row_loader, token_counts
 from umbel.trainers.base.config import BaseConfig
 from umbel.trainers.base.inputs import run_summary, weights_summary
@@ -50,6 +51,7 @@ from umbel.trainers.base.source import RowSource, Source, check_train_dataset, n
 from umbel.trainers.base.teacher import Teacher, TeacherSource, teachers_by_id
 from umbel.trainers.base.termination import Termination
 from umbel.trainers.base.tokens import as_sample, as_unit
+from umbel.trainers.overrides import inputs_for, refuse_dead_overrides, require_pack, require_row_loader
 from umbel.types import Sample, Sequence
 from umbel.utils.distributed import Ranks
 from umbel.utils.models import base_model, disable_dropout, inference
@@ -139,6 +141,7 @@ class BaseTrainer(ConfigAttributes, SearchingTrainer, SavingTrainer, ABC):
             optimizers=optimizers,
             compute_metrics=compute_metrics,
         )
+        self._accelerator_state = AcceleratorStateCopy(self.accelerator)
         self.model_init = self._builder and self._builder.model_init
         # Trainer turns it off, and the saved model would then generate without a cache.
         if use_cache is not None and not args.use_cache:
@@ -167,8 +170,13 @@ class BaseTrainer(ConfigAttributes, SearchingTrainer, SavingTrainer, ABC):
         # First in line, so that other callbacks see the step complete.
         self.callback_handler.callbacks.insert(0, _Events(self._begin_training, self._end_step))
 
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        refuse_dead_overrides(cls)
+
     def run_step(self, model: nn.Module, batches: int) -> tuple[Tensor, list[Pack]]:
         """Leave the gradient of one whole step in `model`, for Trainer to apply. Return this rank's loss and packs."""
+        self._accelerator_state.install()  # a callback may have made a config
         self._settings.follow(self, is_training=True)
         self._log.begin_step()
         model.train()  # now, since a change of mode makes transformers undo the forwards that we replace below
@@ -342,9 +350,10 @@ class BaseTrainer(ConfigAttributes, SearchingTrainer, SavingTrainer, ABC):
         """Train, or resume from a checkpoint folder. True takes the last one in `output_dir`."""
         if self.train_dataset is None:
             raise ValueError("There is nothing to train on. Pass `train_dataset` to the trainer.")
+        refuse_dead_overrides(self)
         self._start_afresh(kwargs.get("trial", args[0] if args else None))
         self._settings.begin_run(self)
-        with self._saver.locked(), self._termination.deferred():
+        with self._saver.locked(), self._termination.deferred(), self._accelerator_state.installed():
             checkpoint = self._saver.find(resume_from_checkpoint)
             self.source = self.make_source()
             self._saver.shape, self._saver.inputs = self._run_shape(), self._run_inputs()
@@ -373,17 +382,21 @@ class BaseTrainer(ConfigAttributes, SearchingTrainer, SavingTrainer, ABC):
     ) -> tuple[list[dict[str, Any]], None]:
         """Inputs for each batch, as Trainer needs. All the work is done in the last, where gradients may sync."""
         batches = sum(itertools.islice(epoch_iterator, num_batches))
-        return [{"batches": count, **token_counts(0)} for count in [0] * (batches - 1) + [batches]], None
+        return [inputs_for(self, "training_step", batches=count) for count in [0] * (batches - 1) + [batches]], None
 
     def training_step(self, model: nn.Module, inputs: dict[str, Any], num_items_in_batch: Any = None) -> Tensor:
         if not inputs["batches"]:
+            inputs.update(token_counts(0))
             return torch.zeros((), device=self.args.device)
         loss, packs = self.run_step(model, inputs["batches"])
         self._log.stopwatch.tokens["training"] = tokens = sum(self._passes.tokens(pack.samples) for pack in packs)
         inputs.update(token_counts(tokens))
         return loss
 
-    def compute_loss(self, model: nn.Module, inputs: dict[str, Any], *_: Any, **__: Any) -> Tensor:
+    def compute_loss(
+        self, model: nn.Module, inputs: dict[str, Any], return_outputs: bool = False, *_: Any, **__: Any
+    ) -> Tensor:
+        require_pack(self, inputs, return_outputs)
         # Ranks average their gradients, and the step's loss is a sum.
         return self._passes.loss(inputs["pack"], model) * self.ranks.size
 
@@ -407,11 +420,13 @@ class BaseTrainer(ConfigAttributes, SearchingTrainer, SavingTrainer, ABC):
         self, dataloader: DataLoader[Any], *_: Any, metric_key_prefix: str = "eval", **__: Any
     ) -> EvalLoopOutput:
         """Treat the whole data set as one step, so that no result depends on the batch size."""
+        refuse_dead_overrides(self)
+        require_row_loader(dataloader)
         if callable(getattr(self.optimizer, "eval", None)):  # schedule-free optimizers swap in their average
             self.optimizer.eval()
         self.callback_handler.eval_dataloader = dataloader
         rows = [row for batch in dataloader for row in batch]
-        with self._evaluating():
+        with self._accelerator_state.installed(), self._evaluating():
             prediction = self.evaluate_rows(rows, metric_key_prefix)
             metrics = self._flush_metrics()
         if self.compute_metrics is not None and not self.args.prediction_loss_only:
@@ -452,7 +467,8 @@ class BaseTrainer(ConfigAttributes, SearchingTrainer, SavingTrainer, ABC):
 
         def run(pack: Pack, syncs: bool) -> Tensor:
             with self._syncing_gradients(model, syncs):
-                return super(BaseTrainer, self).training_step(model, {"pack": pack})  # `compute_loss`, and backward
+                inputs = inputs_for(self, "compute_loss", pack=pack)
+                return super(BaseTrainer, self).training_step(model, inputs)  # `compute_loss`, and backward
 
         def undo() -> None:
             model.zero_grad()

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from umbel import losses
+from umbel.trainers.base.settings import ConfigAttributes
 from umbel.trainers.grpo.config import GRPOConfig
 from umbel.types import Sample
 from umbel.utils.distributed import Ranks
@@ -16,7 +17,7 @@ from umbel.utils.metrics import Metrics
 class EntropyControl:
     """Under `use_adaptive_entropy`, the weight adapts to the entropy of the step before."""
 
-    coef: float
+    _coef: float
     _given: float
     _is_low: bool
 
@@ -26,12 +27,20 @@ class EntropyControl:
         self.load_state_dict({})
 
     @property
+    def coef(self) -> float:
+        """The adapted coefficient. If a script has changed `entropy_coef`, it adapts from the new value."""
+        if self._args.entropy_coef != self._given:
+            self.restart()
+        return self._coef if self._args.use_adaptive_entropy else self._given
+
+    @property
     def weight(self) -> float:
-        if self._args.entropy_coef != self._given:  # a script has set it, so it adapts from there
-            self.coef = self._given = self._args.entropy_coef
-        if not self._args.use_adaptive_entropy:
-            return self._args.entropy_coef
-        return self.coef if self._is_low else 0.0
+        """The bonus's weight in this step. An adaptive bonus applies only while the entropy is below its target."""
+        return self.coef if self._is_low or not self._args.use_adaptive_entropy else 0.0
+
+    def restart(self) -> None:
+        """Adapt from the config's `entropy_coef` again."""
+        self._coef = self._given = self._args.entropy_coef
 
     def observe(self, samples: list[Sample], entropy: Tensor, mask: Tensor) -> None:
         """A sample counts once, even if its pack runs again after running out of memory."""
@@ -45,7 +54,7 @@ class EntropyControl:
             step.ratio("entropy", *torch.stack(seen).sum(0))
         if args.use_adaptive_entropy and (entropy := step.flush().get("entropy")) is not None:
             bounds = (args.entropy_coef_min, args.entropy_coef_max)
-            self.coef = losses.adapt_entropy_coef(
+            self._coef = losses.adapt_entropy_coef(
                 self.coef, entropy, args.entropy_target, args.entropy_coef_delta, bounds
             )
             self._is_low = entropy <= args.entropy_target
@@ -54,6 +63,20 @@ class EntropyControl:
         return {"coef": self.coef, "is_low": self._is_low}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        self.coef = state.get("coef", self._args.entropy_coef)
+        self._coef = state.get("coef", self._args.entropy_coef)
         self._given = self._args.entropy_coef
         self._is_low = state.get("is_low", False)
+
+
+class AdaptiveEntropyAttribute(ConfigAttributes):
+    """Makes `trainer.entropy_coef` the adapted coefficient, as in TRL. The config keeps the value it started from."""
+
+    _entropy: EntropyControl
+
+    def _read_option(self, field: str) -> Any:
+        return self._entropy.coef if field == "entropy_coef" else super()._read_option(field)
+
+    def _write_option(self, field: str, value: Any) -> None:
+        super()._write_option(field, value)
+        if field == "entropy_coef":
+            self._entropy.restart()

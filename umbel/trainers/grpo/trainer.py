@@ -10,7 +10,7 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
-from transformers import PreTrainedTokenizerBase, Trainer, TrainerCallback
+from transformers import PreTrainedTokenizerBase, TrainerCallback
 
 from umbel.data.rows import NumberedRow
 from umbel.episodes.sequences import TURN_REWARDS
@@ -20,18 +20,17 @@ from umbel.trainers.base.model_init import ModelInit, takes_model_init
 from umbel.trainers.base.models import Models
 from umbel.trainers.base.options import warn_if_set
 from umbel.trainers.base.pack import Pack, check_reads
-from umbel.trainers.base.source import check_rows, check_train_dataset
+from umbel.trainers.base.source import Source, check_rows, check_train_dataset
 from umbel.trainers.base.teacher import TeacherSource, check_teacher_ids
 from umbel.trainers.evaluation import RolloutPrediction
 from umbel.trainers.grpo.config import GRPOConfig
-from umbel.trainers.grpo.entropy import EntropyControl
+from umbel.trainers.grpo.entropy import AdaptiveEntropyAttribute, EntropyControl
 from umbel.trainers.grpo.objective import Objective
 from umbel.trainers.grpo.plan import StepPlanner, exceeds
 from umbel.trainers.grpo.recording import align_sampler, record_for_reuse
 from umbel.trainers.grpo.surrogate import surrogate_loss
 from umbel.trainers.grpo.turns import turn_advantages
 from umbel.trainers.rollout.advantages import Advantages, rollout_from_infos, rollout_from_samples
-from umbel.trainers.rollout.async_source import AsyncSource
 from umbel.trainers.rollout.episodes import Episodes, build_agent, rows_for
 from umbel.trainers.rollout.groups import GroupMaker
 from umbel.trainers.rollout.info import SampleInfo
@@ -47,21 +46,9 @@ from umbel.types import Group, MicroBatch, Prompt, Sample
 from umbel.utils.models import dropout_rates, inference
 
 _HOOKS = ("generate", "compute_rewards", "compute_advantages", "select_samples", "token_loss")
-# Methods of TRL's trainer that are never called here, so that an override would silently do nothing.
-_REPLACEMENTS = {
-    "_generate_and_score_completions": "`compute_advantages`, or `generate`, `compute_rewards` or `select_samples`",
-    "_generate": "`generate`",
-    "_generate_single_turn": "`generate`",
-    "_calculate_rewards": "`compute_rewards`",
-    "_compute_loss": "`token_loss`",
-    "_get_per_token_logps_and_entropies": "`token_loss`, whose batch has the log-probabilities and entropies",
-    "prediction_step": "`token_loss`, or pass `compute_metrics`",
-    "_get_train_sampler": "nothing: order the rows yourself, or stream them, with `shuffle_dataset=False`",
-    "_get_eval_sampler": "nothing: each row is evaluated once, in order",
-}
 
 
-class GRPOTrainer(SamplingTrainer):
+class GRPOTrainer(AdaptiveEntropyAttribute, SamplingTrainer):
     """Samples a group of completions for each prompt, and reinforces those that beat their group.
 
     Each rollout passes through five hooks:
@@ -97,11 +84,11 @@ class GRPOTrainer(SamplingTrainer):
     """
 
     args: GRPOConfig
-    source: RolloutSource | AsyncSource[StepSamples]
     algorithm: ClassVar[str | None] = "GRPO"
     config_class: ClassVar[type[GRPOConfig]] = GRPOConfig
     reads: Sequence[str] = ()
     _groups: GroupMaker
+    _rollouts: RolloutSource | None = None  # a subclass may wrap it, or bring a source of its own
 
     @takes_model_init
     def __init__(
@@ -168,12 +155,6 @@ class GRPOTrainer(SamplingTrainer):
         self.sampler = Sampler(models.tokenizer, args, sampling_context(models, args), self._passes, self._log.metrics)
         self._groups = GroupMaker(self, self.sampler, self._rewards, self._passes, self._log)
         self._entropy = EntropyControl(args, self.ranks)
-
-    def __init_subclass__(cls, **kwargs: Any) -> None:
-        super().__init_subclass__(**kwargs)
-        for method, hook in _REPLACEMENTS.items():
-            if getattr(cls, method, None) is not getattr(Trainer, method, None):
-                raise TypeError(f"{cls.__name__} defines TRL's `{method}`, which Umbel never calls. Override {hook}.")
 
     # The hooks
 
@@ -244,11 +225,12 @@ class GRPOTrainer(SamplingTrainer):
 
     # The step
 
-    def make_source(self) -> RolloutSource | AsyncSource[StepSamples]:
+    def make_source(self) -> Source[StepSamples]:
         self._check_inputs(self.args, bool(self._rewards.names), self.rollout_func is not None)
         check_train_dataset(self.train_dataset, self.args, self.args.prompts_per_rollout)
         feed = PromptFeed(self.train_dataset, self._encoder, self.args, self.ranks)
         source = RolloutSource(self.train_dataset, feed, self._groups, self._make_rollout, self.args, self._log.metrics)
+        self._rollouts = source
         is_plain = self.rollout_func is None and not self._overrides("generate", "compute_rewards")
         return self._started_early(source, is_plain) or source
 
@@ -275,7 +257,8 @@ class GRPOTrainer(SamplingTrainer):
         self._entropy.end_step()
         if self.args.use_adaptive_entropy:
             self.log_metric("entropy_coef", self._entropy.coef)
-        self._log.tokens(self.source.tokens, self._encoder.cut if self.args.max_prompt_length else None)
+        if self._rollouts:
+            self._log.tokens(self._rollouts.tokens, self._encoder.cut if self.args.max_prompt_length else None)
 
     def evaluate_rows(self, rows: list[NumberedRow], split: str) -> RolloutPrediction:
         rollout = self._make_rollout(self._groups.held_out(rows, self._encoder, self.args.eval_group_size))

@@ -25,10 +25,6 @@ class AsyncSource(Source[Data]):
     def batches_per_epoch(self) -> int | None:
         return self._inner.batches_per_epoch
 
-    @property
-    def tokens(self) -> int:
-        return self._inner.tokens
-
     def finished_epochs(self) -> int:
         return self._inner.finished_epochs()
 
