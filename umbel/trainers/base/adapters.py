@@ -19,6 +19,7 @@ from umbel.saving.verify import changed_base_weight
 from umbel.trainers.base.adapter_types import refusal_of, rewrites_base_on_loading, unmergeable_bias
 from umbel.trainers.base.lora_targets import fitted
 from umbel.utils.models import base_model, load_causal_lm, vocabulary_size
+from umbel.utils.language_models import require_language_adapter
 from umbel.utils.seeds import seeded
 from umbel.utils.slices import join_all
 
@@ -56,6 +57,7 @@ def load_with_adapter(
     except ModuleNotFoundError as error:
         raise ImportError(f"{name} is an adapter, which needs PEFT. Add Umbel's `peft` extra.") from error
     config = PeftConfig.from_pretrained(name, **place)
+    require_language_adapter(config, f"The adapter {name}")
     if not config.base_model_name_or_path:
         raise ValueError(
             f"The adapter {name} names no base model. Load it with `PeftModel.from_pretrained`, and pass that."
