@@ -120,6 +120,7 @@ def build(job: argparse.Namespace, dtype: torch.dtype, clock: Clock, **settings)
     if clock.work:
         keywords |= {"tools": [clock.work.store.tool(workload.tools)], "callbacks": [clock, clock.work]}
         settings |= SAMPLING | {"max_tool_calling_iterations": TURNS - 1, "logging_steps": 1}
+        settings |= {"tool_concurrency": 64} if job.library == "umbel" else {}  # the store is thread-safe
     if workload.method == "MiniLLM":
         keywords["teacher_model"] = load(job.teacher, dtype, job)
     config = getattr(library, f"{workload.method}Config")(**settings)

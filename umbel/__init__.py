@@ -6,9 +6,10 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from umbel import losses, rewards
     from umbel.episodes.mcp import MCPTools
-    from umbel.episodes.tools import EnvironmentCrashError, Tool, ToolResult
+    from umbel.episodes.tools import Tool, ToolResult
     from umbel.generation import EngineError
     from umbel.rewards import RewardError
+    from umbel.rewards.faults import EnvironmentCrashError
     from umbel.scripts import ModelConfig, ScriptArguments, TrlParser, get_peft_config, get_quantization_config
     from umbel.scripts.mixture import DatasetMixtureConfig, get_dataset
     from umbel.trainers.async_grpo import AsyncGRPOConfig, AsyncGRPOTrainer
@@ -88,7 +89,8 @@ __all__ = [
 # Names load on first use, so that the command line, and `umbel.losses` alone, do not wait for transformers.
 _NAMES = {
     "episodes.mcp": ["MCPTools"],
-    "episodes.tools": ["EnvironmentCrashError", "Tool", "ToolResult"],
+    "episodes.tools": ["Tool", "ToolResult"],
+    "rewards.faults": ["EnvironmentCrashError"],
     "generation": ["EngineError"],
     "rewards": ["RewardError"],
     "scripts": ["ModelConfig", "ScriptArguments", "TrlParser", "get_peft_config", "get_quantization_config"],

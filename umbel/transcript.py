@@ -5,7 +5,7 @@ from typing import Any, Literal, NamedTuple, TypeAlias
 
 Message: TypeAlias = dict[str, Any]
 Ending: TypeAlias = Literal[
-    "answered", "environment", "iterations", "turn_length", "episode_length", "result_length", "crashed"
+    "answered", "environment", "iterations", "turn_length", "episode_length", "result_length", "policy_error", "crashed"
 ]
 
 
@@ -33,8 +33,11 @@ class Transcript:
         ending: Why it ended. docs/agents.md explains each reason.
         calls, failures: How many tool calls were run, and how many of those gave an error.
         rewards: From the environment's `get_reward` or from the harness, by the name that the metrics use.
-        error: Why it crashed, if it did.
+        error: The error that ended it, if any. It was the policy's fault unless `ending` is "crashed".
         tools: The schemas of the tools that the policy was first offered.
+        results: The number of tool results and observations that were meant for the policy to read.
+        dropped_results: How many of those did not fit in the token budget, so that the policy never read them.
+        truncated_results: How many of those were shortened to `max_tool_result_length`.
     """
 
     messages: list[Message] = field(default_factory=list)
@@ -45,3 +48,11 @@ class Transcript:
     rewards: dict[str, float | None] = field(default_factory=dict)
     error: str | None = None
     tools: list[Any] = field(default_factory=list)
+    results: int = 0
+    dropped_results: int = 0
+    truncated_results: int = 0
+
+    @property
+    def has_failed(self) -> bool:
+        """Whether an error ended the episode, whoever was at fault."""
+        return self.error is not None or self.ending in ("policy_error", "crashed")

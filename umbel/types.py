@@ -219,6 +219,8 @@ class Sample:
         forks: Where each sequence after the first begins.
         versions: Each token's own policy version, if they differ. `policy_version` is then the oldest.
         transcript: Of an episode with tools, an environment or a harness.
+        is_penalized: Whether it failed through the policy's fault. Its rewards are then replaced by the lower of 0 and
+            its group's worst.
     """
 
     prompt: Prompt
@@ -234,6 +236,7 @@ class Sample:
     forks: tuple[Fork, ...] = ()
     versions: NDArray[Any] | None = None
     transcript: Transcript | None = None
+    is_penalized: bool = False
 
     def __post_init__(self) -> None:
         if self.mask_array is None or not len(self.mask_array):
@@ -306,8 +309,13 @@ class Sample:
         return replace(self, completion=completion, loss_mask=self.mask_array[:count], versions=versions)
 
     @property
+    def has_failed(self) -> bool:
+        """Whether an error ended its episode. Reward functions are not called for such a sample."""
+        return self.transcript is not None and self.transcript.has_failed
+
+    @property
     def has_crashed(self) -> bool:
-        """Its environment or harness failed, so it has no reward and no loss."""
+        """Whether its episode failed through no fault of the policy's, so that it has no reward and no loss."""
         return self.transcript is not None and self.transcript.ending == "crashed"
 
     def _spans(self) -> list[tuple[NDArray[Any], Images, slice]]:

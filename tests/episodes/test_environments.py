@@ -2,6 +2,7 @@
 
 import random
 import sqlite3
+import time
 from statistics import fmean
 
 import gymnasium
@@ -69,6 +70,25 @@ def test_a_group_shares_its_task_with_or_without_a_seed_parameter():
         runs = [played(None, None, chat_model(), environment_factory=kind, **talking())[1] for _ in range(2)]
         tasks = [[{each.prompt.ids for each in group.samples} for group in run.rollouts[0]] for run in runs]
         assert tasks[0] == tasks[1] and tasks[0][0] != tasks[0][1] and set(map(len, tasks[0])) == {1}
+
+
+def test_under_staleness_a_group_shares_its_task_whatever_a_judge_draws():
+    tasks = {}
+
+    class Unseeded(Talking):
+        def reset(self, number):
+            time.sleep(0.005)
+            tasks.setdefault(number, set()).add(random.random())
+            return super().reset(0)
+
+    def judge(completions):
+        for _ in range(400):
+            time.sleep(random.random() / 500)
+        return [0] * len(completions)
+
+    options = {"max_staleness": 2, "max_steps": 5, "per_device_train_batch_size": 4, "max_completion_length": 2}
+    played(asking(*"abcde"), judge, chat_model(), environment_factory=Unseeded, **options)
+    assert list(map(len, tasks.values())) == [1] * 5
 
 
 def test_each_row_picks_its_environment_from_a_dict():

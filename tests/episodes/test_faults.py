@@ -66,6 +66,32 @@ def test_an_async_tool_that_blocks_its_loop_does_not_hold_up_later_ones(hang):
     assert logged(trainer, "tools/failure_frequency") == [pytest.approx(1), 0]
 
 
+def test_a_call_that_blocks_the_loop_is_not_blamed_on_those_that_it_holds_up(hang):
+    calls = itertools.count()
+
+    async def blocks(n):
+        await asyncio.Event().wait() if next(calls) < 3 else hang()
+
+    samples, _ = played(asking("hang", "hi"), by_argument, tools=[tool("hang", blocks)], tool_timeout=3)
+    assert sorted(sample.transcript.ending for sample in samples[:4]) == ["answered", *["crashed"] * 3]
+
+
+def test_an_endless_loop_is_interrupted_before_the_next_call():
+    running, others = [], []
+
+    def spins(n):
+        others.append(len(running))
+        running.append(n)
+        try:
+            while len(others) == 1:
+                pass
+        finally:
+            running.pop()
+
+    _, trainer = played(asking("hang", "hi"), by_argument, tools=[tool("hang", spins)], tool_timeout=1)
+    assert others == [0] * 4 and logged(trainer, "tools/failure_frequency") == [pytest.approx(1 / 4)]
+
+
 @pytest.mark.parametrize("limit", [None, 10])
 def test_a_result_of_100_mb_is_never_tokenised_or_kept(limit):
     huge = "x y" * 35_000_000
@@ -95,8 +121,10 @@ def gone():
     raise EnvironmentCrashError("The sandbox is gone.")
 
 
-@pytest.mark.parametrize("method", ["__init__", "reset", "guess", "get_reward"])
-@pytest.mark.parametrize("hangs", [False, True])
+@pytest.mark.parametrize(
+    ("method", "hangs"),
+    [*((each, False) for each in ("__init__", "reset", "guess", "get_reward")), ("__init__", True), ("reset", True)],
+)
 def test_a_crashed_episode_has_no_reward_no_loss_and_no_part_in_the_baseline(method, hangs, hang, caplog):
     sizes = []
 
@@ -114,6 +142,14 @@ def test_a_crashed_episode_has_no_reward_no_loss_and_no_part_in_the_baseline(met
     assert logged(trainer, "episodes/ended/crashed") == [1 / 8] and "1 of 8 episodes crashed" in caplog.text
     assert logged(trainer, "completions/min_length")[0] > 0
     assert_one_step_matches(trainer)
+
+
+@pytest.mark.parametrize("method", ["guess", "get_reward"])
+def test_an_environment_that_hangs_after_a_reply_penalizes_its_episode(method, hang):
+    samples, _ = played(asking("guess", "guess"), environment_factory=failing(method, hang), tool_timeout=1)
+    (failed,) = [sample for sample in samples if sample.is_penalized]
+    assert (failed.reward, failed.transcript.ending) == (0, "policy_error") and any(failed.loss_mask)
+    assert "no result within" in failed.transcript.error
 
 
 def test_a_crashed_environment_is_closed_and_never_used_again():

@@ -4,11 +4,14 @@ import asyncio
 import base64
 import io
 import json
+import os
+import resource
 from urllib.parse import urlsplit
 
 import aiohttp
 import openai
 import pytest
+from transformers import TrainerCallback
 from transformers.utils import get_json_schema
 
 from tests.support.agents import (
@@ -25,7 +28,9 @@ from tests.support.agents import (
 )
 from tests.support.training import logged, samples_of, train
 from tests.support.vision import picture, vision_model, vision_processor
-from umbel.episodes import dialogue
+from umbel.episodes import dialogue, endpoint
+from umbel.episodes.chat_api import ChatAnswer, ChatRequest
+from umbel.episodes.driver import Driver
 from umbel.episodes.endpoint import MOST_BYTES
 
 HTTP = openai.DefaultAsyncHttpxClient(trust_env=False)
@@ -129,7 +134,7 @@ def test_a_request_past_the_budget_is_refused_and_the_episode_counts_as_cut():
         try:
             await ask(base_url, [*HI, reply, {"role": "user", "content": "x" * 300}])
         except openai.BadRequestError as error:
-            if row["catches"] and error.code == "context_length_exceeded":
+            if row["catches"] and error.code == "context_length_exceeded" and "prompt is too long" in str(error):
                 return -1
             raise
 
@@ -151,7 +156,7 @@ def test_a_harness_that_fails_costs_its_own_episode(fault):
         return length
 
     _, trainer = talked(failing, tool_timeout=3)
-    assert logged(trainer, "episodes/ended/crashed") == [1 / 8]
+    assert logged(trainer, "episodes/ended/policy_error") == [1 / 8]
     assert_one_step_matches(trainer)
 
 
@@ -259,3 +264,132 @@ def test_an_evaluation_never_waits_for_the_places_of_episodes_that_were_started_
     options = {"max_steps": 3, "eval_strategy": "steps", "eval_steps": 1, "extra": {"eval_dataset": [{}]}}
     _, trainer = talked(asking_once, harness_concurrency=2, max_staleness=1, **options)
     assert len(logged(trainer, "eval_reward")) == 3 and logged(trainer, "episodes/ended/crashed") == [0] * 3
+
+
+def test_a_client_that_raises_at_a_cut_turn_earns_the_penalty():
+    async def parsing(row, base_url):
+        await client_for(base_url).chat.completions.parse(model="policy", messages=HI)
+        return 1
+
+    samples, trainer = played(asking("hi", "hi"), harness=parsing, max_completion_length=2)
+    assert {(each.reward, each.transcript.ending) for each in samples} == {(0, "episode_length")}
+    assert logged(trainer, "episodes/policy_error_ratio") == [1]
+
+
+def test_a_request_that_the_endpoint_does_not_support_is_not_the_policys_fault():
+    async def demanding(row, base_url):
+        await ask(base_url)
+        await ask(base_url, n=row["n"])
+        return 1
+
+    samples, _ = talked(demanding, [{"n": 1}, {"n": 2}])
+    assert [each.reward for each in samples] == [1] * 4 + [None] * 4
+
+
+def hold_back(monkeypatch, is_slow, wait):
+    """Delay the turns whose prompts are of a length that `is_slow`."""
+    sample = Driver.sample
+
+    async def delayed(self, request):
+        if is_slow(len(request.ids)):
+            await wait()
+        return await sample(self, request)
+
+    monkeypatch.setattr(Driver, "sample", delayed)
+
+
+@pytest.mark.parametrize("retries", [True, False])
+def test_a_request_that_its_client_gave_up_on_is_recorded_once_and_not_blamed_on_the_policy(retries, monkeypatch):
+    is_stalled = [False]
+
+    async def impatient(row, base_url):
+        history = [*HI, (await ask(base_url, max_tokens=2)).choices[0].message, {"role": "user", "content": "x" * 120}]
+        is_stalled[0] = row["stalls"]
+        try:
+            await asyncio.wait_for(ask(base_url, history, max_tokens=2), 0.2 if row["stalls"] else 60)
+        except TimeoutError:
+            if not retries:
+                raise
+            is_stalled[0] = False
+            await ask(base_url, history, max_tokens=2)
+        return 1
+
+    hold_back(monkeypatch, lambda length: is_stalled[0] and length > 120, lambda: asyncio.sleep(60))
+    samples, _ = talked(impatient, [{"stalls": False}, {"stalls": True}], harness_concurrency=1)
+    assert [each.reward for each in samples] == [1] * 4 + [1 if retries else None] * 4
+    assert {len(each.transcript.messages) for each in samples if each.reward} == {3}
+
+
+@pytest.mark.parametrize("streams", [False, True])
+def test_a_long_wait_for_the_model_does_not_trip_a_read_timeout(streams, monkeypatch):
+    async def impatient(row, base_url):
+        answer = await ask(base_url, timeout=2, stream=streams)
+        return len([each async for each in answer]) // 2 if streams else len(answer.choices)
+
+    monkeypatch.setattr(endpoint, "_KEEP_ALIVE_SECONDS", 0.1)
+    hold_back(monkeypatch, bool, lambda: asyncio.sleep(2.5))
+    assert [each.reward for each in talked(impatient)[0]] == [1] * 8
+
+
+def test_under_staleness_no_request_waits_through_training():
+    running, seen = [], []
+
+    async def counted(row, base_url):
+        running.append(base_url)
+        for _ in range(row["turns"]):
+            await ask(base_url, max_tokens=2)
+        running.remove(base_url)
+        return 0
+
+    class Watching(TrainerCallback):
+        def on_step_end(self, *_, **__):
+            seen.append(len(running))
+
+    options = {"max_staleness": 1, "max_steps": 3, "per_device_train_batch_size": 4}
+    _, trainer = talked(counted, [{"turns": n} for n in (1, 8, 1)], extra={"callbacks": [Watching()]}, **options)
+    assert seen == [0] * 3 and max(logged(trainer, "sample/staleness_max")) == 1
+
+
+@pytest.mark.parametrize("may_raise_limit", [True, False])
+def test_no_episode_is_lost_to_the_limit_on_open_files(may_raise_limit, monkeypatch):
+    async def asking_once(row, base_url):
+        async with aiohttp.ClientSession() as session:
+            response = await session.post(f"{base_url}/chat/completions", data=with_messages(max_tokens=1))
+            return (await response.json())["usage"]["completion_tokens"]
+
+    limits, set_limit = resource.getrlimit(resource.RLIMIT_NOFILE), resource.setrlimit
+    if not may_raise_limit:  # a process that has lowered its hard limit cannot raise it again
+        monkeypatch.setattr(resource, "setrlimit", lambda *_: None)
+    set_limit(resource.RLIMIT_NOFILE, (len(os.listdir("/dev/fd")) + 100, limits[1]))
+    try:
+        samples, _ = talked(asking_once, num_generations=64, per_device_train_batch_size=128)
+    finally:
+        set_limit(resource.RLIMIT_NOFILE, limits)
+    assert [each.reward for each in samples] == [1] * 128
+
+
+def test_a_request_reads_as_it_does_in_vllms_server():
+    calls = [{"id": name, "function": {"name": "peek", "arguments": "{}"}} for name in "abc"]
+    messages = [
+        {"role": "user", "name": "Ann", "content": [{"type": "text", "text": each} for each in ("one", "two")]},
+        {"role": "assistant", "reasoning": "hm", "tool_calls": calls},
+        *({"role": "tool", "tool_call_id": name, "content": name} for name in "cab"),
+        {"role": "assistant", "reasoning_content": "so", "tool_calls": calls[::-1]},
+        *({"role": "tool", "tool_call_id": name, "content": name} for name in "axc"),
+    ]
+    request = ChatRequest.read({"messages": messages}, None)
+    assert request.messages[0] == {"role": "user", "name": "Ann", "content": "one\ntwo"}
+    assert "".join(each["content"] for each in request.messages if each["role"] == "tool") == "abccax"
+    assert [request.messages[n]["reasoning_content"] for n in (1, 5)] == ["hm", "so"]
+    answer = ChatAnswer(request, request.messages[1], True, 1, 1).whole()["choices"][0]["message"]
+    assert answer["reasoning"] == answer["reasoning_content"] == "hm"
+
+
+def test_tool_choice_none_keeps_the_tools_in_the_prompt_and_parses_no_call():
+    async def forbidding(row, base_url):
+        reply = (await ask(base_url, row["prompt"], tools=[get_json_schema(peek)], tool_choice="none")).choices[0]
+        return reply.finish_reason == "stop" and not reply.message.tool_calls and "peek" in reply.message.content
+
+    samples, trainer = played(asking("peek", "peek"), harness=forbidding)
+    assert [each.reward for each in samples] == [1] * 8
+    assert "Tools: peek" in trainer.processing_class.decode(samples[0].prompt.ids)

@@ -1,21 +1,24 @@
 """Tools from a real MCP server."""
 
 import asyncio
+import base64
+import json
 import os
 import socket
 import subprocess
 import sys
+import threading
 import time
 from contextlib import closing, contextmanager
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
 import pytest
 from mcp import MCPError
 
 from tests.support.agents import asking, assert_one_step_matches, by_argument, played
-from umbel import MCPTools
+from umbel import EnvironmentCrashError, MCPTools
 from umbel.episodes import mcp_connection
-from umbel.episodes.tools import EnvironmentCrashError
 
 COMMAND = (sys.executable, Path(__file__).parents[1] / "support/mcp_server.py")
 
@@ -231,3 +234,81 @@ def test_mistaken_arguments_and_a_missing_package(monkeypatch):
     monkeypatch.setitem(sys.modules, "mcp", None)
     with pytest.raises(ImportError, match="Add the `mcp` extra"):
         MCPTools("python")
+
+
+class Gateway(BaseHTTPRequestHandler):
+    """Answers each call with the next of its `statuses`, and then with its `content`."""
+
+    def log_message(self, *_):
+        pass
+
+    def reply(self, status, body, kind="application/json"):
+        self.send_response(status)
+        self.send_header("Content-Type", kind)
+        self.send_header("Content-Length", str(len(text := json.dumps(body).encode())))
+        self.end_headers()
+        self.wfile.write(text)
+
+    def do_POST(self):
+        request = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+        arguments, head = request.get("params", {}).get("arguments", {}), {"jsonrpc": "2.0", "id": request.get("id")}
+        self.server.calls += request["method"] == "tools/call"
+        results = {
+            "initialize": {
+                "protocolVersion": "2025-06-18",
+                "capabilities": {},
+                "serverInfo": {"name": "", "version": ""},
+            },
+            "tools/list": {"tools": [{"name": "echo", "inputSchema": {"type": "object"}}]},
+            "tools/call": {"content": arguments.get("content", [{"type": "text", "text": "fine"}])},
+        }
+        if "id" not in request:
+            self.reply(202, {})
+        elif statuses := arguments.get("statuses", [])[self.server.calls - 1 :]:
+            self.reply(
+                statuses[0],
+                head | {"error": {"code": -32603, "message": "No."}},
+                arguments.get("kind", "application/json"),
+            )
+        elif request["method"] in results:
+            self.reply(200, head | {"result": results[request["method"]]})
+        else:
+            self.reply(200, head | {"error": {"code": -32601, "message": "Unknown."}})
+
+
+@pytest.fixture
+def gateway(monkeypatch):
+    monkeypatch.setattr(mcp_connection, "_RETRY_SECONDS", (0, 0, 0))
+    with ThreadingHTTPServer(("127.0.0.1", 0), Gateway) as server:
+        server.calls = 0
+        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
+        with closing(MCPTools(url=f"http://127.0.0.1:{server.server_port}/mcp")) as source:
+            yield Calls(source)
+        server.shutdown()
+
+
+@pytest.mark.parametrize(
+    ("arguments", "error"),
+    [
+        *(({"statuses": [status]}, EnvironmentCrashError) for status in (401, 403, 404, 500, 502, 504)),
+        ({"statuses": [429] * 4}, EnvironmentCrashError),
+        ({"statuses": [200], "kind": "text/html"}, EnvironmentCrashError),
+        ({"content": 3}, EnvironmentCrashError),
+        ({"statuses": [200]}, MCPError),
+        ({"statuses": [400]}, MCPError),
+    ],
+)
+def test_an_outage_is_a_crash_and_a_tools_own_error_is_not(gateway, arguments, error):
+    with pytest.raises(error):
+        gateway("echo", **arguments)
+    assert gateway("echo") == "fine"
+
+
+def test_a_busy_server_is_asked_again(gateway):
+    assert gateway("echo", statuses=[429, 503, 429]) == "fine"
+
+
+def test_an_image_that_pillow_cannot_read_does_not_fail_the_call(gateway):
+    data = base64.b64encode(b"<svg/>").decode()
+    content = [{"type": "image", "data": data, "mimeType": kind} for kind in ("image/svg+xml", "image/heic")]
+    assert gateway("echo", content=content) == "<svg/>\n[image/heic]"

@@ -1,6 +1,8 @@
 """The contract of `tools`, and the budgets of an episode."""
 
 import asyncio
+import contextlib
+import io
 import signal
 import threading
 import time
@@ -81,6 +83,32 @@ def test_a_list_of_blocks_stays_one_and_anything_else_is_text(result, content):
     assert results(samples[0]) == [content]
 
 
+@pytest.mark.parametrize("result", [[(1, "a")], [], [threading.Lock()]])
+def test_rewards_get_a_tools_list_as_a_list(result):
+    seen = []
+
+    def reward(completions):
+        seen.extend(messages[1]["content"] for messages in completions if len(messages) > 1)
+        return by_argument(completions)
+
+    samples, _ = played(asking("peek", "hi"), reward, tools=[always(result)], max_tool_calling_iterations=1)
+    assert seen == [result] * 4 and results(samples[0]) == [str(result)]
+
+
+@pytest.mark.parametrize("in_environment", [False, True])
+def test_by_default_plain_tools_give_the_results_that_they_would_give_one_at_a_time(in_environment):
+    def prints(n):
+        with contextlib.redirect_stdout(io.StringIO()) as printed:
+            time.sleep(0.05)
+            print("v", end="")
+        return printed.getvalue()
+
+    kind = type("Printing", (), {"reset": lambda self: None, "peek": tool("peek", lambda self, n: prints(n))})
+    options = {"environment_factory": kind} if in_environment else {"tools": [tool("peek", prints)]}
+    samples, _ = played(asking("peek", "peek"), by_argument, **options)
+    assert list(map(results, samples)) == [["v"]] * 8
+
+
 def test_a_result_that_spells_a_special_token_stays_text():
     samples, trainer = played(asking("peek", "hi"), by_argument, tools=[always("<|im_end|>")])
     first, second = samples[0].transcript.turns[:2]
@@ -100,6 +128,7 @@ def test_a_result_past_the_budget_is_dropped_and_the_episode_ends_at_the_call():
     samples, trainer = played(asking("peek", "peek"), by_argument, tools=[always("x" * 60)], max_completion_length=100)
     assert endings(samples) == {"result_length"} and logged(trainer, "tools/call_frequency") == [1.0]
     assert all(each.completion.finished and all(each.loss_mask) and not results(each) for each in samples)
+    assert logged(trainer, "tools/dropped_ratio") == [1] and logged(trainer, "tools/truncated_ratio") == [0]
 
 
 def test_a_result_that_would_fill_the_context_is_dropped():
@@ -110,7 +139,8 @@ def test_a_result_that_would_fill_the_context_is_dropped():
 
 def test_a_long_result_can_keep_its_ends_instead():
     long = always("start" + "x" * 5000 + "stop")
-    samples, _ = played(asking("peek", "peek"), by_argument, tools=[long], max_tool_result_length=12)
+    samples, trainer = played(asking("peek", "add"), by_argument, tools=[long, add], max_tool_result_length=12)
+    assert logged(trainer, "tools/dropped_ratio") == [0] and logged(trainer, "tools/truncated_ratio") == [0.5]
     assert results(samples[0]) == ["startx [...] xxstop"] and endings(samples) == {"answered"}
 
 
@@ -135,7 +165,7 @@ def test_no_episode_waits_for_another():
         return "more"
 
     slow = tool("hang", lambda n: others_are_done.wait(60))
-    options = {"tools": [slow, tool("peek", quick)], "max_tool_calling_iterations": 2}
+    options = {"tools": [slow, tool("peek", quick)], "max_tool_calling_iterations": 2, "tool_concurrency": 8}
     samples, _ = played(asking("hang", "peek"), by_argument, **options)
     assert results(samples[0]) == ["True"]
 
@@ -177,10 +207,10 @@ def test_in_one_turn_plain_tools_run_in_order_and_async_ones_together():
     assert run(waits, sets) == ["True", "None"]
 
 
-def test_a_tool_that_needs_the_main_thread_can_have_it(caplog):
+def test_a_tool_that_needs_the_main_thread_can_have_it():
     alarmed = tool("peek", lambda n: signal.signal(signal.SIGUSR1, signal.SIG_DFL) and "set")
-    _, trainer = played(asking("peek", "peek"), by_argument, tools=[alarmed])
-    assert logged(trainer, "tools/failure_frequency") == [pytest.approx(1)] and "tools_in_main_thread" in caplog.text
+    with pytest.raises(RuntimeError, match="tools_in_main_thread=True"):
+        played(asking("peek", "peek"), by_argument, tools=[alarmed])
     _, trainer = played(asking("peek", "peek"), by_argument, tools=[alarmed], tools_in_main_thread=True)
     assert logged(trainer, "tools/failure_frequency") == [0]
 

@@ -449,3 +449,25 @@ def test_neither_the_tokenizer_nor_the_messages_change():
     )
     assert (tokenizer.backend_tokenizer.to_str(), tokenizer.chat_template, history, new) == before
     assert tokenizer.response_template is None
+
+
+@pytest.mark.parametrize(
+    ("schema", "text", "value"),
+    [
+        ({"$ref": "#/$defs/Box"}, '{"w": 1}', {"w": 1}),
+        ({"anyOf": [{"$ref": "#/$defs/Box"}, {"type": "null"}]}, "null", None),
+        ({"allOf": [{"$ref": "#/definitions/Level"}]}, "2", 2),
+        ({"enum": ["1", "2"]}, "2", "2"),
+        ({"$ref": "#/$defs/Endless"}, "2", "2"),
+        ({"$ref": "#/missing/Box"}, "2", "2"),
+    ],
+)
+def test_an_xml_argument_gets_the_type_behind_a_reference(schema, text, value):
+    tokenizer = chat_tokenizer("qwen-xml")
+    definitions = {"Box": {"type": "object"}, "Endless": {"$ref": "#/$defs/Endless"}}
+    parameters = {"properties": {"a": schema}, "$defs": definitions, "definitions": {"Level": {"enum": [1, 2]}}}
+    tools = [{"type": "function", "function": {"name": "f", "parameters": parameters}}]
+    prompt = tokenizer.apply_chat_template([{"role": "user", "content": "hi"}], add_generation_prompt=True)["input_ids"]
+    reply = f"</think>\n\n<tool_call>\n<function=f>\n<parameter=a>\n{text}\n</parameter>\n</function>\n</tool_call>"
+    ids = [*tokenizer.encode(reply, add_special_tokens=False), tokenizer.eos_token_id]
+    assert turn_format(tokenizer).parse(ids, prompt, tools)["tool_calls"][0]["function"]["arguments"] == {"a": value}

@@ -26,6 +26,13 @@ def test_a_batch_scores_as_each_text_does_alone(pad_id):
     assert reward(["x", "longer ", "zz", chat[0]], ["y", "one", "z", chat[1]]) == pytest.approx(expected, abs=1e-5)
 
 
+def test_a_tools_list_is_scored_as_the_text_that_the_policy_read():
+    reward, prompt = RewardModel(classifier(), tiny_tokenizer()), [{"role": "user", "content": "hi"}]
+    reply = {"role": "assistant", "content": "yo"}
+    first, second = ([reply, {"role": "tool", "content": each}, reply] for each in ([{"a": 1}], "[{'a': 1}]"))
+    assert reward([prompt], [first]) == reward([prompt], [second])
+
+
 def test_a_model_by_name_beside_a_function(tmp_path):
     model, tokenizer = classifier(), tiny_tokenizer()
     for part in (model, tokenizer):

@@ -114,8 +114,14 @@ def runs(processes):
         "unruly": sized(Unruly),
         "rows-differ": lambda: sized(rows=ROWS[int(os.environ.get("RANK", 0)) :])(),
         "dynamic-sampling": sized(rewards=sparse_reward, dynamic_sampling=True),
+        "penalized": sized(rewards=brittle_reward, reward_failure="penalize"),
         "evaluation": sized(extra={"eval_dataset": ROWS[:5]}, eval_strategy="steps", num_generations_eval=3, beta=0.1),
     }
+
+
+def brittle_reward(completion_ids):
+    """It is negative, so that a penalty depends on the part of the group that the other rank holds."""
+    return [-sum(ids) / 100 / (ids[0] % 3) for ids in completion_ids]
 
 
 def failing_once(function):

@@ -116,6 +116,16 @@ def as_text(value: Any) -> str:
     return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str)
 
 
+def are_blocks(value: Any) -> bool:
+    """Return whether the value is a list of text and image blocks, rather than some other list."""
+    kinds = ("text", "image")
+    return (
+        isinstance(value, list)
+        and bool(value)
+        and all(isinstance(each, Mapping) and each.get("type") in kinds and each["type"] in each for each in value)
+    )
+
+
 def texts(message: Message) -> list[str]:
     content = message.get("content") or ""
     return [content] if isinstance(content, str) else [block.get("text") or "" for block in content]

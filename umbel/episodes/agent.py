@@ -8,7 +8,7 @@ from umbel.data.messages import listed_messages
 from umbel.data.reader import CHAT_COLUMNS
 from umbel.episodes.calls import Caller
 from umbel.episodes.episode import Episode
-from umbel.episodes.threads import TrainersThread
+from umbel.episodes.threads import Gate, TrainersThread
 from umbel.transcript import Message, Transcript
 
 
@@ -23,20 +23,21 @@ class Agent(ABC):
         reward_names: The keys that it may put in a transcript's `rewards`.
         has_tools: Whether the chat template must be able to render calls.
         needs_rows: If not, it can do without a data set.
-        has_environments: Whether reward functions get objects that no checkpoint can hold.
-        uses_global_seeds: Whether a group shares its task only as long as nothing else draws random numbers.
+        holds_live_objects: Whether reward functions get objects that no checkpoint can hold.
+        has_deadlines: Whether its episodes may have time limits of their own, which would run on during training.
+        gate: Calls in the background pass through it.
         thread: The trainer's.
         delivered: The episodes that a trainer's hooks have got, or never will.
     """
 
     reward_names: Sequence[str] = ()
     has_tools = False
-    has_environments = False
+    holds_live_objects = False
     needs_rows = True
-    uses_global_seeds = False
+    has_deadlines = False
 
     def __init__(self) -> None:
-        self.thread = TrainersThread()
+        self.thread, self.gate = TrainersThread(), Gate()
         self.delivered: list[Transcript] = []
 
     @abstractmethod
@@ -48,7 +49,11 @@ class Agent(ABC):
 
     @abstractmethod
     async def play(self, episode: Episode, call: Caller) -> None:
-        """To its end."""
+        """Run the episode until it ends."""
+
+    def messages_for_rewards(self, transcript: Transcript) -> list[Message]:
+        """Return the episode's completion as reward functions get it."""
+        return transcript.messages
 
     def reward_keywords(self, transcripts: Sequence[Transcript | None]) -> dict[str, Any]:
         """What reward functions get about these episodes."""

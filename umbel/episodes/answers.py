@@ -9,12 +9,13 @@ from functools import partial
 from numbers import Real
 from typing import Any
 
-from umbel.episodes.calls import Caller
+from umbel.episodes.calls import Caller, EnvironmentTimeoutError
 from umbel.episodes.contents import Content, as_content, error_content
 from umbel.episodes.environments import Environment
 from umbel.episodes.episode import Episode
-from umbel.episodes.tools import EnvironmentCrashError, Tool, ToolResult
+from umbel.episodes.tools import Tool, ToolResult
 from umbel.report.text import visible
+from umbel.rewards.faults import is_infrastructure, message_of
 from umbel.transcript import Message
 from umbel.utils.calls import Outcome, caught, is_async
 from umbel.utils.copies import own_copy
@@ -24,16 +25,23 @@ logger = logging.getLogger(__name__)
 
 @dataclass
 class Answer:
+    """The messages that follow a turn.
+
+    Attributes:
+        lists: The results that were lists before they became text, by their places in `messages`.
+    """
+
     messages: list[Message] = field(default_factory=list)
     reward: float | None = None
     done: bool = False
+    lists: dict[int, list[Any]] = field(default_factory=dict)
 
     def add_reward(self, reward: Any, source: str) -> None:
         if reward is None:
             return
         value = reward.item() if hasattr(reward, "item") else reward
         if not isinstance(value, Real) or not math.isfinite(value):
-            raise TypeError(f"{source} gave the reward {reward!r:.80}. Give a finite number, or None.")
+            raise TypeError(visible(f"{source} gave the reward {reward!r:.80}. Give a finite number, or None."))
         self.reward = (self.reward or 0.0) + float(value)
 
 
@@ -75,16 +83,18 @@ class Toolbox:
         return answer
 
     async def _run(self, call: Mapping[str, Any], in_order: asyncio.Lock) -> Outcome | None:
-        """None if the episode has crashed before it."""
+        """None if the episode has failed before this call."""
         if (tool := self._tools.get(name := call["name"])) is None:
             return Outcome(error=LookupError(f"Tool {name} not found."))
         thread = self.environment.thread if self.environment and tool in self.own else None
         async with asyncio.Lock() if is_async(tool.function) else in_order:
-            if self.episode.transcript.ending == "crashed":
+            if self.episode.transcript.has_failed:
                 return None
             outcome = await self.call(tool.function, own_copy(call["arguments"]), thread)
-            if isinstance(outcome.error, EnvironmentCrashError):
-                self.episode.crash(f"The tool {name!r}", outcome.error)
+            # The policy reads any other error as the call's result, and the episode goes on.
+            error = outcome.error
+            if error is not None and (is_infrastructure(error) or isinstance(error, EnvironmentTimeoutError)):
+                self.episode.fail(f"The tool {name!r}", error)
         return outcome
 
     def _read(self, name: str, outcome: Outcome, answer: Answer) -> Content:
@@ -98,6 +108,8 @@ class Toolbox:
             result = result.content
         read = outcome if outcome.error else caught(partial(content_for, self.episode, result))
         if read.error is None:
+            if isinstance(result, list) and isinstance(read.result, str):
+                answer.lists[len(answer.messages)] = own_copy(result)
             return read.result
         transcript.failures += 1
         self._report(name, read.error)
@@ -105,11 +117,10 @@ class Toolbox:
 
     def _report(self, name: str, error: BaseException) -> None:
         """The model gets every error, so a fault in the tool itself could pass for the model's."""
-        if name in self._tools and name not in self.reported:
+        if name in self._tools and name not in self.reported and not self.episode.transcript.has_failed:
             self.reported.add(name)
-            hint = " If it needs the main thread, set `tools_in_main_thread=True`." * ("thread" in str(error)[:500])
-            what = f"The model's call of {name!r} failed with {type(error).__name__}: {error!s:.200}"
-            logger.warning("%s", visible(f"{what}\n`tools/failure_frequency` counts this and later failures.{hint}"))
+            what = f"The model's call of {name!r} failed with {type(error).__name__}: {message_of(error):.200}"
+            logger.warning("%s", visible(f"{what}\n`tools/failure_frequency` counts this and later failures."))
 
 
 @dataclass
@@ -129,12 +140,12 @@ class Stepper:
         name = f"{type(instance).__name__}.step"
         outcome = await self.call(partial(instance.step, message["content"]), {}, self.environment.thread)
         if outcome.error is not None:
-            self.episode.crash(name, outcome.error)
+            self.episode.fail(name, outcome.error)
             return answer
         if not isinstance(outcome.result, tuple) or len(outcome.result) not in (4, 5):
             raise TypeError(
-                f"{name} returned {outcome.result!r:.80}. Return (observation, reward, terminated, truncated, info). "
-                "To make it a tool instead, give it type hints and a docstring with `Args:`."
+                f"{name} returned {visible(repr(outcome.result)):.80}. Return (observation, reward, terminated, "
+                "truncated, info). To make it a tool instead, give it type hints and a docstring with `Args:`."
             )
         observation, reward, *ends, _ = outcome.result
         answer.add_reward(reward, name)

@@ -3,67 +3,90 @@
 import asyncio
 import inspect
 from collections.abc import Awaitable, Callable, Mapping
+from contextlib import nullcontext
 from functools import partial
 from typing import Any
 
 from umbel.episodes.rules import Rules
-from umbel.episodes.threads import OwnThread, TrainersThread
-from umbel.episodes.tools import EnvironmentCrashError
-from umbel.utils.calls import Outcome, in_a_thread, is_async, on_users_loop
+from umbel.episodes.threads import Gate, OwnThread, TrainersThread
+from umbel.rewards.calls import timeout_error
+from umbel.utils.calls import SECONDS_TO_UNWIND, Interruptible, Outcome, in_a_thread, is_async, on_users_loop
 from umbel.utils.timing import Timed
 
 _LOOKS = 20  # at the clock, within a time limit
+_ASYNC_CALLS_AT_ONCE = 64
+
+
+class EnvironmentTimeoutError(TimeoutError):
+    """A plain method of an environment passed its time limit, so the instance cannot take another call."""
 
 
 class Caller:
     """Makes the calls of all episodes under one set of rules.
 
+    Plain functions run one at a time unless the rules allow more, because they may share state such as `sys.stdout`.
+
     Args:
         thread: Where plain functions run. By default, each call has a thread of its own.
     """
 
-    def __init__(self, rules: Rules, thread: TrainersThread | None) -> None:
-        self._timeout, self._thread = rules.timeout, thread
-        self._places = asyncio.Semaphore(rules.concurrency)
+    def __init__(self, rules: Rules, thread: TrainersThread | None, gate: Gate) -> None:
+        self._timeout, self._thread, self._gate = rules.timeout, thread, gate
+        self._async_places = asyncio.Semaphore(rules.concurrency or _ASYNC_CALLS_AT_ONCE)
+        self._plain_places = self._async_places if rules.concurrency else asyncio.Semaphore(1)
 
     async def __call__(
         self,
         function: Callable[..., Any],
         arguments: Mapping[str, Any],
         thread: OwnThread | TrainersThread | None = None,
+        holds_gate: bool = False,
     ) -> Outcome:
-        """`thread` is an environment's. A call that hangs there is a crash, since no later one could run."""
-        thread, work = thread or self._thread, partial(function, **arguments)
-        async with self._places:
-            if is_async(function):
-                return await self._awaited(_later(work))
-            future = thread.submit(work) if thread else in_a_thread(work)
-            try:
-                timeout = None if isinstance(thread, TrainersThread) else self._timeout
-                outcome = await asyncio.wait_for(asyncio.wrap_future(future), timeout)
-            except TimeoutError:
-                if isinstance(thread, OwnThread):
-                    thread.is_stuck = True
-                return self._timed_out(EnvironmentCrashError if thread else TimeoutError)
-            return await self._awaited(outcome.result) if inspect.isawaitable(outcome.result) else outcome
+        """Call the function. The time that it waits for its turn does not count towards its limit.
 
-    async def _awaited(self, result: Awaitable[Any]) -> Outcome:
-        timed = Timed(result)
-        began = timed.clock()
-        outcome = await within(timed, self._timeout, lambda: timed.clock() - began)
-        return outcome or self._timed_out(TimeoutError)
+        Args:
+            thread: The thread of the environment that the function belongs to.
+            holds_gate: Whether the caller has the gate to itself.
+        """
+        work = partial(function, **arguments)
+        async with nullcontext() if holds_gate else self._gate.shared_async():
+            if not is_async(function):
+                async with self._plain_places:
+                    outcome = await self._run(Interruptible(work), thread or self._thread)
+                if not inspect.isawaitable(outcome.result):
+                    return outcome
+            async with self._async_places:
+                timed = Timed(_later(work) if is_async(function) else outcome.result)
+                began = timed.clock()
+                return await within(timed, self._timeout, lambda: timed.clock() - began, self._too_late)
 
-    def _timed_out(self, kind: type[Exception]) -> Outcome:
-        return Outcome(error=kind(f"The call gave no result within {self._timeout:g} s."))
+    async def _run(self, work: Interruptible, thread: OwnThread | TrainersThread | None) -> Outcome:
+        future = asyncio.wrap_future(thread.submit(work) if thread else in_a_thread(work))
+        try:
+            await asyncio.wait([future], timeout=None if isinstance(thread, TrainersThread) else self._timeout)
+            if future.done():
+                return future.result()
+            work.interrupt()
+            await asyncio.wait([future], timeout=SECONDS_TO_UNWIND)
+            if isinstance(thread, OwnThread):
+                thread.is_stuck = not future.done()
+            return Outcome(error=(EnvironmentTimeoutError if thread else TimeoutError)(self._too_late()))
+        finally:
+            future.cancel()
+
+    def _too_late(self) -> str:
+        return f"The call gave no result within {self._timeout:g} s."
 
 
-async def within(timed: Timed, timeout: float | None, seconds: Callable[[], float]) -> Outcome | None:
-    """Run it on the users' loop. None if the `seconds` that count against it reach `timeout` first."""
+async def within(
+    timed: Timed, timeout: float | None, seconds: Callable[[], float], message: Callable[[], str]
+) -> Outcome:
+    """Run it on the users' loop. It fails with `message` if the `seconds` that count against it reach `timeout`."""
     future = asyncio.wrap_future(on_users_loop(timed))
     try:
         while not future.done() and (timeout is None or not (timed.is_stuck(timeout) or seconds() >= timeout)):
             await asyncio.wait([future], timeout=timeout and timeout / _LOOKS)
-        return future.result() if future.done() else None
+        return future.result() if future.done() else Outcome(error=timeout_error(timed, message()))
     finally:
         future.cancel()
 

@@ -106,8 +106,9 @@ class Chat:
     def forget(self) -> None:
         self._begun = {}
 
-    def replied(self, context: Context, completion: Completion) -> Context:
-        message = self.format.parse(completion.id_array.tolist(), context.ids, context.options.get("tools"))
+    def replied(self, context: Context, completion: Completion, may_call: bool) -> Context:
+        tools = context.options.get("tools") if may_call else None
+        message = self.format.parse(completion.id_array.tolist(), context.ids, tools)
         return context.followed_by(completion.id_array, [message], 0)
 
     def extended(

@@ -3,6 +3,7 @@
 import json
 import secrets
 import time
+from bisect import bisect_right
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -36,6 +37,7 @@ class ChatRequest:
     """Its messages are as chat templates take them.
 
     Attributes:
+        may_call: False under `tool_choice="none"`. The tools stay in the prompt, but no call is parsed.
         ignored: The fields that it set to no effect, such as `temperature`.
     """
 
@@ -43,6 +45,7 @@ class ChatRequest:
     tools: list[dict[str, Any]]
     max_tokens: int | None
     stops: list[str]
+    may_call: bool
     streams: bool
     wants_usage: bool
     model: str
@@ -63,9 +66,10 @@ class ChatRequest:
         options = given.get("stream_options", {})
         return cls(
             _read_messages(given.get("messages"), read_image),
-            [] if given.get("tool_choice") == "none" else _read_tools(given.get("tools", [])),
+            _read_tools(given.get("tools", [])),
             limit,
             stops,
+            may_call=given.get("tool_choice") != "none",
             streams=bool(given.get("stream")),
             wants_usage=isinstance(options, dict) and bool(options.get("include_usage")),
             model=str(given.get("model", "policy")),
@@ -102,6 +106,8 @@ class ChatAnswer:
 
     def _message(self) -> Message:
         message = dict(self.message)
+        if "reasoning_content" in message:  # clients differ in which name they read
+            message["reasoning"] = message["reasoning_content"]
         if calls := message.pop("tool_calls", None):
             functions = (each["function"] for each in calls)
             written = ({"name": each["name"], "arguments": json.dumps(each["arguments"])} for each in functions)
@@ -121,19 +127,29 @@ def _read_messages(given: Any, read_image: Callable[[str], Any]) -> list[Message
     _require(_is_list_of(given, dict) and bool(given), "`messages` must be a list of at least one object.")
     messages: list[Message] = []
     called: dict[str, str] = {}
+    order: dict[str, int] = {}
+    results: list[int] = []  # for each of the tool results at the end of `messages`, the number of its call
     for each in given:
         role = each.get("role")
         _require(isinstance(role, str) and role in _ROLES, f"A message's `role` must be one of {list(_ROLES)}.")
         message = {"role": _ROLES[role], "content": _read_content(each.get("content"), read_image)}
-        if isinstance(each.get("reasoning_content"), str):
-            message["reasoning_content"] = each["reasoning_content"]
+        if isinstance(reasoning := each.get("reasoning") or each.get("reasoning_content"), str):
+            message["reasoning_content"] = reasoning
         if calls := each.get("tool_calls"):
             _require(_is_list_of(calls, dict), "`tool_calls` must be a list of objects.")
             message["tool_calls"] = [{"type": "function", "function": _read_call(call)} for call in calls]
             called |= {str(call.get("id")): call["function"]["name"] for call in calls}
-        if role == "tool":
-            message["name"] = called.get(str(each.get("tool_call_id"))) or str(each.get("name") or "tool")
-        messages.append(message)
+            order = {str(call["id"]): number for number, call in enumerate(calls) if call.get("id")}
+        if role != "tool":
+            messages.append(message | ({"name": each["name"]} if isinstance(each.get("name"), str) else {}))
+            results = []
+            continue
+        call_id = str(each.get("tool_call_id"))
+        message["name"] = called.get(call_id) or str(each.get("name") or "tool")
+        # Most templates show no ids, so the policy can match results to calls only by their order.
+        place = bisect_right(results, number := order.get(call_id, len(order)))
+        messages.insert(len(messages) - len(results) + place, message)
+        results.insert(place, number)
     return messages
 
 
@@ -150,7 +166,7 @@ def _read_content(content: Any, read_image: Callable[[str], Any]) -> str | list[
                 blocks.append({"type": "image", "image": read_image(url)})
             case _:
                 raise RequestError("A part must be text, or an image as a `data:` URL. Nothing is fetched.")
-    return blocks if any("image" in block for block in blocks) else "".join(block["text"] for block in blocks)
+    return blocks if any("image" in block for block in blocks) else "\n".join(block["text"] for block in blocks)
 
 
 def _read_call(call: Mapping[str, Any]) -> dict[str, Any]:

@@ -1,11 +1,12 @@
 """From what a tool or an environment returns to the content of a message."""
 
-from collections.abc import Mapping
 from typing import Any, TypeAlias
 
 from PIL import Image
 
 from umbel.data.images import read_image
+from umbel.data.messages import are_blocks
+from umbel.rewards.faults import message_of
 from umbel.transcript import Message
 
 Content: TypeAlias = str | list[dict[str, Any]]
@@ -14,7 +15,7 @@ Content: TypeAlias = str | list[dict[str, Any]]
 def as_content(value: Any, index: int, most_pixels: int) -> Content:
     """A list of blocks stays one, with its images decoded. Anything else becomes text."""
     value = [{"type": "image", "image": value}] if isinstance(value, Image.Image) else value
-    if not (isinstance(value, list) and value and all(map(_is_block, value))):
+    if not are_blocks(value):
         return str(value)
     return [
         {"type": "image", "image": read_image(block["image"], index, most_pixels)}
@@ -25,7 +26,7 @@ def as_content(value: Any, index: int, most_pixels: int) -> Content:
 
 
 def error_content(error: BaseException) -> str:
-    message = f"The tool exited with status {error.code}." if isinstance(error, SystemExit) else str(error)
+    message = f"The tool exited with status {error.code}." if isinstance(error, SystemExit) else message_of(error)
     return str({"error": message})
 
 
@@ -41,7 +42,3 @@ def _as_blocks(content: Content) -> list[dict[str, Any]]:
     if isinstance(content, str):
         return [{"type": "text", "text": content}] if content else []
     return content
-
-
-def _is_block(value: Any) -> bool:
-    return isinstance(value, Mapping) and any(value.get("type") == kind and kind in value for kind in ("text", "image"))

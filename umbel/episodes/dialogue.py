@@ -4,8 +4,9 @@ import base64
 import time
 from bisect import bisect_left
 from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import cache, partial
+from itertools import takewhile
 from typing import Any, NamedTuple
 
 from umbel.data.images import read_image
@@ -24,6 +25,16 @@ class _Known(NamedTuple):
     context: Context | None
 
 
+@dataclass
+class _Asked:
+    """A request's history, and whether the harness has had a reply to it."""
+
+    keys: list[Any]
+    tools: list[dict[str, Any]]
+    context: Context | None
+    is_answered: bool = False
+
+
 class Dialogue:
     """A request that continues an earlier one and its answer is appended to it. Any other starts a new sequence.
 
@@ -32,16 +43,18 @@ class Dialogue:
 
     Attributes:
         is_out_of_room: Whether a request has been refused for its length.
+        was_refused: Whether the latest request was refused for another reason, such as a field that is not supported.
     """
 
     def __init__(self, episode: Episode, on_ignored: Callable[[set[str]], None]) -> None:
         self._episode, self._on_ignored = episode, on_ignored
         self._known: list[_Known] = []
+        self._asked: list[_Asked] = []
         self._open = 0
         # Each request holds all the earlier images and texts again. They are decoded, and kept, only once.
         self._image, self._texts = cache(partial(_image_at, episode)), dict[str, str]()
         self.keep_time_by(time.monotonic)
-        self.is_out_of_room = False
+        self.is_out_of_room = self.was_refused = False
 
     def keep_time_by(self, clock: Callable[[], float]) -> None:
         self._clock, self._last_heard = clock, clock()
@@ -50,15 +63,34 @@ class Dialogue:
     def idle_seconds(self) -> float:
         return 0.0 if self._open else self._clock() - self._last_heard
 
+    @property
+    def has_unanswered(self) -> bool:
+        """Whether the harness gave up on a request, or ended, while the policy was still working on it."""
+        return not all(each.is_answered for each in self._asked)
+
     async def respond(self, body: Any) -> ChatAnswer:
-        episode = self._episode
+        episode, self.was_refused = self._episode, True
         request = ChatRequest.read(body, self._image)
         self._on_ignored(request.ignored)
         keys = list(map(self._key, request.messages))
-        context = self._context_for(request, keys)
+        # A client sends a request again after a time-out. Its messages must be recorded, and paid for, only once.
+        asked = next((each for each in self._asked if each.keys == keys and each.tools == request.tools), None)
+        if asked is None:
+            self._asked.append(asked := _Asked(keys, request.tools, self._context_for(request, keys)))
+        self.was_refused = False
+        if (context := asked.context) is None or episode.room_after(context) < 1:
+            self.is_out_of_room, asked.is_answered = True, True
+            # LiteLLM and LangChain recognise an overflow by the words "prompt is too long".
+            raise RequestError(
+                "The prompt is too long: the episode has no room left for a reply within `max_completion_length` and "
+                "the model's context.",
+                "context_length_exceeded",
+            )
         self._open += 1
         try:
-            reply = await episode.reply(context, request.max_tokens, partial(self._until_stop, request.stops))
+            cut = partial(self._until_stop, request.stops)
+            reply = await episode.reply(context, request.max_tokens, cut, request.may_call)
+            asked.is_answered = True
         finally:
             self._open, self._last_heard = self._open - 1, self._clock()
 
@@ -72,7 +104,8 @@ class Dialogue:
         self._known.append(_Known([*keys, self._key(message)], request.tools, None if met else reply.after))
         return ChatAnswer(request, message, reply.completion.finished, len(context.ids), reply.completion.length)
 
-    def _context_for(self, request: ChatRequest, keys: list[Any]) -> Context:
+    def _context_for(self, request: ChatRequest, keys: list[Any]) -> Context | None:
+        """Record the request's new messages. Return None if they leave no room for a reply."""
         episode = self._episode
         if request.tools:
             episode.chat.require_tools()
@@ -83,12 +116,10 @@ class Dialogue:
             context = episode.extend(known.context, new)
         elif (context := episode.begin(request.messages, request.tools)) and request.messages is not episode.prompt:
             episode.note(context, new)
-        if context is None:
-            self.is_out_of_room = True
-            raise RequestError(
-                "The episode has no room left for a reply, within `max_completion_length` and the model's context.",
-                "context_length_exceeded",
-            )
+        latest = takewhile(lambda message: message["role"] != "assistant", reversed(new))
+        results = sum(message["role"] == "tool" for message in latest)
+        episode.transcript.results += results
+        episode.transcript.dropped_results += results if context is None else 0
         return context
 
     def _until_stop(self, stops: list[str], completion: Completion) -> Completion:

@@ -4,7 +4,7 @@ import asyncio
 import json
 import secrets
 from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from typing import Any, TypeAlias
 
 from aiohttp import web
@@ -13,6 +13,7 @@ from umbel.episodes.chat_api import ChatAnswer
 
 MOST_BYTES = 32 * 2**20  # in a request's body
 _BACKLOG = 4096  # a whole rollout connects at once
+_KEEP_ALIVE_SECONDS = 2.0
 
 Responder: TypeAlias = Callable[[Any], Awaitable[ChatAnswer]]
 
@@ -64,17 +65,13 @@ class Endpoint:
         try:
             if (request.content_length or 0) > MOST_BYTES:
                 raise web.HTTPRequestEntityTooLarge(MOST_BYTES, request.content_length or 0)
-            answer = await respond(json.loads(await request.read()))
+            return await _answer(request, respond, json.loads(await request.read()))
         except web.HTTPRequestEntityTooLarge:
             return _error(413, "request_too_large", f"A request may have {MOST_BYTES:,} bytes. Send less.")
         except (ValueError, NotImplementedError, RecursionError) as error:
             return _error(400, getattr(error, "code", "invalid_request"), f"{error!s:.2000}")
         finally:
             tasks.discard(task)
-        if not answer.request.streams:
-            return web.json_response(answer.whole())
-        events = [*map(json.dumps, answer.chunks()), "[DONE]"]
-        return web.Response(text="".join(f"data: {each}\n\n" for each in events), content_type="text/event-stream")
 
     async def _list_models(self, request: web.Request) -> web.Response:
         if request.match_info["key"] not in self._episodes:
@@ -84,6 +81,31 @@ class Endpoint:
 
     async def _refuse(self, _: web.Request) -> web.Response:
         return _error(404, "not_found", "Only `chat/completions` and `models` are served, under an episode's base URL.")
+
+
+async def _answer(request: web.Request, respond: Responder, body: Any) -> web.StreamResponse:
+    """Send filler while a turn waits for the model, so that the client's read timeout does not end the episode.
+
+    A request that is refused is refused at once, so the filler never commits to a wrong status.
+    """
+    streams, response = isinstance(body, dict) and bool(body.get("stream")), web.StreamResponse()
+    response.content_type, response.charset = "text/event-stream" if streams else "application/json", "utf-8"
+    turn = asyncio.ensure_future(respond(body))
+    try:
+        with suppress(ConnectionError):  # the client has gone
+            while not (await asyncio.wait([turn], timeout=_KEEP_ALIVE_SECONDS))[0]:
+                await response.prepare(request)
+                await response.write(b": waiting\n\n" if streams else b"\n")
+            answer = turn.result()
+            if streams:
+                text = "".join(f"data: {each}\n\n" for each in [*map(json.dumps, answer.chunks()), "[DONE]"])
+            else:
+                text = json.dumps(answer.whole())
+            await response.prepare(request)
+            await response.write_eof(text.encode())
+        return response
+    finally:
+        turn.cancel()
 
 
 def _unknown_key() -> web.Response:

@@ -12,6 +12,7 @@ from umbel.episodes.calls import Caller
 from umbel.episodes.threads import OwnThread, TrainersThread
 from umbel.episodes.tools import Tool, returns
 from umbel.report.text import visible
+from umbel.rewards.faults import caused_by, is_printable, message_of
 from umbel.utils.calls import Outcome, on_users_loop
 
 logger = logging.getLogger(__name__)
@@ -66,7 +67,10 @@ class Pool:
         if (made := future.result()).error is not None:
             own.stop()
             made.error.add_note("`environment_factory` is called without arguments, and must make an environment.")
-            raise made.error
+            if is_printable(made.error):
+                raise made.error
+            what = f"`environment_factory` raised {type(made.error).__name__}: {message_of(made.error):.2000}"
+            raise caused_by(made.error, RuntimeError(visible(what)))
         self._idle = [Environment(first := made.result, own)]
         self._live, self._closing = {id(first)}, list[Future[Outcome]]()
         self.name = type(first).__name__

@@ -10,6 +10,7 @@ from umbel.episodes.contents import Content, with_addition
 from umbel.episodes.rules import Rules, least
 from umbel.episodes.sequences import Reply, as_sample
 from umbel.generation import Request
+from umbel.rewards.faults import is_infrastructure, message_of, needs_main_thread
 from umbel.transcript import Ending, Message, Transcript
 from umbel.types import Completion, Prompt, Sample
 from umbel.utils.seeds import derive_seed
@@ -23,7 +24,7 @@ class Episode:
         prompt: The messages that it began with.
         replies: In the order of their messages in the transcript.
         is_early: Whether it was started ahead of the step that will ask for it.
-        cause: Of its crash.
+        cause: The error that ended it, if any.
         draw: Gives the policy's completion. Whoever plays it sets this first.
     """
 
@@ -88,14 +89,21 @@ class Episode:
         context: Context,
         max_tokens: int | None = None,
         cut: Callable[[Completion], Completion] = lambda completion: completion,
+        may_call: bool = True,
     ) -> Reply:
-        """The policy's turn, which there must be room for. `cut` may end it earlier."""
+        """Sample the policy's turn, which there must be room for.
+
+        Args:
+            cut: May end the turn earlier.
+            may_call: If false, a tool call stays text in the reply's content.
+        """
         room, seed = self.room_after(context), derive_seed(self.request.seed, "turn", self._asked)
         self._asked += 1
         limit = least(room, self.rules.turn_tokens, max_tokens)
         completion = cut(await self.draw(Request(context.ids, seed, limit, context.images)))  # type: ignore[arg-type]
         self._spent += completion.length
-        reply = Reply(context, completion, self.chat.replied(context, completion), len(self.transcript.messages))
+        after = self.chat.replied(context, completion, may_call)
+        reply = Reply(context, completion, after, len(self.transcript.messages))
         self.replies.append(reply)
         self.transcript.messages.append(reply.message)
         if not completion.finished and limit in (room, self.rules.turn_tokens):  # and not the asker's own limit
@@ -109,14 +117,25 @@ class Episode:
         return least(in_episode, None if rules.context is None else rules.context - len(context.ids))
 
     def end(self, ending: Ending) -> None:
-        """The last word counts, except that a crash is final."""
-        if self.transcript.ending != "crashed":
+        """Record why the episode ended. A later reason replaces an earlier one, unless that was an error."""
+        if not self.transcript.has_failed:
             self.transcript.ending = ending
 
+    def fail(self, what: str, error: BaseException) -> None:
+        """End the episode with an error that `what` raised, and decide whose fault that is."""
+        transcript = self.transcript
+        if not self.replies or is_infrastructure(error):
+            self.crash(what, error)
+        elif not transcript.has_failed:
+            # A harness often raises because a turn was cut. The episode then still counts as truncated.
+            self.end("policy_error" if transcript.ending == "answered" else transcript.ending)
+            transcript.error, self.cause = _described(what, error), error
+
     def crash(self, what: str, error: BaseException | None = None) -> None:
-        cause = "" if error is None else f" failed with {type(error).__name__}: {error!s:.2000}"
+        """End the episode with a failure that is known not to be the policy's."""
         if self.transcript.ending != "crashed":
-            self.transcript.ending, self.transcript.error, self.cause = "crashed", what + cause, error
+            self.transcript.ending, self.cause = "crashed", error
+            self.transcript.error = what if error is None else _described(what, error)
 
     def sample(self) -> Sample:
         prompt = self.request
@@ -124,3 +143,8 @@ class Episode:
             row = {**prompt.row, "prompt": self.prompt}
             prompt = replace(prompt, ids=self._first.ids, row=row, images=self._first.images)
         return as_sample(prompt, self.replies, self.transcript)
+
+
+def _described(what: str, error: BaseException) -> str:
+    remedy = " (If a tool or an environment needs the main thread, set `tools_in_main_thread=True`.)"
+    return f"{what} failed with {type(error).__name__}: {message_of(error):.2000}{remedy * needs_main_thread(error)}"

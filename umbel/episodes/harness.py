@@ -3,8 +3,9 @@
 import asyncio
 import inspect
 import logging
+import sys
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import AbstractAsyncContextManager, nullcontext
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -14,6 +15,7 @@ from umbel.episodes.dialogue import Dialogue
 from umbel.episodes.endpoint import Endpoint
 from umbel.episodes.episode import Episode
 from umbel.report.text import visible
+from umbel.rewards.faults import is_timeout
 from umbel.rewards.runner import function_name
 from umbel.utils.calls import Outcome, in_a_thread, lasting_loop
 from umbel.utils.copies import own_copy
@@ -22,10 +24,15 @@ from umbel.utils.timing import Timed
 logger = logging.getLogger(__name__)
 
 _SECONDS_TO_STOP = 10.0
+_WANTED_FILES = 65536
+_RESERVED_FILES = 256  # for the trainer itself
+_FILES_PER_EPISODE = 8  # both ends of its connection, and the pipes and event loop of a typical harness
 
 
 class HarnessAgent(Agent):
     """`harness(row, base_url)` returns the reward. If it has a parameter `seed`, it also gets its group's."""
+
+    has_deadlines = True
 
     def __init__(self, harness: Callable[..., Any]) -> None:
         super().__init__()
@@ -36,7 +43,7 @@ class HarnessAgent(Agent):
         except TypeError as error:
             raise TypeError(f"`harness` must be a function of a row and a base URL: {error}.") from error
         self._harness, self._endpoint = harness, Endpoint()
-        self._places: dict[tuple[int | None, bool], AbstractAsyncContextManager[Any]] = {}
+        self._places: dict[tuple[int | None, bool], asyncio.Semaphore] = {}
         self._warned_of: set[str] = set()
         self.reward_names = [function_name(harness)]
 
@@ -48,35 +55,32 @@ class HarnessAgent(Agent):
 
     async def play(self, episode: Episode, call: Caller) -> None:
         # Early episodes may hold their places until the next step, so an evaluation could never get one of those.
-        limit = episode.rules.harness_concurrency
-        async with self._places.setdefault(
-            (limit, episode.is_early), asyncio.Semaphore(limit) if limit else nullcontext()
-        ):
+        if (key := (episode.rules.harness_concurrency, episode.is_early)) not in self._places:
+            most = _episodes_at_once()
+            self._places[key] = asyncio.Semaphore(episode.rules.harness_concurrency or most)
+        async with self._places[key]:
             dialogue = Dialogue(episode, self._report_ignored)
             async with self._endpoint.serving(dialogue.respond) as url:
                 seed = {"seed": episode.group_seed} if self._takes_seed else {}
                 work = partial(self._harness, own_copy(dict(episode.request.row)), url, **seed)
                 outcome = await _unless_idle(work, dialogue, episode.rules.timeout)
-        name, error = self.reward_names[0], outcome.error
-        if error is not None and not dialogue.is_out_of_room:
-            return episode.crash("The harness", error)
-        # Running out of room is the policy's own doing. Left out of the baseline, it would be a way to dodge failure.
-        episode.transcript.rewards[name] = outcome.result if error is None else 0.0
-        if error is not None:
-            self._warn_once("room", f"A harness that ran out of room raised {error!r:.200}. Such episodes earn 0.")
-        return episode.end("episode_length") if dialogue.is_out_of_room else None
+        if dialogue.is_out_of_room:
+            episode.end("episode_length")
+        if outcome.error is None:
+            episode.transcript.rewards[self.reward_names[0]] = outcome.result
+        elif dialogue.was_refused or (dialogue.has_unanswered and is_timeout(outcome.error)):
+            episode.crash("The harness", outcome.error)  # the endpoint let it down
+        else:
+            episode.fail("The harness", outcome.error)
 
     def close(self) -> None:
         if self._endpoint.is_running:
             asyncio.run_coroutine_threadsafe(self._endpoint.stop(), lasting_loop("episodes")).result(_SECONDS_TO_STOP)
 
     def _report_ignored(self, names: set[str]) -> None:
-        for name in sorted(names):
-            self._warn_once(name, f"The harness's requests set {name!r:.80}, which has no effect. The config decides.")
-
-    def _warn_once(self, subject: str, message: str) -> None:
-        if subject not in self._warned_of:
-            self._warned_of.add(subject)
+        for name in sorted(names - self._warned_of):
+            self._warned_of.add(name)
+            message = f"The harness's requests set {name!r:.80}, which has no effect. The config decides."
             logger.warning("%s", visible(message))
 
 
@@ -91,5 +95,20 @@ async def _unless_idle(work: Callable[[], Any], dialogue: Dialogue, timeout: flo
 
     timed = Timed(run())
     dialogue.keep_time_by(timed.clock)
-    outcome = await within(timed, timeout, lambda: dialogue.idle_seconds)
-    return outcome or Outcome(error=TimeoutError(f"It made no request for `tool_timeout` = {timeout:g} s."))
+    return await within(
+        timed, timeout, lambda: dialogue.idle_seconds, lambda: f"It made no request for `tool_timeout` = {timeout:g} s."
+    )
+
+
+def _episodes_at_once() -> int:
+    """Raise the soft limit on open files as far as is allowed, and return how many episodes fit within it."""
+    limit = _WANTED_FILES
+    if sys.platform != "win32":
+        import resource
+
+        soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+        if 0 <= soft < limit:
+            with suppress(ValueError, OSError):
+                resource.setrlimit(resource.RLIMIT_NOFILE, (limit if hard < 0 else min(limit, hard), hard))
+            limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+    return max(limit - _RESERVED_FILES, limit // 4, _FILES_PER_EPISODE) // _FILES_PER_EPISODE

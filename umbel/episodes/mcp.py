@@ -19,6 +19,8 @@ from PIL import Image
 
 from umbel.episodes.mcp_connection import Connection, Request, Transport, Worker, list_tools, over_http, over_stdio
 from umbel.episodes.tools import Tool, ToolSource
+from umbel.report.text import visible
+from umbel.rewards.faults import caused_by
 
 
 class MCPTools(ToolSource):
@@ -87,7 +89,8 @@ class MCPTools(ToolSource):
         try:
             return self._submit(partial(list_tools, seconds=self._start_timeout)).result()
         except Exception as error:
-            raise ConnectionError(f"{error}\n{self._remedy}") from error
+            failure = caused_by(error, ConnectionError(visible(f"{error}\n{self._remedy}")))
+        raise failure
 
     def _chosen(self, listed: dict[str, Any]) -> list[Any]:
         if not listed:
@@ -132,9 +135,19 @@ def _content(result: Any) -> str | list[dict[str, Any]]:
 
 def _block(content: Any) -> dict[str, Any]:
     if content.type == "image":
-        image = Image.open(io.BytesIO(base64.b64decode(content.data)))
-        image.load()  # so that a broken one is this call's error
-        return {"type": "image", "image": image}
+        return _image_block(content.data, content.mime_type)
     source = getattr(content, "resource", content)
     text = getattr(source, "text", None)
     return {"type": "text", "text": f"[{getattr(source, 'uri', content.type)}]" if text is None else text}
+
+
+def _image_block(data: str, mime_type: str) -> dict[str, Any]:
+    """The call has succeeded even if Pillow cannot read its image. An SVG is given as its source."""
+    try:
+        if "svg" in mime_type:
+            return {"type": "text", "text": base64.b64decode(data).decode(errors="replace")}
+        image = Image.open(io.BytesIO(base64.b64decode(data)))
+        image.load()
+    except Exception:  # Pillow's decoders raise errors of many kinds
+        return {"type": "text", "text": f"[{mime_type}]"}
+    return {"type": "image", "image": image}

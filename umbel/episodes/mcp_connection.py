@@ -1,6 +1,7 @@
 """The connection to an MCP server, on a loop of its own: starting it, watching it, and starting it again."""
 
 import asyncio
+import json
 import logging
 import math
 import os
@@ -12,12 +13,16 @@ from contextlib import AbstractAsyncContextManager, asynccontextmanager, context
 from functools import partial
 from typing import Any, TextIO, TypeAlias
 
-from umbel.episodes.tools import EnvironmentCrashError
+from umbel.report.text import visible
+from umbel.rewards.faults import EnvironmentCrashError
 
 Transport: TypeAlias = Callable[[deque[str]], AbstractAsyncContextManager[Any]]  # it takes a place for stderr's lines
 Request: TypeAlias = Callable[[Any], Awaitable[Any]]  # it takes an `mcp.Client`
 
 _CHECK_SECONDS = 5.0
+_RETRY_SECONDS = (0.5, 1.0, 2.0)
+_BUSY_STATUSES = {429, 503}  # the server has not run the call, so it is safe to send it again
+_ARGUMENT_STATUSES = {400, 413, 422}  # the only failures of HTTP that a call's arguments can cause
 _logger = logging.getLogger(__name__)
 
 
@@ -87,6 +92,8 @@ class Connection:
 
     async def send(self, request: Request) -> Any:
         from mcp import MCPError
+        from mcp.types import CONNECTION_CLOSED, PARSE_ERROR
+        from pydantic import ValidationError
 
         client = await self._unless_ended(asyncio.shield(self._client))
         answers = self._answers
@@ -100,12 +107,17 @@ class Connection:
             self._answers_when_cancelled = self._answers
             self._start_check()
             raise
-        except MCPError:  # which may be about this request, or about the connection
+        except MCPError as error:  # which may be about this request, or about the connection
             self._start_check()
             await self.settled()
             if self.task.done():
                 raise self._crash() from None
+            # The policy chooses only a call's arguments, so these cannot be its fault.
+            if error.code in (CONNECTION_CLOSED, PARSE_ERROR):
+                raise self._crash(f"failed with {_described(error)}") from None
             raise
+        except ValidationError as error:
+            raise self._crash(f"sent a result that is not valid: {_described(error)}") from None
         self._answers += 1
         return result
 
@@ -148,9 +160,11 @@ class Connection:
         except Exception as error:
             self.end(f"failed with {_described(error)}")
 
-    def _crash(self) -> EnvironmentCrashError:
+    def _crash(self, reason: str | None = None) -> EnvironmentCrashError:
         output = ["Its last output was:", *(f"  {line}" for line in self._stderr)] if self._stderr else []
-        return EnvironmentCrashError("\n".join([f"The MCP server `{self._name}` {self._reason}.", *output]))
+        return EnvironmentCrashError(
+            visible("\n".join([f"The MCP server `{self._name}` {reason or self._reason}.", *output]))
+        )
 
 
 @asynccontextmanager
@@ -171,13 +185,46 @@ async def over_stdio(
 async def over_http(url: str, headers: Mapping[str, str] | None, _: deque[str]) -> AsyncIterator[Any]:
     import httpx2
     from mcp.client.streamable_http import streamable_http_client
+    from mcp.types import CONNECTION_CLOSED
+
+    class Client(httpx2.AsyncClient):
+        """The MCP client drops a response's status, so an outage would look like an error of the tool's own."""
+
+        async def send(self, request: Any, **options: Any) -> Any:
+            response = await super().send(request, **options)
+            if _is_answer(response) or not _is_tool_call(request):
+                return response
+            for seconds in _RETRY_SECONDS:
+                if response.status_code in _BUSY_STATUSES:
+                    await response.aclose()
+                    await asyncio.sleep(seconds)
+                    response = await super().send(request, **options)
+            if _is_answer(response):
+                return response
+            await response.aclose()
+            status = response.status_code if response.is_error else 502
+            error = {"code": CONNECTION_CLOSED, "message": f"HTTP status {response.status_code} without a result"}
+            return httpx2.Response(status, json={"jsonrpc": "2.0", "id": None, "error": error}, request=request)
 
     # The caller limits how long a call may take, and how long its result may be.
     async with (
-        httpx2.AsyncClient(headers=headers, timeout=httpx2.Timeout(30, read=None, pool=None)) as http,
+        Client(headers=headers, timeout=httpx2.Timeout(30, read=None, pool=None)) as http,
         streamable_http_client(url, http_client=http, max_sse_event_size=None) as streams,
     ):
         yield streams
+
+
+def _is_answer(response: Any) -> bool:
+    """Return whether the server dealt with the request. A gateway may send its own error page with status 200."""
+    kind = response.headers.get("content-type", "").lower()
+    has_result = response.status_code == 200 and kind.startswith(("application/json", "text/event-stream"))
+    return has_result or response.is_redirect or response.status_code in _ARGUMENT_STATUSES
+
+
+def _is_tool_call(request: Any) -> bool:
+    with suppress(ValueError, AttributeError):
+        return json.loads(request.content).get("method") == "tools/call"
+    return False
 
 
 @asynccontextmanager
@@ -208,7 +255,7 @@ def _pipe_into(lines: deque[str]) -> Iterator[TextIO]:
         with open(reading, encoding="utf-8", errors="replace") as file:
             while line := file.readline(500):
                 lines.append(line.rstrip())
-                _logger.debug("%s", line.rstrip())
+                _logger.debug("%s", visible(line.rstrip()))
 
     (reader := threading.Thread(target=read, name="umbel-mcp-stderr", daemon=True)).start()
     try:

@@ -2,6 +2,7 @@
 
 import ast
 import json
+from collections.abc import Iterator
 from typing import Any
 
 from umbel.data.chat_trials import Message
@@ -10,6 +11,7 @@ from umbel.episodes.response_templates import PYTHON_CALLS
 # Deeper arguments could overflow the stack of whatever copies, renders or logs them later.
 MOST_DEPTH = 64
 _JSON_CONSTANTS = {"true": True, "false": False, "null": None}
+_JSON_TYPES = {bool: "boolean", int: "integer", float: "number", str: "string", list: "array", dict: "object"}
 
 
 def checked_reply(parsed: Message) -> Message:
@@ -22,6 +24,54 @@ def checked_reply(parsed: Message) -> Message:
     if calls:
         message["tool_calls"] = calls
     return message
+
+
+def with_argument_types(tools: list[Any]) -> list[Any]:
+    """Return the tools for the parser, with each argument's types stated in place.
+
+    In an XML call every argument is text, which the parser converts by its `type`. It does not follow the `$ref` or
+    `allOf` behind which pydantic puts a nested model, and it does not infer a type from an `enum`.
+    """
+    return list(map(_with_argument_types, tools))
+
+
+def _with_argument_types(tool: Any) -> Any:
+    match tool:
+        case {"function": {"parameters": dict(root)} as function}:
+            listed = (part.get("properties") for part in _parts(root, root, set()))
+            schemas = {name: schema for each in listed if isinstance(each, dict) for name, schema in each.items()}
+            properties = {name: {"type": _types(schema, root)} for name, schema in schemas.items()}
+            return {**tool, "function": {**function, "parameters": {**root, "properties": properties}}}
+    return tool
+
+
+def _types(schema: Any, root: dict[str, Any]) -> list[Any]:
+    types = []
+    for part in _parts(schema, root, set()):
+        values = [part["const"]] if "const" in part else _listed(part.get("enum"))
+        types += _listed(part.get("type")) or [_JSON_TYPES.get(type(value), "null") for value in values]
+        types += ["null"] if part.get("nullable") else []
+    return types
+
+
+def _parts(schema: Any, root: dict[str, Any], seen: set[int]) -> Iterator[dict[str, Any]]:
+    """Yield the schema, and every schema that it refers to or combines."""
+    if not isinstance(schema, dict) or id(schema) in seen or len(seen) > 4 * MOST_DEPTH:
+        return
+    seen.add(id(schema))
+    yield schema
+    if isinstance(reference := schema.get("$ref"), str) and reference.startswith("#"):
+        target: Any = root
+        for key in reference.split("/")[1:]:
+            target = target.get(key.replace("~1", "/").replace("~0", "~")) if isinstance(target, dict) else None
+        yield from _parts(target, root, seen)
+    for name in ("allOf", "anyOf", "oneOf"):
+        for each in _listed(schema.get(name)):
+            yield from _parts(each, root, seen)
+
+
+def _listed(value: Any) -> list[Any]:
+    return [] if value is None else value if isinstance(value, list) else [value]
 
 
 def _flat_calls(entries: Any) -> list[Message]:

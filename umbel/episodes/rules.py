@@ -21,7 +21,7 @@ class Rules:
     iterations: int | None
     history: History
     timeout: float | None
-    concurrency: int
+    concurrency: int | None
     harness_concurrency: int | None
     image_pixels: int
 

@@ -1,14 +1,19 @@
 """Where plain tools and environments run."""
 
+import asyncio
 import threading
-from collections.abc import Callable
+import time
+from collections.abc import AsyncIterator, Callable, Iterator
 from concurrent.futures import Future
+from contextlib import asynccontextmanager, contextmanager
 from queue import SimpleQueue
 from typing import Any, TypeAlias
 
 from umbel.utils.calls import Outcome, caught, start_thread
 
 _Job: TypeAlias = tuple[Callable[[], Any], Future[Outcome]]
+
+_POLL_SECONDS = 0.02
 
 
 class OwnThread:
@@ -56,6 +61,58 @@ class TrainersThread:
     def run_waiting(self) -> None:
         while not self._jobs.empty():
             _run(self._jobs.get())
+
+
+class Gate:
+    """Lets resets that use the global random generators run while no tool or reward function can draw from them.
+
+    Both threads and coroutines wait here, so they poll.
+    """
+
+    def __init__(self) -> None:
+        self._lock, self._inside, self._is_closed = threading.Lock(), 0, False
+
+    @contextmanager
+    def shared(self) -> Iterator[None]:
+        """Wrap a call that a background thread makes."""
+        while not self._enter():
+            time.sleep(_POLL_SECONDS)
+        try:
+            yield
+        finally:
+            self._leave()
+
+    @asynccontextmanager
+    async def shared_async(self) -> AsyncIterator[None]:
+        """Wrap a call that a coroutine makes."""
+        while not self._enter():
+            await asyncio.sleep(_POLL_SECONDS)
+        try:
+            yield
+        finally:
+            self._leave()
+
+    @asynccontextmanager
+    async def exclusive(self) -> AsyncIterator[None]:
+        """Wait for the calls that are under way, and hold back new ones until the block ends."""
+        with self._lock:
+            self._is_closed = True
+        try:
+            while self._inside:
+                await asyncio.sleep(_POLL_SECONDS)
+            yield
+        finally:
+            self._is_closed = False
+
+    def _enter(self) -> bool:
+        with self._lock:
+            is_open = not self._is_closed
+            self._inside += is_open
+            return is_open
+
+    def _leave(self) -> None:
+        with self._lock:
+            self._inside -= 1
 
 
 def _run(job: _Job) -> None:

@@ -7,6 +7,7 @@ from contextlib import nullcontext
 from dataclasses import dataclass
 from itertools import count
 from typing import Any
+from weakref import WeakKeyDictionary
 
 from umbel.data.messages import listed_messages
 from umbel.episodes.agent import AddedPrompt, Agent, with_prompt
@@ -17,7 +18,7 @@ from umbel.episodes.environments import Environment, Pool
 from umbel.episodes.episode import Episode
 from umbel.episodes.sequences import TURN_REWARDS
 from umbel.episodes.tools import Tool, ToolSource
-from umbel.transcript import Transcript
+from umbel.transcript import Message, Transcript
 from umbel.utils.copies import own_copy
 from umbel.utils.seeds import seeded
 
@@ -48,6 +49,8 @@ class ToolAgent(Agent):
         self._pools: dict[str | None, Pool] = {}
         self._held: dict[Transcript, _Held] = {}
         self._reported: set[str] = set()
+        # These stay out of the transcript, which must survive being pickled and stored as JSON.
+        self._lists: WeakKeyDictionary[Transcript, dict[int, list[Any]]] = WeakKeyDictionary()
         try:
             self._tools = [tool for each in given for tool in _tools_in(each)]
             self._add_pools(environment_factory, in_main_thread)
@@ -60,7 +63,7 @@ class ToolAgent(Agent):
         self._rewarding = {pool for pool in (None, *pools) if self._may_reward_turns(pool)}
         own_rewards = dict.fromkeys(pool.name for pool in pools if pool.has_reward)
         self.reward_names = [*own_rewards, *([TURN_REWARDS] if self._rewarding else [])]
-        self.has_environments, self.uses_global_seeds = bool(pools), not all(pool.takes_seed for pool in pools)
+        self.holds_live_objects = bool(pools)
         self.has_tools, self.needs_rows = bool(every_tool), None not in self._pools
 
     def checked_row(self, row: Mapping[str, Any], index: int) -> Mapping[str, Any]:
@@ -80,23 +83,30 @@ class ToolAgent(Agent):
     async def prepare(self, episodes: Sequence[Episode], call: Caller) -> None:
         """A `reset` that takes no seed may use the global generators, so those run one at a time, each seeded."""
         await asyncio.gather(*(self._take_environment(episode, call) for episode in episodes))
-        for episode in episodes:
-            if (held := self._held.get(episode.transcript)) and not held.pool.takes_seed:
-                await self._reset(episode, held, call)
+        pairs = ((episode, self._held.get(episode.transcript)) for episode in episodes)
+        if unseeded := [(episode, held) for episode, held in pairs if held and not held.pool.takes_seed]:
+            async with self.gate.exclusive():
+                for episode, held in unseeded:
+                    await self._reset(episode, held, call)
 
     async def play(self, episode: Episode, call: Caller) -> None:
         transcript, held = episode.transcript, self._held.get(episode.transcript)
         if held and held.pool.takes_seed:
             await self._reset(episode, held, call)
-        if transcript.ending != "crashed":
+        if not transcript.has_failed:
             await self._converse(episode, held, call)
-        if held and held.pool.has_reward and transcript.ending != "crashed":
+        if held and held.pool.has_reward and not transcript.has_failed:
             outcome = await call(held.environment.instance.get_reward, {}, held.environment.thread)
             transcript.rewards[held.pool.name] = outcome.result
             if outcome.error is not None:
-                episode.crash(f"{held.pool.name}.get_reward", outcome.error)
+                episode.fail(f"{held.pool.name}.get_reward", outcome.error)
         if held:
-            held.has_ended = transcript.ending != "crashed"
+            held.has_ended = not transcript.has_failed
+
+    def messages_for_rewards(self, transcript: Transcript) -> list[Message]:
+        """A tool's list reaches reward functions as a list, as in TRL, although the policy read it as text."""
+        lists, numbered = self._lists.get(transcript, {}), enumerate(transcript.messages)
+        return [{**message, "content": lists[place]} if place in lists else message for place, message in numbered]
 
     def reward_keywords(self, transcripts: Sequence[Transcript | None]) -> dict[str, Any]:
         held = (self._held.get(transcript) if transcript else None for transcript in transcripts)
@@ -104,7 +114,7 @@ class ToolAgent(Agent):
         return super().reward_keywords(transcripts) | environments
 
     def release(self) -> None:
-        """One that crashed, or was interrupted, is in an unknown state and is not used again."""
+        """One that failed, or was interrupted, is in an unknown state and is not used again."""
         for held in filter(None, [self._held.pop(transcript, None) for transcript in self.delivered]):
             if held.has_ended:
                 held.pool.give_back(held.environment)
@@ -136,7 +146,10 @@ class ToolAgent(Agent):
         if (context := episode.begin(list(row["prompt"]), other_side.schemas or row.get("tools"), addition)) is None:
             episode.crash("With its tools and what `reset` returned, the prompt fills the model's context.")
         else:
-            await _take_turns(episode, context, other_side)
+            lists: dict[int, list[Any]] = {}
+            await _take_turns(episode, context, other_side, lists)
+            if lists:
+                self._lists[episode.transcript], self.holds_live_objects = lists, True
 
     async def _take_environment(self, episode: Episode, call: Caller) -> None:
         if pool := self._pool_for(episode.request.row, episode.request.index):
@@ -144,15 +157,15 @@ class ToolAgent(Agent):
             if outcome.error is None:
                 self._held[episode.transcript] = _Held(pool, outcome.result)
             else:
-                episode.crash(f"Making a {pool.name}", outcome.error)
+                episode.fail(f"Making a {pool.name}", outcome.error)
 
     async def _reset(self, episode: Episode, held: _Held, call: Caller) -> None:
         pool, environment = held.pool, held.environment
         keywords = pool.reset_keywords(own_copy(self._columns(episode.request.row)), episode.group_seed)
         with nullcontext() if pool.takes_seed else seeded(episode.group_seed):
-            result, error, _ = await call(environment.instance.reset, keywords, environment.thread)
+            result, error, _ = await call(environment.instance.reset, keywords, environment.thread, not pool.takes_seed)
         if error is not None:
-            episode.crash(f"{pool.name}.reset", error)
+            episode.fail(f"{pool.name}.reset", error)
         has_info = isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], Mapping)
         held.first_message = result[0] if has_info else result
 
@@ -191,8 +204,11 @@ class ToolAgent(Agent):
                 raise ValueError(f"Two tools are called {twice[0]!r}, so a call could mean either. Rename one.")
 
 
-async def _take_turns(episode: Episode, context: Context, other_side: Stepper | Toolbox) -> None:
-    rules = episode.rules
+async def _take_turns(
+    episode: Episode, context: Context, other_side: Stepper | Toolbox, lists: dict[int, list[Any]]
+) -> None:
+    """Play until the episode ends. `lists` receives the results that were lists, by their places in the transcript."""
+    rules, transcript = episode.rules, episode.transcript
     for rounds in count():
         reply = await episode.reply(context)
         if not reply.completion.finished or not other_side.wants(reply.message):
@@ -203,14 +219,19 @@ async def _take_turns(episode: Episode, context: Context, other_side: Stepper | 
         reply.reward, messages = answer.reward, answer.messages
         if rules.result_tokens:
             messages = [episode.chat.shortened(message, rules.result_tokens) for message in messages]
+        is_whole = [shown == given for shown, given in zip(messages, answer.messages, strict=True)]
+        lists |= {len(transcript.messages) + place: each for place, each in answer.lists.items() if is_whole[place]}
 
         # An environment would never hear a reply to its last step.
         is_last_step = isinstance(other_side, Stepper) and rounds + 1 == rules.iterations
-        if answer.done or is_last_step or episode.transcript.ending == "crashed":
+        if answer.done or is_last_step or transcript.has_failed:
             episode.note(reply.after, messages)
             return episode.end("environment" if answer.done else "iterations")
+        transcript.results += len(messages)
         if (extended := episode.extend(reply.after, messages)) is None:
+            transcript.dropped_results += len(messages)
             return episode.end("result_length")
+        transcript.truncated_results += is_whole.count(False)
         context = extended
     return None
 

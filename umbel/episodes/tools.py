@@ -11,10 +11,6 @@ from typing import Any
 from transformers.utils import get_json_schema
 
 
-class EnvironmentCrashError(Exception):
-    """Raise it from a tool when the fault is not the policy's. The episode ends, without a reward or a loss."""
-
-
 @dataclass(frozen=True)
 class ToolResult:
     """What a tool may return in place of its content. Name it in the tool's return annotation.

@@ -22,7 +22,7 @@ from umbel.data.chat_trials import (
     text_after,
 )
 from umbel.data.template import ChatTemplate
-from umbel.episodes.replies import checked_reply
+from umbel.episodes.replies import checked_reply, with_argument_types
 from umbel.episodes.response_templates import (
     ResponseTemplate,
     response_templates,
@@ -80,7 +80,7 @@ class TurnFormat:
         ids = self._text.known(ids)
         if self.response_template is not None and ids:
             reply, header = self._parser_input(ids, self._header(prefix))
-            if tools and (message := self._parsed(reply, self.response_template, header, tools)):
+            if tools and (message := self._parsed(reply, self.response_template, header, with_argument_types(tools))):
                 return message
             message = self._parsed(reply, without_calls(self.response_template), header, None)
             # With tools, a broken call got us here. A template with channels would leave no trace of it.

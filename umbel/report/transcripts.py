@@ -17,6 +17,7 @@ _ENDINGS = {
     "turn_length": "a turn reached its limit on tokens",
     "episode_length": "it reached its limit on tokens",
     "result_length": "a result was too long",
+    "policy_error": "the policy caused an error",
     "crashed": "it crashed",
 }
 

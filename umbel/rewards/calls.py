@@ -4,14 +4,18 @@ import functools
 import inspect
 import time
 from collections.abc import Callable, Mapping
-from concurrent.futures import Future, wait
+from concurrent.futures import wait
 from dataclasses import dataclass
-from typing import Any, TypeAlias
+from typing import Any, Literal, TypeAlias
 
-from umbel.utils.calls import Outcome, caught, in_a_thread, on_users_loop
+from umbel.rewards.faults import EnvironmentCrashError, is_infrastructure
+from umbel.utils.calls import SECONDS_TO_UNWIND, Interruptible, Outcome, caught, in_a_thread, on_users_loop
 from umbel.utils.timing import Timed
 
 RewardFunction: TypeAlias = Callable[..., Any]
+OnFailure: TypeAlias = Literal["raise", "skip", "penalize"]
+
+_CHECKS = 20  # of the clock within one time limit
 
 
 @dataclass(frozen=True)
@@ -23,7 +27,11 @@ class CallPolicy:
     retry_delay: float = 1.0
     batch_size: int | None = None
     concurrency: int | None = None
-    skips_failures: bool = False
+    on_failure: OnFailure = "raise"
+
+    def penalizes(self, error: BaseException) -> bool:
+        """Return whether a call that failed with this error counts against its completion."""
+        return self.on_failure == "penalize" and not is_infrastructure(error)
 
 
 def call(function: RewardFunction, make_keywords: Callable[[], Mapping[str, Any]], policy: CallPolicy) -> Outcome:
@@ -36,15 +44,35 @@ def call(function: RewardFunction, make_keywords: Callable[[], Mapping[str, Any]
     return outcome._replace(retries=retries)
 
 
+def timeout_error(timed: Timed, message: str) -> Exception:
+    """Return the error of an async call that gave no result in time. It is not at fault if another blocked the loop."""
+    if timed.is_held_up:
+        return EnvironmentCrashError("Another async function blocked the event loop. Make that one a plain `def`.")
+    return TimeoutError(message)
+
+
 def _try(work: Callable[[], Any], timeout: float | None) -> Outcome:
-    outcome = caught(work) if timeout is None else _within(in_a_thread(work), timeout)
-    if inspect.isawaitable(outcome.result):
-        return _within(on_users_loop(Timed(outcome.result)), timeout)
-    return outcome
+    outcome = caught(work) if timeout is None else _run_within(Interruptible(work), timeout)
+    return _await_within(Timed(outcome.result), timeout) if inspect.isawaitable(outcome.result) else outcome
 
 
-def _within(future: Future[Outcome], timeout: float | None) -> Outcome:
-    if wait([future], timeout).done:
+def _run_within(work: Interruptible, timeout: float) -> Outcome:
+    if wait([future := in_a_thread(work)], timeout).done:
         return future.result()
-    future.cancel()
-    return Outcome(error=TimeoutError(f"It gave no result within `reward_timeout` = {timeout:g} s."))
+    work.interrupt()
+    wait([future], SECONDS_TO_UNWIND)
+    return Outcome(error=TimeoutError(_too_late(timeout)))
+
+
+def _await_within(timed: Timed, timeout: float | None) -> Outcome:
+    began, future = timed.clock(), on_users_loop(timed)
+    while timeout is not None and not wait([future], timeout / _CHECKS).done:
+        if timed.is_stuck(timeout) or timed.clock() - began >= timeout:
+            error = timeout_error(timed, _too_late(timeout))
+            future.cancel()
+            return Outcome(error=error)
+    return future.result()
+
+
+def _too_late(timeout: float) -> str:
+    return f"It gave no result within `reward_timeout` = {timeout:g} s."

@@ -8,7 +8,7 @@ from transformers import AutoModelForSequenceClassification, PreTrainedModel, Pr
 
 from umbel.data.encoder import Encoder
 from umbel.data.images import blocks, image_blocks
-from umbel.data.messages import texts
+from umbel.data.messages import are_blocks, texts
 from umbel.modeling.sharding import is_sharded, whole_copy
 from umbel.modeling.traits import context_length
 from umbel.utils.models import base_model, inference, load_tokenizer, loading_whole
@@ -71,7 +71,7 @@ class RewardModel:
         template = self._encoder.template
         if isinstance(prompt, str):
             return self._encoder.text_ids(prompt + template.escaped_text(completion)) + template.text.end_ids
-        return self._encoder.transcript_ids(_joined(_text(prompt), _text(completion)))
+        return self._encoder.transcript_ids(_joined(_text(prompt), _text(list(map(_as_read, completion)))))
 
     def _fit(self, ids: list[int]) -> list[int]:
         """A cut keeps the first and the last token, since a classifier reads one of those."""
@@ -110,6 +110,12 @@ def _label_number(config: Any, label: int | str | None, name: str) -> int:
             f"{list(config.id2label.values())}. Choose the one to reward with `reward_model_label`."
         )
     return numbers[str(label)]
+
+
+def _as_read(message: Any) -> Any:
+    """Rewards get a tool's list as a list. A reward model reads the text that the policy read."""
+    content = message.get("content")
+    return {**message, "content": str(content)} if isinstance(content, list) and not are_blocks(content) else message
 
 
 def _text(prompt: Any) -> Any:

@@ -10,7 +10,6 @@ from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
-from multiprocessing.pool import ThreadPool
 from typing import Any, NamedTuple, SupportsFloat
 
 import torch
@@ -18,7 +17,8 @@ from torch import Tensor
 
 from umbel.report.text import visible
 from umbel.rewards.calls import CallPolicy, RewardFunction, call
-from umbel.utils.calls import Outcome, is_async
+from umbel.rewards.faults import caused_by, message_of
+from umbel.utils.calls import Outcome, is_async, thread_pool
 from umbel.utils.copies import own_copy
 
 logger = logging.getLogger(__name__)
@@ -32,18 +32,21 @@ _REPORT_SECONDS = 60.0
 class RewardError(RuntimeError):
     """A reward function raised, or returned something that is not a reward."""
 
+    def __init__(self, message: str = "") -> None:
+        super().__init__(visible(message))  # it may quote what the model wrote
+
 
 class Rewards(NamedTuple):
     """What the functions made of a batch.
 
     Attributes:
         values: `[completions, functions]` in float64, with NaN where a function did not apply.
-        failed: Of the same shape: where a call failed for good.
+        errors: For each function, the error of each completion whose call still failed after its retries.
         retries: How many calls of each function were made again.
     """
 
     values: Tensor
-    failed: Tensor
+    errors: list[dict[int, BaseException]]
     retries: list[int]
 
 
@@ -106,7 +109,7 @@ class RewardRunner:
         with _reporting_waits(due), ExitStack() as pools:
             threads = [(job, min(job.concurrency, len(parts))) for job in due if parts and job.is_in_background]
             started = [
-                pools.enter_context(ThreadPool(n)).map_async(functools.partial(self._run, job), parts, 1)
+                pools.enter_context(thread_pool(n)).map_async(functools.partial(self._run, job), parts, 1)
                 for job, n in threads
             ]
             for job, part in ((job, part) for job in due if not job.is_in_background for part in parts):
@@ -115,7 +118,7 @@ class RewardRunner:
                 calls.get()
 
         values = torch.full((count, len(jobs)), math.nan, dtype=torch.float64)
-        failed = torch.zeros_like(values, dtype=torch.bool)
+        errors: list[dict[int, BaseException]] = [{} for _ in jobs]
         for number, job in enumerate(jobs):
             for part, outcome in job.outcomes.items():
                 if outcome.error is None:
@@ -123,8 +126,8 @@ class RewardRunner:
                     values[part, number] = values.new_tensor(rewards)
                 else:
                     job.report(part, outcome.error)
-                    failed[part, number] = True
-        return Rewards(values, failed, [sum(each.retries for each in job.outcomes.values()) for job in jobs])
+                    errors[number] |= dict.fromkeys(part, outcome.error)
+        return Rewards(values, errors, [sum(job.retries) for job in jobs])
 
     def _run(self, job: "_Job", part: range) -> None:
         with self._places.setdefault((job.name, job.concurrency), threading.Semaphore(job.concurrency)):
@@ -142,6 +145,7 @@ class _Job:
     has_failed: threading.Event
     outcomes: dict[range, Outcome] = field(default_factory=dict)
     running: set[range] = field(default_factory=set)
+    retries: list[int] = field(default_factory=list)
 
     @property
     def concurrency(self) -> int:
@@ -155,19 +159,31 @@ class _Job:
         if self.has_failed.is_set():  # the run is ending, so no further call is worth its price
             return
         self.running.add(part)
-        self.outcomes[part] = call(self.function, lambda: self.batch.keywords(self.function, part), self.policy)
+        outcome = call(self.function, lambda: self.batch.keywords(self.function, part), self.policy)
         self.running.discard(part)
-        if self.outcomes[part].error is not None and not self.policy.skips_failures:
+        self.retries.append(outcome.retries)
+        if outcome.error is not None and len(part) > 1 and self.policy.penalizes(outcome.error):
+            for place in part:  # one completion's failure must not cost the others their rewards
+                self.run(range(place, place + 1))
+            return
+        self.outcomes[part] = outcome
+        if outcome.error is not None and self.policy.on_failure == "raise":
             self.has_failed.set()
 
     def report(self, part: range, error: BaseException) -> None:
         what = f"The reward function {self.name!r} raised {type(error).__name__}"
-        if not self.policy.skips_failures:
-            failure = RewardError(f"{what} on {self._failing_rows(part, error)}: {error}")
-            failure.add_note("To ride out a failure that passes, set `reward_retries`, or `reward_failure='skip'`.")
-            raise failure from error
+        if self.policy.on_failure == "raise":
+            failure = RewardError(f"{what} on {self._failing_rows(part, error)}: {message_of(error)}")
+            failure.add_note(
+                "To ride out a temporary failure, set `reward_retries` or `reward_failure='skip'`. If a completion can "
+                "cause the failure, set `reward_failure='penalize'`."
+            )
+            raise caused_by(error, failure)
         if part == next(each for each, outcome in self.outcomes.items() if outcome.error is not None):
-            logger.warning("%s", visible(f"{what}, so those completions are left out: {error!s:.200}"))
+            result = (
+                "that completion is penalized" if self.policy.penalizes(error) else "those completions are left out"
+            )
+            logger.warning("%s", visible(f"{what}, so {result}: {message_of(error):.200}"))
 
     def _failing_rows(self, part: range, error: BaseException) -> str:
         """Halve the rows while that finds the error again. One from the network says nothing about a row."""

@@ -20,6 +20,7 @@ class _Blocking:
 
     seconds: float = 0.0
     since: float | None = None
+    holder: int = 0
     has_warned: bool = False
 
 
@@ -43,9 +44,15 @@ class Timed:
             abandon_loop(self._loop)
         return is_stuck
 
+    @property
+    def is_held_up(self) -> bool:
+        """Whether another coroutine is holding the loop."""
+        return self._blocking.since is not None and self._blocking.holder != id(self)
+
     def __await__(self) -> Generator[Any, Any, Any]:
         steps, sent, error = self._work.__await__(), None, None
         while True:
+            self._blocking.holder = id(self)
             self._blocking.since = began = time.monotonic()
             try:
                 waited_for = steps.send(sent) if error is None else steps.throw(error)

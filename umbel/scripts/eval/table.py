@@ -14,6 +14,7 @@ _SHOWN = {
     "completions/clipped_ratio": "share cut short",
     "episodes/mean_turns": "mean turns",
     "tools/call_frequency": "mean tool calls",
+    "episodes/policy_error_ratio": "share ended by the policy's error",
     "episodes/ended/crashed": "share crashed",
 }
 

@@ -132,7 +132,7 @@ def labelled(groups: list[list[SampleInfo]], maker: GroupMaker, args: KTOConfig,
     turns = zip_longest(*(group.samples for group in whole_groups(maker.passes.ranks, groups)))
     rewarded = [(sample, sample.reward) for turn in turns for sample in turn if sample and sample.reward is not None]
     for sample, reward in rewarded:
-        sample.extras[LABEL] = reward >= args.reward_threshold
+        sample.extras[LABEL] = reward >= args.reward_threshold and not sample.is_penalized
     return [sample for sample, _ in rewarded]
 
 

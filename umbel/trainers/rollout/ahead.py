@@ -65,6 +65,13 @@ class Ahead:
         """Whether sampling advances only while the trainer waits for it."""
         return not self._sampler.is_remote
 
+    def lead(self, bound: int) -> int:
+        """Return how many steps ahead the rollouts must be finished before the model trains."""
+        if not self.runs_here:
+            return 0
+        # An open request would wait through training, while the time limit of the harness's client runs on.
+        return bound if self._episodes and self._episodes.agent.has_deadlines else bound // 2
+
     @contextmanager
     def running(self, prompts: Sequence[Prompt]) -> Iterator[None]:
         """Around `start` and `wait`, in a session of the sampler. Every rank enters it together."""
@@ -137,7 +144,7 @@ class Ahead:
 
     def state_dict(self) -> list[Any]:
         """Every rank's finished samples. One that is yet to be judged by its live environment is played again."""
-        needs_rewards = bool(self._episodes and self._episodes.agent.has_environments)
+        needs_rewards = bool(self._episodes and self._episodes.agent.holds_live_objects)
 
         def own() -> list[Any]:
             done = (each for each in self._tickets.values() if each.is_sampled)

@@ -42,7 +42,7 @@ class AsyncSource(Source[Data]):
             # The engine gets ahead by half the bound, so that those rewards overlap training. The rest keep it full.
             due, soon = (
                 [each for n, share in enumerate(shares) if self._steps_until(n)[0] <= lead for each in share]
-                for lead in (0, bound // 2 if self._ahead.runs_here else 0)
+                for lead in (0, self._ahead.lead(bound))
             )
             if shares:
                 inner.maker.passes.ranks.run(lambda: self._sample(rollouts[0], shares, soon, due))

@@ -14,6 +14,7 @@ from umbel.trainers.rollout.rewards import KnownReward, RewardFunctions
 from umbel.trainers.rollout.sampling_config import SamplingConfig
 from umbel.trainers.rollout.ticket import Ticket
 from umbel.types import Sample
+from umbel.utils.calls import thread_pool
 from umbel.utils.copies import are_equal
 
 
@@ -49,13 +50,13 @@ class EarlyRewards:
         size = policy.batch_size or len(tickets)
         for number in self.numbers:
             if number not in self._pools:
-                self._pools[number] = ThreadPool(calls_at_once(self._rewards.given[number], policy))
+                self._pools[number] = thread_pool(calls_at_once(self._rewards.given[number], policy))
             for start in range(0, len(tickets), size):
                 if part := [each for each in tickets[start : start + size] if number not in each.rewards]:
                     self._call_when_sampled(number, part)
 
     def has_all(self, ticket: Ticket) -> bool:
-        return ticket.sample.result().has_crashed or len(ticket.rewards) == len(self._rewards.given)
+        return ticket.sample.result().has_failed or len(ticket.rewards) == len(self._rewards.given)
 
     def offer(self, sample: Sample, ticket: Ticket) -> None:
         """The ticket's rewards stand for those of its copy `sample`, unless a hook changes what they were given for."""
@@ -105,7 +106,7 @@ class EarlyRewards:
         # The run will end before this call's step, and it may be paid for.
         if self._failure and self._failure[0] < order:
             raise self._failure[1]
-        if not (part := [ticket for ticket in part if not ticket.sample.result().has_crashed]):
+        if not (part := [ticket for ticket in part if not ticket.sample.result().has_failed]):
             return
         try:
             rewards = self._rewards.call_one(number, [ticket.sample.result() for ticket in part], self._shared())

@@ -29,11 +29,20 @@ class EpisodeConfig(EngineConfig):
     tool_timeout: float | None = option(
         300.0, "Seconds for one call of a tool or an environment, or between a harness's requests.", POSITIVE
     )
-    tool_concurrency: int = option(64, "The most calls of tools and environments at once, on each rank.", COUNT)
+    tool_concurrency: int | None = option(
+        None,
+        "The most calls of tools and environments at once, on each rank. By default, plain functions run one at a "
+        "time, and up to 64 async ones run together.",
+        COUNT,
+    )
     tools_in_main_thread: bool = option(
         False, "Run plain tools and environments one at a time in the trainer's thread, with no time limit."
     )
-    harness_concurrency: int | None = option(None, "The most episodes of a harness at once, on each rank.", COUNT)
+    harness_concurrency: int | None = option(
+        None,
+        "The most episodes of a harness at once, on each rank. By default, as many as the limit on open files allows.",
+        COUNT,
+    )
 
     def require_agent(self, has_tools: bool, has_harness: bool) -> None:
         """Check the options that depend on what plays the episodes."""

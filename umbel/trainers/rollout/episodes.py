@@ -1,7 +1,6 @@
 """Episodes in place of single completions: from a trainer's arguments to an agent, and from prompts to samples."""
 
 import logging
-import warnings
 import weakref
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future
@@ -17,6 +16,7 @@ from umbel.episodes.episode import Episode
 from umbel.episodes.rules import Rules
 from umbel.episodes.tool_agent import ToolAgent
 from umbel.report.text import visible
+from umbel.rewards.faults import FailureStreak, caused_by
 from umbel.trainers.base.models import Models
 from umbel.trainers.rollout.prompts import ConfiguredEncoder
 from umbel.trainers.rollout.sampler import Sampler
@@ -27,7 +27,7 @@ from umbel.utils.metrics import Metrics
 
 logger = logging.getLogger(__name__)
 
-_CRASHES_TO_STOP = 64
+_FAILED_BATCHES_TO_STOP = 3  # a weak policy may fail a whole batch of episodes by itself
 
 
 def build_agent(tools: Any, environment_factory: Any, harness: Any, args: SamplingConfig) -> Agent | None:
@@ -61,14 +61,9 @@ class Episodes:
         weakref.finalize(self, agent.close)
         self._chats: dict[str, Chat] = {}  # for each template, which a script may change
         self._callers: dict[Rules, Caller] = {}
-        self._crashes_in_a_row, self._has_worked = 0, False
-        self._last_cause: BaseException | None = None
-        if args.max_staleness and agent.uses_global_seeds:
-            warnings.warn(
-                "Under `max_staleness`, other threads may draw random numbers while `reset` does, and a group could "
-                "then get different tasks. Give `reset` a parameter `seed`, and draw from `random.Random(seed)`.",
-                stacklevel=3,
-            )
+        self._crashes, self._errors = FailureStreak(1), FailureStreak(_FAILED_BATCHES_TO_STOP)
+        self._causes: dict[Ending, BaseException | None] = {}  # the latest error behind each ending
+        self._has_logged_an_error = False
         self._chat()  # which raises if the template will not do
 
     def __call__(self, prompts: Sequence[Prompt], sampler: Sampler, metrics: Metrics) -> list[Sample]:
@@ -82,7 +77,7 @@ class Episodes:
             finally:
                 driver.stop()
         samples = [future.result() for future in futures]
-        self.deliver(samples, metrics)
+        self.deliver(samples, metrics, sampler.is_evaluating)
         return samples
 
     @property
@@ -104,16 +99,17 @@ class Episodes:
         async def play(episode: Episode) -> Sample:
             episode.draw = driver.sample
             await self.agent.play(episode, self._caller(episode.rules))
-            self._last_cause = episode.cause or self._last_cause
+            self._causes[episode.transcript.ending] = episode.cause
             return episode.sample()
 
         return [driver.start(play(episode)) for episode in episodes]
 
-    def deliver(self, samples: list[Sample], metrics: Metrics) -> None:
+    def deliver(self, samples: list[Sample], metrics: Metrics, is_evaluating: bool = False) -> None:
         """They go to the hooks now."""
         self.finish_with(samples)
         _log(metrics, samples, self.agent.has_tools)
         self._watch_crashes(samples)
+        self._watch_errors(samples, is_evaluating)
 
     def finish_with(self, samples: list[Sample]) -> None:
         """Their environments come free once the next samples have been rewarded."""
@@ -123,7 +119,8 @@ class Episodes:
         """One for all rollouts that overlap, since they share its bound."""
         rules = replace(rules, episode_tokens=None, turn_tokens=None)  # an evaluation may have its own
         if rules not in self._callers:
-            self._callers[rules] = Caller(rules, self.agent.thread if self._args.tools_in_main_thread else None)
+            thread = self.agent.thread if self._args.tools_in_main_thread else None
+            self._callers[rules] = Caller(rules, thread, self.agent.gate)
         return self._callers[rules]
 
     def _chat(self) -> Chat:
@@ -138,19 +135,41 @@ class Episodes:
             self._chats[key] = chat
         return self._chats[key]
 
-    def _watch_crashes(self, episodes: list[Sample]) -> None:
+    def _watch_crashes(self, samples: list[Sample]) -> None:
         """A few are to be expected. If nothing else happens, the run would go on and learn nothing."""
-        crashed = [episode for episode in episodes if episode.has_crashed]
-        self._has_worked |= len(crashed) < len(episodes)
-        self._crashes_in_a_row = self._crashes_in_a_row + len(crashed) if len(crashed) == len(episodes) else 0
-        if not crashed:
-            return
-        first = f"In row {crashed[0].prompt.index}: {_transcripts(crashed)[0].error}"
-        if not self._has_worked or self._crashes_in_a_row >= _CRASHES_TO_STOP:
-            count, self._crashes_in_a_row = self._crashes_in_a_row, 0
-            raise RuntimeError(visible(f"All of the last {count} episodes crashed. {first}")) from self._last_cause
-        what = f"{len(crashed)} of {len(episodes)} episodes crashed, and are left out."
-        logger.warning("%s", visible(f"{what} {first:.300}"))
+        crashed = [sample for sample in samples if sample.has_crashed]
+        if self._crashes.must_stop(len(crashed), len(samples)):
+            raise self._failure(f"All of the last {self._crashes.samples} episodes crashed.", crashed[0])
+        if crashed:
+            what = f"{len(crashed)} of {len(samples)} episodes crashed, and are left out."
+            logger.warning("%s", visible(f"{what} {_error_of(crashed[0]):.400}"))
+
+    def _watch_errors(self, samples: list[Sample], is_evaluating: bool) -> None:
+        """A bug in a harness or an environment looks like the policy's error, except that no episode escapes it."""
+        played = [sample for sample in samples if not sample.has_crashed]
+        failed = [sample for sample in played if sample.transcript and sample.transcript.ending == "policy_error"]
+        if not is_evaluating and self._errors.must_stop(len(failed), len(played)):
+            what = (
+                f"All of the last {self._errors.samples} episodes ended in an error, so the run cannot learn. If the "
+                "error is a bug, fix it. If the policy causes it, catch it and return a reward."
+            )
+            raise self._failure(what, failed[0])
+        if failed and not self._has_logged_an_error:
+            self._has_logged_an_error = True
+            what = (
+                "An episode ended in an error after the policy had replied, so it is penalized. "
+                "`episodes/policy_error_ratio` counts this and later ones. If the policy is not at fault, raise "
+                "`umbel.EnvironmentCrashError` instead."
+            )
+            logger.warning("%s", visible(f"{what} {_error_of(failed[0]):.400}"))
+
+    def _failure(self, what: str, sample: Sample) -> RuntimeError:
+        cause = self._causes.get(_transcripts([sample])[0].ending)
+        return caused_by(cause, RuntimeError(visible(f"{what} {_error_of(sample)}")))
+
+
+def _error_of(sample: Sample) -> str:
+    return f"In row {sample.prompt.index}: {_transcripts([sample])[0].error}"
 
 
 def _rules(sampler: Sampler) -> Rules:
@@ -181,6 +200,11 @@ def _log(metrics: Metrics, samples: list[Sample], has_tools: bool) -> None:
         metrics.ratio("tools/failure_frequency", failures, calls + 1e-9)  # which is then 0 without any call
     metrics.ratio("episodes/mean_turns", sum(len(each.turns) for each in transcripts), count)
     metrics.ratio("episodes/forked_ratio", sum(bool(sample.forks) for sample in samples), count)
+    results = sum(each.results for each in transcripts)
+    metrics.ratio("tools/dropped_ratio", sum(each.dropped_results for each in transcripts), results)
+    metrics.ratio("tools/truncated_ratio", sum(each.truncated_results for each in transcripts), results)
+    errors = sum(sample.has_failed and not sample.has_crashed for sample in samples)
+    metrics.ratio("episodes/policy_error_ratio", errors, count)
     for ending in get_args(Ending):
         metrics.ratio(f"episodes/ended/{ending}", sum(each.ending == ending for each in transcripts), count)
 

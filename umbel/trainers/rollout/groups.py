@@ -12,6 +12,7 @@ from torch import Tensor
 from umbel.data.image_spans import released
 from umbel.data.rows import NumberedRow
 from umbel.losses import total_rewards
+from umbel.rewards.faults import penalty
 from umbel.trainers.base.logs import RunLog
 from umbel.trainers.base.passes import Passes
 from umbel.trainers.base.tokens import check_tokens
@@ -62,6 +63,8 @@ class GroupMaker:
         for info in announce(ranks, mine):
             groups[info.group].append(info)
             self._warn_if_unscored(info)
+        for group in groups:
+            self._penalize(group)
         return groups
 
     def requests(self, prompts: list[Prompt], size: int) -> list[Prompt]:
@@ -110,13 +113,31 @@ class GroupMaker:
                 f"reward functions], but its result of shape {list(rewards.shape)} is not that."
             )
         rewards = self.rewards.unrounded(samples, rewards).clone()
-        rewards[[place for place, sample in enumerate(samples) if sample.has_crashed]] = torch.nan
+        for place, sample in enumerate(samples):
+            if sample.has_failed:
+                rewards[place], sample.is_penalized = torch.nan, not sample.has_crashed
         totals = total_rewards(rewards, weights).tolist() if samples else []
         for sample, raw, total in zip(samples, rewards.tolist(), totals, strict=True):
             sample.rewards, sample.reward = tuple(raw), None if math.isnan(total) else total
 
+    def _penalize(self, group: list[SampleInfo]) -> None:
+        """Reward the samples that failed through the policy's fault. This needs the whole group, from every rank."""
+        if not (failed := [info for info in group if info.is_penalized and info.rewards]):
+            return
+        others = [info for info in group if not info.is_penalized and info.reward is not None]
+        total = penalty(info.reward for info in others)
+        # Each function's value is replaced too, because metrics and "normalize_then_sum" read those.
+        rewards = []
+        for number, weight in enumerate(self.rewards.weights_for(len(failed[0].rewards)).tolist()):
+            column = [info.rewards[number] for info in others]
+            rewards.append(math.nan if others and all(map(math.isnan, column)) else penalty(column, weight))
+        for info in failed:
+            info.reward, info.rewards = total, tuple(rewards)
+            if info.sample is not None:
+                info.sample.reward, info.sample.rewards = info.reward, info.rewards
+
     def _warn_if_unscored(self, info: SampleInfo) -> None:
-        skips = self.trainer.args.reward_failure == "skip" or info.has_crashed
+        skips = self.trainer.args.reward_failure != "raise" or info.has_crashed or info.is_penalized
         if info.reward is None and self.rewards.names and not (self._warned_unscored or skips):
             self._warned_unscored = True
             warnings.warn(

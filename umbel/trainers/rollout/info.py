@@ -39,6 +39,7 @@ class SampleInfo:
     advantage: float
     has_token_advantages: bool
     has_crashed: bool = False
+    is_penalized: bool = False
     sample: Sample | None = None
 
     @classmethod
@@ -60,6 +61,7 @@ class SampleInfo:
             advantage=advantages[advantages.abs().argmax()].item() if len(advantages) else 0.0,
             has_token_advantages=sample.advantage.dim() > 0,
             has_crashed=sample.has_crashed,
+            is_penalized=sample.is_penalized,
             sample=sample,
         )
 

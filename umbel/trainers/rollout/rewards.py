@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from typing import Any, NamedTuple, TypeAlias
 
@@ -12,7 +12,8 @@ from transformers import PreTrainedTokenizerBase
 
 from umbel.data.replies import reply_for_rewards
 from umbel.episodes.agent import Agent
-from umbel.rewards import RewardModel, RewardRunner
+from umbel.rewards import RewardError, RewardModel, RewardRunner
+from umbel.rewards.faults import FailureStreak, caused_by, message_of
 from umbel.rewards.runner import RewardBatch
 from umbel.trainers.rollout.sampling_config import SamplingConfig
 from umbel.transcript import Transcript
@@ -22,6 +23,8 @@ from umbel.utils.metrics import Metrics
 
 RewardSource: TypeAlias = str | nn.Module | Callable[..., Any]
 
+_FAILED_BATCHES_TO_STOP = 3  # one call may cover a whole batch, so one failed batch can be a passing outage
+
 
 class KnownReward(NamedTuple):
     """What a function made of one sample before its step.
@@ -29,6 +32,7 @@ class KnownReward(NamedTuple):
     Attributes:
         extras: What it gave `log_extra`.
         retries, logged: For the first sample of a call, how often that was made again, and what it gave `log_metric`.
+        error: Why the call failed, if it did.
     """
 
     value: float
@@ -36,6 +40,7 @@ class KnownReward(NamedTuple):
     extras: dict[str, Any]
     retries: int
     logged: list[tuple[str, float, float]]
+    error: BaseException | None = None
 
 
 class RewardFunctions:
@@ -68,6 +73,7 @@ class RewardFunctions:
         self.given = self.functions[: self._given]
         self.known: dict[Sample, Callable[[], dict[int, KnownReward]]] = {}
         self._exact: dict[Sample, Tensor] = {}
+        self._streaks = [FailureStreak(_FAILED_BATCHES_TO_STOP) for _ in functions]
 
     @property
     def weights(self) -> Tensor:
@@ -85,7 +91,7 @@ class RewardFunctions:
     def __call__(self, samples: list[Sample], metrics: Metrics, **shared: Any) -> Tensor:
         """`[samples, functions]` in fp32. Each function also gets the keywords `shared`."""
         table = torch.full((len(samples), len(self.names)), torch.nan, dtype=torch.float64)
-        places = [place for place, sample in enumerate(samples) if not sample.has_crashed]
+        places = [place for place, sample in enumerate(samples) if not sample.has_failed]
         if places and self.names:
             table[places] = self._run([samples[place] for place in places], metrics, shared)
         self._exact |= zip(samples, table, strict=True)
@@ -106,9 +112,12 @@ class RewardFunctions:
         copies, logged = [replace(sample, extras={}) for sample in samples], Metrics(Ranks())
         batch = self._batch(copies, shared | {"log_metric": logged.mean})
         others = set(range(len(self.names))) - {number}
-        values, failed, retries = self._runner.run(batch, self._args.reward_policy, others)
-        rows = zip(values[:, number].tolist(), failed[:, number].tolist(), copies, strict=True)
-        first, *rest = [KnownReward(value, has_failed, each.extras, 0, []) for value, has_failed, each in rows]
+        with self._agent.gate.shared() if self._agent else nullcontext():
+            values, errors, retries = self._runner.run(batch, self._args.reward_policy, others)
+        first, *rest = [
+            KnownReward(value, place in errors[number], each.extras, 0, [], errors[number].get(place))
+            for place, (value, each) in enumerate(zip(values[:, number].tolist(), copies, strict=True))
+        ]
         return [first._replace(retries=retries[number], logged=logged.ratios()), *rest]
 
     def _listed_weights(self, functions: Sequence[Any]) -> list[float]:
@@ -122,22 +131,33 @@ class RewardFunctions:
         policy = self._args.reward_policy
         known = [self.known.pop(sample, dict)() for sample in samples]
         numbers = [number for number in range(self._given) if all(number in each for each in known)]
-        values, failed, retries = self._runner.run(self._batch(samples, shared), policy, numbers)
+        values, errors, retries = self._runner.run(self._batch(samples, shared), policy, numbers)
         for number in numbers:
             column = [each[number] for each in known]
             values[:, number] = values.new_tensor([reward.value for reward in column])
-            failed[:, number] = torch.tensor([reward.has_failed for reward in column])
+            errors[number] = {place: each.error for place, each in enumerate(column) if each.error is not None}
             retries[number] = sum(reward.retries for reward in column)
             for sample, reward in zip(samples, column, strict=True):
                 sample.extras |= reward.extras
                 for record in reward.logged:
                     metrics.ratio(*record)
-        values[failed.any(-1)] = torch.nan  # or the other functions' sum would stand for the whole reward
-        for name, failures, retried in zip(self.names, failed.T, retries, strict=True):
-            if policy.skips_failures:
-                metrics.mean(f"rewards/{name}/failed_ratio", failures)
+        for place, sample in enumerate(samples):
+            own_errors = [each[place] for each in errors if place in each]
+            sample.is_penalized = any(map(policy.penalizes, own_errors))
+            if own_errors:
+                values[place] = torch.nan  # or the other functions' sum would stand for the whole reward
+        for name, failures, retried, streak in zip(self.names, errors, retries, self._streaks, strict=True):
+            if policy.on_failure != "raise":
+                metrics.ratio(f"rewards/{name}/failed_ratio", len(failures), len(samples))
             if policy.retries:
                 metrics.ratio(f"rewards/{name}/retries", retried, 1)
+            if streak.must_stop(len(failures), len(samples)):
+                message = (
+                    f"The reward function {name!r} failed on all of the last {streak.samples} completions, so the run "
+                    "cannot learn. Fix the function or the service that it calls, and resume the run. On row "
+                    f"{samples[0].prompt.index} it raised {type(failures[0]).__name__}: {message_of(failures[0]):.2000}"
+                )
+                raise caused_by(failures[0], RewardError(message))
         return values
 
     def unrounded(self, samples: list[Sample], rewards: Tensor) -> Tensor:
@@ -147,6 +167,11 @@ class RewardFunctions:
             return rewards.double()
         table = torch.stack([exact[sample] for sample in samples])
         return torch.where(table.float() == rewards, table, rewards)
+
+    def _completion(self, sample: Sample) -> Any:
+        if self._agent and sample.transcript:
+            return self._agent.messages_for_rewards(sample.transcript)
+        return reply_for_rewards(self._tokenizer, sample)
 
     def _batch(self, samples: list[Sample], shared: dict[str, Any]) -> RewardBatch:
         def shared_for(places: Sequence[int]) -> dict[str, Any]:
@@ -161,7 +186,7 @@ class RewardFunctions:
 
         ours = {
             "prompts": [sample.prompt.row["prompt"] for sample in samples],
-            "completions": [reply_for_rewards(self._tokenizer, sample) for sample in samples],
+            "completions": list(map(self._completion, samples)),
             "completion_ids": [sample.completion.id_array.tolist() for sample in samples],
         }
         fields = [{**sample.prompt.row, **sample.extras} for sample in samples]

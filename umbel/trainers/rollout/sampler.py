@@ -76,6 +76,10 @@ class Sampler:
         return self._args.for_evaluation() if self._is_evaluating else self._args
 
     @property
+    def is_evaluating(self) -> bool:
+        return self._is_evaluating
+
+    @property
     def sampling(self) -> Sampling:
         """As the config stands now."""
         args, tokenizer = self.options, self.tokenizer

@@ -9,7 +9,7 @@ from typing import Any, Literal, Self
 from transformers import GenerationConfig
 
 from umbel.data.images import MOST_PIXELS
-from umbel.rewards.calls import CallPolicy
+from umbel.rewards.calls import CallPolicy, OnFailure
 from umbel.trainers.base.options import COUNT, FRACTION, NON_NEGATIVE, POSITIVE, WHOLE, Rule, hint, option
 from umbel.trainers.rollout.episode_config import EpisodeConfig
 
@@ -90,8 +90,10 @@ class SamplingConfig(EpisodeConfig):
         NON_NEGATIVE,
         Rule(lambda config: config.reward_retries, "`reward_retries` above 0"),
     )
-    reward_failure: Literal["raise", "skip"] = option(
-        "raise", "Whether a call that still fails saves and ends the run, or leaves its completions without a reward."
+    reward_failure: OnFailure = option(
+        "raise",
+        "What happens when a call still fails. 'raise' saves and stops the run, 'skip' leaves its completions without "
+        "a reward, and 'penalize' gives the completion that caused it the lower of 0 and its group's worst reward.",
     )
     reward_batch_size: int | None = option(None, "The most completions in one call. By default, a rank's all.", COUNT)
     reward_concurrency: int | None = option(
@@ -217,7 +219,7 @@ class SamplingConfig(EpisodeConfig):
     @property
     def reward_policy(self) -> CallPolicy:
         limits = self.reward_timeout, self.reward_retries, self.reward_retry_delay
-        return CallPolicy(*limits, self.reward_batch_size, self.reward_concurrency, self.reward_failure == "skip")
+        return CallPolicy(*limits, self.reward_batch_size, self.reward_concurrency, self.reward_failure)
 
     @property
     def teacher_share(self) -> float:

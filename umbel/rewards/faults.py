@@ -1,0 +1,154 @@
+"""The one rule for whose fault a failure is, and for what it earns.
+
+A reward describes what the policy did, and nothing else. Tools, environments, MCP servers, harnesses and reward
+functions all follow this rule:
+
+- A failure is the infrastructure's if it comes before the policy's first reply, or if `is_infrastructure` recognises
+  its error. The sample gets no reward, and is left out of its group's baseline.
+- Any other failure is the policy's. If the episode can go on, the policy reads the error as a tool result. Otherwise
+  the sample earns `penalty`.
+- If nothing but failures happen for long enough, `FailureStreak` stops the run.
+"""
+
+import errno
+import math
+import socket
+import traceback
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from typing import TypeVar
+
+import torch
+
+from umbel.report.text import visible
+
+E = TypeVar("E", bound=BaseException)
+
+_FAILURES_TO_STOP = 64
+_RESOURCE_ERRORS = {errno.EMFILE, errno.ENFILE, errno.ENOMEM, errno.ENOSPC, errno.EDQUOT, errno.EADDRNOTAVAIL}
+_NETWORK_ERRORS = {errno.ENETDOWN, errno.ENETUNREACH, errno.EHOSTUNREACH, errno.ETIMEDOUT}
+# An expired key, an exhausted quota, a proxy's login, and an overloaded server. Statuses from 500 up count too.
+_OUTAGE_STATUSES = {401, 402, 407, 408, 429}
+# These are matched by name, because Umbel does not depend on the libraries that define them.
+_CLIENT_ERRORS = {
+    *("NetworkError", "TimeoutException", "RemoteProtocolError", "ProxyError"),  # httpx
+    *("ConnectionError", "ChunkedEncodingError", "ReadTimeoutError"),  # requests and urllib3
+    *("ClientConnectionError", "ClientPayloadError"),  # aiohttp
+    "APIConnectionError",  # the clients of OpenAI, Anthropic and LiteLLM
+}
+_THREAD_ERRORS = (
+    "only works in main thread",
+    "can only be used in that same thread",
+    "no current event loop in thread",
+)
+
+
+class EnvironmentCrashError(Exception):
+    """Raise this from a tool, an environment or a harness when a failure is not the policy's fault.
+
+    The episode ends without a reward or a loss.
+    """
+
+
+def is_infrastructure(error: BaseException) -> bool:
+    """Return whether the error, or one that led to it, reports a failure of a service or of this machine."""
+    errors = list(_chain(error))
+    if any(isinstance(each, EnvironmentCrashError) for each in errors):
+        return True
+    # Clients report a host name that the policy made up as a failed connection.
+    if any(isinstance(each, socket.gaierror) and each.errno == socket.EAI_NONAME for each in errors):
+        return False
+    return any(map(_is_outage, errors)) or needs_main_thread(error)
+
+
+def is_timeout(error: BaseException) -> bool:
+    """Return whether the error, or one that led to it, reports that a time limit passed."""
+    return any(isinstance(each, TimeoutError) for each in _chain(error))
+
+
+def needs_main_thread(error: BaseException) -> bool:
+    """Return whether the code failed only because it was called in a background thread."""
+    return any(words in message_of(error) for words in _THREAD_ERRORS)
+
+
+def penalty(others: Iterable[float | None], weight: float = 1.0) -> float:
+    """Return what a failure of the policy's earns: the lower of 0 and the worst of its group's other rewards.
+
+    Under a negative `weight`, the worst reward is the highest.
+    """
+    rewards = [0.0, *(each for each in others if each is not None and not math.isnan(each))]
+    return max(rewards) if weight < 0 else min(rewards)
+
+
+@dataclass
+class FailureStreak:
+    """Counts consecutive batches in which every sample failed, since a run learns nothing from those.
+
+    Attributes:
+        patience: The number of such batches that it takes to stop the run.
+        samples: The number of samples in the current streak.
+    """
+
+    patience: int
+    samples: int = 0
+    _batches: int = 0
+    _has_worked: bool = False
+
+    def must_stop(self, failed: int, total: int) -> bool:
+        """Record a batch. Once a sample has succeeded, a streak must also reach 64 samples to stop the run."""
+        if failed < total:
+            self.samples, self._batches, self._has_worked = 0, 0, True
+        elif total:
+            self.samples, self._batches = self.samples + failed, self._batches + 1
+        is_long = not self._has_worked or self.samples >= _FAILURES_TO_STOP
+        return total > 0 and self._batches >= self.patience and is_long
+
+
+def message_of(error: BaseException) -> str:
+    """Return the error's message, even if its `__str__` is broken."""
+    try:
+        return str(error)
+    except Exception:
+        return type(error).__name__
+
+
+def is_printable(error: BaseException) -> bool:
+    """Return whether the error's traceback is free of characters that would act on a terminal."""
+    text = "".join(traceback.format_exception(error))
+    return visible(text) == text
+
+
+def caused_by(cause: BaseException | None, error: E) -> E:
+    """Chain `error` to `cause`. Python prints a cause verbatim, so one with terminal escapes becomes a note instead."""
+    if cause is None or is_printable(cause):
+        error.__cause__ = cause
+    else:
+        error.__cause__ = None
+        error.add_note(visible("".join(["It was caused by:\n", *traceback.format_exception(cause)])))
+    return error
+
+
+def _chain(error: BaseException) -> Iterator[BaseException]:
+    pending, seen = [error], set[int]()
+    while pending:
+        if id(each := pending.pop()) not in seen:
+            seen.add(id(each))
+            yield each
+            earlier = each.__cause__ if each.__suppress_context__ else each.__context__
+            pending += [] if earlier is None else [earlier]
+            pending += each.exceptions if isinstance(each, BaseExceptionGroup) else ()
+
+
+def _is_outage(error: BaseException) -> bool:
+    if isinstance(error, BrokenPipeError):  # a program that the policy wrote may close its input
+        return False
+    if isinstance(error, OSError) and error.errno in _RESOURCE_ERRORS | _NETWORK_ERRORS:
+        return True
+    if isinstance(error, ConnectionError | socket.gaierror | torch.OutOfMemoryError):
+        return True
+    if _CLIENT_ERRORS & {kind.__name__ for kind in type(error).__mro__}:
+        return True
+    holders = (error, getattr(error, "response", None))
+    statuses = (getattr(holder, name, None) for holder in holders for name in ("status_code", "status"))
+    is_refused = any(isinstance(each, int) and (each in _OUTAGE_STATUSES or 500 <= each < 600) for each in statuses)
+    return is_refused or "can't start new thread" in message_of(error)
