@@ -174,7 +174,9 @@ def test_a_merge_keeps_a_small_update_and_says_what_bf16_would_keep(tmp_path):
     (trainer := train_sft(str(tmp_path / "base"), extra=lora(), **options)).save_model()
     merged, notes = merge(tmp_path / "run")
     before = logits(trainer.start)
-    assert merged.dtype == torch.float32 and relative_error(logits(merged) - before, logits(trainer.model) - before) < 0.01
+    assert (
+        merged.dtype == torch.float32 and relative_error(logits(merged) - before, logits(trainer.model) - before) < 0.01
+    )
 
     effect, left = logits(trainer.model) - before, logits(merged.bfloat16().float()) - before
     kept = (left * effect).sum() / effect.square().sum()

@@ -75,7 +75,10 @@ def test_a_planted_secret_is_found_nowhere(tmp_path, monkeypatch, capsys, caplog
     monkeypatch.setenv("DATABASE_URL", f"postgres://me:{SECRETS['database']}@127.0.0.1/db")
     shared = {
         "env": {"JUDGE_TOKEN": SECRETS["yaml_env"]},
-        "model_init_kwargs": {"token": SECRETS["load_token"], "proxies": {"ftp": f"http://me:{SECRETS['proxy']}@127.0.0.1:9"}},
+        "model_init_kwargs": {
+            "token": SECRETS["load_token"],
+            "proxies": {"ftp": f"http://me:{SECRETS['proxy']}@127.0.0.1:9"},
+        },
         "chat_template_kwargs": {"search": {"apiKey": SECRETS["template"]}},
         "dataset_name": "rows.jsonl",
         "environment": f"own.py:Remote('{SECRETS['environment']}')",
@@ -86,7 +89,9 @@ def test_a_planted_secret_is_found_nowhere(tmp_path, monkeypatch, capsys, caplog
     Path("run.yaml").write_text(yaml.safe_dump(shared | talking()))
     flags = ["--config", "run.yaml", "--reward_funcs", "own.py:client", "own.py:bound"]
     flags += [f"own.py:judge('{SECRETS['positional']}', password='{SECRETS['keyword']}')"]
-    training = "--model_name_or_path model --output_dir run --max_steps 1 --save_steps 1 --num_iterations 2 --logging_steps 1"
+    training = (
+        "--model_name_or_path model --output_dir run --max_steps 1 --save_steps 1 --num_iterations 2 --logging_steps 1"
+    )
     training += f" --push_to_hub --hub_private_repo --hub_strategy checkpoint --hub_token {SECRETS['hub_token']}"
     monkeypatch.setattr(sys, "orig_argv", ["umbel", "grpo", *flags, *training.split()])
 
@@ -114,9 +119,18 @@ def test_a_planted_secret_is_found_nowhere(tmp_path, monkeypatch, capsys, caplog
     written = {str(path): path.read_bytes() for path in Path("run").rglob("*") if path.is_file()}
     written |= {f"hub/{name}": content for name, content in hub.files.items()}
     written |= {"trackers": repr(sent).encode(), "terminal": ("".join(capsys.readouterr()) + caplog.text).encode()}
-    assert [(place, name) for place, each in SECRETS.items() for name in written if each.encode() in written[name]] == []
-    carriers = ("run/umbel_run.json", "run/_completions/train.jsonl", "hub/last-checkpoint/umbel_state.json", "trackers")
-    assert [name for name in (*carriers, "run/report.html", "run/result.json") if b"[secret]" not in written[name]] == []
+    assert [
+        (place, name) for place, each in SECRETS.items() for name in written if each.encode() in written[name]
+    ] == []
+    carriers = (
+        "run/umbel_run.json",
+        "run/_completions/train.jsonl",
+        "hub/last-checkpoint/umbel_state.json",
+        "trackers",
+    )
+    assert [
+        name for name in (*carriers, "run/report.html", "run/result.json") if b"[secret]" not in written[name]
+    ] == []
     assert any("umbel_run" in each for each in sent if isinstance(each, dict))
 
 

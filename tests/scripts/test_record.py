@@ -17,7 +17,9 @@ SHARED = "--dataset_name prompts.csv --prompt_column Question --reward_funcs sco
 
 
 def grpo(flags="", *more):
-    options = f"{SHARED} --use_cpu --bf16 false --max_steps 2 --save_steps 1 --num_generations 4 --output_dir run {flags}"
+    options = (
+        f"{SHARED} --use_cpu --bf16 false --max_steps 2 --save_steps 1 --num_generations 4 --output_dir run {flags}"
+    )
     main(["grpo", "--model_name_or_path", "model", *options.split(), *more])
 
 
@@ -35,7 +37,10 @@ def test_the_folder_each_checkpoint_the_report_and_the_card_say_what_was_given()
     assert record["model"]["path"] == record["reference"]["path"] == str(Path("model").resolve())
     (reward,), data = record["code"]["rewards"], record["data"]["train"]
     for source, name, key in ((reward, "scores.py", "file_sha256"), (data, "prompts.csv", "sha256")):
-        assert (source["path"], source[key]) == (str(Path(name).resolve()), hashlib.sha256(Path(name).read_bytes()).hexdigest())
+        assert (source["path"], source[key]) == (
+            str(Path(name).resolve()),
+            hashlib.sha256(Path(name).read_bytes()).hexdigest(),
+        )
     assert record["versions"]["torch"] == torch.__version__ and record["hardware"]["processes"] == 1
 
     main(["report", "run"])
@@ -102,10 +107,15 @@ def test_eval_keeps_a_merge_in_fp32_if_bf16_would_lose_its_update(monkeypatch):
 
 
 def test_eval_keeps_the_first_result_if_the_baseline_fails(capsys):
-    Path("judge.py").write_text("calls = []\ndef judge(prompts):\n    calls.append(1 / (1 - len(calls)))\n    return [1] * len(prompts)")
+    Path("judge.py").write_text(
+        "calls = []\ndef judge(prompts):\n    calls.append(1 / (1 - len(calls)))\n    return [1] * len(prompts)"
+    )
     with pytest.raises((SystemExit, RuntimeError)):
         asked("model", "--baseline", "teacher", "--reward_funcs", "judge.py:judge")
-    assert json.loads(Path("out.json").read_text())["model"]["pass@1"]["value"] == 1 and "pass@1" in capsys.readouterr().out
+    assert (
+        json.loads(Path("out.json").read_text())["model"]["pass@1"]["value"] == 1
+        and "pass@1" in capsys.readouterr().out
+    )
 
 
 def test_a_record_from_a_later_umbel_is_refused():

@@ -138,7 +138,11 @@ def life_cycle(folder, base, make_adapter, bf16=False, four_bit=False):
     """Return how far each way of getting the model back is from the trained one, relative to what training did."""
 
     def quantization():
-        return {"quantization_config": BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4")} if four_bit else {}
+        return (
+            {"quantization_config": BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4")}
+            if four_bit
+            else {}
+        )
 
     def build(model, name, adapter):
         options = {"output_dir": folder / name, "optim": "adamw_torch", "learning_rate": 0.02, "bf16": bf16}
@@ -157,7 +161,9 @@ def life_cycle(folder, base, make_adapter, bf16=False, four_bit=False):
     if make_adapter() is None:
         found["loaded"] = AutoModelForCausalLM.from_pretrained(run)
     else:
-        found["loaded"] = peft.PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained(base, **quantization()), run)
+        found["loaded"] = peft.PeftModel.from_pretrained(
+            AutoModelForCausalLM.from_pretrained(base, **quantization()), run
+        )
         keep_4_bit_layout(found["loaded"])
         merge_adapter(run, folder / "merged", ModelConfig(dtype="auto"))
         found["merged"] = AutoModelForCausalLM.from_pretrained(folder / "merged")

@@ -17,15 +17,26 @@ from tests.support.victim import in_a_fork
 from umbel.cli import main
 from umbel.report import read_metrics
 
-PROMPTS = "--dataset_name prompts.csv --prompt_column Question --reward_funcs scores.py:spread --max_completion_length 4"
+PROMPTS = (
+    "--dataset_name prompts.csv --prompt_column Question --reward_funcs scores.py:spread --max_completion_length 4"
+)
 TRAINING = "--model_name_or_path model --use_cpu --bf16 false --max_steps 2 --save_steps 1 --logging_steps 1"
 PAIRS = "--dataset_name pairs.csv --chosen_column better --rejected_column worse --learning_rate 0.01"
 # Each writes to `out`, in which an earlier result lies already. The file shows whether it ended as an unbroken one.
 COMMANDS = {
-    "grpo": (f"grpo {TRAINING} {PROMPTS} --num_generations 4 --learning_rate 0.01 --output_dir out", "model.safetensors"),
-    "dpo": (f"dpo {TRAINING} {PAIRS} --use_peft --precompute_ref_log_probs --output_dir out", "adapter_model.safetensors"),
+    "grpo": (
+        f"grpo {TRAINING} {PROMPTS} --num_generations 4 --learning_rate 0.01 --output_dir out",
+        "model.safetensors",
+    ),
+    "dpo": (
+        f"dpo {TRAINING} {PAIRS} --use_peft --precompute_ref_log_probs --output_dir out",
+        "adapter_model.safetensors",
+    ),
     "merge": ("merge dpo --output_dir out/merged", "merged/model.safetensors"),
-    "eval": (f"eval --model_name_or_path grpo --baseline model {PROMPTS} --use_cpu --output out/result.json", "result.json"),
+    "eval": (
+        f"eval --model_name_or_path grpo --baseline model {PROMPTS} --use_cpu --output out/result.json",
+        "result.json",
+    ),
     "report": ("report grpo --output out/report.html", "report.html"),
 }
 EARLIER = {"model.safetensors": "earlier weights", "config.json": "{}", "result.json": "{}", "report.html": "earlier"}

@@ -77,7 +77,10 @@ def history(steps=40, **courses):
         ({"sampling__sampling_logp_difference__mean": (0.04, 0.05)}, []),
         ({"tools__dropped_ratio": (0, 0.2)}, ["dropped results"]),
         ({"tools__dropped_ratio": (0.2, 0)}, []),
-        ({"episodes__ended__crashed": (0, 0.2), "episodes__policy_error_ratio": (0, 0.5)}, ["policy errors", "crashed"]),
+        (
+            {"episodes__ended__crashed": (0, 0.2), "episodes__policy_error_ratio": (0, 0.5)},
+            ["policy errors", "crashed"],
+        ),
         ({"rewards__judge__failed_ratio": (0, 0.3)}, ["failing judge"]),
         ({"rewards__a__std": (1, 1), "rewards__b__std": (0, 0), "rewards__b__mean": (0, 0)}, ["constant b"]),
         ({"zero_gradient_ratio": (0, 1)}, ["no gradient"]),

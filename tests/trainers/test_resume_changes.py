@@ -76,7 +76,9 @@ def test_a_resume_without_one_row_trains_each_other_row_once(saving, name):
     make, rows = {"SFT": (make_sft, PAIRS), "KTO": (make_kto, FEEDBACK)}.get(name, (make_trainer, ROWS))
     rows, seen = [row | {"number": number} for number, row in enumerate(rows)], []
     options = saving | {"max_steps": -1, "num_train_epochs": 1, "shuffle_dataset": True, "remove_unused_columns": False}
-    options |= {"per_device_train_batch_size": 4 if "GRPO" in name else 2} | ({"max_staleness": 1} if "stale" in name else {})
+    options |= {"per_device_train_batch_size": 4 if "GRPO" in name else 2} | (
+        {"max_staleness": 1} if "stale" in name else {}
+    )
 
     def run(rows, checkpoint):
         trainer = make(rows=rows, **options)
@@ -104,13 +106,23 @@ def test_new_intervals_apply(saving):
     train_sft(**options)
     trainer = make_sft(**options | {"save_steps": 1, "logging_steps": 2, "eval_strategy": "steps", "eval_steps": 3})
     trainer.train(saving["output_dir"] / "checkpoint-2")
-    steps = {name: [each["step"] for each in trainer.state.log_history if name in each] for name in ("loss", "eval_loss")}
-    assert steps["loss"] == [1, 2, 4] and steps["eval_loss"][0] == 3 and (saving["output_dir"] / "checkpoint-3").is_dir()
+    steps = {
+        name: [each["step"] for each in trainer.state.log_history if name in each] for name in ("loss", "eval_loss")
+    }
+    assert (
+        steps["loss"] == [1, 2, 4] and steps["eval_loss"][0] == 3 and (saving["output_dir"] / "checkpoint-3").is_dir()
+    )
 
 
 @pytest.mark.parametrize(
     "change",
-    [{"learning_rate": 0.004}, {"weight_decay": 0.5}, {"adam_beta2": 0.5}, {"max_steps": 6}, {"lr_scheduler_type": "cosine"}],
+    [
+        {"learning_rate": 0.004},
+        {"weight_decay": 0.5},
+        {"adam_beta2": 0.5},
+        {"max_steps": 6},
+        {"lr_scheduler_type": "cosine"},
+    ],
 )
 def test_a_changed_option_of_the_optimizer_applies_from_the_first_resumed_step(saving, change):
     class Watch(TrainerCallback):
@@ -122,7 +134,10 @@ def test_a_changed_option_of_the_optimizer_applies_from_the_first_resumed_step(s
     train_sft(**options)
     make_sft(extra={"callbacks": [Watch]}, **options | change).train(saving["output_dir"] / "checkpoint-2")
     resumed, used = used, []
-    train_sft(extra={"callbacks": [Watch]}, **options | change | {"save_strategy": "no", "output_dir": saving["output_dir"] / "b"})
+    train_sft(
+        extra={"callbacks": [Watch]},
+        **options | change | {"save_strategy": "no", "output_dir": saving["output_dir"] / "b"},
+    )
     assert resumed == used[2:]
 
 
@@ -190,7 +205,9 @@ def test_a_run_that_saved_nothing_resumes_from_its_first_step_and_a_wrong_folder
 
 def test_a_data_set_with_a_random_transform_resumes_exactly(saving):
     def noisy(batch):
-        return batch | {"completion": [text + random.choice("abcdefgh") * random.randint(1, 9) for text in batch["completion"]]}
+        return batch | {
+            "completion": [text + random.choice("abcdefgh") * random.randint(1, 9) for text in batch["completion"]]
+        }
 
     rows = datasets.Dataset.from_list(PAIRS).with_transform(noisy)
     unbroken = train_sft(rows=rows, **saving)

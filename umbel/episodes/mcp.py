@@ -21,6 +21,7 @@ from umbel.episodes.mcp_connection import Connection, Request, Transport, Worker
 from umbel.episodes.tools import Tool, ToolSource
 from umbel.report.text import visible
 from umbel.rewards.faults import caused_by
+from umbel.utils.secrets import mask_secrets, remember_secrets
 
 
 class MCPTools(ToolSource):
@@ -51,10 +52,12 @@ class MCPTools(ToolSource):
             raise ImportError(
                 """`MCPTools` needs mcp. Add the `mcp` extra: in Umbel's folder, run `pip install ".[mcp]"`."""
             )
+        remember_secrets([*map(os.fspath, command), env, url, headers])
+        remember_secrets([{"key": value} for name, value in (headers or {}).items() if name.lower().startswith("x-")])
         self._transport: Transport
         if command and url is None and headers is None:
             words = [os.fspath(word) for word in command]
-            self._name, self._transport = shlex.join(words), partial(over_stdio, words, env, cwd)
+            self._name, self._transport = shlex.join(mask_secrets(words)), partial(over_stdio, words, env, cwd)
             self._remedy = "Give the program and each argument as a string of its own, and any variables in `env`."
         elif url and not command and env is None and cwd is None:
             parts = urlsplit(url)  # errors go to the logs, so they name it without a password or a query

@@ -21,6 +21,7 @@ from typing import TypeVar
 import torch
 
 from umbel.report.text import visible
+from umbel.utils.secrets import mask_secrets
 
 E = TypeVar("E", bound=BaseException)
 
@@ -105,26 +106,26 @@ class FailureStreak:
 
 
 def message_of(error: BaseException) -> str:
-    """Return the error's message, even if its `__str__` is broken."""
+    """Return the error's message without any secret that it quotes, even if its `__str__` is broken."""
     try:
-        return str(error)
+        return str(mask_secrets(str(error)))
     except Exception:
         return type(error).__name__
 
 
 def is_printable(error: BaseException) -> bool:
-    """Return whether the error's traceback is free of characters that would act on a terminal."""
+    """Return whether the error's traceback is free of secrets, and of characters that would act on a terminal."""
     text = "".join(traceback.format_exception(error))
-    return visible(text) == text
+    return visible(mask_secrets(text)) == text
 
 
 def caused_by(cause: BaseException | None, error: E) -> E:
-    """Chain `error` to `cause`. Python prints a cause verbatim, so one with terminal escapes becomes a note instead."""
+    """Chain `error` to `cause`. Python prints a cause verbatim, so one that is not printable becomes a note instead."""
     if cause is None or is_printable(cause):
         error.__cause__ = cause
     else:
         error.__cause__ = None
-        error.add_note(visible("".join(["It was caused by:\n", *traceback.format_exception(cause)])))
+        error.add_note(visible(mask_secrets("".join(["It was caused by:\n", *traceback.format_exception(cause)]))))
     return error
 
 

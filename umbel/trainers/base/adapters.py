@@ -18,8 +18,8 @@ from umbel.saving.adapters import has_initial_factors, keep_initial_factors
 from umbel.saving.verify import changed_base_weight
 from umbel.trainers.base.adapter_types import refusal_of, rewrites_base_on_loading, unmergeable_bias
 from umbel.trainers.base.lora_targets import fitted
-from umbel.utils.models import base_model, load_causal_lm, vocabulary_size
 from umbel.utils.language_models import require_language_adapter
+from umbel.utils.models import base_model, load_causal_lm, vocabulary_size
 from umbel.utils.seeds import seeded
 from umbel.utils.slices import join_all
 

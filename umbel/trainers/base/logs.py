@@ -45,7 +45,7 @@ class RunLog:
         folder = Path(self._args.output_dir)
         return self._writers.get(folder) or self._writers.setdefault(folder, RunWriter(folder))
 
-    def start(self, step: int, resumes: str | None) -> None:
+    def start(self, step: int, resumes: str | None = None) -> None:
         """Training begins, or resumes after `step` steps of the attempt `resumes`."""
         self._is_warm, self._recompiles, self._reported = False, 0, set()
         self._steps, self._empty_steps = [0, 0], [0, 0]

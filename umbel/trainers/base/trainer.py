@@ -28,8 +28,8 @@ from umbel.modeling.fast_paths import FastPaths
 from umbel.modeling.own_heads import HEADS_FILE, attach_heads, load_heads, own_heads
 from umbel.modeling.sharding import reshard
 from umbel.modeling.towers import is_composite
-from umbel.trainers.base.adapters import require_savable
 from umbel.trainers.accelerator_state import AcceleratorStateCopy
+from umbel.trainers.base.adapters import require_savable
 from umbel.trainers.base.batches import counting_loader, row_loader, token_counts
 from umbel.trainers.base.config import BaseConfig
 from umbel.trainers.base.inputs import run_summary, weights_summary

@@ -46,7 +46,7 @@ class GroupMaker:
     ) -> None:
         self.trainer, self.sampler, self.rewards, self.passes = trainer, sampler, rewards, passes
         self.completions = CompletionLog(trainer.args, sampler.tokenizer, rewards.names, log, passes.ranks)
-        self._metrics, self._warned_unscored = log.metrics, False
+        self._metrics = log.metrics
         pass_column(trainer.args, rewards.names)  # which raises unless it is clear what decides a pass
 
     def sample(self, prompts: list[Prompt], size: int, version: int) -> list[list[SampleInfo]]:
@@ -62,7 +62,6 @@ class GroupMaker:
         groups: list[list[SampleInfo]] = [[] for _ in prompts]
         for info in announce(ranks, mine):
             groups[info.group].append(info)
-            self._warn_if_unscored(info)
         for group in groups:
             self._penalize(group)
         return groups
@@ -135,16 +134,6 @@ class GroupMaker:
             info.reward, info.rewards = total, tuple(rewards)
             if info.sample is not None:
                 info.sample.reward, info.sample.rewards = info.reward, info.rewards
-
-    def _warn_if_unscored(self, info: SampleInfo) -> None:
-        skips = self.trainer.args.reward_failure != "raise" or info.has_crashed or info.is_penalized
-        if info.reward is None and self.rewards.names and not (self._warned_unscored or skips):
-            self._warned_unscored = True
-            warnings.warn(
-                f"Every reward function returned None for a completion of row {info.row}. Such completions get an "
-                "advantage of 0. Make sure that some function applies to each row.",
-                stacklevel=2,
-            )
 
 
 def renumbered(groups: list[list[SampleInfo]]) -> list[list[SampleInfo]]:

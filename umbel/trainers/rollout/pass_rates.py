@@ -45,7 +45,7 @@ def _undecided(rewards: str) -> ValueError:
 def tallies(
     groups: Iterable[list[SampleInfo]], size: int, args: SamplingConfig, reward_names: Sequence[str]
 ) -> dict[int, Tally]:
-    """By row, for groups of `size` requests. Whatever crashed, got no reward or was dropped has not passed.
+    """By row, for groups of `size` requests. Whatever failed, got no reward or was dropped has not passed.
 
     A row is left out if the reward applies to none of its completions.
     """
@@ -54,8 +54,8 @@ def tallies(
     for group in groups:
         if args.pass_reward is None and any(len(info.rewards) > 1 for info in group):  # these have no names
             raise _undecided("the columns of `compute_rewards`")
-        given = [info.reward if column is None else info.rewards[column] for info in group]
+        given = [info.reward if column is None else info.rewards[column] for info in group if not info.is_penalized]
         rewards = [reward for reward in given if reward is not None and not math.isnan(reward)]
-        if rewards or any(info.has_crashed for info in group):
+        if rewards or any(info.has_crashed or info.is_penalized for info in group):
             found[group[0].row] = Tally(sum(reward >= least for reward in rewards), max(len(group), size))
     return found
