@@ -143,7 +143,7 @@ def test_verification_holds_no_matrix_of_the_layers(base, monkeypatch):
 @pytest.mark.parametrize("again", [{}, lora()])
 def test_a_notebook_cell_that_runs_twice_is_told_what_works(base, tmp_path, again):
     first = train_sft(model := load(base), extra=lora())
-    with pytest.raises(ValueError, match="pass the earlier `trainer.model`"):
+    with pytest.raises(ValueError, match=r"pass the earlier `trainer\.model`"):
         make_sft(model, extra=again)
     (second := train_sft(first.model)).save_model(tmp_path / "run")
     torch.testing.assert_close(logits(load(tmp_path / "run")), logits(second.model))

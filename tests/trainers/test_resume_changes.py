@@ -2,6 +2,7 @@
 
 import random
 from collections import Counter
+from itertools import chain
 
 import datasets
 import pytest
@@ -85,19 +86,19 @@ def test_a_resume_without_one_row_trains_each_other_row_once(saving, name):
         trainer.train(checkpoint)
         if "GRPO" in name:
             return [[group.samples[0].prompt.row["number"] for group in step] for step in trainer.rollouts]
-        steps = trainer.steps if name == "KTO" else [sum(step, []) for step in trainer.steps]
+        steps = trainer.steps if name == "KTO" else [chain(*step) for step in trainer.steps]
         return [[sample.prompt.row["number"] for sample in step] for step in steps]
 
     unbroken = run(rows, None)
     rows = [row for row in rows if row["number"] != unbroken[3][0]]
-    seen = sum(unbroken[:2] + run(rows, saving["output_dir"] / "checkpoint-2"), [])
+    seen = chain(*unbroken[:2], *run(rows, saving["output_dir"] / "checkpoint-2"))
     assert sorted(seen) == [row["number"] for row in rows]
 
 
 def test_packing_refuses_other_rows(saving):
     options = saving | {"packing": True, "max_length": 24, "per_device_train_batch_size": 1}
     train_sft(**options)
-    with pytest.raises(ValueError, match="packed 11 rows.*`ignore_data_skip=True`"):
+    with pytest.raises(ValueError, match=r"packed 11 rows.*`ignore_data_skip=True`"):
         make_sft(rows=PAIRS[1:], **options).train(saving["output_dir"] / "checkpoint-2")
 
 
