@@ -51,7 +51,7 @@ def test_the_fields_of_loading_and_sampling():
 
 def test_an_fp32_head_gives_logits_that_bf16_cannot_hold():
     def is_rounded(**options):
-        trainer, seen = make_trainer(model=tiny_model().bfloat16(), **options), []
+        trainer, seen = make_trainer(model=tiny_model().bfloat16(), fp32_master_weights=False, **options), []
         trainer.model.register_forward_hook(lambda _, __, output: seen.append(output.logits))
         trainer.generate([Prompt((7, 8))])
         return torch.equal(seen[0], seen[0].bfloat16().to(seen[0].dtype))

@@ -8,7 +8,7 @@ from tests.support.adapters import adapter_config, cases, life_cycle, store_base
 CASES = dict(cases())
 # Only these may be refused, so that the test cannot pass by refusing everything.
 NEVER = {"PROMPT_TUNING", "MULTITASK_PROMPT_TUNING", "P_TUNING", "PREFIX_TUNING", "CPT", "CARTRIDGE", "ADALORA", "LILY"}
-NEVER |= {"ADAPTION_PROMPT", "POLY", "XLORA", "SHADOW", "TINYLORA-False", "LORA-bias-without-one"}
+NEVER |= {"FROD", "ADAPTION_PROMPT", "POLY", "XLORA", "SHADOW", "TINYLORA-False", "LORA-bias-without-one"}
 QLORA = {"LORA", "LORA-False", "LORA-gaussian", "LORA-eva", "LORA-dora", "LORA-rslora", "LORA-modules", "IA3", "OFT"}
 
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import itertools
+import socket
 import sys
 import threading
 import time
@@ -23,6 +24,7 @@ from tests.support.agents import (
 from tests.support.training import logged, samples_of
 from umbel import EnvironmentCrashError
 from umbel.generation.engine.decoding import Decoding
+from umbel.rewards.faults import is_infrastructure
 
 
 @pytest.fixture
@@ -210,3 +212,14 @@ def test_environments_are_closed_before_an_error_leaves_train():
     with pytest.raises(RuntimeError, match="episodes crashed"):
         played(asking("guess", "guess"), environment_factory=Slow)
     assert len(closed) == 8
+
+
+def test_only_a_sockets_timeout_is_the_infrastructures():
+    with (
+        socket.create_server(("127.0.0.1", 0)) as server,
+        socket.create_connection(server.getsockname(), 0.01) as own,
+        own.makefile("rb") as replies,
+        pytest.raises(TimeoutError) as caught,
+    ):
+        replies.read(1)
+    assert is_infrastructure(caught.value) and not is_infrastructure(TimeoutError("the policy's program is slow"))

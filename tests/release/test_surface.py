@@ -24,6 +24,9 @@ def unlisted(names):
 
 def breaks(old, new):
     """Whether some call that fitted the `old` parameters fails, or means something else, under the `new`."""
+    old, new = (
+        [re.sub(r"^([.]{3}|[*]{2}).*", r"\1", each) for each in given] for given in (old, new)
+    )  # no call names these
     new = [name if (name := each.partition("=")[0]) in old else each for each in new]  # a default may be added
     positional = [each for each in old if not each.startswith("*")]
     added = [each for each in new if each not in old]

@@ -21,7 +21,9 @@ def printed(transcript, capsys, monkeypatch):
 
 def test_the_manuals_episode(capsys, monkeypatch):
     manual = (Path(__file__).parents[2] / "docs/watching.md").read_text(encoding="utf-8")
-    lines = manual.split("```text\n")[1].split("```")[0].splitlines()
+    lines = (
+        next(each for each in manual.split("```text\n") if each.startswith("[assistant")).split("```")[0].splitlines()
+    )
     assert printed(look_up(), capsys, monkeypatch) == lines
     assert episode(look_up()).completion.splitlines() == lines[:-1]
 

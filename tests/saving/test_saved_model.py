@@ -10,10 +10,12 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 
 from tests.support.adapters import logits
+from tests.support.dpo import train_dpo
 from tests.support.models import BOS, EOS, flat, relative_error, tiny_model, tiny_tokenizer
-from tests.support.sft import make_sft, train_sft
-from tests.support.training import STOP_IDS, make_trainer, train, update
+from tests.support.sft import PAIRS, make_sft, train_sft
+from tests.support.training import STOP_IDS, logged, make_trainer, train, update
 from umbel import ModelConfig
+from umbel.report import read_record
 from umbel.saving import model as writing
 from umbel.saving import verify
 from umbel.scripts.merge import merge_adapter
@@ -48,12 +50,22 @@ def test_master_weights_can_be_turned_off():
     assert make_sft(tiny_model().bfloat16(), fp32_master_weights=False).model.dtype == torch.bfloat16
 
 
-def test_a_module_that_trains_beside_an_adapter_is_kept_in_fp32():
-    model = make_sft(tiny_model().bfloat16(), extra=lora(modules_to_save=["lm_head"]), bf16=True).model
-    assert {(each.requires_grad, each.dtype) for each in model.parameters()} == {
-        (True, torch.float32),
-        (False, torch.bfloat16),
-    }
+@pytest.mark.parametrize("module", ["lm_head", "embed_tokens", "norm"])
+def test_a_module_that_trains_beside_an_adapter_samples_and_generates(module):
+    trainer = train(model=tiny_model().bfloat16(), extra=lora(modules_to_save=[module]), bf16=True)
+    assert {each.dtype for each in trainer.model.parameters()} == {torch.float32}
+    assert trainer.model.generate(input_ids=torch.tensor([[3, 4]]), min_new_tokens=2, max_new_tokens=2).numel() == 4
+
+
+def test_the_base_of_a_half_precision_lora_adapter_stays_as_it_is():
+    adapted = get_peft_model(tiny_model().bfloat16(), LoraConfig(**LORA), autocast_adapter_dtype=False)
+    kinds = {(each.requires_grad, each.dtype) for each in make_sft(adapted).model.parameters()}
+    assert kinds == {(True, torch.float32), (False, torch.bfloat16)}
+
+
+def test_a_loaded_half_precision_reference_equals_the_policy_at_first():
+    trainer = train_dpo(model=tiny_model().bfloat16(), extra={"ref_model": tiny_model().bfloat16()})
+    assert logged(trainer, "rewards/chosen") == pytest.approx([0], abs=1e-6)
 
 
 @pytest.mark.parametrize("has_adapter", [False, True])
@@ -123,12 +135,63 @@ def test_a_run_never_saves_over_a_model_that_it_reads(base, tmp_path, role):
     assert Path(base, "model.safetensors").read_bytes() == before
 
 
-def test_a_model_that_would_not_load_as_it_is_is_kept_and_reported(base, tmp_path):
-    trainer = train_sft(base, output_dir=tmp_path / "run")
+def test_an_adapters_base_may_not_be_a_checkpoint_in_its_output_dir(base, tmp_path):
+    train_sft(base, output_dir=tmp_path / "run", save_strategy="steps", save_steps=1)
+    with pytest.raises(ValueError, match="Choose another `output_dir`"):
+        train_sft(str(tmp_path / "run" / "checkpoint-1"), extra=lora(), output_dir=tmp_path / "run")
+
+
+def test_a_model_that_would_not_load_as_it_is_replaces_nothing_and_is_kept(base, tmp_path):
+    (trainer := train_sft(base, output_dir=tmp_path / "run")).save_model()
+    expected = logits(trainer.model)
     torch.nn.utils.parametrizations.weight_norm(trainer.model.model.layers[1].mlp.up_proj)
-    with pytest.raises(ValueError, match=r"does not load as the one that was trained: .*layers.1.mlp.up_proj.weight"):
+    with pytest.raises(RuntimeError, match=r"not load as the one that was trained: .*layers.1.mlp.up_proj.weight"):
         trainer.save_model()
-    assert (tmp_path / "run" / "model.safetensors").exists()
+    assert len(list(tmp_path.glob("run/_unverified-*/model.safetensors"))) == 1
+    torch.testing.assert_close(logits(load(tmp_path / "run")), expected)
+
+
+def test_an_edited_card_stays(base, tmp_path):
+    (trainer := train_sft(base, output_dir=tmp_path / "run")).save_model()
+    card = tmp_path / "run" / "README.md"
+    card.write_text(text := card.read_text() + "My licence.")
+    for _ in range(2):
+        trainer.save_model()
+    assert card.read_text() == text and not (tmp_path / "run" / "_earlier").exists()
+
+
+@pytest.mark.parametrize("name", ["mtp.fc.weight", "model.layers.2.eh_proj.weight"])
+def test_extra_tensors_outlive_the_checkpoint_that_the_model_was_loaded_from(base, tmp_path, name):
+    save_file(load_file(f"{base}/model.safetensors") | {name: torch.ones(4)}, f"{base}/new", {"format": "pt"})
+    Path(base, "new").replace(f"{base}/model.safetensors")
+    options = {"output_dir": tmp_path / "run", "save_strategy": "steps", "save_steps": 1, "save_total_limit": 1}
+    train_sft(base, **options)
+    (trainer := make_sft(str(tmp_path / "run" / "checkpoint-1"), max_steps=3, **options)).train(True)
+    trainer.save_model()
+    assert name in load_file(tmp_path / "run" / "model.safetensors")
+
+
+def test_an_adapter_keeps_the_config_that_its_base_trained_with(base, tmp_path):
+    rope = {"rope_parameters": {"rope_type": "linear", "factor": 4.0, "rope_theta": 10000.0}}
+    (trainer := train_sft(base, extra=lora(), model_init_kwargs=rope, output_dir=tmp_path / "run")).save_model()
+    for model in (make_sft(str(tmp_path / "run")).model, merge(tmp_path / "run")[0]):
+        torch.testing.assert_close(logits(model), logits(trainer.model), atol=1e-4, rtol=0)
+
+
+def test_an_adapter_on_a_base_with_one_edited_embedding_is_refused(tmp_path):
+    tiny_model(vocab_size=32000).save_pretrained(tmp_path)
+    (model := load(tmp_path)).get_input_embeddings().weight.data[7] = 0.5
+    with pytest.raises(ValueError, match=r"embed_tokens\.weight differs"):
+        make_sft(model, extra=lora())
+    make_sft(model, extra=lora(modules_to_save=["embed_tokens"]))
+
+
+def test_the_record_of_the_best_model_has_its_step(base, tmp_path):
+    options = {"save_strategy": "steps", "eval_strategy": "steps", "save_steps": 1, "eval_steps": 1, "max_steps": 3}
+    options |= {"load_best_model_at_end": True, "metric_for_best_model": "loss", "greater_is_better": True}
+    (trainer := train_sft(base, extra={"eval_dataset": PAIRS}, output_dir=tmp_path / "run", **options)).save_model()
+    record = read_record(tmp_path / "run")
+    assert (record["step"], record["metrics"]["eval_loss"]) == (1, trainer.state.best_metric)
 
 
 def test_verification_holds_no_matrix_of_the_layers(base, monkeypatch):

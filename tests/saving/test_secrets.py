@@ -18,6 +18,7 @@ from tests.support.training import make_config
 from umbel import GRPOConfig, GRPOTrainer
 from umbel.cli import main
 from umbel.scripts import run_training
+from umbel.trainers.base.record import code_source
 from umbel.utils.secrets import mask_known, mask_secrets
 
 PLACES = (
@@ -155,6 +156,20 @@ def test_a_copy_of_a_config_keeps_its_token_and_a_pickle_does_not(tmp_path):
 )
 def test_what_is_shaped_like_a_secret_is_masked(text):
     assert "Zq7" not in mask_secrets(text.format("unknown-Zq7"))
+
+
+def test_a_setting_is_not_taken_for_a_secret_and_a_tools_object_is_searched():
+    class Tool:
+        def __init__(self):
+            self.end_token, self.answer_key = "</answer>", "Solution"
+            self.hfToken, self.api_keys, self.search_key_2 = "camel-planted", ["listed-planted"], "Zq7-planted-8"
+
+        def search(self):
+            pass
+
+    code_source(Tool().search)
+    assert mask_known("Solution </answer>") == "Solution </answer>"
+    assert "planted" not in mask_known("camel-planted listed-planted Zq7-planted-8")
 
 
 def test_ordinary_text_and_options_stay(monkeypatch):

@@ -123,7 +123,7 @@ def test_an_environment_needs_no_rows_and_its_crashes_are_failures():
         part.save_pretrained("chat")
     flags = '--generation_kwargs {"eos_token_id":[' + ",".join(map(str, range(150, 230))) + "]}"
     found = result(f"{flags} --environment own.py:Fragile --num_problems 3 --baseline chat", "chat")
-    crashed = found["model"]["metrics"]["episodes/ended/crashed"]
+    crashed = found["model"]["metrics"]["episodes/policy_error_ratio"]
     assert 0 < crashed < 1 and found["model"]["pass@1"]["value"] == pytest.approx(1 - crashed)
     assert found["comparison"]["pass@1"]["ties"] == 3
 

@@ -10,7 +10,7 @@ from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, AutoTokenizer, BitsAndBytesConfig
 
 from tests.support.models import BOS, EOS, VOCABULARY, naive_logits, relative_error, tiny_model, tiny_tokenizer
-from tests.support.training import train
+from tests.support.training import STOP_IDS, train
 from tests.support.vision import image_rows, vision_model, vision_processor
 from umbel.cli import main
 
@@ -82,7 +82,7 @@ def test_a_run_is_merged_with_its_tokenizer_and_without_its_heads_or_other_adapt
     model = merged(adapter="run")
     assert gap(model, trainer.model) < 1e-5 < gap(model, trainer.start)
     assert AutoTokenizer.from_pretrained("merged").chat_template == tokenizer.chat_template
-    assert model.generation_config.eos_token_id == [EOS, BOS]  # the template's end of a turn
+    assert model.generation_config.eos_token_id == [EOS, BOS, *STOP_IDS[1:]]  # BOS ends the template's turns
     assert [path.name for path in Path("merged").glob("*.safetensors")] == ["model.safetensors"]
     assert "heads are left out" in capsys.readouterr().out
 
@@ -96,7 +96,10 @@ def test_it_rounds_once_to_the_bases_dtype_and_says_if_that_loses_the_adapter(si
     base = tiny_model().bfloat16()
     base.model.norm.weight.data = torch.full((32,), 1.0001)  # which the base stores more precisely
     exact = store_adapter(store_base(base), size).merge_and_unload().state_dict()
-    assert merged().dtype == torch.bfloat16 and ("--dtype float32" in capsys.readouterr().out) == warns
+    assert merged(output="default").dtype == (torch.float32 if warns else torch.bfloat16)
+    capsys.readouterr()
+    assert merged("--dtype", "bfloat16").dtype == torch.bfloat16
+    assert ("merge with `--dtype float32`" in capsys.readouterr().out) == warns
     for name, tensor in load_file("merged/model.safetensors").items():
         assert torch.equal(tensor, exact[name] if name == "model.norm.weight" else exact[name].bfloat16())
     whole = merged("--dtype", "float32", output="whole").state_dict()
@@ -170,7 +173,7 @@ def test_a_mistake_is_named_and_leaves_the_disk_as_it_was(monkeypatch):
         refused("does not fit base", "--base_model_name_or_path", store_base(tiny_model(**other)))
     with monkeypatch.context() as patched:
         patched.setattr(type(tiny_tokenizer()), "save_pretrained", fail)
-        refused("No space left")
+        refused("the disk is full")
     store_adapter(size=float("nan"))
     Path("merged").mkdir()
     refused("does not give its own logits")

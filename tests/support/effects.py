@@ -105,6 +105,7 @@ GRPO = {
     **each({"model": lambda _: tiny_model("gpt2-learned-positions")}, disable_dropout=False),
     **each({"model": lambda _: tiny_model("qwen3-moe")}, router_aux_loss_coef=0.5),
     **each({"model": lambda folder: store_composite("mistral3", folder / "stored")}, freeze_vision_tower=True),
+    **each({"model": lambda _: tiny_model().bfloat16()}, fp32_master_weights=False),
     **each({"bf16": True}, cast_lm_head_to_fp32=True),
     **each({"rewards": lambda _: lambda prompts, **columns: [len(columns)] * len(prompts)}, remove_unused_columns=True),
     **each({"rewards": lambda _: counting()}, reward_batch_size=2),

@@ -54,7 +54,7 @@ def test_a_checkpoint_cut_short_is_passed_over(tmp_path):
 
 def test_a_checkpoint_that_cannot_be_resumed_says_why(tmp_path):
     with pytest.raises(ValueError, match="holds no checkpoint"):
-        make_trainer(output_dir=tmp_path).train(resume_from_checkpoint=True)
+        make_trainer(output_dir=tmp_path / "mistyped").train(resume_from_checkpoint=True)
     train(output_dir=tmp_path, save_strategy="steps", save_steps=1)
     folder = tmp_path / "checkpoint-1"
 

@@ -130,9 +130,7 @@ def test_a_back_end_that_cannot_serve_the_model_is_an_error_only_if_it_was_asked
         make_trainer(model=tiny_model("mamba"), generation_backend="decoder")
 
 
-def test_weights_load_in_fp32_and_pure_bf16_is_warned_of(tmp_path):
+def test_weights_load_in_fp32(tmp_path):
     for part in (tiny_model().bfloat16(), tiny_tokenizer()):
         part.save_pretrained(tmp_path)
     assert make_trainer(model=str(tmp_path), extra={"processing_class": None}).model.dtype == torch.float32
-    with pytest.warns(UserWarning, match="round away"):
-        make_trainer(model=str(tmp_path), model_init_kwargs={"dtype": "bfloat16"}, learning_rate=1e-6)

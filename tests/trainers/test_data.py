@@ -136,13 +136,12 @@ def test_truncation_that_removes_the_signal_is_counted_and_is_an_error_in_most_r
         ValueError, match=r"leaves 3 of the 4 rows that were checked nothing to teach.*Raise `max_length`"
     ):
         make(rows=[short, row, row, row], max_length=20)
-    with pytest.raises(ValueError, match="leaves 24 of the 32 rows"), pytest.warns(UserWarning, match="such as row"):
+    with pytest.raises(ValueError, match="leaves 24 of the 32 rows"):
         make(
             rows=iter([short, row, row, row] * 50), max_length=20, max_steps=20, per_device_train_batch_size=32
         ).train()
     trainer = make(rows=[short, short, short, row], max_length=20, per_device_train_batch_size=4)
-    with pytest.warns(UserWarning, match="such as row 3"):
-        trainer.train()
+    trainer.train()
     assert logged(trainer, "rows/empty_ratio") == logged(trainer, "rows/cut_ratio") == [0.25]
 
 

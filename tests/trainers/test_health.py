@@ -43,6 +43,28 @@ def test_the_summary_names_the_cause(caplog, completions, reward, options, said,
     assert re.search(said, summary, re.DOTALL) and not re.search(unsaid, summary)
 
 
+def test_a_dead_reward_beside_a_solved_one_is_named(caplog):
+    def accuracy(completions):
+        return [0.0] * len(completions)
+
+    train(scripted(*ENDED), rewards=[constant(1.0), accuracy], max_steps=2)
+    assert "`accuracy` was always 0" in caplog.text and "saturated" not in caplog.text
+
+
+def test_a_loss_that_explodes_is_named(caplog):
+    train_sft(max_steps=4, optim="adamw_torch", learning_rate=5.0)
+    assert "training has diverged" in caplog.text
+
+
+def test_a_run_that_raises_is_not_called_healthy(capsys):
+    def reward(completion_ids, trainer_state):
+        return [sum(ids) / (1 - trainer_state.global_step) for ids in completion_ids]
+
+    with pytest.raises(Exception, match="ZeroDivisionError"):
+        train(scripted(*ENDED), rewards=reward, max_steps=2)
+    assert "stopped before its end" in capsys.readouterr().out
+
+
 def test_a_healthy_run_says_so(capsys):
     train(scripted(*ENDED), max_steps=2)
     train_sft()

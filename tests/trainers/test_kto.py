@@ -76,8 +76,7 @@ def test_each_epoch_has_every_row_once_in_a_new_order():
 
 
 def test_max_length_counts_what_it_cuts_and_reports_an_empty_completion():
-    with pytest.warns(UserWarning, match="such as row 8"):
-        trainer = train_kto(max_length=13, per_device_train_batch_size=11, max_steps=2)
+    trainer = train_kto(max_length=13, per_device_train_batch_size=11, max_steps=2)
     assert_matches_kto_oracle(trainer, [NAIVE] * 2)
     assert logged(trainer, "rows/empty_ratio")[0] == pytest.approx(2 / 11)
     assert logged(trainer, "rows/cut_ratio")[0] == pytest.approx(sum(len(p + c) > 13 for p, c, _ in NAIVE) / 11)

@@ -54,11 +54,13 @@ def test_each_row_comes_once_in_a_pass_however_the_rows_change(draw_seed, seed, 
     for new in range(100, 103):
         cursor = RowCursor(kind(rows), seed, state)
         seen += [row["n"] for _, row in cursor.take(25)]
-        state, change = cursor.state_dict(), draw.choice(["remove", "add", "reorder", "nothing"])
+        state, change = cursor.state_dict(), draw.choice(["remove", "add", "replace", "reorder", "nothing"])
         if change == "remove":
             rows = draw.sample(rows, len(rows))[1:] if not is_stream else [*rows[:10], *rows[11:]]
         elif change == "add":
             rows = [*rows[:5], {"n": new}, *rows[5:]]
+        elif change == "replace":
+            rows = [*rows[:60], *rows[61:], {"n": new}]
         elif change == "reorder":
             rows = draw.sample(rows, len(rows))
     seen += [row["n"] for _, row in RowCursor(kind(rows), seed, state).take_up_to(100)]
@@ -72,8 +74,9 @@ def test_rows_that_were_edited_in_place_keep_their_positions(kind):
     assert [index for index, _ in edited.take(12)] == [index for index, _ in cursor.take(12)]
 
 
+@pytest.mark.parametrize("are_trained", [False, True])
 @pytest.mark.parametrize("name", ["SFT", "KTO", "GRPO", "stale GRPO"])
-def test_a_resume_without_one_row_trains_each_other_row_once(saving, name):
+def test_a_resume_without_some_rows_trains_each_other_row_once(saving, name, are_trained):
     make, rows = {"SFT": (make_sft, PAIRS), "KTO": (make_kto, FEEDBACK)}.get(name, (make_trainer, ROWS))
     rows, seen = [row | {"number": number} for number, row in enumerate(rows)], []
     options = saving | {"max_steps": -1, "num_train_epochs": 1, "shuffle_dataset": True, "remove_unused_columns": False}
@@ -90,9 +93,18 @@ def test_a_resume_without_one_row_trains_each_other_row_once(saving, name):
         return [[sample.prompt.row["number"] for sample in step] for step in steps]
 
     unbroken = run(rows, None)
-    rows = [row for row in rows if row["number"] != unbroken[3][0]]
-    seen = chain(*unbroken[:2], *run(rows, saving["output_dir"] / "checkpoint-2"))
-    assert sorted(seen) == [row["number"] for row in rows]
+    removed = [*unbroken[0], unbroken[1][0]] if are_trained else unbroken[3][:1]
+    left = [row | {"added": "column"} for row in rows if row["number"] not in removed]
+    seen = chain(*unbroken[:2], *run(left, saving["output_dir"] / "checkpoint-2"))
+    assert sorted(seen) == [row["number"] for row in rows if are_trained or row["number"] not in removed]
+
+
+def test_another_metric_chooses_the_best_model_again(saving):
+    options = saving | {"eval_strategy": "steps", "eval_steps": 2, "metric_for_best_model": "loss"}
+    options |= {"extra": {"eval_dataset": PAIRS}}
+    assert train_sft(**options, greater_is_better=True).state.best_global_step == 2
+    (resumed := make_sft(**options | {"max_steps": 5}, greater_is_better=False)).train(True)
+    assert resumed.state.best_metric == min(logged(resumed, "eval_loss"))
 
 
 def test_packing_refuses_other_rows(saving):

@@ -224,7 +224,7 @@ def test_rewards_that_never_apply_and_rewards_without_signal_are_each_reported_o
         trainer = train(scripted([EOS]), rewards=lambda prompts: [None] * len(prompts), max_steps=22)
     messages = [str(warning.message) for warning in caught]
 
-    assert sum("returned None" in message for message in messages) == 1
+    assert sum("No reward function returned" in message for message in messages) == 1
     assert sum("nothing to learn from" in message for message in messages) == 1
     assert set(logged(trainer, "grad_norm")) == {0}
 

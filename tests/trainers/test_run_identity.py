@@ -79,9 +79,8 @@ def test_a_finished_run_takes_no_step(saving):
     [
         ({"rows": ROWS[::-1]}, "`train_dataset`"),
         ({"seed": 7}, "`seed` was 42, and now it is 7"),
-        ({"model": lambda: tiny_model(seed=1)}, "the reference"),
         ({"teacher": lambda: tiny_teacher("qwen3")}, "the teacher"),
-        ({"learning_rate": 0.5}, "`learning_rate`.*keeps the old value"),
+        ({"learning_rate": 0.5}, "`learning_rate`.*The new one applies"),
         ({"epsilon": 0.1}, "`epsilon`"),
     ],
 )

@@ -159,8 +159,7 @@ def test_eval_packing_decides_how_held_out_rows_are_cut():
 
 
 def test_long_rows_are_cut_and_counted():
-    with pytest.warns(UserWarning, match="leaves some rows, such as row 2, nothing"):
-        trainer = train_sft(rows=PAIRS[:4], max_length=9)
+    trainer = train_sft(rows=PAIRS[:4], max_length=9)
     assert (logged(trainer, "rows/cut_ratio"), logged(trainer, "rows/empty_ratio")) == ([0.75], [0.25])
     cut = [(p, c[: 9 - len(p)], m[: 9 - len(p)]) for p, c, m in naive_pairs(PAIRS[:4]) if len(p) < 9]
     assert_matches_sft_oracle(trainer, [cut])

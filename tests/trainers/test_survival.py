@@ -82,7 +82,7 @@ def test_a_full_disk_does_not_cost_the_checkpoint_before(tmp_path, monkeypatch, 
             raise OSError(errno.ENOSPC, "No space left on device")
         save(value, path)
 
-    with monkeypatch.context() as patch, pytest.raises(OSError, match="No space"):
+    with monkeypatch.context() as patch, pytest.raises(OSError, match="the disk is full"):
         patch.setattr(torch, "save", fill_up)
         train(**options)
     with pytest.raises(ValueError, match="cannot be resumed"):

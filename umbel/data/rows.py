@@ -5,7 +5,7 @@ import json
 import os
 import random
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import cached_property
 from itertools import islice
 from pathlib import Path
@@ -21,9 +21,11 @@ from umbel.data.reader import Example
 from umbel.utils.seeds import derive_seed, seeded
 
 NumberedRow: TypeAlias = tuple[int, Any]
+Digest: TypeAlias = Callable[[Any], int]
 
 _STREAM_SHUFFLE_ROWS = 1000
 _SAMPLED_ROWS = 256  # enough to tell two data sets apart, and quick at any size
+_CHECKED_ROWS = 4096
 _MOST_DIGESTS = 2**24  # at 8 bytes each, in every checkpoint
 
 
@@ -89,6 +91,9 @@ class RowCursor:
         self.epoch, self.offset = state.get("cursor", (0, 0))
         self._digests: NDArray[np.int64] = np.array(state.get("digests", ()), np.int64)
         self._known, self._length = len(self._digests), state.get("rows")
+        self._columns: set[str] = set(state.get("columns", ()))
+        self._first_columns = frozenset(self._columns)
+        self._earlier_rows = state.get("earlier_rows", 0 if is_stream(dataset) else self.epoch * len(dataset))
         self._rows = self._rest_of_pass()
         self._peeked: list[NumberedRow] = []
         self._error: Exception | None = None
@@ -100,7 +105,22 @@ class RowCursor:
     def state_dict(self) -> dict[str, Any]:
         digests = self._digests[: self._known]
         digests.flags.writeable = False  # later rows are written beyond this view, so nobody needs to copy it
-        return {"cursor": self.position, "digests": digests, "rows": self._length}
+        state = {"cursor": self.position, "digests": digests, "rows": self._length}
+        return state | {"columns": sorted(self._columns), "earlier_rows": self._earlier_rows}
+
+    @property
+    def extra_rows(self) -> int:
+        """How many more rows the passes so far hold than so many passes over today's rows would."""
+        return 0 if is_stream(self._dataset) else self._earlier_rows + self._gone - self.epoch * len(self._dataset)
+
+    @cached_property
+    def _gone(self) -> int:
+        """How many of the rows that this pass has given are no longer in the data set."""
+        if not self.rows_have_moved:
+            return 0
+        with seeded(0):
+            present = Counter(map(self._digest, all_rows(self._dataset)))
+        return (Counter(self._digests[: self._known].tolist()) - present).total()
 
     @cached_property
     def rows_have_moved(self) -> bool:
@@ -111,18 +131,20 @@ class RowCursor:
             return True
         given, order = self._digests[: self._known], self._order()
         with seeded(0):  # a data set's transform may draw random numbers
-            places = range(0, self.offset, self.offset // _SAMPLED_ROWS + 1)
-            if 2 * sum(_digest(self._dataset[order[place]]) == given[place] for place in places) > len(places):
+            places = range(0, self.offset, self.offset // _CHECKED_ROWS + 1)
+            if all(self._digest(self._dataset[order[place]]) == given[place] for place in places):
                 return False
-            # If rows were edited where they are, their positions still hold.
-            moved = set(given.tolist()) - {_digest(self._dataset[index]) for index in order[: self.offset]}
-            return any(_digest(self._dataset[index]) in moved for index in order[self.offset :])
+            # If rows were only edited where they are, their positions still hold.
+            now = [self._digest(self._dataset[index]) for index in order]
+            return not {old for old, new in zip(given.tolist(), now, strict=False) if old != new}.isdisjoint(now)
 
     def take(self, count: int) -> list[NumberedRow]:
         """The next rows. Too few left at the end of a pass are skipped, so no row comes twice in one batch."""
         rows = self._next(count)
         if len(rows) < count:
             seen = self.offset + len(rows)
+            self._earlier_rows += 0 if is_stream(self._dataset) else len(self._dataset) + self._gone
+            self._gone, self._columns, self._first_columns = 0, set(), frozenset()
             self.epoch, self.offset, self._known, self._digests = self.epoch + 1, 0, 0, np.zeros(0, np.int64)
             self._rows = self._rest_of_pass()
             rows = self._next(count)
@@ -160,9 +182,17 @@ class RowCursor:
         if self._recognizes_rows and self._known == self.offset and end <= _MOST_DIGESTS:
             if end > len(self._digests):
                 self._digests = np.resize(self._digests, 2 * end)
-            self._digests[self.offset : end], self._known = [_digest(row) for _, row in rows], end
+            self._digests[self.offset : end], self._known = [self._digest(row) for _, row in rows], end
+            self._columns.update(() if self._first_columns else (name for _, row in rows for name in _columns_of(row)))
         self.offset = end
         return rows
+
+    def _digest(self, row: Any) -> int:
+        """A column that was added since the pass began does not make another row of it."""
+        if self._first_columns and (added := _columns_of(row) - self._first_columns):
+            kept = {name: value for name, value in getattr(row, "columns", row).items() if name not in added}
+            row = [kept, row.labels] if isinstance(row, Example) else kept
+        return _digest(row)
 
     def _shuffler(self) -> random.Random | None:
         return None if self._seed is None else random.Random(derive_seed(self._seed, self.epoch * self._reshuffles))
@@ -180,34 +210,42 @@ class RowCursor:
                 self._dataset.set_epoch(self.epoch * self._reshuffles)
             rows: Iterator[NumberedRow] = enumerate(self._dataset)
             rows = _shuffled(rows, shuffler) if (shuffler := self._shuffler()) else rows
-            yield from _stream_after(rows, given) if len(given) == self.offset else islice(rows, self.offset, None)
-        elif self.offset and self.rows_have_moved:
+            is_known = len(given) == self.offset
+            yield from _stream_after(rows, given, self._digest) if is_known else islice(rows, self.offset, None)
+        elif self.offset and (self._gone or self.rows_have_moved):  # both are worked out before any row is given
             self._length = -1  # positions mean nothing for the rest of this pass, also after another resume
-            yield from _without(((index, self._dataset[index]) for index in self._order()), Counter(given))
+            yield from _without(
+                ((index, self._dataset[index]) for index in self._order()), Counter(given), self._digest
+            )
         else:
-            self._length = len(self._dataset)
+            self._length, self._gone = len(self._dataset), 0
             yield from ((index, self._dataset[index]) for index in self._order()[self.offset :])
 
 
-def _stream_after(rows: Iterator[NumberedRow], given: list[int]) -> Iterator[NumberedRow]:
+def _stream_after(rows: Iterator[NumberedRow], given: list[int], digest_of: Digest) -> Iterator[NumberedRow]:
     """Read a stream up to its place again. If that shows that its rows have moved, skip those that were given."""
     left, have_moved, passed_over = Counter(given), False, list[NumberedRow]()
     for expected, row in zip(given, rows, strict=False):
-        if left[digest := _digest(row[1])]:
+        if left[digest := digest_of(row[1])]:
             left[digest] -= 1
             have_moved |= digest != expected
         elif len(passed_over) < 10 * _STREAM_SHUFFLE_ROWS:
             passed_over.append(row)
     yield from passed_over if have_moved else ()
-    yield from _without(rows, +left) if have_moved else rows
+    yield from _without(rows, +left, digest_of) if have_moved else rows
 
 
-def _without(rows: Iterable[NumberedRow], digests: Counter[int]) -> Iterator[NumberedRow]:
+def _without(rows: Iterable[NumberedRow], digests: Counter[int], digest_of: Digest) -> Iterator[NumberedRow]:
     for row in rows:
-        if digests[digest := _digest(row[1])]:
+        if digests[digest := digest_of(row[1])]:
             digests[digest] -= 1
         else:
             yield row
+
+
+def _columns_of(row: Any) -> set[str]:
+    columns = row.columns if isinstance(row, Example) else row
+    return {name for name in columns if isinstance(name, str)} if isinstance(columns, Mapping) else set()
 
 
 def _digest(row: Any) -> int:

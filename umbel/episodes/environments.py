@@ -14,6 +14,7 @@ from umbel.episodes.tools import Tool, returns
 from umbel.report.text import visible
 from umbel.rewards.faults import caused_by, is_printable, message_of
 from umbel.utils.calls import Outcome, on_users_loop
+from umbel.utils.secrets import remember_attributes
 
 logger = logging.getLogger(__name__)
 
@@ -73,6 +74,7 @@ class Pool:
             raise caused_by(made.error, RuntimeError(visible(what)))
         self._idle = [Environment(first := made.result, own)]
         self._live, self._closing = {id(first)}, list[Future[Outcome]]()
+        remember_attributes(first)
         self.name = type(first).__name__
         try:
             self._describe(first)
@@ -107,6 +109,7 @@ class Pool:
         if id(made.result) in self._live:
             raise ValueError(f"`environment_factory` gave the same {self.name} twice. Make a new one in each call.")
         self._live.add(id(made.result))
+        remember_attributes(made.result)
         return Outcome(Environment(made.result, thread))
 
     def give_back(self, environment: Environment) -> None:

@@ -53,7 +53,9 @@ class MCPTools(ToolSource):
                 """`MCPTools` needs mcp. Add the `mcp` extra: in Umbel's folder, run `pip install ".[mcp]"`."""
             )
         remember_secrets([*map(str, command), env, url, headers])
-        remember_secrets([{"key": value} for name, value in (headers or {}).items() if name.lower().startswith("x-")])
+        remember_secrets(
+            [{"api_key": value} for name, value in (headers or {}).items() if name.lower().startswith("x-")]
+        )
         self._transport: Transport
         if command and url is None and headers is None:
             words = [os.fspath(word) for word in command]

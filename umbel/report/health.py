@@ -11,6 +11,7 @@ RECENT_STEPS = 10
 
 _NEARLY_ALL, _MOST, _MANY, _SOME = 0.9, 0.5, 0.25, 0.05
 _COLLAPSED_SHARE, _COLLAPSED_NATS = 0.25, 0.3
+_DIVERGED = 3  # times the first loss
 _LARGE_GAP, _NOTABLE_GAP = 0.25, 0.03  # nats per token; bf16 alone gives about 0.01
 
 Entry = tuple[int, Mapping[str, Any]]  # a log's step, and its metrics
@@ -59,7 +60,7 @@ def check_health(history: Sequence[Entry], options: Mapping[str, Any]) -> list[F
     return [Finding(kind, visible(text)) for check in checks for kind, text in check(recent, first, options) if logs]
 
 
-def health_summary(history: Sequence[Entry], findings: Sequence[Finding]) -> str:
+def health_summary(history: Sequence[Entry], findings: Sequence[Finding], has_finished: bool = True) -> str:
     logs = [(step, metrics) for step, metrics in history if "step_time" in metrics]
     steps = logs[-1][0] if logs else 0
     trend = ""
@@ -68,7 +69,8 @@ def health_summary(history: Sequence[Entry], findings: Sequence[Finding]) -> str
             course = f"went from {as_number(values[0])} to" if len(values) > 1 else "was"
             trend = f" The {name} {course} {as_number(values[-1])}."
     count = f"{len(findings)} problem{'s' * (len(findings) > 1)}" if findings else "no problem"
-    lines = [f"Health check after {steps} step{'s' * (steps != 1)}: {count} found.{trend}"]
+    verdict = f"{count} found" if has_finished else f"the run stopped before its end, with {count} in its metrics"
+    lines = [f"Health check after {steps} step{'s' * (steps != 1)}: {verdict}.{trend}"]
     return "\n".join([*lines, *(f"- {finding.text}" for finding in findings)])
 
 
@@ -80,7 +82,16 @@ def _signal(recent: _Window, first: _Window, options: Mapping[str, Any]) -> Iter
             f"The gradient was not finite in {skipped[-1]:g} steps, which were skipped. Lower `learning_rate`, and "
             "check any loss or reward of your own for NaN and infinity.",
         )
-    if recent.values("learning_rate") and not any(recent.values("learning_rate")) and recent.steps == len(recent.logs):
+    loss, before = recent.mean("loss"), min(first.values("loss")[:1], default=math.nan)
+    # A policy gradient's loss may be anywhere, even below 0.
+    if not recent.values("completions/clipped_ratio") and before > 0 and loss > _DIVERGED * max(before, 1):
+        yield Finding(
+            "diverged",
+            f"The loss has risen from {as_number(before)} to {as_number(loss)}, so training has diverged. Lower "
+            "`learning_rate`, and start again or resume from an earlier checkpoint.",
+        )
+    rates = recent.values("learning_rate")
+    if rates and not any(rates) and (recent.steps == len(recent.logs) or options.get("learning_rate") == 0):
         yield Finding(
             "no gradient",
             f"The learning rate was 0 in {span}, so the model learned nothing. Check `learning_rate` and "
@@ -118,6 +129,13 @@ def _cause_of_no_signal(recent: _Window, first: _Window, options: Mapping[str, A
             "`temperature` or `num_generations`, or choose prompts that the model solves only sometimes.",
         )
     seen = f"Nearly every completion got the same reward, about {as_number(reward)}"
+    names = recent.between("rewards/", "/mean")
+    if len(names) > 1 and reward > 0 and (dead := [name for name in names if recent.mean(f"rewards/{name}/mean") == 0]):
+        return Finding(
+            "dead",
+            f"{seen}, and the reward `{dead[0]}` was always 0. Unless 0 is its best value, try easier prompts, a "
+            "reward for partial progress, or SFT first, and check that function on some completions.",
+        )
     if reward > first.mean("reward") + _SOME or (reward >= _NEARLY_ALL and not reward < first.mean("reward") - _SOME):
         return Finding(
             "saturated",
@@ -136,7 +154,8 @@ def _rewards(recent: _Window, _: _Window, options: Mapping[str, Any]) -> Iterato
     names = recent.between("rewards/", "/std")
     is_judged = len(names) > 1 and recent.steps >= RECENT_STEPS and recent.mean("frac_reward_zero_std") < _NEARLY_ALL
     for name in names if is_judged else ():
-        if not any(recent.values(f"rewards/{name}/std")):
+        # A format reward that has reached 1 is the usual state of a healthy run.
+        if not any(recent.values(f"rewards/{name}/std")) and recent.mean(f"rewards/{name}/mean") != 1:
             yield Finding(
                 f"constant {name}",
                 f"The reward `{name}` was {as_number(recent.mean(f'rewards/{name}/mean'))} for every completion, so "

@@ -25,6 +25,17 @@ def read_record(folder: str | Path) -> dict[str, Any] | None:
     return read_record_file(Path(folder, RECORD_FILE))
 
 
+def find_record(name: str, revision: str | None = None) -> dict[str, Any] | None:
+    """Return the record in a folder or in a repository on the Hub, or None if there is none."""
+    from transformers.utils import cached_file  # reading a report needs no transformers
+
+    try:
+        path = cached_file(name, RECORD_FILE, revision=revision)
+    except (OSError, ValueError):
+        return None
+    return read_record_file(Path(path)) if path else None
+
+
 def read_latest_record(run: Path) -> dict[str, Any] | None:
     """Return the record of the run that last trained in this `output_dir`, whether or not it has saved a model."""
     return read_record_file(run / UNSAVED_RECORD_FILE) or read_record(run)

@@ -147,6 +147,10 @@ def _is_outage(error: BaseException) -> bool:
         return True
     if isinstance(error, ConnectionError | socket.gaierror | torch.OutOfMemoryError):
         return True
+    if isinstance(error, TimeoutError):  # a socket's has no errno, so only where it was raised tells it from others
+        modules = [frame.f_globals.get("__name__") for frame, _ in traceback.walk_tb(error.__traceback__)]
+        if modules and modules[-1] in ("socket", "ssl", "http.client"):
+            return True
     if _CLIENT_ERRORS & {kind.__name__ for kind in type(error).__mro__}:
         return True
     holders = (error, getattr(error, "response", None))

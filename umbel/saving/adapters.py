@@ -5,17 +5,24 @@ are saved as a plain LoRA adapter of twice the rank, whose factors are [B, âˆ’Bâ
 """
 
 import json
+import re
+from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import torch
 from safetensors.torch import load_file, save_file
 from torch import Tensor
+from transformers import PreTrainedConfig
 
-from umbel.utils.models import base_model
+from umbel.utils.models import base_model, stored_revision
 
 _CONFIG, _WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 _INITIAL = "umbel_initial_factors"
+_WITHOUT_BEARING = re.compile(
+    r"^(_|output_|architectures|vocab_size|use_cache)|dtype|drop|token_id|quantiz|_version|_coef"
+)
 _SUBTRACTING = ("pissa", "olora", "corda", "astra", "lora_ga")
 
 
@@ -76,6 +83,28 @@ def load_doubled_adapter(model: Any, checkpoint: Path) -> bool:
     halves = {name: weights[name].chunk(2, _rank_axis(name) or 0)[0] for name in getattr(model, _INITIAL)}
     set_peft_model_state_dict(model, weights | halves)
     return True
+
+
+def config_overrides(base: Any) -> dict[str, Any]:
+    """Return the settings in which a base model's config differs from its stored one, such as RoPE scaling."""
+
+    def differing(ours: dict[str, Any], stored: dict[str, Any]) -> dict[str, Any]:
+        changed = {name: each for name, each in ours.items() if name in stored and stored[name] != each}
+        parts = {name: differing(changed.pop(name), stored[name]) for name in changed.keys() & base.config.sub_configs}
+        changed = {name: each for name, each in changed.items() if not _WITHOUT_BEARING.search(name)}
+        return changed | {name: part for name, part in parts.items() if part}
+
+    with suppress(OSError, TypeError, ValueError):  # it was built in memory, or its source is gone
+        place = {"revision": stored_revision(base), "local_files_only": True}
+        if PreTrainedConfig.get_config_dict(base.name_or_path, **place)[0]:
+            return differing(base.config.to_dict(), base.config.from_pretrained(base.name_or_path, **place).to_dict())
+    return {}
+
+
+def recorded_base(record: Mapping[str, Any] | None) -> tuple[str | None, dict[str, Any]]:
+    """Return the folder of the base that an adapter was trained on, if it still exists, and its config's overrides."""
+    base = record["model"].get("base", {}) if record else {}
+    return base["path"] if base.get("path") and Path(base["path"]).is_dir() else None, base.get("config_overrides", {})
 
 
 def _rank_axis(name: str) -> int | None:

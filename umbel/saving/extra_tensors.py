@@ -12,15 +12,20 @@ from safetensors.torch import load_file, save_file
 from transformers import PreTrainedModel
 from transformers.utils import CONFIG_NAME, SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME, cached_file
 
+from umbel.utils.models import stored_revision
+
 _EXTRA_SHARD = "model-extra.safetensors"
+_LAYER = re.compile(r"(?:^|model\.)layers\.(\d+)\.")
 _ANNOUNCEMENT = re.compile(r'("(?:mtp_num_hidden_layers|num_nextn_predict_layers)": )\d+')
 
 
-def carry_extra_tensors(model: PreTrainedModel, folder: Path, options: Mapping[str, Any]) -> None:
+def carry_extra_tensors(
+    model: PreTrainedModel, folder: Path, options: Mapping[str, Any], fallback: Path | None
+) -> None:
     """Add them to the model that was just saved in `folder`, from the files that `model` was loaded from."""
     place = {key: options[key] for key in ("subfolder", "cache_dir") if key in options}
-    place |= {"revision": getattr(model.config, "_commit_hash", None), "local_files_only": True}
-    if not (source := _find(model.name_or_path, CONFIG_NAME, place)):
+    place |= {"revision": stored_revision(model), "local_files_only": True}
+    if not (source := _find(model.name_or_path, CONFIG_NAME, place) or _find(str(fallback or ""), CONFIG_NAME, {})):
         return
     stored, saved, config = _files_by_tensor(source.parent), _files_by_tensor(folder), json.loads(source.read_bytes())
     # A source of another model type, or with another naming scheme, differs in more than its extra tensors.
@@ -28,8 +33,14 @@ def carry_extra_tensors(model: PreTrainedModel, folder: Path, options: Mapping[s
         return
     own = saved.keys() | model.state_dict().keys()
     roots, ignored = set(map(_root, own)), model._keys_to_ignore_on_load_unexpected or ()
-    unbuilt = sorted(stored.keys() - own)
-    names = [name for name in unbuilt if _root(name) not in roots or any(re.search(each, name) for each in ignored)]
+    depth = config.get("text_config", config).get("num_hidden_layers")
+
+    def is_extra(name: str) -> bool:
+        layer = _LAYER.search(name)  # some models store a multi-token prediction head as one more layer
+        is_beyond = layer and depth == model.config.get_text_config().num_hidden_layers and int(layer[1]) >= depth
+        return bool(is_beyond) or _root(name) not in roots or any(re.search(each, name) for each in ignored)
+
+    names = list(filter(is_extra, sorted(stored.keys() - own)))
     if not names:
         return
     if config.get("quantization_config") and not getattr(model, "is_quantized", False):

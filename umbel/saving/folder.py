@@ -80,10 +80,25 @@ def finish_replacing(folder: Path) -> None:
     shutil.rmtree(staging, ignore_errors=True)
 
 
+def set_aside(new: Path, folder: Path) -> Path:
+    """Keep the staged files of a model that must not replace the one in `folder`, and return where they are."""
+    _move(new, place := folder / f"_unverified-{datetime.now():%Y%m%d-%H%M%S-%f}")
+    return place
+
+
+def has_users_card(folder: Path) -> bool:
+    """Whether the user wrote or edited the README. An earlier release left no listing, so its card's text decides."""
+    if not (card := folder / CARD_FILE).is_file():
+        return False
+    if not (folder / LISTING_FILE).exists():
+        return b"trained with Umbel" not in card.read_bytes()
+    return bool(_listing(folder)["files"].get(CARD_FILE) != _stamp(card))
+
+
 def replace_card(folder: Path, text: str, writer: str) -> None:
     """Write only the model card. A README that the user wrote or edited stays as it is."""
     card, listing = folder / CARD_FILE, _listing(folder)
-    if not card.exists() or listing["files"].get(CARD_FILE) == _stamp(card):
+    if not has_users_card(folder):
         write_atomically(card, text)
         listing["files"][CARD_FILE] = _stamp(card)
         listing |= {"format_version": FORMAT_VERSION, "writer": listing["writer"] or writer}
@@ -100,8 +115,8 @@ def holds_model(folder: Path) -> bool:
 
 
 def _plan(folder: Path, new: Path, writer: str | None) -> dict[str, Any]:
-    card, listing = folder / CARD_FILE, _listing(folder)
-    if card.is_file() and b"trained with Umbel" not in card.read_bytes():  # the user's own README stays in place
+    listing = _listing(folder)
+    if has_users_card(folder):
         (new / CARD_FILE).unlink(missing_ok=True)
         listing["files"].pop(CARD_FILE, None)
     files = {name: _stamp(new / name) for name in _files(new)}

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from umbel.report.files import METRICS_FILE, STARTS_FILE
 from umbel.report.record import RECORD_FILE, public_record, without_paths
-from umbel.saving.folder import ARGS_FILE, CARD_FILE, model_files
+from umbel.saving.folder import ARGS_FILE, CARD_FILE, has_users_card, model_files
 
 _LOGS = (METRICS_FILE, STARTS_FILE, "train_results.json", "eval_results.json", "all_results.json")
 
@@ -24,7 +24,7 @@ def stage_upload(model: Path, run: Path, is_private: bool) -> Path:
     if model != run:
         sources = {name: path for name, path in sources.items() if name not in model_files(run)}
     sources |= {name: model / name for name in model_files(model) if is_private or name != ARGS_FILE}
-    if (run / CARD_FILE).is_file() and CARD_FILE not in model_files(run):  # the user's own
+    if has_users_card(run):
         sources[CARD_FILE] = run / CARD_FILE
     staged = Path(tempfile.mkdtemp(prefix="_upload-", dir=run))
     for name, source in sources.items():
@@ -48,7 +48,8 @@ def _public_json(path: Path) -> str:
 
 def _visible_files(run: Path) -> list[str]:
     tops = [path for path in run.iterdir() if not path.name.startswith(("_", ".", "checkpoint-"))]
-    return [path.relative_to(run).as_posix() for top in tops for path in (top, *top.rglob("*"))]
+    names = (path.relative_to(run).as_posix() for top in tops for path in (top, *top.rglob("*")))
+    return [name for name in names if "/." not in name]
 
 
 def _link(source: Path, target: Path) -> None:

@@ -16,7 +16,7 @@ from umbel.report.card import card_of_record
 from umbel.report.record import RECORD_FILE, write_record
 from umbel.saving.adapters import save_adapter
 from umbel.saving.extra_tensors import carry_extra_tensors
-from umbel.saving.folder import ARGS_FILE, CARD_FILE, replacing_model
+from umbel.saving.folder import ARGS_FILE, CARD_FILE, replacing_model, set_aside
 from umbel.saving.verify import saved_model_fault
 from umbel.utils.models import as_ids, base_model
 from umbel.utils.secrets import mask_known
@@ -33,6 +33,7 @@ class SavedModel:
         stop_ids: The tokens at which training ended a completion. They join those of the generation config.
         state: The whole weights, if the model itself holds only a shard of them.
         load_options: The keywords with which the source model was loaded.
+        earlier_save: A folder with the source model's extra tensors, in case the source has been deleted.
         card: Keywords for the model card: `name`, `dataset` and `tags`.
     """
 
@@ -45,6 +46,7 @@ class SavedModel:
     args: Any = None
     load_options: Mapping[str, Any] = field(default_factory=dict)
     card: Mapping[str, Any] = field(default_factory=dict)
+    earlier_save: Path | None = None
 
 
 def write_model(saved: SavedModel, folder: Path, writer: str | None, verifies: bool) -> None:
@@ -52,7 +54,8 @@ def write_model(saved: SavedModel, folder: Path, writer: str | None, verifies: b
 
     Args:
         writer: As for `replacing_model`.
-        verifies: Read the model back, and raise if it differs. The files are kept, since they may be the only copy.
+        verifies: Read the model back, and raise if it differs. Any earlier model then stays in place, and the new
+            files go to a subfolder, since they may be the only copy.
     """
     model, base = saved.model, base_model(saved.model)
     with replacing_model(folder, writer) as new:
@@ -73,13 +76,13 @@ def write_model(saved: SavedModel, folder: Path, writer: str | None, verifies: b
         if saved.record is not None:
             write_record(new / RECORD_FILE, saved.record)
             (new / CARD_FILE).write_text(card_text(saved.record, new, saved.card), encoding="utf-8")
-        fault = verifies and saved_model_fault(new, model, saved.state, saved.load_options)
-    if fault:
-        raise ValueError(
-            f"The model was saved in {folder}, but it does not load as the one that was trained: {fault}. If you "
-            "changed the model's modules or its config after loading it, repeat that change when you load these "
-            "weights."
-        )
+        if verifies and (fault := saved_model_fault(new, model, saved.state, saved.load_options)):
+            # Trainer would take a ValueError for a ZeRO-3 setting, and save again without weights.
+            raise RuntimeError(
+                f"The saved model does not load as the one that was trained: {fault}. Its files are in "
+                f"{set_aside(new, folder)}, and any earlier model in {folder} is unchanged. If you changed the model's "
+                "modules or its config after loading it, repeat that change when you load these weights."
+            )
 
 
 def card_text(record: Mapping[str, Any], folder: Path, keywords: Mapping[str, Any]) -> str:
@@ -96,7 +99,7 @@ def _save_weights(saved: SavedModel, folder: Path) -> None:
             part.dtype = model.dtype
     model.save_pretrained(folder, state_dict=state, max_shard_size=_SHARD_SIZE)
     if not getattr(model, "peft_config", None):
-        carry_extra_tensors(model, folder, saved.load_options)
+        carry_extra_tensors(model, folder, saved.load_options, saved.earlier_save)
 
 
 def _with_stop_ids(config: GenerationConfig, stop_ids: Iterable[int]) -> GenerationConfig:

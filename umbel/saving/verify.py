@@ -5,7 +5,7 @@ of its layers is reduced to a sample of its values as soon as it has been read.
 """
 
 import logging
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from transformers.utils.logging import disable_progress_bar, enable_progress_bar, is_progress_bar_enabled
 
 from umbel.modeling.probe import summary
-from umbel.utils.models import base_model, inference, load_causal_lm, loading_whole, whole_shape
+from umbel.utils.models import base_model, inference, load_causal_lm, loading_whole, stored_revision, whole_shape
 from umbel.utils.seeds import seeded
 from umbel.utils.slices import loading_reduced, placeholder
 
@@ -34,6 +34,8 @@ def saved_model_fault(
     if getattr(model, "peft_config", None):  # `require_savable` has checked the base, and what PEFT will store
         tensors = (each for path in folder.rglob("adapter_model.safetensors") for each in load_file(path).values())
         return None if any(each.numel() for each in tensors) else "the adapter has no weights"
+    if not any(folder.glob("*.safetensors")):
+        return "it has no weights"
     try:
         stored = _samples(str(folder), {"trust_remote_code": options.get("trust_remote_code", False)})
     except Exception as error:  # a model class of the user's own may need more than the Auto classes give it
@@ -64,18 +66,18 @@ def probe_ids(tokenizer: Any) -> list[int]:
     return ids if 2 * len(set(ids)) > len(ids) else [7 * place % len(tokenizer) for place in range(_PROBE_TOKENS)]
 
 
-def changed_base_weight(model: nn.Module, skips_adapted: bool) -> str | None:
-    """Return the name of a frozen weight that is not that of the stored model which an adapter will be loaded on."""
+def changed_base_weight(model: nn.Module, is_saved: Callable[[str, Tensor], bool]) -> str | None:
+    """Return the name of a weight that differs from the stored base's, and that the adapter will not restore."""
     base = base_model(model)
     if not base.name_or_path:
         return None
     try:
-        options = {"revision": getattr(base.config, "_commit_hash", None), "local_files_only": True}
+        options = {"revision": stored_revision(base), "local_files_only": True}
         stored = _samples(base.name_or_path, options | {"trust_remote_code": base.is_remote_code()})
     except Exception:  # there is nothing to compare with, so the user must supply the base in any case
         return None
     for name, ours in base.named_parameters():
-        if ours.requires_grad or (skips_adapted and ".base_layer." in name):
+        if is_saved(name, ours):
             continue
         shape, values = stored.get(name := name.replace(".base_layer.", "."), (None, ours))
         if shape == ours.shape == whole_shape(ours) and ours.is_floating_point() and ours.element_size() > 1:
@@ -103,6 +105,11 @@ def _samples(name: str, options: Mapping[str, Any]) -> dict[str, tuple[torch.Siz
 
 
 def _sample(tensor: Tensor) -> Tensor:
-    """Return evenly spaced values. An odd stride reaches every column of a matrix whose width is a power of two."""
+    """Return evenly spaced values, with at least one from each row, such as a token's embedding.
+
+    An odd stride reaches every column of a matrix whose width is a power of two.
+    """
     values = tensor.detach().reshape(-1)
-    return values[:: len(values) // _SAMPLED_VALUES | 1].to("cpu", torch.float32, copy=True)
+    width = tensor.size(-1) if tensor.dim() else 1
+    stride = min(len(values) // _SAMPLED_VALUES, max(width - 2, 0)) | 1
+    return values[::stride].to("cpu", torch.float32, copy=True)

@@ -1,9 +1,11 @@
 """A few short steps of GRPO on made-up prompts, and a report of how they went."""
 
+import io
 import tempfile
 import time
 import traceback
 from collections.abc import Iterator
+from contextlib import redirect_stdout
 from pathlib import Path
 from typing import Any
 
@@ -68,7 +70,8 @@ def _run(name: str, config: GRPOConfig, use_peft: bool) -> Iterator[Section]:
         yield "Memory plan", {"most tokens in a pack": f"{trainer.memory_plan.pack_tokens:,}"}
 
     trainer.remove_callback(PrinterCallback)
-    trainer.train()
+    with redirect_stdout(io.StringIO()):  # the health summary would break into the report
+        trainer.train()
     yield "Fast paths", _paths(trainer)  # one may have given up since
     first, *_, last = (log for log in trainer.state.log_history if "step_time" in log)
     timings = {

@@ -9,7 +9,8 @@ from typing import Any
 import torch
 from transformers import AutoConfig, BitsAndBytesConfig, GenerationConfig, PreTrainedModel, PreTrainedTokenizerBase
 
-from umbel.scripts.records import find_record
+from umbel.report.record import find_record
+from umbel.saving.adapters import recorded_base
 from umbel.trainers.base.adapters import fit_embeddings, is_adapter, names_text_class
 from umbel.utils.models import load_causal_lm, load_tokenizer
 
@@ -47,10 +48,7 @@ class StoredAdapter:
             raise NotImplementedError(f"{name} acts on some tokens only, so no weights can hold it. Load it with PEFT.")
         options = {"trust_remote_code": trust_remote_code, "revision": None if base else config.revision}
         record = find_record(name)
-        trained_on = (record or {"model": {}})["model"].get("base", {}).get("path")  # in full, unlike the adapter's
-        if not (
-            base := base or (trained_on and Path(trained_on).is_dir() and trained_on) or config.base_model_name_or_path
-        ):
+        if not (base := base or recorded_base(record)[0] or config.base_model_name_or_path):
             raise ValueError(f"The adapter {name} names no base model. {_OTHER_BASE}")
         if is_adapter(base, {}):
             raise ValueError(f"The base {base} is an adapter too. Merge that first, and name the result as the base.")
@@ -97,7 +95,8 @@ class StoredAdapter:
         """Quantised weights come as the values that they stand for."""
         quantized = {"quantization_config": quantization, "device_map": "cpu"}
         is_quantized = quantization or getattr(self.base_config, "quantization_config", None)
-        model = load_causal_lm(self.base, {**self.options, **(quantized if is_quantized else {})}, text_only=text_only)
+        options = {**recorded_base(self.record)[1], **self.options, **(quantized if is_quantized else {})}
+        model = load_causal_lm(self.base, options, text_only=text_only)
         if getattr(model, "is_quantized", False):
             try:
                 model.dequantize()

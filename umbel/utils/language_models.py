@@ -34,6 +34,7 @@ def require_language_checkpoint(name: str, stored: Mapping[str, Any]) -> None:
     """Raise if a checkpoint's config shows that it has no language model head. transformers would make one up."""
     declared = stored.get("architectures") or ()
     is_tied, backbone = stored.get("tie_word_embeddings", True), MODEL_MAPPING_NAMES.get(stored.get("model_type", ""))
+    is_tied = is_tied or "text_config" in stored  # such a model's backbone names no head, whether or not it has one
     if declared and all(_OTHER_HEAD.search(each) or (each == backbone and not is_tied) for each in declared):
         raise ValueError(
             f"{name!r} holds a {declared[0]}, which does not predict tokens. {_REMEDY} To start from this checkpoint's "

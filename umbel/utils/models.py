@@ -191,6 +191,11 @@ def base_model(model: Any) -> PreTrainedModel:
     return model.get_base_model() if hasattr(model, "get_base_model") else model
 
 
+def stored_revision(model: PreTrainedModel) -> str | None:
+    """Return the commit that a model was loaded from, if it came from the Hub."""
+    return getattr(model.config, "_commit_hash", None)
+
+
 def stop_ids(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase) -> tuple[int, ...]:
     """Every token that either the model or the tokenizer takes for the end of a completion."""
     sources = (tokenizer, getattr(model, "generation_config", None))

@@ -13,9 +13,13 @@ from urllib.parse import quote, unquote
 
 MASK = "[secret]"
 
-_WORDS = r"key|token|secret|password|passwd|pwd|pass|credentials?|auth|authorization|cookie|signature|sig|pat"
-_NAME = re.compile(rf"(?i)((.*[\W_]|api|access|auth|pg)?({_WORDS})|.*secret.*)")
-_HARMLESS_NAME = re.compile(r"(?i)(.*_)?(bos|eos|pad|unk|sep|cls|mask|image|video)_token|pwd")
+_CREDENTIAL_NAME = re.compile(
+    r"(.*_)?((api|access|auth|hub|hf|bearer|private|session|refresh)_?(key|token)|(pg)?passw(or)?d|credential|"
+    r"authorization|cookie)|.*secret.*|token"
+)
+# These also name ordinary settings, such as `answer_key` and `stop_token`, so the value has to look like a credential.
+_DOUBTFUL_NAME = re.compile(r"(.*_)?(key|token|pwd|pass|auth|signature|sig|pat)")
+_CREDENTIAL = re.compile(r"(?=.*[\dA-Z].*[\dA-Z])[^\s<>\[\]/][^\s<>]{7,}")
 _SHAPES = [
     re.compile(pattern)
     for pattern in (
@@ -27,18 +31,26 @@ _SHAPES = [
         r"(?<!\S)--(?P<name>[\w-]{1,64})(?= (?P<value>[^\s-]\S*))",
     )
 ]
-_SHORTEST, _LONGEST_WORD = 8, 15
+_SHORTEST, _LONGEST_WORD, _ANY = 8, 15, "0123456789"
 
 _remembered: set[str] = set()
-
-
-def is_secret_name(name: Any) -> bool:
-    return isinstance(name, str) and bool(_NAME.fullmatch(name)) and not _HARMLESS_NAME.fullmatch(name)
 
 
 def remember_secrets(value: Any) -> None:
     """Mask the secrets of these options, or of this command or URL, in whatever is written from now on."""
     _remembered.update(_secrets_in(value))
+
+
+def remember_settings(values: Mapping[str, Any]) -> None:
+    """Remember the secrets among a function's keywords or an object's attributes, without searching its data."""
+    is_searched = {name: isinstance(each, str) or name in ("headers", "env") for name, each in values.items()}
+    remember_secrets({name: each for name, each in values.items() if is_searched[name] or _is_secret(name, _ANY)})
+
+
+def remember_attributes(given: Any) -> None:
+    """Remember the secrets that an object holds. For a bound method, that is also the object it is bound to."""
+    for each in (given, getattr(given, "__self__", None)):
+        remember_settings(getattr(each, "__dict__", {}))
 
 
 def mask_known(value: Any) -> Any:
@@ -49,10 +61,7 @@ def mask_known(value: Any) -> Any:
 def mask_secrets(value: Any) -> Any:
     """Return options, a command or an error message without known secrets, and without anything shaped like one."""
     if isinstance(value, dict):
-        return {
-            name: MASK if is_secret_name(name) and isinstance(each, str) else mask_secrets(each)
-            for name, each in value.items()
-        }
+        return {name: MASK if _is_secret(name, each) else mask_secrets(each) for name, each in value.items()}
     if type(value) in (list, tuple):
         return type(value)(MASK if name else mask_secrets(each) for name, each in _after_flags(value))
     if type(value) is not str:
@@ -62,9 +71,16 @@ def mask_secrets(value: Any) -> Any:
     return mask_known(value)
 
 
+def _is_secret(name: Any, value: Any) -> bool:
+    if not isinstance(name, str) or not isinstance(value, str):
+        return False
+    name = re.sub(r"\W|(?<=[a-z])(?=[A-Z])", "_", name).lower().strip("_").rstrip("0123456789_").removesuffix("s")
+    return bool(_CREDENTIAL_NAME.fullmatch(name) or (_DOUBTFUL_NAME.fullmatch(name) and _CREDENTIAL.fullmatch(value)))
+
+
 def _known() -> list[str]:
     """Return the values to mask, longest first. Short values and plain words would match too much ordinary text."""
-    given = {name: text for name, text in os.environ.items() if is_secret_name(name) or "://" in text}
+    given = {name: text for name, text in os.environ.items() if _is_secret(name, text) or "://" in text}
     values = [
         each
         for each in _remembered | _secrets_in(given)
@@ -77,19 +93,21 @@ def _known() -> list[str]:
 
 def _secrets_in(value: Any) -> set[str]:
     if isinstance(value, Mapping):
-        named = {each for name, each in value.items() if is_secret_name(name) and isinstance(each, str)}
+        listed = ((name, each if isinstance(each, list | tuple) else [each]) for name, each in value.items())
+        named = {each for name, items in listed for each in items if _is_secret(name, each)}
         return named.union(*(each.split()[-1:] for each in named), _secrets_in(list(value.values())))
     if isinstance(value, list | tuple):
         return set().union(*({each} if name else _secrets_in(each) for name, each in _after_flags(value)))
     found = (match for shape in _SHAPES for match in shape.finditer(value)) if isinstance(value, str) else ()
-    return {each["value"] for each in found if is_secret_name(each.groupdict().get("name", "key"))} - {MASK, MASK[:-1]}
+    values = {each["value"] for each in found if _is_secret(each.groupdict().get("name", "secret"), each["value"])}
+    return values - {MASK, MASK[:-1]}
 
 
 def _after_flags(words: Sequence[Any]) -> Iterator[tuple[bool, Any]]:
     """Yield each word of a command, after whether it is the value of a flag such as `--api-key`."""
     for flag, word in zip([None, *words], words, strict=False):
         is_flag = isinstance(flag, str) and flag.startswith("--") and "=" not in flag
-        yield is_flag and is_secret_name(flag) and isinstance(word, str) and not word.startswith("--"), word
+        yield is_flag and _is_secret(flag, word) and not word.startswith("--"), word
 
 
 def _masked(value: Any, secrets: list[str]) -> Any:

@@ -7,10 +7,10 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from umbel.report.record import find_record
 from umbel.scripts.arguments import RunArguments
 from umbel.scripts.model_config import ModelConfig
 from umbel.scripts.parser import TrlParser
-from umbel.scripts.records import find_record
 from umbel.trainers.base.config import BaseConfig
 from umbel.trainers.base.options import COUNT, NON_NEGATIVE, Rule, hint, option
 from umbel.trainers.grpo.config import GRPOConfig

@@ -5,10 +5,10 @@ from dataclasses import replace
 from typing import Any
 
 from umbel.data.reader import Reader
+from umbel.report.record import find_record
 from umbel.report.text import shorten
 from umbel.scripts.eval.options import EvalArguments, EvalConfig
 from umbel.scripts.model_config import ModelConfig
-from umbel.scripts.records import find_record
 from umbel.scripts.sources import formatted
 
 

@@ -5,7 +5,7 @@ from typing import Any
 from umbel.saving.adapters import subtracts_from_base
 
 _SUPPORTED = {
-    *("LORA", "BEFT", "BOFT", "C3A", "DEFT", "DELORA", "FOURIERFT", "FROD", "GLORA", "GRALORA", "HIRA", "HRA", "IA3"),
+    *("LORA", "BEFT", "BOFT", "C3A", "DEFT", "DELORA", "FOURIERFT", "GLORA", "GRALORA", "HIRA", "HRA", "IA3"),
     *("LN_TUNING", "LOHA", "LOKR", "MISS", "OFT", "PACA", "PEANUT", "PSOFT", "PVERA", "RANDLORA", "ROAD", "SHIRA"),
     *("SUPERTUNING", "TINYLORA", "TRAINABLE_TOKENS", "UNILORA", "VBLORA", "VERA", "WAVEFT", "OSF"),
 }

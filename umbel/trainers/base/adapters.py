@@ -8,13 +8,14 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from transformers import GenerationConfig
 from transformers.utils import find_adapter_config_file
 
 from umbel.modeling.own_heads import is_own_head
 from umbel.modeling.sharding import is_sharded
-from umbel.saving.adapters import has_initial_factors, keep_initial_factors
+from umbel.report.record import find_record
+from umbel.saving.adapters import has_initial_factors, keep_initial_factors, recorded_base
 from umbel.saving.verify import changed_base_weight
 from umbel.trainers.base.adapter_types import refusal_of, rewrites_base_on_loading, unmergeable_bias
 from umbel.trainers.base.lora_targets import fitted
@@ -62,13 +63,16 @@ def load_with_adapter(
         raise ValueError(
             f"The adapter {name} names no base model. Load it with `PeftModel.from_pretrained`, and pass that."
         )
-    rest = {key: value for key, value in options.items() if key not in ("revision", "subfolder")}
+    folder, overrides = recorded_base(find_record(name, place.get("revision")))
+    rest = overrides | {key: value for key, value in options.items() if key not in ("revision", "subfolder")}
     rest |= {"revision": config.revision} if config.revision else {}
     weights = load_peft_weights(name, device="cpu", **place)
     # An adapter that was trained on the language model alone would find none of its modules beside a vision tower.
     text_only = names_text_class(weights)
+    source = config.base_model_name_or_path
+    source = source if Path(source).is_dir() else folder or source  # a relative path may be from another directory
     dtype = frozen_dtype if freezes_base(config) else None
-    base = load_causal_lm(config.base_model_name_or_path, rest, dtype, text_only, sliced)
+    base = load_causal_lm(source, rest, dtype, text_only, sliced)
     _join_what_is_read(base, config)
     fit_embeddings(base, weights)
     with suppress(OSError):  # it holds the tokens at which the adapter has learned to stop
@@ -105,12 +109,22 @@ def require_supported(model: Any, peft_config: Any) -> None:
             raise NotImplementedError(f"This adapter is not supported, because {reason}. Use LoRA or another adapter.")
 
 
-def require_stored_base(model: Any) -> None:
+def require_stored_base(model: Any, peft_config: Any) -> None:
     """An adapter is saved without its base, so the base in memory must be the one that its name loads."""
     if is_sharded(model) or has_initial_factors(model):
         return
-    rewrites = [each for each in getattr(model, "peft_config", {}).values() if rewrites_base_on_loading(each)]
-    if name := changed_base_weight(model, skips_adapted=bool(rewrites)):
+    rewrites = any(map(rewrites_base_on_loading, getattr(model, "peft_config", {}).values()))
+    copied = set(getattr(peft_config, "modules_to_save", None) or ())
+    targets = getattr(peft_config, "target_modules", None) or ()
+    if getattr(peft_config, "trainable_token_indices", None) or "embed" in str(targets) or "lm_head" in targets:
+        copied |= {"embed_tokens", "lm_head"}
+
+    def is_saved(name: str, weight: Tensor) -> bool:
+        if hasattr(model, "peft_config"):
+            return weight.requires_grad or (rewrites and ".base_layer." in name)
+        return any(f".{each}." in f".{name}" for each in copied)
+
+    if name := changed_base_weight(model, is_saved):
         raise ValueError(
             f"The model's {name} differs from that of {base_model(model).name_or_path}, which a saved adapter would "
             "be loaded on. If you have merged an adapter or edited weights, save the model with `save_pretrained`, "

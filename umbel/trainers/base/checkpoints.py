@@ -5,12 +5,14 @@ from pathlib import Path
 
 from transformers.trainer import TRAINER_STATE_NAME
 
+from umbel.report.record import RECORD_FILE
+from umbel.saving.folder import CARD_FILE, LISTING_FILE
 from umbel.utils.files import flush_to_disk
 
 MANIFEST_FILE = "umbel_manifest.json"
 FORMAT_VERSION = 1
 
-_REWRITTEN = (MANIFEST_FILE, TRAINER_STATE_NAME, "README.md")
+_REWRITTEN = (MANIFEST_FILE, TRAINER_STATE_NAME, CARD_FILE, LISTING_FILE, RECORD_FILE)
 
 
 def unseal(folder: Path) -> None:

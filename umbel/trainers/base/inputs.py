@@ -23,7 +23,7 @@ from umbel.utils.secrets import mask_secrets
 
 _TENSORS, _ELEMENTS = 8, 1024  # enough to tell two apart, and quick at any size
 _INHERITED = {*OPTIMIZER_OPTIONS, "seed", "data_seed", "lr_scheduler_type", "warmup_steps", "max_grad_norm"}
-_INHERITED |= {"lr_scheduler_kwargs"}
+_INHERITED |= {"lr_scheduler_kwargs", "metric_for_best_model", "greater_is_better"}
 TRAINED, REFERENCE = "what is trained", "the reference"
 # Options that begin so change the speed, the memory or the logs, and not the update.
 _WITHOUT_BEARING = (
@@ -31,7 +31,7 @@ _WITHOUT_BEARING = (
     *("vllm_", "use_vllm", "use_transformers", "transformers_", "generation_backend", "generation_memory", "cache_"),
     *("max_tokens_per", "gradient_checkpointing", "torch_compile", "precompute_", "ds3_", "pad_to", "dataset_num"),
     *("model_init", "teacher_model_init", "reward_timeout", "reward_retr", "reward_batch", "reward_concurrency"),
-    *("rank_wait", "eval_", "pass_"),
+    *("rank_wait", "eval_", "pass_", "tool_concurrency"),
 )
 
 

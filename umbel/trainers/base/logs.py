@@ -10,7 +10,7 @@ import torch
 
 from umbel.kernels.compiler import graphs_compiled
 from umbel.report.files import RunWriter
-from umbel.report.health import RECENT_STEPS, check_health, health_summary
+from umbel.report.health import RECENT_STEPS, Entry, check_health, health_summary
 from umbel.report.trackers import send_record
 from umbel.trainers.base.config import BaseConfig
 from umbel.utils.distributed import Ranks
@@ -74,20 +74,19 @@ class RunLog:
                 logs.update({name: loss * steps / (steps - empty)} if empty < steps else {})
         self._steps[0] = self._empty_steps[0] = 0
 
-    def check_health(self, history: Sequence[Mapping[str, Any]], is_final: bool) -> None:
-        """Warn of each new problem once there are enough steps to judge by. At the end of a run, print a summary."""
-        if not self._is_main or not (is_final or history[-1]["step"] >= RECENT_STEPS):
+    def check_health(self, history: Sequence[Mapping[str, Any]]) -> None:
+        """Warn of each new problem, once there are enough steps to judge by."""
+        if not self._is_main or history[-1]["step"] < RECENT_STEPS:
             return
-        # The check reads only a run's two ends, and a long run may log at every step.
-        kept = history if len(history) <= 2 * _HEALTH_LOGS else [*history[:_HEALTH_LOGS], *history[-_HEALTH_LOGS:]]
-        entries = [(entry["step"], entry) for entry in kept]
-        findings = check_health(entries, vars(self._args))
-        if is_final:
-            (logger.warning if findings else print)(health_summary(entries, findings))
-        for finding in () if is_final else findings:
+        for finding in check_health(_both_ends(history), vars(self._args)):
             if finding.kind not in self._reported:
                 self._reported.add(finding.kind)
                 warnings.warn(finding.text, stacklevel=2)
+
+    def summarize_health(self, history: Sequence[Mapping[str, Any]], has_finished: bool) -> None:
+        if self._is_main:
+            findings = check_health(entries := _both_ends(history), vars(self._args))
+            (logger.warning if findings else print)(health_summary(entries, findings, has_finished))
 
     def begin_step(self) -> None:
         self.stopwatch.seconds.clear()
@@ -119,3 +118,9 @@ class RunLog:
             self.metrics.extreme("recompiles", "max", self._recompiles)
         if self._args.device.type == "cuda":
             self.metrics.extreme("memory/peak_gb", "max", torch.cuda.max_memory_allocated(self._args.device) / 2**30)
+
+
+def _both_ends(history: Sequence[Mapping[str, Any]]) -> list[Entry]:
+    """The health check reads only a run's two ends, and a long run may log at every step."""
+    kept = history if len(history) <= 2 * _HEALTH_LOGS else [*history[:_HEALTH_LOGS], *history[-_HEALTH_LOGS:]]
+    return [(entry["step"], entry) for entry in kept]

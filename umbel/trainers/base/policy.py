@@ -88,7 +88,7 @@ def prepare_policy(model: nn.Module, args: BaseConfig, peft_config: Any, ref_mod
     require_apart(model, ref_model, "ref_model")
     require_supported(model, peft_config)
     if not is_stored and (peft_config is not None or hasattr(model, "peft_config")):
-        require_stored_base(model)
+        require_stored_base(model, peft_config)
     if peft_config is not None:
         model = with_adapter(model, peft_config, args.seed, is_stored, load_options(args).get("revision"))
     _require_savable_config(model)
@@ -98,7 +98,7 @@ def prepare_policy(model: nn.Module, args: BaseConfig, peft_config: Any, ref_mod
     if not trainable:
         raise ValueError("The model has no trainable parameter. If it is a saved adapter, load it `is_trainable=True`.")
     if args.fp32_master_weights and any(each.dtype in _HALF for each in trainable):
-        _keep_master_weights(model, args)
+        _keep_master_weights(model, ref_model, args)
     if args.gradient_checkpointing and not base_model(model).supports_gradient_checkpointing:
         warnings.warn(f"{type(base_model(model)).__name__} trains without checkpointing, which it lacks.", stacklevel=2)
         args.gradient_checkpointing = False
@@ -112,14 +112,18 @@ def prepare_policy(model: nn.Module, args: BaseConfig, peft_config: Any, ref_mod
     return model
 
 
-def _keep_master_weights(model: nn.Module, args: BaseConfig) -> None:
+def _keep_master_weights(model: nn.Module, ref_model: Any, args: BaseConfig) -> None:
     """At a learning rate of 1e-6, almost every update of a bf16 weight would round to nothing."""
     if args.deepspeed_plugin or is_sharded(model):  # DeepSpeed keeps its own, and so does FSDP2 under mixed precision
         return
-    # Without autocast, a layer cannot mix dtypes. A whole model is saved and loaded in one dtype.
-    keeps_base = hasattr(model, "peft_config") and args.precision is not None
-    for parameter in model.parameters():
-        if parameter.dtype in _HALF and not is_packed(parameter) and (parameter.requires_grad or not keeps_base):
+    half = {name: each for name, each in model.named_parameters() if each.dtype in _HALF and each.requires_grad}
+    parameters = list(half.values())
+    # A LoRA layer casts its own inputs. Any other fp32 module would fail in a half-precision model outside autocast.
+    if not all("lora_" in name for name in half):
+        # The reference follows, so that equal weights still give equal scores.
+        parameters = [*model.parameters(), *(ref_model.parameters() if isinstance(ref_model, nn.Module) else ())]
+    for parameter in parameters:
+        if parameter.dtype in _HALF and not is_packed(parameter):
             cast(parameter, torch.float32)
 
 

@@ -15,22 +15,26 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from datasets import IterableDataset
 from torch import nn
 from transformers import Trainer
 
+from umbel.data.images import undecoded
 from umbel.data.messages import listed_messages
 from umbel.data.rows import is_stream, sampled_rows
 from umbel.modeling.vision import image_token
 from umbel.report.record import read_record
+from umbel.saving.adapters import config_overrides
 from umbel.trainers.base.config import BaseConfig
 from umbel.trainers.base.inputs import data_summary, text_checksum
 from umbel.trainers.base.source import named_datasets
-from umbel.utils.models import base_model
-from umbel.utils.secrets import mask_secrets, remember_secrets
+from umbel.utils.models import base_model, stored_revision
+from umbel.utils.secrets import mask_secrets, remember_attributes, remember_settings
 from umbel.utils.seeds import seeded
 
 _LIBRARIES = ("umbel", "transformers", "torch", "accelerate", "datasets", "peft", "bitsandbytes", "vllm", "deepspeed")
 _OUTCOMES = ("loss", "reward", "kl", "entropy", "mean_token_accuracy", "rewards/margins", "minillm/reverse_kl")
+_STREAMED_ROWS = 16
 _PROMPT_COLUMNS = ("prompt", "messages", "conversations", "chosen")
 
 
@@ -41,11 +45,13 @@ class RunRecord:
         id: Names the run. A resumed run takes that of its checkpoint.
         models: Where the policy, the reference and the teachers came from.
         script: The options of the command that built the trainer, if one did.
+        best_step: The step whose weights `load_best_model_at_end` has restored, if it has.
     """
 
-    def __init__(self, algorithm: str, name: str | None, policy: nn.Module) -> None:
+    def __init__(self, algorithm: str, name: str | None, policy: nn.Module, loaded_dtype: torch.dtype) -> None:
         self.id, self._algorithm = uuid.uuid4().hex[:12], algorithm
-        self.models: dict[str, Any] = {"model": model_source(policy, name)}
+        self.models: dict[str, Any] = {"model": model_source(policy, name) | {"dtype": _dtype_name(loaded_dtype)}}
+        self.best_step: int | None = None
         self.script: dict[str, Any] = {}
         self._created, self._resumed_from = datetime.now(UTC).isoformat(timespec="seconds"), None
         source = self.models["model"]["path"] and read_record(self.models["model"]["path"])
@@ -54,6 +60,7 @@ class RunRecord:
 
     def begin(self, trainer: Trainer, code: Mapping[str, Any]) -> None:
         """Fingerprint the data and the user's code now, since their files may be edited while the run goes on."""
+        self.best_step = None
         with seeded(0):  # a data set's transform may draw random numbers
             held_out = {name: _dataset(rows) for name, rows in named_datasets(trainer.eval_dataset).items()}
             self._inputs = {
@@ -83,13 +90,14 @@ class RunRecord:
         self.id, self._created, self._parent = stored["id"], stored["created"], stored["parent"]
 
     def as_dict(self, trainer: Trainer, attempt: str) -> dict[str, Any]:
-        args, history, policy = trainer.args, trainer.state.log_history, base_model(trainer.model)
+        args, policy, step = trainer.args, base_model(trainer.model), self.best_step or trainer.state.global_step
+        history = [entry for entry in trainer.state.log_history if entry.get("step", 0) <= step]
         fields = [field for field in dataclasses.fields(args) if field.init]
         return {
             "id": self.id,
             "attempt": attempt,
             "created": self._created,
-            "step": trainer.state.global_step,
+            "step": step,
             "algorithm": self._algorithm,
             "trainer": f"{type(trainer).__module__}.{type(trainer).__qualname__}",
             "command": mask_secrets(sys.orig_argv),
@@ -108,8 +116,10 @@ class RunRecord:
 
     def _prompt_format(self, trainer: Trainer) -> dict[str, Any]:
         """Take what the command was given, or else what all of a sample of the rows have in common."""
-        rows = [] if trainer.train_dataset is None or is_stream(trainer.train_dataset) else trainer.train_dataset
-        chats = list(map(_chat_of, sampled_rows(rows)))
+        dataset = trainer.train_dataset
+        if isinstance(dataset, IterableDataset):  # unlike other streams, it is known to start again
+            dataset = list(undecoded(dataset).take(_STREAMED_ROWS))
+        chats = [] if dataset is None or is_stream(dataset) else list(map(_chat_of, sampled_rows(dataset)))
         systems, given = [_system_prompt_of(chat) for chat in chats], self.script.get("system_prompt")
         shared = systems[0] if systems and systems.count(systems[0]) == len(systems) else None
         return {
@@ -126,11 +136,17 @@ def model_source(model: nn.Module, name: str | None = None) -> dict[str, Any]:
     base = base_model(model)
     quantization = getattr(base.config, "quantization_config", None)
     source = _place(name or base.name_or_path) | {
-        "revision": getattr(base.config, "_commit_hash", None),
-        "dtype": str(base.get_input_embeddings().weight.dtype).removeprefix("torch."),
+        "revision": stored_revision(base),
+        "dtype": _dtype_name(base.get_input_embeddings().weight.dtype),
         "quantization": _as_json(quantization),
     }
-    return source | ({"base": _place(base.name_or_path)} if getattr(model, "peft_config", None) else {})
+    if getattr(model, "peft_config", None):
+        source["base"] = _place(base.name_or_path) | {"config_overrides": config_overrides(base)}
+    return source
+
+
+def _dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
 
 
 def code_source(given: Any) -> dict[str, Any]:
@@ -138,10 +154,10 @@ def code_source(given: Any) -> dict[str, Any]:
     if isinstance(given, str | Path | nn.Module):
         return _place(given.name_or_path if isinstance(given, nn.Module) else str(given))  # type: ignore[arg-type]
     while isinstance(given, functools.partial):
-        remember_secrets(_texts(given.keywords))
+        remember_settings(given.keywords)
         given = given.func
     given = inspect.unwrap(getattr(given, "function", given))
-    remember_secrets(_texts(getattr(given, "__dict__", {})))
+    remember_attributes(given)
     definition = given if inspect.isroutine(given) or inspect.isclass(given) else type(given)
     source = {"name": definition.__qualname__, "module": definition.__module__, "path": None, "sha256": None}
     with suppress(OSError, TypeError):  # it is built in, or was typed at a prompt
@@ -149,11 +165,6 @@ def code_source(given: Any) -> dict[str, Any]:
         path = Path(inspect.getfile(definition)).resolve()
         source |= {"file_sha256": hashlib.sha256(path.read_bytes()).hexdigest(), "path": str(path)}
     return source
-
-
-def _texts(values: Mapping[str, Any]) -> dict[str, Any]:
-    """Return the settings among an object's attributes, and none of the data that it may hold."""
-    return {name: each for name, each in values.items() if isinstance(each, str) or name in ("headers", "env")}
 
 
 def _place(name: str | None) -> dict[str, Any]:
@@ -185,6 +196,8 @@ def _chat_of(row: Any) -> list[Any]:
 def _system_prompt_of(chat: list[Any]) -> str | None:
     first = chat[0] if chat and isinstance(chat[0], Mapping) else {}
     text = first.get("content", first.get("value"))
+    if isinstance(text, list) and all(isinstance(block, Mapping) and block.get("text") for block in text):
+        text = "".join(block["text"] for block in text)
     return text if first.get("role", first.get("from")) == "system" and isinstance(text, str) else None
 
 

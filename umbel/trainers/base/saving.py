@@ -97,9 +97,13 @@ class Saver:
 
     def require_own_folder(self) -> None:
         """The files of a model that the run reads are an adapter's base, and the reference of any resume."""
-        sources = [each for each in (self.record.models.get(role) for role in ("model", "reference")) if each]
-        sources += [self.record.models["model"].get("base", {}), *self.record.models.get("teachers", {}).values()]
-        if str(self.folder.path.resolve()) in (each.get("path") for each in sources):
+        models, folder = self.record.models, self.folder.path.resolve()
+        frozen = [models["model"].get("base", {}), *models.get("teachers", {}).values()]
+        frozen += [models["reference"]] if not models.get("reference", {"is_copy": True})["is_copy"] else []
+        paths = [Path(each["path"]) for each in frozen if each.get("path")]
+        # A checkpoint is moved or pruned when the run needs its name or its room.
+        is_in_checkpoint = any(each.parent == folder and each.name.startswith(PREFIX_CHECKPOINT_DIR) for each in paths)
+        if is_in_checkpoint or folder in paths or str(folder) == models["model"]["path"]:
             raise ValueError(
                 f"`output_dir` is {self.folder.path}, which holds a model that this run starts from or scores under. "
                 "Saving there would replace it. Choose another `output_dir`."

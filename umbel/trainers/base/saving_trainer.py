@@ -9,11 +9,9 @@ from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
-from torch.utils.data import DataLoader
 from transformers import (
     Trainer,
     TrainerControl,
-    TrainingArguments,
 )
 from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR
 
@@ -67,11 +65,6 @@ class SavingTrainer(PushingTrainer):
     _checkpoint: Path | None = None  # the one that is being written
     _last_saved: Path | None = None
     _to_save: Snapshot | None = None
-
-    def set_initial_training_values(self, args: TrainingArguments, dataloader: DataLoader[Any]) -> tuple[Any, ...]:
-        """Trainer would take one more step after resuming from the last."""
-        epochs, *others, max_steps = super().set_initial_training_values(args, dataloader)
-        return epochs if self._saver.step < max_steps else 0, *others, max_steps
 
     def create_scheduler(self, *args: Any, **kwargs: Any) -> Any:
         """The last call between an engine's taking the model over, and its loading a checkpoint."""
@@ -132,6 +125,7 @@ class SavingTrainer(PushingTrainer):
             self.args,
             load_options(self.args),
             self._card_keywords(),
+            self._last_saved,
         )
         is_checkpoint = folder == self._checkpoint
         write_model(saved, folder, None if is_checkpoint else self._writer, verifies=not is_checkpoint)
@@ -156,7 +150,7 @@ class SavingTrainer(PushingTrainer):
         if not self._parallelism.shards_weights:
             with suppress(torch.OutOfMemoryError), self._parallelism.autocast():
                 ids = probe_ids(self._tokenizer)
-                is_fp32 = not self._parallelism.precision and base_model(self.model).dtype == torch.float32
+                is_fp32 = not self._parallelism.precision and self._record.models["model"]["dtype"] == "float32"
                 return {"ids": ids, "logprobs": probe_logprobs(self.model, ids), "is_fp32": is_fp32}
         return None
 
@@ -221,15 +215,29 @@ class SavingTrainer(PushingTrainer):
         with ExitStack() as stack:
 
             def before_loading() -> None:
-                fresh[:] = hyperparameters(self.optimizer)
+                if hasattr(self.optimizer, "param_groups"):  # DeepSpeed's own optimizer may not be built yet
+                    fresh[:] = hyperparameters(self.optimizer)
                 if is_text_only(Path(resume_from_checkpoint), self.model):
                     stack.enter_context(as_text_class(self.model))
 
             self._before_loading = before_loading
             stack.callback(setattr, self, "_before_loading", None)
             prepared = super()._prepare_for_training(max_steps, train_dataloader, resume_from_checkpoint)
-        follow_options(self.optimizer, self.lr_scheduler, fresh, self._saver.changed)
+        if fresh:
+            follow_options(self.optimizer, self.lr_scheduler, fresh, self._saver.changed)
+        if {"metric_for_best_model", "greater_is_better"} & self._saver.changed:
+            self._choose_best_again()
         return prepared
+
+    def _choose_best_again(self) -> None:
+        """Find the best of the checkpoints that still exist, by the metric that the config now names."""
+        state, name = self.state, f"eval_{(self.args.metric_for_best_model or '').removeprefix('eval_')}"
+        values = {entry["step"]: entry[name] for entry in state.log_history if name in entry}
+        folders = {step: Path(self.args.output_dir, f"{PREFIX_CHECKPOINT_DIR}-{step}") for step in values}
+        kept = [step for step in values if folders[step].is_dir()]
+        best = (max if self.args.greater_is_better else min)(kept, key=values.__getitem__, default=None)
+        state.best_global_step, state.best_metric = best, values.get(best)
+        state.best_model_checkpoint = None if best is None else str(folders[best])
 
     def _load_from_checkpoint(self, resume_from_checkpoint: str, model: nn.Module | None = None) -> None:
         load = partial(super()._load_from_checkpoint, resume_from_checkpoint, model)
@@ -243,6 +251,7 @@ class SavingTrainer(PushingTrainer):
         if not (is_plain and load_named_adapters(self.model, best)):
             load_weights(self.model, best, super()._load_best_model, is_plain)
         load_heads(self.model, best)
+        self._record.best_step = self.state.best_global_step
 
     def _finalize_training(self, *args: Any, **kwargs: Any) -> Any:
         with self._saver.keeping_all():

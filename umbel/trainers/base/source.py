@@ -32,6 +32,11 @@ class Source(ABC, Generic[Data]):
     def batches_per_epoch(self) -> int | None:
         """None for a stream."""
 
+    @property
+    def extra_batches(self) -> int:
+        """The batches by which a run in epochs grows, because rows that it had trained on have since been removed."""
+        return 0
+
     def finished_epochs(self) -> int:
         """For a stream, how many passes the steps so far have used up. Trainer's epoch ends when this rises."""
         return 0
@@ -76,8 +81,14 @@ class RowSource(Source[list[Any]]):
 
     @property
     def batches_per_epoch(self) -> int | None:
-        rounded = math.floor if self._args.dataloader_drop_last else math.ceil
-        return None if is_stream(self._dataset) else rounded(len(self._dataset) / self._args.global_batch_size)
+        return None if is_stream(self._dataset) else self._batches_in(len(self._dataset))
+
+    @property
+    def extra_batches(self) -> int:
+        return self._batches_in(len(self._dataset) + self._cursor.extra_rows) - self._batches_in(len(self._dataset))
+
+    def _batches_in(self, rows: int) -> int:
+        return (math.floor if self._args.dataloader_drop_last else math.ceil)(rows / self._args.global_batch_size)
 
     @property
     def epoch(self) -> int:

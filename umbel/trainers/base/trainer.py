@@ -19,6 +19,7 @@ from transformers import (
     EvalPrediction,
     PreTrainedTokenizerBase,
     TrainerCallback,
+    TrainingArguments,
 )
 from transformers.trainer_utils import EvalLoopOutput
 
@@ -85,7 +86,7 @@ class BaseTrainer(ConfigAttributes, SearchingTrainer, SavingTrainer, ABC):
     is_evaluating = False
     loss_is_scaled_for_ga = True
     row_survey: Survey | None = None
-    _empty_step_has_loss = False  # True where a step without samples has a true loss of 0
+    _empty_step_has_loss: bool = False  # True where a step without samples has a true loss of 0
 
     @takes_model_init
     def __init__(
@@ -114,7 +115,7 @@ class BaseTrainer(ConfigAttributes, SearchingTrainer, SavingTrainer, ABC):
         load = partial(Models.load, datasets=datasets, peft_config=peft_config)
         models = model if isinstance(model, Models) else load(model, args, *sources)
         router_coefficient(models.policy, args)  # which raises if the model has no use for one
-        given = set(models.policy.parameters())
+        given, dtype = set(models.policy.parameters()), base_model(models.policy).get_input_embeddings().weight.dtype
         policy = prepare_policy(models.policy, args, peft_config, ref_model, is_stored=bool(models.name))
         if heads:
             attach_heads(policy, heads)
@@ -165,7 +166,7 @@ class BaseTrainer(ConfigAttributes, SearchingTrainer, SavingTrainer, ABC):
             disable_dropout(self.model)  # again, since BigBird builds new layers in its first pass
         parallelism.settle_trained(self.model)
         self._processor = models.stored_processor
-        self._record = RunRecord(self._algorithm, models.name, self.model)
+        self._record = RunRecord(self._algorithm, models.name, self.model, dtype)
         self._summaries = {"reference": reference and reference.summary, "teacher": teacher and teacher.summary}
         if reference:
             source = self._record.models["model"] if reference.is_copy else model_source(reference.scorer.model)
@@ -384,11 +385,12 @@ class BaseTrainer(ConfigAttributes, SearchingTrainer, SavingTrainer, ABC):
             self.load_state_dict(state)
             if checkpoint is None and "source" not in self.state_dict():
                 raise ValueError("`state_dict` leaves out the place in the data. Add yours to `super().state_dict()`.")
+            output = None
             try:
-                return super().train(checkpoint and str(checkpoint), *args, **kwargs)
+                return (output := super().train(checkpoint and str(checkpoint), *args, **kwargs))
             finally:
                 if self.state.log_history:
-                    self._log.check_health(self.state.log_history, is_final=True)
+                    self._log.summarize_health(self.state.log_history, has_finished=output is not None)
 
     def end(self) -> None:
         self.close()
@@ -396,6 +398,14 @@ class BaseTrainer(ConfigAttributes, SearchingTrainer, SavingTrainer, ABC):
 
     def get_train_dataloader(self) -> DataLoader[int]:
         return counting_loader(self.source.batches_per_epoch)
+
+    def set_initial_training_values(self, args: TrainingArguments, dataloader: DataLoader[Any]) -> tuple[Any, ...]:
+        """Count the rows that have changed since a checkpoint, and take no further step after a run's last."""
+        epochs, steps_per_epoch, *others, max_steps = super().set_initial_training_values(args, dataloader)
+        if args.max_steps <= 0 and (extra := self.ranks.from_main(lambda: self.source.extra_batches)):
+            max_steps += math.ceil(extra / args.gradient_accumulation_steps)
+            epochs = math.ceil(max_steps / steps_per_epoch)
+        return epochs if self._saver.step < max_steps else 0, steps_per_epoch, *others, max_steps
 
     def num_examples(self, dataloader: DataLoader[Any]) -> int:
         return len(dataloader) * self.args.global_batch_size
@@ -416,10 +426,8 @@ class BaseTrainer(ConfigAttributes, SearchingTrainer, SavingTrainer, ABC):
         inputs.update(token_counts(tokens))
         return loss
 
-    def compute_loss(
-        self, model: nn.Module, inputs: dict[str, Any], return_outputs: bool = False, *_: Any, **__: Any
-    ) -> Tensor:
-        require_pack(self, inputs, return_outputs)
+    def compute_loss(self, model: nn.Module, inputs: dict[str, Any], *args: Any, **kwargs: Any) -> Tensor:
+        require_pack(self, inputs, return_outputs=kwargs.get("return_outputs", args and args[0]))
         # Ranks average their gradients, and the step's loss is a sum.
         return self._passes.loss(inputs["pack"], model) * self.ranks.size
 
@@ -431,7 +439,7 @@ class BaseTrainer(ConfigAttributes, SearchingTrainer, SavingTrainer, ABC):
         super().log(logs, start_time)
         self._log.write(self.state.global_step, logs)
         if is_periodic:
-            self._log.check_health(self.state.log_history, is_final=False)
+            self._log.check_health(self.state.log_history)
 
     def get_eval_dataloader(self, eval_dataset: Any = None) -> DataLoader[Any]:
         """Batches of numbered rows, the same on every rank."""

@@ -100,6 +100,10 @@ class OnlineSource(SampledSource[list[Sample]]):
         return len(self.dataset) // self.args.prompts_per_step * self.args.gradient_accumulation_steps
 
     @property
+    def extra_batches(self) -> int:
+        return self.feed.extra_takes(self.args.prompts_per_step) * self.args.gradient_accumulation_steps
+
+    @property
     def shape(self) -> RolloutShape:
         """Each rollout is one whole step, so its place in the run does not matter."""
         return RolloutShape(

@@ -25,6 +25,10 @@ class AsyncSource(Source[Data]):
     def batches_per_epoch(self) -> int | None:
         return self._inner.batches_per_epoch
 
+    @property
+    def extra_batches(self) -> int:
+        return self._inner.extra_batches
+
     def finished_epochs(self) -> int:
         return self._inner.finished_epochs()
 

@@ -59,6 +59,10 @@ class PromptFeed:
             return epochs[0]
         return epochs[1] if self._reserved else self._cursor.finished_epochs(count)
 
+    def extra_takes(self, count: int) -> int:
+        """Return how many more takes of `count` prompts a run in epochs needs, because its rows have changed."""
+        return (len(self._dataset) + self._cursor.extra_rows) // count - len(self._dataset) // count
+
     @property
     def reserved_count(self) -> int:
         return len(self._reserved)
@@ -93,7 +97,7 @@ class PromptFeed:
         if len(self._reserved) > 0 and self._ranks.from_main(lambda: self._cursor.rows_have_moved):
             # The reserved places now hold other rows, so the reserved rows go back among those that are left.
             offset = min((each[1] for each in self._reserved if each[0] == self._cursor.epoch), default=0)
-            place = {"cursor": (self._cursor.epoch, offset), "digests": place["digests"][:offset]}
+            place = place | {"cursor": (self._cursor.epoch, offset), "digests": place["digests"][:offset], "rows": -1}
             self._cursor, self._reserved = RowCursor(self._dataset, self._args.shuffle_seed, place), []
 
 

@@ -42,6 +42,11 @@ class RolloutSource(SampledSource[StepSamples]):
         return len(self._dataset) // args.prompts_per_rollout * args.batches_per_rollout * args.num_iterations
 
     @property
+    def extra_batches(self) -> int:
+        args = self._args
+        return self.feed.extra_takes(args.prompts_per_rollout) * args.batches_per_rollout * args.num_iterations
+
+    @property
     def shape(self) -> RolloutShape:
         args, schedule = self._args, self._schedule
         return RolloutShape(
