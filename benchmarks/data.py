@@ -25,8 +25,8 @@ from umbel.data.reader import Reader
 from umbel.episodes.chat import Chat
 from umbel.episodes.episode import Episode
 from umbel.episodes.rules import Rules
+from umbel.learning.models import Models
 from umbel.modeling.vision import Vision
-from umbel.trainers.base.models import Models
 from umbel.trainers.sft.entries import Entries
 from umbel.utils.distributed import Ranks
 

@@ -10,7 +10,7 @@ from tests.support.models import flat, tiny_model
 from tests.support.training import forward_sizes, make_config, make_trainer, samples_of, train
 from tests.support.trl_defaults import REFUSED, TRL_DEFAULTS, TRL_KTO_DEFAULTS, WITHOUT_EFFECT
 from umbel import GRPOConfig, KTOConfig, Prompt, generation
-from umbel.trainers.base.policy import load_options
+from umbel.learning.policy import load_options
 
 
 @pytest.mark.parametrize("name", WITHOUT_EFFECT)

@@ -7,16 +7,19 @@ from umbel import trl_names
 
 if TYPE_CHECKING:
     from umbel import losses, rewards
+    from umbel.config.base import BaseConfig
     from umbel.episodes.mcp import MCPTools
     from umbel.episodes.tools import Tool, ToolResult
     from umbel.generation import EngineError
+    from umbel.learning.learner import Learner
+    from umbel.learning.pack import Pack, Scores
     from umbel.rewards import RewardError
     from umbel.rewards.faults import EnvironmentCrashError
+    from umbel.rollouts.prompts import Prompts
+    from umbel.rollouts.rollouts import Rollouts
     from umbel.scripts import ModelConfig, ScriptArguments, TrlParser, get_peft_config, get_quantization_config
     from umbel.scripts.mixture import DatasetMixtureConfig, get_dataset
     from umbel.trainers.async_grpo import AsyncGRPOConfig, AsyncGRPOTrainer
-    from umbel.trainers.base.config import BaseConfig
-    from umbel.trainers.base.pack import Pack, Scores
     from umbel.trainers.base.source import Source
     from umbel.trainers.base.trainer import BaseTrainer
     from umbel.trainers.distillation import DistillationConfig, DistillationTrainer
@@ -56,6 +59,7 @@ __all__ = [
     "ImageSpan",
     "KTOConfig",
     "KTOTrainer",
+    "Learner",
     "MCPTools",
     "MicroBatch",
     "MiniLLMConfig",
@@ -63,10 +67,12 @@ __all__ = [
     "ModelConfig",
     "Pack",
     "Prompt",
+    "Prompts",
     "RLOOConfig",
     "RLOOTrainer",
     "RewardError",
     "RolloutPrediction",
+    "Rollouts",
     "SFTConfig",
     "SFTTrainer",
     "Sample",
@@ -98,8 +104,11 @@ _NAMES = {
     "scripts": ["ModelConfig", "ScriptArguments", "TrlParser", "get_peft_config", "get_quantization_config"],
     "scripts.mixture": ["DatasetMixtureConfig", "get_dataset"],
     "trainers.async_grpo": ["AsyncGRPOConfig", "AsyncGRPOTrainer"],
-    "trainers.base.config": ["BaseConfig"],
-    "trainers.base.pack": ["Pack", "Scores"],
+    "config.base": ["BaseConfig"],
+    "learning.learner": ["Learner"],
+    "learning.pack": ["Pack", "Scores"],
+    "rollouts.prompts": ["Prompts"],
+    "rollouts.rollouts": ["Rollouts"],
     "trainers.base.source": ["Source"],
     "trainers.base.trainer": ["BaseTrainer"],
     "trainers.evaluation": ["FeedbackPrediction", "RolloutPrediction", "TokenPrediction"],

@@ -30,8 +30,8 @@ from tests.support.rloo import make_rloo
 from tests.support.training import ROWS, logged, make_trainer, spread_reward
 from tests.support.vision import image_rows
 from umbel import GRPOTrainer
+from umbel.learning.teacher import teachers_by_id
 from umbel.modeling import sharding
-from umbel.trainers.base.teacher import teachers_by_id
 
 ENGINES = ["ddp", "fsdp2", "zero1", "zero2", "zero3"]
 SHARDING = ["fsdp2", "zero3"]

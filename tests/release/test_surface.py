@@ -18,8 +18,14 @@ def pinned(request):
 
 
 def unlisted(names):
-    """The changelog may leave out a name's module, but not its class."""
-    return sorted(name for name in names if f"`{re.sub(r'^(umbel[.])([a-z_]+[.])*', '', name)}`" not in CHANGELOG)
+    """The changelog may leave out a name's module, but not its class. A removed class takes its members with it."""
+
+    def is_listed(name):
+        short = re.sub(r"^(umbel[.])([a-z_]+[.])*", "", name)
+        owners = (name.removesuffix(short) + short.partition(".")[0], name, short)
+        return any(f"`{each}`" in CHANGELOG for each in owners)
+
+    return sorted(name for name in names if not is_listed(name))
 
 
 def breaks(old, new):

@@ -18,7 +18,7 @@ from tests.support.training import make_config
 from umbel import GRPOConfig, GRPOTrainer
 from umbel.cli import main
 from umbel.scripts import run_training
-from umbel.trainers.base.record import code_source
+from umbel.trainers.checkpoints.record import code_source
 from umbel.utils.secrets import mask_known, mask_secrets
 
 PLACES = (

@@ -9,8 +9,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from umbel.rollouts.metrics import Tally
 from umbel.scripts.eval.intervals import estimate
-from umbel.trainers.rollout.pass_rates import Tally
 
 TRIALS, COUNT = 400, 8
 # How the chance of a pass varies over problems, as the two parameters of a beta distribution.

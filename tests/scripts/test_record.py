@@ -101,7 +101,7 @@ def test_the_format_of_a_scripts_rows_is_recorded_too(systems):
 def test_eval_keeps_a_merge_in_fp32_if_bf16_would_lose_its_update(monkeypatch):
     grpo("--use_peft --learning_rate 1e-4")
     main(["merge", "run", "--output_dir", "merged"])
-    monkeypatch.setattr("umbel.trainers.base.config.has_native_bf16", lambda on_cpu: True)
+    monkeypatch.setattr("umbel.config.base.has_native_bf16", lambda on_cpu: True)
     chosen = [evaluation.parse_options(["--model_name_or_path", name], "out")[2].bf16 for name in ("merged", "run")]
     assert chosen == [False, True]
 

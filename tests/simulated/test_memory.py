@@ -22,7 +22,7 @@ from tests.support.training import (
 )
 from umbel import GRPOConfig, GRPOTrainer, SFTConfig, SFTTrainer
 from umbel.cli import main
-from umbel.trainers.base.tokens import as_sample
+from umbel.learning.pack import as_sample
 from umbel.trainers.grpo.objective import Objective
 from umbel.types import Sequence
 

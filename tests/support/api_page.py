@@ -18,7 +18,8 @@ PAGE = Path(__file__).parents[2] / "docs" / "api.md"
 MODULES = ("umbel", "umbel.rewards", "umbel.losses", "umbel.generation", "umbel.report")
 # The sections for the names of `umbel` itself, by where each is defined. Trainers and their configs come before these.
 TOPICS = {
-    "Steps and evaluations": ("umbel.trainers",),
+    "A loop of your own": ("umbel.learning.learner", "umbel.rollouts"),
+    "Steps and evaluations": ("umbel.trainers", "umbel.learning"),
     "Samples": ("umbel.types", "umbel.transcript"),
     "Agents": ("umbel.episodes",),
     "Scripts": ("umbel",),

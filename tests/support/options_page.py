@@ -13,13 +13,13 @@ from umbel import (
     RLOOConfig,
     SFTConfig,
 )
-from umbel.trainers.base.config import BaseConfig
-from umbel.trainers.base.row_config import RowConfig
+from umbel.config.base import BaseConfig
+from umbel.config.engines import EngineConfig
+from umbel.config.episodes import EpisodeConfig
+from umbel.config.rows import RowConfig
+from umbel.config.sampling import SamplingConfig
 from umbel.trainers.preference.config import PreferenceConfig
 from umbel.trainers.rollout.config import RolloutConfig
-from umbel.trainers.rollout.engine_config import EngineConfig
-from umbel.trainers.rollout.episode_config import EpisodeConfig
-from umbel.trainers.rollout.sampling_config import SamplingConfig
 
 PAGE = Path(__file__).parents[2] / "docs" / "options.md"
 SECTIONS = {

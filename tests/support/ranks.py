@@ -34,7 +34,7 @@ from tests.support.training import (
 )
 from tests.support.vision import image_rows, vision_model, vision_processor
 from umbel import GRPOTrainer
-from umbel.trainers.base.parallelism import Parallelism
+from umbel.learning.parallelism import Parallelism
 from umbel.utils.distributed import Ranks
 
 OPTIONS = [

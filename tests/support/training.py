@@ -11,7 +11,7 @@ import torch
 from tests.support.models import EOS, flat, relative_error, tiny_model, tiny_tokenizer
 from tests.support.oracle import Episode, Oracle
 from umbel import Completion, GRPOConfig, GRPOTrainer, Sample
-from umbel.trainers.rollout.schedule import whole_groups
+from umbel.rollouts.groups import whole_groups
 
 OUTPUT = tempfile.TemporaryDirectory()
 STOP_IDS = [EOS, 5, 6, 7, 8]  # many, so that a random model's completions differ in length

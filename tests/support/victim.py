@@ -20,7 +20,7 @@ from tests.support.heap import freeze_heap
 from tests.support.models import flat
 from tests.support.training import ROWS, make_trainer, spread_reward
 from umbel.report import read_metrics
-from umbel.trainers.base.folder import RunFolder
+from umbel.trainers.checkpoints.folder import RunFolder
 
 STEPS = 6
 SIGNALS = [signal.SIGKILL, signal.SIGTERM, signal.SIGINT]

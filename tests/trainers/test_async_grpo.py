@@ -131,7 +131,7 @@ def test_remote_code_is_trusted_only_if_asked(monkeypatch):
     def load(_, options, *__, **___):
         raise LookupError(options["trust_remote_code"])
 
-    monkeypatch.setattr("umbel.trainers.base.policy.load_with_adapter", load)
+    monkeypatch.setattr("umbel.learning.policy.load_with_adapter", load)
     with pytest.raises(LookupError, match="True"):
         make_async(model="name", trust_remote_code=True)
 

@@ -9,7 +9,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from tests.support.models import flat, tiny_model
 from tests.support.training import ROWS, WithEnvironment, logged, make_trainer, scripted, sparse_reward, train
-from umbel.trainers.base.state import STATE_FILE, load_state
+from umbel.trainers.checkpoints.state import STATE_FILE, load_state
 
 FORMAT_1 = Path(__file__).parent / "checkpoint_format_1"
 REUSED = {"steps_per_generation": 3, "gradient_accumulation_steps": 2, "per_device_train_batch_size": 4}

@@ -9,7 +9,7 @@ from tests.support import effects
 from tests.support.effects import outcome
 from tests.support.trl_defaults import REFUSED, WITHOUT_EFFECT
 from umbel import GRPOConfig, KTOConfig, MiniLLMConfig
-from umbel.trainers.rollout.episode_config import EpisodeConfig
+from umbel.config.episodes import EpisodeConfig
 
 TABLES = {"grpo": effects.GRPO, "minillm": effects.MINILLM, "kto": effects.KTO}
 FIELDS = [

@@ -9,8 +9,8 @@ import torch
 from tests.support.real_shapes import meta_model
 from tests.support.schedule import run_schedule
 from umbel import DPOConfig, GRPOConfig
-from umbel.trainers.base.memory import MemoryPlan
-from umbel.trainers.base.needs import Needs, Sharding
+from umbel.learning.memory import MemoryPlan
+from umbel.learning.needs import Needs, Sharding
 
 GIB = 2**30
 # The total memory, and what is free once CUDA has started

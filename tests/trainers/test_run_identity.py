@@ -116,7 +116,9 @@ def test_another_optimizer_is_refused(saving):
 
 def test_a_second_run_in_the_folder_is_refused(tmp_path):
     def starts_another(completion_ids, **_):
-        code = f"from umbel.trainers.base.folder import RunFolder\nwith RunFolder({str(tmp_path)!r}).locked(): pass"
+        code = (
+            f"from umbel.trainers.checkpoints.folder import RunFolder\nwith RunFolder({str(tmp_path)!r}).locked(): pass"
+        )
         errors.append(subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stderr)
         return spread_reward(completion_ids)
 

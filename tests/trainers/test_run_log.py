@@ -14,11 +14,11 @@ from tests.support.models import EOS, tiny_tokenizer
 from tests.support.training import make_config
 from tests.support.vision import IMAGE, READ_IMAGES, chat, image_rows, picture, vision_processor
 from umbel.data.encoder import Encoder
+from umbel.learning.logs import RunLog
 from umbel.modeling.vision import Vision
 from umbel.report.files import read_completions, read_metrics
-from umbel.trainers.base.logs import RunLog
-from umbel.trainers.rollout.completions import CompletionLog
-from umbel.trainers.rollout.info import SampleInfo
+from umbel.rollouts.completions import CompletionLog
+from umbel.rollouts.groups import SampleInfo
 from umbel.types import Completion, Group, Prompt, Sample
 from umbel.utils.distributed import Ranks
 

@@ -16,7 +16,7 @@ from peft import LoraConfig
 from tests.support.models import flat, tiny_model
 from tests.support.training import ROWS, logged, make_trainer, spread_reward, train
 from umbel import GRPOTrainer
-from umbel.trainers.base.folder import RunFolder
+from umbel.trainers.checkpoints.folder import RunFolder
 
 ROOT = Path(__file__).parents[2]
 SAVING = {"max_steps": 4, "optim": "adamw_torch", "learning_rate": 1e-3}

@@ -13,7 +13,7 @@ from transformers import AutoModelForImageTextToText
 from tests.support.composites import COMPOSITES, store_composite
 from tests.support.models import flat, naive_logits, tiny_model
 from tests.support.training import make_trainer, train
-from umbel.trainers.base.inputs import data_summary
+from umbel.trainers.checkpoints.inputs import data_summary
 from umbel.utils.models import load_causal_lm
 
 

@@ -23,6 +23,8 @@ from umbel.utils.seeds import derive_seed, seeded
 NumberedRow: TypeAlias = tuple[int, Any]
 Digest: TypeAlias = Callable[[Any], int]
 
+PLACE = "place"  # the key of a state that holds the position in the data
+
 _STREAM_SHUFFLE_ROWS = 1000
 _SAMPLED_ROWS = 256  # enough to tell two data sets apart, and quick at any size
 _CHECKED_ROWS = 4096

@@ -4,6 +4,7 @@ On sharded weights all but `local` are collectives: every rank must make the sam
 """
 
 import copy
+import hashlib
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
@@ -16,6 +17,8 @@ from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor, distribute_tensor
 
 from umbel.utils import slices
+
+_TENSORS, _ELEMENTS = 8, 1024  # enough to tell two models apart, and quick at any size
 
 
 def is_sharded(model: nn.Module) -> bool:
@@ -147,3 +150,12 @@ class Bundle:
 
 def _is_partitioned(tensor: Tensor) -> bool:
     return hasattr(tensor, "ds_id")
+
+
+def weights_summary(parameters: Iterable[Tensor], dtype: torch.dtype = torch.bfloat16) -> str:
+    """Return a checksum of a sample of the weights, rounded to `dtype`. Under sharding, every rank must call this."""
+    tensors, digest = list(parameters), hashlib.blake2b(digest_size=4)
+    for tensor in tensors[:: len(tensors) // _TENSORS + 1]:
+        values = whole(tensor).flatten()
+        digest.update(values[:: len(values) // _ELEMENTS + 1].to(dtype).float().cpu().numpy().tobytes())
+    return f"weights with the checksum {digest.hexdigest()}"

@@ -5,9 +5,9 @@ import os
 from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
+from umbel.config.options import check_options, option
 from umbel.data.reader import Goal
 from umbel.scripts.mixture import DatasetMixtureConfig
-from umbel.trainers.base.options import check_options, option
 
 
 @dataclass

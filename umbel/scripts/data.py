@@ -9,21 +9,21 @@ from typing import Any
 from rich.console import Console
 from transformers.utils.logging import tqdm
 
+from umbel.config.base import BaseConfig
 from umbel.data.limit import LengthLimit
 from umbel.data.reader import Reader
 from umbel.data.rows import all_rows, is_stream
 from umbel.data.survey import Survey
 from umbel.episodes.agent import with_prompt
+from umbel.learning.models import Models
+from umbel.learning.pack import check_tokens
+from umbel.rollouts.prompts import ConfiguredEncoder
 from umbel.scripts.inputs import may_read_images
 from umbel.scripts.mistakes import exiting_on_mistakes
 from umbel.scripts.model_config import load_options
 from umbel.scripts.run import parse_options
 from umbel.scripts.sources import load_datasets
 from umbel.scripts.survey_text import row_text, summary
-from umbel.trainers.base.config import BaseConfig
-from umbel.trainers.base.models import Models
-from umbel.trainers.base.tokens import check_tokens
-from umbel.trainers.rollout.prompts import ConfiguredEncoder
 from umbel.trainers.sft.entries import Entries
 from umbel.trainers.sft.template import set_template
 from umbel.utils.models import vocabulary_size

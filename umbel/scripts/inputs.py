@@ -5,10 +5,10 @@ from typing import Any
 
 from transformers import PreTrainedConfig
 
+from umbel.rollouts.rewards import RewardSource
 from umbel.scripts.arguments import RunArguments
 from umbel.scripts.model_config import ModelConfig
 from umbel.scripts.rewards import load_reward
-from umbel.trainers.rollout.rewards import RewardSource
 
 
 def load_rewards(run: RunArguments) -> list[RewardSource]:

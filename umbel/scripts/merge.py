@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from umbel.data.replies import end_of_turn_ids
+from umbel.learning.processor import StoredProcessor
 from umbel.modeling.own_heads import HEADS_FILE
 from umbel.modeling.towers import is_composite
 from umbel.modeling.vision import image_token
@@ -22,8 +23,7 @@ from umbel.saving.model import SavedModel, write_model
 from umbel.saving.verify import probe_ids, probe_logprobs
 from umbel.scripts.model_config import ModelConfig, get_quantization_config
 from umbel.scripts.stored_adapter import StoredAdapter
-from umbel.trainers.base.processor import StoredProcessor
-from umbel.trainers.base.text_only import as_text_class
+from umbel.trainers.checkpoints.weights import as_text_class
 from umbel.utils.models import stop_ids, vocabulary_size
 
 _TOLERANCE = 1e-3  # for fp32's rounding

@@ -6,10 +6,10 @@ from typing import Any
 
 import datasets as hub
 
+from umbel.config.options import Rule, check_options, option
 from umbel.data import Columns
 from umbel.data.images import IMAGE_COLUMNS
 from umbel.scripts.hub import load_split, with_decoding
-from umbel.trainers.base.options import Rule, check_options, option
 
 _SPLIT_SEED = 0  # so that every rank, and a resumed run, holds the same rows out
 

@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 from transformers import BitsAndBytesConfig
 
-from umbel.trainers.base.options import COUNT, FRACTION, POSITIVE, Rule, check_options, option
+from umbel.config.options import COUNT, FRACTION, POSITIVE, Rule, check_options, option
 
 _DTYPES = ("auto", "bfloat16", "float16", "float32")
 _DTYPE = Rule(lambda dtype: dtype in _DTYPES, f"one of {', '.join(map(repr, _DTYPES))}")

@@ -10,8 +10,8 @@ from typing import Any, get_type_hints
 from transformers import HfArgumentParser
 from transformers.hf_argparser import string_to_bool
 
+from umbel.config.options import hint
 from umbel.scripts.yaml_file import read_yaml
-from umbel.trainers.base.options import hint
 
 
 class TrlParser(HfArgumentParser):

@@ -7,10 +7,10 @@ from pathlib import Path
 from typing import Any
 
 from umbel import rewards
+from umbel.config.options import hint
 from umbel.rewards.answers import require_math_verify
+from umbel.rollouts.rewards import RewardSource
 from umbel.scripts.user_code import Reference
-from umbel.trainers.base.options import hint
-from umbel.trainers.rollout.rewards import RewardSource
 
 _BUILT_IN = {name: getattr(rewards, name) for name in rewards.__all__ if name.islower()}
 _TRAINERS_KEYWORDS = {

@@ -5,6 +5,7 @@ from typing import Any, TypeVar
 
 from transformers import Trainer
 
+from umbel.config.base import BaseConfig
 from umbel.report.text import visible
 from umbel.scripts.arguments import (
     DPOArguments,
@@ -22,7 +23,6 @@ from umbel.scripts.parser import TrlParser
 from umbel.scripts.rewards import columns_read_by
 from umbel.scripts.sources import load_datasets
 from umbel.scripts.survey_text import short_summary
-from umbel.trainers.base.config import BaseConfig
 from umbel.trainers.base.trainer import BaseTrainer
 from umbel.trainers.distillation import DistillationConfig
 from umbel.trainers.dpo.config import DPOConfig

@@ -9,9 +9,9 @@ from typing import Any
 import torch
 from transformers import AutoConfig, BitsAndBytesConfig, GenerationConfig, PreTrainedModel, PreTrainedTokenizerBase
 
+from umbel.learning.adapters import fit_embeddings, is_adapter, names_text_class
 from umbel.report.record import find_record
 from umbel.saving.adapters import recorded_base
-from umbel.trainers.base.adapters import fit_embeddings, is_adapter, names_text_class
 from umbel.utils.models import load_causal_lm, load_tokenizer
 
 _OTHER_BASE = "Name the model that it was trained on with `--base_model_name_or_path`."

@@ -12,7 +12,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from umbel.trainers.base.options import hint
+from umbel.config.options import hint
 from umbel.utils.secrets import remember_secrets
 
 _NAME = re.compile(

@@ -10,12 +10,12 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedTokenizerBase, SchedulerType, TrainerCallback
 
+from umbel.config.options import COUNT, NON_NEGATIVE, POSITIVE, WHOLE, Rule, needing, option, warn_if_set
 from umbel.losses import importance_ratio
-from umbel.trainers.base.options import COUNT, NON_NEGATIVE, POSITIVE, WHOLE, Rule, needing, option, warn_if_set
+from umbel.rollouts.rewards import RewardSource
 from umbel.trainers.grpo.config import GRPOConfig
 from umbel.trainers.grpo.trainer import GRPOTrainer
 from umbel.trainers.rollout.config import _Derived
-from umbel.trainers.rollout.rewards import RewardSource
 from umbel.types import MicroBatch
 
 _SERVER = Rule(lambda c: c.use_vllm and c.vllm_mode == "server", "`use_vllm=True` and `vllm_mode='server'`")

@@ -9,9 +9,9 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedTokenizerBase, TrainerCallback
 
-from umbel.trainers.base.options import COUNT, FRACTION, NON_NEGATIVE, needing, option
-from umbel.trainers.base.pack import Pack
-from umbel.trainers.base.teacher import TEACHER_ID, TeacherSource
+from umbel.config.options import COUNT, FRACTION, NON_NEGATIVE, needing, option
+from umbel.learning.pack import Pack
+from umbel.learning.teacher import TEACHER_ID, TeacherSource
 from umbel.trainers.minillm.config import MiniLLMConfig
 from umbel.trainers.minillm.trainer import MiniLLMTrainer
 from umbel.trainers.rollout.schedule import StepSamples

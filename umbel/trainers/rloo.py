@@ -6,10 +6,10 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
+from umbel.config.options import COUNT, NON_NEGATIVE, Rule, needing, option
 from umbel.losses import leave_one_out_advantages, token_sum
 from umbel.losses.importance import RatioLevel
 from umbel.losses.reduction import LossType
-from umbel.trainers.base.options import COUNT, NON_NEGATIVE, Rule, needing, option
 from umbel.trainers.grpo.config import GRPOConfig
 from umbel.trainers.grpo.trainer import GRPOTrainer
 from umbel.types import Group, MicroBatch, Sample

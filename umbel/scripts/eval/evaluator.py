@@ -10,23 +10,22 @@ from transformers import TrainerState
 from transformers.utils.logging import tqdm
 
 from umbel.episodes.agent import Agent
+from umbel.learning.learner import Learner
+from umbel.learning.logs import RunLog
+from umbel.learning.memory import MemoryPlan
+from umbel.learning.models import Models
+from umbel.learning.parallelism import Parallelism
 from umbel.modeling.vision import Vision
 from umbel.report.files import read_completions
 from umbel.report.text import visible
+from umbel.rollouts.episodes import Episodes
+from umbel.rollouts.metrics import Tally, log_rollout, tallies
+from umbel.rollouts.prompts import ConfiguredEncoder, sampling_context
+from umbel.rollouts.rewards import RewardFunctions, RewardSource
+from umbel.rollouts.rollouts import Rollouts
+from umbel.rollouts.sampler import Sampler
 from umbel.scoring import Scorer
 from umbel.scripts.eval.options import EvalConfig
-from umbel.trainers.base.logs import RunLog
-from umbel.trainers.base.memory import MemoryPlan
-from umbel.trainers.base.models import Models
-from umbel.trainers.base.parallelism import Parallelism
-from umbel.trainers.base.passes import Passes
-from umbel.trainers.rollout.episodes import Episodes
-from umbel.trainers.rollout.groups import GroupMaker
-from umbel.trainers.rollout.metrics import log_rollout
-from umbel.trainers.rollout.pass_rates import Tally, tallies
-from umbel.trainers.rollout.prompts import ConfiguredEncoder, sampling_context
-from umbel.trainers.rollout.rewards import RewardFunctions, RewardSource
-from umbel.trainers.rollout.sampler import Sampler
 from umbel.types import Prompt, Sample
 from umbel.utils.models import settle_kernels
 
@@ -72,9 +71,9 @@ class Evaluator:
         memory = parallelism.ranks.run(lambda: MemoryPlan.for_run(policy, args, samples=True, trains=False))
         parallelism.place_frozen(policy)
         self._ranks, self._log = parallelism.ranks, RunLog(args, parallelism.ranks)
-        passes = Passes(policy, None, None, args, parallelism, memory, self._log.stopwatch, models.vision)
+        passes = Learner(policy, None, None, args, parallelism, memory, self._log.stopwatch, models.vision)
         self._sampler = Sampler(models.tokenizer, args, sampling_context(models, args), passes, self._log.metrics)
-        self._groups = GroupMaker(self, self._sampler, self._rewards, passes, self._log)
+        self._groups = Rollouts(self, self._sampler, self._rewards, passes, self._log)
 
     def run(self, split: str) -> Outcome:
         """`split` heads the printed completions."""
@@ -88,7 +87,7 @@ class Evaluator:
         logged = [line for line in read_completions(args.output_dir) if line["split"] == split]
         return Outcome(self._name, tallies(groups, args.eval_group_size, args, names), metrics.flush(), logged)
 
-    # What `GroupMaker` asks of a trainer
+    # What `Rollouts` asks of a trainer
 
     def generate(self, prompts: list[Prompt]) -> list[Sample]:
         return self._episodes(prompts, self._sampler, self._log.metrics) if self._episodes else self._sampler(prompts)

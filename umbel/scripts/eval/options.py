@@ -7,14 +7,14 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from umbel.config.base import BaseConfig
+from umbel.config.options import COUNT, NON_NEGATIVE, Rule, hint, option
+from umbel.config.sampling import SamplingConfig
 from umbel.report.record import find_record
 from umbel.scripts.arguments import RunArguments
 from umbel.scripts.model_config import ModelConfig
 from umbel.scripts.parser import TrlParser
-from umbel.trainers.base.config import BaseConfig
-from umbel.trainers.base.options import COUNT, NON_NEGATIVE, Rule, hint, option
 from umbel.trainers.grpo.config import GRPOConfig
-from umbel.trainers.rollout.sampling_config import SamplingConfig
 
 _GENERATIONS = 8
 

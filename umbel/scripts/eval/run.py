@@ -16,6 +16,8 @@ from transformers.utils import find_adapter_config_file
 from umbel.data.rows import all_rows
 from umbel.episodes.agent import empty_prompt
 from umbel.report.text import visible
+from umbel.rollouts.episodes import build_agent
+from umbel.rollouts.rewards import RewardSource
 from umbel.scripts.arguments import ScriptArguments
 from umbel.scripts.episodes import episode_keywords
 from umbel.scripts.eval.evaluator import Evaluator, Outcome
@@ -28,8 +30,6 @@ from umbel.scripts.mistakes import exiting_on_mistakes
 from umbel.scripts.model_config import ModelConfig, get_quantization_config, load_options
 from umbel.scripts.rewards import columns_read_by
 from umbel.scripts.sources import is_file, load_datasets
-from umbel.trainers.rollout.episodes import build_agent
-from umbel.trainers.rollout.rewards import RewardSource
 from umbel.utils.distributed import Ranks
 from umbel.utils.files import write_atomically
 from umbel.utils.secrets import mask_known

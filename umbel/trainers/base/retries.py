@@ -5,8 +5,8 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from umbel.trainers.base.pack import Pack
-from umbel.trainers.base.passes import Passes
+from umbel.learning.learner import Learner
+from umbel.learning.pack import Pack
 from umbel.utils.metrics import Metrics
 
 
@@ -14,7 +14,7 @@ def run_packs(
     packs: list[Pack],
     run: Callable[[Pack], Tensor],
     undo: Callable[[], object] | None,
-    passes: Passes,
+    passes: Learner,
     metrics: Metrics,
 ) -> tuple[Tensor, list[Pack]]:
     """Return the sum of what `run` returns for each pack, and the packs that ran.

@@ -17,27 +17,25 @@ from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR
 
 from umbel.data.replies import end_of_turn_ids
 from umbel.data.template import RunDate
+from umbel.learning.adapters import load_named_adapters
+from umbel.learning.logs import RunLog
+from umbel.learning.memory import MemoryPlan
+from umbel.learning.parallelism import Parallelism
+from umbel.learning.policy import load_options
+from umbel.learning.processor import StoredProcessor
 from umbel.modeling.own_heads import head_weights, load_heads
 from umbel.report.record import UNSAVED_RECORD_FILE
 from umbel.report.text import visible
 from umbel.saving.folder import replace_card
 from umbel.saving.model import SavedModel, card_text, write_model
 from umbel.saving.verify import probe_ids, probe_logprobs
-from umbel.trainers.base.adapters import load_named_adapters
-from umbel.trainers.base.loading import load_weights
-from umbel.trainers.base.logs import RunLog
-from umbel.trainers.base.memory import MemoryPlan
-from umbel.trainers.base.optimizer_options import follow_options, hyperparameters
-from umbel.trainers.base.parallelism import Parallelism
-from umbel.trainers.base.policy import load_options
-from umbel.trainers.base.processor import StoredProcessor
 from umbel.trainers.base.pushing import PushingTrainer
-from umbel.trainers.base.record import RunRecord
-from umbel.trainers.base.saving import Saver
+from umbel.trainers.base.safeguards import Snapshot, Termination
 from umbel.trainers.base.settings import Settings, require_model
-from umbel.trainers.base.snapshot import Snapshot
-from umbel.trainers.base.termination import Termination
-from umbel.trainers.base.text_only import as_text_class, is_text_only
+from umbel.trainers.checkpoints.inputs import follow_options, hyperparameters
+from umbel.trainers.checkpoints.record import RunRecord
+from umbel.trainers.checkpoints.saver import Saver
+from umbel.trainers.checkpoints.weights import as_text_class, is_text_only, load_weights
 from umbel.utils.distributed import Ranks
 from umbel.utils.models import base_model, stop_ids
 

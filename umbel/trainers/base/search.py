@@ -1,17 +1,89 @@
-"""Trainer's hyperparameter search, in which each trial gets a trainer that is built anew."""
+"""`model_init` and hyperparameter search. Each run with a new model builds the trainer again."""
 
+import copy
+import gc
+import inspect
 import warnings
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from functools import cached_property, wraps
 from operator import itemgetter
-from typing import Any
+from pathlib import Path
+from typing import Any, TypeAlias, TypeVar, cast
 
 from torch import nn
 from transformers import (
     Trainer,
+    TrainingArguments,
+    set_seed,
 )
 
-from umbel.trainers.base.model_init import Builder
+from umbel.learning.teacher import teachers_by_id
 from umbel.trainers.base.settings import follow_renaming
+
+ModelInit: TypeAlias = Callable[..., str | Path | nn.Module]
+Constructor = TypeVar("Constructor", bound=Callable[..., None])
+
+_OF_THE_SEARCH = ("hp_search_backend", "hp_name")  # which Trainer's constructor resets
+_HOLDING_MODELS = ("model", "model_wrapped", "optimizer", "lr_scheduler", "accelerator", "callback_handler", "sampler")
+
+
+def takes_model_init(constructor: Constructor) -> Constructor:
+    """Serve a constructor's `model_init` argument. The constructor itself gets a `model`, and None for that."""
+    signature = inspect.signature(constructor)
+
+    @wraps(constructor)
+    def construct(trainer: Trainer, /, *args: Any, **kwargs: Any) -> None:
+        if kwargs.get("model_init") is None:
+            return constructor(trainer, *args, **kwargs)
+        _, *arguments = signature.bind(trainer, *args, **kwargs).arguments.items()
+        return Builder(constructor, dict(arguments)).build(trainer, trial=None)
+
+    return cast(Constructor, construct)
+
+
+class Builder:
+    """Keeps a trainer's arguments, to call its constructor again."""
+
+    def __init__(self, constructor: Callable[..., None], arguments: dict[str, Any]) -> None:
+        self._constructor, self._arguments = constructor, arguments
+        self.model_init: ModelInit = arguments.pop("model_init")
+        if arguments.pop("model", None) is not None:
+            raise ValueError("`model` and `model_init` each give the model to train. Remove one.")
+        if not callable(self.model_init) or isinstance(self.model_init, nn.Module):
+            raise TypeError("`model_init` must be a function that returns a model or its name. Pass others as `model`.")
+        if any(arguments.get("optimizers", ())):
+            raise ValueError("With `model_init`, each run needs a new optimizer. Remove `optimizers`, and set `optim`.")
+        for name in ("ref_model", "teacher_model"):
+            if any(isinstance(each, nn.Module) for each in teachers_by_id(arguments.get(name)).values()):
+                raise ValueError(f"With `model_init`, each run loads its own `{name}`. Give its name or folder.")
+
+    def build(self, trainer: Trainer, trial: Any) -> None:
+        set_seed(getattr(self._arguments.get("args"), "seed", TrainingArguments.seed))
+        model = self.model_init(trial) if inspect.signature(self.model_init).parameters else self.model_init()
+        heads = {"heads": copy.deepcopy(self._arguments["heads"])} if "heads" in self._arguments else {}
+        trainer._builder = self
+        self._constructor(trainer, model=model, **self._arguments | heads)
+
+    def rebuild(self, trainer: Trainer, trial: Any) -> None:
+        """The config, the data, the callbacks and a subclass's own attributes stay as they now are."""
+        self._arguments |= {name: getattr(trainer, name) for name in ("args", "train_dataset", "eval_dataset")}
+        kept = {name: getattr(trainer, name) for name in _OF_THE_SEARCH}
+        _, *callbacks = trainer.callback_handler.callbacks  # the first is the trainer's own
+        _release(trainer)
+        self.build(trainer, trial)
+        vars(trainer).update(kept)
+        trainer.callback_handler.callbacks[1:] = callbacks
+
+
+def _release(trainer: Trainer) -> None:
+    """Free the last run's models and engine before the next are loaded."""
+    trainer.close()
+    for name, value in list(vars(trainer).items()):
+        is_cached = isinstance(getattr(type(trainer), name, None), cached_property)
+        is_part = name.startswith("_") and type(value).__module__.startswith("umbel.")
+        if is_cached or is_part or name in _HOLDING_MODELS:
+            del vars(trainer)[name]
+    gc.collect()
 
 
 class SearchingTrainer(Trainer):

@@ -1,16 +1,18 @@
-"""What a script changes on a built trainer, or on its config, takes effect or is refused."""
+"""Keeping a built trainer consistent when a script changes its config, or makes another config."""
 
 import copy
 import dataclasses
 import inspect
 import warnings
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from types import FrameType
 from typing import Any
 
+from accelerate import Accelerator, PartialState
 from transformers import Trainer
 
-from umbel.trainers.base.config import BaseConfig
+from umbel.config.base import BaseConfig
 
 OPTIMIZER_OPTIONS = {
     *("learning_rate", "optim", "optim_args", "optim_target_modules"),
@@ -167,3 +169,35 @@ class Settings:
             is_engines = field.name in ("deepspeed", "fsdp_config")
             values[field.name] = copy.copy(value) if isinstance(value, list | dict) and not is_engines else value
         return values
+
+
+class AcceleratorStateCopy:
+    """Gives an accelerator its own copy of accelerate's process-wide state, which every new config clears.
+
+    All instances of each of accelerate's state classes share one `__dict__`, which is how this reaches that state.
+    """
+
+    def __init__(self, accelerator: Accelerator) -> None:
+        self._shared = [vars(accelerator.state), vars(PartialState())]
+        self._own = [dict(each) for each in self._shared]
+        accelerator.state.__dict__ = self._own[0]
+
+    def install(self) -> None:
+        """Make the copy the process-wide state, which accelerate's optimizers and data loaders read."""
+        self._write(self._own)
+
+    @contextmanager
+    def installed(self) -> Iterator[None]:
+        """Install the copy, and afterwards put back the state that a newer config may have set up for its trainer."""
+        before = [dict(each) for each in self._shared]
+        self.install()
+        try:
+            yield
+        finally:
+            self._write(before)
+
+    def _write(self, states: list[dict[str, Any]]) -> None:
+        for shared, state in zip(self._shared, states, strict=True):
+            shared.update(state)  # before removing anything, so that another thread never finds it empty
+            for name in shared.keys() - state.keys():
+                del shared[name]

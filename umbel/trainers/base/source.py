@@ -1,21 +1,23 @@
-"""Where each step's data comes from."""
+"""Where each step's data comes from, and the loaders that Trainer iterates in its place."""
 
+import itertools
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, Generic, TypeVar
 
+import torch
+from torch.utils.data import DataLoader, IterableDataset
+
+from umbel.config.base import BaseConfig
 from umbel.data.encoder import Encoder
 from umbel.data.limit import LengthLimit
-from umbel.data.rows import NumberedRow, RowCursor, all_rows, is_stream, require_rows
+from umbel.data.rows import PLACE, NumberedRow, RowCursor, all_rows, is_stream, require_rows
 from umbel.data.survey import Survey
-from umbel.trainers.base.config import BaseConfig
 from umbel.utils.distributed import Ranks
 
 Data = TypeVar("Data")
-
-PLACE = "place"
 
 
 class Source(ABC, Generic[Data]):
@@ -174,3 +176,24 @@ def check_rows(train_dataset: Any, eval_dataset: Any, check: Callable[[Iterable[
         except Exception as error:
             error.add_note(f"The row is in {name!r}.")
             raise
+
+
+class _Endless(IterableDataset[int]):
+    def __iter__(self) -> Iterator[int]:
+        return itertools.count()
+
+
+def counting_loader(batches: int | None) -> DataLoader[int]:
+    """Yields 1 for each batch of an epoch, or without end."""
+    source: Any = _Endless() if batches is None else range(batches)
+    # With a generator of its own, starting an epoch draws nothing from the global one.
+    return DataLoader(source, collate_fn=len, generator=torch.Generator())
+
+
+def row_loader(rows: list[NumberedRow], batch_size: int) -> DataLoader[Any]:
+    return DataLoader(rows, batch_size=batch_size, collate_fn=list, generator=torch.Generator())  # type: ignore[arg-type]
+
+
+def token_counts(tokens: int) -> dict[str, Any]:
+    """Trainer counts a step's tokens and operations by the size of these two inputs."""
+    return dict.fromkeys(("input_ids", "attention_mask"), torch.ones((), dtype=torch.long).expand(tokens))

@@ -18,43 +18,47 @@ from torch.utils.data import DataLoader
 from transformers import (
     EvalPrediction,
     PreTrainedTokenizerBase,
+    Trainer,
     TrainerCallback,
     TrainingArguments,
 )
 from transformers.trainer_utils import EvalLoopOutput
 
+from umbel.config.base import BaseConfig
 from umbel.data.rows import NumberedRow
 from umbel.data.survey import Survey
+from umbel.learning.adapters import require_savable
+from umbel.learning.learner import Learner, Role
+from umbel.learning.logs import RunLog
+from umbel.learning.memory import MemoryPlan
+from umbel.learning.models import Models
+from umbel.learning.pack import Loss, Pack, Scores, as_sample, as_unit, check_reads
+from umbel.learning.parallelism import Parallelism
+from umbel.learning.policy import prepare_policy, require_linear_head, require_optimized, router_coefficient
+from umbel.learning.reference import Reference
+from umbel.learning.teacher import Teacher, TeacherSource, teachers_by_id
 from umbel.modeling.fast_paths import FastPaths
 from umbel.modeling.own_heads import HEADS_FILE, attach_heads, load_heads, own_heads
-from umbel.modeling.sharding import reshard
+from umbel.modeling.sharding import reshard, weights_summary
 from umbel.modeling.towers import is_composite
-from umbel.trainers.accelerator_state import AcceleratorStateCopy
-from umbel.trainers.base.adapters import require_savable
-from umbel.trainers.base.batches import counting_loader, row_loader, token_counts
-from umbel.trainers.base.config import BaseConfig
-from umbel.trainers.base.inputs import run_summary, weights_summary
-from umbel.trainers.base.logs import RunLog
-from umbel.trainers.base.memory import MemoryPlan
-from umbel.trainers.base.model_init import ModelInit, takes_model_init
-from umbel.trainers.base.models import Models
-from umbel.trainers.base.pack import Loss, Pack, Scores, check_reads
-from umbel.trainers.base.parallelism import Parallelism, refuse_untested_parallelism
-from umbel.trainers.base.passes import Passes, Role
-from umbel.trainers.base.policy import prepare_policy, require_linear_head, require_optimized, router_coefficient
-from umbel.trainers.base.record import RunRecord, model_source
-from umbel.trainers.base.reference import Reference
+from umbel.trainers.base.overrides import inputs_for, refuse_dead_overrides, require_pack, require_row_loader
 from umbel.trainers.base.retries import run_packs
-from umbel.trainers.base.safeguards import GradientGuard
-from umbel.trainers.base.saving import Saver
+from umbel.trainers.base.safeguards import GradientGuard, Termination
 from umbel.trainers.base.saving_trainer import CHANGES, DATE, MEMORY, SavingTrainer
-from umbel.trainers.base.search import SearchingTrainer
-from umbel.trainers.base.settings import ConfigAttributes, Settings
-from umbel.trainers.base.source import RowSource, Source, check_train_dataset, numbered_rows
-from umbel.trainers.base.teacher import Teacher, TeacherSource, teachers_by_id
-from umbel.trainers.base.termination import Termination
-from umbel.trainers.base.tokens import as_sample, as_unit
-from umbel.trainers.overrides import inputs_for, refuse_dead_overrides, require_pack, require_row_loader
+from umbel.trainers.base.search import ModelInit, SearchingTrainer, takes_model_init
+from umbel.trainers.base.settings import AcceleratorStateCopy, ConfigAttributes, Settings
+from umbel.trainers.base.source import (
+    RowSource,
+    Source,
+    check_train_dataset,
+    counting_loader,
+    numbered_rows,
+    row_loader,
+    token_counts,
+)
+from umbel.trainers.checkpoints.inputs import run_summary
+from umbel.trainers.checkpoints.record import RunRecord, model_source
+from umbel.trainers.checkpoints.saver import Saver
 from umbel.types import Sample, Sequence
 from umbel.utils.distributed import Ranks
 from umbel.utils.models import base_model, disable_dropout, inference
@@ -151,7 +155,7 @@ class BaseTrainer(ConfigAttributes, SearchingTrainer, SavingTrainer, ABC):
         # Trainer turns it off, and the saved model would then generate without a cache.
         if use_cache is not None and not args.use_cache:
             self.model.config.use_cache = use_cache
-        refuse_untested_parallelism(self)
+        _refuse_untested_parallelism(self)
 
         self._parallelism = parallelism = Parallelism(self.accelerator, args)
         parallelism.place_trained(self.model)
@@ -161,7 +165,7 @@ class BaseTrainer(ConfigAttributes, SearchingTrainer, SavingTrainer, ABC):
             require_linear_head(each)
         self._log = RunLog(args, self.ranks)
         parts = parallelism, self.memory_plan, self._log.stopwatch, models.vision
-        self._passes = Passes(self.model, reference, teacher, args, *parts)
+        self._passes = Learner(self.model, reference, teacher, args, *parts)
         if args.disable_dropout:
             disable_dropout(self.model)  # again, since BigBird builds new layers in its first pass
         parallelism.settle_trained(self.model)
@@ -598,3 +602,16 @@ class _Events(TrainerCallback):
 
     def on_step_end(self, *_: Any, **__: Any) -> None:
         self._on_step_end()
+
+
+def _refuse_untested_parallelism(trainer: Trainer) -> None:
+    if trainer.args.n_gpu > 1:
+        raise NotImplementedError(
+            f"One process sees {trainer.args.n_gpu} GPUs, and Umbel does not use `DataParallel`. Start the script "
+            "with `accelerate launch`, or choose one GPU with `CUDA_VISIBLE_DEVICES`."
+        )
+    if trainer.get_tp_size() * trainer.get_cp_size() * trainer.get_sp_size() > 1:
+        raise NotImplementedError(
+            "Umbel does not train under tensor, context or sequence parallelism. Use FSDP2 or DeepSpeed, and "
+            "`max_tokens_per_microbatch`, to save memory."
+        )

@@ -3,9 +3,9 @@
 import math
 from dataclasses import dataclass, field
 
+from umbel.config.options import FRACTION, POSITIVE, Rule, option
+from umbel.config.rows import RowConfig
 from umbel.losses.dpo import SMOOTHED, SORTING, DPOLoss, DPOLossType, FDivergence
-from umbel.trainers.base.options import FRACTION, POSITIVE, Rule, option
-from umbel.trainers.base.row_config import RowConfig
 from umbel.trainers.preference.config import PreferenceConfig
 
 _FINITE = Rule(math.isfinite, "finite")

@@ -5,8 +5,8 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from umbel.learning.pack import Scores
 from umbel.losses.dpo import SORTING, aligned_logprobs
-from umbel.trainers.base.pack import Scores
 from umbel.trainers.dpo.config import DPOConfig
 from umbel.trainers.preference.trainer import PreferenceTrainer
 from umbel.types import Sample

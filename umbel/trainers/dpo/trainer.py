@@ -9,14 +9,14 @@ import torch
 from torch import nn
 from transformers import PreTrainedTokenizerBase, ProcessorMixin, TrainerCallback
 
+from umbel.config.options import refuse_arguments
 from umbel.data.image_spans import released
 from umbel.data.limit import LengthLimit
 from umbel.data.reader import Reader
 from umbel.data.rows import NumberedRow, all_rows, is_stream
-from umbel.trainers.base.model_init import ModelInit, takes_model_init
-from umbel.trainers.base.models import Models
-from umbel.trainers.base.options import refuse_arguments
-from umbel.trainers.base.pack import Pack
+from umbel.learning.models import Models
+from umbel.learning.pack import Pack
+from umbel.trainers.base.search import ModelInit, takes_model_init
 from umbel.trainers.base.source import RowSource, check_rows, check_train_dataset, named_datasets, surveyed
 from umbel.trainers.dpo.config import DPOConfig
 from umbel.trainers.dpo.objective import DPOObjective, Pair, to_score

@@ -4,11 +4,7 @@ import warnings
 from collections.abc import Iterable
 from dataclasses import dataclass, fields
 
-from umbel.losses.advantages import Aggregation
-from umbel.losses.correction import CorrectionMode
-from umbel.losses.importance import RatioLevel, WeightLevel
-from umbel.losses.reduction import LossType
-from umbel.trainers.base.options import (
+from umbel.config.options import (
     FRACTION,
     NON_NEGATIVE,
     POSITIVE,
@@ -17,6 +13,10 @@ from umbel.trainers.base.options import (
     option,
     require_choice,
 )
+from umbel.losses.advantages import Aggregation
+from umbel.losses.correction import CorrectionMode
+from umbel.losses.importance import RatioLevel, WeightLevel
+from umbel.losses.reduction import LossType
 from umbel.trainers.rollout.config import RolloutConfig
 
 

@@ -1,17 +1,18 @@
 """Planning an optimizer step: fix every token's weight, then drop, share out and cut the samples freely."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import chain
 
 import torch
 from torch import Tensor
 
+from umbel.learning.learner import Learner, Units
 from umbel.losses import loss_weights, top_entropy_mask
-from umbel.trainers.base.passes import Passes, Units
+from umbel.rollouts.groups import Rollout, SampleInfo, hand_over, held_here
+from umbel.scoring import RowScore
 from umbel.trainers.grpo.config import GRPOConfig
 from umbel.trainers.grpo.reweighting import Reweighter, log_weights, scored_members
-from umbel.trainers.rollout.info import SampleInfo, hand_over, held_here
-from umbel.trainers.rollout.schedule import Batch, Rollout
+from umbel.trainers.rollout.schedule import Batch
 from umbel.types import Sample
 from umbel.utils.metrics import Metrics
 
@@ -66,7 +67,7 @@ class StepPlanner:
     """
 
     args: GRPOConfig
-    passes: Passes
+    passes: Learner
     metrics: Metrics
     version: int
     threshold: float | None
@@ -187,3 +188,36 @@ def _token_weights(batches: list[Batch], args: GRPOConfig) -> list[float]:
     lengths = torch.tensor([row + [0] * (width - len(row)) for row in rows])
     weights = loss_weights(lengths, args.loss_type, args.max_completion_length).tolist()
     return [weight for padded, row in zip(weights, rows, strict=True) for weight in padded[: len(row)]]
+
+
+def record_for_reuse(batches: list[Batch], args: GRPOConfig, passes: Learner) -> list[Sample]:
+    """Set the `old_logprobs` that later steps need for `batches`. Return this rank's samples that those train on."""
+    used = {info: each.rollout for each in batches for info in each.infos if is_trained(info, each.rollout, args)}
+    needed = list(used)
+    if args.importance_weighted_advantages:
+        groups = {info.group: rollout.groups[info.group] for info, rollout in used.items()}
+        needed += [info for group in groups.values() for info in scored_members(group)]
+    missing = [sample for sample in held_here(needed) if sample.old_logprobs is None]
+    for sample, scores in zip(missing, passes.score(missing), strict=True):
+        sample.old_logprobs = scores["logprobs"]
+    return held_here(used)
+
+
+def align_sampler(
+    rollout: Rollout, version: int, renormalize: RowScore | None, has_dropout: bool, args: GRPOConfig, passes: Learner
+) -> None:
+    """Put the sampler's log-probabilities on the same footing as the trainer's, if the loss reads them.
+
+    An engine reports them over the tokens that survive top-k and the like. `renormalize` makes the same cut on the
+    trainer's logits, and the difference that this makes there is taken off the engine's.
+    """
+    is_read = args.corrects_engine or args.off_policy_mask_threshold is not None
+    if not (renormalize and is_read) and not (args.corrects_engine and has_dropout):
+        return
+    trained = held_here(info for info in rollout.infos if info.version == version and is_trained(info, rollout, args))
+    samples = [sample for sample in trained if sample.completion.logprob_array is not None]
+    for sample, scores in zip(samples, passes.score(samples, row_score=renormalize), strict=True):
+        sample.old_logprobs = scores["logprobs"]
+        if renormalize:
+            aligned = torch.tensor(sample.completion.logprob_array) + scores["logprobs"] - scores["row_scores"]
+            sample.completion = replace(sample.completion, logprobs=aligned.numpy())

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from umbel.losses import importance_weighted_advantages, log_importance_weights
+from umbel.rollouts.groups import SampleInfo
 from umbel.trainers.grpo.config import GRPOConfig
-from umbel.trainers.rollout.info import SampleInfo
 from umbel.types import Sample, spread
 from umbel.utils.metrics import Metrics
 from umbel.utils.tensors import index_tensor

@@ -12,34 +12,32 @@ from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 from transformers import PreTrainedTokenizerBase, TrainerCallback
 
+from umbel.config.options import warn_if_set
 from umbel.data.rows import NumberedRow
 from umbel.episodes.sequences import TURN_REWARDS
+from umbel.learning.models import Models
+from umbel.learning.pack import Pack, check_reads
+from umbel.learning.teacher import TeacherSource, check_teacher_ids
 from umbel.losses import group_advantages, normalized_sum_advantages
 from umbel.modeling.fast_paths import FastPaths
-from umbel.trainers.base.model_init import ModelInit, takes_model_init
-from umbel.trainers.base.models import Models
-from umbel.trainers.base.options import warn_if_set
-from umbel.trainers.base.pack import Pack, check_reads
+from umbel.rollouts.advantages import Advantages, rollout_from_infos, rollout_from_samples
+from umbel.rollouts.episodes import Episodes, build_agent, rows_for
+from umbel.rollouts.groups import Rollout, SampleInfo, whole_groups
+from umbel.rollouts.metrics import log_rollout
+from umbel.rollouts.prompts import ConfiguredEncoder, Prompts, sampling_context
+from umbel.rollouts.rewards import RewardFunctions, RewardSource
+from umbel.rollouts.rollouts import Rollouts
+from umbel.rollouts.sampler import Sampler
+from umbel.trainers.base.search import ModelInit, takes_model_init
 from umbel.trainers.base.source import Source, check_rows, check_train_dataset
-from umbel.trainers.base.teacher import TeacherSource, check_teacher_ids
 from umbel.trainers.evaluation import RolloutPrediction
 from umbel.trainers.grpo.config import GRPOConfig
 from umbel.trainers.grpo.entropy import AdaptiveEntropyAttribute, EntropyControl
-from umbel.trainers.grpo.objective import Objective
-from umbel.trainers.grpo.plan import StepPlanner, exceeds
-from umbel.trainers.grpo.recording import align_sampler, record_for_reuse
-from umbel.trainers.grpo.surrogate import surrogate_loss
+from umbel.trainers.grpo.objective import Objective, surrogate_loss
+from umbel.trainers.grpo.plan import StepPlanner, align_sampler, exceeds, record_for_reuse
 from umbel.trainers.grpo.turns import turn_advantages
-from umbel.trainers.rollout.advantages import Advantages, rollout_from_infos, rollout_from_samples
-from umbel.trainers.rollout.episodes import Episodes, build_agent, rows_for
-from umbel.trainers.rollout.groups import GroupMaker
-from umbel.trainers.rollout.info import SampleInfo
-from umbel.trainers.rollout.metrics import log_rollout
-from umbel.trainers.rollout.prompts import ConfiguredEncoder, PromptFeed, sampling_context
-from umbel.trainers.rollout.rewards import RewardFunctions, RewardSource
 from umbel.trainers.rollout.rollout_func import read_rollout, rollout_keywords
-from umbel.trainers.rollout.sampler import Sampler
-from umbel.trainers.rollout.schedule import Batch, Rollout, StepSamples, whole_groups
+from umbel.trainers.rollout.schedule import Batch, StepSamples
 from umbel.trainers.rollout.source import RolloutSource
 from umbel.trainers.rollout.trainer import SamplingTrainer, overrides
 from umbel.types import Group, MicroBatch, Prompt, Sample
@@ -87,7 +85,7 @@ class GRPOTrainer(AdaptiveEntropyAttribute, SamplingTrainer):
     algorithm: ClassVar[str | None] = "GRPO"
     config_class: ClassVar[type[GRPOConfig]] = GRPOConfig
     reads: Sequence[str] = ()
-    _groups: GroupMaker
+    _groups: Rollouts
     _empty_step_has_loss = True
     _rollouts: RolloutSource | None = None  # a subclass may wrap it, or bring a source of its own
 
@@ -160,7 +158,7 @@ class GRPOTrainer(AdaptiveEntropyAttribute, SamplingTrainer):
         self.rollout_func = rollout_func
         self._asked_by_rollout_func: list[Prompt] | None = None  # a list while that runs
         self.sampler = Sampler(models.tokenizer, args, sampling_context(models, args), self._passes, self._log.metrics)
-        self._groups = GroupMaker(self, self.sampler, self._rewards, self._passes, self._log)
+        self._groups = Rollouts(self, self.sampler, self._rewards, self._passes, self._log)
         self._entropy = EntropyControl(args, self.ranks)
 
     # The hooks
@@ -235,7 +233,7 @@ class GRPOTrainer(AdaptiveEntropyAttribute, SamplingTrainer):
     def make_source(self) -> Source[StepSamples]:
         self._check_inputs(self.args, bool(self._rewards.names), self.rollout_func is not None)
         check_train_dataset(self.train_dataset, self.args, self.args.prompts_per_rollout)
-        feed = PromptFeed(self.train_dataset, self._encoder, self.args, self.ranks)
+        feed = Prompts(self.train_dataset, self._encoder, self.args, self.ranks)
         source = RolloutSource(self.train_dataset, feed, self._groups, self._make_rollout, self.args, self._log.metrics)
         self._rollouts = source
         is_plain = self.rollout_func is None and not self._overrides("generate", "compute_rewards")

@@ -4,11 +4,11 @@ import math
 from dataclasses import dataclass, fields
 from typing import Any, ClassVar
 
+from umbel.config.base import BaseConfig
+from umbel.config.options import COUNT, POSITIVE, Rule, option, warn_if_set
+from umbel.config.sampling import SamplingConfig
 from umbel.losses.kto import KTOLossType
-from umbel.trainers.base.config import BaseConfig
-from umbel.trainers.base.options import COUNT, POSITIVE, Rule, option, warn_if_set
 from umbel.trainers.preference.config import PreferenceConfig
-from umbel.trainers.rollout.sampling_config import SamplingConfig
 
 
 @dataclass

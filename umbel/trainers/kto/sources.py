@@ -10,15 +10,14 @@ from umbel.data.image_spans import released
 from umbel.data.images import undecoded
 from umbel.data.reader import Example
 from umbel.data.rows import all_rows, is_stream
+from umbel.rollouts.groups import SampleInfo, whole_groups
+from umbel.rollouts.metrics import log_rollout
+from umbel.rollouts.prompts import Prompts
+from umbel.rollouts.rollouts import Rollouts, renumbered
 from umbel.trainers.base.source import RowSource, check_rows, check_train_dataset, restored_on_error
 from umbel.trainers.kto.config import KTOConfig
 from umbel.trainers.kto.data import advise_on_balance
-from umbel.trainers.rollout.groups import GroupMaker, renumbered
-from umbel.trainers.rollout.info import SampleInfo
-from umbel.trainers.rollout.metrics import log_rollout
-from umbel.trainers.rollout.prompts import PromptFeed
 from umbel.trainers.rollout.sampled_source import RolloutShape, SampledSource
-from umbel.trainers.rollout.schedule import whole_groups
 from umbel.types import Sample
 from umbel.utils.distributed import Ranks
 from umbel.utils.metrics import Metrics
@@ -88,8 +87,8 @@ class OnlineSource(SampledSource[list[Sample]]):
     """Samples each step's rows from the current policy."""
 
     dataset: Any
-    feed: PromptFeed
-    maker: GroupMaker
+    feed: Prompts
+    maker: Rollouts
     args: KTOConfig
     metrics: Metrics
 
@@ -130,7 +129,7 @@ class OnlineSource(SampledSource[list[Sample]]):
         self.feed.load_state_dict(state)
 
 
-def labelled(groups: list[list[SampleInfo]], maker: GroupMaker, args: KTOConfig, metrics: Metrics) -> list[Sample]:
+def labelled(groups: list[list[SampleInfo]], maker: Rollouts, args: KTOConfig, metrics: Metrics) -> list[Sample]:
     """The completions that have a reward. Groups take turns, so that a row's neighbour has another prompt."""
     log_rollout(metrics, groups, maker.rewards.names)
     turns = zip_longest(*(group.samples for group in whole_groups(maker.passes.ranks, groups)))

@@ -9,27 +9,26 @@ import torch
 from torch import nn
 from transformers import PreTrainedTokenizerBase, TrainerCallback
 
+from umbel.config.options import refuse_arguments
 from umbel.data.encoder import LABEL
 from umbel.data.limit import LengthLimit
 from umbel.data.rows import NumberedRow, RowCursor, is_stream
+from umbel.learning.models import Models
+from umbel.learning.pack import Pack
 from umbel.modeling.fast_paths import FastPaths
-from umbel.trainers.base.model_init import ModelInit, takes_model_init
-from umbel.trainers.base.models import Models
-from umbel.trainers.base.options import refuse_arguments
-from umbel.trainers.base.pack import Pack
+from umbel.rollouts.episodes import Episodes, build_agent, rows_for
+from umbel.rollouts.prompts import ConfiguredEncoder, Prompts, sampling_context
+from umbel.rollouts.rewards import RewardFunctions, RewardSource
+from umbel.rollouts.rollouts import Rollouts
+from umbel.rollouts.sampler import Sampler
+from umbel.trainers.base.search import ModelInit, takes_model_init
 from umbel.trainers.base.source import Source, named_datasets, surveyed
 from umbel.trainers.evaluation import FeedbackPrediction
 from umbel.trainers.kto.config import KTOConfig
 from umbel.trainers.kto.data import ClassWatch
-from umbel.trainers.kto.objective import KTOObjective
-from umbel.trainers.kto.plan import KTOStep, side_by_side, with_same_prompt
+from umbel.trainers.kto.plan import KTOObjective, KTOStep, side_by_side, with_same_prompt
 from umbel.trainers.kto.sources import LabelledData, OnlineSource, check_prompts, labelled
 from umbel.trainers.preference.trainer import PreferenceTrainer
-from umbel.trainers.rollout.episodes import Episodes, build_agent, rows_for
-from umbel.trainers.rollout.groups import GroupMaker
-from umbel.trainers.rollout.prompts import ConfiguredEncoder, PromptFeed, sampling_context
-from umbel.trainers.rollout.rewards import RewardFunctions, RewardSource
-from umbel.trainers.rollout.sampler import Sampler
 from umbel.trainers.rollout.trainer import SamplingTrainer, overrides
 from umbel.types import Sample
 
@@ -116,7 +115,7 @@ class KTOTrainer(PreferenceTrainer, SamplingTrainer):
         self._previous: Sample | None = None
         if args.precompute_ref_log_probs:
             self.precompute_reference(self._all_to_score)
-        self._groups = GroupMaker(self, self.sampler, self._rewards, self._passes, self._log) if self._samples else None
+        self._groups = Rollouts(self, self.sampler, self._rewards, self._passes, self._log) if self._samples else None
 
     @cached_property
     def sampler(self) -> Sampler:  # type: ignore[override]
@@ -130,7 +129,7 @@ class KTOTrainer(PreferenceTrainer, SamplingTrainer):
                 self._data = LabelledData(self.train_dataset, None, self._encoder, self.args)
             return self._data.source(self.ranks)
         assert self._groups is not None
-        feed = PromptFeed(self.train_dataset, self._encoder, self.args, self.ranks)
+        feed = Prompts(self.train_dataset, self._encoder, self.args, self.ranks)
         source = OnlineSource(self.train_dataset, feed, self._groups, self.args, self._log.metrics)
         return self._started_early(source, not overrides(self, KTOTrainer, "generate", "compute_rewards")) or source
 

@@ -1,5 +1,1 @@
 """On-policy distillation."""
-
-from umbel.trainers.minillm.trainer import MiniLLMTrainer
-
-__all__ = ["MiniLLMTrainer"]

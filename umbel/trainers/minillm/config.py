@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
-from umbel.trainers.base.options import (
+from umbel.config.options import (
     COUNT,
     FRACTION,
     NON_NEGATIVE,

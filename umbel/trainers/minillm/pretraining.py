@@ -7,8 +7,8 @@ from torch import Tensor
 
 from umbel.data.encoder import Encoder
 from umbel.data.rows import all_rows, is_stream
+from umbel.learning.pack import Pack, Scores
 from umbel.modeling.traits import context_length
-from umbel.trainers.base.pack import Pack, Scores
 from umbel.trainers.base.source import RowSource
 from umbel.trainers.grpo.trainer import GRPOTrainer
 from umbel.types import Completion, Prompt, Sample

@@ -9,15 +9,15 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedTokenizerBase, TrainerCallback
 
+from umbel.learning.pack import Pack
+from umbel.learning.teacher import TeacherSource, check_teacher_ids, teachers_by_id
 from umbel.losses import discounted_returns
-from umbel.trainers.base.model_init import ModelInit, takes_model_init
-from umbel.trainers.base.pack import Pack
-from umbel.trainers.base.teacher import TeacherSource, check_teacher_ids, teachers_by_id
+from umbel.rollouts.rewards import RewardSource
+from umbel.trainers.base.search import ModelInit, takes_model_init
 from umbel.trainers.evaluation import RolloutPrediction
 from umbel.trainers.grpo.trainer import GRPOTrainer
 from umbel.trainers.minillm.config import MiniLLMConfig
 from umbel.trainers.minillm.pretraining import Texts, check_texts
-from umbel.trainers.rollout.rewards import RewardSource
 from umbel.trainers.rollout.schedule import StepSamples
 from umbel.types import MicroBatch, Prompt, Sample, spread
 from umbel.utils.models import vocabulary_size

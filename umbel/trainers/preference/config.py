@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass
 
-from umbel.trainers.base.config import BaseConfig
-from umbel.trainers.base.options import COUNT, POSITIVE, needing, option
+from umbel.config.base import BaseConfig
+from umbel.config.options import COUNT, POSITIVE, needing, option
 
 _PRECOMPUTED = needing("precompute_ref_log_probs")
 

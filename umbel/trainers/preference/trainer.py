@@ -8,10 +8,10 @@ from typing import Any, ClassVar, TypeAlias
 from torch import Tensor
 
 from umbel.data.rows import is_stream
+from umbel.learning.learner import Role
+from umbel.learning.models import Models
+from umbel.learning.pack import Pack, Scores
 from umbel.scoring import RowScore
-from umbel.trainers.base.models import Models
-from umbel.trainers.base.pack import Pack, Scores
-from umbel.trainers.base.passes import Role
 from umbel.trainers.base.trainer import BaseTrainer
 from umbel.trainers.evaluation import FeedbackPrediction
 from umbel.trainers.preference.config import PreferenceConfig

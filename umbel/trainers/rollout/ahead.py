@@ -14,11 +14,10 @@ from umbel.episodes.driver import Driver
 from umbel.episodes.threads import TrainersThread
 from umbel.generation import Request, Sampling
 from umbel.generation.stream import Stream
-from umbel.trainers.base.logs import RunLog
-from umbel.trainers.rollout.early_rewards import EarlyRewards
-from umbel.trainers.rollout.episodes import Episodes
-from umbel.trainers.rollout.sampler import Sampler
-from umbel.trainers.rollout.ticket import Ticket
+from umbel.learning.logs import RunLog
+from umbel.rollouts.episodes import Episodes
+from umbel.rollouts.pending import EarlyRewards, Ticket
+from umbel.rollouts.sampler import Sampler
 from umbel.types import Prompt, Sample
 from umbel.utils.copies import are_equal, own_copy
 from umbel.utils.distributed import Ranks

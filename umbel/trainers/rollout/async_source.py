@@ -4,7 +4,8 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
-from umbel.trainers.base.source import PLACE, Data, Source, restored_on_error
+from umbel.data.rows import PLACE
+from umbel.trainers.base.source import Data, Source, restored_on_error
 from umbel.trainers.rollout.ahead import Ahead
 from umbel.trainers.rollout.sampled_source import SampledSource
 from umbel.types import Prompt

@@ -3,8 +3,8 @@
 import math
 from dataclasses import dataclass
 
-from umbel.trainers.base.options import COUNT, needing, option
-from umbel.trainers.rollout.sampling_config import SamplingConfig
+from umbel.config.options import COUNT, needing, option
+from umbel.config.sampling import SamplingConfig
 
 
 class _Derived(int):

@@ -3,9 +3,9 @@
 from abc import abstractmethod
 from typing import NamedTuple
 
+from umbel.rollouts.prompts import Prompts
+from umbel.rollouts.rollouts import Rollouts
 from umbel.trainers.base.source import Data, Source
-from umbel.trainers.rollout.groups import GroupMaker
-from umbel.trainers.rollout.prompts import PromptFeed
 from umbel.utils.metrics import Metrics
 
 
@@ -26,8 +26,8 @@ class SampledSource(Source[Data]):
     """
 
     can_save_after_error = True
-    feed: PromptFeed
-    maker: GroupMaker
+    feed: Prompts
+    maker: Rollouts
     metrics: Metrics
     tokens = 0
 

@@ -1,62 +1,9 @@
 """Which samples each optimizer step trains on, and when a new rollout is due."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass, field
-from functools import cached_property
-from itertools import islice
-from typing import Any
 
-from umbel.trainers.rollout.info import SampleInfo, collect
-from umbel.types import Group
-from umbel.utils.distributed import Ranks
-
-
-@dataclass(eq=False)
-class Rollout:
-    """Groups that were sampled together.
-
-    Attributes:
-        groups: One for each prompt. They may differ in size, and be empty.
-        units: What to train on, in parts that each stay in one pack. The rest still counts in the loss's denominators.
-    """
-
-    groups: list[list[SampleInfo]]
-    units: list[list[SampleInfo]]
-
-    @cached_property
-    def infos(self) -> list[SampleInfo]:
-        return [info for group in self.groups for info in group]
-
-    @cached_property
-    def unit_of(self) -> dict[SampleInfo, list[SampleInfo]]:
-        return {info: unit for unit in self.units for info in unit}
-
-    def state_dict(self, ranks: Ranks, is_wanted: bool) -> dict[str, Any]:
-        numbers = {info: number for number, info in enumerate(self.infos)}
-        return {
-            "samples": collect(ranks, self.infos, is_wanted),
-            "members": [[info.member for info in group] for group in self.groups],
-            "units": [[numbers[info] for info in unit] for unit in self.units],
-        }
-
-    @classmethod
-    def from_state(cls, state: Mapping[str, Any], ranks: Ranks, owners: list[int] | None = None) -> "Rollout":
-        """Each rank keeps the tokens that it owns: by default, an equal share."""
-        samples = state["samples"]
-        owners = owners or [number * ranks.size // len(samples) for number in range(len(samples))]
-        places = [(group, member) for group, members in enumerate(state["members"]) for member in members]
-        infos = [SampleInfo.of(each, *place, owner) for each, place, owner in zip(samples, places, owners, strict=True)]
-        for info in infos:
-            info.sample = info.sample if info.owner == ranks.rank else None
-        in_order = iter(infos)
-        groups = [list(islice(in_order, len(members))) for members in state["members"]]
-        return cls(groups, [[infos[number] for number in unit] for unit in state["units"]])
-
-
-def whole_groups(ranks: Ranks, groups: list[list[SampleInfo]], is_wanted: bool = True) -> list[Group]:
-    """With their tokens, on each rank on which that `is_wanted`. Empty ones are left out."""
-    samples = iter(collect(ranks, [info for group in groups for info in group], is_wanted))
-    return [Group(list(islice(samples, len(group)))) for group in groups if group and is_wanted]
+from umbel.rollouts.groups import Rollout, SampleInfo
 
 
 @dataclass(frozen=True)

@@ -4,15 +4,15 @@ from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any
 
-from umbel.data.rows import is_stream
-from umbel.trainers.base.source import PLACE, restored_on_error
+from umbel.data.rows import PLACE, is_stream
+from umbel.rollouts.groups import Rollout, SampleInfo
+from umbel.rollouts.metrics import is_flat, log_rollout
+from umbel.rollouts.prompts import Prompts
+from umbel.rollouts.rollouts import Rollouts, renumbered
+from umbel.trainers.base.source import restored_on_error
 from umbel.trainers.rollout.config import RolloutConfig
-from umbel.trainers.rollout.groups import GroupMaker, renumbered
-from umbel.trainers.rollout.info import SampleInfo
-from umbel.trainers.rollout.metrics import is_flat, log_rollout
-from umbel.trainers.rollout.prompts import PromptFeed
 from umbel.trainers.rollout.sampled_source import RolloutShape, SampledSource
-from umbel.trainers.rollout.schedule import Rollout, Schedule, StepSamples
+from umbel.trainers.rollout.schedule import Schedule, StepSamples
 from umbel.utils.metrics import Metrics
 
 
@@ -24,8 +24,8 @@ class RolloutSource(SampledSource[StepSamples]):
     def __init__(
         self,
         dataset: Any,
-        feed: PromptFeed,
-        maker: GroupMaker,
+        feed: Prompts,
+        maker: Rollouts,
         finish: Callable[[list[list[SampleInfo]]], Rollout],
         args: RolloutConfig,
         metrics: Metrics,

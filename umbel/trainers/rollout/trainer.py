@@ -1,9 +1,11 @@
 """What the trainers that sample and reward have in common."""
 
-from collections.abc import Iterator, Mapping
+import warnings
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.utils.data import DataLoader
 from transformers import ProgressCallback
@@ -11,19 +13,53 @@ from transformers.trainer_utils import EvalLoopOutput
 
 from umbel.data.rows import is_stream
 from umbel.data.survey import Survey
+from umbel.rollouts.episodes import Episodes
+from umbel.rollouts.pending import EarlyRewards
+from umbel.rollouts.prompts import ConfiguredEncoder
+from umbel.rollouts.rewards import RewardFunctions, as_list
+from umbel.rollouts.rollouts import Rollouts
+from umbel.rollouts.sampler import Sampler
 from umbel.trainers.base.source import Data, check_rows
 from umbel.trainers.base.trainer import BaseTrainer
 from umbel.trainers.rollout.ahead import Ahead
 from umbel.trainers.rollout.async_source import AsyncSource
-from umbel.trainers.rollout.early_rewards import EarlyRewards
-from umbel.trainers.rollout.episodes import Episodes
-from umbel.trainers.rollout.groups import GroupMaker
-from umbel.trainers.rollout.prompts import ConfiguredEncoder
-from umbel.trainers.rollout.rewards import RewardAttributes
 from umbel.trainers.rollout.sampled_source import SampledSource
-from umbel.trainers.rollout.sampler import Sampler
 from umbel.types import Prompt, Sample
 from umbel.utils.models import as_ids
+
+
+class RewardAttributes:
+    """What a TRL script reads and sets about the rewards of a built trainer."""
+
+    args: Any
+    _rewards: RewardFunctions
+
+    @property
+    def reward_weights(self) -> Tensor:
+        return self._rewards.weights
+
+    @reward_weights.setter
+    def reward_weights(self, weights: Any) -> None:
+        self.args.reward_weights = list(map(float, weights))
+        self._rewards.weights[: len(weights)] = torch.tensor(self.args.reward_weights)
+
+    @property
+    def reward_funcs(self) -> tuple[Callable[..., Any], ...]:
+        return self._rewards.functions
+
+    @reward_funcs.setter
+    def reward_funcs(self, functions: Any) -> None:
+        if "_rewards" in vars(self) and tuple(as_list(functions)) != self._rewards.functions:
+            raise AttributeError("A built trainer keeps its reward functions. Pass all, and schedule `reward_weights`.")
+
+    @property
+    def reward_func_names(self) -> list[str]:
+        return list(self._rewards.names)
+
+    @reward_func_names.setter
+    def reward_func_names(self, names: Sequence[str]) -> None:
+        if "_rewards" in vars(self) and list(names) != self.reward_func_names:
+            warnings.warn("Setting `reward_func_names` has no effect. Give each function a `__name__`.", stacklevel=2)
 
 
 class SamplingTrainer(RewardAttributes, BaseTrainer):
@@ -32,7 +68,7 @@ class SamplingTrainer(RewardAttributes, BaseTrainer):
     sampler: Sampler
     _encoder: ConfiguredEncoder
     _episodes: Episodes | None
-    _groups: GroupMaker | None
+    _groups: Rollouts | None
     _given_code: dict[str, Any]
     _ahead: Ahead | None = None
 

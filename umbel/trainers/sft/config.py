@@ -5,8 +5,8 @@ from typing import Any, Literal, Self
 
 from transformers import TrainingArguments
 
-from umbel.trainers.base.options import Rule, option
-from umbel.trainers.base.row_config import RowConfig
+from umbel.config.options import Rule, option
+from umbel.config.rows import RowConfig
 
 _PACKING = Rule(lambda config: config.packing or config.eval_packing, "`packing=True`")
 

@@ -16,9 +16,9 @@ from umbel.data.images import undecoded
 from umbel.data.limit import FIRST_REPLY, LengthLimit
 from umbel.data.reader import Reader
 from umbel.data.rows import NumberedRow, all_rows, is_stream
-from umbel.trainers.base.inputs import data_summary, text_checksum
-from umbel.trainers.base.models import Models
+from umbel.learning.models import Models
 from umbel.trainers.base.source import RowSource
+from umbel.trainers.checkpoints.inputs import data_summary, text_checksum
 from umbel.trainers.sft.config import SFTConfig
 from umbel.trainers.sft.packing import ROWS_AT_ONCE, Piece, packed
 from umbel.types import Sample, joined

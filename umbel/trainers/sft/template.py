@@ -5,7 +5,7 @@ from pathlib import Path
 from transformers import AutoTokenizer, PreTrainedTokenizerBase
 
 from umbel.data.files import read_text
-from umbel.trainers.base.models import Models
+from umbel.learning.models import Models
 from umbel.trainers.sft.config import SFTConfig
 from umbel.utils.models import base_model, vocabulary_size
 

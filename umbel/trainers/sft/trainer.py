@@ -8,12 +8,12 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedTokenizerBase, TrainerCallback, set_seed
 
+from umbel.config.options import refuse_arguments
 from umbel.data.image_spans import released
 from umbel.data.rows import NumberedRow, is_stream
-from umbel.trainers.base.model_init import ModelInit, takes_model_init
-from umbel.trainers.base.models import Models
-from umbel.trainers.base.options import refuse_arguments
-from umbel.trainers.base.pack import Pack, Scores, masked
+from umbel.learning.models import Models
+from umbel.learning.pack import Pack, Scores, masked
+from umbel.trainers.base.search import ModelInit, takes_model_init
 from umbel.trainers.base.source import Source, check_rows, check_train_dataset, surveyed
 from umbel.trainers.base.trainer import BaseTrainer
 from umbel.trainers.evaluation import TokenPrediction

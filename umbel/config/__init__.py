@@ -1,0 +1,1 @@
+"""The options that several trainers share. Each trainer's own config lives beside that trainer."""

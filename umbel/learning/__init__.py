@@ -1,0 +1,1 @@
+"""`Learner`: the policy, the reference and the teachers, with their forward and backward passes."""

@@ -1,0 +1,184 @@
+"""The memory plan: how many tokens a pack may have, and how much memory sampling gets."""
+
+import logging
+from bisect import bisect_right
+from collections.abc import Mapping
+from typing import Any
+
+from torch import nn
+
+from umbel.config.base import BaseConfig
+from umbel.learning.needs import Needs
+from umbel.modeling.footprint import stored_bytes
+from umbel.utils.memory import as_text, free_bytes, total_bytes
+
+logger = logging.getLogger(__name__)
+
+_RESERVE = 0.06  # of the device, for fragmentation, workspaces and CUDA graphs
+# Budgets are rounded down to steps, so that a little more or less free memory seldom changes them.
+_TOKEN_STEP, _STEPS_OF_DEVICE = 256, 64
+# A pack with this many elements in its hidden states saturates a GPU, so a larger one would only take more memory.
+_ENOUGH_ELEMENTS, _FEWEST_ENOUGH, _MOST_ENOUGH = 2**25, 16384, 65536
+
+
+class MemoryPlan:
+    """How a run divides the memory of its GPU. `print` shows it as a table.
+
+    On other devices it has no `needs` and sets no budget.
+
+    Args:
+        free, total: The bytes of the device that the run can use, and that it has.
+
+    Attributes:
+        available: The free bytes, less a reserve.
+        pack_tokens: The most tokens in a forward pass, unless `max_tokens_per_microbatch` is set.
+        generation_bytes: The budget of sampling, unless `generation_memory_gb` is set.
+        ceiling: A bound on every pack's tokens, which is set once a pack has run out of memory.
+    """
+
+    def __init__(self, args: BaseConfig, needs: Needs | None = None, free: int = 0, total: int = 0) -> None:
+        self._args, self.needs, self._reserve = args, needs, int(_RESERVE * total)
+        self.available = free - self._reserve
+        self.pack_tokens: int | None = None
+        self.generation_bytes: int | None = None
+        self.ceiling: int | None = None
+        if needs is not None:
+            enough = min(max(_ENOUGH_ELEMENTS // needs.policy.width, _FEWEST_ENOUGH), _MOST_ENOUGH)
+            self.pack_tokens = max(self._most_tokens(needs, self.available, enough), _TOKEN_STEP)
+            room = self._room_to_sample(needs, self.available)
+            self.generation_bytes = max(room - room % (total // _STEPS_OF_DEVICE), needs.least_budget)
+
+    @classmethod
+    def for_run(cls, policy: nn.Module, args: BaseConfig, **parts: Any) -> "MemoryPlan":
+        """Plan for the device of `args`, before the models are moved there. `parts` are the keywords of `Needs.of`.
+
+        Raises:
+            ValueError: If the run cannot fit.
+        """
+        given = policy, parts.get("reference"), *parts.get("teachers", ())
+        models = [each for each in given if isinstance(each, nn.Module)]
+        is_spread = any(len(set((getattr(each, "hf_device_map", None) or {}).values())) > 1 for each in models)
+        if args.device.type != "cuda" or is_spread:
+            return cls(args)
+        resident = stored_bytes({each for model in models for each in model.parameters() if each.is_cuda})
+        total = total_bytes(args.device)
+        needs = Needs.of(policy, args, total, **parts)
+        # ZeRO-3 has loaded only this rank's part.
+        resident = min(resident, sum(needs.lasting()[name] for name in ("weights", "reference", "teachers")))
+        plan = cls(args, needs, free_bytes(args.device) + resident, total)
+        plan.require_fit()
+        return plan
+
+    @property
+    def peak(self) -> int:
+        """The predicted peak of allocated bytes, if packs are full and every completion reaches its limit."""
+        return self.needs.peak(*self._budgets(self.needs)) if self.needs else 0
+
+    def require_fit(self) -> None:
+        """Raise unless the longest sample fits. If explicit budgets overrule the estimates, only warn."""
+        if (needs := self.needs) is None:
+            return
+        if needs.least <= self.available:
+            self._warn_of_long_rows(needs)
+            return
+        is_overruled = self._args.max_tokens_per_microbatch or self._explicit_generation_bytes()
+        certain = sum(needs.lasting().values()) + needs.training(0).get("gradients", 0)
+        message = (
+            f"This run needs at least {as_text(needs.least)} on each GPU, and {as_text(self.available)} is "
+            f"available.\n\n{self._table(needs, needs.longest, needs.least_budget)}\n\n{self._remedies(needs)}"
+        )
+        if certain > self.available + self._reserve:
+            raise ValueError(message)
+        if not is_overruled:
+            budget = "max_tokens_per_microbatch" if needs.trains else "generation_memory_gb"
+            raise ValueError(f"{message}\nThese sizes are estimates. To try the run all the same, set `{budget}`.")
+        logger.warning("%s\nIt goes ahead, because a memory budget was set explicitly.", message)
+
+    def budget_now(self) -> int | None:
+        """Return the bytes for the next rollout. They are fewer than planned only if the plan no longer fits."""
+        if self.needs is None or self.generation_bytes is None or self._explicit_generation_bytes():
+            return None
+        copy = 0 if self.needs.sharding.weights < 1 else self.needs.engine_copy  # a replica is filled by now
+        if self.generation_bytes > (room := free_bytes(self._args.device) - copy) > 0:
+            self.generation_bytes = max(room - self._reserve, room // 2)
+            logger.warning(
+                "Something else has taken memory on the GPU, so sampling now gets %s.", as_text(self.generation_bytes)
+            )
+        return self.generation_bytes
+
+    def state_dict(self) -> dict[str, int | None]:
+        budgets = {name: getattr(self, name) for name in ("pack_tokens", "generation_bytes", "ceiling")}
+        return budgets | {"explicit_tokens": self._args.max_tokens_per_microbatch}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Take over a checkpoint's budgets if they fit, since other budgets would round differently."""
+        is_unchanged = state.get("explicit_tokens") == self._args.max_tokens_per_microbatch
+        self.ceiling = state.get("ceiling") if is_unchanged else None
+        if self.ceiling:
+            logger.warning(
+                "A pack ran out of memory before this checkpoint was saved, so packs still have at most %d tokens. "
+                "If that memory is free again, set `max_tokens_per_microbatch` to lift the bound.",
+                self.ceiling,
+            )
+        if (needs := self.needs) is None or not state.get("pack_tokens"):
+            return
+        room, tokens, budget = self.available + self._reserve // 2, state["pack_tokens"], state["generation_bytes"]
+        if tokens == self.pack_tokens or tokens <= self._most_tokens(needs, room, tokens):
+            self.pack_tokens = tokens
+        if budget <= self._room_to_sample(needs, room):
+            self.generation_bytes = budget
+        if self.pack_tokens != tokens or (needs.requests and self.generation_bytes != budget):
+            logger.warning(
+                "The GPU has less free memory than when the checkpoint was saved, so packs or the KV cache are "
+                "smaller. The run goes on with the same data, but its results will differ by rounding."
+            )
+
+    def __str__(self) -> str:
+        if self.needs is None:
+            return "There is no memory plan, because the run is not on a single CUDA device."
+        return self._table(self.needs, *self._budgets(self.needs))
+
+    def _warn_of_long_rows(self, needs: Needs) -> None:
+        """`max_length` is only a bound, and the rows may all be shorter."""
+        limit = getattr(self._args, "max_length", None)
+        if limit and needs.peak(limit, needs.least_budget) > self.available:
+            logger.warning(
+                "`max_length` is %d, but by the memory plan only a row of up to about %d tokens fits on the GPU. A "
+                "longer one will stop the run. Lower `max_length` unless all rows are shorter than that.",
+                *(limit, self._most_tokens(needs, self.available, limit)),
+            )
+
+    def _explicit_generation_bytes(self) -> int:
+        return int((getattr(self._args, "generation_memory_gb", None) or 0) * 2**30)
+
+    def _budgets(self, needs: Needs) -> tuple[int, int]:
+        tokens = self._args.max_tokens_per_microbatch or self.pack_tokens or 0
+        tokens = max(min(tokens, self.ceiling or tokens), needs.longest)
+        return tokens, self._explicit_generation_bytes() or self.generation_bytes or 0
+
+    @staticmethod
+    def _most_tokens(needs: Needs, room: int, most: int) -> int:
+        room -= sum(needs.lasting().values())
+        sizes = range(0, most + 1, _TOKEN_STEP)
+        return sizes[max(bisect_right(sizes, room, key=lambda tokens: sum(needs.training(tokens).values())) - 1, 0)]
+
+    @staticmethod
+    def _room_to_sample(needs: Needs, room: int) -> int:
+        return room - sum(needs.lasting().values()) - needs.engine_copy
+
+    def _table(self, needs: Needs, tokens: int, budget: int) -> str:
+        phases = {"always": needs.lasting(), "training": needs.training(tokens), "sampling": needs.sampling(budget)}
+        rows = [(when, what, size) for when, parts in phases.items() for what, size in parts.items() if size]
+        rows += [("", "peak", needs.peak(tokens, budget)), ("", "available", self.available)]
+        width = max(len(what) for _, what, _ in rows)
+        return "\n".join(f"  {when:<8}  {what:<{width}}  {as_text(size):>11}" for when, what, size in rows)
+
+    def _remedies(self, needs: Needs) -> str:
+        fitting: dict[str, str] = {}
+        for change, other in needs.alternatives():
+            if other.least <= self.available:  # of the values of one option, the first that fits is the mildest
+                kind = change.rstrip("`0123456789").partition(" on ")[0]
+                fitting.setdefault(kind, f"  - {change}, which needs about {as_text(other.least)}")
+        if not fitting:
+            return "No single option would make it fit. Choose a smaller model, or free memory on the GPU."
+        return "\n".join(["Any one of these would make it fit:", *fitting.values()])

@@ -1,0 +1,243 @@
+"""What a run will hold on each GPU, estimated from the shapes of its models and from its options."""
+
+import math
+import os
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from torch import nn
+
+from umbel.config.base import BaseConfig
+from umbel.generation import WaveBudget
+from umbel.losses.head import default_chunk_size
+from umbel.modeling.footprint import Footprint
+from umbel.utils.models import base_model
+
+_USUAL_PROMPT = _USUAL_COMPLETION = 256  # tokens, where no option says how long they will be
+_USUAL_ADAPTER = 0.006  # the size of LoRA of rank 16 on every linear layer, as a share of the model
+# The first of these words in an optimizer's name gives its state's size, as a multiple of the trained weights'.
+_OPTIMIZER_STATES = {"paged": 0, "sgd": 0, "adafactor": 0, "galore": 0, "apollo": 0, "4bit": 0.25, "8bit": 0.5}
+_OPTIMIZER_STATES |= {"lion": 1, "rmsprop": 1, "adagrad": 1, "muon": 1, "ademamix": 3, "": 2}
+
+
+@dataclass(frozen=True)
+class Sharding:
+    """The share of each kind of state that one GPU holds. It is 0 for state that is offloaded to the host.
+
+    Attributes:
+        buckets: Whether DDP keeps a second copy of the gradients.
+        casts: Whether the weights are held in the compute dtype, with an fp32 copy in the optimizer, as in DeepSpeed.
+    """
+
+    weights: float = 1.0
+    gradients: float = 1.0
+    optimizer: float = 1.0
+    buckets: bool = False
+    casts: bool = False
+
+    @classmethod
+    def of(cls, args: BaseConfig) -> "Sharding":
+        share = 1 / args.world_size
+        if plugin := args.deepspeed_plugin:
+            zero = plugin.deepspeed_config.get("zero_optimization", {})
+            stage = plugin.zero_stage
+
+            def held(first_stage: int, offload: str) -> float:
+                is_offloaded = (zero.get(offload) or {}).get("device", "none") != "none"
+                return 1.0 if stage < first_stage else 0.0 if is_offloaded else share
+
+            return cls(held(3, "offload_param"), held(2, "offload_optimizer"), held(1, "offload_optimizer"), casts=True)
+        if args.uses_fsdp:
+            offloads = (getattr(args, "fsdp_plugin_args", None) or {}).get("cpu_offload")
+            share *= not (offloads or os.environ.get("FSDP_OFFLOAD_PARAMS", "").lower() in ("1", "true"))
+            return cls(share, share, share)
+        return cls(buckets=args.world_size > 1)
+
+
+@dataclass(frozen=True)
+class Needs:
+    """All that decides a run's memory. Sizes are bytes.
+
+    Attributes:
+        reference: The weights that the reference does not share with the policy.
+        itemsize: Of the compute dtype.
+        optimizer_states: The size of the optimizer's state, as a multiple of the trained weights'.
+        prompt, completion: The tokens of the longest sample that must fit.
+        requests: The completions that this rank samples at once in its own process, or 0.
+        cache: The sizes that count against the budget of sampling.
+        vllm: What colocated vLLM takes. If it `sleeps`, it gives that back while the model trains.
+    """
+
+    policy: Footprint
+    teachers: Sequence[Footprint]
+    reference: int
+    itemsize: int
+    trains: bool
+    checkpoints: bool
+    compiles: bool
+    optimizer_states: float
+    sharding: Sharding
+    prompt: int
+    completion: int
+    requests: int
+    cache: WaveBudget
+    vllm: int = 0
+    sleeps: bool = False
+
+    @classmethod
+    def of(
+        cls,
+        policy: nn.Module,
+        args: BaseConfig,
+        device_bytes: int,
+        *,
+        teachers: Sequence[nn.Module] = (),
+        reference: nn.Module | bool | str = False,
+        optimizer: Any = None,
+        samples: bool = False,
+        trains: bool = True,
+    ) -> "Needs":
+        """`reference` is a model, the name of one that is taken to be like the policy, or True for a copy."""
+        options: Any = args  # only a config that samples has the options of sampling
+        own, base = Footprint.of(policy, args.precision), base_model(policy)
+        if isinstance(reference, nn.Module):
+            reference_bytes = Footprint.of(reference).weights
+        else:
+            shares_base = reference is True and hasattr(policy, "peft_config")
+            reference_bytes = own.trained if shares_base else own.weights if reference else 0
+        name = str(type(optimizer).__name__ if optimizer else getattr(args.optim, "value", args.optim)).lower()
+        cache, uses_vllm = WaveBudget.for_model(base, 0), samples and options.use_vllm
+        if samples and options.teacher_share:
+            cache = cache.combined_with(WaveBudget.for_model(base_model(teachers[0]), 0))
+        vllm = 0
+        if uses_vllm and options.vllm_mode == "colocate":
+            vllm = int(options.vllm_gpu_memory_utilization * device_bytes)
+            if options.generation_memory_gb:
+                weights = own.parameters * 2 // options.vllm_tensor_parallel_size
+                vllm = weights + int(options.generation_memory_gb * 2**30)
+        return cls(
+            own,
+            [Footprint.of(each, args.precision) for each in teachers],
+            0 if getattr(args, "precompute_ref_log_probs", False) else reference_bytes,
+            (args.precision or base.dtype).itemsize,
+            trains,
+            bool(args.gradient_checkpointing),
+            args.compiler is not None,
+            next(states for word, states in _OPTIMIZER_STATES.items() if word in name),
+            Sharding.of(args) if trains else Sharding(),
+            (samples and options.max_prompt_length) or _USUAL_PROMPT,
+            (samples and options.max_completion_length) or _USUAL_COMPLETION,
+            math.ceil(options.requests_at_once / args.world_size) if samples and not uses_vllm else 0,
+            cache,
+            vllm,
+            uses_vllm and options.vllm_enable_sleep_mode,
+        )
+
+    @property
+    def longest(self) -> int:
+        return self.prompt + self.completion
+
+    def lasting(self) -> dict[str, int]:
+        """Return what the GPU holds in every phase."""
+        policy, sharding = self.policy, self.sharding
+        masters = policy.trained_parameters * 4 if sharding.casts else 0
+        state = masters + (masters or policy.trained) * self.optimizer_states
+        sizes = {
+            "weights": self._held(policy.weights, policy.parameters) * sharding.weights,
+            "reference": self._held(self.reference, policy.parameters) * sharding.weights,
+            "teachers": sum(each.weights for each in self.teachers) * sharding.weights,
+            "optimizer state": state * sharding.optimizer * self.trains,
+            "DDP's gradient buckets": policy.trained * sharding.buckets,
+            "vLLM": 0 if self.sleeps else self.vllm,
+        }
+        return {name: int(size) for name, size in sizes.items()}
+
+    def training(self, tokens: int) -> dict[str, int]:
+        """Return what a training pass of so many tokens adds, once an earlier pass has left its gradients."""
+        if not self.trains:
+            return {}
+        policy, sharding = self.policy, self.sharding
+        gathered = 2 * (policy.largest_layer + policy.vocabulary * policy.width) * self.itemsize
+        # Autocast keeps its casts until the forward pass ends. Compiled and checkpointed layers keep none.
+        casts = 0 if self.compiles and self.checkpoints else policy.cast
+        return {
+            "gradients": int(self._held(policy.trained, policy.trained_parameters) * sharding.gradients),
+            "working copies of weights": policy.largest_gradients + (gathered if sharding.weights < 1 else casts),
+            f"activations of {tokens:,} tokens": self._activations(tokens),
+        }
+
+    def sampling(self, budget: int) -> dict[str, int]:
+        """Return what sampling adds, if every completion reaches its limit."""
+        if not self.requests:
+            return {"vLLM": self.vllm} if self.sleeps else {}
+        return {"the engine's copy of weights": self.engine_copy, "KV cache": min(budget, self._cache(self.requests))}
+
+    @property
+    def engine_copy(self) -> int:
+        if self.sharding.weights < 1:
+            return self.policy.parameters * self.itemsize
+        return self._held(self.policy.engine_copy, self.policy.parameters)
+
+    @property
+    def least_budget(self) -> int:
+        """The smallest budget of sampling whose KV cache holds the longest sample."""
+        return self._cache(1) * 4 // 3
+
+    def peak(self, tokens: int, budget: int) -> int:
+        phases = self.training(tokens), self.sampling(budget)
+        return sum(self.lasting().values()) + max(sum(phase.values()) for phase in phases)
+
+    @property
+    def least(self) -> int:
+        """The peak with the smallest budgets that hold the longest sample."""
+        return self.peak(self.longest, self.least_budget)
+
+    def alternatives(self) -> Iterator[tuple[str, "Needs"]]:
+        """Yield changes of options that would take less memory, each with the needs that it would leave."""
+        policy, adapted = self.policy, self
+        if self.trains and not self.checkpoints:
+            yield "`gradient_checkpointing=True`", replace(self, checkpoints=True)
+        if self.trains and self.optimizer_states > 0.5:
+            yield "`optim='adamw_8bit'`", replace(self, optimizer_states=0.5)
+        if self.trains and self.reference > policy.trained // 2 > policy.weights // 4:
+            yield "no reference in memory: `beta=0` or `precompute_ref_log_probs=True`", replace(self, reference=0)
+        if self.vllm and not self.sleeps:
+            yield "`vllm_enable_sleep_mode=True`", replace(self, sleeps=True)
+        if self.vllm // 2 > policy.parameters * self.itemsize + self.least_budget:
+            yield "half the `vllm_gpu_memory_utilization`", replace(self, vllm=self.vllm // 2)
+        if policy.weights > policy.parameters * self.itemsize * 1.1 or policy.trained > policy.weights // 2:
+            count = min(policy.trained_parameters, int(policy.parameters * _USUAL_ADAPTER))
+            frozen = replace(policy, weights=policy.parameters * self.itemsize, cast=0, engine_copy=0)
+            frozen = replace(frozen, trained_parameters=count, trained=4 * count, largest_gradients=0)
+            adapted = replace(self, policy=replace(frozen, residual=policy.width * self.itemsize), reference=0)
+            is_full = count < policy.trained_parameters
+            yield "LoRA (`--use_peft`) on a model given by name" if is_full else "`--dtype bfloat16`", adapted
+        if policy.weights > policy.parameters * self.itemsize * 0.9:
+            ends = 2 * policy.vocabulary * policy.width
+            weights = int(0.5625 * max(policy.parameters - ends, 0)) + ends * self.itemsize
+            flags = "`--use_peft --load_in_4bit`" if self.trains else "`--load_in_4bit`"
+            yield f"4-bit weights ({flags})", replace(adapted, policy=replace(adapted.policy, weights=weights))
+        for shorter in (self.completion >> halvings for halvings in range(1, 7)):
+            if shorter >= _USUAL_COMPLETION:
+                yield f"`max_completion_length={shorter}`", replace(self, completion=shorter)
+        for gpus in (2, 4, 8, 16) if self.trains else ():
+            if 1 / gpus < self.sharding.weights:
+                yield f"FSDP2 on {gpus} GPUs", replace(self, sharding=Sharding(1 / gpus, 1 / gpus, 1 / gpus))
+
+    def _held(self, size: int, parameters: int) -> int:
+        return min(size, parameters * self.itemsize) if self.sharding.casts else size
+
+    def _cache(self, requests: int) -> int:
+        return requests * self.longest * self.cache.cached_token * self.itemsize // 4
+
+    def _activations(self, tokens: int) -> int:
+        """The head's logits are gone before any layer's backward pass begins."""
+        policy = self.policy
+        kept, recomputed = (policy.residual, policy.saved) if self.checkpoints else (policy.saved, 0)
+        # The last hidden states stay throughout, in fp32 and with their gradient.
+        throughout = policy.layers * kept + 12 * policy.width + sum(each.residual for each in self.teachers)
+        logits = (
+            tokens * min(default_chunk_size(tokens), policy.vocabulary) * self.itemsize * (4 if self.teachers else 2)
+        )
+        return tokens * throughout + max(tokens * (recomputed + policy.backward), logits)

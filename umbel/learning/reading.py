@@ -1,0 +1,101 @@
+"""Reading values by name off one forward pass."""
+
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from umbel.learning.teacher import FILLER, Teacher
+from umbel.losses import Head, chunked_divergence
+from umbel.losses.head import HeadValues, head_values
+from umbel.modeling.own_heads import run_head
+from umbel.scoring import RowScore, Scorer
+from umbel.scoring.readers import row_scores
+from umbel.types import Sample
+from umbel.utils.tensors import index_tensor
+
+
+@dataclass(frozen=True)
+class Reading:
+    """What to read.
+
+    Attributes:
+        names: Of fields of `Scores`.
+        vocabulary: Normalise over this many first ids only.
+        row_score: Also apply this to each token's logits, as "row_scores".
+        teacher: To compare with, if any.
+        heads: To run on the hidden states.
+        beta: Selects the divergence from the teacher.
+    """
+
+    names: Collection[str]
+    temperature: float
+    vocabulary: int | None = None
+    row_score: RowScore | None = None
+    teacher: Teacher | None = None
+    teacher_temperature: float = 1.0
+    heads: Mapping[str, nn.Module] = field(default_factory=dict)
+    beta: float = 1.0
+
+    def __call__(self, scorer: Scorer, samples: list[Sample], wrapped: nn.Module | None = None) -> dict[str, Tensor]:
+        """Each value runs through the completion tokens of all `samples`. Without any, the pass runs all the same."""
+        sequences = [each for sample in samples for each in sample.pairs if len(each.completion)]
+        tokens, fed = sum(len(each.completion) for each in sequences), sequences or [FILLER]
+        # Masked tokens' values would be zeroed, so the head skips them. It needs one token to keep ranks in step.
+        is_read = np.concatenate([sample.mask_array for sample in samples]) if tokens else np.ones(1, dtype=bool)
+        is_read[0] |= not is_read.any()
+        teacher_heads = []
+        if self.teacher:
+            rows = [sample.prompt.row for sample in samples for each in sample.pairs if len(each.completion)]
+            teacher_heads = self.teacher.heads(fed, rows, is_read, self.teacher_temperature)
+        names: list[str] = []
+
+        def listed(named: dict[str, Tensor]) -> list[Tensor]:
+            names.extend(named)
+            return list(named.values())
+
+        def read_head(head: Head, targets: Tensor, _: object) -> list[Tensor]:
+            rows = {"row_scores": row_scores(self.row_score, head, fed)} if self.row_score else {}
+            if is_read.all():
+                return listed(self._of_head(head, targets, teacher_heads) | rows)
+            places = index_tensor(np.flatnonzero(is_read), targets.device)
+            read = self._of_head(head.of(places), targets[places], teacher_heads)
+            spread = {name: each.new_zeros(tokens).index_copy(0, places, each) for name, each in read.items()}
+            return listed(spread | rows)
+
+        def read_hidden(hidden: Tensor) -> list[Tensor]:
+            heads = {f"heads/{name}": run_head(head, hidden) for name, head in self.heads.items()}
+            return listed(heads | ({"hidden_states": hidden.float()} if "hidden_states" in self.names else {}))
+
+        needs_hidden = bool(self.heads) or "hidden_states" in self.names
+        balances = "router_loss" in self.names and bool(sequences)
+        values = scorer.at(self.temperature).run(
+            fed, wrapped, balances, read_head, read_hidden if needs_hidden else None
+        )
+        named = {name: each[:tokens] for name, each in zip(names, values, strict=False)}
+        return named | ({"router_loss": values[-1]} if balances else {})
+
+    def _of_head(self, head: Head, targets: Tensor, teacher_heads: list[tuple[Head, Tensor]]) -> dict[str, Tensor]:
+        head, named, own = head.at(self.temperature, self.vocabulary), {}, None
+        if teacher_heads:
+            both = self._compared(head.at(self.teacher_temperature), targets, teacher_heads)
+            named["teacher/logprobs"], named["teacher/student_logprobs"] = both.teacher_logprobs, both.logprobs
+            named["teacher/reverse_kl"], named["divergence"] = both.reverse_kl, both.divergence
+            shares_all_ids = head.vocabulary <= teacher_heads[0][0].vocabulary
+            is_same_view = self.temperature == self.teacher_temperature and shares_all_ids
+            own = both if is_same_view and "mean_logits" not in self.names else None
+        wanted = {name: name in self.names for name in ("entropy", "mean_logits", "is_top")}
+        own = own or head_values(head, targets, entropy=wanted["entropy"], mean_logits=wanted["mean_logits"])
+        return {"logprobs": own.logprobs} | {name: getattr(own, name) for name in wanted if wanted[name]} | named
+
+    def _compared(self, head: Head, targets: Tensor, teacher_heads: list[tuple[Head, Tensor]]) -> HeadValues:
+        if len(teacher_heads) == 1:
+            return chunked_divergence(head, teacher_heads[0][0], targets, self.beta)
+        parts = [
+            chunked_divergence(head.of(places), teacher_head, targets[places], self.beta)
+            for teacher_head, places in teacher_heads
+        ]
+        order = torch.cat([places for _, places in teacher_heads]).argsort()
+        return HeadValues(*(torch.cat(column)[order] for column in zip(*parts, strict=True)))

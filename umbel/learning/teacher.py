@@ -1,0 +1,186 @@
+"""The models that a student learns from: loading them, checking that they speak the same tokens, and placing them."""
+
+import warnings
+from collections.abc import Iterable, Mapping, Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+from torch import Tensor, nn
+from transformers import PreTrainedTokenizerBase
+
+from umbel.config.base import BaseConfig
+from umbel.config.options import hint
+from umbel.learning.parallelism import Parallelism
+from umbel.losses import Head
+from umbel.modeling.fast_paths import FastPaths
+from umbel.modeling.sharding import reshard, weights_summary
+from umbel.modeling.vision import Vision
+from umbel.types import TokenPair, Tokens
+from umbel.utils.language_models import require_language_model
+from umbel.utils.models import base_model, inference, load_causal_lm, load_tokenizer, loading_whole, vocabulary_size
+from umbel.utils.tensors import index_tensor
+
+TeacherSource: TypeAlias = str | Path | nn.Module | Mapping[str, str | Path | nn.Module]
+TEACHER_ID = "teacher_id"
+FILLER = TokenPair(prompt=[0], completion=[0])  # keeps a model in step on a rank that has nothing for it
+
+
+class Teacher:
+    """A frozen model, placed as the student is. Or several by id, of which each row's `teacher_id` picks one.
+
+    Attributes:
+        model: The one, or the dict of them.
+        scorer: The first one's.
+        sampled_from: What a sampler can mix in.
+        vocabulary: The number of ids that all have.
+    """
+
+    def __init__(
+        self, model: nn.Module | Mapping[str, nn.Module], parallelism: Parallelism, vision: Vision | None = None
+    ) -> None:
+        models = {name: parallelism.unsharded(each) for name, each in teachers_by_id(model).items()}
+        self.model = dict(models) if isinstance(model, Mapping) else models[""]
+        self.summary = ", ".join(weights_summary(each.parameters()) for each in models.values())
+        self.vocabulary = min(map(vocabulary_size, models.values()))
+        self.sampled_from = None
+        if not isinstance(self.model, Mapping):
+            self.sampled_from = parallelism.replica(self.model) or base_model(self.model)
+        for each in models.values():
+            parallelism.place_frozen(each)
+        self.scorers = {name: parallelism.scorer(each, trains=False, vision=vision) for name, each in models.items()}
+        self.scorer, self._all_run = next(iter(self.scorers.values())), parallelism.shards_weights
+
+    @property
+    def fast_paths(self) -> FastPaths:
+        named = [
+            scorer.fast_paths.of(f"teacher/{name}" if name else "teacher") for name, scorer in self.scorers.items()
+        ]
+        return FastPaths({name: path for paths in named for name, path in paths.items()})
+
+    def heads(
+        self,
+        sequences: Sequence[Tokens],
+        rows: Sequence[Mapping[str, Any]],
+        is_read: NDArray[np.bool_],
+        temperature: float,
+    ) -> list[tuple[Head, Tensor]]:
+        """Run the backbones, so that their heads can be read beside the student's.
+
+        Each head comes with the places of its tokens among those that are read.
+
+        Args:
+            rows: Each sequence's, or none for a filler.
+            is_read: For each token of all the completions.
+        """
+        ids = [next(iter(self.scorers))] * len(sequences)
+        if isinstance(self.model, Mapping) and rows:
+            check_teacher_ids(self.scorers, rows)
+            ids = [row[TEACHER_ID] for row in rows]
+        lengths, heads = [len(each.completion) for each in sequences], []
+        for name, scorer in self.scorers.items():
+            own = [each for each, chosen in zip(sequences, ids, strict=True) if chosen == name]
+            if not own and not self._all_run:
+                continue
+            with inference(scorer.model), scorer.active():
+                head = scorer.at(temperature).head(own or [FILLER]).at(temperature, self.vocabulary)
+            reshard(scorer.model)
+            is_own = np.repeat([chosen == name for chosen in ids], lengths)
+            if len(places := np.flatnonzero(is_own[is_read])):
+                own_read, device = is_read[is_own], head.hidden.device
+                head = head if own_read.all() else head.of(index_tensor(np.flatnonzero(own_read), device))
+                heads.append((head, index_tensor(places, device)))
+        return heads
+
+
+def teachers_by_id(teachers: Any) -> dict[str, Any]:
+    """A lone teacher's id is empty."""
+    return dict(teachers) if isinstance(teachers, Mapping) else {} if teachers is None else {"": teachers}
+
+
+def check_teacher_ids(ids: Iterable[str], rows: Iterable[Any]) -> None:
+    ids = list(ids)
+    for row in rows:
+        if (chosen := row.get(TEACHER_ID) if isinstance(row, Mapping) else None) not in ids:
+            raise ValueError(
+                f"A row's {TEACHER_ID!r} is {chosen!r}. With a dict of teachers, give each row one of {ids} in that "
+                f"column, and leave `remove_unused_columns` off.{hint(chosen, map(str, ids))}"
+            )
+
+
+def load_teacher(
+    source: TeacherSource,
+    tokenizer: PreTrainedTokenizerBase | None,
+    student_tokenizer: PreTrainedTokenizerBase,
+    args: BaseConfig,
+) -> nn.Module | dict[str, nn.Module]:
+    load, options = partial(_load, tokenizer, student_tokenizer, args), args.teacher_load_options
+    if not isinstance(source, Mapping):
+        return load(source, options)
+    if not source:
+        raise ValueError("The dict of teachers is empty. Give at least one, under its id.")
+    if unknown := [name for name, each in options.items() if name not in source or not isinstance(each, Mapping)]:
+        raise ValueError(
+            f"`teacher_model_init_kwargs` holds {unknown[0]!r}. With a dict of teachers, it must map some of their "
+            f"ids, {list(source)}, to keywords for `from_pretrained`."
+        )
+    return {name: load(each, dict(options.get(name, {}))) for name, each in source.items()}
+
+
+def _load(
+    tokenizer: PreTrainedTokenizerBase | None,
+    student_tokenizer: PreTrainedTokenizerBase,
+    args: BaseConfig,
+    source: str | Path | nn.Module,
+    options: dict[str, Any],
+) -> nn.Module:
+    if isinstance(source, nn.Module) and options:
+        raise ValueError(
+            "`teacher_model_init_kwargs` says how to load a teacher, but this one is already loaded. Give its name "
+            "instead, or pass them to `from_pretrained` yourself."
+        )
+    options = {"trust_remote_code": args.trust_remote_code} | options
+    load = partial(load_causal_lm, options=options, dtype=args.precision, sliced=args.shards_weights)
+    with loading_whole():
+        model = source if isinstance(source, nn.Module) else load(str(source))
+    require_language_model(model, "teacher_model")
+    _require_same_tokens(model, student_tokenizer, tokenizer or _stored_tokenizer(model, options))
+    return model
+
+
+def _stored_tokenizer(model: nn.Module, options: dict[str, Any]) -> PreTrainedTokenizerBase | None:
+    if not (name := base_model(model).name_or_path):
+        return None  # it was built in memory
+    try:
+        return load_tokenizer(model, "teacher_processing_class", **options)
+    except (OSError, ValueError):
+        warnings.warn(
+            f"The teacher {name!r} has no tokenizer stored with it, so it is taken to have the student's. To have "
+            "that checked, pass `teacher_processing_class`.",
+            stacklevel=2,
+        )
+        return None
+
+
+def _require_same_tokens(
+    model: nn.Module, student: PreTrainedTokenizerBase, teacher: PreTrainedTokenizerBase | None
+) -> None:
+    ours = {number: token for token, number in student.get_vocab().items()}
+    theirs = ours if teacher is None else {number: token for token, number in teacher.get_vocab().items()}
+    theirs = {number: theirs.get(number) for number in range(vocabulary_size(model))}
+    if not (differing := sorted(number for number, token in ours.items() if theirs.get(number) != token)):
+        return
+    example = (
+        f"id {differing[0]} is {ours[differing[0]]!r} to the student and {theirs.get(differing[0])!r} to the teacher"
+    )
+    if set(differing) <= student.added_tokens_decoder.keys():
+        warnings.warn(
+            f"The teacher reads some special tokens differently: {example}. Keep those out of prompts.", stacklevel=2
+        )
+        return
+    raise ValueError(
+        f"The teacher and the student have different tokenizers: {len(differing)} ids differ, and {example}. "
+        "Distillation compares them token by token, so choose a teacher from the student's family."
+    )

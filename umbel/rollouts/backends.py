@@ -1,0 +1,163 @@
+"""Building the generation back end that a config asks for, and checking that it holds the trained weights."""
+
+import logging
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
+
+from umbel import generation
+from umbel.config.sampling import SamplingConfig
+from umbel.generation import EngineError, GenerationBackend, Sampling
+from umbel.generation.continuous import NO_IMAGES
+from umbel.generation.engine.proofs import ENGINE_PATHS
+from umbel.generation.vllm.server import TransferOptions
+from umbel.learning.parallelism import Parallelism
+from umbel.modeling.fast_paths import FastPath, FastPaths
+from umbel.modeling.probe import UnsupportedModelError
+from umbel.modeling.replica import Replica
+from umbel.modeling.vision import Vision
+from umbel.types import Prompt, Sample
+from umbel.utils.distributed import Ranks
+from umbel.utils.seeds import derive_seed
+
+logger = logging.getLogger(__name__)
+
+_MOST_VLLM_SEQUENCES = 512
+_ROWS, _TOKENS = 4, 16  # long enough to get past an opening that every policy writes alike
+_FP32_GAP, _HALF_PRECISION_GAP = 0.01, 0.25
+
+
+def build_backend(
+    model: PreTrainedModel,
+    tokenizer: PreTrainedTokenizerBase,
+    args: SamplingConfig,
+    parallelism: Parallelism,
+    sampling: generation.Sampling,
+    replica: Replica | None = None,
+    vision: Vision | None = None,
+) -> tuple[generation.GenerationBackend, FastPaths]:
+    """The back end, and the fast paths of sampling. `replica` is the one whose `model` this is, if any."""
+    ranks, target = parallelism.ranks, parallelism.target
+    if args.use_vllm and args.vllm_mode == "server":
+        return _servers(model, args, ranks, replica, vision), _without_engine("`use_vllm` is on")
+    if args.use_vllm:
+        return _colocated(model, tokenizer, args, ranks, replica, vision), _without_engine("`use_vllm` is on")
+    teacher = sampling.mixture.teacher if sampling.mixture else None
+    budget = generation.WaveBudget.for_model(model, args.generation_memory_gb)
+    budget = budget.combined_with(generation.WaveBudget.for_model(teacher)) if teacher else budget
+    if args.use_transformers_continuous_batching:
+        if vision:
+            raise NotImplementedError(NO_IMAGES)
+        batching: Any = args.transformers_continuous_batching_config
+        return generation.ContinuousBatching(model, budget, batching), _without_engine("continuous batching is on")
+
+    options, reason = args.generate_only_options(), "`generation_backend` is 'generate'"
+    if args.generation_backend != "generate":
+        try:
+            if options:
+                raise UnsupportedModelError(f"only `model.generate` takes {sorted(options)}")
+            decoder = generation.SharedPromptDecoder(
+                model, budget, teacher, target=target, sampling=sampling, vision=vision
+            )
+            return decoder, decoder.proof.fast_paths
+        except UnsupportedModelError as error:
+            if args.generation_backend == "decoder":
+                raise ValueError(
+                    f"Umbel's engine cannot serve {type(model).__name__}, because {error}. Set "
+                    "`generation_backend='auto'`."
+                ) from error
+            reason = str(error)
+            logger.warning("%s samples through `model.generate`, because %s.", type(model).__name__, reason)
+    return generation.PlainGenerate(model, budget, tokenizer, options, teacher, vision), _without_engine(reason)
+
+
+def _without_engine(reason: str) -> FastPaths:
+    return FastPaths({name: FastPath(reason if name == "engine" else "it needs `engine`") for name in ENGINE_PATHS})
+
+
+def compute_precision(model: PreTrainedModel, args: SamplingConfig) -> torch.dtype:
+    return args.precision or model.dtype
+
+
+def _colocated(
+    model: PreTrainedModel,
+    tokenizer: PreTrainedTokenizerBase,
+    args: SamplingConfig,
+    ranks: Ranks,
+    replica: Replica | None,
+    vision: Vision | None,
+) -> generation.ColocatedVllm:
+    # A hybrid model sets a state aside for each sequence, and refuses vLLM's own default as too many.
+    requests = math.ceil(args.requests_at_once / ranks.size) * args.vllm_tensor_parallel_size
+    return generation.ColocatedVllm(
+        model,
+        tokenizer,
+        compute_precision(model, args),
+        ranks,
+        sleeps=args.vllm_enable_sleep_mode,
+        replica=replica,
+        vision=vision,
+        tensor_parallel_size=args.vllm_tensor_parallel_size,
+        gpu_memory_utilization=args.vllm_gpu_memory_utilization,
+        kv_cache_memory_bytes=args.generation_memory_gb and int(args.generation_memory_gb * 2**30),
+        max_model_len=args.vllm_max_model_length,
+        model_impl=args.vllm_model_impl,
+        trust_remote_code=args.trust_remote_code,
+        **{"max_num_seqs": min(requests, _MOST_VLLM_SEQUENCES)} | dict(args.vllm_engine_kwargs or {}),  # type: ignore[arg-type]
+    )
+
+
+def _servers(
+    model: PreTrainedModel, args: SamplingConfig, ranks: Ranks, replica: Replica | None, vision: Vision | None
+) -> generation.VllmServers:
+    kind = "folder" if args.vllm_weights_dir else args.vllm_weight_transfer
+    folder = Path(args.vllm_weights_dir or Path(args.output_dir) / "_vllm_weights")  # the _ keeps it off the hub
+    transfer = TransferOptions(kind, folder, args.vllm_group_port)
+    return generation.VllmServers(model, args.server_urls(), args.vllm_server_timeout, transfer, ranks, replica, vision)
+
+
+def rounding_gap(dtypes: Sequence[torch.dtype]) -> float:
+    """The mean difference in log-probability, in nats, that computing in `dtypes` can explain."""
+    return _FP32_GAP if set(dtypes) == {torch.float32} else _HALF_PRECISION_GAP
+
+
+@dataclass(frozen=True)
+class Trial:
+    """A few tokens from one engine."""
+
+    engine: str
+    remedy: str
+    temperature: float
+    samples: list[Sample]
+
+    @classmethod
+    def run(cls, engine: GenerationBackend, prompt: Prompt, sampling: Sampling) -> "Trial":
+        """On a real prompt, since a policy changes most on those, and only one seen before shows a stale cache."""
+        plain = Sampling(
+            min(_TOKENS, sampling.max_tokens), temperature=sampling.temperature, barred_id=sampling.barred_id
+        )
+        prompts = [Prompt(prompt.ids, seed=derive_seed(prompt.seed, row), images=prompt.images) for row in range(_ROWS)]
+        samples = list(map(Sample, prompts, engine.generate(prompts, plain)))
+        return cls(engine.name, engine.stale_remedy, sampling.temperature, samples)
+
+
+def check_trials(trials: list[Trial], score: Callable[[list[Sample]], list[Tensor]], limit: float) -> float:
+    """Return the largest mean gap between an engine's and the trainer's log-probabilities, or raise above `limit`."""
+    gaps = []
+    for trial in trials:
+        ours = torch.stack(score(trial.samples))
+        theirs = torch.tensor([sample.completion.logprobs for sample in trial.samples])
+        gaps.append((ours - theirs).abs().mean().item() * min(trial.temperature, 1))  # a low one magnifies rounding
+        if not gaps[-1] <= limit:
+            raise EngineError(
+                f"{trial.engine} does not hold the trained weights: just after a sync, its log-probabilities differ "
+                f"from the trainer's by {gaps[-1]:.3g} nats a token, and rounding explains {limit:g}. {trial.remedy} "
+                "If the engine is quantised on purpose, raise `vllm_max_logprob_gap`."
+            )
+    return max(gaps)

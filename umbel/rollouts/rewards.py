@@ -1,0 +1,226 @@
+"""Presenting samples to a user's reward functions, by the keywords that TRL's take."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
+from dataclasses import replace
+from typing import Any, NamedTuple, TypeAlias
+
+import torch
+from torch import Tensor, nn
+from transformers import PreTrainedTokenizerBase
+
+from umbel.config.sampling import SamplingConfig
+from umbel.data.replies import reply_for_rewards
+from umbel.episodes.agent import Agent
+from umbel.rewards import RewardError, RewardModel, RewardRunner
+from umbel.rewards.faults import FailureStreak, caused_by, message_of
+from umbel.rewards.runner import RewardBatch
+from umbel.transcript import Transcript
+from umbel.types import Sample
+from umbel.utils.distributed import Ranks
+from umbel.utils.metrics import Metrics
+
+RewardSource: TypeAlias = str | nn.Module | Callable[..., Any]
+
+_FAILED_BATCHES_TO_STOP = 3  # one call may cover a whole batch, so one failed batch can be a passing outage
+
+
+class KnownReward(NamedTuple):
+    """What a function made of one sample before its step.
+
+    Attributes:
+        extras: What it gave `log_extra`.
+        retries, logged: For the first sample of a call, how often that was made again, and what it gave `log_metric`.
+        error: Why the call failed, if it did.
+    """
+
+    value: float
+    has_failed: bool
+    extras: dict[str, Any]
+    retries: int
+    logged: list[tuple[str, float, float]]
+    error: BaseException | None = None
+
+
+class RewardFunctions:
+    """The reward functions of a run.
+
+    Attributes:
+        names: Of each function, as in the metrics. Any rewards that the agent gives itself come last.
+        given: The functions without those.
+        known: For samples that are about to be rewarded, gives what is known already, by the function's number.
+    """
+
+    def __init__(
+        self,
+        sources: RewardSource | Sequence[RewardSource] | None,
+        reward_tokenizers: PreTrainedTokenizerBase | Sequence[PreTrainedTokenizerBase | None] | None,
+        tokenizer: PreTrainedTokenizerBase,
+        args: SamplingConfig,
+        agent: Agent | None = None,
+    ) -> None:
+        functions = as_list(sources)
+        tokenizers = as_list(reward_tokenizers) or [None] * len(functions)
+        _require_one_each("reward_processing_classes", tokenizers, functions)
+        self._tokenizer, self._args, self._agent, self._given = tokenizer, args, agent, len(functions)
+        agents = [_from_transcripts(name) for name in agent.reward_names] if agent else []
+        self._listed_weights([*functions, *agents])
+        functions = [_as_function(*pair, args) for pair in zip(functions, tokenizers, strict=True)] + agents
+        self._runner = RewardRunner(functions)
+        self.names, self.functions = self._runner.names, self._runner.functions
+        self._listed, self._weights = [1.0] * len(functions), torch.ones(len(functions))
+        self.given = self.functions[: self._given]
+        self.known: dict[Sample, Callable[[], dict[int, KnownReward]]] = {}
+        self._exact: dict[Sample, Tensor] = {}
+        self._streaks = [FailureStreak(_FAILED_BATCHES_TO_STOP) for _ in functions]
+
+    @property
+    def weights(self) -> Tensor:
+        """Each function's weight in the total. It follows the config, and an edit in place goes to the config."""
+        if (listed := self._listed_weights(self.names)) != self._listed:
+            self._listed, self._weights = listed, torch.tensor(listed)
+        elif not torch.equal(self._weights, torch.tensor(listed)):
+            self._listed, self._args.reward_weights = self._weights.tolist(), self._weights.tolist()
+        return self._weights
+
+    def weights_for(self, columns: int) -> Tensor:
+        """With no functions, a hook's own `columns` of rewards weigh alike."""
+        return self.weights if self.names else torch.ones(columns)
+
+    def __call__(self, samples: list[Sample], metrics: Metrics, **shared: Any) -> Tensor:
+        """`[samples, functions]` in fp32. Each function also gets the keywords `shared`."""
+        table = torch.full((len(samples), len(self.names)), torch.nan, dtype=torch.float64)
+        places = [place for place, sample in enumerate(samples) if not sample.has_failed]
+        if places and self.names:
+            table[places] = self._run([samples[place] for place in places], metrics, shared)
+        self._exact |= zip(samples, table, strict=True)
+        return table.float()
+
+    @contextmanager
+    def holding_environments(self) -> Iterator[None]:
+        """Around sampling and rewarding. The functions may look at each episode's environment until then."""
+        try:
+            yield
+        finally:
+            self.known = {}
+            if self._agent:
+                self._agent.release()
+
+    def call_one(self, number: int, samples: list[Sample], shared: dict[str, Any]) -> list[KnownReward]:
+        """One function, from any thread. What it logs is kept for the samples' own step."""
+        copies, logged = [replace(sample, extras={}) for sample in samples], Metrics(Ranks())
+        batch = self._batch(copies, shared | {"log_metric": logged.mean})
+        others = set(range(len(self.names))) - {number}
+        with self._agent.gate.shared() if self._agent else nullcontext():
+            values, errors, retries = self._runner.run(batch, self._args.reward_policy, others)
+        first, *rest = [
+            KnownReward(value, place in errors[number], each.extras, 0, [], errors[number].get(place))
+            for place, (value, each) in enumerate(zip(values[:, number].tolist(), copies, strict=True))
+        ]
+        return [first._replace(retries=retries[number], logged=logged.ratios()), *rest]
+
+    def _listed_weights(self, functions: Sequence[Any]) -> list[float]:
+        """The config may leave out the agent's own rewards, which then weigh 1."""
+        weights = [1.0] * self._given if self._args.reward_weights is None else self._args.reward_weights
+        if len(weights) != len(functions):
+            _require_one_each("reward_weights", weights, functions[: self._given])
+        return [*map(float, weights), *[1.0] * (len(functions) - len(weights))]
+
+    def _run(self, samples: list[Sample], metrics: Metrics, shared: dict[str, Any]) -> Tensor:
+        policy = self._args.reward_policy
+        known = [self.known.pop(sample, dict)() for sample in samples]
+        numbers = [number for number in range(self._given) if all(number in each for each in known)]
+        values, errors, retries = self._runner.run(self._batch(samples, shared), policy, numbers)
+        for number in numbers:
+            column = [each[number] for each in known]
+            values[:, number] = values.new_tensor([reward.value for reward in column])
+            errors[number] = {place: each.error for place, each in enumerate(column) if each.error is not None}
+            retries[number] = sum(reward.retries for reward in column)
+            for sample, reward in zip(samples, column, strict=True):
+                sample.extras |= reward.extras
+                for record in reward.logged:
+                    metrics.ratio(*record)
+        for place, sample in enumerate(samples):
+            own_errors = [each[place] for each in errors if place in each]
+            sample.is_penalized = any(map(policy.penalizes, own_errors))
+            if own_errors:
+                values[place] = torch.nan  # or the other functions' sum would stand for the whole reward
+        for name, failures, retried, streak in zip(self.names, errors, retries, self._streaks, strict=True):
+            if policy.on_failure != "raise":
+                metrics.ratio(f"rewards/{name}/failed_ratio", len(failures), len(samples))
+            if policy.retries:
+                metrics.ratio(f"rewards/{name}/retries", retried, 1)
+            if streak.must_stop(len(failures), len(samples)):
+                message = (
+                    f"The reward function {name!r} failed on all of the last {streak.samples} completions, so the run "
+                    "cannot learn. Fix the function or the service that it calls, and resume the run. On row "
+                    f"{samples[0].prompt.index} it raised {type(failures[0]).__name__}: {message_of(failures[0]):.2000}"
+                )
+                raise caused_by(failures[0], RewardError(message))
+        return values
+
+    def unrounded(self, samples: list[Sample], rewards: Tensor) -> Tensor:
+        """`rewards` in float64, as the functions returned them wherever no hook has changed them since."""
+        exact, self._exact = self._exact, {}
+        if not samples or not all(sample in exact for sample in samples):
+            return rewards.double()
+        table = torch.stack([exact[sample] for sample in samples])
+        return torch.where(table.float() == rewards, table, rewards)
+
+    def _completion(self, sample: Sample) -> Any:
+        if self._agent and sample.transcript:
+            return self._agent.messages_for_rewards(sample.transcript)
+        return reply_for_rewards(self._tokenizer, sample)
+
+    def _batch(self, samples: list[Sample], shared: dict[str, Any]) -> RewardBatch:
+        def shared_for(places: Sequence[int]) -> dict[str, Any]:
+            def log_extra(column: str, values: Sequence[Any]) -> None:
+                if len(values) != len(places):
+                    raise ValueError(f"`log_extra({column!r}, …)` needs {len(places)} values, one for each completion.")
+                for place, value in zip(places, values, strict=True):
+                    samples[place].extras[column] = value
+
+            of_episodes = self._agent.reward_keywords([samples[p].transcript for p in places]) if self._agent else {}
+            return shared | {"log_extra": log_extra} | of_episodes
+
+        ours = {
+            "prompts": [sample.prompt.row["prompt"] for sample in samples],
+            "completions": list(map(self._completion, samples)),
+            "completion_ids": [sample.completion.id_array.tolist() for sample in samples],
+        }
+        fields = [{**sample.prompt.row, **sample.extras} for sample in samples]
+        names = dict.fromkeys(name for row in fields for name in row if name != "prompt")
+        if clashes := [name for name in names if name in ours or name in shared_for(())]:
+            raise ValueError(f"The column {clashes[0]!r} has the name of a keyword of reward functions. Rename it.")
+        theirs = {name: [row.get(name) for row in fields] for name in names}
+        return RewardBatch(ours | theirs, shared_for, [sample.prompt.index for sample in samples])
+
+
+def _from_transcripts(name: str) -> Callable[..., Any]:
+    def reward(transcripts: list[Transcript | None]) -> list[Any]:
+        return [transcript and transcript.rewards.get(name) for transcript in transcripts]
+
+    reward.__name__ = name
+    return reward
+
+
+def _require_one_each(name: str, values: Sequence[Any], functions: Sequence[Any]) -> None:
+    if len(values) != len(functions):
+        raise ValueError(
+            f"`{name}` has {len(values)} entries, but there are {len(functions)} reward functions. Give one for each, "
+            "in the same order."
+        )
+
+
+def as_list(value: Any) -> list[Any]:
+    return [] if value is None else list(value) if isinstance(value, list | tuple) else [value]
+
+
+def _as_function(source: Any, tokenizer: PreTrainedTokenizerBase | None, args: SamplingConfig) -> Callable[..., Any]:
+    if isinstance(source, str) or (isinstance(source, nn.Module) and hasattr(source, "config")):
+        reading = {"label": args.reward_model_label, "truncation": args.reward_model_truncation}
+        batch_size, trust = args.per_device_train_batch_size, args.trust_remote_code
+        return RewardModel(source, tokenizer, batch_size, args.device, **reading, trust_remote_code=trust)  # type: ignore[arg-type]
+    if not callable(source):
+        raise TypeError(f"`reward_funcs` holds {source!r:.80}. Give a function, a sequence classifier or its name.")
+    return source

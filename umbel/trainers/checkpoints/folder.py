@@ -1,0 +1,164 @@
+"""The checkpoints in a run's output folder: which are complete, and which belong to an earlier run."""
+
+import json
+import logging
+import shutil
+import tempfile
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from filelock import FileLock, Timeout
+from transformers.trainer import TRAINER_STATE_NAME
+from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR
+
+from umbel.report.record import RECORD_FILE
+from umbel.saving.folder import CARD_FILE, EARLIER_FOLDER, LISTING_FILE, holds_model
+from umbel.utils.files import flush_to_disk, write_atomically
+
+logger = logging.getLogger(__name__)
+
+FORMAT_VERSION = 1
+# The _ keeps these from `push_to_hub`.
+LOCK_FILE, OTHERS_FILE = "_lock", "_other_runs.json"
+MANIFEST_FILE = "umbel_manifest.json"
+MANIFEST_VERSION = 1
+
+_REWRITTEN = (MANIFEST_FILE, TRAINER_STATE_NAME, CARD_FILE, LISTING_FILE, RECORD_FILE)
+
+
+class RunFolder:
+    def __init__(self, path: str | Path) -> None:
+        self.path = Path(path)
+
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        """The system frees the lock when its process ends, however that happens."""
+        self.path.mkdir(parents=True, exist_ok=True)
+        lock = FileLock(self.path / LOCK_FILE, blocking=False)
+        try:
+            lock.acquire()
+        except Timeout as error:
+            raise FileExistsError(
+                f"Another run is training in {self.path}. Give this one an `output_dir` of its own."
+            ) from error
+        except (NotImplementedError, OSError) as error:
+            logger.warning("%s cannot be locked (%s). Make sure that no other run uses it.", self.path, error)
+        try:
+            yield
+        finally:
+            lock.release()
+
+    @property
+    def is_unsaved(self) -> bool:
+        """Whether no run has finished a save here, as when one was stopped before its first checkpoint."""
+        return not holds_model(self.path) and not any((each / TRAINER_STATE_NAME).exists() for each in self._all())
+
+    def last_whole_checkpoint(self) -> Path:
+        for folder in reversed(self._own()):
+            if not (fault := fault_of(folder)):
+                return folder
+            logger.warning("Passing over %s, because %s.", folder, fault)
+        others = f" Those of an earlier run are {self._others()}; name one to resume it." if self._others() else ""
+        raise ValueError(
+            f"{self.path} holds no checkpoint that can be resumed. Leave the option out to start afresh.{others}"
+        )
+
+    def begin(self, resumed: Path | None) -> None:
+        """From now on, the run's own checkpoints are `resumed`, those that led to it, and those that it saves."""
+        own, kept = self._own(), []
+        for folder in self._all() if resumed else ():
+            if resumed and folder.samefile(resumed):
+                place = own.index(folder) if folder in own else None
+                kept = [folder] if place is None else own[: place + 1] + list(filter(fault_of, own[place + 1 :]))
+        others = [folder.name for folder in self._all() if folder not in kept]
+        if others and not resumed:
+            warnings.warn(
+                f"{self.path} holds checkpoints of an earlier run, and this run starts afresh. They are kept: one "
+                f"whose name is needed moves to {EARLIER_FOLDER}. To go on with that run, pass one as "
+                "`resume_from_checkpoint`.",
+                stacklevel=2,
+            )
+        self._write_others(others)
+
+    def make_room(self, checkpoint: Path) -> None:
+        """Move another run's checkpoint of this name aside."""
+        if checkpoint.name not in (others := self._others(existing=False)):
+            return
+        if checkpoint.exists():
+            (self.path / EARLIER_FOLDER).mkdir(exist_ok=True)
+            place = tempfile.mkdtemp(prefix=f"{checkpoint.name}-", dir=self.path / EARLIER_FOLDER)
+            checkpoint.rename(Path(place, checkpoint.name))
+        self._write_others([name for name in others if name != checkpoint.name])
+
+    def prune(self, limit: int | None, *needed: str | Path | None) -> None:
+        """Delete the run's own checkpoints until `limit` are left: broken ones, then the oldest, and none `needed`."""
+        own, names = self._own(), {Path(each).name for each in needed if each}
+        spare = sorted((folder for folder in own if folder.name not in names), key=lambda each: not fault_of(each))
+        for folder in spare[: max(len(own) - limit, 0)] if limit and limit > 0 else ():
+            shutil.rmtree(folder, ignore_errors=True)
+
+    def _all(self) -> list[Path]:
+        steps = {folder: folder.name.rpartition("-")[2] for folder in self.path.glob(f"{PREFIX_CHECKPOINT_DIR}-*/")}
+        return sorted((folder for folder in steps if steps[folder].isdecimal()), key=lambda each: int(steps[each]))
+
+    def _own(self) -> list[Path]:
+        others = self._others()
+        return [folder for folder in self._all() if folder.name not in others]
+
+    def _others(self, existing: bool = True) -> list[str]:
+        path = self.path / OTHERS_FILE
+        names = json.loads(path.read_bytes())["checkpoints"] if path.exists() else []
+        return [name for name in names if not existing or (self.path / name).exists()]
+
+    def _write_others(self, names: list[str]) -> None:
+        if not names:
+            (self.path / OTHERS_FILE).unlink(missing_ok=True)
+            return
+        write_atomically(self.path / OTHERS_FILE, json.dumps({"format_version": FORMAT_VERSION, "checkpoints": names}))
+
+
+def unseal(folder: Path) -> None:
+    """Before saving into `folder`: an earlier run's files would vouch for a partial save."""
+    folder.mkdir(parents=True, exist_ok=True)
+    for name in (MANIFEST_FILE, TRAINER_STATE_NAME):
+        (folder / name).unlink(missing_ok=True)
+
+
+def seal(folder: Path) -> None:
+    """Once every rank has written its part: force the files to disk, and list them. Trainer's own state comes last."""
+    files = [path for path in sorted(folder.rglob("*")) if path.is_file() and path.name not in _REWRITTEN]
+    sizes = {path.relative_to(folder).as_posix(): path.stat().st_size for path in files}
+    (folder / MANIFEST_FILE).write_text(json.dumps({"format_version": MANIFEST_VERSION, "files": sizes}, indent=1))
+    for path in (*files, folder / MANIFEST_FILE):
+        flush_to_disk(path)
+
+
+def require_whole(folder: Path) -> None:
+    if not folder.is_dir():
+        raise FileNotFoundError(f"There is no checkpoint {folder}. Pass True to resume from the last one.")
+    if fault := fault_of(folder):
+        raise ValueError(
+            f"{folder} cannot be resumed, because {fault}. It was cut short, saved with `save_only_model`, or not "
+            "saved by Umbel. Pass True to resume from the last whole checkpoint, or pass the folder as `model` and "
+            "train afresh."
+        )
+
+
+def fault_of(folder: Path) -> str | None:
+    """Why it cannot be resumed, if it cannot."""
+    documents = {}
+    for name in (TRAINER_STATE_NAME, MANIFEST_FILE):
+        try:
+            documents[name] = json.loads((folder / name).read_bytes())
+        except (OSError, ValueError):
+            return f"its {name} cannot be read"
+    if (version := documents[MANIFEST_FILE]["format_version"]) > MANIFEST_VERSION:
+        raise ValueError(
+            f"{folder} has format version {version}, and this Umbel reads up to {MANIFEST_VERSION}. Upgrade Umbel."
+        )
+    for name, size in documents[MANIFEST_FILE]["files"].items():
+        if not (folder / name).is_file() or (folder / name).stat().st_size != size:
+            return f"its {name} is missing or has changed in size"
+    return None

@@ -1,0 +1,202 @@
+"""What Umbel adds to Trainer's checkpoints, and the order in which every rank writes and reads it."""
+
+import json
+import logging
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from transformers.trainer import TRAINER_STATE_NAME
+from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR
+
+from umbel.config.base import BaseConfig
+from umbel.data.rows import PLACE
+from umbel.learning.learner import Learner
+from umbel.modeling.own_heads import load_heads
+from umbel.modeling.towers import beside_language_model
+from umbel.report.record import RECORD_FILE, UNSAVED_RECORD_FILE, read_record, write_record
+from umbel.saving.folder import finish_replacing, holds_model
+from umbel.trainers.checkpoints.folder import RunFolder, require_whole, seal, unseal
+from umbel.trainers.checkpoints.inputs import REFERENCE, TRAINED, compare_inputs, model_summary
+from umbel.trainers.checkpoints.record import RunRecord
+from umbel.trainers.checkpoints.state import load_state, save_state
+from umbel.trainers.checkpoints.weights import is_text_only, present_names
+from umbel.utils.files import explaining_full_disk
+
+logger = logging.getLogger(__name__)
+
+REFERENCE_FILE = "umbel_reference.safetensors"
+_INPUTS, _TEXT_ONLY = "umbel/inputs", "umbel/text_only"
+_WEIGHT_SUMMARIES = (REFERENCE, "the teacher", "the frozen part of the model")
+
+
+@dataclass
+class Saver:
+    """Every rank calls each method together.
+
+    Attributes:
+        folder_existed: Whether `output_dir` was there before the trainer. If not, its name may be a slip.
+        shape: The trainer, the engine and the batch sizes. A resume must have the same.
+        inputs: What else the run was given. A resume says what differs.
+        changed: The names of the inputs that differ from those of the resumed checkpoint.
+        resumed_attempt: The attempt in the run's logs that wrote that checkpoint, if it is known.
+        step: The last one that needs no saving.
+        is_text_only: Whether the run began without the model's vision tower, so that its optimizer lacks that.
+    """
+
+    args: BaseConfig
+    passes: Learner
+    record: RunRecord
+    folder_existed: bool
+    shape: dict[str, Any] = field(default_factory=dict)
+    inputs: dict[str, Any] = field(default_factory=dict)
+    changed: set[str] = field(default_factory=set)
+    resumed_attempt: str | None = None
+    step: int = 0
+    is_text_only: bool = False
+
+    @property
+    def folder(self) -> RunFolder:
+        return RunFolder(self.args.output_dir)
+
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        with ExitStack() as lock:
+            ranks = self.passes.ranks
+            ranks.run(lambda: lock.enter_context(self.folder.locked()) if ranks.is_main else None)
+            yield
+
+    def find(self, checkpoint: str | Path | bool | None) -> Path | None:
+        """The folder that `resume_from_checkpoint` means."""
+        if checkpoint is True and self.passes.ranks.from_main(lambda: self.folder_existed and self.folder.is_unsaved):
+            logger.warning("%s holds no checkpoint yet, so the run begins at its first step.", self.folder.path)
+            return None
+        if checkpoint is True:
+            return self.passes.ranks.from_main(self.folder.last_whole_checkpoint)
+        if not checkpoint:
+            return None
+        require_whole(Path(checkpoint))
+        return Path(checkpoint)
+
+    def start(self, folder: Path | None) -> dict[str, Any]:
+        """Begin a run, from this checkpoint if any. Return the trainer's state."""
+        self.changed, self.resumed_attempt = set(), None
+        self.step = json.loads((folder / TRAINER_STATE_NAME).read_bytes())["global_step"] if folder else 0
+        state = self._load(folder) if folder else {}
+        self._on_writers(lambda: finish_replacing(self.folder.path))
+        self._on_writers(lambda: self.folder.begin(folder))
+        return state
+
+    def write_record(self, record: dict[str, Any]) -> None:
+        """Record a run that has not saved a model yet. Only a rank that writes calls this."""
+        run = self.folder.path
+        write_record(run / (UNSAVED_RECORD_FILE if holds_model(run) else RECORD_FILE), record)
+
+    def require_own_folder(self) -> None:
+        """The files of a model that the run reads are an adapter's base, and the reference of any resume."""
+        models, folder = self.record.models, self.folder.path.resolve()
+        frozen = [models["model"].get("base", {}), *models.get("teachers", {}).values()]
+        frozen += [models["reference"]] if not models.get("reference", {"is_copy": True})["is_copy"] else []
+        paths = [Path(each["path"]) for each in frozen if each.get("path")]
+        # A checkpoint is moved or pruned when the run needs its name or its room.
+        is_in_checkpoint = any(each.parent == folder and each.name.startswith(PREFIX_CHECKPOINT_DIR) for each in paths)
+        if is_in_checkpoint or folder in paths or str(folder) == models["model"]["path"]:
+            raise ValueError(
+                f"`output_dir` is {self.folder.path}, which holds a model that this run starts from or scores under. "
+                "Saving there would replace it. Choose another `output_dir`."
+            )
+
+    @contextmanager
+    def saving(self, folder: Path, state: dict[str, Any], best_step: int | None) -> Iterator[None]:
+        """Around Trainer's part, which ends by pushing the folder. So ours goes first."""
+        if best_step:  # Trainer would take another run's checkpoint of that step for the best
+            self._on_writers(lambda: self.folder.make_room(folder.with_name(f"{PREFIX_CHECKPOINT_DIR}-{best_step}")))
+        reference = self.passes.reference
+        self._on_writers(lambda: self.folder.make_room(folder))
+        self._on_writers(lambda: unseal(folder))
+        with explaining_full_disk(folder):
+            if reference and reference.is_in_checkpoints:
+                self.passes.ranks.run(lambda: reference.save(folder / REFERENCE_FILE, self.args.should_save))
+            ours = {_INPUTS: self.inputs} | ({_TEXT_ONLY: True} if self.is_text_only else {})
+            self._on_writers(lambda: save_state(folder, self.shape, state | ours))
+            with self.keeping_all():
+                yield
+
+    def seal(self, folder: Path) -> None:
+        self._on_writers(lambda: seal(folder))
+
+    @contextmanager
+    def keeping_all(self) -> Iterator[None]:
+        """Trainer would delete other runs' checkpoints too, so it is not told the limit."""
+        limit, self.args.save_total_limit = self.args.save_total_limit, None
+        try:
+            yield
+        finally:
+            self.args.save_total_limit = limit
+
+    def prune(self, *needed: str | Path | None) -> None:
+        self._on_writers(lambda: self.folder.prune(self.args.save_total_limit, *needed))
+
+    def _load(self, folder: Path) -> dict[str, Any]:
+        """Restore the moving reference and the heads too."""
+        shape, state = load_state(folder)
+        if changed := [f"{name} = {value}" for name, value in shape.items() if self.shape.get(name) != value]:
+            raise ValueError(
+                f"{folder} was trained with {', '.join(changed)}, and its state means nothing otherwise. "
+                "Restore that, or pass the folder as `model` and train afresh."
+            )
+        model, inputs, renamed = self.passes.policy.model, state.pop(_INPUTS, {}), {}
+        if is_text_only(folder, model):
+            renamed = present_names(model)
+            inputs = {name: value for name, value in inputs.items() if name not in _WEIGHT_SUMMARIES}  # had no tower
+        if state.pop(_TEXT_ONLY, False) or renamed:
+            self._train_text_only(folder)
+        record = read_record(folder)
+        self._restore_reference(folder, record or {}, inputs.get(REFERENCE), renamed)
+        self.changed = compare_inputs(folder, inputs, self.inputs)
+        self.record.resume(record, folder, self.step)
+        self.resumed_attempt = record["attempt"] if record else None
+        if self.args.ignore_data_skip:
+            state["source"].pop(PLACE, None)
+        load_heads(model, folder)
+        return state
+
+    def _restore_reference(
+        self, folder: Path, record: dict[str, Any], summary: str | None, renamed: dict[str, str]
+    ) -> None:
+        """Unless the script names a reference, go on with the run's own, whatever model the trainer was built from."""
+        reference, ours, stored = self.passes.reference, self.record.models.get("reference"), record.get("reference")
+        has_file = bool(reference and reference.is_in_checkpoints and (folder / REFERENCE_FILE).exists())
+        if reference and has_file:
+            reference.load(folder / REFERENCE_FILE, renamed)
+        if not ours or not ours["is_copy"]:
+            return
+        is_own = ours["path"] == str(folder.resolve())
+        differs = is_own or bool(stored and stored["checksum"] != ours["checksum"])
+        is_known = has_file or (not is_own and summary in (None, self.inputs[REFERENCE]))
+        if reference and stored and differs and not has_file and not hasattr(self.passes.policy.model, "peft_config"):
+            with suppress(OSError):
+                if name := stored["path"] or stored["name"]:
+                    reference.replace_by(name, stored["revision"])
+                    is_known = reference.summary == summary
+        if not is_known:
+            original = f" ({stored['name']})" if stored and stored["name"] else ""
+            raise ValueError(
+                f"The run in {folder} was held to another reference than the model that this trainer was built from, "
+                f"and that reference{original} cannot be restored. Build the trainer from the run's original model, "
+                "and pass the checkpoint only as `resume_from_checkpoint`. To change the reference, pass `ref_model`."
+            )
+        self.inputs[REFERENCE] = summary or self.inputs[REFERENCE]
+        self.record.models["reference"] = stored if stored and differs else ours
+
+    def _train_text_only(self, folder: Path) -> None:
+        model, self.is_text_only = self.passes.policy.model, True
+        logger.warning("The run in %s trained the language model alone, so the vision tower stays frozen.", folder)
+        for parameter in beside_language_model(model):
+            parameter.requires_grad_(False)
+        self.inputs[TRAINED] = model_summary(model, None)[TRAINED]
+
+    def _on_writers(self, work: Any) -> None:
+        self.passes.ranks.run(lambda: work() if self.args.should_save else None)
