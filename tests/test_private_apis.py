@@ -127,4 +127,4 @@ def test_a_trainer_uses_only_the_public_names_of_its_bases(name):
     files = path.parent.glob("*.py") if path.name == "trainer.py" else [path]
     used = set(re.findall(r"(?:self|super\(\))\.(_[a-z]\w*)", inspect.getsource(trainer)))
     used |= {each for file in files for each in re.findall(r"trainer\.(_[a-z]\w*)", file.read_text())}
-    assert "_passes" in private and used & private == set()
+    assert "_learner" in private and used & private == set()

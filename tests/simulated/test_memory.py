@@ -240,15 +240,15 @@ def test_the_bound_on_packs_falls_with_every_retry():
     trainer = make_trainer(use_cpu=False)
     units = [[as_sample(Sequence([3] * 50, [4] * 50))] for _ in range(2)]
     trainer.memory_plan.ceiling = 40
-    trainer._passes.halve_after(torch.OutOfMemoryError(), units)
+    trainer._learner._halve_packs(torch.OutOfMemoryError(), units)
     assert trainer.memory_plan.ceiling == 20
 
 
 def test_a_batch_size_that_is_set_for_the_reference_bounds_its_packs():
     trainer, units = make_dpo(use_cpu=False), [[as_sample(Sequence([n] * 50, [4] * 50))] for n in range(3, 11)]
     with trainer._batches(1):
-        assert len(trainer._passes.cut(units)) == 4
-    assert len(trainer._passes.cut(units)) == 1
+        assert len(trainer._learner.split(units)) == 4
+    assert len(trainer._learner.split(units)) == 1
 
 
 @pytest.mark.parametrize("has_run_out", [False, True])

@@ -170,7 +170,7 @@ def life_cycle(folder, base, make_adapter, bf16=False, four_bit=False):
     trained = exact_logits(trainer.model)
     errors = {name: relative_error(exact_logits(model) - before, trained - before) for name, model in found.items()}
     if "merged" in found:  # a merge rounds in proportion to the adapter's whole effect, with its initialization
-        with found["loaded"].disable_adapter():
-            plain = exact_logits(found["loaded"])
+        keep_4_bit_layout(alone := AutoModelForCausalLM.from_pretrained(base, **quantization()))
+        plain = exact_logits(alone)
         errors["merged"] = min(errors["merged"], relative_error(exact_logits(found["merged"]) - plain, trained - plain))
     return errors

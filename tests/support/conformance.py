@@ -11,7 +11,7 @@ import torch
 from tests.support.models import VOCABULARY, naive_logits, tiny_model
 from tests.support.sampling import PROMPTS, naive_distribution, requests
 from umbel.generation import EngineError, GenerationBackend, Request, Sampling
-from umbel.generation.batches import Batches
+from umbel.generation.protocol import Batches
 
 STOPS = (2, 5, 6)
 LONG_PROMPT = tuple(7 + place * place % 23 for place in range(300))  # longer than a cache block

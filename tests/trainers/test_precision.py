@@ -78,7 +78,7 @@ def test_a_named_reference_loads_like_the_base_so_that_the_kl_starts_at_zero(fol
 def test_an_evaluation_holds_the_model_in_the_compute_dtype(folder, flags, dtype):
     (folder / "rows.jsonl").write_text(json.dumps(ROWS[0]))
     flags = [*flags, "--dataset_name", str(folder / "rows.jsonl"), "--max_completion_length", "4", "--bf16", "true"]
-    with patch.object(evaluator, "Learner", wraps=evaluator.Learner) as passes:
+    with patch.object(evaluator, "Learner", wraps=evaluator.Learner) as learner:
         main(
             [
                 "eval",
@@ -89,7 +89,7 @@ def test_an_evaluation_holds_the_model_in_the_compute_dtype(folder, flags, dtype
                 *flags,
             ]
         )
-    assert passes.call_args.args[0].dtype == dtype
+    assert learner.call_args.args[0].policy.dtype == dtype
 
 
 @pytest.mark.parametrize(("options", "dtype"), [({"bf16": True}, torch.bfloat16), ({"bf16": False}, torch.float32)])

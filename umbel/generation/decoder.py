@@ -1,19 +1,16 @@
 """The engine as a generation back end."""
 
-from collections.abc import Sequence
 from dataclasses import replace
 
 from transformers import PreTrainedModel
 
 from umbel.generation.engine.engine import Engine
 from umbel.generation.engine.proofs import EngineProof
-from umbel.generation.engine.rows import Request
 from umbel.generation.mixture import Mixture
 from umbel.generation.protocol import GenerationBackend, Sampling
 from umbel.generation.waves import WaveBudget
 from umbel.modeling.target import Target
 from umbel.modeling.vision import Vision
-from umbel.types import Completion, Prompt
 
 
 class SharedPromptDecoder(GenerationBackend):
@@ -31,7 +28,6 @@ class SharedPromptDecoder(GenerationBackend):
     """
 
     name = "decoder"
-    limits_each_prompt = True
     preemptions: int
 
     def __init__(
@@ -47,11 +43,6 @@ class SharedPromptDecoder(GenerationBackend):
         self._model, self.budget, self.preemptions = model, budget, 0
         example = replace(sampling or Sampling(max_tokens=1), mixture=Mixture(teacher, 0.5) if teacher else None)
         self.proof = EngineProof(model, example, target, vision)
-
-    def generate(self, prompts: Sequence[Prompt], sampling: Sampling) -> list[Completion]:
-        with self.stream(sampling) as engine:
-            futures = [engine.submit(Request.of(prompt)) for prompt in prompts]
-            return [future.result() for future in futures]
 
     def stream(self, sampling: Sampling) -> Engine:
         return Engine(self._model, sampling, self.budget, proof=self.proof, on_preemptions=self._count_preemptions)

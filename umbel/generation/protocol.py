@@ -1,11 +1,15 @@
 """What every generation back end is asked, and what it answers."""
 
 import math
-from abc import ABC, abstractmethod
-from collections.abc import Sequence
-from dataclasses import dataclass
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future
+from dataclasses import dataclass, replace
 from numbers import Integral
 
+import numpy as np
 from torch import Tensor
 from transformers import (
     LogitsProcessorList,
@@ -16,10 +20,13 @@ from transformers import (
     TopPLogitsWarper,
 )
 
+from umbel.generation.engine.rows import Request
 from umbel.generation.mixture import Mixture
-from umbel.generation.stream import Stream
+from umbel.generation.stream import Result, Stream
 from umbel.generation.waves import WaveBudget
 from umbel.types import Completion, Prompt
+
+_LEAST_PATIENCE = 0.25
 
 
 @dataclass(frozen=True)
@@ -106,13 +113,15 @@ class EngineError(RuntimeError):
     """A generation engine cannot be reached, is set up wrongly, or does not hold the trained weights."""
 
 
-class GenerationBackend(ABC):
-    """Ids in, ids out. A back end leaves the trained model and the global random generators as it found them.
+class GenerationBackend:
+    """A source of completions, which takes and returns token ids.
+
+    A backend defines `stream`, `generate` or both, and each defaults to a thin layer over the other. It leaves the
+    trained model and the global random generators as it found them.
 
     Attributes:
         name: For messages.
         renormalizes: Whether its log-probabilities are those after the penalty and the cuts, not just the temperature.
-        limits_each_prompt: Whether it keeps to `Sampling.max_length`.
         stale_remedy: What to do if it disagrees with the trained model just after a sync.
         budget: The memory that it may use, if it samples in this process. A change applies from the next call.
         preemptions: How many requests have been preempted because the KV cache was full, if it counts them.
@@ -120,18 +129,29 @@ class GenerationBackend(ABC):
 
     name: str
     renormalizes = False
-    limits_each_prompt = False
     stale_remedy = ""
     budget: WaveBudget | None = None
     preemptions: int | None = None
 
-    @abstractmethod
     def generate(self, prompts: Sequence[Prompt], sampling: Sampling) -> list[Completion]:
-        """One completion for each entry, in order. Repeat a prompt, with other seeds, to get several."""
+        """Return one completion for each prompt, in order. To get several, repeat a prompt with other seeds."""
+        with self.stream(sampling) as stream:
+            futures = [stream.submit(Request.of(prompt)) for prompt in prompts]
+            return [future.result() for future in futures]
 
-    def stream(self, sampling: Sampling) -> Stream | None:
-        """One in which each request advances on its own, until the weights change. None if it has only `generate`."""
-        return None
+    def stream(self, sampling: Sampling) -> Stream:
+        """Open a stream that takes requests at any time."""
+        return Batches(self.generate, sampling)
+
+    @property
+    def has_stream(self) -> bool:
+        """Whether the backend has a stream of its own, in which a request can finish before the others."""
+        return type(self).stream is not GenerationBackend.stream
+
+    @property
+    def prefers_batches(self) -> bool:
+        """Whether the backend has a `generate` of its own, which is faster than its stream for a whole batch."""
+        return type(self).generate is not GenerationBackend.generate
 
     def sync(self) -> Sequence["GenerationBackend"]:
         """Get ready to generate from the model's current weights. Every rank calls this together.
@@ -141,8 +161,84 @@ class GenerationBackend(ABC):
         """
         return ()
 
-    def rest(self) -> None:  # noqa: B027 - optional
+    def rest(self) -> None:
         """Free what training could use until the next `sync`."""
 
-    def close(self) -> None:  # noqa: B027 - optional
+    def close(self) -> None:
         """Free everything for good."""
+
+
+class Batches(Stream):
+    """The stream of a backend that can only generate whole batches. Each step runs all the waiting requests.
+
+    Args:
+        generate: A backend's method of that name.
+        keeps_order: Whether requests arrive in a fixed order. If not, each batch is sorted, so that draws repeat.
+    """
+
+    patience = _LEAST_PATIENCE
+
+    def __init__(
+        self,
+        generate: Callable[[Sequence[Prompt], Sampling], list[Completion]],
+        sampling: Sampling,
+        keeps_order: bool = False,
+    ) -> None:
+        self._generate, self._sampling, self._keeps_order = generate, sampling, keeps_order
+        self._submitted: deque[tuple[Prompt, int, Result]] = deque()
+        self._lock = threading.RLock()
+        self._is_closed = False
+        self._version: int | None = None
+
+    def submit(self, request: Request) -> Future[Completion]:
+        if self._is_closed:
+            raise EngineError("This stream has been closed. Open a new one.")
+        prompt = Prompt(request.ids, seed=request.seed, images=request.images)
+        limit = self._sampling.limit_for(len(prompt.id_array), request.max_tokens)
+        self._submitted.append((prompt, limit, future := Result(self.step)))
+        return future
+
+    def step(self) -> bool:
+        with self._lock:
+            taken = [self._submitted.popleft() for _ in range(len(self._submitted))]
+            waiting = [each for each in taken if not each[2].cancelled()]
+            waiting = waiting if self._keeps_order else sorted(waiting, key=_order)
+            began = time.monotonic()
+            try:
+                while waiting:
+                    waiting = self._run_batch(waiting)
+            except BaseException as error:
+                for *_, future in waiting:
+                    future.finish(error)
+                raise
+            if taken:
+                self.patience = max((time.monotonic() - began) / 4, _LEAST_PATIENCE)
+        return bool(taken)
+
+    def pause(self) -> None:
+        """No request is ever half done."""
+
+    def resume(self, version: int) -> None:
+        self._version = version
+
+    def close(self) -> None:
+        with self._lock:
+            self._is_closed = True
+            while self._submitted:
+                self._submitted.popleft()[2].finish(EngineError("The stream was closed before this request had run."))
+
+    def _run_batch(self, waiting: list[tuple[Prompt, int, Result]]) -> list[tuple[Prompt, int, Result]]:
+        """A batch has one limit, the largest. Returns the requests whose prompts leave no room for that."""
+        most, context = max(limit for _, limit, _ in waiting), self._sampling.max_length
+        fits = [context is None or len(prompt.id_array) + most <= context for prompt, *_ in waiting]
+        batch = [each for each, does_fit in zip(waiting, fits, strict=True) if does_fit]
+        completions = self._generate([prompt for prompt, *_ in batch], replace(self._sampling, max_tokens=most))
+        for (_, limit, future), completion in zip(batch, completions, strict=True):
+            kept = completion.first_tokens(limit) if completion.length > limit else completion
+            versions = None if self._version is None else np.full(kept.length, self._version, np.int32)
+            future.finish(replace(kept, versions=versions))
+        return [each for each, does_fit in zip(waiting, fits, strict=True) if not does_fit]
+
+
+def _order(entry: tuple[Prompt, int, Result]) -> tuple[bytes, int]:
+    return entry[0].id_array.tobytes(), entry[0].seed

@@ -2,7 +2,7 @@
 
 import logging
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from concurrent.futures import Future
 from dataclasses import replace
 from itertools import repeat
@@ -66,36 +66,20 @@ class Episodes:
         self._has_logged_an_error = False
         self._chat()  # which raises if the template will not do
 
-    def __call__(self, prompts: Sequence[Prompt], sampler: Sampler, metrics: Metrics) -> list[Sample]:
-        if not prompts:
-            return []
-        episodes = self.prepared(list(map(sampler.seeded, prompts)), sampler)
-        with sampler.stream(*prompts, stop_ids=self.stop_ids) as stream:
-            driver = Driver(self.agent.thread, stream)
-            try:
-                driver.wait(futures := self.start(episodes, driver))
-            finally:
-                driver.stop()
-        samples = [future.result() for future in futures]
-        self.deliver(samples, metrics, sampler.is_evaluating)
-        return samples
-
     @property
     def stop_ids(self) -> Ids:
         return self._chat().format.stop_ids
 
-    def prepared(self, requests: Sequence[Prompt], sampler: Sampler, are_early: bool = False) -> list[Episode]:
-        """Each has its environment."""
-        chat, rules, driver = self._chat(), _rules(sampler), Driver(self.agent.thread)
+    def start(self, requests: list[Prompt], sampler: Sampler, driver: Driver, are_early: bool) -> list[Future[Sample]]:
+        """Give each request its environment, and then start all the episodes on the driver's stream."""
+        chat, rules, resets = self._chat(), _rules(sampler), Driver(self.agent.thread)
         chat.forget()
         episodes = [Episode(request, chat, rules, are_early) for request in requests]
         try:
-            driver.wait([driver.start(self.agent.prepare(episodes, self._caller(rules)))] if episodes else [], "resets")
+            resets.wait([resets.start(self.agent.prepare(episodes, self._caller(rules)))] if episodes else [], "resets")
         finally:
-            driver.stop()
-        return episodes
+            resets.stop()
 
-    def start(self, episodes: list[Episode], driver: Driver) -> list[Future[Sample]]:
         async def play(episode: Episode) -> Sample:
             episode.draw = driver.sample
             await self.agent.play(episode, self._caller(episode.rules))

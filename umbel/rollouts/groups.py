@@ -118,10 +118,12 @@ class Rollout:
     Attributes:
         groups: One for each prompt. They may differ in size, and be empty.
         units: What to train on, in parts that each stay in one pack. The rest still counts in the loss's denominators.
+        sampled_tokens: The number of prompt and completion tokens that were sampled for it, also in discarded groups.
     """
 
     groups: list[list[SampleInfo]]
     units: list[list[SampleInfo]]
+    sampled_tokens: int = 0
 
     @cached_property
     def infos(self) -> list[SampleInfo]:
@@ -157,3 +159,13 @@ def whole_groups(ranks: Ranks, groups: list[list[SampleInfo]], is_wanted: bool =
     """With their tokens, on each rank on which that `is_wanted`. Empty ones are left out."""
     samples = iter(collect(ranks, [info for group in groups for info in group], is_wanted))
     return [Group(list(islice(samples, len(group)))) for group in groups if group and is_wanted]
+
+
+def renumbered(groups: list[list[SampleInfo]]) -> list[list[SampleInfo]]:
+    """Number groups from several sampling calls as those of one rollout."""
+    if not any(groups):
+        raise ValueError("`generate` returned no sample for a whole rollout. Keep at least one.")
+    for number, group in enumerate(groups):
+        for info in group:
+            info.group = number
+    return groups

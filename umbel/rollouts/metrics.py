@@ -66,7 +66,7 @@ def tallies(
     return found
 
 
-def is_flat(group: list[SampleInfo]) -> bool:
+def has_zero_variance(group: list[SampleInfo]) -> bool:
     return len({info.reward for info in group} - {None}) < 2
 
 
@@ -83,7 +83,7 @@ def log_rollout(metrics: Metrics, groups: list[list[SampleInfo]], reward_names: 
     terminated = [info.own_tokens for info in infos if info.finished]
     values = {
         "completions/clipped_ratio": 1 - len(terminated) / len(infos),
-        "frac_reward_zero_std": sum(map(is_flat, groups)) / len(groups),
+        "frac_reward_zero_std": sum(map(has_zero_variance, groups)) / len(groups),
     }
     for name, lengths in (("length", [info.own_tokens for info in infos]), ("terminated_length", terminated or [0])):
         values[f"completions/mean_{name}"] = sum(lengths) / len(lengths)

@@ -3,7 +3,7 @@
 import copy
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 from umbel.config.sampling import SamplingConfig
 from umbel.data.encoder import Encoder
@@ -12,44 +12,58 @@ from umbel.data.rows import PLACE, NumberedRow, RowCursor
 from umbel.episodes.agent import Agent
 from umbel.learning.models import Models
 from umbel.types import Prompt
-from umbel.utils.distributed import Ranks
 from umbel.utils.seeds import derive_seed
+
+if TYPE_CHECKING:
+    from umbel.rollouts.rollouts import Rollouts
 
 
 class Prompts:
-    """Gives every rank the same prompts. Each has a seed that depends only on `seed` and how many came before it."""
+    """An endless supply of prompts from a dataset, which is reshuffled in each epoch.
 
-    def __init__(self, dataset: Any, encoder: Encoder, args: SamplingConfig, ranks: Ranks) -> None:
-        self._dataset, self._encoder, self._args, self._ranks = dataset, encoder, args, ranks
+    Every rank calls each method together and gets the same prompts. A prompt's seed depends only on the config's `seed`
+    and on how many prompts came before it.
+
+    Args:
+        dataset: Rows with a `prompt`, as for `GRPOTrainer`. It may be a list, a `datasets.Dataset` or a stream.
+        rollouts: The `Rollouts` that will sample the prompts, whose tokenizer and options encode them.
+    """
+
+    def __init__(self, dataset: Any, rollouts: "Rollouts") -> None:
+        self.dataset, self._encoder = dataset, rollouts.task.encoder
+        self._args, self._ranks = rollouts.args, rollouts.learner.ranks
         self.load_state_dict({})
 
     def take(self, count: int) -> list[Prompt]:
-        """Those of the next rollout, which may have been reserved."""
+        """Return the next `count` prompts. If `upcoming` has reserved prompts, return its first batch instead."""
         if not self._reserved:
             return self.take_further(count)
-        prompts = self.reserved()[0]
+        prompts = self.upcoming(count, 1)[0]
         del self._encoded[self._reserved.pop(0)]
         return prompts
 
     def take_further(self, count: int) -> list[Prompt]:
-        """From beyond any that are reserved."""
+        """Return `count` prompts from beyond all the reserved ones, such as replacements for discarded groups."""
         prompts = self._read(self._cursor, self._taken, count)
         self._taken += count
         return prompts
 
-    def reserve(self, count: int) -> None:
-        place = (*self._cursor.position, self._taken, count)
-        self._encoded[place] = self.take_further(count)
-        self._reserved.append(place)
+    def upcoming(self, count: int, batches: int) -> list[list[Prompt]]:
+        """Reserve the prompts of the next `batches` calls of `take(count)`, and return all the reserved batches."""
+        while len(self._reserved) < batches:
+            position: tuple[int, ...] = (*self._cursor.position, self._taken, count)
+            self._encoded[position] = self.take_further(count)
+            self._reserved.append(position)
+        # A checkpoint holds only the positions of the reserved batches, so a resumed run reads them again.
+        for position in self._reserved:
+            if position not in self._encoded:
+                epoch, offset, first, size = position
+                cursor = RowCursor(self.dataset, self._args.shuffle_seed, {"cursor": (epoch, offset)})
+                self._encoded[position] = self._read(cursor, first, size)
+        return [self._encoded[position] for position in self._reserved]
 
-    def reserved(self) -> list[list[Prompt]]:
-        """For each coming rollout. A checkpoint holds only where they were, so after a resume they are read again."""
-        for place in self._reserved:
-            if place not in self._encoded:
-                epoch, offset, first, count = place
-                cursor = RowCursor(self._dataset, self._args.shuffle_seed, {"cursor": (epoch, offset)})
-                self._encoded[place] = self._read(cursor, first, count)
-        return [self._encoded[place] for place in self._reserved]
+    def observe(self, prompts: list[Prompt], rewards: list[list[float | None]]) -> None:
+        """Receive the rewards of each prompt's samples. A subclass can use them to choose later prompts."""
 
     def finished_epochs(self, count: int | None) -> int:
         """Return the passes that are over before the next `take` of so many prompts. None says that none is due."""
@@ -60,11 +74,7 @@ class Prompts:
 
     def extra_takes(self, count: int) -> int:
         """Return how many more takes of `count` prompts a run in epochs needs, because its rows have changed."""
-        return (len(self._dataset) + self._cursor.extra_rows) // count - len(self._dataset) // count
-
-    @property
-    def reserved_count(self) -> int:
-        return len(self._reserved)
+        return (len(self.dataset) + self._cursor.extra_rows) // count - len(self.dataset) // count
 
     def _read(self, cursor: RowCursor, first: int, count: int) -> list[Prompt]:
         def taken() -> list[tuple[int, NumberedRow]]:
@@ -86,18 +96,20 @@ class Prompts:
         return prompts
 
     def state_dict(self) -> dict[str, Any]:
+        """Return the position in the data, for a checkpoint."""
         return {PLACE: self._cursor.state_dict() | {"reserved": list(self._reserved)}, "prompts": self._taken}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Go on from the position that `state_dict` returned."""
         place, self._taken = state.get(PLACE, {}), state.get("prompts", 0)
-        self._cursor = RowCursor(self._dataset, self._args.shuffle_seed, place)
+        self._cursor = RowCursor(self.dataset, self._args.shuffle_seed, place)
         self._reserved: list[tuple[int, ...]] = list(map(tuple, place.get("reserved", ())))
         self._encoded: dict[tuple[int, ...], list[Prompt]] = {}
         if len(self._reserved) > 0 and self._ranks.from_main(lambda: self._cursor.rows_have_moved):
             # The reserved places now hold other rows, so the reserved rows go back among those that are left.
             offset = min((each[1] for each in self._reserved if each[0] == self._cursor.epoch), default=0)
             place = place | {"cursor": (self._cursor.epoch, offset), "digests": place["digests"][:offset], "rows": -1}
-            self._cursor, self._reserved = RowCursor(self._dataset, self._args.shuffle_seed, place), []
+            self._cursor, self._reserved = RowCursor(self.dataset, self._args.shuffle_seed, place), []
 
 
 def sampling_context(models: Models, args: SamplingConfig) -> int | None:

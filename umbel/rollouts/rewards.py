@@ -1,8 +1,14 @@
 """Presenting samples to a user's reward functions, by the keywords that TRL's take."""
 
+import itertools
+import threading
+import warnings
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future
 from contextlib import contextmanager, nullcontext
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
+from functools import partial
+from multiprocessing.pool import ThreadPool
 from typing import Any, NamedTuple, TypeAlias
 
 import torch
@@ -12,11 +18,15 @@ from transformers import PreTrainedTokenizerBase
 from umbel.config.sampling import SamplingConfig
 from umbel.data.replies import reply_for_rewards
 from umbel.episodes.agent import Agent
+from umbel.episodes.driver import Driver
+from umbel.episodes.threads import TrainersThread
 from umbel.rewards import RewardError, RewardModel, RewardRunner
 from umbel.rewards.faults import FailureStreak, caused_by, message_of
-from umbel.rewards.runner import RewardBatch
+from umbel.rewards.runner import RewardBatch, calls_at_once, is_thread_safe, runs_in_background
 from umbel.transcript import Transcript
 from umbel.types import Sample
+from umbel.utils.calls import thread_pool
+from umbel.utils.copies import are_equal
 from umbel.utils.distributed import Ranks
 from umbel.utils.metrics import Metrics
 
@@ -224,3 +234,121 @@ def _as_function(source: Any, tokenizer: PreTrainedTokenizerBase | None, args: S
     if not callable(source):
         raise TypeError(f"`reward_funcs` holds {source!r:.80}. Give a function, a sequence classifier or its name.")
     return source
+
+
+@dataclass(eq=False)
+class EarlyReward:
+    """The background reward calls that include one sample.
+
+    Attributes:
+        rewards: The results that have arrived so far, by the function's index.
+    """
+
+    sample: Future[Sample]
+    rewards: dict[int, KnownReward] = field(default_factory=dict)
+    calls: list[Future[None]] = field(default_factory=list)
+
+
+class BackgroundRewards:
+    """Calls reward functions in background threads, as soon as all the completions of a call have finished.
+
+    A call covers the same completions as it would in its own step: `reward_batch_size` consecutive ones, or all of a
+    rank's share.
+
+    Args:
+        shared: Returns the keywords that every call gets.
+    """
+
+    def __init__(self, rewards: RewardFunctions, args: SamplingConfig, shared: Callable[[], dict[str, Any]]) -> None:
+        self._rewards, self._args, self._shared = rewards, args, shared
+        self.names = rewards.names[: len(rewards.given)]
+        self._pools: dict[int, ThreadPool] = {}
+        self._lock, self._order, self._may_start = threading.Lock(), itertools.count(), True
+        self._failure: tuple[int, Exception] | None = None
+
+    @property
+    def functions(self) -> list[int]:
+        """The indices of the functions that may run in the background.
+
+        Without staleness, only those qualify that would get partial batches and run in threads anyway.
+        """
+        policy, is_stale = self._args.reward_policy, self._args.max_staleness > 0
+        return [
+            number
+            for number, function in enumerate(self._rewards.given)
+            if self._may_start and is_thread_safe(function)
+            if is_stale or (policy.batch_size and runs_in_background(function, policy))
+        ]
+
+    def start(self, samples: list[EarlyReward]) -> None:
+        """Schedule the calls for this rank's share of one rollout."""
+        policy = self._args.reward_policy
+        size = policy.batch_size or len(samples)
+        for number in self.functions:
+            if number not in self._pools:
+                self._pools[number] = thread_pool(calls_at_once(self._rewards.given[number], policy))
+            for start in range(0, len(samples), size):
+                if part := [each for each in samples[start : start + size] if number not in each.rewards]:
+                    self._call_when_sampled(number, part)
+
+    def has_all(self, early: EarlyReward) -> bool:
+        return early.sample.result().has_failed or len(early.rewards) == len(self._rewards.given)
+
+    def offer(self, sample: Sample, early: EarlyReward) -> None:
+        """Let `compute_rewards` use the background rewards for `sample`, unless a hook changes the sample first."""
+        kept = early.sample.result()
+
+        def rewards_now() -> dict[int, KnownReward]:
+            has_same_tokens = sample.completion is kept.completion and sample.mask_array is kept.mask_array
+            if has_same_tokens and not sample.extras and are_equal(sample.prompt.row, kept.prompt.row):
+                Driver(TrainersThread()).wait(early.calls, "calls of reward functions")
+                return early.rewards
+            self._give_up()
+            return {}
+
+        if early.rewards or early.calls:
+            self._rewards.known[sample] = rewards_now
+
+    def close(self) -> None:
+        with self._lock:
+            pools, self._pools, self._failure, self._may_start = self._pools, {}, None, True
+        for pool in pools.values():
+            pool.terminate()
+
+    def _give_up(self) -> None:
+        if self._may_start:
+            self._may_start = False
+            warnings.warn(
+                "A hook changes samples before they are rewarded, so the reward functions cannot start early. Change "
+                "samples after `compute_rewards`.",
+                stacklevel=2,
+            )
+
+    def _call_when_sampled(self, number: int, part: list[EarlyReward]) -> None:
+        call, waiting, pool = Future[None](), {each.sample for each in part}, self._pools[number]
+        order = next(self._order)
+
+        def on_sampled(sample: Future[Sample]) -> None:
+            with self._lock:
+                waiting.remove(sample)
+                if not waiting and self._pools.get(number) is pool:
+                    work = partial(self._call, number, part, order)
+                    pool.apply_async(work, callback=call.set_result, error_callback=call.set_exception)
+
+        for each in part:
+            each.calls.append(call)
+            each.sample.add_done_callback(on_sampled)
+
+    def _call(self, number: int, part: list[EarlyReward], order: int) -> None:
+        # An earlier call has failed, so the run will end before this one's step. A judge's call may cost money.
+        if self._failure and self._failure[0] < order:
+            raise self._failure[1]
+        if not (part := [each for each in part if not each.sample.result().has_failed]):
+            return
+        try:
+            rewards = self._rewards.call_one(number, [each.sample.result() for each in part], self._shared())
+        except Exception as error:
+            self._failure = order, error
+            raise
+        for each, reward in zip(part, rewards, strict=True):
+            each.rewards[number] = reward

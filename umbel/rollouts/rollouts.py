@@ -1,116 +1,230 @@
-"""From prompts to rewarded groups: running `generate` and `compute_rewards` on each rank, and checking the results."""
+"""`Rollouts`, which turns prompts into groups of rewarded samples."""
 
 import math
 import warnings
-from collections.abc import Iterable
-from dataclasses import replace
-from typing import Any, Protocol
+from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import Future
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any, NamedTuple, Self
 
 import torch
 from torch import Tensor
 
+from umbel.config.sampling import SamplingConfig
 from umbel.data.image_spans import released
 from umbel.data.rows import NumberedRow
+from umbel.episodes.agent import Agent
 from umbel.learning.learner import Learner
-from umbel.learning.logs import RunLog
+from umbel.learning.models import Models
 from umbel.learning.pack import check_tokens
 from umbel.losses import total_rewards
+from umbel.modeling.fast_paths import FastPaths
 from umbel.rewards.faults import penalty
 from umbel.rollouts.completions import CompletionLog
-from umbel.rollouts.groups import SampleInfo, announce
-from umbel.rollouts.metrics import log_pass_rates, pass_column, tallies
-from umbel.rollouts.prompts import ConfiguredEncoder
-from umbel.rollouts.rewards import RewardFunctions
+from umbel.rollouts.episodes import Episodes, build_agent
+from umbel.rollouts.groups import SampleInfo, announce, renumbered, whole_groups
+from umbel.rollouts.metrics import log_pass_rates, log_rollout, pass_column, tallies
+from umbel.rollouts.prompts import ConfiguredEncoder, sampling_context
+from umbel.rollouts.requests import Requests
+from umbel.rollouts.rewards import RewardFunctions, RewardSource
 from umbel.rollouts.sampler import Sampler
-from umbel.types import Prompt, Sample, Unset
+from umbel.types import Group, Prompt, Sample, Unset
 from umbel.utils.copies import own_copy
 from umbel.utils.models import vocabulary_size
 from umbel.utils.seeds import derive_seed, seeded
 
 
-class SamplingHooks(Protocol):
-    args: Any
-    state: Any
+@dataclass(frozen=True)
+class Task:
+    """How prompts are encoded, played and rewarded. A trainer builds this first, to check its rows before it starts."""
 
-    def generate(self, prompts: list[Prompt]) -> list[Any]: ...
-    def compute_rewards(self, samples: list[Sample]) -> Tensor: ...
-    def _showing_progress(self, batches: range) -> Iterable[int]: ...
+    episodes: Episodes | None
+    rewards: RewardFunctions
+    encoder: ConfiguredEncoder
+
+    @classmethod
+    def build(
+        cls, models: Models, args: SamplingConfig, agent: Agent | None, rewards: Any, tokenizers: Any, samples: bool
+    ) -> Self:
+        episodes = Episodes(agent, models, args) if agent else None
+        functions = RewardFunctions(rewards, tokenizers, models.tokenizer, args, agent)
+        return cls(episodes, functions, ConfiguredEncoder(models, args, samples, agent))
+
+
+class Hooks(NamedTuple):
+    """The functions that sample and reward a rank's requests.
+
+    Attributes:
+        change_samples: Whether they may change or skip samples, in which case rewards must not start before them.
+    """
+
+    generate: Callable[[list[Prompt]], list[Any]]
+    compute_rewards: Callable[[list[Sample]], Tensor]
+    change_samples: bool
 
 
 class Rollouts:
-    """Every rank calls each method together."""
+    """Samples completions or episodes from a learner's policy, and rewards them.
+
+    The learner's config chooses the generation backend and the sampling options. The backend gets the current weights
+    whenever it samples. On several processes, every rank calls each method together with the same prompts.
+
+    Args:
+        learner: A `Learner` whose config is a `GRPOConfig`.
+        reward_funcs, reward_processing_classes, tools, environment_factory, harness: As for `GRPOTrainer`.
+    """
 
     def __init__(
-        self, trainer: SamplingHooks, sampler: Sampler, rewards: RewardFunctions, passes: Learner, log: RunLog
+        self,
+        learner: Learner,
+        reward_funcs: RewardSource | Sequence[RewardSource] | Task | None = None,
+        *,
+        reward_processing_classes: Any = None,
+        tools: Any = None,
+        environment_factory: Any = None,
+        harness: Callable[..., Any] | None = None,
     ) -> None:
-        self.trainer, self.sampler, self.rewards, self.passes = trainer, sampler, rewards, passes
-        self.completions = CompletionLog(trainer.args, sampler.tokenizer, rewards.names, log, passes.ranks)
-        self._metrics = log.metrics
-        pass_column(trainer.args, rewards.names)  # which raises unless it is clear what decides a pass
+        if not isinstance(args := learner.args, SamplingConfig):
+            raise TypeError(f"A {type(args).__name__} has no sampling options. Build the learner with a `GRPOConfig`.")
+        if not isinstance(task := reward_funcs, Task):
+            agent = build_agent(tools, environment_factory, harness, args)
+            task = Task.build(learner.models, args, agent, task, reward_processing_classes, samples=True)
+        pass_column(args, task.rewards.names)  # This raises unless it is clear which reward decides a pass.
+        self.learner, self.args, self.task = learner, args, task
+        self.completions = CompletionLog(args, learner.models.tokenizer, task.rewards.names, learner.log, learner.ranks)
 
-    def sample(self, prompts: list[Prompt], size: int, version: int) -> list[list[SampleInfo]]:
-        """For each prompt, the samples from `size` requests. Call it in a session of the sampler."""
-        ranks = self.passes.ranks
-        self.sampler.sync(*prompts)
-        numbers = ranks.share(range(len(prompts) * size))
-        requests = self.requests(prompts, size)
-        answers = ranks.run(lambda: self._answer(requests, version))
-        pairs = zip(numbers, answers, strict=False)
-        mine = [SampleInfo.of(each, *divmod(number, size), ranks.rank) for number, answer in pairs for each in answer]
+    def sample(self, prompts: list[Prompt]) -> list[Group]:
+        """Return a group of `num_generations` rewarded samples for each prompt. Every rank gets all the groups."""
+        groups = self.sample_infos(prompts, self._group_size)
+        log_rollout(self.learner.metrics, groups, self.task.rewards.names)
+        return whole_groups(self.learner.ranks, groups)
 
+    def submit(self, prompts: list[Prompt], oldest: int = 0) -> Sequence[Future[Sample]]:
+        """Start this rank's share of the requests that a later `sample(prompts)` needs, and return their futures.
+
+        Submitting the same prompts again returns the same futures. With `max_staleness` above 0, the requests stay
+        open while the model trains. Otherwise they finish within this call. Thread-safe reward functions start in the
+        background as the completions finish.
+
+        Args:
+            oldest: The oldest policy version that a sample from a checkpoint may have. Trainers set this.
+        """
+        return self.requests.submit(self._own_requests(prompts, self._group_size), is_early=True, oldest=oldest)
+
+    def generate(self, prompts: list[Prompt]) -> list[Sample]:
+        """Return one sample for each prompt on this rank, without rewards."""
+        return self.requests.collect(prompts)
+
+    def compute_rewards(self, samples: list[Sample], **keywords: Any) -> Tensor:
+        """Return the rewards as `[samples, reward functions]`, with NaN where a function does not apply."""
+        shared = {"trainer_state": self.learner.get_state(), "log_metric": self.learner.metrics.mean} | keywords
+        return self.task.rewards(samples, self.learner.metrics, **shared)
+
+    @property
+    def fast_paths(self) -> FastPaths:
+        """For each fast path of sampling, training and scoring, whether it is on, and if not, why."""
+        return FastPaths(self.learner.fast_paths | self.sampler.fast_paths)
+
+    def close(self) -> None:
+        """Abandon open requests, close the environments, and shut the generation backend down."""
+        self.stop()
+        if "sampler" in vars(self):
+            self.sampler.close()
+
+    # The rest is for Umbel's trainers and commands.
+
+    @cached_property
+    def sampler(self) -> Sampler:
+        """The generation backend with its options. It is built on first use."""
+        return Sampler(self.learner, self.args, sampling_context(self.learner.models, self.args))
+
+    @cached_property
+    def requests(self) -> Requests:
+        """This rank's submitted requests."""
+        return Requests(self.learner, self.sampler, self.task.episodes, self.task.rewards)
+
+    def sample_infos(self, prompts: list[Prompt], size: int, hooks: Hooks | None = None) -> list[list[SampleInfo]]:
+        """Sample and reward `size` completions of each prompt. The tokens stay on the rank that sampled them."""
+        ranks, requests = self.learner.ranks, self._own_requests(prompts, size)
+        with self.sampler.session():
+            self.sampler.sync(*prompts)
+            answers = ranks.run(
+                lambda: self._answer(requests, hooks or Hooks(self.generate, self.compute_rewards, False))
+            )
+        self.requests.retire(() if self.sampler.is_evaluating else requests)
+
+        pairs = zip(ranks.share(range(len(prompts) * size)), answers, strict=False)
+        own = [SampleInfo.of(each, *divmod(number, size), ranks.rank) for number, answer in pairs for each in answer]
         groups: list[list[SampleInfo]] = [[] for _ in prompts]
-        for info in announce(ranks, mine):
+        for info in announce(ranks, own):
             groups[info.group].append(info)
         for group in groups:
             self._penalize(group)
         return groups
 
-    def requests(self, prompts: list[Prompt], size: int) -> list[Prompt]:
-        """This rank's. One with no share runs the hooks all the same, in case they hold collectives."""
-        numbers = self.passes.ranks.share(range(len(prompts) * size))
-        return [_request(prompts[number // size], number % size) for number in numbers or [0]]
-
-    def held_out(self, rows: list[NumberedRow], encoder: ConfiguredEncoder, size: int) -> list[list[SampleInfo]]:
-        """Each evaluation draws the same random numbers, so a change in its metrics is the policy's."""
-        trainer, args, groups = self.trainer, self.passes.args, []
-        seed, encoder = derive_seed(args.seed, "evaluation"), encoder.for_evaluation()
+    def evaluate(
+        self, rows: list[NumberedRow], size: int, progress: Callable[[range], Iterable[int]], hooks: Hooks | None = None
+    ) -> list[list[SampleInfo]]:
+        """Sample held-out rows. Every evaluation uses the same seeds, so its metrics change only with the policy."""
+        args, encoder, groups = self.args, self.task.encoder.for_evaluation(), []
+        seed = derive_seed(args.seed, "evaluation")
         with self.sampler.session(evaluates=True):
-            for start in trainer._showing_progress(range(0, len(rows), args.eval_rows_at_once)):
+            for start in progress(range(0, len(rows), args.eval_rows_at_once)):
                 batch = rows[start : start + args.eval_rows_at_once]
                 prompts = [replace(encoder.encode(row, index), seed=derive_seed(seed, index)) for index, row in batch]
-                groups += (more := self.sample(prompts, size, trainer.state.global_step))
+                groups += (more := self.sample_infos(prompts, size, hooks))
                 for (_, row), prompt, group in zip(batch, prompts, more, strict=True):
                     for sample in released([info.sample for info in group if info.sample and prompt.images]):
                         sample.prompt = replace(sample.prompt, row=encoder.columns(encoder.read(row, prompt.index)))
-        if trainer.args.pass_k:
-            log_pass_rates(self._metrics, tallies(groups, size, trainer.args, self.rewards.names), trainer.args.pass_k)
+        if args.pass_k:
+            log_pass_rates(self.learner.metrics, tallies(groups, size, args, self.task.rewards.names), args.pass_k)
         return renumbered(groups)
 
-    def _answer(self, requests: list[Prompt], version: int) -> list[list[Sample]]:
-        self.sampler.expect(requests)
-        with seeded(requests[0].seed, "hooks"), self.rewards.holding_environments():
-            with self.passes.stopwatch.phase("sampling"):
-                answers = _as_answers(self.trainer.generate(requests), len(requests))
+    def stop(self) -> None:
+        """Abandon open requests and close the environments, but keep the generation backend."""
+        if "requests" in vars(self):
+            self.requests.close()
+        if self.task.episodes:
+            self.task.episodes.agent.close()
+
+    @property
+    def _group_size(self) -> int:
+        return getattr(self.args, "num_generations", 1)
+
+    def _own_requests(self, prompts: list[Prompt], size: int) -> list[Prompt]:
+        """Return this rank's requests. A rank without a share gets one anyway, in case the hooks hold collectives."""
+        numbers = self.learner.ranks.share(range(len(prompts) * size))
+        return [_request(prompts[number // size], number % size) for number in numbers or [0]]
+
+    def _answer(self, requests: list[Prompt], hooks: Hooks) -> list[list[Sample]]:
+        learner, sampler, stopwatch = self.learner, self.sampler, self.learner.stopwatch
+        overlaps = not (hooks.change_samples or self.args.max_staleness or sampler.is_evaluating)
+        sampler.expect(requests)
+        with seeded(requests[0].seed, "hooks"), self.task.rewards.holding_environments():
+            with stopwatch.phase("sampling"):
+                if overlaps and self.requests.rewards.functions and sampler.backend.has_stream:
+                    self.requests.submit(requests, is_early=True)  # Rewards then overlap the rest of the sampling.
+                answers = _as_answers(hooks.generate(requests), len(requests))
             samples = [sample for answer in answers for sample in answer]
-            self.passes.stopwatch.tokens["sampling"] += sum(int(sample.mask_array.sum()) for sample in samples)
-            limits = vocabulary_size(self.passes.policy.model), self.sampler.context
-            check_tokens(samples, *limits, self.sampler.sampling.barred_id)
+            stopwatch.tokens["sampling"] += sum(int(sample.mask_array.sum()) for sample in samples)
+            check_tokens(samples, vocabulary_size(learner.model), sampler.context, sampler.sampling.barred_id)
             for sample in samples:
-                _date(sample, version)
-            with self.passes.stopwatch.phase("rewarding"):
-                self._set_rewards(samples, self.trainer.compute_rewards(samples))
+                _settle_version(sample, learner.version)
+            with stopwatch.phase("rewarding"):
+                self._set_rewards(samples, hooks.compute_rewards(samples))
         return answers
 
     def _set_rewards(self, samples: list[Sample], result: Any) -> None:
         rewards = torch.as_tensor(result, dtype=torch.float64, device="cpu").detach()
         rewards = rewards.unsqueeze(-1) if rewards.dim() == 1 else rewards
-        weights = self.rewards.weights_for(rewards.size(-1))
+        weights = self.task.rewards.weights_for(rewards.size(-1))
         if samples and (rewards.shape != (len(samples), len(weights)) or rewards.isinf().any()):
             raise ValueError(
                 f"`compute_rewards` must return finite rewards or NaN, as [{len(samples)} samples, {len(weights)} "
                 f"reward functions], but its result of shape {list(rewards.shape)} is not that."
             )
-        rewards = self.rewards.unrounded(samples, rewards).clone()
+        rewards = self.task.rewards.unrounded(samples, rewards).clone()
         for place, sample in enumerate(samples):
             if sample.has_failed:
                 rewards[place], sample.is_penalized = torch.nan, not sample.has_crashed
@@ -126,23 +240,13 @@ class Rollouts:
         total = penalty(info.reward for info in others)
         # Each function's value is replaced too, because metrics and "normalize_then_sum" read those.
         rewards = []
-        for number, weight in enumerate(self.rewards.weights_for(len(failed[0].rewards)).tolist()):
+        for number, weight in enumerate(self.task.rewards.weights_for(len(failed[0].rewards)).tolist()):
             column = [info.rewards[number] for info in others]
             rewards.append(math.nan if others and all(map(math.isnan, column)) else penalty(column, weight))
         for info in failed:
             info.reward, info.rewards = total, tuple(rewards)
             if info.sample is not None:
                 info.sample.reward, info.sample.rewards = info.reward, info.rewards
-
-
-def renumbered(groups: list[list[SampleInfo]]) -> list[list[SampleInfo]]:
-    """Groups from several calls, as one rollout's."""
-    if not any(groups):
-        raise ValueError("`generate` returned no sample for a whole rollout. Keep at least one.")
-    for number, group in enumerate(groups):
-        for info in group:
-            info.group = number
-    return groups
 
 
 def _request(prompt: Prompt, member: int) -> Prompt:
@@ -160,8 +264,8 @@ def _as_answers(result: Any, count: int) -> list[list[Sample]]:
     return answers
 
 
-def _date(sample: Sample, version: int) -> None:
-    """A sample that an earlier policy drew trains against that policy's log-probabilities."""
+def _settle_version(sample: Sample, version: int) -> None:
+    """Give a new sample the current version, and a stale one its sampler's log-probabilities as `old_logprobs`."""
     if isinstance(sample.policy_version, Unset):
         sample.policy_version = version
     if sample.policy_version == version or sample.old_logprobs is not None or not sample.completion.length:

@@ -10,12 +10,11 @@ from typing import Any
 
 from torch import Tensor
 from torch.utils.hooks import RemovableHandle
-from transformers import PreTrainedTokenizerBase
 
 from umbel.config.sampling import SamplingConfig
 from umbel.data.replies import end_of_turn_ids
-from umbel.generation import GenerationBackend, Mixture, Sampling
-from umbel.generation.batches import Batches
+from umbel.generation import Mixture, Sampling
+from umbel.generation.protocol import Batches
 from umbel.generation.stream import Stream, WithoutLogprobs
 from umbel.learning.learner import Learner
 from umbel.modeling.head import float32_head
@@ -24,7 +23,6 @@ from umbel.modeling.vision import images_fault
 from umbel.rollouts.backends import Trial, build_backend, check_trials, compute_precision, rounding_gap
 from umbel.scoring import RowScore
 from umbel.types import Ids, Prompt, Sample, Unset
-from umbel.utils.metrics import Metrics
 from umbel.utils.models import as_ids, base_model, inference, stop_ids
 from umbel.utils.seeds import derive_seed
 
@@ -39,21 +37,15 @@ class Sampler:
         around_sync: Set while requests are open that a change of the weights must hold up.
     """
 
-    def __init__(
-        self,
-        tokenizer: PreTrainedTokenizerBase,
-        args: SamplingConfig,
-        context: int | None,
-        passes: Learner,
-        metrics: Metrics,
-    ) -> None:
-        replica = passes.parallelism.replica(passes.policy.model)
-        self._args, self.context, self._passes, self._metrics = args, context, passes, metrics
-        self._model = replica.model if replica else base_model(passes.policy.model)
+    def __init__(self, learner: Learner, args: SamplingConfig, context: int | None) -> None:
+        tokenizer = learner.models.tokenizer
+        replica = learner.parallelism.replica(learner.model)
+        self.args, self.context, self._learner, self._metrics = args, context, learner, learner.metrics
+        self._model = replica.model if replica else base_model(learner.model)
         self.tokenizer = tokenizer
         self._ends_of_turn: dict[str, tuple[int, ...]] = {}  # for each template, which a script may change
         self._uses: dict[int, int] = {}
-        teacher = passes.teacher.sampled_from if passes.teacher and args.teacher_share else None
+        teacher = learner.teacher.sampled_from if learner.teacher and args.teacher_share else None
         self._teacher = teacher.model if isinstance(teacher, Replica) else teacher
         # vLLM takes a module at a time.
         self._replicas = [each for each in (replica, teacher) if isinstance(each, Replica) and not args.use_vllm]
@@ -65,14 +57,16 @@ class Sampler:
         self._gathered = ExitStack()
         self._is_synced = self._is_in_session = self._is_evaluating = False
         self.around_sync: Callable[[], AbstractContextManager[None]] | None = None
-        built = build_backend(self._model, tokenizer, args, passes.parallelism, self.sampling, replica, passes.vision)
+        built = build_backend(
+            self._model, tokenizer, args, learner.parallelism, self.sampling, replica, learner.models.vision
+        )
         self.backend, self.fast_paths = built
         self.close = weakref.finalize(self, self.backend.close)
 
     @property
     def options(self) -> SamplingConfig:
         """The config, or in an evaluation's session, a copy with that one's temperature and length."""
-        return self._args.for_evaluation() if self._is_evaluating else self._args
+        return self.args.for_evaluation() if self._is_evaluating else self.args
 
     @property
     def is_evaluating(self) -> bool:
@@ -102,7 +96,7 @@ class Sampler:
             regex=regex,
             min_p_first=args.use_vllm,
             mixture=Mixture(self._teacher, args.teacher_share) if mixes else None,
-            barred_id=self._passes.vision.token if self._passes.vision else None,
+            barred_id=self._learner.models.vision.token if self._learner.models.vision else None,
         )
 
     @property
@@ -111,20 +105,11 @@ class Sampler:
         sampling = self.sampling
         return sampling.renormalized_logprobs if self.backend.renormalizes and sampling.reshapes else None
 
-    def __call__(self, prompts: Sequence[Prompt]) -> list[Sample]:
-        if not prompts:
-            return []
-        for prompt in prompts:
-            if (vision := self._passes.vision) and (
-                fault := images_fault(prompt.id_array, prompt.images, vision.token)
-            ):
+    def check_images(self, prompts: Sequence[Prompt]) -> None:
+        """Raise if a prompt's image tokens do not match its images."""
+        for prompt in prompts if (vision := self._learner.models.vision) else ():
+            if vision and (fault := images_fault(prompt.id_array, prompt.images, vision.token)):
                 raise ValueError(f"A prompt of row {prompt.index} {fault}")
-        with self.ready(prompts):
-            sampling = self._sampling_for(prompts)
-            completions = self.backend.generate(list(map(self.seeded, prompts)), sampling)
-        if self.hides_logprobs(sampling):
-            completions = [replace(completion, logprobs=None) for completion in completions]
-        return [Sample(prompt, completion) for prompt, completion in zip(prompts, completions, strict=True)]
 
     @contextmanager
     def stream(self, *prompts: Prompt, stop_ids: Ids = ()) -> Iterator[Stream]:
@@ -134,31 +119,34 @@ class Sampler:
             prompts: Outside a rollout, one that an engine with new weights can be tried on.
             stop_ids: Further ones.
         """
-        tried = prompts or [Prompt(self.sampling.stop_ids[:1] or (0,))]
-        with self.ready(tried), self.open_stream(self.stream_sampling(stop_ids)) as stream:
+        with self.ready(prompts), self.open_stream(self.stream_sampling(stop_ids)) as stream:
             yield stream
 
     def stream_sampling(self, stop_ids: Ids) -> Sampling:
         sampling = self.sampling
         return replace(sampling, stop_ids=tuple(dict.fromkeys(sampling.stop_ids + stop_ids)), max_length=self.context)
 
-    def open_stream(self, sampling: Sampling) -> Stream:
-        """Open it, and advance it, only while the sampler is `ready`."""
-        stream = self.backend.stream(sampling) or Batches(self.backend.generate, sampling)
+    def open_stream(self, sampling: Sampling, batch: Sequence[Prompt] = ()) -> Stream:
+        """Open a stream, which may advance only while the sampler is `ready`.
+
+        Args:
+            batch: All the requests that the stream will get, if they are known and are needed only together.
+        """
+        if batch and self.backend.prefers_batches:
+            # The backend gets the prompts themselves, since a request keeps only half of a seed's bits.
+            limits = self._sampling_for(batch)
+            stream: Stream = Batches(lambda *_: self.backend.generate(batch, limits), limits, keeps_order=True)
+        else:
+            stream = self.backend.stream(sampling)
         return WithoutLogprobs(stream) if self.hides_logprobs(sampling) else stream
 
     @property
-    def has_streams(self) -> bool:
-        """Whether the back end can finish one request before the others."""
-        return type(self.backend).stream is not GenerationBackend.stream
-
-    @property
     def is_remote(self) -> bool:
-        return self._args.use_vllm and self._args.vllm_mode == "server"
+        return self.args.use_vllm and self.args.vllm_mode == "server"
 
     def keep_policy_to_this_thread(self) -> RemovableHandle:
         """Another thread would find the model in the middle of a training pass."""
-        policy, own = base_model(self._passes.policy.model), threading.current_thread()
+        policy, own = base_model(self._learner.model), threading.current_thread()
 
         def check(module: Any, _: Any) -> None:
             if module is policy and threading.current_thread() is not own:  # a sampler's copy shares the hook
@@ -195,13 +183,13 @@ class Sampler:
     def sync(self, *prompts: Prompt) -> None:
         """Bring the back end to the current weights, and try any engine that got new ones on one of `prompts`."""
         prompt = next((each for each in prompts if each.images), prompts[0])  # so that the vision tower is tried too
-        with self._passes.stopwatch.phase("syncing"), self._passes.parallelism.autocast():
+        with self._learner.stopwatch.phase("syncing"), self._learner.parallelism.autocast():
             for replica in () if self._is_synced else self._replicas:
                 self._gathered.enter_context(replica.filled())
-            if not self._is_synced and self.backend.budget and (planned := self._passes.memory.budget_now()):
+            if not self._is_synced and self.backend.budget and (planned := self._learner.memory.budget_now()):
                 self.backend.budget = replace(self.backend.budget, total=planned)
-            if self._args.use_vllm:
-                sampling, ranks = self._sampling_for([prompt]), self._passes.ranks
+            if self.args.use_vllm:
+                sampling, ranks = self._sampling_for([prompt]), self._learner.ranks
                 with (self.around_sync or nullcontext)():
                     trials = ranks.gather(lambda: [Trial.run(each, prompt, sampling) for each in self.backend.sync()])
                 if trials:
@@ -209,38 +197,38 @@ class Sampler:
         self._is_synced = True
 
     def _check(self, trials: list[Trial]) -> None:
-        passes = self._passes
+        learner = self._learner
 
         def score(samples: list[Sample]) -> list[Tensor]:
-            scores = passes.ranks.run(
-                lambda: passes.score(passes.ranks.share(samples), temperature=self.options.temperature)
+            scores = learner.ranks.run(
+                lambda: learner.score_by_name(learner.ranks.share(samples), temperature=self.options.temperature)
             )
-            return passes.ranks.gather(lambda: [each["logprobs"] for each in scores])
+            return learner.ranks.gather(lambda: [each["logprobs"] for each in scores])
 
-        dtypes = [compute_precision(self._model, self._args), *getattr(self.backend, "dtypes", ())]
-        gap = check_trials(trials, score, self._args.vllm_max_logprob_gap or rounding_gap(dtypes))
+        dtypes = [compute_precision(self._model, self.args), *getattr(self.backend, "dtypes", ())]
+        gap = check_trials(trials, score, self.args.vllm_max_logprob_gap or rounding_gap(dtypes))
         self._metrics.extreme("sampling/sync_gap", "max", gap)
 
     @contextmanager
     def ready(self, prompts: Sequence[Prompt]) -> Iterator[None]:
         """The back end has the current weights, and the model is set up for sampling."""
-        head = float32_head if self._args.has_fp32_head else nullcontext
+        head = float32_head if self.args.has_fp32_head else nullcontext
         with nullcontext() if self._is_synced else self.session():  # outside a rollout, as from a callback
             if not self._is_synced:
-                self.sync(*prompts)
-            with self._passes.parallelism.autocast(), inference(self._model), head(self._model):
+                self.sync(*prompts or [Prompt(self.sampling.stop_ids[:1] or (0,))])
+            with self._learner.parallelism.autocast(), inference(self._model), head(self._model):
                 yield
 
     def hides_logprobs(self, sampling: Sampling) -> bool:
         """The trainer cannot reproduce the distribution that these are of, so it could not compare with them."""
-        is_off_policy = self._is_evaluating and sampling.temperature != self._args.temperature
+        is_off_policy = self._is_evaluating and sampling.temperature != self.args.temperature
         return is_off_policy or (self.backend.renormalizes and bool(sampling.greedy or sampling.regex))
 
     def seeded(self, prompt: Prompt) -> Prompt:
         """With a seed that this rollout has not drawn from yet."""
         if isinstance(prompt.seed, Unset):
             # Within a hook, the global generator follows from the run's place. Outside one, ranks may share its state.
-            return replace(prompt, seed=derive_seed(random.getrandbits(63), self._passes.ranks.rank))
+            return replace(prompt, seed=derive_seed(random.getrandbits(63), self._learner.ranks.rank))
         if (uses := self._uses.get(prompt.seed)) is not None:
             self._uses[prompt.seed] += 1
         return replace(prompt, seed=derive_seed(prompt.seed, "again", uses)) if uses else prompt
@@ -249,6 +237,4 @@ class Sampler:
         sampling = self.sampling
         if self.options.max_completion_length is not None:
             return sampling
-        if self.backend.limits_each_prompt:
-            return replace(sampling, max_length=sampling.max_tokens)
         return replace(sampling, max_tokens=sampling.max_tokens - max(len(prompt.id_array) for prompt in prompts))

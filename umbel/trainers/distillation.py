@@ -14,7 +14,7 @@ from umbel.learning.pack import Pack
 from umbel.learning.teacher import TEACHER_ID, TeacherSource
 from umbel.trainers.minillm.config import MiniLLMConfig
 from umbel.trainers.minillm.trainer import MiniLLMTrainer
-from umbel.trainers.rollout.schedule import StepSamples
+from umbel.trainers.rollout.source import StepSamples
 from umbel.types import MicroBatch, spread
 
 _NO_POLICY_LOSS = "The divergence is the whole loss, without advantages or ratios. Use `MiniLLMTrainer` to have those."

@@ -60,6 +60,7 @@ class RLOOTrainer(GRPOTrainer):
     args: RLOOConfig
     algorithm = "RLOO"
     config_class = RLOOConfig
+    needs_whole_samples = True
 
     def compute_rewards(self, samples: list[Sample]) -> Tensor:
         """It also scores the samples for the KL penalty. A later step that reuses one finds those scores ready."""

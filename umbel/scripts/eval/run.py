@@ -20,7 +20,7 @@ from umbel.rollouts.episodes import build_agent
 from umbel.rollouts.rewards import RewardSource
 from umbel.scripts.arguments import ScriptArguments
 from umbel.scripts.episodes import episode_keywords
-from umbel.scripts.eval.evaluator import Evaluator, Outcome
+from umbel.scripts.eval.evaluator import Outcome, evaluate_model
 from umbel.scripts.eval.options import EvalArguments, EvalConfig, parse_options
 from umbel.scripts.eval.recorded import follow_record
 from umbel.scripts.eval.result import result_of
@@ -110,7 +110,7 @@ def _evaluate(
     try:
         if not rewards and not (agent and agent.reward_names):
             raise ValueError("There is no reward to tell a pass by. Give `--reward_funcs`, or `--environment`.")
-        outcome = Evaluator(name, args, rows, rewards, agent, get_quantization_config(model)).run(role)
+        outcome = evaluate_model(name, role, args, rows, rewards, agent, get_quantization_config(model))
     finally:
         if agent:
             agent.close()

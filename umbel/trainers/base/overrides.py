@@ -96,11 +96,29 @@ _LOSS_HOOKS = {
 _INPUTS = {"compute_loss": "an unpadded pack of samples", "training_step": "only the number of batches in the step"}
 
 
+class _IfOverridden:
+    """The default of a class attribute that a trainer's subclass may declare: whether it overrides any of these hooks.
+
+    This default is the safe one for a subclass that declares nothing. Umbel's own overrides do not count.
+    """
+
+    def __init__(self, *hooks: str) -> None:
+        self._hooks = hooks
+
+    def __get__(self, trainer: Any, kind: type) -> bool:
+        return any(is_replaced(kind if trainer is None else trainer, hook) for hook in self._hooks)
+
+
+def if_overridden(*hooks: str) -> Any:
+    """Return the default of a boolean class attribute, which is whether a user has overridden any of these hooks."""
+    return _IfOverridden(*hooks)
+
+
 def refuse_dead_overrides(trainer: Any) -> None:
     """Raise if a trainer, or a trainer class, replaces a method whose replacement could not take effect."""
     for name in _lineage(trainer):
         for method, remedy in _NEVER_CALLED.get(name, {}).items():
-            if _is_replaced(trainer, method):
+            if is_replaced(trainer, method):
                 raise TypeError(
                     f"{_class_of(trainer).__name__} defines `{method}`, which has no such role in Umbel. "
                     f"{remedy.format(loss=_loss_hook(trainer))} If it is only a helper of your own, rename it."
@@ -109,7 +127,7 @@ def refuse_dead_overrides(trainer: Any) -> None:
 
 def inputs_for(trainer: Trainer, method: str, **inputs: Any) -> dict[str, Any]:
     """Return the `inputs` of `compute_loss` or `training_step`. An override that looks for a batch gets an error."""
-    if not _is_replaced(trainer, method):
+    if not is_replaced(trainer, method):
         return inputs
     return _explaining_dict(_no_batch(trainer, method))(inputs)
 
@@ -160,7 +178,7 @@ def _explaining_dict(message: str) -> type[dict[str, Any]]:
     return Inputs
 
 
-def _is_replaced(trainer: Any, method: str) -> bool:
+def is_replaced(trainer: Any, method: str) -> bool:
     """Whether a subclass, a mixin or an assignment has set it. Other libraries may patch `Trainer` itself."""
     if not isinstance(trainer, type) and method in vars(trainer):
         return True

@@ -29,20 +29,15 @@ from umbel.data.rows import NumberedRow
 from umbel.data.survey import Survey
 from umbel.learning.adapters import require_savable
 from umbel.learning.learner import Learner, Role
-from umbel.learning.logs import RunLog
-from umbel.learning.memory import MemoryPlan
 from umbel.learning.models import Models
-from umbel.learning.pack import Loss, Pack, Scores, as_sample, as_unit, check_reads
-from umbel.learning.parallelism import Parallelism
-from umbel.learning.policy import prepare_policy, require_linear_head, require_optimized, router_coefficient
-from umbel.learning.reference import Reference
-from umbel.learning.teacher import Teacher, TeacherSource, teachers_by_id
+from umbel.learning.pack import Loss, Pack, Scores
+from umbel.learning.policy import require_optimized, router_coefficient
+from umbel.learning.teacher import TeacherSource
 from umbel.modeling.fast_paths import FastPaths
-from umbel.modeling.own_heads import HEADS_FILE, attach_heads, load_heads, own_heads
-from umbel.modeling.sharding import reshard, weights_summary
+from umbel.modeling.own_heads import own_heads
+from umbel.modeling.sharding import weights_summary
 from umbel.modeling.towers import is_composite
 from umbel.trainers.base.overrides import inputs_for, refuse_dead_overrides, require_pack, require_row_loader
-from umbel.trainers.base.retries import run_packs
 from umbel.trainers.base.safeguards import GradientGuard, Termination
 from umbel.trainers.base.saving_trainer import CHANGES, DATE, MEMORY, SavingTrainer
 from umbel.trainers.base.search import ModelInit, SearchingTrainer, takes_model_init
@@ -60,8 +55,7 @@ from umbel.trainers.checkpoints.inputs import run_summary
 from umbel.trainers.checkpoints.record import RunRecord, model_source
 from umbel.trainers.checkpoints.saver import Saver
 from umbel.types import Sample, Sequence
-from umbel.utils.distributed import Ranks
-from umbel.utils.models import base_model, disable_dropout, inference
+from umbel.utils.models import base_model
 
 
 class BaseTrainer(ConfigAttributes, SearchingTrainer, SavingTrainer, ABC):
@@ -120,25 +114,21 @@ class BaseTrainer(ConfigAttributes, SearchingTrainer, SavingTrainer, ABC):
         models = model if isinstance(model, Models) else load(model, args, *sources)
         router_coefficient(models.policy, args)  # which raises if the model has no use for one
         given, dtype = set(models.policy.parameters()), base_model(models.policy).get_input_embeddings().weight.dtype
-        policy = prepare_policy(models.policy, args, peft_config, ref_model, is_stored=bool(models.name))
-        if heads:
-            attach_heads(policy, heads)
-        if heads and models.name and Path(models.name, HEADS_FILE).exists():
-            load_heads(policy, Path(models.name))
+        self._learner = learner = Learner(
+            models,
+            args,
+            peft_config=peft_config,
+            ref_model=ref_model,
+            needs_reference=self.needs_reference,
+            heads=heads,
+            defers_placement=True,
+        )
+        policy, learner.get_state = learner.model, lambda: self.state
         require_optimized(policy, given, optimizers[0])
         base_model(policy).add_model_tags(["umbel", self._algorithm.lower()])
         use_cache = getattr(policy.config, "use_cache", None)
-        has_reference = self.needs_reference or ref_model is not None
-        plan = partial(
-            MemoryPlan.for_run,
-            teachers=list(teachers_by_id(models.teacher).values()),
-            reference=has_reference if ref_model is None else ref_model,
-            optimizer=optimizers[0],
-            samples=models.samples,
-        )
-        self.ranks = Ranks(args.process_index, args.world_size, args.device, args.rank_wait_timeout)
-        self._date, models.date.now = models.date, self.ranks.from_main(lambda: models.date.now)
-        self.memory_plan = self.ranks.run(lambda: plan(policy, args))  # before Trainer moves the model to the GPU
+        learner.plan_memory(optimizers[0])  # Trainer's constructor moves the model to the GPU.
+        self.ranks, self.memory_plan, self._log, self._date = learner.ranks, learner.memory, learner.log, models.date
         folder_existed = Path(args.output_dir).exists()
         super().__init__(
             model=policy,
@@ -157,18 +147,8 @@ class BaseTrainer(ConfigAttributes, SearchingTrainer, SavingTrainer, ABC):
             self.model.config.use_cache = use_cache
         _refuse_untested_parallelism(self)
 
-        self._parallelism = parallelism = Parallelism(self.accelerator, args)
-        parallelism.place_trained(self.model)
-        reference = Reference(self.model, ref_model, args, parallelism, models.vision) if has_reference else None
-        teacher = None if models.teacher is None else Teacher(models.teacher, parallelism, models.vision)
-        for each in (self.model, *([reference.scorer.model] if reference else [])) if args.has_fp32_head else ():
-            require_linear_head(each)
-        self._log = RunLog(args, self.ranks)
-        parts = parallelism, self.memory_plan, self._log.stopwatch, models.vision
-        self._passes = Learner(self.model, reference, teacher, args, *parts)
-        if args.disable_dropout:
-            disable_dropout(self.model)  # again, since BigBird builds new layers in its first pass
-        parallelism.settle_trained(self.model)
+        learner.place(self.accelerator)
+        self._parallelism, reference, teacher = learner.parallelism, learner.reference, learner.teacher
         self._processor = models.stored_processor
         self._record = RunRecord(self._algorithm, models.name, self.model, dtype)
         self._summaries = {"reference": reference and reference.summary, "teacher": teacher and teacher.summary}
@@ -180,7 +160,7 @@ class BaseTrainer(ConfigAttributes, SearchingTrainer, SavingTrainer, ABC):
             }
         if teacher:
             self._record.models["teachers"] = {name: model_source(each.model) for name, each in teacher.scorers.items()}
-        self._saver = Saver(args, self._passes, self._record, folder_existed)
+        self._saver = Saver(args, self._learner, self._record, folder_existed)
         self._guard, self._termination = GradientGuard(self._log.metrics), Termination(self.ranks)
         is_fixed = {"teacher_model": teacher, "heads": heads, "sync_ref_model": not reference}
         self._settings = Settings(self, [name for name in is_fixed if is_fixed[name]])
@@ -194,23 +174,9 @@ class BaseTrainer(ConfigAttributes, SearchingTrainer, SavingTrainer, ABC):
         refuse_dead_overrides(cls)
 
     def run_step(self, model: nn.Module, batches: int) -> tuple[Tensor, list[Pack]]:
-        """Leave the gradient of one whole step in `model`, for Trainer to apply. Return this rank's loss and packs."""
-        self._accelerator_state.install()  # a callback may have made a config
-        self._settings.follow(self, is_training=True)
-        if self._passes.reference:
-            self._passes.reference.require_still()
-        self._log.begin_step()
-        model.train()  # now, since a change of mode makes transformers undo the forwards that we replace below
-        before = self._snapshot() if self._parallelism.survives_lack_of_memory else None
-        with self._saving_on_error(lambda: self.source.can_save_after_error):
-            data = self.ranks.run(lambda: self.source.take(self.state.global_step, batches))
-        with self._saving_on_error(lambda: before is not None, before):
-            packs = self._in_step(self.ranks.run(lambda: self.plan_step(data)))
-            self._log.begin_packs()
-            with self._passes.policy.active():
-                loss, packs = self._train_on(packs, model)
-            self._passes.failure.raise_on_every_rank()
-        return loss, packs
+        """Compute the gradient of one whole step, for Trainer to apply. Return this rank's loss and packs."""
+        packs = self._plan(self._take(batches))
+        return self._train_on(packs, model), packs
 
     # What a subclass defines
 
@@ -264,11 +230,7 @@ class BaseTrainer(ConfigAttributes, SearchingTrainer, SavingTrainer, ABC):
             loss: From a pack's samples and `Scores` to its part of the step's loss. Divide by counts of the whole step.
             read: The fields of `Scores` that it needs.
         """
-        check_reads(read)
-        whole = list(filter(None, map(as_unit, units)))
-        self._passes.check(list(itertools.chain(*whole)), "policy", read)
-        packs = self._passes.cut(self._passes.mine(whole), read=read)
-        return self._passes.in_step(packs, Pack([], loss, read, temperature))
+        return self._learner.pack(units, loss, read, temperature)
 
     def score(
         self,
@@ -286,25 +248,12 @@ class BaseTrainer(ConfigAttributes, SearchingTrainer, SavingTrainer, ABC):
             temperature: By default, the one at which the trainer scores that model.
             vocabulary: Normalise over this many first ids only.
         """
-        if "router_loss" in read:
-            raise ValueError("'router_loss' is a pack's, not a sequence's. Read it in a loss.")
-        samples = list(map(as_sample, sequences))
-        self._passes.check(samples, model, read)
         with self._runnable(model):
-            named = self._passes.score(samples, model, read, temperature, vocabulary)
-        return [Scores.of(each, torch.tensor(sample.mask_array)) for sample, each in zip(samples, named, strict=True)]
+            return self._learner.score(sequences, model, read, temperature, vocabulary)
 
     def evaluate_step(self, data: Any) -> None:
         """Plan `data` as a step, and log its loss without training."""
-        packs = self._in_step(self.ranks.run(lambda: self.plan_step(data)))
-        with inference(self.model), self._passes.policy.active():
-            undo = None if self._parallelism.shards_weights else lambda: None
-            run = partial(self._passes.loss, wrapped=self.model)
-            with self._passes.failure.deferred() if undo else nullcontext():
-                loss, _ = run_packs(packs, run, undo, self._passes, self._log.metrics)
-                self.log_metric("loss", loss * self.ranks.size)
-        reshard(self.model)
-        self._passes.failure.raise_on_every_rank()
+        self._learner.evaluate_packs(self._plan(data))
 
     def _survey_rows(self) -> Survey | None:
         """Return what some of the training rows become when they are encoded, or None for a stream."""
@@ -350,11 +299,11 @@ class BaseTrainer(ConfigAttributes, SearchingTrainer, SavingTrainer, ABC):
 
     @property
     def ref_model(self) -> nn.Module | None:
-        return self._passes.reference.model if self._passes.reference else None
+        return self._learner.reference.model if self._learner.reference else None
 
     @cached_property  # so that a subclass without a teacher may keep a model of its own here
     def teacher_model(self) -> nn.Module | dict[str, nn.Module] | None:
-        return self._passes.teacher.model if self._passes.teacher else None
+        return self._learner.teacher.model if self._learner.teacher else None
 
     @cached_property
     def heads(self) -> Mapping[str, nn.Module]:
@@ -363,7 +312,7 @@ class BaseTrainer(ConfigAttributes, SearchingTrainer, SavingTrainer, ABC):
     @property
     def fast_paths(self) -> FastPaths:
         """For each fast path, whether it is on, and if not, why. Those of a second model begin with its role."""
-        return self._passes.fast_paths
+        return self._learner.fast_paths
 
     # Trainer's public methods
 
@@ -425,15 +374,18 @@ class BaseTrainer(ConfigAttributes, SearchingTrainer, SavingTrainer, ABC):
         if not inputs["batches"]:
             inputs.update(token_counts(0))
             return torch.zeros((), device=self.args.device)
-        loss, packs = self.run_step(model, inputs["batches"])
-        self._log.stopwatch.tokens["training"] = tokens = sum(self._passes.tokens(pack.samples) for pack in packs)
+        with self._step(model):
+            loss, packs = self.run_step(model, inputs["batches"])
+        self._log.stopwatch.tokens["training"] = tokens = sum(
+            self._learner.count_tokens(each.samples) for each in packs
+        )
         inputs.update(token_counts(tokens))
         return loss
 
     def compute_loss(self, model: nn.Module, inputs: dict[str, Any], *args: Any, **kwargs: Any) -> Tensor:
         require_pack(self, inputs, return_outputs=kwargs.get("return_outputs", args and args[0]))
         # Ranks average their gradients, and the step's loss is a sum.
-        return self._passes.loss(inputs["pack"], model) * self.ranks.size
+        return self._learner.pack_loss(inputs["pack"], model) * self.ranks.size
 
     def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
         is_periodic = "loss" in logs
@@ -503,31 +455,31 @@ class BaseTrainer(ConfigAttributes, SearchingTrainer, SavingTrainer, ABC):
 
     # Our own
 
-    def _train_on(self, packs: list[Pack], model: nn.Module) -> tuple[Tensor, list[Pack]]:
-        """Run each pack forward and backward. Only the last backward pass syncs gradients."""
+    @contextmanager
+    def _step(self, model: nn.Module) -> Iterator[None]:
+        """Prepare for a step. If it fails on a GPU, save the run as it was before the step."""
+        self._accelerator_state.install()  # A callback may have made a config, which resets accelerate's state.
+        self._settings.follow(self, is_training=True)
+        if self._learner.reference:
+            self._learner.reference.require_still()
+        self._log.begin_step()
+        model.train()  # A later change of mode would make transformers undo the `forward`s that the step replaces.
+        before = self._snapshot() if self._parallelism.survives_lack_of_memory else None
+        with self._saving_on_error(lambda: before is not None and self.source.can_save_after_error, before):
+            yield
 
+    def _take(self, batches: int) -> Any:
+        with self._saving_on_error(lambda: self.source.can_save_after_error):
+            return self.ranks.run(lambda: self.source.take(self.state.global_step, batches))
+
+    def _train_on(self, packs: list[Pack], model: nn.Module) -> Tensor:
         def run(pack: Pack, syncs: bool) -> Tensor:
             with self._syncing_gradients(model, syncs):
                 inputs = inputs_for(self, "compute_loss", pack=pack)
-                return super(BaseTrainer, self).training_step(model, inputs)  # `compute_loss`, and backward
+                return super(BaseTrainer, self).training_step(model, inputs)  # `compute_loss`, and then backward
 
-        def undo() -> None:
-            model.zero_grad()
-            if isinstance(model, nn.parallel.DistributedDataParallel):
-                model.require_forward_param_sync = False  # it has broadcast its buffers in this step already
-
-        if not self._parallelism.survives_lack_of_memory:
-            return run_packs(packs, lambda pack: run(pack, pack is packs[-1]), None, self._passes, self._log.metrics)
-        # No real pack syncs, so that a rank can run its packs again while the others wait. An empty one syncs instead.
-        loss = torch.zeros((), device=self.args.device)
-        with self._passes.failure.deferred():
-            loss, packs = run_packs(
-                packs, partial(run, syncs=self.ranks.size == 1), undo, self._passes, self._log.metrics
-            )
-        if self.ranks.size > 1:
-            self._passes.failure.raise_on_every_rank()
-            run(packs[-1].holding([]), syncs=True)
-        return loss, packs
+        self._log.begin_packs()
+        return self._learner.forward_backward(packs, model, run)
 
     def _run_shape(self) -> dict[str, Any]:
         return {"trainer": self._algorithm, "engine": self._parallelism.checkpoint_kind} | self.batch_shape()
@@ -536,7 +488,9 @@ class BaseTrainer(ConfigAttributes, SearchingTrainer, SavingTrainer, ABC):
         inputs = run_summary(self, self._settings.at_start, self._frozen_summary, **self._summaries)
         return inputs | self._record.code_summary()
 
-    def _in_step(self, packs: Any) -> list[Pack]:
+    def _plan(self, data: Any) -> list[Pack]:
+        """Call `plan_step`, and check that all ranks have the same number of packs."""
+        packs = self.ranks.run(lambda: self.plan_step(data))
         own = packs if isinstance(packs, list) else []
         sizes = self.ranks.gather(lambda: [(len(own), any(pack.samples for pack in own))])
         counts = [count for count, _ in sizes]
@@ -561,7 +515,7 @@ class BaseTrainer(ConfigAttributes, SearchingTrainer, SavingTrainer, ABC):
         self._epochs = None if self.source.batches_per_epoch is not None else self._finished_epochs()
 
     def _end_step(self) -> None:
-        args, reference = self.args, self._passes.reference
+        args, reference = self.args, self._learner.reference
         if reference and args.sync_ref_model and self.state.global_step % args.ref_model_sync_steps == 0:
             reference.move_towards_policy(args.ref_model_mixup_alpha)
         self.end_step()
@@ -583,13 +537,17 @@ class BaseTrainer(ConfigAttributes, SearchingTrainer, SavingTrainer, ABC):
     def _evaluating(self) -> Iterator[None]:
         self.is_evaluating = True
         try:
-            with self._log.metrics.apart(), self._passes.sized(self.args.per_device_eval_batch_size), self._runnable():
+            with (
+                self._log.metrics.apart(),
+                self._learner.batch_size_limit(self.args.per_device_eval_batch_size),
+                self._runnable(),
+            ):
                 yield
         finally:
             self.is_evaluating = False
 
     def _runnable(self, role: Role = "policy") -> AbstractContextManager[None]:
-        is_ready = self._has_trained or self._passes.scorer(role).model is not self.model
+        is_ready = self._has_trained or self._learner.scorer(role).model is not self.model
         return nullcontext() if is_ready else self._parallelism.before_training(self.model)
 
 

@@ -47,7 +47,7 @@ class Saver:
     """
 
     args: BaseConfig
-    passes: Learner
+    learner: Learner
     record: RunRecord
     folder_existed: bool
     shape: dict[str, Any] = field(default_factory=dict)
@@ -64,17 +64,17 @@ class Saver:
     @contextmanager
     def locked(self) -> Iterator[None]:
         with ExitStack() as lock:
-            ranks = self.passes.ranks
+            ranks = self.learner.ranks
             ranks.run(lambda: lock.enter_context(self.folder.locked()) if ranks.is_main else None)
             yield
 
     def find(self, checkpoint: str | Path | bool | None) -> Path | None:
         """The folder that `resume_from_checkpoint` means."""
-        if checkpoint is True and self.passes.ranks.from_main(lambda: self.folder_existed and self.folder.is_unsaved):
+        if checkpoint is True and self.learner.ranks.from_main(lambda: self.folder_existed and self.folder.is_unsaved):
             logger.warning("%s holds no checkpoint yet, so the run begins at its first step.", self.folder.path)
             return None
         if checkpoint is True:
-            return self.passes.ranks.from_main(self.folder.last_whole_checkpoint)
+            return self.learner.ranks.from_main(self.folder.last_whole_checkpoint)
         if not checkpoint:
             return None
         require_whole(Path(checkpoint))
@@ -113,12 +113,12 @@ class Saver:
         """Around Trainer's part, which ends by pushing the folder. So ours goes first."""
         if best_step:  # Trainer would take another run's checkpoint of that step for the best
             self._on_writers(lambda: self.folder.make_room(folder.with_name(f"{PREFIX_CHECKPOINT_DIR}-{best_step}")))
-        reference = self.passes.reference
+        reference = self.learner.reference
         self._on_writers(lambda: self.folder.make_room(folder))
         self._on_writers(lambda: unseal(folder))
         with explaining_full_disk(folder):
             if reference and reference.is_in_checkpoints:
-                self.passes.ranks.run(lambda: reference.save(folder / REFERENCE_FILE, self.args.should_save))
+                self.learner.ranks.run(lambda: reference.save(folder / REFERENCE_FILE, self.args.should_save))
             ours = {_INPUTS: self.inputs} | ({_TEXT_ONLY: True} if self.is_text_only else {})
             self._on_writers(lambda: save_state(folder, self.shape, state | ours))
             with self.keeping_all():
@@ -147,7 +147,7 @@ class Saver:
                 f"{folder} was trained with {', '.join(changed)}, and its state means nothing otherwise. "
                 "Restore that, or pass the folder as `model` and train afresh."
             )
-        model, inputs, renamed = self.passes.policy.model, state.pop(_INPUTS, {}), {}
+        model, inputs, renamed = self.learner.model, state.pop(_INPUTS, {}), {}
         if is_text_only(folder, model):
             renamed = present_names(model)
             inputs = {name: value for name, value in inputs.items() if name not in _WEIGHT_SUMMARIES}  # had no tower
@@ -167,7 +167,7 @@ class Saver:
         self, folder: Path, record: dict[str, Any], summary: str | None, renamed: dict[str, str]
     ) -> None:
         """Unless the script names a reference, go on with the run's own, whatever model the trainer was built from."""
-        reference, ours, stored = self.passes.reference, self.record.models.get("reference"), record.get("reference")
+        reference, ours, stored = self.learner.reference, self.record.models.get("reference"), record.get("reference")
         has_file = bool(reference and reference.is_in_checkpoints and (folder / REFERENCE_FILE).exists())
         if reference and has_file:
             reference.load(folder / REFERENCE_FILE, renamed)
@@ -176,7 +176,7 @@ class Saver:
         is_own = ours["path"] == str(folder.resolve())
         differs = is_own or bool(stored and stored["checksum"] != ours["checksum"])
         is_known = has_file or (not is_own and summary in (None, self.inputs[REFERENCE]))
-        if reference and stored and differs and not has_file and not hasattr(self.passes.policy.model, "peft_config"):
+        if reference and stored and differs and not has_file and not hasattr(self.learner.model, "peft_config"):
             with suppress(OSError):
                 if name := stored["path"] or stored["name"]:
                     reference.replace_by(name, stored["revision"])
@@ -192,11 +192,11 @@ class Saver:
         self.record.models["reference"] = stored if stored and differs else ours
 
     def _train_text_only(self, folder: Path) -> None:
-        model, self.is_text_only = self.passes.policy.model, True
+        model, self.is_text_only = self.learner.model, True
         logger.warning("The run in %s trained the language model alone, so the vision tower stays frozen.", folder)
         for parameter in beside_language_model(model):
             parameter.requires_grad_(False)
         self.inputs[TRAINED] = model_summary(model, None)[TRAINED]
 
     def _on_writers(self, work: Any) -> None:
-        self.passes.ranks.run(lambda: work() if self.args.should_save else None)
+        self.learner.ranks.run(lambda: work() if self.args.should_save else None)

@@ -12,7 +12,7 @@ from umbel.rollouts.groups import Rollout, SampleInfo, hand_over, held_here
 from umbel.scoring import RowScore
 from umbel.trainers.grpo.config import GRPOConfig
 from umbel.trainers.grpo.reweighting import Reweighter, log_weights, scored_members
-from umbel.trainers.rollout.schedule import Batch
+from umbel.trainers.rollout.source import Batch
 from umbel.types import Sample
 from umbel.utils.metrics import Metrics
 
@@ -67,7 +67,7 @@ class StepPlanner:
     """
 
     args: GRPOConfig
-    passes: Learner
+    learner: Learner
     metrics: Metrics
     version: int
     threshold: float | None
@@ -81,10 +81,10 @@ class StepPlanner:
         high_entropy_tokens = self._score_ahead()
 
         entries = {info.sample: entry for info, entry in self._entries.items() if info.sample is not None}
-        packs = self.passes.cut([unit for unit in units if unit[0] in entries], read=reads)
-        self.metrics.ratio("samples/kept_ratio", 0, len(infos) / self.passes.ranks.size)
+        packs = self.learner.split([unit for unit in units if unit[0] in entries], read=reads)
+        self.metrics.ratio("samples/kept_ratio", 0, len(infos) / self.learner.ranks.size)
         if self.args.entropy_coef or self.args.use_adaptive_entropy:
-            self.metrics.ratio("policy_loss", 0, 1 / self.passes.ranks.size)  # its packs add their parts
+            self.metrics.ratio("policy_loss", 0, 1 / self.learner.ranks.size)  # its packs add their parts
         all_tokens = sum(counted_tokens(info, self.args) for info in infos)
         return StepPlan(packs, entries, len(infos), high_entropy_tokens or all_tokens)
 
@@ -122,9 +122,9 @@ class StepPlanner:
     def _take_share(self) -> list[list[Sample]]:
         """This rank's units, whose tokens it gets from their owners."""
         units = self._units()
-        shares = self.passes.shares(units, ([size for info in unit for size in info.sizes] for unit in units))
-        hand_over(self.passes.ranks, [list(chain(*share)) for share in shares])
-        return list(map(held_here, shares[self.passes.ranks.rank]))
+        shares = self.learner.shares(units, ([size for info in unit for size in info.sizes] for unit in units))
+        hand_over(self.learner.ranks, [list(chain(*share)) for share in shares])
+        return list(map(held_here, shares[self.learner.ranks.rank]))
 
     def _score_ahead(self) -> int | None:
         """Reweigh the stale groups. Mark the step's tokens of high entropy, and return their number."""
@@ -135,7 +135,9 @@ class StepPlanner:
         samples = held_here([*members, *(self._entries if needs_entropy else ())])
         scores = {}
         if stale or needs_entropy:
-            scores = dict(zip(samples, self.passes.score(samples, read=["entropy"] * needs_entropy), strict=True))
+            scores = dict(
+                zip(samples, self.learner.score_by_name(samples, read=["entropy"] * needs_entropy), strict=True)
+            )
         if stale:
             self._reweigh(list(stale.values()), members, scores)
         self._drop_small(list(entries))
@@ -146,8 +148,8 @@ class StepPlanner:
             held = [(number, info.sample) for number, info in enumerate(members) if info.sample is not None]
             return [(n, log_weights([each], scores[each]["logprobs"][None], self.args).item()) for n, each in held]
 
-        weights = torch.tensor([weight for _, weight in sorted(self.passes.ranks.gather(own_weights))])
-        shifts = Reweighter(self.args, self.metrics).shifts(groups, members, weights, log=self.passes.ranks.is_main)
+        weights = torch.tensor([weight for _, weight in sorted(self.learner.ranks.gather(own_weights))])
+        shifts = Reweighter(self.args, self.metrics).shifts(groups, members, weights, log=self.learner.ranks.is_main)
         for info, shift in zip(members, shifts.tolist(), strict=True):
             if info in self._entries:
                 self._entries[info].shift = shift
@@ -156,7 +158,7 @@ class StepPlanner:
         held = [entry for entry in self._entries.values() if entry.info.sample is not None and entry.is_trained]
         masks = {entry: torch.tensor(entry.info.held.mask_array) for entry in held}
         own = [scores[entry.info.held]["entropy"][masks[entry]].repeat(entry.uses) for entry in held]
-        entropy = torch.cat(self.passes.ranks.gather(lambda: [torch.cat([torch.empty(0), *own])]))
+        entropy = torch.cat(self.learner.ranks.gather(lambda: [torch.cat([torch.empty(0), *own])]))
         if not len(entropy):
             return 0
         high = entropy[top_entropy_mask(entropy, torch.ones_like(entropy), self.args.top_entropy_quantile)]
@@ -190,7 +192,7 @@ def _token_weights(batches: list[Batch], args: GRPOConfig) -> list[float]:
     return [weight for padded, row in zip(weights, rows, strict=True) for weight in padded[: len(row)]]
 
 
-def record_for_reuse(batches: list[Batch], args: GRPOConfig, passes: Learner) -> list[Sample]:
+def record_for_reuse(batches: list[Batch], args: GRPOConfig, learner: Learner) -> list[Sample]:
     """Set the `old_logprobs` that later steps need for `batches`. Return this rank's samples that those train on."""
     used = {info: each.rollout for each in batches for info in each.infos if is_trained(info, each.rollout, args)}
     needed = list(used)
@@ -198,13 +200,13 @@ def record_for_reuse(batches: list[Batch], args: GRPOConfig, passes: Learner) ->
         groups = {info.group: rollout.groups[info.group] for info, rollout in used.items()}
         needed += [info for group in groups.values() for info in scored_members(group)]
     missing = [sample for sample in held_here(needed) if sample.old_logprobs is None]
-    for sample, scores in zip(missing, passes.score(missing), strict=True):
+    for sample, scores in zip(missing, learner.score_by_name(missing), strict=True):
         sample.old_logprobs = scores["logprobs"]
     return held_here(used)
 
 
 def align_sampler(
-    rollout: Rollout, version: int, renormalize: RowScore | None, has_dropout: bool, args: GRPOConfig, passes: Learner
+    rollout: Rollout, version: int, renormalize: RowScore | None, has_dropout: bool, args: GRPOConfig, learner: Learner
 ) -> None:
     """Put the sampler's log-probabilities on the same footing as the trainer's, if the loss reads them.
 
@@ -216,7 +218,7 @@ def align_sampler(
         return
     trained = held_here(info for info in rollout.infos if info.version == version and is_trained(info, rollout, args))
     samples = [sample for sample in trained if sample.completion.logprob_array is not None]
-    for sample, scores in zip(samples, passes.score(samples, row_score=renormalize), strict=True):
+    for sample, scores in zip(samples, learner.score_by_name(samples, row_score=renormalize), strict=True):
         sample.old_logprobs = scores["logprobs"]
         if renormalize:
             aligned = torch.tensor(sample.completion.logprob_array) + scores["logprobs"] - scores["row_scores"]

@@ -1,4 +1,8 @@
-"""Group relative policy optimisation, as five hooks that a new algorithm can override."""
+"""Group relative policy optimization (GRPO).
+
+To follow a step from its prompts to its gradient, read `run_step`, `_next_rollout` and `plan_step` in that order. The
+five hooks that they call come after them.
+"""
 
 import warnings
 from collections.abc import Callable, Mapping, Sequence
@@ -21,13 +25,12 @@ from umbel.learning.teacher import TeacherSource, check_teacher_ids
 from umbel.losses import group_advantages, normalized_sum_advantages
 from umbel.modeling.fast_paths import FastPaths
 from umbel.rollouts.advantages import Advantages, rollout_from_infos, rollout_from_samples
-from umbel.rollouts.episodes import Episodes, build_agent, rows_for
-from umbel.rollouts.groups import Rollout, SampleInfo, whole_groups
-from umbel.rollouts.metrics import log_rollout
-from umbel.rollouts.prompts import ConfiguredEncoder, Prompts, sampling_context
-from umbel.rollouts.rewards import RewardFunctions, RewardSource
-from umbel.rollouts.rollouts import Rollouts
-from umbel.rollouts.sampler import Sampler
+from umbel.rollouts.episodes import build_agent, rows_for
+from umbel.rollouts.groups import Rollout, SampleInfo, renumbered, whole_groups
+from umbel.rollouts.metrics import has_zero_variance, log_rollout
+from umbel.rollouts.rewards import RewardSource
+from umbel.rollouts.rollouts import Task
+from umbel.trainers.base.overrides import if_overridden, is_replaced
 from umbel.trainers.base.search import ModelInit, takes_model_init
 from umbel.trainers.base.source import Source, check_rows, check_train_dataset
 from umbel.trainers.evaluation import RolloutPrediction
@@ -37,9 +40,8 @@ from umbel.trainers.grpo.objective import Objective, surrogate_loss
 from umbel.trainers.grpo.plan import StepPlanner, align_sampler, exceeds, record_for_reuse
 from umbel.trainers.grpo.turns import turn_advantages
 from umbel.trainers.rollout.rollout_func import read_rollout, rollout_keywords
-from umbel.trainers.rollout.schedule import Batch, StepSamples
-from umbel.trainers.rollout.source import RolloutSource
-from umbel.trainers.rollout.trainer import SamplingTrainer, overrides
+from umbel.trainers.rollout.source import Batch, RolloutBuffer, RolloutSource, StepSamples
+from umbel.trainers.rollout.trainer import SamplingTrainer
 from umbel.types import Group, MicroBatch, Prompt, Sample
 from umbel.utils.models import dropout_rates, inference
 
@@ -79,15 +81,24 @@ class GRPOTrainer(AdaptiveEntropyAttribute, SamplingTrainer):
         config_class: What `args` must be.
         reads: Which of "hidden_states" and "teacher" `token_loss` needs in its batch.
         needs_reference: Keep a reference for the hooks, even if `beta` is 0.
+        has_custom_loss: Whether `token_loss` may read `batch.ref_logprobs`, or rely on the units and extras that
+            `select_samples` sets, also in evaluation. Defaults to whether `token_loss` is overridden.
+        trains_on_zero_advantages: Whether a sample with an advantage of 0 can have a gradient. If not, such samples
+            are skipped. Defaults to whether `token_loss` or `compute_loss` is overridden.
+        needs_whole_samples: Whether `compute_advantages` or `select_samples` needs more of a sample than its `reward`,
+            `rewards` and scalar `advantage`. If so, every rank gets all of a rollout's tokens while they run. Defaults
+            to whether either is overridden.
     """
 
     args: GRPOConfig
     algorithm: ClassVar[str | None] = "GRPO"
     config_class: ClassVar[type[GRPOConfig]] = GRPOConfig
     reads: Sequence[str] = ()
-    _groups: Rollouts
+    has_custom_loss: bool = if_overridden("token_loss")
+    trains_on_zero_advantages: bool = if_overridden("token_loss", "compute_loss")
+    needs_whole_samples: bool = if_overridden("compute_advantages", "select_samples")
     _empty_step_has_loss = True
-    _rollouts: RolloutSource | None = None  # a subclass may wrap it, or bring a source of its own
+    _own_source: RolloutSource | None = None  # A subclass may wrap it, or bring a source of its own.
 
     @takes_model_init
     def __init__(
@@ -138,9 +149,8 @@ class GRPOTrainer(AdaptiveEntropyAttribute, SamplingTrainer):
         models = Models.load(
             model, args, *sources, datasets=datasets, samples=True, is_agent=bool(agent), peft_config=peft_config
         )
-        self._episodes = Episodes(agent, models, args) if agent else None
-        self._rewards = RewardFunctions(reward_funcs, reward_processing_classes, models.tokenizer, args, agent)
-        self._encoder = ConfiguredEncoder(models, args, agent=agent)
+        self._task = Task.build(models, args, agent, reward_funcs, reward_processing_classes, samples=True)
+        self._encoder = self._task.encoder
         check_rows(train_dataset, eval_dataset, self._encoder.check)
         self.needs_reference = self._wants_reference(args, ref_model)
         super().__init__(
@@ -157,9 +167,66 @@ class GRPOTrainer(AdaptiveEntropyAttribute, SamplingTrainer):
         )
         self.rollout_func = rollout_func
         self._asked_by_rollout_func: list[Prompt] | None = None  # a list while that runs
-        self.sampler = Sampler(models.tokenizer, args, sampling_context(models, args), self._passes, self._log.metrics)
-        self._groups = Rollouts(self, self.sampler, self._rewards, self._passes, self._log)
+        self.sampler = self._rollouts.sampler  # Building it now reports a backend's errors before training.
         self._entropy = EntropyControl(args, self.ranks)
+
+    # The step
+
+    def run_step(self, model: nn.Module, batches: int) -> tuple[Tensor, list[Pack]]:
+        # The source prefetches under `max_staleness`, and calls `_next_rollout` when its buffer is used up.
+        samples: StepSamples = self._take(batches)
+        packs = self._plan(samples)  # `plan_step`
+        return self._train_on(packs, model), packs  # `Learner.forward_backward`, which calls `token_loss`
+
+    def make_source(self) -> Source[StepSamples]:
+        args = self.args
+        self._check_inputs(args, bool(self.reward_func_names), self.rollout_func is not None)
+        check_train_dataset(self.train_dataset, args, args.prompts_per_rollout)
+        self._prompts = self.make_prompts(self.train_dataset, self._rollouts)
+        sizes = args.prompts_per_rollout, args.num_generations, args.per_device_train_batch_size
+        buffer = RolloutBuffer(*sizes, args.batches_per_rollout, args.num_iterations)
+        self._own_source = RolloutSource(self._prompts, self._rollouts, buffer, self._next_rollout)
+        return self._own_source
+
+    def _next_rollout(self) -> Rollout:
+        args = self.args
+        groups = self._sample(self._prompts.take(args.prompts_per_rollout))  # `generate` and `compute_rewards`
+        sampled = list(groups)
+        for _ in range(args.dynamic_sampling_max_rounds if args.dynamic_sampling else 0):
+            if not (useless := [index for index, group in enumerate(groups) if has_zero_variance(group)]):
+                break
+            sampled += (more := self._sample(self._prompts.take_further(len(useless))))
+            for index, group in zip(useless, more, strict=True):
+                groups[index] = group
+        rollout = self._with_advantages(renumbered(groups))  # `compute_advantages` and `select_samples`
+
+        rollout.sampled_tokens = sum(info.length for group in sampled for info in group)
+        log_rollout(self._log.metrics, sampled, self.reward_func_names)
+        if args.dynamic_sampling:
+            self._log.metrics.mean("dynamic_sampling/sampled_ratio", len(sampled) / len(groups))
+        self._rollouts.completions.keep(rollout.groups)
+        return rollout
+
+    def plan_step(self, data: StepSamples) -> list[Pack]:
+        args, learner, metrics, version = self.args, self._learner, self._log.metrics, self.state.global_step
+        has_dropout, reads = bool(dropout_rates(self.model)), ["entropy", *self.reads, *self.router_reads]
+        reads_reference = args.kl_loss_weight or (learner.reference and self.has_custom_loss)
+
+        # Record what depends on the policy that drew the samples, before this step changes it.
+        for rollout in data.fresh:
+            align_sampler(rollout, version, self.sampler.renormalize, has_dropout, args, learner)
+        if data.reused:
+            self.before_reuse(reused := record_for_reuse(data.reused, args, learner))
+            if reads_reference and args.sync_ref_model:
+                learner.score_reference(reused)
+        # Fix each token's weight, divide the samples among the ranks, and split them into packs. Importance-weighted
+        # advantages are known only here, so in that case the plan drops the small ones in place of `select_samples`.
+        threshold = self._drop_threshold() if args.importance_weighted_advantages else None
+        plan = StepPlanner(args, learner, metrics, version, threshold).plan(data.batches, reads)
+        if reads_reference:
+            learner.score_reference(plan.entries)
+        loss = Objective(args, plan, self.token_loss, metrics, self._entropy, self.router_term)
+        return learner.pad_across_ranks(plan.packs, Pack([], loss, reads))
 
     # The hooks
 
@@ -189,11 +256,11 @@ class GRPOTrainer(AdaptiveEntropyAttribute, SamplingTrainer):
             return pad_sequence(tensors, batch_first=True, padding_value=torch.nan)
 
         if self._credits_turns:
-            weight = self._rewards.weights[-1].item()
+            weight = self._task.rewards.weights[-1].item()
             return turn_advantages(groups, weight, str(self.args.scale_rewards))
         if self.args.multi_objective_aggregation == "normalize_then_sum":
             rewards = padded([[sample.rewards for sample in group.samples] for group in groups])
-            table = normalized_sum_advantages(rewards, self._rewards.weights_for(rewards.size(-1)))
+            table = normalized_sum_advantages(rewards, self._task.rewards.weights_for(rewards.size(-1)))
         else:
             totals = [[torch.nan if each.reward is None else each.reward for each in group.samples] for group in groups]
             table = group_advantages(padded(totals), self.args.scale_rewards)  # type: ignore[arg-type]
@@ -228,48 +295,20 @@ class GRPOTrainer(AdaptiveEntropyAttribute, SamplingTrainer):
         """A string or a list of messages, tokenised as a row's prompt is, for `generate` or `score`."""
         return self._encoder.encode({"prompt": prompt}, 0)
 
-    # The step
-
-    def make_source(self) -> Source[StepSamples]:
-        self._check_inputs(self.args, bool(self._rewards.names), self.rollout_func is not None)
-        check_train_dataset(self.train_dataset, self.args, self.args.prompts_per_rollout)
-        feed = Prompts(self.train_dataset, self._encoder, self.args, self.ranks)
-        source = RolloutSource(self.train_dataset, feed, self._groups, self._make_rollout, self.args, self._log.metrics)
-        self._rollouts = source
-        is_plain = self.rollout_func is None and not self._overrides("generate", "compute_rewards")
-        return self._started_early(source, is_plain) or source
-
-    def plan_step(self, data: StepSamples) -> list[Pack]:
-        args, passes, metrics, version = self.args, self._passes, self._log.metrics, self.state.global_step
-        has_dropout, reads = bool(dropout_rates(self.model)), ["entropy", *self.reads, *self.router_reads]
-        reads_reference = args.kl_loss_weight or (passes.reference and self._user_overrides("token_loss"))
-
-        for rollout in data.fresh:
-            align_sampler(rollout, version, self.sampler.renormalize, has_dropout, args, passes)
-        if data.reused:
-            self.before_reuse(reused := record_for_reuse(data.reused, args, passes))
-            if reads_reference and args.sync_ref_model:
-                passes.score_reference(reused)
-        # Only now are the weighted advantages known, so `select_samples` has left this to the plan.
-        threshold = self._drop_threshold() if args.importance_weighted_advantages else None
-        plan = StepPlanner(args, passes, metrics, version, threshold).plan(data.batches, reads)
-        if reads_reference:
-            passes.score_reference(plan.entries)
-        loss = Objective(args, plan, self.token_loss, metrics, self._entropy, self.router_term)
-        return passes.in_step(plan.packs, Pack([], loss, reads))
+    # Evaluation and state
 
     def end_step(self) -> None:
         self._entropy.end_step()
         if self.args.use_adaptive_entropy:
             self.log_metric("entropy_coef", self._entropy.coef)
-        if self._rollouts:
-            self._log.tokens(self._rollouts.tokens, self._encoder.cut if self.args.max_prompt_length else None)
+        if self._own_source:
+            self._log.tokens(self._own_source.tokens, self._encoder.cut if self.args.max_prompt_length else None)
 
     def evaluate_rows(self, rows: list[NumberedRow], split: str) -> RolloutPrediction:
-        rollout = self._make_rollout(self._groups.held_out(rows, self._encoder, self.args.eval_group_size))
+        rollout = self._with_advantages(self._sample_held_out(rows, self.args.eval_group_size))
         self.evaluate_step(StepSamples([Batch(rollout, group) for group in rollout.groups], fresh=[rollout]))
-        log_rollout(self._log.metrics, rollout.groups, self._rewards.names)
-        self._groups.completions.write(self.state.global_step, split, rollout.groups)
+        log_rollout(self._log.metrics, rollout.groups, self.reward_func_names)
+        self._rollouts.completions.write(self.state.global_step, split, rollout.groups)
         return RolloutPrediction(whole_groups(self.ranks, rollout.groups))
 
     def state_dict(self) -> dict[str, Any]:
@@ -285,19 +324,19 @@ class GRPOTrainer(AdaptiveEntropyAttribute, SamplingTrainer):
 
     @property
     def fast_paths(self) -> FastPaths:
-        return FastPaths(super().fast_paths | self.sampler.fast_paths)
+        return self._rollouts.fast_paths
 
     @property
     def _credits_turns(self) -> bool:
-        agent = self._episodes and self._episodes.agent
+        agent = self._task.episodes and self._task.episodes.agent
         return bool(self.args.turn_advantages and agent and TURN_REWARDS in agent.reward_names)
 
-    def _make_rollout(self, groups: list[list[SampleInfo]]) -> Rollout:
+    def _with_advantages(self, groups: list[list[SampleInfo]]) -> Rollout:
         hooks: Any = self
-        if self.is_evaluating and not self._user_overrides("token_loss"):  # only a user's loss may need the selection
+        if self.is_evaluating and not self.has_custom_loss:  # Only a custom loss may need the selection.
             keep_all = partial(GRPOTrainer.select_samples, self)
             hooks = SimpleNamespace(compute_advantages=self.compute_advantages, select_samples=keep_all)
-        if self._credits_turns or self._overrides("compute_advantages", "select_samples"):
+        if self._credits_turns or self.needs_whole_samples:
             return rollout_from_samples(hooks, groups, self.ranks)
         return rollout_from_infos(hooks, groups)
 
@@ -309,30 +348,20 @@ class GRPOTrainer(AdaptiveEntropyAttribute, SamplingTrainer):
         if args.gradient_filtering:
             return args.gradient_filtering_threshold
         has_other_terms = args.kl_loss_weight or args.entropy_coef or args.use_adaptive_entropy or self.router_coef
-        has_other_loss = self._has_other_loss or self._user_overrides("compute_loss")
+        has_other_loss = "teacher" in self.reads or self.trains_on_zero_advantages
         if has_other_terms or has_other_loss or args.top_entropy_quantile < 1:
             return None
         return 0.0  # the loss is the advantage times something, so these samples have no gradient
 
-    def _overrides(self, *hooks: str) -> bool:
-        return overrides(self, GRPOTrainer, *hooks)
-
-    def _user_overrides(self, *hooks: str) -> bool:
-        """Whether any differs from that of the nearest of Umbel's own trainers."""
-        built_in = next(kind for kind in type(self).__mro__ if kind.__module__.startswith("umbel."))
-        return overrides(self, built_in, *hooks)
-
-    @property
-    def _has_other_loss(self) -> bool:
-        """Whether a token's loss may be anything but a multiple of its advantage."""
-        return "teacher" in self.reads or self._user_overrides("token_loss")
-
     def _check_inputs(self, args: GRPOConfig, has_rewards: bool, has_rollout_func: bool) -> None:
         check_reads(self.reads)
-        has_baseline = self._user_overrides("compute_advantages")
-        if not (has_rewards or has_baseline or self._has_other_loss or self._user_overrides("compute_rewards")):
+        has_baseline, has_loss = (
+            is_replaced(self, "compute_advantages"),
+            "teacher" in self.reads or self.has_custom_loss,
+        )
+        if not (has_rewards or has_baseline or has_loss or is_replaced(self, "compute_rewards")):
             raise ValueError("There is no reward to learn from. Pass `reward_funcs`.")
-        if args.num_generations == 1 and not (has_baseline or self._has_other_loss):
+        if args.num_generations == 1 and not (has_baseline or has_loss):
             raise ValueError(
                 "`num_generations` is 1, but an advantage compares completions of one prompt. Set it to at least 2, "
                 "or give a baseline of your own in `compute_advantages`."
@@ -351,7 +380,7 @@ class GRPOTrainer(AdaptiveEntropyAttribute, SamplingTrainer):
             )
 
     def _wants_reference(self, args: GRPOConfig, ref_model: Any) -> bool:
-        may_read_it = self._has_other_loss or self._user_overrides(*_HOOKS)
+        may_read_it = "teacher" in self.reads or any(is_replaced(self, hook) for hook in _HOOKS)
         if args.uses_reference or self.needs_reference or (ref_model is not None and may_read_it):
             return True
         if ref_model is not None or args.sync_ref_model:

@@ -12,15 +12,13 @@ from umbel.data.reader import Example
 from umbel.data.rows import all_rows, is_stream
 from umbel.rollouts.groups import SampleInfo, whole_groups
 from umbel.rollouts.metrics import log_rollout
-from umbel.rollouts.prompts import Prompts
-from umbel.rollouts.rollouts import Rollouts, renumbered
-from umbel.trainers.base.source import RowSource, check_rows, check_train_dataset, restored_on_error
+from umbel.rollouts.rollouts import Rollouts
+from umbel.trainers.base.source import RowSource, check_rows, check_train_dataset
 from umbel.trainers.kto.config import KTOConfig
 from umbel.trainers.kto.data import advise_on_balance
-from umbel.trainers.rollout.sampled_source import RolloutShape, SampledSource
+from umbel.trainers.rollout.source import RolloutSource
 from umbel.types import Sample
 from umbel.utils.distributed import Ranks
-from umbel.utils.metrics import Metrics
 
 
 class LabelledData:
@@ -82,60 +80,22 @@ class _SideStream:
             self.rows.set_epoch(epoch)
 
 
-@dataclass
-class OnlineSource(SampledSource[list[Sample]]):
-    """Samples each step's rows from the current policy."""
+class OnlineSource(RolloutSource):
+    """Gives each step one whole rollout, as labelled samples."""
 
-    dataset: Any
-    feed: Prompts
-    maker: Rollouts
-    args: KTOConfig
-    metrics: Metrics
-
-    @property
-    def batches_per_epoch(self) -> int | None:
-        if is_stream(self.dataset):
-            return None
-        return len(self.dataset) // self.args.prompts_per_step * self.args.gradient_accumulation_steps
-
-    @property
-    def extra_batches(self) -> int:
-        return self.feed.extra_takes(self.args.prompts_per_step) * self.args.gradient_accumulation_steps
-
-    @property
-    def shape(self) -> RolloutShape:
-        """Each rollout is one whole step, so its place in the run does not matter."""
-        return RolloutShape(
-            self.args.prompts_per_step, self.args.num_generations, self.args.gradient_accumulation_steps, 0
-        )
-
-    def finished_epochs(self) -> int:
-        return self.feed.finished_epochs(self.args.prompts_per_step)
-
-    def versions_in(self, data: list[Sample]) -> list[int]:
-        return [sample.policy_version for sample in data]
-
-    def take(self, version: int, batches: int) -> list[Sample]:
-        with restored_on_error(self.feed), self.maker.sampler.session():
-            prompts = self.feed.take(batches * self.args.global_batch_size // self.args.num_generations)
-            groups = renumbered(self.maker.sample(prompts, self.args.num_generations, version))
-        self.maker.completions.keep(groups)
-        return labelled(groups, self.maker, self.args, self.metrics)
-
-    def state_dict(self) -> dict[str, Any]:
-        return self.feed.state_dict()
-
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        self.feed.load_state_dict(state)
+    def take(self, version: int, batches: int) -> list[Sample]:  # type: ignore[override]
+        (rollout,) = super().take(version, batches).fresh
+        self._rollouts.completions.keep(rollout.groups)
+        return labelled(rollout.groups, self._rollouts)
 
 
-def labelled(groups: list[list[SampleInfo]], maker: Rollouts, args: KTOConfig, metrics: Metrics) -> list[Sample]:
-    """The completions that have a reward. Groups take turns, so that a row's neighbour has another prompt."""
-    log_rollout(metrics, groups, maker.rewards.names)
-    turns = zip_longest(*(group.samples for group in whole_groups(maker.passes.ranks, groups)))
+def labelled(groups: list[list[SampleInfo]], rollouts: Rollouts) -> list[Sample]:
+    """Label the completions that have a reward. The groups are interleaved, so that neighbors have other prompts."""
+    log_rollout(rollouts.learner.metrics, groups, rollouts.task.rewards.names)
+    turns = zip_longest(*(group.samples for group in whole_groups(rollouts.learner.ranks, groups)))
     rewarded = [(sample, sample.reward) for turn in turns for sample in turn if sample and sample.reward is not None]
     for sample, reward in rewarded:
-        sample.extras[LABEL] = reward >= args.reward_threshold and not sample.is_penalized
+        sample.extras[LABEL] = reward >= rollouts.args.reward_threshold and not sample.is_penalized
     return [sample for sample, _ in rewarded]
 
 

@@ -1,7 +1,6 @@
 """KTO (arXiv 2402.01306): learning from completions that are each marked desirable or undesirable."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -16,11 +15,11 @@ from umbel.data.rows import NumberedRow, RowCursor, is_stream
 from umbel.learning.models import Models
 from umbel.learning.pack import Pack
 from umbel.modeling.fast_paths import FastPaths
-from umbel.rollouts.episodes import Episodes, build_agent, rows_for
-from umbel.rollouts.prompts import ConfiguredEncoder, Prompts, sampling_context
-from umbel.rollouts.rewards import RewardFunctions, RewardSource
-from umbel.rollouts.rollouts import Rollouts
-from umbel.rollouts.sampler import Sampler
+from umbel.rollouts.episodes import build_agent, rows_for
+from umbel.rollouts.groups import Rollout, renumbered
+from umbel.rollouts.prompts import ConfiguredEncoder
+from umbel.rollouts.rewards import RewardSource
+from umbel.rollouts.rollouts import Task
 from umbel.trainers.base.search import ModelInit, takes_model_init
 from umbel.trainers.base.source import Source, named_datasets, surveyed
 from umbel.trainers.evaluation import FeedbackPrediction
@@ -29,7 +28,8 @@ from umbel.trainers.kto.data import ClassWatch
 from umbel.trainers.kto.plan import KTOObjective, KTOStep, side_by_side, with_same_prompt
 from umbel.trainers.kto.sources import LabelledData, OnlineSource, check_prompts, labelled
 from umbel.trainers.preference.trainer import PreferenceTrainer
-from umbel.trainers.rollout.trainer import SamplingTrainer, overrides
+from umbel.trainers.rollout.source import RolloutBuffer
+from umbel.trainers.rollout.trainer import SamplingTrainer
 from umbel.types import Sample
 
 
@@ -88,12 +88,10 @@ class KTOTrainer(PreferenceTrainer, SamplingTrainer):
         args.require_inputs(is_online)
         inputs: Any = {"datasets": (train_dataset, eval_dataset), "samples": is_online, "is_agent": bool(agent)}
         models = Models.load(model, args, processing_class, quantization_config, **inputs, peft_config=peft_config)
-        self._episodes = Episodes(agent, models, args) if agent else None
-        self._rewards = RewardFunctions(reward_funcs, reward_processing_classes, models.tokenizer, args, agent)
         self._samples = is_online or args.generate_during_eval
-        self._encoder = ConfiguredEncoder(models, args, is_online, agent, "prompts" if is_online else "labels")
+        self._task = Task.build(models, args, agent, reward_funcs, reward_processing_classes, self._samples)
+        self._encoder = self._task.encoder if is_online else ConfiguredEncoder(models, args, False, goal="labels")
         self._limit = LengthLimit(args, models.context)
-        self._held_out_encoder = ConfiguredEncoder(models, args, self._samples, agent)
         self._data = None if is_online else LabelledData(train_dataset, eval_dataset, self._encoder, args)
         if is_online:
             check_prompts(train_dataset, eval_dataset, self._encoder, args)
@@ -110,28 +108,26 @@ class KTOTrainer(PreferenceTrainer, SamplingTrainer):
             peft_config=peft_config,
             ref_model=ref_model,
         )
-        self._context = sampling_context(models, args)
         self._watch = ClassWatch(args, is_needed=is_online or is_stream(train_dataset))
         self._previous: Sample | None = None
         if args.precompute_ref_log_probs:
             self.precompute_reference(self._all_to_score)
-        self._groups = Rollouts(self, self.sampler, self._rewards, self._passes, self._log) if self._samples else None
+        if self._samples:  # Building it now reports a backend's errors before training.
+            self.sampler = self._rollouts.sampler
 
-    @cached_property
-    def sampler(self) -> Sampler:  # type: ignore[override]
-        """Built when first used, since labelled data needs none."""
-        return Sampler(self._encoder.tokenizer, self.args, self._context, self._passes, self._log.metrics)
-
-    def make_source(self) -> Source[list[Sample]]:
+    def make_source(self) -> Source[Any]:
         self.args.require_inputs(is_online=not self._data)
         if self._data:
             if self._data.train_dataset is not self.train_dataset:
                 self._data = LabelledData(self.train_dataset, None, self._encoder, self.args)
             return self._data.source(self.ranks)
-        assert self._groups is not None
-        feed = Prompts(self.train_dataset, self._encoder, self.args, self.ranks)
-        source = OnlineSource(self.train_dataset, feed, self._groups, self.args, self._log.metrics)
-        return self._started_early(source, not overrides(self, KTOTrainer, "generate", "compute_rewards")) or source
+        args, self._prompts = self.args, self.make_prompts(self.train_dataset, self._rollouts)
+        sizes = args.num_generations, args.per_device_train_batch_size, args.gradient_accumulation_steps
+
+        def next_rollout() -> Rollout:
+            return Rollout(renumbered(self._sample(self._prompts.take(args.prompts_per_step))), units=[])
+
+        return OnlineSource(self._prompts, self._rollouts, RolloutBuffer(args.prompts_per_step, *sizes), next_rollout)
 
     def plan_step(self, data: list[Sample]) -> list[Pack]:
         """The mismatched pairs and their baseline are those of the whole step, however it is cut."""
@@ -159,12 +155,12 @@ class KTOTrainer(PreferenceTrainer, SamplingTrainer):
 
     def evaluate_rows(self, rows: list[NumberedRow], split: str) -> FeedbackPrediction:
         args, samples = self.args, self._data.held_out(row for _, row in rows) if self._data else []
-        if self._groups:
+        if self._samples:
             firsts = [same[0].prompt for same in with_same_prompt(samples)[: args.eval_rows_at_once]]
             prompts = [(each.index, {"prompt": each.content}) for each in firsts] if self._data else rows
-            groups = self._groups.held_out(prompts, self._held_out_encoder, 1 if self._data else args.num_generations)
-            samples = samples if self._data else labelled(groups, self._groups, args, self._log.metrics)
-            self._groups.completions.write(self.state.global_step, split, groups)
+            groups = self._sample_held_out(prompts, 1 if self._data else args.num_generations)
+            samples = samples if self._data else labelled(groups, self._rollouts)
+            self._rollouts.completions.write(self.state.global_step, split, groups)
         return self.evaluate_samples(samples, self._in_eval_order(samples))
 
     def state_dict(self) -> dict[str, Any]:
@@ -176,7 +172,7 @@ class KTOTrainer(PreferenceTrainer, SamplingTrainer):
 
     @property
     def fast_paths(self) -> FastPaths:
-        return FastPaths(super().fast_paths | (self.sampler.fast_paths if self._samples else {}))
+        return self._rollouts.fast_paths if self._samples else super().fast_paths
 
     def _all_to_score(self) -> Iterator[list[Sample]]:
         args, data, previous = self.args, self._data, None

@@ -13,12 +13,13 @@ from umbel.learning.pack import Pack
 from umbel.learning.teacher import TeacherSource, check_teacher_ids, teachers_by_id
 from umbel.losses import discounted_returns
 from umbel.rollouts.rewards import RewardSource
+from umbel.trainers.base.overrides import is_replaced
 from umbel.trainers.base.search import ModelInit, takes_model_init
 from umbel.trainers.evaluation import RolloutPrediction
 from umbel.trainers.grpo.trainer import GRPOTrainer
 from umbel.trainers.minillm.config import MiniLLMConfig
 from umbel.trainers.minillm.pretraining import Texts, check_texts
-from umbel.trainers.rollout.schedule import StepSamples
+from umbel.trainers.rollout.source import StepSamples
 from umbel.types import MicroBatch, Prompt, Sample, spread
 from umbel.utils.models import vocabulary_size
 
@@ -40,6 +41,7 @@ class MiniLLMTrainer(GRPOTrainer):
     algorithm = "MiniLLM"
     config_class: ClassVar[type[MiniLLMConfig]] = MiniLLMConfig
     reads = ("teacher",)
+    changes_samples = True
 
     @takes_model_init
     def __init__(
@@ -155,9 +157,9 @@ class MiniLLMTrainer(GRPOTrainer):
             self._texts.source.load_state_dict(state.get("texts", {}))
 
     def _require_inputs(self, args: MiniLLMConfig, has_functions: bool, has_texts: bool, has_rollouts: bool) -> None:
-        has_rewards = has_functions or type(self).compute_rewards is not MiniLLMTrainer.compute_rewards
+        has_rewards = has_functions or is_replaced(self, "compute_rewards")
         args.require_inputs(has_rewards, has_texts, has_rollouts)
-        has_own_baseline = type(self).compute_advantages is not GRPOTrainer.compute_advantages
+        has_own_baseline = is_replaced(self, "compute_advantages")
         if has_rewards and args.learns_from_rewards and args.num_generations == 1 and not has_own_baseline:
             raise ValueError("A reward's advantage compares completions of one prompt. Set `num_generations` above 1.")
 

@@ -61,7 +61,7 @@ class PreferenceTrainer(BaseTrainer):
 
     def precompute_reference(self, batches: Callable[[], Iterable[list[Sample]]]) -> None:
         """Score all that `reference_totals` will be asked for, or read that from the cache, and free the reference."""
-        args, reference = self.args, self._passes.reference
+        args, reference = self.args, self._learner.reference
         assert reference is not None
         folder = Path(args.precompute_ref_cache_dir or Path(args.output_dir) / "_reference_cache")
         with self._runnable("reference"), self._batches(args.precompute_ref_batch_size):
@@ -71,7 +71,7 @@ class PreferenceTrainer(BaseTrainer):
                 self._date.now,
             )
             self._precomputed.fill(lambda samples: self._totals(samples, "reference"))
-        self._passes.free_reference()
+        self._learner.reference = None
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """A resumed run goes back to its own date, and so to other tokens if the chat template writes that."""
@@ -113,11 +113,11 @@ class PreferenceTrainer(BaseTrainer):
 
     def _batches(self, rows: int | None = None) -> AbstractContextManager[None]:
         usual = self.args.per_device_eval_batch_size if self.is_evaluating else self.args.per_device_train_batch_size
-        return self._passes.sized((rows or usual) * self.samples_per_row, binds=bool(rows))
+        return self._learner.batch_size_limit((rows or usual) * self.samples_per_row, binds=bool(rows))
 
     def _totals(self, samples: list[Sample], role: Role, of_logits: RowScore | None = None) -> list[float]:
-        mine = [sample for (sample,) in self._passes.mine([[sample] for sample in samples])]
+        mine = [sample for (sample,) in self._learner.own_share([[sample] for sample in samples])]
         name = "row_scores" if of_logits else "logprobs"
         return self.ranks.gather(
-            lambda: [each[name].sum().item() for each in self._passes.score(mine, role, row_score=of_logits)]
+            lambda: [each[name].sum().item() for each in self._learner.score_by_name(mine, role, row_score=of_logits)]
         )

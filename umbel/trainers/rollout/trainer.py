@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -11,19 +12,16 @@ from torch.utils.data import DataLoader
 from transformers import ProgressCallback
 from transformers.trainer_utils import EvalLoopOutput
 
-from umbel.data.rows import is_stream
+from umbel.data.rows import NumberedRow, is_stream
 from umbel.data.survey import Survey
-from umbel.rollouts.episodes import Episodes
-from umbel.rollouts.pending import EarlyRewards
-from umbel.rollouts.prompts import ConfiguredEncoder
-from umbel.rollouts.rewards import RewardFunctions, as_list
-from umbel.rollouts.rollouts import Rollouts
+from umbel.rollouts.groups import SampleInfo
+from umbel.rollouts.prompts import ConfiguredEncoder, Prompts
+from umbel.rollouts.rewards import as_list
+from umbel.rollouts.rollouts import Hooks, Rollouts, Task
 from umbel.rollouts.sampler import Sampler
-from umbel.trainers.base.source import Data, check_rows
+from umbel.trainers.base.overrides import if_overridden
+from umbel.trainers.base.source import check_rows
 from umbel.trainers.base.trainer import BaseTrainer
-from umbel.trainers.rollout.ahead import Ahead
-from umbel.trainers.rollout.async_source import AsyncSource
-from umbel.trainers.rollout.sampled_source import SampledSource
 from umbel.types import Prompt, Sample
 from umbel.utils.models import as_ids
 
@@ -32,56 +30,86 @@ class RewardAttributes:
     """What a TRL script reads and sets about the rewards of a built trainer."""
 
     args: Any
-    _rewards: RewardFunctions
+    _task: Task
 
     @property
     def reward_weights(self) -> Tensor:
-        return self._rewards.weights
+        return self._task.rewards.weights
 
     @reward_weights.setter
     def reward_weights(self, weights: Any) -> None:
         self.args.reward_weights = list(map(float, weights))
-        self._rewards.weights[: len(weights)] = torch.tensor(self.args.reward_weights)
+        self._task.rewards.weights[: len(weights)] = torch.tensor(self.args.reward_weights)
 
     @property
     def reward_funcs(self) -> tuple[Callable[..., Any], ...]:
-        return self._rewards.functions
+        return self._task.rewards.functions
 
     @reward_funcs.setter
     def reward_funcs(self, functions: Any) -> None:
-        if "_rewards" in vars(self) and tuple(as_list(functions)) != self._rewards.functions:
+        if "_task" in vars(self) and tuple(as_list(functions)) != self._task.rewards.functions:
             raise AttributeError("A built trainer keeps its reward functions. Pass all, and schedule `reward_weights`.")
 
     @property
     def reward_func_names(self) -> list[str]:
-        return list(self._rewards.names)
+        return list(self._task.rewards.names)
 
     @reward_func_names.setter
     def reward_func_names(self, names: Sequence[str]) -> None:
-        if "_rewards" in vars(self) and list(names) != self.reward_func_names:
+        if "_task" in vars(self) and list(names) != self.reward_func_names:
             warnings.warn("Setting `reward_func_names` has no effect. Give each function a `__name__`.", stacklevel=2)
 
 
 class SamplingTrainer(RewardAttributes, BaseTrainer):
-    """Requests, environments and tools' servers stay open only while it trains or evaluates."""
+    """A trainer that samples and rewards completions. Environments stay open only while it trains or evaluates.
 
-    sampler: Sampler
+    Attributes:
+        changes_samples: Whether `generate` or `compute_rewards` may change or skip samples before the reward functions
+            see them. If so, rewards do not overlap synchronous sampling. Defaults to whether either is overridden.
+    """
+
+    changes_samples: bool = if_overridden("generate", "compute_rewards")
     _encoder: ConfiguredEncoder
-    _episodes: Episodes | None
-    _groups: Rollouts | None
     _given_code: dict[str, Any]
-    _ahead: Ahead | None = None
+    _prompts: Prompts
 
     def generate(self, prompts: list[Prompt]) -> list[Sample]:
-        """One sample for each of this rank's prompts, which come repeated once for each completion."""
-        ready = self._ahead.claim(prompts) if self._ahead and not self.is_evaluating else [None] * len(prompts)
-        rest = [prompt for prompt, sample in zip(prompts, ready, strict=True) if sample is None]
-        new = iter(self._episodes(rest, self.sampler, self._log.metrics) if self._episodes else self.sampler(rest))
-        return [sample or next(new) for sample in ready]
+        """Return one sample for each of this rank's prompts. A prompt is repeated once for each of its completions."""
+        return self._rollouts.generate(prompts)
 
     def compute_rewards(self, samples: list[Sample]) -> Tensor:
-        """The raw rewards of this rank's samples, as `[samples, reward functions]`. NaN means "does not apply"."""
-        return self._rewards(samples, self._log.metrics, trainer_state=self.state, log_metric=self.log_metric)
+        """Return the raw rewards of this rank's samples, as `[samples, reward functions]`.
+
+        NaN means that a function does not apply to a sample.
+        """
+        return self._rollouts.compute_rewards(samples, log_metric=self.log_metric)
+
+    def make_prompts(self, dataset: Any, rollouts: Rollouts) -> Prompts:
+        """Return the supply of training prompts, at the start of each run. A curriculum can return a subclass."""
+        return Prompts(dataset, rollouts)
+
+    @cached_property
+    def sampler(self) -> Sampler:
+        """The generation backend with its options. Its `stream` takes requests of your own."""
+        return self._rollouts.sampler
+
+    @cached_property
+    def _rollouts(self) -> Rollouts:
+        return Rollouts(self._learner, self._task)
+
+    @property
+    def _hooks(self) -> Hooks:
+        has_rollout_func = getattr(self, "rollout_func", None) is not None
+        return Hooks(self.generate, self.compute_rewards, self.changes_samples or has_rollout_func)
+
+    def _sample(self, prompts: list[Prompt]) -> list[list[SampleInfo]]:
+        """Run `generate` and `compute_rewards` for training prompts, and report the rewards to their supply."""
+        groups = self._rollouts.sample_infos(prompts, self.args.num_generations, self._hooks)
+        self._prompts.observe(prompts, [[info.reward for info in group] for group in groups])
+        return groups
+
+    def _sample_held_out(self, rows: list[NumberedRow], size: int) -> list[list[SampleInfo]]:
+        return self._rollouts.evaluate(rows, size, self._showing_progress, self._hooks)
 
     def _survey_rows(self) -> Survey | None:
         if self.row_survey or self.train_dataset is None or is_stream(self.train_dataset):
@@ -95,7 +123,7 @@ class SamplingTrainer(RewardAttributes, BaseTrainer):
         try:
             return super().train(resume_from_checkpoint, *args, **kwargs)
         finally:
-            self._end_episodes()
+            self._rollouts.stop()
 
     def evaluation_loop(
         self, dataloader: DataLoader[Any], *_: Any, metric_key_prefix: str = "eval", **__: Any
@@ -104,17 +132,17 @@ class SamplingTrainer(RewardAttributes, BaseTrainer):
             return super().evaluation_loop(dataloader, metric_key_prefix=metric_key_prefix)
         finally:
             if not self.is_in_train:
-                self._end_episodes()
+                self._rollouts.stop()
 
     def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
         is_of_training = "loss" in logs or "train_loss" in logs
         super().log(logs, start_time)
-        if is_of_training and self._groups:
-            self._groups.completions.write_latest(self.state.global_step)
+        if is_of_training:
+            self._rollouts.completions.write_latest(self.state.global_step)
 
     def _stop_ids(self) -> tuple[int, ...]:
         chosen = as_ids(self.args.generation_option("eos_token_id"))
-        return super()._stop_ids() + chosen + (self._episodes.stop_ids if self._episodes else ())
+        return super()._stop_ids() + chosen + (self._task.episodes.stop_ids if self._task.episodes else ())
 
     def _user_code(self) -> dict[str, Any]:
         given = self._given_code | {"rollout_func": getattr(self, "rollout_func", None)}
@@ -133,34 +161,4 @@ class SamplingTrainer(RewardAttributes, BaseTrainer):
             handler.on_prediction_step(*now)
 
     def close(self) -> None:
-        self._end_episodes()
-        if "sampler" in vars(self):
-            self.sampler.close()
-
-    def _started_early(self, source: SampledSource[Data], has_plain_hooks: bool) -> AsyncSource[Data] | None:
-        """None if nothing can start early. Without staleness, only rewards can, and only if no hook may intervene."""
-        rewards = EarlyRewards(self._rewards, self.args, lambda: {"trainer_state": self.state})
-        is_stale, sampler = self.args.max_staleness > 0, self.sampler
-        if is_stale and sampler.hides_logprobs(sampler.sampling):
-            raise ValueError(
-                "`max_staleness` needs the sampler's log-probabilities, which this back end does not give under greedy "
-                "decoding or a pattern. Remove either."
-            )
-        self._ahead = None
-        if not is_stale and not (has_plain_hooks and rewards.numbers and sampler.has_streams):
-            return None
-        self._ahead = Ahead(
-            sampler, self._episodes, rewards, lambda: self.state.global_step, is_stale, self._log, self.ranks
-        )
-        return AsyncSource(source, self._ahead)
-
-    def _end_episodes(self) -> None:
-        if self._ahead:
-            self._ahead.close()
-        if self._episodes:
-            self._episodes.agent.close()
-
-
-def overrides(trainer: SamplingTrainer, base: type, *hooks: str) -> bool:
-    """Whether any of them is not `base`'s own, be it through a subclass or set on the instance."""
-    return any(getattr(getattr(trainer, hook), "__func__", None) is not getattr(base, hook) for hook in hooks)
+        self._rollouts.close()

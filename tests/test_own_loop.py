@@ -1,0 +1,146 @@
+"""`Learner`, `Rollouts` and `Prompts` train without a Trainer."""
+
+from concurrent.futures import wait
+from functools import partial
+from pathlib import Path
+
+import pytest
+import torch
+from peft import LoraConfig
+
+from examples import own_loop
+from tests.support.agents import chat_model
+from tests.support.chats import chat_tokenizer
+from tests.support.models import flat, relative_error, tiny_model, tiny_tokenizer
+from tests.support.training import ROWS, make_config, make_trainer, sparse_reward, spread_reward, train, update
+from umbel import BaseConfig, GRPOTrainer, Learner, Prompts, Rollouts, Sequence
+
+ADAM = {"optim": "adamw_torch", "learning_rate": 1e-3, "max_grad_norm": 1.0, "max_steps": 3}
+
+
+def parts(reward=spread_reward, **options):
+    rollouts = Rollouts(Learner(tiny_model(), make_config(**options), tiny_tokenizer()), reward)
+    return rollouts.learner, rollouts, Prompts(ROWS, rollouts)
+
+
+def tokens(groups):
+    return [sample.completion.ids for group in groups for sample in group.samples]
+
+
+def test_the_example_has_at_most_50_lines():
+    assert len(Path(own_loop.__file__).read_text().splitlines()) <= 50
+
+
+@pytest.mark.parametrize("options", [{}, {"max_tokens_per_microbatch": 12, "gradient_checkpointing": True}])
+@pytest.mark.parametrize("reward", [spread_reward, sparse_reward])
+def test_the_example_gives_the_trainers_update(reward, options):
+    trainer = train(rewards=reward, **ADAM, **options)
+    model = own_loop.train(tiny_model(), reward, ROWS, make_config(**ADAM, **options), tiny_tokenizer())
+    assert relative_error(update(model, trainer.start), update(trainer.model, trainer.start)) < 1e-3
+
+
+def test_it_has_the_trainers_gradient_and_fast_paths():
+    trainer, (learner, rollouts, prompts) = train(learning_rate=1.0), parts()
+    groups = rollouts.sample(prompts.take(2))
+    assert tokens(groups) == tokens(trainer.rollouts[0])
+    samples = [sample for group in trainer.rollouts[0] for sample in group.samples]
+    learner.forward_backward(
+        learner.pack(samples, partial(own_loop.policy_loss, step_tokens=sum(map(len, tokens(groups)))))
+    )
+    gradient = flat(each.grad for each in learner.model.parameters())
+    assert relative_error(-gradient, update(trainer.model, trainer.start)) < 1e-4
+    assert rollouts.fast_paths == trainer.fast_paths and rollouts.fast_paths["engine"]
+
+
+@pytest.mark.parametrize("staleness", [0, 2])
+def test_submitting_twice_gives_the_same_futures_and_samples_and_rewards_once(staleness):
+    def reward(completion_ids):
+        rewarded.extend(completion_ids)
+        return spread_reward(completion_ids)
+
+    rewarded, (_, rollouts, prompts) = [], parts(reward, max_staleness=staleness)
+    first, second = prompts.upcoming(2, 2)
+    futures = rollouts.submit(first)
+    assert rollouts.submit(first) == futures and len(wait(futures, 0).done) == (0 if staleness else 8)
+    sampled = [future.result().completion.ids for future in futures]
+    assert tokens(rollouts.sample(prompts.take(2))) == sampled and len(rewarded) == 8
+    assert prompts.take(2) == second
+    _, plain, same_prompts = parts()
+    assert tokens(plain.sample(same_prompts.take(2))) == sampled
+    rollouts.close()
+
+
+def test_a_prefetched_sample_knows_the_version_that_drew_it():
+    learner, rollouts, prompts = parts(max_staleness=1)
+    for future in rollouts.submit(prompts.upcoming(2, 1)[0]):
+        future.result()
+    learner.forward_backward(learner.pack([Sequence([3], [4])], lambda _, scores: scores.logprobs.sum()))
+    stale, fresh = (rollouts.sample(prompts.take(2))[0].samples[0] for _ in range(2))
+    assert (stale.policy_version, fresh.policy_version) == (0, 1)
+    torch.testing.assert_close(stale.old_logprobs, learner.score([stale])[0].logprobs, atol=1e-4, rtol=0)
+    rollouts.close()
+
+
+def test_an_adapter_trains_away_from_its_reference():
+    config, sequence = make_config(BaseConfig), Sequence([3, 4], [5, 6])
+    learner = Learner(tiny_model(), config, tiny_tokenizer(), peft_config=LoraConfig(r=2), needs_reference=True)
+    before = learner.score([sequence])[0].logprobs
+    learner.forward_backward(learner.pack([sequence], lambda _, scores: -scores.logprobs.sum()))
+    torch.optim.SGD(learner.model.parameters(), 0.01).step()
+    assert learner.score([sequence])[0].logprobs.sum() > before.sum()
+    torch.testing.assert_close(learner.score([sequence], "reference")[0].logprobs, before)
+    with pytest.raises(TypeError, match="Build the learner with a `GRPOConfig`"):
+        Rollouts(learner, spread_reward)
+
+
+def test_episodes_need_no_trainer():
+    class Twice:
+        def reset(self):
+            self.turns = 0
+            return "go", {}
+
+        def step(self, action):
+            self.turns += 1
+            return "again", 0.5, self.turns == 2, False, {}
+
+    stops = {"eos_token_id": list(range(150, 230))}
+    args = make_config(max_completion_length=200, generation_kwargs=stops)
+    rollouts = Rollouts(Learner(chat_model(), args, chat_tokenizer()), environment_factory=Twice)
+    (group,) = rollouts.sample(Prompts([{"prompt": [{"role": "user", "content": "hi"}]}], rollouts).take(1))
+    rollouts.close()
+    assert [(len(sample.transcript.turns), sample.reward) for sample in group.samples] == [(2, 1.0)] * 4
+
+
+def test_a_trainer_reports_each_prompts_rewards_to_its_supply():
+    class Watching(Prompts):
+        def observe(self, prompts, rewards):
+            seen.extend(zip([prompt.index for prompt in prompts], rewards, strict=True))
+
+    class Curriculum(GRPOTrainer):
+        def make_prompts(self, dataset, rollouts):
+            return Watching(dataset, rollouts)
+
+    seen = []
+    groups = train(Curriculum).rollouts[0]
+    assert seen == [(group.samples[0].prompt.index, [each.reward for each in group.samples]) for group in groups]
+
+
+def test_a_subclass_that_only_watches_can_declare_so():
+    class Watching(GRPOTrainer):
+        def token_loss(self, batch):
+            trained.extend(batch.samples)
+            return super().token_loss(batch)
+
+    class Declared(Watching):
+        trains_on_zero_advantages = False
+
+    counts = []
+    for kind in (Watching, Declared):
+        trained = []
+        make_trainer(kind, rewards=sparse_reward).train()
+        counts.append(len(trained))
+    assert (
+        counts[0] == 8 > counts[1] > 0
+        and Watching.trains_on_zero_advantages
+        and not GRPOTrainer.trains_on_zero_advantages
+    )
