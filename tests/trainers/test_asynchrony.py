@@ -224,7 +224,7 @@ def test_what_a_hook_changes_is_what_is_sampled_and_rewarded():
                 sample.extras["bonus"] = 5
             return samples
 
-    with pytest.warns(UserWarning, match="sampled ahead for them is wasted"):
+    with pytest.warns(UserWarning, match="prefetched samples are wasted"):
         trainer = run(kind=Rewording, max_staleness=1, max_steps=2)
     assert {sample.prompt.ids[-1] for sample in all_samples(trainer)} == {9}
     with pytest.warns(UserWarning, match="cannot start early"):

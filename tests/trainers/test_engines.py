@@ -14,7 +14,7 @@ from tests.support.oracle import Oracle
 from tests.support.training import WithEnvironment, assert_matches_oracle, episodes, logged, make_trainer, train, update
 from umbel import EngineError, losses
 from umbel.generation import Sampling
-from umbel.trainers.rollout import sampler
+from umbel.rollouts import sampler
 
 RATIO = "sampling/importance_sampling_ratio"
 

@@ -115,6 +115,8 @@ class Requests:
                 background, and under `max_staleness` they are prefetched. All other requests finish within this call.
             oldest: The oldest policy version that a sample from a checkpoint may have.
         """
+        if is_early and self._prefetching and self._prefetching.sampling != self._sampling():
+            raise ValueError("A sampling option was changed while requests were open. Set `max_staleness=0`.")
         known = list(map(self._find, requests))
         if not (new := [request for request, pending in zip(requests, known, strict=True) if pending is None]):
             return list(filter(None, known))
@@ -201,6 +203,9 @@ class Requests:
             opened.driver.stop()
             opened.stream.abandon()
 
+    def _sampling(self) -> Sampling:
+        return self._sampler.stream_sampling(self._episodes.stop_ids if self._episodes else ())
+
     def _find(self, request: Prompt) -> Pending | None:
         pending = None if self._sampler.is_evaluating else self._submitted.get(request.seed)
         if pending is None or pending.is_claimed or pending.request.key != request.key:
@@ -228,13 +233,10 @@ class Requests:
     @contextmanager
     def _driver(self, requests: list[Prompt], is_early: bool, is_prefetch: bool) -> Iterator[tuple[Driver, Sampling]]:
         """Yield the driver of the prefetch stream, or else that of a stream which closes with this block."""
-        sampler, episodes = self._sampler, self._episodes
-        sampling = sampler.stream_sampling(episodes.stop_ids if episodes else ())
+        sampler, episodes, sampling = self._sampler, self._episodes, self._sampling()
         thread = episodes.agent.thread if episodes else TrainersThread()
         if is_prefetch:
             opened = self._prefetching = self._prefetching or self._open_prefetch_stream(sampling, thread)
-            if opened.sampling != sampling:
-                raise ValueError("A sampling option was changed while requests were open. Set `max_staleness=0`.")
             yield opened.driver, sampling
             return
         with sampler.open_stream(sampling, batch=() if episodes or is_early else requests) as stream:
