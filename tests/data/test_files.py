@@ -200,7 +200,7 @@ FAULTS = [
     ("a.jsonl", '{"prompt": "\\sqrt{2}"}', "line 1: .*Write each backslash twice"),
     ("a.csv", "prompt,price\na,1\nb,2\nTotal,3\n", "line 4: This looks like a row of totals"),
     ("a.csv", b"PK\x03\x04\x14\xff", "is an Excel workbook"),
-    pytest.param("a.json", "[" * 100_000, "line 1: .*over 100 levels", id="nested-thousands-deep"),
+    pytest.param("a.json", "[" * 100_000, "line 1: .*nested too deeply", id="nested-thousands-deep"),
     ("a.csv", 'prompt,label\na,1\n"b,1\nc,0\n', "line 3: A cell opens with a double quote"),
     ("a.csv", "prompt,prompt\na,b\n", "line 1: Two columns are named 'prompt'"),
     ("a.csv", "prompt,Prompt\na,b\n", "Two of the columns .* read as 'prompt'"),

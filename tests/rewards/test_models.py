@@ -4,7 +4,7 @@ from transformers import AutoModelForSequenceClassification
 
 from tests.support.models import tiny_config, tiny_model, tiny_tokenizer
 from tests.support.training import samples_of, spread_reward, train
-from umbel.rewards import RewardModel
+from umbel.rewards.models import RewardModel
 
 
 def classifier(**options):

@@ -7,13 +7,15 @@ import numpy as np
 import pytest
 import torch
 
-from umbel.rewards import RewardError, RewardRunner
+from umbel.rewards.calls import CallPolicy
+from umbel.rewards.runner import RewardBatch, RewardError, RewardRunner
 
 ROWS = [10, 10, 11]
 
 
 def run(*functions):
-    return RewardRunner(functions)({"completions": ["a", "bb", "ccc"], "answer": [1, 2, 3]}, {"step": 4}, ROWS)
+    batch = RewardBatch({"completions": ["a", "bb", "ccc"], "answer": [1, 2, 3]}, lambda _: {"step": 4}, ROWS)
+    return RewardRunner(functions).run(batch, CallPolicy()).values.float()
 
 
 def test_every_kind_of_function_and_result():

@@ -58,6 +58,13 @@ def test_values_are_read_as_their_flags_would_be(parse):
     assert (config.report_to, config.max_prompt_length) == ([], None)
 
 
+def test_nested_values_follow_yaml_1_2_and_dates_stay_strings(parse):
+    text = "<<: {output_dir: 0010}\nuse_cpu: yes\nchat_template_kwargs: {date: 2024-05-03, country: no, think: false}"
+    (config,) = parse(text, "", GRPOConfig)
+    assert (config.output_dir, config.use_cpu) == ("0010", True)
+    assert config.chat_template_kwargs == {"date": "2024-05-03", "country": "no", "think": False}
+
+
 def test_the_env_section(parse, monkeypatch):
     monkeypatch.setenv("UMBEL_EXAMPLE", "old")
     parse("env:\n  UMBEL_EXAMPLE: 1")
@@ -73,16 +80,16 @@ def test_the_env_section(parse, monkeypatch):
         ("max_steps: 1.5", "", "`max_steps` cannot be 1.5"),
         ("use_cpu: maybe", "", "`use_cpu` cannot be 'maybe'"),
         ("loss_type: dpo", "", "`loss_type` is 'dpo'. Choose from"),
-        ("seed: 1\nmax_steps: [", "", "(?s)not valid YAML.*run.yaml.*line 2"),
-        ("seed: 1\nmax_steps: 2\nseed: 3", "", "line 3: The key 'seed' comes twice"),
-        ("max_steps: 1\nmax-steps: 2", "", "line 2: The key 'max-steps' comes twice"),
+        ("seed: 1\nmax_steps: [", "", "(?s)run.yaml is not valid YAML.*line 2"),
+        ("seed: 1\nmax_steps: 2\nseed: 3", "", '(?s)duplicate key "seed".*line 3'),
+        ("max_steps: 1\nmax-steps: 2", "", "has both 'max-steps' and 'max_steps'"),
         ('seed: 1\nrun_name: "Use \\boxed{}."', "", "line 2: .*Use single quotes"),
         ('output_dir: "runs\\new"', "", "line 1: .*Use single quotes"),
         ('run_name: "x \\neq \\Lambda"', "", "line 1: .*Use single quotes"),
         ('output_dir: "C:\\temp"', "", "line 1: .*Use single quotes"),
-        pytest.param("seed: " + "[" * 5000, "", "line 1: .*100 levels", id="nested-thousands-deep"),
-        pytest.param(ALIASES, "", "line 5: .*100,000 values", id="aliases"),
-        ("seed: &a [*a]", "", "line 1: .*with its aliases"),
+        pytest.param("seed: " + "[" * 5000, "", "nested too deeply", id="nested-thousands-deep"),
+        pytest.param(ALIASES, "", "too large .* aliases are expanded", id="aliases"),
+        ("seed: &a [*a]", "", "too deeply nested once its aliases"),
         ("- seed", "", "`option: value` on each line"),
         ("env: 3", "", "`NAME: value` on each line"),
     ],

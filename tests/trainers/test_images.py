@@ -31,7 +31,7 @@ from umbel import GRPOTrainer, Prompt, Sequence
 from umbel.modeling import vision
 from umbel.modeling.probe import UnsupportedModelError
 from umbel.modeling.target import Target
-from umbel.rewards import RewardModel
+from umbel.rewards.models import RewardModel
 from umbel.scoring import Scorer
 
 ROWS = image_rows()

@@ -72,15 +72,15 @@ def _prepared(
 
 def read_text(path: Path) -> str:
     """Read UTF-8, UTF-16 or UTF-32. Legacy code pages cannot be told apart, so a guess would garble some of them."""
-    content = path.read_bytes()
-    if kind := next((kind for start, kind in _SIGNATURES.items() if content.startswith(start)), None):
+    with path.open("rb") as file:
+        head = file.read(32)
+    if kind := next((kind for start, kind in _SIGNATURES.items() if head.startswith(start)), None):
         raise ValueError(f"{path} is {kind}.")
     try:
-        text = content.decode(encoding := json.detect_encoding(content))
+        return path.read_text(encoding := json.detect_encoding(head))
     except UnicodeDecodeError as error:
         line = error.object[: error.start].decode(encoding, "replace").count("\n") + 1
         raise ValueError(
             f"{path}, line {line}: This is not {encoding.removesuffix('-sig').upper()} text, or is cut short. Save it "
             "again as UTF-8. Excel calls that 'CSV UTF-8', and `iconv -f cp1252 -t utf-8` converts its Western files."
         ) from error
-    return text.replace("\r\n", "\n").replace("\r", "\n") if "\r" in text else text

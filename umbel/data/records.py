@@ -5,7 +5,6 @@ import re
 from collections.abc import Callable
 from typing import Any
 
-from umbel.data.cells import MAX_DEPTH
 from umbel.data.columns import Columns, Row
 
 _START = re.compile(r"[^\s\ufeff]")  # files that were joined end to end have a byte-order mark at each seam
@@ -21,61 +20,47 @@ _NESTED_CELLS = {"input_ids", "preferred_output", "history"}
 
 
 def json_rows(text: str, columns: Columns, is_lines: bool) -> tuple[list[Row], Callable[[int], str]]:
-    """Return the rows, and a function that gives the place of each in the file.
+    """Return the rows, and a function that maps a row's index to its location in the file.
 
-    The content decides the layout, since `.json` and `.jsonl` are each used for all of them. Whether the suffix
-    `is_lines` matters only for a single object that could be either a row or a container of rows.
+    The content decides the layout, because `.json` and `.jsonl` are each used for all layouts. `is_lines` says that
+    the suffix is `.jsonl`, which matters only for a single object that could be either a row or a container of rows.
     """
 
     def line_at(offset: int) -> str:
         return f"line {text.count(chr(10), 0, offset) + 1}"
 
-    if slip := _LATEX.search(text):
-        raise ValueError(f"{line_at(slip.start())}: JSON reads {slip[0]} as a control character. {_BACKSLASHES}")
-    values, starts = _values(text, line_at)
-    items = _list_of_rows(values[0], columns, is_lines) if len(values) == 1 else None
-
-    def place_of(number: int) -> str:
-        return line_at(starts[number]) if items is None else f"item {number + 1} of the list"
-
-    rows = values if items is None else items
-    if set(map(type, rows)) - {dict}:
-        number, value = next(each for each in enumerate(rows) if not isinstance(each[1], dict))
-        raise ValueError(
-            f"""{place_of(number)}: {value!r:.80} is not a row. Write an object, as in {{"prompt": "…"}}."""
-        )
-    return rows, place_of
-
-
-def _values(text: str, line_at: Callable[[int], str]) -> tuple[list[Any], list[int]]:
-    values, starts, end = [], [], 0
-    decode, search = json.JSONDecoder().raw_decode, _START.search
-    while found := search(text, end):
+    if latex := _LATEX.search(text):
+        raise ValueError(f"{line_at(latex.start())}: JSON reads {latex[0]} as a control character. {_BACKSLASHES}")
+    values, starts, end, decode = [], [], 0, json.JSONDecoder().raw_decode
+    while found := _START.search(text, end):
         try:
             value, end = decode(text, start := found.start())
-        except RecursionError as error:
-            raise ValueError(
-                f"{line_at(start)}: What starts here is over {MAX_DEPTH} levels deep. Flatten it."
-            ) from error
-        except json.JSONDecodeError as error:
-            remedy = _BACKSLASHES if "escape" in error.msg else "Correct it."
-            raise ValueError(f"{line_at(start)}: What starts here is not valid JSON ({error}). {remedy}") from error
+        except (json.JSONDecodeError, RecursionError) as error:
+            cause = "nested too deeply" if isinstance(error, RecursionError) else f"not valid JSON ({error})"
+            remedy = _BACKSLASHES if "escape" in cause else "Correct it."
+            raise ValueError(f"{line_at(start)}: The value here is {cause}. {remedy}") from error
         values.append(value)
         starts.append(start)
-    return values, starts
+    items = _list_of_rows(values[0], columns, is_lines) if len(values) == 1 else None
+
+    def location(index: int) -> str:
+        return line_at(starts[index]) if items is None else f"item {index + 1} of the list"
+
+    for index, row in enumerate(rows := values if items is None else items):
+        if not isinstance(row, dict):
+            raise ValueError(f'{location(index)}: {row!r:.80} is not a row. Write an object, as in {{"prompt": "…"}}.')
+    return rows, location
 
 
 def _list_of_rows(value: Any, columns: Columns, is_lines: bool) -> list[Any] | None:
-    """Return None if the file's only value is itself a row."""
+    """Return the rows inside a file's only JSON value, or None if that value is itself a row."""
     if not isinstance(value, dict):
         return value if isinstance(value, list) else None
-    nested = {key: each for key, each in value.items() if isinstance(each, dict | list)}
-    nested = {key: each for key, each in nested.items() if key not in _NESTED_CELLS and not _is_chat(each)}
-    lists = [each for each in nested.values() if isinstance(each, list) and all(isinstance(i, dict) for i in each)]
-    lists = list(filter(None, lists))
-    others = value.keys() - nested.keys()
-    is_row = any(map(columns.knows, others)) or any(isinstance(value[key], dict | list) for key in others)
-    is_row = is_row or (not lists and bool(others))
+    row_cells = {key for key, each in value.items() if _is_chat(each) or key in _NESTED_CELLS}
+    scalars = {key for key, each in value.items() if not isinstance(each, dict | list)}
+    lists = [each for key, each in value.items() if key not in row_cells and isinstance(each, list)]
+    lists = [each for each in lists if set(map(type, each)) == {dict}]
+    is_row = bool(row_cells - scalars) or any(map(columns.knows, scalars)) or (bool(scalars) and not lists)
     if is_row and (is_lines or not any(columns.knows(key) for each in lists for item in each for key in item)):
         return None
     if is_row or len(lists) != 1:

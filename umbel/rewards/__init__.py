@@ -2,13 +2,10 @@
 
 from umbel.rewards.accuracy import accuracy_reward, get_cosine_scaled_reward, reasoning_accuracy_reward
 from umbel.rewards.form import get_repetition_penalty_reward, get_soft_overlong_punishment, think_format_reward
-from umbel.rewards.models import RewardModel
-from umbel.rewards.runner import RewardError, RewardRunner
+from umbel.rewards.runner import RewardError
 
 __all__ = [
     "RewardError",
-    "RewardModel",
-    "RewardRunner",
     "accuracy_reward",
     "get_cosine_scaled_reward",
     "get_repetition_penalty_reward",

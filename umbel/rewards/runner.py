@@ -89,16 +89,6 @@ class RewardRunner:
         # An evaluation may call a function while a rollout's early calls of it are under way.
         self._places: dict[tuple[str, int], threading.Semaphore] = {}
 
-    def __call__(self, columns: Mapping[str, list[Any]], shared: Mapping[str, Any], rows: Sequence[int]) -> Tensor:
-        """Return `[completions, functions]` in fp32, with NaN where a function did not apply.
-
-        Args:
-            columns: Keywords with one value for each completion.
-            shared: Keywords that are passed as they are.
-            rows: Each completion's data set row, for errors.
-        """
-        return self.run(RewardBatch(columns, lambda _: shared, rows), CallPolicy()).values.float()
-
     def run(self, batch: RewardBatch, policy: CallPolicy, skipped: Collection[int] = ()) -> Rewards:
         """The functions whose numbers are `skipped` are not called, and give NaN."""
         count, has_failed = len(batch.rows), threading.Event()

@@ -12,9 +12,9 @@ from transformers import PreTrainedTokenizerBase
 from umbel.config.sampling import SamplingConfig
 from umbel.data.replies import reply_for_rewards
 from umbel.episodes.agent import Agent
-from umbel.rewards import RewardError, RewardModel, RewardRunner
 from umbel.rewards.faults import FailureStreak, caused_by, message_of
-from umbel.rewards.runner import RewardBatch
+from umbel.rewards.models import RewardModel
+from umbel.rewards.runner import RewardBatch, RewardError, RewardRunner
 from umbel.transcript import Transcript
 from umbel.types import Sample
 from umbel.utils.distributed import Ranks

@@ -94,12 +94,10 @@ class TrlParser(HfArgumentParser):
                 raise ValueError(
                     f"`{key}` in {path} takes text, but YAML reads {value!r:.80}. Put it in single quotes."
                 )
-        return self.set_defaults_with_config(
-            **{
-                key: _meant(actions.get(key.replace("-", "_")), value, written.get(key))
-                for key, value in options.items()
-            }
-        )
+            if "-" in key and key.replace("-", "_") in options:
+                raise ValueError(f"{path} has both {key!r} and {key.replace('-', '_')!r}. Remove one.")
+            options[key] = _prefer_text(actions.get(key.replace("-", "_")), value, written.get(key))
+        return self.set_defaults_with_config(**options)
 
     def _refuse(self, unknown: list[str], source: str) -> None:
         if unknown:
@@ -115,20 +113,15 @@ def _int_or_none(text: str) -> int | None:
         raise argparse.ArgumentTypeError(f"{text!r} is not a whole number, or None") from None
 
 
-def _meant(action: argparse.Action | None, value: Any, written: Any) -> Any:
-    """YAML reads `0010` as 8, `1.10` as 1.1 and `no` as False. An option gets what was written, as its flag would."""
+def _prefer_text(action: argparse.Action | None, value: Any, written: Any) -> Any:
+    """Give a string option the text that the user wrote, because YAML reads `0010` as 10 and `1.10` as 1.1."""
     if isinstance(value, list) and action and action.nargs == "+":
-        return [_meant(action, *pair) for pair in zip(value, written, strict=True)]
-    if action is None or not isinstance(value, int | float):
-        return value
-    if isinstance(value, bool):
-        is_a_switch = written.lower() in ("true", "false") or action.dest == "resume_from_checkpoint"
-        return written if action.type is str and not is_a_switch and not action.choices else value
-    return written if action.type is str or written.isdecimal() else value
+        return [_prefer_text(action, *pair) for pair in zip(value, written, strict=True)]
+    return written if action and action.type is str and type(value) in (int, float) else value
 
 
 def _read_value(action: argparse.Action, value: Any) -> Any:
-    """Read a value as its flag would be read. YAML alone takes `1e-6` for text, and `no` for False."""
+    """Convert and validate a value in the same way as its command-line flag."""
     if action.nargs == "+" and value is not None:
         return [_read_item(action, item) for item in (value if isinstance(value, list) else [value])]
     return _read_item(action, value)
