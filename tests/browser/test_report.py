@@ -103,7 +103,7 @@ def test_reading_the_groups_of_each_step(page, tmp_path):
     page.one("#position").send_keys(Keys.ARROW_LEFT)
     assert page.one("#step").text == "Step 10"
     page.all("#log option")[1].click()
-    assert (page.texts("#groups li pre"), page.texts("#groups .warning")) == (["held out"], ["cut short"])
+    assert (page.texts("#groups li pre"), page.texts("#groups .warning")) == (["held out"], ["truncated"])
 
 
 def test_markup_stays_text(page, tmp_path):
@@ -136,7 +136,7 @@ def test_an_episode_is_shown_turn_by_turn(page, tmp_path):
     assert page.one(".given img").get_property("naturalWidth") == 40
     assert page.texts(".transcript > p") == ["Ended because the policy answered"]
     page.one("#earlier").click()
-    assert page.texts(".transcript > p") == ["103 messages not shown", "Ended because it reached the limit on turns"]
+    assert page.texts(".transcript > p") == ["103 messages not shown", "Ended because it reached the turn limit"]
     assert page.one(".message:last-of-type pre").text == "299"
 
 

@@ -314,7 +314,7 @@ def test_a_text_column_named_image_stays_as_it_is(read, caplog):
     ("cell", "cause"),
     [
         ("a.png", "'a.png' is missing. Give its path from the data file's folder"),
-        (r"C:\pics\a.png", "on a drive of Windows"),
+        (r"C:\pics\a.png", "on a Windows drive"),
         ("pics\b c.JPG", "one backslash begins an escape"),
         ("pics/a.png; pics/b c.JPG", "several as a JSON list"),
         ("[pics/a.png]", "is not a JSON list"),

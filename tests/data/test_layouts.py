@@ -278,7 +278,7 @@ BAD = [
         {"messages": [Q, say("assistant", "", tool_calls=[{"name": "f", "with": {"a": 1}}])]},
         "Row 7 has the tool call {",
     ),
-    ({"input_ids": [3, -100]}, "hold numbers that are no token's"),
+    ({"input_ids": [3, -100]}, "hold numbers that are not token ids"),
     ({"messages": "[" * 100_000}, "The messages of row 7"),
 ]
 

@@ -66,8 +66,8 @@ def test_every_metric_has_one_chart_and_the_main_ones_come_first(tmp_path):
     assert [(section["title"], [chart["metric"] for chart in section["charts"]]) for section in data["sections"]] == [
         ("Reward", ["pass@4", "rewards/accuracies", "rewards/margins"]),
         ("Policy", ["loss", "mean_token_accuracy"]),
-        ("Further metrics", [*own[::2], SPELT_OUT, own[1]]),
-        ("Seconds in a step", ["time/judge"]),
+        ("Other metrics", [*own[::2], SPELT_OUT, own[1]]),
+        ("Step time (seconds)", ["time/judge"]),
         ("Details", ["rewards/chosen", "epoch", "samples_per_second"]),
     ]
     assert [key for key in lines_of(data) if key[2] != "train"] == [("pass@4", 0, "eval")]

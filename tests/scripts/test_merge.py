@@ -163,9 +163,9 @@ def test_a_mistake_is_named_and_leaves_the_disk_as_it_was(monkeypatch):
     prompts = PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=2)
     get_peft_model(tiny_model(), prompts).save_pretrained("run/checkpoint-1")
     store_adapter()
-    refused("is no adapter.*--use_peft", adapter="model")
+    refused("is not an adapter.*--use_peft", adapter="model")
     refused("Name one of run/checkpoint-1", adapter="run")
-    refused("no weights can hold it", adapter="run/checkpoint-1")
+    refused("cannot be merged into weights", adapter="run/checkpoint-1")
     refused("is an adapter too", "--base_model_name_or_path", "adapter")
     for place in ("model", "adapter", "prompts.csv"):
         refused("overwrites nothing", output=place)
@@ -176,4 +176,4 @@ def test_a_mistake_is_named_and_leaves_the_disk_as_it_was(monkeypatch):
         refused("the disk is full")
     store_adapter(size=float("nan"))
     Path("merged").mkdir()
-    refused("does not give its own logits")
+    refused("Merging changes the logits")

@@ -34,7 +34,7 @@ def test_fractions_and_streams():
     ("config", "message"),
     [
         ({}, "lists none"),
-        ({"datasets": [{"path": "low", "fraction": 1}, {"path": "high"}]}, "Give every data set"),
+        ({"datasets": [{"path": "low", "fraction": 1}, {"path": "high"}]}, "Give every dataset"),
         ({"datasets": [{"path": "low"}], "streaming": True, "test_split_size": 0.1}, "A stream has no length"),
     ],
 )

@@ -140,7 +140,7 @@ def test_keep_end_moves_an_image_but_never_cuts_it():
     length = whole.steps[0][0][0].tokens.length
     options = on_images(rows=whole.train_dataset, truncation_mode="keep_end")
     assert logged(train_dpo(**options, max_length=length - 20), "num_tokens")[0] == 2 * (length - 20)
-    with pytest.raises(ValueError, match="would cut its images"):
+    with pytest.raises(ValueError, match="would truncate its images"):
         train_dpo(**options, max_length=length - 40)
 
 

@@ -273,7 +273,7 @@ def test_zero_3_refuses_a_model_that_runs_a_layer_for_each_image():
         (make_trainer, {"max_prompt_length": 5}, "would cut the images of row 0"),
         (make_trainer, {"model": tiny_model()}, "Row 0 holds an image, but this trainer takes text only"),
         (make_trainer, {"beta": 0.1, "extra": {"ref_model": tiny_model(vocab_size=96)}}, "does not read them"),
-        (make_kto, {"rows": FEEDBACK, "max_length": 8}, "would cut its images"),
+        (make_kto, {"rows": FEEDBACK, "max_length": 8}, "would truncate its images"),
     ],
 )
 def test_what_cannot_take_images_says_so(make, options, words):

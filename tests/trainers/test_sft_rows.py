@@ -167,7 +167,7 @@ def test_an_image_in_a_later_turn_loses_no_earlier_reply(options):
         f"{lead}t </s>",
     ]
     assert (second.prompt == IMAGE).sum() == 2 * (first.prompt == IMAGE).sum() > 0
-    with pytest.raises(ValueError, match="would cut its images"):
+    with pytest.raises(ValueError, match="would truncate its images"):
         train_sft(vision_model(), rows, {"processing_class": processor}, max_length=5)
 
 

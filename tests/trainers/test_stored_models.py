@@ -105,7 +105,7 @@ def test_a_node_without_a_network_trains_without_hub_kernels(base, monkeypatch, 
         lambda model, **options: (kernelize if options.get("kernel_config") else offline)(model, **options),
     )
     assert [train(model=each).state.global_step for each in (model, base)] == [1, 1]
-    assert caplog.text.count("without kernels from the hub") == 1
+    assert caplog.text.count("without kernels from the Hub") == 1
 
 
 def test_precomputed_kto_evaluates_new_rows_before_training(tmp_path):

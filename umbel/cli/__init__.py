@@ -16,4 +16,4 @@ def main(arguments: Sequence[str] | None = None) -> None:
     if options.passes_flags_on:
         options.run(options, further)
     else:
-        options.run(parser.parse_args(arguments))  # which refuses any flag that it does not know
+        options.run(parser.parse_args(arguments))  # parsing again rejects unknown flags

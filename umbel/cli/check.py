@@ -1,4 +1,4 @@
-"""`umbel check`: which fast paths a model gets on this machine, and how long a short step takes."""
+"""`umbel check`: report which fast paths a model can use on this machine, and time a short training step."""
 
 import argparse
 import sys
@@ -8,14 +8,14 @@ from umbel.cli.env import environment, print_sections
 
 
 def add_commands(commands: Any) -> None:
-    summary = "prove the fast paths on a model, time a short step, and print a report to paste into a bug report"
+    summary = "run a model's start-up checks, time a short training step, and print a summary for bug reports"
     parser = commands.add_parser("check", help=summary, description=summary, allow_abbrev=False)
-    parser.add_argument("model", metavar="MODEL", help="a model's name or folder. Nothing is written to it.")
+    parser.add_argument("model", metavar="MODEL", help="the model's name or folder, which is not modified")
     dtypes = ["float32", "bfloat16", "float16"]
-    parser.add_argument("--dtype", choices=dtypes, help="of the weights. By default, as for training")
-    parser.add_argument("--torch_compile", choices=["true", "false"], help="by default, on CUDA")
+    parser.add_argument("--dtype", choices=dtypes, help="the dtype of the weights (default: as in training)")
+    parser.add_argument("--torch_compile", choices=["true", "false"], help="use torch.compile (default: true on CUDA)")
     parser.add_argument("--use_peft", action="store_true", help="train a LoRA adapter, which takes less memory")
-    parser.add_argument("--use_cpu", action="store_true", help="leave any GPU alone")
+    parser.add_argument("--use_cpu", action="store_true", help="run on the CPU even if a GPU is available")
     parser.add_argument("--trust_remote_code", action="store_true", help="run code that comes with the model")
     parser.set_defaults(run=_check)
 
@@ -23,7 +23,7 @@ def add_commands(commands: Any) -> None:
 def _check(options: argparse.Namespace) -> None:
     from umbel.scripts.check import check_model
 
-    sections = {title: entries for title, entries in environment().items() if title != "Back ends"}
+    sections = {title: entries for title, entries in environment().items() if title != "Backends"}
     settings = {
         "model_init_kwargs": {"dtype": options.dtype},
         "torch_compile": options.torch_compile and options.torch_compile == "true",

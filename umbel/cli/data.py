@@ -1,4 +1,4 @@
-"""`umbel data`: a data set's rows as a trainer will see them."""
+"""`umbel data`: show a dataset's rows as a trainer will see them."""
 
 import argparse
 from collections.abc import Sequence
@@ -7,7 +7,7 @@ from typing import Any
 import umbel
 from umbel.cli.train import COMMANDS
 
-_SUMMARY = "show rows exactly as they will be trained, and a summary of the data set; it loads no weights"
+_SUMMARY = "show rows exactly as they will be trained, and summarize the dataset, without loading any weights"
 
 
 def add_commands(commands: Any) -> None:
@@ -16,14 +16,16 @@ def add_commands(commands: Any) -> None:
         allow_abbrev=False,
         help=_SUMMARY,
         usage="%(prog)s FILE --model_name_or_path MODEL [--trainer NAME] [--OPTION VALUE …]",
-        description=f"{_SUMMARY.capitalize()}. FILE is a data file, a folder, or a data set on the hub.",
+        description=f"{_SUMMARY.capitalize()}. FILE is a data file, a folder, or a dataset on the Hub.",
         epilog="It also takes every option of the trainer's own command, such as --prompt_column, --as_chat, "
         "--assistant_only_loss, --max_length and --config.",
     )
-    parser.add_argument("--trainer", choices=COMMANDS, default="sft", help="whose view to show. By default, sft")
-    parser.add_argument("--rows", type=_count, default=3, metavar="N", help="how many rows to show. By default, 3")
     parser.add_argument(
-        "--max_rows", type=_count, default=10_000, metavar="N", help="how many rows to sum up. By default, 10,000"
+        "--trainer", choices=COMMANDS, default="sft", help="the trainer whose encoding to show (default: sft)"
+    )
+    parser.add_argument("--rows", type=_count, default=3, metavar="N", help="the number of rows to show (default: 3)")
+    parser.add_argument(
+        "--max_rows", type=_count, default=10_000, metavar="N", help="the number of rows to summarize (default: 10,000)"
     )
     parser.set_defaults(run=_show, passes_flags_on=True)
 

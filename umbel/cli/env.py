@@ -1,4 +1,4 @@
-"""`umbel env`: what is installed, and what can run with it."""
+"""`umbel env`: print the installed versions, and which generation backends can run."""
 
 import platform
 from importlib import metadata
@@ -9,7 +9,7 @@ _OPTIONAL = ("triton", "peft", "math-verify", "bitsandbytes", "vllm", "deepspeed
 
 
 def add_commands(commands: Any) -> None:
-    summary = "print versions, devices, and which back ends can run"
+    summary = "print versions, devices, and which generation backends can run"
     commands.add_parser("env", help=summary, description=summary).set_defaults(
         run=lambda _: print_sections(environment())
     )
@@ -20,10 +20,12 @@ def environment() -> dict[str, dict[str, str]]:
     return {
         "Machine": {"platform": platform.platform(), "python": platform.python_version(), "devices": _devices()},
         "Packages": {name: _version(name) or "not installed" for name in (*_REQUIRED, *_OPTIONAL)},
-        "Back ends": {
+        "Backends": {
             **dict.fromkeys(["Umbel's engine", "generate", "continuous batching"], "can run"),
             "vLLM in process": "can run" if has_vllm else "needs the `vllm` extra",
-            "vLLM server": "can run" if has_vllm else "can use one; starting one, or NCCL, needs the `vllm` extra",
+            "vLLM server": "can run"
+            if has_vllm
+            else "can connect; starting a server or using NCCL needs the `vllm` extra",
         },
     }
 

@@ -1,4 +1,4 @@
-"""`umbel eval`: pass@k of a model or an adapter, alone or against another."""
+"""`umbel eval`: measure the pass@k of a model or an adapter, optionally against a baseline."""
 
 import argparse
 from collections.abc import Sequence
@@ -7,23 +7,23 @@ from typing import Any
 _SUMMARY = "measure pass@k with confidence intervals, or compare two models"
 _FLAGS = {
     "--model_name_or_path MODEL": "the name or folder of a model or an adapter",
-    "--baseline MODEL": "a second one, to compare with on the same problems and seeds",
-    "--dataset_name DATA": "a JSONL, JSON, CSV, TSV or Parquet file, or a data set on the hub",
+    "--baseline MODEL": "a second model to compare with on the same problems and seeds",
+    "--dataset_name DATA": "a JSONL, JSON, CSV, TSV or Parquet file, or a dataset on the Hub",
     "--prompt_column NAME": "the column of prompts, if it is not `prompt`",
     "--as_chat": "put string prompts in the model's chat template",
-    "--num_problems N": "only the first so many rows, or so many tasks of an environment",
+    "--num_problems N": "evaluate only the first N rows, or N tasks of an environment",
     "--reward_funcs REWARD …": "built-in names such as accuracy_reward, file.py:function, or reward models",
     "--tools FILE.py:NAME …": "functions or MCP servers that the model may call",
-    "--environment FILE.py:NAME": "a class with `reset`",
-    "--harness FILE.py:NAME": "a function that runs an agent program of your own",
-    "--num_generations N": "completions of each problem. By default 8",
-    "--pass_k K …": "beside pass@1. By default, `num_generations`",
+    "--environment FILE.py:NAME": "an environment class with a `reset` method",
+    "--harness FILE.py:NAME": "a function that runs your own agent program",
+    "--num_generations N": "completions per problem (default: 8)",
+    "--pass_k K …": "values of k to report besides 1 (default: `num_generations`)",
     "--pass_reward NAME": "the reward that decides a pass if there are several, or `total`",
-    "--pass_threshold VALUE": "the least reward that passes. By default 1",
-    "--temperature T": "0 is greedy",
-    "--max_completion_length N": "the most tokens in a completion",
+    "--pass_threshold VALUE": "the minimum reward that counts as a pass (default: 1)",
+    "--temperature T": "the sampling temperature; 0 means greedy decoding",
+    "--max_completion_length N": "the maximum completion length in tokens",
     "--use_vllm": "sample with vLLM",
-    "--log_completions": "print the completions, and keep them in the result",
+    "--log_completions": "print the completions, and include them in the result",
     "--output FILE": "write the result as JSON",
     "--config FILE": "a YAML file of options; flags override it",
 }

@@ -1,4 +1,4 @@
-"""`umbel merge`: from an adapter to a whole model."""
+"""`umbel merge`: merge an adapter into its base model."""
 
 import argparse
 from pathlib import Path
@@ -6,26 +6,30 @@ from typing import Any
 
 
 def add_commands(commands: Any) -> None:
-    summary = "merge a LoRA adapter into its base, as a model that `from_pretrained` and vLLM load"
+    summary = "merge a LoRA adapter into its base model, and save a model that `from_pretrained` and vLLM can load"
     parser = commands.add_parser("merge", help=summary, description=summary, allow_abbrev=False)
-    parser.add_argument("adapter", metavar="ADAPTER", help="a run's `output_dir`, a checkpoint, or a name on the hub")
+    parser.add_argument("adapter", metavar="ADAPTER", help="a run's `output_dir`, a checkpoint, or a name on the Hub")
     parser.add_argument(
         "--output_dir",
         metavar="FOLDER",
         type=Path,
         required=True,
-        help="a new or empty folder, or that of an earlier merge",
+        help="a new or empty folder, or the output of an earlier merge",
     )
-    parser.add_argument("--base_model_name_or_path", metavar="MODEL", help="by default, the one that the adapter names")
+    parser.add_argument(
+        "--base_model_name_or_path", metavar="MODEL", help="the base model (default: the one in the adapter's config)"
+    )
     dtypes = ["auto", "float32", "bfloat16", "float16"]
     parser.add_argument(
         "--dtype",
         choices=dtypes,
         default="auto",
-        help="of the new weights. By default, the base's if that keeps the adapter's effect, and otherwise float32",
+        help="the merged weights' dtype (default: the base's if it preserves the adapter's effect, or else float32)",
     )
-    parser.add_argument("--trust_remote_code", action="store_true", help="run code that comes with the base")
-    qlora = parser.add_argument_group("QLoRA", "For an adapter that has no run record, repeat training's flags.")
+    parser.add_argument("--trust_remote_code", action="store_true", help="run code that comes with the base model")
+    qlora = parser.add_argument_group(
+        "QLoRA", "If the adapter has no run record, repeat the quantization flags used in training."
+    )
     qlora.add_argument("--load_in_4bit", action="store_true")
     qlora.add_argument("--load_in_8bit", action="store_true")
     qlora.add_argument("--bnb_4bit_quant_type", choices=["nf4", "fp4"], default="nf4")

@@ -1,4 +1,4 @@
-"""`umbel report`: one HTML page about one run or several."""
+"""`umbel report`: write an HTML report on one or more runs."""
 
 import argparse
 import sys
@@ -7,10 +7,16 @@ from typing import Any
 
 
 def add_commands(commands: Any) -> None:
-    summary = "write one HTML page of runs' metrics, and their best and worst completions"
+    summary = "write an HTML report with the metrics and the best and worst completions of one or more runs"
     parser = commands.add_parser("report", help=summary, description=summary)
     parser.add_argument("runs", metavar="RUN", nargs="+", type=Path, help="a run's `output_dir`")
-    parser.add_argument("--output", metavar="FILE", type=Path, default="report.html", help="default: %(default)s")
+    parser.add_argument(
+        "--output",
+        metavar="FILE",
+        type=Path,
+        default="report.html",
+        help="the HTML file to write (default: %(default)s)",
+    )
     parser.set_defaults(run=_report)
 
 

@@ -1,4 +1,4 @@
-"""`umbel serve`: a vLLM server for a trainer to sample from."""
+"""`umbel serve`: start a vLLM server for a trainer to sample from."""
 
 import argparse
 import importlib.util
@@ -18,7 +18,9 @@ def add_commands(commands: Any) -> None:
         description="Run `vllm serve` with the flags that training needs. Any further flags are passed on to it.",
     )
     parser.add_argument("model", help="the name or folder of the model that you will train")
-    parser.add_argument("--host", default="127.0.0.1", help="whoever can reach this address can replace the weights")
+    parser.add_argument(
+        "--host", default="127.0.0.1", help="the address to bind; anyone who can reach it can replace the weights"
+    )
     parser.add_argument("--port", type=int, default=8000)
     parser.set_defaults(run=_serve, passes_flags_on=True)
 
@@ -40,6 +42,6 @@ def _serve(options: argparse.Namespace, further: Sequence[str]) -> None:
         )
     command = ["-m", "vllm.entrypoints.cli.main", "serve", model, "--host", host, "--port", str(port)]
     environment = {**defaults, **os.environ, "VLLM_SERVER_DEV_MODE": "1"}
-    if {"--enable-lora", "--enable_lora"} & set(further):  # vLLM refuses this beside several API servers
+    if {"--enable-lora", "--enable_lora"} & set(further):  # vLLM rejects this variable with several API servers
         environment["VLLM_ALLOW_RUNTIME_LORA_UPDATING"] = "1"
     os.execve(sys.executable, [sys.executable, *command, *serve_flags(), *further], environment)

@@ -1,6 +1,6 @@
-"""The commands that train, such as `umbel grpo`.
+"""The training commands, such as `umbel grpo`.
 
-Their options are the fields of dataclasses that take seconds to import, so `--help` shows the main ones from here.
+Their options are fields of dataclasses that take seconds to import, so `--help` lists the main ones from this module.
 """
 
 import argparse
@@ -18,29 +18,29 @@ class Command(NamedTuple):
 
 _REWARDS = {"--reward_funcs REWARD …": "built-in names such as accuracy_reward, file.py:function, or reward models"}
 _SAMPLING = {
-    "--num_generations N": "completions for each prompt",
-    "--max_completion_length N": "the most tokens in one",
+    "--num_generations N": "completions per prompt",
+    "--max_completion_length N": "the maximum completion length in tokens",
     "--use_vllm": "sample with vLLM",
 }
 _AGENTS = {
     "--tools FILE.py:NAME …": "functions or MCP servers that the model may call",
-    "--environment FILE.py:NAME": "a class with `reset`; with --max_steps, it needs no data set",
+    "--environment FILE.py:NAME": "an environment class; with --max_steps, no dataset is needed",
 }
-_HARNESS = {"--harness FILE.py:NAME": "a function that runs an agent program of your own"}
+_HARNESS = {"--harness FILE.py:NAME": "a function that runs your own agent program"}
 _REINFORCING = {
     **_REWARDS,
     "--solution_column NAME": "the column of answers, if it is not `solution`",
     **_SAMPLING,
-    "--log_completions": "print and keep completions, for `umbel report`",
+    "--log_completions": "print completions, and save them for `umbel report`",
     **_AGENTS,
     **_HARNESS,
 }
-_TEACHER = {"--teacher_model_name_or_path MODEL": "the model to learn from"}
+_TEACHER = {"--teacher_model_name_or_path MODEL": "the teacher model"}
 _COMPLETION = {"--completion_column NAME": "the column of completions, if it is not `completion`"}
-_BETA = {"--beta BETA": "how tightly to hold to the reference model"}
+_BETA = {"--beta BETA": "the strength of the regularization toward the reference model"}
 _SOURCES = {
     "--model_name_or_path MODEL": "the name or folder of the model to train",
-    "--dataset_name DATA": "a JSONL, JSON, CSV, TSV or Parquet file, or a data set on the hub",
+    "--dataset_name DATA": "a JSONL, JSON, CSV, TSV or Parquet file, or a dataset on the Hub",
     "--output_dir FOLDER": "where the model, checkpoints and logs go",
     "--config FILE": "a YAML file of options; flags override it",
 }
@@ -48,43 +48,43 @@ _COMMON = {
     "--prompt_column NAME": "the column of prompts, if it is not `prompt`",
     "--image_column NAME": "the column of images or their paths, if it is not `image`",
     "--as_chat": "put string prompts in the model's chat template",
-    "--system_prompt TEXT": "the same, after this system message",
-    "--eval_dataset_name DATA": "rows to evaluate on",
+    "--system_prompt TEXT": "like --as_chat, with this system message first",
+    "--eval_dataset_name DATA": "a file or dataset to evaluate on",
     "--use_peft": "train a LoRA adapter",
     "--learning_rate RATE": "the optimizer's initial learning rate",
-    "--per_device_train_batch_size N": "rows or completions in a batch",
+    "--per_device_train_batch_size N": "rows or completions per batch on each device",
     "--max_steps N": "stop after this many steps",
-    "--save_steps N": "save a checkpoint this often",
-    "--resume_from_checkpoint FOLDER": "a checkpoint, or `true` for the last whole one",
+    "--save_steps N": "save a checkpoint every N steps",
+    "--resume_from_checkpoint FOLDER": "a checkpoint, or `true` for the last complete one",
 }
 COMMANDS = {
     "sft": Command(
         "SFT",
-        "imitate texts, completions or an assistant's turns",
+        "supervised fine-tuning on texts, completions or conversations",
         {
             **_COMPLETION,
             "--messages_column NAME": "the column of conversations, if it is not `messages`",
             "--dataset_text_field NAME": "the column of plain texts, if it is not `text`",
-            "--assistant_only_loss": "train on the assistant's turns alone",
+            "--assistant_only_loss": "compute the loss only on assistant turns",
             "--chat_template_path FILE": "a Jinja template, or a tokenizer to take one from",
-            "--max_length N": "the most tokens in a row",
-            "--packing": "fill each entry of a batch with rows, up to that length",
+            "--max_length N": "the maximum sequence length in tokens",
+            "--packing": "fill each batch entry with several rows, up to --max_length",
         },
     ),
     "dpo": Command(
         "DPO",
-        "prefer the chosen completion of each pair to the rejected one",
+        "direct preference optimization on pairs of chosen and rejected completions",
         {
-            "--chosen_column NAME": "the column of better completions, if it is not `chosen`",
-            "--rejected_column NAME": "the column of worse ones, if it is not `rejected`",
+            "--chosen_column NAME": "the column of preferred completions, if it is not `chosen`",
+            "--rejected_column NAME": "the column of rejected completions, if it is not `rejected`",
             **_BETA,
-            "--loss_type NAME …": "sigmoid, ipo and others; several are added up",
-            "--precompute_ref_log_probs": "score all pairs under the reference at the start, and free it",
+            "--loss_type NAME …": "sigmoid, ipo or another loss; several losses are summed",
+            "--precompute_ref_log_probs": "score all pairs with the reference model first, then free it",
         },
     ),
     "kto": Command(
         "KTO",
-        "learn from completions that are labelled good or bad",
+        "learn from completions that are labeled good or bad",
         {
             **_COMPLETION,
             "--label_column NAME": "the column of labels, if it is not `label`",
@@ -93,20 +93,20 @@ COMMANDS = {
             **_HARNESS,
         },
     ),
-    "grpo": Command("GRPO", "reinforce the completions that earn more reward than their group", _REINFORCING),
-    "rloo": Command("RLOO", "reinforce each completion by its lead over the others of its prompt", _REINFORCING),
+    "grpo": Command("GRPO", "policy optimization with advantages relative to each prompt's group", _REINFORCING),
+    "rloo": Command("RLOO", "REINFORCE with a leave-one-out baseline", _REINFORCING),
     "distillation": Command(
         "Distillation",
         "match a teacher's next-token distribution on the student's own completions",
         {
             **_TEACHER,
-            "--beta BETA": "0 is the forward KL, 1 the reverse KL, and between them Jensen-Shannon",
-            "--max_completion_length N": "the most tokens in a completion",
+            "--beta BETA": "0 for forward KL, 1 for reverse KL, and in between for Jensen-Shannon",
+            "--max_completion_length N": "the maximum completion length in tokens",
             **_AGENTS,
         },
     ),
     "minillm": Command(
-        "MiniLLM", "distil a teacher by policy gradient on the reverse KL", _TEACHER | _SAMPLING | _AGENTS | _HARNESS
+        "MiniLLM", "distill a teacher by policy gradient on the reverse KL", _TEACHER | _SAMPLING | _AGENTS | _HARNESS
     ),
 }
 

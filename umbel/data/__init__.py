@@ -1,4 +1,4 @@
-"""From users' files to rows, and from rows to token ids."""
+"""Reading users' data files into rows, and encoding rows as token ids."""
 
 from umbel.data.columns import Columns, Row
 from umbel.data.files import SUFFIXES, read_rows

@@ -1,4 +1,4 @@
-"""The values in a row's cells, as the same Python objects whichever library or file format stored them."""
+"""Normalizing a row's cells to the same Python objects, whichever library or file format stored them."""
 
 import ast
 import json
@@ -10,14 +10,14 @@ from typing import Any
 import numpy as np
 
 MAX_DEPTH = 100
-MAX_SIZE = 2**27  # characters, which is about 30 million tokens
+MAX_SIZE = 2**27  # characters, or about 30 million tokens
 _SIZE_OF_A_VALUE = 16
 _SCALARS = {int, float, bool, type(None)}
 _CONTAINER = re.compile(r"\s*[\[{]")
 
 
 def size_fault(row: Any) -> str | None:
-    """Return how a row exceeds the limits, in words that follow its name, or None if it does not."""
+    """Return a phrase such as "is nested over 100 levels deep" if the row exceeds a size limit, or else None."""
     level, size = [row], 0
     for _ in range(MAX_DEPTH + 1):
         inner: list[Any] = []
@@ -40,12 +40,12 @@ def size_fault(row: Any) -> str | None:
 
 
 def is_missing(cell: Any) -> bool:
-    """Arrow fills a gap with None, and pandas with NaN."""
+    """Return whether the cell is None or NaN, which Arrow and pandas use for missing values."""
     return cell is None or (isinstance(cell, float) and cell != cell)
 
 
 def is_blank(cell: Any) -> bool:
-    """A table fills a gap with an empty string."""
+    """Return whether the cell is missing, an empty list, or an empty string as in a CSV file."""
     return is_missing(cell) or (isinstance(cell, str | list) and not cell)
 
 
@@ -61,7 +61,7 @@ def without_nulls(value: Any) -> Any:
 
 
 def structured(cell: Any) -> Any:
-    """Return the list or dict in a cell. A table holds it as JSON, or as the Python literal that pandas writes."""
+    """Return the list or dict in a cell, which a table stores as JSON or as the Python literal that pandas writes."""
     if not isinstance(cell, str):
         return without_nulls(cell)
     for parse in (json.loads, ast.literal_eval) if _CONTAINER.match(cell) else ():

@@ -1,4 +1,4 @@
-"""Between text and ids, such that only a chat template can write a control token, and in bounded memory."""
+"""Converting between text and token ids in bounded memory, so that only the chat template can emit control tokens."""
 
 import re
 import secrets
@@ -6,19 +6,20 @@ from bisect import bisect_left
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
-# Where escaped text is encoded in two pieces. Letters and digits pass through `tojson`, `trim` and `repr` unchanged.
+# A marker at which escaped text is split before encoding. It has only letters and digits, which pass through `tojson`,
+# `trim` and `repr` unchanged.
 BREAK = "b" + secrets.token_hex(12)
 _SURROGATE = re.compile("[\ud800-\udfff]")
-# A tokenizer takes hundreds of bytes for each character, so a long text is encoded in chunks of about this many.
+# A tokenizer needs hundreds of bytes per character, so long texts are encoded in chunks of about this length.
 _CHUNK = 2**15
-# No token spans a space between two words, nor goes on after a line break into a word.
+# Safe chunk boundaries: no token spans the space between two words, or a line break and the word after it.
 _BOUNDARIES = re.compile(r"(?<=\w)(?= \w)"), re.compile(r"(?<=\S\n)(?=\w)"), re.compile(r"(?<=\w)(?=[^\w\s<|])")
 
 
 class ChatText:
-    """Escapes messages before they are rendered, and encodes the rendering.
+    """A tokenizer wrapper that escapes messages before they are rendered, and encodes the rendered text.
 
-    Control tokens are the special tokens, and the other added tokens that `template_text` spells.
+    Control tokens are the special tokens, plus any other added tokens that occur in `template_text`.
     """
 
     def __init__(self, tokenizer: Any, template_text: str) -> None:
@@ -36,7 +37,9 @@ class ChatText:
         self._control, self._longest = self.pattern_for(self.controls), max(map(len, self.controls), default=0)
         word, framed = self._ids("a"), tokenizer("a")["input_ids"]
         self._adds_space = self._ids("\na")[-len(word) :] != word
-        start = next((place for place in range(len(framed)) if framed[place : place + len(word)] == word), 0)
+        start = next(
+            (position for position in range(len(framed)) if framed[position : position + len(word)] == word), 0
+        )
         self.start_ids, self.end_ids = (
             (framed[:start], framed[start + len(word) :]) if word else (framed[:1], framed[1:])
         )
@@ -53,9 +56,9 @@ class ChatText:
         return re.findall(rf"{self._control.pattern}|</?\w+>|\w+|.", text, re.DOTALL)
 
     def escaped(self, value: Any, tokens: re.Pattern[str] | None = None) -> Any:
-        """Return a copy of a message, or of any part of one, in which no text spells one of the `tokens`.
+        """Return a copy of a message, or of a part of one, whose text cannot be encoded as any of `tokens`.
 
-        By default, those are all the control tokens.
+        `tokens` defaults to all control tokens.
         """
         if isinstance(value, str):
             value, pattern = value if value.isascii() else _SURROGATE.sub("\ufffd", value), tokens or self._control
@@ -69,26 +72,26 @@ class ChatText:
         if not isinstance(value, list | tuple):
             return value
         items = [self.escaped(item, tokens) for item in value]
-        for block in items[:-1]:  # a spelling may begin in one block and end in the next
+        for block in items[:-1]:  # a control token's text may span two blocks
             text = block.get("text") if isinstance(block, dict) else None
             if isinstance(text, str) and text.endswith(self._unfinished):
                 block["text"] += BREAK
         return items
 
     def with_start(self, ids: list[int]) -> list[int]:
-        """Put the tokens that the tokenizer adds before a text, such as BOS, unless they are there already."""
+        """Prepend the tokenizer's leading special tokens, such as BOS, unless `ids` already starts with them."""
         return ids if ids[: len(self.start_ids)] == self.start_ids else self.start_ids + ids
 
     def encode(self, text: str, after: int | None, max_tokens: int | None = None) -> list[int]:
-        """Return the ids of a text, or of the part of one that follows the token `after`. No special token is added.
+        """Encode `text` without adding special tokens. If `after` is given, encode it as the text after that token.
 
-        It may stop early, once it has more than `max_tokens`.
+        Encoding may stop early once there are more than `max_tokens` ids.
         """
         chunks = (chunk for piece in text.split(BREAK) for chunk in self._chunks(piece))
         first = next(chunks)
         if after is None:
             ids = self._ids(first)
-        elif after in self._spellings:  # it may swallow white space, or have a space added behind it
+        elif after in self._spellings:  # a control token may strip or add the whitespace after it
             ids = self._ids(self._spellings[after] + first)
             ids = ids[ids.index(after) + 1 :]
         else:
@@ -100,7 +103,7 @@ class ChatText:
         return ids
 
     def known(self, ids: list[int]) -> list[int]:
-        """Without the ids that only a padded embedding has."""
+        """Drop the ids that are outside the tokenizer's vocabulary, which only a padded embedding has."""
         return [token_id for token_id in ids if 0 <= token_id < self._id_limit]
 
     def decode(self, ids: list[int], skip_special_tokens: bool = False) -> str:
@@ -109,26 +112,26 @@ class ChatText:
         )
 
     def faithful_text(self, ids: list[int]) -> str | None:
-        """The text of `ids`, unless ordinary tokens among them spell a control token."""
+        """Decode `ids`, or return None if some ordinary tokens among them spell out a control token."""
         text = self.decode(ids)
         written = [self._spellings[token_id] for token_id in ids if token_id in self._spellings]
         return text if self.controls_in(text) == written else None
 
     def shared_start(self, ids: list[int], text: str) -> tuple[int, str]:
-        """How many of `ids` spell the start of the rendering `text`, and what is left of it."""
+        """Return how many of `ids` decode to a prefix of the rendered `text`, and the rest of that text."""
         plain = text.replace(BREAK, "")
 
         def differs(count: int) -> bool:
-            # A character that is cut between its bytes says nothing yet.
+            # An incomplete multi-byte character is not a mismatch yet.
             return not plain.startswith(self.decode(ids[:count]).rstrip("\ufffd"))
 
         longest = bisect_left(range(len(ids) + 1), True, key=differs) - 1
         within_controls = {at for match in self._control.finditer(text) for at in range(match.start() + 1, match.end())}
         for count in range(longest, 0, -1):
             start = self.decode(ids[:count])
-            cut = _position_with_breaks(text, len(start))
-            if plain.startswith(start) and not start.endswith("\ufffd") and cut not in within_controls:
-                return count, text[cut:]
+            split = _position_with_breaks(text, len(start))
+            if plain.startswith(start) and not start.endswith("\ufffd") and split not in within_controls:
+                return count, text[split:]
         return 0, text
 
     def _chunks(self, text: str) -> Iterator[str]:
@@ -147,11 +150,11 @@ class ChatText:
         text = text if text.isascii() else _SURROGATE.sub("\ufffd", text)
         backend = self._backend
         if backend and not (backend.truncation or backend.padding or backend.encode_special_tokens):
-            return backend.encode_batch_fast([text], add_special_tokens=False)[0].ids  # it computes no offsets
+            return backend.encode_batch_fast([text], add_special_tokens=False)[0].ids  # this skips computing offsets
         return self._tokenizer.encode(text, add_special_tokens=False, split_special_tokens=False, verbose=False)
 
     def _ids_within_text(self, text: str) -> list[int]:
-        """SentencePiece adds a space at the start, so put something there that does not merge with the text."""
+        """Encode text from the middle of a document, without the leading space that SentencePiece would add."""
         for lead in ("\n", "\x00", "0") if self._adds_space else ():
             lead_ids, ids = self._ids(lead), self._ids(lead + text)
             if lead_ids and ids[: len(lead_ids)] == lead_ids:
@@ -160,7 +163,7 @@ class ChatText:
 
 
 def _position_with_breaks(text: str, position: int) -> int:
-    """The place in `text` that has `position` characters before it, breaks aside."""
+    """Convert a position in the text without `BREAK` markers to the same position in `text`."""
     found = text.find(BREAK)
     while 0 <= found < position:
         position += len(BREAK)
@@ -169,7 +172,10 @@ def _position_with_breaks(text: str, position: int) -> int:
 
 
 def _any_of(words: Iterable[str]) -> str:
-    """A pattern for the longest of the words. It branches by letter, since vocabularies reserve thousands of tokens."""
+    """Return a regex that matches the longest of `words`.
+
+    It is a trie, because vocabularies reserve thousands of tokens.
+    """
     rests: dict[str, list[str]] = {}
     for word in words:
         rests.setdefault(word[:1], []).append(word[1:])

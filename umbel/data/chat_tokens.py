@@ -1,4 +1,4 @@
-"""From a conversation to sequences of ids, with a loss mask. Each reply follows the very ids that would prompt it."""
+"""Encoding a conversation as sequences with loss masks, where each reply follows exactly its inference-time prompt."""
 
 import re
 from collections.abc import Iterable, Iterator
@@ -24,11 +24,11 @@ _TAG = re.compile(r"</?think>|/no_think|/think")
 
 @dataclass(frozen=True)
 class _Part:
-    """An exchange, and which of its text is trained on.
+    """An exchange, together with the parts of its text that are trained on.
 
     Attributes:
-        context_start: The character from which its context is, or None if none of it is.
-        reply_ranges: The ranges of the reply's characters that are.
+        context_start: The character offset from which the context is trained on, or None if it gets no loss.
+        reply_ranges: The character ranges of the reply that are trained on.
     """
 
     exchange: Exchange
@@ -37,14 +37,14 @@ class _Part:
 
 
 class ChatTokens:
-    """Tokenises the conversation of one row.
+    """The tokenization of one row's conversation.
 
     Args:
-        max_tokens: What lies beyond so many tokens of a sequence may be left out, since it will be cut off.
+        max_tokens: Tokens beyond this length may be omitted from a sequence, because they will be truncated anyway.
 
     Attributes:
-        is_incomplete: Whether the template has left out some of the row's text, or its tools.
-        first_reply: Where the first reply that is trained on begins in its sequence.
+        is_incomplete: Whether the chat template dropped some of the row's text, or its tools.
+        first_reply: The position in its sequence of the first reply that is trained on.
     """
 
     def __init__(
@@ -65,7 +65,7 @@ class ChatTokens:
         return ids, images
 
     def length(self) -> int:
-        """Return about as many tokens as the last sequence of a row without images has."""
+        """Return the approximate token count of the last sequence of a row without images."""
         return len(self._encode(self._conversation(self._example.messages).last_text(), None))
 
     def sequences(self, completion: list[Message], trains_prompt: bool) -> list[Sequence]:
@@ -84,7 +84,7 @@ class ChatTokens:
             while chain:
                 more, chain = self._tokenized(chain, messages)
                 sequences += more
-                if self._is_past_limit(len(more[0].prompt)):  # and so are all later turns
+                if self._is_past_limit(len(more[0].prompt)):  # all later turns are past the limit too
                     return sequences
         return sequences
 
@@ -116,12 +116,12 @@ class ChatTokens:
             yield parts
 
     def _continuing(self, part: _Part, prompt: list[Message], message: Message) -> _Part:
-        """Move the start of a reply, which the prompt already holds, out of the reply."""
+        """Move the beginning of a reply into the context, for a prompt that ends with a prefilled reply."""
         context, reply = self._conversation(prompt).opening(), part.exchange.reply
         whole, ending = part.exchange.context + reply, context[len(context.rstrip()) :]
         if whole.startswith(context.rstrip()):
             rest = whole[len(context.rstrip()) :].removeprefix(ending)
-        else:  # the template opens a reply in another way if it is to be continued, so look for the whole of its text
+        else:  # the template renders a prefilled reply differently, so search for the reply's full text
             begun, text = (self._template.escaped_text("".join(texts(each))) for each in (prompt[-1], message))
             rest = "".join(reply.rpartition(text.strip())[1:]).removeprefix(begun.strip()).removeprefix(ending)
             rest = rest if text.strip() in reply else ""
@@ -137,10 +137,10 @@ class ChatTokens:
         )
 
     def _tokenized(self, chain: list[_Part], messages: list[Message]) -> tuple[list[Sequence], list[_Part]]:
-        """Return the sequences of the chain's first parts, and the rest as a chain of its own.
+        """Tokenize as many parts of the chain as possible, and return their sequences and the remaining chain.
 
-        A prompt and its reply are tokenised apart, as at inference. Later prompts hold both as one text, in which a
-        token may span the two. The chain ends where that happens.
+        A prompt and its reply are tokenized separately, as at inference. Later prompts contain both as one text, in
+        which a token may span their boundary. The chain is split wherever that happens.
         """
         encoded: list[tuple[list[int], list[int]]] = []
         flat: list[int] = []
@@ -183,8 +183,8 @@ class ChatTokens:
             ids += context
             if part.reply_ranges and self.first_reply is None:
                 self.first_reply = len(ids)
-            for places in part.reply_ranges:
-                low, high = (self._tokens_before(part.exchange.reply, place, reply, ids[-1]) for place in places)
+            for bounds in part.reply_ranges:
+                low, high = (self._tokens_before(part.exchange.reply, position, reply, ids[-1]) for position in bounds)
                 ranges.append((len(ids) + low, len(ids) + high))
             ids += reply
         self._require_images(messages, images, len(ids))
@@ -193,11 +193,11 @@ class ChatTokens:
             mask[start:stop] = True
         return as_sequences(np.array(ids, dtype=np.int32), mask, images)
 
-    def _tokens_before(self, text: str, place: int, ids: list[int], after: int | None) -> int:
-        """Return how many of the text's `ids` lie wholly before this place in it."""
-        if not 0 < place < len(text):
-            return len(ids) if place > 0 else 0
-        return common_length(self._encode(text[:place], after), ids)
+    def _tokens_before(self, text: str, position: int, ids: list[int], after: int | None) -> int:
+        """Return how many of the text's `ids` end at or before the character offset `position`."""
+        if not 0 < position < len(text):
+            return len(ids) if position > 0 else 0
+        return common_length(self._encode(text[:position], after), ids)
 
     def _conversation(self, messages: list[Message]) -> Conversation:
         example = self._example
@@ -217,23 +217,27 @@ class ChatTokens:
             raise ValueError(f"Row {self._example.index} has {count} images, but the chat template shows {shown}.")
 
     def _check_rendered(self, messages: list[Message], text: str, is_reply: bool = False) -> None:
-        """Look for the first words of each text. Templates are meant to drop the reasoning of earlier turns."""
-        place, text = 0, text.replace(BREAK, "")
+        """Set `is_incomplete` if the first words of any message are missing from the rendered `text`.
+
+        The reasoning of earlier turns is not checked, because templates are meant to drop it.
+        """
+        position, text = 0, text.replace(BREAK, "")
         for message in messages:
             parts = [*texts(message), message.get("reasoning_content", "") if is_reply else ""]
             for part in parts:
                 sections = _TAG.split(part)
                 for section in sections if is_reply or message["role"] != "assistant" else sections[-1:]:
                     if words := _WORDS.search(section):
-                        found = text.find(words[0], place)
+                        found = text.find(words[0], position)
                         self.is_incomplete |= found < 0 and words[0] not in text
-                        place = max(found, place)
+                        position = max(found, position)
 
 
 def as_sequences(ids: NDArray[np.int32], mask: NDArray[np.bool_], images: Images = ()) -> list[Sequence]:
-    """All before the first target is the prompt. Images can stand only there, so each later one begins a sequence.
+    """Split token ids into sequences whose prompt is everything before their first target.
 
-    The sequences share one array. If there is no target, the only one has an empty completion.
+    Images are allowed only in a prompt, so each later image starts a new sequence. The sequences share one array. If
+    there is no target, the result is a single sequence with an empty completion.
     """
     targets, sequences = np.flatnonzero(mask[1:]) + 1, []
     for count, (low, high) in enumerate(pairwise([0, *(span.start for span in images), len(ids)])):

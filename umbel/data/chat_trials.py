@@ -1,4 +1,4 @@
-"""Made-up messages. Where their texts land in a rendering shows how a chat template works."""
+"""Synthetic messages for probing a chat template. The positions of their texts in the output reveal its format."""
 
 import secrets
 from collections.abc import Callable
@@ -9,7 +9,7 @@ from umbel.transcript import Message
 
 Trial = Callable[..., str]
 
-# No real message holds these.
+# Random markers that no real message contains.
 QUESTION, ANSWER, THOUGHT, ARGUMENT, RESULT, DESCRIPTION = (f"t{secrets.token_hex(8)}" for _ in range(6))
 TOOL_NAME = "look_up"
 TOOLS = [
@@ -42,7 +42,7 @@ RETURNING: Message = {"role": "tool", "name": TOOL_NAME, "content": RESULT}
 
 
 def trial_of(render: Callable[..., str]) -> Trial:
-    """A `render` that gives an empty text for messages that the template refuses."""
+    """Wrap `render` so that it returns an empty string for messages that the template rejects."""
 
     def trial(messages: list[Message], **more: Any) -> str:
         for tools in ({}, {"tools": TOOLS}):  # some templates refuse to render without tools
@@ -54,6 +54,6 @@ def trial_of(render: Callable[..., str]) -> Trial:
 
 
 def text_after(text: str, mark: str) -> str:
-    """What follows the last `mark`, and nothing if there is none."""
+    """Return the text after the last occurrence of `mark`, or an empty string if there is none."""
     _, found, rest = text.rpartition(mark)
     return rest if found else ""

@@ -1,4 +1,4 @@
-"""Giving a row's columns the names by which trainers and reward functions look for them."""
+"""Renaming a row's columns to the names that trainers and reward functions expect."""
 
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, replace
@@ -15,13 +15,15 @@ _TRAINERS_COLUMNS = ("prompt", "completion", "label", "chosen", "rejected", "sol
 
 @dataclass(frozen=True)
 class Columns:
-    """Names are matched whatever their case and the spaces around them. Other columns lose only those spaces.
+    """The rules for renaming a dataset's columns.
+
+    Known names are matched regardless of case and surrounding spaces. Other names are only stripped of those spaces.
 
     Attributes:
-        sources: For a column that we need, its name in the data, as in `{"prompt": "question"}`. A dotted path
-            leads into a nested column, as in "reward_model.ground_truth" or "answers.0".
-        expected: Names to match beyond the trainers' own.
-        finds_images: Whether a column such as "Image" is taken for `image`, if it holds images.
+        sources: A mapping from each standard name to its column in the data, as in `{"prompt": "question"}`. A dotted
+            path selects a nested value, as in "reward_model.ground_truth" or "answers.0".
+        expected: Further names to match, in addition to those that the trainers read.
+        finds_images: Whether a column such as "Image" is renamed to `image` if it holds images.
     """
 
     sources: Mapping[str, str] = field(default_factory=dict)
@@ -29,7 +31,7 @@ class Columns:
     finds_images: bool = True
 
     def without_image(self) -> "Columns":
-        """For rows whose images have their name already. Text rows need no such column."""
+        """Return a copy without the `image` source, for rows whose image column is already renamed or absent."""
         return replace(self, sources={name: source for name, source in self.sources.items() if name != "image"})
 
     def knows(self, name: str) -> bool:
@@ -41,7 +43,10 @@ class Columns:
         return {loose(name): name for name in (*_TRAINERS_COLUMNS, *self.expected, *self.sources.values(), *roots)}
 
     def rename(self, row: Mapping[str, Any], place: str | None = None) -> Row:
-        """An error begins with `place`, such as "line 3". A dict that needs no renaming is returned itself."""
+        """Return the row with its columns renamed, or the same dict if nothing changes.
+
+        Error messages start with `place`, such as "line 3".
+        """
         try:
             if (plan := self._plans.get(written := tuple(row))) is None:
                 plan = self._plans[written] = self._plan(written)
@@ -63,7 +68,7 @@ class Columns:
         return {}
 
     def _plan(self, written: tuple[str, ...]) -> list[tuple[str, str, list[str]]]:
-        """Return each new name, with the column and the path within it that its value comes from."""
+        """Return each new column name, with the source column and the path to the value inside that column."""
         tidy: dict[str, str] = {}
         for key in written:
             if (name := self._known.get(loose(key), key.strip())) in tidy:

@@ -1,4 +1,7 @@
-"""The one encoder of rows. It turns an `Example` into the ids of a prompt, or into samples with a loss mask."""
+"""The encoder that all trainers share.
+
+It turns an `Example` into a tokenized prompt, or into samples with loss masks.
+"""
 
 import copy
 import warnings
@@ -23,23 +26,23 @@ from umbel.types import Completion, Images, Prompt, Sample, Sequence
 
 LABEL = "label"
 
-# No tokenizer makes more tokens than a text has bytes, and few chat templates add more than this.
+# A text has at most one token per byte, and few chat templates add more than this many tokens.
 _TEMPLATE_TOKENS = 512
 _KNOWN_ROLES = ("system", "developer", "user", "assistant", "tool", "ipython")
 
 
 @dataclass
 class Encoder:
-    """Tokenises rows for any trainer, and refuses those that cannot be trained on with an error that names the row.
+    """A tokenizer of rows for any trainer. A row that cannot be trained on raises an error that names the row.
 
     Attributes:
-        room: The most tokens that a prompt may have and still leave its completion space in the context.
-        max_length: A longer prompt keeps only its last tokens.
-        max_tokens: What lies beyond so many tokens of a sample need not be tokenised, since it will be cut off.
-        keep_columns: Whether a row's other columns travel with its prompt.
-        cut: How many prompts `max_length` has shortened.
-        processor: Of a model that reads images.
-        vision: Set if rows may have images.
+        room: The maximum prompt length that still leaves space for the completion in the model's context.
+        max_length: The length to which longer prompts are truncated, keeping their last tokens.
+        max_tokens: Tokens of a sample beyond this length need not be produced, because they will be truncated anyway.
+        keep_columns: Whether a row's other columns are attached to its prompt.
+        cut: The number of prompts that `max_length` has truncated.
+        processor: The processor of a vision-language model.
+        vision: The model's image support, which is set if rows may have images.
     """
 
     tokenizer: PreTrainedTokenizerBase
@@ -58,7 +61,7 @@ class Encoder:
 
     @property
     def template(self) -> ChatTemplate:
-        """The tokenizer's template and the options may change between runs, so this follows them."""
+        """The chat template, cached by its source and options because both may change between runs."""
         sources = [str(getattr(each, "chat_template", None)) for each in (self.tokenizer, self.processor)]
         if (key := f"{hash(tuple(sources))} {self.template_options}") not in self.templates:
             options = dict(self.template_options)
@@ -66,10 +69,10 @@ class Encoder:
         return self.templates[key]
 
     def read(self, row: Any, index: int, is_stored: bool = True) -> Example:
-        """Read a row, and check all that needs no tokenising. Images are checked by their headers alone.
+        """Read a row and run every check that needs no tokenization. Only the headers of images are checked.
 
         Args:
-            is_stored: False for an episode's messages, in which `<image>` marks nothing.
+            is_stored: Whether the row comes from a dataset. In an episode's messages, `<image>` is not a placeholder.
         """
         example = self.reader.read(row, index)
         has_images = bool(column_images(example.columns) or image_blocks(example.messages))
@@ -86,8 +89,8 @@ class Encoder:
             and any(IMAGE_MARK in text for each in example.messages if each["role"] == "user" for text in texts(each))
         ):
             raise ValueError(
-                f"Row {index} marks the place of an image by {IMAGE_MARK}, but has no 'image'. Add that column, name "
-                "it by `--image_column`, or remove the mark."
+                f"Row {index} contains the placeholder {IMAGE_MARK}, but has no 'image'. Add that column, name it "
+                "with `--image_column`, or remove the placeholder."
             )
         if "tools" in example.options:
             example.options["tools"] = self.template.prepared_tools(example.options["tools"])
@@ -105,25 +108,25 @@ class Encoder:
         return example
 
     def check(self, rows: Iterable[Any]) -> None:
-        """Find bad rows before training starts. Only the first of each kind is tokenised, and any long prompt."""
+        """Raise on bad rows before training starts. Only long prompts and the first row of each kind are tokenized."""
         kinds = set()
         for index, row in enumerate(rows):
             example = self.read(row, index)
             kind = example.layout, *example.options, frozenset(key for each in example.messages for key in each)
             if example.completions or example.tokens:
                 if kind not in kinds:
-                    copy.copy(self).samples(example)  # a copy, whose count of cut prompts is discarded
-            elif kind not in kinds or (self.room is not None and _most_tokens(example) > self.room):
+                    copy.copy(self).samples(example)  # the copy keeps these prompts out of the truncation count
+            elif kind not in kinds or (self.room is not None and _token_upper_bound(example) > self.room):
                 length = len(self.prompt_ids(example, None)[0])
                 self._require_room(min(length, self.max_length or length), index)
             kinds.add(kind)
 
     def encode(self, row: Any, index: int) -> Prompt:
-        """Return a row's prompt for sampling. Its `row` holds the prompt in normal form, with decoded images."""
+        """Return a row's prompt for sampling. `Prompt.row` holds the normalized prompt, with decoded images."""
         return self.prompt_sample(self.read(row, index)).prompt
 
     def prompt_sample(self, example: Example) -> Sample:
-        """Return the same as a sample without a completion, whose `extras` say if the template left something out."""
+        """Return the prompt as a sample without a completion, whose `extras` say if the template dropped text."""
         index, spans = example.index, self.image_spans(example.index)
         ids, images, is_incomplete = self.prompt_ids(example, spans)
         ids, images = self._within_limit(ids, images, index)
@@ -136,25 +139,25 @@ class Encoder:
         return ImageSpans(self.template, self.vision, self.max_image_pixels, index)
 
     def prompt_ids(self, example: Example, spans: ImageSpans | None) -> tuple[list[int], Images, bool]:
-        """Return the ids that lead into the assistant's turn, or on within it. They may stop once past `room`.
+        """Return the prompt's token ids, its images, and whether the template dropped any text.
 
-        With them come their images, and whether the template left something out. Without `spans`, each image stays its
-        placeholder.
+        The ids end with the generation prompt, or with a prefilled reply. Encoding may stop once they exceed `room`. If
+        `spans` is None, image placeholders are not expanded.
         """
-        most = None if self.max_length else self.room
+        max_tokens = None if self.max_length else self.room
         if isinstance(example.prompt, str):
-            return self._text_prompt(example, most), (), False
-        chat = ChatTokens(self.template, example, spans, most)
+            return self._text_prompt(example, max_tokens), (), False
+        chat = ChatTokens(self.template, example, spans, max_tokens)
         ids, images = chat.prompt()
         if chat.is_incomplete:
             _warn_of_omission()
         return ids, images, chat.is_incomplete
 
     def samples(self, example: Example) -> list[Sample]:
-        """Return a sample for each completion, with its label in `extras`. No `LengthLimit` has been applied yet."""
+        """Return one sample per completion, with its label in `extras`. The caller applies any `LengthLimit`."""
         index, spans, row = example.index, self.image_spans(example.index), self.columns(example)
         samples = []
-        for place, completion in enumerate(example.completions or [""]):
+        for position, completion in enumerate(example.completions or [""]):
             sequences, extras = self._sequences(example, completion, spans)
             trained = [each for each in sequences if len(each.completion)] or sequences[:1]
             if self.max_length is not None:
@@ -164,13 +167,14 @@ class Encoder:
                     for each, (ids, images) in zip(trained, limited, strict=True)
                 ]
             samples.append(sample := Sample.from_sequences(Prompt((), row, index), trained))
-            sample.extras |= extras | ({LABEL: example.labels[place]} if example.labels else {})
+            sample.extras |= extras | ({LABEL: example.labels[position]} if example.labels else {})
         return samples
 
     def length(self, example: Example) -> int | None:
-        """Return the tokens of an example's one completion with its prompt, if that is quicker than `samples`.
+        """Return the token count of a prompt and its one completion, or None if only `samples` can determine it.
 
-        It is exact for strings. A conversation's may be off by a token or two, and leaves out any further sequences.
+        The count is exact for strings. For a conversation it may be off by a token or two, and covers only one
+        sequence.
         """
         if example.tokens or image_blocks(messages := example.messages):
             return None
@@ -186,12 +190,12 @@ class Encoder:
         return self.samples(self.read(row, index))
 
     def transcript_ids(self, messages: list[Message]) -> list[int]:
-        """Return the ids of a finished conversation, as a reward model reads it."""
+        """Return the token ids of a finished conversation, as input for a reward model."""
         template, messages = self.template, read_messages(listed_messages(messages) or [], 0)
         return template.text.encode(template.render(template.prepared(messages)), None)
 
     def text_ids(self, text: str, max_tokens: int | None = None) -> list[int]:
-        """Return a plain text's ids after the tokenizer's BOS token, unless it begins with one already."""
+        """Return the token ids of a plain text, with the tokenizer's BOS token prepended unless it is already there."""
         encoding = self.template.text
         return encoding.with_start(encoding.encode(text, None, max_tokens))
 
@@ -200,9 +204,9 @@ class Encoder:
     ) -> tuple[list[Sequence], dict[str, Any]]:
         if example.tokens:
             return [each for ids, mask in example.tokens for each in as_sequences(ids, mask)], {}
-        most, trains_prompt = None if self.max_length else self.max_tokens, self.reader.completion_only is False
+        max_tokens, trains_prompt = None if self.max_length else self.max_tokens, self.reader.completion_only is False
         if not isinstance(completion, str):
-            chat = ChatTokens(self.template, example, spans, most)
+            chat = ChatTokens(self.template, example, spans, max_tokens)
             sequences = chat.sequences(completion, trains_prompt)
             if chat.is_incomplete:
                 _warn_of_omission()
@@ -210,12 +214,12 @@ class Encoder:
             return sequences, ({INCOMPLETE: True} if chat.is_incomplete else {}) | (
                 {FIRST_REPLY: chat.first_reply} if is_late else {}
             )
-        ids, start = self._string_ids(example, completion, most)
+        ids, start = self._string_ids(example, completion, max_tokens)
         mask = np.arange(len(ids)) >= (0 if trains_prompt else start)
         return as_sequences(np.array(ids, dtype=np.int32), mask), {FIRST_REPLY: start} if trains_prompt else {}
 
     def _string_ids(self, example: Example, completion: str, max_tokens: int | None) -> tuple[list[int], int]:
-        """Return the ids of the prompt, the completion and the EOS token, and where the completion begins."""
+        """Return the joined ids of the prompt, completion and EOS token, and the completion's start position."""
         if example.prompt:
             prompt = self._text_prompt(example, max_tokens)
             ids = prompt + self.template.text.encode(completion, prompt[-1], max_tokens)
@@ -229,7 +233,7 @@ class Encoder:
     def _text_prompt(self, example: Example, max_tokens: int | None) -> list[int]:
         if not (ids := self.text_ids(str(example.prompt), max_tokens)):
             raise ValueError(
-                f"The prompt of row {example.index} is empty once tokenised. Fill it in or filter the row out."
+                f"The prompt of row {example.index} is empty once tokenized. Fill it in or filter the row out."
             )
         self._refuse_image_token(ids, example.index)
         return ids
@@ -239,7 +243,7 @@ class Encoder:
             raise ValueError(f"Row {index} {fault}")
 
     def columns(self, example: Example) -> dict[str, Any]:
-        """Return the row that travels with a prompt. Its images are not decoded."""
+        """Return the columns to attach to the prompt, without decoding their images."""
         row, prompt = example.columns, example.prompt
         names = row if self.keep_columns else [name for name in IMAGE_COLUMNS if name in row and image_blocks(prompt)]
         given = row.get("prompt")
@@ -251,7 +255,7 @@ class Encoder:
             return ids, images
         if images and images[0].start < len(ids) - kept:
             raise ValueError(
-                f"`max_prompt_length={kept}` would cut the images of row {index}, which need the last "
+                f"`max_prompt_length={kept}` would truncate the images of row {index}, which need the last "
                 f"{len(ids) - images[0].start} tokens. Raise it or remove it, or use smaller images."
             )
         if not self.cut:
@@ -267,12 +271,12 @@ class Encoder:
         if self.room is not None and length > self.room:
             raise ValueError(
                 f"The prompt of row {index} has at least {length} tokens, but the model's context leaves {self.room} "
-                "beside the completion. Lower `max_completion_length`, filter the row out, or set `max_prompt_length` "
-                "to keep only the end of long prompts."
+                "after reserving space for the completion. Lower `max_completion_length`, filter the row out, or set "
+                "`max_prompt_length` to keep only the end of long prompts."
             )
 
 
-def _most_tokens(example: Example) -> int:
+def _token_upper_bound(example: Example) -> int:
     if isinstance(example.prompt, str):
         return len(example.prompt.encode(errors="replace")) + _TEMPLATE_TOKENS
     parts = [*(text for each in example.prompt for text in texts(each)), str(example.options)]

@@ -1,4 +1,4 @@
-"""Dividing a conversation's text into what the model reads and what it writes, exactly as at inference."""
+"""Splitting a rendered conversation into what the model reads and what it generates, exactly as at inference."""
 
 import re
 from collections.abc import Iterator, Mapping, Sequence
@@ -12,18 +12,18 @@ from umbel.data.reader import common_length
 from umbel.data.template import THINKING_TAGS, ChatTemplate, naming_row
 from umbel.transcript import Message
 
-_LONGEST_OPENING = 64  # characters with which a generation prompt may end, and which a finished reply lacks
+_LONGEST_OPENING = 64  # the most characters by which a generation prompt may differ from a finished turn
 _TURNS_IN_A_WINDOW = 4
 
 
 @dataclass(frozen=True)
 class Exchange:
-    """One turn of the assistant's.
+    """One assistant turn, with the text that precedes it.
 
     Attributes:
-        turn: The place of its message. One past the last message stands for whatever follows the last reply.
-        context: What the model reads first. Within a chain, it is only what follows the reply before.
-        reply: What the model writes. It holds a stop token, with any white space that the template puts after that.
+        turn: The index of the assistant's message. An index past the end stands for any text after the last reply.
+        context: The text that the model reads before replying. Within a chain, it starts after the previous reply.
+        reply: The text that the model generates, including its stop token and any whitespace that the template adds.
     """
 
     turn: int
@@ -32,11 +32,11 @@ class Exchange:
 
 
 class Conversation:
-    """Renders the parts of one conversation.
+    """A renderer for the parts of one conversation.
 
     Args:
-        messages: As `ChatTemplate.prepared` returns them.
-        originals: The same messages before that.
+        messages: The messages as `ChatTemplate.prepared` returns them.
+        originals: The same messages before they were prepared.
     """
 
     def __init__(
@@ -49,23 +49,23 @@ class Conversation:
     ) -> None:
         self._template, self._messages, self._originals = template, messages, originals
         self._options, self._index = options, index
-        self._head = next((place + 1 for place, each in enumerate(messages) if each["role"] == "user"), 0)
+        self._head = next((position + 1 for position, each in enumerate(messages) if each["role"] == "user"), 0)
         self._latest: tuple[Sequence[int], Exchange] | None = None
 
     def opening(self) -> str:
-        """Return the prompt for the next reply, or for the rest of a reply that the last message has begun."""
+        """Return the prompt for the next reply, or for continuing the last message if that is a prefilled reply."""
         continues = self._messages[-1]["role"] == "assistant"
         return self._render(self._messages, add_generation_prompt=not continues, continue_final_message=continues)
 
     def can_open(self, turn: int) -> bool:
-        """Whether any prompt leads to this turn. Some templates refuse a conversation without a user's message."""
+        """Return whether a prompt can be rendered for this turn. Some templates require a user message first."""
         try:
             return 0 < self._head <= turn or bool(turn and self._render(self._messages[:turn]))
         except ValueError:
             return False
 
     def chains(self, turns: list[int]) -> Iterator[list[Exchange]]:
-        """Yield the fewest runs of these turns in which each prompt continues the text of the turn before."""
+        """Group `turns` into as few chains as possible. In a chain, each prompt extends the previous turn's text."""
         while turns:
             try:
                 chain = self._chain(turns, abridges=True)
@@ -75,7 +75,7 @@ class Conversation:
             turns = turns[len(chain) :]
 
     def last_text(self) -> str:
-        """Return the last reply after its prompt. It takes one rendering if the template changes neither."""
+        """Return the last reply joined to its prompt, rendering only once if the template rewrites neither."""
         last = self._originals[-1]
         is_plain = last.keys() == {"role", "content"} and not any(
             tags[1] in "".join(texts(last)) for tags in THINKING_TAGS
@@ -85,45 +85,47 @@ class Conversation:
         exchange = self._exchange(range(len(self._messages)))
         return exchange.context + exchange.reply
 
-    def start_of(self, place: int, exchange: Exchange) -> int:
-        """Return where the message at `place` begins in the context of the first exchange of a chain."""
+    def start_of(self, position: int, exchange: Exchange) -> int:
+        """Return the offset at which message `position` begins in the context of a chain's first exchange."""
         messages = self._messages[: exchange.turn]
-        marked = [*messages[:place], _with_text(messages[place], QUESTION), *messages[place + 1 :]]
+        marked = [*messages[:position], _with_text(messages[position], QUESTION), *messages[position + 1 :]]
         text = self._render(marked, add_generation_prompt=exchange.turn < len(self._messages))
         return common_length(exchange.context, text)
 
     def generation_blocks(self, exchange: Exchange) -> list[tuple[int, int]]:
-        """Return the ranges of the reply that the template marks by `{% generation %}`, and that of its stop token."""
-        places = [*range(self._head), *range(max(exchange.turn - 2, self._head), exchange.turn + 1)]
-        places = places if exchange.turn > self._head + 2 and self._is_plain(places) else [*range(exchange.turn + 1)]
-        messages, reply = [self._messages[place] for place in places], exchange.reply
+        """Return the reply's character ranges that are in `{% generation %}` blocks, plus its stop token's range."""
+        positions = [*range(self._head), *range(max(exchange.turn - 2, self._head), exchange.turn + 1)]
+        positions = (
+            positions if exchange.turn > self._head + 2 and self._is_plain(positions) else [*range(exchange.turn + 1)]
+        )
+        messages, reply = [self._messages[position] for position in positions], exchange.reply
         with naming_row(self._index):
             text, blocks = self._render(messages), self._template.generation_blocks(messages, **self._options)
-        # The two differ at their ends if a stop token was added, or the template's last token was left out.
+        # The reply and the rendered text end differently if a stop token was added or a final token was dropped.
         end = _stop_range(reply, self._template.stops)
         found = text.rfind(reply[max(end[0] - _LONGEST_OPENING, 0) : end[0]])
         shift = len(text) - found + max(end[0] - _LONGEST_OPENING, 0) if found >= 0 and end[0] else len(reply)
         return [(max(shift - start, 0), shift - stop) for start, stop in blocks if shift > stop] + [end]
 
-    def _is_plain(self, places: list[int]) -> bool:
+    def _is_plain(self, positions: list[int]) -> bool:
         try:
-            return bool(self._render([self._messages[place] for place in places]))
+            return bool(self._render([self._messages[position] for position in positions]))
         except ValueError:
             return False
 
     def _chain(self, turns: list[int], abridges: bool) -> list[Exchange]:
-        """Return the longest chain from the first of `turns`.
+        """Return the longest chain that starts at the first of `turns`.
 
-        Rendering every prefix takes quadratic time. If it `abridges`, each step renders only the first messages and
-        the latest ones. One whole rendering then checks the result, and the chain is empty if it was wrong.
+        Rendering every prefix takes quadratic time. With `abridges`, each step renders only the first and the most
+        recent messages. One full rendering then verifies the result, and an empty chain is returned if they differ.
         """
-        places = list(range(turns[0] + 1))
-        chain = [after := self._exchange(places)]
+        positions = list(range(turns[0] + 1))
+        chain = [after := self._exchange(positions)]
         for previous, turn in pairwise(turns):
             if abridges and len(chain) % _TURNS_IN_A_WINDOW == 0:
-                after = self._exchange(places := [*range(min(self._head, previous)), previous])
-            before, after = after, self._exchange(places := [*places, *range(previous + 1, turn + 1)])
-            # Some templates end the whole conversation with a further token, which the next turn takes the place of.
+                after = self._exchange(positions := [*range(min(self._head, previous)), previous])
+            before, after = after, self._exchange(positions := [*positions, *range(previous + 1, turn + 1)])
+            # Some templates end a conversation with an extra token, which the next turn replaces.
             stop = _stop_range(before.reply, self._template.stops)[1]
             ends = len(before.reply), len(before.reply) - len(before.reply[stop:].lstrip()), stop
             end = next((end for end in ends if after.context.startswith(before.context + before.reply[:end])), None)
@@ -136,11 +138,11 @@ class Conversation:
             return chain if whole.context + whole.reply == "".join(each.context + each.reply for each in chain) else []
         return chain
 
-    def _exchange(self, places: Sequence[int]) -> Exchange:
-        """Return the last of these messages as a reply to the others."""
-        if self._latest and self._latest[0] == list(places):
+    def _exchange(self, positions: Sequence[int]) -> Exchange:
+        """Return the exchange in which the last message at `positions` is the reply to the other messages."""
+        if self._latest and self._latest[0] == list(positions):
             return self._latest[1]
-        history, turn = [self._messages[place] for place in places[:-1]], places[-1]
+        history, turn = [self._messages[position] for position in positions[:-1]], positions[-1]
         if turn == len(self._messages):
             return Exchange(turn, self._render(history), "")
         message, template = self._messages[turn], self._template
@@ -153,17 +155,18 @@ class Conversation:
             is_opening = (rest := reply[max(ends) :]).strip() and context.endswith(rest)
             reply = reply[: max(ends)] if is_opening else reply
         else:
-            # Under a template that closes no turn, such as GLM's, the model stops by opening the next message.
+            # If the template has no end-of-turn token, as in GLM, the model stops by opening the next message.
             stop = template.call_end if message.get("tool_calls") else template.text_end
             reply += stop if stop in template.stops else template.tokenizer.eos_token or ""
-        self._latest = list(places), Exchange(turn, context, reply)
+        self._latest = list(positions), Exchange(turn, context, reply)
         return self._latest[1]
 
     def _reply_apart(self, history: list[Message], message: Message, turn: int) -> str:
-        """Find the reply when the template writes the prompt differently once it follows.
+        """Extract the reply when the template renders the prompt differently once a reply follows it.
 
-        It may drop earlier reasoning, move the system message, or open a reply with a thought that a finished one
-        lacks. So only what follows the last message of the prompt is compared, one tag or word at a time.
+        A template may drop earlier reasoning, move the system message, or put a thinking block in the generation prompt
+        that a finished reply lacks. So only the text after the prompt's last message is compared, one tag or word at a
+        time.
         """
         history = [*history[:-1], _with_text(history[-1], QUESTION)]
         pieces, stops = self._template.text.pieces, self._template.stops
@@ -182,7 +185,7 @@ class Conversation:
         return "".join(finished[shared:])
 
     def _with_reasoning(self, context: str, reply: str, turn: int) -> str:
-        """Restore reasoning that the template drops from a reply, and close a thought that the prompt opens."""
+        """Restore reasoning that the template drops from a reply, and close a thinking block that the prompt opens."""
         assert self._template.thinking_tags
         (opening, closing), message = self._template.thinking_tags, self._originals[turn]
         ending, text = context[-_LONGEST_OPENING:].rstrip(), "".join(texts(message)).lstrip()
@@ -198,7 +201,7 @@ class Conversation:
         empty = rf"\A\s*({re.escape(opening)})?\s*{re.escape(closing)}"
         if ending.endswith(closing):
             return re.sub(empty, "", reply)
-        # A template that reads reasoning from a key of its own writes an empty thought before one in the content.
+        # A template that reads reasoning from a separate key puts an empty thinking block before an inline one.
         reply = re.sub(rf"{empty}\s*(?={re.escape(opening)})", "", reply)
         if thought in reply and (not is_open or closing in reply):
             return re.sub(rf"\A\s*{re.escape(opening)}\s*", "", reply) if is_open else reply

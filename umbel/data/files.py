@@ -1,4 +1,4 @@
-"""Choosing a reader by a file's suffix, and saying where in the file a fault lies."""
+"""Reading a data file with the reader for its suffix, and reporting the location of any error."""
 
 import json
 from collections.abc import Callable
@@ -18,14 +18,14 @@ _SIGNATURES = {
     b"\xd0\xcf\x11\xe0": "an old Excel workbook. Save it as CSV UTF-8",
     b"\x1f\x8b": "compressed with gzip. Unpack it",
     b"PAR1\x15": "a Parquet file. Give it the suffix .parquet",
-    b"version https://git-lfs": "a pointer of Git LFS, and not the file itself. Run `git lfs pull`",
+    b"version https://git-lfs": "a Git LFS pointer, and not the file itself. Run `git lfs pull`",
 }
 
 
 def read_rows(path: str | Path, columns: Columns | None = None) -> list[Row]:
-    """The rows of a JSONL, JSON, CSV, TSV or Parquet file.
+    """Return the rows of a JSONL, JSON, CSV, TSV or Parquet file.
 
-    Every cell of a CSV or TSV file stays the text it is, except that the paths of images are given in full.
+    Every cell of a CSV or TSV file stays a string. Image paths are made absolute.
     """
     path, columns = Path(path).expanduser(), columns or Columns()
     if not path.is_file():
@@ -33,17 +33,17 @@ def read_rows(path: str | Path, columns: Columns | None = None) -> list[Row]:
     if (suffix := path.suffix.lower()) not in SUFFIXES:
         raise ValueError(f"{path} is not a kind of file that Umbel reads. Save it as one of {', '.join(SUFFIXES)}.")
     text = "" if suffix == ".parquet" else read_text(path)
-    try:  # every error begins with a place, such as "line 3"
+    try:  # every error message starts with a location, such as "line 3"
         if suffix == ".parquet":
-            rows, place_of = pyarrow.parquet.read_table(path).to_pylist(), lambda number: f"row {number + 1}"
+            rows, location_of = pyarrow.parquet.read_table(path).to_pylist(), lambda number: f"row {number + 1}"
         elif suffix in _DELIMITERS:
             placed = list(table_rows(text, _DELIMITERS[suffix], columns))
-            rows, place_of = [row for _, row in placed], lambda number: placed[number][0]
+            rows, location_of = [row for _, row in placed], lambda number: placed[number][0]
         else:
-            rows, place_of = json_rows(text, columns, suffix != ".json")
-        rows = _prepared(rows, place_of, columns, path.absolute().parent, not text or '"image"' in text)
+            rows, location_of = json_rows(text, columns, suffix != ".json")
+        rows = _prepared(rows, location_of, columns, path.absolute().parent, not text or '"image"' in text)
     except pyarrow.ArrowException as error:
-        raise ValueError(f"{path} is not a {path.suffix} file, or is cut short. Save it again. ({error})") from error
+        raise ValueError(f"{path} is not a {path.suffix} file, or is incomplete. Save it again. ({error})") from error
     except ValueError as error:
         raise ValueError(f"{path}, {error}") from error
     if not rows:
@@ -52,9 +52,9 @@ def read_rows(path: str | Path, columns: Columns | None = None) -> list[Row]:
 
 
 def _prepared(
-    rows: list[Row], place_of: Callable[[int], str], columns: Columns, folder: Path, may_have_blocks: bool
+    rows: list[Row], location_of: Callable[[int], str], columns: Columns, folder: Path, may_have_blocks: bool
 ) -> list[Row]:
-    """Rename the columns, and give the paths of images in full."""
+    """Rename the columns, and make image paths absolute."""
     try:
         names = image_columns(rows, columns, [folder]) if rows else {}
     except ValueError as error:
@@ -66,12 +66,12 @@ def _prepared(
             if names or may_have_blocks:
                 rows[number] = with_full_paths(row, names.values(), [folder])
         except ValueError as error:
-            raise ValueError(f"{place_of(number)}: {error}") from error
+            raise ValueError(f"{location_of(number)}: {error}") from error
     return rows
 
 
 def read_text(path: Path) -> str:
-    """Read UTF-8, UTF-16 or UTF-32. Legacy code pages cannot be told apart, so a guess would garble some of them."""
+    """Read a UTF-8, UTF-16 or UTF-32 file. Legacy code pages are rejected, because they cannot be told apart."""
     with path.open("rb") as file:
         head = file.read(32)
     if kind := next((kind for start, kind in _SIGNATURES.items() if head.startswith(start)), None):
@@ -81,6 +81,6 @@ def read_text(path: Path) -> str:
     except UnicodeDecodeError as error:
         line = error.object[: error.start].decode(encoding, "replace").count("\n") + 1
         raise ValueError(
-            f"{path}, line {line}: This is not {encoding.removesuffix('-sig').upper()} text, or is cut short. Save it "
+            f"{path}, line {line}: This is not {encoding.removesuffix('-sig').upper()} text, or is incomplete. Save it "
             "again as UTF-8. Excel calls that 'CSV UTF-8', and `iconv -f cp1252 -t utf-8` converts its Western files."
         ) from error

@@ -1,4 +1,4 @@
-"""The images that a data file names: which columns hold them, and where their paths lead."""
+"""Finding the image columns of a data file, and resolving the image paths in them."""
 
 import json
 import logging
@@ -22,7 +22,7 @@ _STAYS_TEXT = "The model reads no images, so the column %r is passed on as it is
 
 
 def image_columns(rows: Sequence[Mapping[str, Any]], columns: Columns, folders: Collection[Path]) -> dict[str, str]:
-    """For each column that holds images, its name for the trainers. A text data set's own "Image" is not among them."""
+    """Map each column that holds images to its standard name. A text column that is called "Image" is skipped."""
     written = list(dict.fromkeys(chain.from_iterable(rows)))
     source = columns.sources.get("image")
     found = {name: "image" for name in written if source and loose(name) == loose(source)}
@@ -40,10 +40,10 @@ def image_columns(rows: Sequence[Mapping[str, Any]], columns: Columns, folders: 
 
 
 def with_image_names(row: Mapping[str, Any], names: Mapping[str, str]) -> Row:
-    """`names` are those of `image_columns`. Each takes the place of any other column of that name."""
+    """Rename the image columns that `image_columns` found, replacing any other column with the new name."""
     images = {names[name]: cell for name, cell in row.items() if name in names}
     if len(images) < len(row.keys() & names.keys()):
-        raise ValueError(f"Two of the columns {list(names)} have the same name but for case. Rename or remove one.")
+        raise ValueError(f"Two of the columns {list(names)} have names that differ only in case. Rename or remove one.")
     return {
         name: cell for name, cell in row.items() if name not in names and name.strip() not in names.values()
     } | images
@@ -52,7 +52,10 @@ def with_image_names(row: Mapping[str, Any], names: Mapping[str, str]) -> Row:
 def with_full_paths(
     row: Row, names: Collection[str], folders: Collection[Path], prompts: Collection[str] = CHAT_COLUMNS
 ) -> Row:
-    """In the columns `names` and the blocks of `prompts`, which change in place. `folders` are the data files'."""
+    """Return the row with absolute image paths in the columns `names` and in the image blocks of `prompts`.
+
+    The blocks are modified in place. Relative paths are resolved against `folders`, which contain the data files.
+    """
     for block in (block for name in prompts for block in image_blocks(row.get(name, []))):
         block.update({key: _located(block[key], folders) for key in block.keys() & {"image", "path", "url"}})
     return row | {name: _cell(row[name], name, folders) for name in names if name in row}
@@ -81,11 +84,11 @@ def _listed(cell: str) -> list[Any]:
     for text in (cell, cell.replace("'", '"')):  # pandas writes a list as Python does
         with suppress(ValueError, RecursionError):
             return json.loads(text)
-    raise ValueError(f"""{cell!r:.200} is not a JSON list. Write one such as ["pictures/a.png", "pictures/b.png"].""")
+    raise ValueError(f"""{cell!r:.200} is not a JSON list. Write one such as ["images/a.png", "images/b.png"].""")
 
 
 def _located(image: Any, folders: Collection[Path]) -> Any:
-    """What is no path is left for the trainer to read or to refuse."""
+    """Resolve an image's path. Any other value is returned unchanged, for the trainer to read or reject."""
     if isinstance(image, Mapping) and not image.get("bytes") and image.get("path"):
         return {**image, "path": _located(image["path"], folders)}
     if not isinstance(image, str):
@@ -105,7 +108,7 @@ def _full_path(text: str, folders: Collection[Path]) -> str:
     if _CONTROL.search(text):
         remedy = "In JSON, one backslash begins an escape. Write / between folders."
     elif PureWindowsPath(text).drive and os.name != "nt":
-        remedy = f"It is on a drive of Windows. Copy it here, and give its path from {min(folders)}."
+        remedy = f"It is on a Windows drive. Copy it here, and give its path from {min(folders)}."
     elif len(_SUFFIX.findall(text)) > 1:
         remedy = """Write several as a JSON list, such as ["a.png", "b.png"]."""
     raise ValueError(f"The image {text!r:.200} is missing. {remedy}")

@@ -1,4 +1,4 @@
-"""Making room in a rendered conversation's ids for its images."""
+"""Expanding the image placeholders in a tokenized conversation into image tokens."""
 
 import re
 from collections.abc import Callable, Iterator, Sequence
@@ -18,7 +18,7 @@ from umbel.types import Images, ImageSpan, Sample
 
 
 class Pixels(Sequence[NDArray[np.uint8]]):
-    """A span's images as arrays. Once they are released, each access decodes its image again."""
+    """The images of a span as arrays. After `release`, each access decodes its image again."""
 
     def __init__(self, images: list[Image.Image], sources: list[Any], read: Callable[[Any], Image.Image]) -> None:
         self._arrays: list[NDArray[np.uint8]] | None = list(map(np.array, images))
@@ -27,8 +27,8 @@ class Pixels(Sequence[NDArray[np.uint8]]):
     def __len__(self) -> int:
         return len(self._sources)
 
-    def __getitem__(self, place: Any) -> Any:
-        return np.array(self._read(self._sources[place])) if self._arrays is None else self._arrays[place]
+    def __getitem__(self, position: Any) -> Any:
+        return np.array(self._read(self._sources[position])) if self._arrays is None else self._arrays[position]
 
     def tolist(self) -> list[NDArray[np.uint8]]:
         return list(self)
@@ -38,7 +38,7 @@ class Pixels(Sequence[NDArray[np.uint8]]):
 
 
 def released(samples: list[Sample]) -> list[Sample]:
-    """Free the samples' decoded images. An evaluation holds all its samples, and photos would fill the memory."""
+    """Free the samples' decoded images. Evaluation keeps all its samples, so photos would otherwise exhaust memory."""
     for span in (span for sample in samples for tokens in sample.pairs for span in tokens.images):
         if isinstance(span.pixels, Pixels):
             span.pixels.release()
@@ -46,12 +46,12 @@ def released(samples: list[Sample]) -> list[Sample]:
 
 
 class ImageSpans:
-    """Decodes and processes each image of one row or episode once, however many of its sequences show it."""
+    """A cache that decodes and processes each image of a row or episode once, however many sequences contain it."""
 
     def __init__(self, template: ChatTemplate, vision: Vision | None, max_pixels: int, index: int) -> None:
         self._template, self._vision, self._index = template, vision, index
         self._read = partial(read_image, index=index, most_pixels=max_pixels)
-        self._images: dict[int, tuple[Any, Image.Image]] = {}  # the source is kept, so that its id stays its own
+        self._images: dict[int, tuple[Any, Image.Image]] = {}  # holding the source keeps its `id` from being reused
         self._spans: dict[tuple[Any, ...], ImageSpan] = {}
 
     def decoded(self, source: Any) -> Image.Image:
@@ -60,9 +60,10 @@ class ImageSpans:
         return self._images[id(source)][1]
 
     def expanded(self, text: str, ids: list[int], sources: Iterator[Any]) -> tuple[list[int], Images]:
-        """Return the `ids` of `text` with room for its images, which are the next of `sources`, and their spans.
+        """Expand the image placeholders in `ids`, the encoding of `text`, and return the new ids and image spans.
 
-        The processor gets one message at a time, so that a longer conversation shares the spans of a shorter one.
+        The images are the next items of `sources`. The processor gets one message at a time, so that a conversation
+        shares its spans with its own prefixes.
         """
         if self._vision is None or not (mark := self._template.image_mark) or mark not in text:
             return ids, ()
@@ -92,7 +93,7 @@ class ImageSpans:
 
 
 def _find(ids: list[int], part: list[int], start: int, index: int) -> int:
-    for place in range(start, len(ids)):
-        if ids[place] == part[0] and ids[place : place + len(part)] == part:
-            return place
+    for position in range(start, len(ids)):
+        if ids[position] == part[0] and ids[position : position + len(part)] == part:
+            return position
     raise ValueError(f"The processor and the tokenizer disagree on the text around an image of row {index}.")

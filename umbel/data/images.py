@@ -1,4 +1,4 @@
-"""Finding a row's images, and reading them."""
+"""Finding and decoding the images of a row."""
 
 import copy
 import io
@@ -19,7 +19,7 @@ from umbel.transcript import Message
 IMAGE_COLUMNS = ("image", "images")
 CHAT_COLUMNS = ("prompt", "completion", "messages", "conversations", "conversation", "chosen", "rejected")
 MOST_PIXELS = 64_000_000
-IMAGE_MARK = "<image>"  # where LLaVA's, LlamaFactory's and verl's rows put an image
+IMAGE_MARK = "<image>"  # the image placeholder in LLaVA, LlamaFactory and verl datasets
 _WRITTEN_BLOCK = re.compile(r"""["']type["']: ?["'](input_)?image""")
 
 
@@ -34,26 +34,29 @@ def has_images(row: Any) -> bool:
 
 
 def column_images(row: Mapping[str, Any]) -> list[Any]:
-    """A text row among others has None there, or in a table, an empty cell."""
+    """Return the images in the row's image columns, skipping the empty cells of text-only rows."""
     cells = (row.get(name) for name in IMAGE_COLUMNS)
     values = (value for cell in cells for value in (cell if isinstance(cell, list | tuple | np.ndarray) else [cell]))
     return [value for value in values if not is_blank(value)]
 
 
 def blocks(messages: Any) -> Iterator[Any]:
-    """The parts of those messages whose content is a list."""
+    """Yield the content blocks of the messages whose content is a list."""
     for message in messages if isinstance(messages, list) else ():
         if isinstance(message, Mapping) and isinstance(message.get("content"), list):
             yield from (block for block in message["content"] if isinstance(block, Mapping))
 
 
 def as_blocks(messages: list[Any]) -> list[Message]:
-    """A copy as a processor's template takes it. A data set gives each block the others' keys too, as None."""
+    """Return a copy of the messages with their content as blocks, which a processor's chat template expects.
+
+    Keys whose value is None are dropped, because `datasets` adds them to give all blocks the same keys.
+    """
 
     def content(message: Message) -> Any:
         if isinstance(value := message.get("content"), list):
             return [{key: part for key, part in block.items() if part is not None} for block in value]
-        if value == "" and message.get("tool_calls"):  # templates ask whether a call has any text beside it
+        if value == "" and message.get("tool_calls"):  # templates test whether a tool call comes with any text
             return []
         return [{"type": "text", "text": value}] if isinstance(value, str) else value
 
@@ -61,9 +64,10 @@ def as_blocks(messages: list[Any]) -> list[Message]:
 
 
 def with_images(messages: list[Any], images: list[Any], index: int) -> list[Message]:
-    """Return a copy in which each image block holds its image.
+    """Return a copy of the messages in which each image block holds its image.
 
-    They go into the empty blocks, or else where the text says `<image>`, or else before the user's first text.
+    The images fill the empty image blocks. If there are none, they replace the `<image>` placeholders, or else go
+    before the text of the first user message.
     """
     filled = as_blocks(messages)
     for block in image_blocks(filled):
@@ -90,8 +94,8 @@ def _split_at_marks(block: Message) -> Iterator[Message]:
     if block["type"] != "text" or IMAGE_MARK not in block["text"]:
         yield block
         return
-    for place, text in enumerate(block["text"].split(IMAGE_MARK)):
-        yield from [{"type": "image"}] * bool(place) + [{"type": "text", "text": text}] * bool(text)
+    for position, text in enumerate(block["text"].split(IMAGE_MARK)):
+        yield from [{"type": "image"}] * bool(position) + [{"type": "text", "text": text}] * bool(text)
 
 
 def image_blocks(messages: Any) -> list[Message]:
@@ -100,14 +104,14 @@ def image_blocks(messages: Any) -> list[Message]:
 
 @contextmanager
 def opened(value: Any, index: int, most_pixels: int) -> Iterator[Image.Image]:
-    """Only its header has been read. Any fault, also in decoding it meanwhile, is an error that names the row."""
+    """Open an image lazily, reading only its header. Any error, including one in the block, names the row."""
     source: Any = (value.get("bytes") or value.get("path")) if isinstance(value, Mapping) else value
     is_path = isinstance(source, str | os.PathLike)
     name = f"The image {os.fspath(source)!r:.200} of row {index}" if is_path else f"An image of row {index}"
     if not is_path and not isinstance(source, bytes | Image.Image):
         raise TypeError(f"{name} is {value!r:.80}. Give a PIL image, the path of a file, or its bytes.")
     if isinstance(source, str) and source.startswith(("http://", "https://", "data:")):
-        raise ValueError(f"{name} is an address, and Umbel fetches nothing. Save it as a file, and give the path.")
+        raise ValueError(f"{name} is a URL, and Umbel fetches nothing. Save it as a file, and give the path.")
     too_large = f"`max_image_pixels` allows {most_pixels:,}. Scale the image down, or raise that."
     try:
         image = source if isinstance(source, Image.Image) else Image.open(source if is_path else io.BytesIO(source))
@@ -128,10 +132,10 @@ def opened(value: Any, index: int, most_pixels: int) -> Iterator[Image.Image]:
 
 
 def read_image(value: Any, index: int, most_pixels: int) -> Image.Image:
-    """In RGB, as a viewer shows it: upright, and on white where it is transparent."""
+    """Decode an image to RGB as a viewer would show it, with EXIF rotation applied and transparency on white."""
     with opened(value, index, most_pixels) as stored:
         image = ImageOps.exif_transpose(stored)
-        if image.mode.startswith("I") or image.mode == "F":  # a conversion would clip it
+        if image.mode.startswith("I") or image.mode == "F":  # `convert` would clip these modes
             values = np.nan_to_num(np.asarray(image, dtype=np.float64)).clip(0)
             scales = [65535] if "16" in image.mode else [1, 255, 65535] if image.mode == "F" else [255, 65535]
             white = next((scale for scale in scales if values.max() <= scale), values.max())
@@ -143,20 +147,20 @@ def read_image(value: Any, index: int, most_pixels: int) -> Image.Image:
 
 
 def decoded_row(row: Mapping[str, Any], read: Callable[[Any], Image.Image]) -> dict[str, Any]:
-    """Return the row as hooks and reward functions get it. The blocks of its prompt change in place."""
+    """Return the row with decoded images, for hooks and reward functions. The prompt's blocks change in place."""
     for block in image_blocks(row["prompt"]):
         block["image"] = read(block["image"])
 
     def decoded(cell: Any) -> Any:
         if isinstance(cell, list):
             return list(map(decoded, cell))
-        return read(cell) if isinstance(cell, Mapping | bytes) else cell  # a path stays
+        return read(cell) if isinstance(cell, Mapping | bytes) else cell  # a path stays a string
 
     return {name: decoded(cell) if name in IMAGE_COLUMNS else cell for name, cell in row.items()}
 
 
 def undecoded(dataset: Any) -> Any:
-    """A data set decodes its images as a row is read, before their size can be checked or the row be named."""
+    """Turn off a dataset's automatic image decoding, so that sizes can be checked first and errors can name the row."""
     if not isinstance(dataset, datasets.Dataset | datasets.IterableDataset) or not dataset.features:
         return dataset
     if isinstance(dataset, datasets.Dataset) and dataset.format["type"] == "custom":  # its transform expects images
@@ -166,7 +170,7 @@ def undecoded(dataset: Any) -> Any:
             continue
         if isinstance(dataset, datasets.IterableDataset):
             dataset = dataset.cast_column(name, feature)
-        else:  # a cast would write all the images again. A copy shares them.
+        else:  # a cast would rewrite all the images, whereas a copy shares them
             dataset = copy.deepcopy(dataset)
             dataset.info.features = datasets.Features({**dataset.features, name: feature})
     return dataset

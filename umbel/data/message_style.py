@@ -1,4 +1,4 @@
-"""The keys and types in which a chat template wants its messages."""
+"""Adapting messages to the keys and types that a chat template expects."""
 
 import json
 from dataclasses import dataclass, replace
@@ -23,17 +23,17 @@ from umbel.data.chat_trials import (
 
 @dataclass(frozen=True)
 class MessageStyle:
-    """How a template departs from the messages that `TurnFormat.parse` gives.
+    """The ways in which a template's expected input differs from the messages that `TurnFormat.parse` returns.
 
     Attributes:
-        content_type: `str` or `list`, if the template reads content of only that type.
-        thinking_key: Where it reads reasoning. Without one, reasoning goes into the content, between `thinking_tags`,
-            or is left out.
-        call_ids: It pairs results with calls by id.
-        json_arguments: It reads a call's arguments as JSON text.
-        null_content: It renders calls only if their message's content is `None`.
-        misplaces_text: It writes a turn's text after the results of its calls (Gemma 4).
-        text_or_thinking: It refuses a call that has both (gpt-oss).
+        content_type: `str` or `list`, if the template accepts content of only that type.
+        thinking_key: The key from which the template reads reasoning. If it is None, reasoning goes into the content
+            between `thinking_tags`, or is dropped.
+        call_ids: Whether the template matches tool results to calls by id.
+        json_arguments: Whether the template expects a call's arguments as a JSON string.
+        null_content: Whether the template renders tool calls only if their message's content is `None`.
+        misplaces_text: Whether the template writes a turn's text after the results of its calls (Gemma 4).
+        text_or_thinking: Whether the template rejects a tool call that has both text and reasoning (gpt-oss).
     """
 
     content_type: type | None = None
@@ -46,7 +46,7 @@ class MessageStyle:
     text_or_thinking: bool = False
 
     def conversation(self, messages: list[Message]) -> list[Message]:
-        """Each message as the template wants it. A result without an id gets that of the call in the same place."""
+        """Adapt each message to the template. A tool result without an id gets the id of the next unanswered call."""
         given: list[Message] = []
         unanswered: list[str] = []
         for message in messages:
@@ -67,13 +67,13 @@ class MessageStyle:
         if self.content_type is list:
             if isinstance(content, str):
                 given["content"] = [{"type": "text", "text": content}]
-        # Templates that read a user's blocks may still print a tool's as a Python list.
+        # A template that accepts blocks from the user may still print a tool's blocks as a Python list.
         elif _only_text_blocks(content) and (self.content_type is str or given.get("role") == "tool"):
             given["content"] = "".join(block["text"] for block in given["content"])
         return given
 
     def _adapt_turn(self, turn: Message) -> None:
-        # Templates ask whether these keys are there, not whether they hold anything.
+        # Templates test for the presence of these keys, so empty ones must be removed.
         calls, thinking = turn.pop("tool_calls", None), turn.pop("reasoning_content", None)
         turn["content"] = turn.get("content") or ""
         if thinking and self.thinking_key:
@@ -100,7 +100,7 @@ class MessageStyle:
 
 
 def find_style(trial: Trial) -> MessageStyle:
-    """Try the template on made-up messages."""
+    """Infer the template's message style by rendering synthetic messages."""
     style = MessageStyle(content_type=_content_type(trial))
 
     def rendered(style: MessageStyle, *messages: Message) -> str:
@@ -109,11 +109,11 @@ def find_style(trial: Trial) -> MessageStyle:
     for null_content, json_arguments, call_ids in product((False, True), repeat=3):
         tried = replace(style, null_content=null_content, json_arguments=json_arguments, call_ids=call_ids)
         text = rendered(tried, CALLING, RETURNING)
-        if ARGUMENT in text and f"'key': '{ARGUMENT}'" not in text:  # Python's spelling of a dict is not JSON
+        if ARGUMENT in text and f"'key': '{ARGUMENT}'" not in text:  # the `repr` of a dict is not JSON
             style = tried
             break
 
-    # Gemma 4 does not insist on ids, but without them it names every result after the last call.
+    # Gemma 4 does not require ids, but without them it attributes every result to the last call.
     two_calls = [{**CALLING, "tool_calls": [call(), call("other")]}, RETURNING, {**RETURNING, "name": "other"}]
     with_ids = replace(style, call_ids=True)
     if rendered(with_ids, *two_calls).count("other") < rendered(style, *two_calls).count("other"):
@@ -135,7 +135,7 @@ def find_style(trial: Trial) -> MessageStyle:
 
 
 def with_thinking_tags(style: MessageStyle, tags: tuple[str, str], trial: Trial) -> MessageStyle:
-    """Put reasoning into the content if the template then shows it, and adds no empty thought of its own."""
+    """Move reasoning into the content if the template then renders it without adding an empty thinking block."""
     tagged = replace(style, thinking_tags=tags)
     text = trial(tagged.conversation([ASKING, {**ANSWERING, "reasoning_content": THOUGHT}, ASKING]))
     turn = text.partition(QUESTION)[2].partition(ANSWER)[0]
@@ -158,4 +158,4 @@ def _only_text_blocks(content: Any) -> bool:
 
 
 def _call_id(index: int) -> str:
-    return f"call{index:05d}"  # Mistral wants nine letters or digits
+    return f"call{index:05d}"  # Mistral requires nine letters or digits

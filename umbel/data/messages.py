@@ -1,4 +1,4 @@
-"""Reading a conversation from any supported layout into the messages that chat templates take."""
+"""Converting conversations from any supported layout to the messages that chat templates accept."""
 
 import base64
 import json
@@ -10,7 +10,7 @@ from typing import Any
 from umbel.data.cells import structured
 from umbel.transcript import Message
 
-MASKED = "masked"  # the key of a message that gets no loss
+MASKED = "masked"  # the key that marks a message as excluded from the loss
 
 _ROLES = {
     alias: role
@@ -29,7 +29,7 @@ _WRITTEN_MESSAGES = re.compile(r"""\s*\[?\s*\{\s*["']\w+["']\s*:""")
 _WRITTEN_CHAT = re.compile(
     r"""\s*\[\s*\{\s*["'](role|from|content)["']: .*?["'](system|user|human|assistant|gpt)["']""", re.DOTALL
 )
-_SAYING = {"content", "value", "tool_calls"}
+_CONTENT_KEYS = {"content", "value", "tool_calls"}
 _RESULT_TAGS = re.compile(r"\s*</?tool_response>\s*")
 _THOUGHT = re.compile(r"\s*<think>(.*?)</think>", re.DOTALL)
 _CALL_TAGS = re.compile(r"</tool_call>\s*<tool_call>")
@@ -42,7 +42,7 @@ def is_conversation(value: Any) -> bool:
 
 
 def listed_messages(cell: Any) -> list[Any] | None:
-    """Return the messages in a cell, in their own layout, or None if it holds something else."""
+    """Return the messages in a cell without normalizing them, or None if the cell holds something else."""
     if isinstance(cell, str) and not _WRITTEN_MESSAGES.match(cell):
         return None
     value = structured(cell)
@@ -53,34 +53,34 @@ def listed_messages(cell: Any) -> list[Any] | None:
     is_list = isinstance(value, list) and bool(value)
     if not (is_list and all(isinstance(each, dict) and each.keys() & {"role", "from"} for each in value)):
         return None
-    # A string may just as well be a prompt or an answer in JSON, with keys such as "from" and "to".
-    is_known = any(_speaker(each).lower() in _ROLES and each.keys() & _SAYING for each in value)
+    # A string could also be a prompt or an answer in JSON that happens to have keys such as "from" and "to".
+    is_known = any(_raw_role(each).lower() in _ROLES and each.keys() & _CONTENT_KEYS for each in value)
     return value if is_known or not isinstance(cell, str) else None
 
 
 def is_broken_chat(text: str) -> bool:
-    """Whether a string that holds no messages begins as a list of them would."""
+    """Return whether a string starts like a list of messages but cannot be parsed."""
     return bool(_WRITTEN_CHAT.match(text)) and structured(text) is text
 
 
 def read_messages(listed: list[Any], index: int) -> list[Message]:
-    """Normalise the roles, content, reasoning, tool calls and loss flags of what `listed_messages` returned."""
+    """Normalize the roles, content, reasoning, tool calls and loss flags of the result of `listed_messages`."""
     messages: list[Message] = []
     unanswered: list[Message] = []
     for given in listed:
-        speaker = _speaker(given)
+        speaker = _raw_role(given)
         message = _message(given, speaker, index)
         if message["role"] == "developer" and not messages:
             message["role"] = "system"
         if message["role"] == "tool" and unanswered:
             call = unanswered.pop(0)
-            if speaker != "tool":  # these layouts leave it to the order to say which tool answered
+            if speaker != "tool":  # in these layouts, only the order says which tool answered
                 message.setdefault("name", call["function"]["name"])
         unanswered = [*unanswered, *message.get("tool_calls", ())] if message["role"] != "user" else []
         if speaker in ("function_call", "tool_call") and messages and messages[-1]["role"] == "assistant":
             messages[-1] = _merged(messages[-1], message, index)
         elif message["role"] == "tool" and "from" in given and str(message["content"]).startswith("<tool_response>"):
-            # Hermes' data sets hold the tags that a chat template writes.
+            # Hermes datasets include the tags that a chat template would add.
             messages += [message | {"content": part} for part in _RESULT_TAGS.split(message["content"]) if part]
         else:
             messages.append(message)
@@ -88,7 +88,7 @@ def read_messages(listed: list[Any], index: int) -> list[Message]:
 
 
 def read_tools(cell: Any, index: int) -> list[Any] | None:
-    """Return the schemas in a cell. It may also be a reward function's own column, such as a list of names."""
+    """Return the tool schemas in a cell, or None if it holds something else, such as names for a reward function."""
     tools = structured(cell)
     if isinstance(tools, str) and tools.lstrip().startswith(("[", "{")):
         raise ValueError(f"The 'tools' column of row {index} is not valid JSON: {tools!r:.80}. Correct it.")
@@ -131,12 +131,15 @@ def texts(message: Message) -> list[str]:
     return [content] if isinstance(content, str) else [block.get("text") or "" for block in content]
 
 
-def _speaker(message: Message) -> str:
+def _raw_role(message: Message) -> str:
     return str(message.get("role", message.get("from")))
 
 
 def _merged(reply: Message, calling: Message, index: int) -> Message:
-    """Some layouts write one turn as a message for its text, and another for each call."""
+    """Merge a tool call into the preceding reply.
+
+    Some layouts store a turn's text and each call as separate messages.
+    """
     if reply.get(MASKED) != calling.get(MASKED):
         raise ValueError(
             f"Row {index} masks only a part of a turn with tool calls. Give all its messages the same flag."
@@ -174,13 +177,13 @@ def _message(given: Message, speaker: str, index: int) -> Message:
 
 
 def _pop_first(message: Message, *keys: str) -> Any:
-    """Remove all of `keys`, and return the first value that is not empty, or else the first that is there."""
+    """Remove all of `keys`, and return the first non-empty value, or else the first value that was present."""
     values = [message.pop(key) for key in keys if key in message]
     return next(filter(None, values), values[0] if values else None)
 
 
 def _written_calls(content: Any, thought: Any) -> tuple[Any, Any]:
-    """ShareGPT writes a call, or a list of them, as JSON in the message. Reasoning may come before it."""
+    """Return the reasoning and tool calls of a ShareGPT message, which holds JSON after optional reasoning."""
     if not isinstance(content, str):
         return thought, content or [None]
     if found := _THOUGHT.match(content):
@@ -223,7 +226,10 @@ def _block(block: Any, index: int) -> Message:
 
 
 def _call(call: Any, index: int) -> Message:
-    """OpenAI's API writes a call's arguments as JSON text, which most templates would quote once more."""
+    """Normalize a tool call.
+
+    Arguments in a JSON string (as from OpenAI) are parsed, or templates would quote them twice.
+    """
     with suppress(AttributeError, KeyError, TypeError, ValueError):
         function = call.get("function") or call
         arguments = structured(given) if isinstance(given := _arguments(function), str) else given
@@ -242,10 +248,10 @@ def _arguments(function: Message) -> Any:
 
 
 def _in_order_of_calls(messages: list[Message]) -> list[Message]:
-    """Most templates pair results with calls by their order, whereas OpenAI's API pairs them by id."""
-    for place, message in enumerate(messages, start=1):
+    """Sort tool results into the order of their calls. Most templates match them by order, and OpenAI by id."""
+    for position, message in enumerate(messages, start=1):
         ids = [call.get("id") for call in message.get("tool_calls", ())]
-        results = {each.get("tool_call_id"): each for each in messages[place : place + len(ids)]}
+        results = {each.get("tool_call_id"): each for each in messages[position : position + len(ids)]}
         if len(results) == len(ids) > 1 and None not in ids and results.keys() == set(ids):
-            messages[place : place + len(ids)] = [results[each] for each in ids]
+            messages[position : position + len(ids)] = [results[each] for each in ids]
     return messages

@@ -1,4 +1,4 @@
-"""A prompt as logs show it."""
+"""Decoding a prompt for the logs."""
 
 from collections.abc import Callable
 
@@ -10,7 +10,7 @@ _IMAGE = "[image]"
 
 
 def prompt_for_logs(tokenizer: PreTrainedTokenizerBase, prompt: Prompt) -> str:
-    """Without special tokens, and with one mark for each image, however many tokens it takes."""
+    """Decode a prompt without special tokens, and with one `[image]` marker in place of each image's tokens."""
 
     def decode(ids: list[int]) -> str:
         return tokenizer.decode(ids, skip_special_tokens=True)
@@ -23,11 +23,14 @@ def prompt_for_logs(tokenizer: PreTrainedTokenizerBase, prompt: Prompt) -> str:
 
 
 def _marked(span: ImageSpan, decode: Callable[[list[int]], str]) -> str:
-    """The chat template wrote one token for each image: the image token, or as Gemma 3's does, another special one."""
+    """Decode an image span, replacing each image's placeholder token with a marker.
+
+    The placeholder is the image token, or another special token as in Gemma 3.
+    """
     ids, count = span.placeholders.tolist(), len(span.pixels)
     specials = (token for token in dict.fromkeys(ids) if ids.count(token) == count and not decode([token]))
     mark = span.token if ids.count(span.token) == count else next(specials, None)
     if mark is None:
         return _IMAGE * count + decode(ids)
-    places = [place for place, token in enumerate(ids) if token == mark]
-    return _IMAGE.join(decode(ids[a + 1 : b]) for a, b in zip([-1, *places], [*places, len(ids)], strict=True))
+    positions = [position for position, token in enumerate(ids) if token == mark]
+    return _IMAGE.join(decode(ids[a + 1 : b]) for a, b in zip([-1, *positions], [*positions, len(ids)], strict=True))

@@ -1,4 +1,4 @@
-"""The one reader of rows. It turns any supported layout into an `Example`, and needs no tokenizer."""
+"""The row reader that all trainers share. It turns any supported layout into an `Example`, without a tokenizer."""
 
 import os
 import re
@@ -25,12 +25,12 @@ Goal: TypeAlias = Literal["imitation", "pairs", "labels", "prompts"]
 Content: TypeAlias = str | list[Message]
 
 CHAT_COLUMNS = ("messages", "conversations", "conversation")
-# Commands match these names whatever their case.
+# The command line matches these column names regardless of case.
 LAYOUT_COLUMNS = (*CHAT_COLUMNS, "text", "tools", "system", "instruction", "input", "output", "history", "kto_tag")
 _NEEDS = {
     "imitation": "SFT learns from 'text', 'messages', 'prompt' and 'completion', 'instruction' and 'output', or "
     "'input_ids'. Rename columns, or set `dataset_text_field` or `formatting_func`.",
-    "pairs": "Give each row a 'chosen' and a 'rejected' completion. For labelled completions, use `KTOTrainer`.",
+    "pairs": "Give each row a 'chosen' and a 'rejected' completion. For labeled completions, use `KTOTrainer`.",
     "labels": "KTO learns from 'prompt', 'completion' and 'label', from 'chosen' and 'rejected', or from prompts alone "
     "if you pass `reward_funcs`.",
     "prompts": "Rename the column of prompts, for example with `dataset.rename_column('question', 'prompt')`.",
@@ -46,17 +46,17 @@ _SHORTENED = re.compile(r" \[\.\.\. [\d,]+ characters \.\.\.\] ")
 
 @dataclass
 class Example:
-    """A row in normal form. A plain text or a whole conversation is a completion after an empty prompt.
+    """A normalized row. A plain text or a whole conversation is stored as a completion with an empty prompt.
 
     Attributes:
-        layout: The name of the layout that was recognised.
+        layout: The name of the layout that was recognized.
         prompt: A string, or messages in which each image block holds its image.
-        completions: None for a trainer that samples, two for a pair, and otherwise one. They have the prompt's type.
-        labels: Whether each completion is desirable, if the row says so.
-        tokens: The documents of a row that was tokenised beforehand. It has no prompt and no completions.
-        options: The row's own keywords for the chat template, `tools` among them.
-        columns: The row as it was given, for hooks and reward functions.
-        ignored: The names of the columns that hold something and were not read.
+        completions: Empty for a trainer that samples, two for a pair, and otherwise one. Each has the prompt's type.
+        labels: Whether each completion is desirable, if the row has labels.
+        tokens: The documents of a pre-tokenized row, which has no prompt and no completions.
+        options: The row's own keyword arguments for the chat template, including `tools`.
+        columns: The original row, for hooks and reward functions.
+        ignored: The names of the non-empty columns that were not read.
         only_replies: Whether the assistant's messages are the only targets.
     """
 
@@ -76,7 +76,7 @@ class Example:
         return [message for part in (self.prompt, *self.completions) if isinstance(part, list) for message in part]
 
     def sides(self) -> list["Example"]:
-        """Return one labelled example for each completion."""
+        """Return one labeled example for each completion."""
         pairs = zip(self.completions, self.labels, strict=True)
         return [replace(self, completions=[completion], labels=[label]) for completion, label in pairs]
 
@@ -93,7 +93,7 @@ class _Cells:
         return next((name for name in names if name in self.filled), None)
 
     def take(self, *names: str) -> Any:
-        """Return the first of these cells that holds something, or None."""
+        """Return the first non-empty cell among `names` and mark it as read, or return None."""
         if (name := self.find(*names)) is None:
             return None
         self.read.add(name)
@@ -116,7 +116,7 @@ class _Cells:
         )
 
     def completion(self, name: str, prompt: Content | None) -> Content:
-        """A string that only looks like messages stays text, since a model may be meant to write JSON."""
+        """Read a completion. A string that only resembles messages stays text, since the target may be JSON."""
         cell = self.cells.get(name)
         if isinstance(cell, str) and prompt and not (isinstance(prompt, list) and is_broken_chat(cell)):
             listed = listed_messages(cell) if isinstance(prompt, list) else None
@@ -134,10 +134,10 @@ class _Cells:
 
 @dataclass(frozen=True)
 class Reader:
-    """Reads rows for one kind of trainer, and refuses those that it cannot read with an error that names the row.
+    """A reader of rows for one kind of trainer. A row that it cannot read raises an error that names the row.
 
-    A row may fit several layouts, as UltraFeedback's do, so the `goal` decides which columns count. The other
-    attributes are the options of `SFTConfig`.
+    A row may fit several layouts, as in UltraFeedback, so `goal` decides which columns are used. The other attributes
+    mirror the options of `SFTConfig`.
     """
 
     goal: Goal = "prompts"
@@ -147,7 +147,7 @@ class Reader:
     assistant_only: bool = False
 
     def read(self, row: Any, index: int) -> Example:
-        """The images of its columns are not in its messages until `place_images` has put them there."""
+        """Normalize a row. Images in its columns are not moved into its messages until `place_images` is called."""
         if not isinstance(row, Mapping):
             raise TypeError(f"Row {index} is a {type(row).__name__}. Each row must be a dict of its columns.")
         if fault := size_fault(dict(row)):
@@ -170,7 +170,7 @@ class Reader:
         return example
 
     def _plain(self, cells: _Cells, row: Mapping[str, Any]) -> Example | None:
-        """Read token ids or a plain text, unless the row has a prompt or a conversation to learn from."""
+        """Read token ids or a plain text, or return None if the row has a prompt or a conversation to train on."""
         index, name = cells.index, self.text_field
         if self.formatting_func:
             text, cells.read = self.formatting_func(row), set(cells.cells)
@@ -244,7 +244,7 @@ def alpaca_prompt(instruction: Any, more: Any) -> str:
 
 
 def _unwrapped(row: Mapping[str, Any], index: int, goal: Goal) -> tuple[str | None, Mapping[str, Any]]:
-    """Give the usual names to the parts of OpenAI's preference rows, and of the lines of Umbel's completion logs."""
+    """Convert an OpenAI preference row or a line of Umbel's completion logs to the standard column names."""
     if row.get("preferred_output") is not None and isinstance(request := structured(row.get("input")), dict):
         sides = {"chosen": row["preferred_output"], "rejected": row.get("non_preferred_output")}
         return "OpenAI preference pair", {name: row.get(name) for name in ("system", "tools")} | request | sides
@@ -255,14 +255,14 @@ def _unwrapped(row: Mapping[str, Any], index: int, goal: Goal) -> tuple[str | No
     if is_blank(prompt := row.get("given_prompt")) or row.get("images"):
         raise ValueError(
             f"Row {index} is from a completion log that does not hold its whole prompt, because an earlier release "
-            "wrote it or it has images. Build 'messages' from the data set's row and the logged completion."
+            "wrote it or it has images. Build 'messages' from the dataset's row and the logged completion."
         )
     if goal != "prompts" and (
         row["finished"] is False or transcript.get("error") or _SHORTENED.search(str(completion))
     ):
         raise ValueError(
-            f"Row {index} is a logged completion that is incomplete: it was cut short, crashed, or has a text of over "
-            "100,000 characters. Filter out such rows, as by their 'finished' field."
+            f"Row {index} is a logged completion that is incomplete: it was truncated, crashed, or has a text of over "
+            "100,000 characters. Filter out such rows, for example by their 'finished' field."
         )
     own = {"prompt": prompt, "completion": completion, "tools": transcript.get("tools"), "label": row.get("label")}
     own["system"] = row.get("system")
@@ -270,13 +270,13 @@ def _unwrapped(row: Mapping[str, Any], index: int, goal: Goal) -> tuple[str | No
 
 
 def _has_completion(cells: _Cells) -> bool:
-    """An empty completion counts too, unless the row has something else to learn from."""
+    """Return whether the row has a prompt and a completion. An empty completion counts if there is no chat."""
     may_be_empty = cells.find("prompt") and not cells.find(*CHAT_COLUMNS)
     return "prompt" in cells.cells and "completion" in (cells.cells if may_be_empty else cells.filled)
 
 
 def _read_single(cells: _Cells, goal: Goal) -> Example:
-    """Read a prompt, with its completion unless the trainer samples that."""
+    """Read a prompt, and also its completion unless the trainer samples completions."""
     index, wants_reply = cells.index, goal != "prompts"
     if _has_completion(cells) if wants_reply else cells.find("prompt"):
         prompt = cells.content("prompt")
@@ -339,7 +339,7 @@ def _read_pair(cells: _Cells) -> Example:
             len(_LAST_WORD.sub("", chosen[:shared])) if is_text else min(shared, len(chosen) - 1, len(rejected) - 1)
         )
         layout, prompt, chosen, rejected = (
-            "pair that holds its prompt",
+            "pair with an implicit prompt",
             chosen[:shared],
             chosen[shared:],
             rejected[shared:],
@@ -372,7 +372,9 @@ def _read_alpaca(cells: _Cells) -> list[Message]:
         raise ValueError(f"The 'history' of row {cells.index} must be a list of [question, reply] pairs.")
     turns = [text for pair in history for text in pair]
     turns.append(alpaca_prompt(cells.take("instruction"), cells.take("input", "context")))
-    return [{"role": ("user", "assistant")[place % 2], "content": as_text(text)} for place, text in enumerate(turns)]
+    return [
+        {"role": ("user", "assistant")[position % 2], "content": as_text(text)} for position, text in enumerate(turns)
+    ]
 
 
 def _last_text(example: Example) -> str:
@@ -384,7 +386,7 @@ def _as_messages(content: Content, role: str) -> list[Message]:
 
 
 def _add_system_message(example: Example, cells: _Cells) -> None:
-    """A conversation's own system message takes precedence over the column."""
+    """Prepend the `system` column as a message, unless the conversation has its own system message."""
     if example.messages[0]["role"] == "system" or not isinstance(cells.cells.get("system"), str):
         return
     if system := cells.take("system"):
@@ -438,7 +440,7 @@ def _ground_truth(row: Mapping[str, Any]) -> Any:
 
 
 def common_length(first: Any, second: Any) -> int:
-    """Return how many items two sequences begin with in common."""
+    """Return the length of the longest common prefix of two sequences."""
     low, high = 0, min(len(first), len(second))
     while low < high:  # slices compare in C
         middle = (low + high + 1) // 2

@@ -1,4 +1,4 @@
-"""Rows from JSON: an object on each line, a list of objects, or an object around one such list."""
+"""Reading rows from JSON: one object per line, a list of objects, or an object that wraps one such list."""
 
 import json
 import re
@@ -7,15 +7,15 @@ from typing import Any
 
 from umbel.data.columns import Columns, Row
 
-_START = re.compile(r"[^\s\ufeff]")  # files that were joined end to end have a byte-order mark at each seam
+_START = re.compile(r"[^\s\ufeff]")  # concatenated files have a byte-order mark at each join
 # JSON reads the first letter of these LaTeX commands as a control character, unless their backslash is doubled.
 _LATEX = re.compile(
     r"\\(?<!\\\\)(?:(?:boxed|begin|binom|bar|text|textbf|tilde)\{|(?:t?frac|beta|bmod|forall|times|theta|triangle"
     r"|nabla|right|rightarrow|rangle|rho)(?![A-Za-z]))"
 )
 _BACKSLASHES = "Write each backslash twice, as in \\\\frac."
-_SAYING = {"content", "value", "tool_calls"}
-# A list or an object under one of these names is a cell of a row.
+_CONTENT_KEYS = {"content", "value", "tool_calls"}
+# A list or an object under one of these names is a cell of a row, and not a container of rows.
 _NESTED_CELLS = {"input_ids", "preferred_output", "history"}
 
 
@@ -71,4 +71,4 @@ def _list_of_rows(value: Any, columns: Columns, is_lines: bool) -> list[Any] | N
 
 def _is_chat(cell: Any) -> bool:
     first = cell[0] if isinstance(cell, list) and cell else cell
-    return isinstance(first, dict) and bool(first.keys() & {"role", "from"}) and bool(first.keys() & _SAYING)
+    return isinstance(first, dict) and bool(first.keys() & {"role", "from"}) and bool(first.keys() & _CONTENT_KEYS)

@@ -1,4 +1,4 @@
-"""Reading a sampled reply: where its turn ends, and how reward functions and logs are shown it."""
+"""Finding the token that ends a sampled reply, and decoding the reply for reward functions and logs."""
 
 import re
 from collections.abc import Mapping
@@ -21,11 +21,14 @@ _MARK = "zqxj"
 
 
 def end_of_turn_ids(tokenizer: PreTrainedTokenizerBase, template_options: Mapping[str, Any]) -> Ids:
-    """The added token that the chat template puts after a reply, if any. Some put only the next turn's opening."""
+    """Return the added token that the chat template writes after a reply, if there is one.
+
+    For a template without an end-of-turn token, this is the token that opens the next turn.
+    """
     added = {token.content: number for number, token in tokenizer.added_tokens_decoder.items()}
     question, reply = {"role": "user", "content": "a"}, {"role": "assistant", "content": _MARK}
     for messages in ([question, reply], [question, reply, question]):
-        with suppress(TemplateError, TypeError, ValueError):  # it has no template, or one for other kinds of message
+        with suppress(TemplateError, TypeError, ValueError):  # the template is missing, or rejects these messages
             text = tokenizer.apply_chat_template(messages, **{**template_options, "tokenize": False})
             if ending := text.partition(_MARK)[2].lstrip():
                 tokens = [token for token in added if token.strip() and ending.startswith(token)]
@@ -34,9 +37,10 @@ def end_of_turn_ids(tokenizer: PreTrainedTokenizerBase, template_options: Mappin
 
 
 def reply_for_rewards(tokenizer: PreTrainedTokenizerBase, sample: Sample) -> str | list[dict[str, Any]]:
-    """What the policy itself wrote: a string after a string, or after a chat, one whole message of the assistant's.
+    """Return the policy's output as reward functions receive it.
 
-    For an episode, it is all the messages after the prompt.
+    The result is a string for a string prompt, and a list with one complete assistant message for a chat prompt. For an
+    episode, it is all the messages after the prompt.
     """
     if sample.transcript is not None:
         return sample.transcript.messages
@@ -52,7 +56,7 @@ def reply_for_rewards(tokenizer: PreTrainedTokenizerBase, sample: Sample) -> str
 
 
 def reply_for_logs(tokenizer: PreTrainedTokenizerBase, sample: Sample) -> str:
-    """The whole turn, with what an environment wrote marked as such."""
+    """Decode the whole turn, and mark the parts that an environment wrote."""
     text = _opening(tokenizer, sample)
     for is_own, run in groupby(zip(sample.completion.ids, sample.loss_mask, strict=True), key=lambda pair: pair[1]):
         part = tokenizer.decode([token for token, _ in run], skip_special_tokens=True)
@@ -61,7 +65,7 @@ def reply_for_logs(tokenizer: PreTrainedTokenizerBase, sample: Sample) -> str:
 
 
 def _opening(tokenizer: PreTrainedTokenizerBase, sample: Sample) -> str:
-    """What a chat prompt has already written of the reply: a message to go on with, or the template's open tag."""
+    """Return the start of the reply that a chat prompt already contains: a prefill, or the template's open tag."""
     messages: Any = sample.prompt.row.get("prompt")
     if not is_conversation(messages):
         return ""
@@ -69,7 +73,7 @@ def _opening(tokenizer: PreTrainedTokenizerBase, sample: Sample) -> str:
         content = messages[-1].get("content") or ""
         return content if isinstance(content, str) else "".join(part.get("text") or "" for part in content)
     ending = tokenizer.decode(sample.prompt.id_array[-_OPENING_TOKENS:].tolist(), skip_special_tokens=True)
-    # A tag counts only after the last message, which may well speak of one.
+    # Only a tag after the last message counts, because the message itself may mention one.
     texts = [block.get("text") or "" for block in blocks(messages[-1:])] or [str(messages[-1].get("content"))]
     anchor = "".join(texts).strip()[-_ANCHOR_CHARACTERS:]
     _, found, after = ending.partition(anchor) if anchor and ending.count(anchor) == 1 else ("", "", "")

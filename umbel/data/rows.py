@@ -1,4 +1,4 @@
-"""Reading a data set, sized or streamed, in an order that depends on the seed alone."""
+"""Iterating over a dataset or a stream in an order that depends only on the seed."""
 
 import hashlib
 import json
@@ -23,12 +23,12 @@ from umbel.utils.seeds import derive_seed, seeded
 NumberedRow: TypeAlias = tuple[int, Any]
 Digest: TypeAlias = Callable[[Any], int]
 
-PLACE = "place"  # the key of a state that holds the position in the data
+PLACE = "place"  # the key under which a state dict stores the position in the data
 
 _STREAM_SHUFFLE_ROWS = 1000
-_SAMPLED_ROWS = 256  # enough to tell two data sets apart, and quick at any size
+_SAMPLED_ROWS = 256  # enough to tell two datasets apart, and quick at any size
 _CHECKED_ROWS = 4096
-_MOST_DIGESTS = 2**24  # at 8 bytes each, in every checkpoint
+_MAX_DIGESTS = 2**24  # at 8 bytes each, in every checkpoint
 
 
 def is_stream(dataset: Any) -> bool:
@@ -42,13 +42,16 @@ def all_rows(dataset: Any) -> Iterator[Any]:
 
 
 def sampled_rows(dataset: Any) -> list[Any]:
-    """Return evenly spaced rows of a data set that has a length."""
+    """Return evenly spaced rows of a dataset that has a length."""
     dataset = undecoded(dataset)
     return [dataset[index] for index in range(0, len(dataset), len(dataset) // _SAMPLED_ROWS + 1)]
 
 
 def in_brief(value: Any) -> str:
-    """Stand in for what JSON cannot hold. An image from a file is known by its name and size, and stays undecoded."""
+    """Return a short fingerprint of a value that JSON cannot encode.
+
+    An image from a file is identified by its name and size, so it does not have to be decoded.
+    """
     if isinstance(value, Image.Image):
         value = f"{getattr(value, 'filename', '')} {value.size}" if value.format else value.tobytes()
     if isinstance(value, str | bytes | Path):
@@ -67,16 +70,16 @@ def require_rows(available: int, needed: int) -> None:
 
 
 class RowCursor:
-    """Passes over a data set without end.
+    """A resumable cursor that iterates over a dataset for any number of epochs.
 
-    It keeps a digest of each row that it has given in the current pass. If the rows have moved by the time a run
-    resumes, because some were removed, added or reordered, the pass goes on with those that it has not given yet.
+    It keeps a digest of each row that it has returned in the current epoch. If rows were removed, added or reordered
+    before a run resumes, the epoch continues with the rows that have not been returned yet.
 
     Args:
-        seed: Each pass is shuffled by this and its number. None keeps the order.
-        reshuffles: If not, every pass has the order of the first.
-        state: From `state_dict`.
-        recognizes_rows: If not, it keeps no digests, and resumes by position alone.
+        seed: Each epoch is shuffled with this seed and the epoch number. None keeps the original order.
+        reshuffles: If False, every epoch has the order of the first.
+        state: The result of `state_dict`, to resume from.
+        recognizes_rows: If False, the cursor keeps no digests and resumes by position alone.
     """
 
     def __init__(
@@ -96,7 +99,7 @@ class RowCursor:
         self._columns: set[str] = set(state.get("columns", ()))
         self._first_columns = frozenset(self._columns)
         self._earlier_rows = state.get("earlier_rows", 0 if is_stream(dataset) else self.epoch * len(dataset))
-        self._rows = self._rest_of_pass()
+        self._rows = self._rest_of_epoch()
         self._peeked: list[NumberedRow] = []
         self._error: Exception | None = None
 
@@ -106,18 +109,20 @@ class RowCursor:
 
     def state_dict(self) -> dict[str, Any]:
         digests = self._digests[: self._known]
-        digests.flags.writeable = False  # later rows are written beyond this view, so nobody needs to copy it
+        digests.flags.writeable = False  # later digests are written past the end of this view, so it needs no copy
         state = {"cursor": self.position, "digests": digests, "rows": self._length}
         return state | {"columns": sorted(self._columns), "earlier_rows": self._earlier_rows}
 
     @property
     def extra_rows(self) -> int:
-        """How many more rows the passes so far hold than so many passes over today's rows would."""
-        return 0 if is_stream(self._dataset) else self._earlier_rows + self._gone - self.epoch * len(self._dataset)
+        """The number of rows in the epochs so far, minus the number they would have with the current dataset."""
+        return (
+            0 if is_stream(self._dataset) else self._earlier_rows + self._removed_rows - self.epoch * len(self._dataset)
+        )
 
     @cached_property
-    def _gone(self) -> int:
-        """How many of the rows that this pass has given are no longer in the data set."""
+    def _removed_rows(self) -> int:
+        """The number of rows that were returned in this epoch and are no longer in the dataset."""
         if not self.rows_have_moved:
             return 0
         with seeded(0):
@@ -126,29 +131,29 @@ class RowCursor:
 
     @cached_property
     def rows_have_moved(self) -> bool:
-        """Whether a data set with a length no longer begins its pass with the rows that were given."""
+        """Whether the epoch of a sized dataset no longer starts with the rows that were already returned."""
         if is_stream(self._dataset) or not self.offset or self._known != self.offset:
             return False
         if self._length != len(self._dataset):
             return True
         given, order = self._digests[: self._known], self._order()
-        with seeded(0):  # a data set's transform may draw random numbers
-            places = range(0, self.offset, self.offset // _CHECKED_ROWS + 1)
-            if all(self._digest(self._dataset[order[place]]) == given[place] for place in places):
+        with seeded(0):  # a dataset's transform may draw random numbers
+            positions = range(0, self.offset, self.offset // _CHECKED_ROWS + 1)
+            if all(self._digest(self._dataset[order[position]]) == given[position] for position in positions):
                 return False
-            # If rows were only edited where they are, their positions still hold.
+            # If rows were only edited in place, their positions are still valid.
             now = [self._digest(self._dataset[index]) for index in order]
             return not {old for old, new in zip(given.tolist(), now, strict=False) if old != new}.isdisjoint(now)
 
     def take(self, count: int) -> list[NumberedRow]:
-        """The next rows. Too few left at the end of a pass are skipped, so no row comes twice in one batch."""
+        """Return the next `count` rows. An epoch's incomplete last batch is skipped, so no batch repeats a row."""
         rows = self._next(count)
         if len(rows) < count:
             seen = self.offset + len(rows)
-            self._earlier_rows += 0 if is_stream(self._dataset) else len(self._dataset) + self._gone
-            self._gone, self._columns, self._first_columns = 0, set(), frozenset()
+            self._earlier_rows += 0 if is_stream(self._dataset) else len(self._dataset) + self._removed_rows
+            self._removed_rows, self._columns, self._first_columns = 0, set(), frozenset()
             self.epoch, self.offset, self._known, self._digests = self.epoch + 1, 0, 0, np.zeros(0, np.int64)
-            self._rows = self._rest_of_pass()
+            self._rows = self._rest_of_epoch()
             rows = self._next(count)
             require_rows(min(seen, count), count)
             if len(rows) < count:
@@ -156,17 +161,17 @@ class RowCursor:
                     f"The training stream ended after {seen} rows and could not be read again. Lower `max_steps`, or "
                     "pass a stream that starts afresh each time it is iterated, such as a `datasets.IterableDataset`."
                 )
-        return self._given(rows)
+        return self._mark_returned(rows)
 
     def take_up_to(self, count: int) -> list[NumberedRow]:
-        """The next rows, or as many as are left in this pass."""
+        """Return the next `count` rows, or as many as are left in this epoch."""
         return self._more(count) or self.take(1) + self._more(count - 1)
 
     def finished_epochs(self, needed: int) -> int:
-        """Return the passes that are over, counting this one if it has fewer than `needed` rows left."""
+        """Return the number of finished epochs, including this one if it has fewer than `needed` rows left."""
         try:
             self._peeked += islice(self._rows, max(needed - len(self._peeked), 0))
-        except Exception as error:  # it belongs to the next step, which saves the run before it raises
+        except Exception as error:  # the next step raises it, after saving the run
             self._error = error
         return self.epoch + (len(self._peeked) < needed and self._error is None)
 
@@ -177,11 +182,11 @@ class RowCursor:
         return rows + list(islice(self._rows, count - len(rows)))
 
     def _more(self, count: int) -> list[NumberedRow]:
-        return self._given(self._next(count))
+        return self._mark_returned(self._next(count))
 
-    def _given(self, rows: list[NumberedRow]) -> list[NumberedRow]:
+    def _mark_returned(self, rows: list[NumberedRow]) -> list[NumberedRow]:
         end = self.offset + len(rows)
-        if self._recognizes_rows and self._known == self.offset and end <= _MOST_DIGESTS:
+        if self._recognizes_rows and self._known == self.offset and end <= _MAX_DIGESTS:
             if end > len(self._digests):
                 self._digests = np.resize(self._digests, 2 * end)
             self._digests[self.offset : end], self._known = [self._digest(row) for _, row in rows], end
@@ -190,7 +195,7 @@ class RowCursor:
         return rows
 
     def _digest(self, row: Any) -> int:
-        """A column that was added since the pass began does not make another row of it."""
+        """Hash a row, ignoring any columns that were added after the epoch began."""
         if self._first_columns and (added := _columns_of(row) - self._first_columns):
             kept = {name: value for name, value in getattr(row, "columns", row).items() if name not in added}
             row = [kept, row.labels] if isinstance(row, Example) else kept
@@ -205,7 +210,7 @@ class RowCursor:
             shuffler.shuffle(order)
         return order
 
-    def _rest_of_pass(self) -> Iterator[NumberedRow]:
+    def _rest_of_epoch(self) -> Iterator[NumberedRow]:
         given = self._digests[: self._known].tolist()
         if is_stream(self._dataset):
             if hasattr(self._dataset, "set_epoch"):
@@ -214,18 +219,18 @@ class RowCursor:
             rows = _shuffled(rows, shuffler) if (shuffler := self._shuffler()) else rows
             is_known = len(given) == self.offset
             yield from _stream_after(rows, given, self._digest) if is_known else islice(rows, self.offset, None)
-        elif self.offset and (self._gone or self.rows_have_moved):  # both are worked out before any row is given
-            self._length = -1  # positions mean nothing for the rest of this pass, also after another resume
+        elif self.offset and (self._removed_rows or self.rows_have_moved):  # both are cached before any row is returned
+            self._length = -1  # positions are invalid for the rest of this epoch, even after another resume
             yield from _without(
                 ((index, self._dataset[index]) for index in self._order()), Counter(given), self._digest
             )
         else:
-            self._length, self._gone = len(self._dataset), 0
+            self._length, self._removed_rows = len(self._dataset), 0
             yield from ((index, self._dataset[index]) for index in self._order()[self.offset :])
 
 
 def _stream_after(rows: Iterator[NumberedRow], given: list[int], digest_of: Digest) -> Iterator[NumberedRow]:
-    """Read a stream up to its place again. If that shows that its rows have moved, skip those that were given."""
+    """Replay a stream up to its saved position. If its rows have moved, skip those that were already returned."""
     left, have_moved, passed_over = Counter(given), False, list[NumberedRow]()
     for expected, row in zip(given, rows, strict=False):
         if left[digest := digest_of(row[1])]:
@@ -264,7 +269,7 @@ def _digest(row: Any) -> int:
 
 
 def _shuffled(rows: Iterable[NumberedRow], shuffler: random.Random) -> Iterator[NumberedRow]:
-    """Shuffle a block at a time, so that a stream no longer than a block comes in the same order as a list."""
+    """Shuffle one block at a time, so that a stream that fits in one block gets the same order as a list."""
     source = iter(rows)
     while block := list(islice(source, _STREAM_SHUFFLE_ROWS)):
         shuffler.shuffle(block)

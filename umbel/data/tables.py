@@ -5,6 +5,7 @@ import io
 import re
 from collections import Counter
 from collections.abc import Iterator
+from typing import Any
 
 from umbel.data.columns import Columns, Row
 
@@ -50,7 +51,7 @@ def _parse(lines: list[str], first_line: int, delimiter: str) -> Iterator[tuple[
     """Yield the number of the line on which each row starts, together with the row's cells."""
     is_typed = delimiter == "\t" and _is_typed_tsv(lines)
     is_spaced = 0 < lines[0].count(delimiter) == lines[0].count(delimiter + " ") and not is_typed
-    quoting = csv.QUOTE_NONE if is_typed else csv.QUOTE_MINIMAL
+    quoting: Any = csv.QUOTE_NONE if is_typed else csv.QUOTE_MINIMAL
     csv.field_size_limit(2**31 - 1)  # the default is shorter than a long prompt
     reader = csv.reader(lines, delimiter=delimiter, quoting=quoting, skipinitialspace=is_spaced, strict=True)
     line = first_line

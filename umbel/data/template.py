@@ -1,4 +1,4 @@
-"""A model's chat template: rendering messages with it, and what trial conversations show about how it works."""
+"""Rendering messages with a model's chat template, and probing the template to learn its format."""
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -40,30 +40,31 @@ THINKING_TAGS = [
     ("<mm:think>", "</mm:think>"),  # MiniMax
     ("<|START_THINKING|>", "<|END_THINKING|>"),  # Cohere
 ]
-# Llama ends calls with it, although its template writes it only for built-in tools.
+# Llama ends tool calls with this token, although its template writes it only for built-in tools.
 _UNRENDERED_STOPS = ("<|eom_id|>",)
 
 
 @dataclass
 class RunDate:
-    """The time that a template writes. It stands still, so that a row has the same tokens throughout a run."""
+    """The date and time that a template renders. It is frozen, so that a row has the same tokens throughout a run."""
 
     now: datetime = field(default_factory=lambda: datetime.now())
     is_written: bool = False
 
 
 class ChatTemplate:
-    """Learns how a template works by rendering trial conversations, so that fine-tuned variants work too.
+    """A chat template whose format is inferred from probe conversations, so that fine-tuned variants work too.
 
     Args:
-        processor: Of a model that reads images. Its template serves if the run `has_images`, or the tokenizer's cannot.
+        processor: The processor of a vision-language model. Its template is used if `has_images` is set, or if the
+            tokenizer's template cannot render text.
         options: The run's `chat_template_kwargs`.
 
     Attributes:
-        stops: Every token that ends an assistant's turn, the tokenizer's EOS token included.
-        text_end, call_end: The tokens with which the template continues after a reply, and after a tool call.
-        closing: The same as `text_end`, or empty if the template closes no turn and that token opens the next one.
-        with_call: The rendering of a trial conversation with reasoning, a tool call and its result.
+        stops: Every token that ends an assistant turn, including the tokenizer's EOS token.
+        text_end, call_end: The tokens that the template writes after a reply and after a tool call.
+        closing: The same as `text_end`, or empty if that token opens the next turn instead of closing this one.
+        with_call: A rendered probe conversation with reasoning, a tool call and its result.
     """
 
     def __init__(
@@ -79,14 +80,14 @@ class ChatTemplate:
         self._writes_date = any("strftime_now" in str(each.chat_template) for each in (tokenizer, processor) if each)
         self._date.is_written |= self._writes_date
         self._trial = trial_of(self.render)
-        # The templates of some models that read images pass over any content that is not in blocks.
+        # The templates of some vision-language models ignore any content that is not in blocks.
         self.uses_processor = False
         if processor is not None and (has_images or QUESTION not in self._trial([ASKING])):
             self._owner, self.uses_processor = processor, True
         self.source = str(self._owner.chat_template or "")
         self.style = find_style(self._trial)
         self.with_call = self.trial(ASKING, {**CALLING, "reasoning_content": THOUGHT}, RETURNING, tools=TOOLS)
-        self._image_text = _inserted(self.trial(ASKING), self._trial([_SHOWING])) if self.uses_processor else ""
+        self._image_text = _inserted(self.trial(ASKING), self._trial([_IMAGE_MESSAGE])) if self.uses_processor else ""
         seen = f"{self.source}{self.with_call}{self.trial(ASKING, add_generation_prompt=True)}{self._image_text}"
         self.text = ChatText(tokenizer, seen)
         self.thinking_tags = next((tags for tags in THINKING_TAGS if tags[1] in seen), None)
@@ -96,12 +97,12 @@ class ChatTemplate:
         self._rendered_roles: dict[tuple[str, bool], bool] = {}
 
     def render(self, messages: list[Message], **options: Any) -> str:
-        """Render messages that `prepared` has returned. An image is still its placeholder."""
+        """Render messages that `prepared` has returned. Image placeholders are not expanded."""
         given = as_blocks(messages) if self.uses_processor else messages
         return self._owner.apply_chat_template(given, **self._keywords(options) | {"tokenize": False})
 
     def generation_blocks(self, messages: list[Message], **options: Any) -> list[tuple[int, int]]:
-        """Return where each `{% generation %}` block starts and stops, in characters from the rendering's end."""
+        """Return the start and stop of each `{% generation %}` block, as character offsets from the text's end."""
         options = self.tokenizer.special_tokens_map | self._keywords(options)
         (text,), (spans,) = render_jinja_template(
             [as_blocks(messages) if self.uses_processor else messages],
@@ -115,17 +116,17 @@ class ChatTemplate:
         return self.style.conversation(list(map(self._escaped, messages)))
 
     def prepared_tools(self, tools: list[Any]) -> list[Any]:
-        """Return the schemas as this template reads them, and escaped, since they may come from a third party."""
+        """Return the tool schemas in this template's format, escaped because they may come from a third party."""
         if self._reads_bare_tools:
             tools = [each.get("function", each) if isinstance(each, dict) else each for each in tools]
         return self.escaped_text(tools)
 
     def escaped_text(self, value: Any) -> Any:
-        """Escape the tokens that delimit turns. Markup such as `<think>`, and a user's own tokens, stay tokens."""
+        """Escape the tokens that delimit turns. Markup such as `<think>` and user-added tokens are not escaped."""
         return self.text.escaped(value, self._delimiters)
 
     def trial(self, *messages: Message, **options: Any) -> str:
-        """Render made-up messages, or return an empty text if the template refuses them."""
+        """Render probe messages, or return an empty string if the template rejects them."""
         return self._trial(self.style.conversation(list(messages)), **options)
 
     def require_support(self, messages: list[Message], index: int) -> None:
@@ -136,15 +137,15 @@ class ChatTemplate:
                 "SFT `chat_template_path`, or give prompts as strings."
             )
         remedy = "Give the tokenizer a template that writes them, in SFT by `chat_template_path`."
-        for place, message in enumerate(messages):
-            if len(message.get("tool_calls", ())) > self._most_calls:
+        for position, message in enumerate(messages):
+            if len(message.get("tool_calls", ())) > self._max_calls:
                 raise ValueError(
                     f"Row {index} has tool calls, but the chat template leaves them out, or some of them. {remedy}"
                 )
-            if not self._renders(role := message["role"], place > 0):
+            if not self._renders(role := message["role"], position > 0):
                 raise ValueError(
                     f"Row {index} has messages with the role {role!r:.40}, but the chat template leaves them out"
-                    f"{' at that place' * (role == 'system')}. {remedy} Or change their role."
+                    f"{' at that position' * (role == 'system')}. {remedy} Or change their role."
                 )
 
     @cached_property
@@ -153,13 +154,13 @@ class ChatTemplate:
 
     @cached_property
     def _reads_bare_tools(self) -> bool:
-        """Whether it reads a schema only without OpenAI's wrapper."""
+        """Whether the template accepts a tool schema only without OpenAI's `{"type": "function"}` wrapper."""
         wrapped, bare = (self.trial(ASKING, tools=tools) for tools in (TOOLS, [TOOLS[0]["function"]]))
         return TOOL_NAME in bare and TOOL_NAME not in wrapped
 
     @cached_property
     def keeps_last_reply(self) -> bool:
-        """Whether a finished conversation is the prompt for its last reply, that reply and a stop token."""
+        """Whether a finished conversation renders as the last reply's prompt, the reply, and a stop token."""
         opening, text = self.trial(ASKING, add_generation_prompt=True), self.trial(ASKING, ANSWERING)
         return text.startswith(opening) and text.rstrip().endswith(tuple(self.stops))
 
@@ -177,13 +178,13 @@ class ChatTemplate:
         return keywords
 
     def _source_for(self, keywords: Mapping[str, Any]) -> str:
-        """A tokenizer or a processor may have several templates, by name."""
+        """Return the template source for these keywords. A tokenizer or processor may have several named templates."""
         own = self._owner.chat_template if self.uses_processor else None
         given = keywords.get("chat_template", own.get("default") if isinstance(own, dict) else own)
         return self.tokenizer.get_chat_template(given, keywords.get("tools"))
 
     def _escaped(self, message: Message) -> Message:
-        """What a tool returned, and a call's arguments, hold no token of the template's at all."""
+        """Escape a message. In tool results and tool call arguments, every control token is escaped."""
         if message["role"] == "tool":
             return self.text.escaped(message)
         escaped = {key: self.escaped_text(value) for key, value in message.items()}
@@ -202,7 +203,11 @@ class ChatTemplate:
         return self.text.pattern_for((found & self.text.controls.keys()) - set(markup))
 
     def _renders(self, role: str, is_later: bool) -> bool:
-        """A template that refuses the trial raises for the real row too, with a better message than ours."""
+        """Return whether the template renders messages with this role.
+
+        A template that rejects the probe counts as rendering it, because it raises its own clearer error for the real
+        row.
+        """
         if role in ("user", "assistant"):
             return True
         if (role, is_later) not in self._rendered_roles:
@@ -213,7 +218,7 @@ class ChatTemplate:
         return self._rendered_roles[role, is_later]
 
     @cached_property
-    def _most_calls(self) -> float:
+    def _max_calls(self) -> float:
         for count in (1, 2):
             text = self.trial(ASKING, {**CALLING, "tool_calls": [call()] * count}, tools=TOOLS)
             if text and text.count(ARGUMENT) < count:
@@ -221,12 +226,13 @@ class ChatTemplate:
         return float("inf")
 
     def _find_stops(self) -> None:
-        """Compare what follows a turn when it is the last, and when another message comes."""
+        """Find the stop tokens by comparing what follows a turn when it is last and when another message follows."""
         controls_in, eos = self.text.controls_in, self.tokenizer.eos_token
         last = controls_in(text_after(self.trial(ASKING, ANSWERING), ANSWER))
         followed = controls_in(text_after(self.trial(ASKING, ANSWERING, ASKING), ANSWER).partition(QUESTION)[0])
         shared = _common_start(last, followed)
-        # gpt-oss stops at one token and keeps another. GLM closes no turn: it stops at the next message's opening.
+        # gpt-oss stops at one token but keeps another in the history. GLM has no end-of-turn token, and stops at the
+        # token that opens the next message.
         self.text_end = eos if eos in shared else next(iter(followed), "")
         self.closing = self.text_end if last else ""
         text_stop = self.text_end if shared or not last else last[0]
@@ -242,7 +248,7 @@ class ChatTemplate:
         self.stops = [stop for stop in dict.fromkeys(stops) if stop in self.text.controls]
 
 
-_SHOWING: Message = {"role": "user", "content": [{"type": "image"}, {"type": "text", "text": QUESTION}]}
+_IMAGE_MESSAGE: Message = {"role": "user", "content": [{"type": "image"}, {"type": "text", "text": QUESTION}]}
 
 
 @contextmanager
@@ -258,7 +264,7 @@ def naming_row(index: int) -> Iterator[None]:
 
 @lru_cache(maxsize=4)
 def _date_macro(now: datetime) -> str:
-    """Return Jinja that hides transformers' `strftime_now`, since a template can be passed no function of ours."""
+    """Return a Jinja macro that shadows transformers' `strftime_now`, since a template cannot be given a function."""
     codes = {f"%{letter}": now.strftime(f"%{letter}") for letter in "aAbBcdHIjmMpSUwWxXyYzZ"}
     codes |= {"%-d": str(now.day), "%-m": str(now.month), "%e": f"{now.day:2}", "%F": now.date().isoformat()}
     filters = "".join(f" | replace({code!r}, {value!r})" for code, value in codes.items())
@@ -266,7 +272,7 @@ def _date_macro(now: datetime) -> str:
 
 
 def _inserted(without: str, text: str) -> str:
-    """Return the words of `text` that `without` lacks, before the question."""
+    """Return the part of `text` before the question that `without` does not contain."""
     without, text = without.partition(QUESTION)[0], text.partition(QUESTION)[0]
     start = common_length(without, text)
     return text[start if start == len(without) else max(text.rfind("<", 0, start + 1), 0) :]

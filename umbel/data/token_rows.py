@@ -1,4 +1,4 @@
-"""Reading rows that another tool has tokenised, and perhaps packed."""
+"""Reading rows that another tool has tokenized, and possibly packed."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -12,7 +12,7 @@ _IGNORED = -100
 
 
 class Tokens(NamedTuple):
-    """The ids of one document, and whether each is a target."""
+    """The token ids of one document, and whether each token is a target."""
 
     ids: NDArray[np.int32]
     mask: NDArray[np.bool_]
@@ -21,7 +21,7 @@ class Tokens(NamedTuple):
 def read_tokens(
     take: Callable[[str], Any], index: int, completion_only: bool | None, assistant_only: bool
 ) -> list[Tokens]:
-    """Return each document of a row without its padding. `take` returns a cell by its name, or None."""
+    """Return each document of a row without its padding. `take` returns the cell with a given name, or None."""
     ids = _array(given := take("input_ids"))
     if ids.ndim != 1 or not len(ids) or ids.dtype.kind not in "iu":
         raise ValueError(f"The 'input_ids' of row {index} are {given!r:.80}. Give a list of token ids.")
@@ -47,7 +47,8 @@ def read_tokens(
             raise ValueError(f"A mask of row {index} holds weights. A token is a target or not, so give 0 or 1.")
         mask &= values != 0
 
-    # TRL marks the documents of a packed row by `seq_lengths`, and others by positions or by a numbered attention mask.
+    # TRL marks the documents of a packed row with `seq_lengths`. Other tools use `position_ids` or a numbered attention
+    # mask.
     is_start = np.zeros(len(ids), dtype=bool)
     if (positions := column("position_ids")) is not None:
         is_start[1:] |= positions[1:] <= positions[:-1]
@@ -59,14 +60,14 @@ def read_tokens(
             raise ValueError(f"The 'seq_lengths' of row {index} must add up to its {len(ids)} 'input_ids'.")
         is_start[lengths.cumsum()[:-1]] = True
     is_real = np.ones(len(ids), dtype=bool) if attention is None else attention != 0
-    documents = [places[is_real[places]] for places in np.split(np.arange(len(ids)), np.flatnonzero(is_start))]
+    documents = [indices[is_real[indices]] for indices in np.split(np.arange(len(ids)), np.flatnonzero(is_start))]
     if (ids[is_real] < 0).any() or (ids[is_real] >= 2**31).any():
         raise ValueError(
-            f"The 'input_ids' of row {index} hold numbers that are no token's. Put {_IGNORED} in 'labels' only."
+            f"The 'input_ids' of row {index} hold numbers that are not token ids. Put {_IGNORED} in 'labels' only."
         )
     if not is_real.any():
         raise ValueError(f"The 'attention_mask' of row {index} marks all its tokens as padding. Filter the row out.")
-    return [Tokens(ids[places].astype(np.int32), mask[places]) for places in documents if len(places)]
+    return [Tokens(ids[indices].astype(np.int32), mask[indices]) for indices in documents if len(indices)]
 
 
 def _array(cell: Any) -> NDArray[Any]:

@@ -1,4 +1,4 @@
-"""Seeing a run: its files, and the tables, page and model card that are made from them. Nothing here needs torch."""
+"""A run's log files, and the tables, HTML report and model card that are built from them. Nothing here needs torch."""
 
 from umbel.report.files import read_completions, read_metrics
 from umbel.report.page import write_report

@@ -1,4 +1,4 @@
-"""The README.md that is saved beside a trained model."""
+"""Generating the model card, which is the README.md that is saved with a trained model."""
 
 import os
 import re
@@ -24,8 +24,8 @@ _ALWAYS_SHOWN = (
     "beta",
     "seed",
 )
-# These say where and how often the run wrote something, and nothing about the model.
-_UNSHOWN = (
+# These options control where and how often the run writes output, and say nothing about the model.
+_HIDDEN_PREFIXES = (
     "vllm_",
     "log",
     "save_",
@@ -48,7 +48,7 @@ _CARD = """\
 
 {summary}
 
-## Use
+## Usage
 
 ```python
 {usage}
@@ -70,7 +70,7 @@ def card_of_record(
     """Return the card of the model that was saved in `folder` with this record."""
     options, source, data = record["options"], record["model"], record["data"]["train"]
     changed = [each for each in record["changed_options"] if isinstance(options[each], int | float)]
-    shown = [each for each in (*_ALWAYS_SHOWN, *changed) if each in options and not each.startswith(_UNSHOWN)]
+    shown = [each for each in (*_ALWAYS_SHOWN, *changed) if each in options and not each.startswith(_HIDDEN_PREFIXES)]
     code = {kind: [each["name"] for each in sources] for kind, sources in record["code"].items()}
     source = source.get("base", source)
     return model_card(
@@ -104,7 +104,7 @@ def model_card(
     reads_images: bool = False,
     has_processor: bool = False,
 ) -> str:
-    """A model card for the Hub. A card gets published, so of any local path it keeps only the last part."""
+    """Return a model card for the Hub. Cards get published, so local paths are reduced to their last component."""
     name = _public(name)
     front_matter = {
         "model_name": name,
@@ -149,7 +149,7 @@ def _usage(name: str, is_adapter: bool, reads_images: bool, has_processor: bool)
     if is_adapter and not reads_images:
         loader = "AutoPeftModelForCausalLM"
         imports = f"from peft import {loader}\nfrom transformers import Auto{kind}"
-    else:  # PEFT has no such class for images, and transformers' own loads an adapter too
+    else:  # PEFT has no auto class for vision-language models, but the transformers class loads adapters too
         loader = "AutoModelForImageTextToText" if reads_images else "AutoModelForCausalLM"
         imports = f"from transformers import {loader}, Auto{kind}"
     return _USAGE.format(imports=imports, name=name, loader=loader, reader=kind.lower(), kind=kind)
@@ -160,19 +160,19 @@ def _is_hub_id(name: str) -> bool:
 
 
 def _public(value: Any) -> str:
-    """A value as text, without the folders of any path in it."""
+    """Format a value as text, reducing any path in it to its last component."""
     if isinstance(value, Mapping):
         return "{" + ", ".join(f"{_public(key)}: {_public(item)}" for key, item in value.items()) + "}"
     if isinstance(value, list | tuple):
         return "[" + ", ".join(map(_public, value)) + "]"
     text = str(value)
     if isinstance(value, Path) or not _is_hub_id(text):
-        return PureWindowsPath(text).name or text  # it splits at either kind of slash
+        return PureWindowsPath(text).name or text  # this splits at either kind of slash
     return text
 
 
 def _code(text: str) -> str:
-    """Markdown and HTML mean nothing in a code span, so long as nothing ends it."""
+    """Wrap text in a code span that it cannot end, so that any Markdown or HTML in it is inert."""
     return "`" + " ".join(visible(text).replace("`", "'").split()) + "`"
 
 

@@ -1,11 +1,11 @@
-// One metric's chart. A line is {label, color, dashes, points}, and a point is [step, value or null].
+// Draws the chart of one metric. A line is {label, color, dashes, points}, and a point is [step, value or null].
 
 const HEIGHT = 170;
 const MARGIN = { left: 50, right: 14, top: 8, bottom: 20 };
 const PIXELS_PER_BIN = 4;
-const MOST_DOTS = 30;
+const MAX_DOTS = 30;
 
-/** Round values that enclose low and high. */
+/** Return round tick values that enclose low and high. */
 function ticks(low, high, count, leastGap = 0) {
   const rough = Math.max((high - low) / count, leastGap);
   const power = 10 ** Math.floor(Math.log10(rough));
@@ -23,7 +23,7 @@ function valueTicks(lines) {
   return ticks(low - room, high + room, 4);
 }
 
-/** Points that would fall within a few pixels become one, so drawing costs the same for a run of any length. */
+/** Merge points that are within a few pixels, so that drawing costs the same for a run of any length. */
 function bins(points, x) {
   const finite = points.filter(([, value]) => value !== null);
   return [...Map.groupBy(finite, ([step]) => Math.floor(x(step) / PIXELS_PER_BIN)).values()].map((bin) => {
@@ -36,7 +36,7 @@ function bins(points, x) {
 function drawLine(line, x, y) {
   const binned = bins(line.points, x);
   const trace = (part) => binned.map((bin) => `${x(bin.step).toFixed(1)},${y(bin[part]).toFixed(1)}`);
-  const dots = binned.length <= MOST_DOTS ? binned : [];
+  const dots = binned.length <= MAX_DOTS ? binned : [];
   return svg(
     "g",
     { class: "line", color: line.color },
@@ -68,7 +68,7 @@ function warnings(lines) {
   });
 }
 
-/** Draws into `plot`, at its present width. A click calls `onPick` with a step. */
+/** Draw the chart into `plot` at its current width. A click calls `onPick` with a step. */
 function drawChart(plot, lines, lastStep, onPick) {
   const width = plot.clientWidth;
   const [left, right, top, bottom] = [MARGIN.left, width - MARGIN.right, MARGIN.top, HEIGHT - MARGIN.bottom];
@@ -80,7 +80,7 @@ function drawChart(plot, lines, lastStep, onPick) {
 
   const cursor = svg("line", { class: "cursor", x1: left, x2: left, y1: top, y2: bottom });
   const tooltip = html("div", { class: "tooltip" });
-  const picture = svg(
+  const figure = svg(
     "svg",
     { height: HEIGHT },
     levels.map((level) => svg("line", { class: "grid", x1: left, x2: right, y1: y(level), y2: y(level) })),
@@ -89,11 +89,11 @@ function drawChart(plot, lines, lastStep, onPick) {
     lines.map((line) => drawLine(line, x, y)),
     cursor,
   );
-  picture.onpointermove = (event) => {
+  figure.onpointermove = (event) => {
     const step = Math.min(Math.max(stepAt(event), 0), lastStep);
     fill(cursor, { x1: x(step), x2: x(step) }, []);
     tooltip.replaceChildren(...readings(lines, step));
   };
-  picture.onclick = (event) => onPick(stepAt(event));
-  plot.replaceChildren(picture, tooltip, ...warnings(lines));
+  figure.onclick = (event) => onPick(stepAt(event));
+  plot.replaceChildren(figure, tooltip, ...warnings(lines));
 }

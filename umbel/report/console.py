@@ -1,4 +1,4 @@
-"""Completions as a table in the terminal."""
+"""Printing completions as a table in the terminal."""
 
 from collections.abc import Callable, Sequence
 
@@ -12,7 +12,7 @@ from umbel.report.text import as_number, both_ends, shorten, visible
 from umbel.report.transcripts import LoggedTranscript, body, heading, why_it_ended
 
 _PROMPT_LIMIT, _COMPLETION_LIMIT, _MESSAGE_LIMIT = 600, 2000, 600  # characters
-_MOST_MESSAGES = 20
+_MAX_MESSAGES = 20
 
 
 def print_completions(title: str, completions: Sequence[LoggedCompletion]) -> None:
@@ -37,10 +37,10 @@ def print_completions(title: str, completions: Sequence[LoggedCompletion]) -> No
 
 def _turns(transcript: LoggedTranscript, cell: Callable[[str, str], Text]) -> Group:
     messages = transcript["messages"]
-    shown = both_ends(messages, _MOST_MESSAGES)
+    shown = both_ends(messages, _MAX_MESSAGES)
     parts: list[Text | Padding] = []
-    for place, message in enumerate(shown):
-        if len(shown) < len(messages) and place == len(shown) // 2:
+    for position, message in enumerate(shown):
+        if len(shown) < len(messages) and position == len(shown) // 2:
             parts.append(cell(f"[... {len(messages) - len(shown):,} messages ...]", "dim"))
         parts.append(cell(heading(message), "bold" if message["role"] == "assistant" else "bold cyan"))
         if text := shorten(body(message), _MESSAGE_LIMIT):
@@ -56,5 +56,5 @@ def _scores(one: LoggedCompletion) -> str:
         lines.extend(f"  {name} {as_number(value)}" for name, value in one.rewards.items())
     if one.reward is not None or one.advantage:
         lines.append(f"advantage {as_number(one.advantage)}")
-    lines.append(f"length {one.length}" if one.finished else f"length {one.length}, cut short")
+    lines.append(f"length {one.length}" if one.finished else f"length {one.length}, truncated")
     return "\n".join(lines)

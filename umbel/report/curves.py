@@ -1,4 +1,4 @@
-"""Each metric's points, and the order in which the report draws them."""
+"""Collecting each metric's curve, and arranging the curves into the report's chart sections."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
@@ -9,45 +9,45 @@ from umbel.report.titles import titled
 
 Curves: TypeAlias = dict[str, dict[str, dict[int, float | None]]]  # metric → split → step → value
 
-_FURTHER = "Further metrics"  # all that no pattern matches, so users' own
+_OTHER = "Other metrics"  # metrics that no pattern matches, which are usually user-defined
 _DETAILS = (
     *("reward_std", "rewards/*", "completions/*", "episodes/*", "tools/*", "clip_ratio/*", "sampling/*", "samples/*"),
     *("sample/*", "prompts/*", "logps/*", "logits/*", "learning_rate", "epoch", "num_tokens", "num_input_tokens_seen"),
     *("skipped_steps", "runtime", "samples_per_second", "steps_per_second", "model_preparation_time"),
 )
-# Each section's charts, as `titled` takes them.
+# For each section, a mapping from metric patterns to chart titles, as `titled` expects.
 _SECTIONS: dict[str, dict[str, str]] = {
     "Reward": {
         "reward": "Total reward",
         "pass@*": "pass@*",
         "rewards/*/mean": "Reward: *",
-        "frac_reward_zero_std": "Groups with equal rewards",
-        "rewards/accuracies": "Pairs ranked rightly",
+        "frac_reward_zero_std": "Zero-variance groups",
+        "rewards/accuracies": "Preference accuracy",
         "rewards/margins": "Reward margin",
     },
     "Policy": {
         "loss": "Loss",
-        "mean_token_accuracy": "Tokens predicted rightly",
+        "mean_token_accuracy": "Token accuracy",
         "kl": "KL",
         "minillm/reverse_kl": "Reverse KL to the teacher",
         "entropy": "Entropy",
-        "completions/mean_length": "Length in tokens",
-        "completions/clipped_ratio": "Completions cut short",
+        "completions/mean_length": "Completion length (tokens)",
+        "completions/clipped_ratio": "Truncated completions",
         "grad_norm": "Gradient norm",
     },
-    _FURTHER: {},
-    "Seconds in a step": {"step_time": "Whole step", "time/*": "Phase: *"},
+    _OTHER: {},
+    "Step time (seconds)": {"step_time": "Total", "time/*": "Phase: *"},
     "Details": {pattern: pattern for pattern in _DETAILS},
 }
 _PHASES = {f"time/{phase}" for phase in ("syncing", "sampling", "rewarding", "scoring")}
 _IDLE_SECONDS = 1e-3  # a phase that never took longer gets no chart
 _EVALUATION_MARK = "_samples_per_second"  # Trainer logs this with every evaluation, under its prefix
-# Trainer logs these once, about the whole run.
+# Trainer logs these once, as totals for the whole run.
 _TOTALS = {"train_loss", "train_runtime", "train_samples_per_second", "train_steps_per_second", "total_flos"}
 
 
 def collect_curves(lines: Iterable[Mapping[str, Any]]) -> Curves:
-    """A run's metrics, with the prefix of an evaluation's taken off."""
+    """Group a run's metrics by name, split and step. Evaluation prefixes are removed from the names."""
     curves: Curves = defaultdict(lambda: defaultdict(dict))
     for line in lines:
         marked = (name.removesuffix(_EVALUATION_MARK) for name in line["metrics"] if name.endswith(_EVALUATION_MARK))
@@ -60,13 +60,13 @@ def collect_curves(lines: Iterable[Mapping[str, Any]]) -> Curves:
 
 
 def chart_sections(runs: Sequence[Curves]) -> list[dict[str, Any]]:
-    """A chart for every metric, with a line for each run and split. The main ones come first."""
+    """Return sections with one chart per metric and one line per run and split. The main metrics come first."""
     left = {metric: metric for curves in runs for metric in curves}
     titles = {}
     for section, wanted in _SECTIONS.items():
         titles[section] = titled(left, wanted)
         left = {metric: metric for metric in left if metric not in titles[section]}
-    titles[_FURTHER] = left
+    titles[_OTHER] = left
     sections: list[dict[str, Any]] = [
         {"title": section, "charts": [chart for each in named.items() if (chart := _chart(*each, runs))]}
         for section, named in titles.items()

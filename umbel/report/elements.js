@@ -1,4 +1,4 @@
-// Everything on the page is built here. A string always becomes a text node, so no data is ever read as markup.
+// Helpers that build every element. A string always becomes a text node, so data is never parsed as markup.
 
 function fill(element, attributes, children) {
   for (const [name, value] of Object.entries(attributes)) element.setAttribute(name, value);
@@ -18,7 +18,7 @@ function formatNumber(value) {
   return isExtreme ? Number(value.toPrecision(3)).toExponential() : String(Number(value.toPrecision(4)));
 }
 
-/** The place in `steps` of the one nearest to `step`. */
+/** Return the index of the entry of `steps` that is nearest to `step`. */
 function nearest(steps, step) {
   return steps.reduce((best, each, at) => (Math.abs(each - step) < Math.abs(steps[best] - step) ? at : best), 0);
 }

@@ -1,4 +1,4 @@
-"""The best and the worst group of each logged step, cut down until a browser can hold them all."""
+"""Selecting the best and worst group of each logged step, and shortening them until a browser can hold them all."""
 
 import json
 from collections.abc import Iterable, Mapping, Sequence
@@ -16,9 +16,9 @@ Extremes: TypeAlias = dict[str, dict[int, dict[str, LoggedGroup]]]  # split → 
 
 
 class _Detail(NamedTuple):
-    completions: int  # of one group
-    characters: int  # of one text
-    messages: int  # of one transcript
+    completions: int  # per group
+    characters: int  # per text
+    messages: int  # per transcript
 
 
 _DETAILS = [
@@ -33,7 +33,10 @@ _BUDGET = 20_000_000  # characters of JSON
 
 
 def collect_extremes(lines: Iterable[Mapping[str, Any]]) -> Extremes:
-    """It holds one step's completions at a time. If a step was evaluated twice, the later one counts."""
+    """Select each step's best and worst group, reading one step at a time.
+
+    If a step was evaluated twice, the later evaluation is used.
+    """
     extremes: Extremes = {}
     for (split, step, _), together in groupby(lines, itemgetter("split", "step", "time")):
         groups = [list(map(LoggedCompletion.from_line, group)) for _, group in groupby(together, itemgetter("group"))]
@@ -42,7 +45,7 @@ def collect_extremes(lines: Iterable[Mapping[str, Any]]) -> Extremes:
 
 
 def completion_logs(runs: Sequence[Extremes]) -> list[dict[str, Any]]:
-    """A log for each run and split, in the most detail that fits the budget. No step is left out."""
+    """Return a log for each run and split, in the most detail that fits the size budget. No step is left out."""
     for detail in _DETAILS:
         logs = [
             {"run": run, "split": visible(split), "steps": [_step(*item, detail) for item in sorted(steps.items())]}

@@ -1,7 +1,7 @@
-"""The files that a run keeps in its `output_dir`. docs/watching.md describes their format.
+"""The log files that a run keeps in its `output_dir`. docs/watching.md describes their format.
 
-Nothing is ever deleted from them. Each line names the attempt that wrote it, and the start of an attempt says which
-steps of the earlier ones it replaces.
+The files are append-only. Each line names the attempt that wrote it, where an attempt is one start or resume of
+training. The start of an attempt records which steps of earlier attempts it replaces.
 """
 
 import math
@@ -19,23 +19,23 @@ from umbel.report.transcripts import LoggedTranscript
 FORMAT_VERSION = 4
 STARTS_FILE = "starts.jsonl"
 METRICS_FILE = "metrics.jsonl"
-COMPLETIONS_FOLDER = "_completions"  # the _ keeps `push_to_hub` from publishing users' data
+COMPLETIONS_FOLDER = "_completions"  # the underscore keeps `push_to_hub` from publishing users' data
 
 
 @dataclass(frozen=True)
 class LoggedCompletion:
-    """One completion, in JSON values. None stands for a number that is missing or not finite.
+    """One logged completion as JSON values. None stands for a number that is missing or not finite.
 
     Attributes:
-        group: The place of its group among those logged with it.
-        row: The place of its prompt in the data set.
-        rewards: Each reward function's own result, by name.
-        advantage: The scalar, or the mean of `token_advantages` over the tokens that the policy wrote.
-        length: How many tokens the policy wrote.
-        columns: The data set's columns beside `prompt`.
-        images: For each of the prompt's images, the name that its thumbnail has if one was stored.
-        transcript: Of an episode with tools, an environment or a harness. `completion` is then its text.
-        given_prompt: The string or the messages that `prompt` was made from.
+        group: The index of its group among the groups that were logged together.
+        row: The index of its prompt in the dataset.
+        rewards: The result of each reward function, by name.
+        advantage: The scalar advantage, or the mean of `token_advantages` over the tokens that the policy generated.
+        length: The number of tokens that the policy generated.
+        columns: The row's columns other than `prompt`.
+        images: The thumbnail's file name for each of the prompt's images, whether or not the thumbnail was stored.
+        transcript: The messages of an episode with tools, an environment or a harness. `completion` is then their text.
+        given_prompt: The string or the messages that `prompt` was rendered from.
     """
 
     group: int
@@ -60,16 +60,16 @@ class LoggedCompletion:
 
 
 class RunWriter:
-    """Appends to a run's files."""
+    """A writer that appends to a run's log files."""
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self.attempt, self._has_started = _new_attempt(), False
 
     def start(self, step: int, resumes: str | None = None) -> None:
-        """Training begins, or resumes after `step` steps of the attempt `resumes`.
+        """Record that training starts, or that it resumes after `step` steps of the attempt `resumes`.
 
-        An evaluation before the first start belongs to it.
+        An evaluation that ran before the first start belongs to the first attempt.
         """
         if self._has_started:
             self.attempt = _new_attempt()
@@ -90,12 +90,12 @@ class RunWriter:
 
 
 def read_metrics(run: str | Path) -> Iterator[dict[str, Any]]:
-    """The lines of the run's metrics file that are part of its current history."""
+    """Yield the lines of the run's metrics file, skipping those that a resume or a restart has replaced."""
     return _current_lines(Path(run), [Path(run, METRICS_FILE)])
 
 
 def read_completions(run: str | Path) -> Iterator[dict[str, Any]]:
-    """The lines of all the run's completion files that are part of its current history, one file after another."""
+    """Yield the lines of each of the run's completion files, skipping those that a resume or a restart replaced."""
     lines = _current_lines(Path(run), sorted(Path(run, COMPLETIONS_FOLDER).glob("*.jsonl")))
     for line in lines:  # older versions lack some fields
         transcript = line.get("transcript") and {"tools": []} | line["transcript"]
@@ -106,13 +106,13 @@ def _current_lines(run: Path, paths: Sequence[Path]) -> Iterator[dict[str, Any]]
     last_steps = _last_steps(run)
     for path in paths:
         for line in _our_lines(path):
-            # Where nothing was ever trained, there are only evaluations, and they all count.
+            # If the folder was never trained in, it has only evaluations, and all of them are current.
             if not last_steps or line["step"] <= last_steps.get(line["attempt"], -1):
                 yield line
 
 
 def _last_steps(run: Path) -> dict[str, float]:
-    """For each attempt in the current history, the last of its steps that no later attempt has replaced."""
+    """Return, for each attempt in the current history, its last step that no later attempt has replaced."""
     histories: dict[str | None, dict[str, float]] = {}
     last_steps: dict[str, float] = {}
     for start in _our_lines(run / STARTS_FILE):
@@ -137,4 +137,4 @@ def _our_lines(path: Path) -> Iterator[dict[str, Any]]:
 
 
 def _new_attempt() -> str:
-    return uuid.uuid4().hex[:12]  # not from `random`, which a resumed run has seeded alike
+    return uuid.uuid4().hex[:12]  # `random` would repeat the id, because a resumed run has the same seed

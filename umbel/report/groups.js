@@ -1,4 +1,4 @@
-// The best and the worst group of one logged step, and the controls that choose the step.
+// Shows the best and the worst group of one logged step, with controls for choosing the step.
 
 const score = (name, value, kind = "") => html("span", { class: `score ${kind}` }, `${name} `, html("b", {}, value));
 const fields = (pairs) => html("dl", {}, pairs.flatMap(([name, text]) => [html("dt", {}, name), html("dd", {}, text)]));
@@ -36,7 +36,7 @@ function completionView({ text, transcript, reward, rewards, advantage, length, 
     rewards.map(([name, value]) => score(name, formatNumber(value))),
     (reward !== null || Boolean(advantage)) && score("advantage", formatNumber(advantage)),
     score("tokens", length),
-    !finished && html("span", { class: "score warning" }, "cut short"),
+    !finished && html("span", { class: "score warning" }, "truncated"),
   );
   const push = advantage > 0 ? "raised" : advantage < 0 ? "lowered" : "";
   const reply = transcript ? transcriptView(transcript, thumbnails) : html("pre", {}, text);
@@ -74,7 +74,7 @@ function groupView({ heading, reward, row, size, distinct, prompt, images, colum
   );
 }
 
-/** Fills the completions section, and returns a function that turns it to the logged step nearest to a given one. */
+/** Fill the completions section, and return a function that shows the logged step nearest to a given step. */
 function browseGroups(logs, thumbnails, labelOf) {
   const [choice, position, earlier, later] = ["log", "position", "earlier", "later"].map(byId);
   const steps = () => logs[choice.selectedIndex].steps;

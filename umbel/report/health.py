@@ -1,4 +1,4 @@
-"""The health check: reading a run's metrics for signs that it cannot learn, or learns the wrong thing."""
+"""The health check, which scans a run's metrics for signs that the model is not learning, or learns the wrong thing."""
 
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -11,14 +11,14 @@ RECENT_STEPS = 10
 
 _NEARLY_ALL, _MOST, _MANY, _SOME = 0.9, 0.5, 0.25, 0.05
 _COLLAPSED_SHARE, _COLLAPSED_NATS = 0.25, 0.3
-_DIVERGED = 3  # times the first loss
+_DIVERGED = 3  # as a multiple of the first loss
 _LARGE_GAP, _NOTABLE_GAP = 0.25, 0.03  # nats per token; bf16 alone gives about 0.01
 
 Entry = tuple[int, Mapping[str, Any]]  # a log's step, and its metrics
 
 
 class Finding(NamedTuple):
-    """One problem. `kind` stays the same while the numbers in `text` change."""
+    """One problem that the health check found. `kind` stays the same while the numbers in `text` change."""
 
     kind: str
     text: str
@@ -26,7 +26,7 @@ class Finding(NamedTuple):
 
 @dataclass(frozen=True)
 class _Window:
-    """Consecutive logs, each with the number of steps that it covers."""
+    """Consecutive log entries, each with the number of steps that it covers."""
 
     logs: list[tuple[int, Mapping[str, Any]]]
 
@@ -38,7 +38,7 @@ class _Window:
         return [metrics[name] for _, metrics in self.logs if _is_number(metrics.get(name))]
 
     def mean(self, name: str) -> float:
-        """Return NaN for a metric that was not logged, which fails every comparison."""
+        """Return the step-weighted mean of a metric, or NaN, which fails every comparison, if it was not logged."""
         known = [(steps, metrics[name]) for steps, metrics in self.logs if _is_number(metrics.get(name))]
         return sum(steps * value for steps, value in known) / sum(steps for steps, _ in known) if known else math.nan
 
@@ -48,7 +48,7 @@ class _Window:
 
 
 def check_health(history: Sequence[Entry], options: Mapping[str, Any]) -> list[Finding]:
-    """Return what is wrong with the last ten or more steps of a run that has these options."""
+    """Return the problems found in the last ten or more steps of a run with these options."""
     logs, last_step = [], 0
     for step, metrics in history:
         if "step_time" in metrics and step > last_step:
@@ -83,7 +83,7 @@ def _signal(recent: _Window, first: _Window, options: Mapping[str, Any]) -> Iter
             "check any loss or reward of your own for NaN and infinity.",
         )
     loss, before = recent.mean("loss"), min(first.values("loss")[:1], default=math.nan)
-    # A policy gradient's loss may be anywhere, even below 0.
+    # Skip trainers that sample, because a policy gradient loss can take any value, even a negative one.
     if not recent.values("completions/clipped_ratio") and before > 0 and loss > _DIVERGED * max(before, 1):
         yield Finding(
             "diverged",
@@ -118,9 +118,9 @@ def _cause_of_no_signal(recent: _Window, first: _Window, options: Mapping[str, A
     if recent.mean("rewards/unscored_ratio") >= _NEARLY_ALL or recent.mean("episodes/ended/crashed") >= _NEARLY_ALL:
         return Finding("no reward", "Almost no completion got a reward. Fix the failures or the missing rewards below.")
     compares = (options.get("num_generations") or 1) > 1 and "reward_threshold" not in options
-    # A distilling trainer learns from its teacher, whatever the rewards are.
-    is_flat = recent.mean("frac_reward_zero_std") >= _NEARLY_ALL and not recent.values("minillm/reverse_kl")
-    if not (compares and is_flat and recent.values("reward")):
+    # A distillation trainer learns from its teacher regardless of the rewards.
+    has_zero_variance = recent.mean("frac_reward_zero_std") >= _NEARLY_ALL and not recent.values("minillm/reverse_kl")
+    if not (compares and has_zero_variance and recent.values("reward")):
         return None
     if recent.mean("reward_std") > _MANY * max(abs(reward), 1):
         return Finding(
@@ -191,8 +191,8 @@ def _truncation(recent: _Window, _: _Window, options: Mapping[str, Any]) -> Iter
     if (share := recent.mean("rows/empty_ratio")) > 0:
         yield Finding(
             "empty rows",
-            f"{share:.1%} of the rows had nothing to teach: `max_length` cut off all their targets, or both sides of a "
-            "pair were the same. Raise `max_length`, and run `umbel data` to see those rows.",
+            f"{share:.1%} of the rows had no training signal: `max_length` truncated all their targets, or both sides "
+            "of a pair were the same. Raise `max_length`, and run `umbel data` to see those rows.",
         )
     elif (share := recent.mean("rows/cut_ratio")) >= _MANY:
         yield Finding(
@@ -206,8 +206,8 @@ def _episodes(recent: _Window, _: _Window, options: Mapping[str, Any]) -> Iterat
     if (share := recent.mean("tools/dropped_ratio")) >= _SOME:
         yield Finding(
             "dropped results",
-            f"{share:.0%} of the tool results did not fit in their episode's tokens, so the model never read them. "
-            "Raise `max_completion_length`, or shorten them with `max_tool_result_length`.",
+            f"{share:.0%} of the tool results did not fit in their episode's token budget, so the model never read "
+            "them. Raise `max_completion_length`, or shorten them with `max_tool_result_length`.",
         )
     if (share := recent.mean("episodes/policy_error_ratio")) >= _MANY:
         yield Finding(
@@ -245,7 +245,7 @@ def _drift(recent: _Window, first: _Window, options: Mapping[str, Any]) -> Itera
 
 
 def _first_steps(logs: list[tuple[int, Mapping[str, Any]]]) -> list[tuple[int, Mapping[str, Any]]]:
-    """Return the fewest first logs that cover `RECENT_STEPS`, or all of them."""
+    """Return the shortest prefix of `logs` that covers `RECENT_STEPS` steps, or all of `logs` if none does."""
     steps = 0
     for count, (covered, _) in enumerate(logs, start=1):
         if (steps := steps + covered) >= RECENT_STEPS:

@@ -1,4 +1,4 @@
-"""Files of JSON lines that take any value, only ever grow, and survive a kill."""
+"""Append-only JSON Lines files that accept any value, and stay readable if the process is killed."""
 
 import json
 import math
@@ -12,11 +12,11 @@ from PIL import Image
 from umbel.report.text import visible
 from umbel.utils.secrets import mask_known
 
-_MOST_BYTES = 32
+_MAX_BYTES = 32
 
 
 def plain(value: Any) -> Any:
-    """The nearest value that strict JSON parsers take: None for NaN and infinity, and text for what is foreign."""
+    """Convert a value to strict JSON. NaN and infinity become None, and unsupported types become strings."""
     if hasattr(value, "tolist"):  # tensors, arrays and their scalars
         value = value.tolist()
     if value is None or isinstance(value, int):
@@ -25,7 +25,7 @@ def plain(value: Any) -> Any:
         return value if math.isfinite(value) else None
     if isinstance(value, Image.Image):
         return "[image]"
-    if isinstance(value, bytes | bytearray) and len(value) > _MOST_BYTES:
+    if isinstance(value, bytes | bytearray) and len(value) > _MAX_BYTES:
         return f"[{len(value):,} bytes]"
     if isinstance(value, Mapping):
         return {plain(str(key)): plain(item) for key, item in value.items()}
@@ -41,13 +41,13 @@ def append_lines(path: Path, records: Iterable[Mapping[str, Any]]) -> None:
     with path.open("a+b") as file:
         if file.tell():
             file.seek(-1, os.SEEK_END)
-            if file.read(1) != b"\n":  # a kill cut the last line short, and it must not take ours with it
+            if file.read(1) != b"\n":  # a kill left the last line incomplete, so start a new line
                 text = "\n" + text
         file.write(text.encode())
 
 
 def read_lines(path: Path) -> Iterator[dict[str, Any]]:
-    """Every whole line's object. A file that is not there has none."""
+    """Yield the object on each complete line. A missing file yields nothing."""
     if not path.is_file():
         return
     with path.open("rb") as file:

@@ -1,4 +1,4 @@
-"""What the report says about a run in words: its record, and the findings of the health check."""
+"""The report's text about a run: the facts from its run record, and the findings of the health check."""
 
 import shlex
 from pathlib import Path

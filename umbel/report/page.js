@@ -1,6 +1,6 @@
-// Lays the page out. A run has a colour, and a split has a pattern of dashes.
+// Lays out the page. Each run has its own color, and each split has its own dash pattern.
 
-const COLORS = 8; // --run-0 and on, in the style sheet
+const COLORS = 8; // the style sheet defines --run-0 to --run-7
 const EVALUATION_DASHES = ["6 3", "1.5 3", "9 3 1.5 3", "3 6"];
 
 const { runs, sections, logs, thumbnails } = JSON.parse(byId("data").textContent);

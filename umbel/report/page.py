@@ -1,4 +1,4 @@
-"""One HTML page about some runs, with its data, style and scripts inside it."""
+"""Writing a self-contained HTML report on one or more runs."""
 
 import os
 from collections.abc import Sequence
@@ -16,7 +16,7 @@ from umbel.utils.files import write_atomically
 
 
 def write_report(runs: Sequence[Path], output: Path) -> None:
-    """Write a page that compares `runs`, each the `output_dir` of a run that has logged at least once."""
+    """Write an HTML page that compares `runs`. Each is the `output_dir` of a run that has logged at least once."""
     if not runs:
         raise ValueError("There is no run to report on. Give the `output_dir` of at least one.")
     for run in runs:
@@ -37,7 +37,7 @@ def write_report(runs: Sequence[Path], output: Path) -> None:
     try:
         write_atomically(Path(output), page)
     except OSError as error:
-        if error.strerror is None:  # it says what to do already
+        if error.strerror is None:  # the message already says what to do
             raise
         raise OSError(f"The report cannot be written to {output}: {error.strerror}. Choose another file.") from error
 
@@ -47,13 +47,13 @@ def _require_metrics(run: Path) -> None:
         raise NotADirectoryError(f"{visible(str(run))} is not a folder. Give the `output_dir` of a run.")
     if next(read_metrics(run), None) is None:
         raise ValueError(
-            f"{visible(str(run))} has no {METRICS_FILE} with metrics of Umbel's. Give the `output_dir` of a run, not "
+            f"{visible(str(run))} has no {METRICS_FILE} written by Umbel. Give the `output_dir` of a run, not "
             "one of its checkpoints, and wait until it has trained for `logging_steps` steps."
         )
 
 
 def _names(folders: Sequence[Path]) -> list[str]:
-    """Each folder's own name, or where two share one, as much of the paths as differs."""
+    """Return each folder's name, or the paths below their common parent if two folders have the same name."""
     if len({folder.name for folder in folders}) == len(folders):
         return [visible(folder.name) for folder in folders]
     common = os.path.commonpath([folder.parent for folder in folders])

@@ -1,4 +1,4 @@
-"""The run record: one JSON file that says what a run was given. docs/saving.md describes its fields."""
+"""The run record, a JSON file that describes a run's inputs and settings. docs/saving.md describes its fields."""
 
 import json
 import os
@@ -62,7 +62,7 @@ def write_record(path: Path, record: Mapping[str, Any]) -> None:
 
 
 def public_record(record: Mapping[str, Any]) -> dict[str, Any]:
-    """Return the record without local paths, addresses, the command, and any text that was taken from the rows."""
+    """Return the record without local paths, URLs, the command, and any text that was taken from the rows."""
     prompt_format = dict(record.get("prompt_format") or {})
     if prompt_format.get("is_from_rows"):
         prompt_format["system_prompt"] = None
@@ -81,5 +81,5 @@ def without_paths(value: Any) -> Any:
         return "[address]"
     call, _, arguments = value.partition("(")  # a reward or a tool may be given with arguments
     if _ABSOLUTE.match(value) or os.path.exists(call.partition(":")[0]) or ".py:" in call:
-        return (PureWindowsPath(call).name or call) + "(…)" * bool(arguments)  # it splits at either kind of slash
+        return (PureWindowsPath(call).name or call) + "(…)" * bool(arguments)  # this splits at either kind of slash
     return f"{call}(…)" if call.replace(".", "").isidentifier() and "/" in arguments else value

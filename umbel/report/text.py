@@ -1,4 +1,4 @@
-"""Showing what a model or a data set wrote, without letting it act on the screen."""
+"""Displaying text from a model or a dataset safely, so that it cannot control the terminal or reorder a line."""
 
 import json
 import re
@@ -7,17 +7,17 @@ from typing import Any, TypeVar
 
 Item = TypeVar("Item")
 
-# Control characters but tab and newline, line separators, changes of writing direction, and lone surrogates.
+# Control characters other than tab and newline, line separators, bidirectional controls and lone surrogates.
 _INVISIBLE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u061c\u200e\u200f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
 def visible(text: str) -> str:
-    """Spell out the characters that would move a cursor or reorder a line, the way JSON does."""
+    """Replace the characters that would move the cursor or reorder a line with JSON-style escapes."""
     return _INVISIBLE.sub(lambda match: f"\\u{ord(match[0]):04x}", text)
 
 
 def as_text(value: Any) -> str:
-    """A string as it is, and any other JSON value as JSON."""
+    """Return a string with its control characters escaped, or any other JSON value serialized in the same way."""
     return visible(value if isinstance(value, str) else json.dumps(value, ensure_ascii=False))
 
 
@@ -26,7 +26,7 @@ def as_number(value: float | None) -> str:
 
 
 def shorten(text: str, limit: int) -> str:
-    """Cut from the middle: a prompt's question and a completion's answer are both at the end."""
+    """Shorten text by removing its middle, because a prompt's question and a completion's answer are at the end."""
     if len(text) <= limit:
         return text
     half = limit // 2
@@ -34,6 +34,6 @@ def shorten(text: str, limit: int) -> str:
 
 
 def both_ends(items: Sequence[Item], limit: int) -> list[Item]:
-    """At most `limit` of them, without the middle."""
+    """Return at most `limit` items, dropping those in the middle."""
     half = limit // 2
     return list(items) if len(items) <= limit else [*items[:half], *items[-half:]]

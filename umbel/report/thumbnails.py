@@ -1,4 +1,4 @@
-"""Small copies of a run's images. Each is stored once, under a name that its pixels give it."""
+"""Thumbnails of a run's images. Each is stored once, under a name that is a hash of its pixels."""
 
 import base64
 import hashlib
@@ -18,8 +18,8 @@ THUMBNAILS_FOLDER = f"{COMPLETIONS_FOLDER}/images"
 _SIDE = 256  # pixels
 _NAME = re.compile(r"[0-9a-f]{24}\.jpg")
 _JPEG = b"\xff\xd8\xff"
-_MOST_BYTES = 2**18  # more than any that we write
-_BUDGET = 20_000_000  # characters on a page
+_MAX_BYTES = 2**18  # larger than any thumbnail that Umbel writes
+_BUDGET = 20_000_000  # characters of thumbnail data per report
 
 
 def thumbnail_name(pixels: NDArray[np.uint8]) -> str:
@@ -33,12 +33,15 @@ def store_thumbnail(run: Path, name: str, pixels: NDArray[np.uint8]) -> Path:
         image.thumbnail((_SIDE, _SIDE))
         path.parent.mkdir(parents=True, exist_ok=True)
         image.save(unfinished, "JPEG", quality=80, subsampling=0)
-        unfinished.replace(path)  # or a kill would leave half a file that is never written again
+        unfinished.replace(path)  # a kill must not leave a partial file, which would never be rewritten
     return path
 
 
 def page_thumbnails(runs: Sequence[Path], logs: Iterable[Mapping[str, Any]]) -> list[dict[str, str]]:
-    """For each run, those that `logs` show, by name, as data URLs. Of too many, the latest steps get theirs."""
+    """Return, for each run, the thumbnails that `logs` refer to, as a mapping from names to data URLs.
+
+    If they exceed the size budget, the latest steps take priority.
+    """
     wanted = [
         (step["step"] / (log["steps"][-1]["step"] or 1), log["run"], name)
         for log in logs
@@ -63,12 +66,15 @@ def _shown_in(group: Mapping[str, Any]) -> list[str]:
 
 
 def _data_url(run: Path, name: str) -> str | None:
-    """A run may come from anyone, so neither a name in its log nor a link in it may put another file on the page."""
+    """Return a thumbnail as a data URL, or None if it is not valid.
+
+    A run may come from anyone, so neither a name in its log nor a symlink may put another file on the page.
+    """
     if not _NAME.fullmatch(name):
         return None
-    with suppress(OSError, RuntimeError):  # a loop of links is the latter, before Python 3.13
+    with suppress(OSError, RuntimeError):  # before Python 3.13, a symlink loop raises RuntimeError
         path = (run / THUMBNAILS_FOLDER / name).resolve()
-        is_ours = path.is_relative_to(run.resolve()) and path.is_file() and path.stat().st_size <= _MOST_BYTES
+        is_ours = path.is_relative_to(run.resolve()) and path.is_file() and path.stat().st_size <= _MAX_BYTES
         if is_ours and (content := path.read_bytes()).startswith(_JPEG):
             return "data:image/jpeg;base64," + base64.b64encode(content).decode()
     return None

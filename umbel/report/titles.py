@@ -1,11 +1,14 @@
-"""Choosing metrics by pattern, and giving each a title."""
+"""Selecting metrics by pattern, and giving each a title."""
 
 from collections.abc import Collection, Mapping
 from fnmatch import fnmatchcase
 
 
 def titled(metrics: Collection[str], wanted: Mapping[str, str]) -> dict[str, str]:
-    """The title of each metric that is `wanted`, in that order. `*` matches any name, and the title repeats it."""
+    """Return the title of each metric that matches a pattern in `wanted`, in the order of the patterns.
+
+    A `*` in a pattern matches any text, which replaces the `*` in the title.
+    """
     titles: dict[str, str] = {}
     for pattern, title in wanted.items():
         before, _, after = pattern.partition("*")

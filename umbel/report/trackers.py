@@ -10,7 +10,7 @@ from umbel.report.text import as_text, visible
 
 
 def send_record(trackers: Collection[str], record: Mapping[str, Any]) -> None:
-    """Add the record to the trackers' config, without the options, which Trainer's callbacks have sent."""
+    """Add the run record to the trackers' config, except for the options, which Trainer's callbacks already sent."""
     for tracker in _open(trackers):
         public = {name: each for name, each in public_record(record).items() if name not in ("options", "metrics")}
         tracker.config.update({"umbel_run": public}, allow_val_change=True)
@@ -23,14 +23,18 @@ def send_completions(
     completions: Sequence[LoggedCompletion],
     thumbnails: Mapping[str, Path] | None = None,
 ) -> bool:
-    """Send a table to each of `trackers` that takes tables and has a run open. Return whether there was one."""
+    """Send a table of completions to each tracker that supports tables and has an open run.
+
+    Return whether there was such a tracker.
+    """
     if not (opened := list(_open(trackers))):
         return False
     rows = [_row(step, one) for one in completions]
     columns = list(dict.fromkeys(name for row in rows for name in row))
     data = [[row.get(name) for name in columns] for row in rows]
     key = f"completions/{visible(split)}"[:100]  # wandb makes it part of a name of at most 128 characters
-    axis = {"train/global_step": step}  # as Trainer's callbacks give it, leaving the trackers' own counters alone
+    # The same axis as in Trainer's callbacks, so the trackers' own counters are unaffected.
+    axis = {"train/global_step": step}
 
     def table(tracker: Any) -> Any:
         if not thumbnails:
@@ -60,7 +64,7 @@ def _open(trackers: Collection[str]) -> Iterator[Any]:
 
 
 def _row(step: int, one: LoggedCompletion) -> dict[str, Any]:
-    """The user's own fields go as text, because a tracker wants one type in each column."""
+    """Return a table row. User-defined fields become text, because trackers require one type per column."""
     row = {
         "step": step,
         "group": one.group,

@@ -1,4 +1,4 @@
-"""An episode's transcript as the logs hold it, and as text."""
+"""Converting an episode's transcript to its logged form, and to text."""
 
 from collections.abc import Callable, Mapping
 from typing import Any, TypedDict
@@ -9,13 +9,13 @@ from umbel.report.jsonl import plain
 from umbel.report.text import as_number, as_text, shorten
 from umbel.transcript import Transcript
 
-_LONGEST = 100_000  # characters of one text in the files, as a tool may return any amount
+_LONGEST = 100_000  # the maximum characters per logged text, because a tool may return any amount
 _ENDINGS = {
     "answered": "the policy answered",
     "environment": "the environment ended it",
-    "iterations": "it reached the limit on turns",
-    "turn_length": "a turn reached its limit on tokens",
-    "episode_length": "it reached its limit on tokens",
+    "iterations": "it reached the turn limit",
+    "turn_length": "a turn reached its token limit",
+    "episode_length": "it reached its token limit",
     "result_length": "a result was too long",
     "policy_error": "the policy caused an error",
     "crashed": "it crashed",
@@ -28,7 +28,7 @@ class LoggedCall(TypedDict):
 
 
 class LoggedMessage(TypedDict):
-    """docs/watching.md describes the fields."""
+    """One message of a logged transcript. docs/watching.md describes the fields."""
 
     role: str
     name: str | None
@@ -48,15 +48,15 @@ class LoggedTranscript(TypedDict):
 
 
 def logged_transcript(transcript: Transcript, name_image: Callable[[Image.Image], str]) -> LoggedTranscript:
-    """A model or a harness wrote the messages, so any of their fields may be missing or of another type."""
+    """Convert a transcript for the logs. Any field may be missing or mistyped, since a model or a harness wrote it."""
     turns = {turn.message: (number, turn.reward) for number, turn in enumerate(transcript.turns, start=1)}
-    called: dict[str, str] = {}  # a harness names a tool's result only by the id of its call
+    called: dict[str, str] = {}  # a harness identifies a tool result only by the id of its call
     messages = []
-    for place, message in enumerate(transcript.messages):
+    for position, message in enumerate(transcript.messages):
         calls = _listed(message.get("tool_calls"))
         called |= {str(call["id"]): _call(call)["name"] for call in calls if isinstance(call, Mapping) and "id" in call}
         name = message.get("name") or called.get(str(message.get("tool_call_id", "")))
-        turn, reward = turns.get(place, (None, None))
+        turn, reward = turns.get(position, (None, None))
         blocks = _listed(message.get("content"))
         images = [block.get("image") for block in blocks if isinstance(block, Mapping)]
         logged = LoggedMessage(
@@ -75,7 +75,7 @@ def logged_transcript(transcript: Transcript, name_image: Callable[[Image.Image]
 
 
 def transcript_text(transcript: LoggedTranscript) -> str:
-    """What a message says is indented, so that it cannot pass for the heading of another."""
+    """Format a transcript as text. Message bodies are indented, so that they cannot be mistaken for headings."""
     texts = ("\n".join(filter(None, [heading(message), body(message)])) for message in transcript["messages"])
     return "\n".join(text.replace("\n", "\n  ") for text in texts)
 

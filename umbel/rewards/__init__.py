@@ -1,4 +1,4 @@
-"""Built-in rewards, and the running of reward functions and reward models."""
+"""The built-in reward functions, and the code that runs reward functions and reward models."""
 
 from umbel.rewards.accuracy import accuracy_reward, get_cosine_scaled_reward, reasoning_accuracy_reward
 from umbel.rewards.form import get_repetition_penalty_reward, get_soft_overlong_punishment, think_format_reward

@@ -1,4 +1,4 @@
-"""Rewards for the right answer to a maths problem, which is in the column `solution`."""
+"""Rewards for the correct answer to a math problem. They read the reference answer from the `solution` column."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -16,7 +16,10 @@ _UNFINISHED = Verdict(False, "[incomplete reasoning]", "[incomplete reasoning]")
 def accuracy_reward(
     completions: Sequence[Reply], solution: Sequence[str], log_extra: LogExtra | None = None, **kwargs: Any
 ) -> list[float | None]:
-    r"""1 if the completion's `\boxed{}` answer equals the solution's, 0 if not, and None if the solution has none."""
+    r"""Return 1 for each completion whose `\boxed{}` answer equals the solution, and 0 otherwise.
+
+    The reward is None if no answer can be parsed from the solution.
+    """
     verdicts = [check_answer(*pair) for pair in zip(map(text_of, completions), solution, strict=True)]
     return _rewards(verdicts, log_extra)
 
@@ -28,7 +31,10 @@ def reasoning_accuracy_reward(
     log_extra: LogExtra | None = None,
     **kwargs: Any,
 ) -> list[float | None]:
-    """`accuracy_reward` of what follows the reasoning, which `</think>` ends by default. 0 if it never ends."""
+    """Return the `accuracy_reward` of the text after the reasoning, or 0 if the reasoning never ends.
+
+    The reasoning ends at one of `reasoning_delimiters`, which is `</think>` by default.
+    """
     delimiters = ["</think>"] if reasoning_delimiters is None else reasoning_delimiters
 
     def verdict(text: str, expected: str) -> Verdict:
@@ -46,7 +52,10 @@ def get_cosine_scaled_reward(
     min_value_correct: float = 0.5,
     max_value_correct: float = 1.0,
 ) -> Callable[..., list[float | None]]:
-    """A reward that favours short right answers and long wrong ones, along half a cosine up to `max_len` tokens."""
+    """Return a reward function that favors short correct answers and long wrong ones.
+
+    The reward follows half a cosine period as the completion grows to `max_len` tokens.
+    """
     if max_len < 1:
         raise ValueError(f"`max_len` is {max_len}, but must be at least 1.")
     wrong, right = (min_value_wrong, max_value_wrong), (max_value_correct, min_value_correct)
@@ -63,7 +72,7 @@ def cosine_scaled_reward(
     completion_ids: Sequence[Sequence[int]],
     **kwargs: Any,
 ) -> list[float | None]:
-    """`wrong` and `right` are each the reward of an empty completion, and of one of `max_len` tokens."""
+    """Compute the cosine-scaled reward. `wrong` and `right` each hold the rewards at 0 and at `max_len` tokens."""
 
     def scaled(correct: float, length: int) -> float:
         short, long = right if correct else wrong

@@ -1,27 +1,30 @@
-"""A program that compares answers with solutions through math-verify: a JSON line in, and a JSON line out.
+"""A subprocess that compares answers with solutions using math-verify. It reads and writes one JSON line per check.
 
-It runs by its path, and imports nothing of Umbel's, so that it starts quickly.
+It is run by file path and imports nothing from Umbel, so that it starts quickly.
 """
 
 import json
 import re
 import sys
 
-# GSM8K's solutions end in "#### 72". Their working is full of dollar signs, which would read as LaTeX.
+# GSM8K solutions end in "#### 72". Their worked steps are full of dollar signs, which would be parsed as LaTeX.
 _RESULT_LINE = re.compile(r"####\s*(-?[\d.,]*\d)\s*\Z")
 _LATEX_DELIMITER = re.compile(r"(?<!\\)\$.*(?<!\\)\$|\\boxed|\\\(|\\\[", re.DOTALL)
-# A word by itself or beside another, outside LaTeX's commands, makes a solution prose.
+# A solution counts as prose if it is a single word, or has adjacent words outside LaTeX commands.
 _COMMAND = re.compile(r"\\[A-Za-z]+(\{[^{}]*\})?")
 _PROSE = re.compile(r"[A-Za-z]{3,}[:,]? +[\w$]|[\w,] +[A-Za-z]{3,}|\A\s*[A-Za-z]{3,}\.?\s*\Z")
 _TIMEOUT_SECONDS = 5
 
 
 def verdict(text: str, solution: str) -> list[bool | str | None]:
-    """The answer in `text` counts only if it is marked as one, so that listing many numbers earns nothing."""
+    """Compare the answer in `text` with the solution.
+
+    Only a marked answer counts, so listing many numbers earns nothing.
+    """
     if result := _RESULT_LINE.search(solution):
         solution, text = result[1], _RESULT_LINE.sub(r"\\boxed{\1}", text)
     elif solution.strip() and not _LATEX_DELIMITER.search(solution) and not _PROSE.search(_COMMAND.sub("#", solution)):
-        # Undelimited, "6+9i" would read as 6.
+        # Without delimiters, "6+9i" would be parsed as 6.
         solution = "$" + re.sub(r"(?<!\\)\$", r"\\$", " ".join(solution.split())) + "$"
 
     if not (expected := math_verify.parse(solution, parsing_timeout=_TIMEOUT_SECONDS)):

@@ -1,4 +1,4 @@
-"""Checking a maths answer in a process of its own. So any thread may ask, nothing is printed, and every wait ends."""
+"""Checking math answers in a subprocess, so that checks work from any thread, print nothing, and always time out."""
 
 import functools
 import importlib.util
@@ -15,12 +15,12 @@ from decimal import Decimal
 from pathlib import Path
 from typing import Any
 
-_KILL_SECONDS = 20.0  # the checker limits each of its three stages itself, but a loop in C would not notice
+_KILL_SECONDS = 20.0  # the checker times out each of its three stages, but cannot interrupt a loop in C
 
 
 @dataclass(frozen=True)
 class Verdict:
-    """`correct` is None where the solution holds no answer to compare with."""
+    """The result of checking an answer. `correct` is None if the solution holds no answer to compare with."""
 
     correct: bool | None
     expected: str = "[unparseable]"
@@ -28,7 +28,10 @@ class Verdict:
 
 
 def check_answer(text: str, solution: Any) -> Verdict:
-    """The solution may be a number, verl's dict with a 'ground_truth', or a list of which any one is right."""
+    """Check the answer in `text` against a solution.
+
+    The solution may be a string, a number, verl's dict with a 'ground_truth', or a list of acceptable answers.
+    """
     if isinstance(solution, Mapping):
         if "ground_truth" not in solution:
             raise ValueError(
@@ -39,7 +42,7 @@ def check_answer(text: str, solution: Any) -> Verdict:
     if isinstance(solution, list | tuple):
         verdicts = [check_answer(text, each) for each in solution]
         return max(verdicts, key=lambda each: (bool(each.correct), each.correct is not None), default=Verdict(None))
-    if isinstance(solution, float):  # str would write 1e-07, in which LaTeX sees Euler's number
+    if isinstance(solution, float):  # `str` would give 1e-07, whose "e" is parsed as Euler's number
         solution = format(Decimal(repr(solution)), "f") if math.isfinite(solution) else None
     return _checker(os.getpid()).ask(text, "" if solution is None else str(solution))
 
@@ -47,13 +50,13 @@ def check_answer(text: str, solution: Any) -> Verdict:
 def require_math_verify() -> None:
     if importlib.util.find_spec("math_verify") is None:
         raise ImportError(
-            "Checking maths answers needs math-verify. Add the `math` extra: in Umbel's folder, run "
+            "Checking math answers needs math-verify. Add the `math` extra: in Umbel's folder, run "
             '`pip install ".[math]"`.'
         )
 
 
 class _Checker:
-    """Its process ends with this one, whose end closes its input."""
+    """A client of the checker subprocess. The subprocess exits with this process, when its standard input closes."""
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
@@ -61,7 +64,8 @@ class _Checker:
 
     def ask(self, text: str, solution: str) -> Verdict:
         with self._lock:
-            process, self._process = self._process, None  # it is kept only if it answers, and so stays in step
+            # It is reused only if it answers, so replies never get out of sync.
+            process, self._process = self._process, None
             process = process if process and process.poll() is None else _start()
             (killer := threading.Timer(_KILL_SECONDS, process.kill)).start()
             try:
@@ -92,7 +96,7 @@ def _start() -> Any:
         stderr=subprocess.DEVNULL,
         env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)},
         text=True,
-        start_new_session=True,  # Ctrl-C lets the step end, and the step needs it
+        start_new_session=True,  # after Ctrl-C the current step still finishes, and it needs the checker
     )
     if not process.stdout.readline():
         raise ImportError(

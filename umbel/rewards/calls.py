@@ -1,4 +1,4 @@
-"""One call of a reward function, plain or async: its time limit and its retries."""
+"""Calling a sync or async reward function with a timeout and retries."""
 
 import functools
 import inspect
@@ -15,12 +15,12 @@ from umbel.utils.timing import Timed
 RewardFunction: TypeAlias = Callable[..., Any]
 OnFailure: TypeAlias = Literal["raise", "skip", "penalize"]
 
-_CHECKS = 20  # of the clock within one time limit
+_CHECKS = 20  # how often the clock is polled within one timeout
 
 
 @dataclass(frozen=True)
 class CallPolicy:
-    """The config's options that begin with `reward_` describe these."""
+    """The settings for calling reward functions. They mirror the config's `reward_*` options."""
 
     timeout: float | None = None
     retries: int = 0
@@ -35,7 +35,10 @@ class CallPolicy:
 
 
 def call(function: RewardFunction, make_keywords: Callable[[], Mapping[str, Any]], policy: CallPolicy) -> Outcome:
-    """Each try gets keywords of its own."""
+    """Call a reward function, and retry with exponential backoff if it fails.
+
+    Each attempt gets fresh keyword arguments.
+    """
     for retries in range(policy.retries + 1):
         time.sleep(policy.retry_delay * 2 ** (retries - 1) if retries else 0)
         outcome = _try(functools.partial(function, **make_keywords()), policy.timeout)
@@ -45,7 +48,10 @@ def call(function: RewardFunction, make_keywords: Callable[[], Mapping[str, Any]
 
 
 def timeout_error(timed: Timed, message: str) -> Exception:
-    """Return the error of an async call that gave no result in time. It is not at fault if another blocked the loop."""
+    """Return the error for an async call that timed out.
+
+    The call is not blamed if another one blocked the event loop.
+    """
     if timed.is_held_up:
         return EnvironmentCrashError("Another async function blocked the event loop. Make that one a plain `def`.")
     return TimeoutError(message)
@@ -61,18 +67,18 @@ def _run_within(work: Interruptible, timeout: float) -> Outcome:
         return future.result()
     work.interrupt()
     wait([future], SECONDS_TO_UNWIND)
-    return Outcome(error=TimeoutError(_too_late(timeout)))
+    return Outcome(error=TimeoutError(_timeout_message(timeout)))
 
 
 def _await_within(timed: Timed, timeout: float | None) -> Outcome:
     began, future = timed.clock(), on_users_loop(timed)
     while timeout is not None and not wait([future], timeout / _CHECKS).done:
         if timed.is_stuck(timeout) or timed.clock() - began >= timeout:
-            error = timeout_error(timed, _too_late(timeout))
+            error = timeout_error(timed, _timeout_message(timeout))
             future.cancel()
             return Outcome(error=error)
     return future.result()
 
 
-def _too_late(timeout: float) -> str:
+def _timeout_message(timeout: float) -> str:
     return f"It gave no result within `reward_timeout` = {timeout:g} s."

@@ -1,13 +1,13 @@
-"""The one rule for whose fault a failure is, and for what it earns.
+"""The rule that attributes a failure to the policy or the infrastructure, and decides the sample's reward.
 
-A reward describes what the policy did, and nothing else. Tools, environments, MCP servers, harnesses and reward
-functions all follow this rule:
+A reward reflects only what the policy did. Tools, environments, MCP servers, harnesses and reward functions all follow
+this rule:
 
-- A failure is the infrastructure's if it comes before the policy's first reply, or if `is_infrastructure` recognises
-  its error. The sample gets no reward, and is left out of its group's baseline.
-- Any other failure is the policy's. If the episode can go on, the policy reads the error as a tool result. Otherwise
-  the sample earns `penalty`.
-- If nothing but failures happen for long enough, `FailureStreak` stops the run.
+- A failure is an infrastructure failure if it happens before the policy's first reply, or if `is_infrastructure`
+  recognizes its error. The sample gets no reward, and is left out of its group's baseline.
+- Any other failure is the policy's. If the episode can continue, the policy reads the error as a tool result. Otherwise
+  the sample's reward is `penalty`.
+- If every sample fails for long enough, `FailureStreak` stops the run.
 """
 
 import errno
@@ -28,7 +28,8 @@ E = TypeVar("E", bound=BaseException)
 _FAILURES_TO_STOP = 64
 _RESOURCE_ERRORS = {errno.EMFILE, errno.ENFILE, errno.ENOMEM, errno.ENOSPC, errno.EDQUOT, errno.EADDRNOTAVAIL}
 _NETWORK_ERRORS = {errno.ENETDOWN, errno.ENETUNREACH, errno.EHOSTUNREACH, errno.ETIMEDOUT}
-# An expired key, an exhausted quota, a proxy's login, and an overloaded server. Statuses from 500 up count too.
+# HTTP statuses for an expired key, an exhausted quota, proxy authentication and an overloaded server. Statuses from 500
+# up count too.
 _OUTAGE_STATUSES = {401, 402, 407, 408, 429}
 # These are matched by name, because Umbel does not depend on the libraries that define them.
 _CLIENT_ERRORS = {
@@ -45,9 +46,9 @@ _THREAD_ERRORS = (
 
 
 class EnvironmentCrashError(Exception):
-    """Raise this from a tool, an environment or a harness when a failure is not the policy's fault.
+    """An error that a tool, an environment or a harness raises when a failure is not the policy's fault.
 
-    The episode ends without a reward or a loss.
+    The episode ends without a reward, and is excluded from the loss.
     """
 
 
@@ -63,7 +64,7 @@ def is_infrastructure(error: BaseException) -> bool:
 
 
 def is_timeout(error: BaseException) -> bool:
-    """Return whether the error, or one that led to it, reports that a time limit passed."""
+    """Return whether the error, or one that led to it, is a timeout."""
     return any(isinstance(each, TimeoutError) for each in _chain(error))
 
 
@@ -73,9 +74,9 @@ def needs_main_thread(error: BaseException) -> bool:
 
 
 def penalty(others: Iterable[float | None], weight: float = 1.0) -> float:
-    """Return what a failure of the policy's earns: the lower of 0 and the worst of its group's other rewards.
+    """Return the reward for a policy failure: the minimum of 0 and the other rewards in the group.
 
-    Under a negative `weight`, the worst reward is the highest.
+    With a negative `weight`, a higher reward is worse, so the maximum is returned instead.
     """
     rewards = [0.0, *(each for each in others if each is not None and not math.isnan(each))]
     return max(rewards) if weight < 0 else min(rewards)
@@ -83,10 +84,10 @@ def penalty(others: Iterable[float | None], weight: float = 1.0) -> float:
 
 @dataclass
 class FailureStreak:
-    """Counts consecutive batches in which every sample failed, since a run learns nothing from those.
+    """A counter of consecutive batches in which every sample failed, from which a run learns nothing.
 
     Attributes:
-        patience: The number of such batches that it takes to stop the run.
+        patience: The number of such batches after which the run stops.
         samples: The number of samples in the current streak.
     """
 
@@ -96,7 +97,10 @@ class FailureStreak:
     _has_worked: bool = False
 
     def must_stop(self, failed: int, total: int) -> bool:
-        """Record a batch. Once a sample has succeeded, a streak must also reach 64 samples to stop the run."""
+        """Record a batch, and return whether the run must stop.
+
+        Once any sample has succeeded, a streak must also reach 64 samples.
+        """
         if failed < total:
             self.samples, self._batches, self._has_worked = 0, 0, True
         elif total:
@@ -106,7 +110,7 @@ class FailureStreak:
 
 
 def message_of(error: BaseException) -> str:
-    """Return the error's message without any secret that it quotes, even if its `__str__` is broken."""
+    """Return the error's message with secrets masked, or the name of its type if its `__str__` raises."""
     try:
         return str(mask_secrets(str(error)))
     except Exception:
@@ -114,7 +118,7 @@ def message_of(error: BaseException) -> str:
 
 
 def is_printable(error: BaseException) -> bool:
-    """Return whether the error's traceback is free of secrets, and of characters that would act on a terminal."""
+    """Return whether the error's traceback is free of secrets and terminal control characters."""
     text = "".join(traceback.format_exception(error))
     return visible(mask_secrets(text)) == text
 
@@ -147,7 +151,7 @@ def _is_outage(error: BaseException) -> bool:
         return True
     if isinstance(error, ConnectionError | socket.gaierror | torch.OutOfMemoryError):
         return True
-    if isinstance(error, TimeoutError):  # a socket's has no errno, so only where it was raised tells it from others
+    if isinstance(error, TimeoutError):  # a socket timeout has no errno, so only its traceback identifies it
         modules = [frame.f_globals.get("__name__") for frame, _ in traceback.walk_tb(error.__traceback__)]
         if modules and modules[-1] in ("socket", "ssl", "http.client"):
             return True

@@ -1,4 +1,4 @@
-"""Rewards for a completion's form, whatever it says: its tags, its length and its repetitions."""
+"""Rewards for the form of a completion, regardless of its content: its tags, length and repetitions."""
 
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -8,7 +8,10 @@ from umbel.rewards.text import Reply, text_with_reasoning
 
 
 def think_format_reward(completions: Sequence[Reply], **kwargs: Any) -> list[float]:
-    """1 if the reply opens with its only `<think>` and later closes it, or else 0. A prompt may end in the tag."""
+    """Return 1 for each completion that starts with its only `<think>` tag and later closes it, and 0 otherwise.
+
+    The opening tag may also be at the end of the prompt.
+    """
     prompts = kwargs.get("prompts") or [None] * len(completions)
     openings = ("<think>" if isinstance(each, str) and each.rstrip().endswith("<think>") else "" for each in prompts)
     texts = map(str.__add__, openings, map(text_with_reasoning, completions))
@@ -16,14 +19,17 @@ def think_format_reward(completions: Sequence[Reply], **kwargs: Any) -> list[flo
 
 
 def get_soft_overlong_punishment(max_completion_len: int, soft_punish_cache: int) -> Callable[..., list[float]]:
-    """A reward that falls from 0 to −1 over the last `soft_punish_cache` tokens before `max_completion_len`."""
+    """Return a reward function that penalizes completions near the length limit.
+
+    The reward falls linearly from 0 to −1 over the last `soft_punish_cache` tokens before `max_completion_len`.
+    """
     if soft_punish_cache < 0:
         raise ValueError(f"`soft_punish_cache` is {soft_punish_cache}, but must be 0 or more.")
     return configured(soft_overlong_punishment_reward, max_completion_len, soft_punish_cache)
 
 
 def get_repetition_penalty_reward(ngram_size: int = 3, max_penalty: float = -1.0) -> Callable[..., list[float]]:
-    """A reward of `max_penalty` times the share of a completion's token n-grams that repeat an earlier one."""
+    """Return a reward function that gives `max_penalty` times the fraction of repeated token n-grams."""
     if ngram_size < 1:
         raise ValueError(f"`ngram_size` is {ngram_size}, but must be at least 1.")
     if max_penalty > 0:
@@ -32,7 +38,7 @@ def get_repetition_penalty_reward(ngram_size: int = 3, max_penalty: float = -1.0
 
 
 def configured(function: Callable[..., Any], *settings: Any) -> Callable[..., Any]:
-    """`function` under its own name, with its first arguments given. Unlike a closure, it can be pickled."""
+    """Bind the first arguments of `function` and keep its name. Unlike a closure, the result can be pickled."""
     made: Any = partial(function, *settings)
     made.__name__ = function.__name__
     return made

@@ -1,4 +1,4 @@
-"""A sequence-classification model as a reward function."""
+"""Using a sequence classification model as a reward function."""
 
 import warnings
 from typing import Any, Literal
@@ -16,12 +16,12 @@ from umbel.utils.tensors import index_tensor
 
 
 class RewardModel:
-    """Scores each prompt and completion by a logit of the model, `batch_size` at a time.
+    """A reward function that scores each prompt and completion with a classifier, `batch_size` at a time.
 
     Args:
-        label: Of a model with several: the number or name of the one whose log-odds are the reward.
-        truncation: Which end to cut off an input that is longer than `max_length`.
-        max_length: By default, the model's context.
+        label: For a model with several labels, the index or name of the label whose log-odds are the reward.
+        truncation: The side from which to truncate an input that is longer than `max_length`.
+        max_length: The maximum input length in tokens. By default, the model's context length.
     """
 
     is_thread_safe = False
@@ -56,7 +56,7 @@ class RewardModel:
         self._tokenizer = tokenizer or load_tokenizer(base, "reward_processing_classes", trust_remote_code=trust)
         self._encoder = Encoder(self._tokenizer)
         self._max_length = max_length or min(filter(None, (context_length(base), self._tokenizer.model_max_length)))
-        # A classifier finds the end of a row by its own pad id. Without one, it can only take unpadded rows.
+        # A classifier finds the end of a row by its own pad token id. Without one, it can only take unpadded rows.
         self._pad_id = base.config.get_text_config().pad_token_id
         self._batch_size = 1 if self._pad_id is None else batch_size
 
@@ -67,14 +67,14 @@ class RewardModel:
             return torch.cat([self._score(rows[start : start + self._batch_size]) for start in starts]).tolist()
 
     def _encode(self, prompt: Any, completion: Any) -> list[int]:
-        """The policy must not be able to earn a reward by spelling this model's control tokens."""
+        """Tokenize a prompt and completion with escaping, so that the policy cannot forge control tokens."""
         template = self._encoder.template
         if isinstance(prompt, str):
             return self._encoder.text_ids(prompt + template.escaped_text(completion)) + template.text.end_ids
         return self._encoder.transcript_ids(_joined(_text(prompt), _text(list(map(_as_read, completion)))))
 
     def _fit(self, ids: list[int]) -> list[int]:
-        """A cut keeps the first and the last token, since a classifier reads one of those."""
+        """Truncate `ids` to the limit. The first and last tokens are kept, because a classifier reads one of them."""
         limit = self._max_length
         if len(ids) <= limit:
             return ids
@@ -86,7 +86,7 @@ class RewardModel:
         )
         if not getattr(self._model.config.get_text_config(), "rope_parameters", None):
             raise ValueError(problem)
-        warnings.warn(problem, stacklevel=2)  # rotary positions go on, if less well
+        warnings.warn(problem, stacklevel=2)  # RoPE extends past the limit, although quality suffers
         return ids
 
     def _score(self, rows: list[list[int]]) -> torch.Tensor:
@@ -113,13 +113,13 @@ def _label_number(config: Any, label: int | str | None, name: str) -> int:
 
 
 def _as_read(message: Any) -> Any:
-    """Rewards get a tool's list as a list. A reward model reads the text that the policy read."""
+    """Convert a tool result that is a list to the text that the policy read. Reward functions get it as a list."""
     content = message.get("content")
     return {**message, "content": str(content)} if isinstance(content, list) and not are_blocks(content) else message
 
 
 def _text(prompt: Any) -> Any:
-    """A classifier's template would write out blocks as Python shows them."""
+    """Flatten content blocks to strings, because a classifier's chat template would print their `repr`."""
     if not any(blocks(prompt)):
         return prompt
     if image_blocks(prompt):
@@ -128,7 +128,7 @@ def _text(prompt: Any) -> Any:
 
 
 def _joined(prompt: Any, completion: Any) -> Any:
-    """A reply that the prompt has begun is one turn."""
+    """Concatenate the messages, merging a prefilled reply with its continuation into one turn."""
     if not completion or prompt[-1]["role"] != "assistant":
         return prompt + completion
     opening, (first, *rest) = prompt[-1]["content"], completion

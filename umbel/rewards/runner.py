@@ -1,4 +1,4 @@
-"""Running every reward function on a batch, and checking what each returns."""
+"""Running all reward functions on a batch, and validating their results."""
 
 import functools
 import inspect
@@ -25,24 +25,24 @@ logger = logging.getLogger(__name__)
 
 _LARGEST_REWARD = torch.finfo(torch.float32).max
 _ASYNC_CALLS_AT_ONCE = 64
-_CALLS_TO_FIND_A_ROW = 5  # a judge may be paid for each
+_CALLS_TO_FIND_A_ROW = 5  # each call of a judge may cost money
 _REPORT_SECONDS = 60.0
 
 
 class RewardError(RuntimeError):
-    """A reward function raised, or returned something that is not a reward."""
+    """The error raised when a reward function fails, or returns something that is not a valid reward."""
 
     def __init__(self, message: str = "") -> None:
         super().__init__(visible(message))  # it may quote what the model wrote
 
 
 class Rewards(NamedTuple):
-    """What the functions made of a batch.
+    """The results of all reward functions on a batch.
 
     Attributes:
-        values: `[completions, functions]` in float64, with NaN where a function did not apply.
+        values: The rewards, of shape `[completions, functions]` in float64, with NaN where a function did not apply.
         errors: For each function, the error of each completion whose call still failed after its retries.
-        retries: How many calls of each function were made again.
+        retries: The number of retries for each function.
     """
 
     values: Tensor
@@ -52,31 +52,31 @@ class Rewards(NamedTuple):
 
 @dataclass
 class RewardBatch:
-    """What the functions are called with.
+    """The arguments with which the reward functions are called.
 
     Attributes:
-        columns: Keywords with one value for each completion. Each call gets copies.
-        shared: The other keywords, for a call on the completions at these places.
-        rows: Each completion's data set row, for errors.
+        columns: Keyword arguments with one value per completion. Each call gets its own copies.
+        shared: A function that returns the other keyword arguments, given the indices of the completions in a call.
+        rows: The dataset row of each completion, for error messages.
     """
 
     columns: Mapping[str, list[Any]]
     shared: Callable[[Sequence[int]], Mapping[str, Any]]
     rows: Sequence[int]
 
-    def keywords(self, function: RewardFunction, places: Sequence[int]) -> dict[str, Any]:
+    def keywords(self, function: RewardFunction, positions: Sequence[int]) -> dict[str, Any]:
         parameters = inspect.signature(function).parameters
         takes_all = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
         names = [name for name in self.columns if takes_all or name in parameters]
-        shared = {name: value for name, value in self.shared(places).items() if takes_all or name in parameters}
-        return {name: [own_copy(self.columns[name][place]) for place in places] for name in names} | shared
+        shared = {name: value for name, value in self.shared(positions).items() if takes_all or name in parameters}
+        return {name: [own_copy(self.columns[name][position]) for position in positions] for name in names} | shared
 
 
 class RewardRunner:
-    """Runs every function on a batch. Async ones run together, and while the plain ones do.
+    """A runner of reward functions. Async functions run concurrently with each other and with the sync ones.
 
     Attributes:
-        names: A distinct name for each function, for metrics and errors.
+        names: A distinct name for each function, for metrics and error messages.
     """
 
     def __init__(self, functions: Sequence[RewardFunction]) -> None:
@@ -86,11 +86,11 @@ class RewardRunner:
         for name in map(function_name, functions):
             seen[name] += 1
             self.names.append(name if seen[name] == 1 else f"{name}_{seen[name]}")
-        # An evaluation may call a function while a rollout's early calls of it are under way.
-        self._places: dict[tuple[str, int], threading.Semaphore] = {}
+        # The concurrency limit spans batches, because an evaluation may call a function while a rollout is calling it.
+        self._semaphores: dict[tuple[str, int], threading.Semaphore] = {}
 
     def run(self, batch: RewardBatch, policy: CallPolicy, skipped: Collection[int] = ()) -> Rewards:
-        """The functions whose numbers are `skipped` are not called, and give NaN."""
+        """Run the functions on a batch. Functions whose indices are in `skipped` are not called, and give NaN."""
         count, has_failed = len(batch.rows), threading.Event()
         size = policy.batch_size or max(count, 1)
         parts = [range(start, min(start + size, count)) for start in range(0, count, size)]
@@ -112,7 +112,7 @@ class RewardRunner:
         for number, job in enumerate(jobs):
             for part, outcome in job.outcomes.items():
                 if outcome.error is None:
-                    rewards = _as_rewards(outcome.result, job.name, [batch.rows[place] for place in part])
+                    rewards = _as_rewards(outcome.result, job.name, [batch.rows[position] for position in part])
                     values[part, number] = values.new_tensor(rewards)
                 else:
                     job.report(part, outcome.error)
@@ -120,13 +120,13 @@ class RewardRunner:
         return Rewards(values, errors, [sum(job.retries) for job in jobs])
 
     def _run(self, job: "_Job", part: range) -> None:
-        with self._places.setdefault((job.name, job.concurrency), threading.Semaphore(job.concurrency)):
+        with self._semaphores.setdefault((job.name, job.concurrency), threading.Semaphore(job.concurrency)):
             job.run(part)
 
 
 @dataclass
 class _Job:
-    """One function's calls on a batch."""
+    """The calls of one reward function on one batch."""
 
     function: RewardFunction
     name: str
@@ -146,15 +146,15 @@ class _Job:
         return runs_in_background(self.function, self.policy)
 
     def run(self, part: range) -> None:
-        if self.has_failed.is_set():  # the run is ending, so no further call is worth its price
+        if self.has_failed.is_set():  # the run is ending, so further calls would be wasted
             return
         self.running.add(part)
         outcome = call(self.function, lambda: self.batch.keywords(self.function, part), self.policy)
         self.running.discard(part)
         self.retries.append(outcome.retries)
         if outcome.error is not None and len(part) > 1 and self.policy.penalizes(outcome.error):
-            for place in part:  # one completion's failure must not cost the others their rewards
-                self.run(range(place, place + 1))
+            for position in part:  # one completion's failure must not cost the others their rewards
+                self.run(range(position, position + 1))
             return
         self.outcomes[part] = outcome
         if outcome.error is not None and self.policy.on_failure == "raise":
@@ -165,7 +165,7 @@ class _Job:
         if self.policy.on_failure == "raise":
             failure = RewardError(f"{what} on {self._failing_rows(part, error)}: {message_of(error)}")
             failure.add_note(
-                "To ride out a temporary failure, set `reward_retries` or `reward_failure='skip'`. If a completion can "
+                "To tolerate a temporary failure, set `reward_retries` or `reward_failure='skip'`. If a completion can "
                 "cause the failure, set `reward_failure='penalize'`."
             )
             raise caused_by(error, failure)
@@ -176,11 +176,14 @@ class _Job:
             logger.warning("%s", visible(f"{what}, so {result}: {message_of(error):.200}"))
 
     def _failing_rows(self, part: range, error: BaseException) -> str:
-        """Halve the rows while that finds the error again. One from the network says nothing about a row."""
-        rows, all_rows = self.batch.rows, list(dict.fromkeys(self.batch.rows[place] for place in part))
+        """Bisect the rows to find which ones cause the error.
+
+        An `OSError` is not bisected, since it says nothing about a row.
+        """
+        rows, all_rows = self.batch.rows, list(dict.fromkeys(self.batch.rows[position] for position in part))
 
         def fails(suspects: list[int]) -> bool:
-            keywords = self.batch.keywords(self.function, [place for place in part if rows[place] in suspects])
+            keywords = self.batch.keywords(self.function, [position for position in part if rows[position] in suspects])
             quiet = {name: (lambda *_, **__: None) if callable(value) else value for name, value in keywords.items()}
             return type(call(self.function, lambda: quiet, CallPolicy(self.policy.timeout)).error) is type(error)
 
@@ -241,7 +244,8 @@ def _as_rewards(result: Any, name: str, rows: Sequence[int]) -> list[float]:
         )
     for value, row in zip(values, rows, strict=True):
         if value is not None and not _is_reward(value):
-            shown = "a huge integer" if isinstance(value, int) else f"{value!r:.80}"  # which may be too long to print
+            # A huge integer may be too long to print.
+            shown = "a huge integer" if isinstance(value, int) else f"{value!r:.80}"
             raise RewardError(
                 f"The reward function {name!r} returned {shown} for row {row}. Return a finite number, or None where "
                 "the function does not apply."

@@ -1,4 +1,4 @@
-"""The text of a completion, in either of the forms in which reward functions get it."""
+"""Extracting the text of a completion, which reward functions receive as a string or as a list of messages."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any, TypeAlias
@@ -7,12 +7,12 @@ Reply: TypeAlias = str | Sequence[Mapping[str, Any]]
 
 
 def text_of(completion: Reply) -> str:
-    """The answer, without any reasoning that the tokenizer's response template has set apart."""
+    """Return the answer, without any reasoning that the tokenizer's response template has parsed out."""
     return completion if isinstance(completion, str) else _last_turn(completion).get("content") or ""
 
 
 def text_with_reasoning(completion: Reply) -> str:
-    """With that reasoning in `<think>` tags. It counts as closed only if something follows it."""
+    """Return the answer after its reasoning in `<think>` tags. The tag is closed only if something follows it."""
     turn = {} if isinstance(completion, str) else _last_turn(completion)
     if (reasoning := turn.get("reasoning_content", turn.get("thinking"))) is None:
         return text_of(completion)

@@ -20,7 +20,7 @@ from umbel.utils.models import base_model, stored_revision
 
 _CONFIG, _WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 _INITIAL = "umbel_initial_factors"
-_WITHOUT_BEARING = re.compile(
+_IRRELEVANT_SETTINGS = re.compile(
     r"^(_|output_|architectures|vocab_size|use_cache)|dtype|drop|token_id|quantiz|_version|_coef"
 )
 _SUBTRACTING = ("pissa", "olora", "corda", "astra", "lora_ga")
@@ -31,7 +31,7 @@ def subtracts_from_base(config: Any) -> bool:
 
 
 def keep_initial_factors(model: Any) -> None:
-    """Call this on a new adapter, before it trains."""
+    """Store the initial factors of a PiSSA-style adapter. Call this on a new adapter, before it is trained."""
     from peft import get_peft_model_state_dict
 
     if subtracts_from_base(model.active_peft_config):
@@ -46,7 +46,7 @@ def has_initial_factors(model: Any) -> bool:
 
 def save_adapter(model: Any, folder: Path, state: dict[str, Tensor] | None) -> None:
     ends = base_model(model).get_input_embeddings(), base_model(model).get_output_embeddings()
-    # PEFT stores the embeddings by itself only if they were resized or adapted.
+    # By default, PEFT saves the embeddings only if they were resized or adapted.
     trains_ends = any(each.requires_grad for end in ends for each in end.parameters(recurse=False))
     model.save_pretrained(folder, state_dict=state, save_embedding_layers=trains_ends or "auto")
     (folder / "README.md").unlink(missing_ok=True)
@@ -56,7 +56,7 @@ def save_adapter(model: Any, folder: Path, state: dict[str, Tensor] | None) -> N
     for name, initial in getattr(model, _INITIAL).items():
         axis = _rank_axis(name) or 0
         weights[name] = torch.cat([weights[name].float(), (-initial if axis else initial).float()], axis)
-    growth = 2**0.5 if config["use_rslora"] else 2  # which keeps the scale alpha / r, or alpha / √r
+    growth = 2**0.5 if config["use_rslora"] else 2  # this preserves the scale alpha / r, or alpha / √r
     config |= {
         "init_lora_weights": True,
         "r": 2 * config["r"],
@@ -71,7 +71,7 @@ def save_adapter(model: Any, folder: Path, state: dict[str, Tensor] | None) -> N
 
 
 def load_doubled_adapter(model: Any, checkpoint: Path) -> bool:
-    """Load the trained half of an adapter that was saved at twice its rank. Return whether this is one."""
+    """Load the trained half of an adapter that was saved at twice its rank. Return False for any other adapter."""
     if (
         not has_initial_factors(model)
         or json.loads((checkpoint / _CONFIG).read_bytes())["init_lora_weights"] is not True
@@ -91,18 +91,20 @@ def config_overrides(base: Any) -> dict[str, Any]:
     def differing(ours: dict[str, Any], stored: dict[str, Any]) -> dict[str, Any]:
         changed = {name: each for name, each in ours.items() if name in stored and stored[name] != each}
         parts = {name: differing(changed.pop(name), stored[name]) for name in changed.keys() & base.config.sub_configs}
-        changed = {name: each for name, each in changed.items() if not _WITHOUT_BEARING.search(name)}
+        changed = {name: each for name, each in changed.items() if not _IRRELEVANT_SETTINGS.search(name)}
         return changed | {name: part for name, part in parts.items() if part}
 
     with suppress(OSError, TypeError, ValueError):  # it was built in memory, or its source is gone
-        place = {"revision": stored_revision(base), "local_files_only": True}
-        if PreTrainedConfig.get_config_dict(base.name_or_path, **place)[0]:
-            return differing(base.config.to_dict(), base.config.from_pretrained(base.name_or_path, **place).to_dict())
+        location = {"revision": stored_revision(base), "local_files_only": True}
+        if PreTrainedConfig.get_config_dict(base.name_or_path, **location)[0]:
+            return differing(
+                base.config.to_dict(), base.config.from_pretrained(base.name_or_path, **location).to_dict()
+            )
     return {}
 
 
 def recorded_base(record: Mapping[str, Any] | None) -> tuple[str | None, dict[str, Any]]:
-    """Return the folder of the base that an adapter was trained on, if it still exists, and its config's overrides."""
+    """Return the folder of an adapter's base model, or None if it is gone, and the base's config overrides."""
     base = record["model"].get("base", {}) if record else {}
     return base["path"] if base.get("path") and Path(base["path"]).is_dir() else None, base.get("config_overrides", {})
 

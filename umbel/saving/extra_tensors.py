@@ -1,4 +1,4 @@
-"""Carrying over tensors that transformers builds no module for, such as a multi-token prediction head."""
+"""Preserving tensors for which transformers builds no module, such as a multi-token prediction head."""
 
 import json
 import re
@@ -16,16 +16,16 @@ from umbel.utils.models import stored_revision
 
 _EXTRA_SHARD = "model-extra.safetensors"
 _LAYER = re.compile(r"(?:^|model\.)layers\.(\d+)\.")
-_ANNOUNCEMENT = re.compile(r'("(?:mtp_num_hidden_layers|num_nextn_predict_layers)": )\d+')
+_MTP_LAYER_COUNT = re.compile(r'("(?:mtp_num_hidden_layers|num_nextn_predict_layers)": )\d+')
 
 
 def carry_extra_tensors(
     model: PreTrainedModel, folder: Path, options: Mapping[str, Any], fallback: Path | None
 ) -> None:
-    """Add them to the model that was just saved in `folder`, from the files that `model` was loaded from."""
-    place = {key: options[key] for key in ("subfolder", "cache_dir") if key in options}
-    place |= {"revision": stored_revision(model), "local_files_only": True}
-    if not (source := _find(model.name_or_path, CONFIG_NAME, place) or _find(str(fallback or ""), CONFIG_NAME, {})):
+    """Copy such tensors from the files that `model` was loaded from to the model that was just saved in `folder`."""
+    location = {key: options[key] for key in ("subfolder", "cache_dir") if key in options}
+    location |= {"revision": stored_revision(model), "local_files_only": True}
+    if not (source := _find(model.name_or_path, CONFIG_NAME, location) or _find(str(fallback or ""), CONFIG_NAME, {})):
         return
     stored, saved, config = _files_by_tensor(source.parent), _files_by_tensor(folder), json.loads(source.read_bytes())
     # A source of another model type, or with another naming scheme, differs in more than its extra tensors.
@@ -44,8 +44,8 @@ def carry_extra_tensors(
     if not names:
         return
     if config.get("quantization_config") and not getattr(model, "is_quantized", False):
-        # Quantized tensors mean nothing beside dequantized ones, so the config must stop announcing them.
-        (folder / CONFIG_NAME).write_text(_ANNOUNCEMENT.sub(r"\g<1>0", (folder / CONFIG_NAME).read_text()))
+        # Quantized tensors are unusable in a dequantized model, so drop them and remove their layers from the config.
+        (folder / CONFIG_NAME).write_text(_MTP_LAYER_COUNT.sub(r"\g<1>0", (folder / CONFIG_NAME).read_text()))
         return
     extra = {}
     for name in names:
@@ -61,9 +61,9 @@ def carry_extra_tensors(
         (folder / _EXTRA_SHARD).replace(folder / SAFE_WEIGHTS_NAME)
 
 
-def _find(name: str, file: str, place: Mapping[str, Any]) -> Path | None:
+def _find(name: str, file: str, location: Mapping[str, Any]) -> Path | None:
     with suppress(OSError, ValueError):  # the model was built in memory, or its source is gone
-        return Path(path) if name and (path := cached_file(name, file, **place)) else None
+        return Path(path) if name and (path := cached_file(name, file, **location)) else None
     return None
 
 

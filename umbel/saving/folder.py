@@ -1,8 +1,8 @@
 """Replacing the model in a folder that may also hold checkpoints, logs and the user's own files.
 
-The new files are written to a staging folder first. Writing `plan.json` there commits them: from then on, the swap is
-only a series of renames, which the next save completes if a kill has interrupted it. The old config leaves first and
-the new one arrives last, so the folder never loads as a mixture of two models.
+The new files are written to a staging folder first. Writing `plan.json` there commits them. After that, the swap is
+only a series of renames, which the next save completes if the process was killed. The old config is removed first and
+the new one is moved in last, so the folder never loads as a mixture of two models.
 """
 
 import filecmp
@@ -40,8 +40,8 @@ def replacing_model(folder: Path, writer: str | None) -> Iterator[Path]:
     """Yield an empty folder to write a model to, and move its files into `folder` afterwards.
 
     Args:
-        writer: Identifies the caller, whose own earlier files are replaced. Any other model or file that is in the way
-            moves to `_earlier`. None says that the whole folder is the caller's.
+        writer: An identifier of the caller, whose own earlier files are overwritten. Any other model or conflicting
+            file is moved to `_earlier`. None means that the caller owns the whole folder.
     """
     if folder.exists() and not folder.is_dir():
         raise NotADirectoryError(f"{folder} is a file, so a model cannot be saved in it. Name a folder.")
@@ -62,7 +62,7 @@ def replacing_model(folder: Path, writer: str | None) -> Iterator[Path]:
 
 
 def finish_replacing(folder: Path) -> None:
-    """Complete a swap that was committed, or discard the files of one that was not."""
+    """Complete a committed swap, or discard the staged files of an uncommitted one."""
     staging = folder / STAGING_FOLDER
     new, old = staging / "new", staging / "old"
     if (staging / "plan.json").exists():
@@ -81,13 +81,13 @@ def finish_replacing(folder: Path) -> None:
 
 
 def set_aside(new: Path, folder: Path) -> Path:
-    """Keep the staged files of a model that must not replace the one in `folder`, and return where they are."""
+    """Move a staged model that must not replace the one in `folder` to a subfolder, and return that subfolder."""
     _move(new, place := folder / f"_unverified-{datetime.now():%Y%m%d-%H%M%S-%f}")
     return place
 
 
 def has_users_card(folder: Path) -> bool:
-    """Whether the user wrote or edited the README. An earlier release left no listing, so its card's text decides."""
+    """Return whether the user wrote or edited the README. In a folder without a file listing, the text decides."""
     if not (card := folder / CARD_FILE).is_file():
         return False
     if not (folder / LISTING_FILE).exists():
@@ -96,7 +96,7 @@ def has_users_card(folder: Path) -> bool:
 
 
 def replace_card(folder: Path, text: str, writer: str) -> None:
-    """Write only the model card. A README that the user wrote or edited stays as it is."""
+    """Write only the model card. A README that the user wrote or edited is left unchanged."""
     card, listing = folder / CARD_FILE, _listing(folder)
     if not has_users_card(folder):
         write_atomically(card, text)

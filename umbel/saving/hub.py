@@ -1,4 +1,4 @@
-"""Choosing the files that go to a repository on the Hub. A public one gets no rows and no local paths."""
+"""Selecting the files to upload to the Hub. A public repository gets no dataset rows and no local paths."""
 
 import json
 import os
@@ -14,10 +14,10 @@ _LOGS = (METRICS_FILE, STARTS_FILE, "train_results.json", "eval_results.json", "
 
 
 def stage_upload(model: Path, run: Path, is_private: bool) -> Path:
-    """Return a new folder with the files to upload, which stay as they are while training goes on.
+    """Return a new folder with a snapshot of the files to upload, so that training can continue during the upload.
 
     Args:
-        model: The folder that the model was saved in: `run` itself, or one of its checkpoints.
+        model: The folder that the model was saved in, which is `run` itself or one of its checkpoints.
         run: The run's `output_dir`. A private repository gets all its files, and a public one only the metrics.
     """
     sources = {name: run / name for name in (_visible_files(run) if is_private else _LOGS) if (run / name).is_file()}

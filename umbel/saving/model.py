@@ -1,4 +1,4 @@
-"""The one function that writes a model."""
+"""Writing a model to a folder. Every kind of save goes through `write_model`."""
 
 import copy
 from collections.abc import Iterable, Mapping
@@ -29,12 +29,12 @@ class SavedModel:
     """Everything that goes into a model's folder.
 
     Attributes:
-        processors: The tokenizer and any processor, each with a `save_pretrained` method, in the order of saving.
-        stop_ids: The tokens at which training ended a completion. They join those of the generation config.
-        state: The whole weights, if the model itself holds only a shard of them.
-        load_options: The keywords with which the source model was loaded.
+        processors: The tokenizer and any processor, each with a `save_pretrained` method, in the order to save them.
+        stop_ids: The tokens that ended a completion in training. They are added to the generation config's EOS tokens.
+        state: The full state dict, if the model itself holds only a shard of the weights.
+        load_options: The keyword arguments with which the source model was loaded.
         earlier_save: A folder with the source model's extra tensors, in case the source has been deleted.
-        card: Keywords for the model card: `name`, `dataset` and `tags`.
+        card: Keyword arguments for the model card: `name`, `dataset` and `tags`.
     """
 
     model: nn.Module
@@ -50,17 +50,17 @@ class SavedModel:
 
 
 def write_model(saved: SavedModel, folder: Path, writer: str | None, verifies: bool) -> None:
-    """Write a model atomically, so that `from_pretrained` and vLLM load it.
+    """Write a model atomically, in a format that `from_pretrained` and vLLM can load.
 
     Args:
-        writer: As for `replacing_model`.
-        verifies: Read the model back, and raise if it differs. Any earlier model then stays in place, and the new
-            files go to a subfolder, since they may be the only copy.
+        writer: An identifier of the caller, as in `replacing_model`.
+        verifies: Whether to read the model back, and raise if it differs. Any earlier model then stays in place, and
+            the new files go to a subfolder, because they may be the only copy.
     """
     model, base = saved.model, base_model(saved.model)
     with replacing_model(folder, writer) as new:
         generation_config = getattr(base, "generation_config", None) or GenerationConfig()
-        # transformers refuses to save a config that it loads without complaint, such as a temperature without sampling.
+        # transformers refuses to save some configs that it loads, such as a temperature without sampling.
         base.generation_config = GenerationConfig()
         try:
             _save_weights(saved, new)
@@ -77,7 +77,7 @@ def write_model(saved: SavedModel, folder: Path, writer: str | None, verifies: b
             write_record(new / RECORD_FILE, saved.record)
             (new / CARD_FILE).write_text(card_text(saved.record, new, saved.card), encoding="utf-8")
         if verifies and (fault := saved_model_fault(new, model, saved.state, saved.load_options)):
-            # Trainer would take a ValueError for a ZeRO-3 setting, and save again without weights.
+            # Trainer would mistake a ValueError for a ZeRO-3 configuration issue, and save again without weights.
             raise RuntimeError(
                 f"The saved model does not load as the one that was trained: {fault}. Its files are in "
                 f"{set_aside(new, folder)}, and any earlier model in {folder} is unchanged. If you changed the model's "
@@ -94,7 +94,7 @@ def _save_weights(saved: SavedModel, folder: Path) -> None:
     if not isinstance(model, PreTrainedModel):
         save_adapter(model, folder, state)
         return
-    for name in model.config.sub_configs:  # loading follows these, and `save_pretrained` sets only the outer dtype
+    for name in model.config.sub_configs:  # loading uses these dtypes, but `save_pretrained` sets only the outer one
         if (part := getattr(model.config, name, None)) is not None:
             part.dtype = model.dtype
     model.save_pretrained(folder, state_dict=state, max_shard_size=_SHARD_SIZE)

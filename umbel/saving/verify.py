@@ -1,7 +1,7 @@
 """Comparing a model in memory with the one that `from_pretrained` loads, without holding a second copy.
 
-The stored model is loaded the ordinary way, so that its config, dtype, tying and renaming all take effect. Each matrix
-of its layers is reduced to a sample of its values as soon as it has been read.
+The saved model is loaded in the ordinary way, so that its config, dtype, weight tying and key renaming all take effect.
+Each weight matrix in its layers is reduced to a sample of its values as soon as it has been read.
 """
 
 import logging
@@ -30,7 +30,7 @@ _PROBE_TEXT, _PROBE_TOKENS = "The merged model must agree with its adapter on th
 def saved_model_fault(
     folder: Path, model: nn.Module, state: Mapping[str, Tensor] | None, options: Mapping[str, Any]
 ) -> str | None:
-    """Return how the model in `folder` differs from `model`, whose whole weights are `state` if it is sharded."""
+    """Return how the model in `folder` differs from `model`, or None. `state` has a sharded model's full weights."""
     if getattr(model, "peft_config", None):  # `require_savable` has checked the base, and what PEFT will store
         tensors = (each for path in folder.rglob("adapter_model.safetensors") for each in load_file(path).values())
         return None if any(each.numel() for each in tensors) else "the adapter has no weights"
@@ -38,14 +38,14 @@ def saved_model_fault(
         return "it has no weights"
     try:
         stored = _samples(str(folder), {"trust_remote_code": options.get("trust_remote_code", False)})
-    except Exception as error:  # a model class of the user's own may need more than the Auto classes give it
+    except Exception as error:  # a custom model class may not be loadable through the Auto classes
         logger.warning("The saved model was not verified, because loading it failed with %s.", summary(error))
         return None
     ours = state or model.state_dict()
     for name, (shape, values) in stored.items():
         if name not in ours or ours[name].shape != shape:
             return f"the loaded model has a tensor {name} of shape {list(shape)}, which the trained one lacks"
-        # A model in half precision may store some vectors in fp32, which not every loader keeps so.
+        # A half-precision model may store some vectors in fp32, which not every loader preserves.
         dtype = base_model(model).dtype if len(shape) < 2 else torch.float32
         if not torch.equal(values.to(dtype).nan_to_num(), _sample(ours[name]).to(dtype).nan_to_num()):
             return f"{name} has other values"
@@ -53,7 +53,7 @@ def saved_model_fault(
 
 
 def probe_logprobs(model: nn.Module, ids: list[int]) -> list[float]:
-    """Return the log-probability of each token but the first. A record holds these, for a merge to compare with."""
+    """Return the log-probability of each token but the first. The run record stores these to verify a merge."""
     tokens = torch.tensor([ids], device=base_model(model).get_input_embeddings().weight.device)
     with inference(model):
         logits = model(input_ids=tokens, use_cache=False).logits[0, :-1]
@@ -61,9 +61,9 @@ def probe_logprobs(model: nn.Module, ids: list[int]) -> list[float]:
 
 
 def probe_ids(tokenizer: Any) -> list[int]:
-    """Return the ids of a short text. They vary even under a tokenizer that knows none of its words."""
+    """Return the token ids of a short text, or synthetic ids if the tokenizer maps most of it to the same tokens."""
     ids = tokenizer.encode(_PROBE_TEXT)[:_PROBE_TOKENS]
-    return ids if 2 * len(set(ids)) > len(ids) else [7 * place % len(tokenizer) for place in range(_PROBE_TOKENS)]
+    return ids if 2 * len(set(ids)) > len(ids) else [7 * position % len(tokenizer) for position in range(_PROBE_TOKENS)]
 
 
 def changed_base_weight(model: nn.Module, is_saved: Callable[[str, Tensor], bool]) -> str | None:

@@ -1,4 +1,4 @@
-"""Helpers for training scripts, by TRL's names, and the run that the command line and the examples share."""
+"""TRL-compatible helpers for training scripts, and the training entry point of the command line and the examples."""
 
 from umbel.scripts.arguments import ScriptArguments
 from umbel.scripts.model_config import ModelConfig, get_peft_config, get_quantization_config

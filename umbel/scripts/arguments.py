@@ -1,4 +1,4 @@
-"""The options of a script that say what to train on, and with which rewards and tools."""
+"""The script options that select the data, rewards and tools."""
 
 import dataclasses
 import os
@@ -12,15 +12,15 @@ from umbel.scripts.mixture import DatasetMixtureConfig
 
 @dataclass
 class ScriptArguments:
-    """TRL's `ScriptArguments`, by the same names and defaults."""
+    """The dataset options of a script, with the same names and defaults as TRL's `ScriptArguments`."""
 
     dataset_name: str | None = option(
-        None, "A data set on the hub or in a folder, or a JSONL, JSON, CSV, TSV or Parquet file."
+        None, "A dataset on the Hub or in a folder, or a JSONL, JSON, CSV, TSV or Parquet file."
     )
-    dataset_config: str | None = option(None, "The subset of a data set on the hub.")
-    dataset_train_split: str = option("train", "Its split to train on.")
-    dataset_test_split: str = option("test", "Its split to evaluate on.")
-    dataset_streaming: bool = option(False, "Stream it, in place of downloading it. That needs `max_steps`.")
+    dataset_config: str | None = option(None, "The subset of a dataset on the Hub.")
+    dataset_train_split: str = option("train", "The dataset split to train on.")
+    dataset_test_split: str = option("test", "The dataset split to evaluate on.")
+    dataset_streaming: bool = option(False, "Stream the dataset instead of downloading it. Requires `max_steps`.")
     ignore_bias_buffers: bool = option(False, "Not supported.", refused="Set `ddp_broadcast_buffers=False`.")
 
     def __post_init__(self) -> None:
@@ -29,26 +29,30 @@ class ScriptArguments:
 
 @dataclass
 class RunArguments(DatasetMixtureConfig, ScriptArguments):
-    """What every trainer's command takes, beyond its config and `ModelConfig`."""
+    """The options that every training command takes in addition to the trainer's config and `ModelConfig`."""
 
-    offline_goal: ClassVar[Goal] = "prompts"  # what the trainer reads from rows, unless it has rewards to sample for
+    offline_goal: ClassVar[Goal] = "prompts"  # what the trainer reads from rows when it does not sample
 
-    eval_dataset_name: str | None = option(None, "A file or data set to evaluate on. By default, `dataset_name`.")
+    eval_dataset_name: str | None = option(None, "A file or dataset to evaluate on. By default, `dataset_name`.")
     prompt_column: str | None = option(None, "The column to use as `prompt`.")
     solution_column: str | None = option(None, "The column to use as `solution`, which the accuracy rewards read.")
     image_column: str | None = option(None, "The column to use as `image`: each row's image, or a list of them.")
-    as_chat: bool = option(False, "Make each string prompt a user's message, for the model's chat template.")
+    as_chat: bool = option(False, "Turn string prompts into user messages, so that the chat template applies.")
     system_prompt: str | None = option(None, "A system message to put before each prompt. It implies `as_chat`.")
     reward_funcs: list[str] | None = option(
         None,
-        "Each is a built-in reward, `file.py:function`, `module.function`, or the name or folder of a reward model.",
+        "The rewards, each a built-in name, `file.py:function`, `module.function`, or a reward model's name or folder.",
     )
-    reward_model_name_or_path: str | None = option(None, "A reward model, which goes before `reward_funcs`.")
+    reward_model_name_or_path: str | None = option(None, "A reward model, which is placed first in `reward_funcs`.")
     tools: list[str] | None = option(
-        None, "Each is `file.py:name` of a function, a `Tool`, a `ToolSource` such as `MCPTools`, or a list of those."
+        None, "The tools, each as `file.py:name` of a function, a `Tool`, a `ToolSource` such as `MCPTools`, or a list."
     )
-    environment: str | None = option(None, "`file.py:name` of an environment's class or factory, or a dict of those.")
-    harness: str | None = option(None, "`file.py:name` of a function that runs an episode through an endpoint.")
+    environment: str | None = option(
+        None, "The environment, as `file.py:name` of a class, a factory, or a dict of classes or factories."
+    )
+    harness: str | None = option(
+        None, "The harness, as `file.py:name` of a function that runs an episode through an endpoint."
+    )
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -66,7 +70,7 @@ class RunArguments(DatasetMixtureConfig, ScriptArguments):
 
     @property
     def needs_prompts(self) -> bool:
-        """An environment or a harness may write its own."""
+        """Whether rows must have prompts. An environment or a harness can write its own."""
         return not (self.environment or self.harness)
 
     @property
@@ -75,18 +79,18 @@ class RunArguments(DatasetMixtureConfig, ScriptArguments):
         return "prompts" if is_online else self.offline_goal
 
     def column_sources(self) -> dict[str, str]:
-        """What the options that end in `_column` ask for, as in `{"prompt": "question"}`."""
+        """Return the renamings that the `*_column` options request, as in `{"prompt": "question"}`."""
         names = [each.name for each in dataclasses.fields(self) if each.name.endswith("_column")]
         return {name.removesuffix("_column"): source for name in names if (source := getattr(self, name))}
 
     def trainer_keywords(self) -> dict[str, Any]:
-        """Those that only this kind of trainer takes."""
+        """Return the constructor arguments that are specific to this kind of trainer."""
         return {}
 
 
 @dataclass
 class MiniLLMArguments(RunArguments):
-    teacher_model_name_or_path: str | None = option(None, "The name or folder of the model to learn from.")
+    teacher_model_name_or_path: str | None = option(None, "The name or folder of the teacher model.")
 
     def trainer_keywords(self) -> dict[str, Any]:
         if not self.teacher_model_name_or_path:
@@ -96,8 +100,8 @@ class MiniLLMArguments(RunArguments):
 
 @dataclass
 class PairArguments(RunArguments):
-    chosen_column: str | None = option(None, "The column to use as `chosen`, the better of a pair.")
-    rejected_column: str | None = option(None, "The column to use as `rejected`, the worse of a pair.")
+    chosen_column: str | None = option(None, "The column to use as `chosen`, the preferred completion.")
+    rejected_column: str | None = option(None, "The column to use as `rejected`, the other completion of the pair.")
 
 
 @dataclass
@@ -110,7 +114,7 @@ class KTOArguments(PairArguments):
 
 @dataclass
 class OfflineArguments(RunArguments):
-    """A trainer that samples nothing has no flags for rewards or episodes."""
+    """The options of a trainer that does not sample, and so has no flags for rewards or episodes."""
 
     solution_column: str | None = field(default=None, init=False)
     reward_funcs: list[str] | None = field(default=None, init=False)

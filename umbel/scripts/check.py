@@ -1,4 +1,4 @@
-"""A few short steps of GRPO on made-up prompts, and a report of how they went."""
+"""`umbel check`: running a few short GRPO steps on synthetic prompts, and reporting the fast paths and timings."""
 
 import io
 import tempfile
@@ -24,15 +24,15 @@ _WORDS = ["rivers", "clocks", "bread", "owls", "glass", "trains"]
 
 
 def check_model(name: str, settings: dict[str, Any], use_peft: bool) -> dict[str, dict[str, str]]:
-    """The report's sections. Whatever goes wrong is the last of them, after all that was learnt before."""
+    """Return the report's sections. If the run fails, the sections so far are followed by one for the failure."""
     sections = {"Model": {"name": name}}
     try:
         with tempfile.TemporaryDirectory() as folder:
             for title, entries in _run(name, _config(folder, settings), use_peft):
                 sections.setdefault(title, {}).update(entries)
     except Exception as error:
-        place = traceback.extract_tb(error.__traceback__)[-1]
-        where = f"{'/'.join(Path(place.filename).parts[-2:])}, line {place.lineno}"
+        position = traceback.extract_tb(error.__traceback__)[-1]
+        where = f"{'/'.join(Path(position.filename).parts[-2:])}, line {position.lineno}"
         sections["Failure"] = {type(error).__name__: " ".join(str(error).split()), "raised in": where}
         if isinstance(error, torch.OutOfMemoryError):
             sections["Failure"]["try"] = "--dtype bfloat16 --use_peft"
@@ -46,7 +46,7 @@ def _config(folder: str, settings: dict[str, Any]) -> GRPOConfig:
         num_generations=_GROUP,
         max_completion_length=_NEW_TOKENS,
         max_steps=_STEPS,
-        optim="sgd",  # it has no state, so a model that barely fits can be checked
+        optim="sgd",  # SGD has no optimizer state, so a model that barely fits can be checked
         learning_rate=1e-4,
         logging_steps=1,
         save_strategy="no",
@@ -59,24 +59,24 @@ def _config(folder: str, settings: dict[str, Any]) -> GRPOConfig:
 def _run(name: str, config: GRPOConfig, use_peft: bool) -> Iterator[Section]:
     rows = [{"prompt": f"here is a short story about {word}"} for word in _WORDS]
     began = time.perf_counter()
-    trainer = GRPOTrainer(name, _by_place, config, rows, peft_config=_adapter() if use_peft else None)
+    trainer = GRPOTrainer(name, _distinct_rewards, config, rows, peft_config=_adapter() if use_peft else None)
     started, model = time.perf_counter(), base_model(trainer.model)
     size = f"{sum(each.numel() for each in model.parameters()):,} parameters"
     computing = {"bf16": "bfloat16", "fp16": "float16"}.get(trainer.accelerator.mixed_precision, model.dtype)
-    precision = f"{model.dtype} weights, computing in {computing}".replace("torch.", "")
+    precision = f"{model.dtype} weights, compute dtype {computing}".replace("torch.", "")
     yield "Model", {"class": f"{type(model).__name__}, {size}", "precision": precision, "device": str(model.device)}
     yield "Fast paths", _paths(trainer)
     if trainer.memory_plan.needs:
-        yield "Memory plan", {"most tokens in a pack": f"{trainer.memory_plan.pack_tokens:,}"}
+        yield "Memory plan", {"max tokens per pack": f"{trainer.memory_plan.pack_tokens:,}"}
 
     trainer.remove_callback(PrinterCallback)
-    with redirect_stdout(io.StringIO()):  # the health summary would break into the report
+    with redirect_stdout(io.StringIO()):  # keep the health summary out of the report
         trainer.train()
-    yield "Fast paths", _paths(trainer)  # one may have given up since
+    yield "Fast paths", _paths(trainer)  # a fast path may have been turned off during training
     first, *_, last = (log for log in trainer.state.log_history if "step_time" in log)
     timings = {
-        "work": f"{_PROMPTS} prompts x {_GROUP}, of {last['completions/mean_length']:.0f} new tokens on average",
-        "loading and proofs": f"{started - began:.1f} s",
+        "workload": f"{_PROMPTS} prompts x {_GROUP} completions, mean length {last['completions/mean_length']:.0f}",
+        "loading and checks": f"{started - began:.1f} s",
         "first step": f"{first['step_time']:.2f} s",
         "warm step": f"{last['step_time']:.2f} s",
         **{f"  {phase}": f"{last[f'time/{phase}']:.2f} s" for phase in ("sampling", "training")},
@@ -84,16 +84,16 @@ def _run(name: str, config: GRPOConfig, use_peft: bool) -> Iterator[Section]:
     }
     if model.device.type == "cuda":
         timings["peak memory"] = f"{torch.cuda.max_memory_allocated() / 1e9:.1f} GB"
-    yield "A short step", timings
+    yield "Timings", timings
 
 
 def _paths(trainer: GRPOTrainer) -> dict[str, str]:
     return {name: str(path) for name, path in trainer.fast_paths.items()}
 
 
-def _by_place(completions: list[Any], **_: Any) -> list[float]:
-    """No two are equal, nor is any their mean, so every completion is trained on."""
-    return [float(place**2) for place in range(len(completions))]
+def _distinct_rewards(completions: list[Any], **_: Any) -> list[float]:
+    """Return rewards that all differ from each other and from their mean, so that no advantage is zero."""
+    return [float(position**2) for position in range(len(completions))]
 
 
 def _adapter() -> Any:

@@ -1,4 +1,4 @@
-"""`umbel data`: what a trainer would make of a data set, without loading any weights."""
+"""`umbel data`: showing how a trainer would encode a dataset, without loading any weights."""
 
 import io
 import sys
@@ -32,13 +32,13 @@ from umbel.utils.models import vocabulary_size
 def show_data(config_class: type[BaseConfig], arguments: Sequence[str], shown_rows: int, max_rows: int) -> None:
     """Print the first rows as they will be trained, and a summary. `arguments` are those of the training command."""
     if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="backslashreplace")  # rows may hold what the terminal's encoding lacks
+        sys.stdout.reconfigure(errors="backslashreplace")  # rows may hold characters that the terminal cannot encode
     with exiting_on_mistakes():
         run, model, config = parse_options(config_class, arguments, {})
         if not model.model_name_or_path:
             raise ValueError("The tokens depend on the model. Name one with `--model_name_or_path`.")
         if not run.has_rows:
-            raise ValueError("There are no rows to show. Name a file or a data set, as in `umbel data rows.jsonl`.")
+            raise ValueError("There are no rows to show. Name a file or a dataset, as in `umbel data rows.jsonl`.")
         config.model_init_kwargs = (config.model_init_kwargs or {}) | load_options(model) or None
         dataset, _ = load_datasets(run, False, (), may_read_images(model))
         models = Models.load(model.model_name_or_path, config, datasets=[dataset], loads_weights=False)
@@ -50,7 +50,7 @@ def show_data(config_class: type[BaseConfig], arguments: Sequence[str], shown_ro
             if index < shown_rows:
                 console.print(row_text(index, samples, models.tokenizer), end="")
         if not survey.lengths:
-            raise ValueError("The data set is empty. Check the file, the split and any filter.")
+            raise ValueError("The dataset is empty. Check the file, the split and any filter.")
         print(summary(survey, total))
         survey.require_signal()
 

@@ -1,4 +1,4 @@
-"""From the words after `--tools`, `--environment` and `--harness` to what a trainer takes."""
+"""Converting the values of `--tools`, `--environment` and `--harness` to trainer arguments."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -8,21 +8,21 @@ from umbel.scripts.user_code import Reference
 
 
 def episode_keywords(run: RunArguments) -> dict[str, Any]:
-    """Only those that were asked for, because a user's subclass may not take the others."""
+    """Return only the trainer arguments that were requested, because a user's subclass may not accept the others."""
     keywords: dict[str, Any] = {}
     if run.tools:
         keywords["tools"] = [tool for source in run.tools for tool in _tools(source)]
     if run.environment:
         keywords["environment_factory"] = factory = _environment(run.environment)
         if isinstance(factory, Mapping) and not run.has_rows:
-            raise ValueError("Of several environments, each row's `environment` picks one. Give `--dataset_name`.")
+            raise ValueError("With several environments, each row's `environment` picks one. Give `--dataset_name`.")
     if run.harness:
         keywords["harness"] = _loaded(run.harness, "harness")
     return keywords
 
 
 def _loaded(source: Any, kind: str) -> Any:
-    """A script's defaults may be the objects themselves."""
+    """Load the object that a string names. A script's defaults may already be objects, which are returned unchanged."""
     return Reference.parse(source, kind).load() if isinstance(source, str) else source
 
 
@@ -32,7 +32,7 @@ def _tools(source: Any) -> list[Any]:
 
 
 def _environment(source: Any) -> Any:
-    """Arguments are kept for later, since each episode has an instance of its own."""
+    """Return an environment factory. Arguments are bound and not applied, since each episode gets its own instance."""
     if not isinstance(source, str):
         return source
     reference = Reference.parse(source, "environment")

@@ -1,4 +1,4 @@
-"""Loading with `datasets`, from the hub or a folder, so that images are found as they are in a data file."""
+"""Loading from the Hub or a folder with `datasets`, resolving images by the same rules as in a data file."""
 
 import copy
 import os
@@ -15,7 +15,7 @@ from umbel.data.image_cells import image_columns, with_full_paths
 from umbel.data.images import image_blocks
 
 _BUILDERS = {".jsonl": "json", ".ndjson": "json", ".json": "json", ".csv": "csv", ".parquet": "parquet"}
-ROWS_CHECKED = 1000  # the first rows may lack what later ones have
+ROWS_CHECKED = 1000  # the very first rows may lack values that later rows have
 
 
 def load_split(
@@ -27,7 +27,10 @@ def load_split(
     kept: list[str] | None = None,
     **files: Any,
 ) -> Any:
-    """`kept` are the columns to keep, and `files` are `data_dir` and `data_files`. No image is decoded here."""
+    """Load one split without decoding its images.
+
+    `kept` lists the columns to keep, and `files` holds `data_dir` and `data_files`.
+    """
     path, saved = os.path.expanduser(path), None
     if Path(path).is_file() and (suffix := Path(path).suffix.lower()) in _BUILDERS:
         path, files = _BUILDERS[suffix], {"data_files": {split.partition("[")[0]: path}}
@@ -58,7 +61,7 @@ def load_split(
 
 
 def _saved_split(path: str, name: str | None, split: str, streaming: bool) -> Any:
-    """Load what `save_to_disk` wrote: one data set, which serves as the split 'train', or a dict of several."""
+    """Load the output of `save_to_disk`: a `DatasetDict`, or a single dataset that serves as the split 'train'."""
     saved = datasets.load_from_disk(path)
     splits = saved if isinstance(saved, datasets.DatasetDict) else {"train": saved}
     if name is not None or split not in splits:
@@ -68,7 +71,10 @@ def _saved_split(path: str, name: str | None, split: str, streaming: bool) -> An
 
 
 def with_decoding(dataset: Any, decode: bool, names: Iterable[str]) -> Any:
-    """For a stream's columns of images. Once any step follows, such as a renaming, its decoding cannot be undone."""
+    """Turn decoding on or off for a stream's image columns.
+
+    Decoding can no longer be turned off once another operation, such as a renaming, has been applied to the stream.
+    """
     features = (dataset.features or {}) if isinstance(dataset, datasets.IterableDataset) else {}
     for name in [name for name in names if _is_image(features.get(name))]:
         feature = copy.deepcopy(features[name])
@@ -82,7 +88,7 @@ def _is_image(feature: Any) -> bool:
 
 
 def _folders(builder: Any, split: str) -> set[Path]:
-    """Those of the split's files that are on this machine. `split` may be such as "train[:10%]+test"."""
+    """Return the folders of the split's local files. `split` may be an expression such as "train[:10%]+test"."""
     by_split, words = builder.config.data_files or {}, re.findall(r"[\w.]+", str(split))
     files = [file for each in [key for key in by_split if key in words] or by_split for file in by_split[each]]
     return {Path(file).absolute().parent for file in files if os.path.isfile(file)}
@@ -91,7 +97,7 @@ def _folders(builder: Any, split: str) -> set[Path]:
 def _located(
     dataset: Any, paths: Mapping[str, list[Any]], prompts: Collection[str], folders: Collection[Path], source: str
 ) -> Any:
-    """Columns of `paths` become columns of images, so that they can be mixed with other data sets' images."""
+    """Make image paths absolute, and cast their columns to images so that they can be mixed with other datasets."""
     is_stream = isinstance(dataset, datasets.IterableDataset)
     lists = [name for name, cells in paths.items() if name == "images" or any(map(_is_list, cells))]
     image = datasets.Image(decode=not is_stream)
@@ -105,9 +111,10 @@ def _located(
             raise ValueError(f"{source}, row {number}: {error}") from error
         return cells | {name: [cells[name]] for name in lists if isinstance(cells[name], str)}
 
-    known = dataset.features or datasets.concatenate_datasets([dataset]).features  # joining makes a stream find them
+    # Concatenating makes a stream infer its features.
+    known = dataset.features or datasets.concatenate_datasets([dataset]).features
     features = datasets.Features(known | kinds)
-    if is_stream:  # features that `map` is given could not be changed to decode later
+    if is_stream:  # features passed to `map` could not be switched to decoding later
         return dataset.map(locate, with_indices=True).cast(features)
     return dataset.map(locate, with_indices=True, features=features, load_from_cache_file=False)  # images may move
 

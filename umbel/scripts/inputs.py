@@ -1,4 +1,4 @@
-"""What training and evaluation both make of their options, before any model is loaded."""
+"""The processing of options that training and evaluation share, before any model is loaded."""
 
 from contextlib import suppress
 from typing import Any
@@ -17,7 +17,10 @@ def load_rewards(run: RunArguments) -> list[RewardSource]:
 
 
 def may_read_images(model: ModelConfig) -> bool:
-    """An adapter has no config to tell by, and loading has the better words for a model that is not there."""
+    """Return whether the model has a vision config, or True if its config cannot be read.
+
+    An adapter has no model config, and a missing model gets a clearer error when it is loaded.
+    """
     stored: dict[str, Any] = {}
     with suppress(OSError, ValueError):
         stored, _ = PreTrainedConfig.get_config_dict(model.model_name_or_path, revision=model.model_revision)

@@ -1,4 +1,4 @@
-"""Merging an adapter into its base. The result must compute what the trained model did, or nothing is written."""
+"""Merging an adapter into its base model. Nothing is written unless the result matches the trained model's outputs."""
 
 import statistics
 import uuid
@@ -26,13 +26,13 @@ from umbel.scripts.stored_adapter import StoredAdapter
 from umbel.trainers.checkpoints.weights import as_text_class
 from umbel.utils.models import stop_ids, vocabulary_size
 
-_TOLERANCE = 1e-3  # for fp32's rounding
-_HARMLESS_ROUNDING = 0.05  # of what the adapter changes in the logits
+_TOLERANCE = 1e-3  # allows for fp32 rounding
+_HARMLESS_ROUNDING = 0.05  # as a fraction of the adapter's effect on the logits
 _NOISE_FACTOR, _INT8_GAP = 5, 0.25
 
 
 def merge_adapter(name: str, output_dir: Path, base: ModelConfig, trust_remote_code: bool = False) -> list[str]:
-    """Write the merged model, and return what its user should know. `base` may leave the name to the adapter."""
+    """Write the merged model, and return notes for the user. If `base` names no model, the adapter's base is used."""
     adapter = StoredAdapter.find(name, base.model_name_or_path, trust_remote_code)
     _require_free(output_dir)
     quantization = get_quantization_config(base) or adapter.trained_quantization
@@ -47,11 +47,11 @@ def merge_adapter(name: str, output_dir: Path, base: ModelConfig, trust_remote_c
 
         model = _merged(wrapped)
         if not is_composite(model) and adapter.base_config.get_text_config() is not adapter.base_config:
-            model = _beside_tower(model, adapter.load_base(quantization))
+            model = _with_vision_tower(model, adapter.load_base(quantization))
         _retie(model, was_tied)
-        if not (gap := _size(_logits(model, ids) - adapted) / _size(adapted)) <= _TOLERANCE:
+        if not (gap := _median_norm(_logits(model, ids) - adapted) / _median_norm(adapted)) <= _TOLERANCE:
             raise ValueError(
-                f"Merged, {name} does not give its own logits: they differ by {gap:.2g} of their size. If its weights "
+                f"Merging changes the logits of {name} by {gap:.2g} of their norm. If its weights "
                 "are finite, PEFT cannot merge this kind of adapter. Load it with PEFT instead."
             )
 
@@ -59,7 +59,7 @@ def merge_adapter(name: str, output_dir: Path, base: ModelConfig, trust_remote_c
         half = next((each for each in (asked, adapter.base_dtype) if each not in (None, torch.float32)), torch.bfloat16)
         with _rounding(model, half):
             error = _logits(model, ids) - adapted
-        is_harmless = _size(error) <= _HARMLESS_ROUNDING * _size(effect) or not _size(effect)
+        is_harmless = _median_norm(error) <= _HARMLESS_ROUNDING * _median_norm(effect) or not _median_norm(effect)
         dtype = asked or (adapter.base_dtype if is_harmless else torch.float32)
         if dtype != torch.float32:
             _cast(model, dtype, trained if dtype == adapter.base_dtype else set(model.parameters()))
@@ -75,7 +75,7 @@ def merge_adapter(name: str, output_dir: Path, base: ModelConfig, trust_remote_c
     saved = SavedModel(model, [tokenizer, *processor], stops, record, load_options=adapter.options, card=card)
     write_model(saved, output_dir, writer=uuid.uuid4().hex, verifies=True)
 
-    noise = _size(error) / (_size(effect) or float("inf"))
+    noise = _median_norm(error) / (_median_norm(effect) or float("inf"))
     notes = {
         f"The merged weights are in {_name(dtype)}. A cast to {_name(half)} keeps {kept:.0%} of the adapter's effect "
         "on "
@@ -91,7 +91,7 @@ def merge_adapter(name: str, output_dir: Path, base: ModelConfig, trust_remote_c
 
 
 def _require_free(folder: Path) -> None:
-    """An earlier merge may be there, so that the command can be repeated. If it differs, it moves aside."""
+    """Raise unless `folder` is new, empty or an earlier merge. An earlier merge that differs is moved aside later."""
     finish_replacing(folder)
     is_empty = not folder.exists() or (
         folder.is_dir() and not {each.name for each in folder.iterdir()} - {STAGING_FOLDER}
@@ -104,7 +104,7 @@ def _require_free(folder: Path) -> None:
 
 
 def _require_as_trained(model: nn.Module, adapter: StoredAdapter) -> None:
-    """Compare with the scores that the trainer recorded, within what its precision explains."""
+    """Raise if the log-probabilities differ from those that the trainer recorded by more than rounding explains."""
     if not adapter.record or not (probe := adapter.record.get("probe")) or None in probe["logprobs"]:
         return
 
@@ -113,7 +113,7 @@ def _require_as_trained(model: nn.Module, adapter: StoredAdapter) -> None:
 
     ours = probe_logprobs(model, probe["ids"])
     gap, limit = distance(ours, probe["logprobs"]), _TOLERANCE
-    if (adapter.record["model"]["quantization"] or {}).get("load_in_8bit"):  # which rounds the activations too
+    if (adapter.record["model"]["quantization"] or {}).get("load_in_8bit"):  # 8-bit layers round the activations too
         limit = _INT8_GAP
     elif gap > limit and (not probe["is_fp32"] or adapter.record["options"].get("tf32")):
         with torch.autocast("cpu", torch.bfloat16, cache_enabled=False):
@@ -128,18 +128,18 @@ def _require_as_trained(model: nn.Module, adapter: StoredAdapter) -> None:
 
 
 def _logits(model: nn.Module, ids: Tensor) -> Tensor:
-    """Return the logits less their mean, which changes no probability and is large in some models."""
+    """Return the logits minus their mean, which affects no probability and is large in some models."""
     logits = model(input_ids=ids, use_cache=False).logits
     return logits - logits.mean(-1, keepdim=True)
 
 
-def _size(logits: Tensor) -> float:
-    """Return the norm at a typical token, since rounding may send a few to other experts."""
+def _median_norm(logits: Tensor) -> float:
+    """Return the median norm over tokens. The median ignores the few tokens that rounding routes to other experts."""
     return logits.norm(dim=-1).median().item()
 
 
 def _share_kept(effect: Tensor, error: Tensor) -> float:
-    """Project what is left of the adapter's effect onto the whole of it, at a typical token."""
+    """Return the share of the adapter's effect that survives rounding, as the median projection over tokens."""
     shares = ((effect + error) * effect).sum(-1) / effect.square().sum(-1)
     return shares.nan_to_num(1.0).median().clamp(0, 1).item()
 
@@ -160,12 +160,12 @@ def _untie(model: Any) -> None:
 
 
 def _merged(wrapped: Any) -> PreTrainedModel:
-    _untie(wrapped)  # or what is merged into the head would land in the embedding too
+    _untie(wrapped)  # otherwise, an update to the head would change the embedding too
     if getattr(wrapped.active_peft_config, "layer_replication", None):  # the copies of a layer share its weights
         for module in wrapped.modules():
             for key, weight in list(module.named_parameters(recurse=False)):
                 setattr(module, key, weight if weight.requires_grad else nn.Parameter(weight.clone(), False))
-    with warnings.catch_warnings(action="ignore"):  # about tied weights
+    with warnings.catch_warnings(action="ignore"):  # PEFT warns about tied weights
         return wrapped.merge_and_unload()
 
 
@@ -177,8 +177,11 @@ def _retie(model: PreTrainedModel, was_tied: bool) -> None:
         config.tie_word_embeddings = is_tied
 
 
-def _beside_tower(text: PreTrainedModel, whole: PreTrainedModel) -> PreTrainedModel:
-    """For an adapter of the language model alone. Engines know its base by the whole model's class."""
+def _with_vision_tower(text: PreTrainedModel, whole: PreTrainedModel) -> PreTrainedModel:
+    """Copy merged language model weights into the full vision-language model.
+
+    This is for an adapter of the language model alone. Inference servers know its base only by the full model's class.
+    """
     if vocabulary_size(whole) != vocabulary_size(text):
         whole.resize_token_embeddings(vocabulary_size(text), mean_resizing=False)
     _untie(whole)
@@ -189,7 +192,7 @@ def _beside_tower(text: PreTrainedModel, whole: PreTrainedModel) -> PreTrainedMo
 
 @contextmanager
 def _rounding(model: nn.Module, dtype: torch.dtype) -> Iterator[None]:
-    """Round each module's weights only while it runs, so that the exact ones are kept without a second copy."""
+    """Round each module's weights to `dtype` only while it runs, so that no second copy of the model is needed."""
     exact: dict[nn.Parameter, Tensor] = {}
 
     def round_weights(module: nn.Module, *_: Any) -> None:
@@ -208,7 +211,7 @@ def _rounding(model: nn.Module, dtype: torch.dtype) -> Iterator[None]:
 
 
 def _cast(model: PreTrainedModel, dtype: torch.dtype, always: set[nn.Parameter]) -> None:
-    """A base may store some vectors more precisely than its dtype, and those stay so."""
+    """Cast the weights to `dtype`, except for vectors outside `always` that the base stores in higher precision."""
     for parameter in filter(torch.is_floating_point, model.parameters()):
         values = parameter.data.to(dtype)
         if parameter.dim() > 1 or parameter in always or torch.equal(values.float(), parameter):

@@ -1,4 +1,4 @@
-"""Ending a command on a user's mistake with its message alone."""
+"""Exiting a command on a user error with only the error message."""
 
 import os
 import sys
@@ -14,7 +14,10 @@ _MISTAKES = (EngineError, ImportError, NotImplementedError, OSError, TypeError, 
 
 @contextmanager
 def exiting_on_mistakes(is_fault: Callable[[Exception], bool] = lambda _: False) -> Iterator[None]:
-    """An error keeps its traceback if it `is_fault` in code, or if `UMBEL_TRACEBACK` is set."""
+    """Exit with only the message of a user error.
+
+    The traceback is kept if `is_fault(error)` indicates a bug in code, or if `UMBEL_TRACEBACK` is set.
+    """
     try:
         yield
     except _MISTAKES as error:

@@ -1,4 +1,4 @@
-"""Several data sets as one, by TRL's names."""
+"""Combining several datasets into one, with the same interface as TRL's dataset mixtures."""
 
 import json
 from dataclasses import dataclass, field
@@ -16,11 +16,12 @@ _SPLIT_SEED = 0  # so that every rank, and a resumed run, holds the same rows ou
 
 @dataclass
 class DatasetConfig:
-    """The arguments of `datasets.load_dataset`, and what to keep of the result.
+    """One dataset of a mixture: the arguments of `datasets.load_dataset`, and which part of the result to keep.
 
     Attributes:
-        columns: By default, all.
-        fraction: Its weight in the mixture. Each data set then gives its first rows, until one has none left.
+        columns: The columns to keep. By default, all are kept.
+        fraction: The dataset's weight in the mixture. Each dataset contributes its first rows in proportion to its
+            weight, until one of them runs out.
     """
 
     path: str
@@ -34,15 +35,16 @@ class DatasetConfig:
 
 @dataclass
 class DatasetMixtureConfig:
-    """For `get_dataset`. In YAML, `datasets` is a list of mappings."""
+    """The description of a dataset mixture for `get_dataset`. In YAML, `datasets` is a list of mappings."""
 
     datasets: list[str] = field(
-        default_factory=list, metadata={"help": "Each is a name or a path, or has the fields of `DatasetConfig`."}
+        default_factory=list,
+        metadata={"help": "The datasets, each a name, a path, or the fields of a `DatasetConfig`."},
     )
-    streaming: bool = option(False, "Stream them, in place of downloading them.")
+    streaming: bool = option(False, "Stream the datasets instead of downloading them.")
     test_split_size: float | None = option(
         None,
-        "The share of the rows to hold out as 'test', or from 1 on, their number.",
+        "The fraction of rows to hold out as 'test', or the number of rows if it is 1 or more.",
         Rule(lambda x: x > 0, "above 0"),
     )
 
@@ -52,14 +54,14 @@ class DatasetMixtureConfig:
 
 
 def _as_config(given: Any) -> Any:
-    """A flag gives a name, a path or JSON, and YAML gives a mapping."""
+    """Convert a name, path or JSON string from a flag, or a mapping from YAML, to a `DatasetConfig`."""
     if isinstance(given, str):
         given = json.loads(given) if given.startswith("{") else {"path": given}
     return DatasetConfig(**given) if isinstance(given, dict) else given
 
 
 def get_dataset(mixture_config: DatasetMixtureConfig) -> hub.DatasetDict:
-    """The data sets one after another as 'train', less any 'test' rows."""
+    """Load and concatenate the datasets. The result has a 'train' split, and a 'test' split if rows are held out."""
     return load_mixture(mixture_config, Columns())
 
 
@@ -69,7 +71,7 @@ def load_mixture(mixture_config: DatasetMixtureConfig, columns: Columns) -> hub.
         raise ValueError("No datasets were loaded from the mixture, which lists none. Add one to `datasets`.")
     weights = [each.fraction for each in configs if each.fraction is not None]
     if weights and (len(weights) < len(configs) or min(weights) < 0 or not sum(weights)):
-        raise ValueError("Give every data set of the mixture a `fraction` of 0 or more, and not all 0, or give none.")
+        raise ValueError("Give every dataset of the mixture a `fraction` of 0 or more, and not all 0, or give none.")
     if mixture_config.streaming and (weights or held_out):
         raise ValueError("A stream has no length for `fraction` or `test_split_size`. Remove those, or `streaming`.")
 

@@ -1,4 +1,4 @@
-"""The options of a script that say which model to load, and how to adapt and quantise it."""
+"""The script options that select the model and configure its LoRA adapter and quantization."""
 
 import importlib.util
 from dataclasses import dataclass
@@ -16,32 +16,42 @@ _FOUR_BITS = Rule(lambda config: config.load_in_4bit, "`load_in_4bit=True`")
 
 @dataclass
 class ModelConfig:
-    """TRL's `ModelConfig`, by the same names. Only `dtype` has another default."""
+    """The model options of a script, with the same names as in TRL. Only the default of `dtype` differs."""
 
     model_name_or_path: str | None = option(None, "The name or folder of the model to train.")
-    model_revision: str | None = option(None, "Its branch, tag or commit on the hub.")
+    model_revision: str | None = option(None, "The model's branch, tag or commit on the Hub.")
     dtype: str | None = option(
         None,
-        f"The dtype of its weights: {_DTYPE.words}. By default, fp32 if they train and the compute dtype if not.",
+        f"The dtype of the weights: {_DTYPE.words}. By default, fp32 if they are trained, or else the compute dtype.",
         _DTYPE,
     )
-    attn_implementation: str | None = option(None, "Its attention, such as 'sdpa' or 'eager'.")
+    attn_implementation: str | None = option(None, "The attention implementation, such as 'sdpa' or 'eager'.")
 
     use_peft: bool = option(False, "Train a LoRA adapter, and leave the weights frozen.")
     lora_r: int = option(16, "The adapter's rank.", COUNT, _PEFT)
-    lora_alpha: int = option(32, "Its output is scaled by this over the rank.", POSITIVE, _PEFT)
-    lora_dropout: float = option(0.05, "The dropout on its input.", FRACTION, _PEFT)
-    lora_target_modules: list[str] | None = option(None, "The layers to adapt, a pattern or 'all-linear'.", needs=_PEFT)
-    lora_target_parameters: list[str] | None = option(None, "Bare parameters to adapt, such as experts'.", needs=_PEFT)
-    lora_modules_to_save: list[str] | None = option(None, "Layers to train in full beside the adapter.", needs=_PEFT)
-    lora_task_type: str = option("CAUSAL_LM", "PEFT's name for the kind of model.", needs=_PEFT)
-    use_rslora: bool = option(False, "Scale by the square root of the rank instead.", needs=_PEFT)
-    use_dora: bool = option(False, "Learn each weight's magnitude apart from its direction.", needs=_PEFT)
+    lora_alpha: int = option(32, "The adapter's output is scaled by `lora_alpha / lora_r`.", POSITIVE, _PEFT)
+    lora_dropout: float = option(0.05, "The dropout probability on the adapter's input.", FRACTION, _PEFT)
+    lora_target_modules: list[str] | None = option(
+        None, "The modules to adapt, as names, a regular expression or 'all-linear'.", needs=_PEFT
+    )
+    lora_target_parameters: list[str] | None = option(
+        None, "Parameters to adapt directly, such as the expert weights of an MoE model.", needs=_PEFT
+    )
+    lora_modules_to_save: list[str] | None = option(
+        None, "Modules to train in full along with the adapter.", needs=_PEFT
+    )
+    lora_task_type: str = option("CAUSAL_LM", "The PEFT task type.", needs=_PEFT)
+    use_rslora: bool = option(
+        False, "Use rank-stabilized LoRA, which scales by `lora_alpha / sqrt(lora_r)`.", needs=_PEFT
+    )
+    use_dora: bool = option(
+        False, "Use DoRA, which learns each weight's magnitude and direction separately.", needs=_PEFT
+    )
 
-    load_in_8bit: bool = option(False, "Quantise the frozen weights to 8 bits, with bitsandbytes.")
-    load_in_4bit: bool = option(False, "Quantise the frozen weights to 4 bits, with bitsandbytes.")
+    load_in_8bit: bool = option(False, "Quantize the frozen weights to 8 bits, with bitsandbytes.")
+    load_in_4bit: bool = option(False, "Quantize the frozen weights to 4 bits, with bitsandbytes.")
     bnb_4bit_quant_type: Literal["fp4", "nf4"] = option("nf4", "The 4-bit format.", needs=_FOUR_BITS)
-    use_bnb_nested_quant: bool = option(False, "Quantise the quantisation's constants too.", needs=_FOUR_BITS)
+    use_bnb_nested_quant: bool = option(False, "Also quantize the quantization constants.", needs=_FOUR_BITS)
     bnb_4bit_quant_storage: str | None = option(None, "The dtype that 4-bit values are packed in.", needs=_FOUR_BITS)
 
     def __post_init__(self) -> None:
@@ -54,7 +64,7 @@ class ModelConfig:
 
 
 def get_peft_config(model_args: ModelConfig) -> Any:
-    """The `peft.LoraConfig` that `model_args` describes, or None without `use_peft`."""
+    """Return the `peft.LoraConfig` that `model_args` describes, or None without `use_peft`."""
     if not model_args.use_peft:
         return None
     if importlib.util.find_spec("peft") is None:
@@ -77,7 +87,7 @@ def get_peft_config(model_args: ModelConfig) -> Any:
 
 
 def get_quantization_config(model_args: ModelConfig) -> BitsAndBytesConfig | None:
-    """The quantisation that `model_args` describes, or None."""
+    """Return the `BitsAndBytesConfig` that `model_args` describes, or None without quantization."""
     if model_args.load_in_4bit:
         return BitsAndBytesConfig(
             load_in_4bit=True,
@@ -90,6 +100,6 @@ def get_quantization_config(model_args: ModelConfig) -> BitsAndBytesConfig | Non
 
 
 def load_options(model_args: ModelConfig) -> dict[str, Any]:
-    """The keywords for `from_pretrained` that differ from the trainers' defaults."""
+    """Return the `from_pretrained` keyword arguments that differ from the trainers' defaults."""
     options = {"revision": model_args.model_revision, "attn_implementation": model_args.attn_implementation}
     return {name: value for name, value in (options | {"dtype": model_args.dtype}).items() if value is not None}

@@ -1,4 +1,4 @@
-"""Filling dataclasses from flags and a YAML file."""
+"""Parsing command-line flags and YAML files into dataclasses."""
 
 import argparse
 import os
@@ -23,7 +23,8 @@ class TrlParser(HfArgumentParser):
         for action in self._actions:
             if action.type is int and self._kinds.get(action.dest) == int | None:
                 action.type = _int_or_none
-            if action.type is string_to_bool:  # or a switch whose default is None, like `--bf16`, would need a value
+            # Otherwise, a switch such as `--bf16` that defaults to None would need a value.
+            if action.type is string_to_bool:
                 action.nargs, action.const = "?", True
         self._add_negations()
         self.add_argument(
@@ -40,12 +41,14 @@ class TrlParser(HfArgumentParser):
         fail_with_unknown_args: bool = True,
         separate_remaining_strings: bool = False,
     ) -> tuple[Any, ...]:
-        """One instance of each dataclass. An unknown flag, or an unknown key in the file, is an error.
+        """Return one instance of each dataclass. An unknown flag, or an unknown key in the file, is an error.
 
         Args:
-            return_remaining_strings: Append the unknown ones instead, as a list of flags and their values.
+            return_remaining_strings: Append a list of the unknown flags and their values to the result instead of
+                raising.
             fail_with_unknown_args: If False, the file may hold unknown keys.
-            separate_remaining_strings: Append two lists: the file's, and then the command line's.
+            separate_remaining_strings: Append two such lists, the first for the file and the second for the command
+                line.
         """
         finder = argparse.ArgumentParser(self.prog, add_help=False, allow_abbrev=False)
         finder.add_argument("--config", type=Path, action="append", default=[])
@@ -62,7 +65,7 @@ class TrlParser(HfArgumentParser):
         return (*instances, *remaining) if return_remaining_strings else tuple(instances)
 
     def set_defaults_with_config(self, **kwargs: Any) -> list[str]:
-        """Make these values the defaults. Return those that are no option, as a list of flags and their values."""
+        """Make these values the defaults, and return the unknown ones as a list of flags and their values."""
         actions = {action.dest: action for action in reversed(self._actions)}  # `--x` comes before its `--no_x`
         unknown = []
         for name, value in kwargs.items():
@@ -73,7 +76,10 @@ class TrlParser(HfArgumentParser):
         return unknown
 
     def _add_negations(self) -> None:
-        """Give every switch a `--no_x` flag. transformers adds one only for a default of True, and TRL's differ."""
+        """Give every switch a `--no_x` flag. transformers adds one only if the default is True.
+
+        A TRL script may pass such a flag for a switch whose default is different in Umbel.
+        """
         taken = {flag for action in self._actions for flag in action.option_strings}
         for name in [action.dest for action in self._actions if action.type is string_to_bool]:
             if taken.isdisjoint(flags := (f"--no_{name}", f"--no-{name.replace('_', '-')}")):

@@ -1,4 +1,4 @@
-"""From the words after `--reward_funcs` to what a trainer takes."""
+"""Converting the values of `--reward_funcs` to reward functions for a trainer."""
 
 import functools
 import inspect
@@ -20,7 +20,10 @@ _TRAINERS_KEYWORDS = {
 
 
 def load_reward(source: RewardSource) -> RewardSource:
-    """Find `name`, `module.name` or `file.py:name`, and call it if `(arguments)` follow. A model is left as it is."""
+    """Resolve `name`, `module.name` or `file.py:name`, and call it if `(arguments)` follow.
+
+    A reward model's name is returned unchanged.
+    """
     if not isinstance(source, str):
         return source
     reference = Reference.parse(source, "reward")
@@ -39,7 +42,7 @@ def load_reward(source: RewardSource) -> RewardSource:
 
 
 def columns_read_by(sources: Iterable[RewardSource]) -> list[str]:
-    """The columns that these functions cannot be called without."""
+    """Return the dataset columns that these reward functions require as arguments."""
     functions = [each for each in sources if inspect.isfunction(each) or isinstance(each, functools.partial)]
     return [
         name

@@ -1,4 +1,4 @@
-"""A whole training run from flags or YAML: what `umbel grpo`, its siblings and the examples all do."""
+"""Running a training job from flags or YAML. The training commands, such as `umbel grpo`, and the examples use it."""
 
 from collections.abc import Sequence
 from typing import Any, TypeVar
@@ -37,7 +37,7 @@ _ARGUMENTS: dict[type, type[RunArguments]] = {
     DPOConfig: DPOArguments,
     KTOConfig: KTOArguments,
     MiniLLMConfig: MiniLLMArguments,
-    DistillationConfig: RunArguments,  # it names its own teacher
+    DistillationConfig: RunArguments,  # its config already has the teacher option
     object: RunArguments,
 }
 
@@ -48,16 +48,16 @@ def run_training(
     arguments: Sequence[str] | None = None,
     **defaults: Any,
 ) -> AnyTrainer:
-    """Read the options, train, and save. A mistake in them ends the program with its message alone.
+    """Parse the options, train, and save the model. An error in the options exits with only its message.
 
     Args:
-        arguments: By default, the program's own.
-        defaults: Values for any of the options. A config file and flags override them.
+        arguments: The command-line arguments to parse. By default, `sys.argv[1:]`.
+        defaults: Default values for any of the options. A config file and flags override them.
     """
     trainer: AnyTrainer | None = None
 
     def is_fault(error: Exception) -> bool:
-        """An error after a step has succeeded, or a TypeError in training, is likelier in code than in options."""
+        """Return whether the error is likely a bug in code: it follows a successful step, or is a TypeError."""
         return trainer is not None and (trainer.state.global_step > 0 or isinstance(error, TypeError))
 
     with exiting_on_mistakes(is_fault):
@@ -91,7 +91,7 @@ def _build(trainer_class: type[AnyTrainer], run: RunArguments, model: ModelConfi
     episodes = episode_keywords(run)
     evaluates = config.do_eval or config.eval_on_start or config.eval_strategy != "no"
     if run.environment and not run.has_rows and config.max_steps <= 0:
-        raise ValueError("Without a data set, nothing says how long to train. Set `--max_steps`, or `--dataset_name`.")
+        raise ValueError("Without a dataset, nothing says how long to train. Set `--max_steps`, or `--dataset_name`.")
     train_dataset, eval_dataset = load_datasets(run, evaluates, columns_read_by(rewards), may_read_images(model))
     return trainer_class(
         model=model.model_name_or_path,
@@ -109,7 +109,7 @@ def _build(trainer_class: type[AnyTrainer], run: RunArguments, model: ModelConfi
 def _train(trainer: Trainer, config: BaseConfig) -> None:
     checkpoint = config.resume_from_checkpoint
     trainer.train(resume_from_checkpoint={"true": True, "false": None}.get(str(checkpoint).lower(), checkpoint))
-    trainer.save_model()  # which also pushes, if `push_to_hub` is set
+    trainer.save_model()  # this also pushes to the Hub if `push_to_hub` is set
     if trainer.eval_dataset is not None and config.eval_strategy == "no":
         trainer.log_metrics("eval", trainer.evaluate())
     if trainer.is_world_process_zero():

@@ -20,7 +20,10 @@ from umbel.scripts.mixture import load_mixture
 def load_datasets(
     run: RunArguments, evaluates: bool, needed: Collection[str] = (), reads_images: bool = True
 ) -> tuple[Any, Any]:
-    """The rows to train on and those to evaluate on, or None for either. Reward functions read the columns `needed`."""
+    """Return the training and evaluation rows, either of which may be None.
+
+    `needed` lists the columns that reward functions read.
+    """
     if not run.has_rows:
         _require_rows_unneeded(run, needed)
     eval_name = run.eval_dataset_name or (run.dataset_name if evaluates else None)
@@ -39,7 +42,7 @@ def load_datasets(
         else undecoded(mixture.get("train"))
     )
     held = _read(eval_name, run.dataset_test_split, columns, run) if eval_name else undecoded(mixture.get("test"))
-    # Only a chat has a place for a tool's result or an image. The text rows beside images must be written alike.
+    # Tool results and images need the chat format, and text-only rows in an image dataset must use it too.
     holds_images = any(_holds_images(rows) for rows in (train, held) if rows is not None)
     is_chat = holds_images or bool(run.tools or run.environment)
     prepare = partial(_prepare, columns=columns.without_image(), run=run, is_chat=is_chat, needed=needed)
@@ -47,8 +50,8 @@ def load_datasets(
 
 
 def _require_rows_unneeded(run: RunArguments, needed: Collection[str]) -> None:
-    """An environment alone can be trained on, unless something else was to act on the rows."""
-    remedy = "Name a file or a data set with `--dataset_name`."
+    """Raise unless training can run without a dataset, which needs an environment and no option that uses rows."""
+    remedy = "Name a file or a dataset with `--dataset_name`."
     if not run.environment:
         raise ValueError(f"There is nothing to train on. {remedy}")
     if needed:
@@ -99,7 +102,7 @@ def _mapped(dataset: Any, function: Callable[[Row, int], Row]) -> Any:
 
 
 def _require_columns(rows: Iterable[Row], columns: list[str], name: str) -> None:
-    """The reader may find a prompt or a solution in another layout."""
+    """Raise if a required column is missing and the reader cannot derive it from another layout."""
     missing = set(columns)
     for number, row in enumerate(islice(rows, ROWS_CHECKED)):
         missing -= row.keys()
@@ -132,7 +135,7 @@ def _refuse_unused_hub_options(run: RunArguments, eval_name: str | None) -> None
     for name, used in is_used.items():
         if not used and getattr(run, name) != getattr(ScriptArguments, name):
             remedy = "Remove it, or set `eval_strategy`." if train_is_hub and not eval_name else "Remove it."
-            raise ValueError(f"`{name}` applies to no data set of this run: files have no splits or subsets. {remedy}")
+            raise ValueError(f"`{name}` applies to no dataset of this run: files have no splits or subsets. {remedy}")
 
 
 def _prepared(row: Row, number: int, columns: Columns, run: RunArguments, is_chat: bool) -> Row:
@@ -140,14 +143,15 @@ def _prepared(row: Row, number: int, columns: Columns, run: RunArguments, is_cha
 
 
 def formatted(row: Row, number: int, run: RunArguments, is_chat: bool) -> Row:
-    """Make the row a chat, if that is asked for or needed. The trainer's reader does the rest."""
-    if "messages" in run.column_sources():  # a column that was named comes before any other
+    """Convert the row's prompt to a chat if that is requested or required. The trainer's reader does the rest."""
+    if "messages" in run.column_sources():  # an explicitly named column takes precedence
         row = {name: cell for name, cell in row.items() if name not in ("completion", "input_ids")}
     if not (run.as_chat or run.system_prompt is not None or is_chat):
         return row
     has_chat = any(row.get(name) is not None for name in (*CHAT_COLUMNS, "instruction", "chosen", "preferred_output"))
     if "prompt" not in row and run.environment and (run.as_chat or run.system_prompt is not None):
-        row = row if any(row.get(name) for name in CHAT_COLUMNS) else {**row, "prompt": ""}  # for `reset` to fill
+        # The environment's `reset` fills it in.
+        row = row if any(row.get(name) for name in CHAT_COLUMNS) else {**row, "prompt": ""}
     if "prompt" not in row and not has_chat and (run.system_prompt is not None or (run.as_chat and run.needs_prompts)):
         raise ValueError(f"Row {number} has no prompt to make a chat of, only {list(row)}. Set `--prompt_column`.")
     # An empty prompt is left for the trainer to refuse, unless an environment is to fill it.
@@ -162,7 +166,7 @@ def formatted(row: Row, number: int, run: RunArguments, is_chat: bool) -> Row:
 
 
 def _is_in_sides(row: Row, run: RunArguments) -> bool:
-    """Whether the row is a pair of whole conversations, beside which the reader passes a string prompt over."""
+    """Return whether the row is a pair of whole conversations, in which case the reader ignores a string prompt."""
     chosen = listed_messages(row.get("chosen")) if run.goal in ("pairs", "labels") else None
     return bool(chosen and chosen[0].get("role", chosen[0].get("from")) not in ("assistant", "gpt", "function_call"))
 
@@ -173,6 +177,7 @@ def _with_system_prompt(row: Row, number: int, run: RunArguments) -> Row:
         raise ValueError(f"Row {number} has no prompt to make a chat of, only {list(row)}. Set `--prompt_column`.")
     if example.messages[0]["role"] == "system":
         raise ValueError(f"Row {number} has a system message of its own. Remove that, or `--system_prompt`.")
-    if run.goal == "prompts" and isinstance(row.get("prompt"), list):  # reward functions then get no further column
+    # This avoids passing an extra column to reward functions.
+    if run.goal == "prompts" and isinstance(row.get("prompt"), list):
         return row | {"prompt": [{"role": "system", "content": run.system_prompt}, *row["prompt"]]}
     return row | {"system": run.system_prompt}

@@ -1,4 +1,4 @@
-"""Loading a stored adapter on its base in plain fp32 on the CPU, with an error for whatever does not fit."""
+"""Loading a saved adapter onto its base model in fp32 on the CPU, with a clear error for any mismatch."""
 
 import warnings
 from collections.abc import Mapping
@@ -19,11 +19,11 @@ _OTHER_BASE = "Name the model that it was trained on with `--base_model_name_or_
 
 @dataclass(frozen=True)
 class StoredAdapter:
-    """An adapter, and where its base is.
+    """A saved adapter and the location of its base model.
 
     Attributes:
-        options: For the base's `from_pretrained`.
-        record: That of the run which saved it, if it has one.
+        options: Keyword arguments for the base model's `from_pretrained`.
+        record: The run record that was saved with the adapter, if there is one.
     """
 
     name: str
@@ -38,14 +38,16 @@ class StoredAdapter:
         if not is_adapter(name, {}):
             inside = ", ".join(sorted(str(path.parent) for path in Path(name).glob("*/adapter_config.json")))
             remedy = f"Name one of {inside}." if inside else "Give the `output_dir` of a run with `--use_peft`."
-            raise FileNotFoundError(f"{name} is no adapter, since it has no adapter_config.json. {remedy}")
+            raise FileNotFoundError(f"{name} is not an adapter, since it has no adapter_config.json. {remedy}")
         try:
             from peft import PeftConfig
         except ModuleNotFoundError as error:
             raise ImportError("Merging needs PEFT. Add Umbel's `peft` extra.") from error
         config = PeftConfig.from_pretrained(name)
         if config.is_prompt_learning or getattr(config, "alora_invocation_tokens", None):
-            raise NotImplementedError(f"{name} acts on some tokens only, so no weights can hold it. Load it with PEFT.")
+            raise NotImplementedError(
+                f"{name} acts on some tokens only, so it cannot be merged into weights. Load it with PEFT."
+            )
         options = {"trust_remote_code": trust_remote_code, "revision": None if base else config.revision}
         record = find_record(name)
         if not (base := base or recorded_base(record)[0] or config.base_model_name_or_path):
@@ -62,7 +64,7 @@ class StoredAdapter:
 
     @property
     def places(self) -> list[str]:
-        """Where its tokenizer may be. PEFT stores an adapter with a name of its own one folder down."""
+        """The locations to search for the tokenizer. PEFT saves a named adapter in a subfolder of the output."""
         above = Path(self.name).absolute().parent
         is_named = Path(self.name).is_dir() and (above / "training_args.bin").exists()
         return [self.name, *([str(above)] if is_named else []), self.base]
@@ -73,7 +75,7 @@ class StoredAdapter:
 
     @property
     def trained_quantization(self) -> BitsAndBytesConfig | None:
-        """How training quantized the base as it loaded it, if it did."""
+        """The bitsandbytes config with which training quantized the base on loading, or None."""
         stored = (self.record and self.record["model"]["quantization"]) or {}
         if stored.get("quant_method") != "bitsandbytes" or getattr(self.base_config, "quantization_config", None):
             return None
@@ -92,7 +94,7 @@ class StoredAdapter:
         return {**self.options, **({} if place == self.base else {"revision": None})}
 
     def load_base(self, quantization: Any, text_only: bool = False) -> PreTrainedModel:
-        """Quantised weights come as the values that they stand for."""
+        """Load the base model, and dequantize any quantized weights."""
         quantized = {"quantization_config": quantization, "device_map": "cpu"}
         is_quantized = quantization or getattr(self.base_config, "quantization_config", None)
         options = {**recorded_base(self.record)[1], **self.options, **(quantized if is_quantized else {})}
@@ -102,7 +104,7 @@ class StoredAdapter:
                 model.dequantize()
             except NotImplementedError as error:
                 raise NotImplementedError(
-                    f"The weights of {self.base} are quantised in a way that cannot be undone. Name the unquantised "
+                    f"The weights of {self.base} are quantized in a way that cannot be undone. Name the unquantized "
                     "model with `--base_model_name_or_path`."
                 ) from error
             vars(model).update(is_loaded_in_4bit=False, is_loaded_in_8bit=False)  # PEFT reads these
@@ -111,7 +113,7 @@ class StoredAdapter:
         return model
 
     def load(self, quantization: Any) -> Any:
-        """The `PeftModel`. Only the adapter's own parameters require a gradient."""
+        """Return the `PeftModel`, in which only the adapter's parameters require gradients."""
         from peft import get_peft_model, load_peft_weights
 
         weights = load_peft_weights(self.name, device="cpu")
@@ -119,12 +121,12 @@ class StoredAdapter:
         self.config.inference_mode, self.config.base_model_name_or_path = False, base.name_or_path
         try:
             fit_embeddings(base, weights)
-            with warnings.catch_warnings(action="ignore"):  # about merging tied weights
+            with warnings.catch_warnings(action="ignore"):  # PEFT warns about merging tied weights
                 model = get_peft_model(base, self.config)
             loaded = model.load_adapter(self.name, model.active_adapter, is_trainable=True, torch_device="cpu")
         except (RuntimeError, ValueError) as error:
             raise ValueError(self._misfit(" ".join(str(error).split())[:300])) from error
-        # PEFT stores a tied head's trainable tokens too, and takes them from the embedding's.
+        # PEFT also saves a tied head's trainable tokens, but loads them from the embedding.
         if stray := [*loaded.missing_keys, *(key for key in loaded.unexpected_keys if ".token_adapter." not in key)]:
             raise ValueError(self._misfit(f"only one of them has {stray[0]}"))
         return model.eval()

@@ -1,4 +1,4 @@
-"""Rows as they will be trained, and the summary of a data set, as text for a terminal."""
+"""Formatting encoded rows and dataset summaries for the terminal."""
 
 from collections.abc import Iterator
 from itertools import groupby
@@ -13,9 +13,9 @@ from umbel.data.survey import Survey
 from umbel.report.text import shorten, visible
 from umbel.types import Sample, Sequence
 
-_LONGEST_RUN, _MOST_SEQUENCES, _BINS, _BAR, _EXAMPLES = 2000, 6, 8, 40, 5
+_LONGEST_RUN, _MAX_SEQUENCES, _BINS, _BAR, _EXAMPLES = 2000, 6, 8, 40, 5
 _MEANINGS = {
-    "truncated": "cut to the length limit",
+    "truncated": "longer than the length limit",
     "empty": "nothing is left to learn from",
     "incomplete": "the chat template leaves out a part",
     "duplicated": "the same tokens as an earlier row",
@@ -23,7 +23,7 @@ _MEANINGS = {
 
 
 def row_text(index: int, samples: list[Sample], tokenizer: Any) -> Text:
-    """Show each sequence of a row, with its targets between « and », and in colour where there is any."""
+    """Format each sequence of a row, with its targets between « and », and in color if the terminal supports it."""
     text = Text()
     for sample in samples:
         names = (
@@ -32,16 +32,16 @@ def row_text(index: int, samples: list[Sample], tokenizer: Any) -> Text:
             else {True: ", chosen", False: ", rejected"}
         )
         sequences = sample.sequences
-        for number, sequence in enumerate(sequences[:_MOST_SEQUENCES], start=1):
+        for number, sequence in enumerate(sequences[:_MAX_SEQUENCES], start=1):
             part = f", sequence {number} of {len(sequences)}" if len(sequences) > 1 else ""
             counts = f"{sequence.length:,} tokens" + f", {int(sequence.loss_mask.sum()):,} targets" * bool(
                 sample.completion.length
             )
-            cut = "" if sample.completion.finished else ", truncated"
-            text.append(f"Row {index}{names.get(sample.extras.get(LABEL), '')}{part}: {counts}{cut}\n", "bold")  # type: ignore[arg-type]
+            truncated = "" if sample.completion.finished else ", truncated"
+            text.append(f"Row {index}{names.get(sample.extras.get(LABEL), '')}{part}: {counts}{truncated}\n", "bold")  # type: ignore[arg-type]
             text.append("  ")
             for run, is_target in _runs(sequence, tokenizer):
-                # The indent keeps a row's text from passing for a heading.
+                # The indent keeps a row's text from being mistaken for a heading.
                 shown = visible(shorten(run, _LONGEST_RUN)).replace("\n", "\n  ")
                 text.append(f"«{shown}»" if is_target else shown, "green" if is_target else "")
             text.append("\n\n")
@@ -49,7 +49,7 @@ def row_text(index: int, samples: list[Sample], tokenizer: Any) -> Text:
 
 
 def summary(survey: Survey, total: int | None) -> str:
-    """`total` is the number of rows in the data set, if that is known."""
+    """Format the full summary. `total` is the number of rows in the dataset, if that is known."""
     count = len(survey.lengths)
     lines = [
         ("Rows", f"{count:,}" if count == total else f"the first {count:,}" + (f" of {total:,}" if total else "")),
@@ -62,7 +62,7 @@ def summary(survey: Survey, total: int | None) -> str:
         details = f" ({_MEANINGS[kind]}): row{'s' * (len(rows) > 1)} {examples}" if rows else ""
         lines.append((kind.capitalize(), f"{len(rows) / count:.1%}{details}"))
     table = [f"{name:<16} {value}" for name, value in lines]
-    return visible("\n".join([*table, "", "Rows by their number of tokens", *_histogram(survey.lengths)]))
+    return visible("\n".join([*table, "", "Rows by token count", *_histogram(survey.lengths)]))
 
 
 def short_summary(survey: Survey, total: int) -> str:
@@ -79,7 +79,7 @@ def short_summary(survey: Survey, total: int) -> str:
 
 
 def _runs(sequence: Sequence, tokenizer: Any) -> Iterator[tuple[str, bool]]:
-    """Yield each run of targets or of other tokens. An image's tokens are counted instead of shown."""
+    """Yield the text of each run of target or non-target tokens. Image tokens are counted instead of decoded."""
     ids = np.concatenate([sequence.prompt, sequence.completion])
     kinds = np.concatenate([np.zeros(len(sequence.prompt), dtype=int), sequence.loss_mask])
     for span in sequence.images:

@@ -1,4 +1,4 @@
-"""Finding what an option names in a user's own code: `file.py:name` or `module.name`, perhaps with `(arguments)`."""
+"""Resolving references to user code, written as `file.py:name` or `module.name` with optional `(arguments)`."""
 
 import ast
 import functools
@@ -21,11 +21,11 @@ _NAME = re.compile(
 
 
 class Reference(NamedTuple):
-    """An option's word, in its parts.
+    """A parsed reference to an object in user code.
 
     Attributes:
-        kind: What errors call it, such as "reward".
-        name: Empty if the word has another form.
+        kind: The word for the object in error messages, such as "reward".
+        name: The object's name, or an empty string if `text` is not a valid reference.
     """
 
     text: str
@@ -45,7 +45,7 @@ class Reference(NamedTuple):
         return bool(self.file or (self.module and self.name != "py" and not Path(self.text).is_dir()))
 
     def load(self) -> Any:
-        """What it names, or with arguments, what that returns."""
+        """Return the named object, or the result of calling it if the reference has arguments."""
         return self.bound(self.find())() if self.arguments else self.find()
 
     def find(self) -> Any:
@@ -58,7 +58,7 @@ class Reference(NamedTuple):
         return names[self.name]
 
     def bound(self, function: Any) -> Callable[[], Any]:
-        """`function` with the arguments, ready to be called."""
+        """Return `function` with the reference's arguments bound to it."""
         if not callable(function):
             raise TypeError(f"The {self.kind} {self.text!r} has arguments, but names no function. Remove them.")
         try:
@@ -69,12 +69,13 @@ class Reference(NamedTuple):
         except (AttributeError, SyntaxError, TypeError, ValueError) as error:
             raise ValueError(
                 f"The arguments of the {self.kind} {self.text!r} do not fit: {error}. Write plain values for "
-                f"({', '.join(inspect.signature(function).parameters)}), in brackets after the name and all in quotes."
+                f"({', '.join(inspect.signature(function).parameters)}), in parentheses after the name and all in "
+                "quotes."
             ) from error
         return functools.partial(function, *values, **keywords)
 
     def _module_names(self, module: str) -> dict[str, Any]:
-        """A module may lie in the current folder, as it may for `python -m`."""
+        """Import a module and return its names. As with `python -m`, the current folder is searched too."""
         sys.path.append(str(Path.cwd()))
         try:
             return vars(importlib.import_module(module))
@@ -96,7 +97,10 @@ class Reference(NamedTuple):
 
 @functools.cache
 def _run_file(path: Path) -> dict[str, Any]:
-    """Once, so that all that it defines shares its state. It can import the files beside it, and they can import it."""
+    """Execute a file once and return its names, so that all references to the file share its state.
+
+    The file can import the files in its folder, and they can import it.
+    """
     sys.path.append(str(path.parent))
     if _is_importable(path):
         return vars(importlib.import_module(path.stem))
@@ -107,7 +111,7 @@ def _run_file(path: Path) -> dict[str, Any]:
 
 
 def _is_importable(path: Path) -> bool:
-    """By its own name, which may belong to another module."""
+    """Return whether importing the file's stem would load this file, and not another module of that name."""
     with suppress(ValueError):  # a module of that name has no spec
         spec = importlib.util.find_spec(path.stem) if path.stem.isidentifier() else None
         return bool(spec and spec.origin and Path(spec.origin).resolve() == path)

@@ -1,1 +1,1 @@
-"""Small tools with no knowledge of any algorithm."""
+"""Small utilities that do not depend on any training algorithm."""

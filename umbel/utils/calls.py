@@ -1,4 +1,4 @@
-"""Running users' code where it can fail, hang or exit without taking the trainer with it."""
+"""Running user code so that it can fail, hang or exit without bringing down the trainer."""
 
 import asyncio
 import ctypes
@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-SECONDS_TO_UNWIND = 0.5  # for an interrupted call to run its `finally` blocks
+SECONDS_TO_UNWIND = 0.5  # the time that an interrupted call gets to run its `finally` blocks
 
 _loops: dict[tuple[int, str], asyncio.AbstractEventLoop] = {}
 _lock = threading.Lock()
@@ -34,12 +34,12 @@ def caught(work: Callable[[], Any]) -> Outcome:
         return Outcome(work())
     except KeyboardInterrupt:
         raise
-    except BaseException as error:  # such code may call `sys.exit`
+    except BaseException as error:  # user code may call `sys.exit`
         return Outcome(error=error)
 
 
 class _Interrupted(BaseException):
-    """Raised in a call that has passed its time limit. `except Exception` does not catch it."""
+    """The exception raised inside a call that has timed out. `except Exception` does not catch it."""
 
 
 class Interruptible:
@@ -68,7 +68,7 @@ class Interruptible:
 
 
 def in_a_thread(work: Callable[[], Any]) -> Future[Outcome]:
-    """Run a plain function in a new thread, which can be left behind if the function hangs."""
+    """Run a sync function in a new thread, which can be abandoned if the function hangs."""
     future: Future[Outcome] = Future()
     future.set_running_or_notify_cancel()
     start_thread(lambda: future.set_result(caught(work)), "umbel-call")
@@ -76,7 +76,7 @@ def in_a_thread(work: Callable[[], Any]) -> Future[Outcome]:
 
 
 def on_users_loop(result: Awaitable[Any]) -> Future[Outcome]:
-    """Rewards, tools and harnesses share one loop, so that they can share an async client."""
+    """Await `result` on the one event loop of all rewards, tools and harnesses, which lets them share clients."""
 
     async def awaited() -> Outcome:
         try:
@@ -88,7 +88,11 @@ def on_users_loop(result: Awaitable[Any]) -> Future[Outcome]:
 
 
 def lasting_loop(name: str) -> asyncio.AbstractEventLoop:
-    """In a thread of its own: async clients bind to a loop, and a notebook's thread already runs one."""
+    """Return the persistent event loop with this name, starting it on first use.
+
+    The loop persists because async clients bind to one loop. It has its own thread because a notebook's main thread
+    already runs a loop.
+    """
     with _lock:
         if (key := (os.getpid(), name)) not in _loops:
             _loops[key] = loop = asyncio.new_event_loop()
@@ -96,7 +100,7 @@ def lasting_loop(name: str) -> asyncio.AbstractEventLoop:
 
             def run() -> None:
                 while True:
-                    with suppress(SystemExit, KeyboardInterrupt):  # a task passes these to the loop too
+                    with suppress(SystemExit, KeyboardInterrupt):  # a task propagates these to the loop too
                         loop.run_forever()
 
             start_thread(run, f"umbel-{name}")
@@ -104,7 +108,7 @@ def lasting_loop(name: str) -> asyncio.AbstractEventLoop:
 
 
 def abandon_loop(loop: asyncio.AbstractEventLoop) -> None:
-    """A coroutine has blocked it, so later ones get another."""
+    """Discard a loop that a coroutine has blocked, so that later coroutines get a new one."""
     with _lock:
         for key in [key for key, each in _loops.items() if each is loop]:
             del _loops[key]
@@ -127,7 +131,7 @@ def thread_pool(size: int) -> ThreadPool:
 
 
 def _device_setter() -> Callable[[], None]:
-    """The current device belongs to a thread, and a new thread starts on device 0 whatever its rank."""
+    """Return a function that selects the calling thread's device. New threads start on device 0 on every rank."""
     has_accelerator = torch.accelerator.current_accelerator(check_available=True) is not None
     device = torch.accelerator.current_device_index() if has_accelerator else 0
     return lambda: torch.accelerator.set_device_index(device) if device else None

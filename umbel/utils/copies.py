@@ -1,4 +1,4 @@
-"""Copies for users' code, so that its edits reach nothing else."""
+"""Copying values for user code, so that its modifications affect nothing else."""
 
 import copy
 import pickle
@@ -8,10 +8,10 @@ from PIL import Image
 
 
 def own_copy(value: Any) -> Any:
-    """A deep copy. What cannot be copied, such as a connection, is shared, and so are images, which are large."""
+    """Return a deep copy. Images are shared because they are large, as are uncopyable objects such as connections."""
     if isinstance(value, Image.Image):
         return value
-    if type(value) is list and set(map(type, value)) <= {int, float, str}:  # token ids, which are many
+    if type(value) is list and set(map(type, value)) <= {int, float, str}:  # a fast path for long lists of token ids
         return value.copy()
     if type(value) is list:
         return list(map(own_copy, value))
@@ -24,7 +24,7 @@ def own_copy(value: Any) -> Any:
 
 
 def are_equal(first: Any, second: Any) -> bool:
-    """For a value and its `own_copy`. An object that cannot compare itself counts as unchanged."""
+    """Return whether a value still equals its `own_copy`. An object that does not define equality counts as equal."""
     if first is second or type(first) is not type(second):
         return first is second
     if isinstance(first, dict):

@@ -1,4 +1,4 @@
-"""Collectives that cannot hang: a failure on one rank is raised on all."""
+"""Collectives that do not hang on errors, because a failure on one rank is raised on all ranks."""
 
 import atexit
 import pickle
@@ -22,12 +22,12 @@ _GROUPS: dict[tuple[Any, float | None], Any] = {}
 
 @dataclass(frozen=True)
 class Ranks:
-    """This process among the data-parallel ones. Every rank must make the same calls in the same order.
+    """The data-parallel group, as seen from this process. Every rank must make the same calls in the same order.
 
-    Objects travel through a gloo group, so that no exchange waits for a GPU or takes memory on one.
+    Objects are exchanged through a gloo group, so that no exchange waits for a GPU or uses GPU memory.
 
     Attributes:
-        timeout: Seconds that a rank waits for the others to end their own work. By default, 30 minutes.
+        timeout: The seconds that a rank waits for the others to finish their work. By default, 30 minutes.
     """
 
     rank: int = 0
@@ -40,17 +40,17 @@ class Ranks:
         return self.rank == 0
 
     def share(self, items: Sequence[T]) -> list[T]:
-        """This rank's consecutive part of `items`."""
+        """Return this rank's contiguous slice of `items`."""
         return list(items[len(items) * self.rank // self.size : len(items) * (self.rank + 1) // self.size])
 
     def gather(self, work: Callable[[], list[T]]) -> list[T]:
-        """Run `work` on each rank, and return the results joined in the order of the ranks."""
+        """Run `work` on each rank, and return the results concatenated in rank order."""
         if self.size == 1:
             return work()
         try:
             result = work()
         except Exception as error:
-            # A collective within `work` may have told all ranks already, or found that they cannot be told.
+            # A collective inside `work` may already have notified all ranks, or found that it cannot notify them.
             if not {_ON_EVERY_RANK, _ENDS_THE_LAUNCH} & set(getattr(error, "__notes__", ())):
                 self._exchange(_Failure(f"Rank {self.rank} failed with {type(error).__name__}: {error}"))
                 error.add_note(_ON_EVERY_RANK)
@@ -82,11 +82,11 @@ class Ranks:
         return result[0]
 
     def all_raised(self, error: Exception) -> bool:
-        """Whether every rank has got an error from the same collective, so that they can still work together."""
+        """Return whether every rank raised from the same collective, so that further collectives are still safe."""
         return self.size == 1 or _ON_EVERY_RANK in getattr(error, "__notes__", ())
 
     def send(self, parcels: Sequence[T]) -> list[T]:
-        """Give each rank its parcel and no other, and return the one that each rank has for this one."""
+        """Run an all-to-all exchange: send `parcels[i]` to rank i, and return what each rank sent to this one."""
         if self.size == 1:
             return list(parcels)
         packed = self.run(lambda: [pickle.dumps(None if to == self.rank else each) for to, each in enumerate(parcels)])
@@ -99,7 +99,7 @@ class Ranks:
 
     @contextmanager
     def sharing_weights(self) -> Iterator[None]:
-        """Around the passes of a sharded model, whose collectives cannot carry an error."""
+        """Wrap the passes of a sharded model, and mark any error as one that the other ranks cannot be told of."""
         try:
             yield
         except Exception as error:
@@ -142,7 +142,7 @@ def _close_groups() -> None:
 
 @dataclass
 class DeferredFailure:
-    """Holds an error back while other ranks wait for this one in a collective that cannot carry it."""
+    """A holder that delays an error while other ranks wait for this one in a collective that cannot propagate it."""
 
     ranks: Ranks
     _errors: list[Exception] = field(default_factory=list)

@@ -1,4 +1,4 @@
-"""Writing files so that a kill or a full disk never damages what was there before."""
+"""Writing files so that a killed process or a full disk never damages the previous contents."""
 
 import os
 import shutil
@@ -11,7 +11,7 @@ _FAILED_WRITES = ("No space left", "Disk quota", "File too large", "unexpected p
 
 
 def write_atomically(path: Path, text: str) -> None:
-    """Replace the file at `path` with `text` in one step, and create the folders above it."""
+    """Replace the file at `path` with `text` atomically, creating its parent folders if needed."""
     if path.exists() and not path.is_file():  # a device or a pipe, such as /dev/stdout
         path.write_text(text, encoding="utf-8")
         return

@@ -1,4 +1,4 @@
-"""Refusing a classifier or a bare backbone where a causal language model is needed."""
+"""Rejecting a classifier or a bare backbone where a causal language model is needed."""
 
 import re
 from collections.abc import Mapping
@@ -31,10 +31,11 @@ def require_language_adapter(config: Any, subject: str) -> None:
 
 
 def require_language_checkpoint(name: str, stored: Mapping[str, Any]) -> None:
-    """Raise if a checkpoint's config shows that it has no language model head. transformers would make one up."""
+    """Raise if a checkpoint's config shows that it has no LM head, which transformers would initialize randomly."""
     declared = stored.get("architectures") or ()
     is_tied, backbone = stored.get("tie_word_embeddings", True), MODEL_MAPPING_NAMES.get(stored.get("model_type", ""))
-    is_tied = is_tied or "text_config" in stored  # such a model's backbone names no head, whether or not it has one
+    # A composite model's backbone class does not show whether it has a head.
+    is_tied = is_tied or "text_config" in stored
     if declared and all(_OTHER_HEAD.search(each) or (each == backbone and not is_tied) for each in declared):
         raise ValueError(
             f"{name!r} holds a {declared[0]}, which does not predict tokens. {_REMEDY} To start from this checkpoint's "

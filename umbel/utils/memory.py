@@ -1,4 +1,4 @@
-"""How much memory a CUDA device has left."""
+"""Querying the free and total memory of a CUDA device."""
 
 import torch
 

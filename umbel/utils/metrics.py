@@ -1,4 +1,4 @@
-"""Metrics that stay on the device until they are logged, and merge across micro-batches and ranks."""
+"""Metrics that stay on the device until they are logged, and are aggregated across micro-batches and ranks."""
 
 import threading
 import time
@@ -18,7 +18,7 @@ _SQUARED = "\0squared"
 
 
 class Metrics:
-    """Ranks need not record the same names, nor equally often."""
+    """An accumulator of metrics. Ranks may record different names, and may record them different numbers of times."""
 
     def __init__(self, ranks: Ranks) -> None:
         self._ranks = ranks
@@ -43,19 +43,19 @@ class Metrics:
     def extreme(
         self, name: str, kind: Literal["min", "max"], values: Tensor | float, mask: Tensor | None = None
     ) -> None:
-        """Report the least or greatest of all values, or of those that `mask` keeps."""
+        """Report the minimum or maximum of all values, or of those that `mask` keeps."""
         signed = torch.as_tensor(values).detach() * _SIGNS[kind]
         best = (signed if mask is None else torch.where(mask, signed, -torch.inf)).max()
         self._extremes[name, kind] = torch.maximum(self._extremes.get((name, kind), best), best)
 
     def effective_share(self, name: str, weights: Tensor, mask: Tensor) -> None:
-        """Report the weights' effective sample size, (Σ w)² / Σ w², as a share of their number."""
+        """Report the weights' effective sample size, (Σ w)² / Σ w², as a fraction of their count."""
         self.mean(name, weights, mask)
         self.mean(name + _SQUARED, weights.square(), mask)
 
     @contextmanager
     def apart(self) -> Iterator[None]:
-        """Set the records aside meanwhile, so that an evaluation's do not mix with training's."""
+        """Set the recorded values aside during the block, to keep evaluation and training metrics separate."""
         held = self._ratios, self._extremes
         self._ratios, self._extremes = {}, {}
         try:
@@ -65,7 +65,7 @@ class Metrics:
 
     @contextmanager
     def undone_on(self, kind: type[Exception]) -> Iterator[None]:
-        """If the block raises such an error, forget what it has recorded, so that it can run again."""
+        """Discard what the block recorded if it raises an error of this kind, so that the block can be retried."""
         with _LOCK:
             held = dict(self._ratios), dict(self._extremes)
         try:
@@ -75,11 +75,11 @@ class Metrics:
             raise
 
     def ratios(self) -> list[tuple[str, float, float]]:
-        """This rank's, as `ratio` takes them."""
+        """Return this rank's ratios as `(name, total, count)` tuples, which are the arguments of `ratio`."""
         return [(name, float(total), float(count)) for name, (total, count) in self._ratios.items()]
 
     def flush(self) -> dict[str, float]:
-        """Merge all ranks' records and start afresh. Every rank must call this."""
+        """Return the metrics aggregated over all ranks, and reset them. Every rank must call this."""
         ratios = self.ratios()
         extremes = [(name, kind, float(best)) for (name, kind), best in self._extremes.items()]
         self._ratios, self._extremes = {}, {}
@@ -90,14 +90,14 @@ class Metrics:
         results = {name: total / count for name, (total, count) in merged.items() if count}
         for name in [name for name in results if name + _SQUARED in results]:
             results[name] = results[name] ** 2 / (results.pop(name + _SQUARED) or 1)
-        for name, kind, best in sorted(self._ranks.gather(lambda: extremes)):  # the best of each name comes last
+        for name, kind, best in sorted(self._ranks.gather(lambda: extremes)):  # each name's extreme is sorted last
             if best != -torch.inf:
                 results[name] = best * _SIGNS[kind]
         return results
 
 
 class Stopwatch:
-    """The seconds spent and the tokens handled in each phase of a step."""
+    """A record of the seconds spent and the tokens processed in each phase of a step."""
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
@@ -106,14 +106,14 @@ class Stopwatch:
         self.tokens: dict[str, int] = defaultdict(int)
 
     def now(self) -> float:
-        """The time once the device has caught up. Call it between phases, never within one."""
+        """Return the time after a host sync. Call this between phases, and never within one."""
         if self._device.type != "cpu":
             torch.accelerator.synchronize()
         return time.perf_counter()
 
     @contextmanager
     def phase(self, name: str) -> Iterator[None]:
-        """A phase within another counts towards the outer one only."""
+        """Time the block as a phase. A nested phase counts only toward the outer one."""
         start, was_timing, self._is_timing = self.now(), self._is_timing, True
         try:
             yield

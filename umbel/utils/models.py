@@ -1,4 +1,4 @@
-"""Loading models, and switching their modes without leaving a trace."""
+"""Loading models, and temporarily changing their modes and methods."""
 
 import copy
 import logging
@@ -44,13 +44,14 @@ def load_causal_lm(
     text_only: bool = False,
     sliced: bool = False,
 ) -> PreTrainedModel:
-    """Load in fp32 unless told otherwise: small updates vanish in half-precision weights.
+    """Load a causal language model, in fp32 by default because small updates vanish in half-precision weights.
 
-    Kernels from the hub are off unless they are asked for, since they need a network and differ between modes.
+    Kernels from the Hub are off unless they are requested, because they need a network and differ between train and
+    eval mode.
 
     Args:
-        text_only: Leave a vision tower out, where transformers has a class for the language model alone.
-        sliced: Keep only this rank's slice of the layers' weights, unless they are quantised or placed by a map.
+        text_only: Omit the vision tower, if transformers has a class for the language model alone.
+        sliced: Keep only this rank's slice of the layers' weights, unless they are quantized or have a `device_map`.
     """
     stored = _stored_config(name, options)
     require_language_checkpoint(name, stored)
@@ -73,7 +74,7 @@ def load_causal_lm(
     with loading_sliced() if sliced and is_plain else nullcontext():
         model = loader.from_pretrained(name, **defaults | given)
     if dequantizes and not getattr(model, "is_quantized", False):
-        _finish_dequantising(model)
+        _finish_dequantizing(model)
     keep_4_bit_layout(model)
     return model
 
@@ -88,30 +89,36 @@ def empty_causal_lm(name: str, options: Mapping[str, Any]) -> PreTrainedModel:
 
 
 def sets_dtype(options: Mapping[str, Any]) -> bool:
-    """Whether these keywords of `from_pretrained` choose the dtype of the weights."""
+    """Return whether these `from_pretrained` keyword arguments set the dtype of the weights."""
     return any(options.get(name) is not None for name in ("dtype", "torch_dtype"))
 
 
-def _finish_dequantising(model: PreTrainedModel) -> None:
-    """Older transformers leaves the experts in bf16, and would save them under names that it does not load."""
+def _finish_dequantizing(model: PreTrainedModel) -> None:
+    """Fix up a dequantized model.
+
+    Older transformers versions leave the experts in bf16, and would save them under names that they cannot load.
+    """
     vars(model).pop("_weight_conversions", None)
     for parameter in filter(torch.is_floating_point, model.parameters()) if model.dtype == torch.float32 else ():
         cast(parameter, torch.float32)
 
 
 def _stored_config(name: str, options: Mapping[str, Any]) -> dict[str, Any]:
-    """As plain values, so that no code of the checkpoint's runs."""
+    """Return a checkpoint's config as a plain dict, without running any of the checkpoint's code."""
     if isinstance(config := options.get("config"), PreTrainedConfig):
         return config.to_dict()
     places = ("revision", "subfolder", "token", "cache_dir", "local_files_only", "proxies", "gguf_file")
     try:
         return PreTrainedConfig.get_config_dict(name, **{key: options[key] for key in places if key in options})[0]
     except (OSError, ValueError):
-        return {}  # loading the model says what is wrong
+        return {}  # loading the model will report the error
 
 
 def _declared_loader(stored: Mapping[str, Any], runs_own_code: bool, text_only: bool) -> Any:
-    """`AutoModelForCausalLM` refuses some models that read images, and drops the vision tower of others."""
+    """Choose the auto class.
+
+    `AutoModelForCausalLM` rejects some vision-language models, and drops the vision tower of others.
+    """
     own_code, kind = stored.get("auto_map") or {}, stored.get("model_type", "")
     with_images = MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES.get(kind)
     if own_code and (runs_own_code or not with_images):
@@ -129,7 +136,10 @@ def _declared_loader(stored: Mapping[str, Any], runs_own_code: bool, text_only: 
 
 
 def keep_4_bit_layout(model: nn.Module) -> None:
-    """On a CPU with bf16, bitsandbytes repacks 4-bit weights when they first infer, for a kernel with no gradient."""
+    """Keep bitsandbytes from repacking 4-bit weights, and raise if it already has.
+
+    On a CPU with bf16 support, it repacks them on the first inference pass, for a kernel that has no gradient.
+    """
     for module in model.modules():
         if getattr(module, "support_avx512bf16_for_cpu", False):
             module.support_avx512bf16_for_cpu = False  # type: ignore[assignment]
@@ -141,27 +151,30 @@ def keep_4_bit_layout(model: nn.Module) -> None:
 
 
 def compute_4_bit_in(model: nn.Module, dtype: torch.dtype | None) -> None:
-    """Make bitsandbytes' 4-bit layers follow mixed precision. They default to fp32, and autocast misses them."""
+    """Set the compute dtype of bitsandbytes' 4-bit layers. They default to fp32, and autocast does not affect them."""
     for module in model.modules() if dtype else ():
         if hasattr(module, "compute_type_is_set") and module.compute_dtype in (None, torch.float32):
             vars(module).update(compute_dtype=dtype, compute_type_is_set=True)
 
 
 def settle_kernels(model: nn.Module) -> None:
-    """transformers fetches kernels from the hub when a model first trains. Do that before anything is proven."""
+    """Load any Hub kernels before the start-up checks run. transformers would load them when training starts."""
     if not getattr(base := base_model(model), "use_kernels", False):
         return
-    with inference(model):  # which gives each module its mode back
+    with inference(model):  # this restores each module's mode afterwards
         try:
             base.train()
         except Exception as error:
-            logger.warning("Training without kernels from the hub, because they cannot be loaded: %s", error)
+            logger.warning("Training without kernels from the Hub, because they cannot be loaded: %s", error)
             base.use_kernels = False
 
 
 @contextmanager
 def loading_whole() -> Iterator[None]:
-    """Under ZeRO-3, transformers partitions every model as it loads, also those that the engine will never run."""
+    """Turn off ZeRO-3 partitioning while loading.
+
+    Otherwise, transformers partitions even the models that DeepSpeed never runs.
+    """
     config = deepspeed._hf_deepspeed_config_weak_ref
     deepspeed.unset_hf_deepspeed_config()
     try:
@@ -171,9 +184,9 @@ def loading_whole() -> Iterator[None]:
 
 
 def load_tokenizer(model: nn.Module | str, argument: str, **options: Any) -> PreTrainedTokenizerBase:
-    """The tokenizer stored beside `model`. `argument` is how the caller could pass one instead.
+    """Load the tokenizer that is stored with `model`. Errors suggest passing a tokenizer as `argument` instead.
 
-    Of the `options` that loaded the model, those apply that say where it is stored.
+    `options` are the model's loading options, of which only those that locate its files are used.
     """
     if not (name := model if isinstance(model, str) else base_model(model).name_or_path):
         raise ValueError(
@@ -181,13 +194,17 @@ def load_tokenizer(model: nn.Module | str, argument: str, **options: Any) -> Pre
         )
     places = ("trust_remote_code", "revision", "subfolder", "token", "cache_dir")
     tokenizer = AutoTokenizer.from_pretrained(name, **{key: options[key] for key in places if key in options})
-    if tokenizer.get_vocab().keys() <= set(tokenizer.all_special_tokens):  # what transformers makes of no files
+    # Transformers returns this if there are no files.
+    if tokenizer.get_vocab().keys() <= set(tokenizer.all_special_tokens):
         raise ValueError(f"{name!r} has no tokenizer stored with it. Pass `{argument}`.")
     return tokenizer
 
 
 def base_model(model: Any) -> PreTrainedModel:
-    """The transformers model inside a PEFT wrapper. Adapters sit in its layers, so they still apply."""
+    """Return the transformers model inside a PEFT wrapper.
+
+    Adapters are injected into its layers, so they still apply.
+    """
     return model.get_base_model() if hasattr(model, "get_base_model") else model
 
 
@@ -197,7 +214,7 @@ def stored_revision(model: PreTrainedModel) -> str | None:
 
 
 def stop_ids(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase) -> tuple[int, ...]:
-    """Every token that either the model or the tokenizer takes for the end of a completion."""
+    """Return every EOS token id of the tokenizer and of the model's generation config."""
     sources = (tokenizer, getattr(model, "generation_config", None))
     return tuple(dict.fromkeys(token for source in sources for token in as_ids(getattr(source, "eos_token_id", None))))
 
@@ -207,7 +224,7 @@ def as_ids(value: int | Sequence[int] | None) -> tuple[int, ...]:
 
 
 def vocabulary_size(model: nn.Module) -> int:
-    """Read off the weight, since an adapter's wrapper has that but not an embedding's other attributes."""
+    """Return the number of input embeddings. It is read from the weight, which an adapter's wrapper also exposes."""
     return whole_shape(base_model(model).get_input_embeddings().weight)[0]
 
 
@@ -216,17 +233,23 @@ def whole_shape(parameter: Tensor) -> torch.Size:
 
 
 def is_packed(parameter: Tensor) -> bool:
-    """Whether it holds bitsandbytes' 4-bit codes. Their dtype may be a floating one, but a cast would destroy them."""
+    """Return whether a parameter holds bitsandbytes' 4-bit codes.
+
+    Their dtype may be a floating-point one, but a cast would destroy them.
+    """
     return getattr(parameter, "quant_state", None) is not None
 
 
 def copy_onto(model: M, device: torch.device, parameters: Mapping[int, Tensor]) -> M:
-    """A copy with `parameters` in place of those of these ids. `to` might give each view memory of its own."""
+    """Copy a model to `device`, replacing each parameter whose `id` is a key of `parameters` with that value.
+
+    This avoids `Module.to`, which might give each view its own memory.
+    """
     buffers = {id(each): each.to(device, copy=True) for each in model.buffers()}
     made = copy.deepcopy(model, memo=buffers | dict(parameters))
     for module in made.modules():
         if any(map(is_packed, module.parameters(recurse=False))):
-            module.to(device)  # which moves the scales too
+            module.to(device)  # this moves the quantization scales too
     return made
 
 
@@ -235,7 +258,7 @@ def lora_layers(model: nn.Module) -> dict[str, Any]:
 
 
 def dropout_rates(model: nn.Module) -> list[tuple[nn.Module, str]]:
-    """Each module and attribute that holds a dropout rate above 0, also those handed to the functional form."""
+    """Return each module and attribute name that holds a nonzero dropout rate, including rates for `F.dropout`."""
     return [
         (module, name)
         for module in model.modules()
@@ -250,16 +273,19 @@ def disable_dropout(model: nn.Module) -> None:
 
 
 def _picks_its_kernel_by_mode(module: nn.Module) -> bool:
-    """On a CPU, bitsandbytes' 8-bit layer rounds its inputs in eval mode only, so scores would not match training's."""
+    """Return whether the module is a bitsandbytes 8-bit layer, which must stay in training mode.
+
+    On a CPU, that layer rounds its inputs only in eval mode, so its scores would not match those of training.
+    """
     return hasattr(vars(module).get("state"), "is_training")
 
 
 @contextmanager
 def inference(model: nn.Module) -> Iterator[None]:
-    """No gradient and no dropout. Each module gets its own mode back afterwards."""
+    """Disable gradients and dropout during the block, and restore each module's mode afterwards."""
     modes = [(module, module.training) for module in model.modules()]
     for module, _ in modes:
-        # `eval` would also have transformers swap its kernels in, over our replaced forwards.
+        # `eval` would also make transformers swap in its kernels, overwriting our replaced forwards.
         module.training = _picks_its_kernel_by_mode(module)
     try:
         with torch.no_grad():
@@ -271,10 +297,10 @@ def inference(model: nn.Module) -> Iterator[None]:
 
 @contextmanager
 def overridden_forwards(modules: Iterable[nn.Module], forward: Callable[..., Any]) -> Iterator[None]:
-    """While this is open, each module is of a subclass that has this `forward`, unless it is of such a class already.
+    """Temporarily change each module's class to a subclass with this `forward`, unless it is already overridden.
 
-    Use it for modules within a compiled layer. Before torch 2.14, Dynamo guards on the identity of a `forward` that is
-    set on an instance, and so would compile each layer again in each pass.
+    Use this for modules inside a compiled layer. Before torch 2.14, Dynamo guards on the identity of a `forward` that
+    is set on an instance, and so would recompile each layer in each pass.
     """
     ours = {module: type(module) for module in modules if not hasattr(module, _OWN_FORWARD)}
     try:
@@ -287,7 +313,7 @@ def overridden_forwards(modules: Iterable[nn.Module], forward: Callable[..., Any
 
 
 def own_forward(module: nn.Module) -> Any:
-    """Return the `forward` of the module's own class, also under `overridden_forwards`."""
+    """Return the `forward` of the module's original class, even under `overridden_forwards`."""
     return getattr(type(module), _OWN_FORWARD, type(module).forward)
 
 
@@ -297,13 +323,13 @@ def _overriding(kind: type[nn.Module], forward: Callable[..., Any]) -> type:
 
 
 def replaced_forwards(modules: Iterable[M], make: Callable[[M], Callable[..., Any]]) -> AbstractContextManager[None]:
-    """While this is open, each module runs what `make` returns for it, unless its `forward` was replaced already."""
+    """Temporarily set each module's `forward` to `make(module)`, unless it has already been replaced."""
     return replaced_attributes(modules, "forward", make)
 
 
 @contextmanager
 def replaced_attributes(modules: Iterable[M], name: str, make: Callable[[M], Any]) -> Iterator[None]:
-    """While this is open, each module that has no attribute `name` of its own has what `make` returns for it."""
+    """Temporarily set the attribute `name` to `make(module)` on each module that has no such instance attribute."""
     ours = [module for module in modules if name not in vars(module)]
     try:
         for module in ours:

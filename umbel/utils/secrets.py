@@ -1,8 +1,9 @@
 """Keeping tokens, keys and passwords out of everything that a run writes.
 
-A value is a secret if it was given under a name such as `token` or `api_key`: in an option, an environment variable, a
+A value is a secret if it was given under a name such as `token` or `api_key`, in an option, an environment variable, a
 header, a flag or a URL. Those values are masked wherever they occur. Options, commands and error messages are also
-searched for what only looks like a secret. Rows and completions are not, since they may well be about passwords.
+searched for text that merely looks like a secret. Rows and completions are not, because they may legitimately be about
+passwords.
 """
 
 import os
@@ -37,18 +38,18 @@ _remembered: set[str] = set()
 
 
 def remember_secrets(value: Any) -> None:
-    """Mask the secrets of these options, or of this command or URL, in whatever is written from now on."""
+    """Register the secrets in these options, command or URL, so that they are masked in all later output."""
     _remembered.update(_secrets_in(value))
 
 
 def remember_settings(values: Mapping[str, Any]) -> None:
-    """Remember the secrets among a function's keywords or an object's attributes, without searching its data."""
+    """Register the secrets among a function's keyword arguments or an object's attributes, without searching data."""
     is_searched = {name: isinstance(each, str) or name in ("headers", "env") for name, each in values.items()}
     remember_secrets({name: each for name, each in values.items() if is_searched[name] or _is_secret(name, _ANY)})
 
 
 def remember_attributes(given: Any) -> None:
-    """Remember the secrets that an object holds. For a bound method, that is also the object it is bound to."""
+    """Register the secrets in an object's attributes. For a bound method, its instance is searched too."""
     for each in (given, getattr(given, "__self__", None)):
         remember_settings(getattr(each, "__dict__", {}))
 
@@ -104,7 +105,7 @@ def _secrets_in(value: Any) -> set[str]:
 
 
 def _after_flags(words: Sequence[Any]) -> Iterator[tuple[bool, Any]]:
-    """Yield each word of a command, after whether it is the value of a flag such as `--api-key`."""
+    """Yield `(is_secret, word)` for each word of a command. A word is secret if it follows a flag like `--api-key`."""
     for flag, word in zip([None, *words], words, strict=False):
         is_flag = isinstance(flag, str) and flag.startswith("--") and "=" not in flag
         yield is_flag and _is_secret(flag, word) and not word.startswith("--"), word

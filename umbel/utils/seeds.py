@@ -1,4 +1,4 @@
-"""Randomness as a function of where a run stands, so that it is the same after a resume and on any rank."""
+"""Deriving seeds from a run's position, so that random draws are the same after a resume and on every rank."""
 
 import hashlib
 import random
@@ -10,13 +10,13 @@ import torch
 
 
 def derive_seed(*parts: int | str) -> int:
-    """A 63-bit seed. Unlike a sum, it gives (1, 2) and (2, 1) unrelated streams."""
+    """Hash `parts` to a 63-bit seed. Unlike a sum, the hash gives (1, 2) and (2, 1) unrelated random streams."""
     return int.from_bytes(hashlib.blake2b(repr(parts).encode(), digest_size=8).digest()) >> 1
 
 
 @contextmanager
 def seeded(*parts: int | str) -> Iterator[None]:
-    """Seed the global generators of Python, NumPy and torch, and put their states back afterwards."""
+    """Seed the global generators of Python, NumPy and torch during the block, and restore their states afterwards."""
     seed = derive_seed(*parts)
     accelerator = torch.accelerator.current_accelerator(check_available=True)
     devices = [torch.accelerator.current_device_index()] if accelerator else []

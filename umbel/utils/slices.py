@@ -1,6 +1,6 @@
-"""Weights that wait to be sharded. Each rank keeps one slice of each, so that none ever holds the whole model.
+"""Holding weights until they are sharded. Each rank keeps one slice of each weight, and never the whole model.
 
-A sliced parameter has its shape and dtype, but no memory. It reads as NaN, so that a use of it cannot pass unnoticed.
+A sliced parameter has its full shape and dtype, but no storage. It reads as NaN, so that any accidental use is noticed.
 """
 
 import os
@@ -15,7 +15,8 @@ from torch.nn.modules.module import register_module_module_registration_hook as 
 from torch.nn.modules.module import register_module_parameter_registration_hook as on_parameter
 
 _SLICE = "umbel_slice"
-# Threads would read ahead without a bound, and the second would have other ranks than the first discard their weights.
+# Async loading would read ahead without a bound, and FSDP's RAM-efficient loading would make every rank but the first
+# discard its weights.
 _LOADING = {"HF_DEACTIVATE_ASYNC_LOAD": "1", "FSDP_CPU_RAM_EFFICIENT_LOADING": "false"}
 
 
@@ -29,13 +30,16 @@ def has_slices(model: nn.Module) -> bool:
 
 def placeholder(value: Tensor) -> nn.Parameter:
     """Return a parameter with the shape, dtype and attributes of `value`, but without its memory."""
-    empty = nn.Parameter(_nothing(value.shape, value.dtype), value.requires_grad)
+    empty = nn.Parameter(_nan_view(value.shape, value.dtype), value.requires_grad)
     vars(empty).update(vars(value))
     return empty
 
 
 def sliced(value: Tensor) -> nn.Parameter:
-    """`value` is whole and the same on every rank, or is sliced already. The slice is then shared."""
+    """Return a placeholder that holds this rank's slice of `value`, which must be the same on every rank.
+
+    If `value` is already sliced, the placeholder shares its slice.
+    """
     empty = placeholder(value)
     if not is_sliced(value):
         size = -(-value.numel() // dist.get_world_size())
@@ -46,7 +50,7 @@ def sliced(value: Tensor) -> nn.Parameter:
 
 
 def joined(tensor: Tensor) -> Tensor:
-    """The whole of a sliced parameter, on the device that ranks exchange tensors on. Every rank must call this."""
+    """All-gather a sliced parameter onto the process group's device. Every rank must call this."""
     accelerator = None if dist.get_backend() == "gloo" else torch.accelerator.current_accelerator(check_available=True)
     own = getattr(tensor, _SLICE).to(accelerator or "cpu")
     every = own.new_empty(dist.get_world_size(), len(own))
@@ -55,10 +59,10 @@ def joined(tensor: Tensor) -> Tensor:
 
 
 def cast(parameter: Tensor, dtype: torch.dtype) -> None:
-    """In place, whether it is sliced or whole."""
+    """Cast a parameter in place, whether it is sliced or whole."""
     if is_sliced(parameter):
         setattr(parameter, _SLICE, getattr(parameter, _SLICE).to(dtype))
-    parameter.data = _nothing(parameter.shape, dtype) if is_sliced(parameter) else parameter.data.to(dtype)
+    parameter.data = _nan_view(parameter.shape, dtype) if is_sliced(parameter) else parameter.data.to(dtype)
 
 
 def release(tensor: Tensor) -> None:
@@ -66,7 +70,7 @@ def release(tensor: Tensor) -> None:
 
 
 def join_all(model: nn.Module) -> None:
-    """Make `model` whole on the host of every rank, for what has to read its weights."""
+    """Gather the full weights of `model` into CPU memory on every rank, for code that has to read them."""
     for parameter in filter(is_sliced, model.parameters()):
         parameter.data = joined(parameter).cpu()
         release(parameter)
@@ -89,15 +93,16 @@ def loading_reduced(reduce: Callable[[Tensor], nn.Parameter]) -> Iterator[None]:
         if isinstance(parent, nn.ModuleList) and module is not None:
             in_layers.update(each for each in module.modules() if not isinstance(each, nn.Embedding))
 
-    def cut(module: nn.Module, _name: str, value: Any) -> nn.Parameter | None:
-        is_read = getattr(value, "_is_hf_initialized", False)  # and not yet to be drawn
-        is_whole = is_read and module in in_layers and value.ndim > 1 and any(value.stride())  # a tied one comes twice
+    def reduce_parameter(module: nn.Module, _name: str, value: Any) -> nn.Parameter | None:
+        is_read = getattr(value, "_is_hf_initialized", False)  # otherwise it still awaits random initialization
+        # A tied weight is registered twice.
+        is_whole = is_read and module in in_layers and value.ndim > 1 and any(value.stride())
         return reduce(value) if is_whole and value.is_floating_point() else None
 
     before = {name: os.environ[name] for name in _LOADING if name in os.environ}
     os.environ.update(_LOADING)
     try:
-        with on_module(note), on_parameter(cut):  # type: ignore[arg-type]
+        with on_module(note), on_parameter(reduce_parameter):  # type: ignore[arg-type]
             yield
     finally:
         for name in _LOADING:
@@ -105,5 +110,5 @@ def loading_reduced(reduce: Callable[[Tensor], nn.Parameter]) -> Iterator[None]:
         os.environ.update(before)
 
 
-def _nothing(shape: torch.Size, dtype: torch.dtype) -> Tensor:
+def _nan_view(shape: torch.Size, dtype: torch.dtype) -> Tensor:
     return torch.full((), torch.nan, dtype=dtype).expand(shape)

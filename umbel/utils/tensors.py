@@ -7,11 +7,11 @@ from torch import Tensor
 
 
 def compute_dtype(tensor: Tensor) -> torch.dtype:
-    """The precision in which a matrix product of `tensor` would run here."""
+    """Return the dtype in which a matrix product of `tensor` would run under the current autocast state."""
     kind = tensor.device.type
     return torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else tensor.dtype
 
 
 def index_tensor(values: ArrayLike, device: torch.device) -> Tensor:
-    """Integers on `device`, sent without waiting for the work that is queued there."""
+    """Copy integers to `device` as an int64 tensor, without a host sync."""
     return torch.from_numpy(np.array(values, dtype=np.int64)).to(device, non_blocking=True)

@@ -1,4 +1,4 @@
-"""Timing users' coroutines on their shared loop, where one that blocks must not use up the others' time."""
+"""Timing user coroutines on their shared event loop, so that one that blocks does not use up the others' timeouts."""
 
 import logging
 import time
@@ -16,7 +16,7 @@ _SECONDS_TO_WARN = 1.0
 
 @dataclass
 class _Blocking:
-    """For how long coroutines have held a loop without yielding, and since when the present one has."""
+    """The total time for which coroutines have held a loop without yielding, and when the current one started."""
 
     seconds: float = 0.0
     since: float | None = None
@@ -28,18 +28,21 @@ _blocking: WeakKeyDictionary[Any, _Blocking] = WeakKeyDictionary()
 
 
 class Timed:
-    """Await it on the users' loop, in place of `work`."""
+    """An awaitable that wraps `work` and measures its time. Await it on the shared loop instead of `work`."""
 
     def __init__(self, work: Awaitable[Any]) -> None:
         self._work, self._loop, self._own_seconds = work, lasting_loop("users"), 0.0
         self._blocking = _blocking.setdefault(self._loop, _Blocking())
 
     def clock(self) -> float:
-        """Seconds, which stand still while another coroutine holds the loop."""
+        """Return a time in seconds that does not advance while another coroutine holds the loop."""
         return (self._blocking.since or time.monotonic()) - self._blocking.seconds + self._own_seconds
 
     def is_stuck(self, timeout: float) -> bool:
-        """Whether something has held the loop for that long. It cannot be cancelled, so later calls get a new loop."""
+        """Return whether a coroutine has held the loop for `timeout` seconds.
+
+        Such a coroutine cannot be canceled, so later calls get a new loop.
+        """
         if is_stuck := (since := self._blocking.since) is not None and time.monotonic() - since >= timeout:
             abandon_loop(self._loop)
         return is_stuck
@@ -71,4 +74,4 @@ class Timed:
         self._own_seconds += seconds
         if seconds > _SECONDS_TO_WARN and not blocking.has_warned:
             blocking.has_warned = True
-            logger.warning("An async function held up all others for %.1f s. Make it a plain `def`.", seconds)
+            logger.warning("An async function blocked the event loop for %.1f s. Make it a plain `def`.", seconds)

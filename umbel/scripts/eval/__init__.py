@@ -1,1 +1,1 @@
-"""`umbel eval`. `run.run_evaluation` shows the whole of it."""
+"""The `umbel eval` command. Its entry point is `run.run_evaluation`."""

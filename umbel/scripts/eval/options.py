@@ -1,4 +1,4 @@
-"""The options of `umbel eval`: those of training that bear on sampling and rewards, and a few of its own."""
+"""The options of `umbel eval`: the training options that affect sampling and rewards, and a few of its own."""
 
 import copy
 import dataclasses
@@ -23,10 +23,12 @@ _GENERATIONS = 8
 class EvalArguments(RunArguments):
     baseline: str | None = option(None, "A second model or adapter, to compare with on the same problems and seeds.")
     use_training_format: bool = option(
-        True, "Prompt the model with the chat template and the system prompt that its run record names."
+        True, "Use the chat template and system prompt from the run record of the model's training."
     )
-    num_problems: int | None = option(None, "Take only the first so many rows, or tasks of an environment.", COUNT)
-    confidence: float = option(0.95, "The intervals' level.", Rule(lambda level: 0 < level < 1, "between 0 and 1"))
+    num_problems: int | None = option(None, "Evaluate only the first N rows, or N tasks of an environment.", COUNT)
+    confidence: float = option(
+        0.95, "The confidence level of the intervals.", Rule(lambda level: 0 < level < 1, "between 0 and 1")
+    )
     output: str | None = option(None, "A JSON file to write the result to.")
 
 
@@ -37,10 +39,12 @@ class EvalModelConfig(ModelConfig):
 
 @dataclass
 class EvalConfig(SamplingConfig):
-    temperature: float = option(1.0, "Divides the logits. 0 takes the likeliest token.", NON_NEGATIVE)
-    num_generations: int | None = option(None, f"Completions of each problem: {_GENERATIONS}, or 1 if greedy.", COUNT)
-    per_device_eval_batch_size: int = option(256, "The completions that a process samples at a time.", COUNT)
-    log_completions: bool = option(False, "Print the completions, and keep them in `output`.")
+    temperature: float = option(1.0, "The sampling temperature. 0 means greedy decoding.", NON_NEGATIVE)
+    num_generations: int | None = option(
+        None, f"The number of completions per problem. By default, {_GENERATIONS}, or 1 if greedy.", COUNT
+    )
+    per_device_eval_batch_size: int = option(256, "The number of completions that each rank samples at a time.", COUNT)
+    log_completions: bool = option(False, "Print the completions, and include them in `output`.")
 
     def __post_init__(self) -> None:
         if self.temperature == 0:
@@ -67,7 +71,7 @@ def _names(kind: type) -> set[str]:
     return {field.name for field in dataclasses.fields(kind)}
 
 
-_OF_TRAINING = {
+_TRAINING_ONLY = {
     *("datasets", "streaming", "test_split_size"),
     *("dataset_train_split", "eval_dataset_name", "ignore_bias_buffers", "use_peft", "use_rslora", "use_dora"),
     *(name for name in _names(ModelConfig) if name.startswith("lora_")),
@@ -81,15 +85,15 @@ _OF_TRAINING = {
 
 
 def parse_options(arguments: Sequence[str] | None, folder: str) -> tuple[EvalArguments, ModelConfig, EvalConfig]:
-    """`folder` is for what the run writes for its own use."""
-    kinds = [_without(kind, _OF_TRAINING) for kind in (EvalArguments, EvalModelConfig, EvalConfig)]
+    """Parse the options of `umbel eval`. `folder` is a scratch directory for the evaluation's own files."""
+    kinds = [_without(kind, _TRAINING_ONLY) for kind in (EvalArguments, EvalModelConfig, EvalConfig)]
     usage = "--model_name_or_path MODEL --dataset_name DATA --reward_funcs REWARD [--config FILE] [--OPTION VALUE …]"
     parser = TrlParser(kinds, usage=usage)
     run, model, config, unknown = parser.parse_args_and_config(arguments, return_remaining_strings=True)
     if unknown:
         name = unknown[0].removeprefix("--").partition("=")[0].replace("-", "_")
         remedy = hint(name, set().union(*map(_names, kinds))) or " Remove it."
-        if name in _OF_TRAINING | _names(GRPOConfig):
+        if name in _TRAINING_ONLY | _names(GRPOConfig):
             is_renamed = name.startswith("eval_") or name.endswith("_eval") or name == "output_dir"
             raise ValueError(f"`{name}` is an option of training.{remedy if is_renamed else ' Remove it.'}")
         raise ValueError(f"`umbel eval` has no option {name!r}.{remedy}")
@@ -102,7 +106,7 @@ def parse_options(arguments: Sequence[str] | None, folder: str) -> tuple[EvalArg
 
 
 def _without(kind: type, names: Collection[str]) -> Any:
-    """A dataclass of its other fields, so that the parser neither takes nor lists these."""
+    """Return a copy of a dataclass without the fields `names`, so that the parser neither accepts nor lists them."""
     types = typing.get_type_hints(kind)
     kept = [field for field in dataclasses.fields(kind) if field.init and field.name not in names]
     return dataclasses.make_dataclass(kind.__name__, [(each.name, types[each.name], copy.copy(each)) for each in kept])

@@ -1,4 +1,4 @@
-"""The defaults that an evaluation takes from the run record of the model, so that it is prompted as it was trained."""
+"""Taking evaluation defaults from a model's run record, so that the model is prompted as it was in training."""
 
 from collections.abc import Mapping
 from dataclasses import replace
@@ -15,9 +15,9 @@ from umbel.scripts.sources import formatted
 def follow_record(
     run: EvalArguments, model: ModelConfig, config: EvalConfig, rows: list[Any]
 ) -> tuple[list[Any], list[str]]:
-    """Return the rows in the training run's prompt format, and a line about each thing that was taken from its record.
+    """Return the rows in the training run's prompt format, and a note for each setting taken from its record.
 
-    Both models get the same prompts, so the baseline's record counts only if the model has none.
+    Both models get the same prompts, so the baseline's record is used only if the model has none.
     """
     record = find_record(str(model.model_name_or_path), model.model_revision) or (
         run.baseline and find_record(run.baseline)
@@ -44,7 +44,7 @@ def follow_record(
 
 
 def _in_format(row: Any, number: int, run: EvalArguments, system: str | None) -> Any:
-    """A row's own system message stays."""
+    """Convert a row to a chat with the recorded system prompt, unless the row has its own system message."""
     if not isinstance(row, Mapping) or ("prompt" not in row and not run.needs_prompts):
         return row
     row = formatted(dict(row), number, replace(run, as_chat=True), True)

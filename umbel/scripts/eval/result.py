@@ -1,4 +1,4 @@
-"""An evaluation's result, in JSON values. docs/evaluation.md describes them."""
+"""Building the JSON result of an evaluation. docs/evaluation.md describes its fields."""
 
 from typing import Any
 
@@ -13,11 +13,11 @@ _SETTINGS = (
     *("num_generations", "pass_k", "pass_reward", "pass_threshold", "reward_weights", "temperature", "top_p", "top_k"),
     *("min_p", "repetition_penalty", "max_completion_length", "seed"),
 )
-_OF_A_LOG = {"format_version", "attempt", "time", "step", "split", "group", "advantage", "token_advantages"}
+_LOG_ONLY_FIELDS = {"format_version", "attempt", "time", "step", "split", "group", "advantage", "token_advantages"}
 
 
 def result_of(run: EvalArguments, args: EvalConfig, problems: int, outcomes: list[Outcome]) -> dict[str, Any]:
-    """`outcomes` are the model's, and the baseline's if there is one."""
+    """Build the result from `outcomes`, which holds the model's outcome and then the baseline's, if there is one."""
     counts, settings = args.pass_k or [], {name: getattr(args, name) for name in _SETTINGS}
     if args.for_evaluation().is_greedy:
         settings["temperature"] = 0.0
@@ -38,7 +38,7 @@ def result_of(run: EvalArguments, args: EvalConfig, problems: int, outcomes: lis
 def _scores(outcome: Outcome, counts: list[int], confidence: float) -> dict[str, Any]:
     tallies = outcome.tallies
     rates = {f"pass@{k}": estimate([each.pass_at(k) for each in tallies.values()], confidence) for k in counts}
-    completions = [{name: line[name] for name in line if name not in _OF_A_LOG} for line in outcome.completions]
+    completions = [{name: line[name] for name in line if name not in _LOG_ONLY_FIELDS} for line in outcome.completions]
     return {
         "name": outcome.model,
         **{name: rate._asdict() for name, rate in rates.items()},
@@ -49,7 +49,7 @@ def _scores(outcome: Outcome, counts: list[int], confidence: float) -> dict[str,
 
 
 def _comparison(model: Outcome, baseline: Outcome, counts: list[int], confidence: float) -> dict[str, Any]:
-    """Problem by problem, so that what makes a problem hard for both cancels out."""
+    """Compare two models with paired differences, so that the difficulty of each problem cancels out."""
     if not (rows := [row for row in model.tallies if row in baseline.tallies]):
         raise ValueError("No problem has a reward under both models. Make the reward function return a number.")
     comparison: dict[str, Any] = {"problems": len(rows)}

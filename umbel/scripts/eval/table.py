@@ -1,4 +1,4 @@
-"""An evaluation's result as plain text, which a log file or a pasted message keeps as it is."""
+"""Formatting an evaluation's result as plain text, which survives being logged or pasted."""
 
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -11,10 +11,10 @@ _SHOWN = {
     "rewards/*/mean": "  *",
     "rewards/*/failed_ratio": "  failed calls of *",
     "completions/mean_length": "mean length",
-    "completions/clipped_ratio": "share cut short",
+    "completions/clipped_ratio": "share truncated",
     "episodes/mean_turns": "mean turns",
     "tools/call_frequency": "mean tool calls",
-    "episodes/policy_error_ratio": "share ended by the policy's error",
+    "episodes/policy_error_ratio": "share ended by a policy error",
     "episodes/ended/crashed": "share crashed",
 }
 
@@ -32,9 +32,9 @@ def as_table(result: Mapping[str, Any]) -> str:
 def _summary(result: Mapping[str, Any], roles: list[str]) -> Iterator[str]:
     settings, problems = result["settings"], result["problems"]
     sampling = f"at temperature {settings['temperature']:g}" if settings["temperature"] else "greedy"
-    yield f"problems: {problems:,}, completions of each: {settings['num_generations']}, {sampling}"
-    yield f"a pass: {settings['pass_reward'] or 'the reward'} is at least {settings['pass_threshold']:g}"
-    yield f"in brackets: {result['confidence'] * 100:g}% intervals over problems"
+    yield f"problems: {problems:,}, completions per problem: {settings['num_generations']}, {sampling}"
+    yield f"pass criterion: {settings['pass_reward'] or 'the reward'} is at least {settings['pass_threshold']:g}"
+    yield f"in brackets: {result['confidence'] * 100:g}% confidence intervals over problems"
     for role in roles:
         if left_out := problems - len(result[role]["rows"]):
             yield f"problems left out for the {role}, since none of their completions has that reward: {left_out:,}"
