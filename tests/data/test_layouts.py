@@ -250,7 +250,7 @@ def test_a_role_that_the_template_does_not_render_is_refused():
         "{% for m in messages if m.role != 'system' or m == messages[0] %}{{ m.content }}{% endfor %}"
     )
     assert marked({"prompt": [say("system", "x"), Q]}, "prompts", tokenizer) == "xq"
-    with pytest.raises(ValueError, match="leaves them out at that place"):
+    with pytest.raises(ValueError, match="leaves them out at that position"):
         marked({"prompt": [Q, R, say("system", "x"), S]}, "prompts", tokenizer)
 
 

@@ -37,7 +37,7 @@ def test_long_prompts_keep_their_end_and_are_counted():
         ({"prompt": ""}, "row 1 is empty"),
         ({"prompt": None}, "row 1 is empty"),
         ({"prompt": []}, "row 1 is empty"),
-        ({"prompt": "?!"}, "row 1 is empty once tokenised"),
+        ({"prompt": "?!"}, "row 1 is empty once tokenized"),
         ({"prompt": [1, 2]}, "must be a string, or a list of messages"),
         ({"prompt": "x", "image": b"png"}, "text only"),
         ({"prompt": [{"role": "user", "content": [{"type": "image"}]}]}, "text only"),

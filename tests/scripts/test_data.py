@@ -176,7 +176,7 @@ def test_it_counts_an_images_tokens_and_reads_an_adapters_base(show):
 
 def test_a_mistake_ends_it_as_it_would_end_training(show):
     write("a.jsonl", [{"prompt": "q" * 30, "completion": "r"}])
-    with pytest.raises(SystemExit, match="nothing to teach"):
+    with pytest.raises(SystemExit, match="without a training signal"):
         show("a.jsonl --model_name_or_path model --max_length 8")
     assert "Truncated        0.0%" in show("a.jsonl --model_name_or_path model --max_length None")
     write("ids.jsonl", [{"input_ids": [5, 999_999]}])

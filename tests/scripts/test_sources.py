@@ -52,8 +52,8 @@ def test_feedback_as_a_chat():
     ("options", "evaluates", "cause"),
     [
         ({}, True, "--eval_dataset_name"),
-        ({"dataset_config": "main"}, False, "`dataset_config` applies to no data set"),
-        ({"dataset_streaming": True}, False, "`dataset_streaming` applies to no data set"),
+        ({"dataset_config": "main"}, False, "`dataset_config` applies to no dataset"),
+        ({"dataset_streaming": True}, False, "`dataset_streaming` applies to no dataset"),
         ({"system_prompt": "b"}, False, "Row 0 has a system message of its own"),
         ({"as_chat": True}, False, "Row 1 has no prompt"),
     ],

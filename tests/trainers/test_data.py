@@ -133,7 +133,7 @@ EMPTIED = {
 def test_truncation_that_removes_the_signal_is_counted_and_is_an_error_in_most_rows(make, row):
     short = json.loads(json.dumps(row).replace(LONG, "i"))
     with pytest.raises(
-        ValueError, match=r"leaves 3 of the 4 rows that were checked nothing to teach.*Raise `max_length`"
+        ValueError, match=r"leaves 3 of the 4 rows that were checked without a training signal.*Raise `max_length`"
     ):
         make(rows=[short, row, row, row], max_length=20)
     with pytest.raises(ValueError, match="leaves 24 of the 32 rows"):

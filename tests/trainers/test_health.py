@@ -124,7 +124,7 @@ def test_a_step_without_targets_is_no_part_of_the_logged_loss(caplog, logging_st
     clean = train_sft(rows=PAIRS[:4], max_steps=4, logging_steps=min(logging_steps, 4), **options)
     for name in ("loss", "train_loss"):
         assert logged(mixed, name) == pytest.approx(logged(clean, name))
-    assert "33.3% of the rows had nothing to teach" in caplog.text
+    assert "33.3% of the rows had no training signal" in caplog.text
 
 
 def test_a_run_that_ends_between_two_logs_keeps_its_last_completions(tmp_path):

@@ -270,7 +270,7 @@ def test_zero_3_refuses_a_model_that_runs_a_layer_for_each_image():
     [
         (make_trainer, {"use_transformers_continuous_batching": True}, "takes no images"),
         (make_trainer, {"max_image_pixels": 383}, "row 0 has 24 × 16 pixels"),
-        (make_trainer, {"max_prompt_length": 5}, "would cut the images of row 0"),
+        (make_trainer, {"max_prompt_length": 5}, "would truncate the images of row 0"),
         (make_trainer, {"model": tiny_model()}, "Row 0 holds an image, but this trainer takes text only"),
         (make_trainer, {"beta": 0.1, "extra": {"ref_model": tiny_model(vocab_size=96)}}, "does not read them"),
         (make_kto, {"rows": FEEDBACK, "max_length": 8}, "would truncate its images"),

@@ -88,8 +88,9 @@ class LengthLimit:
     def require_signal(self, emptied: int, rows: int) -> None:
         if 2 * emptied > rows:
             raise ValueError(
-                f"A limit of {self.tokens} tokens leaves {emptied} of the {rows} rows that were checked nothing to "
-                f"teach: their replies, or the part in which a pair's sides differ, begin after it. {self._remedy}"
+                f"A limit of {self.tokens} tokens leaves {emptied} of the {rows} rows that were checked without a "
+                "training signal: their replies, or the part in which a pair's sides differ, begin after the limit. "
+                f"{self._remedy}"
             )
 
     @property
