@@ -250,7 +250,7 @@ def test_a_role_that_the_template_does_not_render_is_refused():
         "{% for m in messages if m.role != 'system' or m == messages[0] %}{{ m.content }}{% endfor %}"
     )
     assert marked({"prompt": [say("system", "x"), Q]}, "prompts", tokenizer) == "xq"
-    with pytest.raises(ValueError, match="leaves them out at that place"):
+    with pytest.raises(ValueError, match="leaves them out at that position"):
         marked({"prompt": [Q, R, say("system", "x"), S]}, "prompts", tokenizer)
 
 
@@ -278,7 +278,7 @@ BAD = [
         {"messages": [Q, say("assistant", "", tool_calls=[{"name": "f", "with": {"a": 1}}])]},
         "Row 7 has the tool call {",
     ),
-    ({"input_ids": [3, -100]}, "hold numbers that are no token's"),
+    ({"input_ids": [3, -100]}, "hold numbers that are not token ids"),
     ({"messages": "[" * 100_000}, "The messages of row 7"),
 ]
 

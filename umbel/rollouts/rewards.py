@@ -20,9 +20,16 @@ from umbel.data.replies import reply_for_rewards
 from umbel.episodes.agent import Agent
 from umbel.episodes.driver import Driver
 from umbel.episodes.threads import TrainersThread
-from umbel.rewards import RewardError, RewardModel, RewardRunner
 from umbel.rewards.faults import FailureStreak, caused_by, message_of
-from umbel.rewards.runner import RewardBatch, calls_at_once, is_thread_safe, runs_in_background
+from umbel.rewards.models import RewardModel
+from umbel.rewards.runner import (
+    RewardBatch,
+    RewardError,
+    RewardRunner,
+    calls_at_once,
+    is_thread_safe,
+    runs_in_background,
+)
 from umbel.transcript import Transcript
 from umbel.types import Sample
 from umbel.utils.calls import thread_pool

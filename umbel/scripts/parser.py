@@ -1,4 +1,4 @@
-"""Filling dataclasses from flags and a YAML file."""
+"""Parsing command-line flags and YAML files into dataclasses."""
 
 import argparse
 import os
@@ -23,7 +23,8 @@ class TrlParser(HfArgumentParser):
         for action in self._actions:
             if action.type is int and self._kinds.get(action.dest) == int | None:
                 action.type = _int_or_none
-            if action.type is string_to_bool:  # or a switch whose default is None, like `--bf16`, would need a value
+            # Otherwise, a switch such as `--bf16` that defaults to None would need a value.
+            if action.type is string_to_bool:
                 action.nargs, action.const = "?", True
         self._add_negations()
         self.add_argument(
@@ -40,12 +41,14 @@ class TrlParser(HfArgumentParser):
         fail_with_unknown_args: bool = True,
         separate_remaining_strings: bool = False,
     ) -> tuple[Any, ...]:
-        """One instance of each dataclass. An unknown flag, or an unknown key in the file, is an error.
+        """Return one instance of each dataclass. An unknown flag, or an unknown key in the file, is an error.
 
         Args:
-            return_remaining_strings: Append the unknown ones instead, as a list of flags and their values.
+            return_remaining_strings: Append a list of the unknown flags and their values to the result instead of
+                raising.
             fail_with_unknown_args: If False, the file may hold unknown keys.
-            separate_remaining_strings: Append two lists: the file's, and then the command line's.
+            separate_remaining_strings: Append two such lists, the first for the file and the second for the command
+                line.
         """
         finder = argparse.ArgumentParser(self.prog, add_help=False, allow_abbrev=False)
         finder.add_argument("--config", type=Path, action="append", default=[])
@@ -62,7 +65,7 @@ class TrlParser(HfArgumentParser):
         return (*instances, *remaining) if return_remaining_strings else tuple(instances)
 
     def set_defaults_with_config(self, **kwargs: Any) -> list[str]:
-        """Make these values the defaults. Return those that are no option, as a list of flags and their values."""
+        """Make these values the defaults, and return the unknown ones as a list of flags and their values."""
         actions = {action.dest: action for action in reversed(self._actions)}  # `--x` comes before its `--no_x`
         unknown = []
         for name, value in kwargs.items():
@@ -73,7 +76,10 @@ class TrlParser(HfArgumentParser):
         return unknown
 
     def _add_negations(self) -> None:
-        """Give every switch a `--no_x` flag. transformers adds one only for a default of True, and TRL's differ."""
+        """Give every switch a `--no_x` flag. transformers adds one only if the default is True.
+
+        A TRL script may pass such a flag for a switch whose default is different in Umbel.
+        """
         taken = {flag for action in self._actions for flag in action.option_strings}
         for name in [action.dest for action in self._actions if action.type is string_to_bool]:
             if taken.isdisjoint(flags := (f"--no_{name}", f"--no-{name.replace('_', '-')}")):
@@ -94,12 +100,10 @@ class TrlParser(HfArgumentParser):
                 raise ValueError(
                     f"`{key}` in {path} takes text, but YAML reads {value!r:.80}. Put it in single quotes."
                 )
-        return self.set_defaults_with_config(
-            **{
-                key: _meant(actions.get(key.replace("-", "_")), value, written.get(key))
-                for key, value in options.items()
-            }
-        )
+            if "-" in key and key.replace("-", "_") in options:
+                raise ValueError(f"{path} has both {key!r} and {key.replace('-', '_')!r}. Remove one.")
+            options[key] = _prefer_text(actions.get(key.replace("-", "_")), value, written.get(key))
+        return self.set_defaults_with_config(**options)
 
     def _refuse(self, unknown: list[str], source: str) -> None:
         if unknown:
@@ -115,20 +119,15 @@ def _int_or_none(text: str) -> int | None:
         raise argparse.ArgumentTypeError(f"{text!r} is not a whole number, or None") from None
 
 
-def _meant(action: argparse.Action | None, value: Any, written: Any) -> Any:
-    """YAML reads `0010` as 8, `1.10` as 1.1 and `no` as False. An option gets what was written, as its flag would."""
+def _prefer_text(action: argparse.Action | None, value: Any, written: Any) -> Any:
+    """Give a string option the text that the user wrote, because YAML reads `0010` as 10 and `1.10` as 1.1."""
     if isinstance(value, list) and action and action.nargs == "+":
-        return [_meant(action, *pair) for pair in zip(value, written, strict=True)]
-    if action is None or not isinstance(value, int | float):
-        return value
-    if isinstance(value, bool):
-        is_a_switch = written.lower() in ("true", "false") or action.dest == "resume_from_checkpoint"
-        return written if action.type is str and not is_a_switch and not action.choices else value
-    return written if action.type is str or written.isdecimal() else value
+        return [_prefer_text(action, *pair) for pair in zip(value, written, strict=True)]
+    return written if action and action.type is str and type(value) in (int, float) else value
 
 
 def _read_value(action: argparse.Action, value: Any) -> Any:
-    """Read a value as its flag would be read. YAML alone takes `1e-6` for text, and `no` for False."""
+    """Convert and validate a value in the same way as its command-line flag."""
     if action.nargs == "+" and value is not None:
         return [_read_item(action, item) for item in (value if isinstance(value, list) else [value])]
     return _read_item(action, value)
