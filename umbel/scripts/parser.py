@@ -123,6 +123,8 @@ def _prefer_text(action: argparse.Action | None, value: Any, written: Any) -> An
     """Give a string option the text that the user wrote, because YAML reads `0010` as 10 and `1.10` as 1.1."""
     if isinstance(value, list) and action and action.nargs == "+":
         return [_prefer_text(action, *pair) for pair in zip(value, written, strict=True)]
+    if action and isinstance(value, bool) and written.lower() not in ("true", "false"):  # It is a word such as `no`.
+        return value if action.dest == "resume_from_checkpoint" else written
     return written if action and action.type is str and type(value) in (int, float) else value
 
 
