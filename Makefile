@@ -81,53 +81,53 @@ lint: .venv/ready
 	$(BIN)/lint-imports
 
 docs: .venv/ready
-	$(BIN)/python -m tests.support.options_page
-	$(BIN)/python -m tests.support.api_page
+	$(BIN)/python -m tools.options_page
+	$(BIN)/python -m tools.api_page
 
 bench: .venv/ready $(TRL_VERSIONS:%=.venv-trl-%/ready)
-	$(BIN)/python -m benchmarks.speed $(PEERS) $(ARGS)
-	$(BIN)/python -m benchmarks.asynchrony
+	$(BIN)/python -m benchmarks.speed.run $(PEERS) $(ARGS)
+	$(BIN)/python -m benchmarks.techniques.asynchrony
 
 bench-gpu: .venv/ready $(TRL_VERSIONS:%=.venv-trl-%/ready)
-	$(BIN)/python -m benchmarks.gpu $(PEERS) $(ARGS)
+	$(BIN)/python -m benchmarks.gpu.run $(PEERS) $(ARGS)
 
 # It installs nothing, so that it runs on a machine with no network.
 gpu-report:
-	$(firstword $(wildcard $(BIN)/python) $(PYTHON)) -m benchmarks.gpu_report $(ARGS)
+	$(firstword $(wildcard $(BIN)/python) $(PYTHON)) -m benchmarks.gpu.report $(ARGS)
 
 bench-architectures: .venv/ready
-	$(BIN)/python -m benchmarks.architectures $(ARGS)
+	$(BIN)/python -m benchmarks.architectures.run $(ARGS)
 
 bench-backends: .venv-engines/ready
-	$(ENGINES) -m benchmarks.backends $(ARGS)
+	$(ENGINES) -m benchmarks.techniques.backends $(ARGS)
 
 bench-techniques: .venv/ready
-	$(BIN)/python -m benchmarks.techniques $(ARGS)
+	$(BIN)/python -m benchmarks.techniques.ablation $(ARGS)
 
 bench-cpu-kernels: .venv/ready
-	$(BIN)/python -m benchmarks.cpu_kernels $(ARGS)
+	$(BIN)/python -m benchmarks.techniques.cpu_kernels $(ARGS)
 
 bench-rollout: .venv/ready
-	$(BIN)/python -m benchmarks.rollout $(ARGS)
+	$(BIN)/python -m benchmarks.overhead.rollout $(ARGS)
 
 bench-data: .venv/ready
-	$(BIN)/python -m benchmarks.data $(ARGS)
+	$(BIN)/python -m benchmarks.overhead.data $(ARGS)
 
 bench-signals: .venv/ready
-	$(BIN)/python -m benchmarks.signals $(ARGS)
+	$(BIN)/python -m benchmarks.robustness.signals $(ARGS)
 
 bench-startup: .venv-engines/ready
-	$(ENGINES) -m benchmarks.startup $(ARGS)
+	$(ENGINES) -m benchmarks.overhead.startup $(ARGS)
 
 bench-sweep: .venv/ready .venv-trl-1.14.2/ready
-	$(BIN)/python -m benchmarks.sweep .venv-trl-1.14.2/bin/python $(ARGS)
+	$(BIN)/python -m benchmarks.speed.sweep .venv-trl-1.14.2/bin/python $(ARGS)
 
 differential: .venv/ready .venv-trl-1.20.0/ready
-	$(BIN)/python -m benchmarks.differential --trl-python .venv-trl-1.20.0/bin/python
-	$(BIN)/python -m benchmarks.differential_agents --trl-python .venv-trl-1.20.0/bin/python
+	$(BIN)/python -m benchmarks.differential.run --trl-python .venv-trl-1.20.0/bin/python
+	$(BIN)/python -m benchmarks.differential.agents.run --trl-python .venv-trl-1.20.0/bin/python
 
 comparison: .venv/ready
-	$(BIN)/python -m benchmarks.comparison $(ARGS)
+	$(BIN)/python -m benchmarks.learning.comparison.run $(ARGS)
 
 .venv/ready: pyproject.toml
 	$(PYTHON) -m venv .venv

@@ -4,8 +4,8 @@ import asyncio
 
 import numpy as np
 
-from benchmarks.agent_workload import Store
-from benchmarks.prefills import needed_tokens
+from benchmarks.speed.agent_workload import Store
+from benchmarks.speed.prefills import needed_tokens
 
 
 def test_both_kinds_of_tool_take_the_same_times_and_give_the_same_results():

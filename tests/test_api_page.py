@@ -3,7 +3,7 @@
 import inspect
 import re
 
-from tests.support import api_page as page
+from tools import api_page as page
 
 
 def test_the_page_is_current():

@@ -1,6 +1,6 @@
 """The sweep of all architectures runs outside CI. These show that it can tell right from wrong."""
 
-from benchmarks.architecture_trial import Outcome, try_architecture
+from benchmarks.architectures.check import Outcome, try_architecture
 
 
 def test_it_sorts_models_by_their_paths():

@@ -6,8 +6,8 @@ import warnings
 import pytest
 import torch
 
-from benchmarks.comparison_report import table
-from benchmarks.comparison_trainers import LeaveOneOut, against_the_others
+from benchmarks.learning.comparison.report import table
+from benchmarks.learning.comparison.trainers import LeaveOneOut, against_the_others
 from tests.support.cases import SCHEDULE, SPANNING, WEIGHTED
 from tests.support.models import relative_error
 from tests.support.oracle import Oracle

@@ -10,8 +10,8 @@ import umbel
 from tests.support.agents import chat_model
 from tests.support.chats import chat_tokenizer
 from tests.support.models import tiny_model, tiny_tokenizer
-from tests.support.options_page import PAGE, options_page
 from tests.support.training import ROWS, assert_matches_oracle, logged, train
+from tools.options_page import PAGE, options_page
 
 ROOT = Path(__file__).parents[1]
 SCRIPTS = {

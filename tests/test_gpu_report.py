@@ -4,7 +4,7 @@ import json
 import sys
 from dataclasses import replace
 
-from benchmarks import gpu_report
+from benchmarks.gpu import report as gpu_report
 
 
 def test_a_report_that_is_cut_off_keeps_its_results_and_the_next_call_goes_on(tmp_path, monkeypatch):

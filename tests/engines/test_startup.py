@@ -2,8 +2,8 @@
 
 import pytest
 
-from benchmarks.sides import Side
-from benchmarks.startup import ENGINES, launch, store_model
+from benchmarks.common.sides import Side
+from benchmarks.overhead.startup import ENGINES, launch, store_model
 
 
 @pytest.fixture(scope="module")

@@ -8,7 +8,7 @@ import torch
 from peft import LoraConfig
 from transformers import AutoModelForCausalLM
 
-from benchmarks.cpu_engines import engine_options
+from benchmarks.common.distributed import engine_options
 from tests.engines.parallel import forget_engine, keep_no_start
 from tests.engines.weights import weights
 from tests.support.training import make_trainer

@@ -5,7 +5,7 @@ from importlib.util import find_spec
 
 import pytest
 
-from benchmarks.templates import Game
+from benchmarks.robustness.templates import Game
 from tests.support.chats import FAMILIES, chat_tokenizer, tokenizer_for, turn_format
 from umbel.data.chat_trials import TOOLS
 

@@ -1,0 +1,1 @@
+"""Differential tests, which check that Umbel and TRL reach the same weights from the same inputs."""

@@ -1,0 +1,1 @@
+"""Differential tests of multi-turn episodes with tools and environments."""

@@ -1,0 +1,1 @@
+"""Short training runs that measure how well each algorithm and option learns."""

@@ -1,0 +1,1 @@
+"""A comparison of gradient filtering, sample reuse and importance weighting over several seeds."""

@@ -1,0 +1,1 @@
+"""The time and memory that each of Umbel's optimizations and generation backends saves or costs."""
