@@ -3,7 +3,7 @@
 import random
 import sqlite3
 import time
-from statistics import fmean
+from statistics import fmean, stdev
 
 import gymnasium
 import pytest
@@ -165,6 +165,27 @@ def test_with_turn_advantages_a_turn_gets_no_credit_for_earlier_rewards():
     assert_one_step_matches(trainer, advantage)
     with pytest.raises(AssertionError):
         assert_one_step_matches(trainer)
+
+
+@pytest.mark.parametrize("scale", ["batch", "none"])
+def test_turn_advantages_follow_scale_rewards(scale):
+    options = {"environment_factory": Scoring, "turn_advantages": True, "scale_rewards": scale}
+    samples, trainer = played(asking("guess", "guess"), **options)
+    divisor = stdev(sample.reward for sample in samples) + 1e-4 if scale == "batch" else 1.0
+
+    def reward_to_go(sample, turn):
+        return sum(each.reward for each in sample.transcript.turns[turn:])
+
+    def centered(group, sample, turn):
+        return reward_to_go(sample, turn) - fmean(reward_to_go(each, turn) for each in group.samples)
+
+    def rescaled(group, sample, turn):
+        """Cancel the oracle's own division by the group's standard deviation."""
+        return centered(group, sample, turn) * (stdev(each.reward for each in group.samples) + 1e-4) / divisor
+
+    assert_one_step_matches(trainer, rescaled)
+    with pytest.raises(AssertionError):  # otherwise these groups could not tell `scale` from "group"
+        assert_one_step_matches(trainer, centered)
 
 
 def test_a_gymnasium_environment_needs_no_tool_syntax_and_no_rows():

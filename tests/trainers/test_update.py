@@ -7,6 +7,10 @@ from tests.support.cases import OPTION_CASES, run_case
 from tests.support.models import flat, relative_error, tiny_model
 from tests.support.oracle import Oracle
 from tests.support.training import assert_matches_oracle, episodes, logged, make_trainer, samples_of, train, update
+from umbel import GRPOTrainer
+
+# One step trains on its rollout twice. Umbel computes each sample once, and doubles its weight.
+TWICE_IN_A_STEP = {"steps_per_generation": 1, "num_iterations": 2, "gradient_accumulation_steps": 2}
 
 
 @pytest.mark.parametrize("name", OPTION_CASES)
@@ -64,18 +68,47 @@ def test_logged_kl_and_entropy_are_means_over_the_steps_tokens():
         assert logged(trainer, name) == pytest.approx([log[name] for log in oracle.logs], rel=1e-3, abs=1e-6)
 
 
+def padded_router_loss(model, samples):
+    """Return the load-balancing loss that transformers computes for these samples as one padded batch."""
+    rows = [sample.prompt.ids + sample.completion.ids for sample in samples]
+    ids = torch.nn.utils.rnn.pad_sequence([torch.tensor(row) for row in rows], batch_first=True)
+    mask = torch.arange(ids.size(1)) < torch.tensor([[len(row)] for row in rows])
+    return model(input_ids=ids, attention_mask=mask.long(), output_router_logits=True).aux_loss
+
+
 def test_router_loss_is_the_models_own_on_padded_rows():
     model = tiny_model("mixtral", router_aux_loss_coef=0.5)
     trainer = train(model=model, rewards=lambda prompts: [1.0] * len(prompts))
 
-    rows = [sample.prompt.ids + sample.completion.ids for sample in samples_of(trainer.rollouts[0])]
-    ids = torch.nn.utils.rnn.pad_sequence([torch.tensor(row) for row in rows], batch_first=True)
-    mask = torch.arange(ids.size(1)) < torch.tensor([[len(row)] for row in rows])
-    own = trainer.start(input_ids=ids, attention_mask=mask.long(), output_router_logits=True).aux_loss
+    own = padded_router_loss(trainer.start, samples_of(trainer.rollouts[0]))
     gradients = torch.autograd.grad(0.5 * own, list(trainer.start.parameters()), materialize_grads=True)
 
     assert logged(trainer, "aux_loss") == pytest.approx([own.item()], rel=1e-5)
     assert relative_error(update(trainer.model, trainer.start), -0.03 * flat(gradients)) < 1e-3
+
+
+@pytest.mark.parametrize("schedule", [{}, TWICE_IN_A_STEP], ids=["once", "twice"])
+def test_each_packs_router_loss_is_weighted_by_its_share_of_the_steps_samples(schedule):
+    packs = []
+
+    class Recording(GRPOTrainer):
+        def token_loss(self, batch):
+            packs.append(batch.samples)
+            return super().token_loss(batch)
+
+    model = tiny_model("mixtral", router_aux_loss_coef=0.5)
+    trainer = train(Recording, model, lambda prompts: [1.0] * len(prompts), max_tokens_per_microbatch=24, **schedule)
+    assert sum(map(len, packs)) == 8 and len(set(map(len, packs))) > 1, "the packs must differ in size"
+
+    loss = 0.5 * sum(padded_router_loss(trainer.start, samples) * len(samples) / 8 for samples in packs)
+    gradients = torch.autograd.grad(loss, list(trainer.start.parameters()), materialize_grads=True)
+    assert logged(trainer, "loss") == pytest.approx([loss.item()], rel=1e-3)
+    assert relative_error(update(trainer.model, trainer.start), -0.03 * flat(gradients)) < 1e-3
+
+
+@pytest.mark.parametrize("quantile", [1.0, 0.5])
+def test_the_entropy_bonus_counts_a_sample_as_often_as_the_step_holds_it(quantile):
+    assert_matches_oracle(train(entropy_coef=0.3, top_entropy_quantile=quantile, **TWICE_IN_A_STEP))
 
 
 def test_bf16_compute_keeps_fp32_weights_and_stays_near_the_fp32_update():
