@@ -1,4 +1,4 @@
-"""Writes docs/options.md from the configs' own help: `python -m tools.options_page`."""
+"""Generate docs/options.md from the help texts of the configs' fields. `make docs` runs this script."""
 
 import dataclasses
 from pathlib import Path
@@ -29,10 +29,10 @@ SECTIONS = {
     "DPO and KTO": PreferenceConfig,
     "DPO": DPOConfig,
     "KTO": KTOConfig,
-    "Sampling, rewards and logs": SamplingConfig,
+    "Sampling, rewards and logging": SamplingConfig,
     "Agents": EpisodeConfig,
-    "Outside engines": EngineConfig,
-    "Rollouts of GRPO and its subclasses": RolloutConfig,
+    "vLLM and continuous batching": EngineConfig,
+    "Rollouts in GRPO and its subclasses": RolloutConfig,
     "GRPO and its subclasses": GRPOConfig,
     "RLOO": RLOOConfig,
     "AsyncGRPO": AsyncGRPOConfig,
@@ -41,8 +41,14 @@ SECTIONS = {
 }
 OPENING = """# Options
 
-Every config also has the fields of `transformers.TrainingArguments`. Each option is a flag of the
-[command line](command-line.md) too. One that needs another draws a warning when it is set alone.
+`make docs` generates this page from the configs. Every config also has the fields of `transformers.TrainingArguments`,
+and every option is also a flag on the [command line](command-line.md). If you set an option that has no effect without
+another option, Umbel warns you.
+
+The options for sampling, agents and vLLM apply to every trainer that samples: GRPO, its subclasses and KTO. The
+subclasses of GRPO are RLOO, AsyncGRPO, MiniLLM and Distillation, which also has MiniLLM's options. When an option
+appears in several sections, the most specific section gives the trainer's default. The
+[glossary](architecture.md#glossary) defines terms such as rollout, group and episode.
 """
 
 

@@ -33,7 +33,7 @@ def test_flags_parse_and_a_config_survives_replace():
     ("options", "message"),
     [
         ({"loss_type": "drgrpo"}, "Did you mean 'dr_grpo'"),
-        ({"torch_compile": False, "torch_compile_mode": "default"}, "leaves no use"),
+        ({"torch_compile": False, "torch_compile_mode": "default"}, "have no effect with"),
         ({"torch_compile_backend": "inducter"}, "Did you mean 'inductor'"),
         ({"torch_compile_mode": "reduce-overhead"}, "its own CUDA graphs"),
         ({"scale_rewards": "std"}, "'group', 'batch', 'none'"),

@@ -139,7 +139,7 @@ def test_the_config_may_name_the_teachers(tmp_path):
     assert {name: each.dtype for name, each in both.teacher_model.items()} == {"a": torch.float32, "b": torch.bfloat16}
     with pytest.raises(ValueError, match="several teachers"):
         both.score([umbel.Sequence([5], [6])], "teacher")
-    with pytest.warns(UserWarning, match="no effect beside `teacher_model`"):
+    with pytest.warns(UserWarning, match="no effect, since `teacher_model`"):
         built(tiny_teacher(), teacher_model_name_or_path=folder)
     with pytest.raises(ValueError, match="no teacher to learn from"):
         built()

@@ -217,7 +217,7 @@ def test_an_option_that_the_loss_does_not_read_draws_a_warning(options):
         ({"loss_type": "aot", "use_weighting": True}, "Turn `use_weighting` off"),
         ({"loss_type": "apo_zero", "f_divergence_type": "forward_kl"}, "reverse KL only"),
         ({"ld_alpha": 1.5}, "between 0 and 1"),
-        ({"precompute_ref_log_probs": True, "sync_ref_model": True}, "cannot move"),
+        ({"precompute_ref_log_probs": True, "sync_ref_model": True}, "cannot be updated"),
         (CASES["stream"] | {"precompute_ref_log_probs": True}, "not known ahead"),
         ({"rows": [{"prompt": "x", "completion": "y", "label": True}]}, "no 'chosen' column.*KTOTrainer"),
         ({"rows": [*PAIRS, PAIRS[0] | {"rejected": None}]}, "The rejected of row 11 is missing"),

@@ -216,7 +216,7 @@ def test_advice(options, message):
         (ONLINE | {"num_generations": 3}, "must divide"),
         (ONLINE | PRECOMPUTED, "not known ahead"),
         (CASES["stream"] | PRECOMPUTED, "not known ahead"),
-        (PRECOMPUTED | {"sync_ref_model": True}, "cannot move"),
+        (PRECOMPUTED | {"sync_ref_model": True}, "cannot be updated"),
     ],
 )
 def test_bad_input_names_the_remedy(options, message):

@@ -22,33 +22,34 @@ from umbel.config.options import (
 from umbel.kernels.compiler import Compiler
 from umbel.utils.secrets import MASK, mask_secrets, remember_secrets
 
-# Options of `TrainingArguments` that act on parts of `Trainer` which we replace: their inert value, and the remedy.
+# Options of `TrainingArguments` that act on parts of `Trainer` that Umbel replaces. Each maps to the only value that
+# is accepted, and to the advice in the error message.
 _REFUSED: dict[str, tuple[Any, str]] = {
-    "auto_find_batch_size": (False, "Remove it. A pack that runs out of memory is halved, with the same update."),
+    "auto_find_batch_size": (False, "Remove it. A micro-batch that runs out of memory is halved automatically."),
     "batch_eval_metrics": (False, "`compute_metrics` is called once, with the whole evaluation."),
-    "bf16_full_eval": (False, "Evaluation runs in the precision of training: set `bf16`."),
-    "fp16_full_eval": (False, "Evaluation runs in the precision of training: set `fp16`."),
-    "label_smoothing_factor": (0.0, "It needs every logit of a token. Remove it."),
-    "neftune_noise_alpha": (None, "Its noise is scaled by the length of a padded row, which a pack lacks. Remove it."),
-    "train_sampling_strategy": ("random", "Use `shuffle_dataset`. Batches are unpadded, so order costs no speed."),
+    "bf16_full_eval": (False, "Evaluation uses the same compute dtype as training. Set `bf16`."),
+    "fp16_full_eval": (False, "Evaluation uses the same compute dtype as training. Set `fp16`."),
+    "label_smoothing_factor": (0.0, "It needs the full logits, which Umbel never materializes. Remove it."),
+    "neftune_noise_alpha": (None, "NEFTune scales its noise by the padded length, and Umbel does not pad. Remove it."),
+    "train_sampling_strategy": ("random", "Use `shuffle_dataset`. Batches are unpadded, so sorting gains nothing."),
 }
-# Those that change nothing here, with their inert value and the reason.
+# Options that have no effect in Umbel. Each maps to the value that it is reset to, and to the reason in the warning.
 _IDLE: dict[str, tuple[Any, str]] = {
     "include_for_metrics": ([], "`compute_metrics` always gets the whole samples"),
     "label_names": (None, "rows have no labels for `Trainer` to read"),
-    "ddp_static_graph": (None, "packs differ in number from step to step"),
-    "debug": ([], "its hooks fail on a head that runs in slices. `skipped_steps` counts the steps that overflow"),
+    "ddp_static_graph": (None, "the number of forward passes varies from step to step"),
+    "debug": ([], "its hooks fail on the chunked LM head. The metric `skipped_steps` counts steps that overflow"),
 }
 _COMPILING = ("torch_compile", "torch_compile_backend", "torch_compile_mode")
 
 
 @dataclass
 class BaseConfig(TrainingArguments):
-    """`TrainingArguments` with defaults that work on any hardware."""
+    """The base class of Umbel's configs: `TrainingArguments` with defaults that work on any hardware."""
 
     _VALID_DICT_FIELDS = [*TrainingArguments._VALID_DICT_FIELDS, "model_init_kwargs"]  # noqa: RUF012
     _also_served: ClassVar[tuple[tuple[str, Any], ...]] = ()
-    # Any other field may be changed at any time, and takes effect at the next step.
+    # A field in neither set can be changed at any time, and the change takes effect at the next step.
     _fixed_once_built: ClassVar[set[str]] = {
         *("bf16", "fp16", "tf32", "use_cpu", "full_determinism", "use_cache", "disable_dropout", *_COMPILING),
         *("fsdp", "fsdp_config", "deepspeed", "accelerator_config", "parallelism_config", "ddp_backend", "ddp_timeout"),
@@ -63,53 +64,105 @@ class BaseConfig(TrainingArguments):
         *("ddp_find_unused_parameters", "ddp_bucket_cap_mb", "ddp_broadcast_buffers", "train_sampling_strategy"),
     }
 
-    learning_rate: float = option(1e-6, "The optimizer's initial learning rate.")
-    logging_steps: float = option(10, "Log every so many steps, or below 1, at this share of the run.")
-    bf16: bool | None = option(None, "Compute in bf16. By default, wherever the hardware has it and `fp16` is off.")
-    gradient_checkpointing: bool = option(True, "Recompute activations in the backward pass, to save memory.")
-    torch_compile: bool | None = option(
-        None, "Compile each layer, the sampler and FlexAttention. By default, on CUDA. False compiles nothing."
+    learning_rate: float = option(1e-6, "The initial learning rate of the optimizer.")
+    logging_steps: float = option(
+        10,
+        "The number of optimizer steps between log entries. A value below 1 is a fraction of the total number of "
+        "steps.",
     )
-    logging_nan_inf_filter: bool = option(False, "Log the running mean in place of a loss that is not finite.")
-    remove_unused_columns: bool | None = option(False, "Hide all columns but `prompt` from the reward functions.")
+    bf16: bool | None = option(
+        None,
+        "Whether to use bf16 mixed precision. By default it is on if the hardware supports bf16 natively and `fp16` is "
+        "off.",
+    )
+    gradient_checkpointing: bool = option(
+        True,
+        "Whether to recompute activations in the backward pass instead of storing them. This saves memory and costs "
+        "time.",
+    )
+    torch_compile: bool | None = option(
+        None,
+        "Whether to compile the model's layers, the decoding step and FlexAttention with `torch.compile`. By default "
+        "this is on for CUDA devices. False turns all compilation off.",
+    )
+    logging_nan_inf_filter: bool = option(
+        False, "Whether to log the running mean of the loss in place of a loss that is NaN or infinite."
+    )
+    remove_unused_columns: bool | None = option(
+        False,
+        "Whether to drop every dataset column except `prompt`. Reward functions then do not receive the other columns.",
+    )
 
     model_init_kwargs: dict[str, Any] | str | None = option(
         None,
-        "Keywords for `from_pretrained` when the model is given by name. By default, weights that train load in fp32, "
-        "and a base that LoRA leaves frozen loads in the compute dtype.",
+        "Keyword arguments for `from_pretrained`, used when the model is given as a name or a path. Unless they set a "
+        "dtype, trainable weights load in fp32, and a frozen base model under LoRA loads in the compute dtype.",
     )
     fp32_master_weights: bool = option(
         True,
-        "Convert bf16 or fp16 weights that train to fp32, so that small updates do not round away. With Adam, that "
-        "takes 16 bytes for each trained parameter instead of 8.",
+        "Whether to convert trainable bf16 or fp16 weights to fp32, so that small updates are not lost to rounding. "
+        "With Adam, this takes 16 bytes per trainable parameter instead of 8.",
     )
-    trust_remote_code: bool = option(False, "Run code that comes with a model or tokenizer that is given by name.")
-    disable_dropout: bool = option(False, "Turn the model's dropout off in the training pass too.")
+    trust_remote_code: bool = option(
+        False,
+        "Whether to allow the custom code in a model's or tokenizer's repository to run when it is loaded by name.",
+    )
+    disable_dropout: bool = option(
+        False, "Whether to disable dropout in the training pass. Sampling never uses dropout."
+    )
     freeze_vision_tower: bool = option(
-        False, "Leave the image encoder as it is, with any adapter in it. The projector still trains."
+        False,
+        "Whether to freeze the image encoder of a vision-language model, including any adapter layers inside it. The "
+        "multimodal projector still trains.",
     )
     max_tokens_per_microbatch: int | None = option(
         None,
-        "The most tokens in one forward pass; a longer sample runs alone. By default the memory plan sets it "
-        "on a GPU, and elsewhere `per_device_train_batch_size` does. It changes memory and speed, not the update.",
+        "The maximum number of tokens in one forward pass. A longer sample runs in a pass of its own. By default it is "
+        "derived from the free memory on a GPU, and from `per_device_train_batch_size` on other devices. It affects "
+        "memory use and speed, but not the update, except for the load-balancing loss of a mixture of experts.",
         COUNT,
     )
     rank_wait_timeout: float = option(
         6 * 3600.0,
-        "Seconds that ranks wait for one that still samples or rewards. `ddp_timeout` is for passes.",
+        "The number of seconds that ranks wait for another rank that is still sampling or computing rewards. Forward "
+        "and backward passes use `ddp_timeout` instead.",
         POSITIVE,
     )
-    pad_to_multiple_of: int | str | None = option("auto", "Accepted for TRL's sake. There is no padding to round.")
-    shuffle_dataset: bool | None = option(True, "Shuffle the rows in each epoch, by `data_seed` or else `seed`.")
-    sync_ref_model: bool = option(False, "Move the reference towards the policy now and then.")
-    ref_model_mixup_alpha: float = option(0.6, "The policy's share in that move.", FRACTION, needing("sync_ref_model"))
-    ref_model_sync_steps: int = option(512, "Steps between those moves.", COUNT, needing("sync_ref_model"))
+    pad_to_multiple_of: int | str | None = option(
+        "auto", "Accepted for compatibility with TRL, and ignored. Umbel packs its batches without padding."
+    )
+    shuffle_dataset: bool | None = option(
+        True,
+        "Whether to shuffle the training dataset in each epoch. The order depends on `data_seed`, or on `seed` if "
+        "`data_seed` is not set.",
+    )
+    sync_ref_model: bool = option(
+        False,
+        "Whether to move the reference model's weights toward the policy's every `ref_model_sync_steps` steps, as in "
+        "TR-DPO.",
+    )
+    ref_model_mixup_alpha: float = option(
+        0.6,
+        "The weight α of the policy in each update of the reference model: reference = α × policy + (1 − α) × "
+        "reference.",
+        FRACTION,
+        needing("sync_ref_model"),
+    )
+    ref_model_sync_steps: int = option(
+        512,
+        "The number of optimizer steps between updates of the reference model under `sync_ref_model`.",
+        COUNT,
+        needing("sync_ref_model"),
+    )
     router_aux_loss_coef: float | None = option(
-        None, "The weight of a mixture of experts' balancing loss. By default, the model config's.", NON_NEGATIVE
+        None,
+        "The weight of the load-balancing loss of a mixture-of-experts model. By default it is read from the model's "
+        "config.",
+        NON_NEGATIVE,
     )
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
-        """Let an option that takes a dict take it as JSON too, which is how a flag gives it."""
+        """Let each option that takes a dict also take a JSON string, which is how the command line passes it."""
         super().__init_subclass__(**kwargs)
         takes_json = [name for name, kind in cls.__annotations__.items() if kind == dict[str, Any] | str | None]
         cls._VALID_DICT_FIELDS = [*cls._VALID_DICT_FIELDS, *takes_json]
@@ -119,11 +172,11 @@ class BaseConfig(TrainingArguments):
         if self.bf16 is None:
             wants_fp16 = self.fp16 or os.environ.get("ACCELERATE_MIXED_PRECISION") == "fp16"
             self.bf16 = not wants_fp16 and has_native_bf16(on_cpu=self.use_cpu)
-        # Newer transformers has renamed this option, and would warn about our default.
+        # Newer versions of transformers have renamed this option, and would warn about Umbel's default.
         if getattr(self, "activation_checkpointing", False) is None:
             self.activation_checkpointing = self.gradient_checkpointing
-        self.enable_jit_checkpoint = False  # SIGTERM always saves, and at the end of a step, which can be resumed
-        # Hidden meanwhile, or transformers would switch TF32 on, which changes the update.
+        self.enable_jit_checkpoint = False  # Umbel itself saves on SIGTERM, once the current step has ended
+        # Hide the compile options from transformers, which would enable TF32 and so change the update.
         compiling = {name: getattr(self, name) for name in _COMPILING}
         self.__dict__.update(dict.fromkeys(_COMPILING))
         super().__post_init__()
@@ -131,18 +184,21 @@ class BaseConfig(TrainingArguments):
         self.check()
 
     def check(self) -> None:
-        """Raise unless the options fit together. A trainer calls this again whenever one has changed."""
+        """Raise an error if any option is invalid or conflicts with another.
+
+        A trainer calls this method again whenever an option has changed.
+        """
         remember_secrets(vars(self))
         self._check_compiling()
         if self.push_to_hub and self.hub_strategy in ("checkpoint", "all_checkpoints") and not self.hub_private_repo:
             raise ValueError(
-                "This `hub_strategy` uploads whole checkpoints, which hold rows of the data set and local paths. Set "
+                "This `hub_strategy` uploads whole checkpoints, which hold rows of the dataset and local paths. Set "
                 "`hub_private_repo=True`, or use `hub_strategy='every_save'`, which uploads only the model."
             )
         if "lomo" in (optimizer := str(getattr(self.optim, "value", self.optim))) or optimizer.endswith("layerwise"):
             raise NotImplementedError(
                 f"`optim={optimizer!r}` steps within each backward pass, so the update would depend on how a step is "
-                "cut into packs. Choose one that steps once, such as 'adamw_torch' or 'adafactor'."
+                "split into packs. Choose one that steps once, such as 'adamw_torch' or 'adafactor'."
             )
         for name, (inert, reason) in _IDLE.items():
             if value := getattr(self, name, None):
@@ -159,11 +215,11 @@ class BaseConfig(TrainingArguments):
         check_options(self)
 
     def to_dict(self) -> dict[str, Any]:
-        """Return the options as trackers get them, with tokens and keys masked at any depth."""
+        """Return the options as a dict for experiment trackers, with access tokens and keys masked at any depth."""
         return mask_secrets(super().to_dict())
 
     def __getstate__(self) -> dict[str, Any]:
-        """Leave secrets out of a pickle, such as `training_args.bin`. Copies keep them."""
+        """Leave secrets out of pickles such as `training_args.bin`. `copy` and `deepcopy` keep them."""
         return {name: None if each is MASK else each for name, each in mask_secrets(vars(self)).items()}
 
     def __copy__(self) -> Self:
@@ -179,13 +235,16 @@ class BaseConfig(TrainingArguments):
     def _check_compiling(self) -> None:
         backend, mode = self.torch_compile_backend, self.torch_compile_mode
         if self.torch_compile is False and (backend or mode):
-            raise ValueError("`torch_compile=False` leaves no use for its `_backend` and `_mode`. Remove them, or it.")
+            raise ValueError(
+                "`torch_compile_backend` and `torch_compile_mode` have no effect with `torch_compile=False`. Remove "
+                "them, or turn `torch_compile` on."
+            )
         if backend:
             require_choice("torch_compile_backend", backend, tuple(torch.compiler.list_backends(exclude_tags=())))
         if backend == "cudagraphs" or mode not in (None, "default", "max-autotune-no-cudagraphs"):
             raise ValueError(
-                "Umbel records its own CUDA graphs, so the compiler must not. Leave `torch_compile_backend` alone, and "
-                "set `torch_compile_mode` to 'default' or 'max-autotune-no-cudagraphs'."
+                "Umbel captures its own CUDA graphs, so the compiler must not. Leave `torch_compile_backend` unset, "
+                "and set `torch_compile_mode` to 'default' or 'max-autotune-no-cudagraphs'."
             )
 
     @property
@@ -197,19 +256,19 @@ class BaseConfig(TrainingArguments):
 
     @classmethod
     def given(cls, args: Any) -> Self:
-        """What a trainer was passed as `args`, or the defaults."""
+        """Return the config that a trainer received as `args`, or a default config if `args` is None."""
         if args is not None and not isinstance(args, cls):
             raise TypeError(f"`args` is a {type(args).__module__}.{type(args).__name__}. Use `umbel.{cls.__name__}`.")
         return args or cls()
 
     @property
     def shuffle_seed(self) -> int | None:
-        """None keeps the rows in order."""
+        """The seed for shuffling the dataset, or None if the rows stay in order."""
         return None if not self.shuffle_dataset else self.seed if self.data_seed is None else self.data_seed
 
     @property
     def global_batch_size(self) -> int:
-        """The samples in one batch, over all ranks."""
+        """The number of samples in one batch, summed over all ranks."""
         return self.per_device_train_batch_size * self.world_size
 
     slot_size = global_batch_size  # its released name
@@ -225,34 +284,37 @@ class BaseConfig(TrainingArguments):
 
     @property
     def shards_weights(self) -> bool:
-        """Whether FSDP2 or ZeRO-3 will run on several ranks. That is known before a trainer has its accelerator."""
+        """Whether FSDP2 or ZeRO-3 will shard the weights over several ranks.
+
+        This can be read before the trainer has created its accelerator.
+        """
         return self.uses_fsdp or (getattr(self.deepspeed_plugin, "zero_stage", None) == 3 and self.world_size > 1)
 
     @property
     def precision(self) -> torch.dtype | None:
-        """The dtype of matrix products, if it is not the weights' own."""
+        """The compute dtype under mixed precision, or None if the model computes in the dtype of its weights."""
         return {"bf16": torch.bfloat16, "fp16": torch.float16}.get(self.mixed_precision)
 
-    # A config that has options for these overrides them.
+    # Subclasses that have options for the following properties override them.
 
     @property
     def row_length(self) -> int:
-        """The tokens in one entry of a batch, if it may hold several sequences."""
+        """The number of tokens in one batch entry if an entry can hold several sequences, and otherwise 0."""
         return 0
 
     @property
     def scoring_temperature(self) -> float:
-        """Of the policy and the reference."""
+        """The temperature at which the log-probabilities of the policy and the reference model are computed."""
         return 1.0
 
     @property
     def teacher_temperature(self) -> float:
-        """Of the teacher, and of the policy where the two are compared."""
+        """The temperature of the teacher, and of the policy wherever the two are compared."""
         return self.scoring_temperature
 
     @property
     def teacher_load_options(self) -> dict[str, Any]:
-        """Keywords for the teacher's `from_pretrained`."""
+        """The keyword arguments for the teacher's `from_pretrained`."""
         return {}
 
     @property
@@ -261,7 +323,7 @@ class BaseConfig(TrainingArguments):
 
 
 def has_native_bf16(on_cpu: bool) -> bool:
-    """Emulated bf16 runs almost anywhere, but several times slower than fp32."""
+    """Return whether the hardware supports bf16 natively. Emulated bf16 is several times slower than fp32."""
     if not on_cpu:
         return torch.cuda.is_available() and torch.cuda.is_bf16_supported(including_emulation=False)
     capabilities = torch.cpu.get_capabilities()

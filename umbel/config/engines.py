@@ -1,4 +1,4 @@
-"""The options of the generation engines outside Umbel: continuous batching and vLLM."""
+"""The options of the external generation backends: vLLM, and the continuous batching of transformers."""
 
 import dataclasses
 from dataclasses import dataclass
@@ -26,7 +26,7 @@ _PORT = Rule(lambda port: 0 < port < 2**16, "a port number")
 
 @dataclass
 class EngineConfig(BaseConfig):
-    """Which outside engine samples, if any, and how it is set up."""
+    """The options that select and configure an external generation backend."""
 
     _fixed_once_built = BaseConfig._fixed_once_built | {
         *("use_transformers_continuous_batching", "use_transformers_paged", "transformers_continuous_batching_config"),
@@ -36,50 +36,102 @@ class EngineConfig(BaseConfig):
         "vllm_group_port",
     }
 
-    use_transformers_continuous_batching: bool = option(False, "Sample by the continuous batching of transformers.")
-    use_transformers_paged: bool = option(False, "The older name of the same.")
+    use_transformers_continuous_batching: bool = option(
+        False, "Whether to sample with the continuous batching of transformers instead of Umbel's engine."
+    )
+    use_transformers_paged: bool = option(False, "An older name for `use_transformers_continuous_batching`.")
     transformers_continuous_batching_config: dict[str, Any] | str | None = option(
-        None, "Fields of `ContinuousBatchingConfig`. By default the cache is sized from the work.", needs=_BATCHING
+        None,
+        "Fields of transformers' `ContinuousBatchingConfig` to override. By default, the KV cache is sized to fit the "
+        "requests.",
+        needs=_BATCHING,
     )
 
-    use_vllm: bool = option(False, "Sample by vLLM.")
-    vllm_mode: Literal["colocate", "server"] = option("colocate", "In this process, or on servers.", needs=_VLLM)
-    vllm_structured_outputs_regex: str | None = option(None, "Completions must match this pattern.", needs=_VLLM)
+    use_vllm: bool = option(False, "Whether to sample with vLLM instead of Umbel's engine.")
+    vllm_mode: Literal["colocate", "server"] = option(
+        "colocate",
+        "Where vLLM runs: 'colocate' runs it in the training process, and 'server' sends requests to separate vLLM "
+        "servers.",
+        needs=_VLLM,
+    )
+    vllm_structured_outputs_regex: str | None = option(
+        None, "A regular expression that completions must match. vLLM enforces it with structured outputs.", needs=_VLLM
+    )
     vllm_max_logprob_gap: float | None = option(
         None,
-        "Stop if, after a sync, the engine's and the trainer's log-probabilities differ by more than this on average. "
-        "By default 0.01 if both compute in fp32, and else 0.25.",
+        "After each weight sync, vLLM samples a short completion and the trainer scores it. The run stops if their "
+        "log-probabilities differ by more than this value on average. The default is 0.01 if both compute in fp32, and "
+        "0.25 otherwise.",
         Rule(lambda gap: gap > 0, "above 0"),
         _VLLM,
     )
 
-    vllm_model_impl: str = option("vllm", "Whose code runs the model: 'vllm' or 'transformers'.", needs=_COLOCATED)
-    vllm_enable_sleep_mode: bool = option(False, "Free the engine's memory while the model trains.", needs=_COLOCATED)
+    vllm_model_impl: str = option(
+        "vllm", "The model implementation that colocated vLLM uses: 'vllm' or 'transformers'.", needs=_COLOCATED
+    )
+    vllm_enable_sleep_mode: bool = option(
+        False,
+        "Whether colocated vLLM frees the GPU memory of its weights and KV cache while the model trains.",
+        needs=_COLOCATED,
+    )
     vllm_gpu_memory_utilization: float = option(
-        0.3, "The engine's share of each GPU.", Rule(lambda share: 0 < share <= 1, "above 0, up to 1"), _COLOCATED
+        0.3,
+        "The fraction of each GPU's memory that colocated vLLM may use.",
+        Rule(lambda share: 0 < share <= 1, "above 0, up to 1"),
+        _COLOCATED,
     )
     vllm_max_model_length: int | None = option(
-        None, "The longest prompt and completion together. By default, what the cache holds.", COUNT, _COLOCATED
+        None,
+        "The maximum combined length of a prompt and its completion in colocated vLLM, in tokens. The default is the "
+        "longest sequence that fits in the KV cache.",
+        COUNT,
+        _COLOCATED,
     )
-    vllm_tensor_parallel_size: int = option(1, "How many ranks share one engine.", COUNT, _COLOCATED)
+    vllm_tensor_parallel_size: int = option(
+        1,
+        "The number of ranks that share one colocated vLLM instance through tensor parallelism. It must divide the "
+        "number of training processes.",
+        COUNT,
+        _COLOCATED,
+    )
     vllm_engine_kwargs: dict[str, Any] | str | None = option(
-        None, "Further keywords of `vllm.LLM`, such as `max_num_seqs`.", needs=_COLOCATED
+        None, "Extra keyword arguments for `vllm.LLM` in colocate mode, such as `max_num_seqs`.", needs=_COLOCATED
     )
 
-    vllm_server_base_url: str | None = option(None, "A server's URL, or several with commas between.", needs=_SERVER)
-    vllm_server_host: str = option("0.0.0.0", "The server's host. The default means this machine.", needs=_ADDRESS)
-    vllm_server_port: int = option(8000, "The server's port.", _PORT, _ADDRESS)
+    vllm_server_base_url: str | None = option(
+        None,
+        "The base URL of the vLLM server, or several URLs separated by commas. It takes the place of "
+        "`vllm_server_host` and `vllm_server_port`.",
+        needs=_SERVER,
+    )
+    vllm_server_host: str = option(
+        "0.0.0.0", "The host of the vLLM server. The default means the local machine.", needs=_ADDRESS
+    )
+    vllm_server_port: int = option(8000, "The port of the vLLM server.", _PORT, _ADDRESS)
     vllm_server_timeout: float = option(
-        240.0, "Seconds that a server may be down or make no progress.", POSITIVE, _SERVER
+        240.0,
+        "The number of seconds for which a vLLM server may be unreachable, or produce no token, before the run stops.",
+        POSITIVE,
+        _SERVER,
     )
     vllm_weight_transfer: TransferKind = option(
-        "auto", "How weights reach a server. 'auto' takes NCCL where both sides can, and else a folder.", needs=_SERVER
+        "auto",
+        "How updated weights are sent to the vLLM servers: over 'nccl', or through a shared 'folder'. 'auto' uses NCCL "
+        "if the trainer and the server both support it and `vllm_weights_dir` is not set.",
+        needs=_SERVER,
     )
     vllm_weights_dir: str | None = option(
-        None, "A folder that the servers can read, to send weights through. By default, in `output_dir`.", needs=_SERVER
+        None,
+        "The folder through which weights are sent to the vLLM servers, which must see it under the same path. The "
+        "default is a folder in `output_dir`.",
+        needs=_SERVER,
     )
     vllm_group_port: int = option(
-        51216, "This machine's port for NCCL, plus 1 for each further server.", _PORT, _SERVER
+        51216,
+        "The port on the trainer's machine for the NCCL group that sends weights to the first vLLM server. Each "
+        "further server uses the next port.",
+        _PORT,
+        _SERVER,
     )
 
     def __post_init__(self) -> None:

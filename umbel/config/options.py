@@ -1,4 +1,4 @@
-"""Declaring config fields together with their rules, so that none is misread or silently ignored."""
+"""Helpers that declare config fields with validation rules, so that no option is misread or silently ignored."""
 
 import dataclasses
 import difflib
@@ -10,7 +10,10 @@ from typing import Any, Literal, NamedTuple
 
 
 class Rule(NamedTuple):
-    """A test, and the words that complete "must be …" or "has no effect without …"."""
+    """A predicate, with the words that describe it in a message.
+
+    The words complete either "must be …" or "has no effect without …".
+    """
 
     holds: Callable[[Any], bool]
     words: str
@@ -24,10 +27,10 @@ FRACTION = Rule(lambda value: 0 <= value <= 1, "between 0 and 1")
 
 _INSTEAD = {
     "data_collator": "Batches are packed without padding. Remove it. In SFT, a row's `labels` can choose its targets.",
-    "compute_loss_func": "A batch's logits never exist whole. Override `token_loss`.",
+    "compute_loss_func": "Umbel never materializes a batch's full logits. Override `token_loss`.",
     "preprocess_logits_for_metrics": "`compute_metrics` gets log-probabilities, not logits. Remove it.",
 }
-# Kept apart from the fields' metadata, all of which `HfArgumentParser` hands to argparse.
+# The rules cannot go in a field's metadata, because `HfArgumentParser` passes all of the metadata to argparse.
 _RULES: dict[Any, tuple[Rule | None, Rule | None, str | None]] = {}
 
 
@@ -38,12 +41,14 @@ def needing(switch: str) -> Rule:
 def option(
     default: Any, help: str, valid: Rule | None = None, needs: Rule | None = None, refused: str | None = None
 ) -> Any:
-    """A config field.
+    """Declare a config field with its help text and validation rules.
 
     Args:
-        valid: What any value but None must satisfy.
-        needs: What the config must satisfy for a value other than the default to have an effect.
-        refused: Makes any value but the default an error, and says what to do instead.
+        valid: A rule on the value. Any value other than None that breaks it raises an error.
+        needs: A rule on the whole config. If it does not hold, a value other than the default causes a warning that the
+            option has no effect.
+        refused: Advice on what to do instead of setting the option. If it is given, any value other than the default
+            raises an error that includes it.
     """
     field = dataclasses.field(default=default, metadata={"help": help})
     _RULES[field] = (valid, needs, refused)
@@ -51,7 +56,7 @@ def option(
 
 
 def check_options(config: Any) -> None:
-    """Apply the rules of each field that was declared by `option`."""
+    """Check every field that was declared with `option` against its rules."""
     types = typing.get_type_hints(type(config))  # `HfArgumentParser` rewrites each `field.type`
     for field in dataclasses.fields(config):
         if field not in _RULES:
@@ -70,7 +75,10 @@ def check_options(config: Any) -> None:
 
 
 def warn_if_set(config: Any, names: typing.Iterable[str], lacking: str) -> None:
-    """For options whose effect depends on what a trainer is given, which a config cannot know."""
+    """Warn about each option in `names` that is set, saying that it has no effect without `lacking`.
+
+    This is for options whose effect depends on the trainer's arguments, which the config cannot see.
+    """
     defaults = {field.name: field.default for field in dataclasses.fields(config)}
     for name in names:
         if (value := getattr(config, name)) != defaults[name]:
@@ -78,7 +86,7 @@ def warn_if_set(config: Any, names: typing.Iterable[str], lacking: str) -> None:
 
 
 def refuse_arguments(**arguments: Any) -> None:
-    """Those of TRL's trainers that act on padded batches or whole logits."""
+    """Raise an error if any of these trainer arguments is given. In TRL they act on padded batches or full logits."""
     for name, given in arguments.items():
         if given is not None:
             raise NotImplementedError(f"`{name}` is not supported. {_INSTEAD[name]}")

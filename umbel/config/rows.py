@@ -1,4 +1,4 @@
-"""The options of the trainers that read whole texts from a data set, and sample nothing."""
+"""The options of the trainers that read complete texts from a dataset and do not sample."""
 
 from dataclasses import dataclass
 from typing import Any, ClassVar, Literal
@@ -10,23 +10,47 @@ from umbel.data.images import MOST_PIXELS
 
 @dataclass
 class RowConfig(BaseConfig):
-    """What `SFTConfig` and `DPOConfig` share."""
+    """The options that `SFTConfig` and `DPOConfig` share."""
 
     _also_served: ClassVar[tuple[tuple[str, Any], ...]] = (("train_sampling_strategy", "sequential"),)
     _fixed_while_training = BaseConfig._fixed_while_training | {
         *("max_length", "truncation_mode", "chat_template_kwargs", "max_image_pixels")
     }
 
-    max_length: int | None = option(1024, "The most tokens in a sequence. None leaves the model's context.", COUNT)
-    truncation_mode: Literal["keep_start", "keep_end"] = option("keep_start", "Which part of a longer one is kept.")
-    chat_template_kwargs: dict[str, Any] | str | None = option(None, "Keywords for `apply_chat_template`.")
-    max_image_pixels: int = option(MOST_PIXELS, "An image with more is refused before it is decoded.", COUNT)
+    max_length: int | None = option(
+        1024,
+        "The maximum number of tokens in a sequence, including its prompt. Longer sequences are truncated. With None, "
+        "the limit is the model's context length.",
+        COUNT,
+    )
+    truncation_mode: Literal["keep_start", "keep_end"] = option(
+        "keep_start",
+        "Whether a sequence that is longer than `max_length` keeps its first tokens ('keep_start') or its last "
+        "('keep_end').",
+    )
+    chat_template_kwargs: dict[str, Any] | str | None = option(
+        None, "Extra keyword arguments for the tokenizer's `apply_chat_template`, such as `enable_thinking`."
+    )
+    max_image_pixels: int = option(
+        MOST_PIXELS,
+        "The maximum number of pixels in an image. A larger image raises an error before it is decoded.",
+        COUNT,
+    )
 
-    padding_free: bool = option(False, "Accepted for TRL's sake. Batches have no padding wherever the model allows.")
-    pad_token: str | None = option(None, "Accepted for TRL's sake. No token is needed to pad with.")
-    dataset_num_proc: int | None = option(None, "Accepted for TRL's sake. Rows are tokenised in this process.")
+    padding_free: bool = option(
+        False,
+        "Accepted for compatibility with TRL, and ignored. Batches are always unpadded if the model supports that.",
+    )
+    pad_token: str | None = option(
+        None, "Accepted for compatibility with TRL, and ignored. Umbel needs no padding token."
+    )
+    dataset_num_proc: int | None = option(
+        None, "Accepted for compatibility with TRL, and ignored. Rows are tokenized in the training process."
+    )
     activation_offloading: bool = option(
-        False, "Not supported.", refused="Lower `max_tokens_per_microbatch`, and keep `gradient_checkpointing` on."
+        False,
+        "Not supported. To save activation memory, lower `max_tokens_per_microbatch` and use gradient checkpointing.",
+        refused="Lower `max_tokens_per_microbatch`, and keep `gradient_checkpointing` on.",
     )
 
     @property

@@ -1,4 +1,4 @@
-"""The options of sampling, for any trainer that generates."""
+"""The sampling options of every trainer that generates completions."""
 
 import copy
 import json
@@ -13,7 +13,7 @@ from umbel.config.options import COUNT, FRACTION, NON_NEGATIVE, POSITIVE, WHOLE,
 from umbel.data.images import MOST_PIXELS
 from umbel.rewards.calls import CallPolicy, OnFailure
 
-# Keys of `generation_kwargs` that are another name for a field of ours.
+# Keys of `generation_kwargs` that are aliases of this config's own fields.
 _ALIASES = {"max_new_tokens": "max_completion_length"} | {
     name: name for name in ("temperature", "top_k", "top_p", "min_p", "repetition_penalty", "cache_implementation")
 }
@@ -24,7 +24,7 @@ _RESERVED = {
     "prompt_lookup_num_tokens": "Assisted decoding takes one row at a time. Remove it.",
     **dict.fromkeys(
         ["return_dict_in_generate", "output_scores", "output_logits", "output_attentions", "output_hidden_states"],
-        "Only token ids leave a back end. Use `rollout_func` to collect more.",
+        "Generation backends return only token ids. Use `rollout_func` to collect more.",
     ),
 }
 _LOGGING = Rule(lambda config: config.logs_completions, "`log_completions=True`")
@@ -33,7 +33,7 @@ _PASSING = Rule(lambda config: config.pass_k, "`pass_k`")
 
 @dataclass
 class SamplingConfig(EpisodeConfig):
-    """How prompts are encoded and completions drawn, rewarded and logged."""
+    """The options for encoding prompts, and for sampling, rewarding and logging completions."""
 
     _fixed_once_built = EpisodeConfig._fixed_once_built | {
         *("generation_kwargs", "generation_backend", "generation_memory_gb", "cache_implementation"),
@@ -42,91 +42,181 @@ class SamplingConfig(EpisodeConfig):
 
     _fixed_while_training = EpisodeConfig._fixed_while_training | {"max_staleness"}
 
-    max_prompt_length: int | None = option(None, "A longer prompt keeps only its last tokens, and is counted.", COUNT)
-    max_image_pixels: int = option(MOST_PIXELS, "An image with more is refused before it is decoded.", COUNT)
-    max_completion_length: int | None = option(
-        512, "The most new tokens, in all of an episode's turns and results. None fills the model's context.", COUNT
+    max_prompt_length: int | None = option(
+        None,
+        "The maximum number of tokens in a prompt. A longer prompt keeps only its last tokens, and is counted in the "
+        "metric `prompts/cut`. With None, a prompt that is too long for the model's context raises an error.",
+        COUNT,
     )
-    chat_template_kwargs: dict[str, Any] | str | None = option(None, "Keywords for `apply_chat_template`.")
+    max_image_pixels: int = option(
+        MOST_PIXELS,
+        "The maximum number of pixels in an image. A larger image raises an error before it is decoded.",
+        COUNT,
+    )
+    max_completion_length: int | None = option(
+        512,
+        "The maximum number of tokens in a completion. In a multi-turn episode, this covers all turns and tool results "
+        "together. With None, a completion may fill the model's context.",
+        COUNT,
+    )
+    chat_template_kwargs: dict[str, Any] | str | None = option(
+        None, "Extra keyword arguments for the tokenizer's `apply_chat_template`, such as `enable_thinking`."
+    )
     temperature: float = option(
         1.0,
-        "Divides the logits, in sampling and in the loss.",
+        "The sampling temperature. A policy-gradient loss computes its log-probabilities at the same temperature.",
         Rule(POSITIVE.holds, "above 0; for greedy decoding, set `generation_kwargs={'do_sample': False}`"),
     )
-    top_p: float = option(1.0, "Sample from the likeliest tokens that hold this much probability.", FRACTION)
-    top_k: int | None = option(0, "Sample from this many likeliest tokens. 0 or None keeps all.", NON_NEGATIVE)
-    min_p: float | None = option(None, "Drop tokens below this share of the likeliest one's probability.", FRACTION)
-    repetition_penalty: float = option(1.0, "Above 1, discourages tokens of the prompt and the completion.", POSITIVE)
+    top_p: float = option(
+        1.0,
+        "Top-p filtering: sample from the smallest set of most likely tokens whose probabilities add up to this value. "
+        "1 keeps all tokens.",
+        FRACTION,
+    )
+    top_k: int | None = option(
+        0, "Top-k filtering: sample from this many most likely tokens. 0 or None keeps all tokens.", NON_NEGATIVE
+    )
+    min_p: float | None = option(
+        None,
+        "Min-p filtering: exclude tokens whose probability is below this fraction of the most likely token's.",
+        FRACTION,
+    )
+    repetition_penalty: float = option(
+        1.0,
+        "The penalty for tokens that already appear in the prompt or the completion. Values above 1 discourage "
+        "repetition, and 1 applies no penalty.",
+        POSITIVE,
+    )
     generation_kwargs: dict[str, Any] | str | None = option(
-        None, "Fields of `GenerationConfig`, which override those above. Unusual ones select the 'generate' back end."
+        None,
+        "Fields of `GenerationConfig`, which override the corresponding options, such as `temperature` and `top_p`. A "
+        "field that Umbel's engine does not support, such as `stop_strings`, selects the 'generate' backend.",
     )
     generation_backend: Literal["auto", "decoder", "generate"] = option(
         "auto",
-        "'decoder' is Umbel's engine, and 'generate' is `model.generate`. 'auto' prefers the engine.",
+        "The generation backend to use without vLLM or continuous batching. 'decoder' is Umbel's engine, and "
+        "'generate' is `model.generate`. 'auto' uses Umbel's engine if it supports the model and the sampling options.",
     )
     generation_memory_gb: float | None = option(
         None,
-        "GiB for sampling's KV cache and logits. By default the memory plan sets it on a GPU, and it is 4 elsewhere.",
+        "The memory budget for the KV cache and the logits during sampling, in GiB. By default it is derived from the "
+        "free memory on a GPU, and is 4 on other devices.",
         POSITIVE,
-        Rule(lambda c: not (c.use_vllm and c.vllm_mode == "server"), "a back end in this process; servers have flags"),
+        Rule(
+            lambda c: not (c.use_vllm and c.vllm_mode == "server"),
+            "a generation backend in this process. Set a vLLM server's memory with its own flags",
+        ),
     )
-    cache_implementation: str | None = option(None, "The cache of `model.generate`. It selects that back end.")
-    ds3_gather_for_generation: bool = option(True, "Under sharding, sample from gathered weights. Only vLLM need not.")
+    cache_implementation: str | None = option(
+        None, "The KV cache implementation for `model.generate`. Setting it selects the 'generate' backend."
+    )
+    ds3_gather_for_generation: bool = option(
+        True,
+        "Whether to gather the whole model on each device for sampling under FSDP2 or ZeRO-3. It can be turned off "
+        "only with `use_vllm=True`.",
+    )
 
     max_staleness: int = option(
-        0, "Sample and reward ahead of training. No token is more than this many steps old when trained on.", WHOLE
+        0,
+        "The maximum staleness of a sample. A sample's staleness is the number of optimizer steps between sampling its "
+        "first token and training on it. Above 0, later batches are sampled and rewarded while earlier ones train. 0 "
+        "is synchronous training.",
+        WHOLE,
     )
 
     reward_weights: list[float] | None = option(
         None,
-        "A weight for each reward function. By default, all 1.",
+        "The weight of each reward function in the total reward. By default, every weight is 1.",
         Rule(lambda weights: all(map(math.isfinite, weights)), "a list of finite numbers"),
     )
-    reward_timeout: float | None = option(None, "Seconds after which a call of a reward function has failed.", POSITIVE)
-    reward_retries: int = option(0, "How often a call that fails is made again.", WHOLE)
+    reward_timeout: float | None = option(
+        None,
+        "The time limit in seconds for one call to a reward function. A call that takes longer counts as failed.",
+        POSITIVE,
+    )
+    reward_retries: int = option(
+        0, "The number of times to retry a call to a reward function that raised an error or timed out.", WHOLE
+    )
     reward_retry_delay: float = option(
         1.0,
-        "Seconds before the first retry. Each further one waits twice as long.",
+        "The number of seconds to wait before the first retry of a reward function. The delay doubles with each "
+        "further retry.",
         NON_NEGATIVE,
         Rule(lambda config: config.reward_retries, "`reward_retries` above 0"),
     )
     reward_failure: OnFailure = option(
         "raise",
-        "What happens when a call still fails. 'raise' saves and stops the run, 'skip' leaves its completions without "
-        "a reward, and 'penalize' gives the completion that caused it the lower of 0 and its group's worst reward.",
+        "What to do when a call to a reward function still fails after its retries. 'raise' saves a checkpoint and "
+        "stops the run. 'skip' leaves the call's completions without a reward. 'penalize' gives the completion that "
+        "caused the failure the lower of 0 and the worst reward in its group.",
     )
-    reward_batch_size: int | None = option(None, "The most completions in one call. By default, a rank's all.", COUNT)
+    reward_batch_size: int | None = option(
+        None,
+        "The maximum number of completions in one call to a reward function. By default, one call receives all of a "
+        "rank's completions.",
+        COUNT,
+    )
     reward_concurrency: int | None = option(
         None,
-        "The most calls of one function at once, on each rank. By default 64 if it is async, and else 1.",
+        "The maximum number of concurrent calls to each reward function on each rank. The default is 64 for async "
+        "functions, and 1 for others.",
         COUNT,
         Rule(lambda config: config.reward_batch_size, "`reward_batch_size`"),
     )
-    reward_model_label: str | None = option(None, "The name or number of the label that a reward model rewards.")
-    reward_model_truncation: Literal["left", "right"] | None = option(
-        None, "Which end to cut off an input that is too long for a reward model."
+    reward_model_label: str | None = option(
+        None, "For a reward model with several labels, the name or index of the label whose log-odds are the reward."
     )
-    log_completions: bool = option(False, "At each log and evaluation, print completions and append them to files.")
-    num_completions_to_print: int | None = option(None, "How many to print. By default, all.", NON_NEGATIVE, _LOGGING)
-    log_unique_prompts: bool = option(False, "Show one completion of each prompt. The files get all.", needs=_LOGGING)
-    log_multimodal: bool = option(True, "Keep a thumbnail of each logged image.", needs=_LOGGING)
+    reward_model_truncation: Literal["left", "right"] | None = option(
+        None,
+        "The side from which to truncate an input that is too long for a reward model. With None, such an input raises "
+        "an error, or only causes a warning if the reward model uses rotary position embeddings.",
+    )
+    log_completions: bool = option(
+        False,
+        "Whether to print completions at each logging step and evaluation, and append them to files in `output_dir`.",
+    )
+    num_completions_to_print: int | None = option(
+        None,
+        "The number of completions that `log_completions` prints each time. By default, it prints all of them.",
+        NON_NEGATIVE,
+        _LOGGING,
+    )
+    log_unique_prompts: bool = option(
+        False,
+        "Whether `log_completions` shows only one completion of each prompt. The files still receive every completion.",
+        needs=_LOGGING,
+    )
+    log_multimodal: bool = option(
+        True, "Whether `log_completions` saves a thumbnail of each image in the logged samples.", needs=_LOGGING
+    )
 
     eval_temperature: float | None = option(
-        None, "Evaluation samples at this one, and at 0 greedily. Its loss still uses `temperature`.", NON_NEGATIVE
+        None,
+        "The sampling temperature in evaluation, where 0 means greedy decoding. The default is `temperature`. The "
+        "evaluation loss is always computed at `temperature`.",
+        NON_NEGATIVE,
     )
-    eval_max_completion_length: int | None = option(None, "Evaluation's own `max_completion_length`.", COUNT)
+    eval_max_completion_length: int | None = option(
+        None,
+        "The maximum number of tokens in a completion during evaluation. The default is `max_completion_length`.",
+        COUNT,
+    )
     pass_k: list[int] | None = option(
         None,
-        "An evaluation gives pass@k for each of these k.",
+        "The values of k for which an evaluation reports pass@k.",
         Rule(lambda counts: all(map(COUNT.holds, counts)), "a list of whole numbers, each at least 1"),
     )
     pass_reward: str | None = option(
         None,
-        "The name of the reward that decides a pass, or 'total' for the weighted sum. Needed with several rewards.",
+        "The name of the reward that decides whether a completion passes for pass@k, or 'total' for the weighted sum "
+        "of all rewards. It is required if there are several rewards.",
         needs=_PASSING,
     )
     pass_threshold: float = option(
-        1.0, "A completion passes if that reward is at least this.", Rule(math.isfinite, "finite"), _PASSING
+        1.0,
+        "The lowest value of `pass_reward` at which a completion passes for pass@k.",
+        Rule(math.isfinite, "finite"),
+        _PASSING,
     )
 
     def __post_init__(self) -> None:
@@ -144,7 +234,7 @@ class SamplingConfig(EpisodeConfig):
         super().__post_init__()
 
     def check(self) -> None:
-        if self.top_k == -1:  # vLLM's spelling of "all"
+        if self.top_k == -1:  # vLLM uses -1 to turn top-k filtering off
             self.top_k = 0
         super().check()
         engine = "vLLM" if self.use_vllm else "Continuous batching" if self.use_transformers_continuous_batching else ""
@@ -155,10 +245,11 @@ class SamplingConfig(EpisodeConfig):
                 raise ValueError(f"vLLM samples at a `{name}` from 0.01 to 2, not {value}. Change it.")
         self._check_pass_k()
         if self.max_staleness and self.use_vllm and self.vllm_mode == "colocate":
-            raise ValueError("`max_staleness` needs vLLM's servers or Umbel's own engine. Set `vllm_mode='server'`.")
+            raise ValueError("`max_staleness` needs vLLM servers or Umbel's engine. Set `vllm_mode='server'`.")
         if self.max_staleness and self.teacher_share:
             raise ValueError(
-                "A stale sample's ratio needs the student's own probabilities. Remove `teacher_mixed_alpha`."
+                "`max_staleness` needs the student's own sampling probabilities for its importance ratio. Remove "
+                "`teacher_mixed_alpha`."
             )
         unserved = sorted(self.generate_only_options())
         if self.use_transformers_continuous_batching and self.repetition_penalty != 1:
@@ -166,7 +257,7 @@ class SamplingConfig(EpisodeConfig):
         if unserved and (engine or self.generation_backend == "decoder"):
             raise ValueError(
                 f"{engine or 'The engine'} cannot serve {unserved}. Remove that, or let "
-                "`generation_backend='auto'` choose the back end."
+                "`generation_backend='auto'` choose the backend."
             )
 
     def _check_pass_k(self) -> None:
@@ -183,7 +274,7 @@ class SamplingConfig(EpisodeConfig):
             )
 
     def for_evaluation(self) -> Self:
-        """A copy that samples as an evaluation does."""
+        """Return a copy of this config in which the evaluation's sampling options replace those of training."""
         own = copy.copy(self)
         own.max_completion_length = self.eval_max_completion_length or self.max_completion_length
         if self.eval_temperature is not None:
@@ -197,7 +288,10 @@ class SamplingConfig(EpisodeConfig):
 
     @property
     def eval_group_size(self) -> int:
-        """The completions of each prompt in an evaluation. Each trainer declares `num_generations` in its own way."""
+        """The number of completions of each prompt in an evaluation.
+
+        `num_generations` is declared by subclasses, so it may be missing here.
+        """
         return getattr(self, "num_generations", 1)
 
     @property
@@ -206,7 +300,7 @@ class SamplingConfig(EpisodeConfig):
 
     @property
     def completion_budget(self) -> int | None:
-        """The most tokens in all of an episode's turns and results."""
+        """The maximum number of tokens in all the turns and tool results of an episode."""
         return self.max_completion_length
 
     @property
@@ -215,7 +309,7 @@ class SamplingConfig(EpisodeConfig):
 
     @property
     def requests_at_once(self) -> int:
-        """Over all ranks, in training."""
+        """The number of completions that are sampled together in training, summed over all ranks."""
         return self.global_batch_size * self.gradient_accumulation_steps
 
     @property
@@ -225,11 +319,11 @@ class SamplingConfig(EpisodeConfig):
 
     @property
     def teacher_share(self) -> float:
-        """In the distribution that is sampled from."""
+        """The teacher's weight in the mixture distribution from which tokens are sampled."""
         return 0.0
 
     def generate_only_options(self) -> dict[str, Any]:
-        """The options that only `model.generate` understands."""
+        """Return the sampling options that only `model.generate` supports."""
         served = {*_ALIASES, *_RESERVED, "do_sample", "eos_token_id", "pad_token_id", "bos_token_id", "use_cache"}
         options = {key: value for key, value in self._generation_kwargs().items() if key not in served}
         return options | ({"cache_implementation": self.cache_implementation} if self.cache_implementation else {})

@@ -22,58 +22,113 @@ _SERVER = Rule(lambda c: c.use_vllm and c.vllm_mode == "server", "`use_vllm=True
 
 
 def _idle(default: float, lacking: str, instead: str) -> Any:
-    words = f"{lacking}, which Umbel lacks. {instead}"
-    return option(default, f"Has no effect without {words}.", needs=Rule(lambda _: False, words))
+    words = f"{lacking}, which Umbel does not have. {instead}"
+    return option(
+        default,
+        f"Accepted for compatibility with TRL. It has no effect without {words}.",
+        needs=Rule(lambda _: False, words),
+    )
 
 
 @dataclass
 class AsyncGRPOConfig(GRPOConfig):
-    """TRL's `AsyncGRPOConfig`, by the same names and defaults, and the other options of `GRPOConfig`."""
+    """The options of `AsyncGRPOTrainer`.
+
+    It has the names and defaults of TRL's `AsyncGRPOConfig`, and also the other options of `GRPOConfig`.
+    """
 
     _fixed_once_built = GRPOConfig._fixed_once_built | {"dtype", "token_budget"}
 
-    lr_scheduler_type: SchedulerType | str = option("constant", "The learning rate's schedule.")
-    logging_steps: float = option(1, "Log every so many steps, or below 1, at this share of the run.")
-    ignore_data_skip: bool = option(True, "With either value, a resume goes on from the first prompt not trained on.")
-    dtype: Literal["float32", "bfloat16", "float16", "auto"] | None = option(
-        None, "The dtype of a model that is given by name. By default, as for `model_init_kwargs`."
+    lr_scheduler_type: SchedulerType | str = option("constant", "The learning rate schedule.")
+    logging_steps: float = option(
+        1,
+        "The number of optimizer steps between log entries. A value below 1 is a fraction of the total number of "
+        "steps.",
     )
-    token_budget: int | None = option(None, "Another name for `max_tokens_per_microbatch`.", COUNT)
+    ignore_data_skip: bool = option(
+        True,
+        "Accepted for compatibility with TRL, and ignored. A resumed run always continues from the first prompt that "
+        "has not been trained on.",
+    )
+    dtype: Literal["float32", "bfloat16", "float16", "auto"] | None = option(
+        None,
+        "The dtype in which to load a model that is given as a name or a path. By default, trainable weights load in "
+        "fp32, and a frozen base model under LoRA loads in the compute dtype.",
+    )
+    token_budget: int | None = option(
+        None, "TRL's name for `max_tokens_per_microbatch`, the maximum number of tokens in one forward pass.", COUNT
+    )
 
     # Sampling
     max_completion_length: int | None = option(
-        2048, "The most new tokens in one turn. Only the model's context bounds an episode.", COUNT
+        2048,
+        "The maximum number of tokens that the model generates in one turn. A whole episode is limited only by the "
+        "model's context length.",
+        COUNT,
     )
-    max_staleness: int = option(4, "No token is more than this many steps old when trained on.", WHOLE)
-    use_vllm: bool = option(True, "Sample by vLLM. False samples in this process.")
+    max_staleness: int = option(
+        4,
+        "The maximum staleness of a sample. A sample's staleness is the number of optimizer steps between sampling its "
+        "first token and training on it.",
+        WHOLE,
+    )
+    use_vllm: bool = option(
+        True, "Whether to sample with vLLM. With False, Umbel's own generation backends sample in the training process."
+    )
     vllm_mode: Literal["colocate", "server"] = option(
-        "server", "On servers, or with `max_staleness=0`, in this process.", needs=needing("use_vllm")
+        "server",
+        "Where vLLM runs: 'server' sends requests to separate vLLM servers. 'colocate' runs vLLM in the training "
+        "process, and needs `max_staleness=0`.",
+        needs=needing("use_vllm"),
     )
     vllm_server_base_url: str | None = option(
-        "http://localhost:8000", "A server's URL, or several with commas between.", needs=_SERVER
+        "http://localhost:8000", "The base URL of the vLLM server, or several URLs separated by commas.", needs=_SERVER
     )
     vllm_server_timeout: float = option(
-        1800.0, "Seconds that a server may be down or make no progress.", POSITIVE, _SERVER
+        1800.0,
+        "The number of seconds for which a vLLM server may be unreachable, or produce no token, before the run stops.",
+        POSITIVE,
+        _SERVER,
     )
     weight_sync_steps: int = option(
-        1, "Steps between changes of the sampler's weights.", refused="The sampler gets the weights of every step."
+        1,
+        "The number of optimizer steps between weight syncs to the generation backend. Only 1 is supported.",
+        refused="Umbel syncs the weights after every step. Remove it.",
     )
-    max_concurrent_rollouts: int = _idle(512, "TRL's rollout worker", "`max_staleness` bounds the rollouts under way")
+    max_concurrent_rollouts: int = _idle(
+        512, "TRL's rollout worker", "Use `max_staleness` to limit how far sampling runs ahead"
+    )
     rollout_worker_timeout: float = _idle(
         300.0, "TRL's rollout worker", "Set `vllm_server_timeout`, `tool_timeout` or `reward_timeout`"
     )
 
     # The loss
-    score_centering: bool = option(True, "Do not clip the ratio. The centering term itself is missing.")
-    num_sampler_logprobs: int = _idle(8, "the centering term", "Remove it")
-    vllm_importance_sampling_clip_min: float | None = option(0.5, "Mask tokens of a lower ratio.", NON_NEGATIVE)
-    vllm_importance_sampling_clip_max: float | None = option(5.0, "Mask tokens of a higher ratio.", POSITIVE)
+    score_centering: bool = option(
+        True,
+        "Whether to use TRL's score-centered loss, which does not clip the importance ratio. Umbel does not implement "
+        "the centering term itself, and warns about that. False uses the PPO-style clipped loss.",
+    )
+    num_sampler_logprobs: int = _idle(8, "the centering term of `score_centering`", "Remove it")
+    vllm_importance_sampling_clip_min: float | None = option(
+        0.5,
+        "A token gets no loss if the ratio of its probability under the current policy to its probability at sampling "
+        "is below this value.",
+        NON_NEGATIVE,
+    )
+    vllm_importance_sampling_clip_max: float | None = option(
+        5.0,
+        "A token gets no loss if the ratio of its probability under the current policy to its probability at sampling "
+        "is above this value.",
+        POSITIVE,
+    )
     vllm_importance_sampling_correction: bool = option(
-        False, "Not supported.", refused="The ratio is against the sampler already, so it would be corrected twice."
+        False,
+        "Not supported. This trainer's importance ratio is already relative to the probabilities at sampling.",
+        refused="The importance ratio is already relative to vLLM's probabilities, so it would be corrected twice.",
     )
 
     def __post_init__(self) -> None:
-        self.ignore_data_skip = False  # TRL restores the place despite its default, and here True would drop it
+        self.ignore_data_skip = False  # TRL restores the data position despite its default, and True would not
         self.max_tokens_per_microbatch = self.token_budget or self.max_tokens_per_microbatch
         super().__post_init__()
 
@@ -84,7 +139,9 @@ class AsyncGRPOConfig(GRPOConfig):
         if self.score_centering:
             warn_if_set(self, ["epsilon", "epsilon_high", "delta"], "`score_centering=False`")
         if self.score_centering and self.loss_type in ("cispo", "sapo", "vespo"):
-            raise ValueError(f"The {self.loss_type!r} loss has a surrogate of its own. Set `score_centering=False`.")
+            raise ValueError(
+                f"The {self.loss_type!r} loss has its own surrogate objective. Set `score_centering=False`."
+            )
 
     @property
     def completion_budget(self) -> None:
@@ -96,9 +153,13 @@ class AsyncGRPOConfig(GRPOConfig):
 
 
 class AsyncGRPOTrainer(GRPOTrainer):
-    """Samples ahead of training, and weighs each token by its ratio to the sampler's own probability.
+    """A GRPO trainer that samples later batches while it trains on earlier ones.
 
-    The arguments come in TRL's order. Any other of `GRPOTrainer`, such as `eval_dataset` or `model_init`, is a keyword.
+    Each token's loss is weighted by the ratio of its current probability to the probability that the generation backend
+    reported when it sampled the token.
+
+    The positional arguments are in TRL's order. Pass any other argument of `GRPOTrainer`, such as `eval_dataset` or
+    `model_init`, by keyword.
     """
 
     args: AsyncGRPOConfig
@@ -122,7 +183,8 @@ class AsyncGRPOTrainer(GRPOTrainer):
         if args.score_centering:
             warnings.warn(
                 "`score_centering=True` gives the masked policy gradient without its centering term, which needs the "
-                "sampler's likeliest tokens. Umbel's samplers do not report those. False gives PPO's clipping.",
+                "top log-probabilities at each sampled position. Umbel's generation backends do not report those. "
+                "Set `score_centering=False` for the PPO-style clipped loss.",
                 stacklevel=2,
             )
         super().__init__(

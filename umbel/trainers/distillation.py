@@ -1,4 +1,4 @@
-"""On-policy distillation by a generalised Jensen-Shannon divergence (arXiv 2306.13649), as a form of MiniLLM."""
+"""On-policy distillation with the generalized Jensen-Shannon divergence (arXiv 2306.13649), built on MiniLLM."""
 
 import warnings
 from dataclasses import dataclass, replace
@@ -17,7 +17,7 @@ from umbel.trainers.minillm.trainer import MiniLLMTrainer
 from umbel.trainers.rollout.schedule import StepSamples
 from umbel.types import MicroBatch, spread
 
-_NO_POLICY_LOSS = "The divergence is the whole loss, without advantages or ratios. Use `MiniLLMTrainer` to have those."
+_NO_POLICY_LOSS = "Distillation's loss has no advantages or importance ratios. Use `MiniLLMTrainer` for those."
 _OF_THE_POLICY_LOSS = (
     *("multi_objective_aggregation", "scale_rewards", "importance_weighted_advantages", "turn_advantages"),
     *("gradient_filtering", "dynamic_sampling", "importance_sampling_level", "epsilon", "epsilon_high", "delta"),
@@ -27,34 +27,59 @@ _OF_THE_POLICY_LOSS = (
 
 @dataclass
 class DistillationConfig(MiniLLMConfig):
-    """TRL's `DistillationConfig`, by the same names and defaults, and those options of `MiniLLMConfig` that suit it."""
+    """The options of `DistillationTrainer`.
+
+    It has the names and defaults of TRL's `DistillationConfig`, and also the options of `MiniLLMConfig` that apply to
+    distillation.
+    """
 
     _fixed_once_built = MiniLLMConfig._fixed_once_built | {"teacher_model_name_or_path", "teacher_model_revision"}
 
     teacher_model_name_or_path: dict[str, Any] | str | None = option(
-        None, "The teacher's name or folder, or a dict of several, from which each row's `teacher_id` picks."
+        None,
+        "The name or path of the teacher model, used if the trainer is given no `teacher_model`. For several teachers, "
+        "give a dict from ids to names or paths. Each row's `teacher_id` column then selects one.",
     )
-    teacher_model_revision: str | None = option(None, "The branch, tag or commit of a teacher on the hub.")
+    teacher_model_revision: str | None = option(
+        None, "The branch, tag or commit of the teacher model on the Hugging Face Hub."
+    )
     beta: float = option(
-        1.0, "0 is the forward KL, 1 the reverse KL, and between them lies Jensen-Shannon's.", FRACTION
+        1.0,
+        "The interpolation coefficient of the generalized Jensen-Shannon divergence. 0 gives the forward KL, "
+        "KL(teacher ‖ student), and 1 gives the reverse KL, KL(student ‖ teacher).",
+        FRACTION,
     )
-    num_generations: int = option(1, "Completions for each prompt.", COUNT)
+    num_generations: int = option(1, "The number of completions that the student samples for each prompt.", COUNT)
     loss_type: Literal["dapo", "grpo", "dr_grpo", "bnpo", "luspo"] = option(
-        "dapo", "How the divergence is averaged over the step. 'dapo' is the mean over its tokens."
+        "dapo",
+        "How the per-token divergence is averaged over an optimizer step, as for GRPO's loss of the same name. 'dapo' "
+        "takes the mean over all tokens, and 'grpo' gives every completion the same weight.",
     )
-    disable_dropout: bool = option(False, "Turn the model's dropout off in the training pass too.")
+    disable_dropout: bool = option(
+        False, "Whether to disable dropout in the training pass. Sampling never uses dropout."
+    )
     router_aux_loss_coef: float | None = option(
-        0.0, "The weight of a mixture of experts' balancing loss. None takes the model config's.", NON_NEGATIVE
+        0.0,
+        "The weight of the load-balancing loss of a mixture-of-experts model. With None, it is read from the model's "
+        "config.",
+        NON_NEGATIVE,
     )
     vllm_importance_sampling_correction: bool = option(
-        False, "Weight the loss by the trainer's probabilities over the engine's.", needs=needing("use_vllm")
+        False,
+        "Whether to apply the importance-sampling correction, which multiplies the loss by the ratio of the trainer's "
+        "probability to vLLM's.",
+        needs=needing("use_vllm"),
     )
-    rkl_advantage: bool = option(False, "Not supported.", refused=_NO_POLICY_LOSS)
+    rkl_advantage: bool = option(
+        False,
+        "Not supported, because distillation has no policy-gradient term. Use `MiniLLMTrainer` for that.",
+        refused=_NO_POLICY_LOSS,
+    )
 
     def check(self) -> None:
         self.refuse(_OF_THE_POLICY_LOSS, _NO_POLICY_LOSS)
         self.refuse(["sync_ref_model", "use_bias_correction_kl"], "Distillation has no reference. Remove it.")
-        self.refuse(["kd_temperature"], "`temperature` serves both sampling and the divergence. Set that.")
+        self.refuse(["kd_temperature"], "Set `temperature`, which applies to both sampling and the divergence.")
         super().check()
         revision, given = self.teacher_model_revision, super().teacher_load_options.get("revision")
         if revision and given and revision != given:
@@ -83,13 +108,17 @@ class DistillationConfig(MiniLLMConfig):
 
 
 class DistillationTrainer(MiniLLMTrainer):
-    """The student samples, and lowers its divergence from the teacher at each token, over the whole vocabulary.
+    """A trainer that distills a teacher into a student, on the student's own completions.
 
-    The arguments come in TRL's order. Any other of `MiniLLMTrainer` is a keyword. Rewards are only logged.
+    The loss is the divergence between the two models' next-token distributions, over the whole vocabulary. Rewards are
+    logged, but not trained on.
+
+    The positional arguments are in TRL's order. Pass any other argument of `MiniLLMTrainer` by keyword.
 
     Args:
-        teacher_model: A causal language model with the student's tokenizer, or its name or folder. Or a dict of such,
-            from which each row's `teacher_id` picks. By default, the config's `teacher_model_name_or_path`.
+        teacher_model: A causal language model that uses the student's tokenizer, or its name or path. For several
+            teachers, pass a dict of them, from which each row's `teacher_id` column selects one. The default is the
+            config's `teacher_model_name_or_path`.
     """
 
     args: DistillationConfig
@@ -151,7 +180,9 @@ def _chosen_teacher(given: TeacherSource | None, args: DistillationConfig) -> Te
             "There is no teacher to learn from. Pass `teacher_model`, or set `teacher_model_name_or_path`."
         )
     if named is not None and str(named) != str(getattr(teacher, "name_or_path", teacher)):
-        warnings.warn(f"`teacher_model_name_or_path={named!r}` has no effect beside `teacher_model`.", stacklevel=3)
+        warnings.warn(
+            f"`teacher_model_name_or_path={named!r}` has no effect, since `teacher_model` is given.", stacklevel=3
+        )
     if args.teacher_model_revision and not isinstance(teacher, str | Path):
         raise ValueError(
             "`teacher_model_revision` is for one teacher that is given by name. Remove it. For a dict of teachers, put "

@@ -1,4 +1,4 @@
-"""REINFORCE with a leave-one-out baseline (arXiv 2402.14740), through `GRPOTrainer`'s hooks."""
+"""REINFORCE with a leave-one-out baseline (RLOO, arXiv 2402.14740), implemented with `GRPOTrainer`'s hooks."""
 
 from dataclasses import dataclass, replace
 
@@ -16,27 +16,54 @@ from umbel.types import Group, MicroBatch, Sample
 
 _MAX_LOG_RATIO = 20.0  # a product over many tokens could overflow, and would then make even a clipped gradient NaN
 _RANGE = Rule(lambda bounds: len(bounds) == 2 and bounds[1] - bounds[0] > 0, "a minimum and a greater maximum")
-_WHOLE = "RLOO takes a completion as one action. Use `GRPOTrainer` for a loss on tokens."
+_WHOLE = "RLOO treats a whole completion as one action. Use `GRPOTrainer` for a per-token loss."
 
 
 @dataclass
 class RLOOConfig(GRPOConfig):
-    """TRL's `RLOOConfig`, by the same names and defaults, and those options of `GRPOConfig` that suit RLOO."""
+    """The options of `RLOOTrainer`.
+
+    It has the names and defaults of TRL's `RLOOConfig`, and also the options of `GRPOConfig` that apply to RLOO.
+    """
 
     num_generations: int = option(
-        2, "Completions for each prompt. Each one's baseline is the mean of the others.", COUNT
+        2,
+        "The number of completions to sample for each prompt. Each completion's baseline is the mean reward of the "
+        "others.",
+        COUNT,
     )
     beta: float = option(
-        0.05, "The weight of the KL penalty in the reward. At 0, no reference is loaded.", NON_NEGATIVE
+        0.05,
+        "The weight of the KL penalty, which RLOO subtracts from the reward. At 0, no reference model is loaded.",
+        NON_NEGATIVE,
     )
-    normalize_advantages: bool = option(False, "Divide the advantages by their deviation in the rollout.")
-    reward_clip_range: list[float] | None = option(None, "Hold each total reward within (min, max).", _RANGE)
+    normalize_advantages: bool = option(
+        False, "Whether to divide the advantages by their standard deviation over the generation batch."
+    )
+    reward_clip_range: list[float] | None = option(
+        None,
+        "The minimum and maximum to which each total reward is clipped, before the KL penalty is subtracted.",
+        _RANGE,
+    )
     vllm_importance_sampling_correction: bool = option(
-        False, "Weight a completion's loss by the trainer's probability over the engine's.", needs=needing("use_vllm")
+        False,
+        "Whether to apply the importance-sampling correction, which multiplies the loss by the ratio of the trainer's "
+        "probability to vLLM's. RLOO uses one ratio for each completion.",
+        needs=needing("use_vllm"),
     )
-    loss_type: LossType = option("grpo", "Fixed: the mean over completions.", refused=_WHOLE)
-    importance_sampling_level: RatioLevel = option("sequence", "Fixed: one ratio for a completion.", refused=_WHOLE)
-    scale_rewards: str = option("none", "Fixed: no division in the group.", refused="Set `normalize_advantages`.")
+    loss_type: LossType = option(
+        "grpo", "Cannot be changed in RLOO, whose loss is always the mean over completions.", refused=_WHOLE
+    )
+    importance_sampling_level: RatioLevel = option(
+        "sequence",
+        "Cannot be changed in RLOO, which always has one importance ratio for each completion.",
+        refused=_WHOLE,
+    )
+    scale_rewards: str = option(
+        "none",
+        "Cannot be changed in RLOO. Use `normalize_advantages` to scale the advantages.",
+        refused="Set `normalize_advantages`.",
+    )
 
     def check(self) -> None:
         self.refuse(["top_entropy_quantile", "turn_advantages"], _WHOLE)
@@ -52,9 +79,10 @@ class RLOOConfig(GRPOConfig):
 
 
 class RLOOTrainer(GRPOTrainer):
-    """Reinforces each completion by how far its reward, less a KL penalty, beats the mean of the others in its group.
+    """A trainer for REINFORCE with a leave-one-out baseline.
 
-    It takes `GRPOTrainer`'s arguments and hooks.
+    A KL penalty is subtracted from each completion's reward. The advantage is that penalized reward minus the mean of
+    the others in the group. The trainer has the same arguments and hooks as `GRPOTrainer`.
     """
 
     args: RLOOConfig
@@ -62,7 +90,10 @@ class RLOOTrainer(GRPOTrainer):
     config_class = RLOOConfig
 
     def compute_rewards(self, samples: list[Sample]) -> Tensor:
-        """It also scores the samples for the KL penalty. A later step that reuses one finds those scores ready."""
+        """Compute the rewards, and store each sample's policy and reference log-probabilities for the KL penalty.
+
+        A later step that reuses a sample reads these log-probabilities instead of computing them again.
+        """
         rewards = super().compute_rewards(samples)
         if self.args.beta:
             unscored = [sample for sample in samples if sample.old_logprobs is None]
@@ -79,7 +110,11 @@ class RLOOTrainer(GRPOTrainer):
         return [row[: len(group.samples)] for row, group in zip(advantages, groups, strict=True)]
 
     def token_loss(self, batch: MicroBatch) -> Tensor:
-        """Every token carries its whole completion's log-ratio, so GRPO's mean over them gives RLOO's loss."""
+        """Return RLOO's clipped loss for each token.
+
+        Every token is given the log-ratio of its whole completion, so GRPO's mean over the tokens equals RLOO's loss
+        for the completion.
+        """
         log_ratio = token_sum(batch.logprobs - batch.old_logprobs, batch.mask).clamp(max=_MAX_LOG_RATIO) * batch.mask
         return super().token_loss(replace(batch, logprobs=log_ratio, old_logprobs=torch.zeros_like(log_ratio)))
 
@@ -90,7 +125,10 @@ class RLOOTrainer(GRPOTrainer):
         if not args.beta or (args.mask_truncated_completions and not sample.completion.finished):
             return reward
         if sample.old_logprobs is None or sample.ref_logprobs is None:
-            raise ValueError("The KL penalty has no scores. Call `super().compute_rewards` in yours, or set `beta=0`.")
+            raise ValueError(
+                "The log-probabilities for the KL penalty are missing. Call `super().compute_rewards` in your "
+                "override, or set `beta=0`."
+            )
         kl = (sample.old_logprobs - sample.ref_logprobs)[torch.tensor(sample.mask_array)]
         self.log_metric("kl", kl)
         return reward - args.beta * kl.sum().item()

@@ -1,3 +1,3 @@
-"""The path under which earlier checkpoints pickled this config, in `training_args.bin`."""
+"""A re-export that lets older checkpoints load, because their `training_args.bin` pickles this module path."""
 
 from umbel.config.base import BaseConfig  # noqa: F401

@@ -1,1 +1,1 @@
-"""Learning from pairs of a chosen completion and a rejected one."""
+"""Direct preference optimization (DPO), which learns from pairs of chosen and rejected completions."""

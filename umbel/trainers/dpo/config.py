@@ -19,25 +19,53 @@ def _with_loss(*names: str) -> Rule:
 
 @dataclass
 class DPOConfig(RowConfig, PreferenceConfig):
-    """TRL's `DPOConfig`, by the same names and defaults."""
+    """The options of `DPOTrainer`, with the names and defaults of TRL's `DPOConfig`."""
 
     _fixed_once_built = RowConfig._fixed_once_built | PreferenceConfig._fixed_once_built
 
     loss_type: list[str] = field(
-        default_factory=lambda: ["sigmoid"], metadata={"help": "One loss or several, which are added up."}
+        default_factory=lambda: ["sigmoid"],
+        metadata={
+            "help": "The preference loss, such as 'sigmoid' (standard DPO), 'ipo' or 'hinge'. If several are given, "
+            "they are summed with `loss_weights`."
+        },
     )
-    loss_weights: list[float] | None = option(None, "The weight of each of those. By default, 1.", _ALL_FINITE)
+    loss_weights: list[float] | None = option(
+        None, "The weight of each loss in `loss_type`. By default, every weight is 1.", _ALL_FINITE
+    )
     label_smoothing: float = option(
-        0.0, "The share of pairs that are taken to be labelled wrongly.", FRACTION, _with_loss(*SMOOTHED)
+        0.0,
+        "The assumed fraction of pairs whose preference label is wrong. Only the 'exo_pair', 'robust', 'udpo', 'aot' "
+        "and 'aot_unpaired' losses use it.",
+        FRACTION,
+        _with_loss(*SMOOTHED),
     )
     ld_alpha: float | None = option(
-        None, "The weight of a completion's tokens past the length of the other in its pair.", FRACTION
+        None,
+        "The weight, as in LD-DPO, of the tokens by which the longer completion of a pair exceeds the shorter one. 0 "
+        "ignores those tokens, and 1 or None counts them in full.",
+        FRACTION,
     )
-    f_divergence_type: FDivergence = option("reverse_kl", "The divergence that holds the policy to its reference.")
-    f_alpha_divergence_coef: float = option(0.5, "Its α. 0 is the forward KL, and 1 the reverse.", _FINITE, _ALPHA)
-    use_weighting: bool = option(False, "Weigh each pair by how likely the policy is to write it, as in WPO.")
-    discopop_tau: float = option(0.05, "The temperature of DiscoPOP's blend.", POSITIVE, _with_loss("discopop"))
-    disable_dropout: bool = option(True, "Turn the model's dropout off in the training pass too.")
+    f_divergence_type: FDivergence = option(
+        "reverse_kl",
+        "The f-divergence that keeps the policy close to the reference model. 'reverse_kl' is standard DPO.",
+    )
+    f_alpha_divergence_coef: float = option(
+        0.5,
+        "The α of `f_divergence_type='alpha_divergence'`. 0 gives the forward KL, and 1 gives the reverse KL.",
+        _FINITE,
+        _ALPHA,
+    )
+    use_weighting: bool = option(
+        False, "Whether to weight each pair's loss by how likely the policy is to generate its completions, as in WPO."
+    )
+    discopop_tau: float = option(
+        0.05,
+        "The temperature τ with which the 'discopop' loss blends its logistic and exponential terms.",
+        POSITIVE,
+        _with_loss("discopop"),
+    )
+    disable_dropout: bool = option(True, "Whether to disable dropout in the model during training.")
 
     def check(self) -> None:
         if isinstance(self.loss_type, str):
@@ -48,11 +76,11 @@ class DPOConfig(RowConfig, PreferenceConfig):
         if self.loss_weights is not None and len(self.loss_weights) != len(self.loss_type):
             raise ValueError(f"`loss_weights` is {self.loss_weights}. Give one weight for each of {self.loss_type}.")
         if any(loss.loss_type in SORTING and self.use_weighting for loss, _ in self.losses):
-            raise ValueError("The AOT losses sort the pairs apart, so none has a weight. Turn `use_weighting` off.")
+            raise ValueError("Sorting in the AOT losses breaks up the pairs. Turn `use_weighting` off.")
 
     @property
     def losses(self) -> list[tuple[DPOLoss, float]]:
-        """Each with its weight."""
+        """The configured losses, each paired with its weight."""
         names: list[DPOLossType] = self.loss_type  # type: ignore[assignment]
         shared = self.beta, self.label_smoothing, self.f_divergence_type, self.f_alpha_divergence_coef
         weights = self.loss_weights or [1.0] * len(names)

@@ -1,4 +1,8 @@
-"""A DPO step's loss, as a sum over its pairs: what one pair needs of the others is settled before any pack runs."""
+"""The loss of a DPO step, as a sum over its pairs.
+
+Anything that couples the pairs, such as AOT's sorting, is computed before the first training pass. The pairs can
+therefore be split into packs in any way.
+"""
 
 from collections.abc import Callable
 
@@ -11,11 +15,11 @@ from umbel.trainers.dpo.config import DPOConfig
 from umbel.trainers.preference.trainer import PreferenceTrainer
 from umbel.types import Sample
 
-Pair = list[Sample]  # the chosen one, and then the rejected one
+Pair = list[Sample]  # [chosen, rejected]
 
 
 class DPOObjective:
-    """Every rank builds it from all of a step's pairs, and calls it with its own packs."""
+    """The loss function of one step. Every rank builds it from all the step's pairs, and calls it on its own packs."""
 
     reads = ("mean_logits", "is_top")
 
@@ -26,7 +30,7 @@ class DPOObjective:
         self._reference = self._totals(trainer.reference_totals)
         self._weights = self._wpo_weights() if args.use_weighting else torch.ones(len(pairs))
         self._sorted_loss, self._slopes = self._linearized_sorting()
-        # 'sft' is a mean over the step's chosen tokens, which WPO scales by the mean of its weights.
+        # The 'sft' loss is a mean over the step's chosen tokens, which WPO scales by the mean of its weights.
         self._sft_scale = self._weights.sum().item() / max(self._lengths[:, 0].sum().item(), 1)
 
     def __call__(self, samples: list[Sample], scores: Scores) -> tuple[Tensor, Tensor]:
@@ -52,7 +56,7 @@ class DPOObjective:
         return losses.sum(), rewards.flatten()
 
     def _totals(self, score: Callable[[list[Sample]], list[float]]) -> Tensor:
-        """`[pairs, 2]`, with the tokens past a pair's common length weighed by `ld_alpha`."""
+        """Return each completion's total log-probability as `[pairs, 2]`, with `ld_alpha` applied to excess tokens."""
         samples = to_score(self._pairs, self._args)
         totals = torch.tensor(score(samples))
         if self._args.ld_alpha is None:
@@ -67,7 +71,7 @@ class DPOObjective:
         return (_table(totals) / self._lengths).sum(-1).exp()
 
     def _linearized_sorting(self) -> tuple[float, Tensor]:
-        """The AOT losses' value over the whole step, and the slope of their sum at each completion's total."""
+        """Return the AOT losses' mean over the step, and their sum's gradient for each total log-probability."""
         losses = [(loss, weight) for loss, weight in self._args.losses if loss.loss_type in SORTING]
         if not losses or not self._pairs:
             return 0.0, torch.zeros_like(self._reference)
@@ -91,7 +95,11 @@ class DPOObjective:
 
 
 def to_score(pairs: list[Pair], args: DPOConfig) -> list[Sample]:
-    """Each pair's samples. Under `ld_alpha` the longer one follows, cut to the other's length, which adds no token."""
+    """Return the samples whose total log-probabilities the loss needs, pair by pair.
+
+    With `ld_alpha`, each pair is followed by its longer completion, truncated to the length of the shorter one. That is
+    a prefix of a sample in the pair, so it adds no token to the prefix tree.
+    """
     if args.ld_alpha is None:
         return [each for pair in pairs for each in pair]
     ordered = (sorted(pair, key=_length) for pair in pairs)

@@ -1,4 +1,4 @@
-"""DPO (arXiv 2305.18290): learning from pairs of a chosen completion and a rejected one."""
+"""The trainer for direct preference optimization (DPO, arXiv 2305.18290)."""
 
 from collections.abc import Callable, Iterable, Iterator
 from itertools import islice
@@ -26,14 +26,17 @@ from umbel.types import Sample
 
 
 class DPOTrainer(PreferenceTrainer):
-    """Raises the likelihood of each chosen completion over the rejected one's, measured against a reference.
+    """A trainer for direct preference optimization.
+
+    It makes each chosen completion more likely than the rejected one, relative to a reference model.
 
     Args:
-        model: A causal language model, or its name or folder.
-        ref_model: By default, a copy of `model` as it was passed.
-        train_dataset: Rows of `chosen` and `rejected`, with or without a `prompt`; a list, a data set or a stream.
-        eval_dataset: The same, or a dict of several.
-        compute_metrics: Turns an evaluation's `FeedbackPrediction` into further metrics.
+        model: A causal language model, or its name or path.
+        ref_model: The reference model. The default is a copy of `model` as it was passed in.
+        train_dataset: A list, a dataset or a streaming dataset. Each row has `chosen` and `rejected`, and optionally a
+            `prompt`.
+        eval_dataset: Rows of the same form, or a dict of several such datasets.
+        compute_metrics: A function that computes extra metrics from an evaluation's `FeedbackPrediction`.
     """
 
     args: DPOConfig
@@ -64,7 +67,7 @@ class DPOTrainer(PreferenceTrainer):
         sources, datasets = (processing_class, quantization_config), (train_dataset, eval_dataset)
         models = Models.load(model, args, *sources, datasets=datasets, peft_config=peft_config)
         self._limit = limit = LengthLimit(args, models.context)
-        self._encoder = lambda: models.encoder(args, Reader("pairs"), limit)  # made anew, since the config may change
+        self._encoder = lambda: models.encoder(args, Reader("pairs"), limit)  # rebuilt, since the config may change
         check_rows(train_dataset, eval_dataset, self._encoder().check)
         self.row_survey = surveyed(train_dataset, self._encoder(), limit)
         super().__init__(
@@ -85,7 +88,7 @@ class DPOTrainer(PreferenceTrainer):
         return RowSource(self.train_dataset, self.args, self.ranks, self._encoder().row_samples)
 
     def plan_step(self, data: list[Pair]) -> list[Pack]:
-        """A pair stays in one pack, where its prompt is computed once."""
+        """Split a step's pairs into packs. A pair always stays in one pack, so that its prompt is computed once."""
         pairs = self._trained(data)
         self._limit.report(data, self.log_ratio, is_stream(self.train_dataset) and not self.is_evaluating)
         self.log_tokens(each for pair in pairs for each in pair)
@@ -101,7 +104,7 @@ class DPOTrainer(PreferenceTrainer):
         return [released(encoder.row_samples(row, index)) for index, row in rows]
 
     def _trained(self, pairs: list[Pair]) -> list[Pair]:
-        """Within `max_length`, and without those that it leaves no completion."""
+        """Truncate the pairs to `max_length`, and drop each pair that has a completion with no token left."""
         limited = (list(map(self._limit.apply, pair)) for pair in pairs)
         return [pair for pair in limited if all(each.mask_array.any() for each in pair)]
 

@@ -32,17 +32,21 @@ _CORRECTED = Rule(lambda c: c.corrects_engine, "`use_vllm=True` and `vllm_import
 
 @dataclass
 class GRPOConfig(RolloutConfig):
-    """TRL's `GRPOConfig`, by the same names and defaults, and Umbel's own options."""
+    """The options of `GRPOTrainer`: those of TRL's `GRPOConfig` with the same names and defaults, and Umbel's own."""
 
     _fixed_once_built = RolloutConfig._fixed_once_built | {"cast_lm_head_to_fp32", "vllm_importance_sampling_cap"}
 
     # Advantages
     multi_objective_aggregation: Aggregation = option(
-        "sum_then_normalize", "Whether reward functions are standardised together, or each in its group first."
+        "sum_then_normalize",
+        "How several reward functions are combined. 'sum_then_normalize' computes advantages from their weighted sum. "
+        "'normalize_then_sum' first standardizes each function's rewards within the group, and then standardizes their "
+        "weighted sum over the generation batch.",
     )
     scale_rewards: str = option(
         "group",
-        "Divide by the rewards' deviation in the 'group' (or True), in the rollout ('batch'), or by 'none' (or False).",
+        "How advantages are scaled. 'group' (or True) divides by the standard deviation of the rewards in the prompt's "
+        "group, and 'batch' by that in the whole generation batch. 'none' (or False) does not divide.",
         needs=Rule(
             lambda config: config.multi_objective_aggregation == "sum_then_normalize",
             "`multi_objective_aggregation='sum_then_normalize'`",
@@ -50,73 +54,179 @@ class GRPOConfig(RolloutConfig):
     )
     importance_weighted_advantages: bool = option(
         False,
-        "Re-estimate a stale group's baseline for the current policy. It has helped in none of our measurements.",
+        "Whether to recompute a group's baseline as an importance-weighted mean when its completions come from an "
+        "earlier policy. This has not improved learning in any of Umbel's measurements.",
         needs=Rule(
             lambda config: config.reuses_rollouts or config.max_staleness,
             "samples from an earlier step: raise `generation_batch_size`, `num_iterations` or `max_staleness`",
         ),
     )
     importance_weight_clip: float | None = option(
-        5.0, "Holds those weights within [1/c, c]. None leaves them.", Rule(lambda c: c >= 1, "at least 1"), _WEIGHTED
+        5.0,
+        "The bound c for the weights of `importance_weighted_advantages`, which are clamped to [1/c, c]. None does not "
+        "clamp them.",
+        Rule(lambda c: c >= 1, "at least 1"),
+        _WEIGHTED,
     )
     importance_weight_level: WeightLevel = option(
-        "sequence", "Whether a completion's log-weight is the sum or the mean over its tokens.", needs=_WEIGHTED
+        "sequence",
+        "Whether a completion's log-weight in `importance_weighted_advantages` is the sum ('sequence') or the mean "
+        "('token_mean') of its tokens' log-ratios.",
+        needs=_WEIGHTED,
     )
-    turn_advantages: bool = option(False, "Give a turn no credit for the rewards of the turns before it.")
-    gradient_filtering: bool = option(False, "Drop completions with a small advantage before any pass over them.")
+    turn_advantages: bool = option(
+        False,
+        "Whether each turn of an episode gets its own advantage, which excludes the rewards of earlier turns. By "
+        "default, all turns share the episode's advantage.",
+    )
+    gradient_filtering: bool = option(
+        False,
+        "Whether to skip the forward and backward passes of completions whose absolute advantage is at most "
+        "`gradient_filtering_threshold`, as in DASH.",
+    )
     gradient_filtering_threshold: float = option(
-        0.0, "The largest |advantage| that is dropped.", NON_NEGATIVE, needing("gradient_filtering")
+        0.0,
+        "The largest absolute advantage at which `gradient_filtering` drops a completion.",
+        NON_NEGATIVE,
+        needing("gradient_filtering"),
     )
 
     # The policy loss
-    loss_type: LossType = option("dapo", "The per-token surrogate, and how it is averaged over the step.")
-    importance_sampling_level: RatioLevel = option(
-        "token", "Whether the ratio is each token's own, or the geometric mean over its completion."
+    loss_type: LossType = option(
+        "dapo",
+        "The policy loss, which sets both the per-token objective and how it is averaged over an optimizer step. "
+        "'dapo' is the clipped objective, averaged over all tokens of the step. 'grpo' averages within each completion "
+        "first. docs/grpo.md gives the formula of each.",
     )
-    epsilon: float = option(0.2, "The ratio is clipped below at 1 − ε.", NON_NEGATIVE, _with_loss(*_CLIPPED))
+    importance_sampling_level: RatioLevel = option(
+        "token",
+        "Whether the importance ratio is computed for each 'token', or once for each 'sequence' as the geometric mean "
+        "of its tokens' ratios, as in GSPO.",
+    )
+    epsilon: float = option(
+        0.2,
+        "The clipping range ε of the importance ratio. The lower bound is 1 − ε.",
+        NON_NEGATIVE,
+        _with_loss(*_CLIPPED),
+    )
     epsilon_high: float | None = option(
         None,
-        "The ratio is clipped above at 1 + this, by default `epsilon`. For 'cispo', the cap itself, by default 5.",
+        "The upper clipping bound of the importance ratio is 1 + this value, which defaults to `epsilon`. For the "
+        "'cispo' loss, this value is the upper bound itself, and defaults to 5.",
         NON_NEGATIVE,
         _with_loss(*_CLIPPED, "cispo"),
     )
-    delta: float | None = option(None, "Also caps the ratio for negative advantages.", POSITIVE, _with_loss(*_CLIPPED))
-    sapo_temperature_pos: float = option(1.0, "SAPO's τ for positive advantages.", POSITIVE, _with_loss("sapo"))
-    sapo_temperature_neg: float = option(1.05, "SAPO's τ for the others.", POSITIVE, _with_loss("sapo"))
-    vespo_k_pos: float = option(2.0, "VESPO's k for advantages of 0 or more.", NON_NEGATIVE, _with_loss("vespo"))
-    vespo_lambda_pos: float = option(3.0, "VESPO's λ for the same.", NON_NEGATIVE, _with_loss("vespo"))
-    vespo_k_neg: float = option(3.0, "VESPO's k for negative advantages.", NON_NEGATIVE, _with_loss("vespo"))
-    vespo_lambda_neg: float = option(2.0, "VESPO's λ for the same.", NON_NEGATIVE, _with_loss("vespo"))
-    off_policy_mask_threshold: float | None = option(
-        None, "Mask completions of negative advantage that have lost more nats a token than this.", NON_NEGATIVE
+    delta: float | None = option(
+        None,
+        "An upper bound on the importance ratio that also applies to negative advantages (two-sided clipping). None "
+        "sets no such bound.",
+        POSITIVE,
+        _with_loss(*_CLIPPED),
     )
-    top_entropy_quantile: float = option(1.0, "Train on this share of the step's tokens, by entropy.", FRACTION)
-    cast_lm_head_to_fp32: bool = option(False, "Compute logits in fp32, in sampling and in scoring.")
+    sapo_temperature_pos: float = option(
+        1.0, "The temperature τ of the 'sapo' loss for positive advantages.", POSITIVE, _with_loss("sapo")
+    )
+    sapo_temperature_neg: float = option(
+        1.05, "The temperature τ of the 'sapo' loss for zero or negative advantages.", POSITIVE, _with_loss("sapo")
+    )
+    vespo_k_pos: float = option(
+        2.0, "The exponent k of the 'vespo' loss for zero or positive advantages.", NON_NEGATIVE, _with_loss("vespo")
+    )
+    vespo_lambda_pos: float = option(
+        3.0, "The decay rate λ of the 'vespo' loss for zero or positive advantages.", NON_NEGATIVE, _with_loss("vespo")
+    )
+    vespo_k_neg: float = option(
+        3.0, "The exponent k of the 'vespo' loss for negative advantages.", NON_NEGATIVE, _with_loss("vespo")
+    )
+    vespo_lambda_neg: float = option(
+        2.0, "The decay rate λ of the 'vespo' loss for negative advantages.", NON_NEGATIVE, _with_loss("vespo")
+    )
+    off_policy_mask_threshold: float | None = option(
+        None,
+        "A completion with a negative advantage gets no policy loss if its mean log-probability per token has fallen "
+        "by more than this value since it was sampled. None turns the mask off.",
+        NON_NEGATIVE,
+    )
+    top_entropy_quantile: float = option(
+        1.0,
+        "The fraction of an optimizer step's tokens that get a policy loss, chosen by highest entropy. 1 trains on all "
+        "tokens.",
+        FRACTION,
+    )
+    cast_lm_head_to_fp32: bool = option(
+        False,
+        "Whether to compute the logits in fp32, both in sampling and in training. This does not apply inside vLLM.",
+    )
 
-    # Regularisers
-    beta: float = option(0.0, "The weight of the KL term. At 0, no reference is loaded.", NON_NEGATIVE)
-    use_bias_correction_kl: bool = option(True, "Multiply the KL term by the importance ratio.")
-    entropy_coef: float = option(0.0, "The weight of the entropy bonus, or its first value if adaptive.")
-    use_adaptive_entropy: bool = option(False, "Give the bonus only while entropy is low, and adapt its weight.")
-    entropy_target: float = option(0.2, "The entropy, in nats a token, that counts as low.", NON_NEGATIVE, _ADAPTIVE)
-    entropy_coef_delta: float = option(0.005, "How far the weight moves in a step.", NON_NEGATIVE, _ADAPTIVE)
-    entropy_coef_min: float = option(0.0, "The weight's lower bound.", needs=_ADAPTIVE)
-    entropy_coef_max: float = option(1.0, "The weight's upper bound.", needs=_ADAPTIVE)
+    # Regularizers
+    beta: float = option(
+        0.0,
+        "The weight of the KL penalty between the policy and the reference model. At 0, no reference model is loaded.",
+        NON_NEGATIVE,
+    )
+    use_bias_correction_kl: bool = option(
+        True,
+        "Whether to multiply each token's KL penalty by its importance ratio, which corrects the bias of the penalty's "
+        "gradient.",
+    )
+    entropy_coef: float = option(
+        0.0, "The weight of the entropy bonus in the loss. With `use_adaptive_entropy`, this is the initial weight."
+    )
+    use_adaptive_entropy: bool = option(
+        False,
+        "Whether to adapt the entropy bonus. After a step whose mean entropy is at most `entropy_target`, the bonus "
+        "applies and its weight rises. After any other step, the bonus is off and its weight falls.",
+    )
+    entropy_target: float = option(
+        0.2,
+        "The mean entropy, in nats per token, at or below which the adaptive entropy bonus applies.",
+        NON_NEGATIVE,
+        _ADAPTIVE,
+    )
+    entropy_coef_delta: float = option(
+        0.005,
+        "The amount by which the weight of the adaptive entropy bonus rises or falls in each optimizer step.",
+        NON_NEGATIVE,
+        _ADAPTIVE,
+    )
+    entropy_coef_min: float = option(0.0, "The lowest weight of the adaptive entropy bonus.", needs=_ADAPTIVE)
+    entropy_coef_max: float = option(1.0, "The highest weight of the adaptive entropy bonus.", needs=_ADAPTIVE)
 
-    # The engine correction
+    # The importance-sampling correction for vLLM
     vllm_importance_sampling_correction: bool = option(
-        True, "Weight the loss by the trainer's probabilities over the engine's.", needs=needing("use_vllm")
+        True,
+        "Whether to apply the importance-sampling correction, which multiplies the loss by the ratio of the trainer's "
+        "probability to vLLM's. The two differ because of rounding, even with equal weights.",
+        needs=needing("use_vllm"),
     )
     vllm_importance_sampling_mode: CorrectionMode = option(
-        "sequence_mask", "For each token or completion; truncated, or zeroed, outside the bounds.", needs=_CORRECTED
+        "sequence_mask",
+        "How the importance-sampling correction is applied. The 'token_' modes use a ratio for each token, and the "
+        "'sequence_' modes use the product over the completion. A ratio outside the bounds is clamped by the "
+        "'_truncate' modes, and set to 0 by the '_mask' modes.",
+        needs=_CORRECTED,
     )
-    vllm_importance_sampling_clip_max: float | None = option(3.0, "That weight's upper bound.", POSITIVE, _CORRECTED)
-    vllm_importance_sampling_clip_min: float | None = option(None, "Its lower bound.", NON_NEGATIVE, _CORRECTED)
-    vllm_importance_sampling_cap: float | None = option(None, "The older name of the upper bound.", POSITIVE)
+    vllm_importance_sampling_clip_max: float | None = option(
+        3.0,
+        "The upper bound on the ratio of the importance-sampling correction. None sets no bound.",
+        POSITIVE,
+        _CORRECTED,
+    )
+    vllm_importance_sampling_clip_min: float | None = option(
+        None,
+        "The lower bound on the ratio of the importance-sampling correction. None sets no bound.",
+        NON_NEGATIVE,
+        _CORRECTED,
+    )
+    vllm_importance_sampling_cap: float | None = option(
+        None, "An older name for `vllm_importance_sampling_clip_max`.", POSITIVE
+    )
 
-    # Parts of TRL that Umbel lacks
+    # Options of TRL that Umbel does not support
     log_completions_hub_repo: str | None = option(
-        None, "Not supported.", refused="`log_completions` writes files in `output_dir`. Upload those."
+        None,
+        "Not supported. `log_completions` writes its files in `output_dir`, and you can upload them from there.",
+        refused="`log_completions` writes files in `output_dir`. Upload those.",
     )
 
     def __post_init__(self) -> None:
@@ -132,7 +242,7 @@ class GRPOConfig(RolloutConfig):
         if self.importance_sampling_level == "sequence" and self.loss_type in ("dapo", "dr_grpo", "bnpo", "cispo"):
             warnings.warn(
                 f"With `importance_sampling_level='sequence'`, the {self.loss_type!r} loss still sums over tokens, so "
-                "a completion weighs by its length. For GSPO as published, set `loss_type='grpo'`.",
+                "longer completions count more. For GSPO as published, set `loss_type='grpo'`.",
                 stacklevel=2,
             )
         if self.importance_weighted_advantages and self.num_iterations > 1:
@@ -149,7 +259,8 @@ class GRPOConfig(RolloutConfig):
                 raise ValueError(f"`{name}` compares completions of one prompt. Set `num_generations` to at least 2.")
         if self.turn_advantages and self.importance_weighted_advantages:
             raise ValueError(
-                "Importance weights need one advantage for an episode. Turn `turn_advantages` or them off."
+                "`importance_weighted_advantages` needs one advantage for each episode, but `turn_advantages` gives "
+                "one for each turn. Turn one of them off."
             )
         if self.turn_advantages and self.multi_objective_aggregation == "normalize_then_sum":
             raise ValueError("`turn_advantages` works on summed rewards. Leave `multi_objective_aggregation` as it is.")
@@ -159,7 +270,10 @@ class GRPOConfig(RolloutConfig):
             raise ValueError("`entropy_coef_min` is above `entropy_coef_max`. Swap them.")
 
     def refuse(self, names: Iterable[str], remedy: str) -> None:
-        """For a subclass's `check`: raise if any of these options, which its algorithm has no use for, is set."""
+        """Raise an error if any option in `names` differs from its default.
+
+        A subclass calls this method from `check`, for options that its algorithm does not use.
+        """
         defaults = {field.name: field.default for field in fields(self)}
         for name in names:
             if (value := getattr(self, name)) != defaults[name]:
@@ -167,7 +281,7 @@ class GRPOConfig(RolloutConfig):
 
     @property
     def kl_loss_weight(self) -> float:
-        """Of the loss's KL term. `beta` means something else to some algorithms."""
+        """The weight of the KL term in the loss. Subclasses in which `beta` has another meaning override it."""
         return self.beta
 
     @property

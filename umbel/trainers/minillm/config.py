@@ -20,33 +20,71 @@ _ADVANTAGE = needing("rkl_advantage")
 
 @dataclass
 class MiniLLMConfig(GRPOConfig):
-    """`GRPOConfig`, and how the student learns from its teacher."""
+    """The options of `MiniLLMTrainer`: those of `GRPOConfig`, and those that set how the student learns."""
 
     _fixed_once_built = GRPOConfig._fixed_once_built | {"teacher_model_init_kwargs"}
 
     teacher_model_init_kwargs: dict[str, Any] | str | None = option(
         None,
-        "Keywords for `from_pretrained` when the teacher is given by name. It loads in the precision of computing.",
+        "Keyword arguments for `from_pretrained`, used when the teacher is given as a name or a path. Unless they set "
+        "a dtype, the teacher loads in the compute dtype.",
     )
-    disable_dropout: bool = option(True, "Turn the model's dropout off in the training pass too.")
-    rkl_advantage: bool = option(True, "Add the discounted log-ratio of teacher to student to each token's advantage.")
-    single_step_decomposition: bool = option(True, "Add each token's exact reverse KL to the loss.")
-    kd_temperature: float = option(1.0, "Divides both models' logits in those two terms.", POSITIVE)
-    gamma: float = option(0.0, "The discount on later tokens. The paper has 1.", FRACTION, _ADVANTAGE)
-    length_normalization: bool = option(True, "Divide that return by the sum of its discounts.", needs=_ADVANTAGE)
+    disable_dropout: bool = option(
+        True, "Whether to disable dropout in the training pass. Sampling never uses dropout."
+    )
+    rkl_advantage: bool = option(
+        True,
+        "Whether to add a reverse-KL return to each token's advantage. The return is the discounted sum of log "
+        "p(teacher) − log p(student) over the rest of the completion.",
+    )
+    single_step_decomposition: bool = option(
+        True,
+        "Whether to add the exact reverse KL at each token, over the whole vocabulary, to the loss. The return of "
+        "`rkl_advantage` then starts at the next token.",
+    )
+    kd_temperature: float = option(
+        1.0,
+        "The temperature of both the teacher and the student in `rkl_advantage` and `single_step_decomposition`.",
+        POSITIVE,
+    )
+    gamma: float = option(
+        0.0,
+        "The discount factor for later tokens in the return of `rkl_advantage`. The MiniLLM paper uses 1.",
+        FRACTION,
+        _ADVANTAGE,
+    )
+    length_normalization: bool = option(
+        True,
+        "Whether to divide the return of `rkl_advantage` by the sum of its discount factors, so that it does not grow "
+        "with the completion's length.",
+        needs=_ADVANTAGE,
+    )
     on_policy_logq: bool = option(
-        False, "Take the log-ratio from the current student, not from the one that sampled.", needs=_ADVANTAGE
+        False,
+        "Whether `rkl_advantage` uses the log-probabilities of the current student, instead of those of the student "
+        "that sampled the completion. They differ only for completions from an earlier step.",
+        needs=_ADVANTAGE,
     )
     teacher_mixed_alpha: float = option(
         0.0,
-        "The teacher's share in the distribution that is sampled from. The paper has 0.2.",
+        "The teacher's weight α when tokens are sampled from the mixture α × teacher + (1 − α) × student. The MiniLLM "
+        "paper uses 0.2.",
         Rule(lambda alpha: 0 <= alpha < 1, "at least 0 and below 1"),
     )
     pretrain_loss_coef: float = option(
-        1.0, "The weight of the language-modelling loss on `pretrain_dataset`.", NON_NEGATIVE
+        1.0, "The weight of the language-modeling loss on the trainer's `pretrain_dataset`.", NON_NEGATIVE
     )
-    pretrain_batch_size: int | None = option(None, "Its texts in a step. By default, one for each completion.", COUNT)
-    pretrain_max_length: int = option(512, "A longer text keeps only its first tokens.", COUNT)
+    pretrain_batch_size: int | None = option(
+        None,
+        "The number of texts from `pretrain_dataset` in each optimizer step. The default is the number of completions "
+        "in a step.",
+        COUNT,
+    )
+    pretrain_max_length: int = option(
+        512,
+        "The maximum number of tokens in a text from `pretrain_dataset`. A longer text keeps its first tokens.",
+        COUNT,
+    )
 
     def check(self) -> None:
         super().check()
@@ -63,8 +101,8 @@ class MiniLLMConfig(GRPOConfig):
             )
         if self.teacher_mixed_alpha and (self.use_vllm or self.use_transformers_continuous_batching):
             raise ValueError(
-                "`teacher_mixed_alpha` runs the teacher in step with the student, which neither vLLM nor continuous "
-                "batching can do. Set it to 0, or sample with the default back end."
+                "`teacher_mixed_alpha` runs the teacher at every decoding step, which neither vLLM nor continuous "
+                "batching can do. Set it to 0, or sample with the default backend."
             )
         if self.teacher_mixed_alpha and self.repetition_penalty != 1:
             raise ValueError(
@@ -84,10 +122,10 @@ class MiniLLMConfig(GRPOConfig):
         return self.teacher_mixed_alpha
 
     def require_inputs(self, has_rewards: bool, has_texts: bool, has_rollout_func: bool) -> None:
-        """Check the options that depend on what else the trainer is given."""
+        """Check the options that depend on the trainer's other arguments."""
         for name in ("gradient_filtering", "dynamic_sampling", "importance_weighted_advantages"):
             if getattr(self, name) and not has_rewards:
-                raise ValueError(f"`{name}` goes by rewards, and there are none. Pass `reward_funcs`, or turn it off.")
+                raise ValueError(f"`{name}` needs rewards, and there are none. Pass `reward_funcs`, or turn it off.")
         if has_rollout_func and self.teacher_mixed_alpha:
             raise ValueError("`rollout_func` does its own sampling, so the teacher cannot be mixed in. Remove either.")
         if not has_texts:

@@ -10,22 +10,40 @@ _PRECOMPUTED = needing("precompute_ref_log_probs")
 
 @dataclass
 class PreferenceConfig(BaseConfig):
-    """How the policy is held to its reference. A config names this as its last base."""
+    """The options of the reference model in DPO and KTO. A subclass must list this class as its last base."""
 
     _fixed_once_built = BaseConfig._fixed_once_built | {
         *("precompute_ref_log_probs", "precompute_ref_batch_size", "precompute_ref_cache_dir")
     }
 
-    beta: float = option(0.1, "Scales the log-ratio. Higher keeps the policy nearer its reference.", POSITIVE)
-    precompute_ref_log_probs: bool = option(False, "Score all rows under the reference at the start, and then free it.")
+    beta: float = option(
+        0.1,
+        "The factor β on the log-ratio of the policy to the reference model. A higher value keeps the policy closer to "
+        "the reference model.",
+        POSITIVE,
+    )
+    precompute_ref_log_probs: bool = option(
+        False,
+        "Whether to compute the reference model's log-probabilities for all rows before training, and then free the "
+        "reference model.",
+    )
     precompute_ref_batch_size: int | None = option(
-        None, "Rows in each of those passes. By default, `per_device_train_batch_size`.", COUNT, _PRECOMPUTED
+        None,
+        "The number of rows per device in each batch of `precompute_ref_log_probs`. The default is "
+        "`per_device_train_batch_size`.",
+        COUNT,
+        _PRECOMPUTED,
     )
     precompute_ref_cache_dir: str | None = option(
-        None, "Where those scores are kept for later runs. By default, in `output_dir`.", needs=_PRECOMPUTED
+        None,
+        "The folder in which precomputed reference log-probabilities are cached for later runs. The default is a "
+        "folder in `output_dir`.",
+        needs=_PRECOMPUTED,
     )
 
     def check(self) -> None:
         super().check()
         if self.precompute_ref_log_probs and self.sync_ref_model:
-            raise ValueError("A precomputed reference cannot move. Turn `sync_ref_model` or the precomputing off.")
+            raise ValueError(
+                "A precomputed reference cannot be updated. Turn `sync_ref_model` or `precompute_ref_log_probs` off."
+            )

@@ -1,4 +1,4 @@
-"""The options that say how large a rollout is, and how often it is trained on."""
+"""The options that set the size of a rollout, and how many times it is trained on."""
 
 import math
 from dataclasses import dataclass
@@ -8,31 +8,57 @@ from umbel.config.sampling import SamplingConfig
 
 
 class _Derived(int):
-    """A size that we worked out, and must work out again when `dataclasses.replace` hands it back."""
+    """A size that was derived from other options. It is derived again when `dataclasses.replace` passes it back."""
 
 
 @dataclass
 class RolloutConfig(SamplingConfig):
-    """How many completions are sampled at a time, and how often they are trained on."""
+    """The options that set how many completions are sampled together, and how many times they are trained on."""
 
     _fixed_while_training = SamplingConfig._fixed_while_training | {
         *("num_generations", "generation_batch_size", "steps_per_generation", "num_iterations")
     }
 
-    num_generations: int = option(8, "Completions for each prompt.", COUNT)
+    num_generations: int = option(
+        8,
+        "The number of completions to sample for each prompt. They form the group within which advantages are "
+        "computed.",
+        COUNT,
+    )
     num_generations_eval: int | None = option(
-        None, "The same in evaluation. By default `num_generations`, or 1 if `eval_temperature` is 0.", COUNT
+        None,
+        "The number of completions to sample for each prompt in evaluation. The default is `num_generations`, or 1 if "
+        "`eval_temperature` is 0.",
+        COUNT,
     )
     generation_batch_size: int | None = option(
-        None, "Completions in a rollout, over all ranks. By default, those of one optimizer step.", COUNT
+        None,
+        "The number of completions that are sampled together (one rollout), summed over all ranks. The default is the "
+        "number of completions in one optimizer step.",
+        COUNT,
     )
     steps_per_generation: int | None = option(
-        None, "The same size, counted in batches. By default, `gradient_accumulation_steps`.", COUNT
+        None,
+        "Another way to set `generation_batch_size`, as a number of batches of `per_device_train_batch_size` "
+        "completions on each rank. The default is `gradient_accumulation_steps`.",
+        COUNT,
     )
-    num_iterations: int = option(1, "How often each rollout is trained on.", COUNT)
-    mask_truncated_completions: bool = option(False, "Give no loss to completions that the length limit cut short.")
-    dynamic_sampling: bool = option(False, "Replace groups of equal rewards with groups from further prompts.")
-    dynamic_sampling_max_rounds: int = option(3, "The most rounds of replacement.", COUNT, needing("dynamic_sampling"))
+    num_iterations: int = option(1, "The number of times that each generation batch is trained on.", COUNT)
+    mask_truncated_completions: bool = option(
+        False, "Whether to exclude from the loss the completions that were truncated at the length limit."
+    )
+    dynamic_sampling: bool = option(
+        False,
+        "Whether to replace each zero-variance group, in which all completions have the same reward, with a group "
+        "sampled from a new prompt, as in DAPO.",
+    )
+    dynamic_sampling_max_rounds: int = option(
+        3,
+        "The maximum number of rounds in which `dynamic_sampling` replaces groups. Zero-variance groups that remain "
+        "after the last round are kept.",
+        COUNT,
+        needing("dynamic_sampling"),
+    )
 
     def check(self) -> None:
         for name in ("generation_batch_size", "steps_per_generation"):
@@ -49,7 +75,7 @@ class RolloutConfig(SamplingConfig):
 
     @property
     def reuses_rollouts(self) -> bool:
-        """Whether some rollout is trained on after the policy that sampled it has moved."""
+        """Whether any rollout is still trained on after an optimizer step has changed the policy that sampled it."""
         return self.gradient_accumulation_steps % (self.batches_per_rollout * self.num_iterations) != 0
 
     @property
@@ -74,7 +100,7 @@ class RolloutConfig(SamplingConfig):
 
     @property
     def eval_rows_at_once(self) -> int:
-        # Sampling bounds its own memory, so it need never take less at once than it does in training.
+        # Sampling limits its own memory use, so an evaluation can take at least as many prompts as a rollout.
         return max(super().eval_rows_at_once // self.eval_group_size, self.prompts_per_rollout)
 
     def _settle_rollout_size(self) -> None:

@@ -13,42 +13,67 @@ _PACKING = Rule(lambda config: config.packing or config.eval_packing, "`packing=
 
 @dataclass
 class SFTConfig(RowConfig):
-    """TRL's `SFTConfig`, by the same names and defaults."""
+    """The options of `SFTTrainer`, with the names and defaults of TRL's `SFTConfig`."""
 
     _fixed_once_built = RowConfig._fixed_once_built | {"chat_template_path", "eos_token"}
     _fixed_while_training = RowConfig._fixed_while_training | {
         *("dataset_text_field", "completion_only_loss", "assistant_only_loss", "packing", "packing_strategy")
     }
 
-    learning_rate: float = option(2e-5, "The optimizer's initial learning rate.")
+    learning_rate: float = option(2e-5, "The initial learning rate of the optimizer.")
     loss_type: Literal["nll", "dft", "chunked_nll"] = option(
-        "nll", "'dft' weights each token's loss by its probability. 'chunked_nll' is another name for 'nll'."
+        "nll",
+        "The loss. 'nll' is the standard negative log-likelihood, and 'chunked_nll' is another name for it. 'dft' "
+        "(dynamic fine-tuning) weights each token's loss by the token's probability.",
     )
     completion_only_loss: bool | None = option(
-        None, "Train on no token of the prompt. By default, for rows with a `prompt` and a `completion`."
+        None,
+        "Whether to exclude the prompt's tokens from the loss. By default, this is on for rows that have a `prompt` "
+        "and a `completion`.",
     )
-    assistant_only_loss: bool = option(False, "Train on the assistant's turns alone.")
-    dataset_text_field: str = option("text", "The column of plain texts.")
+    assistant_only_loss: bool = option(
+        False, "Whether to compute the loss only on the assistant's turns of a conversation."
+    )
+    dataset_text_field: str = option("text", "The name of the dataset column that contains plain text.")
     chat_template_path: str | None = option(
-        None, "A Jinja file to use as the chat template, or a tokenizer to take that and its special tokens from."
+        None,
+        "The path of a Jinja file to use as the chat template, or the name or path of a tokenizer whose chat template "
+        "and special tokens are copied.",
     )
-    eos_token: str | None = option(None, "The token that ends a text, in place of the tokenizer's.")
+    eos_token: str | None = option(None, "The token that ends a text. The default is the tokenizer's EOS token.")
 
-    packing: bool = option(False, "Fill each entry of a batch with rows, up to `max_length`. They stay apart.")
+    packing: bool = option(
+        False,
+        "Whether each entry of a batch holds as many rows as fit in `max_length` tokens, instead of one row. Packed "
+        "rows never attend to each other.",
+    )
     packing_strategy: Literal["bfd", "bfd_split", "wrapped"] = option(
         "bfd",
-        "'bfd' cuts long rows short, 'bfd_split' keeps their rest as further rows, and 'wrapped' splits any row.",
+        "How rows are packed. 'bfd' (best-fit decreasing) truncates rows that are longer than `max_length`. "
+        "'bfd_split' splits those rows and keeps all their tokens. 'wrapped' keeps the rows in order, and splits a row "
+        "wherever an entry is full.",
         needs=_PACKING,
     )
-    eval_packing: bool | None = option(None, "Whether an evaluation's rows are cut so too. By default, as `packing`.")
+    eval_packing: bool | None = option(
+        None,
+        "Whether to pack the evaluation dataset too, with the same truncation and splitting. The default is the value "
+        "of `packing`.",
+    )
     shuffle_dataset: bool | None = option(
-        False, "Shuffle a stream, and the rows before they are packed. Other data is shuffled in each epoch anyway."
+        False,
+        "Whether to shuffle a streaming dataset, and to shuffle the rows before packing. Other datasets are shuffled "
+        "in each epoch in either case, unless `train_sampling_strategy` is 'sequential'.",
     )
 
-    remove_unused_columns: bool | None = option(True, "Leave a row's other columns out of what `token_loss` gets.")
+    remove_unused_columns: bool | None = option(
+        True,
+        "Whether to drop the dataset columns that training does not use. Set it to False to read them in a custom "
+        "`token_loss`.",
+    )
     dataset_kwargs: dict[str, Any] | str | None = option(
         None,
-        "Accepted for TRL's sake. Rows with `input_ids` are always taken as they are.",
+        "Accepted for compatibility with TRL, and ignored. Rows that have `input_ids` are always used without further "
+        "preparation.",
         Rule(lambda given: set(given) <= {"skip_prepare_dataset"}, "a dict with no key but 'skip_prepare_dataset'"),
     )
 
@@ -59,7 +84,7 @@ class SFTConfig(RowConfig):
 
     @classmethod
     def given(cls, args: Any) -> Self:
-        """As in TRL, plain `TrainingArguments` will do."""
+        """Return `args` as an `SFTConfig`. As in TRL, plain `TrainingArguments` are accepted too."""
         if type(args) is TrainingArguments:
             return cls(**{field.name: getattr(args, field.name) for field in fields(args) if field.init})
         return super().given(args)

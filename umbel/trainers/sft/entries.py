@@ -1,4 +1,7 @@
-"""A data set as the entries of batches. Each is a list of samples: one row, or under packing, several."""
+"""The conversion of an SFT dataset into batch entries.
+
+An entry is a list of samples that counts as one item of a batch. It holds one row, or several rows with `packing`.
+"""
 
 import random
 import warnings
@@ -24,12 +27,15 @@ from umbel.trainers.sft.packing import ROWS_AT_ONCE, Piece, packed
 from umbel.types import Sample, joined
 from umbel.utils.distributed import Ranks
 
-_Entry = list[tuple[Piece, Sample]]  # each piece, with its whole row
-_CACHED_TOKENS = 2**28  # of rows that fill several entries, at 5 bytes each
+_Entry = list[tuple[Piece, Sample]]  # each piece, with the sample of its whole row
+_CACHED_TOKENS = 2**28  # the limit for the cache of rows that span several entries, at 5 bytes per token
 
 
 class Entries:
-    """Rows are tokenised as they are used. Packing reads them once before that, and keeps only their lengths."""
+    """The builder of batch entries from dataset rows.
+
+    Rows are tokenized as they are used. Packing also reads every row once beforehand, and keeps only its length.
+    """
 
     def __init__(self, models: Models, args: SFTConfig, formatting_func: Callable[[Any], str] | None = None) -> None:
         if formatting_func and (args.completion_only_loss or args.assistant_only_loss):
@@ -46,7 +52,7 @@ class Entries:
 
     @property
     def row_limit(self) -> LengthLimit:
-        """The limit on a training row, which has none if packing splits it."""
+        """The length limit for a training row. There is no limit if packing splits long rows."""
         return LengthLimit(None, None) if self.splits and self.args.packing else self.limit
 
     def source(self, dataset: Any, ranks: Ranks) -> RowSource:
@@ -74,7 +80,7 @@ class Entries:
         return self.encoder.row_samples(row, index)[0]
 
     def measure(self, row: Any, index: int) -> int | None:
-        """Return a row's `size` without building its sample, or None if that is needed for it."""
+        """Return a row's `size` without building its sample, or None if the size cannot be found that way."""
         example = self.encoder.read(row, index)
         if example.messages and self.args.packing_strategy == "wrapped":  # splitting needs the exact length
             return None
@@ -84,7 +90,10 @@ class Entries:
         )
 
     def size(self, sample: Sample) -> int:
-        """Return the tokens that a row takes in an entry, negated if it may be split. It is 0 if it teaches nothing."""
+        """Return the number of tokens that a row takes in an entry.
+
+        The number is negated if the row may be split, and is 0 if the row has no token to train on.
+        """
         is_divisible = self.splits and not sample.forks and not sample.prompt.images
         sample = sample if is_divisible else self.limit.apply(sample)
         if not sample.completion.length:
@@ -102,7 +111,7 @@ class Entries:
                 stacklevel=2,
             )
         pieces = [Piece(row, 0, abs(size), size < 0) for row, size in sizes.items() if size]
-        # A row that has stayed whole is trained whole, whatever its length is by then.
+        # A row that was not split is trained whole, even if a random transform changes its length later.
         return [
             [piece._replace(divisible=piece.length < -sizes[piece.row]) for piece in entry]
             for entry in packed(pieces, self.limit.tokens, self.args.packing_strategy)
@@ -123,7 +132,10 @@ def _part(sample: Sample, piece: Piece) -> Sample:
 
 
 class _PackedRows:
-    """A sequence of entries. The rows' sizes are measured when it is first used, unless a checkpoint has set them."""
+    """The packed entries of a dataset, as a sequence.
+
+    The rows' sizes are measured on first use, unless they have been restored from a checkpoint.
+    """
 
     def __init__(self, rows: Any, entries: Entries, ranks: Ranks) -> None:
         self._rows, self._entries, self._ranks = rows, entries, ranks
@@ -136,7 +148,7 @@ class _PackedRows:
 
     @cached_property
     def identity(self) -> str:
-        """A checksum of all that decides the sizes."""
+        """A checksum of the data and the options that determine the rows' sizes."""
         encoder, args = self._entries.encoder, self._entries.args
         options = args.packing_strategy, args.truncation_mode, replace(encoder.reader, formatting_func=None)
         samples = (self._whole(index) for index in {0, len(self._rows) - 1})
@@ -145,7 +157,7 @@ class _PackedRows:
 
     @cached_property
     def sizes(self) -> NDArray[np.int32]:
-        """Every rank must ask for this together."""
+        """The size of each row. Measuring is a collective operation, so all ranks must first read this together."""
         mine = self._ranks.share(range(len(self._rows)))
         sizes = np.array(self._ranks.gather(lambda: list(map(self._size, mine))), np.int32)
         sizes.flags.writeable = False
@@ -182,7 +194,7 @@ class _PackedRows:
         return piece, sample
 
     def _whole(self, row: int) -> Sample:
-        """A long document would otherwise be tokenised again for each of its pieces."""
+        """Return a row's sample. Long documents are cached, so that they are not tokenized again for each piece."""
         if (sample := self._long_rows.get(row)) is None:
             sample, limit = self._entries.whole(self._rows[row], row), self._entries.limit.tokens or 0
             is_long = self._entries.splits and sample.completion.length > 2 * limit and not sample.prompt.images
@@ -192,7 +204,7 @@ class _PackedRows:
 
 
 class _PackedSource(RowSource):
-    """Checkpoints hold the rows' sizes, so that a resumed run need not tokenise all rows again."""
+    """A source of packed entries. It saves the rows' sizes, so that a resumed run need not tokenize every row again."""
 
     def __init__(self, rows: _PackedRows, args: SFTConfig, ranks: Ranks, read: Callable[[Any, int], Any]) -> None:
         self._packed = rows

@@ -1,14 +1,17 @@
-"""Filling the entries of a batch with rows. That sets how many a step has; no row ever attends to another."""
+"""The strategies that pack rows into batch entries.
+
+Packing only determines how many rows an optimizer step has. No row ever attends to another.
+"""
 
 from bisect import bisect_left, insort
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
-ROWS_AT_ONCE = 1000  # so that a stream can be packed, and a list is packed alike
+ROWS_AT_ONCE = 1000  # packing in blocks works on a streaming dataset, and gives a list the same result
 
 
 class Piece(NamedTuple):
-    """The tokens of a row from `start` to `stop`. One that is not `divisible` stands for the whole row."""
+    """The tokens of a row from `start` to `stop`. A piece that is not `divisible` represents the whole row."""
 
     row: int
     start: int
@@ -21,23 +24,23 @@ class Piece(NamedTuple):
 
 
 def packed(rows: Iterable[Piece], room: int, strategy: str) -> list[list[Piece]]:
-    """Entries of at most `room` tokens. A row that is not divisible must fit in one."""
+    """Pack the rows into entries of at most `room` tokens. A row that is not divisible must fit in one entry."""
     if strategy == "wrapped":
         return _wrapped(rows, room)
     return _best_fit([piece for row in rows for piece in _split(row, room, room)], room)
 
 
 def _split(row: Piece, first: int, room: int) -> Iterator[Piece]:
-    """After `first` tokens, and then after every `room`."""
+    """Split a divisible row after its first `first` tokens, and then after every `room` tokens."""
     starts = [row.start, *range(row.start + first, row.stop, room)] if row.divisible else [row.start]
     for start, stop in zip(starts, [*starts[1:], row.stop], strict=True):
         yield row._replace(start=start, stop=stop)
 
 
 def _best_fit(pieces: list[Piece], room: int) -> list[list[Piece]]:
-    """The longest first, each into the entry that it leaves the least room in."""
+    """Place the pieces from longest to shortest, each in the entry where it leaves the least free space."""
     entries: list[list[Piece]] = []
-    gaps: list[tuple[int, int, int]] = []  # the room that an entry has left, since when, and its number
+    gaps: list[tuple[int, int, int]] = []  # (free tokens, when the entry was last filled, the entry's index)
     for turn, piece in enumerate(sorted(pieces, key=lambda piece: -piece.length)):
         if (place := bisect_left(gaps, (piece.length,))) < len(gaps):
             left, _, number = gaps.pop(place)

@@ -1,4 +1,4 @@
-"""Giving a model the chat template and the end token that it is to learn."""
+"""The setup of the chat template and the EOS token that the model is trained with."""
 
 from pathlib import Path
 
@@ -11,7 +11,7 @@ from umbel.utils.models import base_model, vocabulary_size
 
 
 def set_template(models: Models, args: SFTConfig, has_adapter: bool) -> None:
-    """The tokenizer changes in place, and is saved with the model."""
+    """Apply `chat_template_path` and `eos_token`. This changes the tokenizer, which is saved with the model."""
     tokenizer, path = models.tokenizer, args.chat_template_path
     if path and (Path(path).is_file() or Path(path).suffix in (".jinja", ".j2", ".txt")):
         tokenizer.chat_template = read_text(Path(path))

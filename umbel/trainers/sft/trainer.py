@@ -1,4 +1,4 @@
-"""Supervised fine-tuning: raising the likelihood of given texts, or of the replies in them."""
+"""The trainer for supervised fine-tuning (SFT) on texts, completions or the assistant's turns of conversations."""
 
 from collections.abc import Callable
 from pathlib import Path
@@ -26,18 +26,22 @@ _PLACE = "sft/place"
 
 
 class SFTTrainer(BaseTrainer):
-    """Lowers the mean loss over all target tokens of a step. No row attends to another.
+    """A trainer for supervised fine-tuning.
+
+    The loss is the mean over all target tokens of an optimizer step. No row attends to another.
 
     Args:
-        model: A causal language model, or its name or folder.
-        train_dataset: Rows of `text`, of `messages`, of `prompt` and `completion`, or of `input_ids`; a list or a
-            stream. A chat may have `tools`, and an `image` or `images`.
-        eval_dataset: The same, or a dict of several.
-        processing_class: The tokenizer, or for images the processor. By default, the one stored with the model.
-        compute_metrics: Turns an evaluation's `TokenPrediction` into further metrics.
-        formatting_func: Makes a plain text of each row.
-        data_collator, compute_loss_func, preprocess_logits_for_metrics: Refused, with what to do instead.
-        model_init: As for `BaseTrainer`.
+        model: A causal language model, or its name or path.
+        train_dataset: A list, a dataset or a streaming dataset. Each row has `text`, `messages`, `prompt` and
+            `completion`, or `input_ids`. A conversation may also have `tools`, and an `image` or `images`.
+        eval_dataset: Rows of the same form, or a dict of several such datasets.
+        processing_class: The tokenizer, or the processor if the rows have images. The default is the one that is stored
+            with the model.
+        compute_metrics: A function that computes extra metrics from an evaluation's `TokenPrediction`.
+        formatting_func: A function that turns each row into plain text.
+        data_collator, compute_loss_func, preprocess_logits_for_metrics: Not supported. Passing one raises an error that
+            says what to do instead.
+        model_init: A function that builds the model, as for `BaseTrainer`.
     """
 
     args: SFTConfig
@@ -96,7 +100,10 @@ class SFTTrainer(BaseTrainer):
         self._held_out_logprobs: list[tuple[int, Tensor]] = []
 
     def token_loss(self, samples: list[Sample], scores: Scores) -> Tensor:
-        """The loss of each token, as `[samples, tokens]`. The trainer keeps the targets', and takes the step's mean."""
+        """Return the loss of each token, as `[samples, tokens]`.
+
+        The trainer masks out the tokens that are not targets, and takes the mean over the optimizer step.
+        """
         weights = scores.logprobs.detach().exp() if self.args.loss_type == "dft" else 1.0
         return -scores.logprobs * weights
 
