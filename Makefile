@@ -1,20 +1,20 @@
 PYTHON ?= python3
-# Pinned so that Umbel and its peers are measured on one torch. Umbel itself takes any from 2.11 on.
+# torch is pinned so that Umbel and TRL are benchmarked on the same version. Umbel itself supports 2.11 and later.
 TORCH ?= torch==2.13.0
 # With TORCH_BACKEND=cpu, uv fetches torch's build without CUDA, which is gigabytes smaller.
 INSTALL_TORCH = $(if $(TORCH_BACKEND),uv pip install --python $(@D) --torch-backend $(TORCH_BACKEND),$(@D)/bin/pip install) -q
-# The fake cards need a build of torch with CUDA, but no driver.
+# test-cards compiles for GPUs that are not present. It needs a CUDA build of torch, but no driver.
 CUDA_TORCH ?= torch==2.14.1
 OLDEST_TRANSFORMERS := 5.19.0
-# The tests that depend most on the version of transformers. `make test-oldest OLDEST_TESTS=tests` runs all.
+# The tests that depend most on the version of transformers. `make test-oldest OLDEST_TESTS=tests` runs all tests.
 OLDEST_TESTS ?= tests/data tests/modeling tests/scoring tests/generation tests/release tests/test_api_page.py tests/test_private_apis.py \
 	$(addprefix tests/trainers/test_,architectures.py checkpoints.py config.py images.py inherited.py stored_models.py towers.py)
-# They take both cores of a small machine for a minute, so they have a target of their own.
+# The multi-process tests occupy both cores of a small machine for a minute, so they have their own target.
 RANK_TESTS := tests/trainers/test_distributed.py
 TRL_VERSIONS := 1.14.2 1.20.0
 PEERS = $(foreach v,$(TRL_VERSIONS),--peer "TRL $(v)" .venv-trl-$(v)/bin/python)
 BIN := .venv/bin
-# The variables keep vLLM on the loopback interface, and stop its usage reports.
+# These variables keep vLLM on the loopback interface, and turn off its usage reports.
 ENGINES := VLLM_HOST_IP=127.0.0.1 GLOO_SOCKET_IFNAME=lo VLLM_NO_USAGE_STATS=1 DO_NOT_TRACK=1 TORCHDYNAMO_DISABLE=1 \
 	.venv-engines/bin/python
 
@@ -56,11 +56,11 @@ test-browser: .venv/ready
 test-tutorial: .venv/ready
 	$(BIN)/pytest -q tests/tutorial $(ARGS)
 
-# One after another, whatever --jobs says.
+# These targets run one after another, even if make was started with --jobs.
 test-others:
 	$(MAKE) --jobs 1 --keep-going test-tutorial test-adapters test-ranks test-kernels test-oldest test-browser test-simulated test-cards
 
-# What test-browser needs. This works on Debian, as root.
+# Install the browser that test-browser needs. This works on Debian, as root.
 chromium:
 ifneq ($(words $(shell command -v chromium; command -v chromedriver)),2)
 	apt-get update -qq
@@ -91,7 +91,7 @@ bench: .venv/ready $(TRL_VERSIONS:%=.venv-trl-%/ready)
 bench-gpu: .venv/ready $(TRL_VERSIONS:%=.venv-trl-%/ready)
 	$(BIN)/python -m benchmarks.gpu.run $(PEERS) $(ARGS)
 
-# It installs nothing, so that it runs on a machine with no network.
+# This target installs nothing, so that it can run on a machine without network access.
 gpu-report:
 	$(firstword $(wildcard $(BIN)/python) $(PYTHON)) -m benchmarks.gpu.report $(ARGS)
 

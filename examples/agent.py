@@ -1,9 +1,10 @@
-"""Teach SmolLM2-135M-Instruct to look a value up with a tool, in a few minutes on a laptop.
+"""Teach SmolLM2-135M-Instruct to look up a value with a tool. This takes a few minutes on a laptop.
 
 python examples/agent.py
 
-A supervised warm-up on six other tools teaches it how to write a call. RL teaches it to answer from the result.
-Success is measured at temperature 1, on guests and room numbers that training never sees.
+A short supervised warm-up on six other tools teaches the model to write a tool call. GRPO then teaches it to answer
+from the tool's result. Success is measured at temperature 1, on guests and room numbers that are not in the training
+data.
 """
 
 import random
@@ -15,13 +16,14 @@ from transformers import AutoTokenizer
 from umbel import GRPOConfig, GRPOTrainer, SFTConfig, SFTTrainer
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-TEMPLATE = Path(__file__).with_name("agent_chat.jinja")  # the model's own has no syntax for tools
+TEMPLATE = Path(__file__).with_name("agent_chat.jinja")  # the model's own template does not support tools
 GUESTS = {
     "train": ["Anna", "Ben", "Clara", "David", "Emma", "Frank", "Grace", "Henry", "Iris", "Jack", "Kate", "Leo"],
     "held_out": ["Maria", "Noah", "Olivia", "Peter", "Rosa", "Sam", "Tina", "Victor", "Wendy", "Yusuf", "Zoe", "Omar"],
 }
 ROOMS = {"train": [room for room in range(100, 1000) if room % 7], "held_out": range(105, 1000, 7)}
-# For the warm-up: a request, a tool, its argument and value, and a reply. No tool here has anything to report.
+# The warm-up data, as (request, tool, argument, value, reply). These tools only return "ok", so the warm-up does not
+# teach the model to use a result.
 ERRANDS = [
     ("Put on Imagine.", "play", "song", "Imagine", "Enjoy the music."),
     ("Can I have some soup?", "order", "food", "soup", "Your soup is on its way."),
@@ -33,7 +35,7 @@ ERRANDS = [
 
 
 class Hotel:
-    """Its public methods are the tools. Rooms are drawn anew at each reset, so there is nothing to learn by heart."""
+    """An environment whose public methods are tools. Each reset assigns new rooms, so they cannot be memorized."""
 
     def reset(self, split: str, seed: int) -> None:
         draw = random.Random(seed)
@@ -56,11 +58,11 @@ def guest_rows(split: str, count: int) -> list[dict]:
 
 
 def correct(transcripts, environments, guest, **_):
-    """1 if the episode ended with an answer in words, and its only number is the guest's room."""
+    """Return 1 for each episode that ends with a text answer whose only number is the guest's room, and 0 otherwise."""
     rewards = []
     for transcript, hotel, name in zip(transcripts, environments, guest, strict=True):
         answer = transcript.messages[-1]["content"]
-        has_answered = transcript.ending == "answered" and "tool_call" not in answer  # a broken call stays as text
+        has_answered = transcript.ending == "answered" and "tool_call" not in answer  # a malformed call stays text
         rewards.append(float(has_answered and re.findall(r"\d+", answer) == [str(hotel.rooms[name])]))
     return rewards
 
@@ -77,7 +79,7 @@ def transcript(request: str, name: str, argument: str, value: str, reply: str) -
 
 
 def warmed_up(tokenizer):
-    """Show the model how to write a call, and that words follow the result."""
+    """Return the model after SFT on a few transcripts, which show how to call a tool and then reply in words."""
     config = SFTConfig(
         output_dir="outputs/agent-warm-up",
         assistant_only_loss=True,

@@ -1,4 +1,4 @@
-"""Teach SmolLM2-135M-Instruct to read a number out of a short story, in a few minutes on a laptop.
+"""Teach SmolLM2-135M-Instruct to read a number from a short story. This takes a few minutes on a laptop.
 
 python examples/demo.py
 """
@@ -39,7 +39,7 @@ def coin_rows(count: int, seed: int) -> list[dict]:
 
 
 def correct(completions, completion_ids, answer, **_):
-    """1 if the reply came to an end and its last number is the right one."""
+    """Return 1 for each reply that ends its turn and whose last number is the answer, and 0 otherwise."""
     return [
         float(ids[-1] == END_OF_TURN and re.findall(r"\d+", completion[0]["content"])[-1:] == [expected])
         for completion, ids, expected in zip(completions, completion_ids, answer, strict=True)

@@ -1,4 +1,4 @@
-r"""GRPO on GSM8K, or on any prompts and rewards. It takes the arguments of `umbel grpo`.
+r"""Train with GRPO on GSM8K, or on any other prompts. This script takes the same arguments as `umbel grpo`.
 
 accelerate launch examples/grpo.py --model_name_or_path Qwen/Qwen2.5-0.5B-Instruct --output_dir outputs/grpo \
     --dataset_name openai/gsm8k --dataset_config main --prompt_column question --solution_column answer \

@@ -1,4 +1,4 @@
-r"""KTO on rows of `prompt`, `completion` and `label`. It takes the arguments of `umbel kto`.
+r"""Train with KTO on rows of `prompt`, `completion` and `label`. This script takes the same arguments as `umbel kto`.
 
 accelerate launch examples/kto.py --model_name_or_path HuggingFaceTB/SmolLM2-135M-Instruct \
     --dataset_name feedback.csv --as_chat --output_dir outputs/kto

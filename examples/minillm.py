@@ -1,4 +1,6 @@
-r"""Distil a teacher into a smaller model with the same tokenizer. It takes the arguments of `umbel minillm`.
+r"""Distill a teacher into a smaller model with the same tokenizer.
+
+This script takes the same arguments as `umbel minillm`:
 
 accelerate launch examples/minillm.py --model_name_or_path HuggingFaceTB/SmolLM2-135M-Instruct \
     --teacher_model_name_or_path HuggingFaceTB/SmolLM2-360M-Instruct \

@@ -1,4 +1,7 @@
-"""Online DPO (arXiv 2402.04792): a loss on pairs, which stay in one batch. It takes the arguments of `umbel grpo`."""
+"""Online DPO (arXiv 2402.04792), as an example of a loss on pairs of samples that must stay in one micro-batch.
+
+This script takes the same arguments as `umbel grpo`.
+"""
 
 import torch
 
@@ -7,7 +10,10 @@ from umbel.scripts import run_training
 
 
 class OnlineDPOTrainer(GRPOTrainer):
-    """Prefers each group's best completion to its worst. Under `loss_type="grpo"`, every pair weighs the same."""
+    """A trainer that applies the DPO loss to the best and the worst completion of each group.
+
+    With `loss_type="grpo"`, every pair has the same weight.
+    """
 
     needs_reference = True
     dpo_beta = 0.1
@@ -18,10 +24,10 @@ class OnlineDPOTrainer(GRPOTrainer):
         return [[samples[-1], samples[0]] for samples in ranked if samples[-1].reward > samples[0].reward]
 
     def token_loss(self, batch: MicroBatch) -> torch.Tensor:
-        chosen, rejected = (batch.logprobs - batch.ref_logprobs).sum(-1).view(-1, 2).T  # each unit is two rows
+        chosen, rejected = (batch.logprobs - batch.ref_logprobs).sum(-1).view(-1, 2).T  # each pair is two rows
         self.log_metric("dpo/accuracy", chosen > rejected)
         losses = -torch.nn.functional.logsigmoid(self.dpo_beta * (chosen - rejected))
-        losses = losses * batch.mask.any(-1).view(-1, 2).all(-1)  # `mask_truncated_completions` may blank a member
+        losses = losses * batch.mask.any(-1).view(-1, 2).all(-1)  # `mask_truncated_completions` may mask either side
         return losses.repeat_interleave(2).unsqueeze(-1).expand_as(batch.logprobs)
 
 

@@ -1,4 +1,7 @@
-"""REINFORCE++ (arXiv 2501.03262): no groups, and a KL term in the reward. It takes the arguments of `umbel grpo`."""
+"""REINFORCE++ (arXiv 2501.03262), which needs no groups and puts the KL penalty in the reward.
+
+This script takes the same arguments as `umbel grpo`.
+"""
 
 import torch
 
@@ -7,7 +10,11 @@ from umbel.scripts import run_training
 
 
 class ReinforcePlusPlusTrainer(GRPOTrainer):
-    """A token's advantage is the reward less the KL from that token on, standardised over the whole rollout."""
+    """A trainer with per-token advantages.
+
+    A token's advantage is the reward minus the KL penalty of that token and all later ones, standardized over the whole
+    rollout.
+    """
 
     needs_reference = True
     kl_coef = 0.05

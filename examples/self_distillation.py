@@ -1,4 +1,7 @@
-"""Self-distillation: the teacher is the starting model, shown each row's `solution`. It takes `umbel grpo`'s flags."""
+"""Self-distillation, in which the teacher is the initial model with each row's `solution` added to its prompt.
+
+This script takes the same arguments as `umbel grpo`.
+"""
 
 from dataclasses import replace
 
@@ -9,7 +12,7 @@ from umbel.scripts import run_training
 
 
 class SelfDistillationTrainer(GRPOTrainer):
-    """Raises each sampled token by how much likelier the teacher finds it. That lowers the reverse KL."""
+    """A trainer that adds the teacher-to-student log-ratio to each token's advantage, which lowers the reverse KL."""
 
     needs_reference = True
 
@@ -17,7 +20,7 @@ class SelfDistillationTrainer(GRPOTrainer):
         hint, content = f"The answer is {prompt.row['solution']}. ", prompt.content
         if isinstance(content, str):
             return self.encode_prompt(hint + content)
-        last = content[-1]["content"]  # blocks, if the row has images
+        last = content[-1]["content"]  # a list of content blocks if the row has images
         content[-1]["content"] = (hint if isinstance(last, str) else [{"type": "text", "text": hint}]) + last
         return self.encode_prompt(content)
 

@@ -1,6 +1,6 @@
-"""A new algorithm that changes the loss: a trust region on each token's probability, in place of one on its ratio.
+"""An example of a custom loss: a trust region on each token's probability, instead of on its importance ratio.
 
-It takes the arguments of `umbel grpo`:
+This script takes the same arguments as `umbel grpo`:
 
 accelerate launch examples/trust_region.py --model_name_or_path MODEL --dataset_name DATA --reward_funcs REWARD
 """
@@ -12,9 +12,10 @@ from umbel.scripts import run_training
 
 
 class TrustRegionTrainer(GRPOTrainer):
-    """Stops pushing a token once its probability has moved by `radius` in the advantage's direction.
+    """A trainer that gives a token no loss once its probability has moved by `radius` in its advantage's direction.
 
-    A clipped ratio stops a rare token after a tiny change, and lets a likely one move far. This treats both alike.
+    Ratio clipping stops a rare token after a tiny change in probability, and lets a likely token move far. This rule
+    treats both the same.
     """
 
     radius = 0.1
@@ -28,5 +29,5 @@ class TrustRegionTrainer(GRPOTrainer):
 
 
 if __name__ == "__main__":
-    # A trust region has work to do only when a rollout is used more than once.
+    # The trust region has an effect only when a rollout is used more than once.
     run_training(TrustRegionTrainer, GRPOConfig, output_dir="outputs/trust_region", num_iterations=2)

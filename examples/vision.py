@@ -1,4 +1,4 @@
-"""Teach SmolVLM-256M-Instruct to count the shapes in a picture, on a laptop.
+"""Teach SmolVLM-256M-Instruct to count the shapes in an image. This runs on a laptop.
 
 python examples/vision.py
 """
@@ -11,18 +11,18 @@ from transformers import AutoProcessor
 from umbel import GRPOConfig, GRPOTrainer
 
 MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
-SIDE = 256  # one small tile for a picture. By default there would be 17 large ones, which needs a GPU.
-COLOURS = ["red", "blue", "green", "orange", "purple"]
+SIDE = 256  # Each image is one small tile. The processor's default of 17 large tiles would need a GPU.
+COLORS = ["red", "blue", "green", "orange", "purple"]
 QUESTION = "How many shapes are there? Reply with a digit."
 
 
 def draw_shapes(count: int, draw: random.Random) -> Image.Image:
-    picture, cell = Image.new("RGB", (SIDE, SIDE), "white"), SIDE // 3
-    pen = ImageDraw.Draw(picture)
+    image, cell = Image.new("RGB", (SIDE, SIDE), "white"), SIDE // 3
+    pen = ImageDraw.Draw(image)
     for place in draw.sample(range(9), count):
         left, top = (cell * part + draw.randint(6, 22) for part in divmod(place, 3))
-        draw.choice([pen.ellipse, pen.rectangle])((left, top, left + 56, top + 56), fill=draw.choice(COLOURS))
-    return picture
+        draw.choice([pen.ellipse, pen.rectangle])((left, top, left + 56, top + 56), fill=draw.choice(COLORS))
+    return image
 
 
 def shape_rows(count: int, seed: int) -> list[dict]:
@@ -37,7 +37,7 @@ def with_shuffled_images(rows: list[dict]) -> list[dict]:
 
 
 def correct(completions, answer, **_):
-    """1 if the reply is the right digit and nothing more."""
+    """Return 1 for each reply that is the right digit and nothing else, and 0 otherwise."""
     return [float(reply[0]["content"].strip(" .") == digit) for reply, digit in zip(completions, answer, strict=True)]
 
 
@@ -48,7 +48,7 @@ def main() -> None:
     )
     config = GRPOConfig(
         output_dir="outputs/vision",
-        per_device_train_batch_size=40,  # 5 pictures × 8 completions
+        per_device_train_batch_size=40,  # 5 images × 8 completions
         per_device_eval_batch_size=80,
         max_completion_length=6,
         learning_rate=3e-6,
@@ -66,7 +66,7 @@ def main() -> None:
     after = trainer.evaluate()["eval_reward"]
     shuffled = trainer.evaluate(with_shuffled_images(held_out), metric_key_prefix="shuffled")["shuffled_reward"]
     trainer.save_model()
-    print(f"\nHeld-out accuracy: {before:.2f} before, {after:.2f} after, {shuffled:.2f} with the pictures shuffled.")
+    print(f"\nHeld-out accuracy: {before:.2f} before, {after:.2f} after, {shuffled:.2f} with the images shuffled.")
 
 
 if __name__ == "__main__":

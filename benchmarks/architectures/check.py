@@ -1,4 +1,4 @@
-"""One model type's trial: save a tiny model, train it by name, and compare that with its own forward."""
+"""The check of one model type: save a tiny model, train it from that folder, and compare with its own forward pass."""
 
 import contextlib
 import io
@@ -26,12 +26,12 @@ from umbel import GRPOTrainer
 from umbel.generation import Sampling
 from umbel.modeling.probe import summary
 
-# Where a type has both, its checkpoints declare the class that reads images.
+# If a type has both a text class and an image-text class, its checkpoints declare the image-text class.
 WITH_IMAGES = modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
 CLASSES = {**modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES, **WITH_IMAGES}
 TOLERANCE, LOGPROB_TOLERANCE = 1e-4, 1e-3
 SEEDS = 3
-# Of unequal length, with a common start. With their completions, they have up to 37 tokens.
+# The prompts differ in length and share a prefix. With their completions, they have up to 37 tokens.
 ROWS = [{"prompt": "say the word heron"}, {"prompt": "say the word wolverine twice"}]
 OPTIONS = {"num_generations": 3, "per_device_train_batch_size": 6, "max_completion_length": 9, "learning_rate": 1.0}
 
@@ -52,7 +52,10 @@ class Verdict(NamedTuple):
 
 
 def try_architecture(model_type: str, verbose: bool = False) -> Verdict:
-    """A router's near tie, or rounding, may spoil one seed. A wrong mask or a leak spoils them all."""
+    """Check one model type, and retry with other seeds if the result is wrong.
+
+    Rounding or a near tie in a router can make one seed fail. A wrong mask or leaking state makes every seed fail.
+    """
     verdicts: list[Verdict] = []
     while len(verdicts) < SEEDS and all(each.outcome is Outcome.WRONG for each in verdicts):
         verdicts.append(_try_seed(model_type, len(verdicts), verbose))
@@ -68,7 +71,7 @@ def _try_seed(model_type: str, seed: int, verbose: bool) -> Verdict:
         try:
             source = _stored(model_type, seed, folder)
             outcome = Outcome.FAILING
-            with _warnings_of("umbel.generation.plain_proofs") as notes:  # such as that it samples without a cache
+            with _warnings_of("umbel.generation.plain_proofs") as notes:  # such as sampling without a cache
                 trainer = make_trainer(model=folder, rows=ROWS, gradient_checkpointing=True, **OPTIONS)
             verdict = _judge(source, trainer)
             return verdict._replace(why=". ".join([verdict.why, *notes]))
@@ -80,7 +83,11 @@ def _try_seed(model_type: str, seed: int, verbose: bool) -> Verdict:
 
 @contextlib.contextmanager
 def _ties_to_the_first() -> Iterator[None]:
-    """Sparse attention meets exact ties, and torch breaks them by a row's length. No two passes would then agree."""
+    """Make `topk` break ties by position.
+
+    Sparse attention produces exact ties, and the way torch breaks them depends on the row's length. Without this patch,
+    no two forward passes would agree.
+    """
 
     def topk(scores: Tensor, k: int, dim: int = -1, largest: bool = True, sorted: bool = True) -> tuple[Tensor, ...]:
         ranked = scores.sort(dim=dim, descending=largest, stable=True)
@@ -102,7 +109,7 @@ def _warnings_of(name: str) -> Iterator[list[str]]:
 
 
 def _stored(model_type: str, seed: int, folder: str) -> PreTrainedModel:
-    """A model that transformers itself can save, load again and run on text."""
+    """Save a tiny model that transformers itself can load again and run on text, and return the loaded model."""
     kind, errors = getattr(transformers, CLASSES[model_type]), []
     loader = AutoModelForImageTextToText if model_type in WITH_IMAGES else AutoModelForCausalLM
     for model in tiny_models(model_type, kind, seed):
@@ -133,7 +140,7 @@ def _judge(source: PreTrainedModel, trainer: GRPOTrainer) -> Verdict:
         for prompt, completion in zip(prompts, greedy, strict=True):
             logits = naive_logits(source, prompt.ids, completion.ids)
             if (logits.amax(-1) - logits[range(len(logits)), completion.ids]).max() > LOGPROB_TOLERANCE:
-                faults.append("its greedy tokens are not its own")
+                faults.append("its greedy tokens differ from those of its own forward pass")
         gap = max(
             (naive_scores(source, each.prompt.ids, each.completion.ids)[0] - torch.tensor(each.completion.logprobs))
             .abs()

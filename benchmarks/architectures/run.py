@@ -1,6 +1,6 @@
-"""Train a tiny model of every causal and image-text type of transformers for a step, and compare it with the oracle.
+"""Train a tiny model of each causal and image-text type in transformers for one step, and compare with the oracle.
 
-Rows are text. The exit status is 1 if any model trains or samples wrongly without an error.
+The rows contain only text. The exit status is 1 if any model trains or samples incorrectly without raising an error.
 """
 
 import argparse
@@ -14,7 +14,7 @@ import time
 import warnings
 from multiprocessing.connection import Connection
 
-os.environ["HF_HUB_OFFLINE"] = "1"  # some default configs name others on the hub
+os.environ["HF_HUB_OFFLINE"] = "1"  # some default configs refer to other configs on the Hub
 
 import torch
 import transformers
@@ -25,7 +25,10 @@ SECONDS, MOST_BYTES = 120, 6 * 2**30
 
 
 def in_own_process(model_type: str, verbose: bool) -> Verdict:
-    """Forked, so that nothing is imported again, and no model can hang the sweep or change it for the next."""
+    """Check one model type in a forked process, so that it cannot hang the sweep or affect the next type.
+
+    Forking avoids importing the libraries again.
+    """
     ours, theirs = multiprocessing.Pipe(duplex=False)
     process = multiprocessing.get_context("fork").Process(target=_work, args=(model_type, verbose, theirs))
     process.start()
@@ -58,7 +61,7 @@ def main() -> None:
     transformers.logging.disable_default_handler()
     transformers.logging.enable_propagation()
     transformers.logging.disable_progress_bar()
-    try_architecture("llama")  # so that what is imported late is imported once
+    try_architecture("llama")  # so that lazy imports happen once, before forking
     gc.freeze()
 
     found: dict[Outcome, list[str]] = {outcome: [] for outcome in Outcome}

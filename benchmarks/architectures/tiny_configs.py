@@ -1,4 +1,4 @@
-"""A tiny random model of any type that transformers has, made by shrinking its default config."""
+"""Tiny random models of any type in transformers, made by shrinking the type's default config."""
 
 import inspect
 import re
@@ -20,7 +20,7 @@ _NOISE = re.compile(r"jitter|layerdrop|drop_path|aux_loss_coef")  # the oracle d
 
 
 def tiny_models(model_type: str, kind: type[PreTrainedModel], seed: int) -> Iterator[PreTrainedModel | Exception]:
-    """A model or the reason why there is none, for each way to choose sizes that models constrain differently."""
+    """Yield a model, or the exception from building it, for each of the size `VARIANTS`."""
     for variant in VARIANTS:
         try:
             yield _drawn(kind, _tiny_config(model_type, kind, variant), seed)
@@ -42,7 +42,7 @@ def _drawn(kind: type[PreTrainedModel], config: PreTrainedConfig, seed: int) -> 
         raise ValueError(f"it stays large, above all in {max(sizes, key=sizes.__getitem__)}")
     torch.manual_seed(seed)
     model = kind._from_config(config, dtype=torch.float32)
-    with torch.no_grad():  # as models start, many a wrong mask would not show, and some branches are switched off
+    with torch.no_grad():  # the default initialization hides many wrong masks, and zeroes some branches
         for parameter in model.parameters():
             if parameter.dim() > 1:
                 parameter.normal_(std=0.4 if parameter.dim() == 3 and parameter.size(1) == 1 else 0.1)
@@ -73,7 +73,7 @@ def _shrunk(config: PreTrainedConfig, variant: Values, ids: dict[str, int]) -> V
 def _small(name: str, value: Any, variant: Values, ids: dict[str, int]) -> Any:
     if name in SPECIAL_IDS:
         return SPECIAL_IDS[name]
-    if re.search(r"token_(id|index)$", name) and type(value) is int:  # beyond the tokenizer's own
+    if re.search(r"token_(id|index)$", name) and type(value) is int:  # use ids that the tokenizer does not
         return ids.setdefault(name.rpartition("_")[0], VOCABULARY - 1 - len(ids))
     if name == "is_decoder":
         return True
@@ -91,7 +91,10 @@ def _small(name: str, value: Any, variant: Values, ids: dict[str, int]) -> Any:
 
 
 def _fewer_layers(values: Values, own: dict[int, Values]) -> Values:
-    """Keep the first layer of each kind, and the last layer. They differ by lists, or by values of their `own`."""
+    """Return the config values that keep only the first layer of each kind, and the last layer.
+
+    A layer's kind is given by the config's per-layer lists. `own` holds the config's per-layer overrides.
+    """
     name = next((name for name in _LAYER_COUNTS if type(values.get(name)) is int), None)
     count = values[name] if name else len(values.get("layers_block_type") or ())
     lists = {key: each for key, each in values.items() if isinstance(each, list) and each}

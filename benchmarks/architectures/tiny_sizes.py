@@ -1,4 +1,4 @@
-"""The sizes of tiny models, by the names that configs give them."""
+"""The sizes of the tiny models, keyed by the names of config fields."""
 
 from typing import Any
 
@@ -10,7 +10,7 @@ SPECIAL_IDS = {"pad_token_id": PAD, "bos_token_id": BOS, "eos_token_id": EOS, "d
 
 # The first pattern that matches a name gives its size.
 SIZES = [
-    # As in real models, these are too long for Umbel's probes to see. The sweep's sequences are longer still.
+    # As in real models, these are longer than Umbel's start-up checks. The sweep's sequences are longer still.
     (r"(sliding|attention|keep|local_attention)_window(_size|_len)?|window_size|local_attention", 17),
     (r"attention_chunk_size|floor_scale|log_scaling_n_floor|rel_extent|original_max_position_embeddings", 19),
     (r"index_topk|indexer_budget|index_pool_size|(\w+_)?chunk_(size|length)", 16),
@@ -42,7 +42,7 @@ SIZES = [
     (r"\w+_layer_period|\w+_every_n_layers|layer_group_size|[LH]_cycles", 2),
 ]
 
-# Tried in turn, until the model's own forward runs. They also fill what a default config leaves unset.
+# The variants are tried in turn until the model's forward pass runs. They also fill in fields that default to None.
 _UNSET = {"head_dim": HEAD, "num_key_value_heads": 2, "num_experts_per_tok": 2, "n_routed_experts": 4}
 _UNSET |= {
     "n_shared_experts": 1,
@@ -59,7 +59,7 @@ VARIANTS: list[dict[str, Any]] = [
     {"num_key_value_heads": HEADS, "num_kv_heads": HEADS, "num_query_groups": HEADS},
 ]
 
-# For default configs that lack a value, or a kind of layer that their checkpoints have.
+# Overrides for default configs that lack a required value, or a kind of layer that the real checkpoints have.
 COMPLETIONS: dict[str, dict[str, Any]] = {
     "gemma4_text": {"num_kv_shared_layers": 1, "enable_moe_block": True, "num_experts": 4}
     | {"top_k_experts": 2, "moe_intermediate_size": 48},

@@ -1,4 +1,4 @@
-"""The options that run FSDP2 and DeepSpeed on CPU processes."""
+"""The config options that run FSDP2 and DeepSpeed on CPU processes."""
 
 import os
 
@@ -30,7 +30,7 @@ def engine_options(engine):
 
 
 def _allow_fsdp_on_cpu():
-    """accelerate would silently run DDP instead."""
+    """Patch accelerate, which would otherwise fall back to DDP on a CPU without a warning."""
     initialize = AcceleratorState.__init__
 
     def with_fsdp(self, *args, fsdp_plugin=None, **kwargs):

@@ -1,4 +1,4 @@
-"""The libraries that a benchmark compares, each run in a process of its own."""
+"""The libraries that a benchmark compares. Each one is a *side*, and runs in its own process."""
 
 import argparse
 import json
@@ -34,7 +34,7 @@ class JobError(RuntimeError):
 
 @dataclass(frozen=True)
 class Side:
-    """The worker runs in `folder`, and so imports the Umbel that lies there."""
+    """One library in a comparison. Its worker process runs in `folder`, and so imports the Umbel that is there."""
 
     name: str = "Umbel"
     library: str = "umbel"
@@ -47,7 +47,7 @@ class Side:
         )
 
     def takes_tools(self) -> bool:
-        """An earlier Umbel has the argument, but may refuse it."""
+        """Return whether this side supports tools. An older Umbel may have the argument and still reject it."""
         if self.library == "umbel":
             return self.folder == ROOT
         check = "import inspect, trl; exit('tools' not in inspect.signature(trl.GRPOTrainer).parameters)"
@@ -65,13 +65,20 @@ class Side:
 
 
 def add_side_options(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--peer", nargs=2, action="append", default=[], metavar=("NAME", "PYTHON"), help="a TRL to run")
+    parser.add_argument(
+        "--peer",
+        nargs=2,
+        action="append",
+        default=[],
+        metavar=("NAME", "PYTHON"),
+        help="also run the TRL that this Python interpreter has",
+    )
     parser.add_argument("--baseline", metavar="COMMIT", help="also run Umbel as it was at this commit")
 
 
 @contextmanager
 def sides_of(options: argparse.Namespace) -> Iterator[list[Side]]:
-    """This Umbel comes first."""
+    """Yield the sides that the command line selects, with the current Umbel first."""
     with tempfile.TemporaryDirectory() as folder:
         earlier = []
         if options.baseline:

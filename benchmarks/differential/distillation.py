@@ -1,4 +1,4 @@
-"""Distillation's cases of `benchmarks.differential.run`, on scripted rollouts."""
+"""The distillation cases, which train on scripted rollouts."""
 
 from pathlib import Path
 

@@ -1,4 +1,4 @@
-"""DPO's cases of `benchmarks.differential.run`. A step has every pair, so their order does not matter."""
+"""The DPO cases. Each step has all the pairs, so their order does not matter."""
 
 from pathlib import Path
 
@@ -84,7 +84,7 @@ def build(library, folder: Path, plain: dict, case: dict):
     name, reference = case.pop("model", "llama"), case.pop("reference", None)
     model = AutoModelForCausalLM.from_pretrained(folder / name)
     ref_model = AutoModelForCausalLM.from_pretrained(folder / ("other" if reference == "other" else name))
-    if reference == "near":  # so that the first step's log-ratios are neither all 0 nor far out
+    if reference == "near":  # so that the first step's log-ratios are neither all 0 nor very large
         with torch.no_grad():
             ref_model.get_output_embeddings().weight.mul_(0.5)
     adapter = LoraConfig(target_modules=["q_proj", "v_proj"]) if case.pop("adapter", False) else None
@@ -93,5 +93,5 @@ def build(library, folder: Path, plain: dict, case: dict):
     trainer = library.DPOTrainer(*inputs, peft_config=adapter)
     torch.manual_seed(0)
     for weight in (each for name, each in trainer.model.named_parameters() if "lora_A" in name):
-        torch.nn.init.normal_(weight)  # each library draws its own
+        torch.nn.init.normal_(weight)  # otherwise each library would initialize it differently
     return trainer

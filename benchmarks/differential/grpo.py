@@ -1,4 +1,4 @@
-"""GRPO's cases of `benchmarks.differential.run`: three steps on one scripted rollout."""
+"""The GRPO cases. Each trains for three steps on one scripted rollout."""
 
 import random
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""KTO's cases of `benchmarks.differential.run`: steps of two rows, where both pair the rows alike."""
+"""The KTO cases. A step has two rows, so that both libraries form the same mismatched pairs."""
 
 from pathlib import Path
 

@@ -1,4 +1,4 @@
-"""RLOO's cases of `benchmarks.differential.run`, on scripted rollouts."""
+"""The RLOO cases, which train on scripted rollouts."""
 
 from pathlib import Path
 from types import SimpleNamespace
@@ -33,7 +33,10 @@ SCRIPTED = SIZES | {"gradient_checkpointing": False, "shuffle_dataset": False}
 
 
 def scripted(library, model) -> dict:
-    """The trainer's keywords. TRL's has no `rollout_func`, so there the model's `generate` follows the same script."""
+    """Return the trainer's keyword arguments for scripted rollouts.
+
+    TRL's trainer has no `rollout_func`, so for TRL the model's `generate` is patched to follow the same script.
+    """
     rollout, keywords = scripted_rollout(None), {"processing_class": tiny_tokenizer()}
     if library.__name__ == "umbel":
         return keywords | {"rollout_func": rollout}

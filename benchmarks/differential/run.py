@@ -1,7 +1,7 @@
-"""Do Umbel and TRL reach the same weights? Three steps of each trainer, for each option that both have.
+"""Check that Umbel and TRL reach the same weights after three steps of each trainer, for each option they share.
 
-A step is one micro-batch, where TRL's averages over a micro-batch and Umbel's over a step coincide. Each trainer has a
-module with its `CASES`, and a function that builds one.
+Most steps are one micro-batch, where TRL's mean over a micro-batch equals Umbel's mean over a step. Each trainer has a
+module in this package, with a list of `CASES` and a `build` function that creates the trainer for a case.
 """
 
 import argparse
@@ -43,7 +43,7 @@ def cases(trainers: list[str]) -> Iterator[tuple[str, object, dict]]:
 
 def train_all(library_name: str, folder: Path, trainers: list[str]) -> None:
     library, results = importlib.import_module(library_name), {}
-    gc.freeze()  # Trainer collects garbage before each run, which would take most of its time
+    gc.freeze()  # Trainer collects garbage before each run, which would take longer than the run
     for number, (_, module, case) in enumerate(cases(trainers)):
         trainer = module.build(library, folder, PLAIN | {"output_dir": str(folder / "run")}, dict(case))
         start = flat(trainer.model.parameters())

@@ -1,4 +1,4 @@
-"""SFT's cases of `benchmarks.differential.run`: each kind of row, with the rows in order."""
+"""The SFT cases. They cover each row format, and read the rows in order."""
 
 from pathlib import Path
 
@@ -29,7 +29,7 @@ def transcript(word):
     return [turns(word)[0], calling, result, turns(word)[1]]
 
 
-def picture(word):
+def image_for(word):
     return Image.new("RGB", (24, 16), (20 * len(word), ord(word[0]), 90))
 
 
@@ -40,7 +40,7 @@ ROWS = {
     "chat pair": lambda word: {"prompt": turns(word)[:1], "completion": turns(word)[1:]},
     "tools": lambda word: {"messages": transcript(word), "tools": TOOLS},
     "ids": lambda word: {"input_ids": (ids := [3, 4, *range(5, 7 + len(word))]), "labels": [-100, -100, *ids[2:]]},
-    "images": lambda word: {"prompt": turns(word)[:1], "completion": turns(word)[1:2], "images": [picture(word)]},
+    "images": lambda word: {"prompt": turns(word)[:1], "completion": turns(word)[1:2], "images": [image_for(word)]},
 }
 PACKED = {"packing": True, "max_length": 48, "per_device_train_batch_size": 2}
 CASES = [
@@ -69,7 +69,7 @@ def build(library, folder: Path, plain: dict, case: dict):
         model, tokenizer = (
             kind.from_pretrained(folder / "sees") for kind in (AutoModelForImageTextToText, AutoProcessor)
         )
-        # Under a template that closes no turn, Umbel would add the EOS token, and TRL would not.
+        # With a template that has no end-of-turn token, Umbel would add the EOS token, and TRL would not.
         tokenizer.chat_template = tokenizer.chat_template.replace("%} {% endfor", "%}</s>{% endfor")
     sizes = {"per_device_train_batch_size": 4, "train_sampling_strategy": "sequential", "learning_rate": 0.01}
     rows = Dataset.from_list(list(map(ROWS[data], WORDS)))

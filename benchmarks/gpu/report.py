@@ -1,7 +1,7 @@
-"""The GPU tests and then the GPU benchmarks, most important first, within a time limit and with no network.
+"""Run the essential GPU tests and then the GPU benchmarks in order of importance, offline and within a time limit.
 
-Each result is written as it arrives. A job that would not end in time is left for the next call, which goes on from the
-results in the output folder, unless the code has changed since.
+Each result is written as soon as it is ready. A job that would not finish in time is left for the next invocation,
+which continues from the results in the output folder unless the code has changed.
 """
 
 import argparse
@@ -26,7 +26,7 @@ COLUMNS += ["Time over Umbel's", "Target", "Notes"]
 
 @dataclass(frozen=True)
 class Job:
-    """One workload with each library's default options. `seconds` is a guess at its whole time on an H100."""
+    """One workload with a library's default options. `seconds` is an estimate of the job's total time on an H100."""
 
     shape: str
     workload: str
@@ -72,7 +72,10 @@ REHEARSAL = [replace(job, shape="tiny", workload="toy", seconds=1) for job in (S
 
 
 def run(command: list[str], log: Path, seconds: float) -> int | None:
-    """Return the exit status, or None if time ran out. A kill ends the command, since SIGTERM would make it save."""
+    """Run a command and return its exit status, or None if it timed out.
+
+    The command is stopped with SIGKILL, because SIGTERM would make a trainer save a checkpoint first.
+    """
     with log.open("w") as output:
         options = {"stdout": output, "stderr": subprocess.STDOUT, "env": os.environ | OFFLINE}
         process = subprocess.Popen(command, cwd=ROOT, start_new_session=True, **options)
@@ -91,11 +94,11 @@ def run_tests(log: Path, seconds: float) -> dict:
     status = run([sys.executable, "-m", "pytest", "-v", "-m", "essential", *workers, "tests/test_gpu.py"], log, seconds)
     text = log.read_text()
     counts = ", ".join(f"{text.count(f' {word} ')} {word.lower()}" for word in ("PASSED", "FAILED", "SKIPPED"))
-    return {"notes": counts + {0: "", None: "; cut off"}.get(status, f"; see {log.name}"), "failed": bool(status)}
+    return {"notes": counts + {0: "", None: "; timed out"}.get(status, f"; see {log.name}"), "failed": bool(status)}
 
 
 def run_benchmark(job: Job, side: Side, device: str, log: Path, seconds: float) -> dict | None:
-    """Return None if time ran out."""
+    """Run one job and return its result, or None if it timed out."""
     asked = {name: getattr(job, name) for name in ("shape", "workload", "warm_up", "steps", "gibibytes")}
     asked |= {"library": side.library, "device": device, "vllm": job.peer == "TRL with vLLM"}
     asked |= {"settings": "lora" if job.lora else "defaults"}
@@ -108,7 +111,7 @@ def run_benchmark(job: Job, side: Side, device: str, log: Path, seconds: float) 
 
 
 def find_peer(job: Job) -> Side | None:
-    """TRL may be in this environment, or in one that `make bench` has made. The newest comes first."""
+    """Find a TRL that can run the job: in this environment, or else in the newest one that `make bench` created."""
     pythons = [sys.executable, *map(str, sorted(ROOT.glob(".venv-trl-*/bin/python"), reverse=True))]
     sides = (Side("TRL", "trl", python) for python in pythons)
     return next((each for each in sides if each.has("trl") and (job.peer == "TRL" or each.has("vllm"))), None)
@@ -145,7 +148,7 @@ def main(arguments: list[str] | None = None) -> int:
     if not options.rehearse and subprocess.call(
         [sys.executable, "-c", "import torch; exit(not torch.cuda.is_available())"]
     ):
-        parser.exit(1, "There is no CUDA device. To rehearse without one, add --rehearse.\n")
+        parser.exit(1, "There is no CUDA device. For a dry run on the CPU, add --rehearse.\n")
     jobs, stored = REHEARSAL if options.rehearse else JOBS, folder / "results.json"
     folder.mkdir(parents=True, exist_ok=True)
     earlier = json.loads(stored.read_text()) if stored.exists() else {}
@@ -156,7 +159,7 @@ def main(arguments: list[str] | None = None) -> int:
         results.update({name: result} if result else {})
         stored.write_text(json.dumps({"code": code, "results": results}, indent=1))
         (folder / "report.md").write_text(as_table(results, jobs))
-        print(f"{name}: {'cut off' if result is None else result.get('notes') or 'done'}", flush=True)
+        print(f"{name}: {'timed out' if result is None else result.get('notes') or 'done'}", flush=True)
 
     if TESTS not in results:
         keep(TESTS, run_tests(folder / "tests.log", (deadline - time.monotonic()) / 4))

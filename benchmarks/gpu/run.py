@@ -1,4 +1,7 @@
-"""Umbel beside TRL on one GPU, with random weights, so that nothing is downloaded. Each has a process of its own."""
+"""Time optimizer steps of Umbel and TRL on one GPU, each in its own process.
+
+The models have random weights, so nothing is downloaded. TRL also runs with vLLM, if its environment has vLLM.
+"""
 
 import argparse
 import os
@@ -12,12 +15,12 @@ from benchmarks.speed.run import cells
 
 SETTINGS = {
     "plain": "bf16 weights without checkpointing",
-    "defaults": "fp32 weights, bf16 products and checkpointing",
+    "defaults": "fp32 weights, bf16 mixed precision and checkpointing",
     "lora": "LoRA over bf16 weights, with checkpointing",
 }
 COLUMNS = [
     *("Step (s)", "Sampling (s)", "Training (s)", "Tokens sampled", "Peak memory (GB)", "Time over Umbel's"),
-    *("Start-up (s)", "First step (s)", "Share of the limit"),
+    *("Start-up (s)", "First step (s)", "Fraction of the roofline"),
 ]
 
 
@@ -52,11 +55,11 @@ def main() -> None:
     parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=["reasoning", "documents", "KTO"])
     parser.add_argument("--settings", nargs="+", choices=SETTINGS, default=list(SETTINGS))
     parser.add_argument("--shape", choices=SHAPES, default="1.7b")
-    parser.add_argument("--steps", type=int, default=3, help="timed steps, after two to warm up")
-    parser.add_argument("--device", choices=["cuda", "cpu"], default="cuda", help="'cpu' only rehearses, in fp32")
+    parser.add_argument("--steps", type=int, default=3, help="the number of timed steps, after two warm-up steps")
+    parser.add_argument("--device", choices=["cuda", "cpu"], default="cuda", help="'cpu' is a dry run in fp32")
     options = parser.parse_args()
     if options.device == "cuda" and not torch.cuda.is_available():
-        sys.exit("There is no CUDA device. To rehearse without one, add: --device cpu --shape tiny --workloads toy")
+        sys.exit("There is no CUDA device. For a dry run on the CPU, add: --device cpu --shape tiny --workloads toy")
 
     os.environ.update(OFFLINE)
     shared = {"shape": options.shape, "steps": options.steps, "device": options.device, "warm_up": 2, "gibibytes": None}

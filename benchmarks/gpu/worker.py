@@ -37,7 +37,7 @@ def build(job: argparse.Namespace, rows: list[dict], folder: str, clock: Clock):
         "gradient_accumulation_steps": workload.prompts * workload.group // 8,
         "max_steps": job.warm_up + job.steps,
         "logging_steps": 1,
-        "learning_rate": 1e-9,  # so that the lengths stay as they were set
+        "learning_rate": 1e-9,  # so that training does not change the completion lengths
         "save_strategy": "no",
         "report_to": "none",
         "disable_tqdm": True,
@@ -52,7 +52,7 @@ def build(job: argparse.Namespace, rows: list[dict], folder: str, clock: Clock):
 
     set_mean_length(model, workload.mean)
     settings |= {"num_generations": workload.group, "max_completion_length": workload.longest, "shuffle_dataset": False}
-    if job.vllm:  # which loads the model from a folder
+    if job.vllm:  # vLLM loads the model from a folder
         for part in (model, tokenizer):
             part.save_pretrained(folder)
         model.name_or_path = model.config.name_or_path = folder
@@ -62,14 +62,18 @@ def build(job: argparse.Namespace, rows: list[dict], folder: str, clock: Clock):
 
 
 def limit_seconds(job: argparse.Namespace, rows: list[dict], lengths: list[list[int]]) -> float:
-    """What reading the weights and the cache for each token, and training's matrix products, alone would take."""
+    """Return a lower bound on a step's time, from the device's memory bandwidth and matmul throughput.
+
+    It counts only reading the weights and the KV cache for each decoded token, and the matrix multiplications of the
+    prefill and of training.
+    """
     workload, (vocabulary, width, inner, layers, heads) = WORKLOADS[job.workload], SHAPES[job.shape]
     head_width, dtype = (32, torch.float32) if job.shape == "tiny" else (128, torch.bfloat16)
     body, head = layers * width * (3 * inner + 2 * (heads + 8) * head_width), vocabulary * width
     products = 4 if job.settings == "lora" else 6
     prompts = sum(len(row["prompt"].split()) for row in rows) * workload.prompts / len(rows)
     bandwidth, rate = device_rates(job.device, dtype)
-    if workload.group == 1:  # the reference reads each completion twice, and the policy once more without gradient
+    if workload.group == 1:  # KTO adds two reference passes, and one policy pass without gradient
         tokens = sum(len(row["completion"].split()) for row in rows) * workload.prompts / len(rows)
         return ((products + 4) * body * prompts + (products + 6) * (body + head) * tokens) / rate
 
@@ -83,7 +87,7 @@ def limit_seconds(job: argparse.Namespace, rows: list[dict], lengths: list[list[
 
 
 def device_rates(device: str, dtype: torch.dtype) -> tuple[float, float]:
-    """Bytes and floating-point operations a second, at best."""
+    """Measure the device's peak memory bandwidth in bytes per second, and its peak FLOPs per second."""
     size = 8192 if device == "cuda" else 512
     matrix, block = (torch.randn(rows, size, dtype=dtype, device=device) for rows in (size, 8 * size))
 

@@ -10,7 +10,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFa
 
 PAD, EOS = 0, 1
 _SIZES = ("vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads")
-SHAPES = {  # Qwen3's
+SHAPES = {  # the shapes of Qwen3 models
     "tiny": (512, 64, 128, 2, 8),
     "0.6b": (151936, 1024, 3072, 28, 16),
     "1.7b": (151936, 2048, 6144, 28, 16),
@@ -20,12 +20,12 @@ SHAPES = {  # Qwen3's
 
 @dataclass(frozen=True)
 class Workload:
-    """One step. A group of 1 stands for KTO.
+    """The shape of one optimizer step. A `group` of 1 means KTO, and any other means GRPO.
 
     Attributes:
-        common: Tokens that all prompts begin with.
-        own: The fewest and the most that a prompt has beyond those.
-        mean: The mean length of a completion, were it not cut at `longest`.
+        common: The length of the prefix that all prompts share.
+        own: The minimum and maximum number of tokens that a prompt has after that prefix.
+        mean: The mean length that completions would have if they were not truncated at `longest`.
     """
 
     prompts: int
@@ -84,7 +84,7 @@ def make_model(shape: str, dtype: torch.dtype, device: str):
 
 @torch.no_grad()
 def set_mean_length(model, mean: int) -> None:
-    """Make the stop token come with probability about 1 / `mean`, so that lengths vary as real ones do.
+    """Give the stop token a probability of about 1 / `mean`, so that completion lengths vary as real ones do.
 
     Channel 0 of the residual stream is held constant, and only the stop token's logit reads it.
     """

@@ -1,4 +1,4 @@
-"""KTO on generated sentiment: does the reward margin rise on reviews whose words and subjects were never trained on?"""
+"""Train KTO on generated reviews, and report the reward margin on reviews with unseen subjects and adjectives."""
 
 import random
 import tempfile

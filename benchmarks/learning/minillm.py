@@ -1,4 +1,4 @@
-"""Distil SmolLM2-360M-Instruct into SmolLM2-135M-Instruct, by the default settings and by the paper's."""
+"""Distill SmolLM2-360M-Instruct into SmolLM2-135M-Instruct, with MiniLLM's defaults and with the paper's settings."""
 
 import argparse
 import random
@@ -14,9 +14,9 @@ from umbel import MiniLLMConfig, MiniLLMTrainer
 STUDENT, TEACHER = "HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolLM2-360M-Instruct"
 VARIANTS = {"default": {}, "paper": {"gamma": 1.0, "teacher_mixed_alpha": 0.2}}
 CURVES = {
-    "eval_minillm/reverse_kl": "Reverse KL (nats a token)",
+    "eval_minillm/reverse_kl": "Reverse KL (nats per token)",
     "eval_completions/mean_length": "Length (tokens)",
-    "eval_entropy": "Entropy (nats a token)",
+    "eval_entropy": "Entropy (nats per token)",
 }
 
 
@@ -25,7 +25,7 @@ def prompts(count: int, seed: int) -> list[dict]:
     return [{"prompt": [turn("user", several_problems(draw)[0])]} for _ in range(count)]
 
 
-def distil(steps: int, **settings) -> list[dict]:
+def distill(steps: int, **settings) -> list[dict]:
     held_out = prompts(32, seed=1)
     rows = [row for row in prompts(8 * steps + 32, seed=0) if row not in held_out]
     with tempfile.TemporaryDirectory() as folder:
@@ -57,7 +57,7 @@ def main() -> None:
 
     figure, panels = plt.subplots(1, len(CURVES), figsize=(10, 3), layout="constrained")
     for name, settings in VARIANTS.items():
-        began, logs = time.perf_counter(), distil(options.steps, **settings)
+        began, logs = time.perf_counter(), distill(options.steps, **settings)
         print(f"\n{name}: {time.perf_counter() - began:.0f} seconds")
         for panel, (key, title) in zip(panels, CURVES.items(), strict=True):
             print(f"{title}:", *(f"{log[key]:.3f}" for log in logs), flush=True)

@@ -1,4 +1,4 @@
-"""Does the demo's task learn as well from stale samples? Held-out accuracy for each seed, at each bound."""
+"""Compare the held-out accuracy on the demo's task at several values of `max_staleness`, over several seeds."""
 
 import argparse
 import tempfile
@@ -9,7 +9,7 @@ from umbel import GRPOConfig, GRPOTrainer
 
 
 def accuracy(max_staleness: int, seed: int, steps: int) -> tuple[float, float]:
-    """And the mean staleness of the samples that it trained on."""
+    """Train once, and return the held-out accuracy and the mean staleness of the training samples."""
     with tempfile.TemporaryDirectory() as folder:
         options = {"output_dir": folder, "seed": seed, "max_staleness": max_staleness, "disable_tqdm": True}
         options |= {"max_steps": steps, "logging_steps": steps}

@@ -1,6 +1,7 @@
-"""What it costs to get from rows to tokens, with no model: reading, packing, and ten times the work.
+"""Measure the cost of turning rows into tokens: reading files, packing, and scaling to ten times the input.
 
-Each time is the best of three. Memory is the peak that tracemalloc sees, which covers Python objects and arrays.
+No model runs. Each time is the best of three runs. Memory is the peak that tracemalloc reports, which covers Python
+objects and arrays.
 """
 
 import asyncio
@@ -61,7 +62,7 @@ def peak_bytes(work: Callable[[], object]) -> int:
 
 
 def reading(folder: Path) -> None:
-    print("Reading JSONL, over the time of json.loads on each line")
+    print("Reading JSONL, as a multiple of the time of json.loads on each line")
     files = {
         "100,000 short prompts": [{"prompt": words(8), "solution": "3"} for _ in range(100_000)],
         "10,000 chats of 8 messages": [{"messages": chat(4)} for _ in range(10_000)],
@@ -79,7 +80,7 @@ def pack(models: Models, rows: list[Any], folder: Path, **options: Any) -> int |
 
 
 def packing(models: Models, folder: Path) -> None:
-    print("Packing 2,000 rows, in ms per row beyond tokenising them with transformers")
+    print("Packing 2,000 rows, in ms per row beyond tokenizing them with transformers")
     tokenizer, chats = models.tokenizer, [chat(1) for _ in range(2000)]
     cases = {
         "texts": ([{"text": words(120)} for _ in chats], {}),
@@ -95,7 +96,7 @@ def packing(models: Models, folder: Path) -> None:
 
     for name, (rows, options) in cases.items():
         whole, plain = seconds(partial(pack, models, rows, folder, **options)), seconds(partial(tokenize, rows))
-        print(f"  {name:<32} {(whole - plain) / 2:.3f} (tokenising takes {plain / 2:.3f})")
+        print(f"  {name:<32} {(whole - plain) / 2:.3f} (tokenizing takes {plain / 2:.3f})")
 
 
 def play(episode_chat: Chat, observations: list[Any]) -> None:

@@ -1,4 +1,4 @@
-"""What a large rollout costs beside the model: the host memory that holds it, and the time to plan and lay it out."""
+"""Measure a large rollout's overhead: the host memory that holds it, and the time to plan and lay out its packs."""
 
 import argparse
 import ctypes
@@ -34,7 +34,10 @@ def resident_bytes() -> int:
 
 
 class WithoutModel(GRPOTrainer):
-    """Makes up its completions, and ends each pack where the model would begin. The clock starts at the rewards."""
+    """A trainer that invents random completions, and stops each pack just before the model's forward pass.
+
+    Timing starts when the rewards are computed.
+    """
 
     length, began, held = 0, 0.0, None
 

@@ -1,4 +1,7 @@
-"""On a tiny model, where bookkeeping shows: a long run, and ten times the data, the rollout or the length."""
+"""Measure Umbel's own overhead over a long run, and with ten times the rows, rollout size or completion length.
+
+The model is tiny, so that it does not hide the overhead.
+"""
 
 import json
 import resource

@@ -1,4 +1,4 @@
-"""The memory that each of two ranks takes to start a model that is given by name, under FSDP2 and ZeRO-3."""
+"""Measure the peak memory of each of two ranks while a model is loaded by name under FSDP2 and ZeRO-3."""
 
 import argparse
 import json
@@ -23,7 +23,7 @@ from umbel import GRPOConfig, GRPOTrainer
 
 ENGINES = {"fsdp2": "FSDP2", "zero3": "ZeRO-3"}
 CASES = {"policy": "Policy", "reference": "Policy and reference", "lora": "LoRA, with its reference"}
-# Freed tensors go back to the system at once, as they would leave a device's count.
+# Return freed tensors to the system at once, so that the count behaves like a GPU's allocated memory.
 ALLOCATOR = {"MALLOC_MMAP_THRESHOLD_": "131072"}
 
 
@@ -37,7 +37,7 @@ class StopAtFirstStep(TrainerCallback):
 
 
 class Peak:
-    """The most that this process's own memory has grown. Pages of mapped files, which ranks share, do not count."""
+    """The peak growth of this process's private memory. Memory-mapped files, which ranks share, do not count."""
 
     def __init__(self) -> None:
         self._start, self.bytes = self._read(), 0
@@ -54,7 +54,7 @@ class Peak:
 
 
 def store_model(folder: Path, layers: int, width: int) -> int:
-    """In bf16, as makers store theirs. Return its bytes in fp32, which is how it trains."""
+    """Save a random model in bf16, like a published checkpoint. Return its size in bytes in fp32, as it trains."""
     heads = {"num_attention_heads": width // 64, "num_key_value_heads": width // 64}
     config = LlamaConfig(
         vocab_size=4096, hidden_size=width, intermediate_size=3 * width, num_hidden_layers=layers, **heads
@@ -78,7 +78,7 @@ def measure(source: str, engine: str, case: str) -> dict:
         trainer.add_callback(StopAtFirstStep)
         with suppress(BegunError):
             trainer.train()
-    paths = getattr(trainer, "fast_paths", {})  # a baseline may lack them
+    paths = getattr(trainer, "fast_paths", {})  # an older Umbel may lack this attribute
     return {"built": built, "begun": peak.bytes, "paths": [name for name, is_on in paths.items() if is_on]}
 
 
@@ -110,7 +110,7 @@ def main() -> None:
         return
     with sides_of(options) as sides, tempfile.TemporaryDirectory() as folder:
         print(f"The model takes {store_model(Path(folder), *options.size) / 1e9:.2f} GB in fp32.\n")
-        print("| | Engine | Models | Peak in building the trainer (GB) | Peak up to the first step (GB) |")
+        print("| | Backend | Models | Peak in building the trainer (GB) | Peak up to the first step (GB) |")
         print("|---|---|---|---|---|")
         for side, engine, case in ((side, engine, case) for side in sides for engine in ENGINES for case in CASES):
             results = launch(side, Path(folder), engine, case)

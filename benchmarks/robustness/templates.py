@@ -1,9 +1,12 @@
-"""Play a conversation under each chat template in a folder, and compare every prompt with a full rendering.
+"""Run a scripted conversation under each chat template in a folder, and compare every prompt with a full rendering.
 
-Each template gets a byte-level tokenizer with its control tokens, and the policy writes what the template would. For
-each turn, "joined" means that the template kept the history and the appended ids equal the rendering, "rewritten" that
-it did not and `rewritten_ids` equals the rendering, and "MISREAD" that the turn did not parse back. Templates that are
-refused for tools play in plain text. The exit status is 1 if one that is accepted for tools fails a turn.
+Each template gets a byte-level tokenizer with its control tokens, and each of the policy's replies is written as the
+template would write it. Each turn gets a verdict. "joined" means that the template kept the history, and the appended
+ids equal the full rendering. "rewritten" means that the template changed the history, and `rewritten_ids` equals the
+full rendering. "DIFFERS" means that the ids do not match, and "MISREAD" that the reply was parsed incorrectly.
+
+A template that Umbel rejects for tools gets a conversation without tools. The exit status is 1 if a template that is
+accepted for tools fails any turn.
 """
 
 import argparse
@@ -33,7 +36,7 @@ def answering(answer: str) -> tuple[Message, list[Message]]:
 
 
 class Game:
-    """One conversation, with the ids that the policy has read and written."""
+    """One conversation, with the token ids that the policy has read and written so far."""
 
     def __init__(self, tokenizer: Any, with_tools: bool, **options: Any) -> None:
         self.tokenizer, self.format = tokenizer, turn_format(tokenizer, **options)
@@ -43,7 +46,7 @@ class Game:
         self.thinks = not tokenizer.decode(self.ids).rstrip().endswith(("</think>", "<channel|>"))
 
     def play(self) -> Iterator[str]:
-        """A verdict for each turn."""
+        """Play the scripted conversation, and yield a verdict for each turn."""
         script = [answering("In the air."), answering("It lands.")]
         if self.options["tools"]:
             script = [calling("a", "é")] if self.takes_parallel_calls() else [calling("é")]
@@ -71,11 +74,11 @@ class Game:
         return "joined" if joined == full[len(full) - len(joined) :] else "DIFFERS"
 
     def tokens(self, ids: list[int]) -> list[str]:
-        """gpt-oss keeps a turn under another token than the one that it stopped at."""
+        """Convert ids to tokens. gpt-oss stops at `<|return|>`, but renders it as `<|end|>` in the history."""
         return [token.replace("<|return|>", "<|end|>") for token in self.tokenizer.convert_ids_to_tokens(ids)]
 
     def spelling(self, tokens: list[str]) -> tuple[str, list[str]]:
-        """The text, and which of it is control tokens."""
+        """Return the text of the tokens, and the control tokens among them."""
         controls = self.tokenizer.get_added_vocab()
         return "".join(tokens), [token for token in tokens if token in controls]
 
@@ -85,7 +88,7 @@ class Game:
         return self.tokenizer.encode(text, add_special_tokens=False)
 
     def written(self, turn: Message, new: list[Message]) -> list[int]:
-        """The ids of `turn` as the template writes a first turn, up to its stop token."""
+        """Return the ids of `turn` as the template renders a first reply, up to and including its stop token."""
         question = self.history[:1]
         prompt = self.rendered(question)
         for after in ([], new):  # the stop token may belong to the next message
@@ -97,7 +100,7 @@ class Game:
         if not self.thinks and self.tokenizer.decode(ids[:1]) == "</think>":  # the prompt has written it already
             ids = ids[1:]
         is_thinking = self.tokenizer.decode(self.ids).rstrip().endswith("<think>")
-        if is_thinking and "</think>" not in self.tokenizer.decode(ids):  # a template that never shows thoughts
+        if is_thinking and "</think>" not in self.tokenizer.decode(ids):  # a template that never renders reasoning
             ids = self.tokenizer.encode(f"{turn['reasoning_content']}</think>", add_special_tokens=False) + ids
         return ids
 
@@ -123,7 +126,7 @@ def _said(message: Message) -> tuple[str, list[Message]]:
 
 
 def try_template(template: str, options: dict[str, Any]) -> tuple[str | None, bool, list[str]]:
-    """The name of its response template, whether it is accepted for tools, and the verdicts."""
+    """Return the name of the matching response template, whether tools are accepted, and each turn's verdict."""
     controls = CONTROL.findall(template)
     tokenizer = tokenizer_for(template, next((token for token in controls if "of▁sentence" in token), "</s>"), controls)
     turns = turn_format(tokenizer, **options)
@@ -142,7 +145,7 @@ def try_template(template: str, options: dict[str, Any]) -> tuple[str | None, bo
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("folder", type=Path, help="holds .jinja files")
+    parser.add_argument("folder", type=Path, help="a folder of .jinja files")
     parser.add_argument("--thinking", choices=["on", "off"], help="pass enable_thinking to the templates")
     args = parser.parse_args()
     options = {"enable_thinking": args.thinking == "on"} if args.thinking else {}

@@ -1,4 +1,4 @@
-"""What an agent's steps did, counted alike under either library, so that a table can show that it was the same."""
+"""Counts of turns, tool calls and tokens, which show whether both libraries did the same work in a step."""
 
 from transformers import TrainerCallback
 
@@ -6,7 +6,7 @@ from benchmarks.speed.agent_workload import Store
 
 
 class AgentWork(TrainerCallback):
-    """Each step's counts. Its `store` warms up for the first `warm_up_steps`."""
+    """A callback that keeps each step's counts. Its `store` is in warm-up mode for the first `warm_up_steps` steps."""
 
     def __init__(self, most_seconds: float, warm_up_steps: int):
         self.store, self.steps, self._warm_up_steps = Store(most_seconds), [], warm_up_steps
@@ -26,5 +26,5 @@ class AgentWork(TrainerCallback):
         self.store.is_warming_up = len(self.steps) < self._warm_up_steps
 
     def on_log(self, *_, logs, **__):
-        if "completions/mean_length" in logs:  # which leaves results out
+        if "completions/mean_length" in logs:  # this metric excludes tool results
             self.steps[-1]["tokens sampled"] = round(logs["completions/mean_length"] * self._episodes)

@@ -1,4 +1,4 @@
-"""A copy of a model that has been taught the agent workload's call. It is made once, and kept in the user's cache."""
+"""Fine-tune a copy of a model to call the agent workloads' tool. The copy is made once, in the user's cache folder."""
 
 import argparse
 import hashlib
@@ -37,7 +37,7 @@ def taught_copy(name: str, random_weights: bool) -> Path:
 
 
 def teach(model, tokenizer, rate: float) -> None:
-    """Until, in several new episodes in a row, no wrong token comes near to being sampled."""
+    """Train until, in `CLEAN_STEPS` new episodes in a row, every wrong token is far below the min-p threshold."""
     draw, clean = random.Random(0), 0
     digits = torch.tensor(tokenizer.convert_tokens_to_ids(list("0123456789")))
     optimizer = torch.optim.AdamW(model.parameters(), rate, betas=(0.8, 0.95), fused=True)
@@ -45,7 +45,7 @@ def teach(model, tokenizer, rate: float) -> None:
         ids, places = episode(tokenizer, draw)
         logits = model(input_ids=ids[None], logits_to_keep=places - 1).logits[0]
         is_right = torch.zeros_like(logits, dtype=torch.bool).scatter_(1, ids[places, None], True)
-        is_right[:, digits] |= torch.isin(ids[places], digits)[:, None]  # so that it goes on drawing them evenly
+        is_right[:, digits] |= torch.isin(ids[places], digits)[:, None]  # so that digits stay equally likely
         rival = (logits.masked_fill(is_right, -torch.inf).amax(1) - logits.amax(1)).max().exp()
         clean = clean + 1 if rival < SAMPLING["min_p"] / 30 else 0
         if clean == CLEAN_STEPS:
@@ -54,11 +54,11 @@ def teach(model, tokenizer, rate: float) -> None:
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         optimizer.step()
         optimizer.zero_grad()
-    sys.exit(f"The model has not learnt the call in {MOST_STEPS} steps.")
+    sys.exit(f"The model has not learned the call in {MOST_STEPS} steps.")
 
 
 def episode(tokenizer, draw: random.Random) -> tuple[torch.Tensor, torch.Tensor]:
-    """Its ids, and the places of those that the model writes."""
+    """Return the token ids of a random episode, and the positions of the tokens that the model writes."""
     messages, tool, places = question(draw), Store(0).tool(), []
 
     def ids(**options) -> list[int]:

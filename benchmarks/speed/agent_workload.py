@@ -1,4 +1,4 @@
-"""The agent workload's chats and its tool. Both libraries get exactly these."""
+"""The conversations and the tool of the agent workloads. Both libraries get exactly the same ones."""
 
 import asyncio
 import random
@@ -6,12 +6,12 @@ import threading
 import time
 
 TURNS = 5  # the last turn's call is not run
-MOST_TOKENS = 400  # of an episode, which is far more than it needs
-# A taught model then varies only the digits of a call, so that every turn has the same number of tokens.
+MOST_TOKENS = 400  # the token limit of an episode, which is far more than an episode needs
+# With this filter, the trained model varies only the digits of a call, so all turns have the same length.
 SAMPLING = {"min_p": 0.3}
 GOODS = ["apples", "pencils", "stickers", "books", "shells", "candles", "ropes", "lamps"]
 
-# SmolLM2's own template, and with it tools, calls and results.
+# SmolLM2's chat template, extended with tools, tool calls and tool results.
 CHAT_TEMPLATE = (
     "{% if tools %}{{ '<|im_start|>system\nTools:' }}"
     "{% for t in tools %}{{ '\n' + t.function.name + ': ' + t.function.description }}{% endfor %}"
@@ -43,15 +43,16 @@ def question(draw: random.Random) -> list[dict]:
 
 
 def contents(shelf: str) -> str:
-    """Digits are single tokens, so every result is as long as any other."""
+    """Return the tool's result. Each digit is one token, so all results have the same length."""
     return f"Shelf {shelf} holds {random.Random(shelf).randint(10, 99)} boxes, and all of them are empty."
 
 
 class Store:
-    """Its n-th search takes the same time under either library.
+    """The provider of the search tool. The n-th search takes the same time under either library.
 
     Attributes:
-        is_warming_up: Searches then take no time, and give so long a result that the episode ends at its first call.
+        is_warming_up: If True, a search takes no time, and its result is so long that the episode ends at the first
+            call.
     """
 
     def __init__(self, most_seconds: float):

@@ -1,4 +1,4 @@
-"""How long a step's linear layers alone would take, at the best rate of this machine: a limit on any implementation."""
+"""A lower bound on a step's time: that of its linear layers alone, at this machine's best matmul throughput."""
 
 import time
 from contextlib import contextmanager
@@ -17,7 +17,7 @@ def _linear_layers(model):
 
 
 class Products(TrainerCallback):
-    """Counts the operations on the tokens that Umbel runs. Attention and all recomputation are left out."""
+    """A callback that counts the FLOPs of the linear layers that Umbel runs, without attention or recomputation."""
 
     def __init__(self, trainer):
         self._device, self._steps, self._decoding, self._bulk = trainer.args.device, [], 0, 0

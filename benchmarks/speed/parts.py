@@ -1,4 +1,4 @@
-"""Where a step's time goes on a CPU, by timers around the parts that Umbel computes itself."""
+"""A breakdown of a step's time on a CPU, from timers around Umbel's own kernels."""
 
 import time
 from collections import Counter
@@ -21,7 +21,7 @@ PARTS = {
 
 
 class Parts(TrainerCallback):
-    """Each step's seconds in each part. A prefill counts as decoding."""
+    """A callback that records the seconds that each step spends in each part. A prefill counts as decoding."""
 
     def __init__(self, trainer):
         self.steps, self._seconds = [], Counter()

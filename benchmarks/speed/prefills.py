@@ -1,4 +1,4 @@
-"""The tokens that Umbel's engine prefills in each step's episodes, beside the fewest that would do."""
+"""The number of tokens that Umbel's engine prefills in each step's episodes, compared with the minimum."""
 
 from contextlib import contextmanager
 from unittest.mock import patch
@@ -10,7 +10,11 @@ from umbel.generation.engine import decoding
 
 
 class Prefills(TrainerCallback):
-    """A token is needed once for each distinct prefix that ends in it, unless decoding has already read it."""
+    """A callback that counts prefilled tokens.
+
+    The minimum has one token for each distinct prefix, except for the tokens that decoding has already put in the KV
+    cache.
+    """
 
     def __init__(self, trainer):
         self._steps, self._turns, self._prefilled = [], [], 0
@@ -47,7 +51,7 @@ def needed_tokens(turns) -> int:
     tree, needed = {}, 0
     for read, written in turns:
         node = tree
-        for place, token in enumerate([*read.tolist(), *written[:-1].tolist()]):  # decoding never reads the last
+        for place, token in enumerate([*read.tolist(), *written[:-1].tolist()]):  # the last token is never fed back
             needed += place < len(read) and token not in node
             node = node.setdefault(token, {})
     return needed

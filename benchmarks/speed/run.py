@@ -1,4 +1,7 @@
-"""Umbel beside TRL: each in a process of its own, one at a time, alternating. Only ratios from one run count."""
+"""Time optimizer steps of Umbel and TRL, by default on a CPU. Neither library uses vLLM.
+
+The libraries take turns, each in its own process. Compare times only within one run of this script.
+"""
 
 import argparse
 import os
@@ -15,12 +18,12 @@ from benchmarks.speed.workloads import WORKLOADS, Workload
 
 def job_parser(description: str) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(description=description)
-    parser.add_argument("--steps", type=int, default=1, help="timed steps in each process, after one to warm up")
+    parser.add_argument("--steps", type=int, default=1, help="the timed steps in each process, after a warm-up step")
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--teacher", default="HuggingFaceTB/SmolLM2-360M-Instruct")
     parser.add_argument("--vision-model", default="HuggingFaceTB/SmolVLM-256M-Instruct")
     parser.add_argument("--gsm8k", help="a JSONL file of questions and answers for KTO, in place of generated ones")
-    parser.add_argument("--tool-seconds", type=float, default=2.0, help="the longest that an agent's tool takes")
+    parser.add_argument("--tool-seconds", type=float, default=2.0, help="the maximum duration of a tool call")
     parser.add_argument("--random-weights", action="store_true", help="read only each model's config and tokenizer")
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
     return parser
@@ -28,14 +31,17 @@ def job_parser(description: str) -> argparse.ArgumentParser:
 
 @cache
 def taught_model(name: str, random_weights: bool) -> str:
-    """In a process of its own, so that this one holds no memory while the others are timed."""
+    """Return the path of the model for the agent workloads.
+
+    It is trained in a subprocess, so that this process holds no memory while the libraries are timed.
+    """
     command = [sys.executable, "-m", "benchmarks.speed.agent_model", name, *["--random-weights"] * random_weights]
     return subprocess.check_output(command, cwd=ROOT, text=True).splitlines()[-1]
 
 
 def run_job(side: Side, options: argparse.Namespace, workload: Workload, **more) -> dict:
     shared = {key: getattr(options, key) for key in ("steps", "model", "teacher", "random_weights", "device")}
-    shared["model"] = options.vision_model if workload.pictures else options.model
+    shared["model"] = options.vision_model if workload.images else options.model
     if workload.tools:
         model = taught_model(options.model, options.random_weights)
         shared |= {"model": model, "random_weights": False, "tool_seconds": options.tool_seconds}
@@ -85,7 +91,7 @@ def print_agent_work(runs: dict[str, list[dict]]) -> None:
         print("Not every run did the same work, so these times cannot be compared.")
     counts = runs["Umbel"][0]["prefills"][0]
     print(f"Umbel prefilled {counts['prefilled']} tokens, where {counts['needed']} were needed.", end=" ")
-    print(f"Reading each turn's context afresh would take {counts['read']}.", flush=True)
+    print(f"Without a prefix cache, it would have prefilled {counts['read']}.", flush=True)
 
 
 def can_run(side: Side, workload: Workload) -> bool:
@@ -111,7 +117,7 @@ def compare(options: argparse.Namespace, sides: list[Side]) -> None:
         for label in [label for label in jobs if not runs[label]] * options.rounds:
             print(f"Running {label} …", file=sys.stderr, flush=True)
             side, shape = jobs[label]
-            with suppress(MemoryError) if side.library == "trl" else nullcontext():  # its table says so
+            with suppress(MemoryError) if side.library == "trl" else nullcontext():  # the table reports it
                 runs[label].append(run_job(side, options, shape, settings=settings))
         measured[kind] = {label: runs[label] for label, (side, _) in jobs.items() if side.library == "trl"}
         print_table(f"{name}, {settings}", runs, workload)
@@ -120,9 +126,21 @@ def compare(options: argparse.Namespace, sides: list[Side]) -> None:
 def main() -> None:
     parser = job_parser(__doc__)
     add_side_options(parser)
-    parser.add_argument("--workloads", nargs="*", choices=WORKLOADS, default=list(WORKLOADS), help="at their fastest")
-    parser.add_argument("--defaults", nargs="*", choices=WORKLOADS, default=["few-shot"], help="with default settings")
-    parser.add_argument("--rounds", type=int, default=1, help="processes for each library")
+    parser.add_argument(
+        "--workloads",
+        nargs="*",
+        choices=WORKLOADS,
+        default=list(WORKLOADS),
+        help="the workloads to run without gradient checkpointing, and with bf16 weights if bf16 is native",
+    )
+    parser.add_argument(
+        "--defaults",
+        nargs="*",
+        choices=WORKLOADS,
+        default=["few-shot"],
+        help="the workloads to run with each library's default settings",
+    )
+    parser.add_argument("--rounds", type=int, default=1, help="the number of processes for each library")
     options = parser.parse_args()
     with sides_of(options) as sides:
         compare(options, sides)

@@ -1,4 +1,4 @@
-"""The speed-up over TRL against the prompts' length and the group's size. No two prompts share their examples."""
+"""Plot Umbel's speedup over TRL against prompt length and group size. No two prompts share their examples."""
 
 from dataclasses import replace
 from pathlib import Path
@@ -32,7 +32,7 @@ def main() -> None:
     print("|---" * 8 + "|")
     ours, theirs = {}, {}
     for prompt in PROMPTS:
-        theirs[prompt] = measure(options, Side("TRL", "trl", options.trl_python), prompt)  # the same in any groups
+        theirs[prompt] = measure(options, Side("TRL", "trl", options.trl_python), prompt)  # for all group sizes
         for size in options.group_sizes:
             ours[prompt, size] = measure(options, Side(), replace(prompt, group_size=size))
 

@@ -29,7 +29,7 @@ WARM_UP_STEPS = 1
 
 
 class Clock(TrainerCallback):
-    """Splits a step where the reward function is called: before it lies sampling, after it training."""
+    """A callback that times each step. Time before the reward call counts as sampling, and time after as training."""
 
     def __init__(self, work: AgentWork | None = None):
         self.steps, self.tokens, self.work = [], 0, work
@@ -67,7 +67,7 @@ def peak_bytes(device: str) -> int:
 
 
 def load(name: str, dtype: torch.dtype, job: argparse.Namespace):
-    kind = AutoModelForImageTextToText if job.workload.get("pictures") else AutoModelForCausalLM
+    kind = AutoModelForImageTextToText if job.workload.get("images") else AutoModelForCausalLM
     if not job.random_weights:
         return kind.from_pretrained(name, dtype=dtype)
     with torch.device(job.device):
@@ -75,9 +75,9 @@ def load(name: str, dtype: torch.dtype, job: argparse.Namespace):
 
 
 def processor(job: argparse.Namespace):
-    if not job.workload.get("pictures"):
+    if not job.workload.get("images"):
         return AutoTokenizer.from_pretrained(job.model)
-    # On a CPU a picture is one tile. SmolVLM would cut it into 17, and TRL's step would take over an hour.
+    # On a CPU an image stays one tile. SmolVLM would split it into 17, and TRL's step would take over an hour.
     return AutoProcessor.from_pretrained(job.model, do_image_splitting=job.device != "cpu")
 
 

@@ -1,4 +1,4 @@
-"""The benchmark's prompts and rewards. Both libraries get exactly these."""
+"""The prompts and rewards of the speed benchmark. Both libraries get exactly the same ones."""
 
 import json
 import random
@@ -18,17 +18,19 @@ PACKED_TOKENS = 1024
 
 @dataclass(frozen=True)
 class Workload:
-    """A step has 32 completions in 4 batches of 8, or under SFT and DPO, `step_rows` rows.
+    """The shape of one optimizer step: 32 completions in 4 batches of 8, or `step_rows` rows in SFT and DPO.
 
     Attributes:
-        examples: Worked problems before each question. They are the same in every prompt unless `own_examples`.
-        flat_share: Of groups whose rewards are all equal.
-        brief: A prompt of a few words in place of a word problem, so that there is next to nothing to share.
-        pictures: A short question about a picture, for a model that reads images.
-        tools: "plain" or "async", for episodes of several turns with a tool of that kind.
-        step_rows: Pairs under DPO, and with `packing`, rows of up to `PACKED_TOKENS`.
-        batch_size: Of both libraries.
-        also_unpadded: TRL also runs with batches of one row, which spares it nearly all padding.
+        examples: The number of worked problems before each question. All prompts share the same ones, unless
+            `own_examples` is set.
+        flat_share: The fraction of zero-variance groups, in which all rewards are equal.
+        brief: Whether a prompt is a few words instead of a word problem, which leaves almost no prefix to share.
+        images: Whether a prompt is a short question about an image, for a vision-language model.
+        tools: "plain" or "async" for multi-turn episodes with a synchronous or an async tool.
+        step_rows: The number of rows in a step. It counts pairs in DPO, and with `packing` it counts entries of up to
+            `PACKED_TOKENS` tokens.
+        batch_size: The `per_device_train_batch_size` of both libraries.
+        also_unpadded: Whether TRL also runs with a batch size of 1, which avoids nearly all of its padding.
     """
 
     method: str = "GRPO"
@@ -38,7 +40,7 @@ class Workload:
     flat_share: float = 0.0
     own_examples: bool = False
     brief: bool = False
-    pictures: bool = False
+    images: bool = False
     tools: str | None = None
     step_rows: int = COMPLETIONS
     batch_size: int = 8
@@ -53,7 +55,7 @@ class Workload:
         draw, count = random.Random(0), steps * COMPLETIONS // self.group_size
         if self.method == "DPO":
             return [preference(draw) for _ in range(steps * self.step_rows)]
-        if self.method == "SFT":  # about four fill a packed row, and those of the timed steps should be full
+        if self.method == "SFT":  # about four rows fill a packed entry, and every timed entry should be full
             return [demonstration(draw) for _ in range(steps * self.step_rows * (6 if self.packing else 1))]
         if self.method == "KTO":
             problems = read_gsm8k(gsm8k, count) if gsm8k else [several_problems(draw) for _ in range(count)]
@@ -65,9 +67,9 @@ class Workload:
                 }
                 for n, (question, answer) in enumerate(problems)
             ]
-        if self.pictures:
+        if self.images:
             question = [turn("user", "Describe the shapes in this picture, and then count them.")]
-            return [{"prompt": question, "image": picture(draw), "flat": False} for _ in range(count)]
+            return [{"prompt": question, "image": random_image(draw), "flat": False} for _ in range(count)]
         if self.tools:
             return [{"prompt": agent_workload.question(draw), "flat": False} for _ in range(count)]
         if self.brief:
@@ -96,7 +98,7 @@ WORKLOADS = {
     "DPO": Workload("DPO", step_rows=8, batch_size=2, also_unpadded=True),
     "SFT": Workload("SFT", step_rows=16, batch_size=4, also_unpadded=True),
     "SFT-packed": Workload("SFT", step_rows=4, batch_size=1, packing=True),
-    "images": Workload(max_new_tokens=32, pictures=True),
+    "images": Workload(max_new_tokens=32, images=True),
     "agent": Workload(max_new_tokens=agent_workload.MOST_TOKENS, tools="plain"),
     "agent-async": Workload(max_new_tokens=agent_workload.MOST_TOKENS, tools="async"),
 }
@@ -106,7 +108,7 @@ def turn(role: str, content: str) -> dict:
     return {"role": role, "content": content}
 
 
-def picture(draw: random.Random) -> Image.Image:
+def random_image(draw: random.Random) -> Image.Image:
     image = Image.new("RGB", (512, 512), "white")
     for _ in range(draw.randint(2, 6)):
         left, top = draw.randrange(400), draw.randrange(400)
@@ -135,13 +137,13 @@ def worked_examples(draw: random.Random, count: int) -> list[dict]:
 
 
 def several_problems(draw: random.Random) -> tuple[str, str]:
-    """A question and an answer about as long, and as varied in length, as GSM8K's."""
+    """Return a question and an answer whose lengths are distributed roughly like GSM8K's."""
     questions, solutions = zip(*(word_problem(draw) for _ in range(draw.choice([1, 2, 2, 3, 4]))), strict=True)
     return " ".join(questions[: 1 + len(questions) // 4]), " ".join(solutions)
 
 
 def preference(draw: random.Random) -> dict:
-    """A prompt of 370 to 700 tokens with examples of its own, and replies of 25 to 75 with no start in common."""
+    """Return a DPO row with a prompt of 370 to 700 tokens, and two replies of 25 to 75 that start differently."""
     examples = worked_examples(draw, draw.randint(3, 6))
     (question, solution), (_, wrong) = word_problem(draw), word_problem(draw)
     guess = f"I would rather not work it out, but a fair guess for a market like that is {draw.randint(10, 200)}."
@@ -151,7 +153,7 @@ def preference(draw: random.Random) -> dict:
 
 
 def demonstration(draw: random.Random) -> dict:
-    """A chat of 120 to 400 tokens, most of them the reply's."""
+    """Return an SFT row of 120 to 400 tokens, most of which are in the reply."""
     question, answer = several_problems(draw)
     more = [word_problem(draw)[1] for _ in range(draw.choice([0, 0, 1, 2]))]
     return {"prompt": [SYSTEM, turn("user", question)], "completion": [turn("assistant", " ".join([answer, *more]))]}
@@ -162,5 +164,5 @@ def read_gsm8k(path: str, count: int) -> list[tuple[str, str]]:
 
 
 def rewards(flat: list[bool]) -> list[float]:
-    """Distinct within a group unless its row is flat, so that no other sample can be skipped."""
+    """Return rewards that differ within each group, so that only rows marked `flat` have samples to skip."""
     return [0.0 if is_flat else float(place**2) for place, is_flat in enumerate(flat)]

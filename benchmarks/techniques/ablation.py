@@ -1,4 +1,4 @@
-"""What each technique is worth: a workload with that one switched off."""
+"""Measure the effect of each of Umbel's optimizations, by timing a workload with that optimization turned off."""
 
 from contextlib import nullcontext
 from unittest.mock import patch
@@ -20,16 +20,16 @@ def returning(function: str, result):
 WITHOUT = {
     "nothing": nullcontext,
     "the prefix tree": failing("umbel.scoring.paths.prove_tree_layout"),
-    "skipping flat groups": returning("umbel.GRPOTrainer._drop_threshold", None),
+    "skipping zero-variance groups": returning("umbel.GRPOTrainer._drop_threshold", None),
     "the chunked head": failing("umbel.scoring.paths.measure_logit_transform"),
-    "the engine": failing("umbel.generation.engine.proofs.require_separate_branches"),
+    "the decoding engine": failing("umbel.generation.engine.proofs.require_separate_branches"),
 }
 
 
 def main() -> None:
     parser = job_parser(__doc__)
     parser.add_argument("--workload", choices=WORKLOADS, default="sparse")
-    parser.add_argument("--rounds", type=int, default=3, help="how often each is timed, in turns")
+    parser.add_argument("--rounds", type=int, default=3, help="the number of times that each variant is timed")
     options = parser.parse_args()
 
     rounds = {name: [] for name in WITHOUT}

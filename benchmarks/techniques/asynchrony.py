@@ -1,6 +1,7 @@
-"""Umbel with and without `max_staleness`, when a judge takes as long as a step and lengths are heavy-tailed.
+"""Time Umbel with and without `max_staleness`, with a slow reward function and heavy-tailed completion lengths.
 
-A figure is a whole run, so it includes filling the queue at the start.
+The reward function stands in for an LLM judge, and takes as long as a step without it. Each figure is the mean over a
+whole run, so it includes filling the prefetch queue at the start.
 """
 
 import argparse
@@ -22,7 +23,7 @@ COUNTRIES = ["France", "Japan", "Italy", "Spain", "Egypt", "Germany", "Russia", 
 
 
 def rows(count: int) -> list[dict]:
-    """A reply ends with its first sentence, so most are a few words. One prompt in eight asks for a long list."""
+    """Return prompts whose replies are mostly a few words long. One prompt in eight asks for a long list."""
     draw = random.Random(0)
     asked = (
         f"What is the capital of {draw.choice(COUNTRIES)}?"

@@ -1,4 +1,4 @@
-"""The demo's task through each generation back end, one after another: does it learn, and how fast does it sample?"""
+"""Train on the demo's task with each generation backend in turn, and report the accuracy and the sampling speed."""
 
 import argparse
 import json
@@ -57,7 +57,9 @@ def main() -> None:
         print(f"\nRESULT {json.dumps(run(options.worker, options.steps))}", flush=True)
         return
 
-    print("| Back end | Accuracy before | After | Tokens a second | Seconds to sync and check |\n|---|---|---|---|---|")
+    print(
+        "| Backend | Accuracy before | After | Tokens per second | Seconds to sync and check |\n|---|---|---|---|---|"
+    )
     for name in options.backends:
         command = [
             sys.executable,

@@ -1,4 +1,7 @@
-"""What each hand-written CPU kernel is worth, timed in turns within one process so that drift falls on all alike."""
+"""Measure the time and memory that each of Umbel's CPU kernels saves.
+
+The variants take turns in one process, so that drift in the machine's speed affects them equally.
+"""
 
 import argparse
 import random
@@ -16,7 +19,7 @@ from umbel.generation import Sampling, SharedPromptDecoder, WaveBudget
 from umbel.scoring import Scorer
 from umbel.types import TokenPair
 
-# For each kernel, the phase that it serves and the test that switches it on.
+# For each kernel, the phase that uses it and the predicate that enables it.
 KERNELS = {
     "Tiled attention": ("training", "umbel.kernels.tree_plain._suits_tiles"),
     "Lean layers": ("training", "umbel.modeling.lean._is_on_cpu"),
@@ -25,7 +28,7 @@ KERNELS = {
 
 
 def phases(model) -> dict:
-    """Each runs its work, and returns the bytes that it kept for a backward pass."""
+    """Return a function for each phase, which runs it and returns the bytes saved for the backward pass."""
     draw, weights = random.Random(0), {each.data_ptr() for each in model.parameters()}
     scorer, decoder = Scorer(model), SharedPromptDecoder(model, WaveBudget.for_model(model))
 

@@ -1,4 +1,4 @@
-"""The fused KTO loss beside a naive one, forward and backward. Each runs in a process of its own."""
+"""Compare the forward and backward pass of the fused KTO loss and a naive one, in separate processes."""
 
 import argparse
 import json
@@ -32,7 +32,7 @@ def peak_bytes(device):
 
 
 def measure(names, options):
-    """The losses take turns, so that a drift of the machine falls on all alike."""
+    """Time the losses in turns, so that drift in the machine's speed affects them equally."""
     torch.manual_seed(0)
     with torch.device(options.device):
         dtype = getattr(torch, options.dtype)

@@ -1,5 +1,5 @@
-# FSDP2 on two machines of 8 GPUs, which must see one output_dir. Start it on each with its own --machine_rank,
-# and the first machine's address as --main_process_ip.
+# FSDP2 on two machines with 8 GPUs each, which must share one output_dir. Launch on each machine with its own
+# --machine_rank, and pass the first machine's address as --main_process_ip.
 compute_environment: LOCAL_MACHINE
 distributed_type: FSDP
 num_machines: 2

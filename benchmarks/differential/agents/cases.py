@@ -1,4 +1,4 @@
-"""The cases of `benchmarks.differential.agents.run`. The model acts on the user's word: see `tests.support.agents`."""
+"""The test cases. The prompt is one word that tells the model what to do, as `tests.support.agents` describes."""
 
 from dataclasses import dataclass, field, replace
 from itertools import count
@@ -6,15 +6,16 @@ from itertools import count
 
 @dataclass(frozen=True)
 class Case:
-    """Each word is a row's prompt, and a dict is a whole row.
+    """One comparison of the two libraries.
 
     Attributes:
-        shows: Text that TRL's prompts and completions must contain, so that the case tests what it is meant to.
-        keywords: For the trainer.
-        options: For its config.
-        player: The folder of the model and its tokenizer.
-        differs: What Umbel does otherwise here, on purpose.
-        exempt: The starts of the names of what need not agree.
+        rows: The dataset. A string is a row's prompt, and a dict is a whole row.
+        shows: Text that TRL's prompts or completions must contain, which confirms that the case tests what it should.
+        keywords: Keyword arguments for the trainer.
+        options: Options for the trainer's config.
+        player: The name of the folder that holds the model and its tokenizer.
+        differs: A description of how Umbel deliberately differs from TRL in this case.
+        exempt: Prefixes of the names of the quantities that may differ.
     """
 
     rows: tuple[str | dict, ...] | None
@@ -71,7 +72,10 @@ async def hang(n: int) -> str:
 
 
 class Guessing:
-    """The n-th episode to be reset hears "more" n % 3 times. Its methods are not in alphabetical order."""
+    """An environment that replies "more" n % 3 times in its n-th episode.
+
+    Its methods are deliberately not in alphabetical order.
+    """
 
     episodes = count()
 
@@ -101,7 +105,7 @@ class Rewarding(Guessing):
 
 
 class Asking(Rewarding):
-    """Its `reset` gives the word, or the rest of it."""
+    """An environment whose `reset` returns the prompt's word, or the rest of that word."""
 
     def reset(self, **row):
         super().reset(**row)
@@ -131,7 +135,11 @@ def row(word: str, **columns) -> dict:
 
 
 def with_tools(words: str, shows: str, *tools, player: str = "hermes", **options) -> Case:
-    """Greedy groups are then identical, and would cancel. Under this `delta` only negative advantages count."""
+    """Return a case with stateless tools.
+
+    Greedy completions of a prompt are then identical, so their gradients would cancel. With `delta=0.5`, only the
+    negative advantages have a gradient.
+    """
     return Case(tuple(words.split()), shows, {"tools": list(tools)}, {"delta": 0.5} | options, player)
 
 
@@ -170,9 +178,9 @@ CASES = {
         f"a budget of {n}": with_tools("guess peek hi", "hello", ENDLESS, peek, max_completion_length=n)
         for n in BUDGETS
     },
-    "a cut turn, masked": replace(
+    "a truncated turn, masked": replace(
         with_tools("guess peek", "more", ENDLESS, peek, max_completion_length=100, mask_truncated_completions=True),
-        exempt=("sequences",),  # TRL's model does not read all of a masked one
+        exempt=("sequences",),  # TRL does not pass all of a masked completion to the model
     ),
     **{
         f"the loss {name}": with_tools("both peek hi", "hello", peek, add, loss_type=name)
@@ -199,7 +207,7 @@ CASES = {
         "Results come in the order of their calls. TRL puts those of plain tools first.",
         *("messages", "ids", "sequences", "entropy", "update"),
     ),
-    "a turn cut just after its call": on_purpose(
+    "a turn truncated just after its call": on_purpose(
         with_tools("guess", "tool_calls", ENDLESS, max_completion_length=44),
         "The call is not run. TRL runs it and discards the result.",
         "tools/call_frequency",

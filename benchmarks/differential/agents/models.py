@@ -1,4 +1,4 @@
-"""The tiny models of `benchmarks.differential.agents.run`, each saved with a tokenizer that both libraries can parse by."""
+"""The tiny models for the test cases. Each is saved with a response template that both libraries can parse with."""
 
 from pathlib import Path
 
@@ -8,7 +8,7 @@ from benchmarks.differential.agents.cases import peek
 from tests.support.agents import SIZE, chat_model, player
 from tests.support.chats import chat_tokenizer, turn_format
 
-BY_HEART = {"thinking": True, "qwen-xml": True, "llama": False}  # whether each family thinks
+BY_HEART = {"thinking": True, "qwen-xml": True, "llama": False}  # whether each family's template has reasoning
 
 
 def save_players(folder: Path) -> None:

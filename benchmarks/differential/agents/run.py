@@ -1,6 +1,6 @@
-"""Do Umbel and TRL play the same episodes, and learn the same from them? Tiny models play greedily under both.
+"""Check that Umbel and TRL produce the same episodes and the same update, with tiny models and greedy decoding.
 
-Masks are not compared directly. They decide the update and the metrics of length.
+Loss masks are not compared directly, but they determine the update and the length metrics, which are.
 """
 
 import argparse
@@ -27,7 +27,7 @@ def observations(library: str, python: str, folder: Path, names: list[str]) -> d
 
 
 def differences(ours: dict, theirs: dict) -> dict[str, tuple]:
-    """For each thing that differs, Umbel's and TRL's first values that do."""
+    """Map each quantity that differs to the first pair of differing values, as (Umbel's, TRL's)."""
     if "error" in ours or "error" in theirs:
         return {"error": (ours.get("error"), theirs.get("error"))}
     found = {}

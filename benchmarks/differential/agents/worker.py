@@ -1,4 +1,4 @@
-"""Train one library on the cases of `benchmarks.differential.agents.cases`, and keep all that can be seen of it."""
+"""Train one library on the test cases, and save its prompts, completions, metrics and weight updates."""
 
 import copy
 import importlib
@@ -26,7 +26,7 @@ OPTIONS = {
     "max_grad_norm": 0.0,
     "gradient_checkpointing": False,
     "top_k": 1,
-    "temperature": 2.0,  # at which even a token that was learnt by heart has a gradient
+    "temperature": 2.0,  # so that even a memorized token has a gradient
     "num_generations": GROUP,
     "max_completion_length": 300,
     "max_steps": 1,
@@ -72,13 +72,13 @@ def observe(library_name: str, case: Case, folder: Path) -> dict:
 
 
 def stripped(message: dict) -> dict:
-    """Our response templates leave the white space around a reply, which Umbel strips after parsing."""
+    """Strip the whitespace around a reply. The response templates keep it, and only Umbel strips it after parsing."""
     return message | {"content": message["content"].strip()} if message["role"] == "assistant" else message
 
 
 @contextmanager
 def trl_sequences(model):
-    """Each prompt with its completion, as the model reads them in training."""
+    """Collect each prompt with its completion, as TRL passes them to the model in training."""
     sequences = []
 
     def keep(_model, _args, inputs):
@@ -91,7 +91,7 @@ def trl_sequences(model):
 
 @contextmanager
 def umbel_sequences(_model):
-    """The model reads a tree, so they are taken from the episodes."""
+    """Collect each prompt with its completion from the episodes, since Umbel passes the model a prefix tree."""
     episode = importlib.import_module("umbel.episodes.episode").Episode
     sequences, as_sample = [], episode.sample
 
@@ -110,6 +110,6 @@ if __name__ == "__main__":
     for name in names:
         try:
             observations[name] = observe(library_name, CASES[name], Path(folder))
-        except Exception as error:  # one refusal should not hide the other cases
+        except Exception as error:  # one failing case should not hide the other cases
             observations[name] = {"error": f"{type(error).__name__}: {error}"}
     torch.save(observations, Path(folder, f"{library_name}.pt"))

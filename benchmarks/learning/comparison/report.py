@@ -1,4 +1,4 @@
-"""The table and the plot of `benchmarks.learning.comparison.run`."""
+"""The table and the plot of the comparison."""
 
 import math
 from pathlib import Path
@@ -7,12 +7,16 @@ from typing import TypedDict
 
 import matplotlib.pyplot as plt
 
-PLAIN = "Plain"  # the variant with which a setting's others are compared
-COLUMNS = {"iw/ess": "`iw/ess`", "lone_success": "A lone success keeps", "samples/kept_ratio": "Share trained on"}
+PLAIN = "Plain"  # the baseline variant of each setting
+COLUMNS = {
+    "iw/ess": "`iw/ess`",
+    "lone_success": "Advantage kept by a lone success",
+    "samples/kept_ratio": "Fraction trained on",
+}
 
 
 class Run(TypedDict):
-    """`seconds` are those of the training steps alone, and `means` are of the metrics that these logged."""
+    """The results of one run. `seconds` and the metrics in `means` cover only training steps, not evaluations."""
 
     steps: list[int]
     accuracies: list[float]
@@ -24,13 +28,13 @@ Results = dict[str, dict[str, list[Run]]]  # by setting, variant and seed
 
 
 def with_error(values: list[float], sign: str = "") -> str:
-    """The mean and its standard error."""
+    """Format the mean of the values with its standard error."""
     error = f" ± {stdev(values) / math.sqrt(len(values)):.3f}" if len(values) > 1 else ""
     return f"{mean(values):{sign}.3f}{error}"
 
 
 def table(results: Results) -> str:
-    """Differences are paired by seed."""
+    """Return the results as a Markdown table. Differences from the plain variant are paired by seed."""
     rows = [["Setting", "Variant", "Final accuracy", "Minus plain", "Seeds ahead", *COLUMNS.values(), "Seconds"]]
     for setting, variants in results.items():
         for variant, runs in variants.items():

@@ -1,6 +1,6 @@
-"""Held-out accuracy on-policy, with filtering, and on stale samples with each kind of importance weighting.
+"""Compare held-out accuracy on-policy, with gradient filtering, and on stale samples with importance weighting.
 
-Finished runs are kept in the results file, so the command can be stopped and started again.
+Finished runs are saved in the results file, so you can stop the command and start it again.
 """
 
 import argparse
@@ -61,10 +61,10 @@ def main() -> None:
     parser.add_argument("--task", choices=TASKS, default="tiny", help="a run of 'demo' takes minutes, not seconds")
     parser.add_argument("--settings", choices=SETTINGS, nargs="+", default=list(SETTINGS))
     parser.add_argument("--seeds", type=int, default=10)
-    parser.add_argument("--learning-rate", type=float, help="in place of the task's own")
-    parser.add_argument("--folder", type=Path, default=Path("outputs"), help="for the results and the plot")
+    parser.add_argument("--learning-rate", type=float, help="overrides the task's learning rate")
+    parser.add_argument("--folder", type=Path, default=Path("outputs"), help="where to write the results and the plot")
     options = parser.parse_args()
-    warnings.filterwarnings("ignore", "With `num_iterations` above 1")  # which is what this measures
+    warnings.filterwarnings("ignore", "With `num_iterations` above 1")  # this benchmark measures that case
 
     task = TASKS[options.task]
     rate = options.learning_rate or task.settings["learning_rate"]
@@ -79,7 +79,7 @@ def main() -> None:
                     runs.append(run(task, model, shared | own | {"learning_rate": rate}, seed))
                     path.write_text(json.dumps(results))
                     print(f"Seed {seed}, {setting}, {variant}: {runs[-1]['accuracies'][-1]:.2f}", flush=True)
-                    gc.collect()  # a trainer holds its model in a cycle
+                    gc.collect()  # a trainer holds its model in a reference cycle
     shown = {
         setting: {variant: runs[: options.seeds] for variant, runs in results[setting].items()}
         for setting in options.settings

@@ -1,4 +1,4 @@
-"""The tasks of `benchmarks.learning.comparison.run`: the demo's, and a miniature of it that trains in seconds."""
+"""The tasks of the comparison: the demo's task, and a miniature version that trains in seconds."""
 
 import random
 import re
@@ -22,12 +22,12 @@ END = WORDS.index("</s>")
 
 @dataclass(frozen=True)
 class Task:
-    """What is trained, and on what.
+    """A model, its data and its reward function.
 
     Attributes:
-        model: Gives the model's name or folder. It gets a folder in which it may keep one.
-        settings: The config of every run.
-        when_reused: Further settings for the runs that reuse their rollouts.
+        model: A function that returns the model's name or path. It receives a folder in which it may cache a model.
+        settings: The config options of every run.
+        when_reused: Extra config options for the runs that reuse their rollouts.
     """
 
     model: Callable[[Path], str]
@@ -39,7 +39,7 @@ class Task:
 
 
 def place_rows(count: int, seed: int) -> list[dict]:
-    """Such as "4 1 0 7 9 3 second", whose answer is "0 7"."""
+    """Return rows such as "4 1 0 7 9 3 second", which asks for the second two-digit number, "0 7"."""
     draw, rows = random.Random(seed), []
     for _ in range(count):
         numbers = {place: " ".join(f"{draw.randrange(100):02}") for place in PLACES}
@@ -49,7 +49,7 @@ def place_rows(count: int, seed: int) -> list[dict]:
 
 
 def correct(completions: list[str], completion_ids: list[list[int]], answer: list[str], **_: Any) -> list[float]:
-    """1 if the reply came to an end and its digits are the right ones."""
+    """Return 1 for each reply that ends with the EOS token and has exactly the right digits, and 0 for the others."""
     return [
         float(ids[-1] == END and re.findall(r"\d", completion) == expected.split())
         for completion, ids, expected in zip(completions, completion_ids, answer, strict=True)
@@ -57,7 +57,7 @@ def correct(completions: list[str], completion_ids: list[list[int]], answer: lis
 
 
 def careless_reply(answer: str, draw: random.Random) -> list[str]:
-    """Each digit is a guess half of the time, and most replies run on into further digits."""
+    """Return a noisy reply. Each digit is random half of the time, and most replies continue past the answer."""
     words = [*draw.choices(FILLERS, k=draw.randint(1, 4))]
     words += [digit if draw.random() < 0.5 else str(draw.randrange(10)) for digit in answer.split()]
     while draw.random() < 0.85 and len(words) < 12:
@@ -66,7 +66,7 @@ def careless_reply(answer: str, draw: random.Random) -> list[str]:
 
 
 def pretrained(folder: Path) -> str:
-    """A Llama of two layers that has learnt `careless_reply`. It has the skill, and seldom shows it."""
+    """Return the path of a two-layer Llama pretrained on `careless_reply`, which can solve the task but seldom does."""
     if (stored := folder / "comparison-tiny-model").exists():
         return str(stored)
     core = Tokenizer(models.WordLevel({word: number for number, word in enumerate(WORDS)}))

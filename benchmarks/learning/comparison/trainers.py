@@ -1,4 +1,4 @@
-"""The trainers of `benchmarks.learning.comparison.run`, which show where the harm of importance weighting comes from."""
+"""The trainers of the comparison, which isolate the reasons why importance weighting harms learning."""
 
 import math
 from dataclasses import replace
@@ -14,14 +14,14 @@ from umbel.trainers.grpo import reweighting
 
 
 class Watched(GRPOTrainer):
-    """Logs as `lone_success` the share of its advantage that a group's only success keeps, where it is stale."""
+    """A trainer that logs `lone_success`: the fraction of its advantage that a stale group's only success keeps."""
 
     def select_samples(self, groups: list[Group]) -> list[Sample]:
         for group in groups:
             successes = sum(sample.reward == 1 for sample in group.samples)
             for sample in group.samples:
                 sample.extras["lone_success"] = successes == 1 and sample.reward == 1
-        # A trainer with its own `token_loss` would compute flat groups too. They have no gradient.
+        # A trainer with its own `token_loss` would also compute zero-variance groups, which have no gradient.
         return super().select_samples([each for each in groups if len({s.reward for s in each.samples}) > 1])
 
     def token_loss(self, batch: MicroBatch) -> Tensor:
@@ -32,7 +32,10 @@ class Watched(GRPOTrainer):
 
 
 class SuccessesOnly(Watched):
-    """Failures keep their plain advantages. What harm is left comes from successes that become their own baseline."""
+    """A trainer that reweights only the successes, and leaves the failures their unweighted advantages.
+
+    Any harm that remains comes from successes that dominate their own baseline.
+    """
 
     def token_loss(self, batch: MicroBatch) -> Tensor:
         plain = batch.advantages.new_tensor([[float(sample.advantage)] for sample in batch.samples]) * batch.mask
@@ -40,7 +43,7 @@ class SuccessesOnly(Watched):
 
 
 class LeaveOneOut(Watched):
-    """No completion is in its own baseline, so a lone success keeps all of its advantage."""
+    """A trainer that leaves each completion out of its own baseline, so a lone success keeps its whole advantage."""
 
     def train(self, *args: Any, **kwargs: Any) -> Any:
         with patch.object(reweighting, "importance_weighted_advantages", against_the_others):
@@ -50,12 +53,12 @@ class LeaveOneOut(Watched):
 def against_the_others(
     advantages: Tensor, log_weights: Tensor, scored: Tensor, clip: float | None
 ) -> WeightedAdvantages:
-    """As `importance_weighted_advantages`, with each completion's weighted baseline taken from the others alone."""
+    """Compute `importance_weighted_advantages`, with each completion left out of its own weighted baseline."""
     bound = math.inf if clip is None else math.log(clip)
     bounded = log_weights.clamp(-bound, bound).masked_fill(~scored, -torch.inf)
     itself = torch.eye(advantages.size(-1), dtype=torch.bool, device=advantages.device)
     weights = torch.where(itself, -torch.inf, bounded.unsqueeze(-2)).softmax(-1).nan_to_num(0.0)
     baselines, size = (weights * advantages.unsqueeze(-2)).sum(-1), scored.sum(-1, keepdim=True)
-    # The factor makes equal weights give the advantages against the group's plain mean.
+    # With this factor, equal weights give the usual advantages relative to the group's mean.
     weighted = torch.where(scored, (advantages - baselines) * (size - 1) / size, 0.0)
     return importance_weighted_advantages(advantages, log_weights, scored, clip)._replace(advantages=weighted)
