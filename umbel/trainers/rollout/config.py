@@ -84,8 +84,6 @@ class RolloutConfig(SamplingConfig):
             return max(self.generation_batch_size // self.global_batch_size, 1)
         return self.steps_per_generation or self.gradient_accumulation_steps
 
-    slots_per_rollout = batches_per_rollout  # its released name
-
     @property
     def requests_at_once(self) -> int:
         return self.batches_per_rollout * self.global_batch_size
