@@ -1,15 +1,18 @@
 """The manual's code runs, and its links lead somewhere."""
 
 import re
+import subprocess
+import sys
 import warnings
 from pathlib import Path
 
 import pytest
+import torch
 
 import umbel
 from tests.support.agents import chat_model
 from tests.support.chats import chat_tokenizer
-from tests.support.models import tiny_model, tiny_tokenizer
+from tests.support.models import flat, tiny_model, tiny_tokenizer
 from tests.support.training import ROWS, assert_matches_oracle, logged, train
 from tools.options_page import PAGE, options_page
 
@@ -26,6 +29,27 @@ SCRIPTS = {
 
 def code_blocks(page):
     return re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
+
+
+FRAGMENTS = {("docs/distillation.md", 1), ("docs/images.md", 0), ("docs/scaling.md", 1)}
+# Tests of their own run all the blocks of these pages: here, in tests/tutorial, or in tests/scripts/test_runs.py.
+TESTED_PAGES = {"agents", "algorithms", "command-line", "sampling", "tutorial", *SCRIPTS}
+OTHER_EXAMPLES = [
+    (page, number)
+    for page in (
+        f"docs/{path.name}" for path in sorted(ROOT.glob("docs/*.md")) if path.stem not in {"api", *TESTED_PAGES}
+    )
+    for number in range(len(code_blocks(page)))
+    if (page, number) not in FRAGMENTS
+]
+
+
+def test_no_block_of_a_tested_page_is_overlooked():
+    counts = {"agents": 3, "algorithms": 5, "distillation": 2, "dpo": 2, "kto": 2, "tutorial": 2}
+    assert {page: len(code_blocks(f"docs/{page}.md")) for page in TESTED_PAGES} == dict.fromkeys(
+        TESTED_PAGES, 1
+    ) | counts
+    assert len(code_blocks("README.md")) == 1
 
 
 def run(code):
@@ -100,12 +124,36 @@ def test_the_example_algorithm():
     assert 0 < trainer.evaluate(ROWS[:2])["eval_best/likelihood"] < 1
 
 
+def test_a_config_of_your_own(stand_ins):
+    assert run(code_blocks("docs/algorithms.md")[1])["trainer"].state.global_step == 2
+
+
+def test_a_loop_of_your_own(stand_ins):
+    learner = run(code_blocks("docs/algorithms.md")[3])["learner"]
+    assert learner.version == 2 and not torch.equal(flat(learner.model.parameters()), flat(tiny_model().parameters()))
+
+
+@pytest.mark.parametrize(("page", "number"), OTHER_EXAMPLES)
+def test_each_other_complete_example_runs(stand_ins, page, number):
+    Path("outputs/baseline").mkdir(parents=True)
+    trainer = run(code_blocks(page)[number]).get("trainer")
+    assert trainer is None or trainer.state.global_step == max(trainer.args.max_steps, 0)
+
+
+@pytest.mark.parametrize(("page", "number"), sorted(FRAGMENTS))
+def test_a_fragment_is_valid_python_that_shows_it_is_incomplete(page, number):
+    code = code_blocks(page)[number]
+    compile(code, page, "exec")
+    command = [sys.executable, "-m", "ruff", "check", "--isolated", "--select", "F821", "-"]
+    assert subprocess.run(command, input=code, text=True, capture_output=True).returncode == 1
+
+
 def test_a_trainer_of_your_own(stand_ins):
-    assert logged(run(code_blocks("docs/algorithms.md")[1])["trainer"], "train_loss")[0] > 0
+    assert logged(run(code_blocks("docs/algorithms.md")[2])["trainer"], "train_loss")[0] > 0
 
 
-def test_the_loop_without_a_trainer():
-    names = run(code_blocks("docs/algorithms.md")[2])
+def test_the_loss_functions_alone():
+    names = run(code_blocks("docs/algorithms.md")[4])
     assert names["loss"].item() == pytest.approx(-(6 - 2 - 5 + 3) / 16 * 0.5 / (3**-0.5 + 1e-4))
     assert not names["hidden"].grad[~names["mask"]].any()
 
@@ -114,5 +162,16 @@ def test_the_loop_without_a_trainer():
     "page", [*sorted(ROOT.glob("*.md")), *sorted(ROOT.glob("docs/*.md"))], ids=lambda page: page.name
 )
 def test_links(page):
-    targets = re.findall(r"\]\(([^)#:]+)(?:#[^)]*)?\)", page.read_text())
-    assert [target for target in targets if not (page.parent / target).exists()] == []
+    def leads_somewhere(file, anchor):
+        target = page.parent / file if file else page
+        return target.exists() and (not anchor or anchor in anchors(target))
+
+    links = re.findall(
+        r"\]\(([^)#:]*)(?:#([^)]*))?\)", re.sub(r"```.*?```|`[^`]*`", "", page.read_text(), flags=re.DOTALL)
+    )
+    assert [link for link in links if not leads_somewhere(*link)] == []
+
+
+def anchors(page):
+    headings = re.findall(r"^#+ (.*)", page.read_text(), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}

@@ -6,12 +6,14 @@
 import warnings
 from dataclasses import replace
 from itertools import product
+from unittest.mock import patch
 
 import pytest
 import torch
 from peft import LoraConfig
 from torch._dynamo.utils import counters
 
+from examples import own_loop
 from tests.support.agents import Talking, assert_one_step_matches, chat_model, played, talking
 from tests.support.attention import (
     branching_sequences,
@@ -53,8 +55,20 @@ from tests.support.sampling import (
     varied_requests,
 )
 from tests.support.sft import assert_matches_sft_oracle, make_sft
-from tests.support.training import assert_matches_oracle, episodes, logged, make_trainer, samples_of, train, update
+from tests.support.training import (
+    ROWS,
+    assert_matches_oracle,
+    episodes,
+    logged,
+    make_config,
+    make_trainer,
+    samples_of,
+    spread_reward,
+    train,
+    update,
+)
 from tests.support.vision import READ_IMAGES, on_images, prompts_of
+from umbel import Rollouts
 from umbel.cli import main
 from umbel.generation import Engine, Sampling, WaveBudget
 from umbel.kernels.attention import AttentionOptions
@@ -407,3 +421,13 @@ def test_decoding_waits_for_the_device_once_in_sixteen_tokens():
 
     syncs(4)  # compiles
     assert 0 < len(syncs(65 + 160)) - len(syncs(65)) <= 2 * 160 // 16  # for the tokens and their log-probabilities
+
+
+def test_a_loop_without_a_trainer_takes_the_trainers_fast_paths_and_update():
+    options = {"use_cpu": False, "optim": "adamw_torch", "learning_rate": 1e-3, "max_grad_norm": 1.0, "max_steps": 2}
+    (trainer := make_trainer(**options)).train()
+    closed = []
+    with patch.object(Rollouts, "close", lambda rollouts: closed.append(rollouts.fast_paths)):
+        model = own_loop.train(tiny_model(), spread_reward, ROWS, make_config(**options), tiny_tokenizer())
+    assert closed == [trainer.fast_paths] and model.device.type == "cuda"
+    assert relative_error(update(model, trainer.start), update(trainer.model, trainer.start)) < 1e-2

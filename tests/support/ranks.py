@@ -11,6 +11,7 @@ from unittest.mock import patch
 
 import torch
 
+from examples import own_loop
 from examples.online_dpo import OnlineDPOTrainer
 from examples.reinforce_plus_plus import ReinforcePlusPlusTrainer
 from tests.support.cases import run_case
@@ -18,7 +19,7 @@ from tests.support.custom import Episodic, Ragged, make_own, make_value_trainer
 from tests.support.distillation import make_distillation
 from tests.support.dpo import make_dpo
 from tests.support.heap import freeze_heap
-from tests.support.models import EOS, flat, tiny_model
+from tests.support.models import EOS, flat, tiny_model, tiny_tokenizer
 from tests.support.rloo import make_rloo
 from tests.support.sft import make_sft
 from tests.support.training import (
@@ -222,12 +223,19 @@ def resumed(folder):
     return [summary(trainer)["update"] for trainer in (unbroken, again)]
 
 
+def own_loop_update(batch_size):
+    args = make_config(per_device_train_batch_size=batch_size, max_steps=2, learning_rate=1e-3, max_grad_norm=1.0)
+    model = own_loop.train(tiny_model(), sparse_reward, ROWS, args, tiny_tokenizer())
+    return flat(model.parameters()) - flat(tiny_model().parameters())
+
+
 if __name__ == "__main__":
     freeze_heap()
     folder = Path(sys.argv[1])
     results = {name: summary(run()) for name, run in runs(processes=2).items()}
     results |= {"streams": streams(), "failure": failure(), "nested": nested_failure(), "resumed": resumed(folder)}
     results |= {"held": held_samples(), "impatient": impatient(), "out of memory": running_out_of_memory(folder)}
+    results["own loop"] = own_loop_update(6)
     torch.save(results, folder / f"rank-{torch.distributed.get_rank()}.pt")
     torch.distributed.barrier()
     torch.distributed.destroy_process_group()

@@ -5,7 +5,7 @@ import torch
 
 from tests.support.launch import run_on_two_ranks
 from tests.support.models import relative_error
-from tests.support.ranks import BACKENDS, runs, summary
+from tests.support.ranks import BACKENDS, own_loop_update, runs, summary
 from tests.support.training import make_trainer, train
 
 pytestmark = pytest.mark.xdist_group("two-ranks")
@@ -50,6 +50,11 @@ def test_if_no_pack_fits_one_rank_then_both_save_and_stop(ranks, folder):
     resumed.model.register_buffer("broadcast_by_ddp", torch.zeros(3))
     resumed.train(folder / "stopped" / "checkpoint-1")
     assert relative_error(summary(resumed)["update"], ranks[0]["out of memory"]["recovered"]["update"]) < 1e-4
+
+
+def test_a_loop_without_a_trainer_makes_the_update_of_one_process(ranks):
+    first, second = (results["own loop"] for results in ranks)
+    assert torch.equal(first, second) and relative_error(first, own_loop_update(12)) < 1e-3
 
 
 def test_one_rank_alone_holds_each_sample(ranks):

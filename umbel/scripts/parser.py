@@ -108,7 +108,7 @@ class TrlParser(HfArgumentParser):
     def _refuse(self, unknown: list[str], source: str) -> None:
         if unknown:
             name = unknown[0].removeprefix("--").partition("=")[0]
-            remedy = hint(name, (action.dest for action in self._actions)) or " Remove it."
+            remedy = hint(name, (action.dest for action in self._actions if action.dest != name)) or " Remove it."
             raise ValueError(f"{source} has {name!r}, which is not an option.{remedy}")
 
 
