@@ -5,6 +5,7 @@ import subprocess
 import sys
 import warnings
 from pathlib import Path
+from types import ModuleType
 
 import pytest
 import torch
@@ -53,9 +54,9 @@ def test_no_block_of_a_tested_page_is_overlooked():
 
 
 def run(code):
-    names = {}
-    exec(code, names)
-    return names
+    sys.modules["example"] = module = ModuleType("example")  # so that its classes can be pickled
+    exec(code, vars(module))
+    return vars(module)
 
 
 @pytest.fixture

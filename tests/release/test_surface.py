@@ -22,7 +22,12 @@ def unlisted(names):
 
     def is_listed(name):
         short = re.sub(r"^(umbel[.])([a-z_]+[.])*", "", name)
-        owners = (name.removesuffix(short) + short.partition(".")[0], name, short)
+        owners = (
+            name.removesuffix(short) + short.partition(".")[0],
+            name,
+            short,
+            re.sub(r"^\w+Config\.", "*Config.", short),
+        )
         return any(f"`{each}`" in CHANGELOG for each in owners)
 
     return sorted(name for name in names if not is_listed(name))
