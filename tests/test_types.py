@@ -17,7 +17,7 @@ IDS = st.lists(st.integers(0, 50), min_size=1, max_size=5)
 def test_ids_read_as_tuples_however_they_were_given(kind):
     sample = Sample(Prompt(kind([1, 2])), Completion(kind([3, 4]), logprobs=kind([-0.5, -2.0])), kind([1, 0]))
     for each in (sample, copy.deepcopy(sample), pickle.loads(pickle.dumps(sample)), dataclasses.replace(sample)):
-        assert (each.tokens, each.loss_mask) == (((1, 2), (3, 4)), (True, False))
+        assert (each.prompt.ids, each.completion.ids, each.loss_mask) == ((1, 2), (3, 4), (True, False))
         assert each.completion == Completion((3, 4), True, (-0.5, -2.0))
         assert {type(token) for token in each.prompt.ids + each.completion.ids} == {int}
 

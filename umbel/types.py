@@ -57,21 +57,6 @@ def keyed(ids: Any, images: Images) -> NDArray[np.int64]:
     return keys
 
 
-class TokenPair(NamedTuple):
-    """All that a model needs to score a completion of text: ids, as tuples or arrays."""
-
-    prompt: Any
-    completion: Any
-
-    @property
-    def length(self) -> int:
-        return len(self.prompt) + len(self.completion)
-
-    @property
-    def images(self) -> Images:
-        return ()
-
-
 @dataclass(frozen=True, eq=False)
 class Sequence:
     """Tokens that a model reads from their start. Give lists, arrays or tensors; it holds arrays.
@@ -108,20 +93,13 @@ class Sequence:
         return len(self.prompt) + len(self.completion)
 
 
-Tokens: TypeAlias = TokenPair | Sequence
-
-
-def joined(tokens: Tokens) -> NDArray[np.int64]:
+def joined(sequence: Sequence) -> NDArray[np.int64]:
     """The prompt's ids, and then the completion's."""
-    return np.concatenate([tokens.prompt, tokens.completion], dtype=np.int64, casting="unsafe")
+    return np.concatenate([sequence.prompt, sequence.completion], dtype=np.int64, casting="unsafe")
 
 
-def joined_keys(tokens: Tokens) -> NDArray[np.int64]:
-    return keyed(joined(tokens), tokens.images)
-
-
-def token_pair(prompt: Any, completion: Any, images: Images) -> Tokens:
-    return Sequence(prompt, completion, images=images) if images else TokenPair(prompt, completion)
+def joined_keys(sequence: Sequence) -> NDArray[np.int64]:
+    return keyed(joined(sequence), sequence.images)
 
 
 @dataclass(frozen=True)
@@ -244,7 +222,7 @@ class Sample:
         self.check_lengths()
 
     @classmethod
-    def dated(cls, prompt: Prompt, completion: Completion) -> "Sample":
+    def from_completion(cls, prompt: Prompt, completion: Completion) -> "Sample":
         """With the completion's `versions` as its own."""
         if (versions := completion.versions) is None:
             return cls(prompt, completion)
@@ -287,20 +265,14 @@ class Sample:
         ]
 
     @property
-    def pairs(self) -> list[Tokens]:
+    def pairs(self) -> list[Sequence]:
         """The ids of each sequence, as arrays, and any images."""
-        return [token_pair(prompt, self.completion.id_array[span], images) for prompt, images, span in self._spans()]
+        ids = self.completion.id_array
+        return [Sequence(prompt, ids[span], images=images) for prompt, images, span in self._spans()]
 
     @property
     def mask_array(self) -> NDArray[np.bool_]:
         return vars(self)["loss_mask"]
-
-    @property
-    def tokens(self) -> Tokens:
-        """Of a sample that is one sequence."""
-        if self.forks:
-            raise ValueError(f"A sample of row {self.prompt.index} is several sequences. Read its `sequences`.")
-        return token_pair(self.prompt.ids, self.completion.ids, self.prompt.images)
 
     def first_tokens(self, count: int) -> "Sample":
         """A copy whose completion is cut short."""

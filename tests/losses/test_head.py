@@ -7,7 +7,7 @@ from tests.support.heads import head_errors
 from tests.support.memory import largest_tensor
 from umbel.kernels.head_plain import LOWEST_LOGIT
 from umbel.losses import LogitTransform, chunked_logprobs
-from umbel.losses.head import Head, head_values, score_head
+from umbel.losses.head import Head, score_head
 
 TRANSFORMS = [LogitTransform(), LogitTransform(0.5, 3.0, 0.7)]
 
@@ -70,7 +70,7 @@ def test_barring_among_given_logits_over_a_shortened_vocabulary(transform, barre
     logits, before, kept = logits.requires_grad_(), logits.clone(), [n for n in range(6) if n != barred]
 
     def results(ours, teacher, target):
-        scores = torch.stack(score_head(ours, torch.full((4,), target), teacher, True, True, chunk_size=1))
+        scores = torch.stack(score_head(ours, torch.full((4,), target), teacher, True, True, chunk_size=1)[:5])
         return scores, torch.autograd.grad(scores.sum(), logits)
 
     heads = [Head(each, None, None, transform, barred).at(0.5, 6) for each in (logits, theirs)]
@@ -95,4 +95,4 @@ def test_a_target_is_top_if_it_is_the_argmax(transform):
     hidden, weight = torch.randn(2, 40, 8, generator=torch.Generator().manual_seed(0))
     best = (hidden @ weight.T).argmax(-1)
     targets = torch.where(torch.arange(40) % 2 == 0, best, (best + 1) % 40)
-    assert head_values(Head(hidden, weight, None, transform), targets, chunk_size=7).is_top.tolist() == [1, 0] * 20
+    assert score_head(Head(hidden, weight, None, transform), targets, chunk_size=7).is_top.tolist() == [1, 0] * 20

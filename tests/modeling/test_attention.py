@@ -8,7 +8,7 @@ from tests.support.models import flat, relative_error
 from umbel.kernels.attention import AttentionOptions
 from umbel.kernels.tree_plain import BlockAttention
 from umbel.modeling.layout import TreeLayout
-from umbel.types import TokenPair
+from umbel.types import Sequence
 
 CPU = torch.device("cpu")
 
@@ -29,7 +29,7 @@ def errors(shape, heads, options, dtype, value_width=16, offset=0.0):
     """Of the output, and of the gradients of the queries, keys and values."""
     common, prompts, completions = shape
     pairs = [
-        TokenPair((0,) * common + (number,) * prompt, (completion,) * completion)
+        Sequence((0,) * common + (number,) * prompt, (completion,) * completion)
         for number, prompt in enumerate(prompts, start=1)
         for completion in completions
     ]
@@ -117,7 +117,7 @@ def test_layers_of_one_pass_may_differ_in_every_option(value_width):
 
 @pytest.mark.parametrize("window", [None, 200])
 def test_tiles_and_their_masks_do_not_grow_with_the_context(window, monkeypatch):
-    layout, tiles = TreeLayout([TokenPair((0,) * 4000, (n,) * 100) for n in range(8)], CPU), []
+    layout, tiles = TreeLayout([Sequence((0,) * 4000, (n,) * 100) for n in range(8)], CPU), []
     monkeypatch.setattr("umbel.kernels.tree_plain.tiled_attention", lambda *arguments: tiles.extend(arguments[3]))
     layout.attention(*torch.zeros(3, 1, 1, 4800, 2), AttentionOptions(1.0, window))
     assert sum(len(tile.last_bias) for tile in tiles) == 4800

@@ -11,7 +11,7 @@ from tests.support.sampling import assert_drawn_as_alone, engine_passes, run_eng
 from umbel.generation import Engine, Request, Sampling, UnsupportedModelError, WaveBudget
 from umbel.kernels.recurrent_tree import TreeRecurrence
 from umbel.scoring import Scorer
-from umbel.types import TokenPair
+from umbel.types import Sequence
 
 KINDS = [
     name for name in ("qwen3.5-delta-net", "granite4-mamba2", "lfm2-convolution") if ARCHITECTURES[name].shares_prompts
@@ -29,7 +29,7 @@ def test_any_tree_gives_each_sequences_values_and_gradients(name, seed):
         sequences.append((*earlier[: draw.randint(0, len(earlier))], *rest)[:400])
     scorer = Scorer(tiny_model(name))
     assert scorer.shares_prompts
-    assert_scores_match(scorer, [TokenPair(ids[:1], ids[1:]) for ids in sequences[1:]], 1.0, tolerance=2e-4)
+    assert_scores_match(scorer, [Sequence(ids[:1], ids[1:]) for ids in sequences[1:]], 1.0, tolerance=2e-4)
 
 
 @pytest.mark.parametrize("states", [200, 4])

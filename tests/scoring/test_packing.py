@@ -4,8 +4,17 @@ from hypothesis import strategies as st
 
 from tests.support.models import random_pairs
 from umbel.scoring import Packer
+from umbel.scoring.packing import Size
 
 LENGTHS = st.lists(st.integers(1, 30), min_size=1, max_size=6)
+
+
+def packed(packer, sequences, budget, ranks=1):
+    """Return each rank's packs, as indices into `sequences`."""
+    return [
+        [[share[index] for index in pack] for pack in packer.cut([[sequences[n]] for n in share], budget)]
+        for share in packer.share([[Size.of(each)] for each in sequences], ranks)
+    ]
 
 
 @given(
@@ -13,32 +22,32 @@ LENGTHS = st.lists(st.integers(1, 30), min_size=1, max_size=6)
 )
 def test_every_pair_is_packed_once_in_order_within_the_budget(prompts, completions, budget, ranks, shares_prompts):
     pairs, packer = random_pairs(0, prompts, completions), Packer(shares_prompts, solo_length=50)
-    shares = packer.pack(pairs, budget, ranks)
+    shares = packed(packer, pairs, budget, ranks)
     passes = [numbers for share in shares for numbers in share]
 
     assert len(shares) == ranks
     assert [number for numbers in passes for number in numbers] == list(range(len(pairs)))
     for chosen in ([pairs[number] for number in numbers] for numbers in passes if len(numbers) > 1):
         longest = max(pair.length for pair in chosen)
-        shared = sum(map(len, {pair.prompt for pair in chosen})) + sum(len(pair.completion) for pair in chosen)
+        shared = sum(map(len, {tuple(pair.prompt) for pair in chosen})) + sum(len(pair.completion) for pair in chosen)
         assert longest <= 50
         assert (shared if shares_prompts else longest * len(chosen)) <= budget
 
 
 def test_a_group_that_fits_a_pass_is_not_split():
     pairs = random_pairs(0, [10, 10, 10], [5, 5, 5])
-    assert Packer(shares_prompts=True).pack(pairs, budget=45) == [[[0, 1, 2], [3, 4, 5], [6, 7, 8]]]
+    assert packed(Packer(shares_prompts=True), pairs, budget=45) == [[[0, 1, 2], [3, 4, 5], [6, 7, 8]]]
 
 
 def test_ranks_get_equal_tokens_rather_than_equal_samples():
     pairs = random_pairs(0, [1], [40, 10, 10, 10, 10])
-    assert Packer(shares_prompts=True).pack(pairs, budget=100, ranks=2) == [[[0]], [[1, 2, 3, 4]]]
+    assert packed(Packer(shares_prompts=True), pairs, budget=100, ranks=2) == [[[0]], [[1, 2, 3, 4]]]
 
 
 def test_rows_that_fit_side_by_side_are_packed_without_building_a_tree(monkeypatch):
     monkeypatch.delattr("umbel.scoring.packing.PrefixTree")
     pairs = random_pairs(0, [40, 2, 3, 4], [1])
-    assert Packer(shares_prompts=True).pack(pairs, budget=53) == [[[0, 1, 2, 3]]]
+    assert packed(Packer(shares_prompts=True), pairs, budget=53) == [[[0, 1, 2, 3]]]
 
 
 @pytest.mark.parametrize(

@@ -8,9 +8,17 @@ from hypothesis import given
 from hypothesis import strategies as st
 from transformers import LlamaForCausalLM
 
-from tests.support.models import ARCHITECTURES, VOCABULARY, assert_scores_match, random_pairs, tiny_config, tiny_model
+from tests.support.models import (
+    ARCHITECTURES,
+    VOCABULARY,
+    assert_scores_match,
+    random_pairs,
+    scored_rows,
+    tiny_config,
+    tiny_model,
+)
 from umbel.scoring import Scorer
-from umbel.types import TokenPair
+from umbel.types import Sequence
 
 TOKENS = st.lists(st.integers(3, 5), min_size=1, max_size=6).map(tuple)  # few ids, so that prompts often share a start
 
@@ -26,7 +34,7 @@ def scorer_of(name):
     st.lists(st.tuples(st.integers(0, 2), TOKENS), min_size=1, max_size=6),
 )
 def test_any_pairs_score_as_they_would_alone(name, prompts, completions):
-    assert_scores_match(scorer_of(name), [TokenPair(prompts[n % len(prompts)], ids) for n, ids in completions], 0.7)
+    assert_scores_match(scorer_of(name), [Sequence(prompts[n % len(prompts)], ids) for n, ids in completions], 0.7)
 
 
 @pytest.mark.parametrize("name", ["llama", "mistral-window", "gemma2-soft-caps", "gpt2-learned-positions"])
@@ -38,10 +46,10 @@ def test_long_rows_that_span_many_attention_blocks(name):
 
 @pytest.mark.parametrize("name", ["llama", "gpt2-learned-positions", "bloom-alibi", "mamba"])
 def test_a_row_scores_the_same_beside_a_much_longer_prompt(name):
-    scorer, pair = scorer_of(name), TokenPair((7, 2, 8), (5, 9, 2))
-    neighbour = TokenPair(tuple(random.Random(0).choices(range(VOCABULARY), k=200)), (4,))
+    scorer, pair = scorer_of(name), Sequence((7, 2, 8), (5, 9, 2))
+    neighbour = Sequence(tuple(random.Random(0).choices(range(VOCABULARY), k=200)), (4,))
     with scorer.active():
-        alone, beside = scorer.score([pair]).logprobs[0], scorer.score([neighbour, pair]).logprobs[1]
+        alone, beside = scored_rows(scorer, [pair])[0][0], scored_rows(scorer, [neighbour, pair])[0][1]
     torch.testing.assert_close(beside, alone, rtol=0, atol=1e-5)
 
 
@@ -50,7 +58,7 @@ def test_each_shared_token_is_computed_once():
     pairs = random_pairs(common=20, prompts=[5, 7], completions=[3, 4, 6])
     hook = scorer.model.get_input_embeddings().register_forward_hook(lambda _, args, __: seen.append(args[0].shape))
     with hook, scorer.active():
-        scorer.score(pairs)
+        scored_rows(scorer, pairs)
     assert seen == [(1, 20 + 5 + 7 + 2 * (2 + 3 + 5))]
 
 
@@ -92,13 +100,13 @@ def test_a_window_that_the_layers_do_not_pass_on_is_read_from_the_config():
 
 
 def test_fp32_head_under_autocast():
-    model, pair = tiny_model(), TokenPair((3, 4, 5), (6, 7, 8))
+    model, pair = tiny_model(), Sequence((3, 4, 5), (6, 7, 8))
     hidden = []
     with model.model.norm.register_forward_hook(lambda _module, _args, output: hidden.append(output)):
         exact, rounded = Scorer(model, fp32_head=True), Scorer(model)
         with torch.autocast("cpu", torch.bfloat16), exact.active():
-            ours, others = exact.score([pair]).logprobs[0], rounded.score([pair]).logprobs[0]
+            ours, others = scored_rows(exact, [pair])[0][0], scored_rows(rounded, [pair])[0][0]
 
-    expected = model.lm_head(hidden[-1][0, 2:].float()).log_softmax(-1)[range(3), pair.completion]
+    expected = model.lm_head(hidden[-1][0, 2:].float()).log_softmax(-1)[range(3), pair.completion.tolist()]
     torch.testing.assert_close(ours, expected, rtol=0, atol=1e-5)
     assert (others - expected).abs().max() > 1e-4

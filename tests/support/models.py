@@ -11,7 +11,9 @@ from packaging.version import Version
 from tokenizers import Tokenizer, decoders, models, processors
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
-from umbel.types import TokenPair
+from umbel.losses.head import score_head
+from umbel.scoring.scorer import as_rows
+from umbel.types import Sequence
 
 PAD, BOS, EOS = 0, 1, 2
 TOKENS = ["<pad>", "<s>", "</s>", *string.ascii_lowercase, " ", ":", "ab"]
@@ -190,7 +192,17 @@ def random_pairs(common, prompts, completions):
         return tuple(draw.choices(range(3, VOCABULARY), k=count))
 
     start = tokens(common)
-    return [TokenPair(prompt, tokens(n)) for prompt in [start + tokens(n) for n in prompts] for n in completions]
+    return [Sequence(prompt, tokens(n)) for prompt in [start + tokens(n) for n in prompts] for n in completions]
+
+
+def read_scores(head, targets, _sequences):
+    """A reader for `Scorer.run` that returns each token's log-probability and entropy."""
+    return score_head(head, targets, entropy=True)[:2]
+
+
+def scored_rows(scorer, sequences):
+    """Return the log-probabilities and the entropies, each as zero-padded `[sequences, completion tokens]`."""
+    return as_rows(scorer.run(sequences, read_scores), [len(each.completion) for each in sequences])
 
 
 def assert_scores_match(scorer, pairs, temperature, tolerance=1e-4):
@@ -198,12 +210,13 @@ def assert_scores_match(scorer, pairs, temperature, tolerance=1e-4):
     parameters = list(scorer.model.parameters())
     mix = torch.randn(2, len(pairs), 1024, generator=torch.Generator().manual_seed(0)).to(scorer.model.device)
     with scorer.active():
-        ours = torch.stack(scorer.score(pairs)[:2])
+        ours = torch.stack(scored_rows(scorer, pairs))
         mix = mix[..., : ours.size(-1)]
         our_gradient = torch.autograd.grad((ours * mix).sum(), parameters)
 
     naive = torch.zeros_like(ours)
     for row, pair in enumerate(pairs):
-        naive[:, row, : len(pair.completion)] = torch.stack(naive_scores(scorer.model, *pair, temperature))
+        scores = naive_scores(scorer.model, pair.prompt.tolist(), pair.completion.tolist(), temperature)
+        naive[:, row, : len(pair.completion)] = torch.stack(scores)
     assert relative_error(flat([ours]), flat([naive])) < tolerance / 10
     assert relative_error(flat(our_gradient), flat(torch.autograd.grad((naive * mix).sum(), parameters))) < tolerance

@@ -4,14 +4,9 @@ from umbel.losses.advantages import group_advantages, leave_one_out_advantages, 
 from umbel.losses.correction import engine_correction
 from umbel.losses.distillation import chunked_divergence, chunked_reverse_kl, discounted_returns
 from umbel.losses.dpo import DPOLoss
-from umbel.losses.head import Head, HeadScores, HeadValues, LogitTransform, chunked_logprobs
-from umbel.losses.importance import (
-    WeightedAdvantages,
-    importance_ratio,
-    importance_weighted_advantages,
-    log_importance_weights,
-)
-from umbel.losses.kto import FusedLinearKTOLoss, KTOStatistics
+from umbel.losses.head import Head, HeadScores, LogitTransform, chunked_logprobs
+from umbel.losses.importance import importance_ratio, importance_weighted_advantages, log_importance_weights
+from umbel.losses.kto import FusedLinearKTOLoss
 from umbel.losses.masks import off_policy_mask, top_entropy_mask
 from umbel.losses.reduction import loss_weights, token_mean, token_sum
 from umbel.losses.regularizers import adapt_entropy_coef, entropy_bonus, kl_penalty, router_balance_loss
@@ -22,10 +17,7 @@ __all__ = [
     "FusedLinearKTOLoss",
     "Head",
     "HeadScores",
-    "HeadValues",
-    "KTOStatistics",
     "LogitTransform",
-    "WeightedAdvantages",
     "adapt_entropy_coef",
     "chunked_divergence",
     "chunked_logprobs",

@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from umbel.losses.head import Head, HeadScores, HeadValues, head_values
+from umbel.losses.head import Head, HeadScores, score_head
 
 
 def chunked_reverse_kl(student: Head, teacher: Head, targets: Tensor, chunk_size: int | None = None) -> HeadScores:
@@ -13,12 +13,12 @@ def chunked_reverse_kl(student: Head, teacher: Head, targets: Tensor, chunk_size
     Both are normalised over the ids that they share. The teacher gets no gradient, and neither head ever holds more
     than `tokens × chunk_size` logits.
     """
-    return HeadScores(*chunked_divergence(student, teacher, targets, 1.0, chunk_size)[:5])
+    return chunked_divergence(student, teacher, targets, 1.0, chunk_size)
 
 
 def chunked_divergence(
     student: Head, teacher: Head, targets: Tensor, beta: float, chunk_size: int | None = None
-) -> HeadValues:
+) -> HeadScores:
     """As `chunked_reverse_kl`, with a `divergence` between student q and teacher p as in arXiv 2306.13649.
 
     Args:
@@ -29,7 +29,7 @@ def chunked_divergence(
         raise ValueError(f"`beta` is {beta!r}, but must be between 0 and 1.")
     shared = min(student.vocabulary, teacher.vocabulary)
     student, teacher = (head.at(head.transform.temperature, shared) for head in (student, teacher))
-    return head_values(student, targets, teacher, entropy=True, chunk_size=chunk_size, beta=beta)
+    return score_head(student, targets, teacher, entropy=True, chunk_size=chunk_size, beta=beta)
 
 
 def discounted_returns(

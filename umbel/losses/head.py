@@ -88,22 +88,6 @@ class FusedHead(Head):
 
 
 class HeadScores(NamedTuple):
-    """One fp32 value for each token. Those that were not asked for are 0.
-
-    Attributes:
-        logprobs: Of the targets. It is differentiable, as are `entropy` and `reverse_kl`.
-        mean_logits: Over the vocabulary, without a barred id.
-        reverse_kl: KL(head ‖ teacher), exactly.
-    """
-
-    logprobs: Tensor
-    entropy: Tensor
-    mean_logits: Tensor
-    teacher_logprobs: Tensor
-    reverse_kl: Tensor
-
-
-class HeadValues(NamedTuple):
     """`HeadScores`, and two more.
 
     Attributes:
@@ -127,25 +111,13 @@ def score_head(
     entropy: bool = False,
     mean_logits: bool = False,
     chunk_size: int | None = None,
-) -> HeadScores:
-    """No more than `tokens × chunk_size` logits of a head exist at a time, forward or backward."""
-    return HeadScores(*head_values(head, targets, teacher, entropy, mean_logits, chunk_size)[:5])
-
-
-def head_values(
-    head: Head,
-    targets: Tensor,
-    teacher: Head | None = None,
-    entropy: bool = False,
-    mean_logits: bool = False,
-    chunk_size: int | None = None,
     beta: float = 1.0,
-) -> HeadValues:
+) -> HeadScores:
     """As `score_head`. `beta` is 0 for the forward KL, 1 for the reverse KL, and between for Jensen-Shannon's."""
     if chunk_size is None:
         chunk_size = default_chunk_size(len(targets), on_cpu=targets.device.type == "cpu")
     job = _Job(head.kernel, targets, head.transform, head.barred, teacher, entropy, mean_logits, chunk_size, beta)
-    values = HeadValues(*_ChunkedHead.apply(head.hidden, head.weight, head.bias, job))
+    values = HeadScores(*_ChunkedHead.apply(head.hidden, head.weight, head.bias, job))
     return values._replace(divergence=values.reverse_kl) if beta == 1 else values
 
 
@@ -219,7 +191,7 @@ class _ChunkedHead(torch.autograd.Function):
                 divergence, own_term = divergence + part, own_term + own_part
         is_top = (ours.target >= ours.peak).float()
         columns = ours.target - normalizer, entropy, mean, teacher_logprobs, kl, is_top, divergence
-        scores = HeadValues(*(each[:, 0].clone() for each in columns))
+        scores = HeadScores(*(each[:, 0].clone() for each in columns))
 
         ctx.job = job
         ctx.save_for_backward(hidden, weight, bias, normalizer, entropy, gap, theirs.normalizer, own_term)

@@ -75,7 +75,7 @@ class ImageReader:
             if isinstance(mask, Tensor) and mask.dim() == 4 and mask[0, 0, 1, 2] == 0:
                 self.two_way.add(bool(declared_window(layer)))
 
-        input_ids = torch.tensor([probe_pairs(model)[0].prompt[:4]], device=model.device)
+        input_ids = torch.tensor([probe_pairs(model)[0].prompt[:4].tolist()], device=model.device)
         if not (kinds := dict.fromkeys(self.vision.token_types, input_ids.new_tensor([[0, 1, 1, 0]]))):
             return
         with attention_named(model, "eager"), ExitStack() as hooks:

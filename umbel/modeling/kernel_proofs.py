@@ -150,6 +150,6 @@ def prove_fused_head(transform: LogitTransform, dtype: torch.dtype, device: torc
         for kind in (FusedHead, Head):
             with torch.enable_grad():
                 head = kind(inputs[0], inputs[1], bias, transform, barred)
-                scores = torch.stack(score_head(head, targets, teacher, True, True, chunk_size=3072))
+                scores = torch.stack(score_head(head, targets, teacher, True, True, chunk_size=3072)[:5])
                 results.append([scores, *torch.autograd.grad((scores * mix).sum(), inputs)])
         require_same_values(results[0], results[1], dtype)

@@ -25,7 +25,7 @@ from umbel.modeling.probe import (
 )
 from umbel.modeling.target import Target
 from umbel.modeling.traits import context_length
-from umbel.types import TokenPair
+from umbel.types import Sequence
 from umbel.utils.models import disable_dropout, dropout_rates, vocabulary_size
 
 Call = tuple[tuple[Any, ...], dict[str, Any]]
@@ -36,15 +36,15 @@ _CPU_TRIAL_SEQUENCES, _ACCELERATOR_TRIAL_SEQUENCES = 3, 37
 
 def prove_compiled_layers(model: PreTrainedModel, target: Target, kernel: type[TreeAttention], trains: bool) -> None:
     """Check a copy of one layer of each kind, since the model may still be waiting on the host to be sharded."""
-    pairs = _trial_pairs(model, target)
-    routed = TreeLayout(pairs, target.device, kernel, sights=declared_sights(model)).routed()
+    sequences = _trial_pairs(model, target)
+    routed = TreeLayout(sequences, target.device, kernel, sights=declared_sights(model)).routed()
 
     def placed(tensor: Tensor) -> Tensor:
         casts = target.casts_weights and target.precision and tensor.is_floating_point()
         return tensor.to(target.device, target.precision if casts else None)
 
     try:
-        for layer, call in run_probe(model, partial(_first_calls, pairs=pairs, target=target)):
+        for layer, call in run_probe(model, partial(_first_calls, sequences=sequences, target=target)):
             layer.to(target.device, target.precision if target.casts_weights else None).train(trains)
             args, keywords = tree_map_only(Tensor, placed, call)
             keywords = {name: routed if isinstance(value, Routed) else value for name, value in keywords.items()}
@@ -75,18 +75,18 @@ def _kind(layer: nn.Module) -> tuple[type, ...]:
     return type(layer), *map(type, layer.children())
 
 
-def _trial_pairs(model: PreTrainedModel, target: Target) -> list[TokenPair]:
+def _trial_pairs(model: PreTrainedModel, target: Target) -> list[Sequence]:
     count = _CPU_TRIAL_SEQUENCES if target.device.type == "cpu" else _ACCELERATOR_TRIAL_SEQUENCES
     length, vocabulary = min(context_length(model) or 131, 131), vocabulary_size(model)
     rows = torch.randint(vocabulary // 8, vocabulary // 2, (count, length), device="cpu").tolist()
-    return [TokenPair(tuple(rows[0][:5]), tuple(row[5:])) for row in rows]
+    return [Sequence(rows[0][:5], row[5:]) for row in rows]
 
 
 class _AllSeen(Exception):
     pass
 
 
-def _first_calls(model: PreTrainedModel, pairs: list[TokenPair], target: Target) -> list[tuple[nn.Module, Call]]:
+def _first_calls(model: PreTrainedModel, sequences: list[Sequence], target: Target) -> list[tuple[nn.Module, Call]]:
     """Return a copy of the first layer of each kind, and the arguments that the model calls it with."""
     layers = decoder_layers(model)
     calls: dict[tuple[type, ...], tuple[nn.Module, Any]] = {}
@@ -100,7 +100,7 @@ def _first_calls(model: PreTrainedModel, pairs: list[TokenPair], target: Target)
         with ExitStack() as hooks, suppress(_AllSeen), target.autocast():
             for layer in layers:
                 hooks.enter_context(layer.register_forward_pre_hook(record, with_kwargs=True))
-            model(**TreeLayout(pairs, model.device).inputs())
+            model(**TreeLayout(sequences, model.device).inputs())
         if not calls:
             raise UnsupportedModelError("none of its layers ran")
         return [(copy.deepcopy(layer), call) for layer, call in calls.values()]  # with the config as it is routed

@@ -3,7 +3,8 @@
 Each token has its position in its own sequences, and attends to its ancestors and itself.
 """
 
-from collections.abc import Collection, Sequence
+from collections import abc
+from collections.abc import Collection
 from typing import Any
 
 import numpy as np
@@ -16,7 +17,7 @@ from umbel.kernels.tree_plain import BlockAttention
 from umbel.modeling.attention import Routed
 from umbel.modeling.images import ImageReader, position_ids, require_reader
 from umbel.tree import Integers, PrefixTree
-from umbel.types import Tokens, joined_keys
+from umbel.types import Sequence, joined_keys
 from umbel.utils.tensors import index_tensor
 
 
@@ -28,24 +29,24 @@ class TreeLayout:
         sights: Those of the model's layers, if the layers are compiled.
 
     Attributes:
-        places: For each pair, where in the row each of its tokens stands.
+        places: For each sequence, where in the row each of its tokens stands.
     """
 
     def __init__(
         self,
-        pairs: Sequence[Tokens],
+        sequences: list[Sequence],
         device: torch.device,
         kernel: type[TreeAttention] = BlockAttention,
         reader: ImageReader | None = None,
         sights: Collection[Sight] = (),
     ) -> None:
-        keys = list(map(joined_keys, pairs))
+        keys = list(map(joined_keys, sequences))
         self.tree, self._longest = PrefixTree(keys), max(map(len, keys))
         if sights and len(self.tree) < kernel.least_tokens:
             self.tree = PrefixTree([*keys, np.zeros(kernel.least_tokens, dtype=np.int64)])
-        self.places = self.tree.places[: len(pairs)]
-        self._pairs, self._device = pairs, device
-        self._reader = require_reader(reader) if any(pair.images for pair in pairs) else None
+        self.places = self.tree.places[: len(sequences)]
+        self._sequences, self._device = sequences, device
+        self._reader = require_reader(reader) if any(sequence.images for sequence in sequences) else None
         self._kernel, self._plain = kernel(self.tree, device), BlockAttention(self.tree, device)
         self._kernel.prepare(
             self._options(AttentionOptions(1.0, each.window, chunk=each.chunk)).sight for each in sights
@@ -65,9 +66,9 @@ class TreeLayout:
         """The keywords for the model's forward."""
         if (reader := self._reader) is None:
             return self.routed(attention).inputs(index_tensor(self.tree.ids[None], self._device))
-        placed = list(zip(self._pairs, self.places, strict=True))
-        spans = {places[span.stop - 1]: span for pair, places in placed for span in pair.images}
-        own = [reader.positions(self.tree.ids[places], pair.images) for pair, places in placed]
+        placed = list(zip(self._sequences, self.places, strict=True))
+        spans = {places[span.stop - 1]: span for sequence, places in placed for span in sequence.images}
+        own = [reader.positions(self.tree.ids[places], sequence.images) for sequence, places in placed]
         positions = np.zeros((max(map(len, own)), len(self.tree)), dtype=np.int64)
         for places, values in zip(self.places, own, strict=True):
             positions[:, places] = values
@@ -79,7 +80,9 @@ class TreeLayout:
         return self._reader.options(options) if self._reader else options
 
 
-def predicting_places(pairs: Sequence[Tokens], places: Sequence[Integers], device: torch.device) -> Tensor:
+def predicting_places(sequences: list[Sequence], places: abc.Sequence[Integers], device: torch.device) -> Tensor:
     """Where the token before each completion token stands."""
-    rows = [row[len(pair.prompt) - 1 : pair.length - 1] for pair, row in zip(pairs, places, strict=True)]
+    rows = [
+        row[len(sequence.prompt) - 1 : sequence.length - 1] for sequence, row in zip(sequences, places, strict=True)
+    ]
     return index_tensor(np.concatenate(rows), device)

@@ -1,6 +1,5 @@
 """Proofs that a layout of many sequences gives each what the model's own forward does."""
 
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -13,7 +12,8 @@ from umbel.modeling.images import ImageReader
 from umbel.modeling.layout import TreeLayout, predicting_places
 from umbel.modeling.probe import UnsupportedModelError, probe_pairs, require_same_logits
 from umbel.modeling.traits import require_known_layers
-from umbel.types import Ids, TokenPair, Tokens, joined, token_pair
+from umbel.tree import Integers
+from umbel.types import Sequence, joined
 
 _ROUNDING = 1e-6
 
@@ -22,11 +22,11 @@ def prove_tree_layout(model: PreTrainedModel, reader: ImageReader | None = None)
     require_separate_branches(model)
     if reader:
         reader.read_masks(model)
-    pairs = trial_pairs(model, reader, images=2)
-    layout = TreeLayout(pairs, model.device, reader=reader)
+    sequences = trial_pairs(model, reader, images=2)
+    layout = TreeLayout(sequences, model.device, reader=reader)
     with routed_attention(model):
-        logits = model(**layout.inputs()).logits[0, predicting_places(pairs, layout.places, model.device)]
-    require_same_logits(model, logits, logits_alone(model, pairs, reader))
+        logits = model(**layout.inputs()).logits[0, predicting_places(sequences, layout.places, model.device)]
+    require_same_logits(model, logits, logits_alone(model, sequences, reader))
 
 
 def require_separate_branches(model: PreTrainedModel) -> None:
@@ -56,26 +56,26 @@ def reads_beyond(model: PreTrainedModel, inputs: dict[str, Any], places: Any) ->
     return bool(np.delete(sizes, places).max() > _ROUNDING * sizes.max())
 
 
-def trial_pairs(model: PreTrainedModel, reader: ImageReader | None, images: int) -> list[Tokens]:
+def trial_pairs(model: PreTrainedModel, reader: ImageReader | None, images: int) -> list[Sequence]:
     """Pairs of text, and with a reader, so many more that have equal words and different images."""
     if reader is None:
-        return list(probe_pairs(model))
+        return probe_pairs(model)
 
-    def as_text(ids: Ids) -> Ids:
-        return tuple(token - (token == reader.vision.token) for token in ids)
+    def as_text(ids: Integers) -> Integers:
+        return ids - (ids == reader.vision.token)
 
-    texts = [TokenPair(*map(as_text, pair)) for pair in probe_pairs(model)]
+    texts = [Sequence(as_text(each.prompt), as_text(each.completion)) for each in probe_pairs(model)]
     examples = map(reader.vision.example, range(images))
-    return [*texts, *(token_pair(ids, texts[0].completion, (span,)) for ids, span in examples)]
+    return [*texts, *(Sequence(ids, texts[0].completion, images=(span,)) for ids, span in examples)]
 
 
-def logits_alone(model: PreTrainedModel, pairs: Sequence[Tokens], reader: ImageReader | None) -> Tensor:
-    """The logits that predict each completion token, from the model's own forward for each pair."""
+def logits_alone(model: PreTrainedModel, sequences: list[Sequence], reader: ImageReader | None) -> Tensor:
+    """The logits that predict each completion token, from the model's own forward for each sequence."""
     rows = []
-    for pair in pairs:
-        input_ids = torch.from_numpy(joined(pair)).to(model.device)[None]
+    for sequence in sequences:
+        input_ids = torch.from_numpy(joined(sequence)).to(model.device)[None]
         dtype = model.get_input_embeddings().weight.dtype
-        images = reader.vision.inputs(pair.images, input_ids, dtype) if reader else {}
+        images = reader.vision.inputs(sequence.images, input_ids, dtype) if reader else {}
         output = model(input_ids=input_ids, attention_mask=torch.ones_like(input_ids), use_cache=False, **images)
-        rows.append(output.logits[0, len(pair.prompt) - 1 : -1])
+        rows.append(output.logits[0, len(sequence.prompt) - 1 : -1])
     return torch.cat(rows)

@@ -1,6 +1,7 @@
 """Fast paths prove themselves: each is compared with the model's own forward before it is used."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections import abc
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import cache, partial
 from typing import Any, TypeVar
@@ -12,7 +13,7 @@ from transformers.pytorch_utils import Conv1D
 
 from umbel.modeling.sharding import gathered
 from umbel.modeling.stand_in import stand_in
-from umbel.types import TokenPair
+from umbel.types import Sequence, joined
 from umbel.utils.models import inference, vocabulary_size
 from umbel.utils.seeds import seeded
 
@@ -74,23 +75,23 @@ def _runnable_attention(model: PreTrainedModel) -> AbstractContextManager[None]:
     return attention_named(model, "eager") if is_flash else nullcontext()
 
 
-def probe_pairs(model: PreTrainedModel) -> list[TokenPair]:
+def probe_pairs(model: PreTrainedModel) -> list[Sequence]:
     """Two prompts of unequal length with a common start, each with two completions of three tokens."""
     vocabulary = vocabulary_size(model)
     # Special tokens gather at both ends of a vocabulary, and some models treat them specially.
     tokens = torch.randint(vocabulary // 8, vocabulary // 2, (23,), generator=torch.Generator().manual_seed(0))
     common, first, second, *completions = (tuple(part.tolist()) for part in tokens.split([3, 2, 6, 3, 3, 3, 3]))
     prompts = [common + first, common + first, common + second, common + second]
-    return [TokenPair(prompt, completion) for prompt, completion in zip(prompts, completions, strict=True)]
+    return [Sequence(prompt, completion) for prompt, completion in zip(prompts, completions, strict=True)]
 
 
-def own_logits(model: PreTrainedModel, pairs: list[TokenPair]) -> Tensor:
-    """The logits that predict each completion token, from a plain forward pass for each pair."""
+def own_logits(model: PreTrainedModel, sequences: list[Sequence]) -> Tensor:
+    """The logits that predict each completion token, from a plain forward pass for each sequence."""
     rows = []
-    for prompt, completion in pairs:
-        input_ids = torch.tensor([prompt + completion], device=model.device)
+    for sequence in sequences:
+        input_ids = torch.from_numpy(joined(sequence)).to(model.device)[None]
         output = model(input_ids=input_ids, attention_mask=torch.ones_like(input_ids), use_cache=False)
-        rows.append(output.logits[0, len(prompt) - 1 : -1])
+        rows.append(output.logits[0, len(sequence.prompt) - 1 : -1])
     return torch.cat(rows)
 
 
@@ -98,10 +99,10 @@ def require_same_logits(model: PreTrainedModel, actual: Tensor, expected: Tensor
     """Raise unless the logits agree at every position to within the model's rounding noise."""
 
     def noise() -> float:
-        pairs = probe_pairs(model)
+        sequences = probe_pairs(model)
         with jittered(model):
-            noisy = own_logits(model, pairs)
-        return min(_logit_error(noisy, own_logits(model, pairs)), _MOST_LOGIT_NOISE)
+            noisy = own_logits(model, sequences)
+        return min(_logit_error(noisy, own_logits(model, sequences)), _MOST_LOGIT_NOISE)
 
     _require_within(
         _logit_error(actual, expected), _tolerance(model), noise, "its logits differed from its own forward's"
@@ -109,11 +110,11 @@ def require_same_logits(model: PreTrainedModel, actual: Tensor, expected: Tensor
 
 
 def require_same_values(
-    actual: Sequence[Tensor],
-    expected: Sequence[Tensor],
+    actual: abc.Sequence[Tensor],
+    expected: abc.Sequence[Tensor],
     dtype: torch.dtype,
     half_tolerance: float = 0.05,
-    noisy: Callable[[], Sequence[Tensor]] | None = None,
+    noisy: Callable[[], abc.Sequence[Tensor]] | None = None,
 ) -> None:
     """Raise unless each of a kernel's results is the plain one's, to within the rounding of `dtype`.
 

@@ -2,6 +2,6 @@
 
 from umbel.scoring.packing import Packer
 from umbel.scoring.readers import Reader, RowScore
-from umbel.scoring.scorer import Scorer, TokenScores
+from umbel.scoring.scorer import Scorer
 
-__all__ = ["Packer", "Reader", "RowScore", "Scorer", "TokenScores"]
+__all__ = ["Packer", "Reader", "RowScore", "Scorer"]

@@ -1,7 +1,8 @@
 """Cutting sequences into forward passes of bounded size, and sharing them out between ranks."""
 
 import zlib
-from collections.abc import Iterable, Iterator, Sequence
+from collections import abc
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from itertools import accumulate, groupby
 from typing import NamedTuple, TypeAlias
@@ -9,9 +10,9 @@ from typing import NamedTuple, TypeAlias
 import numpy as np
 
 from umbel.tree import PrefixTree
-from umbel.types import Tokens, joined_keys
+from umbel.types import Sequence, joined_keys
 
-Unit: TypeAlias = Sequence[Tokens]  # sequences that go into one forward pass, whatever their size
+Unit: TypeAlias = list[Sequence]  # sequences that go into one forward pass, whatever their size
 
 
 class Size(NamedTuple):
@@ -22,8 +23,8 @@ class Size(NamedTuple):
     completion: int
 
     @classmethod
-    def of(cls, tokens: Tokens) -> "Size":
-        return cls(_prompt_key(tokens), len(tokens.prompt), len(tokens.completion))
+    def of(cls, sequence: Sequence) -> "Size":
+        return cls(_prompt_key(sequence), len(sequence.prompt), len(sequence.completion))
 
 
 @dataclass(frozen=True)
@@ -43,18 +44,7 @@ class Packer:
         solo_length = min(filter(None, (self.solo_length, other.solo_length)), default=None)
         return Packer(self.shares_prompts and other.shares_prompts, solo_length)
 
-    suiting = combined_with  # its released name
-
-    def pack(
-        self, pairs: Sequence[Tokens], budget: int, ranks: int = 1, enough: int | None = None
-    ) -> list[list[list[int]]]:
-        """`share` and then `cut`: for each rank, its forward passes."""
-        return [
-            [[share[place] for place in places] for places in self.cut([[pairs[n]] for n in share], budget, enough)]
-            for share in self.share([[Size.of(pair)] for pair in pairs], ranks)
-        ]
-
-    def share(self, units: Sequence[Iterable[Size]], ranks: int) -> list[list[int]]:
+    def share(self, units: abc.Sequence[Iterable[Size]], ranks: int) -> list[list[int]]:
         """For each rank, a consecutive run of the units, with about equally many tokens."""
         costs = list(self._added_tokens(units))
         total = sum(costs) or 1
@@ -63,7 +53,7 @@ class Packer:
             shares[min(int((end - cost / 2) * ranks / total), ranks - 1)].append(number)
         return shares
 
-    def cut(self, units: Sequence[Unit], budget: int, enough: int | None = None) -> list[list[int]]:
+    def cut(self, units: abc.Sequence[Unit], budget: int, enough: int | None = None) -> list[list[int]]:
         """Forward passes. Only a single unit can exceed `budget` tokens.
 
         A pass takes on a further prompt only if it then has no more than `enough`.
@@ -86,18 +76,18 @@ class Packer:
                     passes.append(part)
         return passes
 
-    def tokens(self, pairs: Sequence[Tokens]) -> int:
-        """At most how many tokens one forward pass over `pairs` holds."""
-        return len(PrefixTree(list(map(joined_keys, pairs)))) if self.shares_prompts else _padded_tokens(pairs)
+    def tokens(self, sequences: list[Sequence]) -> int:
+        """At most how many tokens one forward pass over `sequences` holds."""
+        return len(PrefixTree(list(map(joined_keys, sequences)))) if self.shares_prompts else _padded_tokens(sequences)
 
-    def _is_within(self, pairs: Sequence[Tokens], limit: int) -> bool:
+    def _is_within(self, sequences: list[Sequence], limit: int) -> bool:
         """Bounds settle most cases without building the tree."""
-        lengths = [pair.length for pair in pairs]
+        lengths = [sequence.length for sequence in sequences]
         at_most = sum(lengths) if self.shares_prompts else max(lengths) * len(lengths)
-        return max(lengths) <= limit and (at_most <= limit or self.tokens(pairs) <= limit)
+        return max(lengths) <= limit and (at_most <= limit or self.tokens(sequences) <= limit)
 
-    def _has_solo(self, pairs: Sequence[Tokens]) -> bool:
-        return self.solo_length is not None and any(pair.length > self.solo_length for pair in pairs)
+    def _has_solo(self, sequences: list[Sequence]) -> bool:
+        return self.solo_length is not None and any(sequence.length > self.solo_length for sequence in sequences)
 
     def _why_not_together(self) -> str:
         if self.solo_length == 1:
@@ -110,7 +100,7 @@ class Packer:
             "it needs a forward pass to itself. Keep units and episodes of several sequences shorter."
         )
 
-    def _added_tokens(self, units: Sequence[Iterable[Size]]) -> Iterator[int]:
+    def _added_tokens(self, units: abc.Sequence[Iterable[Size]]) -> Iterator[int]:
         previous = None
         for unit in units:
             added = 0
@@ -120,11 +110,11 @@ class Packer:
             yield added
 
 
-def _padded_tokens(pairs: Sequence[Tokens]) -> int:
-    return len(pairs) * max(pair.length for pair in pairs)
+def _padded_tokens(sequences: list[Sequence]) -> int:
+    return len(sequences) * max(sequence.length for sequence in sequences)
 
 
-def _prompt_key(tokens: Tokens) -> int:
+def _prompt_key(sequence: Sequence) -> int:
     """The same in every process. A collision only makes the plan a little worse."""
-    images = sum(span.key for span in tokens.images) % 2**32
-    return zlib.crc32(np.ascontiguousarray(tokens.prompt, dtype=np.int32).data, images)
+    images = sum(span.key for span in sequence.images) % 2**32
+    return zlib.crc32(np.ascontiguousarray(sequence.prompt, dtype=np.int32).data, images)

@@ -144,12 +144,12 @@ def may_pad(model: PreTrainedModel) -> bool:
 
 
 def _looks_ahead(model: PreTrainedModel) -> bool:
-    pair = probe_pairs(model)[0]
-    return reads_beyond(model, PaddedLayout([pair], model.device).inputs(), list(range(len(pair.prompt))))
+    sequence = probe_pairs(model)[0]
+    return reads_beyond(model, PaddedLayout([sequence], model.device).inputs(), list(range(len(sequence.prompt))))
 
 
 def _prove_padded_layout(model: PreTrainedModel) -> None:
-    pairs = probe_pairs(model)
-    layout = PaddedLayout(pairs, model.device)
-    logits = model(**layout.inputs()).logits.flatten(0, 1)[predicting_places(pairs, layout.places, model.device)]
-    require_same_logits(model, logits, own_logits(model, pairs))
+    sequences = probe_pairs(model)
+    layout = PaddedLayout(sequences, model.device)
+    logits = model(**layout.inputs()).logits.flatten(0, 1)[predicting_places(sequences, layout.places, model.device)]
+    require_same_logits(model, logits, own_logits(model, sequences))

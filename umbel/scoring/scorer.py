@@ -1,11 +1,12 @@
-"""One forward pass from token pairs to log-probabilities, on the fastest path that the model is proven to allow."""
+"""One forward pass from token sequences to log-probabilities, on the fastest path that the model is proven to allow."""
 
 import copy
-from collections.abc import Callable, Iterator, Sequence
+from collections import abc
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import replace
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
@@ -38,24 +39,11 @@ from umbel.scoring.paths import (
     require_images,
     require_one_call_for_all_images,
 )
-from umbel.scoring.readers import Reader, logprobs_and_entropy
+from umbel.scoring.readers import Reader
 from umbel.tree import Integers
-from umbel.types import Tokens, token_pair
+from umbel.types import Sequence
 from umbel.utils.models import base_model
 from umbel.utils.tensors import compute_dtype, index_tensor
-
-
-class TokenScores(NamedTuple):
-    """All but the router loss are fp32 `[pairs, completion tokens]`, padded with zeros.
-
-    Attributes:
-        further: Whatever else the reader returned.
-    """
-
-    logprobs: Tensor
-    entropy: Tensor
-    further: tuple[Tensor, ...] = ()
-    router_loss: Tensor | None = None
 
 
 class Scorer:
@@ -68,7 +56,7 @@ class Scorer:
 
     Attributes:
         fast_paths: Which ones the model has passed the proof of.
-        packer: Cuts pairs into forward passes that suit this model.
+        packer: Cuts sequences into forward passes that suit this model.
     """
 
     def __init__(
@@ -120,46 +108,34 @@ class Scorer:
         ):
             yield
 
-    def score(
-        self,
-        pairs: Sequence[Tokens],
-        wrapped: nn.Module | None = None,
-        router_loss: bool = False,
-        read: Reader = logprobs_and_entropy,
-    ) -> TokenScores:
-        """Score the completions in one forward pass, through `wrapped` if an engine such as DDP wraps the model."""
-        series = list(self.run(pairs, wrapped, router_loss, read))
-        balance = series.pop() if router_loss else None
-        logprobs, entropy, *further = as_rows(series, [len(pair.completion) for pair in pairs])
-        return TokenScores(logprobs, entropy, tuple(further), balance)
-
     def run(
         self,
-        pairs: Sequence[Tokens],
+        sequences: list[Sequence],
+        read: Reader,
         wrapped: nn.Module | None = None,
         router_loss: bool = False,
-        read: Reader = logprobs_and_entropy,
-        read_hidden: Callable[[Tensor], Sequence[Tensor]] | None = None,
+        read_hidden: Callable[[Tensor], abc.Sequence[Tensor]] | None = None,
     ) -> tuple[Tensor, ...]:
         """The same, unpadded: what `read` returns, then what `read_hidden` makes of the head's input, then the loss."""
         device, reader = self._base.device, self._reader
         # A completion's last token predicts nothing, so only the router has a use for it.
-        fed = [pair if router_loss else token_pair(pair.prompt, pair.completion[:-1], pair.images) for pair in pairs]
-        if reader and self._target.casts_weights and not any(pair.images for pair in pairs):
+        end = None if router_loss else -1
+        fed = [Sequence(each.prompt, each.completion[:end], images=each.images) for each in sequences]
+        if reader and self._target.casts_weights and not any(sequence.images for sequence in sequences):
             fed.append(reader.filler)  # under FSDP2 and DeepSpeed, all ranks must run the vision tower together
         layout = self._layout(fed)
-        inputs, own_places = layout.inputs(), layout.places[: len(pairs)]
+        inputs, own_places = layout.inputs(), layout.places[: len(sequences)]
         routers = routers_in(self._base) if router_loss else {}
         if hasattr(self._base.config.get_text_config(), "output_router_logits"):
             inputs["output_router_logits"] = router_loss and not routers
         if self._needs_token_types:
             inputs.setdefault(TOKEN_TYPES, torch.zeros_like(inputs["input_ids"]))
-        places = predicting_places(pairs, own_places, device)
-        targets = index_tensor(np.concatenate([pair.completion for pair in pairs]), device)
+        places = predicting_places(sequences, own_places, device)
+        targets = index_tensor(np.concatenate([sequence.completion for sequence in sequences]), device)
 
         def read_head(head: Head) -> tuple[Tensor, ...]:
             head = replace(head, barred=reader.vision.barred) if reader else head
-            return tuple(read(head.at(self.temperature), targets.to(head.hidden.device), pairs))
+            return tuple(read(head.at(self.temperature), targets.to(head.hidden.device), sequences))
 
         with ExitStack() as hooks:
             read_output = hooks.enter_context(self._reading_head(places, read_head))
@@ -178,23 +154,23 @@ class Scorer:
             hooks.enter_context(self.model.register_forward_hook(to_scores, prepend=True))
             return bundle.unwrap((wrapped or self.model)(**inputs))
 
-    def head(self, pairs: Sequence[Tokens]) -> Head:
+    def head(self, sequences: list[Sequence]) -> Head:
         """Run all of the model but its head, and return that with the hidden states of the completions' tokens."""
         held: list[Head] = []
 
-        def keep(head: Head, targets: Tensor, _pairs: Sequence[Tokens]) -> list[Tensor]:
+        def keep(head: Head, targets: Tensor, _sequences: list[Sequence]) -> list[Tensor]:
             if head.weight is not None and is_sharded(self.model):  # its weights are about to be freed
                 head = replace(head, weight=head.weight.clone(), bias=None if head.bias is None else head.bias.clone())
             held.append(head)
             return [targets.float()]
 
-        self.run(pairs, read=keep)
+        self.run(sequences, keep)
         return held.pop()
 
-    def _layout(self, pairs: Sequence[Tokens]) -> TreeLayout | PaddedLayout:
+    def _layout(self, sequences: list[Sequence]) -> TreeLayout | PaddedLayout:
         if self.shares_prompts:
-            return TreeLayout(pairs, self._base.device, self._attention, self._reader, self._sights)
-        return PaddedLayout(pairs, self._base.device, self._reader)
+            return TreeLayout(sequences, self._base.device, self._attention, self._reader, self._sights)
+        return PaddedLayout(sequences, self._base.device, self._reader)
 
     @contextmanager
     def _keeping_hidden(self, places: Tensor) -> Iterator[list[Tensor]]:
@@ -233,14 +209,16 @@ class Scorer:
         with replaced_head(module, from_hidden), module.register_forward_hook(collect):
             yield lambda _: results.pop()
 
-    def _router_loss(self, logits: Sequence[Tensor | None], places: Sequence[Integers], input_ids: Tensor) -> Tensor:
+    def _router_loss(
+        self, logits: abc.Sequence[Tensor | None], places: abc.Sequence[Integers], input_ids: Tensor
+    ) -> Tensor:
         """A token counts once for each sequence that it belongs to."""
         token_counts = index_tensor(np.bincount(np.concatenate(places), minlength=input_ids.numel()), input_ids.device)
         top_k = self._base.config.get_text_config().num_experts_per_tok
         return router_balance_loss([each for each in logits if each is not None], top_k, token_counts)
 
 
-def as_rows(series: Sequence[Tensor], lengths: Sequence[int]) -> list[Tensor]:
+def as_rows(series: abc.Sequence[Tensor], lengths: abc.Sequence[int]) -> list[Tensor]:
     """Cut each `[tokens, …]` tensor into rows of `lengths`, as `[rows, longest, …]` padded with zeros."""
     shape = len(lengths), max(lengths)
     cells = index_tensor(np.flatnonzero(np.arange(shape[1]) < np.array(lengths)[:, None]), series[0].device)
