@@ -13,8 +13,9 @@ from transformers import AutoModelForCausalLM
 
 from umbel import Prompt
 from umbel.generation import Sampling, SharedPromptDecoder, WaveBudget
+from umbel.losses.head import score_head
 from umbel.scoring import Scorer
-from umbel.types import TokenPair
+from umbel.types import Sequence
 
 # For each kernel, the phase that it serves and the test that switches it on.
 KERNELS = {
@@ -33,7 +34,7 @@ def phases(model) -> dict:
         return tuple(draw.choices(range(100, 40_000), k=count))
 
     prompts = [ids(75) for _ in range(4)]
-    pairs = [TokenPair(prompts[0], ids(length)) for length in (256, 120, 90, 200, 256, 60)]
+    pairs = [Sequence(prompts[0], ids(length)) for length in (256, 120, 90, 200, 256, 60)]
 
     def training() -> int:
         kept = {}
@@ -43,7 +44,7 @@ def phases(model) -> dict:
             return tensor
 
         with scorer.active(), torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor):
-            scorer.score(pairs).logprobs.sum().backward()
+            scorer.run(pairs, lambda head, targets, _: score_head(head, targets, entropy=True)[:2])[0].sum().backward()
         return sum(size for address, size in kept.items() if address not in weights)
 
     def decoding() -> int:

@@ -38,6 +38,7 @@ from tests.support.models import (
     naive_scores,
     random_pairs,
     relative_error,
+    scored_rows,
     tiny_model,
     tiny_tokenizer,
 )
@@ -64,7 +65,7 @@ from umbel.kernels.tree_varlen import VarlenAttention
 from umbel.losses.head import FusedHead, LogitTransform
 from umbel.modeling.target import Target
 from umbel.scoring import Scorer
-from umbel.types import TokenPair
+from umbel.types import Sequence
 
 pytestmark = pytest.mark.skipif(torch.cuda.device_count() != 1, reason="needs exactly one visible CUDA device")
 
@@ -142,7 +143,7 @@ def test_requests_carry_over_from_one_version_to_the_next():
     trainer = train(use_cpu=False, max_staleness=2, max_steps=4, max_completion_length=100, learning_rate=0.0)
     assert max(logged(trainer, "sample/staleness_max")) == 2
     for sample in samples_of(trainer.rollouts[-1]):
-        expected = naive_scores(trainer.model, *sample.tokens)[0].tolist()
+        expected = naive_scores(trainer.model, sample.prompt.ids, sample.completion.ids)[0].tolist()
         assert sample.completion.logprobs == pytest.approx(expected, abs=1e-3)
 
 
@@ -345,8 +346,8 @@ def test_memory_is_linear_in_tokens_at_32000(compiles):
         before = torch.cuda.memory_allocated()
         with scorer.active():
             with torch.autocast("cuda", torch.bfloat16):
-                scores = scorer.score([TokenPair((3,) * 100, (token,) * length) for token in (4, 5)])
-            scores.logprobs.sum().backward()
+                logprobs, _ = scored_rows(scorer, [Sequence((3,) * 100, (token,) * length) for token in (4, 5)])
+            logprobs.sum().backward()
         return torch.cuda.max_memory_allocated() - before
 
     peak(500)  # compiling takes memory of its own

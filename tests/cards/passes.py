@@ -8,6 +8,7 @@ import numpy as np
 import torch
 
 from tests.cards.card import CARDS, DEVICE
+from tests.support.models import read_scores
 from tests.support.real_shapes import meta_model
 from umbel.generation import Sampling
 from umbel.generation.engine import projections
@@ -24,7 +25,7 @@ from umbel.modeling.fast_paths import FastPath, refuse_eager
 from umbel.modeling.routers import routers_in
 from umbel.modeling.target import Target
 from umbel.scoring import Scorer
-from umbel.types import TokenPair
+from umbel.types import Sequence
 from umbel.utils.models import base_model, vocabulary_size
 
 LAYER_TYPES = {"Qwen3.5": ["linear_attention", "full_attention"], "Gemma 4": ["sliding_attention", "full_attention"]}
@@ -69,8 +70,8 @@ def train_on(scorer, card, prompt, completions):
     # tests/kernels compiles the Triton kernels for each card.
     with patch.multiple(head_triton, _add=MagicMock(), _gradient=MagicMock()), scorer.active():
         with torch.autocast("cuda", CARDS[card].dtype):
-            pairs = [TokenPair(start, tuple(draw(length).tolist())) for length in completions]
-            values = scorer.run(pairs, router_loss=bool(routers_in(base_model(scorer.model))))
+            pairs = [Sequence(start, tuple(draw(length).tolist())) for length in completions]
+            values = scorer.run(pairs, read_scores, router_loss=bool(routers_in(base_model(scorer.model))))
         sum(each.sum() for each in values).backward()
 
 

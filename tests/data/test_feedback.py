@@ -14,7 +14,10 @@ def texts(rows, **options):
     tokenizer = tiny_tokenizer(adds_bos=True)
     encoder = Encoder(tokenizer, Reader("labels"), **options)
     samples = [sample for index, row in enumerate(rows) for sample in encoder.row_samples(row, index)]
-    return [(*(tokenizer.decode(list(ids)) for ids in sample.tokens), sample.extras["label"]) for sample in samples]
+    return [
+        (*(tokenizer.decode(list(ids)) for ids in (sample.prompt.ids, sample.completion.ids)), sample.extras["label"])
+        for sample in samples
+    ]
 
 
 def test_the_usual_spellings_of_a_label():
@@ -95,7 +98,7 @@ def test_a_template_that_moves_the_system_message_once_a_reply_follows():
 def pair_texts(row):
     tokenizer = tiny_tokenizer(adds_bos=True)
     pair = Encoder(tokenizer, Reader("pairs")).row_samples(row, 0)
-    return [tuple(tokenizer.decode(list(ids)) for ids in sample.tokens) for sample in pair]
+    return [tuple(tokenizer.decode(list(ids)) for ids in (sample.prompt.ids, sample.completion.ids)) for sample in pair]
 
 
 def test_both_sides_of_a_pair_follow_the_prompts_own_tokens():

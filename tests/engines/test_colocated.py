@@ -96,7 +96,7 @@ def test_training_evaluating_resuming_and_closing(tmp_path):
 
     trainer.model.load_state_dict(trainer.start.state_dict())  # outside any rollout, as a callback might
     (sample,) = trainer.generate([Prompt((7, 8, 9))])
-    expected = naive_sampler_logprobs(trainer.start, *sample.tokens, trainer.sampler.sampling)
+    expected = naive_sampler_logprobs(trainer.start, sample.prompt.ids, sample.completion.ids, trainer.sampler.sampling)
     assert sample.completion.logprobs == pytest.approx(expected, abs=2e-3)
     with pytest.raises(EngineError, match="cache holds 512"):
         trainer.generate([Prompt((7,) * 510)])
@@ -116,7 +116,9 @@ def test_lora_in_bf16_and_the_engine_ends_with_its_trainer():
     trainer = train(model=engine_model(), extra=extra, use_vllm=True, bf16=True, max_steps=2, learning_rate=0.003)
     assert max(logged(trainer, "sampling/sampling_logp_difference/mean")) < 0.15
     sample, backend = trainer.rollouts[0][0].samples[0], trainer.sampler.backend
-    assert sample.completion.logprobs == pytest.approx(naive_scores(trainer.start, *sample.tokens)[0].tolist(), abs=0.4)
+    assert sample.completion.logprobs == pytest.approx(
+        naive_scores(trainer.start, sample.prompt.ids, sample.completion.ids)[0].tolist(), abs=0.4
+    )
 
     trainer.end()
     assert backend._engine is None

@@ -65,6 +65,9 @@ def test_vllm_evaluates_at_its_own_temperature_between_steps():
     trainer = train(model=engine_model(), use_vllm=True, extra={"eval_dataset": ROWS[:2]}, **options)
     trainer.close()
     for sample in samples_of(trainer.rollouts[-1]):
-        assert tuple(naive_logits(trainer.model, *sample.tokens).argmax(-1).tolist()) == sample.completion.ids
+        assert (
+            tuple(naive_logits(trainer.model, sample.prompt.ids, sample.completion.ids).argmax(-1).tolist())
+            == sample.completion.ids
+        )
     assert logged(trainer, "eval_completions/max_length") == [3, 3] < logged(trainer, "completions/max_length")
     assert logged(trainer, "eval_sampling/importance_sampling_ratio/mean") == [1, 1]

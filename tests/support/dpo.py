@@ -140,7 +140,9 @@ def naive_step(model, reference, c, pairs):
 def assert_matches_dpo_oracle(trainer, steps=None, reference=None):
     """`steps` are lists of (prompt, chosen, rejected). By default they are those that the trainer got."""
     c, model, reference = trainer.args, copy.deepcopy(trainer.start), copy.deepcopy(reference or trainer.start)
-    steps = steps or [[(*won.tokens, lost.completion.ids) for won, lost in step] for step in trainer.steps]
+    steps = steps or [
+        [(won.prompt.ids, won.completion.ids, lost.completion.ids) for won, lost in step] for step in trainer.steps
+    ]
     for number, (pairs, log) in enumerate(zip(steps, trainer.state.log_history[:-1], strict=True), start=1):
         model.zero_grad()
         loss, metrics = naive_step(model, reference, c, pairs)

@@ -81,7 +81,9 @@ def naive_step(model, reference, c, rows, previous=None):
 
 def assert_matches_kto_oracle(trainer, steps=None, reference=None):
     c, model, reference = trainer.args, copy.deepcopy(trainer.start), copy.deepcopy(reference or trainer.start)
-    steps = steps or [[(*row.tokens, row.extras["label"]) for row in step] for step in trainer.steps]
+    steps = steps or [
+        [(row.prompt.ids, row.completion.ids, row.extras["label"]) for row in step] for step in trainer.steps
+    ]
     previous = None
     for number, (rows, log) in enumerate(zip(steps, trainer.state.log_history[:-1], strict=True), start=1):
         model.zero_grad()

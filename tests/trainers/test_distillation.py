@@ -69,7 +69,7 @@ def test_each_row_learns_from_its_own_teacher(budget):
     assert_matches_divergence_oracle(trainer)
 
     own = samples_of(trainer.rollouts[0])[::2]
-    assert sum(sizes["no_grad"]) <= sum(sample.tokens.length for sample in own)
+    assert sum(sizes["no_grad"]) <= sum(sample.sequences[0].length for sample in own)
     shares, means = (
         [logged(trainer, f"teacher/{id}/{name}")[0] for id in teachers()] for name in ("token_frac", "jsd")
     )
@@ -109,7 +109,9 @@ def test_evaluation_gives_the_divergence_as_beta_now_stands():
     trainer.beta = 0.25
     loss = trainer.evaluate(ROWS[:3])["eval_loss"]
     logq, logp = (
-        torch.cat([naive_logits(model, *each.tokens) for each in samples_of(trainer.rollouts[0])]).log_softmax(-1)
+        torch.cat(
+            [naive_logits(model, each.prompt.ids, each.completion.ids) for each in samples_of(trainer.rollouts[0])]
+        ).log_softmax(-1)
         for model in (trainer.model, trainer.teacher_model)
     )
     assert loss == pytest.approx(naive_divergence(logq, logp, 0.25).mean().item(), rel=1e-4)

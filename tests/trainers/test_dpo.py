@@ -137,7 +137,7 @@ def test_keep_end_moves_an_image_but_never_cuts_it():
     blocks = [{"type": "text", "text": "w" * 30}, {"type": "image"}]
     row = {"image": image_rows()[0]["image"], "chosen": "yes", "rejected": "not"}
     whole = train_dpo(**on_images(rows=[row | {"prompt": turn("user", blocks)}]))
-    length = whole.steps[0][0][0].tokens.length
+    length = whole.steps[0][0][0].sequences[0].length
     options = on_images(rows=whole.train_dataset, truncation_mode="keep_end")
     assert logged(train_dpo(**options, max_length=length - 20), "num_tokens")[0] == 2 * (length - 20)
     with pytest.raises(ValueError, match="would cut its images"):
@@ -153,7 +153,11 @@ def test_tools_and_the_templates_options_reach_the_prompt():
         extra={"processing_class": tokenizer},
         chat_template_kwargs={"first": "use "},
     )
-    texts = [tokenizer.decode(list(ids)) for sample in trainer.steps[0][0] for ids in sample.tokens]
+    texts = [
+        tokenizer.decode(list(ids))
+        for sample in trainer.steps[0][0]
+        for ids in (sample.prompt.ids, sample.completion.ids)
+    ]
     assert texts == ["use saw <s>u:hi a:", "chosen </s>", "use saw <s>u:hi a:", "rejected </s>"]
 
 

@@ -84,7 +84,7 @@ def test_continuous_batching_trains(flag):
     assert_matches_oracle(trainer)
     sample = max(trainer.rollouts[0][0].samples, key=lambda sample: sample.advantage)
     assert sample.completion.logprobs == pytest.approx(
-        naive_scores(trainer.start, *sample.tokens)[0].tolist(), abs=1e-3
+        naive_scores(trainer.start, sample.prompt.ids, sample.completion.ids)[0].tolist(), abs=1e-3
     )
 
 

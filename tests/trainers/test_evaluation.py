@@ -76,7 +76,7 @@ def test_evaluating_uses_the_current_weights_and_leaves_training_alone(tmp_path)
     assert logged(watched, "reward") == logged(plain, "reward")
     sample = watched.rollouts[-1][0].samples[0]
     assert sample.completion.logprobs == pytest.approx(
-        naive_scores(watched.model, *sample.tokens)[0].tolist(), abs=1e-4
+        naive_scores(watched.model, sample.prompt.ids, sample.completion.ids)[0].tolist(), abs=1e-4
     )
 
 
@@ -122,7 +122,10 @@ def test_temperature_0_is_greedy_and_draws_once(backend):
     trainer = make_trainer(eval_temperature=0, **backend)
     assert trainer.evaluate(ROWS[:3])["eval_loss"] == 0 and len(drawn(trainer)) == 3
     for sample in samples_of(trainer.rollouts[0]):
-        assert tuple(naive_logits(trainer.model, *sample.tokens).argmax(-1).tolist()) == sample.completion.ids
+        assert (
+            tuple(naive_logits(trainer.model, sample.prompt.ids, sample.completion.ids).argmax(-1).tolist())
+            == sample.completion.ids
+        )
 
 
 @pytest.mark.parametrize("staleness", [0, 1])

@@ -35,7 +35,7 @@ def assert_descends(trainer, step_loss, steps=None):
 
 
 def logprobs(model, sample):
-    return naive_scores(model, *sample.tokens)[0]
+    return naive_scores(model, sample.prompt.ids, sample.completion.ids)[0]
 
 
 def reinforced(values, advantages):

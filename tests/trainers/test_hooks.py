@@ -70,7 +70,12 @@ def test_extra_fields_and_the_reference_travel_to_the_loss():
     for sample, size, ids, ref_logprobs in seen:
         length = len(sample.completion.ids)
         assert (size[:length].tolist(), ids[:length].tolist()) == ([length] * length, list(sample.completion.ids))
-        torch.testing.assert_close(ref_logprobs[:length], naive_scores(reference, *sample.tokens)[0], rtol=0, atol=1e-4)
+        torch.testing.assert_close(
+            ref_logprobs[:length],
+            naive_scores(reference, sample.prompt.ids, sample.completion.ids)[0],
+            rtol=0,
+            atol=1e-4,
+        )
 
 
 def test_an_overridden_loss_sees_samples_of_zero_advantage_and_cannot_leak_from_padding():

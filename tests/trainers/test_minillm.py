@@ -143,7 +143,7 @@ def test_evaluation_reports_the_exact_kl_on_the_students_own_samples():
     samples = samples_of(mixed.rollouts[0])
     assert [s.completion.ids for s in samples] == [s.completion.ids for s in samples_of(plain.rollouts[0])]
     q, p = (
-        torch.cat([naive_logits(m, *s.tokens) for s in samples]).log_softmax(-1)
+        torch.cat([naive_logits(m, s.prompt.ids, s.completion.ids) for s in samples]).log_softmax(-1)
         for m in (mixed.model, mixed.teacher_model)
     )
     assert metrics["eval_minillm/reverse_kl"] == pytest.approx((q.exp() * (q - p)).sum(-1).mean().item(), rel=1e-4)

@@ -201,7 +201,7 @@ def test_a_replayed_sample_trains_as_stale():
     kept, seen = [], []
     trainer = train(Replaying, max_steps=2, learning_rate=0.3)
     sample, old, current = seen[-1]
-    expected = naive_scores(trainer.start, *sample.tokens)[0]
+    expected = naive_scores(trainer.start, sample.prompt.ids, sample.completion.ids)[0]
     torch.testing.assert_close(old[: len(expected)], expected, atol=1e-4, rtol=0)
     assert sample.policy_version == 0 and (current - old).abs().max() > 0.05
 

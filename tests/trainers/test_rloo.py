@@ -190,5 +190,7 @@ def test_another_config_and_a_hook_that_skips_the_scoring_are_refused():
 
 def test_a_stale_completions_penalty_is_that_of_the_policy_that_sampled_it():
     trainer = train_rloo(kind=stale(-3.0))
-    references = [naive_scores(trainer.start, *each.tokens)[0] for each in samples_of(trainer.rollouts[0])]
+    references = [
+        naive_scores(trainer.start, each.prompt.ids, each.completion.ids)[0] for each in samples_of(trainer.rollouts[0])
+    ]
     assert logged(trainer, "kl") == pytest.approx([-3.0 - torch.cat(references).mean().item()], abs=1e-4)

@@ -92,7 +92,7 @@ def test_sampler_old_and_current_logprobs_agree_under_temperature_and_top_k(back
     trainer = train(temperature=0.5, top_k=2, num_iterations=2, generation_backend=backend)
     kept = [sample for sample in samples_of(trainer.rollouts[0]) if sample.advantage]
     for sample in kept:
-        expected = naive_scores(trainer.start, *sample.tokens, 0.5)[0].tolist()
+        expected = naive_scores(trainer.start, sample.prompt.ids, sample.completion.ids, 0.5)[0].tolist()
         assert sample.old_logprobs.tolist() == pytest.approx(expected, abs=1e-4)
         assert sample.completion.logprobs == pytest.approx(expected, abs=1e-4)
     assert kept
@@ -108,7 +108,9 @@ def test_without_a_length_limit_completions_fill_the_context():
     model = tiny_model("gpt2-learned-positions", max_position_embeddings=16)
     trainer = train(model=model, max_completion_length=None, generation_kwargs=None)
     cut = [sample for sample in samples_of(trainer.rollouts[0]) if not sample.completion.finished]
-    assert {sample.tokens.length for sample in cut} == {16} and len({len(sample.prompt.ids) for sample in cut}) == 2
+    assert {sample.sequences[0].length for sample in cut} == {16} and len(
+        {len(sample.prompt.ids) for sample in cut}
+    ) == 2
 
 
 @both_backends
@@ -264,5 +266,7 @@ def test_a_rollout_func_may_append_to_its_prompts_and_runs_without_dropout():
 
 def test_surprisal_covers_groups_that_are_skipped():
     trainer = train(rewards=lambda prompts: [0] * len(prompts))
-    logprobs = torch.cat([naive_scores(trainer.start, *s.tokens)[0] for s in samples_of(trainer.rollouts[0])])
+    logprobs = torch.cat(
+        [naive_scores(trainer.start, s.prompt.ids, s.completion.ids)[0] for s in samples_of(trainer.rollouts[0])]
+    )
     assert logged(trainer, "sampling/surprisal") == pytest.approx([-logprobs.mean().item()], rel=1e-4)

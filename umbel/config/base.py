@@ -212,8 +212,6 @@ class BaseConfig(TrainingArguments):
         """The samples in one batch, over all ranks."""
         return self.per_device_train_batch_size * self.world_size
 
-    slot_size = global_batch_size  # its released name
-
     @property
     def eval_rows_at_once(self) -> int:
         return self.per_device_eval_batch_size * self.world_size

@@ -13,7 +13,7 @@ from umbel.modeling.images import ImageReader
 from umbel.modeling.layout_proofs import logits_alone, trial_pairs
 from umbel.modeling.probe import UnsupportedModelError, own_logits, probe_pairs, require_same_logits, run_probe
 from umbel.modeling.traits import short_window
-from umbel.types import Prompt, TokenPair, token_pair
+from umbel.types import Prompt, Sequence
 
 logger = logging.getLogger(__name__)
 
@@ -39,12 +39,12 @@ def cache_options(model: PreTrainedModel) -> dict[str, bool]:
 
 def prove_generate(model: PreTrainedModel, padded: bool, use_cache: bool = True) -> None:
     """Some models ignore the attention mask, count padding among the positions, or have a window in the cache alone."""
-    short, long = (pair.prompt for pair in probe_pairs(model)[1:3])
+    short, long = (tuple(pair.prompt.tolist()) for pair in probe_pairs(model)[1:3])
     prompts = [short if padded else long[::-1], long]
     options = {"max_new_tokens": 2, "use_cache": use_cache, "output_logits": True, "return_dict_in_generate": True}
     with short_window(model):
         output = call_generate(model, prompts, **options)
-        pairs = [TokenPair(ids, tuple(row[-2:])) for ids, row in zip(prompts, output.sequences.tolist(), strict=True)]
+        pairs = [Sequence(ids, row[-2:]) for ids, row in zip(prompts, output.sequences.tolist(), strict=True)]
         require_same_logits(model, torch.stack(output.logits, dim=1).flatten(0, 1), own_logits(model, pairs))
 
 
@@ -64,5 +64,5 @@ def _prove_copies(model: PreTrainedModel, reader: ImageReader) -> None:
     output = call_generate(
         model, [each.ids for each in prompts], **options, **image_inputs(prompts, reader, model.device)
     )
-    expected = logits_alone(model, [token_pair(each.ids, [0], each.images) for each in prompts], reader)
+    expected = logits_alone(model, [Sequence(each.ids, [0], images=each.images) for each in prompts], reader)
     require_same_logits(model, output.logits[0], expected.repeat_interleave(2, dim=0))

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from umbel.config.options import require_choice
 from umbel.modeling.vision import images_fault
-from umbel.types import Completion, Prompt, Sample, Sequence, TeacherScores, TokenPair, joined
+from umbel.types import Prompt, Sample, Sequence, TeacherScores, joined
 
 READS = ("entropy", "mean_logits", "is_top", "hidden_states", "heads", "teacher", "router_loss")
 
@@ -101,8 +101,6 @@ def masked(values: Tensor, mask: Tensor) -> Tensor:
 
 
 def as_sample(item: Any) -> Sample:
-    if isinstance(item, TokenPair):
-        return Sample(Prompt(item.prompt), Completion(item.completion))
     if isinstance(item, Sequence):
         return Sample.from_sequences(Prompt(item.prompt), [item])
     if not isinstance(item, Sample):

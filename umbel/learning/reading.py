@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from umbel.learning.teacher import FILLER, Teacher
 from umbel.losses import Head, chunked_divergence
-from umbel.losses.head import HeadValues, head_values
+from umbel.losses.head import HeadScores, score_head
 from umbel.modeling.own_heads import run_head
 from umbel.scoring import RowScore, Scorer
 from umbel.scoring.readers import row_scores
@@ -72,7 +72,7 @@ class Reading:
         needs_hidden = bool(self.heads) or "hidden_states" in self.names
         balances = "router_loss" in self.names and bool(sequences)
         values = scorer.at(self.temperature).run(
-            fed, wrapped, balances, read_head, read_hidden if needs_hidden else None
+            fed, read_head, wrapped, balances, read_hidden if needs_hidden else None
         )
         named = {name: each[:tokens] for name, each in zip(names, values, strict=False)}
         return named | ({"router_loss": values[-1]} if balances else {})
@@ -87,10 +87,10 @@ class Reading:
             is_same_view = self.temperature == self.teacher_temperature and shares_all_ids
             own = both if is_same_view and "mean_logits" not in self.names else None
         wanted = {name: name in self.names for name in ("entropy", "mean_logits", "is_top")}
-        own = own or head_values(head, targets, entropy=wanted["entropy"], mean_logits=wanted["mean_logits"])
+        own = own or score_head(head, targets, entropy=wanted["entropy"], mean_logits=wanted["mean_logits"])
         return {"logprobs": own.logprobs} | {name: getattr(own, name) for name in wanted if wanted[name]} | named
 
-    def _compared(self, head: Head, targets: Tensor, teacher_heads: list[tuple[Head, Tensor]]) -> HeadValues:
+    def _compared(self, head: Head, targets: Tensor, teacher_heads: list[tuple[Head, Tensor]]) -> HeadScores:
         if len(teacher_heads) == 1:
             return chunked_divergence(head, teacher_heads[0][0], targets, self.beta)
         parts = [
@@ -98,4 +98,4 @@ class Reading:
             for teacher_head, places in teacher_heads
         ]
         order = torch.cat([places for _, places in teacher_heads]).argsort()
-        return HeadValues(*(torch.cat(column)[order] for column in zip(*parts, strict=True)))
+        return HeadScores(*(torch.cat(column)[order] for column in zip(*parts, strict=True)))

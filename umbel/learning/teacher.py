@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 from transformers import PreTrainedTokenizerBase
 
+from umbel import types
 from umbel.config.base import BaseConfig
 from umbel.config.options import hint
 from umbel.learning.parallelism import Parallelism
@@ -18,14 +19,13 @@ from umbel.losses import Head
 from umbel.modeling.fast_paths import FastPaths
 from umbel.modeling.sharding import reshard, weights_summary
 from umbel.modeling.vision import Vision
-from umbel.types import TokenPair, Tokens
 from umbel.utils.language_models import require_language_model
 from umbel.utils.models import base_model, inference, load_causal_lm, load_tokenizer, loading_whole, vocabulary_size
 from umbel.utils.tensors import index_tensor
 
 TeacherSource: TypeAlias = str | Path | nn.Module | Mapping[str, str | Path | nn.Module]
 TEACHER_ID = "teacher_id"
-FILLER = TokenPair(prompt=[0], completion=[0])  # keeps a model in step on a rank that has nothing for it
+FILLER = types.Sequence([0], [0])  # keeps a model in step on a rank that has nothing for it
 
 
 class Teacher:
@@ -62,7 +62,7 @@ class Teacher:
 
     def heads(
         self,
-        sequences: Sequence[Tokens],
+        sequences: Sequence[types.Sequence],
         rows: Sequence[Mapping[str, Any]],
         is_read: NDArray[np.bool_],
         temperature: float,

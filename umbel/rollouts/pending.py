@@ -49,7 +49,7 @@ class Ticket:
         if error := future.exception():
             self.sample.set_exception(error)
         elif isinstance(result := future.result(), Completion):
-            self.sample.set_result(Sample.dated(self.request, result))
+            self.sample.set_result(Sample.from_completion(self.request, result))
         else:
             self.sample.set_result(result)
 

@@ -39,7 +39,7 @@ from umbel.modeling.probe import (
 from umbel.modeling.target import Target
 from umbel.modeling.traits import rope_switch_length
 from umbel.modeling.vision import Vision
-from umbel.types import keyed, token_pair
+from umbel.types import Sequence, keyed
 from umbel.utils.models import vocabulary_size
 
 ENGINE_PATHS = ("engine", "paged_attention", "fused_projections", "compiled_decoding", "cuda_graphs")
@@ -173,7 +173,7 @@ class EngineProof:
         for row in rows:
             ids = np.minimum(row.ids, vocabulary_size(model) - 1)  # as a teacher reads
             ids = reader.ids(ids) if reader else ids
-            pairs.append(token_pair(ids[: -len(logits)], ids[-len(logits) :], row.images))
+            pairs.append(Sequence(ids[: -len(logits)], ids[-len(logits) :], images=row.images))
         with target.autocast():
             require_same_logits(model, torch.stack(logits, dim=1).flatten(0, 1), logits_alone(model, pairs, reader))
 
