@@ -70,7 +70,6 @@ PRIVATE = {
     "_to_copy": ("generation/engine/graphs.py", lambda: torch.ops.aten, ""),
     "_inductor": ("kernels/compiler.py", lambda: torch, ""),
     "_dynamo": ("kernels/compiler.py", lambda: torch, ""),
-    "_scaled_dot_product_flash_attention_for_cpu": ("kernels/tree_cpu.py", lambda: torch.ops.aten, ""),
     "_is_mkldnn_bf16_supported": ("generation/linear.py", lambda: torch.ops.mkldnn, ""),
     "_linear_pointwise": ("generation/linear.py", lambda: torch.ops.mkldnn, ""),
     "_reorder_linear_weight": ("generation/linear.py", lambda: torch.ops.mkldnn, ""),

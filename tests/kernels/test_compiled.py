@@ -68,14 +68,14 @@ def test_a_model_in_a_background_thread_is_not_disturbed_by_compiled_layers():
     """On a CPU, attention breaks a layer's graph. The judge runs in another thread exactly then."""
     judge, model, outputs = tiny_model("llama"), tiny_model("qwen3"), []
     scorer = Scorer(model, target=Target(model.device, compiler=compiler.Compiler("aot_eager")))
-    attend = tree_plain.tiled_attention
+    attend = tree_plain._Block.attend
 
     def judging(*arguments):
         with ThreadPoolExecutor() as pool:
             outputs.append(pool.submit(lambda: (_ACTIVE_KERNEL_FUNCS.get(), judge(torch.tensor([[5, 6]])))).result())
         return attend(*arguments)
 
-    with patch.object(tree_plain, "tiled_attention", judging):
+    with patch.object(tree_plain._Block, "attend", judging):
         assert_scores_match(scorer, random_pairs(3, [4], [2, 8]), 1.0)
     assert scorer.fast_paths["compiled_layers"] and [seen for seen, _ in outputs] == [None, None]
 

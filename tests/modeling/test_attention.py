@@ -57,7 +57,6 @@ SHAPES = st.tuples(
 )
 
 
-# Values of another width take the path that an accelerator takes.
 @given(SHAPES, st.sampled_from([(2, 2), (6, 2), (3, 1)]), st.sampled_from([None, 2, 150]), st.sampled_from([16, 8]))
 def test_any_layout_attends_as_under_one_mask(shape, heads, window, value_width):
     assert max(errors(shape, heads, AttentionOptions(0.3, window), torch.float32, value_width)) < 1e-5
@@ -80,7 +79,7 @@ def test_diffuse_attention_over_a_long_context_stays_precise_in_bf16():
     st.sampled_from([None, 4, 100]),
     st.booleans(),
     st.booleans(),
-    st.sampled_from([(None, 16), (None, 8), (1.5, 16)]),  # tiles, fused blocks, and blocks that hold their scores
+    st.sampled_from([(None, 16), (None, 8), (1.5, 16)]),  # equal widths, unequal widths, and a soft cap
 )
 def test_chunks_sinks_and_images_in_any_mix(sequences, window, chunk, two_way, sinks, path):
     options = AttentionOptions(0.3, window, path[0], chunk=chunk, two_way=two_way)
@@ -89,7 +88,7 @@ def test_chunks_sinks_and_images_in_any_mix(sequences, window, chunk, two_way, s
 
 
 @pytest.mark.parametrize("value_width", [16, 8])
-def test_an_image_of_many_tiles_is_seen_whole(value_width):
+def test_an_image_longer_than_the_window_is_seen_whole(value_width):
     sequences = [[1] * 9 + [-1] * 1100 + [number] * 30 for number in (2, 3)] + [[-2] * 256]
     options = AttentionOptions(0.3, 512, two_way=True)
     assert max(tree_errors(BlockAttention, sequences, options, (2, 1), (16, value_width))) < 1e-5
@@ -113,12 +112,3 @@ def test_layers_of_one_pass_may_differ_in_every_option(value_width):
         (AttentionOptions(0.3, 50, borrows_keys=True), (2, 1)),
     ]:
         assert max(tree_errors(kernel, sequences, options, heads, (16, value_width))) < 1e-5
-
-
-@pytest.mark.parametrize("window", [None, 200])
-def test_tiles_and_their_masks_do_not_grow_with_the_context(window, monkeypatch):
-    layout, tiles = TreeLayout([Sequence((0,) * 4000, (n,) * 100) for n in range(8)], CPU), []
-    monkeypatch.setattr("umbel.kernels.tree_plain.tiled_attention", lambda *arguments: tiles.extend(arguments[3]))
-    layout.attention(*torch.zeros(3, 1, 1, 4800, 2), AttentionOptions(1.0, window))
-    assert sum(len(tile.last_bias) for tile in tiles) == 4800
-    assert max(tile.last_bias.numel() for tile in tiles) <= 192 * (192 + (window or 0))

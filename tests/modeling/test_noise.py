@@ -51,6 +51,6 @@ def test_a_compiler_that_rounds_differently_is_accepted_for_such_a_model(monkeyp
 
 @pytest.mark.parametrize("score", [0, 24_000])
 def test_a_wrong_attention_is_still_caught(monkeypatch, score):
-    attend = tree_plain.tiled_attention
-    monkeypatch.setattr(tree_plain, "tiled_attention", lambda *arguments: attend(*arguments) * 1.1)
+    attend = tree_plain._Block.attend
+    monkeypatch.setattr(tree_plain._Block, "attend", lambda *arguments: attend(*arguments) * 1.1)
     assert "differed from its own forward's" in Scorer(with_large_scores(score)).fast_paths["prefix_tree"].reason

@@ -6,7 +6,6 @@ no other earlier token is an ancestor of any in it. Under two-way attention, the
 
 from collections.abc import Iterator
 from functools import partial
-from itertools import pairwise
 
 import numpy as np
 import torch
@@ -15,7 +14,6 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from umbel.kernels.attention import AttentionOptions, Sight, TreeAttention
-from umbel.kernels.tree_cpu import Tile, tiled_attention
 from umbel.tree import Integers, PrefixTree
 from umbel.utils.tensors import index_tensor
 
@@ -30,17 +28,13 @@ _WITHOUT_CUDNN = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SD
 class BlockAttention(TreeAttention):
     def __init__(self, tree: PrefixTree, device: torch.device) -> None:
         super().__init__(tree, device)
-        self._made: dict[tuple[bool, bool], list[_Block]] = {}
+        self._made: dict[bool, list[_Block]] = {}
         self._places: dict[bool, Tensor] = {}
 
     @torch.compiler.disable  # its shapes depend on the tree
     def __call__(self, query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions) -> Tensor:
-        if _suits_tiles(key, value, options):
-            tiles = [block.tile(options.sight, query.dtype) for block in self._blocks(True, options.two_way)]
-            return tiled_attention(query, key, value, tiles, options.scale, options.sinks)
-
         # One gather and one split: slicing for each block would zero-fill a whole row for each in the backward pass.
-        blocks = self._blocks(False, options.two_way)
+        blocks = self._blocks(options.two_way)
         places, key_counts = self._key_places(options.two_way), [len(block.keys) for block in blocks]
         keys, values = (states.index_select(2, places).split(key_counts, 2) for states in (key, value))
         queries = query.split([block.queries for block in blocks], 2)
@@ -51,50 +45,30 @@ class BlockAttention(TreeAttention):
             ]
         return torch.cat(outputs, dim=1)
 
-    def _blocks(self, small: bool, two_way: bool) -> list["_Block"]:
-        if (small, two_way) not in self._made:
-            spans = self._short_spans() if small else self._long_spans()
-            self._made[small, two_way] = [_Block(self._tree, *each, two_way, self._device) for each in spans]
-        return self._made[small, two_way]
-
-    def _long_spans(self) -> Iterator[tuple[Integers, range]]:
-        """Each keeps its copy of the context for the backward pass, so it is long enough to pay for that."""
-        least = _CPU_BLOCK_TOKENS if self._device.type == "cpu" else _ACCELERATOR_BLOCK_TOKENS
-        return _merged_runs(self._tree, least, share_of_context=0.5)
-
-    def _short_spans(self) -> Iterator[tuple[Integers, range]]:
-        """A tile holds all its scores, and its copy of the context is soon freed, so it is short in any context."""
-        spans = _merged_runs(self._tree, _CPU_BLOCK_TOKENS, share_of_context=0)
-        return (part for context, span in spans for part in _cut(context, span))
+    def _blocks(self, two_way: bool) -> list["_Block"]:
+        if two_way not in self._made:
+            least = _CPU_BLOCK_TOKENS if self._device.type == "cpu" else _ACCELERATOR_BLOCK_TOKENS
+            spans = _merged_runs(self._tree, least)
+            self._made[two_way] = [_Block(self._tree, *each, two_way, self._device) for each in spans]
+        return self._made[two_way]
 
     def _key_places(self, two_way: bool) -> Tensor:
         if two_way not in self._places:
-            self._places[two_way] = torch.cat([block.keys for block in self._blocks(False, two_way)])
+            self._places[two_way] = torch.cat([block.keys for block in self._blocks(two_way)])
         return self._places[two_way]
 
 
-def _suits_tiles(key: Tensor, value: Tensor, options: AttentionOptions) -> bool:
-    return key.device.type == "cpu" and key.shape == value.shape and options.softcap is None and not options.dropout
-
-
-def _merged_runs(tree: PrefixTree, least: int, share_of_context: float) -> Iterator[tuple[Integers, range]]:
+def _merged_runs(tree: PrefixTree, least: int) -> Iterator[tuple[Integers, range]]:
     """Each block's context and span. Short runs share one, if they see most of the same context."""
     first, *others = tree.runs
     stop = first.span.stop
     for run in others:
-        limit = max(least, first.depth * share_of_context)
+        limit = max(least, first.depth / 2)
         if run.span.stop - first.span.start > limit or first.depth - run.depth > limit:
             yield first.places[: first.depth], range(first.span.start, stop)
             first = run
         stop = run.span.stop
     yield first.places[: first.depth], range(first.span.start, stop)
-
-
-def _cut(context: Integers, span: range) -> Iterator[tuple[Integers, range]]:
-    """A long run as equal parts, each the context of the next, so that few of its masked-out scores are computed."""
-    count = max(round(len(span) / _CPU_BLOCK_TOKENS), 1)
-    for start, stop in pairwise(span.start + len(span) * number // count for number in range(count + 1)):
-        yield np.concatenate([context, np.arange(span.start, start)]), range(start, stop)
 
 
 class _Block:
@@ -106,19 +80,8 @@ class _Block:
         self.queries, self._own = len(span), slice(len(context), len(context) + len(span))
         columns = np.stack([keys, ends, positions, np.pad(ahead, (len(context), ahead[-1]))])
         self.keys, self._ends, self._positions, self._ahead = index_tensor(columns, device)
-        self._common = int((ends[: len(context)] >= span.stop).sum())  # the first keys, which every query descends from
-        self._extremes = np.array([positions[self._own].min(), positions[self._own].max()])
         self._longest, self._looks_ahead = int(positions.max()) + 1, bool(ahead.any())
-        self._tiles: dict[tuple[Sight, torch.dtype], Tile] = {}
-        self._biases: dict[tuple[Sight, torch.dtype, int, bool], Tensor] = {}
-
-    def tile(self, sight: Sight, dtype: torch.dtype) -> Tile:
-        if (sight, dtype) not in self._tiles:
-            # In the context, a key's number is its position.
-            start, latest_start = sight.earliest(self._extremes).tolist()
-            masked = max(start, self._common) if start == latest_start else start
-            self._tiles[sight, dtype] = Tile(self.keys[start:], self._bias(sight, dtype, masked))
-        return self._tiles[sight, dtype]
+        self._biases: dict[tuple[Sight, torch.dtype, bool], Tensor] = {}
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions) -> Tensor:
         # Only some kernels take grouped heads, and the one that takes anything holds every score.
@@ -143,13 +106,13 @@ class _Block:
         window, chunk = (size if size and size < self._longest else None for size in (sight.window, sight.chunk))
         return Sight(window, chunk, sight.two_way and self._looks_ahead)
 
-    def _bias(self, sight: Sight, dtype: torch.dtype, start: int = 0, has_sink: bool = False) -> Tensor:
+    def _bias(self, sight: Sight, dtype: torch.dtype, has_sink: bool = False) -> Tensor:
         """The additive `[queries, keys]` mask of the keys from `start` on, built once and shared by all layers."""
-        if (kind := (self._binding(sight), dtype, start, has_sink)) not in self._biases:
+        if (kind := (self._binding(sight), dtype, has_sink)) not in self._biases:
             queries, positions, ahead = (each[self._own, None] for each in (self.keys, self._positions, self._ahead))
             lasts = queries + sight.latest(positions, ahead) - positions
-            visible = (self.keys[start:] <= lasts) & (queries < self._ends[start:])
-            visible &= self._positions[start:] >= sight.earliest(positions)
+            visible = (self.keys <= lasts) & (queries < self._ends)
+            visible &= self._positions >= sight.earliest(positions)
             visible = F.pad(visible, (0, 1), value=True) if has_sink else visible
             self._biases[kind] = torch.zeros_like(visible, dtype=dtype).masked_fill_(~visible, -torch.inf)
         return self._biases[kind]
