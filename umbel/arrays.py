@@ -1,4 +1,4 @@
-"""Per-token values as compact arrays, and as the tuples that users read."""
+"""Per-token values that are stored as compact arrays and that users read as tuples."""
 
 from typing import Any, Generic, TypeVar
 
@@ -11,32 +11,35 @@ _WIDE = {np.int32: np.int64, np.float32: np.float64}
 
 
 def as_array(values: Any, dtype: Any) -> NDArray[Any]:
-    """A row of `dtype`, or of twice its width where that would lose something. None reads as NaN."""
+    """Convert `values` to a 1-D array of `dtype`, or of twice its width if `dtype` would change a value.
+
+    None becomes NaN. An array that already has the right dtype and shape is returned without a copy.
+    """
     if isinstance(values, np.ndarray) and values.dtype == dtype and values.ndim == 1:
         return values
     if not isinstance(values, np.ndarray | list | tuple):
         values = values.tolist() if hasattr(values, "tolist") else list(values)
     wide = np.array(values, dtype=_WIDE.get(dtype, dtype))
     if wide.ndim != 1:
-        raise ValueError(f"Values of shape {wide.shape} were given for one sequence. Give one for each token.")
+        raise ValueError(f"Values of shape {wide.shape} were given for one sequence. Give one value per token.")
     with np.errstate(over="ignore"):
         narrow = wide.astype(dtype)
     return narrow if np.array_equal(narrow, wide, equal_nan=True) else wide
 
 
 class TupleView(Generic[View]):
-    """A dataclass field that reads as a tuple. The instance's `__dict__` holds it as an array, under the same name."""
+    """A dataclass field that is read as a tuple, and stored as an array under the same name in `__dict__`."""
 
     def __init__(self, dtype: Any, *default: View) -> None:
         self._dtype, self._default = dtype, default
-        # So that indexing in a loop does not convert each time, and `dataclasses.replace` shares the array.
+        # The last conversion is cached, so indexing in a loop is cheap and `dataclasses.replace` shares the array.
         self._last: tuple[Any, Any] = (None, None)
 
     def __set_name__(self, _owner: type, name: str) -> None:
         self._name = name
 
     def __get__(self, instance: Any, _owner: type | None = None) -> View:
-        if instance is None:  # a dataclass asks for the default
+        if instance is None:  # `dataclass` reads the attribute on the class to get the default
             if not self._default:
                 raise AttributeError(self._name)
             return self._default[0]
@@ -49,5 +52,5 @@ class TupleView(Generic[View]):
         array, view = self._last
         if values is None or values is not view:
             array = None if values is None else as_array(values, self._dtype)
-        # A copy of the caller's array, who may use it again.
+        # Copy the caller's own array, because the caller may reuse it.
         vars(instance)[self._name] = array.copy() if array is values and array is not None else array

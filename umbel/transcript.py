@@ -1,4 +1,4 @@
-"""What happened in an episode, as messages."""
+"""The message-level record of an episode."""
 
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple, TypeAlias
@@ -10,12 +10,12 @@ Ending: TypeAlias = Literal[
 
 
 class Turn(NamedTuple):
-    """One reply of the policy's.
+    """One reply by the policy within an episode.
 
     Attributes:
-        start, stop: Its tokens in the sample's completion.
-        message: Its place in the transcript's messages.
-        reward: What its tools or its environment gave for it, if anything.
+        start, stop: The range of the reply's tokens in the sample's completion.
+        message: The index of the reply in the transcript's messages.
+        reward: The reward that the tools or the environment gave for this turn, if any.
     """
 
     start: int
@@ -29,15 +29,17 @@ class Transcript:
     """The record of an episode with tools, an environment or a harness.
 
     Attributes:
-        messages: All that followed the prompt, in order.
-        ending: Why it ended. docs/agents.md explains each reason.
-        calls, failures: How many tool calls were run, and how many of those gave an error.
-        rewards: From the environment's `get_reward` or from the harness, by the name that the metrics use.
-        error: The error that ended it, if any. It was the policy's fault unless `ending` is "crashed".
-        tools: The schemas of the tools that the policy was first offered.
+        messages: All messages after the prompt, in order.
+        turns: The policy's replies, in order.
+        ending: The reason why the episode ended. docs/agents.md explains each reason.
+        calls, failures: The number of tool calls that ran, and the number of those calls that gave an error.
+        rewards: The rewards from the environment's `get_reward` or from the harness, keyed by their names in the
+            metrics.
+        error: The error that ended the episode, if any. The policy was at fault unless `ending` is "crashed".
+        tools: The schemas of the tools that the policy was offered at the start.
         results: The number of tool results and observations that were meant for the policy to read.
-        dropped_results: How many of those did not fit in the token budget, so that the policy never read them.
-        truncated_results: How many of those were shortened to `max_tool_result_length`.
+        dropped_results: The number of results that did not fit in the token budget, so the policy never read them.
+        truncated_results: The number of results that were truncated to `max_tool_result_length`.
     """
 
     messages: list[Message] = field(default_factory=list)

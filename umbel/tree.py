@@ -1,4 +1,4 @@
-"""Many token sequences as one tree, in which every shared start stands once."""
+"""A prefix tree over token sequences, which stores each shared prefix once."""
 
 from collections.abc import Sequence
 from functools import cached_property
@@ -12,31 +12,41 @@ Integers: TypeAlias = NDArray[np.int64]
 
 
 class Node(NamedTuple):
-    """Tokens that the same sequences go on from. A root's `parent` is -1."""
+    """A span of the flattened tree without a branch inside it. `parent` is a node index, or -1 for a root."""
 
     parent: int
     span: range
 
 
 class Run(NamedTuple):
-    """The tokens that one sequence adds to those before it in the row, and the places of all its tokens."""
+    """The part of the flattened tree that one sequence contributes.
+
+    Attributes:
+        span: The indices of the tokens that the sequence does not share with any earlier sequence.
+        places: The indices of all of the sequence's tokens, including its shared prefix.
+    """
 
     span: range
     places: Integers
 
     @property
     def depth(self) -> int:
-        """How many tokens it continues."""
+        """The length of the prefix that the sequence shares with earlier sequences."""
         return len(self.places) - len(self.span)
 
 
 class PrefixTree:
-    """The tree's tokens lie in one row, depth first. So a token is seen by those from itself to its subtree's end.
+    """A prefix tree whose tokens are flattened into one row in depth-first order.
 
-    In sorted order, a sequence shares with all before it just what it shares with its neighbour. The row is
-    therefore each sorted sequence's remainder, and no step here looks at a single token.
+    In this order, a token is visible to every token from itself to the end of its subtree. A "place" is an index into
+    the row, and a "position" is a token's index within its own sequence.
 
-    A negative id is the key of an image. Sequences share an image whole or not at all, so its tokens lie together.
+    After sorting, the longest prefix that a sequence shares with any earlier sequence is the one that it shares with
+    its predecessor. The row is therefore the concatenation of each sorted sequence's unshared suffix, and building it
+    needs no Python loop over tokens.
+
+    A negative id is the key of an image. Sequences share an image completely or not at all, so its tokens are
+    contiguous in the row.
     """
 
     def __init__(self, sequences: Sequence[ArrayLike]) -> None:
@@ -54,12 +64,12 @@ class PrefixTree:
 
     @cached_property
     def positions(self) -> Integers:
-        """Of each token in its own sequences."""
+        """The position of each token within the sequences that contain it."""
         return np.concatenate([np.arange(run.depth, len(run.places)) for run in self.runs])
 
     @cached_property
     def ends(self) -> Integers:
-        """For each token, the place after its last descendant."""
+        """The index just after each token's last descendant."""
         ends = np.empty(len(self), dtype=np.int64)
         for run in self.runs:
             ends[run.places] = run.span.stop
@@ -67,30 +77,31 @@ class PrefixTree:
 
     @cached_property
     def lasts(self) -> Integers:
-        """For each token, the last place of the image that it is in, or else its own."""
+        """The index of the last token of the image that contains each token, or the token's own index for text."""
         return image_ends(self.ids, self.positions)
 
     @cached_property
     def places(self) -> list[Integers]:
-        """For each sequence as it was given, where its tokens stand in the row."""
+        """The row indices of each sequence's tokens, in the order in which the sequences were given."""
         return [self._all_runs[rank].places for rank in np.argsort(self._order)]
 
     @cached_property
     def runs(self) -> list[Run]:
-        """They cover the row, in order."""
+        """The non-empty runs, which cover the row in order."""
         return [run for run in self._all_runs if run.span]
 
     @cached_property
     def nodes(self) -> list[Node]:
-        """They cover the row, in order, and are cut wherever a sequence branches off or ends."""
+        """The nodes, which cover the row in order. A new node starts wherever a sequence branches off or ends."""
         before = np.arange(-1, len(self) - 1)
         for run in self.runs:
             before[run.span.start] = run.places[run.depth - 1] if run.depth else -1
         firsts = [run.span.start for run in self.runs]
-        cuts = np.unique(np.concatenate([firsts, before[firsts] + 1, [len(self)]]))
-        parents = np.searchsorted(cuts, before[cuts[:-1]], side="right") - 1
+        boundaries = np.unique(np.concatenate([firsts, before[firsts] + 1, [len(self)]]))
+        parents = np.searchsorted(boundaries, before[boundaries[:-1]], side="right") - 1
         return [
-            Node(parent, range(*span)) for parent, span in zip(parents.tolist(), pairwise(cuts.tolist()), strict=True)
+            Node(parent, range(*span))
+            for parent, span in zip(parents.tolist(), pairwise(boundaries.tolist()), strict=True)
         ]
 
     @cached_property
@@ -104,14 +115,14 @@ class PrefixTree:
 
 
 def image_ends(keys: Integers, positions: Integers) -> Integers:
-    """For each token of a row, the last place of its unbroken run of image tokens, or else its own."""
-    goes_on = (keys[:-1] < 0) & (keys[1:] == keys[:-1]) & (np.diff(positions) == 1)
-    ends = np.flatnonzero(~np.append(goes_on, False))
+    """Return the last index of the contiguous image tokens around each token, or the token's own index for text."""
+    continues = (keys[:-1] < 0) & (keys[1:] == keys[:-1]) & (np.diff(positions) == 1)
+    ends = np.flatnonzero(~np.append(continues, False))
     return ends[np.searchsorted(ends, np.arange(len(keys)))]
 
 
 def shared_length(first: Integers, second: Integers) -> int:
-    """How many tokens both begin with."""
+    """Return the length of the longest common prefix."""
     length = min(len(first), len(second))
     differs = first[:length] != second[:length]
     return int(differs.argmax()) if differs.any() else length

@@ -1,4 +1,4 @@
-"""What to use instead of each name that TRL exports and Umbel lacks."""
+"""Error messages that name a replacement for each name that TRL exports and Umbel does not have."""
 
 import sys
 
@@ -6,7 +6,7 @@ _TEMPLATES = (
     "Pass conversations to the trainer as they are, since it applies the chat template itself. Elsewhere, call "
     "`tokenizer.apply_chat_template`."
 )
-_LAYOUTS = "Pass the rows to the trainer as they are, since it recognises their layout itself. See docs/data.md."
+_LAYOUTS = "Pass the rows to the trainer as they are, since it recognizes their layout itself. See docs/data.md."
 _IMAGES = "Pass rows with an `image` or `images` column to the trainer as they are. See docs/images.md."
 _REWARD_MODELS = (
     "Umbel does not train reward models. Train a sequence classifier with TRL or transformers, and pass it to an "
@@ -53,7 +53,7 @@ REMEDIES = {
     ),
     "data_utils": _LAYOUTS,
     "chat_template_utils": _TEMPLATES,
-    "models": "Pass the model, or its name, to the trainer, which prepares it and its reference for every back end.",
+    "models": "Pass the model, or its name, to the trainer, which prepares it and its reference for every backend.",
     "extras": "To sample with vLLM, set `use_vllm=True`. The time of each phase is among the logged metrics.",
     "import_utils": "Use `importlib.util.find_spec` to check for a package.",
     "distributed": "Use `trainer.ranks` or `trainer.accelerator`.",
@@ -68,10 +68,11 @@ def explanation(name: str) -> str | None:
 
 
 class _Finder:
-    """Explains a failed import of one of TRL's names.
+    """An import finder that explains a failed import of one of TRL's names.
 
     `from umbel import X` discards the message of an `AttributeError`, and a module's `__getattr__` cannot raise
-    `ImportError` without breaking `hasattr`. But Python next looks for a module `umbel.X`, and so asks this finder.
+    `ImportError` without breaking `hasattr`. However, Python then looks for a module `umbel.X`, which calls this
+    finder.
     """
 
     @staticmethod
@@ -82,6 +83,6 @@ class _Finder:
 
 
 def explain_failed_imports() -> None:
-    """Add the finder after all others, so that it only sees imports that have failed anyway."""
+    """Install the finder after all others, so that it only sees imports that have already failed."""
     if _Finder not in sys.meta_path:
         sys.meta_path.append(_Finder)

@@ -1,4 +1,4 @@
-"""The values that pass between the stages of training, and to and from the trainer's hooks."""
+"""The data types that pass between the stages of training, and to and from the trainer's hooks."""
 
 import copy
 from collections.abc import Iterable, Mapping
@@ -19,18 +19,20 @@ Ids: TypeAlias = tuple[int, ...]
 
 
 class Unset(int):
-    """A default that can be told from the same number given on purpose."""
+    """An integer default that can be distinguished from the same number passed explicitly."""
 
 
 @dataclass(frozen=True)
 class ImageSpan:
-    """The `ids` of a prompt from `start` on, which stand for images. Any text between two images is part of it.
+    """The range of a prompt's token ids that represents its images, including any text between two images.
 
     Attributes:
-        key: A negative hash of the pixels and of those ids. Where it differs, sequences share nothing further.
-        token: The id at which the model puts an image's features.
-        placeholders: The ids that the chat template wrote here, before the processor made room for the images.
-        pixels: Each image as RGB bytes, `[height, width, 3]`.
+        start: The index in the prompt at which the span begins.
+        key: A negative hash of the pixels and of `ids`. Sequences with different keys share no prefix past this point.
+        token: The image token id, at which the model inserts an image's features.
+        ids: The token ids in the span.
+        placeholders: The ids that the chat template wrote here, before the processor expanded them into image tokens.
+        pixels: Each image as RGB bytes of shape `[height, width, 3]`.
     """
 
     start: int
@@ -49,7 +51,7 @@ Images: TypeAlias = tuple[ImageSpan, ...]
 
 
 def keyed(ids: Any, images: Images) -> NDArray[np.int64]:
-    """The ids, with each image token as its span's key. Equal keys mean equal inputs to the model."""
+    """Return `ids` with each image token replaced by its span's key, so that equal values mean equal model inputs."""
     keys = np.array(ids, dtype=np.int64)
     for span in images:
         part = keys[span.start : span.stop]
@@ -59,15 +61,18 @@ def keyed(ids: Any, images: Images) -> NDArray[np.int64]:
 
 @dataclass(frozen=True, eq=False)
 class Sequence:
-    """Tokens that a model reads from their start. Give lists, arrays or tensors; it holds arrays.
+    """A prompt and a completion that a model reads as one sequence.
+
+    The fields accept lists, arrays or tensors, and are stored as NumPy arrays. `loss_mask`, `logprobs` and `versions`
+    each have one value per completion token, or are None.
 
     Attributes:
-        prompt: The ids that are only read.
-        completion: The ids after them, which are scored. The other fields have a value for each of these, or are None.
-        loss_mask: Whether the policy wrote it.
-        logprobs: The sampler's log-probability of it, NaN where there is none.
-        versions: The version of the policy that drew it.
-        images: Those in the prompt, as `Prompt.images` has them.
+        prompt: The token ids that the model conditions on, and that are not scored.
+        completion: The token ids that follow the prompt, and that are scored.
+        loss_mask: Whether the policy generated each token.
+        logprobs: The sampler's log-probability of each token, or NaN where there is none.
+        versions: The version of the policy that sampled each token.
+        images: The images in the prompt, in the same form as `Prompt.images`.
     """
 
     prompt: Any
@@ -85,7 +90,7 @@ class Sequence:
                 if name != "prompt" and len(values) != len(self.completion):
                     raise ValueError(
                         f"A sequence has {len(self.completion)} completion tokens but {len(values)} entries in its "
-                        f"`{name}`. Give one for each."
+                        f"`{name}`. Give one entry per completion token."
                     )
 
     @property
@@ -94,7 +99,7 @@ class Sequence:
 
 
 def joined(sequence: Sequence) -> NDArray[np.int64]:
-    """The prompt's ids, and then the completion's."""
+    """Return the prompt's ids followed by the completion's ids."""
     return np.concatenate([sequence.prompt, sequence.completion], dtype=np.int64, casting="unsafe")
 
 
@@ -104,15 +109,16 @@ def joined_keys(sequence: Sequence) -> NDArray[np.int64]:
 
 @dataclass(frozen=True)
 class Prompt:
-    """A request for one completion of a data set row.
+    """A request for one completion of a dataset row.
 
     Attributes:
-        ids: The tokenised prompt.
-        row: The row's columns, `prompt` among them.
-        index: The row's place in its data set.
-        seed: Fixes the random draws for this completion. Without one, a trainer draws independently.
-        images: Where `ids` stand for images, and for which.
-        group_seed: The same for all requests of a group.
+        ids: The tokenized prompt.
+        row: The row's columns, including `prompt`.
+        index: The index of the row in its dataset.
+        seed: The seed that fixes the random draws for this completion. Within a hook, a second request with the same
+            seed gets fresh draws. Without a seed, a trainer samples each request independently.
+        images: The spans of `ids` that represent images, with their pixels.
+        group_seed: A seed that is the same for all requests of a group.
     """
 
     ids: TupleView[Ids] = TupleView(np.int32)
@@ -128,24 +134,25 @@ class Prompt:
 
     @property
     def key(self) -> tuple[Ids, Images]:
-        """Equal for prompts that a model cannot tell apart."""
+        """A hashable value that is equal for prompts that give the model identical inputs."""
         return self.ids, self.images
 
     @property
     def content(self) -> Any:
-        """The row's string or messages. It is a copy, so that appending a turn does not change the data set."""
+        """A copy of the row's prompt string or messages. Appending a turn to the copy does not change the dataset."""
         return copy.deepcopy(self.row["prompt"])
 
 
 @dataclass(frozen=True)
 class Completion:
-    """What a generation back end returns for one prompt.
+    """The output of a generation backend for one prompt.
 
     Attributes:
-        ids: The sampled tokens, unpadded, with the stop token if one was drawn.
-        finished: False if the length limit cut the completion short.
+        ids: The sampled token ids without padding, including the stop token if one was sampled.
+        finished: False if the completion was truncated at the length limit.
         logprobs: The sampler's log-probability of each token, at the sampling temperature.
-        versions: From a stream that outlasts changes of the weights, the version that drew each token.
+        versions: The policy version that sampled each token. It is set by streams that keep running across weight
+            updates.
     """
 
     ids: TupleView[Ids] = TupleView(np.int32)
@@ -166,12 +173,16 @@ class Completion:
         return len(self.id_array)
 
     def first_tokens(self, count: int) -> "Completion":
+        """Return a copy that is truncated to `count` tokens and marked as unfinished."""
         logprobs, versions = (None if each is None else each[:count] for each in (self.logprob_array, self.versions))
         return Completion(self.id_array[:count], False, logprobs, versions)
 
 
 class Fork(NamedTuple):
-    """From the completion's token `start` on, the policy read `prompt` in place of all that came before."""
+    """The start of a new sequence within a sample.
+
+    From completion token `start` onward, the policy conditioned on `prompt` instead of on all earlier tokens.
+    """
 
     start: int
     prompt: NDArray[Any]
@@ -180,25 +191,27 @@ class Fork(NamedTuple):
 
 @dataclass(eq=False)
 class Sample:
-    """An episode, and what training learns about it on the way to the loss.
+    """One episode, with the rewards, advantages and log-probabilities that training computes for it.
 
-    It is one `Sequence` or several. Its `completion`, and every value that is kept for each token, runs through
-    theirs one after another.
+    A sample consists of one or more `Sequence`s. Its `completion` is the concatenation of their completions, and every
+    per-token value is concatenated in the same order.
 
     Attributes:
-        loss_mask: For each completion token, whether the policy wrote it. Leave it empty if it wrote them all.
-        extras: Fields of your own. Reward functions get them as keywords and the loss by `MicroBatch.extra`.
-        rewards: Each reward function's raw result, NaN where it did not apply.
-        reward: Their weighted sum, or None if no function applied.
-        advantage: A scalar, or one value for each token.
+        loss_mask: Whether the policy generated each completion token. Leave it empty if the policy generated them all.
+        extras: Your own fields. Reward functions receive them as keyword arguments, and a loss reads them with
+            `MicroBatch.extra`.
+        rewards: The raw result of each reward function, or NaN where the function did not apply.
+        reward: The weighted sum of `rewards`, or None if no function applied.
+        advantage: The advantage, as a scalar or with one value per token.
         policy_version: The number of optimizer steps that the sampling policy had taken.
-        old_logprobs: Under the sampling policy. Set only if the training pass cannot supply them.
-        ref_logprobs: Under the reference. Set only if a KL term needs them.
-        forks: Where each sequence after the first begins.
-        versions: Each token's own policy version, if they differ. `policy_version` is then the oldest.
-        transcript: Of an episode with tools, an environment or a harness.
-        is_penalized: Whether it failed through the policy's fault. Its rewards are then replaced by the lower of 0 and
-            its group's worst.
+        old_logprobs: The log-probabilities under the sampling policy. They are set only if the training pass cannot
+            supply them.
+        ref_logprobs: The log-probabilities under the reference model. They are set only if a KL term needs them.
+        forks: The start of each sequence after the first.
+        versions: The policy version of each token, if the versions differ. `policy_version` is then the oldest one.
+        transcript: The record of the episode, if it used tools, an environment or a harness.
+        is_penalized: Whether the episode failed through the policy's fault. Its rewards are then replaced by 0 or by
+            the worst reward in its group, whichever is lower.
     """
 
     prompt: Prompt
@@ -218,19 +231,22 @@ class Sample:
 
     def __post_init__(self) -> None:
         if self.mask_array is None or not len(self.mask_array):
-            vars(self)["loss_mask"] = np.broadcast_to(True, self.completion.length)  # which takes no memory
+            vars(self)["loss_mask"] = np.broadcast_to(True, self.completion.length)  # a broadcast takes no memory
         self.check_lengths()
 
     @classmethod
     def from_completion(cls, prompt: Prompt, completion: Completion) -> "Sample":
-        """With the completion's `versions` as its own."""
+        """Create a sample from a completion, and move the completion's per-token policy `versions` to the sample."""
         if (versions := completion.versions) is None:
             return cls(prompt, completion)
         return cls(prompt, replace(completion, versions=None), policy_version=int(versions.min()), versions=versions)
 
     @classmethod
     def from_sequences(cls, prompt: Prompt, sequences: Iterable[Sequence], finished: bool = True) -> "Sample":
-        """One episode of `prompt`'s row, as when the history is rewritten between turns. It gets one reward."""
+        """Create one sample of `prompt`'s row from one or more sequences, which share a single reward.
+
+        An episode needs several sequences when, for example, its history is rewritten between turns.
+        """
         if not (parts := list(sequences)):
             raise ValueError(f"An episode of row {prompt.index} has no sequence. Give it at least one.")
 
@@ -253,20 +269,20 @@ class Sample:
 
     @property
     def sequences(self) -> list[Sequence]:
-        """They share this sample's arrays."""
+        """The sample's sequences with all their per-token fields. Their arrays are views of the sample's arrays."""
         versions = self.versions
         if versions is None and not isinstance(self.policy_version, Unset):
             versions = np.broadcast_to(np.int32(self.policy_version), self.completion.length)
-        ids, further = self.completion.id_array, (self.mask_array, self.completion.logprob_array, versions)
+        ids, per_token = self.completion.id_array, (self.mask_array, self.completion.logprob_array, versions)
         return [
-            Sequence(prompt, ids[span], mask, logprobs, drawn_by, images)
+            Sequence(prompt, ids[span], mask, logprobs, token_versions, images)
             for prompt, images, span in self._spans()
-            for mask, logprobs, drawn_by in [[None if column is None else column[span] for column in further]]
+            for mask, logprobs, token_versions in [[None if column is None else column[span] for column in per_token]]
         ]
 
     @property
     def pairs(self) -> list[Sequence]:
-        """The ids of each sequence, as arrays, and any images."""
+        """The sample's sequences with only their token ids and images, which are cheaper to build than `sequences`."""
         ids = self.completion.id_array
         return [Sequence(prompt, ids[span], images=images) for prompt, images, span in self._spans()]
 
@@ -275,23 +291,23 @@ class Sample:
         return vars(self)["loss_mask"]
 
     def first_tokens(self, count: int) -> "Sample":
-        """A copy whose completion is cut short."""
+        """Return a copy whose completion is truncated to `count` tokens."""
         completion, versions = self.completion.first_tokens(count), self.versions
         versions = None if versions is None else versions[:count]
         return replace(self, completion=completion, loss_mask=self.mask_array[:count], versions=versions)
 
     @property
     def has_failed(self) -> bool:
-        """Whether an error ended its episode. Reward functions are not called for such a sample."""
+        """Whether an error ended the episode. Reward functions are not called for such a sample."""
         return self.transcript is not None and self.transcript.has_failed
 
     @property
     def has_crashed(self) -> bool:
-        """Whether its episode failed through no fault of the policy's, so that it has no reward and no loss."""
+        """Whether the episode failed through no fault of the policy. Such a sample has no reward and no loss."""
         return self.transcript is not None and self.transcript.ending == "crashed"
 
     def _spans(self) -> list[tuple[NDArray[Any], Images, slice]]:
-        """Each sequence's prompt and images, and its part of the completion."""
+        """Return each sequence's prompt, its images and its slice of the completion."""
         forks = [fork for fork in self.forks if fork.start < self.completion.length]
         starts = [0, *(fork.start for fork in forks), self.completion.length]
         prompts = [self.prompt.id_array, *(fork.prompt for fork in forks)]
@@ -310,23 +326,23 @@ class Sample:
 
 @dataclass(eq=False)
 class Group:
-    """The completions of one data set row."""
+    """The samples that were generated for one dataset row."""
 
     samples: list[Sample]
 
     @property
     def rewards(self) -> Tensor:
-        """Each completion's total reward, NaN where no function applied."""
+        """The total reward of each sample, or NaN where no reward function applied."""
         return torch.tensor([torch.nan if sample.reward is None else sample.reward for sample in self.samples])
 
 
 class TeacherScores(NamedTuple):
-    """A micro-batch's tokens at `kd_temperature`, over the ids that student and teacher share.
+    """Per-token scores at `kd_temperature`, normalized over the vocabulary that the student and the teacher share.
 
     Attributes:
-        logprobs: Under the teacher.
-        student_logprobs: Under the trained policy, with gradient.
-        reverse_kl: KL(student ‖ teacher) over the whole vocabulary, with gradient.
+        logprobs: The log-probabilities under the teacher.
+        student_logprobs: The log-probabilities under the trained policy, with gradients.
+        reverse_kl: KL(student ‖ teacher), summed over the whole vocabulary, with gradients.
     """
 
     logprobs: Tensor
@@ -336,25 +352,30 @@ class TeacherScores(NamedTuple):
 
 @dataclass(frozen=True)
 class MicroBatch:
-    """What a per-token loss sees. Every tensor is `[samples, tokens]` and is 0 wherever `mask` is false.
+    """The inputs of a per-token loss. Tensors have shape `[samples, tokens]` and are 0 wherever `mask` is false.
 
     Attributes:
-        mask: The tokens that count: the policy's own, without padding.
-        logprobs: Under the trained policy, with gradient.
-        entropy: Of the trained policy at each token, with gradient.
-        advantages: A sample's scalar advantage is repeated along its tokens.
-        old_logprobs: Under the policy that sampled. On-policy, this is `logprobs.detach()`.
-        sampler_logprobs: As the generation back end reported them, or else `old_logprobs`.
-        ref_logprobs: Under the reference, or None when `beta` is 0.
-        high_entropy: The tokens within the step's `top_entropy_quantile`.
-        engine_correction: Under vLLM, the weight of each token, or as `[samples, 1]` of each completion, that makes up
-            for the engine's rounding. The trainer applies it, except that the `vespo` loss takes it into its kernel.
-        teacher: How the teacher sees these tokens, if the trainer `reads` that.
-        hidden_states: What the output head gets, as `[samples, tokens, width]`, if the trainer `reads` that.
-        heads: The output of each of the trainer's own heads, as `[samples, tokens, …]`.
-        units: The rows of each unit that `select_samples` returned, in its order. A lone sample is a unit of one.
-        divergence: From the teacher, with gradient. It comes with `teacher`, and is the reverse KL unless the trainer
-            selects another.
+        mask: True for the tokens that the policy generated, and false for all other tokens and for padding.
+        logprobs: The log-probabilities under the trained policy, with gradients.
+        entropy: The entropy of the trained policy at each token, with gradients.
+        advantages: The advantage of each token. A sample's scalar advantage is repeated for all of its tokens.
+        old_logprobs: The log-probabilities under the policy that generated the samples. In on-policy training, they
+            equal `logprobs.detach()`.
+        sampler_logprobs: The log-probabilities that the generation backend reported, or `old_logprobs` if it reported
+            none.
+        ref_logprobs: The log-probabilities under the reference model, or None when `beta` is 0.
+        high_entropy: True for the tokens within the step's `top_entropy_quantile`.
+        engine_correction: The importance-sampling correction for numerical differences between vLLM and the trainer. It
+            has one weight per token, or one per completion with shape `[samples, 1]`. The trainer multiplies the loss
+            by it, except that the `vespo` loss includes it in its own importance weight.
+        teacher: The teacher's scores for these tokens, if the trainer's `reads` includes them.
+        hidden_states: The input of the output head, with shape `[samples, tokens, width]`, if the trainer's `reads`
+            includes it.
+        heads: The output of each of the trainer's custom heads, with shape `[samples, tokens, …]`.
+        units: The slice of rows for each unit that `select_samples` returned, with the rows in the unit's order. A
+            single sample is a unit of one row.
+        divergence: The divergence from the teacher, with gradients. It is set together with `teacher`, and is the
+            reverse KL unless the trainer selects another divergence.
     """
 
     samples: list[Sample]
@@ -374,7 +395,10 @@ class MicroBatch:
     divergence: Tensor | None = None
 
     def extra(self, name: str) -> Tensor:
-        """A numeric field of `Sample.extras`, with one value for each sample or for each token."""
+        """Return a numeric field of `Sample.extras` as a `[samples, tokens]` tensor.
+
+        The field may hold one value per sample or one value per token.
+        """
         if missing := [sample for sample in self.samples if name not in sample.extras]:
             raise KeyError(
                 f"A sample of row {missing[0].prompt.index} has no extra field {name!r}, only "
@@ -384,7 +408,7 @@ class MicroBatch:
 
 
 def spread(samples: list[Sample], values: list[Any], device: torch.device) -> Tensor:
-    """Lay out a scalar or a per-token sequence for each sample as a zero-padded `[samples, tokens]` tensor."""
+    """Stack one scalar or one per-token sequence for each sample into a zero-padded `[samples, tokens]` tensor."""
     lengths = [sample.completion.length for sample in samples]
     table = np.zeros((len(samples), max(lengths)), dtype=np.float32)
     for row, sample, length, value in zip(table, samples, lengths, values, strict=True):

@@ -62,7 +62,7 @@ def test_no_option_reads_a_value_on_the_host():
 
 
 def test_paged_attention_in_parts_and_in_bf16(monkeypatch):
-    monkeypatch.setattr("umbel.kernels.paged_plain._MOST_ELEMENTS", 1)
+    monkeypatch.setattr("umbel.kernels.paged_plain._MAX_ELEMENTS", 1)
     groups = [([64, 3], [0, 100]), ([9], [4])]
     assert paged_error(PagedAttention, groups, AttentionOptions(0.3)) < 1e-5
     assert paged_error(PagedAttention, groups, AttentionOptions(30.0), dtype=torch.bfloat16) < 4e-3

@@ -65,7 +65,7 @@ def test_right_kernels_pass_unless_they_refuse(model):
         prove_tree_attention(model, TARGET, FlexAttention, trains=True, two_way=True)
         prove_tree_attention(model, TARGET, VarlenAttention, trains=True)
         prove_paged_attention(model, TARGET, TritonPagedAttention, 64, two_way=True)
-    with pytest.raises(UnsupportedModelError, match="see its later ones"), trial():
+    with pytest.raises(UnsupportedModelError, match="bidirectionally within images"), trial():
         prove_tree_attention(model, TARGET, VarlenAttention, trains=True, two_way=True)
 
 

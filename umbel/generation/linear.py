@@ -1,4 +1,4 @@
-"""Linear layers for a few rows at a time, which is what decoding asks of them."""
+"""Prepacked weights for linear layers on a CPU, which speed up the small batches of decoding."""
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager
@@ -12,9 +12,10 @@ from umbel.utils.tensors import compute_dtype
 
 
 def prepacked_linears(model: nn.Module, rows: int) -> AbstractContextManager[None]:
-    """A CPU rearranges a weight for every product, which for few rows can cost as much as the product does.
+    """Return a context in which each plain linear layer on a CPU uses a weight that was cast and reordered once.
 
-    Meanwhile, each plain linear layer uses a copy that was cast and rearranged once.
+    Otherwise the CPU backend reorders the weight for every matrix product. With few rows, that can cost as much as the
+    product itself. `rows` is the batch size to optimize the layout for.
     """
     layers = [layer for layer in model.modules() if type(layer) is nn.Linear and _gains(layer.weight)]
     return replaced_forwards(layers, partial(_prepacked, rows=rows, packed={}))
@@ -29,14 +30,14 @@ def _gains(weight: Tensor) -> bool:
 
 def _prepacked(layer: nn.Linear, rows: int, packed: dict[tuple[int, torch.Size], Tensor]) -> Callable[[Tensor], Tensor]:
     dtype = compute_dtype(layer.weight)
-    if (key := (layer.weight.data_ptr(), layer.weight.shape)) not in packed:  # a stand-in's layers share weights
+    if (key := (layer.weight.data_ptr(), layer.weight.shape)) not in packed:  # stand-in layers share weights
         packed[key] = torch.ops.mkldnn._reorder_linear_weight(layer.weight.detach().to(dtype), rows)
     weight = packed[key]
     bias = None if layer.bias is None else layer.bias.detach().to(dtype)
     product = torch.ops.mkldnn._linear_pointwise.default
 
     def forward(states: Tensor) -> Tensor:
-        if not states.numel():  # as when a hook stands in for the output head
+        if not states.numel():  # `replaced_head` calls the output head with no tokens
             return states.new_empty(*states.shape[:-1], layer.out_features)
         return product(states.to(dtype), weight, bias, "none", [], "")
 

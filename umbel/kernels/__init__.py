@@ -1,4 +1,5 @@
-"""Attention, the head and the draw of a token. Each device's version stands beside the plain one that is its oracle.
+"""Kernels for attention, recurrent layers, the output head and token sampling.
 
-Files that end in `_triton` import Triton, which only a CUDA build of torch brings, so they are imported on demand.
+Each device-specific kernel has a plain PyTorch version, which is the reference that it is tested against. Modules whose
+names end in `_triton` are imported on demand, because only CUDA builds of torch include Triton.
 """

@@ -1,4 +1,4 @@
-"""What a model's layer asks of any attention."""
+"""The interface between a model's attention layers and Umbel's attention kernels."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -13,19 +13,19 @@ Positions = TypeVar("Positions", Tensor, Integers)
 
 
 class Sight(NamedTuple):
-    """The options that decide which keys a query sees. Layers with the same sight share a mask."""
+    """The attention options that determine which keys a query attends to. Layers with equal values share a mask."""
 
     window: int | None = None
     chunk: int | None = None
     two_way: bool = False
 
     def earliest(self, positions: Positions) -> Positions:
-        """The first position that a query at each of `positions` sees."""
+        """Return the first position that a query at each of `positions` attends to."""
         back = positions % self.chunk if self.chunk else positions
         return positions - (back.clip(max=self.window - 1) if self.window else back)
 
     def latest(self, positions: Positions, ahead: Positions) -> Positions:
-        """The last position that it sees, if its image goes on for `ahead` more tokens."""
+        """Return the last position that each query attends to, given that its image continues for `ahead` tokens."""
         if not self.two_way:
             return positions
         return positions + (ahead.clip(max=self.chunk - 1 - positions % self.chunk) if self.chunk else ahead)
@@ -33,14 +33,14 @@ class Sight(NamedTuple):
 
 @dataclass(frozen=True)
 class AttentionOptions:
-    """How a layer attends.
+    """The attention settings of one layer.
 
     Attributes:
-        window: A query sees no key that is this many positions before it, or more.
-        chunk: A query sees only keys whose position, divided by this, is the same as its own.
-        sinks: For each head, a score that takes a share of the softmax and has no value.
-        two_way: Whether an image's tokens see its later ones too.
-        borrows_keys: Whether the keys and values are those of the last layer with the same window.
+        window: The sliding window size. A query attends only to keys that are fewer than `window` positions before it.
+        chunk: The chunk size for chunked attention. A query attends only to keys with the same `position // chunk`.
+        sinks: The attention sink of each head, which is an extra score in the softmax that has no value vector.
+        two_way: Whether attention is bidirectional among the tokens of an image.
+        borrows_keys: Whether the layer reuses the keys and values of the last layer with the same window.
     """
 
     scale: float
@@ -60,21 +60,24 @@ class AttentionOptions:
         return scores if self.softcap is None else torch.tanh(scores / self.softcap) * self.softcap
 
 
-def drained(output: Tensor, normalizer: Tensor, sinks: Tensor) -> Tensor:
-    """What `sinks` leave of `output`. `normalizer` is its softmax's log-denominator, and lacks its last axis."""
+def apply_sinks(output: Tensor, normalizer: Tensor, sinks: Tensor) -> Tensor:
+    """Rescale an attention `output` as if `sinks` had been part of its softmax.
+
+    `normalizer` is the log-sum-exp of the scores, and has the shape of `output` without the last dimension.
+    """
     return (output * (normalizer - sinks).sigmoid()[..., None]).to(output.dtype)
 
 
 class Attention(Protocol):
     def __call__(self, query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions) -> Tensor:
-        """Take `[1, heads, tokens, width]` and return `[1, tokens, heads, width]`."""
+        """Attend over inputs of shape `[1, heads, tokens, width]`, and return `[1, tokens, heads, width]`."""
 
 
 class TreeAttention:
-    """An `Attention` that gives each token of a tree's row exactly the keys that it would see in its own sequence.
+    """An `Attention` over a flattened prefix tree. Each token attends to the same keys as in its own sequence.
 
     Attributes:
-        least_tokens: In a compiled layer, a shorter row would need a graph of its own.
+        least_tokens: The minimum row length in a compiled layer. A shorter row would compile a separate graph.
     """
 
     least_tokens = 0
@@ -84,11 +87,11 @@ class TreeAttention:
 
     @staticmethod
     def refusal(query: Tensor, value: Tensor, options: AttentionOptions) -> str | None:
-        """Why it cannot serve such a call, in words that complete "because …"."""
+        """Return why the kernel does not support this call, as a clause that follows "because", or else None."""
         return None
 
     def prepare(self, sights: Iterable[Sight]) -> None:
-        """Do the host's work for layers with these sights now, because a compiled layer cannot."""
+        """Do the host-side setup for layers with these masks in advance, because a compiled layer cannot do it."""
 
     def __call__(self, query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions) -> Tensor:
         raise NotImplementedError

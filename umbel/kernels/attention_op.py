@@ -1,6 +1,6 @@
-"""Attention without gradient as a custom operator, so that a compiled decoding layer is a single graph.
+"""Inference-only attention as a custom operator, so that a compiled decoding layer is a single graph.
 
-The compiler sees only the operator's tensors and options. The KV cache and its page tables stay with the function that
+The compiler sees only the operator's tensors and options. The KV cache and its page tables belong to the function that
 `serving` installs, so they never cause a recompilation.
 """
 
@@ -19,7 +19,7 @@ _current = threading.local()
 
 @contextmanager
 def serving(attention: Attention) -> Iterator[None]:
-    """While this is open, `attend` calls `attention` in this thread."""
+    """Within this context, make `attend` call `attention` in the current thread."""
     previous, _current.attention = getattr(_current, "attention", None), attention
     try:
         yield

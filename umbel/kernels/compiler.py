@@ -1,4 +1,4 @@
-"""`torch.compile`, set up so that a function compiles once for all sequence lengths."""
+"""A wrapper around `torch.compile` that compiles a function once for all sequence lengths."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -11,17 +11,18 @@ from torch.fx.experimental import _config as shape_config
 
 F = TypeVar("F", bound=Callable[..., Any])
 
-# Training, scoring and decoding each compile a layer's code, for up to three models. torch's own limit is 8.
-_MOST_VARIANTS = 64
+# Training, scoring and decoding each compile a layer's code, for up to three models. torch's default limit is 8.
+_RECOMPILE_LIMIT = 64
 _INDUCTOR_OPTIONS = {"triton.mix_order_reduction": False}  # it guards on the number of tokens, and so recompiles
 
 
 @dataclass(frozen=True)
 class Compiler:
-    """A `torch.compile` back end and mode.
+    """A `torch.compile` backend and mode.
 
     Attributes:
-        combines_kernels: Whether Inductor launches independent kernels as one, which pays when they are small.
+        combines_kernels: Whether Inductor combines independent kernels into one launch, which helps when they are
+            small.
     """
 
     backend: str = "inductor"
@@ -56,7 +57,7 @@ def _compiled(function: Callable[..., Any], compiler: Compiler) -> Callable[...,
     def traced(*args: Any, **kwargs: Any) -> tuple[Any, bool]:
         return function(*args, **kwargs), torch.compiler.is_compiling()
 
-    # Dynamo keeps its cache on the code object, so each function gets its own.
+    # Dynamo caches per code object, so each function needs its own copy of the wrapper's code.
     own = FunctionType(traced.__code__.replace(), traced.__globals__, closure=traced.__closure__)
     settings: dict[str, Any] = {"mode": compiler.mode}
     if compiler.backend == "inductor":
@@ -68,10 +69,10 @@ def _compiled(function: Callable[..., Any], compiler: Compiler) -> Callable[...,
 
     def call(*args: Any, **kwargs: Any) -> tuple[Any, bool]:
         # These settings are per thread, and checkpointed layers run again on autograd's thread.
-        # A layer is small enough for DDP to overlap, and no start-up check would see DDP's splitting of graphs.
+        # DDP's graph splitting is off: a layer is small enough to overlap, and no start-up check would cover it.
         # Without hook guards, Dynamo would skip hooks that are added later.
         # Duck sizing would tie two sizes together that are equal in the first call by chance.
-        limit = max(torch._dynamo.config.recompile_limit, _MOST_VARIANTS)
+        limit = max(torch._dynamo.config.recompile_limit, _RECOMPILE_LIMIT)
         with (
             torch._dynamo.config.patch(recompile_limit=limit, optimize_ddp=False, skip_nnmodule_hook_guards=False),
             shape_config.patch(use_duck_shape=False),  # type: ignore[attr-defined]

@@ -1,4 +1,4 @@
-"""Drawing tokens by the inverse of the cumulative distribution, so that a uniform number decides each one."""
+"""Inverse-CDF sampling, in which one uniform random number determines each token."""
 
 import torch
 import torch.nn.functional as F
@@ -8,9 +8,10 @@ _BIN = 512
 
 
 def draw(logits: Tensor, uniform: Tensor, temperature: float) -> tuple[Tensor, Tensor]:
-    """A token for each row, and its log-probability. `uniform` lies in (0, 1].
+    """Sample one token per row, and return the tokens and their log-probabilities. `uniform` must be in (0, 1].
 
-    It picks a bin and then a token in it, since one cumulative sum over a whole vocabulary is slow on a GPU.
+    The function first picks a bin of the vocabulary and then a token within that bin, because a cumulative sum over the
+    whole vocabulary is slow on a GPU.
     """
     bins = F.pad(logits, (0, -logits.size(1) % _BIN), value=-torch.inf).unflatten(1, (-1, _BIN))
     masses = (bins.float() / temperature).logsumexp(-1)
@@ -27,9 +28,9 @@ def logprobs_of(logits: Tensor, tokens: Tensor, temperature: float) -> Tensor:
 
 
 def _pick(weights: Tensor, point: Tensor) -> tuple[Tensor, Tensor]:
-    """The entry at which the running sum reaches `point`, and how far into that entry it does.
+    """Return the index at which the cumulative sum reaches `point`, and the offset of `point` within that entry.
 
-    However the sum rounds, an entry of weight 0 is not chosen. NaN gives the last entry, and is reported later.
+    An entry of weight 0 is never chosen, regardless of rounding. NaN selects the last entry, and is reported later.
     """
     ends = weights.cumsum(-1)
     eligible = torch.where(weights > 0, ends, -1.0)

@@ -1,6 +1,6 @@
-"""The forward KL and the Jensen-Shannon divergences on one slice of the vocabulary, in torch's own operations.
+"""The forward KL and Jensen-Shannon divergences on one slice of the vocabulary, in plain PyTorch.
 
-They need both softmaxes' normalisers, so the head comes to them in a second round of slices.
+Both need the log-normalizers of the two softmaxes, so the chunked head computes them in a second pass over the slices.
 """
 
 import math
@@ -13,11 +13,13 @@ from umbel.kernels.head_plain import Slice
 
 
 class Divergence(NamedTuple):
-    """β KL(p ‖ m) + (1 − β) KL(q ‖ m) for student q, teacher p and m = β p + (1 − β) q. At β = 0, KL(p ‖ q).
+    """The divergence β KL(p ‖ m) + (1 − β) KL(q ‖ m) between student q and teacher p, where m = β p + (1 − β) q.
+
+    At β = 0, the divergence is defined as KL(p ‖ q).
 
     Attributes:
-        beta: Below 1.
-        normalizer, teacher_normalizer: `[tokens, 1]`, as are the sums below.
+        beta: The mixture weight, which must be less than 1.
+        normalizer, teacher_normalizer: The log-sum-exp of each model's logits, with shape `[tokens, 1]`.
     """
 
     beta: float
@@ -25,7 +27,10 @@ class Divergence(NamedTuple):
     teacher_normalizer: Tensor
 
     def sums(self, ours: Slice, theirs: Slice) -> tuple[Tensor, Tensor]:
-        """The slice's share of the divergence, and of its student's term, which the gradient needs."""
+        """Return the slice's contributions to the divergence and to its student term, each of shape `[tokens, 1]`.
+
+        The backward pass needs the student term, which is (1 − β) KL(q ‖ m).
+        """
         logq, logp = ours.logits() - self.normalizer, theirs.logits() - self.teacher_normalizer
         gaps = logp - logq
         if not self.beta:
@@ -35,16 +40,19 @@ class Divergence(NamedTuple):
         return own + _against_mixture(gaps.neg_(), self.beta).mul_(logp.exp_()).sum(-1, keepdim=True), own
 
     def gradient(self, ours: Slice, theirs: Slice, own: Tensor, upstream: Tensor) -> Tensor:
-        """With respect to the student's products, in fp32. `own` is the student's term over the whole vocabulary."""
+        """Return the fp32 gradient with respect to the student's untransformed logits.
+
+        `own` is the student term, summed over the whole vocabulary.
+        """
         logits = ours.logits()
         logq, logp = logits - self.normalizer, theirs.logits() - self.teacher_normalizer
         if self.beta:
             d_logits = _against_mixture(logp.sub_(logq), 1 - self.beta).sub_(own).mul_(logq.exp_())
         else:
             d_logits = logq.exp_().sub_(logp.exp_())
-        return ours.barring(d_logits.mul_(upstream).mul_(ours.transform.slope(logits)), 0.0)
+        return ours.fill_barred(d_logits.mul_(upstream).mul_(ours.transform.slope(logits)), 0.0)
 
 
 def _against_mixture(gaps: Tensor, share: float) -> Tensor:
-    """share × log(a / m), where m = share × a + (1 − share) × b and `gaps` is log(b / a)."""
+    """Return share × log(a / m), where m = share × a + (1 − share) × b and `gaps` is log(b / a)."""
     return torch.logaddexp(gaps + math.log1p(-share), gaps.new_full((), math.log(share))).mul_(-share)

@@ -1,4 +1,4 @@
-"""The head's elementwise work on one slice of the vocabulary, in torch's own operations."""
+"""The output head's elementwise operations on one slice of the vocabulary, in plain PyTorch."""
 
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -6,12 +6,12 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-LOWEST_LOGIT = -1e30  # a model may bar a token with -inf, and 0 × -inf is NaN
+LOWEST_LOGIT = -1e30  # replaces the -inf with which a model may suppress a token, because 0 × -inf is NaN
 
 
 @dataclass(frozen=True)
 class LogitTransform:
-    """What stands between a linear head and the softmax: `softcap · tanh(scale · x / softcap) / temperature`."""
+    """The transform between a linear head and the softmax: `softcap · tanh(scale · x / softcap) / temperature`."""
 
     scale: float = 1.0
     softcap: float | None = None
@@ -23,7 +23,7 @@ class LogitTransform:
         return logits if self.scale == self.temperature else logits * (self.scale / self.temperature)
 
     def slope(self, transformed: Tensor) -> Tensor | float:
-        """The derivative, given the transform's result."""
+        """Return the derivative of the transform, given its output."""
         linear = self.scale / self.temperature
         if self.softcap is None:
             return linear
@@ -31,10 +31,11 @@ class LogitTransform:
 
 
 class Slice(NamedTuple):
-    """A head's `[tokens, ids]` products, before their transform. A kernel may overwrite them.
+    """A head's untransformed logits for one slice of the vocabulary.
 
     Attributes:
-        barred: The column whose probability is 0, if the slice has one.
+        products: The output of the linear layer, with shape `[tokens, ids]`. A kernel may overwrite it.
+        barred: The column whose probability is forced to 0, if the slice contains one.
     """
 
     products: Tensor
@@ -42,24 +43,25 @@ class Slice(NamedTuple):
     barred: int | None = None
 
     def logits(self) -> Tensor:
-        return self.barring(self.transform(self.products.float()), LOWEST_LOGIT)
+        return self.fill_barred(self.transform(self.products.float()), LOWEST_LOGIT)
 
-    def barring(self, values: Tensor, fill: float) -> Tensor:
-        """Overwrite the barred column of `values`."""
+    def fill_barred(self, values: Tensor, fill: float) -> Tensor:
+        """Overwrite the barred column of `values` with `fill`, and return `values`."""
         if self.barred is not None:
             values[..., self.barred].fill_(fill)
         return values
 
 
 class Sums(NamedTuple):
-    """A softmax that sees its logits a slice at a time. Each is fp32 `[tokens, 1]`, and is updated in place.
+    """The running state of an online softmax. Each field is an fp32 `[tokens, 1]` tensor that is updated in place.
 
     Attributes:
+        peak: The largest logit so far.
         mass: Σ e^(logit − peak).
         target: The target's logit.
-        moment: The same terms, each times its logit's depth below the peak.
-        gap: The same terms, each times its logit less the teacher's.
-        total: Σ logit, without the barred one.
+        moment: Σ e^(logit − peak) × (logit − peak), which gives the entropy.
+        gap: Σ e^(logit − peak) × (logit − teacher's logit), which gives the reverse KL.
+        total: Σ logit, excluding the barred id.
     """
 
     peak: Tensor
@@ -81,7 +83,7 @@ class Sums(NamedTuple):
 
 
 class Upstream(NamedTuple):
-    """What the backward pass needs of each token, as fp32 `[tokens, 1]`. An unused output's gradient is None."""
+    """The per-token inputs of the backward pass, each fp32 `[tokens, 1]`. The gradient of an unused output is None."""
 
     normalizer: Tensor
     entropy: Tensor
@@ -92,7 +94,7 @@ class Upstream(NamedTuple):
 
 
 class HeadKernel:
-    """`targets` is `[tokens, 1]`, and counts from the slice's first id."""
+    """The per-slice operations of the chunked head. `targets` is `[tokens, 1]`, relative to the slice's first id."""
 
     def add(
         self,
@@ -104,43 +106,43 @@ class HeadKernel:
         entropy: bool,
         mean: bool,
     ) -> None:
-        """Take each model's slice into its sums. The moment and the total are kept on request."""
+        """Accumulate each model's slice into its sums. `moment` is updated if `entropy`, and `total` if `mean`."""
         logits, gaps = ours.logits(), None
         if mean:
-            sums.total.add_(ours.barring(logits, 0.0).sum(-1, keepdim=True))
-            ours.barring(logits, LOWEST_LOGIT)
+            sums.total.add_(ours.fill_barred(logits, 0.0).sum(-1, keepdim=True))
+            ours.fill_barred(logits, LOWEST_LOGIT)
         if theirs is not None:
-            # By the gaps between logits, so that equal heads give exactly 0.
+            # The KL is computed from logit differences, so that identical heads give exactly 0.
             gaps = logits - (teacher_logits := theirs.logits())
             _add(teacher_sums, teacher_logits, targets, entropy=False, gaps=None)
         _add(sums, logits, targets, entropy, gaps)
 
     def gradient(self, ours: Slice, theirs: Slice | None, targets: Tensor, upstream: Upstream) -> Tensor:
-        """With respect to the slice's products, and in their precision."""
+        """Return the gradient with respect to the slice's untransformed logits, in their dtype."""
         logits = ours.logits()
-        slope, push = ours.transform.slope(logits), -upstream.d_logprobs
+        slope, factor = ours.transform.slope(logits), -upstream.d_logprobs
         if theirs is not None and upstream.d_kl is not None:
-            push = (logits - theirs.logits()).sub_(upstream.gap).mul_(upstream.d_kl).add_(push)
+            factor = (logits - theirs.logits()).sub_(upstream.gap).mul_(upstream.d_kl).add_(factor)
         logprobs = logits.sub_(upstream.normalizer)
         if upstream.d_entropy is not None:
-            push = push - upstream.d_entropy * (logprobs + upstream.entropy)
+            factor = factor - upstream.d_entropy * (logprobs + upstream.entropy)
         column = targets.clamp(0, logits.size(-1) - 1)
-        d_logits = logprobs.exp_().mul_(push).scatter_add_(-1, column, upstream.d_logprobs * (column == targets))
+        d_logits = logprobs.exp_().mul_(factor).scatter_add_(-1, column, upstream.d_logprobs * (column == targets))
         d_products = d_logits if isinstance(slope, float) and slope == 1 else d_logits.mul_(slope)
-        return ours.barring(d_products, 0.0).to(ours.products.dtype)
+        return ours.fill_barred(d_products, 0.0).to(ours.products.dtype)
 
 
 def _add(sums: Sums, logits: Tensor, targets: Tensor, entropy: bool, gaps: Tensor | None) -> None:
-    """Overwrites `logits` and `gaps`."""
+    """Accumulate one slice into `sums`, overwriting `logits` and `gaps`."""
     column = targets.clamp(0, logits.size(-1) - 1)
     sums.target.copy_(torch.where(column == targets, logits.gather(-1, column), sums.target))
     peak = torch.maximum(sums.peak, logits.amax(-1, keepdim=True))
     drop = sums.peak - peak
-    depths, fade = logits.sub_(peak), drop.exp()
-    terms = depths.exp() if entropy else depths.exp_()
+    shifted, rescale = logits.sub_(peak), drop.exp()
+    terms = shifted.exp() if entropy else shifted.exp_()
     if entropy:
-        sums.moment.add_(drop * sums.mass).mul_(fade).add_(depths.mul_(terms).sum(-1, keepdim=True))
+        sums.moment.add_(drop * sums.mass).mul_(rescale).add_(shifted.mul_(terms).sum(-1, keepdim=True))
     if gaps is not None:
-        sums.gap.mul_(fade).add_(gaps.mul_(terms).sum(-1, keepdim=True))
-    sums.mass.mul_(fade).add_(terms.sum(-1, keepdim=True))
+        sums.gap.mul_(rescale).add_(gaps.mul_(terms).sum(-1, keepdim=True))
+    sums.mass.mul_(rescale).add_(terms.sum(-1, keepdim=True))
     sums.peak.copy_(peak)

@@ -1,4 +1,7 @@
-"""The head's elementwise work in Triton: a slice is read once each way, and no fp32 copy of it is stored."""
+"""The output head's elementwise operations in Triton.
+
+The forward and the backward pass each read a slice once, and neither stores an fp32 copy of it.
+"""
 
 import triton
 import triton.language as tl
@@ -48,7 +51,7 @@ def _barred(products: Slice) -> int:
 
 
 def _factors(transform: LogitTransform) -> tuple[float, float]:
-    """The transform is `tanh(x · inner) · outer`, or without a cap `x · inner`."""
+    """Return `inner` and `outer` such that the transform is `tanh(x · inner) · outer`, or `x · inner` without a cap."""
     if transform.softcap is None:
         return transform.scale / transform.temperature, 1.0
     return transform.scale / transform.softcap, transform.softcap / transform.temperature
@@ -75,7 +78,7 @@ def _add(
     barred: tl.tensor, teacher_barred: tl.tensor,
     CAPS: tl.constexpr, TEACHER_CAPS: tl.constexpr, TEACHER: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:
-    """The moment and the total cost nothing beside the read, so they are always kept."""
+    """Accumulate one slice. The moment and the total are always updated, because the memory read dominates."""
     token = tl.program_id(0).to(tl.int64)
     ours, theirs = products + token * width, teacher_products + token * width
     peak, mass, moment = tl.load(peaks + token), tl.load(masses + token), tl.load(moments + token)
@@ -86,15 +89,15 @@ def _add(
         is_real = column < width
         logits = _logits(ours + column, is_real, column == barred, inner, outer, CAPS)
         higher = tl.maximum(peak, tl.max(tl.where(is_real, logits, peak), 0))
-        depths, fade = tl.where(is_real, logits - higher, 0.0), tl.exp(peak - higher)
-        terms = tl.where(is_real, tl.exp(depths), 0.0)
-        moment = (moment + (peak - higher) * mass) * fade + tl.sum(depths * terms, 0)
-        peak, mass = higher, mass * fade + tl.sum(terms, 0)
+        shifted, rescale = tl.where(is_real, logits - higher, 0.0), tl.exp(peak - higher)
+        terms = tl.where(is_real, tl.exp(shifted), 0.0)
+        moment = (moment + (peak - higher) * mass) * rescale + tl.sum(shifted * terms, 0)
+        peak, mass = higher, mass * rescale + tl.sum(terms, 0)
         total += tl.sum(tl.where(column == barred, 0.0, logits), 0)
         if TEACHER:
             is_barred = column == teacher_barred
             teacher_logits = _logits(theirs + column, is_real, is_barred, teacher_inner, teacher_outer, TEACHER_CAPS)
-            gap = gap * fade + tl.sum((logits - teacher_logits) * terms, 0)
+            gap = gap * rescale + tl.sum((logits - teacher_logits) * terms, 0)
             teacher_higher = tl.maximum(teacher_peak, tl.max(tl.where(is_real, teacher_logits, teacher_peak), 0))
             teacher_terms = tl.where(is_real, tl.exp(tl.where(is_real, teacher_logits - teacher_higher, 0.0)), 0.0)
             teacher_mass = teacher_mass * tl.exp(teacher_peak - teacher_higher) + tl.sum(teacher_terms, 0)
@@ -124,7 +127,7 @@ def _gradient(
     barred: tl.tensor, teacher_barred: tl.tensor,
     CAPS: tl.constexpr, TEACHER_CAPS: tl.constexpr, TEACHER: tl.constexpr, ENTROPY: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:
-    """It overwrites `products`."""
+    """Overwrite `products` with their gradient."""
     token = tl.program_id(0).to(tl.int64)
     column = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     places, is_real = token * width + column, column < width
@@ -132,14 +135,14 @@ def _gradient(
     logits = tl.where(is_barred, 0.0, _logits(products + places, is_real, is_barred, inner, outer, CAPS))
     logprobs = tl.where(is_real & (column != barred), logits - tl.load(normalizers + token), 0.0)
     d_logprob = tl.load(d_logprobs + token)
-    push = tl.zeros([BLOCK], tl.float32) - d_logprob
+    factor = tl.zeros([BLOCK], tl.float32) - d_logprob
     if TEACHER:
-        theirs, is_withheld = teacher_products + places, column == teacher_barred
-        teacher_logits = _logits(theirs, is_real, is_withheld, teacher_inner, teacher_outer, TEACHER_CAPS)
-        push += (logits - teacher_logits - tl.load(gaps + token)) * tl.load(d_kls + token)
+        theirs, is_teacher_barred = teacher_products + places, column == teacher_barred
+        teacher_logits = _logits(theirs, is_real, is_teacher_barred, teacher_inner, teacher_outer, TEACHER_CAPS)
+        factor += (logits - teacher_logits - tl.load(gaps + token)) * tl.load(d_kls + token)
     if ENTROPY:
-        push -= (logprobs + tl.load(entropies + token)) * tl.load(d_entropies + token)
-    result = (tl.exp(logprobs) * push + tl.where(column == tl.load(targets + token), d_logprob, 0.0)) * inner
+        factor -= (logprobs + tl.load(entropies + token)) * tl.load(d_entropies + token)
+    result = (tl.exp(logprobs) * factor + tl.where(column == tl.load(targets + token), d_logprob, 0.0)) * inner
     if CAPS:
         result *= outer - logits * logits / outer
     tl.store(products + places, tl.where(is_barred, 0.0, result), mask=is_real)

@@ -1,7 +1,8 @@
-"""Attention over a paged cache, in torch's own operations. No shape depends on a value, so a graph can hold it.
+"""Attention over a paged KV cache in plain PyTorch. Shapes do not depend on values, so CUDA graph capture works.
 
-A segment is a list of pages with the rows that see it, such as a prompt and its group. Its keys are read once for all
-those rows. A row sits in one segment of each level, and the levels' outputs are merged by log-sum-exp.
+A segment is a list of KV cache pages together with the rows that attend to them, such as a shared prompt and the rows
+of its group. The segment's keys are read once for all those rows. Segments are organized in levels. Each row belongs to
+one segment per level, and the levels' outputs are merged by log-sum-exp.
 """
 
 from collections.abc import Sequence
@@ -10,26 +11,27 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from umbel.kernels.attention import AttentionOptions, Sight, drained
+from umbel.kernels.attention import AttentionOptions, Sight, apply_sinks
 
-HIDDEN = -1e30  # the score of a key that is not seen. It is finite, so that a row that sees none gives no NaN.
-_MOST_ELEMENTS = 2**24  # of the keys or scores that exist at a time
+HIDDEN = -1e30  # the score of a masked key. It is finite, so that a fully masked row does not give NaN.
+_MAX_ELEMENTS = 2**24  # the limit on the gathered keys or scores that exist at a time
 
 
 class Pool(NamedTuple):
-    """One layer's cache. Each is `[pages, key heads, tokens in a page, width]`, and finite throughout."""
+    """The KV cache of one layer. Each tensor is `[pages, key heads, page size, width]` and holds only finite values."""
 
     keys: Tensor
     values: Tensor
 
 
 class Segments(NamedTuple):
-    """One level.
+    """The segments of one level.
 
     Attributes:
-        seats: `[segments, seats]`: the rows that see each segment, and then -1.
-        pages: `[segments, entries]`.
-        bounds: `[segments, entries + 1]`. From its start, page n holds the positions `bounds[n]` to `bounds[n + 1]`.
+        seats: The rows that attend to each segment, padded with -1, with shape `[segments, seats]`.
+        pages: The page table of each segment, with shape `[segments, entries]`.
+        bounds: The position boundaries of the pages, with shape `[segments, entries + 1]`. Entry n holds the positions
+            from `bounds[n]` up to `bounds[n + 1]`, starting at the page's first slot.
     """
 
     seats: Tensor
@@ -38,12 +40,13 @@ class Segments(NamedTuple):
 
 
 class PagedAttention:
-    """For the layers of one forward pass, in which each row is one token.
+    """Paged attention for the layers of one forward pass, in which each row is one token.
 
     Args:
-        positions: Of each row's token. At -1 a row is idle, and its output is finite but means nothing.
-        places: Where each row's key goes: its page times the tokens in a page, plus its place there.
-        lasts: The last position that each row sees in a two-way layer. By default it is the row's own.
+        positions: The position of each row's token. -1 marks an idle row, whose output is finite but meaningless.
+        places: The cache slot for each row's key and value, which is `page * page size + offset`.
+        lasts: The last position that each row attends to in a bidirectional layer. The default is the row's own
+            position.
     """
 
     def __init__(
@@ -54,7 +57,10 @@ class PagedAttention:
         self._plans: dict[tuple[int, int, Sight], list[_Plan]] = {}
 
     def __call__(self, query: Tensor, key: Tensor, value: Tensor, pool: Pool, options: AttentionOptions) -> Tensor:
-        """Store the rows' keys and values in `pool`, unless borrowed, and attend. Shapes are an `Attention`'s."""
+        """Store the new keys and values in `pool`, unless the layer reuses another layer's, and compute attention.
+
+        The shapes are the same as for `Attention`.
+        """
         _, key_heads, page, _ = pool.keys.shape
         if not options.borrows_keys:
             self._store(key, value, pool)
@@ -62,7 +68,7 @@ class PagedAttention:
         if (kind := (key_heads, page, options.sight)) not in self._plans:
             earliest, latest = self._earliest(options.sight), self._latest(options.sight)
             self._plans[kind] = [_Plan(level, earliest, latest, key_heads, page) for level in self._levels]
-        # In fp32: some models' scores are large enough for half precision to distort the softmax.
+        # Use fp32, because some models' scores are so large that half precision would distort the softmax.
         queries = query.transpose(1, 2).reshape(-1, query.size(1) // key_heads, query.size(3)).float() * options.scale
         (output, normalizer), *others = (plan.attend(queries, pool, options) for plan in self._plans[kind])
         for other, other_normalizer in others:
@@ -70,7 +76,7 @@ class PagedAttention:
             normalizer = torch.logaddexp(normalizer, other_normalizer)
         output = output.view(1, query.size(2), query.size(1), -1)
         if options.sinks is not None:
-            output = drained(output, normalizer.view(output.shape[:-1]), options.sinks)
+            output = apply_sinks(output, normalizer.view(output.shape[:-1]), options.sinks)
         return output.to(query.dtype)
 
     def _store(self, key: Tensor, value: Tensor, pool: Pool) -> None:
@@ -82,18 +88,18 @@ class PagedAttention:
             states.flatten(0, 2).index_copy_(0, self._slots[key_heads, page], new.transpose(1, 2).flatten(0, 2))
 
     def _earliest(self, sight: Sight) -> Tensor | None:
-        """The first position that each row sees, or None if all see from the start."""
+        """Return the first position that each row attends to, or None if all rows attend from position 0."""
         return sight.earliest(self._positions) if sight.window or sight.chunk else None
 
     def _latest(self, sight: Sight) -> Tensor:
-        """The last position that each row sees, and -1 for an idle one."""
+        """Return the last position that each row attends to, or -1 for an idle row."""
         if self._lasts is None or not sight.two_way:
             return self._positions
         return sight.latest(self._positions, torch.where(self._positions < 0, 0, self._lasts - self._positions))
 
 
 class _Plan:
-    """What all layers of one kind need to know about a level."""
+    """The gather indices and the mask of one level, shared by all layers with the same cache shape and mask options."""
 
     def __init__(self, level: Segments, earliest: Tensor | None, latest: Tensor, key_heads: int, page: int) -> None:
         seats, pages, bounds = level
@@ -112,9 +118,9 @@ class _Plan:
         self._bias = torch.where(visible, 0.0, HIDDEN)[:, None, :, None]
 
     def attend(self, queries: Tensor, pool: Pool, options: AttentionOptions) -> tuple[Tensor, Tensor]:
-        """For `[rows × key heads, group, width]`, the output over this level and its softmax's log-denominator."""
+        """Return this level's output and log-sum-exp for queries of shape `[rows × key heads, group, width]`."""
         (segments, key_heads, seats), (_, group, width) = self._by_seat.shape, queries.shape
-        count = max(_MOST_ELEMENTS // (key_heads * self._bias.size(-1) * max(width, seats * group)), 1)
+        count = max(_MAX_ELEMENTS // (key_heads * self._bias.size(-1) * max(width, seats * group)), 1)
         parts = [self._attend_to(slice(at, at + count), queries, pool, options) for at in range(0, segments, count)]
         output, normalizer = parts[0] if len(parts) == 1 else map(torch.cat, zip(*parts, strict=True))
         return output.index_select(0, self._by_row), normalizer.index_select(0, self._by_row)
@@ -122,7 +128,7 @@ class _Plan:
     def _attend_to(
         self, segments: slice, queries: Tensor, pool: Pool, options: AttentionOptions
     ) -> tuple[Tensor, Tensor]:
-        """Results are `[segments × key heads × seats, group, n]`."""
+        """Attend to a slice of the segments. Both results have shape `[segments × key heads × seats, group, n]`."""
         blocks, seats, group = self._blocks[segments], self._by_seat[segments], queries.size(1)
         scores = options.cap(_gathered(queries, seats) @ _gathered(pool.keys.flatten(0, 1), blocks).mT)
         scores.view(*seats.shape, group, -1).add_(self._bias[segments])
@@ -133,5 +139,5 @@ class _Plan:
 
 
 def _gathered(matrices: Tensor, numbers: Tensor) -> Tensor:
-    """For each segment and key head, the matrices `numbers` one below the other, in fp32."""
+    """Stack the matrices at the indices `numbers` vertically for each segment and key head, in fp32."""
     return matrices.index_select(0, numbers.flatten()).view(numbers.shape[:2].numel(), -1, matrices.size(-1)).float()

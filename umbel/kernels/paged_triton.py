@@ -1,4 +1,4 @@
-"""Attention over a paged cache in Triton. It reads the pages where they lie, and only those that a row can see."""
+"""Attention over a paged KV cache in Triton. It reads pages in place, and skips pages that no row attends to."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -11,13 +11,13 @@ from torch import Tensor
 from umbel.kernels.attention import AttentionOptions, Sight
 from umbel.kernels.paged_plain import PagedAttention, Pool, Segments
 
-_PROGRAMS = 512  # enough to fill a device. With fewer segments, several programs share one's pages.
-_MOST_SPLITS = 8
-_TILE_BYTES = 2**14  # of the queries, keys or values that a program holds, so that all fit any card's shared memory
+_PROGRAMS = 512  # enough to occupy a GPU. With fewer segments, a segment's pages are split among several programs.
+_MAX_SPLITS = 8
+_TILE_BYTES = 2**14  # the size of one query, key or value tile, chosen so that all three fit any GPU's shared memory
 
 
 class _Reach(NamedTuple):
-    """What layers of one sight see: each row's first and last position, and each level's span of entries."""
+    """The first and last position that each row attends to, and each level's range of page table entries."""
 
     earliest: Tensor | None
     latest: Tensor
@@ -25,7 +25,7 @@ class _Reach(NamedTuple):
 
 
 class TritonPagedAttention(PagedAttention):
-    """It takes one level or two, and three launches: storing the keys, attending, and merging the parts."""
+    """Paged attention over one or two levels in three kernel launches, which store, attend and merge the splits."""
 
     def __init__(
         self, positions: Tensor, places: Tensor, levels: Sequence[Segments], lasts: Tensor | None = None
@@ -45,7 +45,7 @@ class TritonPagedAttention(PagedAttention):
             self._reaches[options.sight] = _Reach(*limits, [_span(level, *limits) for level in self._levels])
         earliest, latest, spans = self._reaches[options.sight]
         splits = [
-            max(min(_PROGRAMS // (len(level.seats) * key_heads), _MOST_SPLITS, level.pages.size(1)), 1)
+            max(min(_PROGRAMS // (len(level.seats) * key_heads), _MAX_SPLITS, level.pages.size(1)), 1)
             for level in self._levels
         ]
         parts = sum(splits)
@@ -61,11 +61,11 @@ class TritonPagedAttention(PagedAttention):
             query, *pool, outputs, normalizers, latest if earliest is None else earliest, latest,
             *described[0], *described[-1], programs[0], parts,
             options.scale, options.softcap or 0.0, *query.stride()[:2],
-            CAPS=bool(options.softcap), FORGETS=earliest is not None, **sizes, **tiles, num_stages=2,
+            CAPS=bool(options.softcap), WINDOWED=earliest is not None, **sizes, **tiles, num_stages=2,
         )  # fmt: skip
 
         output = query.new_empty(1, rows, heads, value_width)
-        most = _MOST_SPLITS * triton.next_power_of_2(len(splits))
+        most = _MAX_SPLITS * triton.next_power_of_2(len(splits))
         sinks = normalizers if options.sinks is None else options.sinks.contiguous()
         _merge[(rows * heads,)](
             outputs, normalizers, sinks, output, self._positions, parts,
@@ -75,7 +75,7 @@ class TritonPagedAttention(PagedAttention):
 
 
 def _span(level: Segments, earliest: Tensor | None, latest: Tensor) -> Tensor:
-    """`[segments, 2]`: the first entry that any live row sees, and the one after the last."""
+    """Return the `[start, stop)` range of page table entries that any active row attends to, as `[segments, 2]`."""
     rows = level.seats.clamp(min=0)
     seated = torch.where(level.seats >= 0, latest[rows], -1)
     starts, stops = level.bounds[:, :-1], level.bounds[:, 1:]
@@ -87,7 +87,7 @@ def _span(level: Segments, earliest: Tensor | None, latest: Tensor) -> Tensor:
 
 
 def constants(heads: int, pool: Pool) -> dict[str, int]:
-    """A `…_BLOCK` is a width rounded up to what Triton takes."""
+    """Return the kernels' compile-time sizes. Each `…_BLOCK` is a width rounded up to a size that Triton accepts."""
     (_, key_heads, page, key_width), value_width = pool.keys.shape, pool.values.size(-1)
     return {
         "HEADS": heads,
@@ -101,7 +101,7 @@ def constants(heads: int, pool: Pool) -> dict[str, int]:
 
 
 def tile_sizes(queries: int, pool: Pool) -> dict[str, int]:
-    """How many of a segment's `queries`, and of a page's keys, a program takes at a time."""
+    """Return how many of a segment's `queries`, and how many of a page's keys, a program processes at a time."""
     row_bytes = _rounded(max(pool.keys.size(-1), pool.values.size(-1))) * pool.keys.element_size()
     most = min(max(_TILE_BYTES // row_bytes, 16), 64)
     return {"QUERIES": min(_rounded(queries), most), "KEYS": min(pool.keys.size(2), most)}
@@ -141,11 +141,11 @@ def _attend(
     second_seat_count: tl.tensor, second_entries: tl.tensor, second_splits: tl.tensor,
     second_start: tl.tensor, parts: tl.tensor,
     scale: tl.tensor, cap: tl.tensor, head_stride: tl.tensor, row_stride: tl.tensor,
-    CAPS: tl.constexpr, FORGETS: tl.constexpr, HEADS: tl.constexpr, KEY_HEADS: tl.constexpr, PAGE: tl.constexpr,
+    CAPS: tl.constexpr, WINDOWED: tl.constexpr, HEADS: tl.constexpr, KEY_HEADS: tl.constexpr, PAGE: tl.constexpr,
     KEY_WIDTH: tl.constexpr, VALUE_WIDTH: tl.constexpr, KEY_BLOCK: tl.constexpr, VALUE_BLOCK: tl.constexpr,
     QUERIES: tl.constexpr, KEYS: tl.constexpr,
 ) -> None:
-    """One tile of a segment's queries for one key head, over every `splits`-th tile of the segment's keys."""
+    """Attend from one tile of a segment's queries for one key head to every `splits`-th tile of the segment's keys."""
     GROUP: tl.constexpr = HEADS // KEY_HEADS
     TILES: tl.constexpr = PAGE // KEYS
     program, key_head = tl.program_id(0), tl.program_id(1)
@@ -164,7 +164,7 @@ def _attend(
     row = tl.load(seats + segment * seat_count + seat, mask=seat < seat_count, other=-1)
     last_seen = tl.load(latest + row, mask=row >= 0, other=-1).to(tl.int32)
     is_live, furthest = last_seen >= 0, tl.max(last_seen, 0)
-    if FORGETS:
+    if WINDOWED:
         first_seen = tl.load(earliest + row, mask=row >= 0, other=0).to(tl.int32)
     starts = query + (head * head_stride + row * row_stride)[:, None]
     queries = tl.load(starts + k[None, :], mask=is_live[:, None] & is_key, other=0.0)
@@ -186,13 +186,13 @@ def _attend(
         if CAPS:
             scores = (2 * tl.sigmoid(2 * scores / cap) - 1) * cap
         is_seen = is_held[None, :] & (held[None, :] <= last_seen[:, None])
-        if FORGETS:
+        if WINDOWED:
             is_seen = is_seen & (held[None, :] >= first_seen[:, None])
         scores = tl.where(is_seen, scores, -1e30)
         higher = tl.maximum(peak, tl.max(scores, 1))
-        terms, fade = tl.exp(scores - higher[:, None]), tl.exp(peak - higher)
-        total = total * fade[:, None] + tl.dot(terms.to(tile_values.dtype), tile_values, input_precision="ieee")
-        mass, peak = mass * fade + tl.sum(terms, 1), higher
+        terms, rescale = tl.exp(scores - higher[:, None]), tl.exp(peak - higher)
+        total = total * rescale[:, None] + tl.dot(terms.to(tile_values.dtype), tile_values, input_precision="ieee")
+        mass, peak = mass * rescale + tl.sum(terms, 1), higher
 
     mass = tl.maximum(mass, 1e-30)
     part = (row * HEADS + head) * parts + first_part + split
@@ -211,14 +211,14 @@ def _merge(
     query, p, v = tl.program_id(0).to(tl.int64), tl.arange(0, MOST), tl.arange(0, VALUE_BLOCK)
     is_written = p < tl.where(tl.load(positions + query // HEADS) >= 0, parts, 0)
     normalizer = tl.load(normalizers + query * parts + p, mask=is_written, other=-1e30)
-    peak, sunk = tl.max(normalizer, 0), 0.0
+    peak, sink_weight = tl.max(normalizer, 0), 0.0
     if SINKS:
         sink = tl.load(sinks + query % HEADS).to(tl.float32)
         peak = tl.maximum(peak, sink)
-        sunk = tl.exp(sink - peak)
+        sink_weight = tl.exp(sink - peak)
     weights = tl.exp(normalizer - peak)
     sources = outputs + (query * parts + p)[:, None] * VALUE_WIDTH + v[None, :]
     partial = tl.load(sources, mask=is_written[:, None] & (v < VALUE_WIDTH)[None, :], other=0.0)
-    merged = tl.sum(partial * weights[:, None], 0) / (tl.sum(weights, 0) + sunk)
+    merged = tl.sum(partial * weights[:, None], 0) / (tl.sum(weights, 0) + sink_weight)
     tl.store(output + query * VALUE_WIDTH + v, merged, mask=v < VALUE_WIDTH)
 # fmt: on

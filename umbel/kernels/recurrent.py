@@ -1,4 +1,4 @@
-"""What a layer that carries state from token to token asks for, when its row holds pieces of many sequences."""
+"""The interface of convolution and scan layers whose input row holds parts of many sequences."""
 
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Sequence
@@ -10,39 +10,43 @@ from torch import Tensor
 
 from umbel.utils.tensors import index_tensor
 
-# A causal convolution of `[1, channels, tokens]`, to the same shape.
+# A causal convolution whose input and output have shape `[1, channels, tokens]`.
 Convolution: TypeAlias = Callable[[Tensor], Tensor]
-# From `[sequences, tokens, …]` inputs and the first states, if any, to the outputs and the last states.
+# Takes `[sequences, tokens, …]` inputs and optional initial states. Returns the outputs and the final states.
 ScanFunction: TypeAlias = Callable[[Sequence[Tensor], Tensor | None], tuple[Tensor, Tensor]]
 
 _SHORT = 64  # scans work in chunks of about this many tokens, so anything shorter costs the same
 
 
 class Scan(NamedTuple):
-    """A token whose inputs are all zero must leave the state as it is. `step` takes one token of each sequence."""
+    """A layer's scan in two forms: `chunked` takes whole sequences, and `step` takes one token of each sequence.
+
+    A token whose inputs are all zero must leave the state unchanged, because zeros are used as padding.
+    """
 
     chunked: ScanFunction
     step: ScanFunction
 
 
 class Recurrence(Protocol):
-    """Gives each token of a row the result that it would have in its own sequence."""
+    """Convolutions and scans that give each token of a row the result that it would have in its own sequence."""
 
     def convolve(self, states: Tensor, reach: int, convolution: Convolution) -> Tensor:
-        """`convolution` reads `reach` tokens back."""
+        """Apply `convolution`, whose output at a token depends on the previous `reach` tokens."""
 
     def scan(self, inputs: Sequence[Tensor], scan: Scan) -> Tensor:
-        """Inputs and the result are `[1, tokens, …]`."""
+        """Apply `scan`. The inputs and the result have shape `[1, tokens, …]`."""
 
 
 class Batches:
-    """Spans that cover a row, as batches that are padded with zeros to at most twice their size.
+    """The spans of a row, grouped by length into zero-padded batches. Padding at most doubles a batch's cost.
 
     Args:
-        stages: For each span. Batches come in the order of these, and never mix two.
+        spans: Ranges of token indices that together cover the row.
+        stages: The stage of each span. Batches are ordered by stage, and each batch holds spans of one stage.
 
     Attributes:
-        members: The numbers of each batch's spans.
+        members: The indices of the spans in each batch.
     """
 
     def __init__(self, spans: Sequence[range], stages: Iterable[int], device: torch.device) -> None:
@@ -62,15 +66,18 @@ class Batches:
         self._places = index_tensor(np.argsort(cells)[np.count_nonzero(cells == 0) :], device)
 
     def split(self, inputs: Sequence[Tensor]) -> list[tuple[Tensor, ...]]:
-        """One gather for all batches, since each would fill a whole row with zeros in the backward pass."""
+        """Split the inputs into batches.
+
+        All batches share one gather, because each gather allocates a row-sized gradient in the backward pass.
+        """
         sizes = [count * longest for count, longest in self._shapes]
-        parts = [after_zeros(each[0]).index_select(0, self._cells).split(sizes) for each in inputs]
+        parts = [prepend_zeros(each[0]).index_select(0, self._cells).split(sizes) for each in inputs]
         return [tuple(each[number].unflatten(0, shape) for each in parts) for number, shape in enumerate(self._shapes)]
 
     def join(self, outputs: Sequence[Tensor]) -> Tensor:
         return torch.cat([each.flatten(0, 1) for each in outputs]).index_select(0, self._places)[None]
 
 
-def after_zeros(rows: Tensor) -> Tensor:
-    """So that index 0 stands for no token."""
+def prepend_zeros(rows: Tensor) -> Tensor:
+    """Prepend a row of zeros, so that a gather can use index 0 for padding."""
     return torch.cat([rows.new_zeros(1, *rows.shape[1:]), rows])

@@ -1,4 +1,7 @@
-"""Convolutions and scans whose states are kept in slots between forward passes. A graph can hold a step of them."""
+"""Convolutions and scans that keep their states in cache slots between forward passes.
+
+A decoding step supports CUDA graph capture.
+"""
 
 from collections.abc import Sequence
 from functools import cached_property
@@ -13,7 +16,7 @@ from umbel.utils.tensors import index_tensor
 
 
 class Pieces:
-    """A row that holds pieces of these lengths, each of another sequence. It serves any number of passes."""
+    """The layout of a row that concatenates pieces of different sequences. It can be reused across forward passes."""
 
     def __init__(self, lengths: Sequence[int], device: torch.device) -> None:
         self.spans = [range(*span) for span in pairwise([0, *accumulate(lengths)])]
@@ -29,7 +32,11 @@ class Pieces:
         return [index_tensor(each, self._device) for each in self.batches.members]
 
     def extended(self, reach: int) -> list[Tensor]:
-        """For a table of the pieces' earlier tokens and the row: what to gather, the row in that, and the tails."""
+        """Return three index tensors for a row in which each piece is preceded by its `reach` cached tokens.
+
+        The first builds that extended row from the concatenation of all cached tokens and the input row. The second
+        locates the input tokens in the extended row, and the third locates each piece's last `reach` tokens.
+        """
         if reach not in self._extensions:
             cells, places, tails, row = [], [], [], reach * len(self.spans)
             for number, span in enumerate(self.spans):
@@ -44,10 +51,13 @@ class Pieces:
 
 
 class SlotRecurrence:
-    """For one forward pass. Each piece starts from the slot in `sources`, and leaves its state in that of `targets`.
+    """The `Recurrence` of one forward pass in the decoding engine.
 
     Args:
-        pools: `[slots, …]` for each call of the pass, in order. The first pass adds them, full of zeros.
+        sources: The slot from which each piece reads its initial state.
+        targets: The slot to which each piece writes its final state.
+        pools: One `[slots, …]` state tensor per convolution or scan of the pass, in call order. The first pass appends
+            them, filled with zeros.
     """
 
     def __init__(self, pieces: Pieces, sources: Tensor, targets: Tensor, pools: list[Tensor], slots: int) -> None:

@@ -1,4 +1,4 @@
-"""Convolutions and scans over a prefix tree. Each branch starts from what its parent left, with gradient."""
+"""Differentiable convolutions and scans over a prefix tree. Each branch starts from its parent's final state."""
 
 from collections.abc import Sequence
 from functools import cached_property
@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from umbel.kernels.recurrent import Batches, Convolution, Scan, after_zeros
+from umbel.kernels.recurrent import Batches, Convolution, Scan, prepend_zeros
 from umbel.tree import PrefixTree
 from umbel.utils.tensors import index_tensor
 
@@ -18,11 +18,11 @@ class TreeRecurrence:
         self._extensions: dict[int, tuple[Tensor, Tensor]] = {}
 
     def convolve(self, states: Tensor, reach: int, convolution: Convolution) -> Tensor:
-        """It runs once, over a row in which each run stands behind its last ancestors."""
+        """Run the convolution once, over a row in which each run is preceded by its last `reach` ancestor tokens."""
         if reach not in self._extensions:
             self._extensions[reach] = self._extended(reach)
         cells, places = self._extensions[reach]
-        output = convolution(after_zeros(states[0].T).index_select(0, cells).T[None])
+        output = convolution(prepend_zeros(states[0].T).index_select(0, cells).T[None])
         return output[0].T.index_select(0, places).T[None]
 
     def scan(self, inputs: Sequence[Tensor], scan: Scan) -> Tensor:
@@ -37,7 +37,7 @@ class TreeRecurrence:
 
     @cached_property
     def _batches(self) -> Batches:
-        """Roots come first. Leaves wait for the last stage, where they make few and large batches."""
+        """The nodes in batches ordered by depth. Leaves other than roots come last, so they form few large batches."""
         nodes = self._tree.nodes
         depths: list[int] = []
         for node in nodes:
@@ -47,7 +47,7 @@ class TreeRecurrence:
         return Batches([node.span for node in nodes], stages, self._device)
 
     def _extended(self, reach: int) -> tuple[Tensor, Tensor]:
-        """What to gather, and where in that each token of the row stands."""
+        """Return the gather indices that build the extended row, and each original token's index in that row."""
         runs = self._tree.runs
         cells = [np.pad(run.places + 1, (reach, 0))[run.depth :] for run in runs]
         places = [np.arange(run.span.start, run.span.stop) + reach * number for number, run in enumerate(runs, 1)]

@@ -1,4 +1,4 @@
-"""Attention over a prefix tree by FlexAttention: one call for the whole row, which copies nothing."""
+"""Attention over a prefix tree with FlexAttention, which handles the whole row in one call and copies no keys."""
 
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -10,34 +10,38 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn.attention.flex_attention import AuxRequest, BlockMask, flex_attention
 
-from umbel.kernels.attention import AttentionOptions, Sight, TreeAttention, drained
+from umbel.kernels.attention import AttentionOptions, Sight, TreeAttention, apply_sinks
 from umbel.kernels.compiler import Compiler
 from umbel.kernels.tree_plain import BlockAttention
 from umbel.tree import Integers, PrefixTree
 
 BLOCK = 128
-_LEAST_TOKENS = 2 * BLOCK  # a shorter row would compile kernels of its own
-_LEAST_WIDTH = 16
-_MOST_SHARED_MEMORY = 227 * 1024
-# How many rows of a head the shared memory must have room for. `make test-cards` checks these.
+_MIN_TOKENS = 2 * BLOCK  # a shorter row would compile separate kernels
+_MIN_WIDTH = 16
+_MAX_SHARED_MEMORY = 227 * 1024
+# The number of head vectors that must fit in shared memory for each tile size. `make test-cards` checks these.
 _ROWS_FOR_USUAL_TILES, _ROWS_FOR_SMALL_TILES, _ROWS_FOR_SMALLEST_TILES = 320, 192, 96
 _TILE_SIZES = ("fwd_BLOCK_M", "fwd_BLOCK_N", "bwd_BLOCK_M1", "bwd_BLOCK_N1", "bwd_BLOCK_M2", "bwd_BLOCK_N2")
 
 
 class FlexAttention(TreeAttention):
-    """A compiled layer traces through it, so that the layer is a single graph. Otherwise it is compiled by itself."""
+    """Tree attention with FlexAttention.
 
-    least_tokens = _LEAST_TOKENS
+    A compiled layer traces through this call, so the layer stays a single graph. Otherwise the kernel is compiled
+    separately.
+    """
+
+    least_tokens = _MIN_TOKENS
 
     def __init__(self, tree: PrefixTree, device: torch.device) -> None:
         super().__init__(tree, device)
-        self._length = max(len(tree), _LEAST_TOKENS)
-        # The kernel reads whole blocks. A token of the padding sees itself alone.
+        self._length = max(len(tree), _MIN_TOKENS)
+        # The kernel reads whole blocks. A padding token attends only to itself.
         padding = np.arange(len(tree), self._length + -self._length % BLOCK)
         self._ends = np.concatenate([tree.ends, padding + 1])
         self._positions = np.pad(tree.positions, (0, len(padding)), mode="edge")
         self._masks: dict[Sight, BlockMask] = {}
-        self._is_padded, self._shared_memory = len(tree) < _LEAST_TOKENS, _shared_memory(device)
+        self._is_padded, self._shared_memory = len(tree) < _MIN_TOKENS, _shared_memory(device)
         self._plain = BlockAttention(tree, device)
 
     @staticmethod
@@ -55,8 +59,8 @@ class FlexAttention(TreeAttention):
             return self._plain(query, key, value, options)
         self.prepare([options.sight])
         states = self._padded(query), self._padded(key), self._padded(value)
-        capped = _capping(torch.full((), options.softcap, device=query.device)) if options.softcap else None
-        # A copy, so that one kernel serves a parameter of any precision.
+        capped = _softcap_score_mod(torch.full((), options.softcap, device=query.device)) if options.softcap else None
+        # Copy the sinks to fp32, so that one compiled kernel serves a parameter of any dtype.
         sinks = None if options.sinks is None else options.sinks.to(torch.float32, copy=True)
         tiles = _tile_options(row_bytes, self._shared_memory)
         output = _kernel(*states, capped, self._masks[options.sight], options.scale, sinks, tiles).transpose(1, 2)
@@ -64,7 +68,7 @@ class FlexAttention(TreeAttention):
 
     @torch.compiler.disable
     def block_mask(self, window: int | None, chunk: int | None = None, two_way: bool = False) -> BlockMask:
-        """Worked out from each block's extremes, so that nothing is computed for each pair of tokens."""
+        """Build the block mask from each block's minima and maxima, without any work per pair of tokens."""
         sight = Sight(window, chunk, two_way)
         columns = self._ends, self._positions, sight.earliest(self._positions), self._lasts(sight)
         ends, positions, earliest, lasts = (each.reshape(-1, BLOCK) for each in columns)
@@ -76,65 +80,65 @@ class FlexAttention(TreeAttention):
             some &= positions.max(1) >= earliest.min(1)[:, None]
             every &= positions.min(1) >= earliest.max(1)[:, None]
         return BlockMask.from_kv_blocks(
-            *self._listed(some & ~every),
-            *self._listed(every),
+            *self._kv_blocks(some & ~every),
+            *self._kv_blocks(every),
             BLOCK_SIZE=BLOCK,
-            mask_mod=self._sees(sight),
+            mask_mod=self._mask_mod(sight),
             seq_lengths=(self._length, self._length),
         )
 
     def _lasts(self, sight: Sight) -> Integers:
-        """The last place that each token sees."""
+        """Return the last row index that each token attends to."""
         places = np.arange(len(self._ends))
         if not sight.two_way:
             return places
         ahead = np.concatenate([self._tree.lasts, places[len(self._tree) :]]) - places
         return places + sight.latest(self._positions, ahead) - self._positions
 
-    def _sees(self, sight: Sight) -> Callable[..., Tensor]:
-        ends = self._sent(self._ends)
+    def _mask_mod(self, sight: Sight) -> Callable[..., Tensor]:
+        ends = self._to_device(self._ends)
         if sight == Sight():
             return lambda batch, head, query, key: (key <= query) & (query < ends[key])
-        # As a tensor, so that one kernel serves every window and chunk.
-        positions, first = self._sent(self._positions), self._sent(sight.earliest(self._positions))
+        # The first visible position is a tensor, so that one compiled kernel serves every window and chunk size.
+        positions, first = self._to_device(self._positions), self._to_device(sight.earliest(self._positions))
         if not sight.two_way:
             return lambda batch, head, query, key: (
                 (key <= query) & (query < ends[key]) & (positions[key] >= first[query])
             )
-        lasts = self._sent(self._lasts(sight))
+        lasts = self._to_device(self._lasts(sight))
         return lambda batch, head, query, key: (
             (key <= lasts[query]) & (query < ends[key]) & (positions[key] >= first[query])
         )
 
-    def _listed(self, chosen: NDArray[np.bool_]) -> tuple[Tensor, Tensor]:
-        """For each block of queries, how many blocks of keys are chosen, and their numbers before the others'."""
+    def _kv_blocks(self, chosen: NDArray[np.bool_]) -> tuple[Tensor, Tensor]:
+        """Return each query block's number of chosen key blocks, and the key block indices with the chosen first."""
         chosen = chosen[None, None]
-        return self._sent(chosen.sum(-1)), self._sent(np.argsort(~chosen, axis=-1, kind="stable"))
+        return self._to_device(chosen.sum(-1)), self._to_device(np.argsort(~chosen, axis=-1, kind="stable"))
 
-    def _sent(self, values: NDArray[Any]) -> Tensor:
+    def _to_device(self, values: NDArray[Any]) -> Tensor:
         return torch.from_numpy(values.astype(np.int32)).to(self._device, non_blocking=True)
 
     def _padded(self, states: Tensor) -> Tensor:
-        """With the same strides whatever the model and the length, so that one kernel serves all."""
+        """Pad `states` and give them the same stride order for every model and length, so one kernel serves all."""
         rows = states.transpose(1, 2)
-        if rows.size(-1) < _LEAST_WIDTH:
-            rows = F.pad(rows, (0, _LEAST_WIDTH - rows.size(-1)))
+        if rows.size(-1) < _MIN_WIDTH:
+            rows = F.pad(rows, (0, _MIN_WIDTH - rows.size(-1)))
         if self._is_padded:
-            rows = F.pad(rows, (0, 0, 0, 0, 0, _LEAST_TOKENS - rows.size(1)))
+            rows = F.pad(rows, (0, 0, 0, 0, 0, _MIN_TOKENS - rows.size(1)))
         return rows.contiguous().transpose(1, 2)
 
 
-def _capping(cap: Tensor) -> Callable[..., Tensor]:
+def _softcap_score_mod(cap: Tensor) -> Callable[..., Tensor]:
     return lambda score, batch, head, query, key: torch.tanh(score / cap) * cap
 
 
 def _row_bytes(width: int, dtype: torch.dtype) -> int:
-    """The kernel rounds a head's width up to a power of two."""
+    """Return the size of one head vector in the kernel, which rounds the width up to a power of two."""
     return next(2**bits for bits in range(4, 16) if width <= 2**bits) * dtype.itemsize
 
 
 def _tile_options(row_bytes: int, shared_memory: int) -> dict[str, int] | None:
-    """Return smaller tiles than torch's own where those would not fit the card's shared memory."""
+    """Return kernel options with smaller tiles if torch's defaults would not fit in the GPU's shared memory."""
     if row_bytes * _ROWS_FOR_USUAL_TILES <= shared_memory:
         return None
     size = 32 if row_bytes * _ROWS_FOR_SMALL_TILES <= shared_memory else 16
@@ -142,9 +146,9 @@ def _tile_options(row_bytes: int, shared_memory: int) -> dict[str, int] | None:
 
 
 def _shared_memory(device: torch.device) -> int:
-    """Return the most bytes that one block of threads may use. Where that is not reported, assume the most."""
+    """Return the shared memory limit of one thread block in bytes, or the maximum if the device reports none."""
     properties = torch.cuda.get_device_properties(device) if device.type == "cuda" else None
-    return getattr(properties, "shared_memory_per_block_optin", _MOST_SHARED_MEMORY)
+    return getattr(properties, "shared_memory_per_block_optin", _MAX_SHARED_MEMORY)
 
 
 def _flex(
@@ -165,7 +169,7 @@ def _flex(
         query, key, value, capped, mask, scale, enable_gqa=True, kernel_options=tiles, return_aux=AuxRequest(lse=True)
     )
     assert extras.lse is not None
-    return drained(output, extras.lse, sinks[:, None])
+    return apply_sinks(output, extras.lse, sinks[:, None])
 
 
 def _kernel(*arguments: Any) -> Tensor:

@@ -1,7 +1,8 @@
-"""Attention over a prefix tree on any device, as a few dense blocks.
+"""Attention over a prefix tree on any device, computed as a few dense blocks.
 
-A block is a span of the row. Its keys are its own tokens and its first token's ancestors, since in depth-first order
-no other earlier token is an ancestor of any in it. Under two-way attention, the rest of its last image is added.
+A block is a span of the row. Its keys are its own tokens and its context, which consists of its first token's
+ancestors. In depth-first order, no other earlier token is an ancestor of any token in the block. With bidirectional
+image attention, the keys also include the rest of the block's last image.
 """
 
 from collections.abc import Iterator
@@ -21,19 +22,19 @@ from umbel.utils.tensors import index_tensor
 _CPU_BLOCK_TOKENS = 128
 _ACCELERATOR_BLOCK_TOKENS = 2048
 _SINK_CHANNELS = 8  # fused kernels take widths that are multiples of this
-# cuDNN plans anew for each shape, and blocks never repeat one.
+# cuDNN builds a new execution plan for each shape, and block shapes do not repeat.
 _WITHOUT_CUDNN = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH, SDPBackend.OVERRIDEABLE]
 
 
 class BlockAttention(TreeAttention):
     def __init__(self, tree: PrefixTree, device: torch.device) -> None:
         super().__init__(tree, device)
-        self._made: dict[bool, list[_Block]] = {}
+        self._block_cache: dict[bool, list[_Block]] = {}
         self._places: dict[bool, Tensor] = {}
 
     @torch.compiler.disable  # its shapes depend on the tree
     def __call__(self, query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions) -> Tensor:
-        # One gather and one split: slicing for each block would zero-fill a whole row for each in the backward pass.
+        # Gather and split once. Slicing per block would allocate a row-sized gradient per block in the backward pass.
         blocks = self._blocks(options.two_way)
         places, key_counts = self._key_places(options.two_way), [len(block.keys) for block in blocks]
         keys, values = (states.index_select(2, places).split(key_counts, 2) for states in (key, value))
@@ -46,11 +47,11 @@ class BlockAttention(TreeAttention):
         return torch.cat(outputs, dim=1)
 
     def _blocks(self, two_way: bool) -> list["_Block"]:
-        if two_way not in self._made:
+        if two_way not in self._block_cache:
             least = _CPU_BLOCK_TOKENS if self._device.type == "cpu" else _ACCELERATOR_BLOCK_TOKENS
             spans = _merged_runs(self._tree, least)
-            self._made[two_way] = [_Block(self._tree, *each, two_way, self._device) for each in spans]
-        return self._made[two_way]
+            self._block_cache[two_way] = [_Block(self._tree, *each, two_way, self._device) for each in spans]
+        return self._block_cache[two_way]
 
     def _key_places(self, two_way: bool) -> Tensor:
         if two_way not in self._places:
@@ -59,7 +60,11 @@ class BlockAttention(TreeAttention):
 
 
 def _merged_runs(tree: PrefixTree, least: int) -> Iterator[tuple[Integers, range]]:
-    """Each block's context and span. Short runs share one, if they see most of the same context."""
+    """Yield each block's context and span. Short runs are merged into one block if they share most of their context.
+
+    Each block keeps a copy of its context for the backward pass. To offset that copy, runs are merged up to half the
+    length of the context, or up to `least` tokens if that is more.
+    """
     first, *others = tree.runs
     stop = first.span.stop
     for run in others:
@@ -84,7 +89,7 @@ class _Block:
         self._biases: dict[tuple[Sight, torch.dtype, bool], Tensor] = {}
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions) -> Tensor:
-        # Only some kernels take grouped heads, and the one that takes anything holds every score.
+        # Repeat the key heads, because grouped heads can select the math kernel, which materializes all scores.
         key, value = (states.repeat_interleave(query.size(1) // states.size(1), 1) for states in (key, value))
         if options.softcap is not None:
             scores = options.cap(query @ key.mT * options.scale) + self._bias(options.sight, query.dtype)
@@ -97,18 +102,18 @@ class _Block:
         if options.sinks is not None:
             states = _with_sink_key(query, key, value, options.sinks.float() / options.scale)
             return attend(*states, self._bias(options.sight, query.dtype, has_sink=True))
-        if self._binding(options.sight) == Sight() and self._longest == self.queries == len(self.keys):
+        if self._effective(options.sight) == Sight() and self._longest == self.queries == len(self.keys):
             return attend(query, key, value, is_causal=True)  # one whole sequence
         return attend(query, key, value, self._bias(options.sight, query.dtype))
 
-    def _binding(self, sight: Sight) -> Sight:
-        """Without the options that make no difference here."""
+    def _effective(self, sight: Sight) -> Sight:
+        """Return `sight` without the options that do not change this block's mask."""
         window, chunk = (size if size and size < self._longest else None for size in (sight.window, sight.chunk))
         return Sight(window, chunk, sight.two_way and self._looks_ahead)
 
     def _bias(self, sight: Sight, dtype: torch.dtype, has_sink: bool = False) -> Tensor:
-        """The additive `[queries, keys]` mask of the keys from `start` on, built once and shared by all layers."""
-        if (kind := (self._binding(sight), dtype, has_sink)) not in self._biases:
+        """Return the additive `[queries, keys]` mask, which is built once and shared by all layers."""
+        if (kind := (self._effective(sight), dtype, has_sink)) not in self._biases:
             queries, positions, ahead = (each[self._own, None] for each in (self.keys, self._positions, self._ahead))
             lasts = queries + sight.latest(positions, ahead) - positions
             visible = (self.keys <= lasts) & (queries < self._ends)
@@ -119,10 +124,10 @@ class _Block:
 
 
 def _with_sink_key(query: Tensor, key: Tensor, value: Tensor, products: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """Add a key with no value, whose product with any query is its head's entry of `products`.
+    """Append a key with a zero value, whose dot product with any query equals that head's entry of `products`.
 
-    Fused kernels do not give their softmax's denominator, so the sink has to be inside. It has channels of its own,
-    and the second holds what half precision rounds off the first.
+    Fused kernels do not return the softmax denominator, so the sink has to take part in the softmax as a key. It uses
+    extra channels: the first holds the product in half precision, and the second holds the rounding error.
     """
     rounded = products.to(key.dtype)
     parts = torch.stack([rounded, (products - rounded).detach().to(key.dtype)], dim=-1)

@@ -1,4 +1,4 @@
-"""Attention over a prefix tree by variable-length flash attention, which needs no compiler."""
+"""Attention over a prefix tree with variable-length flash attention, which does not need `torch.compile`."""
 
 import inspect
 from collections.abc import Iterator
@@ -11,20 +11,21 @@ from torch import Tensor
 from torch.nn.attention.varlen import AuxRequest, varlen_attn
 from torch.utils.checkpoint import checkpoint
 
-from umbel.kernels.attention import AttentionOptions, TreeAttention, drained
+from umbel.kernels.attention import AttentionOptions, TreeAttention, apply_sinks
 from umbel.tree import Integers, PrefixTree
 from umbel.utils.tensors import index_tensor
 
-# Older versions of torch take grouped heads without being told.
+# Older versions of torch support grouped-query attention without this argument.
 _GROUPED = {"enable_gqa": True} if "enable_gqa" in inspect.signature(varlen_attn).parameters else {}
 
 
 class _Sequences(NamedTuple):
-    """A tree as flash attention reads it.
+    """A prefix tree in the input format of variable-length flash attention.
 
     Attributes:
-        offsets: Where each sequence's queries and keys begin.
-        longest: The most queries and keys that one has.
+        key_places: The row indices of all sequences' keys, concatenated.
+        offsets: The cumulative lengths of the sequences' queries and of their keys.
+        longest: The maximum number of queries and of keys in one sequence.
     """
 
     key_places: Tensor
@@ -33,9 +34,10 @@ class _Sequences(NamedTuple):
 
 
 class VarlenAttention(TreeAttention):
-    """Each run is a sequence to flash attention: its own queries, and its ancestors' keys before its own.
+    """Tree attention that passes each run to flash attention as one sequence.
 
-    The causal mask is aligned at the ends, which is what a continuation needs.
+    The queries are the run's own tokens, and the keys are its ancestors followed by its own tokens. Flash attention
+    aligns the causal mask with the last key, which is correct for tokens that continue a prefix.
     """
 
     def __init__(self, tree: PrefixTree, device: torch.device) -> None:
@@ -49,16 +51,16 @@ class VarlenAttention(TreeAttention):
         if options.softcap or options.dropout:
             return "its attention has a soft cap or dropout"
         if options.two_way:
-            return "an image's tokens see its later ones, which flash attention's masks cannot say"
+            return "it attends bidirectionally within images, which flash attention's masks cannot express"
         if (width := query.size(-1)) != value.size(-1) or width % 8 or width > 256:
-            return "flash attention does not take heads of its size"
+            return "flash attention does not support its head size"
         return None
 
     @torch.compiler.disable  # its shapes depend on the tree
     def __call__(self, query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions) -> Tensor:
         if options.chunk not in self._sequences:
             self._sequences[options.chunk] = self._laid_out(options.chunk)
-        # Each run gets a copy of its ancestors' keys. Kept for the backward pass, those would undo the tree's saving.
+        # Each run copies its ancestors' keys. Saving the copies for the backward pass would undo the memory saving.
         return checkpoint(self._attend, query, key, value, options, use_reentrant=False, preserve_rng_state=False)
 
     def _attend(self, query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions) -> Tensor:
@@ -74,13 +76,13 @@ class VarlenAttention(TreeAttention):
         if options.sinks is None:
             return attend(query, key, value)[None]
         output, normalizer = attend(query, key, value, return_aux=AuxRequest(lse=True))
-        normalizer = normalizer.detach().T  # it comes as `[heads, tokens]`
+        normalizer = normalizer.detach().T  # torch returns `[heads, tokens]`
         if query.requires_grad or key.requires_grad:
-            # torch drops the normalizer's gradient. The mean score has the same one, if its weights are held fixed.
+            # torch's log-sum-exp has no gradient. The mean score under fixed attention weights has the same gradient.
             mean_key = attend(query.detach(), key.detach(), key)
             mean_score = (query.float() * mean_key).sum(-1) * options.scale
             normalizer = normalizer + (mean_score - mean_score.detach())
-        return drained(output, normalizer, options.sinks)[None]
+        return apply_sinks(output, normalizer, options.sinks)[None]
 
     def _laid_out(self, chunk: int | None) -> _Sequences:
         queries, places = zip(*_pieces(self._tree, chunk), strict=True)
@@ -93,7 +95,7 @@ class VarlenAttention(TreeAttention):
 
 
 def _pieces(tree: PrefixTree, chunk: int | None) -> Iterator[tuple[int, Integers]]:
-    """For each run's part in each chunk, how many queries it has, and the places of its keys."""
+    """Split each run at chunk boundaries, and yield each part's number of queries and the row indices of its keys."""
     for run in tree.runs:
         size = chunk or len(run.places)
         for start, stop in pairwise([*range(run.depth - run.depth % size, len(run.places), size), len(run.places)]):

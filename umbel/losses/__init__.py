@@ -1,4 +1,4 @@
-"""The maths of the trainers, as pure functions on tensors. None needs a trainer, a config or a process group."""
+"""The trainers' math as pure functions on tensors. No function needs a trainer, a config or a process group."""
 
 from umbel.losses.advantages import group_advantages, leave_one_out_advantages, normalized_sum_advantages, total_rewards
 from umbel.losses.correction import engine_correction

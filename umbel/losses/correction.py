@@ -1,4 +1,4 @@
-"""Correcting for an engine whose probabilities differ a little from the trainer's at the same weights."""
+"""Importance-sampling correction for a generation backend whose probabilities differ slightly from the trainer's."""
 
 from typing import Literal, TypeAlias, get_args
 
@@ -18,10 +18,11 @@ def engine_correction(
     clip_min: float | None = None,
     clip_max: float | None = 3.0,
 ) -> Tensor:
-    """π_old / π_sampler for each token, or multiplied over each completion as `[samples, 1]`.
+    """Return the importance-sampling correction π_old / π_sampler.
 
-    Outside [`clip_min`, `clip_max`] it is truncated or set to 0, as `mode` says. A sampler's NaN counts as no gap,
-    and masked tokens get 1.
+    The "token" modes return one ratio per token, and 1 for masked tokens. The "sequence" modes return the product over
+    each completion, with shape `[samples, 1]`. A ratio outside [`clip_min`, `clip_max`] is clamped in the "truncate"
+    modes and set to 0 in the "mask" modes. A token whose sampler log-probability is NaN has a ratio of 1.
     """
     if mode not in get_args(CorrectionMode):
         raise ValueError(f"Unknown mode {mode!r}. Choose from {get_args(CorrectionMode)}.")

@@ -1,4 +1,4 @@
-"""The losses of DPO (arXiv 2305.18290) and its relatives, from each pair's total log-probabilities."""
+"""The losses of DPO (arXiv 2305.18290) and its variants, computed from each completion's total log-probability."""
 
 import math
 from dataclasses import dataclass
@@ -30,13 +30,13 @@ FDivergence: TypeAlias = Literal["reverse_kl", "forward_kl", "js_divergence", "a
 
 SORTING = ("aot", "aot_unpaired")
 SMOOTHED = ("exo_pair", "robust", "udpo", *SORTING)
-_OF_LOG_RATIOS = ("nca_pair", "bco_pair", "sppo_hard", "apo_zero", "apo_down")
+_LOG_RATIO_LOSSES = ("nca_pair", "bco_pair", "sppo_hard", "apo_zero", "apo_down")
 _LARGEST_EXPONENT = 80.0  # fp32 overflows at 88
 
 
 @dataclass(frozen=True)
 class DPOLoss:
-    """One `loss_type`, with the options of `DPOConfig` by the same names. The loss is the mean of what it returns."""
+    """One of the DPO losses. The fields have the same meanings as the options of `DPOConfig` with the same names."""
 
     loss_type: DPOLossType = "sigmoid"
     beta: float = 0.1
@@ -50,7 +50,7 @@ class DPOLoss:
         for name, choices in (("loss_type", get_args(DPOLossType)), ("f_divergence_type", get_args(FDivergence))):
             if getattr(self, name) not in choices:
                 raise ValueError(f"`{name}` is {getattr(self, name)!r}. Choose from {', '.join(map(repr, choices))}.")
-        if kind in (*_OF_LOG_RATIOS, *SORTING) and self.f_divergence_type != "reverse_kl":
+        if kind in (*_LOG_RATIO_LOSSES, *SORTING) and self.f_divergence_type != "reverse_kl":
             raise ValueError(f"The loss {kind!r} is defined for the reverse KL only. Remove `f_divergence_type`.")
         if kind == "exo_pair" and not 0 < smoothing < 1:
             raise ValueError(
@@ -60,27 +60,30 @@ class DPOLoss:
             raise ValueError(f"Under {kind!r}, `label_smoothing` is the share of wrong labels. Set it below 0.5.")
 
     def __call__(self, logprobs: Tensor, ref_logprobs: Tensor, lengths: Tensor) -> Tensor:
-        """A value for each pair. Under 'aot', 'aot_unpaired' and 'sft' it depends on the other pairs too.
+        """Return one value per pair. The loss of the batch is the mean of these values.
+
+        With 'aot', 'aot_unpaired' and 'sft', a pair's value also depends on the other pairs.
 
         Args:
-            logprobs: `[pairs, 2]`, the totals of the chosen completion and the rejected one under the policy.
-            ref_logprobs: The same under the reference.
-            lengths: Their numbers of tokens.
+            logprobs: The policy's total log-probabilities of the chosen and the rejected completion, with shape
+                `[pairs, 2]`.
+            ref_logprobs: The same totals under the reference model.
+            lengths: The number of tokens in each completion, with the same shape.
         """
         log_ratios = logprobs - ref_logprobs.detach()
         if self.loss_type == "sft":
             return -logprobs[:, 0] / lengths[:, 0].float().mean()
-        if self.loss_type in _OF_LOG_RATIOS:
-            return self._of_log_ratios(*log_ratios.unbind(-1))
+        if self.loss_type in _LOG_RATIO_LOSSES:
+            return self._loss_from_log_ratios(*log_ratios.unbind(-1))
         if self.loss_type == "aot":
-            return self._of_gap(_gap(logprobs).sort().values - _gap(ref_logprobs.detach()).sort().values)
+            return self._loss_from_gap(_gap(logprobs).sort().values - _gap(ref_logprobs.detach()).sort().values)
         if self.loss_type == "aot_unpaired":
-            return self._of_gap(_gap(log_ratios.sort(0).values))
+            return self._loss_from_gap(_gap(log_ratios.sort(0).values))
         scores = self._scores(log_ratios)
-        return self._of_gap(_gap(scores / lengths if self.loss_type in ("ipo", "sigmoid_norm") else scores))
+        return self._loss_from_gap(_gap(scores / lengths if self.loss_type in ("ipo", "sigmoid_norm") else scores))
 
     def _scores(self, log_ratios: Tensor) -> Tensor:
-        """The divergence's f′ at each ratio, less f′(1) (arXiv 2309.16240)."""
+        """Return f′(ratio) − f′(1) for the selected f-divergence (arXiv 2309.16240)."""
         if self.f_divergence_type == "js_divergence":
             return logsigmoid(log_ratios) + math.log(2)
         alpha = {"reverse_kl": 1, "forward_kl": 0}.get(self.f_divergence_type, self.f_alpha_divergence_coef)
@@ -88,7 +91,7 @@ class DPOLoss:
             return log_ratios
         return ((alpha - 1) * log_ratios).clamp(max=_LARGEST_EXPONENT).expm1() / (alpha - 1)
 
-    def _of_gap(self, gap: Tensor) -> Tensor:
+    def _loss_from_gap(self, gap: Tensor) -> Tensor:
         margin, flips = self.beta * gap, self.label_smoothing
         right, wrong = logsigmoid(margin), logsigmoid(-margin)
         match self.loss_type:
@@ -110,7 +113,7 @@ class DPOLoss:
                 return -(1 - flips) * right - flips * wrong
         return -right
 
-    def _of_log_ratios(self, chosen: Tensor, rejected: Tensor) -> Tensor:
+    def _loss_from_log_ratios(self, chosen: Tensor, rejected: Tensor) -> Tensor:
         beta = self.beta
         match self.loss_type:
             case "nca_pair":
@@ -125,7 +128,7 @@ class DPOLoss:
 
 
 def aligned_logprobs(logits: Tensor, targets: Tensor) -> Tensor:
-    """WPO's log(p(target) / Σ p²) for each row of `[tokens, vocabulary]` logits (arXiv 2406.11827)."""
+    """Return WPO's log(p(target) / Σ p²) for each row of `[tokens, vocabulary]` logits (arXiv 2406.11827)."""
     logprobs = logits.log_softmax(-1)
     return logprobs.gather(-1, targets.unsqueeze(-1)).squeeze(-1) - (2 * logprobs).logsumexp(-1)
 

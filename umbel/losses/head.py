@@ -1,4 +1,4 @@
-"""From hidden states to what losses need of the softmax, one slice of the vocabulary at a time."""
+"""A chunked output head, which computes softmax statistics from hidden states one vocabulary slice at a time."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -19,12 +19,14 @@ _MIN_CHUNK_SIZE = 512
 
 @dataclass(frozen=True)
 class Head:
-    """Logits that have not been multiplied out.
+    """The inputs of an output head, from which logits can be computed one slice of the vocabulary at a time.
 
     Attributes:
-        hidden: `[tokens, width]`. It sets the precision of the matrix products.
-        weight: `[vocabulary, width]`, or None if `hidden` holds the logits already.
-        barred: An id whose probability is exactly 0. One past the vocabulary has no effect.
+        hidden: The hidden states, with shape `[tokens, width]`. Their dtype is the compute dtype of the matrix
+            products.
+        weight: The head's weight, with shape `[vocabulary, width]`, or None if `hidden` already holds the logits.
+        transform: The scale, soft cap and temperature to apply to the logits.
+        barred: A token id whose probability is forced to exactly 0. An id outside the vocabulary has no effect.
     """
 
     hidden: Tensor
@@ -42,7 +44,7 @@ class Head:
         return self.hidden.size(-1) if self.weight is None else len(self.weight)
 
     def at(self, temperature: float, vocabulary: int | None = None) -> "Head":
-        """The same head at another temperature, over the first `vocabulary` ids."""
+        """Return a copy of the head with another temperature, restricted to the first `vocabulary` ids."""
         head = replace(self, transform=replace(self.transform, temperature=temperature))
         if vocabulary is None or vocabulary >= self.vocabulary:
             return head
@@ -53,15 +55,15 @@ class Head:
         )
 
     def of(self, tokens: Tensor) -> "Head":
-        """The same head, for the tokens at these places."""
+        """Return a copy of the head that has only the hidden states at the indices `tokens`."""
         return replace(self, hidden=self.hidden.index_select(0, tokens))
 
     def logits(self, span: slice = slice(None)) -> Tensor:
-        """A new fp32 tensor with the logits of the ids in `span`."""
+        """Compute the logits of the ids in `span`, as a new fp32 tensor."""
         return self.products(span).logits()
 
     def products(self, span: slice) -> Slice:
-        """A new tensor for the ids in `span`."""
+        """Compute the untransformed logits of the ids in `span`, in a new tensor that the caller may overwrite."""
         barred = self.barred_column(span)
         if self.weight is None:
             return Slice(self.hidden[:, span].float().clamp(min=LOWEST_LOGIT), self.transform, barred)
@@ -70,7 +72,7 @@ class Head:
             return Slice(F.linear(self.hidden, weight, bias), self.transform, barred)  # type: ignore[arg-type]
 
     def barred_column(self, span: slice = slice(None)) -> int | None:
-        """Where the barred id stands among those in `span`, if it does."""
+        """Return the index of the barred id within `span`, or None if `span` does not contain it."""
         if self.barred is None:
             return None
         ids = range(self.vocabulary)[span]
@@ -78,7 +80,7 @@ class Head:
 
 
 class FusedHead(Head):
-    """The same, with its elementwise work in Triton."""
+    """A `Head` whose elementwise operations run in Triton kernels."""
 
     @property
     def kernel(self) -> HeadKernel:
@@ -88,11 +90,16 @@ class FusedHead(Head):
 
 
 class HeadScores(NamedTuple):
-    """`HeadScores`, and two more.
+    """The scores of an output head, each with one fp32 value per token. Scores that were not requested are 0.
 
     Attributes:
-        is_top: 1 where no id has a higher logit than the target, and else 0.
-        divergence: The one from the teacher that `beta` selects. It is differentiable.
+        logprobs: The log-probability of the target, with gradients.
+        entropy: The entropy of the head's distribution, with gradients.
+        mean_logits: The mean logit over the vocabulary, excluding a barred id.
+        teacher_logprobs: The log-probability of the target under the teacher.
+        reverse_kl: The exact KL(head ‖ teacher), with gradients.
+        is_top: 1 if no id has a higher logit than the target, and 0 otherwise.
+        divergence: The divergence from the teacher that `beta` selects, with gradients.
     """
 
     logprobs: Tensor
@@ -113,7 +120,11 @@ def score_head(
     chunk_size: int | None = None,
     beta: float = 1.0,
 ) -> HeadScores:
-    """As `score_head`. `beta` is 0 for the forward KL, 1 for the reverse KL, and between for Jensen-Shannon's."""
+    """Compute the log-probabilities of `targets`, and the other requested scores.
+
+    No head materializes more than `tokens × chunk_size` logits at a time, in the forward or the backward pass. `beta`
+    is 0 for the forward KL, 1 for the reverse KL, and in between for the Jensen-Shannon divergence.
+    """
     if chunk_size is None:
         chunk_size = default_chunk_size(len(targets), on_cpu=targets.device.type == "cpu")
     job = _Job(head.kernel, targets, head.transform, head.barred, teacher, entropy, mean_logits, chunk_size, beta)
@@ -122,7 +133,7 @@ def score_head(
 
 
 def default_chunk_size(tokens: int, on_cpu: bool = False) -> int:
-    """Return how many ids of the vocabulary one slice of logits has."""
+    """Return the number of vocabulary ids in one slice of logits."""
     elements = _CPU_CHUNK_ELEMENTS if on_cpu else _ACCELERATOR_CHUNK_ELEMENTS
     return max(elements // max(tokens, 1) // _MIN_CHUNK_SIZE, 1) * _MIN_CHUNK_SIZE
 
@@ -135,10 +146,10 @@ def chunked_logprobs(
     transform: LogitTransform = LogitTransform(),
     chunk_size: int | None = None,
 ) -> tuple[Tensor, Tensor]:
-    """Each target's log-probability and each position's entropy, differentiable and in fp32.
+    """Return each target's log-probability and the entropy at each position, in fp32 and with gradients.
 
-    `hidden` is `[tokens, width]` and sets the precision of the matrix products. No more than
-    `tokens × chunk_size` logits exist at a time, forward or backward.
+    `hidden` has shape `[tokens, width]`, and its dtype is the compute dtype of the matrix products. No more than
+    `tokens × chunk_size` logits are materialized at a time, in the forward or the backward pass.
     """
     return score_head(Head(hidden, weight, bias, transform), targets, entropy=True, chunk_size=chunk_size)[:2]
 
@@ -156,7 +167,7 @@ class _Job:
     beta: float
 
     def slices(self, head: Head, teacher: Head | None) -> Iterator[tuple[slice, Slice, Slice | None, Tensor]]:
-        """Each span of ids, with both heads' products there, and the targets counted from its start."""
+        """Yield each span of ids, both heads' untransformed logits for it, and the targets relative to its start."""
         for start in range(0, head.vocabulary, self.chunk_size):
             span = slice(start, min(start + self.chunk_size, head.vocabulary))
             teacher_products = None if teacher is None else teacher.products(span)
@@ -164,7 +175,10 @@ class _Job:
 
 
 class _ChunkedHead(torch.autograd.Function):
-    """Slices run along the vocabulary, so each row of the weight's gradient is written exactly once."""
+    """The autograd function behind `score_head`.
+
+    It slices along the vocabulary, so each row of the weight's gradient is written exactly once.
+    """
 
     @staticmethod
     def forward(ctx: Any, hidden: Tensor, weight: Tensor | None, bias: Tensor | None, job: _Job) -> tuple[Tensor, ...]:
@@ -214,11 +228,11 @@ class _ChunkedHead(torch.autograd.Function):
         measure = Divergence(job.beta, normalizer, teacher_normalizer)
         teacher = None if d_kl is None and d_divergence is None else job.teacher
         for span, products, teacher_products, targets in job.slices(head, teacher):
-            further = None
-            if teacher_products is not None and d_divergence is not None:  # first, since the kernel overwrites
-                further = measure.gradient(products, teacher_products, own_term, d_divergence)
+            d_extra = None
+            if teacher_products is not None and d_divergence is not None:  # before the kernel overwrites `products`
+                d_extra = measure.gradient(products, teacher_products, own_term, d_divergence)
             d_products = job.kernel.gradient(products, teacher_products, targets, upstream)
-            d_products = d_products if further is None else further.add_(d_products).to(d_products.dtype)
+            d_products = d_products if d_extra is None else d_extra.add_(d_products).to(d_products.dtype)
             if weight is None:
                 d_hidden[:, span] = d_products
                 continue

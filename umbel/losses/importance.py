@@ -1,4 +1,4 @@
-"""Importance ratios between the trained policy and the one that sampled. Token tensors are `[samples, tokens]`."""
+"""Importance ratios between the trained policy and the sampling policy. Per-token tensors are `[samples, tokens]`."""
 
 import math
 from typing import Literal, NamedTuple, TypeAlias
@@ -13,7 +13,7 @@ WeightLevel: TypeAlias = Literal["sequence", "token_mean"]
 
 
 def importance_ratio(logprobs: Tensor, old_logprobs: Tensor, mask: Tensor, level: RatioLevel = "token") -> Tensor:
-    """π / π_old for each token, or its geometric mean over each completion as `[samples, 1]`."""
+    """Return π / π_old for each token, or its geometric mean over each completion with shape `[samples, 1]`."""
     log_ratio = torch.where(mask.bool(), logprobs - old_logprobs, 0.0)
     if level == "token":
         return log_ratio.exp()
@@ -25,7 +25,7 @@ def importance_ratio(logprobs: Tensor, old_logprobs: Tensor, mask: Tensor, level
 def log_importance_weights(
     logprobs: Tensor, old_logprobs: Tensor, mask: Tensor, level: WeightLevel = "sequence"
 ) -> Tensor:
-    """log(π / π_old) of each whole completion, or its mean over the tokens, as `[samples]` without gradient."""
+    """Return log(π / π_old) summed or averaged over each completion, with shape `[samples]` and without gradients."""
     if level not in ("sequence", "token_mean"):
         raise ValueError(f"Unknown level {level!r}. Choose 'sequence' or 'token_mean'.")
     reduce = token_sum if level == "sequence" else token_mean
@@ -33,13 +33,7 @@ def log_importance_weights(
 
 
 class WeightedAdvantages(NamedTuple):
-    """Advantages against the weighted baseline, and how far that baseline can be trusted.
-
-    Attributes:
-        advantages: `[..., completions]`.
-        effective_share: For each group, 1 / Σ ŵ² as a share of its size. It is 1 for equal weights.
-        clamped: For each completion, whether its weight was clamped.
-    """
+    """The result of `importance_weighted_advantages`, whose docstring describes the fields."""
 
     advantages: Tensor
     effective_share: Tensor
@@ -49,10 +43,15 @@ class WeightedAdvantages(NamedTuple):
 def importance_weighted_advantages(
     advantages: Tensor, log_weights: Tensor, scored: Tensor | None = None, clip: float | None = 5.0
 ) -> WeightedAdvantages:
-    """Move each group's baseline from the sampling policy's value to an estimate of the current policy's.
+    """Replace each group's baseline with an importance-weighted estimate of the current policy's value.
 
-    The last axis holds a group. Completions that are not `scored` carry no weight and keep an advantage of 0.
-    Weights are held within [1 / `clip`, `clip`].
+    The last dimension indexes the completions of a group. Completions that are not `scored` get a weight of 0 and keep
+    an advantage of 0. Weights are clamped to [1 / `clip`, `clip`].
+
+    Returns:
+        A named tuple of three tensors. `advantages` has the new advantages, with shape `[..., completions]`.
+            `effective_share` has each group's effective sample size 1 / Σ ŵ² divided by its size, which is 1 for equal
+            weights. `clamped` tells whether each completion's weight was clamped.
     """
     scored = torch.ones_like(advantages, dtype=torch.bool) if scored is None else scored
     bound = math.inf if clip is None else math.log(clip)

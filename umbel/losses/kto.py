@@ -1,4 +1,4 @@
-"""The KTO loss (arXiv 2402.01306), from hidden states or from log-probabilities."""
+"""The KTO loss (arXiv 2402.01306), computed from hidden states or from log-probabilities."""
 
 from dataclasses import dataclass
 from typing import Literal, NamedTuple, TypeAlias, get_args
@@ -12,11 +12,7 @@ KTOLossType: TypeAlias = Literal["kto", "apo_zero_unpaired"]
 
 
 class KTOStatistics(NamedTuple):
-    """Detached sums over the rows of each class, and their counts. A class without rows has zeros.
-
-    A row's log-probability is summed over its completion, and its logit is the mean over those tokens and the
-    vocabulary. Values that are not finite are left out of the sums.
-    """
+    """The statistics that `FusedLinearKTOLoss.__call__` returns, whose docstring describes the fields."""
 
     chosen_logps: Tensor
     rejected_logps: Tensor
@@ -30,11 +26,11 @@ class KTOStatistics(NamedTuple):
 
 @dataclass(frozen=True)
 class FusedLinearKTOLoss:
-    """Call it with hidden states and the head's weight. It never holds more than a chunk of the logits.
+    """The KTO loss fused with the output head. It materializes only one chunk of the logits at a time.
 
     Attributes:
-        ignore_index: The target of positions that are not part of a completion.
-        mean_logits: Whether the statistics' logits are computed. They are the only ones that cost anything.
+        ignore_index: The target value that marks positions outside the completion.
+        mean_logits: Whether to compute the mean logits for the statistics. The other statistics cost nothing extra.
     """
 
     beta: float = 0.1
@@ -60,14 +56,22 @@ class FusedLinearKTOLoss:
         bias: Tensor | None = None,
         transform: LogitTransform = LogitTransform(),
     ) -> tuple[Tensor, KTOStatistics]:
-        """The mean loss of the rows, and their statistics.
+        """Return the mean loss over the rows, and their statistics.
 
         Args:
-            hidden: `[rows, tokens, width]`.
-            targets: `[rows, tokens]`, the token that each hidden state predicts.
-            labels: `[rows]` booleans, true where the completion is desirable.
-            ref_logprobs: `[rows]`, each completion's total log-probability under the reference.
-            kl: The baseline z: the mean log-ratio of mismatched pairs. Below 0, it counts as 0.
+            hidden: The hidden states, with shape `[rows, tokens, width]`.
+            weight: The weight of the output head, with shape `[vocabulary, width]`.
+            targets: The token that each hidden state predicts, with shape `[rows, tokens]`.
+            labels: One boolean per row, which is true if the completion is desirable.
+            ref_logprobs: The total log-probability of each row's completion under the reference model.
+            kl: The baseline z, which is the mean log-ratio of mismatched pairs. A negative value counts as 0.
+
+        Returns:
+            The loss and a named tuple of detached statistics. `chosen_logps`, `chosen_logits` and `chosen_rewards` are
+                sums over the desirable rows, and `chosen_count` is the number of those rows. The four `rejected_`
+                fields cover the undesirable rows, and a class without rows has zeros. A row's log-probability is summed
+                over its completion, and its logit is averaged over those tokens and the vocabulary. Values that are not
+                finite are left out of the sums.
         """
         if labels.dtype != torch.bool or not labels.shape == ref_logprobs.shape == targets.shape[:1]:
             raise ValueError(
@@ -87,7 +91,7 @@ class FusedLinearKTOLoss:
     def of_rows(
         self, logprobs: Tensor, logits: Tensor, labels: Tensor, ref_logprobs: Tensor, kl: Tensor | float = 0.0
     ) -> tuple[Tensor, KTOStatistics]:
-        """Each row's loss, and the statistics, from each row's total log-probability and mean logit."""
+        """Return each row's loss and the statistics, given each row's total log-probability and mean logit."""
         log_ratio = logprobs - ref_logprobs.detach()
         baseline = torch.as_tensor(kl).detach().clamp(min=0) if self.loss_type == "kto" else 0.0
         margin = self.beta * (log_ratio - baseline)

@@ -1,4 +1,4 @@
-"""Reductions as weights: a step's loss is Σ weight × token loss, however the step is cut."""
+"""Loss reductions as per-token weights. A step's loss is Σ weight × token loss for any split into micro-batches."""
 
 from typing import Literal, TypeAlias
 
@@ -9,9 +9,10 @@ LossType: TypeAlias = Literal["dapo", "grpo", "dr_grpo", "bnpo", "luspo", "cispo
 
 
 def loss_weights(lengths: Tensor, loss_type: LossType, max_completion_length: int | None = None) -> Tensor:
-    """The weight of each token of each completion, from the counted tokens of a whole optimizer step.
+    """Return the weight of each completion's tokens, given the unmasked token counts of a whole optimizer step.
 
-    `lengths` and the result are `[nominal micro-batches, completions]`. Only `bnpo` depends on that shape.
+    `lengths` and the result have shape `[nominal micro-batches, completions]`. Only `bnpo` depends on how the
+    completions are divided into rows.
     """
     lengths = lengths.double()
     completions = lengths.numel()
@@ -34,10 +35,10 @@ def loss_weights(lengths: Tensor, loss_type: LossType, max_completion_length: in
 
 
 def token_sum(values: Tensor, mask: Tensor) -> Tensor:
-    """Each completion's sum over its unmasked tokens, as `[samples, 1]`."""
+    """Sum over each completion's unmasked tokens. The result has shape `[samples, 1]`."""
     return torch.where(mask.bool(), values, 0.0).sum(-1, keepdim=True)
 
 
 def token_mean(values: Tensor, mask: Tensor) -> Tensor:
-    """Each completion's mean over its unmasked tokens, as `[samples, 1]`. It is 0 where there are none."""
+    """Average over each completion's unmasked tokens. The result is `[samples, 1]`, and 0 if all tokens are masked."""
     return token_sum(values, mask) / mask.sum(-1, keepdim=True).clamp(min=1)

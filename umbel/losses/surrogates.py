@@ -1,4 +1,4 @@
-"""Per-token policy losses, before any reduction. Arguments broadcast to `[samples, tokens]`."""
+"""Per-token policy losses before reduction. The arguments broadcast to `[samples, tokens]`."""
 
 import math
 
@@ -13,21 +13,21 @@ def clipped_surrogate(
     epsilon_high: float = 0.2,
     delta: float | None = None,
 ) -> Tensor:
-    """PPO's pessimistic bound. `delta` also caps the ratio where the advantage is negative."""
+    """Return PPO's clipped surrogate loss. If `delta` is set, it also caps the ratio for negative advantages."""
     capped = ratio if delta is None else ratio.clamp(max=delta)
     clipped = ratio.clamp(1 - epsilon_low, 1 + epsilon_high)
     return -torch.minimum(capped * advantages, clipped * advantages)
 
 
 def cispo_surrogate(ratio: Tensor, advantages: Tensor, logprobs: Tensor, max_ratio: float = 5.0) -> Tensor:
-    """REINFORCE under a truncated importance weight, so that no token loses its gradient."""
+    """Return the CISPO loss, which is REINFORCE with a truncated importance weight, so every token keeps a gradient."""
     return -ratio.detach().clamp(max=max_ratio) * advantages * logprobs
 
 
 def sapo_surrogate(
     ratio: Tensor, advantages: Tensor, temperature_pos: float = 1.0, temperature_neg: float = 1.05
 ) -> Tensor:
-    """A sigmoid gate in place of the hard clip, with slope 1 on-policy."""
+    """Return the SAPO loss, which replaces PPO's hard clipping with a sigmoid gate that has slope 1 at a ratio of 1."""
     temperature = torch.where(advantages > 0, temperature_pos, temperature_neg)
     return -4 / temperature * torch.sigmoid(temperature * (ratio - 1)) * advantages
 
@@ -39,9 +39,10 @@ def vespo_surrogate(
     positive: tuple[float, float] = (2.0, 3.0),
     negative: tuple[float, float] = (3.0, 2.0),
 ) -> Tensor:
-    """REINFORCE under the kernel W^k · e^{λ(1 − W)} of each completion's importance weight W.
+    """Return the VESPO loss, which is REINFORCE weighted by W^k · e^{λ(1 − W)} for a completion's importance weight W.
 
-    `log_weight` is `[samples, 1]`. `positive` and `negative` give (k, λ) for each sign of the advantage.
+    `log_weight` is log W, with shape `[samples, 1]`. `positive` and `negative` give (k, λ) for each sign of the
+    advantage.
     """
     log_weight = log_weight.detach().clamp(math.log(1e-8), 20.0)
     power = torch.where(advantages >= 0, positive[0], negative[0])
