@@ -62,7 +62,7 @@ PRIVATE = {
     "_forward_hooks": ("modeling/twin.py", torch.nn.Module, ""),
     "_forward_pre_hooks": ("modeling/twin.py", torch.nn.Module, ""),
     "_hf_deepspeed_config_weak_ref": ("utils/models.py", lambda: deepspeed, ""),
-    "_pytree": ("modeling/layer_proofs.py", lambda: torch.utils, ""),
+    "_pytree": ("modeling/layer_checks.py", lambda: torch.utils, ""),
     "_gradient_checkpointing_func": ("modeling/layers.py", checkpointed_layer, ""),
     "_apply_gate": ("modeling/experts.py", lambda: tiny_model("qwen3-moe").model.layers[0].mlp.experts, ""),
     "_python_dispatch": ("generation/engine/graphs.py", lambda: torch.utils, ""),

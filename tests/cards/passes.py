@@ -56,7 +56,7 @@ def training_scorer(model, card):
         paths.update(prefix_tree=FastPath(), compiled_layers=FastPath())
         return FlexAttention
 
-    with patch.multiple("umbel.scoring.scorer", prove_head=head, prove_body=body):
+    with patch.multiple("umbel.scoring.scorer", check_head=head, check_body=body):
         scorer = Scorer(place(model), target=Target(DEVICE, CARDS[card].dtype, Compiler()))
     base_model(model).gradient_checkpointing_enable({"use_reentrant": False})
     model.train()

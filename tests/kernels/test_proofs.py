@@ -14,8 +14,8 @@ from umbel.kernels.tree_plain import BlockAttention
 from umbel.kernels.tree_varlen import VarlenAttention
 from umbel.losses import LogitTransform
 from umbel.modeling import attention
-from umbel.modeling.kernel_proofs import attention_kinds, prove_fused_head, prove_paged_attention, prove_tree_attention
-from umbel.modeling.probe import UnsupportedModelError, trial
+from umbel.modeling.kernel_proofs import attention_kinds, check_fused_head, check_tree_attention, prove_paged_attention
+from umbel.modeling.probe import UnsupportedModelError, start_up_check
 from umbel.modeling.target import Target
 
 CPU = torch.device("cpu")
@@ -61,30 +61,30 @@ def test_layers_that_differ_only_in_their_sinks_are_one_kind(model):
 
 
 def test_right_kernels_pass_unless_they_refuse(model):
-    with trial():
-        prove_tree_attention(model, TARGET, FlexAttention, trains=True, two_way=True)
-        prove_tree_attention(model, TARGET, VarlenAttention, trains=True)
+    with start_up_check():
+        check_tree_attention(model, TARGET, FlexAttention, trains=True, two_way=True)
+        check_tree_attention(model, TARGET, VarlenAttention, trains=True)
         prove_paged_attention(model, TARGET, TritonPagedAttention, 64, two_way=True)
-    with pytest.raises(UnsupportedModelError, match="bidirectionally within images"), trial():
-        prove_tree_attention(model, TARGET, VarlenAttention, trains=True, two_way=True)
+    with pytest.raises(UnsupportedModelError, match="bidirectionally within images"), start_up_check():
+        check_tree_attention(model, TARGET, VarlenAttention, trains=True, two_way=True)
 
 
 @pytest.mark.parametrize("name", TREE_OVERSIGHTS)
 def test_a_wrong_tree_kernel_fails(model, name):
-    with pytest.raises(UnsupportedModelError, match="differed from the plain path"), trial():
-        prove_tree_attention(model, TARGET, overlooking(BlockAttention, TREE_OVERSIGHTS[name]), True, two_way=True)
+    with pytest.raises(UnsupportedModelError, match="differed from the plain path"), start_up_check():
+        check_tree_attention(model, TARGET, overlooking(BlockAttention, TREE_OVERSIGHTS[name]), True, two_way=True)
 
 
 @pytest.mark.parametrize("name", PAGED_OVERSIGHTS)
 def test_a_wrong_paged_kernel_fails(model, name):
-    with pytest.raises(UnsupportedModelError, match="differed from the plain path"), trial():
+    with pytest.raises(UnsupportedModelError, match="differed from the plain path"), start_up_check():
         prove_paged_attention(model, TARGET, overlooking(PagedAttention, PAGED_OVERSIGHTS[name]), 64, two_way=True)
 
 
 @pytest.mark.parametrize("transform", [LogitTransform(), LogitTransform(softcap=30.0)], ids=str)
 def test_a_head_that_bars_nothing_fails(monkeypatch, transform):
-    with trial():
-        prove_fused_head(transform, torch.float16, CPU)
+    with start_up_check():
+        check_fused_head(transform, torch.float16, CPU)
     monkeypatch.setattr("umbel.kernels.head_triton._barred", lambda _: -1)
-    with pytest.raises(UnsupportedModelError, match="differed from the plain path"), trial():
-        prove_fused_head(transform, torch.float16, CPU)
+    with pytest.raises(UnsupportedModelError, match="differed from the plain path"), start_up_check():
+        check_fused_head(transform, torch.float16, CPU)

@@ -23,7 +23,7 @@ from umbel.kernels import compiler, paged_triton, tree_flex, tree_varlen
 from umbel.kernels.head_plain import HeadKernel
 from umbel.kernels.head_triton import TritonHeadKernel
 from umbel.kernels.paged_plain import PagedAttention
-from umbel.modeling import layer_proofs
+from umbel.modeling import layer_checks
 
 
 class FusedKernel(torch.autograd.Function):
@@ -79,7 +79,7 @@ def stand_ins(compiles=False, interprets=False):
         patch.object(compiler, "_compiled", traced if compiles else untraced),
         patch.object(tree_varlen, "varlen_attn", varlen),
         patch.object(paged_triton, "_PROGRAMS", 1),  # the interpreter's time goes by the program
-        patch.object(layer_proofs, "_ACCELERATOR_TRIAL_SEQUENCES", 3),  # dense attention over 37 is slow
+        patch.object(layer_checks, "_ACCELERATOR_CHECK_SEQUENCES", 3),  # dense attention over 37 is slow
     ]
     if not compiles:
         patches.append(patch.object(tree_flex, "_kernel", flex))

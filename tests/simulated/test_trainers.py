@@ -128,6 +128,6 @@ def test_a_wrong_kernel_is_found_at_start_up_and_the_run_is_right(monkeypatch, c
         trainer = train(model=tiny_model(**NARROW), generation_backend=backend, use_cpu=False)
 
     reason = trainer.fast_paths[path].reason
-    assert "trial run" in reason and "\n" not in reason
+    assert "start-up check" in reason and "\n" not in reason
     assert sum(reason in record.getMessage() for record in caplog.records) == 1
     assert_matches_oracle(trainer)

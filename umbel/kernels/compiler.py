@@ -13,7 +13,7 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 # Training, scoring and decoding each compile a layer's code, for up to three models. torch's default limit is 8.
 _RECOMPILE_LIMIT = 64
-_INDUCTOR_OPTIONS = {"triton.mix_order_reduction": False}  # it guards on the number of tokens, and so recompiles
+_INDUCTOR_OPTIONS = {"triton.mix_order_reduction": False}  # its guard on the token count causes recompilations
 
 
 @dataclass(frozen=True)

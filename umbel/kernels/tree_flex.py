@@ -55,7 +55,7 @@ class FlexAttention(TreeAttention):
 
     def __call__(self, query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions) -> Tensor:
         row_bytes = _row_bytes(max(query.size(-1), value.size(-1)), query.dtype)
-        if row_bytes * _ROWS_FOR_SMALLEST_TILES > self._shared_memory:  # heads of 512 on a T4
+        if row_bytes * _ROWS_FOR_SMALLEST_TILES > self._shared_memory:  # such as a head size of 512 on a T4
             return self._plain(query, key, value, options)
         self.prepare([options.sight])
         states = self._padded(query), self._padded(key), self._padded(value)

@@ -103,7 +103,7 @@ class _Block:
             states = _with_sink_key(query, key, value, options.sinks.float() / options.scale)
             return attend(*states, self._bias(options.sight, query.dtype, has_sink=True))
         if self._effective(options.sight) == Sight() and self._longest == self.queries == len(self.keys):
-            return attend(query, key, value, is_causal=True)  # one whole sequence
+            return attend(query, key, value, is_causal=True)  # the block is one whole sequence
         return attend(query, key, value, self._bias(options.sight, query.dtype))
 
     def _effective(self, sight: Sight) -> Sight:

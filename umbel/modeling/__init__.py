@@ -1,1 +1,1 @@
-"""Running an unmodified language model on the fast paths, and proving them. Scoring and generation share this."""
+"""Fast paths for unmodified language models, and their start-up checks. Both scoring and generation use them."""

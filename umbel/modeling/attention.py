@@ -27,7 +27,7 @@ class Routed:
     """The functions that one forward pass uses in place of the model's own attention and recurrence.
 
     Attributes:
-        positions: The position of each token of the row within its own sequence.
+        positions: The position of each of the row's tokens within its own sequence.
     """
 
     attention: Attention
@@ -35,16 +35,16 @@ class Routed:
     positions: Tensor
 
     def inputs(self, input_ids: Tensor, position_ids: Tensor | None = None) -> dict[str, Any]:
-        """Return the keywords of a forward pass. `position_ids` are needed only where images make them differ."""
+        """Return the keyword arguments of a forward pass. Pass `position_ids` only if images change the positions."""
         position_ids = self.positions[None] if position_ids is None else position_ids
         return {"input_ids": input_ids, "position_ids": position_ids, "use_cache": False, _KEYWORD: self}
 
 
 @contextmanager
 def routed_attention(model: PreTrainedModel) -> Iterator[None]:
-    """While this is open, each forward pass of `model` needs `Routed.inputs`.
+    """Within this context, route the attention of `model`. Each forward pass must then receive `Routed.inputs`.
 
-    Checkpointed layers run again in the backward pass, so keep it open for that too.
+    Keep the context open during the backward pass, because checkpointed layers run again there.
     """
     # A compiled layer that looked its window up by `layer_idx` would be compiled again for every layer.
     with (
@@ -62,7 +62,7 @@ def declared_sights(model: PreTrainedModel) -> set[Sight]:
 
 
 def _numbered_modules(model: PreTrainedModel) -> list[nn.Module]:
-    """These are the attention modules, and perhaps others, if the config gives each layer a type."""
+    """Return the modules whose `layer_idx` indexes the config's `layer_types`, which include all attention modules."""
     return [
         each
         for each in model.get_decoder().modules()
@@ -78,7 +78,7 @@ def _declared_sight(module: nn.Module) -> Sight:
 @torch.compiler.disable  # the shapes of a scan's branches change from pass to pass
 def _mix(mixer: nn.Module, *args: Any, **kwargs: Any) -> Any:
     if _KEYWORD not in kwargs:
-        raise UnsupportedModelError("its layers do not pass keywords on to their convolutions")
+        raise UnsupportedModelError("its layers do not pass keyword arguments on to their convolutions")
     return run_mixer(mixer, kwargs.pop(_KEYWORD).recurrence, *args, **kwargs)
 
 
@@ -93,7 +93,7 @@ def _route(
     **kwargs: Any,
 ) -> tuple[Tensor, None]:
     if _KEYWORD not in kwargs:
-        raise UnsupportedModelError("its layers do not pass keywords on to their attention")
+        raise UnsupportedModelError("its layers do not pass keyword arguments on to their attention")
     if attention_mask is not None or kwargs.get("position_bias") is not None:
         raise UnsupportedModelError("its attention has a mask or a bias of its own")
     window, chunk, _ = getattr(module, _SIGHT, None) or _declared_sight(module)
@@ -111,13 +111,13 @@ def _route(
     )
     routed, dtype = kwargs[_KEYWORD], compute_dtype(value)
     if getattr(module, "attn_temperature_tuning", False) and not module.use_rope:
-        query = _retuned(query, module, routed.positions)
+        query = _rescale_queries(query, module, routed.positions)
     with torch.autocast(query.device.type, enabled=False):
         return routed.attention(query.to(dtype), key.to(dtype), value.to(dtype), options), None
 
 
-def _retuned(query: Tensor, layer: Any, positions: Tensor) -> Tensor:
-    """Llama 4 scales a query by its place in the row, which here is not its position."""
+def _rescale_queries(query: Tensor, layer: Any, positions: Tensor) -> Tensor:
+    """Correct Llama 4's query scaling, which uses a token's index in the row instead of its position."""
 
     def scale(places: Tensor) -> Tensor:
         return ((places + 1) // layer.floor_scale).log1p() * layer.attn_scale + 1

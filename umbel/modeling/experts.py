@@ -1,6 +1,6 @@
 """The matrix products of a mixture of experts, in the compute dtype and with a kernel that Umbel chooses.
 
-Autocast does not cover grouped matrix products, and transformers picks their kernel anew for each number of tokens.
+Autocast does not cover grouped matrix products, and transformers chooses their kernel again for each number of tokens.
 """
 
 from collections.abc import Iterable
@@ -30,24 +30,28 @@ def experts_in(model: nn.Module) -> list[nn.Module]:
 
 
 def grouped_mm_syncs(device: torch.device, dtype: torch.dtype) -> bool:
-    """Only Hopper and data center Blackwell GPUs have a kernel for it, in bf16. Others loop on the host."""
+    """Return whether a grouped matrix product needs a host sync on this device and in this dtype.
+
+    Only Hopper and data center Blackwell GPUs have a native kernel, and only for bf16. On other GPUs, torch loops over
+    the groups on the host.
+    """
     return device.type == "cuda" and not (
         dtype == torch.bfloat16 and torch.version.hip is None and torch.cuda.get_device_capability(device)[0] in (9, 10)
     )
 
 
 def pinned_experts(modules: Iterable[nn.Module], dense: bool = False) -> AbstractContextManager[None]:
-    """While this is open, the modules use grouped products in the compute dtype.
+    """Return a context in which the expert modules use grouped matrix products in the compute dtype.
 
     Args:
-        dense: Run every expert on every token instead. That needs no host sync, and for the few tokens of a decoding
-            step it costs little more than reading the weights once.
+        dense: Whether to run every expert on every token instead. That needs no host sync, and for the few tokens of a
+            decoding step it costs little more than reading the weights once.
     """
     return overridden_forwards(modules, _dense if dense else _grouped)
 
 
 class _Cast:
-    """A view of a module of experts whose weights are cast as autocast would cast a linear layer's."""
+    """A proxy for an experts module that casts its weights in the way that autocast casts a linear layer's."""
 
     def __init__(self, experts: nn.Module) -> None:
         self._experts = experts
@@ -58,7 +62,7 @@ class _Cast:
 
 
 class _OpaqueSort(TorchFunctionMode):
-    """Hides the sorting of tokens by expert from Inductor, which would recompile at 32,767 routed tokens."""
+    """A mode that hides the sort by expert from Inductor, which would otherwise recompile at 32,767 routed tokens."""
 
     def __torch_function__(self, function: Any, _types: Any, args: Any = (), kwargs: Any = None) -> Any:
         return (

@@ -1,11 +1,11 @@
-"""The record of which fast paths are on, and why the others are not."""
+"""The record of which fast paths are enabled, and why the others are disabled."""
 
 import logging
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TypeVar
 
-from umbel.modeling.probe import UnsupportedModelError, trial
+from umbel.modeling.probe import UnsupportedModelError, start_up_check
 
 logger = logging.getLogger(__name__)
 
@@ -14,7 +14,7 @@ T = TypeVar("T")
 
 @dataclass(frozen=True)
 class FastPath:
-    """True if the path is on. Otherwise `reason` says why not."""
+    """The status of one fast path. It is truthy if the path is enabled, and otherwise `reason` says why it is not."""
 
     reason: str | None = None
 
@@ -26,22 +26,22 @@ class FastPath:
 
 
 def refuse_eager() -> None:
-    raise UnsupportedModelError("Dynamo ran a layer eagerly in a trial run")
+    raise UnsupportedModelError("Dynamo ran a layer eagerly in the start-up check")
 
 
 class Obstacle(str):
-    """A reason not to try a path that the user did not choose, and so must hear of."""
+    """A reason to skip a fast path that does not follow from the user's settings, and is therefore logged."""
 
 
 class FastPaths(dict[str, FastPath]):
-    """By name. It prints as a table."""
+    """The status of each fast path, keyed by its name. It prints as a table."""
 
-    def prove(self, name: str, proof: Callable[[], T], otherwise: str, unless: str | None = None) -> T | None:
-        """Run `proof` and return its result, or turn the path off and return None.
+    def prove(self, name: str, check: Callable[[], T], otherwise: str, unless: str | None = None) -> T | None:
+        """Run the start-up check `check` and return its result. If it fails, disable the path and return None.
 
         Args:
-            otherwise: What happens instead. It begins the one line that a failure logs.
-            unless: A reason not to try, which is logged only if it is an `Obstacle`.
+            otherwise: A description of the fallback, which begins the one-line warning that a failure logs.
+            unless: A reason to disable the path without running the check. It is logged only if it is an `Obstacle`.
         """
         self[name] = FastPath(unless)
         if isinstance(unless, Obstacle):
@@ -49,8 +49,8 @@ class FastPaths(dict[str, FastPath]):
         if unless:
             return None
         try:
-            with trial():
-                return proof()
+            with start_up_check():
+                return check()
         except UnsupportedModelError as reason:
             self.turn_off(name, otherwise, str(reason))
             return None
@@ -60,17 +60,17 @@ class FastPaths(dict[str, FastPath]):
         logger.warning("%s, because %s.", otherwise, reason)
 
     def ran_eagerly(self, name: str, model_name: str) -> None:
-        """Record that a path which passed its start-up check is no longer compiled."""
+        """Disable a compiled path that passed its start-up check, because Dynamo has since run a layer eagerly."""
         if self[name]:
             reason = "Dynamo ran a layer eagerly. Set `TORCH_LOGS=recompiles,graph_breaks` to see why"
             self.turn_off(name, f"`{name}` is now off for {model_name}", reason)
 
     def needing(self, name: str) -> str | None:
-        """The reason not to try a path that builds on `name`."""
+        """Return the reason to skip a path that depends on the path `name`, or None if `name` is enabled."""
         return None if self[name] else f"it needs `{name}`"
 
     def of(self, role: str) -> "FastPaths":
-        """The same, named as those of a second model."""
+        """Return a copy with each name prefixed by `role`, such as "reference"."""
         return FastPaths({f"{role}/{name}": path for name, path in self.items()})
 
     def __str__(self) -> str:

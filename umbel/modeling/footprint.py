@@ -1,4 +1,4 @@
-"""The memory that one model needs, worked out from its shapes. The model may even be on the meta device."""
+"""Estimates of a model's memory use from its parameter shapes alone, so the model may be on the meta device."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -11,25 +11,26 @@ from transformers.pytorch_utils import Conv1D
 from umbel.modeling.layers import decoder_layers
 from umbel.utils.models import base_model, dropout_rates, is_packed, whole_shape
 
-# For each element that a layer's projections compute, the layer keeps this many for the backward pass, which makes
-# this many more. Both are counted from an eager Qwen3 layer. A compiled layer needs fewer.
+# Per element that a layer's projections output: the elements saved for the backward pass, and the elements that the
+# backward pass allocates. Both were measured on an eager Qwen3 layer. A compiled layer needs fewer.
 _SAVED_OUTPUTS, _BACKWARD_OUTPUTS = 1.5, 0.8
 
 
 @dataclass(frozen=True)
 class Footprint:
-    """Sizes in bytes, unless they are counts.
+    """The memory use of one model. All fields are sizes in bytes, unless they are counts.
 
     Attributes:
-        parameters, trained_parameters: How many numbers the model has, and how many of them train.
-        weights, trained: The size of those, as they are stored.
-        cast: A copy in the compute dtype of the matrices that are stored in another dtype.
-        engine_copy: What the engine holds beside the model: that copy, and the fused matrices of trained layers.
+        parameters, trained_parameters: The number of all parameters, and of trainable parameters.
+        weights, trained: The stored size of all parameters, and of trainable parameters.
+        cast: The size of compute dtype copies of the matrices that are stored in a wider dtype.
+        engine_copy: The memory that the decoding engine holds in addition to the model, which is `cast` plus the fused
+            matrices of trainable layers.
         largest_layer: The number of parameters in the largest decoder layer.
-        largest_gradients: The new gradients that exist at once, before they are added to those of earlier passes.
-        residual: One token's hidden state between two layers.
-        saved: What one layer keeps of one token for the backward pass.
-        backward: What its backward pass adds to that.
+        largest_gradients: The peak size of newly computed gradients, before they are added to the accumulated ones.
+        residual: The size of one token's hidden state between two layers.
+        saved: The activations that one layer saves per token for the backward pass.
+        backward: The additional memory per token that one layer's backward pass allocates.
     """
 
     parameters: int
@@ -81,7 +82,7 @@ class Footprint:
 
 
 def stored_bytes(parameters: Iterable[Any]) -> int:
-    """4-bit weights also have a scale for each block."""
+    """Return the unsharded size of the parameters in bytes, including the per-block scales of 4-bit weights."""
 
     def size(each: Any) -> int:
         return whole_shape(each).numel() * each.itemsize + (each.quant_state.absmax.nbytes if is_packed(each) else 0)
@@ -104,7 +105,7 @@ def _matrices(model: nn.Module) -> list[nn.Parameter]:
 
 
 def _saved_inputs(layer: nn.Module, itemsize: int) -> int:
-    """Return the bytes that one token's inputs to the layer's trained projections take, with any dropout masks."""
+    """Return the size of one token's inputs to the layer's trainable projections, including any dropout masks."""
     linears = [each for each in layer.modules() if isinstance(each, nn.Linear | Conv1D) and each.weight.requires_grad]
     adapted: list[Any] = [each for each in layer.modules() if hasattr(each, "lora_A")]
     masks = sum(each.in_features for each in adapted if dropout_rates(each))
@@ -112,7 +113,7 @@ def _saved_inputs(layer: nn.Module, itemsize: int) -> int:
 
 
 def _output_width(layer: nn.Module, chosen_experts: int) -> int:
-    """Return the summed width of what the layer's projections compute for one token."""
+    """Return the total output width of the layer's projections for one token."""
     width = 0
     for name, module in layer.named_modules():
         if isinstance(module, nn.Linear | Conv1D) and "lora_" not in name:

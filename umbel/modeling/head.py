@@ -1,4 +1,4 @@
-"""Stand in for a model's output head from inside its forward pass, by module hooks."""
+"""Module hooks that replace a model's output head during its forward pass."""
 
 import inspect
 from collections.abc import Callable, Iterator
@@ -14,7 +14,7 @@ from umbel.modeling.probe import UnsupportedModelError
 
 
 def linear_head(model: PreTrainedModel) -> nn.Linear:
-    """The model's output head, provided that its weight and bias are all there is to it."""
+    """Return the model's output head, or raise `UnsupportedModelError` if it is not a plain linear layer."""
     head = model.get_output_embeddings()
     if getattr(type(head), "forward", None) is not nn.Linear.forward:
         raise UnsupportedModelError(f"its output head is a {type(head).__name__}, not a plain linear layer")
@@ -23,9 +23,9 @@ def linear_head(model: PreTrainedModel) -> nn.Linear:
 
 @contextmanager
 def replaced_head(head: nn.Module, compute: Callable[[Tensor], Any]) -> Iterator[None]:
-    """Make `head` return `compute(hidden states)`, while its own product runs on no tokens.
+    """Make `head` return `compute(hidden_states)`, while the head's own forward runs on an empty input.
 
-    `compute` runs inside every other hook on the head, which is when a sharded weight is whole.
+    `compute` runs after all pre-hooks and before all other forward hooks, when a sharded weight is gathered.
     """
     held: list[Tensor] = []
 
@@ -42,7 +42,7 @@ def replaced_head(head: nn.Module, compute: Callable[[Tensor], Any]) -> Iterator
 
 @contextmanager
 def keeping_logits(model: PreTrainedModel) -> Iterator[None]:
-    """Meanwhile `logits_to_keep` may be a tensor of places, also for a model whose `forward` takes no notice of it."""
+    """Within this context, honor a tensor of indices as `logits_to_keep`, even if the model's `forward` does not."""
     head = model.get_output_embeddings()
     if head is None or "logits_to_keep" in inspect.signature(model.forward).parameters:
         yield
@@ -60,15 +60,15 @@ def keeping_logits(model: PreTrainedModel) -> Iterator[None]:
 
 
 def float32_head(model: PreTrainedModel) -> AbstractContextManager[None]:
-    """Make the model compute its logits in fp32, whatever its weights' type and the autocast setting."""
+    """Return a context in which the model computes its logits in fp32, regardless of weight dtype and autocast."""
     head = linear_head(model)
     return replaced_head(head, lambda hidden: Head(hidden.float(), head.weight, head.bias).logits())
 
 
 def measure_logit_transform(model: PreTrainedModel) -> LogitTransform:
-    """Find what the model does to its head's output, by making the head return values that we choose.
+    """Measure the scale and soft cap that the model applies to its logits, by making the head return known values.
 
-    Configs name scales and caps in many ways, and a model's real logits may be too small to show a cap.
+    Configs name scales and caps in many different ways, and a model's real logits may be too small to reveal a cap.
     """
     head = linear_head(model)
     input_ids = torch.zeros(1, 1, dtype=torch.long, device=model.device)

@@ -1,4 +1,4 @@
-"""How one model reads the images in a row of many sequences."""
+"""A model's image inputs and position ids for a row that holds many sequences."""
 
 import inspect
 from collections.abc import Sequence
@@ -21,14 +21,15 @@ from umbel.tree import Integers
 from umbel.types import Images, ImageSpan
 from umbel.utils.tensors import index_tensor
 
-_MOST_POSITIONS = 4096  # prompts for which they are kept
+_MAX_CACHED_PROMPTS = 4096  # the number of prompts whose position ids are cached
 
 
 class ImageReader:
-    """Call `read_masks` before a pass on a prefix tree.
+    """The adapter that builds one model's image inputs. Call `read_masks` before a forward pass on a prefix tree.
 
     Attributes:
-        two_way: Has True if an image sees itself whole in layers with a window, and False if it does in the others.
+        two_way: The kinds of layer that attend bidirectionally within an image. The set contains True if sliding window
+            layers do, and False if the other layers do.
     """
 
     def __init__(self, model: PreTrainedModel, vision: Vision) -> None:
@@ -46,20 +47,24 @@ class ImageReader:
         return self.vision.inputs(spans, input_ids, self._model.get_input_embeddings().weight.dtype)
 
     def ids(self, keys: Any) -> Integers:
+        """Convert `keys` back to token ids, by replacing each image key with the image token."""
         return np.where(np.less(keys, 0), self.vision.token, keys)
 
     def positions(self, keys: Any, images: Images) -> Integers:
-        """`[axes, tokens]` for one sequence. Qwen's images have three axes, and text goes on from the largest."""
+        """Return the position ids of one sequence, with shape `[axes, tokens]`.
+
+        Qwen's images have positions on three axes, and the text after an image continues from the largest position.
+        """
         if not images or self._rope_index is None:
             return np.arange(len(keys))[None]
         if (known := self._positions.get(images)) is None:
-            if len(self._positions) >= _MOST_POSITIONS:
+            if len(self._positions) >= _MAX_CACHED_PROMPTS:
                 self._positions.clear()
             known = self._positions[images] = self._own_positions(keys[: images[-1].stop], images)
         return np.concatenate([known[:, :-1], known[:, -1:] + np.arange(len(keys) - images[-1].stop)], axis=1)
 
     def options(self, options: AttentionOptions) -> AttentionOptions:
-        """A layer's, in a pass that has images."""
+        """Return a layer's attention options for a forward pass that has images."""
         return replace(options, two_way=True) if bool(options.window) in self.two_way else options
 
     @cached_property
@@ -68,7 +73,10 @@ class ImageReader:
         return types.Sequence(ids, [], images=(span,))
 
     def read_masks(self, model: PreTrainedModel) -> None:
-        """A probe. The model makes its masks from the tokens' types, so it needs no pixels for this."""
+        """Fill `two_way` by inspecting the model's own attention masks in a short forward pass.
+
+        The model builds its masks from the token types, so this pass needs no pixels.
+        """
 
         def look(layer: nn.Module, _args: Any, keywords: dict[str, Any]) -> None:
             mask = keywords.get("attention_mask")
@@ -85,7 +93,7 @@ class ImageReader:
             model(input_ids=input_ids, use_cache=False, **kinds)
 
     def _own_positions(self, keys: Any, images: Images) -> Integers:
-        """With one token of text after the last image."""
+        """Return the model's own position ids for `keys`, with one text token appended after the last image."""
         assert self._rope_index
         input_ids = torch.from_numpy(np.append(self.ids(keys), 0))[None]
         wanted = inspect.signature(self._rope_index).parameters
@@ -94,7 +102,7 @@ class ImageReader:
 
 
 def position_ids(positions: Integers, device: torch.device) -> Tensor:
-    """`[axes, tokens]`, as a model takes them for one row."""
+    """Convert `[axes, tokens]` positions to the `position_ids` tensor that a model expects for a batch of one row."""
     return index_tensor(positions[:, None] if len(positions) > 1 else positions, device)
 
 

@@ -1,6 +1,7 @@
-"""Each kernel against its plain version: on the target device, in its precision, and at the model's own sizes.
+"""Start-up checks that compare each kernel with its plain PyTorch version.
 
-They run on random tensors, so they need no weights on the device.
+They run on the target device, in the compute dtype and at the model's own head sizes. Their inputs are random tensors,
+so the model's weights do not have to be on the device.
 """
 
 from dataclasses import replace
@@ -22,17 +23,17 @@ from umbel.modeling.target import Target
 from umbel.tree import PrefixTree
 from umbel.utils.tensors import index_tensor
 
-# A model's own window, chunk and cap may be too large to show in a trial.
-_TRIAL_REACH, _TRIAL_CAP = 150, 2.0
-_TRIAL_SINK = 4.0  # about as heavy as all the keys that a trial's query sees
+# A model's own window, chunk size and soft cap may be too large to have any effect on a short input.
+_CHECK_WINDOW, _CHECK_SOFTCAP = 150, 2.0
+_CHECK_SINK = 4.0  # gives the sink about as much softmax weight as all of a query's keys together
 
 
 class AttentionKind(NamedTuple):
-    """What some of a model's layers ask for.
+    """The attention shapes and options that one or more of a model's layers use.
 
     Attributes:
-        options: Without the sinks, which differ from layer to layer.
-        sinks: Their precision, if there are any.
+        options: The options without the sinks, whose values differ from layer to layer.
+        sinks: The dtype of the sinks, or None if the layers have none.
     """
 
     heads: int
@@ -46,11 +47,11 @@ class AttentionKind(NamedTuple):
     def random_options(self, device: torch.device, trains: bool = False) -> AttentionOptions:
         if self.sinks is None:
             return self.options
-        sinks = torch.randn(self.heads, device=device, dtype=self.sinks) + _TRIAL_SINK
+        sinks = torch.randn(self.heads, device=device, dtype=self.sinks) + _CHECK_SINK
         return replace(self.options, sinks=sinks.requires_grad_(trains))
 
     def random_states(self, tokens: int, device: torch.device) -> list[Tensor]:
-        """Queries, keys and values, laid out as a layer's are. Their scores vary by about 1."""
+        """Return random queries, keys and values in a layer's memory layout, scaled to give unit-variance scores."""
         sizes = (self.heads, self.width), (self.key_heads, self.width), (self.key_heads, self.value_width)
         query, key, value = (torch.randn(1, tokens, *size, device=device).transpose(1, 2) for size in sizes)
         return [each.to(self.dtype) for each in (query / (self.options.scale * self.width**0.5), key, value)]
@@ -63,14 +64,16 @@ def attention_kinds(model: PreTrainedModel, target: Target, trains: bool = False
         layout = TreeLayout(probe_pairs(model), model.device)
 
         def record(query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions) -> Tensor:
-            window, chunk = (size and min(size, _TRIAL_REACH) for size in (options.window, options.chunk))
-            shortened = replace(options, window=window, chunk=chunk, softcap=options.softcap and _TRIAL_CAP, sinks=None)
+            window, chunk = (size and min(size, _CHECK_WINDOW) for size in (options.window, options.chunk))
+            shortened = replace(
+                options, window=window, chunk=chunk, softcap=options.softcap and _CHECK_SOFTCAP, sinks=None
+            )
             sinks = None if options.sinks is None else options.sinks.dtype
             sizes = query.size(1), key.size(1), key.size(3), value.size(3)
             kinds[AttentionKind(*sizes, target.precision or query.dtype, shortened, sinks)] = None
             return layout.attention(query, key, value, options)
 
-        nn.Module.train(model, trains)  # to see any dropout. The model's own method would also swap its kernels.
+        nn.Module.train(model, trains)  # reveals any dropout. `model.train` would also swap the model's kernels.
         with routed_attention(model):
             model(**layout.inputs(record))
 
@@ -79,17 +82,18 @@ def attention_kinds(model: PreTrainedModel, target: Target, trains: bool = False
 
 
 def _with_two_way(kinds: list[AttentionKind], two_way: bool) -> list[AttentionKind]:
-    """A probe has no image, so it need not show the two-way form of a kind."""
+    """Add a bidirectional variant of each kind if `two_way`, because a probe without images does not reveal those."""
     others = [kind._replace(options=replace(kind.options, two_way=True)) for kind in kinds if two_way]
     return list(dict.fromkeys(kinds + others))
 
 
-def prove_tree_attention(
+def check_tree_attention(
     model: PreTrainedModel, target: Target, kernel: type[TreeAttention], trains: bool, two_way: bool = False
 ) -> None:
-    """The tree has whole blocks, blocks that are cut by a branch, blocks that are skipped, and an image over several.
+    """Check a tree attention kernel against `BlockAttention`.
 
-    With `two_way`, each kind of layer is also tried in that form.
+    The test tree has full blocks, blocks with a branch inside, skipped blocks and an image that spans several blocks.
+    If `two_way` is set, each kind of layer is also checked with bidirectional image attention.
     """
     tree = PrefixTree([[0] * 40 + [prompt] * 250 + [size] * size for prompt in (-1, 2) for size in (3, 70, 141)])
     for kind in _with_two_way(attention_kinds(model, target, trains), two_way):
@@ -110,9 +114,10 @@ def prove_tree_attention(
 def prove_paged_attention(
     model: PreTrainedModel, target: Target, kernel: type[PagedAttention], page: int, two_way: bool = False
 ) -> None:
-    """Three rows share a context whose pages are not all full, and each has pages of its own.
+    """Check a paged attention kernel against `PagedAttention`.
 
-    With `two_way`, each kind of layer is also tried in that form, where two of the rows see ahead.
+    Three rows share a prefix whose pages are not all full, and each row also has its own pages. If `two_way` is set,
+    each kind of layer is also checked with bidirectional image attention, in which two rows attend to later tokens.
     """
     context = 2 * page + 5
     shared = [[0, 1, 2, -1]], [[2, 0, 1]], [[0, page, page + 5, context]]
@@ -134,18 +139,19 @@ def prove_paged_attention(
         require_same_values(results[0], results[1], kind.dtype)
 
 
-def prove_fused_head(transform: LogitTransform, dtype: torch.dtype, device: torch.device) -> None:
-    """Every output and gradient, with and without a teacher, over several slices of which the last is short.
+def check_fused_head(transform: LogitTransform, dtype: torch.dtype, device: torch.device) -> None:
+    """Check the outputs and gradients of `FusedHead` against `Head`, with and without a teacher.
 
-    Each is tried with an id barred too, which a bias would otherwise make the likeliest.
+    The vocabulary spans several slices, and the last slice is short. Each case also runs with a barred id, which has a
+    bias that would otherwise make it the most likely token.
     """
     hidden, teacher_hidden = torch.randn(2, 5, 32, device=device, dtype=dtype)
     weight, targets = torch.randn(5001, 32, device=device) / 2, torch.randint(5000, (5,), device=device)
     inputs, mix = [hidden.clone().requires_grad_(), weight.clone().requires_grad_()], torch.randn(5, 5, device=device)
     transform = replace(transform, temperature=0.8)
-    favour = torch.where(torch.arange(5001, device=device) == 5000, 20 / transform.scale, 0.0)
-    for (bias, barred), is_taught in product(((None, None), (favour, 5000)), (False, True)):
-        teacher = Head(teacher_hidden, weight, bias, transform, barred) if is_taught else None
+    large_bias = torch.where(torch.arange(5001, device=device) == 5000, 20 / transform.scale, 0.0)
+    for (bias, barred), has_teacher in product(((None, None), (large_bias, 5000)), (False, True)):
+        teacher = Head(teacher_hidden, weight, bias, transform, barred) if has_teacher else None
         results = []
         for kind in (FusedHead, Head):
             with torch.enable_grad():

@@ -1,4 +1,4 @@
-"""Compiling a model one layer at a time. All layers of a class share the compiled code."""
+"""Per-layer compilation of a model. All layers of one class share the compiled code."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -33,10 +33,12 @@ def why_not_compile(model: PreTrainedModel, target: Target) -> str | None:
 
 @contextmanager
 def compiled_layers(layers: list[nn.Module], compiler: Compiler, on_eager: Callable[[], None]) -> Iterator[None]:
-    """Checkpointed layers run again in the backward pass, so keep this open for that too.
+    """Within this context, run `layers` compiled.
+
+    Keep the context open during the backward pass, because checkpointed layers run again there.
 
     Args:
-        on_eager: Called whenever Dynamo runs a layer without compiling it.
+        on_eager: A function that is called whenever Dynamo runs a layer without compiling it.
     """
     wrapped = [module for layer in layers for module in layer.modules() if _has_idle_kernel_wrapper(module)]
     with (
@@ -47,12 +49,15 @@ def compiled_layers(layers: list[nn.Module], compiler: Compiler, on_eager: Calla
 
 
 def set_checkpointing(layer: Any, is_on: bool) -> None:
-    """Do to a single layer what Trainer does to a model's layers when training starts."""
+    """Turn gradient checkpointing on or off for one layer, as Trainer does for a whole model when training starts."""
     layer.gradient_checkpointing, layer._gradient_checkpointing_func = is_on, partial(checkpoint, use_reentrant=False)
 
 
 def _compiled_forward(layer: Any, compiler: Compiler, on_eager: Callable[[], None]) -> Callable[..., Any]:
-    """Newer transformers checkpoints inside `forward`, where Dynamo would give up. So checkpoint outside it."""
+    """Return the layer's compiled `forward`, with any gradient checkpointing applied outside the compiled code.
+
+    Newer versions of transformers checkpoint inside `forward`, where Dynamo would fall back to eager execution.
+    """
     forward = own = type(layer).forward
     while forward.__code__.co_name == "forward_with_checkpointing":
         forward = forward.__wrapped__
@@ -71,10 +76,10 @@ def _unwrapped_forward(module: nn.Module, *args: Any, **keywords: Any) -> Any:
 
 
 def _has_idle_kernel_wrapper(module: nn.Module) -> bool:
-    """Whether the `kernels` package wraps the module's `forward`, although no hub kernel has been put in.
+    """Return whether the `kernels` package wraps the module's `forward` although no Hub kernel has been loaded.
 
-    When that wrapper is compiled, it keeps its state in a process-wide variable. A graph break inside it would leave
-    the variable set while other threads run their own models.
+    When that wrapper is compiled, it keeps its state in a process-wide variable. A graph break inside the wrapper would
+    leave the variable set while other threads run their own models.
     """
     package = getattr(type(module).forward, "__globals__", {}).get("__name__", "").partition(".")[0]
     functions = getattr(module, "_kernel_funcs", {}).values()

@@ -1,6 +1,6 @@
-"""A prefix tree as one unpadded row for a model's forward pass.
+"""The layout of a prefix tree as one unpadded row for a model's forward pass.
 
-Each token has its position in its own sequences, and attends to its ancestors and itself.
+Each token keeps the position that it has in its own sequences, and attends to its ancestors and itself.
 """
 
 from collections import abc
@@ -22,14 +22,14 @@ from umbel.utils.tensors import index_tensor
 
 
 class TreeLayout:
-    """Pairs laid out with every shared start once.
+    """A batch of sequences as one row in which each shared prefix appears once.
 
     Args:
-        kernel: Computes the attention. Plain blocks take any call that it refuses.
-        sights: Those of the model's layers, if the layers are compiled.
+        kernel: The attention kernel. Any call that it does not support falls back to `BlockAttention`.
+        sights: The mask options of the model's layers, if the layers are compiled.
 
     Attributes:
-        places: For each sequence, where in the row each of its tokens stands.
+        places: The row indices of each sequence's tokens.
     """
 
     def __init__(
@@ -58,12 +58,12 @@ class TreeLayout:
         return kernel(query, key, value, options)
 
     def routed(self, attention: Attention | None = None) -> Routed:
-        # The padding of a short row must not pass the end of a table of position embeddings.
+        # The padding of a short row must not index past the end of a learned position embedding table.
         positions = index_tensor(self.tree.positions.clip(max=self._longest - 1), self._device)
         return Routed(attention or self.attention, TreeRecurrence(self.tree, self._device), positions)
 
     def inputs(self, attention: Attention | None = None) -> dict[str, Any]:
-        """The keywords for the model's forward."""
+        """Return the keyword arguments for the model's `forward`."""
         if (reader := self._reader) is None:
             return self.routed(attention).inputs(index_tensor(self.tree.ids[None], self._device))
         placed = list(zip(self._sequences, self.places, strict=True))
@@ -81,7 +81,7 @@ class TreeLayout:
 
 
 def predicting_places(sequences: list[Sequence], places: abc.Sequence[Integers], device: torch.device) -> Tensor:
-    """Where the token before each completion token stands."""
+    """Return the indices of the tokens whose logits predict the completion tokens."""
     rows = [
         row[len(sequence.prompt) - 1 : sequence.length - 1] for sequence, row in zip(sequences, places, strict=True)
     ]

@@ -1,4 +1,4 @@
-"""Proofs that a layout of many sequences gives each what the model's own forward does."""
+"""Start-up checks that a batch layout gives each sequence the same results as the model's own forward pass."""
 
 from typing import Any
 
@@ -30,16 +30,23 @@ def prove_tree_layout(model: PreTrainedModel, reader: ImageReader | None = None)
 
 
 def require_separate_branches(model: PreTrainedModel) -> None:
-    """A leak may be too small to tell from rounding in the logits, but a gradient that should be 0 is exactly 0."""
+    """Raise if information leaks between the branches of a prefix tree.
+
+    In the logits, a leak may be too small to distinguish from rounding. The check therefore uses the gradient, which is
+    exactly 0 if there is no leak.
+    """
     require_known_layers(model)
     layout = TreeLayout(probe_pairs(model), model.device)
     with routed_attention(model):
         if reads_beyond(model, layout.inputs(), layout.tree.runs[-1].places):
-            raise UnsupportedModelError("state leaks between the branches of a prefix tree in a trial run")
+            raise UnsupportedModelError("state leaks between the branches of a prefix tree in the start-up check")
 
 
 def reads_beyond(model: PreTrainedModel, inputs: dict[str, Any], places: Any) -> bool:
-    """Whether the logits at `places` of one row depend on any other token. False for a model without a gradient."""
+    """Return whether the logits at the indices `places` of one row depend on any token at another index.
+
+    The result is False for a model that does not support a backward pass.
+    """
     leaves: list[Tensor] = []
 
     def as_leaf(_module: Any, _args: Any, output: Tensor) -> Tensor:
@@ -50,14 +57,17 @@ def reads_beyond(model: PreTrainedModel, inputs: dict[str, Any], places: Any) ->
         logits = model(**inputs).logits[0, places].float()
         try:
             (gradient,) = torch.autograd.grad(logits, leaves[0], torch.randn_like(logits))
-        except (RuntimeError, IndexError):  # some quantised weights can only run forward
+        except (RuntimeError, IndexError):  # some quantized layers have no backward pass
             return False
     sizes = gradient.flatten(0, -2).float().norm(dim=-1).cpu().numpy()
     return bool(np.delete(sizes, places).max() > _ROUNDING * sizes.max())
 
 
 def trial_pairs(model: PreTrainedModel, reader: ImageReader | None, images: int) -> list[Sequence]:
-    """Pairs of text, and with a reader, so many more that have equal words and different images."""
+    """Return the text sequences for a start-up check.
+
+    If there is a `reader`, add `images` more sequences that have the same text as each other but different images.
+    """
     if reader is None:
         return probe_pairs(model)
 
@@ -70,7 +80,7 @@ def trial_pairs(model: PreTrainedModel, reader: ImageReader | None, images: int)
 
 
 def logits_alone(model: PreTrainedModel, sequences: list[Sequence], reader: ImageReader | None) -> Tensor:
-    """The logits that predict each completion token, from the model's own forward for each sequence."""
+    """Return the logits that predict each completion token, from a separate plain forward pass for each sequence."""
     rows = []
     for sequence in sequences:
         input_ids = torch.from_numpy(joined(sequence)).to(model.device)[None]

@@ -1,4 +1,4 @@
-"""Leaner backward passes for the RMS norm and the gated MLP that Llama, Qwen, Mistral and many others share."""
+"""Memory-efficient backward passes for the RMS norm and gated MLP that Llama, Qwen, Mistral and many others share."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -22,7 +22,7 @@ _EXAMPLE = torch.linspace(-90, 60, 16, dtype=torch.float32, device="cpu")
 
 @contextmanager
 def lean_layers(model: nn.Module) -> Iterator[None]:
-    """Meanwhile, on a CPU, these layers give the same values but save less for the backward pass."""
+    """Within this context, make RMS norms and gated MLPs on a CPU save fewer activations. Outputs do not change."""
     modules = list(model.modules())
     norms = [each for each in modules if _is_rms_norm(type(each).forward) and _is_on_cpu(each)]
     mlps = [each for each in modules if _is_gated_mlp(type(each).forward) and _has_silu(each) and _is_on_cpu(each)]
@@ -37,27 +37,27 @@ def lean_layers(model: nn.Module) -> Iterator[None]:
 def _is_rms_norm(forward: Forward) -> bool:
     norm = SimpleNamespace(weight=_EXAMPLE.cos(), variance_epsilon=9.0)
     expected = F.rms_norm(_EXAMPLE, _EXAMPLE.shape, norm.weight, norm.variance_epsilon)
-    return _has_code_of(forward, LlamaRMSNorm.forward) and _gives(forward, norm, expected)
+    return _has_code_of(forward, LlamaRMSNorm.forward) and _computes(forward, norm, expected)
 
 
 @cache
 def _is_gated_mlp(forward: Forward) -> bool:
     mlp = SimpleNamespace(gate_proj=torch.neg, up_proj=torch.square, down_proj=torch.asinh, act_fn=F.silu)
-    return _has_code_of(forward, LlamaMLP.forward) and _gives(forward, mlp, _mlp_forward(mlp, _EXAMPLE))
+    return _has_code_of(forward, LlamaMLP.forward) and _computes(forward, mlp, _mlp_forward(mlp, _EXAMPLE))
 
 
 def _has_code_of(forward: Forward, known: Forward) -> bool:
-    """transformers gives each model a class of its own, with a copy of the same code."""
+    """Return whether two functions have the same bytecode. transformers copies this code into each model's classes."""
     ours, theirs = (getattr(each, "__code__", None) for each in (forward, known))
     parts = attrgetter("co_code", "co_names", "co_consts")
     return ours is not None and theirs is not None and parts(ours) == parts(theirs)
 
 
-def _gives(forward: Forward, stand_in: SimpleNamespace, expected: Tensor) -> bool:
-    """That code may have been patched, or have changed since this was written."""
+def _computes(forward: Forward, stand_in: SimpleNamespace, expected: Tensor) -> bool:
+    """Return whether `forward` computes `expected`, in case the code has been patched or has changed upstream."""
     try:
         return torch.allclose(forward(stand_in, _EXAMPLE.clone()), expected)
-    except Exception:  # whatever else it needs, it is not the code that we know
+    except Exception:  # code that needs anything more than the stand-in has is not the expected code
         return False
 
 
@@ -78,7 +78,7 @@ def _mlp_forward(mlp: Any, x: Tensor) -> Tensor:
 
 
 class _Norm(torch.autograd.Function):
-    """Saves its input alone. Left to autograd, it would save three times as much."""
+    """An RMS norm that saves only its input for the backward pass. Autograd would save three times as much."""
 
     @staticmethod
     def forward(ctx: Any, states: Tensor, weight: Tensor, norm: Any) -> Tensor:
@@ -103,7 +103,7 @@ class _Norm(torch.autograd.Function):
 
 
 class _Gate(torch.autograd.Function):
-    """`silu(gate) * up`, which computes the activation again rather than save it."""
+    """The product `silu(gate) * up`, whose backward pass recomputes the activation instead of saving it."""
 
     @staticmethod
     def forward(ctx: Any, gate: Tensor, up: Tensor) -> Tensor:

@@ -1,8 +1,9 @@
-"""Layers that mix tokens by a short convolution or a scan: one adapter for each kind, and none for each model.
+"""Adapters for mixers, which are layers that mix tokens with a short convolution or a scan.
 
-transformers gives every such model its own copy of a few functions, under the same names. A mixer runs its own
-`forward`, in which those names stand for the adapters here. They call the model's own functions, and so the kernels
-of flash-linear-attention, causal-conv1d and mamba-ssm wherever those are installed.
+There is one adapter per kind of operation, and no model needs its own. transformers copies the same few functions into
+every such model's module, under the same names. A mixer runs its own `forward` with those names bound to the adapters
+in this module. The adapters call the model's own functions, so they use the kernels of flash-linear-attention,
+causal-conv1d and mamba-ssm wherever those are installed.
 """
 
 import inspect
@@ -73,7 +74,7 @@ def _delta_rule(
     use_qk_l2norm_in_kernel: bool = False,
     **_: Any,
 ) -> tuple[Tensor, None]:
-    """`names` are those of the chunked rule and of the one for single tokens."""
+    """Adapt a delta rule scan. `names` are the names of the model's chunked function and its single-token function."""
 
     def run(name: str, inputs: Sequence[Tensor], first: Tensor | None) -> tuple[Tensor, Tensor]:
         *own, decay, rate = inputs
@@ -110,7 +111,7 @@ def _mamba2(
         state = state if first is None else state.addcmul_(first, (steps * A).exp()[..., None, None])
         return (state * c).sum(-1)[:, None], state
 
-    # The step sizes are made here, so that a step of zero is padding.
+    # Compute the step sizes before padding, so that padded tokens have a step size of zero.
     steps = F.softplus(dt.float() + dt_bias).clamp(*dt_limit)
     return recurrence.scan([states, steps, B, C], Scan(chunked, step)) + states * D[:, None]
 
@@ -143,5 +144,5 @@ _ADAPTERS: dict[str, Callable[..., Any]] = {
     ),
     "mamba2_chunk_scan": _mamba2,
     "mamba2_scan_forward": _mamba2_layer,
-    "mamba2_split_conv1d_scan_combined": lambda *_, **__: None,  # the layer then takes its steps one by one
+    "mamba2_split_conv1d_scan_combined": lambda *_, **__: None,  # None makes the layer use its unfused path
 }

@@ -1,4 +1,4 @@
-"""Heads of a user's own, such as a value head. They sit in the trained model, so every engine trains them with it."""
+"""Custom heads, such as a value head. They are submodules of the model, so any distributed backend trains them too."""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -15,7 +15,7 @@ _ATTRIBUTE = "umbel_heads"
 
 
 def attach_heads(model: nn.Module, heads: Mapping[str, nn.Module]) -> None:
-    """`save_pretrained` leaves them out, so that the saved model loads anywhere."""
+    """Add `heads` to the model. `save_pretrained` leaves them out, so that the saved model loads without Umbel."""
     if not isinstance(heads, Mapping) or not all(isinstance(head, nn.Module) for head in heads.values()):
         raise TypeError("`heads` must map names to modules, as in `{'value': torch.nn.Linear(width, 1)}`.")
     embedding = base_model(model).get_input_embeddings().weight

@@ -1,4 +1,7 @@
-"""Fast paths prove themselves: each is compared with the model's own forward before it is used."""
+"""Tools for start-up checks, which compare each fast path with the model's own forward pass before it is used.
+
+A probe is a short forward pass that inspects or checks a model.
+"""
 
 from collections import abc
 from collections.abc import Callable, Iterator
@@ -19,42 +22,45 @@ from umbel.utils.seeds import seeded
 
 T = TypeVar("T")
 
-MODEL_HALF_TOLERANCE = 0.15  # real weights magnify rounding far more than random tensors do
+MODEL_HALF_TOLERANCE = 0.15  # real weights amplify rounding errors far more than random tensors do
 _TF32_TOLERANCE = 2e-2
 _NOISE_MULTIPLE = 2
-_MOST_LOGIT_NOISE = 0.25  # unrelated logits differ by about 1.4
+_MAX_LOGIT_NOISE = 0.25  # the relative error between unrelated logits is about 1.4
 
 
 class UnsupportedModelError(Exception):
-    """A fast path would not reproduce this model's results. The message completes "because …"."""
+    """The error raised when a fast path cannot reproduce a model's results. Its message is read after "because"."""
 
 
 def run_probe(model: PreTrainedModel, probe: Callable[[PreTrainedModel], T]) -> T:
-    """Run `probe`, leaving no trace. However it fails, the failure is an `UnsupportedModelError`."""
+    """Run `probe` on the model without side effects.
+
+    Any failure except running out of memory is raised as an `UnsupportedModelError`.
+    """
     model = probed(model)
-    with trial(), inference(model), gathered(model.parameters()), _runnable_attention(model):
+    with start_up_check(), inference(model), gathered(model.parameters()), _runnable_attention(model):
         return probe(model)
 
 
 def probed(model: PreTrainedModel) -> PreTrainedModel:
-    """The model that probes run on: `model` itself, or a new stand-in if no rank can hold it whole."""
+    """Return the model to run probes on, which is `model` itself or a new stand-in if `model` is sharded."""
     return stand_in(model) or model
 
 
 @contextmanager
-def trial() -> Iterator[None]:
-    """The global generators are left alone, and any failure but a lack of memory is an `UnsupportedModelError`."""
+def start_up_check() -> Iterator[None]:
+    """Preserve the global RNG state, and convert any error except running out of memory to `UnsupportedModelError`."""
     try:
         with seeded(0):
             yield
     except (UnsupportedModelError, torch.OutOfMemoryError):
         raise
     except Exception as error:
-        raise UnsupportedModelError(f"a trial run failed with {summary(error)}") from error
+        raise UnsupportedModelError(f"the start-up check failed with {summary(error)}") from error
 
 
 def summary(error: Exception) -> str:
-    """As one line. A compiler's error names its cause on its second."""
+    """Join an error's first two lines into one, because a compiler error names its cause on the second line."""
     words = " ".join(str(error).strip().splitlines()[:2])[:300].strip().rstrip(".")
     return f"{type(error).__name__}: {words}"
 
@@ -70,15 +76,18 @@ def attention_named(model: PreTrainedModel, implementation: str) -> Iterator[Non
 
 
 def _runnable_attention(model: PreTrainedModel) -> AbstractContextManager[None]:
-    """Flash attention takes neither a model that waits on the host for its engine, nor fp32 outside autocast."""
+    """Return a context that replaces flash attention with eager attention.
+
+    Flash attention supports neither a model that is still on the host, nor fp32 without autocast.
+    """
     is_flash = "flash" in (model.config.get_text_config()._attn_implementation or "")
     return attention_named(model, "eager") if is_flash else nullcontext()
 
 
 def probe_pairs(model: PreTrainedModel) -> list[Sequence]:
-    """Two prompts of unequal length with a common start, each with two completions of three tokens."""
+    """Return four sequences: two prompts of unequal length with a shared prefix, each with two 3-token completions."""
     vocabulary = vocabulary_size(model)
-    # Special tokens gather at both ends of a vocabulary, and some models treat them specially.
+    # Avoid both ends of the vocabulary, which hold special tokens that some models treat differently.
     tokens = torch.randint(vocabulary // 8, vocabulary // 2, (23,), generator=torch.Generator().manual_seed(0))
     common, first, second, *completions = (tuple(part.tolist()) for part in tokens.split([3, 2, 6, 3, 3, 3, 3]))
     prompts = [common + first, common + first, common + second, common + second]
@@ -86,7 +95,7 @@ def probe_pairs(model: PreTrainedModel) -> list[Sequence]:
 
 
 def own_logits(model: PreTrainedModel, sequences: list[Sequence]) -> Tensor:
-    """The logits that predict each completion token, from a plain forward pass for each sequence."""
+    """Return the logits that predict each completion token, from a separate plain forward pass for each sequence."""
     rows = []
     for sequence in sequences:
         input_ids = torch.from_numpy(joined(sequence)).to(model.device)[None]
@@ -102,7 +111,7 @@ def require_same_logits(model: PreTrainedModel, actual: Tensor, expected: Tensor
         sequences = probe_pairs(model)
         with jittered(model):
             noisy = own_logits(model, sequences)
-        return min(_logit_error(noisy, own_logits(model, sequences)), _MOST_LOGIT_NOISE)
+        return min(_logit_error(noisy, own_logits(model, sequences)), _MAX_LOGIT_NOISE)
 
     _require_within(
         _logit_error(actual, expected), _tolerance(model), noise, "its logits differed from its own forward's"
@@ -116,10 +125,10 @@ def require_same_values(
     half_tolerance: float = 0.05,
     noisy: Callable[[], abc.Sequence[Tensor]] | None = None,
 ) -> None:
-    """Raise unless each of a kernel's results is the plain one's, to within the rounding of `dtype`.
+    """Raise unless each of a kernel's results matches the plain path's result to within the rounding of `dtype`.
 
     Args:
-        noisy: Computes the plain results again under `jittered`.
+        noisy: A function that recomputes the plain path's results under `jittered`.
     """
 
     def error(ours: Tensor, plain: Tensor) -> float:
@@ -134,10 +143,10 @@ def require_same_values(
 
 @contextmanager
 def jittered(model: nn.Module) -> Iterator[None]:
-    """While this is open, each linear layer's output is off by about one unit in its last place.
+    """Within this context, perturb each linear layer's output by about one unit in the last place.
 
-    How far that moves the results is the model's own rounding noise. It is far above the usual tolerance in models with
-    very large attention scores, such as Qwen2.5.
+    The resulting change in the model's outputs measures its own rounding noise. That noise is far above the usual
+    tolerance in models with very large attention scores, such as Qwen2.5.
     """
 
     def jitter(_module: nn.Module, _args: Any, output: Any) -> Any:
@@ -158,7 +167,7 @@ def _require_within(error: float, tolerance: float, noise: Callable[[], float], 
     tolerance = max(tolerance, _NOISE_MULTIPLE * noise())
     if not error <= tolerance:
         raise UnsupportedModelError(
-            f"{complaint} by a relative {error:.2g} in a trial run, and rounding explains {tolerance:.2g}"
+            f"{complaint} by a relative {error:.2g} in the start-up check, and rounding explains {tolerance:.2g}"
         )
 
 
@@ -175,7 +184,7 @@ def _tolerance(model: PreTrainedModel) -> float:
     if model.device.type == "cuda" and any(
         isinstance(each, nn.Conv1d | nn.Conv2d | nn.Conv3d) for each in model.modules()
     ):
-        return _TF32_TOLERANCE  # cuDNN's convolutions and the scans' Triton kernels use it, whatever products do
+        return _TF32_TOLERANCE  # cuDNN convolutions and Triton scans use TF32 regardless of the matmul setting
     return _fp32_tolerance(model.device)
 
 

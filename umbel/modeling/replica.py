@@ -1,4 +1,4 @@
-"""A plain copy of a sharded model to sample from, so that ranks need not decode in step with each other."""
+"""An unsharded copy of a sharded model for sampling, so that ranks do not have to decode in lockstep."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -13,12 +13,12 @@ from umbel.utils.models import copy_onto, is_packed, whole_shape
 
 
 class Replica:
-    """Its parameters have their shapes at all times, but take memory only while it is `filled`.
+    """An unsharded copy of `source` whose parameters always have their shapes, but use memory only inside `filled`.
 
-    Make it before an engine wraps `source`.
+    Create it before FSDP2 or DeepSpeed wraps `source`.
 
     Args:
-        dtype: Of its floating-point parameters. None keeps the source's.
+        dtype: The dtype of the floating-point parameters. None keeps the source's dtypes.
     """
 
     def __init__(self, source: PreTrainedModel, device: torch.device, dtype: torch.dtype | None = None) -> None:
@@ -38,10 +38,10 @@ class Replica:
 
     @contextmanager
     def filled(self, module: str = "") -> Iterator[None]:
-        """Gather the current weights of `module`, or of all. Every rank must do so together."""
+        """Gather the current weights of the submodule `module`, or of the whole model. Every rank must call this."""
         sources = named_tensors(self.source.get_submodule(module))
         own = self.model.get_submodule(module)
-        # A tied weight comes once. The state dict would also list the scales of 4-bit weights, which never change.
+        # Unlike the state dict, this lists a tied weight once and omits the constant scales of 4-bit weights.
         names = {tensor: name for name, tensor in (*own.named_parameters(), *own.named_buffers()) if name in sources}
         placeholders = {tensor: tensor.data for tensor in names if isinstance(tensor, nn.Parameter)}
         try:

@@ -1,7 +1,7 @@
-"""Collecting the router logits of a mixture of experts.
+"""Collection of the router logits of a mixture of experts.
 
-transformers appends them to one list from hooks. Within a compiled layer that breaks the graph, or makes Dynamo compile
-each layer separately. So each router keeps its own output instead.
+transformers appends the logits to one list from hooks. In a compiled layer, that causes a graph break or makes Dynamo
+compile each layer separately. Here, each router stores its own output instead.
 """
 
 from collections.abc import Iterator
@@ -17,7 +17,7 @@ _INDEX, _LOGITS = "umbel_logits_index", "umbel_logits"
 
 
 def routers_in(model: PreTrainedModel) -> dict[nn.Module, int]:
-    """Return each module that the model declares as a router, with the place of the logits in its output."""
+    """Return each module that the model declares as a router, with the index of the logits in its output."""
     decoder = model.get_decoder()
     recorder: Any = getattr(decoder, "can_record_outputs", {}).get("router_logits")
     if (kind := getattr(recorder, "target_class", None)) is None:
@@ -38,7 +38,7 @@ def keeping_router_logits(routers: dict[nn.Module, int]) -> Iterator[None]:
 
 
 def take_router_logits(routers: dict[nn.Module, int]) -> list[Tensor | None]:
-    """Return the logits of the latest forward pass, and let go of them."""
+    """Return the logits of the latest forward pass, and clear the routers' references to them."""
     logits = [getattr(router, _LOGITS) for router in routers]
     for router in routers:
         setattr(router, _LOGITS, None)

@@ -1,6 +1,8 @@
-"""Reading and writing weights alike whether they are whole, or sharded by FSDP2 or DeepSpeed ZeRO-3.
+"""Functions that read and write weights in the same way whether they are unsharded or sharded by FSDP2 or ZeRO-3.
 
-On sharded weights all but `local` are collectives: every rank must make the same calls in the same order.
+On sharded weights, every function except `local` is a collective, so all ranks must make the same calls in the same
+order. A "partitioned" parameter is sharded by DeepSpeed ZeRO-3. A "sliced" parameter is split across ranks by
+`umbel.utils.slices` until FSDP2 shards it.
 """
 
 import copy
@@ -18,7 +20,7 @@ from torch.distributed.tensor import DTensor, distribute_tensor
 
 from umbel.utils import slices
 
-_TENSORS, _ELEMENTS = 8, 1024  # enough to tell two models apart, and quick at any size
+_TENSORS, _ELEMENTS = 8, 1024  # the checksum's sample, which tells two models apart and is fast at any model size
 
 
 def is_sharded(model: nn.Module) -> bool:
@@ -26,7 +28,7 @@ def is_sharded(model: nn.Module) -> bool:
 
 
 def gathered(parameters: Iterable[Tensor], writes: bool = False) -> AbstractContextManager[Any]:
-    """Make ZeRO-3's parameters whole meanwhile. A model that loads under it is partitioned from the start."""
+    """Return a context that gathers ZeRO-3's parameters. A model loaded under ZeRO-3 is partitioned from the start."""
     if not (partitioned := [each for each in parameters if _is_partitioned(each) and (writes or not each.numel())]):
         return nullcontext()
     from deepspeed import zero
@@ -35,19 +37,20 @@ def gathered(parameters: Iterable[Tensor], writes: bool = False) -> AbstractCont
 
 
 def reshard(model: nn.Module) -> None:
-    """Drop the gathered, perhaps rounded, weights that FSDP2 keeps after a forward pass without gradient."""
+    """Free the gathered and possibly downcast weights that FSDP2 keeps after a forward pass without gradients."""
     for module in model.modules():
         if isinstance(module, FSDPModule):
             module.reshard()
 
 
 def named_tensors(model: nn.Module) -> dict[str, Tensor]:
-    """The state dict, with the very tensors that the engine keeps."""
+    """Return the state dict with the original tensor objects that FSDP2 or DeepSpeed updates, not detached views."""
     reshard(model)
     return model.state_dict(keep_vars=True)
 
 
 def whole(tensor: Tensor) -> Tensor:
+    """Return the full, detached value of a tensor that may be sharded."""
     if slices.is_sliced(tensor):
         return slices.joined(tensor)
     if isinstance(tensor, DTensor):
@@ -57,13 +60,16 @@ def whole(tensor: Tensor) -> Tensor:
 
 
 def whole_copy(model: nn.Module, shared: Iterable[Tensor] = ()) -> nn.Module:
-    """A frozen copy that has the very parameters `shared`. Partitioned ones come to the host, one at a time."""
+    """Return a frozen, unsharded copy of `model` that shares the parameters in `shared` with the original.
+
+    Partitioned parameters are gathered to the host one at a time.
+    """
     gathered_ones = {id(each): nn.Parameter(whole(each).cpu()) for each in filter(_is_partitioned, model.parameters())}
     return copy.deepcopy(model, memo=gathered_ones | {id(each): each for each in shared}).requires_grad_(False)
 
 
 def sliced_copy(model: nn.Module) -> nn.Module:
-    """A frozen copy that waits to be sharded. What is sliced or partitioned in `model` is sliced in it."""
+    """Return a frozen copy to be sharded later, in which all sliced or partitioned parameters are sliced."""
     memo = {id(each): slices.sliced(each) for each in filter(slices.is_sliced, model.parameters())}
     for each in filter(_is_partitioned, model.parameters()):
         value = whole(each)
@@ -72,13 +78,13 @@ def sliced_copy(model: nn.Module) -> nn.Module:
 
 
 def local(tensor: Tensor) -> Tensor:
-    """This rank's part."""
+    """Return this rank's shard of `tensor`."""
     return (tensor.to_local() if isinstance(tensor, DTensor) else getattr(tensor, "ds_tensor", tensor)).detach()
 
 
 @torch.no_grad()
 def assign(tensor: Tensor, value: Tensor) -> None:
-    """Overwrite `tensor` with the whole `value`, which is the same on every rank."""
+    """Overwrite a tensor that may be sharded with the full `value`, which must be the same on every rank."""
     if isinstance(tensor, DTensor):
         value = distribute_tensor(value, tensor.device_mesh, tensor.placements, src_data_rank=None)
     with gathered([tensor], writes=True):
@@ -87,7 +93,7 @@ def assign(tensor: Tensor, value: Tensor) -> None:
 
 @torch.no_grad()
 def broadcast_weights(model: nn.Module, device: torch.device) -> None:
-    """Give every rank the main one's weights. To save host memory, FSDP2 may have loaded them only there."""
+    """Broadcast rank 0's weights to all ranks. To save host memory, FSDP2 may have loaded them only on rank 0."""
     for tensor in dict.fromkeys(model.state_dict(keep_vars=True).values()):
         if not slices.is_sliced(tensor):
             dist.broadcast(sent := tensor.detach().to(device).contiguous(), src=0)
@@ -95,7 +101,10 @@ def broadcast_weights(model: nn.Module, device: torch.device) -> None:
 
 
 def shard_sliced(model: nn.Module, shard: Callable[[], object], on_host: bool = False) -> None:
-    """Let `shard` apply FSDP2 to the shapes of the sliced weights, then turn those into shards one at a time."""
+    """Call `shard` to apply FSDP2 with meta tensors in place of the sliced weights, then load the shards.
+
+    The sliced weights are converted to shards one at a time.
+    """
     waiting = {name: each for name, each in model.state_dict(keep_vars=True).items() if slices.is_sliced(each)}
     empty = {each: nn.Parameter(torch.empty_like(each, device="meta"), each.requires_grad) for each in waiting.values()}
     for module in model.modules():
@@ -105,7 +114,7 @@ def shard_sliced(model: nn.Module, shard: Callable[[], object], on_host: bool = 
     shard()
     places, shards = named_tensors(model), {}
     for name, parameter in waiting.items():
-        if parameter not in shards:  # a tied weight comes once
+        if parameter not in shards:  # shard a tied weight only once
             place = cast(DTensor, places[name])
             value = slices.joined(parameter).to(place.dtype)
             slices.release(parameter)
@@ -115,7 +124,7 @@ def shard_sliced(model: nn.Module, shard: Callable[[], object], on_host: bool = 
 
 
 def shard_frozen(model: nn.Module, dtype: torch.dtype | None) -> None:
-    """Shard a model that only ever runs forward, to compute in `dtype`. FSDP2 does that under either engine."""
+    """Shard an inference-only model with `dtype` as its compute dtype. This uses FSDP2, even under DeepSpeed."""
     precision = MixedPrecisionPolicy(param_dtype=dtype)
     layers = {name for module in model.modules() for name in getattr(module, "_no_split_modules", None) or ()}
 
@@ -129,9 +138,10 @@ def shard_frozen(model: nn.Module, dtype: torch.dtype | None) -> None:
 
 @dataclass
 class Bundle:
-    """Carries tensors out of a module, as one if it `joins` them.
+    """A wrapper for a module's output tensors, which concatenates them into one tensor if `joins` is set.
 
-    ZeRO-3 takes a step for each output that gets a gradient, and ranks would differ in which ones do.
+    ZeRO-3 runs a backward hook for each output that gets a gradient. With several outputs, ranks could differ in which
+    outputs get one, and their collectives would no longer match.
     """
 
     joins: bool

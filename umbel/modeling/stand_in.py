@@ -1,4 +1,7 @@
-"""What probes run on in place of a sharded model: the same modules and config, with random weights in little memory."""
+"""Stand-ins, on which probes run in place of a sharded model.
+
+A stand-in has the model's modules and config, with random weights that need little memory.
+"""
 
 import copy
 import re
@@ -19,7 +22,7 @@ _RECIPES: WeakKeyDictionary[nn.Module, "_Recipe"] = WeakKeyDictionary()
 
 
 def use_stand_in(model: PreTrainedModel, device: torch.device) -> None:
-    """From now on, `model` has a stand-in on `device`. Call this before an engine wraps it."""
+    """Make later probes of `model` run on a stand-in on `device`. Call this before FSDP2 or DeepSpeed wraps `model`."""
     _RECIPES[model] = _Recipe(model, device)
 
 
@@ -28,14 +31,18 @@ def drop_stand_in(model: nn.Module) -> None:
 
 
 def stand_in(model: PreTrainedModel) -> PreTrainedModel | None:
-    """A new one, if `model` has any. It is the same on every rank, and takes the memory of the largest weight."""
+    """Build a new stand-in for `model`, or return None if `use_stand_in` has not been called for it.
+
+    The stand-in is identical on every rank, and needs about as much memory as the model's largest weight.
+    """
     return _RECIPES[model].build() if model in _RECIPES else None
 
 
 class _Recipe:
-    """Every layer is kept, since what a layer does may depend on its place, or on the layers before it.
+    """A weightless copy of a model from which stand-ins are built.
 
-    The matrices are views of one pool. Those with the same role in different layers are the very same view.
+    It keeps every layer, because a layer's behavior may depend on its index or on earlier layers. A stand-in's matrices
+    are views of one random buffer, and matrices with the same role in different layers share the same view.
     """
 
     def __init__(self, model: PreTrainedModel, device: torch.device) -> None:
@@ -46,7 +53,7 @@ class _Recipe:
             if _is_plain(each):
                 empty = torch.empty(whole_shape(each), dtype=each.dtype, device="meta")
                 memo[id(each)] = nn.Parameter(empty, each.requires_grad)
-            else:  # quantised weights cannot be made up
+            else:  # quantized weights cannot be generated randomly, so reuse one real tensor per role
                 memo[id(each)] = codes.setdefault((_role(name), each.shape), each)
         self._skeleton = copy.deepcopy(model, memo=memo)
 
@@ -65,14 +72,17 @@ class _Recipe:
             start = zlib.crc32(_role(name).encode()) % _OFFSETS * _ALIGNMENT
             value = pools[each.dtype][start : start + each.numel()].view(each.shape)
             if each.ndim < 2 and re.search(r"weight$|scal[^.]*$", name):
-                value = (value + _SCALE) / self._sharpness(name)
+                value = (value + _SCALE) / self._norm_divisor(name)
             elif each.ndim == 3 and each.size(1) == 1:  # a short convolution, which sums over few tokens
                 value = value * (width / each.size(2)) ** 0.5
             memo[id(each)] = nn.Parameter(value, each.requires_grad)
         return copy_onto(self._skeleton, self._device, memo)
 
-    def _sharpness(self, name: str) -> float:
-        """Gemma 4 leaves it to the queries' norm to scale scores down. Large ones would magnify rounding."""
+    def _norm_divisor(self, name: str) -> float:
+        """Return the divisor for the norm weight `name` that keeps attention scores small.
+
+        Gemma 4 relies on its query norm to scale the scores down, and large scores would amplify rounding errors.
+        """
         if not name.endswith(".q_norm.weight"):
             return 1.0
         layer = self._skeleton.get_submodule(name.removesuffix(".q_norm.weight"))

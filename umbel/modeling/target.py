@@ -1,4 +1,4 @@
-"""Where and how a model is going to run, which is what its fast paths must be proven for."""
+"""The device and settings with which a model will run, and for which its fast paths must be checked."""
 
 from dataclasses import dataclass
 from importlib.util import find_spec
@@ -12,13 +12,15 @@ from umbel.modeling.fast_paths import Obstacle
 
 @dataclass(frozen=True)
 class Target:
-    """The model itself may still be elsewhere, as it is before an engine shards it.
+    """The device and settings with which a model will run.
+
+    The model may still be on another device, for example before FSDP2 or DeepSpeed shards it.
 
     Attributes:
-        precision: The dtype of matrix products, if it is not the weights'.
-        compiler: None if nothing is to be compiled.
+        precision: The compute dtype, or None if it is the weights' dtype.
+        compiler: The compiler to use, or None if compilation is off.
         casts_weights: Whether the weights will be cast to `precision`, as FSDP2 and DeepSpeed do.
-        hooks_modules: Whether an engine will hook every module, as ZeRO-3 does.
+        hooks_modules: Whether the distributed backend will add hooks to every module, as ZeRO-3 does.
         checkpoints: Whether training uses gradient checkpointing.
     """
 
@@ -31,7 +33,7 @@ class Target:
 
     @classmethod
     def of(cls, model: PreTrainedModel) -> "Target":
-        """Where the model is, under the present autocast, and compiled on CUDA."""
+        """Return the target for the model's current device and the current autocast state, with compilation on CUDA."""
         kind = model.device.type
         precision = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None
         return cls(model.device, precision, Compiler() if kind == "cuda" else None)
@@ -44,20 +46,22 @@ class Target:
         return torch.autocast(self.device.type, self.precision, enabled=self.precision is not None)
 
     def without_cuda(self) -> str | None:
-        """This and the next two say why a path is not even tried, or else None."""
+        """Return the reason to skip a fast path that needs CUDA, or None if the path can be checked."""
         return None if self.device.type == "cuda" else "it needs a CUDA device"
 
     def without_triton(self) -> str | None:
+        """Return the reason to skip a fast path that needs Triton, or None if the path can be checked."""
         if not is_current(self.device):
             return Obstacle("the model is not on the current CUDA device")
         return self.without_cuda() or (None if find_spec("triton") else Obstacle("Triton is not installed"))
 
     def without_compiler(self) -> str | None:
+        """Return the reason to skip a fast path that needs `torch.compile`, or None if the path can be checked."""
         if self.compiler is None:
             return "`torch_compile` is off"
         return None if self.compiler.is_available() else Obstacle("the environment has switched `torch.compile` off")
 
 
 def is_current(device: torch.device) -> bool:
-    """Triton launches on the current device, wherever its tensors are."""
+    """Return False for a CUDA device other than the current one, on which Triton launches all its kernels."""
     return device.type != "cuda" or device.index in (None, torch.cuda.current_device())

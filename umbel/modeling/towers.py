@@ -1,11 +1,11 @@
-"""The parts of a model that reads more than text: its language model, its image encoder, and what lies between."""
+"""The parts of a multimodal model: its language model, its image encoder and the projector between them."""
 
 from torch import nn
 
 from umbel.modeling.own_heads import is_own_head
 from umbel.utils.models import base_model
 
-_PROJECTORS = ("merger", "projector", "connector")  # some models keep theirs inside the encoder
+_PROJECTORS = ("merger", "projector", "connector")  # some models keep the projector inside the encoder
 
 
 def is_composite(model: nn.Module) -> bool:
@@ -14,14 +14,17 @@ def is_composite(model: nn.Module) -> bool:
 
 
 def beside_language_model(model: nn.Module) -> list[nn.Parameter]:
-    """The parameters that text alone never reaches."""
+    """Return the parameters outside the language model, which a forward pass on text alone never uses."""
     base = base_model(model)
     own = {each for part in (base.get_decoder(), base.get_output_embeddings()) for each in part.parameters()}
     return [each for name, each in base.named_parameters() if each not in own and not is_own_head(name)]
 
 
 def image_encoder_parameters(model: nn.Module) -> list[nn.Parameter]:
-    """With any adapter's, and without the projector's. Empty if the model has no image encoder."""
+    """Return the image encoder's parameters, including those of adapters and excluding those of the projector.
+
+    The list is empty if the model has no image encoder.
+    """
     base = base_model(model)
     if not is_composite(base) or (encoder := base.get_encoder(modality="image")) in (base, base.base_model):
         return []

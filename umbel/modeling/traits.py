@@ -1,4 +1,4 @@
-"""What a model's config says about long sequences, which no short probe can see."""
+"""Properties that are read from a model's config, because they affect only sequences that are longer than a probe."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -16,13 +16,16 @@ _SHORT_WINDOW = 6
 
 
 def require_known_layers(model: PreTrainedModel) -> None:
-    """Raise unless every layer mixes tokens in a way that we route. Others may differ only in long sequences."""
+    """Raise unless Umbel can route the token mixing of every layer.
+
+    An unknown layer type could pass a short probe and still give wrong results on long sequences.
+    """
     config, has_mixers = model.config.get_text_config(), bool(mixers(model))
     layer_types = set(getattr(config, "layer_types", None) or ())
     if others := layer_types - _ATTENTION_LAYERS - (_MIXER_LAYERS if has_mixers else set()):
         raise UnsupportedModelError(f"it has layers of type {', '.join(sorted(others))}")
     if getattr(config, "attention_chunk_size", None) and not layer_types:
-        raise UnsupportedModelError("it attends in chunks, and does not say in which layers")
+        raise UnsupportedModelError("it uses chunked attention, and its config does not say in which layers")
     if getattr(model, "_is_stateful", False) and not has_mixers and not layer_types:
         raise UnsupportedModelError("it has recurrent layers of an unknown kind")
 
@@ -35,7 +38,7 @@ def declared_chunk(attention_layer: nn.Module) -> int | None:
 
 
 def declared_window(attention_layer: nn.Module) -> int | None:
-    """The sliding window that the config gives this layer."""
+    """Return the sliding window size that the config sets for this layer, or None."""
     config: Any = getattr(attention_layer, "config", None)
     layer_types = getattr(config, "layer_types", None)
     if layer_types and layer_types[attention_layer.layer_idx] != "sliding_attention":
@@ -45,7 +48,7 @@ def declared_window(attention_layer: nn.Module) -> int | None:
 
 @contextmanager
 def short_window(model: PreTrainedModel) -> Iterator[None]:
-    """Meanwhile the window that masks and caches read from the config is short enough for a probe to see."""
+    """Within this context, shrink the config's sliding window, so that it affects a probe's masks and KV cache."""
     values = vars(model.config.get_text_config())
     own = {name: values[name] for name in ("sliding_window",) if values.get(name)}
     values.update(dict.fromkeys(own, _SHORT_WINDOW))
@@ -56,7 +59,7 @@ def short_window(model: PreTrainedModel) -> Iterator[None]:
 
 
 def rope_switch_length(model: PreTrainedModel) -> int | None:
-    """The length past which one long row changes the rotary frequencies of every row in its forward pass."""
+    """Return the length above which one sequence changes the rotary frequencies of its whole batch, or None."""
     config = model.config.get_text_config()
     lengths = [
         rope["original_max_position_embeddings"] if rope["rope_type"] == "longrope" else config.max_position_embeddings
@@ -67,7 +70,7 @@ def rope_switch_length(model: PreTrainedModel) -> int | None:
 
 
 def context_length(model: PreTrainedModel) -> int | None:
-    """The longest sequence that the model is built for, or None if it states no limit."""
+    """Return the maximum sequence length that the model is built for, or None if its config states no limit."""
     config = model.config.get_text_config()
     stated = getattr(config, "max_position_embeddings", None) or getattr(config, "max_seq_len", None)
     if stated is None or stated < 0:
@@ -81,13 +84,16 @@ def context_length(model: PreTrainedModel) -> int | None:
 
 
 def hard_length_limit(model: PreTrainedModel) -> int | None:
-    """The longest sequence that can be sampled at all: rotary positions go on, but a table of positions ends."""
+    """Return the maximum sequence length that can be sampled, or None if there is no such limit.
+
+    Rotary embeddings work at any position, but a table of learned position embeddings has a fixed size.
+    """
     context = None if any(_rope_settings(model.config.get_text_config())) else context_length(model)
     return context and context + 1  # the last token is never fed to the model
 
 
 def _rope_settings(config: Any) -> Iterator[dict[str, Any]]:
-    """The rotary settings, which a config holds either once or for each type of layer."""
+    """Yield the rotary embedding settings, which a config holds either once or once per layer type."""
     parameters = getattr(config, "rope_parameters", None) or {}
     for settings in (parameters, *parameters.values()):
         if isinstance(settings, dict) and "rope_type" in settings:

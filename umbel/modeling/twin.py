@@ -1,4 +1,4 @@
-"""A model with modules of its own and the weights of another, so that a sampler may change it freely."""
+"""Copies of a model that share its weights but have their own modules, so that a sampler can modify them freely."""
 
 import copy
 from typing import Any
@@ -12,7 +12,10 @@ from umbel.utils.tensors import compute_dtype
 
 
 def twin(model: PreTrainedModel) -> PreTrainedModel:
-    """It computes as `model` does in evaluation under the present autocast, but its matrices are cast only once."""
+    """Return a copy that computes the same results as `model` in eval mode under the current autocast.
+
+    The copy's matrices are cast to the compute dtype once, instead of in every forward pass.
+    """
     made, own_modules = _sharing_weights(model)
     for module in own_modules:
         module.training = False  # `eval` would also swap the model's kernels
@@ -23,7 +26,7 @@ def twin(model: PreTrainedModel) -> PreTrainedModel:
 
 
 def half_twin(model: PreTrainedModel) -> PreTrainedModel:
-    """Every weight is cast to the precision of the present autocast, so it runs without one."""
+    """Return a copy with every weight cast to the current autocast dtype, so that it runs without autocast."""
     made, own_modules = _sharing_weights(model)
     for module in own_modules:
         for parameter in module.parameters(recurse=False):
@@ -32,18 +35,18 @@ def half_twin(model: PreTrainedModel) -> PreTrainedModel:
 
 
 def _sharing_weights(model: PreTrainedModel) -> tuple[PreTrainedModel, list[nn.Module]]:
-    """The copy, and those of its modules that are not the very ones of `model`."""
+    """Return a copy of `model` that shares its weights, and the copy's modules that are not shared with `model`."""
     shared: dict[int, Any] = {id(each): each for each in model.buffers()}
     for module in model.modules():
         parameters = list(module.parameters(recurse=False))
         if all(type(each) is nn.Parameter for each in parameters):
             shared |= {id(each): nn.Parameter(each.detach(), False) for each in parameters}
-        else:  # a quantised layer moves state between itself and its weight, so it cannot share that with a copy
+        else:  # a quantized layer moves state between the module and its weight, so share the whole module
             shared[id(module)] = module
-        # A hook that is a method would bring a copy of its object.
+        # Share the hooks, because deep-copying a bound method would also copy its object.
         shared |= {id(hook): hook for hook in (*module._forward_pre_hooks.values(), *module._forward_hooks.values())}
     made = copy.deepcopy(model, memo=shared)
-    if vars(made).pop("_original_forward", None):  # accelerate's wrapper, which has an autocast of its own
+    if vars(made).pop("_original_forward", None):  # remove accelerate's wrapper, which applies its own autocast
         del made.forward
     originals = set(model.modules())
     return made, [module for module in made.modules() if module not in originals]

@@ -1,4 +1,4 @@
-"""A model's processor: from text and images to ids, and later from an `ImageSpan` to the model's inputs."""
+"""A wrapper around a model's processor, which turns text and images into ids, and an `ImageSpan` into model inputs."""
 
 import hashlib
 import threading
@@ -22,11 +22,13 @@ _TOKEN_TYPES = ("token_type_ids", "mm_token_type_ids")
 
 
 class Vision:
-    """Samples carry an image's plain pixels. The processor's tensors are often larger, and only the latest are kept.
+    """A processor with an LRU cache of its image tensors.
+
+    Samples carry only the raw pixels of their images, because the processor's tensors are often larger.
 
     Args:
-        token: The id at which the model puts an image's features.
-        bars_token: Whether that id is left out of every distribution, in sampling and in scoring alike.
+        token: The image token id, at which the model inserts an image's features.
+        bars_token: Whether the image token gets a probability of 0, both in sampling and in scoring.
     """
 
     def __init__(self, processor: ProcessorMixin, token: int, bars_token: bool = True) -> None:
@@ -39,13 +41,13 @@ class Vision:
 
     @property
     def token_types(self) -> list[str]:
-        """The names under which the processor tells a model which tokens are an image's."""
+        """The names of the processor's outputs that mark which tokens belong to an image."""
         if self._token_types is None:
             self.example(0)
         return self._token_types or []
 
     def encode(self, text: str, pixels: Sequence[NDArray[np.uint8]]) -> tuple[list[int], ImageSpan]:
-        """`text` is what the chat template wrote, with a placeholder for each image."""
+        """Return the token ids and the image span for a rendered chat template with one placeholder per image."""
         short = np.array(templated_ids(self.processor.tokenizer, text))
         ids, tensors = self._process(text, pixels)
         if not len(places := np.flatnonzero(ids == self.token)):
@@ -62,7 +64,7 @@ class Vision:
         return ids.tolist(), ImageSpan(start, key, self.token, own, placeholders, tuple(pixels))
 
     def inputs(self, spans: Sequence[ImageSpan], input_ids: Tensor, dtype: torch.dtype) -> dict[str, Tensor]:
-        """The further keywords of a forward pass over `input_ids`, in which `spans` stand in this order."""
+        """Return the image keyword arguments for a forward pass over `input_ids`, which contains `spans` in order."""
         if not spans:
             return {}
         parts = list(map(self.tensors, spans))
@@ -77,7 +79,7 @@ class Vision:
         return tensors
 
     def example(self, seed: int) -> tuple[list[int], ImageSpan]:
-        """A prompt with an image of noise. It is wide, so that a processor cuts it into few tiles."""
+        """Return a prompt with a random image. The image is wide, so that a processor splits it into few tiles."""
         if seed in self._examples:
             return self._examples[seed]
         messages = [{"role": "user", "content": [{"type": "image"}, {"type": "text", "text": "a"}]}]
@@ -87,7 +89,7 @@ class Vision:
 
     def _process(self, text: str, pixels: Sequence[NDArray[np.uint8]]) -> tuple[NDArray[Any], dict[str, Tensor]]:
         images = list(map(Image.fromarray, pixels))
-        special = lacks_start(self.processor.tokenizer, text)
+        special = _lacks_bos(self.processor.tokenizer, text)
         output = dict(self.processor(text=[text], images=[images], add_special_tokens=special, return_tensors="pt"))
         ids = output.pop("input_ids")
         output.pop("attention_mask", None)
@@ -107,22 +109,25 @@ class Vision:
 
 
 def image_token(model: PreTrainedModel) -> int | None:
-    """None for a model that reads no images."""
+    """Return the model's image token id, or None if the model does not take images."""
     config = model.config
     return getattr(config, "image_token_id", None) if config.get_text_config() is not config else None
 
 
 def templated_ids(tokenizer: Any, text: str) -> list[int]:
-    """As a processor encodes what its template wrote."""
-    return tokenizer(text, add_special_tokens=lacks_start(tokenizer, text), verbose=False)["input_ids"]
+    """Tokenize a rendered chat template as a processor does, adding special tokens unless the text starts with BOS."""
+    return tokenizer(text, add_special_tokens=_lacks_bos(tokenizer, text), verbose=False)["input_ids"]
 
 
-def lacks_start(tokenizer: Any, text: str) -> bool:
+def _lacks_bos(tokenizer: Any, text: str) -> bool:
     return not (tokenizer.bos_token and text.startswith(tokenizer.bos_token))
 
 
 def images_fault(ids: NDArray[Any], images: Images, token: int | None = None) -> str | None:
-    """What is wrong with ids that may have been changed by hand, in words that follow their name."""
+    """Describe how `ids`, which a user may have edited, disagree with `images`, or return None if they agree.
+
+    The description is a predicate, to be placed after the name of the prompt or sample.
+    """
     for span in images:
         if ids[-1] == span.token or not np.array_equal(ids[span.start : span.stop], span.ids):
             return "no longer has its images in their place, with text after them. Change only the ids that follow."
@@ -132,7 +137,7 @@ def images_fault(ids: NDArray[Any], images: Images, token: int | None = None) ->
 
 
 def _joined(tensors: list[Tensor]) -> Tensor:
-    """Along the first axis. Processors pad the others with zeros, as for images with fewer tiles."""
+    """Concatenate along the first dimension, and zero-pad the others, as processors do for images with fewer tiles."""
     shape = np.max([each.shape for each in tensors], axis=0)
     gaps = [[size for gap in (shape - each.shape)[:0:-1] for size in (0, int(gap))] for each in tensors]
     return torch.cat([F.pad(each, gap) for each, gap in zip(tensors, gaps, strict=True)])

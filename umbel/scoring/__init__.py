@@ -1,4 +1,4 @@
-"""A model and token pairs in, per-token log-probabilities out."""
+"""Scoring, which computes per-token log-probabilities of sequences under a model."""
 
 from umbel.scoring.packing import Packer
 from umbel.scoring.readers import Reader, RowScore

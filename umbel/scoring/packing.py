@@ -1,4 +1,4 @@
-"""Cutting sequences into forward passes of bounded size, and sharing them out between ranks."""
+"""Splitting sequences into packs of bounded size, and distributing them across ranks. A pack is one forward pass."""
 
 import zlib
 from collections import abc
@@ -12,11 +12,11 @@ import numpy as np
 from umbel.tree import PrefixTree
 from umbel.types import Sequence, joined_keys
 
-Unit: TypeAlias = list[Sequence]  # sequences that go into one forward pass, whatever their size
+Unit: TypeAlias = list[Sequence]  # sequences that must share a pack, regardless of their size
 
 
 class Size(NamedTuple):
-    """All that dividing work between ranks needs to know of a sequence. Equal prompts have equal keys."""
+    """The summary of a sequence that is needed to balance work across ranks. Equal prompts have equal keys."""
 
     prompt_key: int
     prompt: int
@@ -29,23 +29,23 @@ class Size(NamedTuple):
 
 @dataclass(frozen=True)
 class Packer:
-    """Packs in order, keeping the completions of a prompt together where they fit. Results are indices.
+    """A planner that packs sequences in order, and keeps the completions of one prompt together if they fit.
 
     Attributes:
-        shares_prompts: Whether a forward pass holds a prefix tree, or a padded row for each sequence.
-        solo_length: A longer sequence gets a forward pass to itself.
+        shares_prompts: Whether a pack is a prefix tree. Otherwise it has one padded row per sequence.
+        solo_length: The length above which a sequence must be alone in its pack.
     """
 
     shares_prompts: bool
     solo_length: int | None = None
 
     def combined_with(self, other: "Packer") -> "Packer":
-        """For passes that a second model must run too."""
+        """Return a packer whose packs suit both this packer's model and the model of `other`."""
         solo_length = min(filter(None, (self.solo_length, other.solo_length)), default=None)
         return Packer(self.shares_prompts and other.shares_prompts, solo_length)
 
     def share(self, units: abc.Sequence[Iterable[Size]], ranks: int) -> list[list[int]]:
-        """For each rank, a consecutive run of the units, with about equally many tokens."""
+        """Return contiguous unit indices for each rank, such that the ranks get about equally many tokens."""
         costs = list(self._added_tokens(units))
         total = sum(costs) or 1
         shares: list[list[int]] = [[] for _ in range(ranks)]
@@ -54,9 +54,10 @@ class Packer:
         return shares
 
     def cut(self, units: abc.Sequence[Unit], budget: int, enough: int | None = None) -> list[list[int]]:
-        """Forward passes. Only a single unit can exceed `budget` tokens.
+        """Split `units` into packs of at most `budget` tokens, and return each pack's unit indices.
 
-        A pass takes on a further prompt only if it then has no more than `enough`.
+        Only a pack with a single unit can exceed `budget`. If `enough` is set, another prompt is added to a pack only
+        if the pack then has at most `enough` tokens.
         """
         if any(len(unit) > 1 and self._has_solo(unit) for unit in units):
             raise NotImplementedError(self._why_not_together())
@@ -77,11 +78,11 @@ class Packer:
         return passes
 
     def tokens(self, sequences: list[Sequence]) -> int:
-        """At most how many tokens one forward pass over `sequences` holds."""
+        """Return an upper bound on the number of tokens in a forward pass over `sequences`."""
         return len(PrefixTree(list(map(joined_keys, sequences)))) if self.shares_prompts else _padded_tokens(sequences)
 
     def _is_within(self, sequences: list[Sequence], limit: int) -> bool:
-        """Bounds settle most cases without building the tree."""
+        """Return whether the sequences fit in `limit` tokens. Bounds decide most cases without building the tree."""
         lengths = [sequence.length for sequence in sequences]
         at_most = sum(lengths) if self.shares_prompts else max(lengths) * len(lengths)
         return max(lengths) <= limit and (at_most <= limit or self.tokens(sequences) <= limit)
@@ -115,6 +116,6 @@ def _padded_tokens(sequences: list[Sequence]) -> int:
 
 
 def _prompt_key(sequence: Sequence) -> int:
-    """The same in every process. A collision only makes the plan a little worse."""
+    """Return a hash of the prompt that is the same in every process. A collision only makes the plan slightly worse."""
     images = sum(span.key for span in sequence.images) % 2**32
     return zlib.crc32(np.ascontiguousarray(sequence.prompt, dtype=np.int32).data, images)

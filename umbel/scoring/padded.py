@@ -1,4 +1,4 @@
-"""The plain layout, for models that cannot share prompts: a row for each sequence."""
+"""The fallback layout for models that cannot use a prefix tree, with one padded row per sequence."""
 
 from typing import Any
 
@@ -11,10 +11,10 @@ from umbel.utils.tensors import index_tensor
 
 
 class PaddedLayout:
-    """Padding goes after the completion, where no causal model can see it, whether or not it reads the mask.
+    """A right-padded batch. Right padding cannot affect a causal model, even one that ignores the attention mask.
 
     Attributes:
-        places: For each sequence, where in the flattened batch each of its tokens stands.
+        places: The indices of each sequence's tokens in the flattened batch.
     """
 
     def __init__(self, sequences: list[Sequence], device: torch.device, reader: ImageReader | None = None) -> None:

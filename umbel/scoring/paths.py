@@ -1,4 +1,4 @@
-"""Choosing the fast paths of a model's scoring and training passes."""
+"""Selection of the fast paths for a model's scoring and training passes."""
 
 import inspect
 import logging
@@ -16,8 +16,8 @@ from umbel.losses.head import LogitTransform
 from umbel.modeling.fast_paths import FastPaths
 from umbel.modeling.head import measure_logit_transform
 from umbel.modeling.images import ImageReader
-from umbel.modeling.kernel_proofs import prove_fused_head, prove_tree_attention
-from umbel.modeling.layer_proofs import prove_compiled_layers
+from umbel.modeling.kernel_proofs import check_fused_head, check_tree_attention
+from umbel.modeling.layer_checks import check_compiled_layers
 from umbel.modeling.layers import why_not_compile
 from umbel.modeling.layout import predicting_places
 from umbel.modeling.layout_proofs import logits_alone, prove_tree_layout, reads_beyond, trial_pairs
@@ -30,48 +30,51 @@ logger = logging.getLogger(__name__)
 TOKEN_TYPES = "mm_token_type_ids"
 
 
-def prove_head(model: PreTrainedModel, target: Target, fp32_head: bool, paths: FastPaths) -> LogitTransform | None:
-    """What the model does to its head's output, if the head can be chunked."""
+def check_head(model: PreTrainedModel, target: Target, fp32_head: bool, paths: FastPaths) -> LogitTransform | None:
+    """Run the start-up checks of the output head, and return its logit transform, or None if it cannot be chunked."""
     name = type(model).__name__
     measure = partial(run_probe, model, measure_logit_transform)
     transform = paths.prove("chunked_head", measure, f"{name} holds all its logits at once")
     dtype = torch.float32 if fp32_head else target.precision or model.dtype
     paths.prove(
         "fused_head",
-        partial(prove_fused_head, transform or LogitTransform(), dtype, target.device),
+        partial(check_fused_head, transform or LogitTransform(), dtype, target.device),
         f"{name}'s head is not fused",
         unless=target.without_triton() or paths.needing("chunked_head"),
     )
     return transform
 
 
-def prove_body(
+def check_body(
     model: PreTrainedModel, target: Target, trains: bool, paths: FastPaths, reader: ImageReader | None
 ) -> type[TreeAttention]:
-    """The fastest attention that serves the model. `trains` asks for the backward pass to be proven too."""
+    """Run the start-up checks of the decoder layers, and return the fastest attention kernel that passes.
+
+    If `trains` is set, the backward pass is checked too.
+    """
     name = type(model).__name__
-    proof = partial(run_probe, model, partial(prove_tree_layout, reader=reader))
-    paths.prove("prefix_tree", proof, f"{name} is scored on padded rows, prompts repeated")
-    not_here = target.without_cuda() or paths.needing("prefix_tree")
+    check = partial(run_probe, model, partial(prove_tree_layout, reader=reader))
+    paths.prove("prefix_tree", check, f"{name} is scored on padded rows, prompts repeated")
+    unavailable = target.without_cuda() or paths.needing("prefix_tree")
     two_way = bool(reader and paths["prefix_tree"] and reader.two_way)
     paths.prove(
         "flex_attention",
-        partial(prove_tree_attention, model, target, FlexAttention, trains, two_way=two_way),
+        partial(check_tree_attention, model, target, FlexAttention, trains, two_way=two_way),
         f"{name} does not use FlexAttention",
-        unless=not_here or target.without_compiler(),
+        unless=unavailable or target.without_compiler(),
     )
     paths.prove(
         "varlen_attention",
-        partial(prove_tree_attention, model, target, VarlenAttention, trains, two_way=two_way),
+        partial(check_tree_attention, model, target, VarlenAttention, trains, two_way=two_way),
         f"{name} attends under dense masks, which take much memory for long completions",
-        unless="`flex_attention` is on" if paths["flex_attention"] else not_here,
+        unless="`flex_attention` is on" if paths["flex_attention"] else unavailable,
     )
     kernel: type[TreeAttention] = BlockAttention
     if paths["flex_attention"] or paths["varlen_attention"]:
         kernel = FlexAttention if paths["flex_attention"] else VarlenAttention
     paths.prove(
         "compiled_layers",
-        partial(prove_compiled_layers, model, target, kernel, trains),
+        partial(check_compiled_layers, model, target, kernel, trains),
         f"{name}'s layers are not compiled",
         unless=why_not_compile(model, target)
         or ("ZeRO-3 hooks every module" if target.hooks_modules else paths.needing("prefix_tree")),
@@ -90,10 +93,10 @@ def require_images(model: PreTrainedModel, reader: ImageReader) -> None:
 
 
 def needs_token_types(model: PreTrainedModel) -> bool:
-    """Whether it refuses to train unless it is told which tokens are an image's, even where none is."""
+    """Return whether the model raises in training mode without image token types, even for text-only input."""
 
     def refuses(each: PreTrainedModel) -> bool:
-        each.training = each.base_model.training = True  # the probe gives each module its mode back
+        each.training = each.base_model.training = True  # `run_probe` restores each module's mode
         try:
             own_logits(each, probe_pairs(each)[:1])
         except ValueError as error:
@@ -107,7 +110,10 @@ def needs_token_types(model: PreTrainedModel) -> bool:
 
 
 def require_one_call_for_all_images(model: PreTrainedModel, reader: ImageReader) -> None:
-    """ZeRO-3 gathers a module's weights at each call, so ranks that have different numbers of images would hang."""
+    """Raise if the number of module calls in a forward pass depends on the number of images.
+
+    ZeRO-3 gathers a module's weights at each call, so ranks with different numbers of images would hang.
+    """
 
     def calls(model: PreTrainedModel, images: int) -> int:
         seen: list[None] = []
@@ -119,13 +125,13 @@ def require_one_call_for_all_images(model: PreTrainedModel, reader: ImageReader)
 
     if run_probe(model, lambda each: calls(each, 1) != calls(each, 2)):
         raise NotImplementedError(
-            f"{type(model).__name__} runs some layers once for each image, which ZeRO-3 cannot keep in step. Use "
+            f"{type(model).__name__} runs some layers once for each image, so ranks would hang under ZeRO-3. Use "
             "FSDP2 or ZeRO-2."
         )
 
 
 def may_pad(model: PreTrainedModel) -> bool:
-    """Whether rows of unequal length can share a forward pass. Raise for a model that no layout serves."""
+    """Return whether sequences of unequal length can share a padded batch. Raise if the model is not causal."""
     try:
         looks_ahead = run_probe(model, _looks_ahead)
     except UnsupportedModelError:
@@ -136,7 +142,7 @@ def may_pad(model: PreTrainedModel) -> bool:
             "Load a causal language model. An encoder such as BERT becomes one with `is_decoder=True`."
         )
     try:
-        run_probe(model, _prove_padded_layout)
+        run_probe(model, _check_padded_layout)
     except UnsupportedModelError as reason:
         logger.warning("%s is scored one sequence at a time, because %s.", type(model).__name__, reason)
         return False
@@ -148,7 +154,7 @@ def _looks_ahead(model: PreTrainedModel) -> bool:
     return reads_beyond(model, PaddedLayout([sequence], model.device).inputs(), list(range(len(sequence.prompt))))
 
 
-def _prove_padded_layout(model: PreTrainedModel) -> None:
+def _check_padded_layout(model: PreTrainedModel) -> None:
     sequences = probe_pairs(model)
     layout = PaddedLayout(sequences, model.device)
     logits = model(**layout.inputs()).logits.flatten(0, 1)[predicting_places(sequences, layout.places, model.device)]

@@ -1,4 +1,7 @@
-"""What a forward pass reads off the model's head. A reader runs inside that pass, while sharded weights are whole."""
+"""Readers, which compute per-token values from a model's output head.
+
+A reader runs inside the forward pass, while sharded weights are gathered.
+"""
 
 from collections import abc
 from collections.abc import Callable
@@ -12,17 +15,17 @@ from umbel.losses.head import Head
 from umbel.types import Sequence, joined
 from umbel.utils.tensors import index_tensor
 
-# From the head at the completions' tokens, their ids and the sequences, to values for each of those tokens: the
-# log-probability, the entropy, and any more.
+# Takes the head at the completion tokens, the ids of those tokens and the sequences. Returns tensors with one value
+# per completion token, such as the log-probabilities and the entropies.
 Reader: TypeAlias = Callable[[Head, Tensor, list[Sequence]], abc.Sequence[Tensor]]
-# From `[rows, vocabulary]` logits, the `[rows, length]` ids before each, and its target, to a value for each row.
+# Takes `[rows, vocabulary]` logits, each row's preceding ids as `[rows, length]` and the targets. Returns `[rows]`.
 RowScore: TypeAlias = Callable[[Tensor, Tensor, Tensor], Tensor]
 
 _CHUNK_ROWS = 128
 
 
 def row_scores(score: RowScore, head: Head, sequences: list[Sequence]) -> Tensor:
-    """Apply `score` to each token's whole row of untempered logits, a few rows at a time."""
+    """Apply `score` to each completion token's full logits at temperature 1, a few tokens at a time."""
     plain, device = head.at(1.0), head.hidden.device
     values = [torch.zeros(0, device=device)]
     for sequence, rows in zip(
@@ -31,7 +34,7 @@ def row_scores(score: RowScore, head: Head, sequences: list[Sequence]) -> Tensor
         ids, columns = index_tensor(joined(sequence), device), torch.arange(sequence.length, device=device)
         for start in range(0, len(rows), _CHUNK_ROWS):
             places = columns[len(sequence.prompt) + start :][:_CHUNK_ROWS]
-            history = torch.where(columns < places.unsqueeze(-1), ids, ids[0])  # padded with a token that it has
+            history = torch.where(columns < places.unsqueeze(-1), ids, ids[0])  # pad with an id already in the history
             logits = replace(plain, hidden=rows[start : start + _CHUNK_ROWS]).logits()
             values.append(score(logits, history, ids[places]))
     return torch.cat(values)

@@ -1,4 +1,4 @@
-"""One forward pass from token sequences to log-probabilities, on the fastest path that the model is proven to allow."""
+"""The forward pass that scores sequences, on the fastest paths that have passed their start-up checks."""
 
 import copy
 from collections import abc
@@ -32,10 +32,10 @@ from umbel.scoring.packing import Packer
 from umbel.scoring.padded import PaddedLayout
 from umbel.scoring.paths import (
     TOKEN_TYPES,
+    check_body,
+    check_head,
     may_pad,
     needs_token_types,
-    prove_body,
-    prove_head,
     require_images,
     require_one_call_for_all_images,
 )
@@ -47,16 +47,17 @@ from umbel.utils.tensors import compute_dtype, index_tensor
 
 
 class Scorer:
-    """Scores completions under `model`.
+    """A wrapper that scores completions under `model`. Creating it runs the start-up checks.
 
     Args:
-        target: Where and how the model will run. By default, where it is and under the present autocast.
-        trains: Whether the fast paths must serve a backward pass too.
-        vision: For prompts with images.
+        target: The device and settings with which the model will run. The default is the model's current device and the
+            current autocast state.
+        trains: Whether the fast paths must also support a backward pass.
+        vision: The processor wrapper, which is needed for prompts with images.
 
     Attributes:
-        fast_paths: Which ones the model has passed the proof of.
-        packer: Cuts sequences into forward passes that suit this model.
+        fast_paths: The status of each fast path after its start-up check.
+        packer: A packer that splits sequences into packs that this model can run.
     """
 
     def __init__(
@@ -74,9 +75,9 @@ class Scorer:
         self.fp32_head = fp32_head
         self.fast_paths = FastPaths()
         self._target = target or Target.of(self._base)
-        self._transform = prove_head(self._base, self._target, fp32_head, self.fast_paths)
+        self._transform = check_head(self._base, self._target, fp32_head, self.fast_paths)
         self._reader = ImageReader(self._base, vision) if vision else None
-        self._attention = prove_body(self._base, self._target, trains, self.fast_paths, self._reader)
+        self._attention = check_body(self._base, self._target, trains, self.fast_paths, self._reader)
         self._sights = declared_sights(self._base) if self.fast_paths["compiled_layers"] else set()
         self.attends_in_linear_memory = self._attention is not BlockAttention
         self.chunks_head = bool(self.fast_paths["chunked_head"])
@@ -90,14 +91,14 @@ class Scorer:
         self.packer = Packer(self.shares_prompts, solo_length)
 
     def at(self, temperature: float) -> "Scorer":
-        """The same scorer at another temperature."""
+        """Return a shallow copy of the scorer with another temperature."""
         other = copy.copy(self)
         other.temperature = temperature
         return other
 
     @contextmanager
     def active(self) -> Iterator[None]:
-        """Call `score`, and run the backward pass of its result, inside this context."""
+        """Enable the fast paths. Both `run` and the backward pass of its results must be called inside this context."""
         compiler = self._target.compiler if self.fast_paths["compiled_layers"] else None
         on_eager = partial(self.fast_paths.ran_eagerly, "compiled_layers", type(self._base).__name__)
         with (
@@ -116,9 +117,19 @@ class Scorer:
         router_loss: bool = False,
         read_hidden: Callable[[Tensor], abc.Sequence[Tensor]] | None = None,
     ) -> tuple[Tensor, ...]:
-        """The same, unpadded: what `read` returns, then what `read_hidden` makes of the head's input, then the loss."""
+        """Run one forward pass over `sequences`, and return values for their concatenated completion tokens.
+
+        Args:
+            read: Computes values from the output head.
+            wrapped: The module to call instead of the model, if a distributed backend such as DDP wraps the model.
+            router_loss: Whether to compute the load-balancing loss of a mixture of experts.
+            read_hidden: Computes values from the hidden states that enter the output head.
+
+        Returns:
+            The results of `read`, followed by the results of `read_hidden` and the scalar router loss if requested.
+        """
         device, reader = self._base.device, self._reader
-        # A completion's last token predicts nothing, so only the router has a use for it.
+        # A completion's last token predicts nothing, so it is fed only if the router loss needs it.
         end = None if router_loss else -1
         fed = [Sequence(each.prompt, each.completion[:end], images=each.images) for each in sequences]
         if reader and self._target.casts_weights and not any(sequence.images for sequence in sequences):
@@ -150,16 +161,16 @@ class Scorer:
                 logits = take_router_logits(routers) or output.router_logits
                 return bundle.wrap([*series, *own, self._router_loss(logits, own_places, inputs["input_ids"])])
 
-            # DDP and FSDP follow the forward's result to find what the backward pass will reach.
+            # The scores must be the forward's output, which DDP and FSDP traverse to prepare the backward pass.
             hooks.enter_context(self.model.register_forward_hook(to_scores, prepend=True))
             return bundle.unwrap((wrapped or self.model)(**inputs))
 
     def head(self, sequences: list[Sequence]) -> Head:
-        """Run all of the model but its head, and return that with the hidden states of the completions' tokens."""
+        """Run the model up to its output head, and return a `Head` for the completion tokens."""
         held: list[Head] = []
 
         def keep(head: Head, targets: Tensor, _sequences: list[Sequence]) -> list[Tensor]:
-            if head.weight is not None and is_sharded(self.model):  # its weights are about to be freed
+            if head.weight is not None and is_sharded(self.model):  # the gathered weights are about to be freed
                 head = replace(head, weight=head.weight.clone(), bias=None if head.bias is None else head.bias.clone())
             held.append(head)
             return [targets.float()]
@@ -186,7 +197,7 @@ class Scorer:
     def _reading_head(
         self, places: Tensor, read: Callable[[Head], tuple[Tensor, ...]]
     ) -> Iterator[Callable[[Any], tuple[Tensor, ...]]]:
-        """Yield a function from the model's output to what `read` makes of the head at `places`."""
+        """Yield a function that takes the model's output and returns the result of `read` on the head at `places`."""
         if (transform := self._transform) is None:
             with float32_head(self._base) if self.fp32_head else nullcontext():
                 yield lambda output: read(Head(output.logits.flatten(0, 1)[places], weight=None))
@@ -204,7 +215,7 @@ class Scorer:
 
         def collect(_module: nn.Module, _args: Any, result: tuple[Tensor, ...]) -> Tensor:
             results.append(bundle.unwrap(result))
-            return result[0].new_empty(1, 0, module.out_features)  # the model goes on with the logits of no tokens
+            return result[0].new_empty(1, 0, module.out_features)  # the model continues with empty logits
 
         with replaced_head(module, from_hidden), module.register_forward_hook(collect):
             yield lambda _: results.pop()
@@ -212,14 +223,14 @@ class Scorer:
     def _router_loss(
         self, logits: abc.Sequence[Tensor | None], places: abc.Sequence[Integers], input_ids: Tensor
     ) -> Tensor:
-        """A token counts once for each sequence that it belongs to."""
+        """Compute the router's load-balancing loss, counting a token once for each sequence that contains it."""
         token_counts = index_tensor(np.bincount(np.concatenate(places), minlength=input_ids.numel()), input_ids.device)
         top_k = self._base.config.get_text_config().num_experts_per_tok
         return router_balance_loss([each for each in logits if each is not None], top_k, token_counts)
 
 
 def as_rows(series: abc.Sequence[Tensor], lengths: abc.Sequence[int]) -> list[Tensor]:
-    """Cut each `[tokens, …]` tensor into rows of `lengths`, as `[rows, longest, …]` padded with zeros."""
+    """Split each `[tokens, …]` tensor into rows of `lengths`, and zero-pad them to `[rows, longest, …]`."""
     shape = len(lengths), max(lengths)
     cells = index_tensor(np.flatnonzero(np.arange(shape[1]) < np.array(lengths)[:, None]), series[0].device)
     blanks = (each.new_zeros(shape[0] * shape[1], *each.shape[1:]) for each in series)

@@ -1,4 +1,4 @@
-"""The start-up check of compiled layers, in the mode in which they will run."""
+"""The start-up check of compiled layers, which uses the same device, dtype and training mode as the run."""
 
 import copy
 from contextlib import AbstractContextManager, ExitStack, suppress
@@ -31,12 +31,15 @@ from umbel.utils.models import disable_dropout, dropout_rates, vocabulary_size
 Call = tuple[tuple[Any, ...], dict[str, Any]]
 
 # The compiler tunes its kernels for the first length that it sees, so on a GPU that must be a realistic one.
-_CPU_TRIAL_SEQUENCES, _ACCELERATOR_TRIAL_SEQUENCES = 3, 37
+_CPU_CHECK_SEQUENCES, _ACCELERATOR_CHECK_SEQUENCES = 3, 37
 
 
-def prove_compiled_layers(model: PreTrainedModel, target: Target, kernel: type[TreeAttention], trains: bool) -> None:
-    """Check a copy of one layer of each kind, since the model may still be waiting on the host to be sharded."""
-    sequences = _trial_pairs(model, target)
+def check_compiled_layers(model: PreTrainedModel, target: Target, kernel: type[TreeAttention], trains: bool) -> None:
+    """Compare compiled and eager results for one layer of each kind.
+
+    The check runs on copies of the layers, because the model may still be on the host, waiting to be sharded.
+    """
+    sequences = _check_sequences(model, target)
     routed = TreeLayout(sequences, target.device, kernel, sights=declared_sights(model)).routed()
 
     def placed(tensor: Tensor) -> Tensor:
@@ -51,7 +54,7 @@ def prove_compiled_layers(model: PreTrainedModel, target: Target, kernel: type[T
             with pinned_experts(experts_in(layer)):
                 _compare(layer, (args, keywords), target, target.precision or model.dtype)
     except torch.OutOfMemoryError as error:
-        raise UnsupportedModelError("there was no memory for a trial on a copy of a layer") from error
+        raise UnsupportedModelError("there was no memory to run the start-up check on a copy of a layer") from error
 
 
 def _compare(layer: Any, call: Call, target: Target, dtype: torch.dtype) -> None:
@@ -63,7 +66,7 @@ def _compare(layer: Any, call: Call, target: Target, dtype: torch.dtype) -> None
             return _results(layer, call, target)
 
     set_checkpointing(layer, target.checkpoints)
-    if layer.training and dropout_rates(layer):  # compiled dropout draws other masks, so it can only be run
+    if layer.training and dropout_rates(layer):  # compiled dropout draws different masks, so only check that it runs
         results(compiled())
         disable_dropout(layer)
     fast, expected = results(compiled()), _results(layer, call, target)
@@ -71,12 +74,12 @@ def _compare(layer: Any, call: Call, target: Target, dtype: torch.dtype) -> None
 
 
 def _kind(layer: nn.Module) -> tuple[type, ...]:
-    """A hybrid model's layers are of one class, with different parts."""
+    """Return the types of the layer and of its children, because a hybrid model's layers differ only in the latter."""
     return type(layer), *map(type, layer.children())
 
 
-def _trial_pairs(model: PreTrainedModel, target: Target) -> list[Sequence]:
-    count = _CPU_TRIAL_SEQUENCES if target.device.type == "cpu" else _ACCELERATOR_TRIAL_SEQUENCES
+def _check_sequences(model: PreTrainedModel, target: Target) -> list[Sequence]:
+    count = _CPU_CHECK_SEQUENCES if target.device.type == "cpu" else _ACCELERATOR_CHECK_SEQUENCES
     length, vocabulary = min(context_length(model) or 131, 131), vocabulary_size(model)
     rows = torch.randint(vocabulary // 8, vocabulary // 2, (count, length), device="cpu").tolist()
     return [Sequence(rows[0][:5], row[5:]) for row in rows]
@@ -103,7 +106,7 @@ def _first_calls(model: PreTrainedModel, sequences: list[Sequence], target: Targ
             model(**TreeLayout(sequences, model.device).inputs())
         if not calls:
             raise UnsupportedModelError("none of its layers ran")
-        return [(copy.deepcopy(layer), call) for layer, call in calls.values()]  # with the config as it is routed
+        return [(copy.deepcopy(layer), call) for layer, call in calls.values()]  # the copies keep the routed config
 
 
 def _results(layer: nn.Module, call: Call, target: Target) -> list[Tensor]:
