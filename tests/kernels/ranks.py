@@ -1,4 +1,4 @@
-"""Run under torchrun: compiled layers under one parallel engine."""
+"""A script for torchrun that trains with compiled layers under one distributed backend."""
 
 import sys
 from pathlib import Path

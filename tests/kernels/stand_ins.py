@@ -23,7 +23,7 @@ def visible_by(mask):
 
 
 def _visible(mask):
-    """As the kernel does, it skips blocks that are not listed, and applies no mask in those listed as full."""
+    """Return the dense mask. Like the kernel, skip unlisted blocks and apply no mask in blocks listed as full."""
     some, every = (
         listed_blocks(mask.kv_num_blocks, mask.kv_indices),
         listed_blocks(mask.full_kv_num_blocks, mask.full_kv_indices),
@@ -57,7 +57,7 @@ def dense_flex(query, key, value, score_mod, mask, scale, sinks, _tiles=None):
 def dense_varlen(
     query, key, value, query_offsets, key_offsets, most_queries, most_keys, *, scale, window_size, return_aux=None, **_
 ):
-    """As in torch, the normalizer is `[heads, tokens]`, and has no gradient."""
+    """Compute varlen attention densely. As in torch, the log-sum-exp is `[heads, tokens]` and has no gradient."""
     assert query_offsets.dtype == key_offsets.dtype == torch.int32 and query.dtype.itemsize == 2
     assert (query_offsets.diff().max(), key_offsets.diff().max(), window_size[1]) == (most_queries, most_keys, 0)
     options = AttentionOptions(scale, window=window_size[0] + 1 or None)
@@ -74,6 +74,6 @@ def dense_kernels():
     with (
         patch("umbel.kernels.tree_flex._kernel", dense_flex),
         patch("umbel.kernels.tree_varlen.varlen_attn", dense_varlen),
-        patch("umbel.kernels.paged_triton._PROGRAMS", 1),  # the interpreter's time goes by the program
+        patch("umbel.kernels.paged_triton._PROGRAMS", 1),  # the interpreter's time grows with the program count
     ):
         yield

@@ -33,7 +33,7 @@ ATTENTIONS = [
 
 
 class Compiling:
-    """Takes a kernel's place. Like Triton's launcher, it tells the compiler which arguments are multiples of 16."""
+    """A kernel substitute that only compiles. Like Triton's launcher, it marks the arguments divisible by 16."""
 
     def __init__(self, kernel, capability, results):
         self._kernel, self._target, self._results = kernel, GPUTarget("cuda", capability, 32), results

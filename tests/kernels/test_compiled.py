@@ -104,7 +104,7 @@ def test_a_compiler_that_gets_the_gradient_wrong_is_not_used(monkeypatch):
     ids=["plain", "capped-window", "chunks-and-sinks", "wide-and-two-way"],
 )
 def test_the_real_flex_traces_once_for_all_trees(monkeypatch, options, width):
-    """Forward only, which is all that a CPU has."""
+    """This covers only the forward pass, because FlexAttention has no backward pass on a CPU."""
     traced, counts = compiler.Compiler("aot_eager")(tree_flex._flex), []
     for seed, longest in enumerate([300, 2, 700, 40, 130]):
         tree = PrefixTree([*branching_sequences(seed, 5, longest), [-1] * longest])

@@ -1,4 +1,4 @@
-"""The fused head, under Triton's interpreter, beside the divergences' plain second round."""
+"""The fused head under Triton's interpreter, combined with the plain second pass that computes divergences."""
 
 import pytest
 import torch

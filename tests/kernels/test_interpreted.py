@@ -1,4 +1,4 @@
-"""The Triton kernels under Triton's interpreter, which knows fp32 and fp16."""
+"""The Triton kernels under Triton's interpreter, which supports fp32 and fp16."""
 
 import pytest
 import torch

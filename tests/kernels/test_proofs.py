@@ -1,4 +1,4 @@
-"""A start-up proof passes a right kernel, and fails one that overlooks an option."""
+"""A start-up check passes a correct kernel, and fails a kernel that ignores an option."""
 
 from dataclasses import replace
 
@@ -24,7 +24,7 @@ TARGET = Target(CPU, torch.float16)
 
 @pytest.fixture
 def model(monkeypatch):
-    """Its layers ask for long chunks, for borrowed keys, and each for sinks of its own."""
+    """Return a model whose layers use long chunks, shared keys and their own attention sinks."""
     model, plain = tiny_model(hidden_size=64), attention.AttentionOptions
 
     def options(*arguments, **keywords):

@@ -14,7 +14,7 @@ CPU = torch.device("cpu")
 
 
 def naive_attention(layout, query, key, value, options):
-    """One mask over the whole row, in float64."""
+    """Compute attention in float64, with one mask over the whole row."""
     length, group = query.size(2), query.size(1) // key.size(1)
     visible = torch.zeros(length, length, dtype=torch.bool)
     for places in map(torch.tensor, layout.places):
@@ -26,7 +26,7 @@ def naive_attention(layout, query, key, value, options):
 
 
 def errors(shape, heads, options, dtype, value_width=16, offset=0.0):
-    """Of the output, and of the gradients of the queries, keys and values."""
+    """Return the relative errors of the output, and of the gradients of the queries, keys and values."""
     common, prompts, completions = shape
     pairs = [
         Sequence((0,) * common + (number,) * prompt, (completion,) * completion)
@@ -65,7 +65,7 @@ def test_any_layout_attends_as_under_one_mask(shape, heads, window, value_width)
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 @pytest.mark.parametrize("offset", [0.0, 25.0, 55.0, 250.0, 450.0])
 def test_large_scores_cost_no_precision(dtype, offset):
-    """The offsets give scores from 190, where neighbouring bf16 values are 1 apart, to 60,000."""
+    """The offsets give scores from 190, where neighboring bf16 values are 1 apart, to 60,000."""
     assert max(errors((20, [60, 9], [200, 70]), (6, 2), AttentionOptions(0.3), dtype, offset=offset)) < 0.015
 
 

@@ -1,4 +1,4 @@
-"""A stand-in gets the verdicts that its model gets, in the memory of one weight."""
+"""A stand-in passes the same start-up checks as its model, and needs only the memory of one weight."""
 
 import pytest
 import torch

@@ -1,4 +1,4 @@
-"""Attention by its definition, in float64, and each kernel's error against that."""
+"""A naive float64 attention, and functions that measure each kernel's error against it."""
 
 import random
 from dataclasses import replace
@@ -12,7 +12,7 @@ from umbel.tree import PrefixTree
 
 
 def naive_scores(query, key, options, ids=None):
-    """They are -inf where a key is not seen. In `ids`, a run of one negative id is an image."""
+    """Return the attention scores, with -inf for masked keys. In `ids`, a run of one negative id is an image."""
     key = key.double().repeat_interleave(len(query) // len(key), 0)
     positions = torch.arange(key.size(1), device=key.device)
     distance = positions[-query.size(1) :, None] - positions
@@ -30,7 +30,7 @@ def naive_scores(query, key, options, ids=None):
 
 
 def naive_attention(query, key, value, options, ids=None):
-    """The last queries of one sequence. Each argument is `[heads, tokens, width]`, and so is the result."""
+    """Attend from the last queries of one sequence. The arguments and the result are `[heads, tokens, width]`."""
     scores, value = naive_scores(query, key, options, ids), value.double().repeat_interleave(len(query) // len(key), 0)
     sinks = torch.full((len(query),), -torch.inf) if options.sinks is None else options.sinks
     sinks = sinks.to(scores)[:, None, None].expand(-1, query.size(1), 1)
@@ -38,13 +38,13 @@ def naive_attention(query, key, value, options, ids=None):
 
 
 def with_sinks(options, heads, device="cpu"):
-    """In fp32, and large enough to matter beside some hundred keys."""
+    """Add fp32 attention sinks that are large enough to matter next to a few hundred keys."""
     sinks = torch.randn(heads, generator=torch.Generator().manual_seed(1)) * 2 + 3
     return replace(options, sinks=sinks.to(device).requires_grad_())
 
 
 def branching_sequences(seed, count, longest):
-    """Each continues a random start of an earlier one, so they branch at every depth."""
+    """Return sequences that each extend a random prefix of an earlier one, so that they branch at every depth."""
     draw, sequences = random.Random(seed), [[0]]
     for _ in range(count):
         start = (earlier := draw.choice(sequences))[: draw.randint(0, len(earlier))]
@@ -53,7 +53,7 @@ def branching_sequences(seed, count, longest):
 
 
 def illustrated_sequences(seed, count, longest):
-    """The same, with images of up to `longest` tokens. No sequence branches off or ends within one."""
+    """Return branching sequences with images of up to `longest` tokens. None branches off or ends inside an image."""
     draw = random.Random(seed)
     sequences = [[[-1] * draw.randint(1, longest)]]
     for number in range(count):
@@ -64,7 +64,7 @@ def illustrated_sequences(seed, count, longest):
 
 
 def tree_errors(kernel, sequences, options, heads=(4, 2), widths=(16, 16), dtype=torch.float32, device="cpu"):
-    """Of the output, and of the gradients of the queries, keys, values and any sinks."""
+    """Return the errors of the output, and of the gradients of the queries, keys, values and any sinks."""
     tree, generator = PrefixTree(sequences), torch.Generator().manual_seed(0)
     sizes = zip([*heads, heads[1], heads[0]], [widths[0], widths[0], widths[1], widths[1]], strict=True)
     *states, mix = (torch.randn(1, len(tree), *size, generator=generator).to(device, dtype) for size in sizes)
@@ -85,10 +85,11 @@ def tree_errors(kernel, sequences, options, heads=(4, 2), widths=(16, 16), dtype
 
 
 def paged_error(kernel, groups, options, heads=(4, 2), widths=(16, 16), dtype=torch.float32, device="cpu", page=64):
-    """Of a step over two levels.
+    """Return the error of a decoding step over two levels.
 
     Args:
-        groups: For each, the tokens in each page of its context, and how many each row has drawn. None is idle.
+        groups: For each group, the number of tokens in each page of its shared prefix, and the number of tokens that
+            each of its rows has sampled. None marks an idle row.
     """
     generator, longest = torch.Generator().manual_seed(0), max(n or 0 for _, rows in groups for n in rows)
     rows = [(number, drawn) for number, (_, members) in enumerate(groups) for drawn in members]
@@ -136,7 +137,7 @@ def paged_error(kernel, groups, options, heads=(4, 2), widths=(16, 16), dtype=to
 
 
 def reused(kernel):
-    """Stands for `kernel`, but always gives its first instance, as the layers of one pass have."""
+    """Wrap `kernel` so that it always returns its first instance, which is how the layers of one pass share it."""
     instances = []
 
     def first(*arguments):
@@ -147,9 +148,9 @@ def reused(kernel):
 
 
 def prefill_error(kernel, sequences, layers, heads=(4, 2), widths=(16, 16), dtype=torch.float32, device="cpu", page=64):
-    """The worst of a pass that computes whole `sequences` and an idle row, with a layer for each of `layers`.
+    """Return the largest error of a prefill of `sequences` and an idle row, with one layer per entry of `layers`.
 
-    A layer that borrows keys reads the pool of the one before, and is handed keys that it must not store.
+    A layer that borrows keys reads the previous layer's KV cache, and is given keys that it must not store.
     """
     generator, lengths = torch.Generator().manual_seed(0), [len(ids) for ids in sequences]
     entries, rows = max(lengths) // page + 1, torch.arange(sum(lengths)).split(lengths)

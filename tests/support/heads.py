@@ -7,7 +7,7 @@ from umbel.losses.head import Head, score_head
 def head_errors(
     kind, transform, teacher_transform, outputs, chunk_size, dtype=torch.float32, device="cpu", barred=None
 ):
-    """Of the five outputs, and of the gradient of a mix of `outputs`, against whole logits in float64."""
+    """Return the errors of the first five scores and of the gradients of `outputs`, against full float64 logits."""
     generator = torch.Generator().manual_seed(0)
     sizes = (6, 8), (2500, 8), (2500,), (6, 8), (2500, 8), (5, 6)
     hidden, weight, bias, *taught, mix = (torch.randn(size, generator=generator).to(device, dtype) for size in sizes)
