@@ -9,13 +9,11 @@ from transformers import TrainerCallback
 
 from umbel.generation import linear
 from umbel.kernels.paged_plain import PagedAttention
-from umbel.kernels.tree_cpu import _TiledAttention
 from umbel.losses.head import _ChunkedHead
 
 PARTS = {
     "decoding: linear layers": [],
     "decoding: attention": [(PagedAttention, "__call__")],
-    "attention": [(_TiledAttention, "forward"), (_TiledAttention, "backward")],
     "head": [(_ChunkedHead, "forward"), (_ChunkedHead, "backward")],
 }
 

@@ -16,12 +16,12 @@ from transformers import AutoModelForCausalLM
 
 from umbel import Prompt
 from umbel.generation import Sampling, SharedPromptDecoder, WaveBudget
+from umbel.losses.head import score_head
 from umbel.scoring import Scorer
-from umbel.types import TokenPair
+from umbel.types import Sequence
 
 # For each kernel, the phase that uses it and the predicate that enables it.
 KERNELS = {
-    "Tiled attention": ("training", "umbel.kernels.tree_plain._suits_tiles"),
     "Lean layers": ("training", "umbel.modeling.lean._is_on_cpu"),
     "Prepacked weights": ("decoding", "umbel.generation.linear._gains"),
 }
@@ -36,7 +36,7 @@ def phases(model) -> dict:
         return tuple(draw.choices(range(100, 40_000), k=count))
 
     prompts = [ids(75) for _ in range(4)]
-    pairs = [TokenPair(prompts[0], ids(length)) for length in (256, 120, 90, 200, 256, 60)]
+    pairs = [Sequence(prompts[0], ids(length)) for length in (256, 120, 90, 200, 256, 60)]
 
     def training() -> int:
         kept = {}
@@ -46,7 +46,7 @@ def phases(model) -> dict:
             return tensor
 
         with scorer.active(), torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor):
-            scorer.score(pairs).logprobs.sum().backward()
+            scorer.run(pairs, lambda head, targets, _: score_head(head, targets, entropy=True)[:2])[0].sum().backward()
         return sum(size for address, size in kept.items() if address not in weights)
 
     def decoding() -> int:

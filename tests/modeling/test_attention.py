@@ -8,13 +8,13 @@ from tests.support.models import flat, relative_error
 from umbel.kernels.attention import AttentionOptions
 from umbel.kernels.tree_plain import BlockAttention
 from umbel.modeling.layout import TreeLayout
-from umbel.types import TokenPair
+from umbel.types import Sequence
 
 CPU = torch.device("cpu")
 
 
 def naive_attention(layout, query, key, value, options):
-    """One mask over the whole row, in float64."""
+    """Compute attention in float64, with one mask over the whole row."""
     length, group = query.size(2), query.size(1) // key.size(1)
     visible = torch.zeros(length, length, dtype=torch.bool)
     for places in map(torch.tensor, layout.places):
@@ -26,10 +26,10 @@ def naive_attention(layout, query, key, value, options):
 
 
 def errors(shape, heads, options, dtype, value_width=16, offset=0.0):
-    """Of the output, and of the gradients of the queries, keys and values."""
+    """Return the relative errors of the output, and of the gradients of the queries, keys and values."""
     common, prompts, completions = shape
     pairs = [
-        TokenPair((0,) * common + (number,) * prompt, (completion,) * completion)
+        Sequence((0,) * common + (number,) * prompt, (completion,) * completion)
         for number, prompt in enumerate(prompts, start=1)
         for completion in completions
     ]
@@ -57,7 +57,6 @@ SHAPES = st.tuples(
 )
 
 
-# Values of another width take the path that an accelerator takes.
 @given(SHAPES, st.sampled_from([(2, 2), (6, 2), (3, 1)]), st.sampled_from([None, 2, 150]), st.sampled_from([16, 8]))
 def test_any_layout_attends_as_under_one_mask(shape, heads, window, value_width):
     assert max(errors(shape, heads, AttentionOptions(0.3, window), torch.float32, value_width)) < 1e-5
@@ -66,7 +65,7 @@ def test_any_layout_attends_as_under_one_mask(shape, heads, window, value_width)
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 @pytest.mark.parametrize("offset", [0.0, 25.0, 55.0, 250.0, 450.0])
 def test_large_scores_cost_no_precision(dtype, offset):
-    """The offsets give scores from 190, where neighbouring bf16 values are 1 apart, to 60,000."""
+    """The offsets give scores from 190, where neighboring bf16 values are 1 apart, to 60,000."""
     assert max(errors((20, [60, 9], [200, 70]), (6, 2), AttentionOptions(0.3), dtype, offset=offset)) < 0.015
 
 
@@ -80,7 +79,7 @@ def test_diffuse_attention_over_a_long_context_stays_precise_in_bf16():
     st.sampled_from([None, 4, 100]),
     st.booleans(),
     st.booleans(),
-    st.sampled_from([(None, 16), (None, 8), (1.5, 16)]),  # tiles, fused blocks, and blocks that hold their scores
+    st.sampled_from([(None, 16), (None, 8), (1.5, 16)]),  # equal widths, unequal widths, and a soft cap
 )
 def test_chunks_sinks_and_images_in_any_mix(sequences, window, chunk, two_way, sinks, path):
     options = AttentionOptions(0.3, window, path[0], chunk=chunk, two_way=two_way)
@@ -89,7 +88,7 @@ def test_chunks_sinks_and_images_in_any_mix(sequences, window, chunk, two_way, s
 
 
 @pytest.mark.parametrize("value_width", [16, 8])
-def test_an_image_of_many_tiles_is_seen_whole(value_width):
+def test_an_image_longer_than_the_window_is_seen_whole(value_width):
     sequences = [[1] * 9 + [-1] * 1100 + [number] * 30 for number in (2, 3)] + [[-2] * 256]
     options = AttentionOptions(0.3, 512, two_way=True)
     assert max(tree_errors(BlockAttention, sequences, options, (2, 1), (16, value_width))) < 1e-5
@@ -113,12 +112,3 @@ def test_layers_of_one_pass_may_differ_in_every_option(value_width):
         (AttentionOptions(0.3, 50, borrows_keys=True), (2, 1)),
     ]:
         assert max(tree_errors(kernel, sequences, options, heads, (16, value_width))) < 1e-5
-
-
-@pytest.mark.parametrize("window", [None, 200])
-def test_tiles_and_their_masks_do_not_grow_with_the_context(window, monkeypatch):
-    layout, tiles = TreeLayout([TokenPair((0,) * 4000, (n,) * 100) for n in range(8)], CPU), []
-    monkeypatch.setattr("umbel.kernels.tree_plain.tiled_attention", lambda *arguments: tiles.extend(arguments[3]))
-    layout.attention(*torch.zeros(3, 1, 1, 4800, 2), AttentionOptions(1.0, window))
-    assert sum(len(tile.last_bias) for tile in tiles) == 4800
-    assert max(tile.last_bias.numel() for tile in tiles) <= 192 * (192 + (window or 0))

@@ -1,6 +1,5 @@
-"""Proofs that a layout of many sequences gives each what the model's own forward does."""
+"""Start-up checks that a batch layout gives each sequence the same results as the model's own forward pass."""
 
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -13,7 +12,8 @@ from umbel.modeling.images import ImageReader
 from umbel.modeling.layout import TreeLayout, predicting_places
 from umbel.modeling.probe import UnsupportedModelError, probe_pairs, require_same_logits
 from umbel.modeling.traits import require_known_layers
-from umbel.types import Ids, TokenPair, Tokens, joined, token_pair
+from umbel.tree import Integers
+from umbel.types import Sequence, joined
 
 _ROUNDING = 1e-6
 
@@ -22,24 +22,31 @@ def prove_tree_layout(model: PreTrainedModel, reader: ImageReader | None = None)
     require_separate_branches(model)
     if reader:
         reader.read_masks(model)
-    pairs = trial_pairs(model, reader, images=2)
-    layout = TreeLayout(pairs, model.device, reader=reader)
+    sequences = trial_pairs(model, reader, images=2)
+    layout = TreeLayout(sequences, model.device, reader=reader)
     with routed_attention(model):
-        logits = model(**layout.inputs()).logits[0, predicting_places(pairs, layout.places, model.device)]
-    require_same_logits(model, logits, logits_alone(model, pairs, reader))
+        logits = model(**layout.inputs()).logits[0, predicting_places(sequences, layout.places, model.device)]
+    require_same_logits(model, logits, logits_alone(model, sequences, reader))
 
 
 def require_separate_branches(model: PreTrainedModel) -> None:
-    """A leak may be too small to tell from rounding in the logits, but a gradient that should be 0 is exactly 0."""
+    """Raise if information leaks between the branches of a prefix tree.
+
+    In the logits, a leak may be too small to distinguish from rounding. The check therefore uses the gradient, which is
+    exactly 0 if there is no leak.
+    """
     require_known_layers(model)
     layout = TreeLayout(probe_pairs(model), model.device)
     with routed_attention(model):
         if reads_beyond(model, layout.inputs(), layout.tree.runs[-1].places):
-            raise UnsupportedModelError("state leaks between the branches of a prefix tree in a trial run")
+            raise UnsupportedModelError("state leaks between the branches of a prefix tree in the start-up check")
 
 
 def reads_beyond(model: PreTrainedModel, inputs: dict[str, Any], places: Any) -> bool:
-    """Whether the logits at `places` of one row depend on any other token. False for a model without a gradient."""
+    """Return whether the logits at the indices `places` of one row depend on any token at another index.
+
+    The result is False for a model that does not support a backward pass.
+    """
     leaves: list[Tensor] = []
 
     def as_leaf(_module: Any, _args: Any, output: Tensor) -> Tensor:
@@ -50,32 +57,35 @@ def reads_beyond(model: PreTrainedModel, inputs: dict[str, Any], places: Any) ->
         logits = model(**inputs).logits[0, places].float()
         try:
             (gradient,) = torch.autograd.grad(logits, leaves[0], torch.randn_like(logits))
-        except (RuntimeError, IndexError):  # some quantised weights can only run forward
+        except (RuntimeError, IndexError):  # some quantized layers have no backward pass
             return False
     sizes = gradient.flatten(0, -2).float().norm(dim=-1).cpu().numpy()
     return bool(np.delete(sizes, places).max() > _ROUNDING * sizes.max())
 
 
-def trial_pairs(model: PreTrainedModel, reader: ImageReader | None, images: int) -> list[Tokens]:
-    """Pairs of text, and with a reader, so many more that have equal words and different images."""
+def trial_pairs(model: PreTrainedModel, reader: ImageReader | None, images: int) -> list[Sequence]:
+    """Return the text sequences for a start-up check.
+
+    If there is a `reader`, add `images` more sequences that have the same text as each other but different images.
+    """
     if reader is None:
-        return list(probe_pairs(model))
+        return probe_pairs(model)
 
-    def as_text(ids: Ids) -> Ids:
-        return tuple(token - (token == reader.vision.token) for token in ids)
+    def as_text(ids: Integers) -> Integers:
+        return ids - (ids == reader.vision.token)
 
-    texts = [TokenPair(*map(as_text, pair)) for pair in probe_pairs(model)]
+    texts = [Sequence(as_text(each.prompt), as_text(each.completion)) for each in probe_pairs(model)]
     examples = map(reader.vision.example, range(images))
-    return [*texts, *(token_pair(ids, texts[0].completion, (span,)) for ids, span in examples)]
+    return [*texts, *(Sequence(ids, texts[0].completion, images=(span,)) for ids, span in examples)]
 
 
-def logits_alone(model: PreTrainedModel, pairs: Sequence[Tokens], reader: ImageReader | None) -> Tensor:
-    """The logits that predict each completion token, from the model's own forward for each pair."""
+def logits_alone(model: PreTrainedModel, sequences: list[Sequence], reader: ImageReader | None) -> Tensor:
+    """Return the logits that predict each completion token, from a separate plain forward pass for each sequence."""
     rows = []
-    for pair in pairs:
-        input_ids = torch.from_numpy(joined(pair)).to(model.device)[None]
+    for sequence in sequences:
+        input_ids = torch.from_numpy(joined(sequence)).to(model.device)[None]
         dtype = model.get_input_embeddings().weight.dtype
-        images = reader.vision.inputs(pair.images, input_ids, dtype) if reader else {}
+        images = reader.vision.inputs(sequence.images, input_ids, dtype) if reader else {}
         output = model(input_ids=input_ids, attention_mask=torch.ones_like(input_ids), use_cache=False, **images)
-        rows.append(output.logits[0, len(pair.prompt) - 1 : -1])
+        rows.append(output.logits[0, len(sequence.prompt) - 1 : -1])
     return torch.cat(rows)

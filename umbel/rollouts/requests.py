@@ -55,7 +55,7 @@ class Pending(Future[Sample]):
         if error := source.exception():
             self.set_exception(error)
         elif isinstance(result := source.result(), Completion):
-            self.set_result(Sample.dated(self.request, result))
+            self.set_result(Sample.from_completion(self.request, result))
         else:
             self.set_result(result)
 

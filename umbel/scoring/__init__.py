@@ -1,7 +1,7 @@
-"""A model and token pairs in, per-token log-probabilities out."""
+"""Scoring, which computes per-token log-probabilities of sequences under a model."""
 
 from umbel.scoring.packing import Packer
 from umbel.scoring.readers import Reader, RowScore
-from umbel.scoring.scorer import Scorer, TokenScores
+from umbel.scoring.scorer import Scorer
 
-__all__ = ["Packer", "Reader", "RowScore", "Scorer", "TokenScores"]
+__all__ = ["Packer", "Reader", "RowScore", "Scorer"]

@@ -1,7 +1,8 @@
-"""Cutting sequences into forward passes of bounded size, and sharing them out between ranks."""
+"""Splitting sequences into packs of bounded size, and distributing them across ranks. A pack is one forward pass."""
 
 import zlib
-from collections.abc import Iterable, Iterator, Sequence
+from collections import abc
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from itertools import accumulate, groupby
 from typing import NamedTuple, TypeAlias
@@ -9,53 +10,42 @@ from typing import NamedTuple, TypeAlias
 import numpy as np
 
 from umbel.tree import PrefixTree
-from umbel.types import Tokens, joined_keys
+from umbel.types import Sequence, joined_keys
 
-Unit: TypeAlias = Sequence[Tokens]  # sequences that go into one forward pass, whatever their size
+Unit: TypeAlias = list[Sequence]  # sequences that must share a pack, regardless of their size
 
 
 class Size(NamedTuple):
-    """All that dividing work between ranks needs to know of a sequence. Equal prompts have equal keys."""
+    """The summary of a sequence that is needed to balance work across ranks. Equal prompts have equal keys."""
 
     prompt_key: int
     prompt: int
     completion: int
 
     @classmethod
-    def of(cls, tokens: Tokens) -> "Size":
-        return cls(_prompt_key(tokens), len(tokens.prompt), len(tokens.completion))
+    def of(cls, sequence: Sequence) -> "Size":
+        return cls(_prompt_key(sequence), len(sequence.prompt), len(sequence.completion))
 
 
 @dataclass(frozen=True)
 class Packer:
-    """Packs in order, keeping the completions of a prompt together where they fit. Results are indices.
+    """A planner that packs sequences in order, and keeps the completions of one prompt together if they fit.
 
     Attributes:
-        shares_prompts: Whether a forward pass holds a prefix tree, or a padded row for each sequence.
-        solo_length: A longer sequence gets a forward pass to itself.
+        shares_prompts: Whether a pack is a prefix tree. Otherwise it has one padded row per sequence.
+        solo_length: The length above which a sequence must be alone in its pack.
     """
 
     shares_prompts: bool
     solo_length: int | None = None
 
     def combined_with(self, other: "Packer") -> "Packer":
-        """For passes that a second model must run too."""
+        """Return a packer whose packs suit both this packer's model and the model of `other`."""
         solo_length = min(filter(None, (self.solo_length, other.solo_length)), default=None)
         return Packer(self.shares_prompts and other.shares_prompts, solo_length)
 
-    suiting = combined_with  # its released name
-
-    def pack(
-        self, pairs: Sequence[Tokens], budget: int, ranks: int = 1, enough: int | None = None
-    ) -> list[list[list[int]]]:
-        """`share` and then `cut`: for each rank, its forward passes."""
-        return [
-            [[share[place] for place in places] for places in self.cut([[pairs[n]] for n in share], budget, enough)]
-            for share in self.share([[Size.of(pair)] for pair in pairs], ranks)
-        ]
-
-    def share(self, units: Sequence[Iterable[Size]], ranks: int) -> list[list[int]]:
-        """For each rank, a consecutive run of the units, with about equally many tokens."""
+    def share(self, units: abc.Sequence[Iterable[Size]], ranks: int) -> list[list[int]]:
+        """Return contiguous unit indices for each rank, such that the ranks get about equally many tokens."""
         costs = list(self._added_tokens(units))
         total = sum(costs) or 1
         shares: list[list[int]] = [[] for _ in range(ranks)]
@@ -63,10 +53,11 @@ class Packer:
             shares[min(int((end - cost / 2) * ranks / total), ranks - 1)].append(number)
         return shares
 
-    def cut(self, units: Sequence[Unit], budget: int, enough: int | None = None) -> list[list[int]]:
-        """Forward passes. Only a single unit can exceed `budget` tokens.
+    def cut(self, units: abc.Sequence[Unit], budget: int, enough: int | None = None) -> list[list[int]]:
+        """Split `units` into packs of at most `budget` tokens, and return each pack's unit indices.
 
-        A pass takes on a further prompt only if it then has no more than `enough`.
+        Only a pack with a single unit can exceed `budget`. If `enough` is set, another prompt is added to a pack only
+        if the pack then has at most `enough` tokens.
         """
         if any(len(unit) > 1 and self._has_solo(unit) for unit in units):
             raise NotImplementedError(self._why_not_together())
@@ -86,18 +77,18 @@ class Packer:
                     passes.append(part)
         return passes
 
-    def tokens(self, pairs: Sequence[Tokens]) -> int:
-        """At most how many tokens one forward pass over `pairs` holds."""
-        return len(PrefixTree(list(map(joined_keys, pairs)))) if self.shares_prompts else _padded_tokens(pairs)
+    def tokens(self, sequences: list[Sequence]) -> int:
+        """Return an upper bound on the number of tokens in a forward pass over `sequences`."""
+        return len(PrefixTree(list(map(joined_keys, sequences)))) if self.shares_prompts else _padded_tokens(sequences)
 
-    def _is_within(self, pairs: Sequence[Tokens], limit: int) -> bool:
-        """Bounds settle most cases without building the tree."""
-        lengths = [pair.length for pair in pairs]
+    def _is_within(self, sequences: list[Sequence], limit: int) -> bool:
+        """Return whether the sequences fit in `limit` tokens. Bounds decide most cases without building the tree."""
+        lengths = [sequence.length for sequence in sequences]
         at_most = sum(lengths) if self.shares_prompts else max(lengths) * len(lengths)
-        return max(lengths) <= limit and (at_most <= limit or self.tokens(pairs) <= limit)
+        return max(lengths) <= limit and (at_most <= limit or self.tokens(sequences) <= limit)
 
-    def _has_solo(self, pairs: Sequence[Tokens]) -> bool:
-        return self.solo_length is not None and any(pair.length > self.solo_length for pair in pairs)
+    def _has_solo(self, sequences: list[Sequence]) -> bool:
+        return self.solo_length is not None and any(sequence.length > self.solo_length for sequence in sequences)
 
     def _why_not_together(self) -> str:
         if self.solo_length == 1:
@@ -110,7 +101,7 @@ class Packer:
             "it needs a forward pass to itself. Keep units and episodes of several sequences shorter."
         )
 
-    def _added_tokens(self, units: Sequence[Iterable[Size]]) -> Iterator[int]:
+    def _added_tokens(self, units: abc.Sequence[Iterable[Size]]) -> Iterator[int]:
         previous = None
         for unit in units:
             added = 0
@@ -120,11 +111,11 @@ class Packer:
             yield added
 
 
-def _padded_tokens(pairs: Sequence[Tokens]) -> int:
-    return len(pairs) * max(pair.length for pair in pairs)
+def _padded_tokens(sequences: list[Sequence]) -> int:
+    return len(sequences) * max(sequence.length for sequence in sequences)
 
 
-def _prompt_key(tokens: Tokens) -> int:
-    """The same in every process. A collision only makes the plan a little worse."""
-    images = sum(span.key for span in tokens.images) % 2**32
-    return zlib.crc32(np.ascontiguousarray(tokens.prompt, dtype=np.int32).data, images)
+def _prompt_key(sequence: Sequence) -> int:
+    """Return a hash of the prompt that is the same in every process. A collision only makes the plan slightly worse."""
+    images = sum(span.key for span in sequence.images) % 2**32
+    return zlib.crc32(np.ascontiguousarray(sequence.prompt, dtype=np.int32).data, images)

@@ -1,11 +1,12 @@
-"""One forward pass from token pairs to log-probabilities, on the fastest path that the model is proven to allow."""
+"""The forward pass that scores sequences, on the fastest paths that have passed their start-up checks."""
 
 import copy
-from collections.abc import Callable, Iterator, Sequence
+from collections import abc
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import replace
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
@@ -31,44 +32,32 @@ from umbel.scoring.packing import Packer
 from umbel.scoring.padded import PaddedLayout
 from umbel.scoring.paths import (
     TOKEN_TYPES,
+    check_body,
+    check_head,
     may_pad,
     needs_token_types,
-    prove_body,
-    prove_head,
     require_images,
     require_one_call_for_all_images,
 )
-from umbel.scoring.readers import Reader, logprobs_and_entropy
+from umbel.scoring.readers import Reader
 from umbel.tree import Integers
-from umbel.types import Tokens, token_pair
+from umbel.types import Sequence
 from umbel.utils.models import base_model
 from umbel.utils.tensors import compute_dtype, index_tensor
 
 
-class TokenScores(NamedTuple):
-    """All but the router loss are fp32 `[pairs, completion tokens]`, padded with zeros.
-
-    Attributes:
-        further: Whatever else the reader returned.
-    """
-
-    logprobs: Tensor
-    entropy: Tensor
-    further: tuple[Tensor, ...] = ()
-    router_loss: Tensor | None = None
-
-
 class Scorer:
-    """Scores completions under `model`.
+    """A wrapper that scores completions under `model`. Creating it runs the start-up checks.
 
     Args:
-        target: Where and how the model will run. By default, where it is and under the present autocast.
-        trains: Whether the fast paths must serve a backward pass too.
-        vision: For prompts with images.
+        target: The device and settings with which the model will run. The default is the model's current device and the
+            current autocast state.
+        trains: Whether the fast paths must also support a backward pass.
+        vision: The processor wrapper, which is needed for prompts with images.
 
     Attributes:
-        fast_paths: Which ones the model has passed the proof of.
-        packer: Cuts pairs into forward passes that suit this model.
+        fast_paths: The status of each fast path after its start-up check.
+        packer: A packer that splits sequences into packs that this model can run.
     """
 
     def __init__(
@@ -86,9 +75,9 @@ class Scorer:
         self.fp32_head = fp32_head
         self.fast_paths = FastPaths()
         self._target = target or Target.of(self._base)
-        self._transform = prove_head(self._base, self._target, fp32_head, self.fast_paths)
+        self._transform = check_head(self._base, self._target, fp32_head, self.fast_paths)
         self._reader = ImageReader(self._base, vision) if vision else None
-        self._attention = prove_body(self._base, self._target, trains, self.fast_paths, self._reader)
+        self._attention = check_body(self._base, self._target, trains, self.fast_paths, self._reader)
         self._sights = declared_sights(self._base) if self.fast_paths["compiled_layers"] else set()
         self.attends_in_linear_memory = self._attention is not BlockAttention
         self.chunks_head = bool(self.fast_paths["chunked_head"])
@@ -102,14 +91,14 @@ class Scorer:
         self.packer = Packer(self.shares_prompts, solo_length)
 
     def at(self, temperature: float) -> "Scorer":
-        """The same scorer at another temperature."""
+        """Return a shallow copy of the scorer with another temperature."""
         other = copy.copy(self)
         other.temperature = temperature
         return other
 
     @contextmanager
     def active(self) -> Iterator[None]:
-        """Call `score`, and run the backward pass of its result, inside this context."""
+        """Enable the fast paths. Both `run` and the backward pass of its results must be called inside this context."""
         compiler = self._target.compiler if self.fast_paths["compiled_layers"] else None
         on_eager = partial(self.fast_paths.ran_eagerly, "compiled_layers", type(self._base).__name__)
         with (
@@ -120,46 +109,44 @@ class Scorer:
         ):
             yield
 
-    def score(
-        self,
-        pairs: Sequence[Tokens],
-        wrapped: nn.Module | None = None,
-        router_loss: bool = False,
-        read: Reader = logprobs_and_entropy,
-    ) -> TokenScores:
-        """Score the completions in one forward pass, through `wrapped` if an engine such as DDP wraps the model."""
-        series = list(self.run(pairs, wrapped, router_loss, read))
-        balance = series.pop() if router_loss else None
-        logprobs, entropy, *further = as_rows(series, [len(pair.completion) for pair in pairs])
-        return TokenScores(logprobs, entropy, tuple(further), balance)
-
     def run(
         self,
-        pairs: Sequence[Tokens],
+        sequences: list[Sequence],
+        read: Reader,
         wrapped: nn.Module | None = None,
         router_loss: bool = False,
-        read: Reader = logprobs_and_entropy,
-        read_hidden: Callable[[Tensor], Sequence[Tensor]] | None = None,
+        read_hidden: Callable[[Tensor], abc.Sequence[Tensor]] | None = None,
     ) -> tuple[Tensor, ...]:
-        """The same, unpadded: what `read` returns, then what `read_hidden` makes of the head's input, then the loss."""
+        """Run one forward pass over `sequences`, and return values for their concatenated completion tokens.
+
+        Args:
+            read: Computes values from the output head.
+            wrapped: The module to call instead of the model, if a distributed backend such as DDP wraps the model.
+            router_loss: Whether to compute the load-balancing loss of a mixture of experts.
+            read_hidden: Computes values from the hidden states that enter the output head.
+
+        Returns:
+            The results of `read`, followed by the results of `read_hidden` and the scalar router loss if requested.
+        """
         device, reader = self._base.device, self._reader
-        # A completion's last token predicts nothing, so only the router has a use for it.
-        fed = [pair if router_loss else token_pair(pair.prompt, pair.completion[:-1], pair.images) for pair in pairs]
-        if reader and self._target.casts_weights and not any(pair.images for pair in pairs):
+        # A completion's last token predicts nothing, so it is fed only if the router loss needs it.
+        end = None if router_loss else -1
+        fed = [Sequence(each.prompt, each.completion[:end], images=each.images) for each in sequences]
+        if reader and self._target.casts_weights and not any(sequence.images for sequence in sequences):
             fed.append(reader.filler)  # under FSDP2 and DeepSpeed, all ranks must run the vision tower together
         layout = self._layout(fed)
-        inputs, own_places = layout.inputs(), layout.places[: len(pairs)]
+        inputs, own_places = layout.inputs(), layout.places[: len(sequences)]
         routers = routers_in(self._base) if router_loss else {}
         if hasattr(self._base.config.get_text_config(), "output_router_logits"):
             inputs["output_router_logits"] = router_loss and not routers
         if self._needs_token_types:
             inputs.setdefault(TOKEN_TYPES, torch.zeros_like(inputs["input_ids"]))
-        places = predicting_places(pairs, own_places, device)
-        targets = index_tensor(np.concatenate([pair.completion for pair in pairs]), device)
+        places = predicting_places(sequences, own_places, device)
+        targets = index_tensor(np.concatenate([sequence.completion for sequence in sequences]), device)
 
         def read_head(head: Head) -> tuple[Tensor, ...]:
             head = replace(head, barred=reader.vision.barred) if reader else head
-            return tuple(read(head.at(self.temperature), targets.to(head.hidden.device), pairs))
+            return tuple(read(head.at(self.temperature), targets.to(head.hidden.device), sequences))
 
         with ExitStack() as hooks:
             read_output = hooks.enter_context(self._reading_head(places, read_head))
@@ -174,27 +161,27 @@ class Scorer:
                 logits = take_router_logits(routers) or output.router_logits
                 return bundle.wrap([*series, *own, self._router_loss(logits, own_places, inputs["input_ids"])])
 
-            # DDP and FSDP follow the forward's result to find what the backward pass will reach.
+            # The scores must be the forward's output, which DDP and FSDP traverse to prepare the backward pass.
             hooks.enter_context(self.model.register_forward_hook(to_scores, prepend=True))
             return bundle.unwrap((wrapped or self.model)(**inputs))
 
-    def head(self, pairs: Sequence[Tokens]) -> Head:
-        """Run all of the model but its head, and return that with the hidden states of the completions' tokens."""
+    def head(self, sequences: list[Sequence]) -> Head:
+        """Run the model up to its output head, and return a `Head` for the completion tokens."""
         held: list[Head] = []
 
-        def keep(head: Head, targets: Tensor, _pairs: Sequence[Tokens]) -> list[Tensor]:
-            if head.weight is not None and is_sharded(self.model):  # its weights are about to be freed
+        def keep(head: Head, targets: Tensor, _sequences: list[Sequence]) -> list[Tensor]:
+            if head.weight is not None and is_sharded(self.model):  # the gathered weights are about to be freed
                 head = replace(head, weight=head.weight.clone(), bias=None if head.bias is None else head.bias.clone())
             held.append(head)
             return [targets.float()]
 
-        self.run(pairs, read=keep)
+        self.run(sequences, keep)
         return held.pop()
 
-    def _layout(self, pairs: Sequence[Tokens]) -> TreeLayout | PaddedLayout:
+    def _layout(self, sequences: list[Sequence]) -> TreeLayout | PaddedLayout:
         if self.shares_prompts:
-            return TreeLayout(pairs, self._base.device, self._attention, self._reader, self._sights)
-        return PaddedLayout(pairs, self._base.device, self._reader)
+            return TreeLayout(sequences, self._base.device, self._attention, self._reader, self._sights)
+        return PaddedLayout(sequences, self._base.device, self._reader)
 
     @contextmanager
     def _keeping_hidden(self, places: Tensor) -> Iterator[list[Tensor]]:
@@ -210,7 +197,7 @@ class Scorer:
     def _reading_head(
         self, places: Tensor, read: Callable[[Head], tuple[Tensor, ...]]
     ) -> Iterator[Callable[[Any], tuple[Tensor, ...]]]:
-        """Yield a function from the model's output to what `read` makes of the head at `places`."""
+        """Yield a function that takes the model's output and returns the result of `read` on the head at `places`."""
         if (transform := self._transform) is None:
             with float32_head(self._base) if self.fp32_head else nullcontext():
                 yield lambda output: read(Head(output.logits.flatten(0, 1)[places], weight=None))
@@ -228,20 +215,22 @@ class Scorer:
 
         def collect(_module: nn.Module, _args: Any, result: tuple[Tensor, ...]) -> Tensor:
             results.append(bundle.unwrap(result))
-            return result[0].new_empty(1, 0, module.out_features)  # the model goes on with the logits of no tokens
+            return result[0].new_empty(1, 0, module.out_features)  # the model continues with empty logits
 
         with replaced_head(module, from_hidden), module.register_forward_hook(collect):
             yield lambda _: results.pop()
 
-    def _router_loss(self, logits: Sequence[Tensor | None], places: Sequence[Integers], input_ids: Tensor) -> Tensor:
-        """A token counts once for each sequence that it belongs to."""
+    def _router_loss(
+        self, logits: abc.Sequence[Tensor | None], places: abc.Sequence[Integers], input_ids: Tensor
+    ) -> Tensor:
+        """Compute the router's load-balancing loss, counting a token once for each sequence that contains it."""
         token_counts = index_tensor(np.bincount(np.concatenate(places), minlength=input_ids.numel()), input_ids.device)
         top_k = self._base.config.get_text_config().num_experts_per_tok
         return router_balance_loss([each for each in logits if each is not None], top_k, token_counts)
 
 
-def as_rows(series: Sequence[Tensor], lengths: Sequence[int]) -> list[Tensor]:
-    """Cut each `[tokens, …]` tensor into rows of `lengths`, as `[rows, longest, …]` padded with zeros."""
+def as_rows(series: abc.Sequence[Tensor], lengths: abc.Sequence[int]) -> list[Tensor]:
+    """Split each `[tokens, …]` tensor into rows of `lengths`, and zero-pad them to `[rows, longest, …]`."""
     shape = len(lengths), max(lengths)
     cells = index_tensor(np.flatnonzero(np.arange(shape[1]) < np.array(lengths)[:, None]), series[0].device)
     blanks = (each.new_zeros(shape[0] * shape[1], *each.shape[1:]) for each in series)
