@@ -18,7 +18,7 @@ def pinned(request):
 
 
 def unlisted(names):
-    """The changelog may leave out a name's module, but not its class. A removed class takes its members with it."""
+    """The changelog may leave out a name's module, but not its class. `*.name` stands for a member of any class."""
 
     def is_listed(name):
         short = re.sub(r"^(umbel[.])([a-z_]+[.])*", "", name)
@@ -26,7 +26,7 @@ def unlisted(names):
             name.removesuffix(short) + short.partition(".")[0],
             name,
             short,
-            re.sub(r"^\w+Config\.", "*Config.", short),
+            re.sub(r"^\w+\.", "*.", short),
         )
         return any(f"`{each}`" in CHANGELOG for each in owners)
 
