@@ -1,4 +1,4 @@
-"""Reinforcement learning for language models that computes each prompt once."""
+"""Fine-tuning and reinforcement learning for language models, with each prompt computed once for its whole group."""
 
 import importlib
 from typing import TYPE_CHECKING, Any
@@ -94,7 +94,7 @@ __all__ = [
     "rewards",
 ]
 
-# Names load on first use, so that the command line, and `umbel.losses` alone, do not wait for transformers.
+# Names are imported on first use, so that the command line and `umbel.losses` start without importing transformers.
 _NAMES = {
     "episodes.mcp": ["MCPTools"],
     "episodes.tools": ["Tool", "ToolResult"],
@@ -130,7 +130,7 @@ _NAMES = {
 
 trl_names.explain_failed_imports()
 
-if not TYPE_CHECKING:  # or type checkers would accept any name
+if not TYPE_CHECKING:  # A type checker that saw `__getattr__` would accept any name.
 
     def __getattr__(name: str) -> Any:
         if name in ("losses", "rewards"):

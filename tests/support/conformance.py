@@ -75,7 +75,7 @@ class StreamConformance:
         wanted = [Request(ids, 2**63 - 1 - number, limit) for number, (ids, limit) in enumerate(asked)]
         with rig.stream(sampling) as stream:
             completions = results(stream, wanted)
-            with pytest.raises(ValueError, match="no sequence may pass 303"):
+            with pytest.raises(ValueError, match="the limit with its completion is 303"):
                 stream.submit(Request(LONG_PROMPT + (7,) * 3, 0))
         assert [(each.length, each.finished) for each in completions] == [(n, False) for n in (5, 1, 9, 3, 2)]
         rig.assert_logprobs(wanted, completions, sampling)

@@ -142,7 +142,7 @@ def running_out_of_memory(folder):
         options = {"per_device_train_batch_size": 6, "max_steps": 2, "beta": 0.1, "output_dir": folder / name}
         model = tiny_model()
         model.register_buffer("broadcast_by_ddp", torch.zeros(3))
-        with patch.object(Parallelism, "survives_lack_of_memory", True):  # as on a GPU
+        with patch.object(Parallelism, "can_retry_after_oom", True):  # as on a GPU
             trainer = make_trainer(model=model, **options)
             failing_in_backward(trainer.model, failures if trainer.ranks.rank else ())
             if name == "in the loss" and trainer.ranks.rank:

@@ -121,7 +121,7 @@ def test_foreign_arguments_and_a_reference_that_is_the_policy_are_refused(tmp_pa
     model = tiny_model()
     with pytest.raises(TypeError, match=r"Use `umbel.GRPOConfig`"):
         GRPOTrainer(model, spread_reward, TrainingArguments(tmp_path))
-    with pytest.raises(ValueError, match="would move with it"):
+    with pytest.raises(ValueError, match="would not stay frozen"):
         make_trainer(model=model, extra={"ref_model": model}, beta=0.1)
 
 

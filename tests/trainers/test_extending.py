@@ -299,5 +299,5 @@ def test_a_subclass_may_keep_a_teacher_of_its_own_but_not_replace_the_trainers()
 
 
 def test_a_state_without_the_place_in_the_data_is_refused():
-    with pytest.raises(ValueError, match="leaves out the place"):
+    with pytest.raises(ValueError, match="leaves out the position"):
         make_own(type("Forgetful", (OwnSFT,), {"state_dict": lambda self: {"own": 1}})).train()

@@ -60,7 +60,7 @@ def test_layers_that_are_built_in_the_first_pass_lose_their_dropout():
 
 
 def test_a_model_without_checkpointing_trains_without_it():
-    with pytest.warns(UserWarning, match="trains without checkpointing"):
+    with pytest.warns(UserWarning, match="does not support gradient checkpointing"):
         trainer = train(model=odd_model("ctrl", n_head=4, dff=48), gradient_checkpointing=True)
     assert_matches_oracle(trainer)
 

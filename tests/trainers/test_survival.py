@@ -127,7 +127,7 @@ def test_a_gradient_that_is_not_finite_changes_nothing_and_is_logged(loss_is_fin
 
 def test_ten_such_steps_running_stop_the_run():
     trainer = make_trainer(poisoned(range(99), lambda loss, _: loss * math.inf), max_steps=20)
-    with pytest.raises(FloatingPointError, match="10 steps running"):
+    with pytest.raises(FloatingPointError, match="10 steps in a row"):
         trainer.train()
     assert torch.equal(weights(trainer), flat(trainer.start.parameters()))
 

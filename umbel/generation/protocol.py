@@ -1,4 +1,4 @@
-"""What every generation back end is asked, and what it answers."""
+"""The interface that every generation backend implements, and the sampling options that it takes."""
 
 import math
 import threading
@@ -31,13 +31,15 @@ _LEAST_PATIENCE = 0.25
 
 @dataclass(frozen=True)
 class Sampling:
-    """How to draw completions. Nothing else shapes them: a checkpoint's own sampling settings play no part.
+    """The options for sampling completions. A model's own `generation_config` has no effect on them.
 
     Attributes:
-        min_p_first: Whether min-p cuts before top-p, as in vLLM, or after it, as in transformers.
-        mixture: A teacher to mix in. Only the engine and `generate` can.
-        max_length: The most tokens in a prompt and its completion together. Only the engine and streams keep to it.
-        barred_id: It is never drawn, and log-probabilities are those without it. It is the image token.
+        min_p_first: Whether min-p filtering comes before top-k and top-p, as in vLLM, or after them, as in
+            transformers.
+        mixture: A teacher to mix with the policy. Only Umbel's engine and `model.generate` support this.
+        max_length: The maximum number of tokens in a prompt and its completion together. Only Umbel's engine and
+            streams enforce it.
+        barred_id: The image token, which is never sampled. Log-probabilities are normalized without it.
     """
 
     max_tokens: int
@@ -56,14 +58,15 @@ class Sampling:
 
     @property
     def reshapes(self) -> bool:
-        """Whether more than the temperature stands between the model's distribution and the one sampled from."""
+        """Whether a repetition penalty or top-k, top-p or min-p filtering changes the distribution."""
         return self.repetition_penalty != 1 or bool(self.cuts())
 
     def processors(self) -> LogitsProcessorList:
-        """The steps from a model's logits to those that are sampled from."""
+        """Return the logits processors that turn a model's logits into those that are sampled from."""
         return LogitsProcessorList([*self.scalings(), *self.cuts()])
 
     def scalings(self) -> LogitsProcessorList:
+        """Return the logits processors for the repetition penalty and the temperature."""
         steps = LogitsProcessorList()
         if self.repetition_penalty != 1:
             steps.append(RepetitionPenaltyLogitsProcessor(float(self.repetition_penalty)))
@@ -72,6 +75,7 @@ class Sampling:
         return steps
 
     def cuts(self) -> LogitsProcessorList:
+        """Return the logits processors for top-k, top-p and min-p filtering."""
         steps = LogitsProcessorList()
         if self.top_k > 0:
             steps.append(TopKLogitsWarper(self.top_k))
@@ -82,24 +86,26 @@ class Sampling:
         return steps
 
     def renormalized_logprobs(self, logits: Tensor, history: Tensor, tokens: Tensor) -> Tensor:
-        """The log-probability with which each of `tokens` is drawn, given its logits and the ids before it."""
+        """Return each token's log-probability after the penalty and filtering, given its logits and preceding ids."""
         scaled, tokens = self.scalings()(history, logits), tokens.unsqueeze(-1)
-        # A token that was drawn was kept, even if rounding puts it just outside the cut here.
+        # A sampled token passed the filters, even if rounding makes it fail them here.
         kept = self.cuts()(history, scaled).scatter(-1, tokens, scaled.gather(-1, tokens))
         return kept.log_softmax(-1).gather(-1, tokens).squeeze(-1)
 
     def limit_for(self, length: int, max_tokens: int | None) -> int:
-        """The most tokens to draw after a prompt of `length`, for a request that asks for `max_tokens`."""
+        """Return the token limit of a request that asks for `max_tokens` after a prompt of `length` tokens."""
         limit = self.max_tokens if max_tokens is None else max_tokens
         if not isinstance(limit, Integral) or limit < 1:
             raise ValueError(f"A request's `max_tokens` is {limit!r}, but must be a whole number, at least 1.")
         if self.max_length is not None and (limit := min(limit, self.max_length - length)) < 1:
-            raise ValueError(f"A prompt has {length} tokens, and no sequence may pass {self.max_length}. Cut it.")
+            raise ValueError(
+                f"A prompt has {length} tokens, but the limit with its completion is {self.max_length}. Shorten it."
+            )
         return int(limit)
 
     def completion(self, ids: Sequence[int], logprobs: Sequence[float]) -> Completion:
-        """The completion that ends at the first stop token of `ids`."""
-        stop = next((place for place, token in enumerate(ids) if token in self.stop_ids), None)
+        """Return the completion that ends with the first stop token in `ids`, or has all of `ids` if there is none."""
+        stop = next((index for index, token in enumerate(ids) if token in self.stop_ids), None)
         length = len(ids) if stop is None else stop + 1
         if any(map(math.isnan, logprobs[:length])):
             raise FloatingPointError(
@@ -110,21 +116,23 @@ class Sampling:
 
 
 class EngineError(RuntimeError):
-    """A generation engine cannot be reached, is set up wrongly, or does not hold the trained weights."""
+    """The error for a generation backend that is unreachable, is misconfigured, or lacks the trained weights."""
 
 
 class GenerationBackend:
     """A source of completions, which takes and returns token ids.
 
-    A backend defines `stream`, `generate` or both, and each defaults to a thin layer over the other. It leaves the
-    trained model and the global random generators as it found them.
+    A backend defines `stream`, `generate` or both, and each defaults to a thin layer over the other. A backend must
+    leave the trained model and the global random generators unchanged.
 
     Attributes:
-        name: For messages.
-        renormalizes: Whether its log-probabilities are those after the penalty and the cuts, not just the temperature.
-        stale_remedy: What to do if it disagrees with the trained model just after a sync.
+        name: The backend's name in messages.
+        renormalizes: Whether its log-probabilities include the repetition penalty and top-k, top-p and min-p filtering,
+            and not only the temperature.
+        stale_remedy: The advice to show if it disagrees with the trained model just after a sync.
         budget: The memory that it may use, if it samples in this process. A change applies from the next call.
-        preemptions: How many requests have been preempted because the KV cache was full, if it counts them.
+        preemptions: The number of requests that were preempted because the KV cache was full, if the backend counts
+            them.
     """
 
     name: str
@@ -154,26 +162,27 @@ class GenerationBackend:
         return type(self).generate is not GenerationBackend.generate
 
     def sync(self) -> Sequence["GenerationBackend"]:
-        """Get ready to generate from the model's current weights. Every rank calls this together.
+        """Prepare to generate from the model's current weights. Every rank calls this together.
 
         Returns:
-            The engines to which this rank has just sent weights, so that the caller can check each.
+            The backends to which this rank has just sent weights, so that the caller can check each of them.
         """
         return ()
 
     def rest(self) -> None:
-        """Free what training could use until the next `sync`."""
+        """Free memory for training until the next `sync`."""
 
     def close(self) -> None:
-        """Free everything for good."""
+        """Shut the backend down and free all its resources."""
 
 
 class Batches(Stream):
     """The stream of a backend that can only generate whole batches. Each step runs all the waiting requests.
 
     Args:
-        generate: A backend's method of that name.
-        keeps_order: Whether requests arrive in a fixed order. If not, each batch is sorted, so that draws repeat.
+        generate: The backend's `generate` method.
+        keeps_order: Whether requests arrive in a fixed order. If not, each batch is sorted, so that runs are
+            reproducible.
     """
 
     patience = _LEAST_PATIENCE
@@ -216,7 +225,7 @@ class Batches(Stream):
         return bool(taken)
 
     def pause(self) -> None:
-        """No request is ever half done."""
+        """Do nothing, because no request is ever partly done between steps."""
 
     def resume(self, version: int) -> None:
         self._version = version
@@ -228,7 +237,7 @@ class Batches(Stream):
                 self._submitted.popleft()[2].finish(EngineError("The stream was closed before this request had run."))
 
     def _run_batch(self, waiting: list[tuple[Prompt, int, Result]]) -> list[tuple[Prompt, int, Result]]:
-        """A batch has one limit, the largest. Returns the requests whose prompts leave no room for that."""
+        """Run one batch with the largest token limit, and return the requests whose prompts leave no room for it."""
         most, context = max(limit for _, limit, _ in waiting), self._sampling.max_length
         fits = [context is None or len(prompt.id_array) + most <= context for prompt, *_ in waiting]
         batch = [each for each, does_fit in zip(waiting, fits, strict=True) if does_fit]

@@ -1,4 +1,4 @@
-"""Requests that come at any time, each with its own limit."""
+"""Streams, which take generation requests at any time, each with its own token limit."""
 
 import time
 from abc import ABC, abstractmethod
@@ -16,11 +16,13 @@ T = TypeVar("T")
 
 
 class Stream(ABC):
-    """Any thread may submit. It advances while someone waits for a result, or calls `step`.
+    """A queue of generation requests, to which any thread may submit.
+
+    It advances while a thread waits for a result or calls `step`.
 
     Attributes:
-        patience: The seconds for which a step is worth putting off, if more requests may come.
-        is_remote: Whether other processes do its work. If so, one other thread may `step` it while the model trains.
+        patience: The number of seconds for which it is worth delaying a step, if more requests may arrive.
+        is_remote: Whether other processes do the work. If so, one other thread may call `step` while the model trains.
     """
 
     patience = 0.0
@@ -28,29 +30,29 @@ class Stream(ABC):
 
     @abstractmethod
     def submit(self, request: Request) -> Future[Completion]:
-        """It never waits for a step."""
+        """Add a request and return its future, without waiting for a step."""
 
     @abstractmethod
     def step(self) -> bool:
-        """Do some of the work, and finish the futures that are due. False if there is none."""
+        """Do some of the work, and complete the futures of finished requests. Return False if there was no work."""
 
     @abstractmethod
     def close(self) -> None:
-        """Unfinished requests fail."""
+        """Close the stream. Unfinished requests fail."""
 
     def pause(self) -> None:
-        """Before the weights change. No token is drawn until `resume`, and nothing cached is kept.
+        """Stop sampling until `resume` and drop the KV cache, so that the weights can change.
 
-        Every rank calls it together. Requests may still be submitted, and unfinished ones keep their tokens.
+        Every rank calls this together. Requests may still be submitted, and unfinished requests keep their tokens.
         """
         raise NotImplementedError(f"{type(self).__name__} cannot outlast a change of the weights.")
 
     def resume(self, version: int) -> None:
-        """From now on, each token is recorded in `Completion.versions` as this version's."""
+        """Continue sampling, and record `version` in `Completion.versions` for each new token."""
         raise NotImplementedError(f"{type(self).__name__} cannot outlast a change of the weights.")
 
     def abandon(self) -> None:
-        """Close it as after an error, without checking anything or waiting for anyone."""
+        """Close the stream as after an error, without running checks or waiting for other ranks."""
         self.__exit__(RuntimeError, RuntimeError("The stream was abandoned."), None)
 
     def __enter__(self) -> Self:
@@ -61,7 +63,7 @@ class Stream(ABC):
 
 
 class Result(Future[Completion]):
-    """Waiting for it drives its stream."""
+    """The future of a request. Waiting for it advances its stream."""
 
     def __init__(self, step: Callable[[], bool], on_cancel: Callable[[], object] = lambda: None) -> None:
         super().__init__()
@@ -87,26 +89,29 @@ class Result(Future[Completion]):
             self.set_result(outcome)
 
     def _drive(self, timeout: float | None) -> float | None:
-        """Returns what is left of `timeout`."""
+        """Step the stream until this future is done or `timeout` has passed, and return the time that is left."""
         deadline = None if timeout is None else time.monotonic() + timeout
-        with suppress(Exception):  # a stream gives its error to every unfinished request
+        with suppress(Exception):  # A stream passes its error to every unfinished request.
             while not self.done() and (deadline is None or time.monotonic() < deadline) and self._step():
                 pass
         return None if deadline is None else max(deadline - time.monotonic(), 0)
 
 
 def drained(ended: deque[T]) -> Iterator[T]:
-    """Take one at a time, and outside any lock: a future's callback may wait for another, or step the stream."""
+    """Pop and yield the items one at a time.
+
+    Call this without holding a lock, because a future's callback may wait for another future or step the stream.
+    """
     while True:
         try:
             first = ended.popleft()
-        except IndexError:  # another thread may take the last after any test for emptiness
+        except IndexError:  # Another thread may take the last item after any test for emptiness.
             return
         yield first
 
 
 class WithoutLogprobs(Stream):
-    """Another stream's completions, as ids alone."""
+    """A wrapper that removes the log-probabilities from another stream's completions."""
 
     def __init__(self, inner: Stream) -> None:
         self._inner, self.patience = inner, inner.patience

@@ -13,7 +13,7 @@ _ON_QUANTIZED_BASE = {
     *("LORA", "BEFT", "BOFT", "FOURIERFT", "HIRA", "IA3", "LN_TUNING", "MISS", "OFT", "PACA", "PVERA", "RANDLORA"),
     *("ROAD", "SHIRA", "TRAINABLE_TOKENS", "VBLORA", "VERA", "WAVEFT"),
 }
-_READ_THE_BASE = ("loftq", "mica", "orthogonal")  # initializations that cannot read quantized weights
+_READ_THE_BASE = ("loftq", "mica", "orthogonal")  # These initializations cannot read quantized weights.
 _OWN_LOSS = "it adds a penalty of its own to the loss, which Umbel's losses would leave out"
 _REASONS = {
     "ADALORA": "AdaLoRA needs an orthogonality penalty and a rank allocation at each step, which would be left out",
@@ -28,7 +28,7 @@ _LORA_VARIANTS = {
 
 
 def refusal_of(config: Any, is_quantized: bool) -> str | None:
-    """Return why an adapter cannot be trained, if it cannot."""
+    """Return the reason why an adapter cannot be trained, or None if it can."""
     kind = getattr(config.peft_type, "name", config.peft_type)
     if config.is_prompt_learning:
         return "it adds virtual tokens"
@@ -52,5 +52,5 @@ def unmergeable_bias(model: Any) -> str | None:
 
 
 def rewrites_base_on_loading(config: Any) -> bool:
-    """Whether PEFT changes the base's weights for this adapter, and repeats exactly that change when it loads it."""
+    """Return whether PEFT changes the base weights for this adapter, and repeats exactly that change on loading it."""
     return getattr(config, "init_lora_weights", None) in ("pissa", "olora", "loftq")

@@ -1,4 +1,4 @@
-"""PEFT's adapters on the trained model: a stored one, a new one, and the one of a checkpoint."""
+"""Adding a new PEFT adapter to the policy, or loading a saved one from a folder or a checkpoint."""
 
 import re
 import warnings
@@ -13,7 +13,7 @@ from transformers import GenerationConfig
 from transformers.utils import find_adapter_config_file
 
 from umbel.learning.adapter_types import refusal_of, rewrites_base_on_loading, unmergeable_bias
-from umbel.learning.lora_targets import fitted
+from umbel.learning.lora_targets import with_adaptable_targets
 from umbel.modeling.own_heads import is_own_head
 from umbel.modeling.sharding import is_sharded
 from umbel.report.record import find_record
@@ -25,7 +25,7 @@ from umbel.utils.seeds import seeded
 from umbel.utils.slices import join_all
 
 _HUB_OPTIONS = ("revision", "subfolder", "token", "cache_dir")
-_DRAWN = (True, False, "gaussian")
+_RANDOM_INITS = (True, False, "gaussian")
 ADAPTER_SHAPE = (
     "peft_type",
     "r",
@@ -41,15 +41,15 @@ ADAPTER_SHAPE = (
 def load_with_adapter(
     name: str, options: Mapping[str, Any], sliced: bool = False, frozen_dtype: torch.dtype | None = None
 ) -> nn.Module | None:
-    """If `name` is a stored adapter, return its base with that adapter, ready to go on training.
+    """Load a saved adapter on its base model, ready for further training. Return None if `name` is not an adapter.
 
     Args:
-        frozen_dtype: The default dtype of the base, if the adapter leaves all of it frozen.
+        frozen_dtype: The default dtype of the base model, if the adapter leaves all its weights frozen.
     """
-    place = {key: options[key] for key in _HUB_OPTIONS if key in options}
-    if not is_adapter(name, place):
+    hub_options = {key: options[key] for key in _HUB_OPTIONS if key in options}
+    if not is_adapter(name, hub_options):
         return None
-    if any(Path(name, place.get("subfolder", "")).glob("model*.safetensors")):
+    if any(Path(name, hub_options.get("subfolder", "")).glob("model*.safetensors")):
         raise ValueError(
             f"{name} holds both an adapter and a model's weights, which may include it already. Move one of them away."
         )
@@ -57,39 +57,40 @@ def load_with_adapter(
         from peft import PeftConfig, PeftModel, load_peft_weights
     except ModuleNotFoundError as error:
         raise ImportError(f"{name} is an adapter, which needs PEFT. Add Umbel's `peft` extra.") from error
-    config = PeftConfig.from_pretrained(name, **place)
+    config = PeftConfig.from_pretrained(name, **hub_options)
     require_language_adapter(config, f"The adapter {name}")
     if not config.base_model_name_or_path:
         raise ValueError(
             f"The adapter {name} names no base model. Load it with `PeftModel.from_pretrained`, and pass that."
         )
-    folder, overrides = recorded_base(find_record(name, place.get("revision")))
+    folder, overrides = recorded_base(find_record(name, hub_options.get("revision")))
     rest = overrides | {key: value for key, value in options.items() if key not in ("revision", "subfolder")}
     rest |= {"revision": config.revision} if config.revision else {}
-    weights = load_peft_weights(name, device="cpu", **place)
-    # An adapter that was trained on the language model alone would find none of its modules beside a vision tower.
+    weights = load_peft_weights(name, device="cpu", **hub_options)
+    # An adapter that was trained on the language model alone has module names that the multimodal model lacks.
     text_only = names_text_class(weights)
     source = config.base_model_name_or_path
-    source = source if Path(source).is_dir() else folder or source  # a relative path may be from another directory
+    # A relative path may have been written from another working directory.
+    source = source if Path(source).is_dir() else folder or source
     dtype = frozen_dtype if freezes_base(config) else None
     base = load_causal_lm(source, rest, dtype, text_only, sliced)
-    _join_what_is_read(base, config)
+    _gather_weights_for_init(base, config)
     fit_embeddings(base, weights)
-    with suppress(OSError):  # it holds the tokens at which the adapter has learned to stop
-        base.generation_config = GenerationConfig.from_pretrained(name, **place)
+    with suppress(OSError):  # The generation config holds the tokens at which the adapter has learned to stop.
+        base.generation_config = GenerationConfig.from_pretrained(name, **hub_options)
     require_supported(base, config)
-    return PeftModel.from_pretrained(base, name, is_trainable=True, **place)
+    return PeftModel.from_pretrained(base, name, is_trainable=True, **hub_options)
 
 
 def freezes_base(config: Any) -> bool:
-    """Whether the adapter neither trains nor rewrites any weight of its base, which then need not be in fp32."""
+    """Return whether the adapter neither trains nor rewrites any base weight. If so, the base need not be in fp32."""
     trains_some = any(getattr(config, name, None) for name in ("modules_to_save", "trainable_token_indices"))
-    is_drawn = config.peft_type == "LORA" and config.init_lora_weights in _DRAWN
+    is_drawn = config.peft_type == "LORA" and config.init_lora_weights in _RANDOM_INITS
     return is_drawn and not trains_some and config.bias == "none"
 
 
 def fit_embeddings(base: Any, weights: Mapping[str, Any]) -> None:
-    """PEFT stores the embeddings among an adapter's `weights` if tokens were added to them."""
+    """Resize the base model's embeddings to match the adapter's `weights`, which include them if tokens were added."""
     own = next(key for key, module in base.named_modules() if module is base.get_input_embeddings())
     for key, tensor in weights.items():
         if f".{own}." in key and key.endswith(".weight") and len(tensor) != vocabulary_size(base):
@@ -97,7 +98,7 @@ def fit_embeddings(base: Any, weights: Mapping[str, Any]) -> None:
 
 
 def require_supported(model: Any, peft_config: Any) -> None:
-    """Refuse an adapter that would not train as PEFT defines it, or that could not be saved, loaded and merged."""
+    """Raise if an adapter would not train as PEFT defines it, or could not be saved, loaded and merged."""
     if _has_bare_adapter(model):
         raise ValueError(
             "This model has the layers of a PEFT adapter, but is not the `PeftModel` that holds them, so it could "
@@ -110,7 +111,7 @@ def require_supported(model: Any, peft_config: Any) -> None:
 
 
 def require_stored_base(model: Any, peft_config: Any) -> None:
-    """An adapter is saved without its base, so the base in memory must be the one that its name loads."""
+    """Raise if the base model in memory differs from the stored one, on which a saved adapter would be loaded."""
     if is_sharded(model) or has_initial_factors(model):
         return
     rewrites = any(map(rewrites_base_on_loading, getattr(model, "peft_config", {}).values()))
@@ -134,7 +135,7 @@ def require_stored_base(model: Any, peft_config: Any) -> None:
 
 
 def require_savable(model: Any) -> None:
-    """PEFT saves only an adapter's own weights, so any other weight that trains would be lost."""
+    """Raise if the adapter cannot be merged, or if PEFT would not save a weight that trains."""
     if not hasattr(model, "active_peft_config"):
         return
     from peft import get_peft_model_state_dict
@@ -157,7 +158,7 @@ def require_savable(model: Any) -> None:
         saved = set(get_peft_model_state_dict(model, state, model.active_adapters[0], False, False).values())
         if lost := [name for name, each in foreign.items() if each not in saved]:
             raise ValueError(
-                f"{lost[0]} trains, but is no part of the adapter, so it would not be saved. Name its module in the "
+                f"{lost[0]} trains, but is not part of the adapter, so it would not be saved. Name its module in the "
                 "adapter's `modules_to_save`, or freeze it."
             )
 
@@ -168,13 +169,18 @@ def _has_bare_adapter(model: Any) -> bool:
 
 
 def with_adapter(model: Any, peft_config: Any, seed: int, is_stored: bool, revision: str | None) -> nn.Module:
-    """`is_stored` says whether the model was loaded by name. If that brought an adapter, it is the one to train."""
-    from peft import get_peft_model  # whoever made a `peft_config` has it installed
+    """Return the model with a new adapter, or with the saved adapter that was loaded with it.
+
+    Args:
+        is_stored: Whether the model was loaded by name. If it came with an adapter, that adapter goes on training.
+    """
+    from peft import get_peft_model  # PEFT is optional, but whoever made a `peft_config` has it.
 
     if not getattr(model, "peft_config", None):
-        _join_what_is_read(model, peft_config)
-        with seeded(seed, "adapter"):  # Trainer seeds only later, and ranks must start alike
-            adapted = get_peft_model(model, fitted(peft_config, model), revision=revision)
+        _gather_weights_for_init(model, peft_config)
+        # Trainer sets the seed only later, and all ranks must start with the same weights.
+        with seeded(seed, "adapter"):
+            adapted = get_peft_model(model, with_adaptable_targets(peft_config, model), revision=revision)
         keep_initial_factors(adapted)
         return adapted
     if not is_stored or not hasattr(model, "active_peft_config"):
@@ -191,7 +197,10 @@ def with_adapter(model: Any, peft_config: Any, seed: int, is_stored: bool, revis
 
 
 def load_named_adapters(model: Any, checkpoint: Path) -> bool:
-    """Trainer finds only an adapter called 'default', since PEFT saves any other in a folder of its own."""
+    """Load the adapters that have their own subfolders in a checkpoint, and return whether it has only such adapters.
+
+    PEFT saves every adapter that is not called "default" in a subfolder, where Trainer does not look.
+    """
     names = [name for name in getattr(model, "peft_config", ()) if (checkpoint / name / "adapter_config.json").exists()]
     for name in names:
         from peft import load_peft_weights, set_peft_model_state_dict
@@ -201,21 +210,24 @@ def load_named_adapters(model: Any, checkpoint: Path) -> bool:
 
 
 def names_text_class(keys: Iterable[str]) -> bool:
-    """Whether an adapter's weights are named for a model that holds its layers directly, with no tower beside them."""
+    """Return whether an adapter's weights are named for a text-only model, as opposed to one with a vision tower."""
     return any(re.match(r"base_model\.model\.model\.(layers|embed_tokens|norm)\.", key) for key in keys)
 
 
-def _join_what_is_read(model: nn.Module, config: Any) -> None:
-    """Plain LoRA needs only the shapes of the layers' weights. Any other adapter may start from their values."""
-    is_plain = config.peft_type == "LORA" and not config.use_dora and config.init_lora_weights in _DRAWN
+def _gather_weights_for_init(model: nn.Module, config: Any) -> None:
+    """Gather the sharded weights whose values the adapter's initialization may read.
+
+    Plain LoRA needs only their shapes.
+    """
+    is_plain = config.peft_type == "LORA" and not config.use_dora and config.init_lora_weights in _RANDOM_INITS
     copied = tuple(getattr(config, "modules_to_save", None) or ())
     for name, module in model.named_modules():
         if name.endswith(copied) or (module is model and (not is_plain or config.layer_replication)):
             join_all(module)
 
 
-def is_adapter(name: str, place: Mapping[str, Any]) -> bool:
+def is_adapter(name: str, hub_options: Mapping[str, Any]) -> bool:
     try:
-        return find_adapter_config_file(name, **place) is not None
+        return find_adapter_config_file(name, **hub_options) is not None
     except (OSError, ValueError):
-        return False  # loading it as a model says what is wrong
+        return False  # Loading it as a model then reports what is wrong.

@@ -176,10 +176,10 @@ class Learner:
                 wrapped.require_forward_param_sync = False  # DDP has already broadcast its buffers in this step.
 
         with self.policy.active():
-            if not self.parallelism.survives_lack_of_memory:
+            if not self.parallelism.can_retry_after_oom:
                 loss = self._run_packs(packs, lambda pack: run(pack, pack is packs[-1]), None)
             else:
-                # Only a final empty pack syncs gradients, so that one rank can run its packs again while others wait.
+                # Gradients sync only in a final empty pack, so one rank can retry its packs while the others wait.
                 loss, undo = torch.zeros((), device=self.args.device), None if has_gradients else discard_gradients
                 with self.failure.deferred():
                     loss = self._run_packs(packs, lambda pack: run(pack, self.ranks.size == 1), undo)
@@ -212,7 +212,7 @@ class Learner:
         named = self.score_by_name(samples, model, read, temperature, vocabulary)
         return [Scores.of(each, torch.tensor(sample.mask_array)) for sample, each in zip(samples, named, strict=True)]
 
-    # The rest is for Umbel's trainers. First come the steps of construction.
+    # The remaining methods are for Umbel's trainers. The first two are steps of construction.
 
     def plan_memory(self, optimizer: torch.optim.Optimizer | None = None) -> None:
         """Make the memory plan, or raise if the run cannot fit. Call this before the models move to the GPU."""
@@ -236,7 +236,7 @@ class Learner:
         self._common_packer = Packer(all(self.ranks.gather(lambda: [self.policy.shares_prompts])))
         if args.disable_dropout:
             disable_dropout(model)  # BigBird builds new layers in its first forward pass.
-        parallelism.settle_trained(model)
+        parallelism.finish_placement(model)
 
     def scorer(self, role: Role) -> Scorer:
         """Return the scorer of the policy, the reference or the teacher, or raise if there is no such model."""
@@ -305,7 +305,7 @@ class Learner:
         if pack.samples:
             tables = as_rows(list(named.values()), [sample.completion.length for sample in pack.samples])
             mask = spread(pack.samples, [sample.mask_array for sample in pack.samples], loss.device).bool()
-            is_retried = self.parallelism.survives_lack_of_memory
+            is_retried = self.parallelism.can_retry_after_oom
             with self.failure.deferred(but=(torch.OutOfMemoryError,) if is_retried else ()):
                 loss = loss + self._call_loss(pack, Scores.of(dict(zip(named, tables, strict=True)), mask, router_loss))
         return loss
@@ -400,9 +400,10 @@ class Learner:
         return loss.detach()
 
     def _run_packs(self, packs: list[Pack], run: Callable[[Pack], Tensor], undo: Callable[[], None] | None) -> Tensor:
-        """Return the sum of `run` over the packs. If one runs out of memory, call `undo` and start again with smaller.
+        """Return the sum of `run` over the packs.
 
-        All packs start again because a failed backward pass has already added to some gradients.
+        If a pack runs out of memory, call `undo` and start again with smaller packs. All packs run again, because a
+        failed backward pass has already added to some gradients.
         """
         while True:
             loss = torch.zeros((), device=self.args.device)

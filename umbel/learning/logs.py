@@ -1,4 +1,4 @@
-"""A run's metrics: gathering them, timing each step, and writing them to its folder."""
+"""Collecting a run's metrics, timing each step, and writing the results to the run's folder."""
 
 import logging
 import warnings
@@ -23,10 +23,10 @@ _HEALTH_LOGS = 200
 
 
 class RunLog:
-    """Every rank calls these methods, and only the main one writes.
+    """The metrics and timings of a run. Every rank calls these methods, but only the main rank writes.
 
     Attributes:
-        for_trackers: Calls that wait for the next log, by which Trainer's callbacks have opened the trackers.
+        for_trackers: Calls that are put off until the next log, by which time Trainer has opened the trackers.
     """
 
     def __init__(self, args: BaseConfig, ranks: Ranks) -> None:
@@ -37,16 +37,20 @@ class RunLog:
         self._is_warm, self._graphs_before, self._recompiles = False, 0, 0
         self.for_trackers: list[Callable[[], object]] = []
         self._reported: set[str] = set()
-        self._steps, self._empty_steps = [0, 0], [0, 0]  # since the last log, and since the run began
+        # Each holds the counts since the last log and since the start of the run.
+        self._steps, self._empty_steps = [0, 0], [0, 0]
 
     @property
     def writer(self) -> RunWriter:
-        """For `output_dir` as it now is."""
+        """The writer for the current value of `output_dir`."""
         folder = Path(self._args.output_dir)
         return self._writers.get(folder) or self._writers.setdefault(folder, RunWriter(folder))
 
     def start(self, step: int, resumes: str | None = None) -> None:
-        """Training begins, or resumes after `step` steps of the attempt `resumes`."""
+        """Start the log of a run.
+
+        For a resumed run, `step` is its checkpoint's step and `resumes` is the earlier attempt.
+        """
         self._is_warm, self._recompiles, self._reported = False, 0, set()
         self._steps, self._empty_steps = [0, 0], [0, 0]
         if self._is_main:
@@ -67,7 +71,7 @@ class RunLog:
         self._empty_steps = [count + is_empty for count in self._empty_steps]
 
     def leave_out_empty_steps(self, logs: dict[str, float]) -> None:
-        """Trainer averages the loss over all steps, but one that had nothing to train on has no loss."""
+        """Correct Trainer's mean loss, which also averages over the steps that had nothing to train on."""
         for name, steps, empty in zip(("loss", "train_loss"), self._steps, self._empty_steps, strict=True):
             if name in logs and empty:
                 loss = logs.pop(name)
@@ -75,17 +79,17 @@ class RunLog:
         self._steps[0] = self._empty_steps[0] = 0
 
     def check_health(self, history: Sequence[Mapping[str, Any]]) -> None:
-        """Warn of each new problem, once there are enough steps to judge by."""
+        """Warn once about each problem in the metrics, as soon as there are enough steps to judge by."""
         if not self._is_main or history[-1]["step"] < RECENT_STEPS:
             return
-        for finding in check_health(_both_ends(history), vars(self._args)):
+        for finding in check_health(_first_and_last_entries(history), vars(self._args)):
             if finding.kind not in self._reported:
                 self._reported.add(finding.kind)
                 warnings.warn(finding.text, stacklevel=2)
 
     def summarize_health(self, history: Sequence[Mapping[str, Any]], has_finished: bool) -> None:
         if self._is_main:
-            findings = check_health(entries := _both_ends(history), vars(self._args))
+            findings = check_health(entries := _first_and_last_entries(history), vars(self._args))
             (logger.warning if findings else print)(health_summary(entries, findings, has_finished))
 
     def begin_step(self) -> None:
@@ -97,11 +101,11 @@ class RunLog:
     def begin_packs(self) -> None:
         self._training_began = self.stopwatch.now()
 
-    def tokens(self, seen: int, cut_prompts: int | None) -> None:
-        """Counts since the run began."""
+    def tokens(self, seen: int, truncated_prompts: int | None) -> None:
+        """Log the numbers of tokens and of truncated prompts since the start of the run."""
         self.metrics.extreme("num_tokens", "max", seen)
-        if cut_prompts is not None:
-            self.metrics.extreme("prompts/cut", "max", cut_prompts)
+        if truncated_prompts is not None:
+            self.metrics.extreme("prompts/cut", "max", truncated_prompts)
 
     def end_step(self) -> None:
         now = self.stopwatch.now()
@@ -110,7 +114,7 @@ class RunLog:
         for phase in _PHASES:
             self.metrics.mean(f"time/{phase}", self.stopwatch.seconds[phase])
         for phase, tokens in self.stopwatch.tokens.items():
-            # The ranks work at the same time, so their tokens add up and their seconds do not.
+            # The ranks work in parallel, so their tokens are summed but their seconds are averaged.
             self.metrics.ratio(f"tokens_per_second/{phase}", tokens, self.stopwatch.seconds[phase] / self._ranks)
         self._recompiles += (graphs_compiled() - self._graphs_before) * self._is_warm
         self._is_warm = True
@@ -120,7 +124,7 @@ class RunLog:
             self.metrics.extreme("memory/peak_gb", "max", torch.cuda.max_memory_allocated(self._args.device) / 2**30)
 
 
-def _both_ends(history: Sequence[Mapping[str, Any]]) -> list[Entry]:
-    """The health check reads only a run's two ends, and a long run may log at every step."""
+def _first_and_last_entries(history: Sequence[Mapping[str, Any]]) -> list[Entry]:
+    """Return the first and last log entries. The health check reads only these, and a long run may log every step."""
     kept = history if len(history) <= 2 * _HEALTH_LOGS else [*history[:_HEALTH_LOGS], *history[-_HEALTH_LOGS:]]
     return [(entry["step"], entry) for entry in kept]

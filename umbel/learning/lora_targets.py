@@ -1,4 +1,4 @@
-"""Fitting a LoRA config's targets to layers that PEFT matches by name but cannot adapt."""
+"""Adjusting a LoRA config's target modules for layers that PEFT matches by name but cannot adapt."""
 
 import copy
 import re
@@ -9,17 +9,21 @@ from torch import nn
 from umbel.modeling.towers import beside_language_model, is_composite
 
 
-def fitted(config: Any, model: Any) -> Any:
-    """`config`, or a changed copy. That is saved with the adapter, so PEFT loads it on the source model by itself."""
+def with_adaptable_targets(config: Any, model: Any) -> Any:
+    """Return `config`, or a copy of it with targets that PEFT can adapt in this model.
+
+    The copy is saved with the adapter, so PEFT can load the adapter on the original model without Umbel.
+    """
     if config.peft_type != "LORA":
         return config
     targets = config.target_modules or _text_defaults(config, model)
     passed_over, inner = [], set()
-    if targets == "all-linear":  # such a router is a linear layer that returns more than its product
+    if targets == "all-linear":  # Some MoE routers subclass `nn.Linear`, but return more than the matrix product.
         passed_over = [name for name, each in model.named_modules() if _is_router(each)]
     elif targets and not isinstance(targets, str) and is_composite(model):
         outside = set(beside_language_model(model))
-        for name, each in model.named_modules():  # a tower may wrap each of its linear layers, as to clip it
+        # A vision tower may wrap each of its linear layers, for example to clip the output.
+        for name, each in model.named_modules():
             wrapped = getattr(each, "linear", None)
             matching = [target for target in targets if f".{name}".endswith(f".{target}")]
             if matching and isinstance(wrapped, nn.Linear) and wrapped.weight in outside:
@@ -37,7 +41,7 @@ def fitted(config: Any, model: Any) -> Any:
 
 
 def _text_defaults(config: Any, model: Any) -> Any:
-    """PEFT may know the usual targets of the language model, but not of the whole."""
+    """Return PEFT's default targets for the language model, if PEFT has none for the multimodal model around it."""
     from peft.utils import TRANSFORMERS_MODELS_TO_LORA_TARGET_MODULES_MAPPING as USUAL
 
     if config.target_parameters or model.config.model_type in USUAL:

@@ -1,4 +1,4 @@
-"""The memory plan: how many tokens a pack may have, and how much memory sampling gets."""
+"""The memory plan, which sets the number of tokens in a pack and the memory for sampling."""
 
 import logging
 from bisect import bisect_right
@@ -14,26 +14,26 @@ from umbel.utils.memory import as_text, free_bytes, total_bytes
 
 logger = logging.getLogger(__name__)
 
-_RESERVE = 0.06  # of the device, for fragmentation, workspaces and CUDA graphs
-# Budgets are rounded down to steps, so that a little more or less free memory seldom changes them.
+_RESERVE = 0.06  # This share of the GPU is left for fragmentation, workspaces and CUDA graphs.
+# Budgets are rounded down coarsely, so that a small change in free memory seldom changes them.
 _TOKEN_STEP, _STEPS_OF_DEVICE = 256, 64
 # A pack with this many elements in its hidden states saturates a GPU, so a larger one would only take more memory.
 _ENOUGH_ELEMENTS, _FEWEST_ENOUGH, _MOST_ENOUGH = 2**25, 16384, 65536
 
 
 class MemoryPlan:
-    """How a run divides the memory of its GPU. `print` shows it as a table.
+    """The division of a GPU's memory between the parts of a run. `print` shows it as a table.
 
-    On other devices it has no `needs` and sets no budget.
+    On other devices, `needs` is None and the plan sets no budgets.
 
     Args:
-        free, total: The bytes of the device that the run can use, and that it has.
+        free, total: The bytes of device memory that the run can use, and that the device has.
 
     Attributes:
-        available: The free bytes, less a reserve.
-        pack_tokens: The most tokens in a forward pass, unless `max_tokens_per_microbatch` is set.
-        generation_bytes: The budget of sampling, unless `generation_memory_gb` is set.
-        ceiling: A bound on every pack's tokens, which is set once a pack has run out of memory.
+        available: The free bytes, minus a reserve.
+        pack_tokens: The maximum number of tokens in a forward pass, unless `max_tokens_per_microbatch` is set.
+        generation_bytes: The memory budget for sampling, unless `generation_memory_gb` is set.
+        ceiling: A further limit on the tokens in a pack, which is set once a pack has run out of memory.
     """
 
     def __init__(self, args: BaseConfig, needs: Needs | None = None, free: int = 0, total: int = 0) -> None:
@@ -50,7 +50,7 @@ class MemoryPlan:
 
     @classmethod
     def for_run(cls, policy: nn.Module, args: BaseConfig, **parts: Any) -> "MemoryPlan":
-        """Plan for the device of `args`, before the models are moved there. `parts` are the keywords of `Needs.of`.
+        """Make the plan for `args.device`, before the models are moved there. `parts` are the keywords of `Needs.of`.
 
         Raises:
             ValueError: If the run cannot fit.
@@ -63,7 +63,7 @@ class MemoryPlan:
         resident = stored_bytes({each for model in models for each in model.parameters() if each.is_cuda})
         total = total_bytes(args.device)
         needs = Needs.of(policy, args, total, **parts)
-        # ZeRO-3 has loaded only this rank's part.
+        # Under ZeRO-3, only this rank's shard of the weights is loaded.
         resident = min(resident, sum(needs.lasting()[name] for name in ("weights", "reference", "teachers")))
         plan = cls(args, needs, free_bytes(args.device) + resident, total)
         plan.require_fit()
@@ -71,11 +71,14 @@ class MemoryPlan:
 
     @property
     def peak(self) -> int:
-        """The predicted peak of allocated bytes, if packs are full and every completion reaches its limit."""
+        """The predicted peak of allocated bytes, if packs are full and every completion reaches its maximum length."""
         return self.needs.peak(*self._budgets(self.needs)) if self.needs else 0
 
     def require_fit(self) -> None:
-        """Raise unless the longest sample fits. If explicit budgets overrule the estimates, only warn."""
+        """Raise unless the longest sample fits.
+
+        If the user has set a budget and the failure is not certain, only warn.
+        """
         if (needs := self.needs) is None:
             return
         if needs.least <= self.available:
@@ -95,10 +98,11 @@ class MemoryPlan:
         logger.warning("%s\nIt goes ahead, because a memory budget was set explicitly.", message)
 
     def budget_now(self) -> int | None:
-        """Return the bytes for the next rollout. They are fewer than planned only if the plan no longer fits."""
+        """Return the memory budget of the next rollout. It is below the planned one only if that no longer fits."""
         if self.needs is None or self.generation_bytes is None or self._explicit_generation_bytes():
             return None
-        copy = 0 if self.needs.sharding.weights < 1 else self.needs.engine_copy  # a replica is filled by now
+        # A sharded model's replica is already in memory at this point.
+        copy = 0 if self.needs.sharding.weights < 1 else self.needs.engine_copy
         if self.generation_bytes > (room := free_bytes(self._args.device) - copy) > 0:
             self.generation_bytes = max(room - self._reserve, room // 2)
             logger.warning(
@@ -111,7 +115,7 @@ class MemoryPlan:
         return budgets | {"explicit_tokens": self._args.max_tokens_per_microbatch}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Take over a checkpoint's budgets if they fit, since other budgets would round differently."""
+        """Adopt a checkpoint's budgets if they fit, because other budgets would change the floating-point rounding."""
         is_unchanged = state.get("explicit_tokens") == self._args.max_tokens_per_microbatch
         self.ceiling = state.get("ceiling") if is_unchanged else None
         if self.ceiling:
@@ -139,7 +143,7 @@ class MemoryPlan:
         return self._table(self.needs, *self._budgets(self.needs))
 
     def _warn_of_long_rows(self, needs: Needs) -> None:
-        """`max_length` is only a bound, and the rows may all be shorter."""
+        """Warn if a row of `max_length` tokens would not fit. This is no error, because all rows may be shorter."""
         limit = getattr(self._args, "max_length", None)
         if limit and needs.peak(limit, needs.least_budget) > self.available:
             logger.warning(
@@ -176,7 +180,8 @@ class MemoryPlan:
     def _remedies(self, needs: Needs) -> str:
         fitting: dict[str, str] = {}
         for change, other in needs.alternatives():
-            if other.least <= self.available:  # of the values of one option, the first that fits is the mildest
+            # Among the values of one option, the first that fits is the smallest change.
+            if other.least <= self.available:
                 kind = change.rstrip("`0123456789").partition(" on ")[0]
                 fitting.setdefault(kind, f"  - {change}, which needs about {as_text(other.least)}")
         if not fitting:

@@ -1,4 +1,4 @@
-"""Loading a trainer's models before anything is placed or proven, so that its data can be checked against them."""
+"""Loading a run's models, without placing them yet, so that its data can be checked against them first."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field
@@ -15,7 +15,7 @@ from umbel.data.limit import LengthLimit
 from umbel.data.reader import Reader
 from umbel.data.template import ChatTemplate, RunDate
 from umbel.learning.adapters import freezes_base
-from umbel.learning.policy import load_options, load_policy, outline, policy_tokenizer, require_apart
+from umbel.learning.policy import empty_policy, load_options, load_policy, policy_tokenizer, require_separate_model
 from umbel.learning.processor import StoredProcessor, holds_images
 from umbel.learning.teacher import TeacherSource, load_teacher, teachers_by_id
 from umbel.modeling.traits import context_length
@@ -26,15 +26,16 @@ from umbel.utils.models import base_model
 
 @dataclass(frozen=True)
 class Models:
-    """A trainer's models, and what turns rows into their inputs.
+    """A run's models, with the tokenizer and the processor that turn rows into their inputs.
 
     Attributes:
-        processing_class: As it was given. By default the tokenizer, or if the rows have images, the processor.
-        name: The policy's, if it had one.
-        processor: Of a model that reads images.
-        vision: Set if the rows may have images.
-        stored_processor: To be saved with the model, unless one was given.
-        samples: Whether the trainer samples what it trains on.
+        processing_class: The one that was given. Defaults to the tokenizer, or to the processor if the rows have
+            images.
+        name: The name or folder from which the policy was loaded, if any.
+        processor: The processor, if the model reads images.
+        vision: The handling of images, which is set only if the rows may have images.
+        stored_processor: The processor to save with the model, unless the user gave one.
+        samples: Whether the trainer samples the completions that it trains on.
     """
 
     policy: nn.Module
@@ -65,16 +66,23 @@ class Models:
         trains: bool = True,
         loads_weights: bool = True,
     ) -> "Models":
-        """If the trainer `samples`, the image token is barred. An agent may get images that no row shows."""
+        """Load the policy, its tokenizer and processor, and any teachers.
+
+        Args:
+            samples: Whether the run samples completions. If so, the image token is never sampled.
+            is_agent: Whether the run plays episodes, which may receive images even if no row has any.
+        """
         if model is None:
             raise ValueError("There is no model to train. Pass `model`, or a `model_init` that returns one.")
         for each in teachers_by_id(teacher_model).values():
-            require_apart(model, each, "teacher_model")
+            require_separate_model(model, each, "teacher_model")
         if teacher_model is None and teacher_processing_class is not None:
             raise ValueError("`teacher_processing_class` has no teacher. Pass `teacher_model` too, or remove it.")
         is_frozen = not trains or (peft_config is not None and freezes_base(peft_config))
         policy = (
-            load_policy(model, args, quantization_config, is_frozen) if loads_weights else outline(str(model), args)
+            load_policy(model, args, quantization_config, is_frozen)
+            if loads_weights
+            else empty_policy(str(model), args)
         )
         require_language_model(policy, "model", peft_config)
         name = None if isinstance(model, nn.Module) else str(model)
@@ -102,7 +110,10 @@ class Models:
         return cls(policy, tokenizer, given, teacher, name, processor, vision, stored, samples)
 
     def encoder(self, args: RowConfig, reader: Reader, limit: LengthLimit | None) -> Encoder:
-        """For a trainer that samples nothing, as its config now stands. Its samples will be held to `limit`."""
+        """Return an encoder with the config's current options, for a trainer that does not sample.
+
+        Its samples will be truncated to `limit`.
+        """
         return Encoder(
             self.tokenizer,
             reader,
@@ -114,22 +125,22 @@ class Models:
 
     @property
     def encoder_parts(self) -> dict[str, Any]:
-        """The keywords that all of a run's encoders share."""
+        """The keyword arguments that all of a run's encoders share."""
         return {"processor": self.processor, "vision": self.vision, "date": self.date, "templates": self._templates}
 
     @property
     def context(self) -> int | None:
-        """The most tokens that the policy and any teacher can all read."""
+        """The smallest context length among the policy and the teachers."""
         lengths = (context_length(base_model(each)) for each in (self.policy, *teachers_by_id(self.teacher).values()))
         return min(filter(None, lengths), default=None)
 
 
 def _could_take_images(vision: Vision, teacher: Any, args: BaseConfig) -> bool:
-    """A stream may hold text alone, so what would refuse images must not refuse it."""
+    """Return whether the run could handle images. If not, a run that only might get images goes on with text alone."""
     if any(image_token(base_model(each)) != vision.token for each in teachers_by_id(teacher).values()):
         return False
     try:
         vision.example(0)
-    except Exception:  # each processor fails in its own way
+    except Exception:  # Each processor raises its own kinds of error.
         return False
     return not getattr(args, "use_transformers_continuous_batching", False)

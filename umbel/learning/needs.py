@@ -1,4 +1,4 @@
-"""What a run will hold on each GPU, estimated from the shapes of its models and from its options."""
+"""Estimating the memory that a run needs on each GPU, from its options and the shapes of its models."""
 
 import math
 import os
@@ -14,16 +14,16 @@ from umbel.losses.head import default_chunk_size
 from umbel.modeling.footprint import Footprint
 from umbel.utils.models import base_model
 
-_USUAL_PROMPT = _USUAL_COMPLETION = 256  # tokens, where no option says how long they will be
-_USUAL_ADAPTER = 0.006  # the size of LoRA of rank 16 on every linear layer, as a share of the model
-# The first of these words in an optimizer's name gives its state's size, as a multiple of the trained weights'.
+_USUAL_PROMPT = _USUAL_COMPLETION = 256  # These lengths in tokens are assumed if no option sets them.
+_USUAL_ADAPTER = 0.006  # This is the size of a rank-16 LoRA on every linear layer, as a share of the model.
+# The first of these words found in an optimizer's name gives the size of its state, relative to the trained weights.
 _OPTIMIZER_STATES = {"paged": 0, "sgd": 0, "adafactor": 0, "galore": 0, "apollo": 0, "4bit": 0.25, "8bit": 0.5}
 _OPTIMIZER_STATES |= {"lion": 1, "rmsprop": 1, "adagrad": 1, "muon": 1, "ademamix": 3, "": 2}
 
 
 @dataclass(frozen=True)
 class Sharding:
-    """The share of each kind of state that one GPU holds. It is 0 for state that is offloaded to the host.
+    """The share of each kind of training state that one GPU holds. It is 0 for state that is offloaded to the host.
 
     Attributes:
         buckets: Whether DDP keeps a second copy of the gradients.
@@ -57,16 +57,16 @@ class Sharding:
 
 @dataclass(frozen=True)
 class Needs:
-    """All that decides a run's memory. Sizes are bytes.
+    """The quantities that determine a run's memory use. Sizes are in bytes.
 
     Attributes:
-        reference: The weights that the reference does not share with the policy.
-        itemsize: Of the compute dtype.
-        optimizer_states: The size of the optimizer's state, as a multiple of the trained weights'.
-        prompt, completion: The tokens of the longest sample that must fit.
-        requests: The completions that this rank samples at once in its own process, or 0.
-        cache: The sizes that count against the budget of sampling.
-        vllm: What colocated vLLM takes. If it `sleeps`, it gives that back while the model trains.
+        reference: The size of the weights that the reference does not share with the policy.
+        itemsize: The size of one number in the compute dtype.
+        optimizer_states: The size of the optimizer's state, as a multiple of the size of the trained weights.
+        prompt, completion: The numbers of tokens in the longest sample that must fit.
+        requests: The number of completions that this rank samples at once without vLLM, or 0.
+        cache: The sizes that count against the memory budget for sampling.
+        vllm: The memory that colocated vLLM takes. If it `sleeps`, it frees that memory while the model trains.
     """
 
     policy: Footprint
@@ -98,8 +98,13 @@ class Needs:
         samples: bool = False,
         trains: bool = True,
     ) -> "Needs":
-        """`reference` is a model, the name of one that is taken to be like the policy, or True for a copy."""
-        options: Any = args  # only a config that samples has the options of sampling
+        """Estimate the needs of a run.
+
+        Args:
+            reference: A model, or True for a copy of the policy. A model given by name is assumed to have the policy's
+                size.
+        """
+        options: Any = args  # Only a `SamplingConfig` has the sampling options that are read below.
         own, base = Footprint.of(policy, args.precision), base_model(policy)
         if isinstance(reference, nn.Module):
             reference_bytes = Footprint.of(reference).weights
@@ -139,7 +144,7 @@ class Needs:
         return self.prompt + self.completion
 
     def lasting(self) -> dict[str, int]:
-        """Return what the GPU holds in every phase."""
+        """Return the sizes of what stays on the GPU during both training and sampling."""
         policy, sharding = self.policy, self.sharding
         masters = policy.trained_parameters * 4 if sharding.casts else 0
         state = masters + (masters or policy.trained) * self.optimizer_states
@@ -154,12 +159,13 @@ class Needs:
         return {name: int(size) for name, size in sizes.items()}
 
     def training(self, tokens: int) -> dict[str, int]:
-        """Return what a training pass of so many tokens adds, once an earlier pass has left its gradients."""
+        """Return the extra memory of a training pass over `tokens` tokens, including earlier passes' gradients."""
         if not self.trains:
             return {}
         policy, sharding = self.policy, self.sharding
         gathered = 2 * (policy.largest_layer + policy.vocabulary * policy.width) * self.itemsize
-        # Autocast keeps its casts until the forward pass ends. Compiled and checkpointed layers keep none.
+        # Autocast keeps its cast weights until the forward pass ends, except in layers that are compiled and
+        # checkpointed.
         casts = 0 if self.compiles and self.checkpoints else policy.cast
         return {
             "gradients": int(self._held(policy.trained, policy.trained_parameters) * sharding.gradients),
@@ -168,7 +174,7 @@ class Needs:
         }
 
     def sampling(self, budget: int) -> dict[str, int]:
-        """Return what sampling adds, if every completion reaches its limit."""
+        """Return the extra memory of sampling, if every completion reaches its maximum length."""
         if not self.requests:
             return {"vLLM": self.vllm} if self.sleeps else {}
         return {"the engine's copy of weights": self.engine_copy, "KV cache": min(budget, self._cache(self.requests))}
@@ -181,7 +187,7 @@ class Needs:
 
     @property
     def least_budget(self) -> int:
-        """The smallest budget of sampling whose KV cache holds the longest sample."""
+        """The smallest memory budget for sampling whose KV cache holds the longest sample."""
         return self._cache(1) * 4 // 3
 
     def peak(self, tokens: int, budget: int) -> int:
@@ -190,11 +196,11 @@ class Needs:
 
     @property
     def least(self) -> int:
-        """The peak with the smallest budgets that hold the longest sample."""
+        """The peak memory under the smallest budgets that hold the longest sample."""
         return self.peak(self.longest, self.least_budget)
 
     def alternatives(self) -> Iterator[tuple[str, "Needs"]]:
-        """Yield changes of options that would take less memory, each with the needs that it would leave."""
+        """Yield each change of options that would save memory, with the needs of the run after that change."""
         policy, adapted = self.policy, self
         if self.trains and not self.checkpoints:
             yield "`gradient_checkpointing=True`", replace(self, checkpoints=True)
@@ -232,10 +238,10 @@ class Needs:
         return requests * self.longest * self.cache.cached_token * self.itemsize // 4
 
     def _activations(self, tokens: int) -> int:
-        """The head's logits are gone before any layer's backward pass begins."""
+        """Return the peak size of the activations. The logits are freed before any layer's backward pass begins."""
         policy = self.policy
         kept, recomputed = (policy.residual, policy.saved) if self.checkpoints else (policy.saved, 0)
-        # The last hidden states stay throughout, in fp32 and with their gradient.
+        # The last hidden states and their gradient stay in memory throughout, in fp32.
         throughout = policy.layers * kept + 12 * policy.width + sum(each.residual for each in self.teachers)
         logits = (
             tokens * min(default_chunk_size(tokens), policy.vocabulary) * self.itemsize * (4 if self.teachers else 2)

@@ -1,4 +1,4 @@
-"""One forward pass: its samples, what to read off the model, and the loss to make of that."""
+"""`Pack` and `Scores`: the samples and the loss of one forward pass, and the values that the pass computes."""
 
 from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, field, replace
@@ -17,19 +17,19 @@ READS = ("entropy", "mean_logits", "is_top", "hidden_states", "heads", "teacher"
 
 @dataclass(frozen=True)
 class Scores:
-    """What a model makes of completion tokens, in fp32. All is 0 wherever `mask` is false.
+    """A model's outputs for each completion token, in fp32. Every value is 0 where `mask` is false.
 
-    In a pack's loss the tensors are `[samples, tokens, …]`, with gradient. From `score` they are `[tokens, …]`, on the
-    CPU. A field is set only if its name was among those to `read`.
+    In a pack's loss, the tensors have the shape `[samples, tokens, …]` and carry gradients. `score` returns them as
+    `[tokens, …]` on the CPU. An optional field is set only if its name is in the `read` argument.
 
     Attributes:
-        mask: The tokens that the policy wrote, without padding. It is always set, as is `logprobs`.
-        mean_logits: Over the vocabulary. It has no gradient.
-        hidden_states: What the output head gets when it predicts the token.
-        heads: What each of the trainer's own heads makes of those. A pack always has them.
-        router_loss: A mixture of experts' balancing loss, as one number for the pack.
-        is_top: 1 where the token is the model's likeliest, and else 0. It has no gradient.
-        divergence: From the teacher, as the pack's `beta` selects. It comes with `teacher`.
+        mask: True for the tokens that the policy wrote, and false for padding. This and `logprobs` are always set.
+        mean_logits: The mean of the logits over the vocabulary. It has no gradient.
+        hidden_states: The input of the output head at the position that predicts the token.
+        heads: The output of each of the trainer's `heads` on those hidden states. In a pack's loss, it is always set.
+        router_loss: The load-balancing loss of a mixture of experts, as one number for the whole pack.
+        is_top: 1 where the token is the model's most likely one, and 0 elsewhere. It has no gradient.
+        divergence: The divergence from the teacher that the pack's `beta` selects. Reading "teacher" sets it.
     """
 
     mask: Tensor
@@ -45,7 +45,7 @@ class Scores:
 
     @classmethod
     def of(cls, named: Mapping[str, Tensor], mask: Tensor, router_loss: Tensor | None = None) -> "Scores":
-        """`named` has the fields by name, and the parts of one as in "heads/value"."""
+        """Build scores from tensors by field name. A nested field has a name such as "heads/value"."""
         values = {name: masked(each, mask) for name, each in named.items()}
 
         def parts(owner: str) -> dict[str, Tensor]:
@@ -61,13 +61,17 @@ Loss: TypeAlias = Callable[[list[Sample], Scores], Tensor]
 
 @dataclass(frozen=True)
 class Pack:
-    """The step's loss is the sum of `loss` over all packs of all ranks. An empty one keeps its rank in step.
+    """One unpadded micro-batch: the samples of a forward pass, and the loss to compute from their scores.
+
+    The step's loss is the sum of `loss` over all packs on all ranks. An empty pack lets its rank take part in the
+    collectives of the other ranks' passes.
 
     Attributes:
-        read: Names of the fields of `Scores` that `loss` needs.
-        temperature: Of the policy. By default, the config's.
-        beta: Selects `Scores.divergence`: 0 is the forward KL, 1 the reverse KL, and Jensen-Shannon's lie between.
-        unit_sizes: The lengths of the runs of `samples` that must stay together if the pack has to be split.
+        read: The names of the fields of `Scores` that `loss` needs.
+        temperature: The temperature of the policy's logits. Defaults to the config's.
+        beta: Selects `Scores.divergence`. 0 is the forward KL, 1 is the reverse KL, and the values between them give
+            generalized Jensen-Shannon divergences.
+        unit_sizes: The sizes of the consecutive units of `samples`. A unit stays together if the pack has to be split.
     """
 
     samples: list[Sample]
@@ -79,12 +83,12 @@ class Pack:
 
     @property
     def units(self) -> list[list[Sample]]:
-        """A pack whose samples were not put there by `holding` is a single unit."""
+        """The samples, grouped into units. Without matching `unit_sizes`, which `holding` sets, they form one unit."""
         sizes = self.unit_sizes if sum(self.unit_sizes) == len(self.samples) else [len(self.samples)]
         return [self.samples[start:stop] for start, stop in pairwise(accumulate(sizes, initial=0))]
 
     def holding(self, units: list[list[Sample]]) -> "Pack":
-        """Return a pack like this one, with these samples."""
+        """Return a copy of this pack that holds these units of samples."""
         return replace(self, samples=list(chain(*units)), unit_sizes=tuple(map(len, units)))
 
 
@@ -96,7 +100,7 @@ def check_reads(read: Collection[str]) -> None:
 
 
 def masked(values: Tensor, mask: Tensor) -> Tensor:
-    """`values` may have further axes than `mask`."""
+    """Return `values` with 0 where `mask` is false. `values` may have more trailing dimensions than `mask`."""
     return torch.where(mask[(..., *[None] * (values.dim() - mask.dim()))], values, 0.0)
 
 

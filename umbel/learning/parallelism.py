@@ -1,4 +1,4 @@
-"""What differs between one process, DDP, FSDP2 and DeepSpeed."""
+"""The differences between running on one process and under DDP, FSDP2 or DeepSpeed."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -24,14 +24,14 @@ from umbel.utils.slices import has_slices, join_all
 
 
 class Parallelism:
-    """How `accelerator` spreads the trained model. The engine itself takes that over only when training starts.
+    """The way that `accelerator` distributes the policy. FSDP2 or DeepSpeed itself wraps it only when training starts.
 
-    Call `place_trained` first, and `settle_trained` once the model has been copied and its passes are proven.
+    Call `place_trained` first. Call `finish_placement` once the model has been copied and its start-up checks have run.
 
     Attributes:
-        shards_weights: Whether a rank holds only a part of each weight.
-        precision: The dtype of matrix products, if it is mixed.
-        target: How the trained model will run once the engine has taken it over.
+        shards_weights: Whether a rank holds only a shard of each weight.
+        precision: The compute dtype under mixed precision, or else None.
+        target: The conditions under which the policy will run once the distributed backend has wrapped it.
     """
 
     def __init__(self, accelerator: Accelerator, args: BaseConfig) -> None:
@@ -47,24 +47,24 @@ class Parallelism:
         self.shards_weights = self.is_fsdp or self._zero_stage == 3
         self.precision = {"bf16": torch.bfloat16, "fp16": torch.float16}.get(accelerator.mixed_precision)
         casts_weights = self.is_fsdp or self._zero_stage is not None
-        engine = casts_weights, self._zero_stage == 3, bool(args.gradient_checkpointing)
-        self.target = Target(accelerator.device, self.precision, args.compiler, *engine)
+        distributed = casts_weights, self._zero_stage == 3, bool(args.gradient_checkpointing)
+        self.target = Target(accelerator.device, self.precision, args.compiler, *distributed)
         if self._fsdp is not None and self._fsdp.fsdp_version != 2:
             raise NotImplementedError("Umbel runs under FSDP2, not FSDP1. Set `fsdp_version: 2`.")
         if self._fsdp is not None and (policy := self._fsdp.mixed_precision_policy) is not None:
-            # The head's outputs are log-probabilities, and gradients add up over micro-batches: both need fp32.
+            # Use fp32 for the outputs, which are log-probabilities, and for gradients, which accumulate over packs.
             self._fsdp.mixed_precision_policy = replace(policy, output_dtype=None, reduce_dtype=torch.float32)
 
     @property
     def checkpoint_kind(self) -> str:
-        """Runs can resume each other's checkpoints if this is the same."""
+        """The kind of checkpoint that this setup writes. A run can resume only a checkpoint of its own kind."""
         if self._zero_stage is not None:
             return f"DeepSpeed ZeRO-{self._zero_stage} on {self._accelerator.num_processes} processes"
         return "FSDP2" if self.is_fsdp else "DDP or one process"
 
     @property
-    def survives_lack_of_memory(self) -> bool:
-        """Whether a rank may run out of memory in a training pass, and can then run it again by itself."""
+    def can_retry_after_oom(self) -> bool:
+        """Whether a rank that runs out of GPU memory can retry its training passes without the other ranks."""
         syncs_each_pass = self._accelerator.gradient_state.plugin_kwargs.get("sync_each_batch") and self.ranks.size > 1
         return self.target.is_accelerator and not self.target.casts_weights and not syncs_each_pass
 
@@ -72,26 +72,33 @@ class Parallelism:
         return Scorer(model, fp32_head=self._args.has_fp32_head, target=self.target, trains=trains, vision=vision)
 
     def place_trained(self, model: nn.Module) -> None:
-        """Trainer leaves that to DeepSpeed, but the back ends are built for the device that they find the model on."""
-        self._require_uncast_codes(model)
-        self._equalize(model)
+        """Prepare the policy for the start-up checks, and under ZeRO-1 or ZeRO-2, move it to its device.
+
+        Trainer leaves that move to DeepSpeed, but generation backends are built for the device on which they find the
+        model.
+        """
+        self._require_4_bit_storage_dtype(model)
+        self._load_on_every_rank(model)
         if self.shards_weights:
             self._use_stand_in(model)
         elif self._zero_stage is not None and not getattr(model, "is_quantized", False):
-            if self.precision:  # in half precision, a small mistake would pass for rounding
+            if self.precision:  # In half precision, the start-up checks would mistake a small error for rounding.
                 self._use_stand_in(model)
             self._cast_as_deepspeed(model)
             model.to(self._accelerator.device)
 
-    def settle_trained(self, model: nn.Module) -> None:
-        """Shard a model that was loaded in slices. It cannot run until then."""
+    def finish_placement(self, model: nn.Module) -> None:
+        """Shard a policy that was loaded in slices, which cannot run before this call.
+
+        Drop its stand-in if the weights are not sharded.
+        """
         if not self.shards_weights:
             drop_stand_in(base_model(model))
         if not has_slices(model):
             return
         fsdp: Any = self._fsdp
-        self._replicas[model] = self._new_replica(model)  # a sharded model cannot be copied
-        fsdp.cpu_ram_efficient_loading = False  # it would send the main rank's placeholders
+        self._replicas[model] = self._new_replica(model)  # A model cannot be copied once it is sharded.
+        fsdp.cpu_ram_efficient_loading = False  # It would broadcast the main rank's placeholder weights.
 
         def shard() -> None:
             fsdp.set_auto_wrap_policy(model)
@@ -107,11 +114,14 @@ class Parallelism:
             use_stand_in(base_model(model), self._accelerator.device)
 
     def _cast_as_deepspeed(self, model: nn.Module) -> None:
-        """It casts the weights instead of using autocast. Doing so first halves what the device must hold."""
+        """Cast the weights to the compute dtype, as DeepSpeed does in place of autocast.
+
+        Casting before the move halves the memory that the device needs.
+        """
         for parameter in filter(torch.is_floating_point, model.parameters()) if self.precision else ():
             parameter.data = parameter.data.to(self.precision)
 
-    def _require_uncast_codes(self, model: nn.Module) -> None:
+    def _require_4_bit_storage_dtype(self, model: nn.Module) -> None:
         stored = {each.dtype for each in model.parameters() if is_packed(each) and each.is_floating_point()}
         if self.target.casts_weights and self.precision and stored - {self.precision}:
             raise ValueError(
@@ -119,21 +129,21 @@ class Parallelism:
                 f"weights that are stored as {stored.pop()}. Set `bnb_4bit_quant_storage` to {self.precision}."
             )
 
-    def _equalize(self, model: nn.Module) -> None:
-        """Make sure that every rank holds the weights or its slice of them, before they are copied."""
+    def _load_on_every_rank(self, model: nn.Module) -> None:
+        """Make sure that every rank holds the weights, or its slice of them, before they are copied."""
         if not self.shards_weights or getattr(self._fsdp, "ignored_modules", None):
             join_all(model)
         if self.is_fsdp and not sharding.is_sharded(model):
             sharding.broadcast_weights(model, self._accelerator.device)
 
     def unsharded(self, model: nn.Module) -> nn.Module:
-        """A model other than the trained one, whole or in slices, however the engine had it loaded."""
-        self._equalize(model)
+        """Return a reference or teacher with whole or sliced weights, even if ZeRO-3 partitioned it during loading."""
+        self._load_on_every_rank(model)
         return sharding.sliced_copy(model) if self._zero_stage == 3 and sharding.is_sharded(model) else model
 
     def place_frozen(self, model: nn.Module) -> None:
-        """Shard a reference or a teacher if the trained model is sharded, and let it compute as that does."""
-        self._require_uncast_codes(model)
+        """Place a reference or a teacher on its device, with the same sharding and compute dtype as the policy."""
+        self._require_4_bit_storage_dtype(model)
         compute_4_bit_in(model, self.precision)
         if self.shards_weights:
             self._use_stand_in(model.requires_grad_(False))
@@ -145,7 +155,7 @@ class Parallelism:
             model.to(self._accelerator.device)
 
     def replica(self, model: nn.Module) -> Replica | None:
-        """What to sample from in place of `model`, if that is going to be sharded."""
+        """Return the replica to sample from in place of `model`, or None if the weights will not be sharded."""
         return self._replicas.get(model) or self._new_replica(model) if self.shards_weights else None
 
     def _new_replica(self, model: nn.Module) -> Replica:
@@ -155,19 +165,24 @@ class Parallelism:
 
     @contextmanager
     def before_training(self, model: nn.Module) -> Iterator[None]:
-        """Let the trained model run although no engine has taken it over yet."""
+        """Make the policy runnable before the distributed backend has wrapped it."""
         with sharding.gathered(model.parameters()):
             if (self.is_fsdp or self._zero_stage is not None) and not sharding.is_sharded(model):
                 model.to(self._accelerator.device)
             yield
 
     def whole_state(self, model: nn.Module, keeps: bool) -> dict[str, Tensor]:
-        """What `save_pretrained` needs of a sharded model, on the host of each rank that `keeps` it."""
+        """Gather the state dict that `save_pretrained` needs from a sharded model.
+
+        Ranks with `keeps` get it on the CPU.
+        """
         state = sharding.named_tensors(model)
-        if hasattr(model, "peft_config"):  # it saves the adapter, and the embeddings if that touches them
+        # PEFT saves the adapter, and also the embeddings if the adapter changes them.
+        if hasattr(model, "peft_config"):
             ends = (base_model(model).get_input_embeddings(), base_model(model).get_output_embeddings())
             needed = {parameter for module in ends for parameter in module.parameters()}
-            marks = getattr(model.base_model, "prefix", "lora_"), "modules_to_save"  # also where they are frozen
+            # These are saved even if they are frozen.
+            marks = getattr(model.base_model, "prefix", "lora_"), "modules_to_save"
             needed |= {each for name, each in state.items() if any(mark in name for mark in marks)}
             state = {name: each for name, each in state.items() if each.requires_grad or each in needed}
         gathered = ((tensor, sharding.whole(tensor)) for tensor in dict.fromkeys(state.values()))
@@ -176,14 +191,17 @@ class Parallelism:
 
 
 def _keep_optimizers_parameters(accelerator: Accelerator) -> None:
-    """`prepare` matches them anew by their addresses, and so confuses those of which this rank's shard is empty."""
+    """Keep `accelerator.prepare` from replacing the optimizers' parameters.
+
+    It matches them by memory address, and so confuses the parameters whose shard is empty on this rank.
+    """
     prepare = accelerator.prepare
 
     def keeping(*given: Any, **options: Any) -> Any:
         optimizers = [each for each in given if isinstance(each, torch.optim.Optimizer)]
         held = [list(group["params"]) for each in optimizers for group in each.param_groups]
         prepared = prepare(*given, **options)
-        groups = [group for each in optimizers for group in each.param_groups]  # these are new
+        groups = [group for each in optimizers for group in each.param_groups]  # `prepare` has replaced the groups.
         for group, parameters in zip(groups, held, strict=True):
             group["params"] = parameters
         return prepared

@@ -1,4 +1,4 @@
-"""Getting the trained model ready."""
+"""Loading the policy and preparing it for training."""
 
 import json
 import tempfile
@@ -32,13 +32,13 @@ from umbel.utils.models import (
 from umbel.utils.slices import cast
 
 _HALF = (torch.bfloat16, torch.float16)
-_PLACE_OPTIONS = ("trust_remote_code", "revision", "subfolder", "token", "cache_dir")
+_HUB_OPTIONS = ("trust_remote_code", "revision", "subfolder", "token", "cache_dir")
 
 
 def load_policy(
     model: str | Path | nn.Module, args: BaseConfig, quantization_config: Any = None, is_frozen: bool = False
 ) -> nn.Module:
-    """Weights that will train load in fp32 by default, and a model that `is_frozen` loads in the compute dtype."""
+    """Load the policy. By default it loads in fp32, or in the compute dtype if its weights stay frozen."""
     if isinstance(model, nn.Module):
         if args.model_init_kwargs or quantization_config is not None:
             raise ValueError(
@@ -47,26 +47,30 @@ def load_policy(
             )
         return model
     quantization = {} if quantization_config is None else {"quantization_config": quantization_config}
-    options, sliced = load_options(args) | quantization, args.uses_fsdp  # ZeRO-3 partitions it as it loads
+    # ZeRO-3 needs no slices, because it partitions the model during loading.
+    options, sliced = load_options(args) | quantization, args.uses_fsdp
     adapted = load_with_adapter(str(model), options, sliced, args.precision)
     return adapted or load_causal_lm(str(model), options, args.precision if is_frozen else None, sliced=sliced)
 
 
-def outline(name: str, args: BaseConfig) -> nn.Module:
-    """Build a model on the meta device, from its config alone. For an adapter, that is its base."""
-    options = {key: value for key, value in load_options(args).items() if key in _PLACE_OPTIONS}
+def empty_policy(name: str, args: BaseConfig) -> nn.Module:
+    """Build a model on the meta device, from its config alone. For an adapter, build its base model."""
+    options = {key: value for key, value in load_options(args).items() if key in _HUB_OPTIONS}
     adapter = find_adapter_config_file(name, **{key: options[key] for key in options.keys() - {"trust_remote_code"}})
     base = json.loads(Path(adapter).read_bytes())["base_model_name_or_path"] if adapter else name
     model = empty_causal_lm(base, {"trust_remote_code": args.trust_remote_code} if adapter else options)
     if adapter:
-        model.peft_config = {}  # so that the adapter's own tokenizer is looked for
+        model.peft_config = {}  # This makes `policy_tokenizer` look for the adapter's own tokenizer.
     return model
 
 
 def policy_tokenizer(
     processing_class: Any, model: nn.Module, name: str | None, args: BaseConfig
 ) -> PreTrainedTokenizerBase:
-    """`name` is what the model was loaded by, if anything. An adapter may bring a tokenizer of its own."""
+    """Return the given tokenizer, or else load the adapter's or the model's.
+
+    `name` is the name or folder from which the model was loaded, if any.
+    """
     if processing_class is not None:
         return processing_class.tokenizer if isinstance(processing_class, ProcessorMixin) else processing_class
     if name and hasattr(model, "peft_config"):
@@ -75,17 +79,17 @@ def policy_tokenizer(
     return load_tokenizer(model, "processing_class", **load_options(args))
 
 
-def require_apart(model: Any, frozen: Any, argument: str) -> None:
-    """PEFT adds its adapter to the base model in place, so that too moves with the policy."""
+def require_separate_model(model: Any, frozen: Any, argument: str) -> None:
+    """Raise if `frozen` is the policy or its base model. PEFT changes a base model in place, so it would train too."""
     if isinstance(frozen, nn.Module) and base_model(frozen) is base_model(model):
         raise ValueError(
-            f"`{argument}` is the model being trained, so it would move with it. Pass a copy, or its name."
+            f"`{argument}` is the model being trained, so it would not stay frozen. Pass a copy, or its name."
         )
 
 
 def prepare_policy(model: nn.Module, args: BaseConfig, peft_config: Any, ref_model: Any, is_stored: bool) -> nn.Module:
-    """Add the adapter, if any, and make sure that the model can learn as it stands."""
-    require_apart(model, ref_model, "ref_model")
+    """Add the adapter, if any, and check and configure the model for training."""
+    require_separate_model(model, ref_model, "ref_model")
     require_supported(model, peft_config)
     if not is_stored and (peft_config is not None or hasattr(model, "peft_config")):
         require_stored_base(model, peft_config)
@@ -100,9 +104,12 @@ def prepare_policy(model: nn.Module, args: BaseConfig, peft_config: Any, ref_mod
     if args.fp32_master_weights and any(each.dtype in _HALF for each in trainable):
         _keep_master_weights(model, ref_model, args)
     if args.gradient_checkpointing and not base_model(model).supports_gradient_checkpointing:
-        warnings.warn(f"{type(base_model(model)).__name__} trains without checkpointing, which it lacks.", stacklevel=2)
+        warnings.warn(
+            f"{type(base_model(model)).__name__} does not support gradient checkpointing, so it trains without it.",
+            stacklevel=2,
+        )
         args.gradient_checkpointing = False
-        if hasattr(args, "activation_checkpointing"):  # its name in newer transformers
+        if hasattr(args, "activation_checkpointing"):  # This is the option's name in newer transformers.
             args.activation_checkpointing = False
     if args.disable_dropout:
         disable_dropout(model)
@@ -113,14 +120,15 @@ def prepare_policy(model: nn.Module, args: BaseConfig, peft_config: Any, ref_mod
 
 
 def _keep_master_weights(model: nn.Module, ref_model: Any, args: BaseConfig) -> None:
-    """At a learning rate of 1e-6, almost every update of a bf16 weight would round to nothing."""
-    if args.deepspeed_plugin or is_sharded(model):  # DeepSpeed keeps its own, and so does FSDP2 under mixed precision
+    """Cast the trained weights to fp32. In bf16, almost every update at a learning rate of 1e-6 would round to zero."""
+    # DeepSpeed keeps its own master weights, and so does FSDP2 under mixed precision.
+    if args.deepspeed_plugin or is_sharded(model):
         return
     half = {name: each for name, each in model.named_parameters() if each.dtype in _HALF and each.requires_grad}
     parameters = list(half.values())
     # A LoRA layer casts its own inputs. Any other fp32 module would fail in a half-precision model outside autocast.
     if not all("lora_" in name for name in half):
-        # The reference follows, so that equal weights still give equal scores.
+        # The reference is cast too, so that equal weights still give equal scores.
         parameters = [*model.parameters(), *(ref_model.parameters() if isinstance(ref_model, nn.Module) else ())]
     for parameter in parameters:
         if parameter.dtype in _HALF and not is_packed(parameter):
@@ -145,7 +153,7 @@ def _freeze_vision_tower(model: nn.Module) -> None:
 
 
 def require_optimized(model: nn.Module, given: set[nn.Parameter], optimizer: torch.optim.Optimizer | None) -> None:
-    """An optimizer that was made from the `given` parameters lacks those of a new adapter or head."""
+    """Raise if the user's optimizer lacks a trainable parameter that is not in `given`, such as a new adapter's."""
     held = given | {each for group in (optimizer.param_groups if optimizer else ()) for each in group["params"]}
     lacking = [name for name, each in model.named_parameters() if each.requires_grad and each not in held]
     if optimizer is not None and lacking:

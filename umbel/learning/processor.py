@@ -1,4 +1,4 @@
-"""The processor of a model that reads images: whether a run needs it, loading it, and saving it with the model."""
+"""Deciding whether a run needs the model's image processor, loading the processor, and saving it with the model."""
 
 import shutil
 from collections.abc import Iterable, Mapping
@@ -14,17 +14,20 @@ from umbel.data.images import IMAGE_COLUMNS, has_images
 from umbel.data.rows import all_rows, is_stream
 from umbel.modeling.probe import summary
 
-_PLACES = ("revision", "subfolder", "token", "cache_dir")
+_HUB_OPTIONS = ("revision", "subfolder", "token", "cache_dir")
 _FILES = ("processor_config.json", "preprocessor_config.json", "video_preprocessor_config.json")
 
 
 def holds_images(given: Iterable[Any]) -> bool | None:
-    """Each may be a data set, a dict of several, or None. The answer is None if only a stream's rows would tell."""
+    """Return whether any row has an image, or None if only reading a stream would tell.
+
+    Each item of `given` is a dataset, a dict of datasets, or None.
+    """
     parts = [part for each in given for part in (each.values() if isinstance(each, Mapping) else [each])]
     streams = [part for part in parts if part is not None and is_stream(part)]
     if any(any(map(has_images, all_rows(part))) for part in parts if part is not None and not is_stream(part)):
         return True
-    # Other streams may not start afresh, so they are left unread.
+    # Other kinds of stream may not restart from their first row, so they are not read.
     firsts: Any = (next(all_rows(part), {}) for part in streams if isinstance(part, datasets.IterableDataset))
     if any(has_images(row) or row.keys() & IMAGE_COLUMNS for row in firsts):
         return True
@@ -33,11 +36,11 @@ def holds_images(given: Iterable[Any]) -> bool | None:
 
 @dataclass(frozen=True)
 class StoredProcessor:
-    """The one that came with a model. It may need packages that training on text does not.
+    """The processor that was stored with a model. It may fail to load, since it can need packages that text does not.
 
     Attributes:
-        fault: Why `processor` is None, if it is. Its `files` are then copied as they are.
-        tokenizer_template: The one that the tokenizer began with.
+        fault: The reason why `processor` is None, if it is. Saving then copies its `files` unchanged.
+        tokenizer_template: The chat template that the tokenizer had when the processor was loaded.
     """
 
     processor: Any = None
@@ -49,13 +52,20 @@ class StoredProcessor:
     def load(
         cls, names: Iterable[str | None], tokenizer: PreTrainedTokenizerBase, options: Mapping[str, Any]
     ) -> "StoredProcessor":
-        """From the first of `names` that has one. It gets `tokenizer`, and any template that the user gave that."""
-        place, stored = {key: options[key] for key in _PLACES if key in options}, cls()
+        """Load the processor from the first of `names` that has one.
+
+        The processor takes over `tokenizer`, and any chat template that the user has set on the tokenizer.
+        """
+        hub_options, stored = {key: options[key] for key in _HUB_OPTIONS if key in options}, cls()
         for name in filter(None, dict.fromkeys(names)):
             try:
-                processor = AutoProcessor.from_pretrained(name, trust_remote_code=options["trust_remote_code"], **place)
-            except Exception as error:  # each processor fails in its own way
-                stored = cls(None, f"loading it failed with {summary(error)}", stored.files or _files(name, place))
+                processor = AutoProcessor.from_pretrained(
+                    name, trust_remote_code=options["trust_remote_code"], **hub_options
+                )
+            except Exception as error:  # Each processor raises its own kinds of error.
+                stored = cls(
+                    None, f"loading it failed with {summary(error)}", stored.files or _files(name, hub_options)
+                )
                 continue
             if isinstance(processor, ProcessorMixin):
                 if tokenizer.chat_template != processor.tokenizer.chat_template or not processor.chat_template:
@@ -73,7 +83,11 @@ class StoredProcessor:
             )
 
     def save_pretrained(self, folder: Path) -> None:
-        """A folder holds one chat template. It is the processor's, unless the tokenizer's has been changed."""
+        """Save the processor.
+
+        A folder holds only one chat template. It gets the processor's, unless the tokenizer's has changed since
+        loading.
+        """
         if self.processor is not None:
             self.processor.save_pretrained(folder)
             if self.processor.tokenizer.chat_template != self.tokenizer_template:
@@ -82,11 +96,11 @@ class StoredProcessor:
             shutil.copyfile(file, folder / file.name)
 
 
-def _files(name: str, place: Mapping[str, Any]) -> tuple[str, ...]:
+def _files(name: str, hub_options: Mapping[str, Any]) -> tuple[str, ...]:
     found = []
     for file in _FILES:
         try:
-            found.append(cached_file(name, file, **place))
+            found.append(cached_file(name, file, **hub_options))
         except OSError:
             continue
     return tuple(filter(None, found))

@@ -1,4 +1,4 @@
-"""Reading values by name off one forward pass."""
+"""Running one forward pass and computing the requested fields of `Scores`."""
 
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
@@ -19,15 +19,15 @@ from umbel.utils.tensors import index_tensor
 
 @dataclass(frozen=True)
 class Reading:
-    """What to read.
+    """The values to compute in a forward pass.
 
     Attributes:
-        names: Of fields of `Scores`.
-        vocabulary: Normalise over this many first ids only.
-        row_score: Also apply this to each token's logits, as "row_scores".
-        teacher: To compare with, if any.
-        heads: To run on the hidden states.
-        beta: Selects the divergence from the teacher.
+        names: The names of the fields of `Scores` to compute.
+        vocabulary: Normalize over only the token ids below this number.
+        row_score: A function to apply to each token's logits. Its results are returned as "row_scores".
+        teacher: The teacher to compare with, if any.
+        heads: The modules to run on the hidden states.
+        beta: Selects the divergence from the teacher, as in `Pack`.
     """
 
     names: Collection[str]
@@ -40,10 +40,13 @@ class Reading:
     beta: float = 1.0
 
     def __call__(self, scorer: Scorer, samples: list[Sample], wrapped: nn.Module | None = None) -> dict[str, Tensor]:
-        """Each value runs through the completion tokens of all `samples`. Without any, the pass runs all the same."""
+        """Run the pass, and return each value as one flat tensor over the completion tokens of all `samples`.
+
+        The pass runs even without samples, because other ranks may be waiting in its collectives.
+        """
         sequences = [each for sample in samples for each in sample.pairs if len(each.completion)]
         tokens, fed = sum(len(each.completion) for each in sequences), sequences or [FILLER]
-        # Masked tokens' values would be zeroed, so the head skips them. It needs one token to keep ranks in step.
+        # The head skips masked tokens, whose values would be zeroed. It needs at least one to keep the ranks in sync.
         is_read = np.concatenate([sample.mask_array for sample in samples]) if tokens else np.ones(1, dtype=bool)
         is_read[0] |= not is_read.any()
         teacher_heads = []
@@ -60,9 +63,9 @@ class Reading:
             rows = {"row_scores": row_scores(self.row_score, head, fed)} if self.row_score else {}
             if is_read.all():
                 return listed(self._of_head(head, targets, teacher_heads) | rows)
-            places = index_tensor(np.flatnonzero(is_read), targets.device)
-            read = self._of_head(head.of(places), targets[places], teacher_heads)
-            spread = {name: each.new_zeros(tokens).index_copy(0, places, each) for name, each in read.items()}
+            indices = index_tensor(np.flatnonzero(is_read), targets.device)
+            read = self._of_head(head.of(indices), targets[indices], teacher_heads)
+            spread = {name: each.new_zeros(tokens).index_copy(0, indices, each) for name, each in read.items()}
             return listed(spread | rows)
 
         def read_hidden(hidden: Tensor) -> list[Tensor]:
@@ -94,8 +97,8 @@ class Reading:
         if len(teacher_heads) == 1:
             return chunked_divergence(head, teacher_heads[0][0], targets, self.beta)
         parts = [
-            chunked_divergence(head.of(places), teacher_head, targets[places], self.beta)
-            for teacher_head, places in teacher_heads
+            chunked_divergence(head.of(indices), teacher_head, targets[indices], self.beta)
+            for teacher_head, indices in teacher_heads
         ]
-        order = torch.cat([places for _, places in teacher_heads]).argsort()
+        order = torch.cat([indices for _, indices in teacher_heads]).argsort()
         return HeadValues(*(torch.cat(column)[order] for column in zip(*parts, strict=True)))

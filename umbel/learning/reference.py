@@ -1,4 +1,4 @@
-"""The frozen model that the trained one is held close to."""
+"""The reference model, against which the policy's KL divergence or log-ratio is measured."""
 
 import hashlib
 from collections.abc import Iterator, Mapping
@@ -22,12 +22,13 @@ from umbel.utils.seeds import seeded
 
 
 class Reference:
-    """`source`, or the policy as it stands. With an adapter, there is never a second copy of the base.
+    """The frozen reference: the model `source`, or else a snapshot of the current policy.
 
-    Under sharding, every rank must call each method together.
+    A snapshot of a policy with an adapter never makes a second copy of the base model. If the weights are sharded,
+    every rank must call each method together.
 
     Attributes:
-        is_copy: Whether it began as the policy, and not as a model that was given for it.
+        is_copy: Whether the reference began as a snapshot of the policy, and not as a separately given model.
     """
 
     def __init__(
@@ -46,8 +47,8 @@ class Reference:
         self._adapter: dict[str, Tensor] = {}
         can_share = not parallelism.shards_weights and not getattr(policy, "is_loaded_in_8bit", False)
         if has_adapter and not can_share:
-            # Two models cannot share a sharded base, nor 8-bit weights, whose scales move into the first layer to run
-            # them. So the policy runs on its first adapter for a while.
+            # Two models cannot share a sharded base, or 8-bit weights, whose scales move into the first layer that runs
+            # them. So the policy itself serves as the reference, with its initial adapter weights swapped in.
             self._model, device = policy, args.device
             self._adapter = {name: whole(each).to(device, copy=True) for name, each in self._trained().items()}
         elif source is None and parallelism.shards_weights:
@@ -57,7 +58,7 @@ class Reference:
         else:
             self._model = parallelism.unsharded(_load(source, policy, args))
         if args.sync_ref_model:
-            self._moving()  # fails now, not many steps later
+            self._synced_parameters()  # This raises now if the parameters do not match, not at the first sync.
         self.summary, self.exact_summary = self._summary(torch.bfloat16), self._summary(torch.float32)
         if not self._adapter:
             parallelism.place_frozen(self._model)
@@ -65,15 +66,18 @@ class Reference:
 
     @property
     def model(self) -> nn.Module | None:
-        """None if the reference has no model of its own."""
+        """The reference model, or None if the policy serves as the reference with its initial adapter weights."""
         return None if self._adapter else self._model
 
     @property
     def is_in_checkpoints(self) -> bool:
-        """An adapter's first weights are small, and may be random, so checkpoints keep them too."""
+        """Whether checkpoints store the reference's weights.
+
+        They do under `sync_ref_model`, and for an adapter's initial weights, which are small and may be random.
+        """
         return self._args.sync_ref_model or (self.is_copy and hasattr(self._policy, "peft_config"))
 
-    def require_still(self) -> None:
+    def require_frozen(self) -> None:
         if thawed := [name for name, each in self._shared.items() if each.requires_grad]:
             raise ValueError(
                 f"{thawed[0]} was frozen when the trainer was built, so the reference shares it and would train with "
@@ -81,8 +85,8 @@ class Reference:
             )
 
     def replace_by(self, name: str, revision: str | None) -> None:
-        """Take the weights of a stored model of the same architecture."""
-        with seeded(0), loading_whole():  # loading may draw random numbers
+        """Replace the reference's weights with those of a stored model of the same architecture."""
+        with seeded(0), loading_whole():  # Loading may draw random numbers.
             stored = load_causal_lm(name, load_options(self._args) | {"revision": revision, "dtype": "auto"})
         weights = stored.state_dict()
         for key, tensor in named_tensors(self._model).items():
@@ -91,7 +95,7 @@ class Reference:
         self.summary = self._summary(torch.bfloat16)
 
     def checksum(self) -> str:
-        """Of all that decides its scores: its config, the scale of any adapter, and every weight."""
+        """Return a hash of everything that determines the scores: the config, any adapter's scale, and every weight."""
         config = base_model(self._model).config.to_dict()
         settings = {key: config[key] for key in sorted(config.keys() - {"_name_or_path", "transformers_version"})}
         scales = [layer.scaling for layer in lora_layers(self._model).values()]
@@ -102,24 +106,24 @@ class Reference:
 
     def move_towards_policy(self, share: float) -> None:
         trained = self._trained()
-        for name, tensor in self._moving().items():
+        for name, tensor in self._synced_parameters().items():
             ours = whole(tensor)
             assign(tensor, ours.lerp(whole(trained[name]).to(ours), share))
 
     def save(self, path: Path, writes: bool) -> None:
         """Write the parameters that `move_towards_policy` changes."""
-        gathering = ((name, whole(tensor)) for name, tensor in self._moving().items())
+        gathering = ((name, whole(tensor)) for name, tensor in self._synced_parameters().items())
         if tensors := {name: tensor.cpu().contiguous() for name, tensor in gathering if writes}:
             save_file(tensors, path)
 
     def load(self, path: Path, renamed: Mapping[str, str]) -> None:
         stored = {renamed.get(name, name): tensor for name, tensor in load_file(path).items()}
-        for name, tensor in self._moving().items():
+        for name, tensor in self._synced_parameters().items():
             assign(tensor, stored[name].to(tensor.device, tensor.dtype))
 
     @contextmanager
     def swapped_in(self) -> Iterator[None]:
-        """`scorer` gives the reference's scores only meanwhile."""
+        """Swap the initial adapter weights into the policy, if needed. Use `scorer` only within this block."""
         trained = self._trained() if self._adapter else {}
         held = {name: whole(tensor).clone() for name, tensor in trained.items()}
         for name, tensor in trained.items():
@@ -135,9 +139,10 @@ class Reference:
 
     def _trained(self) -> dict[str, Tensor]:
         names = {tensor: name for name, tensor in named_tensors(self._policy).items() if tensor.requires_grad}
-        return {name: tensor for tensor, name in names.items() if not is_own_head(name)}  # a tied weight comes once
+        # Tied weights appear only once.
+        return {name: tensor for tensor, name in names.items() if not is_own_head(name)}
 
-    def _moving(self) -> dict[str, Tensor]:
+    def _synced_parameters(self) -> dict[str, Tensor]:
         ours, trained = self._adapter or named_tensors(self._model), self._trained()
         for name, tensor in trained.items():
             if name not in ours or ours[name].shape != whole_shape(tensor):
@@ -149,7 +154,7 @@ class Reference:
 
 
 def _load(source: str | Path | nn.Module, policy: nn.Module, args: BaseConfig) -> nn.Module:
-    """By default it loads in the dtype of the policy's base, so that equal weights give equal scores."""
+    """Load the reference. Its dtype defaults to that of the policy's base, so equal weights give equal scores."""
     dtype = base_model(policy).get_input_embeddings().weight.dtype
     load = partial(load_causal_lm, options=load_options(args), dtype=dtype, sliced=args.shards_weights)
     with loading_whole():

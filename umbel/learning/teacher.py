@@ -1,4 +1,4 @@
-"""The models that a student learns from: loading them, checking that they speak the same tokens, and placing them."""
+"""Loading and placing teacher models, and checking that they share the student's tokenizer."""
 
 import warnings
 from collections.abc import Iterable, Mapping, Sequence
@@ -25,17 +25,17 @@ from umbel.utils.tensors import index_tensor
 
 TeacherSource: TypeAlias = str | Path | nn.Module | Mapping[str, str | Path | nn.Module]
 TEACHER_ID = "teacher_id"
-FILLER = TokenPair(prompt=[0], completion=[0])  # keeps a model in step on a rank that has nothing for it
+FILLER = TokenPair(prompt=[0], completion=[0])  # A rank without sequences runs this, to take part in the collectives.
 
 
 class Teacher:
-    """A frozen model, placed as the student is. Or several by id, of which each row's `teacher_id` picks one.
+    """A frozen teacher that is placed like the student, or several from which each row's `teacher_id` picks one.
 
     Attributes:
-        model: The one, or the dict of them.
-        scorer: The first one's.
-        sampled_from: What a sampler can mix in.
-        vocabulary: The number of ids that all have.
+        model: The teacher, or a dict of teachers by id.
+        scorer: The scorer of the first teacher.
+        sampled_from: The model or replica that a sampler can mix with the policy. It is None for a dict of teachers.
+        vocabulary: The size of the smallest vocabulary among the teachers.
     """
 
     def __init__(
@@ -67,13 +67,13 @@ class Teacher:
         is_read: NDArray[np.bool_],
         temperature: float,
     ) -> list[tuple[Head, Tensor]]:
-        """Run the backbones, so that their heads can be read beside the student's.
+        """Run each teacher's backbone on its sequences, and return its output head for comparison with the student's.
 
-        Each head comes with the places of its tokens among those that are read.
+        Each head comes with the indices of its tokens among all the tokens that are read.
 
         Args:
-            rows: Each sequence's, or none for a filler.
-            is_read: For each token of all the completions.
+            rows: The dataset row of each sequence. It is empty if `sequences` holds only `FILLER`.
+            is_read: For each token of all the completions, whether its values are needed.
         """
         ids = [next(iter(self.scorers))] * len(sequences)
         if isinstance(self.model, Mapping) and rows:
@@ -88,15 +88,15 @@ class Teacher:
                 head = scorer.at(temperature).head(own or [FILLER]).at(temperature, self.vocabulary)
             reshard(scorer.model)
             is_own = np.repeat([chosen == name for chosen in ids], lengths)
-            if len(places := np.flatnonzero(is_own[is_read])):
+            if len(indices := np.flatnonzero(is_own[is_read])):
                 own_read, device = is_read[is_own], head.hidden.device
                 head = head if own_read.all() else head.of(index_tensor(np.flatnonzero(own_read), device))
-                heads.append((head, index_tensor(places, device)))
+                heads.append((head, index_tensor(indices, device)))
         return heads
 
 
 def teachers_by_id(teachers: Any) -> dict[str, Any]:
-    """A lone teacher's id is empty."""
+    """Return the teachers as a dict by id. A single teacher gets the id ""."""
     return dict(teachers) if isinstance(teachers, Mapping) else {} if teachers is None else {"": teachers}
 
 
@@ -152,7 +152,7 @@ def _load(
 
 def _stored_tokenizer(model: nn.Module, options: dict[str, Any]) -> PreTrainedTokenizerBase | None:
     if not (name := base_model(model).name_or_path):
-        return None  # it was built in memory
+        return None  # The model was built in memory.
     try:
         return load_tokenizer(model, "teacher_processing_class", **options)
     except (OSError, ValueError):

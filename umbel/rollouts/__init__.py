@@ -1,1 +1,1 @@
-"""`Rollouts` and `Prompts`: from the rows of a data set to groups of rewarded samples."""
+"""`Prompts` and `Rollouts`, which turn the rows of a dataset into groups of rewarded samples."""

@@ -1,4 +1,4 @@
-"""From rewarded groups to a rollout: running `compute_advantages` and `select_samples`, and checking the results."""
+"""Running `compute_advantages` and `select_samples` on rewarded groups, and checking their results."""
 
 from collections.abc import Sequence
 from operator import length_hint
@@ -21,7 +21,10 @@ class AdvantageHooks(Protocol):
 
 
 def rollout_from_infos(hooks: AdvantageHooks, groups: list[list[SampleInfo]]) -> Rollout:
-    """The built-in hooks read only rewards and advantages, so infos stand in for samples, and no token travels."""
+    """Run hooks that read only rewards and advantages.
+
+    They get `SampleInfo`s in place of samples, so no tokens are sent between ranks.
+    """
     stand_ins = [Group(group) for group in groups if group]  # type: ignore[arg-type]
     for group, advantages in zip(filter(None, groups), hooks.compute_advantages(stand_ins), strict=True):
         for info, advantage in zip(group, torch.as_tensor(advantages).float().tolist(), strict=True):
@@ -32,7 +35,7 @@ def rollout_from_infos(hooks: AdvantageHooks, groups: list[list[SampleInfo]]) ->
 
 
 def rollout_from_samples(hooks: AdvantageHooks, groups: list[list[SampleInfo]], ranks: Ranks) -> Rollout:
-    """A user's hooks get whole samples, on every rank. What the main rank's make of them holds for all."""
+    """Run the hooks on whole samples, which are first sent to every rank. All ranks use the main rank's results."""
     whole = whole_groups(ranks, groups)
     samples = [sample for group in whole for sample in group.samples]
 

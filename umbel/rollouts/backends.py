@@ -1,4 +1,4 @@
-"""Building the generation back end that a config asks for, and checking that it holds the trained weights."""
+"""Building the generation backend that a config asks for, and checking that it holds the trained weights."""
 
 import logging
 import math
@@ -29,7 +29,7 @@ from umbel.utils.seeds import derive_seed
 logger = logging.getLogger(__name__)
 
 _MOST_VLLM_SEQUENCES = 512
-_ROWS, _TOKENS = 4, 16  # long enough to get past an opening that every policy writes alike
+_ROWS, _TOKENS = 4, 16  # These tokens are enough to get past an opening phrase that every policy would write.
 _FP32_GAP, _HALF_PRECISION_GAP = 0.01, 0.25
 
 
@@ -42,7 +42,10 @@ def build_backend(
     replica: Replica | None = None,
     vision: Vision | None = None,
 ) -> tuple[generation.GenerationBackend, FastPaths]:
-    """The back end, and the fast paths of sampling. `replica` is the one whose `model` this is, if any."""
+    """Return the generation backend and the fast paths of sampling.
+
+    If `model` belongs to a replica, pass `replica` too.
+    """
     ranks, target = parallelism.ranks, parallelism.target
     if args.use_vllm and args.vllm_mode == "server":
         return _servers(model, args, ranks, replica, vision), _without_engine("`use_vllm` is on")
@@ -93,7 +96,7 @@ def _colocated(
     replica: Replica | None,
     vision: Vision | None,
 ) -> generation.ColocatedVllm:
-    # A hybrid model sets a state aside for each sequence, and refuses vLLM's own default as too many.
+    # A hybrid model reserves a recurrent state for each sequence, and vLLM's default number of them does not fit.
     requests = math.ceil(args.requests_at_once / ranks.size) * args.vllm_tensor_parallel_size
     return generation.ColocatedVllm(
         model,
@@ -117,47 +120,52 @@ def _servers(
     model: PreTrainedModel, args: SamplingConfig, ranks: Ranks, replica: Replica | None, vision: Vision | None
 ) -> generation.VllmServers:
     kind = "folder" if args.vllm_weights_dir else args.vllm_weight_transfer
-    folder = Path(args.vllm_weights_dir or Path(args.output_dir) / "_vllm_weights")  # the _ keeps it off the hub
+    # The leading underscore keeps the folder from being pushed to the Hub.
+    folder = Path(args.vllm_weights_dir or Path(args.output_dir) / "_vllm_weights")
     transfer = TransferOptions(kind, folder, args.vllm_group_port)
     return generation.VllmServers(model, args.server_urls(), args.vllm_server_timeout, transfer, ranks, replica, vision)
 
 
 def rounding_gap(dtypes: Sequence[torch.dtype]) -> float:
-    """The mean difference in log-probability, in nats, that computing in `dtypes` can explain."""
+    """Return the mean difference in log-probability, in nats, that rounding in `dtypes` can explain."""
     return _FP32_GAP if set(dtypes) == {torch.float32} else _HALF_PRECISION_GAP
 
 
 @dataclass(frozen=True)
-class Trial:
-    """A few tokens from one engine."""
+class WeightCheck:
+    """A few short samples from one vLLM instance, with which to check that it has received the current weights."""
 
-    engine: str
+    backend: str
     remedy: str
     temperature: float
     samples: list[Sample]
 
     @classmethod
-    def run(cls, engine: GenerationBackend, prompt: Prompt, sampling: Sampling) -> "Trial":
-        """On a real prompt, since a policy changes most on those, and only one seen before shows a stale cache."""
+    def run(cls, backend: GenerationBackend, prompt: Prompt, sampling: Sampling) -> "WeightCheck":
+        """Sample from a real training prompt.
+
+        The policy changes most on such prompts, and only a prompt that was seen before can reveal a stale prefix cache.
+        """
         plain = Sampling(
             min(_TOKENS, sampling.max_tokens), temperature=sampling.temperature, barred_id=sampling.barred_id
         )
         prompts = [Prompt(prompt.ids, seed=derive_seed(prompt.seed, row), images=prompt.images) for row in range(_ROWS)]
-        samples = list(map(Sample, prompts, engine.generate(prompts, plain)))
-        return cls(engine.name, engine.stale_remedy, sampling.temperature, samples)
+        samples = list(map(Sample, prompts, backend.generate(prompts, plain)))
+        return cls(backend.name, backend.stale_remedy, sampling.temperature, samples)
 
 
-def check_trials(trials: list[Trial], score: Callable[[list[Sample]], list[Tensor]], limit: float) -> float:
-    """Return the largest mean gap between an engine's and the trainer's log-probabilities, or raise above `limit`."""
+def verify_weights(checks: list[WeightCheck], score: Callable[[list[Sample]], list[Tensor]], limit: float) -> float:
+    """Return the largest mean gap between a backend's and the trainer's log-probabilities, or raise above `limit`."""
     gaps = []
-    for trial in trials:
-        ours = torch.stack(score(trial.samples))
-        theirs = torch.tensor([sample.completion.logprobs for sample in trial.samples])
-        gaps.append((ours - theirs).abs().mean().item() * min(trial.temperature, 1))  # a low one magnifies rounding
+    for check in checks:
+        ours = torch.stack(score(check.samples))
+        theirs = torch.tensor([sample.completion.logprobs for sample in check.samples])
+        # A low temperature magnifies rounding errors.
+        gaps.append((ours - theirs).abs().mean().item() * min(check.temperature, 1))
         if not gaps[-1] <= limit:
             raise EngineError(
-                f"{trial.engine} does not hold the trained weights: just after a sync, its log-probabilities differ "
-                f"from the trainer's by {gaps[-1]:.3g} nats a token, and rounding explains {limit:g}. {trial.remedy} "
-                "If the engine is quantised on purpose, raise `vllm_max_logprob_gap`."
+                f"{check.backend} does not hold the trained weights: just after a sync, its log-probabilities differ "
+                f"from the trainer's by {gaps[-1]:.3g} nats a token, and rounding explains {limit:g}. {check.remedy} "
+                "If vLLM is quantized on purpose, raise `vllm_max_logprob_gap`."
             )
     return max(gaps)

@@ -1,4 +1,4 @@
-"""Where logged completions go: to the run's files, the terminal and the trackers."""
+"""Logging completions to the run's files, the terminal and the trackers."""
 
 from collections.abc import Mapping, Sequence
 from functools import partial
@@ -26,7 +26,10 @@ from umbel.utils.secrets import mask_known
 
 
 class CompletionLog:
-    """Every rank calls these methods with the same values. Only the main one gets the tokens, and acts."""
+    """The log of sampled completions.
+
+    Every rank calls these methods with the same values, but only the main rank receives the tokens and writes them.
+    """
 
     def __init__(
         self,
@@ -41,7 +44,7 @@ class CompletionLog:
         self._latest: list[list[SampleInfo]] = []
 
     def keep(self, groups: list[list[SampleInfo]]) -> None:
-        """These are the latest in training, until others are."""
+        """Keep these groups for the next log entry."""
         self._latest = groups if self._args.log_completions else []
 
     def write_latest(self, step: int) -> None:
@@ -49,7 +52,10 @@ class CompletionLog:
         self._latest = []
 
     def write(self, step: int, split: str, infos: list[list[SampleInfo]]) -> None:
-        """`split` is "train", or an evaluation's metric prefix. The files get every completion, whatever is shown."""
+        """Write all the completions to the run's files, and show those that the config selects.
+
+        `split` is "train", or an evaluation's metric prefix.
+        """
         if not infos or not self._args.logs_completions:
             return
         if not (groups := whole_groups(self._ranks, infos, is_wanted=self._ranks.is_main)):
@@ -65,7 +71,7 @@ class CompletionLog:
         if printed := shown[: self._args.num_completions_to_print]:
             print_completions(f"Step {step}, {split}: {len(printed)} of {len(logged)} completions", printed)
         send = partial(send_completions, self._args.report_to or [], step, split, shown, thumbnails)
-        if not send():  # after training, a tracker opens again only with the evaluation's metrics
+        if not send():  # After training, the trackers open again only when the evaluation's metrics are logged.
             self._log.for_trackers.append(send)
 
     def _store_thumbnails(self, names: Mapping[ImageSpan, list[str]]) -> dict[str, Path]:
@@ -75,14 +81,14 @@ class CompletionLog:
         return {name: store_thumbnail(self._log.writer.folder, name, pixels) for name, pixels in images}
 
     def _name_image(self, image: Image.Image) -> str:
-        """Of a tool's or an environment's, whose thumbnail it also stores."""
+        """Return the name of an image from a tool or an environment, and store its thumbnail."""
         name = thumbnail_name(pixels := np.asarray(image.convert("RGB")))
         if self._args.log_multimodal:
             store_thumbnail(self._log.writer.folder, name, pixels)
         return name
 
     def _describe(self, sample: Sample, group: int, image_names: Mapping[ImageSpan, list[str]]) -> LoggedCompletion:
-        # With no reward functions, a hook may still give rewards of its own.
+        # Without reward functions, a hook may still return rewards, which have no names.
         names = self._reward_names or [f"reward_{number}" for number in range(len(sample.rewards))]
         advantage = sample.advantage.detach().cpu()
         own_tokens = torch.tensor(sample.mask_array)

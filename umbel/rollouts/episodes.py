@@ -1,4 +1,4 @@
-"""Episodes in place of single completions: from a trainer's arguments to an agent, and from prompts to samples."""
+"""Building an agent from a trainer's arguments, and playing each prompt as a multi-turn episode."""
 
 import logging
 import weakref
@@ -27,7 +27,7 @@ from umbel.utils.metrics import Metrics
 
 logger = logging.getLogger(__name__)
 
-_FAILED_BATCHES_TO_STOP = 3  # a weak policy may fail a whole batch of episodes by itself
+_FAILED_BATCHES_TO_STOP = 3  # A weak policy may fail a whole batch of episodes without any bug.
 
 
 def build_agent(tools: Any, environment_factory: Any, harness: Any, args: SamplingConfig) -> Agent | None:
@@ -36,16 +36,18 @@ def build_agent(tools: Any, environment_factory: Any, harness: Any, args: Sampli
     if has_tools and harness is not None:
         raise ValueError("A `harness` runs its own tools. Remove it, or `tools` and `environment_factory`.")
     if (has_tools or harness is not None) and args.max_prompt_length is not None:
-        raise ValueError("`max_prompt_length` would cut an agent's instructions and tools off its prompt. Remove it.")
+        raise ValueError(
+            "`max_prompt_length` would truncate the instructions and tools in an agent's prompt. Remove it."
+        )
     if harness is not None:
-        from umbel.episodes.harness import HarnessAgent  # which imports a web server
+        from umbel.episodes.harness import HarnessAgent  # The import is deferred because it loads a web server.
 
         return HarnessAgent(harness)
     return ToolAgent(tools or None, environment_factory, args.tools_in_main_thread) if has_tools else None
 
 
 def rows_for(agent: Agent | None, train_dataset: Any, eval_dataset: Any, args: SamplingConfig) -> Any:
-    """The training set. One environment can do without, and then gets empty rows."""
+    """Return the training set. A single environment needs no dataset, and then gets an endless stream of empty rows."""
     if train_dataset is not None or agent is None or agent.needs_rows:
         return train_dataset
     if args.max_steps <= 0 and eval_dataset is None:
@@ -54,17 +56,18 @@ def rows_for(agent: Agent | None, train_dataset: Any, eval_dataset: Any, args: S
 
 
 class Episodes:
-    """Plays this rank's prompts, each as an episode."""
+    """The component that plays each of this rank's requests as an episode."""
 
     def __init__(self, agent: Agent, models: Models, args: SamplingConfig) -> None:
         self.agent, self._models, self._args = agent, models, args
         weakref.finalize(self, agent.close)
-        self._chats: dict[str, Chat] = {}  # for each template, which a script may change
+        self._chats: dict[str, Chat] = {}  # The key is the chat template, which a script may change.
         self._callers: dict[Rules, Caller] = {}
         self._crashes, self._errors = FailureStreak(1), FailureStreak(_FAILED_BATCHES_TO_STOP)
-        self._causes: dict[Ending, BaseException | None] = {}  # the latest error behind each ending
+        # This holds the latest exception for each kind of ending.
+        self._causes: dict[Ending, BaseException | None] = {}
         self._has_logged_an_error = False
-        self._chat()  # which raises if the template will not do
+        self._chat()  # This raises if the chat template is unsuitable.
 
     @property
     def stop_ids(self) -> Ids:
@@ -89,19 +92,22 @@ class Episodes:
         return [driver.start(play(episode)) for episode in episodes]
 
     def deliver(self, samples: list[Sample], metrics: Metrics, is_evaluating: bool = False) -> None:
-        """They go to the hooks now."""
-        self.finish_with(samples)
+        """Log and check episodes that are about to go to the hooks, and mark them as delivered."""
+        self.mark_delivered(samples)
         _log(metrics, samples, self.agent.has_tools)
         self._watch_crashes(samples)
         self._watch_errors(samples, is_evaluating)
 
-    def finish_with(self, samples: list[Sample]) -> None:
-        """Their environments come free once the next samples have been rewarded."""
+    def mark_delivered(self, samples: list[Sample]) -> None:
+        """Mark these episodes as delivered.
+
+        Their environments are released once the next samples have been rewarded.
+        """
         self.agent.delivered += _transcripts(samples)
 
     def _caller(self, rules: Rules) -> Caller:
-        """One for all rollouts that overlap, since they share its bound."""
-        rules = replace(rules, episode_tokens=None, turn_tokens=None)  # an evaluation may have its own
+        """Return the caller of tools. Overlapping rollouts share it, because they share its concurrency limit."""
+        rules = replace(rules, episode_tokens=None, turn_tokens=None)  # An evaluation may have other token limits.
         if rules not in self._callers:
             thread = self.agent.thread if self._args.tools_in_main_thread else None
             self._callers[rules] = Caller(rules, thread, self.agent.gate)
@@ -120,7 +126,7 @@ class Episodes:
         return self._chats[key]
 
     def _watch_crashes(self, samples: list[Sample]) -> None:
-        """A few are to be expected. If nothing else happens, the run would go on and learn nothing."""
+        """Warn about crashed episodes. Raise if all the recent ones crashed, since the run would learn nothing."""
         crashed = [sample for sample in samples if sample.has_crashed]
         if self._crashes.must_stop(len(crashed), len(samples)):
             raise self._failure(f"All of the last {self._crashes.samples} episodes crashed.", crashed[0])
@@ -129,7 +135,10 @@ class Episodes:
             logger.warning("%s", visible(f"{what} {_error_of(crashed[0]):.400}"))
 
     def _watch_errors(self, samples: list[Sample], is_evaluating: bool) -> None:
-        """A bug in a harness or an environment looks like the policy's error, except that no episode escapes it."""
+        """Raise if all the recent episodes ended in an error.
+
+        A bug in a harness or an environment looks like an error of the policy, except that it affects every episode.
+        """
         played = [sample for sample in samples if not sample.has_crashed]
         failed = [sample for sample in played if sample.transcript and sample.transcript.ending == "policy_error"]
         if not is_evaluating and self._errors.must_stop(len(failed), len(played)):
@@ -181,7 +190,8 @@ def _log(metrics: Metrics, samples: list[Sample], has_tools: bool) -> None:
     calls, failures = sum(each.calls for each in transcripts), sum(each.failures for each in transcripts)
     if has_tools:
         metrics.ratio("tools/call_frequency", calls, count)
-        metrics.ratio("tools/failure_frequency", failures, calls + 1e-9)  # which is then 0 without any call
+        # The epsilon makes the ratio 0 if there were no calls.
+        metrics.ratio("tools/failure_frequency", failures, calls + 1e-9)
     metrics.ratio("episodes/mean_turns", sum(len(each.turns) for each in transcripts), count)
     metrics.ratio("episodes/forked_ratio", sum(bool(sample.forks) for sample in samples), count)
     results = sum(each.results for each in transcripts)

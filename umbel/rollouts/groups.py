@@ -1,4 +1,4 @@
-"""Every rank knows a few numbers about each sample. Only one holds its tokens, and hands them on when needed."""
+"""Samples across ranks. Every rank has a summary of each sample, but only one rank holds its tokens."""
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
@@ -15,17 +15,17 @@ from umbel.utils.distributed import Ranks
 
 @dataclass(eq=False, slots=True)
 class SampleInfo:
-    """What a step is planned on.
+    """The summary of a sample that every rank holds, and from which a step is planned.
 
     Attributes:
-        group: The number of its group in the rollout.
-        member: Which of that group's requests it answers.
-        owner: The rank that holds its tokens.
-        sizes: Of each of its sequences.
-        own_tokens: How many tokens the policy wrote.
-        surprisal: The sum of minus the sampler's log-probabilities of those, and how many of them it reported.
-        advantage: The scalar, or with one for each token, the largest in size.
-        sample: On its owner, the sample itself.
+        group: The index of the sample's group in the rollout.
+        member: The index, within that group, of the request that the sample answers.
+        owner: The rank that holds the sample's tokens.
+        sizes: The size of each of the sample's sequences.
+        own_tokens: The number of tokens that the policy wrote.
+        surprisal: The negative sum of the sampler's log-probabilities of those tokens, and the number that it reported.
+        advantage: The scalar advantage, or the per-token advantage of the largest magnitude.
+        sample: The sample itself on its owner, and None on other ranks.
     """
 
     group: int
@@ -70,41 +70,41 @@ class SampleInfo:
 
     @property
     def length(self) -> int:
-        """Of all its prompts and completions."""
+        """The total number of prompt and completion tokens in the sample's sequences."""
         return sum(size.prompt + size.completion for size in self.sizes)
 
     @property
     def held(self) -> Sample:
-        """The sample, on its owner."""
+        """The sample itself. Only its owner may read this."""
         assert self.sample is not None
         return self.sample
 
 
-def announce(ranks: Ranks, mine: list[SampleInfo]) -> list[SampleInfo]:
-    """Every rank's infos, in the order of the ranks."""
+def gather_infos(ranks: Ranks, mine: list[SampleInfo]) -> list[SampleInfo]:
+    """Return the infos of all ranks, in rank order."""
     own = iter(mine)
     everyones = ranks.gather(lambda: [replace(info, sample=None) for info in mine])
     return [next(own) if info.owner == ranks.rank else info for info in everyones]
 
 
-def held_here(infos: Iterable[SampleInfo]) -> list[Sample]:
+def local_samples(infos: Iterable[SampleInfo]) -> list[Sample]:
     return [info.sample for info in infos if info.sample is not None]
 
 
-def hand_over(ranks: Ranks, shares: list[list[SampleInfo]]) -> None:
-    """Make each rank the owner of its share."""
+def transfer_samples(ranks: Ranks, shares: list[list[SampleInfo]]) -> None:
+    """Send samples between ranks, so that each rank owns the samples in its share."""
     moving = [[info for info in share if info.owner != rank] for rank, share in enumerate(shares)]
     if not any(moving):
         return
-    received = [iter(parcel) for parcel in ranks.send(list(map(held_here, moving)))]
+    received = [iter(parcel) for parcel in ranks.send(list(map(local_samples, moving)))]
     for rank, infos in enumerate(moving):
         for info in infos:
             info.sample, info.owner = next(received[info.owner]) if rank == ranks.rank else None, rank
 
 
 def collect(ranks: Ranks, infos: list[SampleInfo], is_wanted: bool = True) -> list[Sample]:
-    """All the samples, on each rank on which that `is_wanted`. Their owners keep them."""
-    mine = held_here(infos)
+    """Return all the samples on each rank that passes `is_wanted`, and none on the others. The owners do not change."""
+    mine = local_samples(infos)
     received = [
         iter(parcel) for parcel in ranks.send([mine if wants else [] for wants in ranks.gather(lambda: [is_wanted])])
     ]
@@ -113,12 +113,14 @@ def collect(ranks: Ranks, infos: list[SampleInfo], is_wanted: bool = True) -> li
 
 @dataclass(eq=False)
 class Rollout:
-    """Groups that were sampled together.
+    """The groups that were sampled together.
 
     Attributes:
-        groups: One for each prompt. They may differ in size, and be empty.
-        units: What to train on, in parts that each stay in one pack. The rest still counts in the loss's denominators.
-        sampled_tokens: The number of prompt and completion tokens that were sampled for it, also in discarded groups.
+        groups: One group for each prompt. Groups may differ in size, and may be empty.
+        units: The samples to train on, in units that each stay in one pack. The other samples still count in the
+            denominators of the loss.
+        sampled_tokens: The number of prompt and completion tokens that were sampled, including those of discarded
+            groups.
     """
 
     groups: list[list[SampleInfo]]
@@ -143,11 +145,14 @@ class Rollout:
 
     @classmethod
     def from_state(cls, state: Mapping[str, Any], ranks: Ranks, owners: list[int] | None = None) -> "Rollout":
-        """Each rank keeps the tokens that it owns: by default, an equal share."""
+        """Rebuild a rollout from its `state_dict`.
+
+        Each rank keeps the samples that it owns, by default an equal share.
+        """
         samples = state["samples"]
         owners = owners or [number * ranks.size // len(samples) for number in range(len(samples))]
-        places = [(group, member) for group, members in enumerate(state["members"]) for member in members]
-        infos = [SampleInfo.of(each, *place, owner) for each, place, owner in zip(samples, places, owners, strict=True)]
+        keys = [(group, member) for group, members in enumerate(state["members"]) for member in members]
+        infos = [SampleInfo.of(each, *key, owner) for each, key, owner in zip(samples, keys, owners, strict=True)]
         for info in infos:
             info.sample = info.sample if info.owner == ranks.rank else None
         in_order = iter(infos)
@@ -156,13 +161,13 @@ class Rollout:
 
 
 def whole_groups(ranks: Ranks, groups: list[list[SampleInfo]], is_wanted: bool = True) -> list[Group]:
-    """With their tokens, on each rank on which that `is_wanted`. Empty ones are left out."""
+    """Return the nonempty groups with their whole samples, on each rank that passes `is_wanted`."""
     samples = iter(collect(ranks, [info for group in groups for info in group], is_wanted))
     return [Group(list(islice(samples, len(group)))) for group in groups if group and is_wanted]
 
 
 def renumbered(groups: list[list[SampleInfo]]) -> list[list[SampleInfo]]:
-    """Number groups from several sampling calls as those of one rollout."""
+    """Renumber groups from several sampling calls, so that they form one rollout."""
     if not any(groups):
         raise ValueError("`generate` returned no sample for a whole rollout. Keep at least one.")
     for number, group in enumerate(groups):

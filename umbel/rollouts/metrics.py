@@ -14,23 +14,23 @@ from umbel.rollouts.groups import SampleInfo
 from umbel.utils.metrics import Metrics
 
 TOTAL = "total"
-_ROUNDING = 1e-6  # rewards are weighted in fp32, in which 0.1 + 0.9 falls short of 1
+_ROUNDING = 1e-6  # Rewards are weighted in fp32, in which 0.1 + 0.9 is less than 1.
 
 
 @dataclass(frozen=True)
 class Tally:
-    """How many of a problem's completions passed."""
+    """The number of a problem's completions that passed, and their total number."""
 
     passed: int
     count: int
 
     def pass_at(self, k: int) -> float:
-        """The share of the sets of k completions that hold a pass, which is unbiased (arXiv 2107.03374)."""
+        """Return the unbiased estimate of pass@k (arXiv 2107.03374): the share of k-subsets with at least one pass."""
         return 1 - math.comb(self.count - self.passed, k) / math.comb(self.count, k)
 
 
 def pass_column(args: SamplingConfig, reward_names: Sequence[str]) -> int | None:
-    """Return the index of the reward that decides a pass, or None for the weighted sum of all."""
+    """Return the index of the reward that decides a pass, or None if the weighted sum of all rewards decides."""
     if args.pass_reward is None:
         if args.pass_k and len(reward_names) > 1:
             raise _undecided(f"the rewards {', '.join(map(repr, reward_names))}")
@@ -50,14 +50,16 @@ def _undecided(rewards: str) -> ValueError:
 def tallies(
     groups: Iterable[list[SampleInfo]], size: int, args: SamplingConfig, reward_names: Sequence[str]
 ) -> dict[int, Tally]:
-    """By row, for groups of `size` requests. Whatever failed, got no reward or was dropped has not passed.
+    """Count the passes of each row, among `size` requests.
 
-    A row is left out if the reward applies to none of its completions.
+    A completion that failed, got no reward or was dropped has not passed. A row is left out if the reward applies to
+    none of its completions.
     """
     column, least = pass_column(args, reward_names), args.pass_threshold - _ROUNDING
     found = {}
     for group in groups:
-        if args.pass_reward is None and any(len(info.rewards) > 1 for info in group):  # these have no names
+        # Rewards from a hook have no names to choose by.
+        if args.pass_reward is None and any(len(info.rewards) > 1 for info in group):
             raise _undecided("the columns of `compute_rewards`")
         given = [info.reward if column is None else info.rewards[column] for info in group if not info.is_penalized]
         rewards = [reward for reward in given if reward is not None and not math.isnan(reward)]
@@ -90,7 +92,7 @@ def log_rollout(metrics: Metrics, groups: list[list[SampleInfo]], reward_names: 
         values[f"completions/min_{name}"] = min(lengths)
         values[f"completions/max_{name}"] = max(lengths)
 
-    # Unlike `entropy`, this sees the groups that were skipped, which are the ones that have collapsed.
+    # Unlike `entropy`, this includes the skipped groups, which are the ones whose diversity has collapsed.
     if reported := sum(info.surprisal[1] for info in infos):
         values["sampling/surprisal"] = sum(info.surprisal[0] for info in infos) / reported
 

@@ -1,4 +1,4 @@
-"""The supply of prompts."""
+"""`Prompts`, which reads a dataset's rows and encodes them as prompts."""
 
 import copy
 from collections.abc import Iterable, Mapping
@@ -43,7 +43,7 @@ class Prompts:
         return prompts
 
     def take_further(self, count: int) -> list[Prompt]:
-        """Return `count` prompts from beyond all the reserved ones, such as replacements for discarded groups."""
+        """Return the `count` prompts that follow all the reserved ones, for example to replace discarded groups."""
         prompts = self._read(self._cursor, self._taken, count)
         self._taken += count
         return prompts
@@ -66,14 +66,17 @@ class Prompts:
         """Receive the rewards of each prompt's samples. A subclass can use them to choose later prompts."""
 
     def finished_epochs(self, count: int | None) -> int:
-        """Return the passes that are over before the next `take` of so many prompts. None says that none is due."""
-        epochs = [*(place[0] for place in self._reserved), self._cursor.epoch]
+        """Return the number of epochs that are finished before the next `take(count)`.
+
+        If `count` is None, no `take` is due yet, so return the current epoch.
+        """
+        epochs = [*(position[0] for position in self._reserved), self._cursor.epoch]
         if count is None:
             return epochs[0]
         return epochs[1] if self._reserved else self._cursor.finished_epochs(count)
 
     def extra_takes(self, count: int) -> int:
-        """Return how many more takes of `count` prompts a run in epochs needs, because its rows have changed."""
+        """Return how many extra calls of `take(count)` a run in epochs needs, if its rows changed on resuming."""
         return (len(self.dataset) + self._cursor.extra_rows) // count - len(self.dataset) // count
 
     def _read(self, cursor: RowCursor, first: int, count: int) -> list[Prompt]:
@@ -88,8 +91,8 @@ class Prompts:
 
         ranks, encoder = self._ranks, self._encoder
         if encoder.vision is None:
-            return ranks.from_main(lambda: encoded(taken()))  # a stream may differ between ranks
-        # Images are slow to process, so each rank takes those that it will sample from.
+            return ranks.from_main(lambda: encoded(taken()))  # A stream may yield different rows on each rank.
+        # Images are slow to process, so each rank encodes only the rows that it will sample from.
         rows, cut = ranks.from_main(taken), encoder.cut
         prompts = ranks.gather(lambda: encoded(ranks.share(rows)))
         encoder.cut = cut + sum(ranks.gather(lambda: [encoder.cut - cut]))
@@ -100,26 +103,29 @@ class Prompts:
         return {PLACE: self._cursor.state_dict() | {"reserved": list(self._reserved)}, "prompts": self._taken}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Go on from the position that `state_dict` returned."""
+        """Continue from the position that `state_dict` returned."""
         place, self._taken = state.get(PLACE, {}), state.get("prompts", 0)
         self._cursor = RowCursor(self.dataset, self._args.shuffle_seed, place)
         self._reserved: list[tuple[int, ...]] = list(map(tuple, place.get("reserved", ())))
         self._encoded: dict[tuple[int, ...], list[Prompt]] = {}
         if len(self._reserved) > 0 and self._ranks.from_main(lambda: self._cursor.rows_have_moved):
-            # The reserved places now hold other rows, so the reserved rows go back among those that are left.
+            # The reserved positions now hold other rows, so return the reserved rows to the unread part of the epoch.
             offset = min((each[1] for each in self._reserved if each[0] == self._cursor.epoch), default=0)
             place = place | {"cursor": (self._cursor.epoch, offset), "digests": place["digests"][:offset], "rows": -1}
             self._cursor, self._reserved = RowCursor(self.dataset, self._args.shuffle_seed, place), []
 
 
 def sampling_context(models: Models, args: SamplingConfig) -> int | None:
-    """The most tokens in a prompt and its sampled completion."""
-    engine_limit = args.vllm_max_model_length if args.use_vllm and args.vllm_mode == "colocate" else None
-    return min(filter(None, (models.context, engine_limit)), default=None)
+    """Return the maximum number of tokens in a prompt and its sampled completion together."""
+    vllm_limit = args.vllm_max_model_length if args.use_vllm and args.vllm_mode == "colocate" else None
+    return min(filter(None, (models.context, vllm_limit)), default=None)
 
 
 class ConfiguredEncoder(Encoder):
-    """Follows the config as that changes. If the trainer `samples`, a prompt must leave room for its completion."""
+    """A prompt encoder that follows changes to the config.
+
+    If the trainer `samples`, each prompt must leave room for its completion in the context.
+    """
 
     def __init__(
         self,
@@ -133,10 +139,10 @@ class ConfiguredEncoder(Encoder):
         self._args, self._context, self._samples = args, sampling_context(models, args), samples
         self._agent = agent
         self._follow_config()
-        self.for_evaluation()  # which raises if that length leaves no room
+        self.for_evaluation()  # This raises if the completion length for evaluation leaves no room for a prompt.
 
     def for_evaluation(self) -> Self:
-        """One that leaves room for an evaluation's completions."""
+        """Return a copy of this encoder that leaves room for completions of the evaluation's length."""
         own = copy.copy(self)
         own._args = self._args.for_evaluation()
         own._follow_config()
@@ -157,7 +163,10 @@ class ConfiguredEncoder(Encoder):
 
 
 def _room(context: int | None, args: SamplingConfig, is_agent: bool) -> int | None:
-    """An episode ends where the context does, so it needs room only to begin."""
+    """Return the maximum length of a prompt.
+
+    An episode ends when the context is full, so it needs only one free token.
+    """
     if context is None and args.max_completion_length is None:
         raise ValueError("This model states no context length to fill. Give `max_completion_length` a value.")
     room = None if context is None else context - (1 if is_agent else args.max_completion_length or 1)

@@ -27,14 +27,14 @@ from umbel.rollouts.sampler import Sampler
 from umbel.types import Completion, Prompt, Sample, keyed
 from umbel.utils.copies import are_equal, own_copy
 
-_GRACE_SECONDS = 0.1  # Waiting this long keeps a quick reward from deciding how far sampling gets, so runs repeat.
+_GRACE_SECONDS = 0.1  # Quick rewards finish within this time, so their timing does not change what is sampled.
 
 
 class Pending(Future[Sample]):
     """The future of a submitted request. Asking for its result advances sampling until the request has finished.
 
     Attributes:
-        early: The reward calls that include this sample, and their results so far.
+        early: The background reward calls that include this sample, and their results so far.
         is_claimed: Whether the sample has been handed to the hooks.
     """
 
@@ -49,7 +49,7 @@ class Pending(Future[Sample]):
         return super().result(timeout)
 
     def finish(self, source: Future[Any]) -> None:
-        """Take the outcome of an episode or of a single completion."""
+        """Complete this future with the outcome of an episode or of a single completion."""
         if source.cancelled():
             return
         if error := source.exception():
@@ -103,7 +103,7 @@ class Requests:
     def __init__(self, learner: Learner, sampler: Sampler, episodes: Episodes | None, rewards: RewardFunctions) -> None:
         self._learner, self._sampler, self._episodes = learner, sampler, episodes
         self.rewards = BackgroundRewards(rewards, sampler.args, lambda: {"trainer_state": learner.get_state()})
-        self._submitted: dict[int, Pending] = {}  # by the request's seed
+        self._submitted: dict[int, Pending] = {}  # The key is the request's seed.
         self._stored: dict[int, Any] = {}
         self._prefetching: _PrefetchStream | None = None
 
@@ -168,7 +168,7 @@ class Requests:
         futures = filter(None, (self._submitted.pop(each.seed, None) for each in requests))
         if unclaimed := [each for each in futures if not each.is_claimed]:
             if self._episodes:
-                self._episodes.finish_with([each.result() for each in unclaimed])
+                self._episodes.mark_delivered([each.result() for each in unclaimed])
             warnings.warn(
                 "`generate` changed or skipped some prompts, so their prefetched samples are wasted and the step waits "
                 "for new ones. Change the prompts in the dataset instead, or set `max_staleness=0`.",

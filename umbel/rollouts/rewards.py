@@ -1,4 +1,4 @@
-"""Presenting samples to a user's reward functions, by the keywords that TRL's take."""
+"""Calling the user's reward functions on samples, with the same keyword arguments as in TRL."""
 
 import itertools
 import threading
@@ -32,16 +32,17 @@ from umbel.utils.metrics import Metrics
 
 RewardSource: TypeAlias = str | nn.Module | Callable[..., Any]
 
-_FAILED_BATCHES_TO_STOP = 3  # one call may cover a whole batch, so one failed batch can be a passing outage
+_FAILED_BATCHES_TO_STOP = 3  # One call may cover a whole batch, so one failed batch can be a brief outage.
 
 
 class KnownReward(NamedTuple):
-    """What a function made of one sample before its step.
+    """The result of one reward function for one sample, computed in the background.
 
     Attributes:
-        extras: What it gave `log_extra`.
-        retries, logged: For the first sample of a call, how often that was made again, and what it gave `log_metric`.
-        error: Why the call failed, if it did.
+        extras: The values that the function passed to `log_extra`.
+        retries, logged: The number of retries of the call, and the values that it passed to `log_metric`. Only the
+            first sample of a call holds these.
+        error: The exception that made the call fail, if any.
     """
 
     value: float
@@ -56,9 +57,10 @@ class RewardFunctions:
     """The reward functions of a run.
 
     Attributes:
-        names: Of each function, as in the metrics. Any rewards that the agent gives itself come last.
-        given: The functions without those.
-        known: For samples that are about to be rewarded, gives what is known already, by the function's number.
+        names: The name of each function in the metrics. The rewards that come from the agent itself are last.
+        given: The functions that the user passed, without the agent's rewards.
+        known: For each sample that is about to be rewarded, a function that returns its background results by the
+            reward function's index.
     """
 
     def __init__(
@@ -86,7 +88,10 @@ class RewardFunctions:
 
     @property
     def weights(self) -> Tensor:
-        """Each function's weight in the total. It follows the config, and an edit in place goes to the config."""
+        """The weight of each function in the total reward.
+
+        It follows the config, and an in-place edit updates the config.
+        """
         if (listed := self._listed_weights(self.names)) != self._listed:
             self._listed, self._weights = listed, torch.tensor(listed)
         elif not torch.equal(self._weights, torch.tensor(listed)):
@@ -94,21 +99,27 @@ class RewardFunctions:
         return self._weights
 
     def weights_for(self, columns: int) -> Tensor:
-        """With no functions, a hook's own `columns` of rewards weigh alike."""
+        """Return the weights of the reward columns.
+
+        Without reward functions, all of a hook's `columns` have weight 1.
+        """
         return self.weights if self.names else torch.ones(columns)
 
     def __call__(self, samples: list[Sample], metrics: Metrics, **shared: Any) -> Tensor:
-        """`[samples, functions]` in fp32. Each function also gets the keywords `shared`."""
+        """Return the rewards as `[samples, functions]` in fp32.
+
+        Each function also gets the keyword arguments in `shared`.
+        """
         table = torch.full((len(samples), len(self.names)), torch.nan, dtype=torch.float64)
-        places = [place for place, sample in enumerate(samples) if not sample.has_failed]
-        if places and self.names:
-            table[places] = self._run([samples[place] for place in places], metrics, shared)
+        indices = [index for index, sample in enumerate(samples) if not sample.has_failed]
+        if indices and self.names:
+            table[indices] = self._run([samples[index] for index in indices], metrics, shared)
         self._exact |= zip(samples, table, strict=True)
         return table.float()
 
     @contextmanager
     def holding_environments(self) -> Iterator[None]:
-        """Around sampling and rewarding. The functions may look at each episode's environment until then."""
+        """Keep the episodes' environments alive within this block, because reward functions may inspect them."""
         try:
             yield
         finally:
@@ -117,20 +128,20 @@ class RewardFunctions:
                 self._agent.release()
 
     def call_one(self, number: int, samples: list[Sample], shared: dict[str, Any]) -> list[KnownReward]:
-        """One function, from any thread. What it logs is kept for the samples' own step."""
+        """Call one reward function, from any thread. What it logs is kept until the step that uses these samples."""
         copies, logged = [replace(sample, extras={}) for sample in samples], Metrics(Ranks())
         batch = self._batch(copies, shared | {"log_metric": logged.mean})
         others = set(range(len(self.names))) - {number}
         with self._agent.gate.shared() if self._agent else nullcontext():
             values, errors, retries = self._runner.run(batch, self._args.reward_policy, others)
         first, *rest = [
-            KnownReward(value, place in errors[number], each.extras, 0, [], errors[number].get(place))
-            for place, (value, each) in enumerate(zip(values[:, number].tolist(), copies, strict=True))
+            KnownReward(value, index in errors[number], each.extras, 0, [], errors[number].get(index))
+            for index, (value, each) in enumerate(zip(values[:, number].tolist(), copies, strict=True))
         ]
         return [first._replace(retries=retries[number], logged=logged.ratios()), *rest]
 
     def _listed_weights(self, functions: Sequence[Any]) -> list[float]:
-        """The config may leave out the agent's own rewards, which then weigh 1."""
+        """Return a weight for each function. If the config leaves out the agent's own rewards, their weight is 1."""
         weights = [1.0] * self._given if self._args.reward_weights is None else self._args.reward_weights
         if len(weights) != len(functions):
             _require_one_each("reward_weights", weights, functions[: self._given])
@@ -144,17 +155,18 @@ class RewardFunctions:
         for number in numbers:
             column = [each[number] for each in known]
             values[:, number] = values.new_tensor([reward.value for reward in column])
-            errors[number] = {place: each.error for place, each in enumerate(column) if each.error is not None}
+            errors[number] = {index: each.error for index, each in enumerate(column) if each.error is not None}
             retries[number] = sum(reward.retries for reward in column)
             for sample, reward in zip(samples, column, strict=True):
                 sample.extras |= reward.extras
                 for record in reward.logged:
                     metrics.ratio(*record)
-        for place, sample in enumerate(samples):
-            own_errors = [each[place] for each in errors if place in each]
+        for index, sample in enumerate(samples):
+            own_errors = [each[index] for each in errors if index in each]
             sample.is_penalized = any(map(policy.penalizes, own_errors))
             if own_errors:
-                values[place] = torch.nan  # or the other functions' sum would stand for the whole reward
+                # Otherwise the sum of the other functions would be taken for the whole reward.
+                values[index] = torch.nan
         for name, failures, retried, streak in zip(self.names, errors, retries, self._streaks, strict=True):
             if policy.on_failure != "raise":
                 metrics.ratio(f"rewards/{name}/failed_ratio", len(failures), len(samples))
@@ -170,7 +182,7 @@ class RewardFunctions:
         return values
 
     def unrounded(self, samples: list[Sample], rewards: Tensor) -> Tensor:
-        """`rewards` in float64, as the functions returned them wherever no hook has changed them since."""
+        """Return `rewards` in float64, with the functions' unrounded values wherever no hook has changed them."""
         exact, self._exact = self._exact, {}
         if not samples or not all(sample in exact for sample in samples):
             return rewards.double()
@@ -183,14 +195,16 @@ class RewardFunctions:
         return reply_for_rewards(self._tokenizer, sample)
 
     def _batch(self, samples: list[Sample], shared: dict[str, Any]) -> RewardBatch:
-        def shared_for(places: Sequence[int]) -> dict[str, Any]:
+        def shared_for(indices: Sequence[int]) -> dict[str, Any]:
             def log_extra(column: str, values: Sequence[Any]) -> None:
-                if len(values) != len(places):
-                    raise ValueError(f"`log_extra({column!r}, …)` needs {len(places)} values, one for each completion.")
-                for place, value in zip(places, values, strict=True):
-                    samples[place].extras[column] = value
+                if len(values) != len(indices):
+                    raise ValueError(
+                        f"`log_extra({column!r}, …)` needs {len(indices)} values, one for each completion."
+                    )
+                for index, value in zip(indices, values, strict=True):
+                    samples[index].extras[column] = value
 
-            of_episodes = self._agent.reward_keywords([samples[p].transcript for p in places]) if self._agent else {}
+            of_episodes = self._agent.reward_keywords([samples[p].transcript for p in indices]) if self._agent else {}
             return shared | {"log_extra": log_extra} | of_episodes
 
         ours = {
@@ -250,13 +264,13 @@ class EarlyReward:
 
 
 class BackgroundRewards:
-    """Calls reward functions in background threads, as soon as all the completions of a call have finished.
+    """The component that calls reward functions in background threads, as soon as a call's completions have finished.
 
     A call covers the same completions as it would in its own step: `reward_batch_size` consecutive ones, or all of a
     rank's share.
 
     Args:
-        shared: Returns the keywords that every call gets.
+        shared: A function that returns the keyword arguments that every call gets.
     """
 
     def __init__(self, rewards: RewardFunctions, args: SamplingConfig, shared: Callable[[], dict[str, Any]]) -> None:
@@ -270,7 +284,7 @@ class BackgroundRewards:
     def functions(self) -> list[int]:
         """The indices of the functions that may run in the background.
 
-        Without staleness, only those qualify that would get partial batches and run in threads anyway.
+        With `max_staleness=0`, a function qualifies only if it would get partial batches and run in threads anyway.
         """
         policy, is_stale = self._args.reward_policy, self._args.max_staleness > 0
         return [
@@ -340,7 +354,7 @@ class BackgroundRewards:
             each.sample.add_done_callback(on_sampled)
 
     def _call(self, number: int, part: list[EarlyReward], order: int) -> None:
-        # An earlier call has failed, so the run will end before this one's step. A judge's call may cost money.
+        # After an earlier call fails, the run will end before this call's step. Skip it, since a judge may cost money.
         if self._failure and self._failure[0] < order:
             raise self._failure[1]
         if not (part := [each for each in part if not each.sample.result().has_failed]):

@@ -23,7 +23,7 @@ from umbel.modeling.fast_paths import FastPaths
 from umbel.rewards.faults import penalty
 from umbel.rollouts.completions import CompletionLog
 from umbel.rollouts.episodes import Episodes, build_agent
-from umbel.rollouts.groups import SampleInfo, announce, renumbered, whole_groups
+from umbel.rollouts.groups import SampleInfo, gather_infos, renumbered, whole_groups
 from umbel.rollouts.metrics import log_pass_rates, log_rollout, pass_column, tallies
 from umbel.rollouts.prompts import ConfiguredEncoder, sampling_context
 from umbel.rollouts.requests import Requests
@@ -37,7 +37,10 @@ from umbel.utils.seeds import derive_seed, seeded
 
 @dataclass(frozen=True)
 class Task:
-    """How prompts are encoded, played and rewarded. A trainer builds this first, to check its rows before it starts."""
+    """The episodes, reward functions and prompt encoder of a run.
+
+    A trainer builds this first, so that it can check its rows before it starts.
+    """
 
     episodes: Episodes | None
     rewards: RewardFunctions
@@ -65,7 +68,7 @@ class Hooks(NamedTuple):
 
 
 class Rollouts:
-    """Samples completions or episodes from a learner's policy, and rewards them.
+    """The component that samples completions or episodes from a learner's policy, and rewards them.
 
     The learner's config chooses the generation backend and the sampling options. The backend gets the current weights
     whenever it samples. On several processes, every rank calls each method together with the same prompts.
@@ -157,7 +160,7 @@ class Rollouts:
         pairs = zip(ranks.share(range(len(prompts) * size)), answers, strict=False)
         own = [SampleInfo.of(each, *divmod(number, size), ranks.rank) for number, answer in pairs for each in answer]
         groups: list[list[SampleInfo]] = [[] for _ in prompts]
-        for info in announce(ranks, own):
+        for info in gather_infos(ranks, own):
             groups[info.group].append(info)
         for group in groups:
             self._penalize(group)
@@ -193,7 +196,10 @@ class Rollouts:
         return getattr(self.args, "num_generations", 1)
 
     def _own_requests(self, prompts: list[Prompt], size: int) -> list[Prompt]:
-        """Return this rank's requests. A rank without a share gets one anyway, in case the hooks hold collectives."""
+        """Return this rank's requests.
+
+        A rank without a share gets one request anyway, because the hooks may call collectives.
+        """
         numbers = self.learner.ranks.share(range(len(prompts) * size))
         return [_request(prompts[number // size], number % size) for number in numbers or [0]]
 
@@ -225,9 +231,9 @@ class Rollouts:
                 f"reward functions], but its result of shape {list(rewards.shape)} is not that."
             )
         rewards = self.task.rewards.unrounded(samples, rewards).clone()
-        for place, sample in enumerate(samples):
+        for index, sample in enumerate(samples):
             if sample.has_failed:
-                rewards[place], sample.is_penalized = torch.nan, not sample.has_crashed
+                rewards[index], sample.is_penalized = torch.nan, not sample.has_crashed
         totals = total_rewards(rewards, weights).tolist() if samples else []
         for sample, raw, total in zip(samples, rewards.tolist(), totals, strict=True):
             sample.rewards, sample.reward = tuple(raw), None if math.isnan(total) else total

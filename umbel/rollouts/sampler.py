@@ -1,4 +1,4 @@
-"""From a config to completions, by whichever back end it asks for."""
+"""`Sampler`, which holds the generation backend and keeps its weights and options current."""
 
 import random
 import threading
@@ -20,7 +20,7 @@ from umbel.learning.learner import Learner
 from umbel.modeling.head import float32_head
 from umbel.modeling.replica import Replica
 from umbel.modeling.vision import images_fault
-from umbel.rollouts.backends import Trial, build_backend, check_trials, compute_precision, rounding_gap
+from umbel.rollouts.backends import WeightCheck, build_backend, compute_precision, rounding_gap, verify_weights
 from umbel.scoring import RowScore
 from umbel.types import Ids, Prompt, Sample, Unset
 from umbel.utils.models import as_ids, base_model, inference, stop_ids
@@ -28,13 +28,15 @@ from umbel.utils.seeds import derive_seed
 
 
 class Sampler:
-    """Draws completions from the policy as `args` asks, or from a replica if it is sharded.
+    """The generation backend with the config's sampling options.
+
+    It samples from the policy, or from a replica if the policy is sharded.
 
     Attributes:
-        context: The most tokens in a prompt and its completion.
-        backend: What draws them.
-        close: Shuts that down. It also runs when the sampler is collected, or the program ends.
-        around_sync: Set while requests are open that a change of the weights must hold up.
+        context: The maximum number of tokens in a prompt and its completion together.
+        backend: The generation backend.
+        close: Shuts the backend down. It also runs when the sampler is garbage-collected, or the program ends.
+        around_sync: A context manager that pauses open requests while the weights change, or None if none is needed.
     """
 
     def __init__(self, learner: Learner, args: SamplingConfig, context: int | None) -> None:
@@ -43,11 +45,11 @@ class Sampler:
         self.args, self.context, self._learner, self._metrics = args, context, learner, learner.metrics
         self._model = replica.model if replica else base_model(learner.model)
         self.tokenizer = tokenizer
-        self._ends_of_turn: dict[str, tuple[int, ...]] = {}  # for each template, which a script may change
+        self._ends_of_turn: dict[str, tuple[int, ...]] = {}  # The key is the chat template, which a script may change.
         self._uses: dict[int, int] = {}
         teacher = learner.teacher.sampled_from if learner.teacher and args.teacher_share else None
         self._teacher = teacher.model if isinstance(teacher, Replica) else teacher
-        # vLLM takes a module at a time.
+        # vLLM receives the weights one module at a time, so its replica is never filled as a whole.
         self._replicas = [each for each in (replica, teacher) if isinstance(each, Replica) and not args.use_vllm]
         if self._replicas and not args.ds3_gather_for_generation:
             raise ValueError(
@@ -65,7 +67,7 @@ class Sampler:
 
     @property
     def options(self) -> SamplingConfig:
-        """The config, or in an evaluation's session, a copy with that one's temperature and length."""
+        """The config, or during an evaluation, a copy with the evaluation's temperature and completion length."""
         return self.args.for_evaluation() if self._is_evaluating else self.args
 
     @property
@@ -74,7 +76,7 @@ class Sampler:
 
     @property
     def sampling(self) -> Sampling:
-        """As the config stands now."""
+        """The sampling options, from the config's current values."""
         args, tokenizer = self.options, self.tokenizer
         regex = args.vllm_structured_outputs_regex if args.use_vllm else None
         if (template := repr((tokenizer.chat_template, args.chat_template_kwargs))) not in self._ends_of_turn:
@@ -86,7 +88,8 @@ class Sampler:
         mixes = self._teacher and not self._is_evaluating and args.teacher_share
         return Sampling(
             max_tokens=args.max_completion_length or self.context or 0,
-            stop_ids=stops + as_ids(tokenizer.eos_token_id if regex else None),  # a pattern ends with that token
+            # A completion that matches the regex ends with the EOS token.
+            stop_ids=stops + as_ids(tokenizer.eos_token_id if regex else None),
             temperature=args.temperature,
             top_k=args.top_k or 0,
             top_p=args.top_p,
@@ -101,7 +104,7 @@ class Sampler:
 
     @property
     def renormalize(self) -> RowScore | None:
-        """How to reproduce the back end's log-probabilities, if the temperature alone does not."""
+        """The function that maps logits to the backend's log-probabilities, or None if the temperature suffices."""
         sampling = self.sampling
         return sampling.renormalized_logprobs if self.backend.renormalizes and sampling.reshapes else None
 
@@ -113,11 +116,13 @@ class Sampler:
 
     @contextmanager
     def stream(self, *prompts: Prompt, stop_ids: Ids = ()) -> Iterator[Stream]:
-        """For requests that come at any time, and share the back end's cache. Every rank opens it together.
+        """Open a stream for requests that arrive at any time and share the KV cache.
+
+        Every rank must call this together.
 
         Args:
-            prompts: Outside a rollout, one that an engine with new weights can be tried on.
-            stop_ids: Further ones.
+            prompts: Outside a rollout, a prompt on which to check that vLLM has received the new weights.
+            stop_ids: Stop tokens in addition to the usual ones.
         """
         with self.ready(prompts), self.open_stream(self.stream_sampling(stop_ids)) as stream:
             yield stream
@@ -127,13 +132,13 @@ class Sampler:
         return replace(sampling, stop_ids=tuple(dict.fromkeys(sampling.stop_ids + stop_ids)), max_length=self.context)
 
     def open_stream(self, sampling: Sampling, batch: Sequence[Prompt] = ()) -> Stream:
-        """Open a stream, which may advance only while the sampler is `ready`.
+        """Open a stream, which may advance only within `ready`.
 
         Args:
-            batch: All the requests that the stream will get, if they are known and are needed only together.
+            batch: All the requests that the stream will get, if they are known in advance and are only needed together.
         """
         if batch and self.backend.prefers_batches:
-            # The backend gets the prompts themselves, since a request keeps only half of a seed's bits.
+            # Pass the prompts themselves, because a `Request` keeps only half the bits of a seed.
             limits = self._sampling_for(batch)
             stream: Stream = Batches(lambda *_: self.backend.generate(batch, limits), limits, keeps_order=True)
         else:
@@ -145,11 +150,12 @@ class Sampler:
         return self.args.use_vllm and self.args.vllm_mode == "server"
 
     def keep_policy_to_this_thread(self) -> RemovableHandle:
-        """Another thread would find the model in the middle of a training pass."""
+        """Make the policy raise if another thread calls it, because it could be in the middle of a training pass."""
         policy, own = base_model(self._learner.model), threading.current_thread()
 
         def check(module: Any, _: Any) -> None:
-            if module is policy and threading.current_thread() is not own:  # a sampler's copy shares the hook
+            # The sampler's copy of the model shares this hook.
+            if module is policy and threading.current_thread() is not own:
                 raise RuntimeError(
                     "Under `max_staleness`, rewards and tools run while the model trains, so they cannot call it. Set "
                     "`is_thread_safe = False` on a reward function, or `tools_in_main_thread=True`."
@@ -158,12 +164,18 @@ class Sampler:
         return policy.register_forward_pre_hook(check)
 
     def expect(self, requests: Sequence[Prompt]) -> None:
-        """A hook may use each of these seeds again, as for a second turn, and must then get fresh draws."""
+        """Start counting the uses of these requests' seeds.
+
+        A hook that uses one again, such as for a second turn, must get different random draws.
+        """
         self._uses = dict.fromkeys((request.seed for request in requests), 0)
 
     @contextmanager
     def session(self, evaluates: bool = False) -> Iterator[None]:
-        """Around all `sync`s and calls for one version of the weights. If it `evaluates`, no teacher has a share."""
+        """Enclose all the calls to `sync` and all the sampling for one version of the weights.
+
+        If `evaluates` is true, the evaluation's options apply, and no teacher is mixed in.
+        """
         if self._is_in_session:
             yield
             return
@@ -181,8 +193,12 @@ class Sampler:
             self.backend.preemptions = 0
 
     def sync(self, *prompts: Prompt) -> None:
-        """Bring the back end to the current weights, and try any engine that got new ones on one of `prompts`."""
-        prompt = next((each for each in prompts if each.images), prompts[0])  # so that the vision tower is tried too
+        """Give the backend the current weights.
+
+        Check each vLLM instance that received new ones, on one of `prompts`.
+        """
+        # A prompt with images checks the vision tower too.
+        prompt = next((each for each in prompts if each.images), prompts[0])
         with self._learner.stopwatch.phase("syncing"), self._learner.parallelism.autocast():
             for replica in () if self._is_synced else self._replicas:
                 self._gathered.enter_context(replica.filled())
@@ -191,12 +207,14 @@ class Sampler:
             if self.args.use_vllm:
                 sampling, ranks = self._sampling_for([prompt]), self._learner.ranks
                 with (self.around_sync or nullcontext)():
-                    trials = ranks.gather(lambda: [Trial.run(each, prompt, sampling) for each in self.backend.sync()])
-                if trials:
-                    self._check(trials)
+                    checks = ranks.gather(
+                        lambda: [WeightCheck.run(each, prompt, sampling) for each in self.backend.sync()]
+                    )
+                if checks:
+                    self._check(checks)
         self._is_synced = True
 
-    def _check(self, trials: list[Trial]) -> None:
+    def _check(self, checks: list[WeightCheck]) -> None:
         learner = self._learner
 
         def score(samples: list[Sample]) -> list[Tensor]:
@@ -206,28 +224,29 @@ class Sampler:
             return learner.ranks.gather(lambda: [each["logprobs"] for each in scores])
 
         dtypes = [compute_precision(self._model, self.args), *getattr(self.backend, "dtypes", ())]
-        gap = check_trials(trials, score, self.args.vllm_max_logprob_gap or rounding_gap(dtypes))
+        gap = verify_weights(checks, score, self.args.vllm_max_logprob_gap or rounding_gap(dtypes))
         self._metrics.extreme("sampling/sync_gap", "max", gap)
 
     @contextmanager
     def ready(self, prompts: Sequence[Prompt]) -> Iterator[None]:
-        """The back end has the current weights, and the model is set up for sampling."""
+        """Make sure that the backend has the current weights, and set the model up for sampling within this block."""
         head = float32_head if self.args.has_fp32_head else nullcontext
-        with nullcontext() if self._is_synced else self.session():  # outside a rollout, as from a callback
+        # Outside a rollout, such as in a callback, no session is open yet.
+        with nullcontext() if self._is_synced else self.session():
             if not self._is_synced:
                 self.sync(*prompts or [Prompt(self.sampling.stop_ids[:1] or (0,))])
             with self._learner.parallelism.autocast(), inference(self._model), head(self._model):
                 yield
 
     def hides_logprobs(self, sampling: Sampling) -> bool:
-        """The trainer cannot reproduce the distribution that these are of, so it could not compare with them."""
+        """Return whether to drop the backend's log-probabilities, because the trainer cannot reproduce them."""
         is_off_policy = self._is_evaluating and sampling.temperature != self.args.temperature
         return is_off_policy or (self.backend.renormalizes and bool(sampling.greedy or sampling.regex))
 
     def seeded(self, prompt: Prompt) -> Prompt:
-        """With a seed that this rollout has not drawn from yet."""
+        """Return the prompt with a seed that this rollout has not used yet."""
         if isinstance(prompt.seed, Unset):
-            # Within a hook, the global generator follows from the run's place. Outside one, ranks may share its state.
+            # Within a hook, the global generator is seeded by the request. Outside a hook, ranks may share its state.
             return replace(prompt, seed=derive_seed(random.getrandbits(63), self._learner.ranks.rank))
         if (uses := self._uses.get(prompt.seed)) is not None:
             self._uses[prompt.seed] += 1

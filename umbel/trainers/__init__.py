@@ -1,1 +1,1 @@
-"""The trainers and their configs. Nothing outside this package knows either."""
+"""The trainers and their configs. The packages that they are built from never import them."""

@@ -1,4 +1,4 @@
-"""What an evaluation hands to `compute_metrics`."""
+"""The predictions that an evaluation passes to `compute_metrics`."""
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,12 +11,12 @@ _PADDING = -100
 
 
 class RolloutPrediction(EvalPrediction):
-    """Every completion of an evaluation, in the order of its rows.
+    """All the completions of an evaluation, in the order of its rows.
 
     Attributes:
-        predictions: The completions' ids as `[completions, tokens]`, padded with -100.
-        label_ids: Their total rewards, NaN where no function applied.
-        groups: For each row, its samples.
+        predictions: The token ids of the completions as `[completions, tokens]`, padded with -100.
+        label_ids: The total reward of each completion, or NaN if no reward function applied.
+        groups: The group of samples for each row.
     """
 
     def __init__(self, groups: list[Group]) -> None:
@@ -29,35 +29,39 @@ class RolloutPrediction(EvalPrediction):
 
 
 class FeedbackPrediction(EvalPrediction):
-    """Every labelled row of a KTO or DPO evaluation. A pair is two rows, its chosen side first.
+    """All the labeled rows of a KTO or DPO evaluation. A preference pair counts as two rows, with the chosen one first.
 
     Attributes:
-        predictions: Each row's implicit reward, β times its log-ratio. It is 0 if its completion was cut to nothing.
-        label_ids: Whether it is desirable.
-        samples: The rows themselves.
+        predictions: Each row's implicit reward, which is β times its log-ratio to the reference. It is 0 if truncation
+            removed the whole completion.
+        label_ids: Whether each row is desirable.
+        samples: The sample of each row.
     """
 
     def __init__(self, samples: list[Sample], rewards: dict[int, float]) -> None:
-        predictions = np.array([rewards.get(place, 0.0) for place in range(len(samples))])
+        predictions = np.array([rewards.get(index, 0.0) for index in range(len(samples))])
         super().__init__(predictions, label_ids=np.array([sample.extras[LABEL] for sample in samples]))
         self.samples = samples
 
 
 class TokenPrediction(EvalPrediction):
-    """Every row of an SFT evaluation, from its first target on. Both arrays are `[rows, tokens]`.
+    """The per-token results of an SFT evaluation.
+
+    Both arrays have the shape `[rows, tokens]`. Each row starts at its first target, which is a token that SFT trains
+    on.
 
     Attributes:
-        predictions: Each target's log-probability, and 0 elsewhere.
-        label_ids: Each target's id, and -100 elsewhere.
-        samples: The rows themselves.
+        predictions: The log-probability of each target, and 0 for other tokens.
+        label_ids: The id of each target, and -100 for other tokens.
+        samples: The sample of each row.
     """
 
     def __init__(self, samples: list[Sample], logprobs: dict[int, NDArray[np.float32]]) -> None:
         shape = len(samples), max((sample.completion.length for sample in samples), default=0)
         predictions, labels = np.zeros(shape, dtype=np.float32), np.full(shape, _PADDING)
-        for place, values in logprobs.items():
-            sample, length = samples[place], samples[place].completion.length
-            predictions[place, :length] = values[:length]
-            labels[place, :length] = np.where(sample.mask_array, sample.completion.id_array, _PADDING)
+        for index, values in logprobs.items():
+            sample, length = samples[index], samples[index].completion.length
+            predictions[index, :length] = values[:length]
+            labels[index, :length] = np.where(sample.mask_array, sample.completion.id_array, _PADDING)
         super().__init__(predictions, label_ids=labels)
         self.samples = samples

@@ -1,1 +1,1 @@
-"""What every trainer needs. It knows nothing of sampling or rewards."""
+"""The base of all trainers, which does not sample or compute rewards."""

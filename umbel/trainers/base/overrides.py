@@ -17,7 +17,7 @@ _SCORES = "Override `token_loss`, whose batch has the log-probabilities and entr
 _SURROGATE = "Override `token_loss`."
 _TOOL_LOOP = "Override `generate`, or pass a `harness` that runs your own tool loop."
 _WEIGHT_SYNC = "Remove it, since Umbel sends the weights itself. Override `end_step` to run code after each step."
-_COLUMNS = "Remove it, and select the columns with `dataset.select_columns` before you pass the data set."
+_COLUMNS = "Remove it, and select the columns with `dataset.select_columns` before you pass the dataset."
 _ORDER = "Override `make_source`, or put the rows in your own order and set `shuffle_dataset=False`."
 _HELD_OUT = "Override `evaluate_rows`, or pass the rows that you want as `eval_dataset`."
 _ROWS = "Transform the rows with `dataset.map` before you pass them, or override `make_source`."
@@ -26,8 +26,8 @@ _PLAN = "Override `plan_step`, which gives each pack its loss function."
 _PREFERENCE_LOSS = "Override `plan_step`, and pass your loss function to `pack_rows`."
 _TELEMETRY = "Remove it, since Umbel sends no telemetry."
 
-# By the name of an Umbel trainer, which covers its subclasses. The names that TRL 1.20 lacks are from older versions.
-# `{loss}` stands for the trainer's entry in `_LOSS_HOOKS`.
+# The keys are the names of Umbel's trainers, and each entry also covers subclasses. The methods that TRL 1.20 lacks are
+# from older versions. `{loss}` stands for the trainer's entry in `_LOSS_HOOKS`.
 _NEVER_CALLED = {
     "BaseTrainer": {
         "prediction_step": "{loss} To measure something else, pass `compute_metrics` or override `evaluate_rows`.",
@@ -65,7 +65,7 @@ _NEVER_CALLED = {
     "AsyncGRPOTrainer": {
         "loop_cls": (
             "Override the trainer's `compute_advantages`, or `generate` in place of `generate_one`. A `harness` also "
-            "runs ahead of its step. In place of `filter_prompt`, filter the data set."
+            "runs ahead of its step. In place of `filter_prompt`, filter the dataset."
         ),
         **dict.fromkeys(("_init_lora_sync", "_sync_weight", "_sync_weight_lora", "_sync_weight_merged"), _WEIGHT_SYNC),
         "_streaming_iter": _WEIGHT_SYNC,
@@ -97,7 +97,7 @@ _INPUTS = {"compute_loss": "an unpadded pack of samples", "training_step": "only
 
 
 class _IfOverridden:
-    """The default of a class attribute that a trainer's subclass may declare: whether it overrides any of these hooks.
+    """A descriptor for a boolean class attribute, which defaults to whether a subclass overrides any of these hooks.
 
     This default is the safe one for a subclass that declares nothing. Umbel's own overrides do not count.
     """
@@ -110,12 +110,12 @@ class _IfOverridden:
 
 
 def if_overridden(*hooks: str) -> Any:
-    """Return the default of a boolean class attribute, which is whether a user has overridden any of these hooks."""
+    """Return a class attribute's default, which is true if a user has overridden any of these hooks."""
     return _IfOverridden(*hooks)
 
 
 def refuse_dead_overrides(trainer: Any) -> None:
-    """Raise if a trainer, or a trainer class, replaces a method whose replacement could not take effect."""
+    """Raise if a trainer or a trainer class overrides a method that Umbel never calls."""
     for name in _lineage(trainer):
         for method, remedy in _NEVER_CALLED.get(name, {}).items():
             if is_replaced(trainer, method):
@@ -126,7 +126,10 @@ def refuse_dead_overrides(trainer: Any) -> None:
 
 
 def inputs_for(trainer: Trainer, method: str, **inputs: Any) -> dict[str, Any]:
-    """Return the `inputs` of `compute_loss` or `training_step`. An override that looks for a batch gets an error."""
+    """Return the `inputs` for `compute_loss` or `training_step`.
+
+    If an override reads them as a padded batch, they raise an error that explains what to do.
+    """
     if not is_replaced(trainer, method):
         return inputs
     return _explaining_dict(_no_batch(trainer, method))(inputs)
@@ -157,13 +160,16 @@ def _no_batch(trainer: Trainer, method: str) -> str:
 
 @cache
 def _explaining_dict(message: str) -> type[dict[str, Any]]:
-    """The class holds the message, because Trainer rebuilds its inputs as `type(inputs)(…)`."""
+    """Return a dict class that raises `message` when it is used as a padded batch.
+
+    The class, not the instance, holds the message, because Trainer rebuilds its inputs as `type(inputs)(…)`.
+    """
 
     class Inputs(dict[str, Any]):
         def __missing__(self, key: str) -> NoReturn:
             raise TypeError(f"There is no input {key!r}. {message}")
 
-        def __iter__(self) -> Iterator[str]:  # without this, `**inputs` would not call `keys`
+        def __iter__(self) -> Iterator[str]:  # Without this override, `**inputs` would not call `keys`.
             return super().__iter__()
 
         def keys(self) -> NoReturn:
@@ -179,7 +185,10 @@ def _explaining_dict(message: str) -> type[dict[str, Any]]:
 
 
 def is_replaced(trainer: Any, method: str) -> bool:
-    """Whether a subclass, a mixin or an assignment has set it. Other libraries may patch `Trainer` itself."""
+    """Return whether a subclass, a mixin or an assignment has replaced `method`.
+
+    Patches that other libraries apply to `Trainer` itself do not count.
+    """
     if not isinstance(trainer, type) and method in vars(trainer):
         return True
     owner = next((kind for kind in _class_of(trainer).__mro__ if method in vars(kind)), Trainer)

@@ -1,4 +1,4 @@
-"""Trainer's uploads to the Hub. Trainer would upload the whole `output_dir`, whatever it holds."""
+"""Uploading to the Hub. This replaces Trainer's upload, which would send everything in `output_dir`."""
 
 import logging
 import shutil
@@ -13,7 +13,7 @@ from umbel.saving.hub import stage_upload
 
 logger = logging.getLogger(__name__)
 
-# Weights of an earlier upload that this one does not replace would be loaded instead of the new ones.
+# These files of an earlier upload are deleted, or they could be loaded in place of the new weights.
 _STALE = ["model*.safetensors*", "adapter_model.safetensors", "adapter_config.json"]
 
 
@@ -26,11 +26,11 @@ class PushingTrainer(Trainer):
 
     def init_hf_repo(self, token: str | None = None, *args: Any, **kwargs: Any) -> None:
         super().init_hf_repo(token, *args, **kwargs)
-        # `hub_private_repo` does not change a repository that exists already.
+        # `hub_private_repo` does not change a repository that already exists.
         if self._uploads_checkpoints and self.is_world_process_zero() and self._is_private(token) is False:
             raise ValueError(
                 f"{self.hub_model_id} is public, and this `hub_strategy` uploads whole checkpoints, which hold rows of "
-                "the data set. Make the repository private, or use `hub_strategy='every_save'`."
+                "the dataset. Make the repository private, or use `hub_strategy='every_save'`."
             )
 
     def push_to_hub(
@@ -42,10 +42,12 @@ class PushingTrainer(Trainer):
         private: bool | None = None,
         **card: Any,
     ) -> Any:
-        """Save the model and upload it. A public repository gets only the model, its card, its record and the metrics.
+        """Save the model and upload it.
+
+        A public repository gets only the model, its card, the run record and the metrics.
 
         Args:
-            card: Keywords for `create_model_card`.
+            card: Keyword arguments for `create_model_card`.
         """
         self._begin_push()
         if self.hub_model_id is None:
@@ -69,8 +71,8 @@ class PushingTrainer(Trainer):
         message = f"Training in progress, step {self.state.global_step}"
         jobs = [self._upload_model(folder, message, None, None, blocking=False)]
         if self._uploads_checkpoints and self._is_private(None):
-            place = "last-checkpoint" if args.hub_strategy == "checkpoint" else folder.name
-            jobs.append(self._upload(folder, f"{message}, checkpoint", None, None, False, path_in_repo=place))
+            destination = "last-checkpoint" if args.hub_strategy == "checkpoint" else folder.name
+            jobs.append(self._upload(folder, f"{message}, checkpoint", None, None, False, path_in_repo=destination))
         self.push_in_progress = PushInProgress([*(running.jobs if running and is_busy else ()), *jobs])
 
     @property
@@ -80,12 +82,12 @@ class PushingTrainer(Trainer):
     def _is_private(self, token: str | None) -> bool | None:
         try:
             return bool(trainer.hf_api().repo_info(self.hub_model_id, token=token or self.args.hub_token).private)
-        except Exception as error:  # the upload itself reports a Hub that cannot be reached
+        except Exception as error:  # If the Hub cannot be reached, the upload itself reports that.
             logger.warning("%s is treated as public, because looking it up failed: %s", self.hub_model_id, error)
             return None
 
     def _begin_push(self) -> None:
-        """trackio would publish its tables of completions in a new Space, unless it is told not to."""
+        """Notify the callbacks of a push, and keep trackio from publishing the logged completions in a new Space."""
         args = self.args
         if getattr(args, "logs_completions", False) and not args.hub_private_repo:
             args.trackio_static_space_id = getattr(args, "trackio_static_space_id", None) or False

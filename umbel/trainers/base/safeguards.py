@@ -1,4 +1,4 @@
-"""Protecting a long run from a gradient that is not finite, from signals, and from a step that fails halfway."""
+"""Protecting a long run from non-finite gradients, from signals, and from a step that fails halfway."""
 
 import logging
 import os
@@ -20,32 +20,35 @@ from umbel.utils.metrics import Metrics
 logger = logging.getLogger(__name__)
 
 _SKIPS_TO_STOP = 10
-_ECHO_SECONDS = 0.1  # a signal to a whole job comes twice, since the launcher passes it on too
+_ECHO_SECONDS = 0.1  # A signal to a whole job arrives twice within this time, because the launcher forwards it too.
 
 
 class GradientGuard:
-    """Decides whether an optimizer step may go ahead. Every rank must judge the same gradient."""
+    """The check that skips an optimizer step if its gradient is not finite. Every rank must check the same gradient."""
 
     def __init__(self, metrics: Metrics) -> None:
         self._metrics = metrics
-        self._skipped = self._running = 0
+        self._skipped = self._consecutive_skips = 0
 
     def allows(self, is_finite: bool) -> bool:
-        self._running = 0 if is_finite else self._running + 1
+        self._consecutive_skips = 0 if is_finite else self._consecutive_skips + 1
         if is_finite:
             return True
         self._skipped += 1
         self._metrics.extreme("skipped_steps", "max", self._skipped)
-        if self._running == _SKIPS_TO_STOP:
+        if self._consecutive_skips == _SKIPS_TO_STOP:
             raise FloatingPointError(
-                f"The gradient was not finite for {_SKIPS_TO_STOP} steps running. None of them changed the weights. "
+                f"The gradient was not finite for {_SKIPS_TO_STOP} steps in a row. None of them changed the weights. "
                 "Check any loss of your own, or resume from an earlier checkpoint with a lower `learning_rate`."
             )
         logger.warning("The gradient is not finite, so this step leaves the weights as they are.")
         return False
 
     def watch_deepspeed(self, engine: Any) -> None:
-        """DeepSpeed steps inside the backward pass, and looks for overflow only under fp16."""
+        """Guard DeepSpeed's optimizer step.
+
+        It runs inside the backward pass, and checks for overflow only under fp16.
+        """
         step, zero = engine.step, engine.optimizer
         if engine.fp16_enabled() or not hasattr(zero, "has_overflow"):
             return
@@ -58,21 +61,25 @@ class GradientGuard:
         def guarded_step(*args: Any, **kwargs: Any) -> Any:
             if self.allows(not zero.has_overflow()):
                 return step(*args, **kwargs)
-            with zero.optimizer.register_step_pre_hook(drop_gradients):  # the rest of its step still has to clean up
+            # The rest of DeepSpeed's step must still run, to clean up.
+            with zero.optimizer.register_step_pre_hook(drop_gradients):
                 return step(*args, **kwargs)
 
         engine.step = guarded_step
 
 
 class Interrupted(KeyboardInterrupt, SystemExit):
-    """A script can catch it as Ctrl-C. If none does, Python exits without a traceback."""
+    """The exception that ends a run after SIGINT.
+
+    A script can catch it as a `KeyboardInterrupt`. If nothing catches it, Python exits without a traceback.
+    """
 
     def __init__(self) -> None:
         SystemExit.__init__(self, 128 + signal.SIGINT)
 
 
 class Termination:
-    """Holds a signal back until the step in progress has ended and been saved."""
+    """A signal handler that defers SIGTERM and SIGINT until the current step has ended and been saved."""
 
     def __init__(self, ranks: Ranks) -> None:
         self._ranks = ranks
@@ -82,9 +89,10 @@ class Termination:
     def deferred(self) -> Iterator[None]:
         self._signal = 0
         numbers = [signal.SIGTERM]
-        if signal.getsignal(signal.SIGINT) is signal.default_int_handler:  # or it is ignored, or someone else's
+        # Otherwise SIGINT is ignored, or has another handler.
+        if signal.getsignal(signal.SIGINT) is signal.default_int_handler:
             numbers.append(signal.SIGINT)
-        is_main = threading.current_thread() is threading.main_thread()  # which alone gets signals
+        is_main = threading.current_thread() is threading.main_thread()  # Only the main thread can handle signals.
         previous = {number: signal.signal(number, self._note) for number in numbers if is_main}
         self._process = os.getpid()
         try:
@@ -92,32 +100,33 @@ class Termination:
         finally:
             for number, handler in previous.items():
                 signal.signal(number, signal.SIG_DFL if handler is None else handler)
-        if self._signal == signal.SIGINT:  # after the last step, which no checkpoint needs to follow
+        if self._signal == signal.SIGINT:  # The signal came after the last step, so no checkpoint is needed.
             raise Interrupted
         if self._signal:
             signal.raise_signal(self._signal)
 
     def is_due(self) -> bool:
-        """Whether any rank has had a signal. Every rank must ask."""
+        """Return whether any rank has received a signal. Every rank must call this."""
         number = max(self._ranks.gather(lambda: [self._signal]))
         if number and not self._signal:
             self._signal, self._time = number, time.monotonic()
         return bool(number)
 
     def exit(self) -> NoReturn:
-        """`train` does not return, so that no script takes the run for finished."""
-        self._ranks.run(lambda: None)  # a launcher ends all ranks when one exits, and the main one may still be saving
+        """Exit the process. `train` does not return, so that no script mistakes the run for a finished one."""
+        # A launcher ends all ranks when one exits, so wait until the main rank has finished saving.
+        self._ranks.run(lambda: None)
         name = signal.Signals(self._signal).name
         logger.warning("Stopped by %s, with a checkpoint saved. Resume with `resume_from_checkpoint=True`.", name)
         raise Interrupted if self._signal == signal.SIGINT else SystemExit(128 + self._signal)
 
     def _note(self, number: int, _frame: Any) -> None:
-        is_ours = os.getpid() == self._process  # a reward function's forked workers inherit this handler
+        is_ours = os.getpid() == self._process  # A reward function's forked workers inherit this handler.
         if is_ours and not self._signal:
             self._signal, self._time = number, time.monotonic()
             name = signal.Signals(number).name
             message = f"\nGot {name}. This step will end and be saved. Send it again to stop at once.\n"
-            os.write(2, message.encode())  # the signal may have come in the middle of a print
+            os.write(2, message.encode())  # The signal may have interrupted a `print`, which is not reentrant.
         elif number == signal.SIGINT and is_ours and time.monotonic() - self._time > _ECHO_SECONDS:
             raise KeyboardInterrupt
         elif number == signal.SIGTERM and (not is_ours or time.monotonic() - self._time > _ECHO_SECONDS):
@@ -126,7 +135,7 @@ class Termination:
 
 
 class Snapshot:
-    """A copy of a trainer's `state_dict`, its memory budgets and the random number generators."""
+    """A copy of a trainer's `state_dict`, its memory budgets and the states of the random number generators."""
 
     def __init__(self, state: Mapping[str, Any], budgets: Mapping[str, Any], device: torch.device) -> None:
         self.state, self.budgets, self._device = _copied(state), budgets, device
@@ -142,7 +151,7 @@ class Snapshot:
 
 
 def _copied(value: Any) -> Any:
-    """Copy containers and tensors, which a step may change in place. Samples stay shared."""
+    """Copy containers and tensors, which a step may change in place. Samples are not copied."""
     if isinstance(value, Mapping):
         return {key: _copied(each) for key, each in value.items()}
     if isinstance(value, list | tuple):

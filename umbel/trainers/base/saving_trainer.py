@@ -1,4 +1,4 @@
-"""Where Trainer saves and loads, and what Umbel does there. `Saver` knows the files."""
+"""The overrides of Trainer's methods for saving and loading. `Saver` handles the checkpoint files themselves."""
 
 import uuid
 from collections.abc import Callable, Iterator, Mapping
@@ -60,21 +60,26 @@ class SavingTrainer(PushingTrainer):
     _before_loading: Callable[[], None] | None = None
     _card: Mapping[str, Any] = {}
     _head_weights: dict[str, Tensor]
-    _checkpoint: Path | None = None  # the one that is being written
+    _checkpoint: Path | None = None  # This is set while the checkpoint is being written.
     _last_saved: Path | None = None
     _to_save: Snapshot | None = None
 
     def create_scheduler(self, *args: Any, **kwargs: Any) -> Any:
-        """The last call between an engine's taking the model over, and its loading a checkpoint."""
+        """Create the scheduler, and run `_before_loading`.
+
+        This is Trainer's last call after FSDP2 or DeepSpeed has wrapped the model and before a checkpoint is loaded.
+        """
         scheduler = super().create_scheduler(*args, **kwargs)
         if self._before_loading:
             self._before_loading()
         return scheduler
 
     def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
-        """Save a model that `from_pretrained` loads, and verify it. Under sharding, every rank must call this.
+        """Save a model that `from_pretrained` can load, and verify it.
 
-        Any other model in the folder moves to its subfolder `_earlier`.
+        If the model is sharded, every rank must call this.
+
+        Any other model in the folder is moved to the subfolder `_earlier`.
         """
         require_model(self)
         self._head_weights = head_weights(self.model)
@@ -83,7 +88,7 @@ class SavingTrainer(PushingTrainer):
         else:
             super().save_model(output_dir, _internal_call=True)
         if not _internal_call and Path(output_dir or self.args.output_dir) == Path(self.args.output_dir):
-            self.create_model_card()  # which a subclass may override
+            self.create_model_card()  # A subclass may override this method.
         if self.args.push_to_hub and not _internal_call:
             self._is_just_saved = Path(output_dir or self.args.output_dir) == Path(self.args.output_dir)
             try:
@@ -94,7 +99,10 @@ class SavingTrainer(PushingTrainer):
     def create_model_card(
         self, model_name: str | None = None, dataset_name: str | None = None, tags: Any = None, **_: Any
     ) -> None:
-        """Write README.md in `output_dir`. `save_model` and `push_to_hub` do so too, and keep these arguments."""
+        """Write the model card to README.md in `output_dir`.
+
+        `save_model` and `push_to_hub` also write the card, and reuse the arguments given here.
+        """
         given = {"name": model_name, "dataset": dataset_name, "tags": [tags] if isinstance(tags, str) else tags}
         self._card = {**self._card, **{name: value for name, value in given.items() if value}}
         if self.is_world_process_zero():
@@ -102,7 +110,7 @@ class SavingTrainer(PushingTrainer):
             replace_card(folder, card_text(self._run_record(), folder, self._card_keywords()), self._writer)
 
     def log_metrics(self, split: str, metrics: dict[str, float]) -> None:
-        """Print metrics as Trainer does. Their names may come from the rows, so control characters are spelled out."""
+        """Print metrics as Trainer does, but escape control characters, because the names may come from the dataset."""
         super().log_metrics(split, {visible(name): value for name, value in metrics.items()})
 
     def _save(self, output_dir: str | None = None, state_dict: dict[str, Tensor] | None = None) -> None:
@@ -130,12 +138,12 @@ class SavingTrainer(PushingTrainer):
         (folder / UNSAVED_RECORD_FILE).unlink(missing_ok=True)
 
     def _stop_ids(self) -> tuple[int, ...]:
-        """Return the tokens at which training ends a reply."""
+        """Return the token ids that end a reply during training."""
         options = dict(getattr(self.args, "chat_template_kwargs", None) or {})
         return stop_ids(base_model(self.model), self._tokenizer) + end_of_turn_ids(self._tokenizer, options)
 
     def _user_code(self) -> dict[str, Any]:
-        """Return the user's rewards, tools and the like, each kind as a list, for the run record."""
+        """Return the user's reward functions, tools and other code for the run record, as a list for each kind."""
         return {}
 
     def _run_record(self) -> dict[str, Any]:
@@ -144,7 +152,10 @@ class SavingTrainer(PushingTrainer):
         return self._record.as_dict(self, self._log.writer.attempt)
 
     def _probe(self) -> dict[str, Any] | None:
-        """Score a short text, so that a merge can be compared with this very model. A sharded one cannot run alone."""
+        """Score a short text, so that a merged model can later be compared with this one.
+
+        Return None for a sharded model, which one rank cannot run alone.
+        """
         if not self._parallelism.shards_weights:
             with suppress(torch.OutOfMemoryError), self._parallelism.autocast():
                 ids = probe_ids(self._tokenizer)
@@ -163,12 +174,12 @@ class SavingTrainer(PushingTrainer):
 
     @cached_property
     def _writer(self) -> str:
-        """Tell this trainer's saves from all others, even from those of the run that it resumes."""
+        """An id that distinguishes this trainer's saves from all others, even from those of the run that it resumes."""
         return uuid.uuid4().hex
 
     def _maybe_log_save_evaluate(self, tr_loss: Tensor, *args: Any, **kwargs: Any) -> None:
         is_ending, control = self._termination.is_due(), self.control
-        # The signal's sender may not wait long, so saving comes first, unless the evaluation decides what is kept.
+        # The process may be killed soon after a signal, so save first, unless the evaluation picks the best checkpoint.
         evaluates_after = is_ending and control.should_evaluate and not self.args.metric_for_best_model
         control.should_evaluate &= not evaluates_after
         with self._saving_on_error(lambda: self.control.should_evaluate):
@@ -177,13 +188,15 @@ class SavingTrainer(PushingTrainer):
             self._save_now()
             if evaluates_after:
                 self.evaluate()
-            self._termination.exit()  # here, since Trainer's own ending may delete all checkpoints but the best
+            # Exit here, because Trainer's normal ending may delete all checkpoints but the best.
+            self._termination.exit()
         if self._globalstep_last_logged == self.state.global_step:
-            tr_loss.zero_()  # Trainer resets it by subtraction, which would keep one NaN for ever
+            tr_loss.zero_()  # Trainer resets the loss by subtraction, which would keep a NaN forever.
 
     def _save_checkpoint(self, model: nn.Module, trial: Any) -> None:
         folder = Path(self.args.output_dir) / f"{PREFIX_CHECKPOINT_DIR}-{self.state.global_step}"
-        if folder == self._last_saved:  # a step that ends an epoch is saved twice, and the first may be the only one
+        # Trainer saves an epoch's last step twice, and rewriting it would risk the only checkpoint.
+        if folder == self._last_saved:
             if self.state.best_global_step == self.state.global_step:
                 self.state.best_model_checkpoint = str(folder)
             return
@@ -201,19 +214,23 @@ class SavingTrainer(PushingTrainer):
         self._last_saved, self._saver.step = folder, self.state.global_step
 
     def _save_rng_state(self, output_dir: str) -> None:
-        """The last thing that every rank writes. No older checkpoint is deleted until all have."""
+        """Save the random state, which is the last file that every rank writes, and seal the checkpoint.
+
+        No older checkpoint is deleted until all ranks have finished.
+        """
         self.ranks.run(lambda: Trainer._save_rng_state(self, output_dir))
         self._saver.seal(Path(output_dir))
 
     def _prepare_for_training(self, max_steps: int, train_dataloader: Any, resume_from_checkpoint: str | None) -> Any:
         if not resume_from_checkpoint:
             return super()._prepare_for_training(max_steps, train_dataloader, None)
-        self.state.compute_steps(self.args, max_steps)  # Trainer has taken the checkpoint's intervals
+        # Trainer has loaded the checkpoint's intervals, so apply the config's again.
+        self.state.compute_steps(self.args, max_steps)
         fresh: list[dict[str, Any]] = []
         with ExitStack() as stack:
 
             def before_loading() -> None:
-                if hasattr(self.optimizer, "param_groups"):  # DeepSpeed's own optimizer may not be built yet
+                if hasattr(self.optimizer, "param_groups"):  # DeepSpeed's own optimizer may not be built yet.
                     fresh[:] = hyperparameters(self.optimizer)
                 if is_text_only(Path(resume_from_checkpoint), self.model):
                     stack.enter_context(as_text_class(self.model))
@@ -239,7 +256,7 @@ class SavingTrainer(PushingTrainer):
 
     def _load_from_checkpoint(self, resume_from_checkpoint: str, model: nn.Module | None = None) -> None:
         load = partial(super()._load_from_checkpoint, resume_from_checkpoint, model)
-        if self.is_fsdp_enabled:  # within `_prepare_for_training`
+        if self.is_fsdp_enabled:  # Under FSDP2, this call comes from within `_prepare_for_training`.
             load()
         else:
             load_weights(self.model, Path(resume_from_checkpoint), load, is_plain=True)
@@ -267,7 +284,10 @@ class SavingTrainer(PushingTrainer):
 
     @contextmanager
     def _saving_on_error(self, can_save: Callable[[], bool], before: Snapshot | None = None) -> Iterator[None]:
-        """Keep the steps that are done, if the run stands between two, or if `before` is from when it did."""
+        """Save a checkpoint if the block raises, so that finished steps are not lost.
+
+        The run must be between two steps, or `before` must be a snapshot from such a moment.
+        """
         try:
             yield
         except Exception as error:

@@ -1,4 +1,4 @@
-"""`model_init` and hyperparameter search. Each run with a new model builds the trainer again."""
+"""`model_init` and hyperparameter search. Each run with a new model calls the trainer's constructor again."""
 
 import copy
 import gc
@@ -23,12 +23,23 @@ from umbel.trainers.base.settings import follow_renaming
 ModelInit: TypeAlias = Callable[..., str | Path | nn.Module]
 Constructor = TypeVar("Constructor", bound=Callable[..., None])
 
-_OF_THE_SEARCH = ("hp_search_backend", "hp_name")  # which Trainer's constructor resets
-_HOLDING_MODELS = ("model", "model_wrapped", "optimizer", "lr_scheduler", "accelerator", "callback_handler", "sampler")
+_SEARCH_ATTRIBUTES = ("hp_search_backend", "hp_name")  # Trainer's constructor resets these.
+_ATTRIBUTES_WITH_MODELS = (
+    "model",
+    "model_wrapped",
+    "optimizer",
+    "lr_scheduler",
+    "accelerator",
+    "callback_handler",
+    "sampler",
+)
 
 
 def takes_model_init(constructor: Constructor) -> Constructor:
-    """Serve a constructor's `model_init` argument. The constructor itself gets a `model`, and None for that."""
+    """Decorate a trainer's constructor to handle `model_init`.
+
+    The constructor itself then gets a `model`, and None for `model_init`.
+    """
     signature = inspect.signature(constructor)
 
     @wraps(constructor)
@@ -42,7 +53,7 @@ def takes_model_init(constructor: Constructor) -> Constructor:
 
 
 class Builder:
-    """Keeps a trainer's arguments, to call its constructor again."""
+    """A trainer's constructor and arguments, which are kept to build the trainer again around a new model."""
 
     def __init__(self, constructor: Callable[..., None], arguments: dict[str, Any]) -> None:
         self._constructor, self._arguments = constructor, arguments
@@ -65,10 +76,11 @@ class Builder:
         self._constructor(trainer, model=model, **self._arguments | heads)
 
     def rebuild(self, trainer: Trainer, trial: Any) -> None:
-        """The config, the data, the callbacks and a subclass's own attributes stay as they now are."""
+        """Rebuild the trainer, keeping its current config, datasets and callbacks, and a subclass's attributes."""
         self._arguments |= {name: getattr(trainer, name) for name in ("args", "train_dataset", "eval_dataset")}
-        kept = {name: getattr(trainer, name) for name in _OF_THE_SEARCH}
-        _, *callbacks = trainer.callback_handler.callbacks  # the first is the trainer's own
+        kept = {name: getattr(trainer, name) for name in _SEARCH_ATTRIBUTES}
+        # The first callback is the trainer's own, which the constructor adds again.
+        _, *callbacks = trainer.callback_handler.callbacks
         _release(trainer)
         self.build(trainer, trial)
         vars(trainer).update(kept)
@@ -76,18 +88,18 @@ class Builder:
 
 
 def _release(trainer: Trainer) -> None:
-    """Free the last run's models and engine before the next are loaded."""
+    """Free the last run's models and generation backend before the next ones are loaded."""
     trainer.close()
     for name, value in list(vars(trainer).items()):
         is_cached = isinstance(getattr(type(trainer), name, None), cached_property)
         is_part = name.startswith("_") and type(value).__module__.startswith("umbel.")
-        if is_cached or is_part or name in _HOLDING_MODELS:
+        if is_cached or is_part or name in _ATTRIBUTES_WITH_MODELS:
             del vars(trainer)[name]
     gc.collect()
 
 
 class SearchingTrainer(Trainer):
-    """The part of `BaseTrainer` that starts a run from a new model, and with a trial's options."""
+    """The part of `BaseTrainer` that starts a run with a new model and with the options of a search trial."""
 
     _builder: Builder | None = None
     _has_trained: bool
@@ -95,7 +107,10 @@ class SearchingTrainer(Trainer):
     def hyperparameter_search(
         self, hp_space: Any = None, compute_objective: Any = None, *args: Any, **kwargs: Any
     ) -> Any:
-        """As Trainer's, but the objective is `eval_loss` by default. Each trial has a folder in `output_dir`."""
+        """Search as Trainer does, but with `eval_loss` as the default objective.
+
+        Each trial gets a folder in `output_dir`.
+        """
         if compute_objective is None and getattr(self, "reward_func_names", None):
             raise ValueError(
                 "With rewards, the loss says little about a trial. Pass `compute_objective`, such as "
@@ -110,17 +125,20 @@ class SearchingTrainer(Trainer):
             self.args.output_dir = self._search_folder
 
     def call_model_init(self, trial: Any = None) -> nn.Module:
-        """`train` has built the trainer around a new model by now."""
+        """Return the current model, because `train` has already rebuilt the trainer around a new one."""
         return self.model
 
     def _hp_search_setup(self, trial: Any) -> None:
-        """Trainer would set the trial's options only now, and replace the accelerator."""
+        """Only record the trial.
+
+        `train` has already applied its options, and Trainer would replace the accelerator here.
+        """
         self._trial = trial
 
     def _get_output_dir(self, trial: Any) -> str:
         return self.args.output_dir
 
-    def _start_afresh(self, trial: Any) -> None:
+    def _prepare_new_run(self, trial: Any) -> None:
         if self.hp_search_backend is not None and trial is not None:
             self.args.output_dir = self._search_folder
             self.args.output_dir = super()._get_output_dir(trial)
@@ -132,10 +150,14 @@ class SearchingTrainer(Trainer):
 def _apply_trial(args: Any, values: Mapping[str, Any]) -> None:
     for name, value in values.items():
         if name in args._fixed_once_built:
-            raise ValueError(f"A trial cannot set `{name}`, which is read as the config is made. Set it in the config.")
+            raise ValueError(
+                f"A trial cannot set `{name}`, which is read when the config is created. Set it in the config."
+            )
         if name in args.__dataclass_fields__:
             setattr(args, name, value)
             follow_renaming(args, name)
-        elif name != "wandb":  # Ray's own entry
-            warnings.warn(f"The trial's {name!r} is no option, so only `model_init` can use it.", stacklevel=2)
+        elif name != "wandb":  # Ray adds this entry itself.
+            warnings.warn(
+                f"The trial's {name!r} is not a config option, so only `model_init` can use it.", stacklevel=2
+            )
     args.check()

@@ -1,4 +1,4 @@
-"""Keeping a built trainer consistent when a script changes its config, or makes another config."""
+"""Keeping a built trainer consistent when a script changes its config, or creates another config."""
 
 import copy
 import dataclasses
@@ -27,7 +27,7 @@ _RENAMED = {
 
 
 def follow_renaming(args: BaseConfig, name: str) -> None:
-    """Newer transformers reads some options only under a new name."""
+    """Copy an option to its new name, if the installed transformers reads it only under that name."""
     if hasattr(args, _RENAMED.get(name, "")):
         setattr(args, _RENAMED[name], getattr(args, name))
 
@@ -38,17 +38,18 @@ def require_model(trainer: Trainer) -> None:
 
 
 def _is_building(owner: object, frame: FrameType | None) -> bool:
-    """Whether `frame` was called by the owner's `__init__`."""
+    """Return whether `frame` was called by the owner's `__init__`."""
     caller = frame.f_back if frame else None
     return caller is not None and caller.f_code.co_name == "__init__" and caller.f_locals.get("self") is owner
 
 
 class ConfigAttributes:
-    """As in TRL, `trainer.beta` and the like can be read and set. They are the config's own fields."""
+    """A mixin through which config fields can be read and set as attributes such as `trainer.beta`, as in TRL."""
 
     def __getattr__(self, name: str) -> Any:
         if (field := self._config_field(name)) is None:
-            return object.__getattribute__(self, name)  # so that a property's own error is the one that shows
+            # If a property raised `AttributeError`, this shows its original error.
+            return object.__getattribute__(self, name)
         return self._read_option(field)
 
     def __setattr__(self, name: str, value: Any) -> None:
@@ -70,7 +71,7 @@ class ConfigAttributes:
         setattr(vars(self)["args"], field, value)
 
     def _config_field(self, name: str) -> str | None:
-        """None for a name that a subclass has given a meaning of its own."""
+        """Return the config field that `name` stands for, or None if it is no field or the trainer defines it."""
         fields, field = getattr(vars(self).get("args"), "__dataclass_fields__", {}), _TRL_NAMES.get(name, name)
         if field not in fields or name in vars(self) or hasattr(type(self), name):
             return None
@@ -79,13 +80,13 @@ class ConfigAttributes:
 
 
 class Settings:
-    """Notices changes. Call `follow` before the config is used.
+    """The check that applies or refuses changes to a built trainer's config. Call `follow` before the config is used.
 
     Args:
-        fixed: The trainer's further attributes that cannot be replaced.
+        fixed: The names of further attributes of the trainer that must not be replaced.
 
     Attributes:
-        at_start: The options as the run began with them.
+        at_start: The values of the options at the start of the run.
     """
 
     def __init__(self, trainer: Trainer, fixed: Iterable[str]) -> None:
@@ -99,13 +100,13 @@ class Settings:
         self.at_start, self._dataset = self._seen, trainer.train_dataset
 
     def changes(self, trainer: Trainer) -> dict[str, Any]:
-        """For each option that has changed during this run, its first value and its present one."""
-        getattr(trainer, "reward_weights", None)  # which brings an edit in place to the config
+        """Return the initial and the current value of each option that has changed during this run."""
+        getattr(trainer, "reward_weights", None)  # Reading the weights copies any in-place edit to the config.
         values = self._values().items()
         return {name: [self.at_start[name], value] for name, value in values if value != self.at_start[name]}
 
     def restore(self, changes: Mapping[str, Any]) -> None:
-        """A resumed run goes on with what a schedule had set, unless the script now begins with another value."""
+        """Restore the options that changed before a checkpoint, unless the script now starts with another value."""
         for name, (first, last) in changes.items():
             if name in self.at_start and self.at_start[name] == first:
                 setattr(self._args, name, last)
@@ -114,7 +115,8 @@ class Settings:
         args = self._args
         require_model(trainer)
         for name, given in self._arguments.items():
-            if getattr(trainer, name) is not given and not (name == "model" and is_training):  # an engine may wrap it
+            # The distributed backend may wrap the model.
+            if getattr(trainer, name) is not given and not (name == "model" and is_training):
                 raise ValueError(f"`trainer.{name}` was replaced after the trainer was built. Build a new trainer.")
         if is_training and trainer.train_dataset is not self._dataset:
             raise ValueError(
@@ -137,7 +139,7 @@ class Settings:
         self._seen = self._values()
 
     def _derive_best(self, changed: set[str]) -> None:
-        """As `TrainingArguments` does when it is made."""
+        """Derive the options for choosing the best model, as the constructor of `TrainingArguments` does."""
         args = self._args
         if args.load_best_model_at_end and args.metric_for_best_model is None:
             args.metric_for_best_model = "loss"
@@ -163,18 +165,20 @@ class Settings:
         values = {}
         for field in dataclasses.fields(self._args):
             value = getattr(self._args, field.name)
-            if hasattr(value, "tolist"):  # a schedule may give a tensor
+            if hasattr(value, "tolist"):  # A schedule may have set a tensor.
                 setattr(self._args, field.name, value := value.tolist())
-            # The engines fill in their own configs as they start, so those are compared by identity.
+            # FSDP2 and DeepSpeed fill in their own configs as they start, so these are not copied, and such edits are
+            # ignored.
             is_engines = field.name in ("deepspeed", "fsdp_config")
             values[field.name] = copy.copy(value) if isinstance(value, list | dict) and not is_engines else value
         return values
 
 
 class AcceleratorStateCopy:
-    """Gives an accelerator its own copy of accelerate's process-wide state, which every new config clears.
+    """An accelerator's own copy of accelerate's process-wide state, which every new config clears.
 
-    All instances of each of accelerate's state classes share one `__dict__`, which is how this reaches that state.
+    All instances of each of accelerate's state classes share one `__dict__`, through which this class reaches the
+    state.
     """
 
     def __init__(self, accelerator: Accelerator) -> None:
@@ -188,7 +192,7 @@ class AcceleratorStateCopy:
 
     @contextmanager
     def installed(self) -> Iterator[None]:
-        """Install the copy, and afterwards put back the state that a newer config may have set up for its trainer."""
+        """Install the copy, and afterwards restore the state that a newer config may have set up for its trainer."""
         before = [dict(each) for each in self._shared]
         self.install()
         try:
@@ -198,6 +202,6 @@ class AcceleratorStateCopy:
 
     def _write(self, states: list[dict[str, Any]]) -> None:
         for shared, state in zip(self._shared, states, strict=True):
-            shared.update(state)  # before removing anything, so that another thread never finds it empty
+            shared.update(state)  # Update before removing anything, so that another thread never finds the state empty.
             for name in shared.keys() - state.keys():
                 del shared[name]

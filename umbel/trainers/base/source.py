@@ -1,4 +1,4 @@
-"""Where each step's data comes from, and the loaders that Trainer iterates in its place."""
+"""The sources of each step's data, and the placeholder data loaders that Trainer iterates instead."""
 
 import itertools
 import math
@@ -21,10 +21,11 @@ Data = TypeVar("Data")
 
 
 class Source(ABC, Generic[Data]):
-    """Gives `plan_step` its data. Every rank calls each method together.
+    """The supplier of the data that `plan_step` gets in each step. Every rank calls each method together.
 
     Attributes:
-        can_save_after_error: Whether a `take` that raises leaves the state as it was. If so, the run saves first.
+        can_save_after_error: Whether a `take` that raises leaves the source's state unchanged. If so, the trainer saves
+            a checkpoint before it passes the error on.
     """
 
     can_save_after_error = False
@@ -32,40 +33,46 @@ class Source(ABC, Generic[Data]):
     @property
     @abstractmethod
     def batches_per_epoch(self) -> int | None:
-        """None for a stream."""
+        """The number of batches in an epoch, or None for a stream."""
 
     @property
     def extra_batches(self) -> int:
-        """The batches by which a run in epochs grows, because rows that it had trained on have since been removed."""
+        """The number of batches to add to a resumed run in epochs, because rows that it trained on were removed."""
         return 0
 
     def finished_epochs(self) -> int:
-        """For a stream, how many passes the steps so far have used up. Trainer's epoch ends when this rises."""
+        """Return how many passes over a stream the steps so far have finished.
+
+        Trainer's epoch ends when this number rises.
+        """
         return 0
 
     @abstractmethod
     def take(self, version: int, batches: int) -> Data:
-        """The data of a step of so many batches, for the policy that has taken `version` steps."""
+        """Return the data of a step with `batches` batches, for the policy that has taken `version` optimizer steps."""
 
     @abstractmethod
     def state_dict(self) -> dict[str, Any]:
-        """What a resume needs. Under `ignore_data_skip`, it gets all of that but the key "place"."""
+        """Return the state that a resumed run needs. Under `ignore_data_skip`, the key "place" is not restored."""
 
     @abstractmethod
-    def load_state_dict(self, state: Mapping[str, Any]) -> None: ...
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Continue from the state that `state_dict` returned."""
 
 
 class RowSource(Source[list[Any]]):
-    """A data set's rows, the same on every rank. Each comes once in an epoch, so an epoch's last step may be short.
+    """The source of a dataset's rows, which are the same on every rank.
+
+    Each row comes once in an epoch, so an epoch's last step may be short.
 
     Args:
-        read: Makes what a step gets of a row and its number. By default, it gets the row.
-        reshuffles: If not, every epoch has the order of the first.
-        shuffles: If not, the rows stay in order, whatever the config says.
+        read: Maps a row and its index to the item that a step gets. By default, a step gets the row itself.
+        reshuffles: If False, every epoch has the same order as the first.
+        shuffles: If False, the rows stay in order, whatever the config says.
         recognizes_rows: As for `RowCursor`.
     """
 
-    can_save_after_error = True  # a bad row may show only once it is tokenised
+    can_save_after_error = True  # A bad row may be found only when it is tokenized.
 
     def __init__(
         self,
@@ -102,14 +109,14 @@ class RowSource(Source[list[Any]]):
     def take(self, version: int, batches: int) -> list[Any]:
         size = self._args.global_batch_size
         with restored_on_error(self):
-            for _ in range(2):  # what an epoch has left may be less than a batch
+            for _ in range(2):  # If less than one batch is left in the epoch, it is dropped and the next epoch begins.
                 rows = self.take_rows(batches * size)
                 if rows := rows[: len(rows) // size * size] if self._args.dataloader_drop_last else rows:
                     return rows
             raise ValueError(f"The training set has less than one batch of {size}. Turn `dataloader_drop_last` off.")
 
     def take_rows(self, count: int) -> list[Any]:
-        # A stream may differ between ranks.
+        # A stream may yield different rows on each rank.
         return self._ranks.from_main(lambda: [self._read(row, index) for index, row in self._cursor.take_up_to(count)])
 
     def state_dict(self) -> dict[str, Any]:
@@ -123,7 +130,7 @@ class RowSource(Source[list[Any]]):
 
 @contextmanager
 def restored_on_error(part: Any) -> Iterator[None]:
-    """`part` has a `state_dict` that is cheap to take."""
+    """Restore the state of `part` if the block raises. Its `state_dict` is called every time, so it must be cheap."""
     state = part.state_dict()
     try:
         yield
@@ -139,7 +146,7 @@ def named_datasets(eval_dataset: Any) -> Mapping[str, Any]:
 
 
 def numbered_rows(dataset: Any, ranks: Ranks) -> list[NumberedRow]:
-    """All of an evaluation set, the same on every rank."""
+    """Return all the rows of an evaluation set with their indices. Every rank gets the main rank's rows."""
     if not (rows := [] if dataset is None else ranks.from_main(lambda: list(enumerate(all_rows(dataset))))):
         raise ValueError("There is nothing to evaluate on. Pass an `eval_dataset` with at least one row.")
     return rows
@@ -149,7 +156,7 @@ def check_train_dataset(dataset: Any, args: BaseConfig, rows_needed: int = 1) ->
     if isinstance(dataset, Mapping | str):
         raise TypeError(
             f"`train_dataset` is a {type(dataset).__name__}. Pass the rows themselves: one split of a loaded "
-            "data set, such as `dataset['train']`, or a list of dicts."
+            "dataset, such as `dataset['train']`, or a list of dicts."
         )
     if dataset is not None and not is_stream(dataset):
         require_rows(len(dataset), rows_needed)
@@ -158,7 +165,7 @@ def check_train_dataset(dataset: Any, args: BaseConfig, rows_needed: int = 1) ->
 
 
 def surveyed(dataset: Any, encoder: Encoder, limit: LengthLimit) -> Survey | None:
-    """Encode some of the training rows, and raise if `max_length` leaves most of them nothing to teach."""
+    """Encode some of the training rows, and raise if `max_length` leaves most of them no tokens to train on."""
     if dataset is None or is_stream(dataset):
         return None
     survey = Survey.of_some(dataset, encoder, limit)
@@ -167,7 +174,10 @@ def surveyed(dataset: Any, encoder: Encoder, limit: LengthLimit) -> Survey | Non
 
 
 def check_rows(train_dataset: Any, eval_dataset: Any, check: Callable[[Iterable[Any]], None]) -> None:
-    """Refuse bad data before any model runs. `check` raises on a bad row. A stream's are checked as they arrive."""
+    """Check the datasets before any model runs, with a `check` that raises on a bad row.
+
+    Streams are skipped, because their rows are checked as they arrive.
+    """
     for name, dataset in [("train_dataset", train_dataset), *named_datasets(eval_dataset).items()]:
         if dataset is None or is_stream(dataset):
             continue
@@ -184,9 +194,9 @@ class _Endless(IterableDataset[int]):
 
 
 def counting_loader(batches: int | None) -> DataLoader[int]:
-    """Yields 1 for each batch of an epoch, or without end."""
+    """Return a loader that yields 1 for each batch of an epoch, or endlessly if `batches` is None."""
     source: Any = _Endless() if batches is None else range(batches)
-    # With a generator of its own, starting an epoch draws nothing from the global one.
+    # With its own generator, the loader draws nothing from the global one when an epoch starts.
     return DataLoader(source, collate_fn=len, generator=torch.Generator())
 
 
@@ -195,5 +205,5 @@ def row_loader(rows: list[NumberedRow], batch_size: int) -> DataLoader[Any]:
 
 
 def token_counts(tokens: int) -> dict[str, Any]:
-    """Trainer counts a step's tokens and operations by the size of these two inputs."""
+    """Return dummy inputs of `tokens` elements, from whose size Trainer counts a step's tokens and FLOPs."""
     return dict.fromkeys(("input_ids", "attention_mask"), torch.ones((), dtype=torch.long).expand(tokens))

@@ -1,4 +1,4 @@
-"""A `transformers.Trainer` that plans each optimizer step as a whole. `run_step` shows the step."""
+"""`BaseTrainer`, a `transformers.Trainer` that plans each optimizer step as a whole. Start reading at `run_step`."""
 
 import itertools
 import math
@@ -59,24 +59,29 @@ from umbel.utils.models import base_model
 
 
 class BaseTrainer(ConfigAttributes, SearchingTrainer, SavingTrainer, ABC):
-    """A subclass has one job: `plan_step`. It gets the fast paths, sharding, exact resumes and the run's logs.
+    """The base class of all trainers. A subclass needs to define only `plan_step`.
+
+    The subclass inherits the fast paths, sharding, exact resuming and logging.
 
     Args:
         model: A causal language model, or its name or folder.
-        processing_class: The tokenizer. By default, the one stored with the model.
-        ref_model: A frozen model to score under. With `needs_reference`, by default a copy of `model` as it was passed.
-        teacher_model: A further frozen model with the same tokenizer, or its name or folder. Or a dict of such, from
-            which each row's `teacher_id` picks.
-        teacher_processing_class: The teacher's tokenizer, to check. By default, the one stored with it, if any.
-        heads: Modules by name, which run on the hidden state of each completion token, and train with the model.
-        model_init: In place of `model`, a function that returns one, or its name. It may take the trial of a
+        processing_class: The tokenizer. Defaults to the one stored with the model.
+        ref_model: A frozen reference model. If the class sets `needs_reference`, it defaults to a copy of the initial
+            `model`.
+        teacher_model: Another frozen model with the same tokenizer, or its name or folder. It may also be a dict of
+            teachers, from which each row's `teacher_id` picks one.
+        teacher_processing_class: The teacher's tokenizer, which is only compared with the student's. Defaults to the
+            one stored with the teacher, if any.
+        heads: Modules by name, which run on the hidden state of each completion token and train with the model.
+        model_init: A function that returns a model or its name, to pass in place of `model`. It may take the trial of a
             `hyperparameter_search`. Each call of `train` then starts from a new model.
 
     Attributes:
-        algorithm: Its name in checkpoints and the model card. By default, the class's.
+        algorithm: The algorithm's name in checkpoints and in the model card. Defaults to the name of the class.
         memory_plan: How the run divides the memory of its GPU. `print` shows it as a table.
         is_evaluating: Whether the hooks are running for an evaluation.
-        ranks: This process among the data-parallel ones, with collectives that cannot hang.
+        ranks: This process's rank among the data-parallel ones, with collective operations that raise instead of
+            hanging.
     """
 
     args: BaseConfig
@@ -84,7 +89,7 @@ class BaseTrainer(ConfigAttributes, SearchingTrainer, SavingTrainer, ABC):
     is_evaluating = False
     loss_is_scaled_for_ga = True
     row_survey: Survey | None = None
-    _empty_step_has_loss: bool = False  # True where a step without samples has a true loss of 0
+    _empty_step_has_loss: bool = False  # If True, a step without samples counts in the logged loss as 0.
 
     @takes_model_init
     def __init__(
@@ -112,7 +117,7 @@ class BaseTrainer(ConfigAttributes, SearchingTrainer, SavingTrainer, ABC):
         datasets = train_dataset, eval_dataset
         load = partial(Models.load, datasets=datasets, peft_config=peft_config)
         models = model if isinstance(model, Models) else load(model, args, *sources)
-        router_coefficient(models.policy, args)  # which raises if the model has no use for one
+        router_coefficient(models.policy, args)  # This raises if the option is set but the model has no router.
         given, dtype = set(models.policy.parameters()), base_model(models.policy).get_input_embeddings().weight.dtype
         self._learner = learner = Learner(
             models,
@@ -142,7 +147,7 @@ class BaseTrainer(ConfigAttributes, SearchingTrainer, SavingTrainer, ABC):
         )
         self._accelerator_state = AcceleratorStateCopy(self.accelerator)
         self.model_init = self._builder and self._builder.model_init
-        # Trainer turns it off, and the saved model would then generate without a cache.
+        # Trainer turns `use_cache` off, and the saved model would then generate without a KV cache.
         if use_cache is not None and not args.use_cache:
             self.model.config.use_cache = use_cache
         _refuse_untested_parallelism(self)
@@ -166,7 +171,7 @@ class BaseTrainer(ConfigAttributes, SearchingTrainer, SavingTrainer, ABC):
         self._settings = Settings(self, [name for name in is_fixed if is_fixed[name]])
         self._frozen_summary = weights_summary(each for each in self.model.parameters() if not each.requires_grad)
         self._has_trained, self._tokens_seen = False, 0
-        # First in line, so that other callbacks see the step complete.
+        # This callback comes first, so that the other callbacks see a complete step.
         self.callback_handler.callbacks.insert(0, _Events(self._begin_training, self._end_step))
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
@@ -174,61 +179,85 @@ class BaseTrainer(ConfigAttributes, SearchingTrainer, SavingTrainer, ABC):
         refuse_dead_overrides(cls)
 
     def run_step(self, model: nn.Module, batches: int) -> tuple[Tensor, list[Pack]]:
-        """Compute the gradient of one whole step, for Trainer to apply. Return this rank's loss and packs."""
+        """Compute the gradient of one optimizer step, which Trainer then applies. Return this rank's loss and packs."""
         packs = self._plan(self._take(batches))
         return self._train_on(packs, model), packs
 
-    # What a subclass defines
+    # Methods that a subclass defines
 
     @abstractmethod
     def plan_step(self, data: Any) -> list[Pack]:
-        """This rank's packs for what the source gave, as `pack` makes them. Several calls' lists may be joined."""
+        """Return this rank's packs for one step, given the `data` that the source supplied.
+
+        Build them with `pack`. You can concatenate the results of several calls of `pack`.
+        """
 
     def make_source(self) -> Source[Any]:
-        """At the start of each run. By default, a step gets a list of rows, the same on every rank."""
+        """Return the source of each step's data.
+
+        The trainer calls this at the start of each run. By default, a step gets a list of rows that is the same on
+        every rank.
+        """
         return RowSource(self.train_dataset, self.args, self.ranks)
 
     def end_step(self) -> None:
-        """After each optimizer step, on every rank."""
+        """Run your own code after each optimizer step. The trainer calls this on every rank."""
 
     def state_dict(self) -> dict[str, Any]:
-        """What a resume needs: JSON values, tensors, arrays and `Sample`s. The main rank's is saved."""
+        """Return the state that a resumed run needs.
+
+        It may hold JSON values, tensors, arrays and `Sample`s. Checkpoints store the main rank's state.
+        """
         return {"source": self.source.state_dict()} | ({"tokens": self._tokens_seen} if self._tokens_seen else {})
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """At the start of each run. `state` is empty unless the run resumes."""
+        """Restore the state from `state_dict`.
+
+        The trainer calls this at the start of each run, with an empty `state` unless the run resumes.
+        """
         self._tokens_seen = state.get("tokens", 0)
         if state:
             self.source.load_state_dict(state["source"])
 
     def batch_shape(self) -> dict[str, Any]:
-        """The options without which a checkpoint's place in the data means nothing. A resume must have the same."""
+        """Return the options on which a checkpoint's position in the data depends.
+
+        A resumed run must have the same values.
+        """
         steps, size = self.args.gradient_accumulation_steps, self.args.global_batch_size
         return {"gradient_accumulation_steps": steps, "batch size × processes": size}
 
     def evaluate_rows(self, rows: list[NumberedRow], split: str) -> EvalPrediction:
-        """Log an evaluation's metrics, and return what `compute_metrics` gets. By default, all rows are one step."""
+        """Log an evaluation's metrics, and return the input of `compute_metrics`.
+
+        By default, all rows form one step.
+        """
         self.evaluate_step([row for _, row in rows])
         return EvalPrediction([row for _, row in rows], None)
 
     def derived_metrics(self, metrics: Mapping[str, float]) -> dict[str, float]:
-        """Further metrics from those that are about to be logged."""
+        """Return extra metrics to log, computed from the `metrics` that are about to be logged."""
         return {}
 
     def close(self) -> None:
-        """Shut any generation engine down. That also happens when the trainer is collected, or the program ends."""
+        """Shut the generation backend down, if there is one.
 
-    # What a subclass calls
+        This also happens when the trainer is garbage-collected, or the program ends.
+        """
+
+    # Methods that a subclass calls
 
     def pack(
         self, units: Iterable[Any], loss: Loss, read: Collection[str] = (), temperature: float | None = None
     ) -> list[Pack]:
-        """This rank's packs. Every rank calls this, with the same units.
+        """Split a step's samples into packs, and return this rank's share. Every rank passes the same units.
 
         Args:
-            units: Each is a `Sample`, a `Sequence`, or a list of them that stays in one pack, in its order.
-            loss: From a pack's samples and `Scores` to its part of the step's loss. Divide by counts of the whole step.
-            read: The fields of `Scores` that it needs.
+            units: Each is a `Sample`, a `Sequence`, or a list of them that must stay in one pack, in order.
+            loss: Maps a pack's samples and their `Scores` to that pack's part of the step's loss. The parts are summed,
+                so divide by counts of the whole step.
+            read: The fields of `Scores` that `loss` needs, besides `logprobs` and `mask`.
+            temperature: Divides the policy's logits. Defaults to the config's sampling temperature, or 1.
         """
         return self._learner.pack(units, loss, read, temperature)
 
@@ -240,44 +269,54 @@ class BaseTrainer(ConfigAttributes, SearchingTrainer, SavingTrainer, ABC):
         temperature: float | None = None,
         vocabulary: int | None = None,
     ) -> list[Scores]:
-        """Score each one's completion on this rank, without gradient. Under sharding, every rank must call this.
+        """Score each completion on this rank, without gradient. If the model is sharded, every rank must call this.
 
         Args:
             model: "policy", "reference" or "teacher".
-            read: The fields of `Scores` to set beyond `logprobs`.
-            temperature: By default, the one at which the trainer scores that model.
-            vocabulary: Normalise over this many first ids only.
+            read: The fields of `Scores` to compute, besides `logprobs` and `mask`.
+            temperature: Divides the logits. Defaults to the temperature at which training scores that model.
+            vocabulary: Normalize over only the token ids below this number.
         """
         with self._runnable(model):
             return self._learner.score(sequences, model, read, temperature, vocabulary)
 
     def evaluate_step(self, data: Any) -> None:
-        """Plan `data` as a step, and log its loss without training."""
+        """Pass `data` to `plan_step`, and log the loss of the resulting packs without training on them."""
         self._learner.evaluate_packs(self._plan(data))
 
     def _survey_rows(self) -> Survey | None:
-        """Return what some of the training rows become when they are encoded, or None for a stream."""
+        """Return statistics of some encoded training rows, or None for a stream."""
         return self.row_survey
 
     def log_metric(self, name: str, value: Tensor | float, mask: Tensor | None = None) -> None:
-        """Log the mean of every value given for `name` until the next log, on any rank, where `mask` is true.
+        """Add values to the metric `name`, whose mean over all ranks is written at the next log.
 
-        It waits neither for the device nor for other ranks, so any hook may call it, and need not on every rank.
+        Only the values where `mask` is true count. The call causes no host sync and no collective, so any hook may make
+        it, on any subset of the ranks.
         """
         self._log.metrics.mean(name, value, mask)
 
     def log_ratio(self, name: str, total: Tensor | float, count: Tensor | float) -> None:
-        """The same for the sum of all totals over the sum of all counts. While that is 0, `name` is left out."""
+        """Add to a metric as `log_metric` does, but log the sum of all totals divided by the sum of all counts.
+
+        The metric is left out of a log in which the counts sum to 0.
+        """
         self._log.metrics.ratio(name, *(each.detach() if isinstance(each, Tensor) else each for each in (total, count)))
 
     def log_tokens(self, samples: Iterable[Sample]) -> None:
-        """Add a whole step's samples to the metric `num_tokens`. An evaluation's do not count."""
+        """Add the tokens of a whole step's samples to the metric `num_tokens`.
+
+        This does nothing during an evaluation.
+        """
         if not self.is_evaluating:
             self._tokens_seen += sum(each.length for sample in samples for each in sample.pairs)
             self._log.tokens(self._tokens_seen, None)
 
     def router_term(self, scores: Scores) -> Tensor | float:
-        """A pack's router loss times its weight, or 0 if it did not read `router_reads`. It logs `aux_loss`."""
+        """Return a pack's weighted router loss, and log the unweighted one as `aux_loss`.
+
+        The result is 0 unless the pack's `read` includes `router_reads`.
+        """
         if scores.router_loss is None:
             return 0.0
         self.log_metric("aux_loss", scores.router_loss)
@@ -285,7 +324,7 @@ class BaseTrainer(ConfigAttributes, SearchingTrainer, SavingTrainer, ABC):
 
     @property
     def router_reads(self) -> list[str]:
-        """What a pack must `read` for `router_term`."""
+        """The names to add to a pack's `read`, so that `router_term` gets the router loss."""
         return ["router_loss"] if self.router_coef else []
 
     @property
@@ -295,13 +334,15 @@ class BaseTrainer(ConfigAttributes, SearchingTrainer, SavingTrainer, ABC):
 
     @cached_property
     def source(self) -> Source[Any]:
+        """The current run's source of data, from `make_source`."""
         return self.make_source()
 
     @property
     def ref_model(self) -> nn.Module | None:
+        """The reference model, or None if the trainer keeps no separate model for the reference."""
         return self._learner.reference.model if self._learner.reference else None
 
-    @cached_property  # so that a subclass without a teacher may keep a model of its own here
+    @cached_property  # Unlike a property, this lets a subclass without a teacher assign its own model.
     def teacher_model(self) -> nn.Module | dict[str, nn.Module] | None:
         return self._learner.teacher.model if self._learner.teacher else None
 
@@ -311,17 +352,23 @@ class BaseTrainer(ConfigAttributes, SearchingTrainer, SavingTrainer, ABC):
 
     @property
     def fast_paths(self) -> FastPaths:
-        """For each fast path, whether it is on, and if not, why. Those of a second model begin with its role."""
+        """For each fast path, whether it is on, and if not, why.
+
+        The names for a reference or a teacher start with that role.
+        """
         return self._learner.fast_paths
 
     # Trainer's public methods
 
     def train(self, resume_from_checkpoint: str | Path | bool | None = None, *args: Any, **kwargs: Any) -> Any:
-        """Train, or resume from a checkpoint folder. True takes the last one in `output_dir`."""
+        """Train the model, or resume from a checkpoint folder.
+
+        True resumes from the last checkpoint in `output_dir`.
+        """
         if self.train_dataset is None:
             raise ValueError("There is nothing to train on. Pass `train_dataset` to the trainer.")
         refuse_dead_overrides(self)
-        self._start_afresh(kwargs.get("trial", args[0] if args else None))
+        self._prepare_new_run(kwargs.get("trial", args[0] if args else None))
         self._settings.begin_run(self)
         self._saver.require_own_folder()
         require_savable(self.model)
@@ -337,7 +384,9 @@ class BaseTrainer(ConfigAttributes, SearchingTrainer, SavingTrainer, ABC):
             self.memory_plan.load_state_dict(plans[self.ranks.rank % len(plans)])
             self.load_state_dict(state)
             if checkpoint is None and "source" not in self.state_dict():
-                raise ValueError("`state_dict` leaves out the place in the data. Add yours to `super().state_dict()`.")
+                raise ValueError(
+                    "`state_dict` leaves out the position in the data. Add yours to `super().state_dict()`."
+                )
             output = None
             try:
                 return (output := super().train(checkpoint and str(checkpoint), *args, **kwargs))
@@ -353,7 +402,7 @@ class BaseTrainer(ConfigAttributes, SearchingTrainer, SavingTrainer, ABC):
         return counting_loader(self.source.batches_per_epoch)
 
     def set_initial_training_values(self, args: TrainingArguments, dataloader: DataLoader[Any]) -> tuple[Any, ...]:
-        """Count the rows that have changed since a checkpoint, and take no further step after a run's last."""
+        """Adjust the run's length for rows that changed since the checkpoint. A finished run gets no further epoch."""
         epochs, steps_per_epoch, *others, max_steps = super().set_initial_training_values(args, dataloader)
         if args.max_steps <= 0 and (extra := self.ranks.from_main(lambda: self.source.extra_batches)):
             max_steps += math.ceil(extra / args.gradient_accumulation_steps)
@@ -366,7 +415,10 @@ class BaseTrainer(ConfigAttributes, SearchingTrainer, SavingTrainer, ABC):
     def get_batch_samples(
         self, epoch_iterator: Iterator[int], num_batches: int, device: torch.device
     ) -> tuple[list[dict[str, Any]], None]:
-        """Inputs for each batch, as Trainer needs. All the work is done in the last, where gradients may sync."""
+        """Return placeholder inputs for each batch of a step, as Trainer expects.
+
+        The whole step runs in the last batch, in which Trainer lets gradients sync.
+        """
         batches = sum(itertools.islice(epoch_iterator, num_batches))
         return [inputs_for(self, "training_step", batches=count) for count in [0] * (batches - 1) + [batches]], None
 
@@ -384,12 +436,12 @@ class BaseTrainer(ConfigAttributes, SearchingTrainer, SavingTrainer, ABC):
 
     def compute_loss(self, model: nn.Module, inputs: dict[str, Any], *args: Any, **kwargs: Any) -> Tensor:
         require_pack(self, inputs, return_outputs=kwargs.get("return_outputs", args and args[0]))
-        # Ranks average their gradients, and the step's loss is a sum.
+        # The ranks average their gradients, but the step's loss is a sum.
         return self._learner.pack_loss(inputs["pack"], model) * self.ranks.size
 
     def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
         is_periodic = "loss" in logs
-        if is_periodic or "train_loss" in logs:  # Trainer's own logs, which every rank makes together
+        if is_periodic or "train_loss" in logs:  # These are Trainer's own logs, which all ranks make together.
             self._log.leave_out_empty_steps(logs)
             logs.update(self._flush_metrics())
         super().log(logs, start_time)
@@ -398,7 +450,7 @@ class BaseTrainer(ConfigAttributes, SearchingTrainer, SavingTrainer, ABC):
             self._log.check_health(self.state.log_history)
 
     def get_eval_dataloader(self, eval_dataset: Any = None) -> DataLoader[Any]:
-        """Batches of numbered rows, the same on every rank."""
+        """Return a loader of lists of `(index, row)` pairs, which are the same on every rank."""
         self._settings.follow(self, is_training=self.is_in_train)
         dataset = self.eval_dataset if eval_dataset is None else eval_dataset
         dataset = self.eval_dataset[dataset] if isinstance(dataset, str) else dataset
@@ -410,10 +462,10 @@ class BaseTrainer(ConfigAttributes, SearchingTrainer, SavingTrainer, ABC):
     def evaluation_loop(
         self, dataloader: DataLoader[Any], *_: Any, metric_key_prefix: str = "eval", **__: Any
     ) -> EvalLoopOutput:
-        """Treat the whole data set as one step, so that no result depends on the batch size."""
+        """Evaluate the whole dataset as one step, so that no result depends on the batch size."""
         refuse_dead_overrides(self)
         require_row_loader(dataloader)
-        if callable(getattr(self.optimizer, "eval", None)):  # schedule-free optimizers swap in their average
+        if callable(getattr(self.optimizer, "eval", None)):  # Schedule-free optimizers swap in their averaged weights.
             self.optimizer.eval()
         self.callback_handler.eval_dataloader = dataloader
         rows = [row for batch in dataloader for row in batch]
@@ -426,45 +478,52 @@ class BaseTrainer(ConfigAttributes, SearchingTrainer, SavingTrainer, ABC):
         metrics = {prefix + name.removeprefix(prefix): value for name, value in metrics.items()}
         return EvalLoopOutput(prediction.predictions, prediction.label_ids, metrics, len(rows))
 
-    # Trainer's and accelerate's private methods.
+    # Overrides of Trainer's private methods
 
     def _build_accelerator_args(self, **kwargs: Any) -> dict[str, Any]:
-        """Layers are compiled one at a time. The whole model would compile anew for each layout."""
+        """Keep accelerate from compiling the whole model, which would recompile for each pack layout.
+
+        Umbel compiles the layers one at a time instead.
+        """
         built = super()._build_accelerator_args(**kwargs) | {"dynamo_plugin": TorchDynamoPlugin(backend="no")}
         if self.args.ddp_find_unused_parameters is None and is_composite(self.model):
             for handler in built["kwargs_handlers"]:
                 if isinstance(handler, DistributedDataParallelKwargs):
-                    handler.find_unused_parameters = True  # text gives a tower no gradient
+                    handler.find_unused_parameters = True  # A pack without images gives the vision tower no gradient.
         return built
 
     def _syncing_gradients(self, model: nn.Module, syncs: bool) -> AbstractContextManager[None]:
         state = self.accelerator.gradient_state
         state._set_sync_gradients(syncs)
-        # Only DDP is told to wait: FSDP2 would hold whole gradients meanwhile, and DeepSpeed reads the state itself.
+        # Only DDP gets `no_sync`. FSDP2 would keep unsharded gradients under it, and DeepSpeed reads the state itself.
         waits = not (self.is_fsdp_enabled or self.is_deepspeed_enabled or state.plugin_kwargs.get("sync_each_batch"))
         return self.accelerator.no_sync(model) if waits and not syncs else nullcontext()
 
     def _get_grad_norm(self, model: nn.Module, grad_norm: Any = None) -> Any:
         norm = super()._get_grad_norm(model, grad_norm)
-        is_ours = not self.is_deepspeed_enabled and self.accelerator.scaler is None  # fp16 overflows by design
+        # Under fp16, overflows are expected, and the scaler handles them.
+        is_ours = not self.is_deepspeed_enabled and self.accelerator.scaler is None
         if is_ours and not self._guard.allows(math.isfinite(norm)):
-            model.zero_grad()  # an optimizer passes over parameters without a gradient
+            model.zero_grad()  # An optimizer skips parameters that have no gradient.
         if norm is not None:
             self.log_metric("zero_gradient_ratio", norm == 0)
         return norm
 
-    # Our own
+    # Internals
 
     @contextmanager
     def _step(self, model: nn.Module) -> Iterator[None]:
-        """Prepare for a step. If it fails on a GPU, save the run as it was before the step."""
+        """Prepare for a step.
+
+        If it fails on a GPU without FSDP2 or DeepSpeed, save the run as it was before the step.
+        """
         self._accelerator_state.install()  # A callback may have made a config, which resets accelerate's state.
         self._settings.follow(self, is_training=True)
         if self._learner.reference:
-            self._learner.reference.require_still()
+            self._learner.reference.require_frozen()
         self._log.begin_step()
         model.train()  # A later change of mode would make transformers undo the `forward`s that the step replaces.
-        before = self._snapshot() if self._parallelism.survives_lack_of_memory else None
+        before = self._snapshot() if self._parallelism.can_retry_after_oom else None
         with self._saving_on_error(lambda: before is not None and self.source.can_save_after_error, before):
             yield
 
@@ -476,7 +535,8 @@ class BaseTrainer(ConfigAttributes, SearchingTrainer, SavingTrainer, ABC):
         def run(pack: Pack, syncs: bool) -> Tensor:
             with self._syncing_gradients(model, syncs):
                 inputs = inputs_for(self, "compute_loss", pack=pack)
-                return super(BaseTrainer, self).training_step(model, inputs)  # `compute_loss`, and then backward
+                # This calls `compute_loss`, and then runs the backward pass.
+                return super(BaseTrainer, self).training_step(model, inputs)
 
         self._log.begin_packs()
         return self._learner.forward_backward(packs, model, run)
@@ -520,7 +580,7 @@ class BaseTrainer(ConfigAttributes, SearchingTrainer, SavingTrainer, ABC):
             reference.move_towards_policy(args.ref_model_mixup_alpha)
         self.end_step()
         self._log.end_step()
-        if self._epochs is not None:  # Trainer sees a stream as one endless epoch, unless it is told otherwise
+        if self._epochs is not None:  # Trainer treats a stream as one endless epoch, unless it is told when to end it.
             before, self._epochs = self._epochs, self._finished_epochs()
             self.control.should_epoch_stop |= self._epochs > before
             within = 0.0 if self._epochs > before else self.state.epoch % 1

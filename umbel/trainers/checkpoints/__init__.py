@@ -1,1 +1,1 @@
-"""What a trainer adds to a checkpoint, and how a run resumes from one."""
+"""The data that Umbel adds to a checkpoint, and resuming a run from it."""

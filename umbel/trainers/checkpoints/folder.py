@@ -1,4 +1,4 @@
-"""The checkpoints in a run's output folder: which are complete, and which belong to an earlier run."""
+"""Managing the checkpoints in a run's output folder, some of which may be incomplete or belong to an earlier run."""
 
 import json
 import logging
@@ -20,7 +20,7 @@ from umbel.utils.files import flush_to_disk, write_atomically
 logger = logging.getLogger(__name__)
 
 FORMAT_VERSION = 1
-# The _ keeps these from `push_to_hub`.
+# The leading underscore keeps these files from being pushed to the Hub.
 LOCK_FILE, OTHERS_FILE = "_lock", "_other_runs.json"
 MANIFEST_FILE = "umbel_manifest.json"
 MANIFEST_VERSION = 1
@@ -34,7 +34,7 @@ class RunFolder:
 
     @contextmanager
     def locked(self) -> Iterator[None]:
-        """The system frees the lock when its process ends, however that happens."""
+        """Lock the folder against other runs. The operating system releases the lock even if the process is killed."""
         self.path.mkdir(parents=True, exist_ok=True)
         lock = FileLock(self.path / LOCK_FILE, blocking=False)
         try:
@@ -52,26 +52,29 @@ class RunFolder:
 
     @property
     def is_unsaved(self) -> bool:
-        """Whether no run has finished a save here, as when one was stopped before its first checkpoint."""
+        """Whether no run has finished a save here, for example because it was stopped before its first checkpoint."""
         return not holds_model(self.path) and not any((each / TRAINER_STATE_NAME).exists() for each in self._all())
 
     def last_whole_checkpoint(self) -> Path:
         for folder in reversed(self._own()):
             if not (fault := fault_of(folder)):
                 return folder
-            logger.warning("Passing over %s, because %s.", folder, fault)
+            logger.warning("Skipping %s, because %s.", folder, fault)
         others = f" Those of an earlier run are {self._others()}; name one to resume it." if self._others() else ""
         raise ValueError(
             f"{self.path} holds no checkpoint that can be resumed. Leave the option out to start afresh.{others}"
         )
 
     def begin(self, resumed: Path | None) -> None:
-        """From now on, the run's own checkpoints are `resumed`, those that led to it, and those that it saves."""
+        """Record which existing checkpoints belong to other runs.
+
+        This run owns `resumed`, the checkpoints that led to it, and those that it saves.
+        """
         own, kept = self._own(), []
         for folder in self._all() if resumed else ():
             if resumed and folder.samefile(resumed):
-                place = own.index(folder) if folder in own else None
-                kept = [folder] if place is None else own[: place + 1] + list(filter(fault_of, own[place + 1 :]))
+                index = own.index(folder) if folder in own else None
+                kept = [folder] if index is None else own[: index + 1] + list(filter(fault_of, own[index + 1 :]))
         others = [folder.name for folder in self._all() if folder not in kept]
         if others and not resumed:
             warnings.warn(
@@ -83,17 +86,20 @@ class RunFolder:
         self._write_others(others)
 
     def make_room(self, checkpoint: Path) -> None:
-        """Move another run's checkpoint of this name aside."""
+        """If another run's checkpoint has this name, move it to the folder for earlier saves."""
         if checkpoint.name not in (others := self._others(existing=False)):
             return
         if checkpoint.exists():
             (self.path / EARLIER_FOLDER).mkdir(exist_ok=True)
-            place = tempfile.mkdtemp(prefix=f"{checkpoint.name}-", dir=self.path / EARLIER_FOLDER)
-            checkpoint.rename(Path(place, checkpoint.name))
+            destination = tempfile.mkdtemp(prefix=f"{checkpoint.name}-", dir=self.path / EARLIER_FOLDER)
+            checkpoint.rename(Path(destination, checkpoint.name))
         self._write_others([name for name in others if name != checkpoint.name])
 
     def prune(self, limit: int | None, *needed: str | Path | None) -> None:
-        """Delete the run's own checkpoints until `limit` are left: broken ones, then the oldest, and none `needed`."""
+        """Delete this run's checkpoints until `limit` are left, first the broken ones and then the oldest.
+
+        The `needed` checkpoints are never deleted.
+        """
         own, names = self._own(), {Path(each).name for each in needed if each}
         spare = sorted((folder for folder in own if folder.name not in names), key=lambda each: not fault_of(each))
         for folder in spare[: max(len(own) - limit, 0)] if limit and limit > 0 else ():
@@ -120,14 +126,17 @@ class RunFolder:
 
 
 def unseal(folder: Path) -> None:
-    """Before saving into `folder`: an earlier run's files would vouch for a partial save."""
+    """Remove the files that mark `folder` as complete, so that an interrupted save cannot pass for a finished one."""
     folder.mkdir(parents=True, exist_ok=True)
     for name in (MANIFEST_FILE, TRAINER_STATE_NAME):
         (folder / name).unlink(missing_ok=True)
 
 
 def seal(folder: Path) -> None:
-    """Once every rank has written its part: force the files to disk, and list them. Trainer's own state comes last."""
+    """Write the manifest and flush the files to disk, once every rank has written its part.
+
+    Trainer writes its own state file afterwards.
+    """
     files = [path for path in sorted(folder.rglob("*")) if path.is_file() and path.name not in _REWRITTEN]
     sizes = {path.relative_to(folder).as_posix(): path.stat().st_size for path in files}
     (folder / MANIFEST_FILE).write_text(json.dumps({"format_version": MANIFEST_VERSION, "files": sizes}, indent=1))
@@ -140,14 +149,14 @@ def require_whole(folder: Path) -> None:
         raise FileNotFoundError(f"There is no checkpoint {folder}. Pass True to resume from the last one.")
     if fault := fault_of(folder):
         raise ValueError(
-            f"{folder} cannot be resumed, because {fault}. It was cut short, saved with `save_only_model`, or not "
-            "saved by Umbel. Pass True to resume from the last whole checkpoint, or pass the folder as `model` and "
-            "train afresh."
+            f"{folder} cannot be resumed, because {fault}. It is incomplete, was saved with `save_only_model`, or was "
+            "not saved by Umbel. Pass True to resume from the last whole checkpoint, or pass the folder as `model` "
+            "and train afresh."
         )
 
 
 def fault_of(folder: Path) -> str | None:
-    """Why it cannot be resumed, if it cannot."""
+    """Return the reason why a checkpoint cannot be resumed, or None if it can."""
     documents = {}
     for name in (TRAINER_STATE_NAME, MANIFEST_FILE):
         try:

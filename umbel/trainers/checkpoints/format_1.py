@@ -6,7 +6,7 @@ from umbel.types import Completion, Prompt, Sample
 
 
 def from_format_1(progress: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
-    """The shape and the state, as version 2 has them. Each trainer reads the keys that it knows."""
+    """Convert to the shape and the state of format version 2. Each trainer reads only the keys that it knows."""
     extra = progress.get("extra", {})
     place = {"cursor": progress["cursor"], "dealt": progress["dealt"], "rollout": _rollout(progress["rollout"])}
     return progress["shape"], {

@@ -1,4 +1,4 @@
-"""A summary of what a run was given, so that a resume can apply or refuse each change."""
+"""Summarizing a run's inputs, so that a resumed run can apply or refuse each change to them."""
 
 import dataclasses
 import hashlib
@@ -23,8 +23,8 @@ from umbel.utils.secrets import mask_secrets
 _INHERITED = {*OPTIMIZER_OPTIONS, "seed", "data_seed", "lr_scheduler_type", "warmup_steps", "max_grad_norm"}
 _INHERITED |= {"lr_scheduler_kwargs", "metric_for_best_model", "greater_is_better"}
 TRAINED, REFERENCE = "what is trained", "the reference"
-# Options that begin so change the speed, the memory or the logs, and not the update.
-_WITHOUT_BEARING = (
+# Options with these prefixes affect only speed, memory or logging, so a resumed run does not compare them.
+_IGNORED_PREFIXES = (
     *("log", "num_completions_to_print", "generate_during_eval", "num_generations_eval", "bf16", "trust_remote_code"),
     *("vllm_", "use_vllm", "use_transformers", "transformers_", "generation_backend", "generation_memory", "cache_"),
     *("max_tokens_per", "gradient_checkpointing", "torch_compile", "precompute_", "ds3_", "pad_to", "dataset_num"),
@@ -35,12 +35,12 @@ _GROUP_KEYS = {"weight_decay": "weight_decay", "adam_beta1": "betas", "adam_beta
 
 
 def run_summary(trainer: Trainer, options: Mapping[str, Any], frozen: str, **others: Any) -> dict[str, Any]:
-    """All that a resume compares.
+    """Return a summary of everything that a resumed run compares with its checkpoint.
 
     Args:
         options: The config's values at the start of the run.
-        frozen: The `weights_summary` of what is not trained.
-        others: The `weights_summary` of the reference and of the teacher, or None for each.
+        frozen: The `weights_summary` of the policy's frozen parameters.
+        others: The `weights_summary` of the reference and of the teacher, each of which may be None.
     """
     return {
         **_options_summary(trainer.args, options),
@@ -55,8 +55,8 @@ def run_summary(trainer: Trainer, options: Mapping[str, Any], frozen: str, **oth
 
 def _options_summary(args: TrainingArguments, values: Mapping[str, Any]) -> dict[str, Any]:
     own = set(dataclasses.fields(args)) - set(dataclasses.fields(TrainingArguments))
-    names = _INHERITED | {field.name for field in own if not field.name.startswith(_WITHOUT_BEARING)}
-    if not values["lr_scheduler_type"].startswith("constant"):  # the run's length then shapes the schedule
+    names = _INHERITED | {field.name for field in own if not field.name.startswith(_IGNORED_PREFIXES)}
+    if not values["lr_scheduler_type"].startswith("constant"):  # The schedule then depends on the run's length.
         names |= {"max_steps", "num_train_epochs"}
     chosen = {name: plain(getattr(values[name], "value", values[name])) for name in sorted(names & values.keys())}
     return {f"`{name}`": value for name, value in mask_secrets(chosen).items()}
@@ -67,7 +67,7 @@ def model_summary(model: nn.Module, tokenizer: Any) -> dict[str, Any]:
     sizes = [whole_shape(each).numel() for each in trained]
     adapter = getattr(model, "active_peft_config", None)
     shape = {name: getattr(adapter, name) for name in ADAPTER_SHAPE if hasattr(adapter, name)}
-    shape.pop("target_modules", None)  # PEFT rewrites these, and the sizes show them
+    shape.pop("target_modules", None)  # PEFT rewrites this list, and the parameter counts reveal any change.
     return {
         TRAINED: f"{sum(sizes)} numbers in {len(sizes)} tensors",
         "the embeddings' dtype": str(base_model(model).get_input_embeddings().weight.dtype),
@@ -77,14 +77,14 @@ def model_summary(model: nn.Module, tokenizer: Any) -> dict[str, Any]:
 
 
 def data_summary(dataset: Any) -> str:
-    if is_stream(dataset):  # to read it here might use it up
+    if is_stream(dataset):  # Reading a stream here might consume it.
         return "a stream"
     text = json.dumps(sampled_rows(dataset), default=in_brief, skipkeys=True)
     return f"{len(dataset)} rows with the checksum {text_checksum(text)}"
 
 
 def compare_inputs(folder: Path, stored: Mapping[str, Any], ours: Mapping[str, Any]) -> set[str]:
-    """Refuse the changes that a resume cannot follow, warn of the others, and return the names of those."""
+    """Raise for changes that a resumed run cannot apply. Warn about the other changes, and return their names."""
     changed = {name: (value, ours[name]) for name, value in stored.items() if ours.get(name, value) != value}
     if TRAINED in changed:
         raise ValueError(
@@ -115,9 +115,10 @@ def hyperparameters(optimizer: Any) -> list[dict[str, Any]]:
 
 
 def follow_options(optimizer: Any, scheduler: Any, fresh: list[dict[str, Any]], changed: Collection[str]) -> None:
-    """Apply the options that have `changed`, as the `hyperparameters` were before the checkpoint was loaded.
+    """Apply the `changed` options to an optimizer and a scheduler that were loaded from a checkpoint.
 
-    All others stay as they were saved, since a callback or a scheduler may have moved them.
+    `fresh` holds the optimizer's `hyperparameters` from before the load. All other values stay as they were saved,
+    because a callback or a scheduler may have changed them.
     """
     scheduler, groups, is_changed = getattr(scheduler, "scheduler", scheduler), optimizer.param_groups, bool(changed)
     if "learning_rate" in changed and not hasattr(scheduler, "optimizer"):
@@ -133,7 +134,7 @@ def follow_options(optimizer: Any, scheduler: Any, fresh: list[dict[str, Any]], 
         return
     if hasattr(scheduler, "base_lrs"):
         scheduler.base_lrs = [group["initial_lr"] for group in groups]
-    if isinstance(scheduler, LambdaLR):  # its length, warm-up or shape may be new as well
+    if isinstance(scheduler, LambdaLR):  # The schedule's length, warmup or shape may have changed too.
         for group, factor in zip(groups, scheduler.lr_lambdas, strict=True):
             group["lr"] = group["initial_lr"] * factor(scheduler.last_epoch)
     scheduler._last_lr = [group["lr"] for group in groups]

@@ -39,13 +39,13 @@ _PROMPT_COLUMNS = ("prompt", "messages", "conversations", "chosen")
 
 
 class RunRecord:
-    """What a trainer knows about its run.
+    """The provenance of a run: its models, data, code and options.
 
     Attributes:
-        id: Names the run. A resumed run takes that of its checkpoint.
+        id: The run's id. A resumed run takes the id of its checkpoint.
         models: Where the policy, the reference and the teachers came from.
-        script: The options of the command that built the trainer, if one did.
-        best_step: The step whose weights `load_best_model_at_end` has restored, if it has.
+        script: The options of the command that built the trainer, if a command built it.
+        best_step: The step whose weights `load_best_model_at_end` has restored, if any.
     """
 
     def __init__(self, algorithm: str, name: str | None, policy: nn.Module, loaded_dtype: torch.dtype) -> None:
@@ -61,7 +61,7 @@ class RunRecord:
     def begin(self, trainer: Trainer, code: Mapping[str, Any]) -> None:
         """Fingerprint the data and the user's code now, since their files may be edited while the run goes on."""
         self.best_step = None
-        with seeded(0):  # a data set's transform may draw random numbers
+        with seeded(0):  # A dataset's transform may draw random numbers.
             held_out = {name: _dataset(rows) for name, rows in named_datasets(trainer.eval_dataset).items()}
             self._inputs = {
                 "data": {"train": _dataset(trainer.train_dataset), "eval": held_out},
@@ -77,7 +77,7 @@ class RunRecord:
         return self._inputs is not None
 
     def code_summary(self) -> dict[str, str]:
-        """Return a checksum of each definition of the user's, so that a resume can say which have changed."""
+        """Return a checksum of each of the user's functions and classes, so that a resumed run can report changes."""
         sources = [each for kind in (self._inputs or {})["code"].values() for each in kind if each.get("sha256")]
         return {f"the code of `{each['name']}`": f"one with the hash {each['sha256'][:8]}" for each in sources}
 
@@ -85,7 +85,8 @@ class RunRecord:
         self._resumed_from = {"path": str(checkpoint.resolve()), "step": step}  # type: ignore[assignment]
         if stored is None:
             return
-        if self._parent and self._parent["id"] == stored["id"]:  # the model was loaded from one of this run's saves
+        # The model was loaded from one of this run's own saves.
+        if self._parent and self._parent["id"] == stored["id"]:
             self.models["model"] = stored["model"]
         self.id, self._created, self._parent = stored["id"], stored["created"], stored["parent"]
 
@@ -115,9 +116,9 @@ class RunRecord:
         }
 
     def _prompt_format(self, trainer: Trainer) -> dict[str, Any]:
-        """Take what the command was given, or else what all of a sample of the rows have in common."""
+        """Describe the prompt format, from the command's options or else from what some rows have in common."""
         dataset = trainer.train_dataset
-        if isinstance(dataset, IterableDataset):  # unlike other streams, it is known to start again
+        if isinstance(dataset, IterableDataset):  # Unlike other streams, it is known to restart from its first row.
             dataset = list(undecoded(dataset).take(_STREAMED_ROWS))
         chats = [] if dataset is None or is_stream(dataset) else list(map(_chat_of, sampled_rows(dataset)))
         systems, given = [_system_prompt_of(chat) for chat in chats], self.script.get("system_prompt")
@@ -132,16 +133,16 @@ class RunRecord:
 
 
 def model_source(model: nn.Module, name: str | None = None) -> dict[str, Any]:
-    """Describe where a model came from. `name` is what it was loaded by, which for an adapter is not its base."""
+    """Describe where a model came from. `name` is the name by which it was loaded, which may be that of an adapter."""
     base = base_model(model)
     quantization = getattr(base.config, "quantization_config", None)
-    source = _place(name or base.name_or_path) | {
+    source = _location(name or base.name_or_path) | {
         "revision": stored_revision(base),
         "dtype": _dtype_name(base.get_input_embeddings().weight.dtype),
         "quantization": _as_json(quantization),
     }
     if getattr(model, "peft_config", None):
-        source["base"] = _place(base.name_or_path) | {"config_overrides": config_overrides(base)}
+        source["base"] = _location(base.name_or_path) | {"config_overrides": config_overrides(base)}
     return source
 
 
@@ -150,9 +151,9 @@ def _dtype_name(dtype: torch.dtype) -> str:
 
 
 def code_source(given: Any) -> dict[str, Any]:
-    """Describe a reward, a tool, an environment or a harness by its name, its file and their SHA-256 hashes."""
+    """Describe a reward function, tool, environment or harness by its name, its file and their SHA-256 hashes."""
     if isinstance(given, str | Path | nn.Module):
-        return _place(given.name_or_path if isinstance(given, nn.Module) else str(given))  # type: ignore[arg-type]
+        return _location(given.name_or_path if isinstance(given, nn.Module) else str(given))  # type: ignore[arg-type]
     while isinstance(given, functools.partial):
         remember_settings(given.keywords)
         given = given.func
@@ -160,14 +161,14 @@ def code_source(given: Any) -> dict[str, Any]:
     remember_attributes(given)
     definition = given if inspect.isroutine(given) or inspect.isclass(given) else type(given)
     source = {"name": definition.__qualname__, "module": definition.__module__, "path": None, "sha256": None}
-    with suppress(OSError, TypeError):  # it is built in, or was typed at a prompt
+    with suppress(OSError, TypeError):  # There is no source for a built-in, or for code typed into an interpreter.
         source["sha256"] = hashlib.sha256(inspect.getsource(definition).encode()).hexdigest()
         path = Path(inspect.getfile(definition)).resolve()
         source |= {"file_sha256": hashlib.sha256(path.read_bytes()).hexdigest(), "path": str(path)}
     return source
 
 
-def _place(name: str | None) -> dict[str, Any]:
+def _location(name: str | None) -> dict[str, Any]:
     path = str(Path(name).resolve()) if name and Path(name).exists() else None
     return {"name": mask_secrets(name) or None, "path": path}
 
@@ -175,12 +176,12 @@ def _place(name: str | None) -> dict[str, Any]:
 def _dataset(rows: Any) -> dict[str, Any]:
     name = getattr(getattr(rows, "info", None), "dataset_name", None)
     files = list(getattr(getattr(rows, "info", None), "download_checksums", None) or ())
-    source = _place(files[0] if len(files) == 1 else name)
+    source = _location(files[0] if len(files) == 1 else name)
     return source | {"fingerprint": None if rows is None else data_summary(rows)}
 
 
 def _data_source(name: str | None) -> dict[str, Any]:
-    source = _place(name) if name else {}
+    source = _location(name) if name else {}
     if name and Path(name).is_file():
         with Path(name).open("rb") as file:
             source["sha256"] = hashlib.file_digest(file, "sha256").hexdigest()
@@ -210,7 +211,7 @@ def _as_json(value: Any) -> Any:
         return _as_json(value.to_dict())
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
         return _as_json(vars(value))
-    if callable(value):  # its repr might show the arguments of a partial
+    if callable(value):  # The repr of a `partial` could reveal its arguments.
         return code_source(value)["name"]
     value = getattr(value, "value", value)
     return value if value is None or isinstance(value, str | int | float) else str(value)

@@ -1,4 +1,4 @@
-"""What Umbel adds to Trainer's checkpoints, and the order in which every rank writes and reads it."""
+"""`Saver`, which writes and reads Umbel's part of a checkpoint and coordinates the ranks while it does."""
 
 import json
 import logging
@@ -22,7 +22,7 @@ from umbel.trainers.checkpoints.folder import RunFolder, require_whole, seal, un
 from umbel.trainers.checkpoints.inputs import REFERENCE, TRAINED, compare_inputs, model_summary
 from umbel.trainers.checkpoints.record import RunRecord
 from umbel.trainers.checkpoints.state import load_state, save_state
-from umbel.trainers.checkpoints.weights import is_text_only, present_names
+from umbel.trainers.checkpoints.weights import is_text_only, names_from_text_class
 from umbel.utils.files import explaining_full_disk
 
 logger = logging.getLogger(__name__)
@@ -34,16 +34,17 @@ _WEIGHT_SUMMARIES = (REFERENCE, "the teacher", "the frozen part of the model")
 
 @dataclass
 class Saver:
-    """Every rank calls each method together.
+    """The writer and reader of Umbel's part of each checkpoint. Every rank calls each method together.
 
     Attributes:
-        folder_existed: Whether `output_dir` was there before the trainer. If not, its name may be a slip.
-        shape: The trainer, the engine and the batch sizes. A resume must have the same.
-        inputs: What else the run was given. A resume says what differs.
+        folder_existed: Whether `output_dir` existed before the trainer was built. If not, its name may be a typo.
+        shape: The trainer, the distributed backend and the batch sizes. A resumed run must have the same.
+        inputs: A summary of the run's other inputs. A resumed run reports those that differ.
         changed: The names of the inputs that differ from those of the resumed checkpoint.
-        resumed_attempt: The attempt in the run's logs that wrote that checkpoint, if it is known.
-        step: The last one that needs no saving.
-        is_text_only: Whether the run began without the model's vision tower, so that its optimizer lacks that.
+        resumed_attempt: The id, in the run's logs, of the attempt that wrote that checkpoint, if it is known.
+        step: The last step that does not need saving.
+        is_text_only: Whether the run began without the model's vision tower, so that its optimizer lacks those
+            parameters.
     """
 
     args: BaseConfig
@@ -69,7 +70,7 @@ class Saver:
             yield
 
     def find(self, checkpoint: str | Path | bool | None) -> Path | None:
-        """The folder that `resume_from_checkpoint` means."""
+        """Return the checkpoint folder that `resume_from_checkpoint` refers to, or None to start a new run."""
         if checkpoint is True and self.learner.ranks.from_main(lambda: self.folder_existed and self.folder.is_unsaved):
             logger.warning("%s holds no checkpoint yet, so the run begins at its first step.", self.folder.path)
             return None
@@ -81,7 +82,7 @@ class Saver:
         return Path(checkpoint)
 
     def start(self, folder: Path | None) -> dict[str, Any]:
-        """Begin a run, from this checkpoint if any. Return the trainer's state."""
+        """Begin a run, from the checkpoint `folder` if there is one, and return the trainer's stored state."""
         self.changed, self.resumed_attempt = set(), None
         self.step = json.loads((folder / TRAINER_STATE_NAME).read_bytes())["global_step"] if folder else 0
         state = self._load(folder) if folder else {}
@@ -90,28 +91,34 @@ class Saver:
         return state
 
     def write_record(self, record: dict[str, Any]) -> None:
-        """Record a run that has not saved a model yet. Only a rank that writes calls this."""
+        """Write the record of a run that has not saved a model yet. Only a rank that saves files calls this."""
         run = self.folder.path
         write_record(run / (UNSAVED_RECORD_FILE if holds_model(run) else RECORD_FILE), record)
 
     def require_own_folder(self) -> None:
-        """The files of a model that the run reads are an adapter's base, and the reference of any resume."""
+        """Raise if saving in `output_dir` could replace a model that the run reads.
+
+        Those files are still needed, as an adapter's base model or as the reference of a resumed run.
+        """
         models, folder = self.record.models, self.folder.path.resolve()
         frozen = [models["model"].get("base", {}), *models.get("teachers", {}).values()]
         frozen += [models["reference"]] if not models.get("reference", {"is_copy": True})["is_copy"] else []
         paths = [Path(each["path"]) for each in frozen if each.get("path")]
-        # A checkpoint is moved or pruned when the run needs its name or its room.
+        # A checkpoint may be moved if the run needs its name, or deleted under `save_total_limit`.
         is_in_checkpoint = any(each.parent == folder and each.name.startswith(PREFIX_CHECKPOINT_DIR) for each in paths)
         if is_in_checkpoint or folder in paths or str(folder) == models["model"]["path"]:
             raise ValueError(
-                f"`output_dir` is {self.folder.path}, which holds a model that this run starts from or scores under. "
-                "Saving there would replace it. Choose another `output_dir`."
+                f"`output_dir` is {self.folder.path}, which holds a model that this run starts from or uses for "
+                "scoring. Saving there would replace it. Choose another `output_dir`."
             )
 
     @contextmanager
     def saving(self, folder: Path, state: dict[str, Any], best_step: int | None) -> Iterator[None]:
-        """Around Trainer's part, which ends by pushing the folder. So ours goes first."""
-        if best_step:  # Trainer would take another run's checkpoint of that step for the best
+        """Write Umbel's files, and then let Trainer write its own in this block.
+
+        Umbel's come first because Trainer ends by pushing the folder to the Hub.
+        """
+        if best_step:  # Trainer would mistake another run's checkpoint of that step for the best one.
             self._on_writers(lambda: self.folder.make_room(folder.with_name(f"{PREFIX_CHECKPOINT_DIR}-{best_step}")))
         reference = self.learner.reference
         self._on_writers(lambda: self.folder.make_room(folder))
@@ -129,7 +136,7 @@ class Saver:
 
     @contextmanager
     def keeping_all(self) -> Iterator[None]:
-        """Trainer would delete other runs' checkpoints too, so it is not told the limit."""
+        """Hide `save_total_limit` from Trainer, which would also delete the checkpoints of other runs."""
         limit, self.args.save_total_limit = self.args.save_total_limit, None
         try:
             yield
@@ -140,17 +147,18 @@ class Saver:
         self._on_writers(lambda: self.folder.prune(self.args.save_total_limit, *needed))
 
     def _load(self, folder: Path) -> dict[str, Any]:
-        """Restore the moving reference and the heads too."""
+        """Check a checkpoint against this run, restore the reference and the heads, and return the trainer's state."""
         shape, state = load_state(folder)
         if changed := [f"{name} = {value}" for name, value in shape.items() if self.shape.get(name) != value]:
             raise ValueError(
-                f"{folder} was trained with {', '.join(changed)}, and its state means nothing otherwise. "
+                f"{folder} was trained with {', '.join(changed)}, and its state is valid only with that. "
                 "Restore that, or pass the folder as `model` and train afresh."
             )
         model, inputs, renamed = self.learner.model, state.pop(_INPUTS, {}), {}
         if is_text_only(folder, model):
-            renamed = present_names(model)
-            inputs = {name: value for name, value in inputs.items() if name not in _WEIGHT_SUMMARIES}  # had no tower
+            renamed = names_from_text_class(model)
+            # These summaries were made without the vision tower.
+            inputs = {name: value for name, value in inputs.items() if name not in _WEIGHT_SUMMARIES}
         if state.pop(_TEXT_ONLY, False) or renamed:
             self._train_text_only(folder)
         record = read_record(folder)
@@ -166,7 +174,10 @@ class Saver:
     def _restore_reference(
         self, folder: Path, record: dict[str, Any], summary: str | None, renamed: dict[str, str]
     ) -> None:
-        """Unless the script names a reference, go on with the run's own, whatever model the trainer was built from."""
+        """Restore the run's original reference, unless `ref_model` was passed.
+
+        This holds whichever model the trainer was built from.
+        """
         reference, ours, stored = self.learner.reference, self.record.models.get("reference"), record.get("reference")
         has_file = bool(reference and reference.is_in_checkpoints and (folder / REFERENCE_FILE).exists())
         if reference and has_file:
@@ -184,7 +195,7 @@ class Saver:
         if not is_known:
             original = f" ({stored['name']})" if stored and stored["name"] else ""
             raise ValueError(
-                f"The run in {folder} was held to another reference than the model that this trainer was built from, "
+                f"The run in {folder} used a different reference from the model that this trainer was built from, "
                 f"and that reference{original} cannot be restored. Build the trainer from the run's original model, "
                 "and pass the checkpoint only as `resume_from_checkpoint`. To change the reference, pass `ref_model`."
             )

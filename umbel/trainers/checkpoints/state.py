@@ -1,4 +1,4 @@
-"""A trainer's `state_dict` in a checkpoint: JSON, with its tensors and tokens in a safetensors file beside it."""
+"""Storing a trainer's `state_dict` in a checkpoint, as JSON with a safetensors file for its tensors and tokens."""
 
 import json
 import os
@@ -28,13 +28,13 @@ _RECORDS |= {"__span__": ImageSpan, "__transcript__": Transcript}
 
 
 def save_state(folder: Path, shape: dict[str, Any], state: dict[str, Any]) -> None:
-    """`shape` is the trainer, the engine and the batch sizes, which give `state` its meaning."""
+    """Write `state` with its `shape`: the trainer, the distributed backend and the batch sizes that it fits."""
     tensors: dict[str, Tensor] = {}
     keys: dict[int, str] = {}
     pixels: dict[int, np.ndarray] = {}
 
     def stored(value: Tensor | np.ndarray) -> str:
-        if id(value) not in keys:  # a group shares its prompt
+        if id(value) not in keys:  # The samples of a group share their prompt, which is stored only once.
             keys[id(value)] = key = str(len(keys))
             tensor = torch.tensor(np.ascontiguousarray(value)) if isinstance(value, np.ndarray) else value.detach()
             tensors[key] = tensor.cpu().reshape(value.shape).contiguous().clone()
@@ -69,10 +69,10 @@ def save_state(folder: Path, shape: dict[str, Any], state: dict[str, Any]) -> No
 
 
 def load_state(folder: Path) -> tuple[dict[str, Any], dict[str, Any]]:
-    """The shape and the state."""
+    """Return the shape and the state that `save_state` wrote."""
     tensors = load_file(folder / TENSOR_FILE)
 
-    @cache  # a group shares its images
+    @cache  # The samples of a group share their images.
     def array(key: str) -> np.ndarray:
         return tensors[key].numpy().copy()
 
@@ -81,7 +81,7 @@ def load_state(folder: Path) -> tuple[dict[str, Any], dict[str, Any]]:
     def decode(value: dict[str, Any]) -> Any:
         match list(value.items()):
             case [("__tensor__", key)]:
-                return tensors[key].clone()  # or it would keep the whole file in memory
+                return tensors[key].clone()  # Without a copy, the tensor would keep the whole file in memory.
             case [("__array__", key)]:
                 return array(key)
             case [("__image__", key)]:

@@ -1,7 +1,7 @@
-"""Loading a checkpoint's weights, also when they are stored under other names than the model's own.
+"""Loading a checkpoint's weights, including weights that are stored under other names than the model's own.
 
-Earlier releases loaded some models with a vision tower as their text class. Those checkpoints name the weights as that
-class does, and their optimizers know nothing of the tower.
+Earlier releases loaded some multimodal models as their text-only class. Their checkpoints use the weight names of that
+class, and their optimizer states lack the vision tower.
 """
 
 import copy
@@ -36,7 +36,7 @@ def is_text_only(checkpoint: Path, model: nn.Module) -> bool:
 
 @contextmanager
 def as_text_class(model: nn.Module) -> Iterator[None]:
-    """Meanwhile `model` has the modules of its text class, under their names there. So any engine loads those."""
+    """Give `model` the modules and names of its text-only class within this block, so that any loader matches them."""
     base = base_model(model)
     children = dict(base.named_children())
     decoder, head = base.get_decoder(), base.get_output_embeddings()
@@ -49,19 +49,22 @@ def as_text_class(model: nn.Module) -> Iterator[None]:
         _replace_children(base, view, children)
 
 
-def present_names(model: nn.Module) -> dict[str, str]:
-    """For the name of each parameter in the text class, its name in `model`."""
+def names_from_text_class(model: nn.Module) -> dict[str, str]:
+    """Map the name of each parameter in the text-only class to its name in `model`."""
     names = {each: name for name, each in model.named_parameters()}
     with as_text_class(model):
         return {name: names[each] for name, each in model.named_parameters()}
 
 
 def load_text_weights(model: nn.Module, checkpoint: Path) -> None:
-    """Into a whole model without an adapter. The text class undoes any renaming that it did in saving."""
-    with seeded(0):  # loading may draw numbers
+    """Load a text-only checkpoint into an unsharded model without an adapter.
+
+    Loading it through the text-only class undoes any renaming of weights that happened in saving.
+    """
+    with seeded(0):  # Loading may draw random numbers.
         stored = load_causal_lm(str(checkpoint), {}, base_model(model).dtype)
     with as_text_class(model):
-        model.load_state_dict(stored.state_dict(), strict=False)  # heads of the user's own have a file of their own
+        model.load_state_dict(stored.state_dict(), strict=False)  # The user's own heads are stored in a separate file.
 
 
 def _replace_children(parent: nn.Module, old: dict[str, nn.Module], new: dict[str, nn.Module]) -> None:
@@ -72,7 +75,10 @@ def _replace_children(parent: nn.Module, old: dict[str, nn.Module], new: dict[st
 
 
 def load_weights(model: nn.Module, checkpoint: Path, load: Callable[[], None], is_plain: bool) -> None:
-    """By Trainer's `load`, unless that would pass over weights. `is_plain` says that no engine holds the model."""
+    """Load a checkpoint's weights with Trainer's `load`, unless that would skip some because of their names.
+
+    `is_plain` means that neither FSDP2 nor DeepSpeed has wrapped the model.
+    """
     frozen = [each for each in model.parameters() if not each.requires_grad]
     if not is_text_only(checkpoint, model):
         if not (is_plain and (load_doubled_adapter(model, checkpoint) or _load_renamed(model, checkpoint))):
@@ -82,12 +88,15 @@ def load_weights(model: nn.Module, checkpoint: Path, load: Callable[[], None], i
     else:
         with as_text_class(model):
             load()
-    for parameter in frozen:  # PEFT thaws the whole of an adapter that it loads
+    for parameter in frozen:  # PEFT unfreezes all the parameters of an adapter that it loads.
         parameter.requires_grad_(False)
 
 
 def _load_renamed(model: nn.Module, checkpoint: Path) -> bool:
-    """transformers renames some weights in saving, such as fused experts. Return whether there were any."""
+    """Load a checkpoint in which transformers has renamed weights, such as fused experts.
+
+    Return False, without loading, if it has no such weights.
+    """
     if not isinstance(model, PreTrainedModel):
         return False
     stored = set()
@@ -96,7 +105,7 @@ def _load_renamed(model: nn.Module, checkpoint: Path) -> bool:
             stored.update(file.keys())
     if stored <= model.state_dict().keys():
         return False
-    with seeded(0):  # loading may draw numbers
+    with seeded(0):  # Loading may draw random numbers.
         loaded = type(model).from_pretrained(checkpoint, config=copy.deepcopy(model.config), dtype=model.dtype)
-    model.load_state_dict(loaded.state_dict(), strict=False)  # heads of the user's own have a file of their own
+    model.load_state_dict(loaded.state_dict(), strict=False)  # The user's own heads are stored in a separate file.
     return True

@@ -15,7 +15,7 @@ from umbel.utils.metrics import Metrics
 
 
 class EntropyControl:
-    """Under `use_adaptive_entropy`, the weight adapts to the entropy of the step before."""
+    """The coefficient of the entropy bonus. Under `use_adaptive_entropy`, it adapts to the previous step's entropy."""
 
     _coef: float
     _given: float
@@ -39,11 +39,14 @@ class EntropyControl:
         return self.coef if self._is_low or not self._args.use_adaptive_entropy else 0.0
 
     def restart(self) -> None:
-        """Adapt from the config's `entropy_coef` again."""
+        """Restart the adaptation from the config's `entropy_coef`."""
         self._coef = self._given = self._args.entropy_coef
 
     def observe(self, samples: list[Sample], entropy: Tensor, mask: Tensor) -> None:
-        """A sample counts once, even if its pack runs again after running out of memory."""
+        """Record the entropy of a pack's samples.
+
+        A sample counts once, even if its pack is retried for lack of memory.
+        """
         if self._args.use_adaptive_entropy:
             sums = torch.stack([torch.where(mask, entropy.detach(), 0.0).sum(-1), mask.sum(-1)], dim=1)
             self._seen |= zip(samples, sums, strict=True)
@@ -69,7 +72,10 @@ class EntropyControl:
 
 
 class AdaptiveEntropyAttribute(ConfigAttributes):
-    """Makes `trainer.entropy_coef` the adapted coefficient, as in TRL. The config keeps the value it started from."""
+    """A mixin that makes `trainer.entropy_coef` the adapted coefficient, as in TRL.
+
+    The config keeps the initial value.
+    """
 
     _entropy: EntropyControl
 

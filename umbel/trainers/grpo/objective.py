@@ -1,4 +1,4 @@
-"""From one forward pass to its part of the step's loss."""
+"""Computing one pack's part of a GRPO step's loss from its scores."""
 
 import math
 from collections.abc import Callable
@@ -20,7 +20,11 @@ from umbel.utils.metrics import Metrics
 
 @dataclass
 class Objective:
-    """Wraps a per-token loss in the masks, the regularisers and the step's weights, none of which it can disturb."""
+    """The loss of a pack.
+
+    It applies the masks, the regularizers and the step's token weights around `token_loss`, so that an override of that
+    hook cannot break them.
+    """
 
     args: GRPOConfig
     plan: StepPlan
@@ -39,7 +43,7 @@ class Objective:
         kept = batch.mask.any(-1, keepdim=True) * uses
         self.metrics.ratio("samples/kept_ratio", kept.sum(), 0)
         self.metrics.mean("entropy", batch.entropy, batch.mask)
-        if torch.is_grad_enabled():  # evaluation must not steer the coefficient
+        if torch.is_grad_enabled():  # An evaluation must not change the coefficient.
             self.entropy.observe(samples, batch.entropy, batch.high_entropy)
         if self.args.entropy_coef or self.args.use_adaptive_entropy:
             self.metrics.ratio("policy_loss", loss.detach(), 0)
@@ -77,7 +81,7 @@ class Objective:
 
     def _micro_batch(self, samples: list[Sample], entries: list[Entry], scores: Scores) -> MicroBatch:
         def table(values: list[Any], fallback: Tensor | None = None) -> Tensor:
-            """Where a sample has no value, the result is `fallback`."""
+            """Lay out the values as `[samples, tokens]`, with `fallback` where a sample has none."""
             laid_out = spread(samples, [math.nan if value is None else value for value in values], scores.mask.device)
             return laid_out if fallback is None else torch.where(laid_out.isnan(), fallback, laid_out)
 
@@ -89,7 +93,7 @@ class Objective:
         correction = None
         if self.args.corrects_engine:
             at_sampling = table([sample.old_logprobs for sample in samples], scores.logprobs.detach())
-            correction = self._engine_correction(at_sampling, reported, mask)
+            correction = self._sampler_correction(at_sampling, reported, mask)
         references = [sample.ref_logprobs for sample in samples]
         unit_sizes = (len(list(unit)) for _, unit in groupby(entries, key=lambda entry: entry.unit[0]))
         assert scores.entropy is not None
@@ -111,12 +115,12 @@ class Objective:
             divergence=None if scores.divergence is None else masked(scores.divergence, mask),
         )
 
-    def _engine_correction(self, trainer: Tensor, engine: Tensor, mask: Tensor) -> Tensor:
+    def _sampler_correction(self, trainer: Tensor, sampler: Tensor, mask: Tensor) -> Tensor:
         args, metrics, mode = self.args, self.metrics, self.args.vllm_importance_sampling_mode
         bounds = args.vllm_importance_sampling_clip_min, args.vllm_importance_sampling_clip_max
-        correction = losses.engine_correction(trainer, engine, mask, mode, *bounds)
+        correction = losses.engine_correction(trainer, sampler, mask, mode, *bounds)
 
-        known, difference = mask & ~engine.isnan(), (trainer - engine).abs()
+        known, difference = mask & ~sampler.isnan(), (trainer - sampler).abs()
         metrics.mean("sampling/sampling_logp_difference/mean", difference, known)
         metrics.extreme("sampling/sampling_logp_difference/max", "max", difference, known)
         units = mask.any(-1, keepdim=True) if mode.startswith("sequence") else mask
@@ -139,7 +143,7 @@ def surrogate_loss(batch: MicroBatch, args: GRPOConfig, metrics: Metrics) -> Ten
     ratio = losses.importance_ratio(logprobs, batch.old_logprobs, mask, args.importance_sampling_level)
     if args.loss_type == "sapo":
         return losses.sapo_surrogate(ratio, advantages, args.sapo_temperature_pos, args.sapo_temperature_neg)
-    # Clipping is counted in the ratio's own unit: tokens, or whole completions.
+    # Clipping is counted at the level of the importance ratio: per token, or per completion.
     has_tokens = mask.any(-1, keepdim=True)
     units = mask if args.importance_sampling_level == "token" else mask & (mask.cumsum(-1) == 1)
     if args.loss_type == "cispo":

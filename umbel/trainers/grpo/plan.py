@@ -1,4 +1,4 @@
-"""Planning an optimizer step: fix every token's weight, then drop, share out and cut the samples freely."""
+"""Planning a GRPO step. Each token's weight is fixed first, so dropping, dividing and packing cannot change it."""
 
 from dataclasses import dataclass, field, replace
 from itertools import chain
@@ -8,7 +8,7 @@ from torch import Tensor
 
 from umbel.learning.learner import Learner, Units
 from umbel.losses import loss_weights, top_entropy_mask
-from umbel.rollouts.groups import Rollout, SampleInfo, hand_over, held_here
+from umbel.rollouts.groups import Rollout, SampleInfo, local_samples, transfer_samples
 from umbel.scoring import RowScore
 from umbel.trainers.grpo.config import GRPOConfig
 from umbel.trainers.grpo.reweighting import Reweighter, log_weights, scored_members
@@ -21,14 +21,14 @@ Infos = list[SampleInfo]
 
 @dataclass(eq=False)
 class Entry:
-    """A sample's part in one step.
+    """The role of one sample in one step.
 
     Attributes:
-        stale: Whether the policy has moved since it was sampled.
-        is_trained: If not, it is computed only for the sake of its unit, and none of its tokens count.
-        weight: Of each of its tokens in the step's loss.
-        uses: How often the step holds the sample. It is computed once all the same.
-        shift: What importance weighting adds to its advantage.
+        stale: Whether the policy has been updated since the sample was drawn.
+        is_trained: If False, the sample is computed only because its unit needs it, and its tokens add no loss.
+        weight: The weight of each of the sample's tokens in the step's loss.
+        uses: How many times the sample occurs in the step. It is still computed only once.
+        shift: The amount that importance weighting adds to the sample's advantage.
     """
 
     info: SampleInfo
@@ -47,8 +47,8 @@ class StepPlan:
     """This rank's part of a step.
 
     Attributes:
-        step_samples: The completions in the whole step, dropped ones included.
-        entropy_tokens: The tokens over which the whole step's mean entropy is taken.
+        step_samples: The number of completions in the whole step, including dropped ones.
+        entropy_tokens: The number of tokens over which the whole step's mean entropy is taken.
     """
 
     packs: list[Units]
@@ -59,11 +59,13 @@ class StepPlan:
 
 @dataclass
 class StepPlanner:
-    """Plans one step. Every rank weighs all samples by their infos, and gets the tokens of its own share alone.
+    """The planner of one step.
+
+    Every rank computes the weights of all samples from their infos, but receives only the tokens of its own share.
 
     Attributes:
-        version: Of the current policy.
-        threshold: Importance-weighted advantages up to this size are dropped.
+        version: The version of the current policy.
+        threshold: Samples whose importance-weighted advantage has at most this magnitude are dropped.
     """
 
     args: GRPOConfig
@@ -75,28 +77,32 @@ class StepPlanner:
 
     def plan(self, batches: list[Batch], reads: list[str]) -> StepPlan:
         infos = [info for batch in batches for info in batch.infos]
-        self._weigh(batches)
+        self._compute_weights(batches)
         self._drop_small([entry for entry in self._entries.values() if not entry.stale])
         units = self._take_share()
-        high_entropy_tokens = self._score_ahead()
+        high_entropy_tokens = self._score_before_training()
 
         entries = {info.sample: entry for info, entry in self._entries.items() if info.sample is not None}
         packs = self.learner.split([unit for unit in units if unit[0] in entries], read=reads)
         self.metrics.ratio("samples/kept_ratio", 0, len(infos) / self.learner.ranks.size)
         if self.args.entropy_coef or self.args.use_adaptive_entropy:
-            self.metrics.ratio("policy_loss", 0, 1 / self.learner.ranks.size)  # its packs add their parts
+            # This adds only the count. Each pack adds its part of the loss.
+            self.metrics.ratio("policy_loss", 0, 1 / self.learner.ranks.size)
         all_tokens = sum(counted_tokens(info, self.args) for info in infos)
         return StepPlan(packs, entries, len(infos), high_entropy_tokens or all_tokens)
 
-    def _weigh(self, batches: list[Batch]) -> None:
-        """The step's denominators come from all its samples. Only then are any left out."""
+    def _compute_weights(self, batches: list[Batch]) -> None:
+        """Compute each sample's weight.
+
+        The denominators count all the step's samples, including those that are dropped.
+        """
         uses = [(info, batch.rollout) for batch in batches for info in batch.infos]
         for (info, rollout), weight in zip(uses, _token_weights(batches, self.args), strict=True):
             if (unit := rollout.unit_of.get(info)) is None:
                 continue
             if info not in self._entries:
                 group = rollout.groups[info.group]
-                # Importance weights move a whole group's baseline, even if only some of its members are stale.
+                # Importance weights change a whole group's baseline, even if only some of its members are stale.
                 members = group if self.args.importance_weighted_advantages else [info]
                 stale = any(member.version != self.version for member in members)
                 self._entries[info] = Entry(info, group, unit, stale, counted_tokens(info, self.args) > 0)
@@ -113,37 +119,40 @@ class StepPlanner:
         return list({entry.unit[0]: entry.unit for entry in self._entries.values()}.values())
 
     def _drop_small(self, settled: list[Entry]) -> None:
-        """A unit goes once none of its samples is trained on."""
+        """Stop training on the entries with small advantages, and drop each unit that has no trained sample left."""
         for entry in settled:
             entry.is_trained &= exceeds(entry.info.advantage + entry.shift, self.threshold)
         needed = {entry.unit[0] for entry in self._entries.values() if entry.is_trained}
         self._entries = {info: entry for info, entry in self._entries.items() if entry.unit[0] in needed}
 
     def _take_share(self) -> list[list[Sample]]:
-        """This rank's units, whose tokens it gets from their owners."""
+        """Divide the units among the ranks, move their tokens accordingly, and return this rank's units."""
         units = self._units()
         shares = self.learner.shares(units, ([size for info in unit for size in info.sizes] for unit in units))
-        hand_over(self.learner.ranks, [list(chain(*share)) for share in shares])
-        return list(map(held_here, shares[self.learner.ranks.rank]))
+        transfer_samples(self.learner.ranks, [list(chain(*share)) for share in shares])
+        return list(map(local_samples, shares[self.learner.ranks.rank]))
 
-    def _score_ahead(self) -> int | None:
-        """Reweigh the stale groups. Mark the step's tokens of high entropy, and return their number."""
+    def _score_before_training(self) -> int | None:
+        """Score the samples where needed, to reweight the stale groups and to mark the high-entropy tokens.
+
+        Return the number of high-entropy tokens in the step, or None if `top_entropy_quantile` is 1.
+        """
         needs_entropy, entries = self.args.top_entropy_quantile < 1, self._entries.values()
         weighs = self.args.importance_weighted_advantages
         stale = {each.group[0]: each.group for each in entries if weighs and each.stale and scored_members(each.group)}
         members = [info for group in stale.values() for info in scored_members(group)]
-        samples = held_here([*members, *(self._entries if needs_entropy else ())])
+        samples = local_samples([*members, *(self._entries if needs_entropy else ())])
         scores = {}
         if stale or needs_entropy:
             scores = dict(
                 zip(samples, self.learner.score_by_name(samples, read=["entropy"] * needs_entropy), strict=True)
             )
         if stale:
-            self._reweigh(list(stale.values()), members, scores)
+            self._reweight_groups(list(stale.values()), members, scores)
         self._drop_small(list(entries))
         return self._mark_high_entropy(scores) if needs_entropy else None
 
-    def _reweigh(self, groups: list[Infos], members: Infos, scores: dict[Sample, dict[str, Tensor]]) -> None:
+    def _reweight_groups(self, groups: list[Infos], members: Infos, scores: dict[Sample, dict[str, Tensor]]) -> None:
         def own_weights() -> list[tuple[int, float]]:
             held = [(number, info.sample) for number, info in enumerate(members) if info.sample is not None]
             return [(n, log_weights([each], scores[each]["logprobs"][None], self.args).item()) for n, each in held]
@@ -168,7 +177,7 @@ class StepPlanner:
 
 
 def exceeds(advantage: Tensor | float, threshold: float | None) -> bool:
-    """Whether a sample with this advantage is trained on. Without a threshold, all are."""
+    """Return whether a sample with this advantage is trained on. Without a threshold, every sample is."""
     return threshold is None or bool((torch.as_tensor(advantage).abs() > threshold).any())
 
 
@@ -181,7 +190,7 @@ def is_trained(info: SampleInfo, rollout: Rollout, args: GRPOConfig) -> bool:
 
 
 def _token_weights(batches: list[Batch], args: GRPOConfig) -> list[float]:
-    """For each sample of each batch. Only 'bnpo' averages within batches."""
+    """Return the per-token weight of each sample of each batch. Only the "bnpo" loss averages within each batch."""
     rows = [[counted_tokens(info, args) for info in batch.infos] for batch in batches if batch.infos]
     if not rows:
         return []
@@ -193,30 +202,35 @@ def _token_weights(batches: list[Batch], args: GRPOConfig) -> list[float]:
 
 
 def record_for_reuse(batches: list[Batch], args: GRPOConfig, learner: Learner) -> list[Sample]:
-    """Set the `old_logprobs` that later steps need for `batches`. Return this rank's samples that those train on."""
+    """Set the `old_logprobs` that later steps need for `batches`, and return this rank's samples that they train on."""
     used = {info: each.rollout for each in batches for info in each.infos if is_trained(info, each.rollout, args)}
     needed = list(used)
     if args.importance_weighted_advantages:
         groups = {info.group: rollout.groups[info.group] for info, rollout in used.items()}
         needed += [info for group in groups.values() for info in scored_members(group)]
-    missing = [sample for sample in held_here(needed) if sample.old_logprobs is None]
+    missing = [sample for sample in local_samples(needed) if sample.old_logprobs is None]
     for sample, scores in zip(missing, learner.score_by_name(missing), strict=True):
         sample.old_logprobs = scores["logprobs"]
-    return held_here(used)
+    return local_samples(used)
 
 
 def align_sampler(
     rollout: Rollout, version: int, renormalize: RowScore | None, has_dropout: bool, args: GRPOConfig, learner: Learner
 ) -> None:
-    """Put the sampler's log-probabilities on the same footing as the trainer's, if the loss reads them.
+    """Undo top-k and top-p renormalization in the sampler's log-probabilities, if the loss reads them.
 
-    An engine reports them over the tokens that survive top-k and the like. `renormalize` makes the same cut on the
-    trainer's logits, and the difference that this makes there is taken off the engine's.
+    vLLM reports log-probabilities over only the tokens that survive filtering. `renormalize` applies the same filtering
+    to the trainer's logits, and the difference that this makes is subtracted from the sampler's values.
+
+    This also records `old_logprobs` without dropout, which the importance-sampling correction needs if the model has
+    any.
     """
     is_read = args.corrects_engine or args.off_policy_mask_threshold is not None
     if not (renormalize and is_read) and not (args.corrects_engine and has_dropout):
         return
-    trained = held_here(info for info in rollout.infos if info.version == version and is_trained(info, rollout, args))
+    trained = local_samples(
+        info for info in rollout.infos if info.version == version and is_trained(info, rollout, args)
+    )
     samples = [sample for sample in trained if sample.completion.logprob_array is not None]
     for sample, scores in zip(samples, learner.score_by_name(samples, row_score=renormalize), strict=True):
         sample.old_logprobs = scores["logprobs"]

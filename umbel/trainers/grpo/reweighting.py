@@ -1,4 +1,4 @@
-"""Applying importance-weighted advantages to groups, from whichever forward pass has their log-probabilities."""
+"""Computing importance-weighted advantages for groups that have stale samples."""
 
 from dataclasses import dataclass
 
@@ -14,14 +14,14 @@ from umbel.utils.tensors import index_tensor
 
 
 def scored_members(group: list[SampleInfo]) -> list[SampleInfo]:
-    """The completions that make up the group's baseline."""
+    """Return the members that have a reward, which make up the group's baseline."""
     return [info for info in group if info.reward is not None]
 
 
 def log_weights(samples: list[Sample], logprobs: Tensor, args: GRPOConfig) -> Tensor:
-    """One for each sample, from their `[samples, tokens]` table under the current policy."""
+    """Return each sample's log importance weight, given its `[samples, tokens]` log-probabilities under the policy."""
     old = spread(samples, [torch.nan if s.old_logprobs is None else s.old_logprobs for s in samples], logprobs.device)
-    old = torch.where(old.isnan(), logprobs.detach(), old)  # a fresh sample has none
+    old = torch.where(old.isnan(), logprobs.detach(), old)  # A fresh sample has no `old_logprobs`.
     mask = spread(samples, [sample.mask_array for sample in samples], logprobs.device)
     return log_importance_weights(logprobs, old, mask, args.importance_weight_level)
 
@@ -34,9 +34,9 @@ class Reweighter:
     def shifts(
         self, groups: list[list[SampleInfo]], infos: list[SampleInfo], weights: Tensor, log: bool = True
     ) -> Tensor:
-        """What to add to the advantage of each of `infos`, which have the `log_weights` given.
+        """Return the amount to add to the advantage of each of `infos`, given their `log_weights` as `weights`.
 
-        They include every scored member of `groups`.
+        `infos` must include every member of `groups` that has a reward.
         """
         if any(info.has_token_advantages for group in groups for info in group):
             raise ValueError(

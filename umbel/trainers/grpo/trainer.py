@@ -49,42 +49,46 @@ _HOOKS = ("generate", "compute_rewards", "compute_advantages", "select_samples",
 
 
 class GRPOTrainer(AdaptiveEntropyAttribute, SamplingTrainer):
-    """Samples a group of completions for each prompt, and reinforces those that beat their group.
+    """The trainer for group relative policy optimization (GRPO).
 
-    Each rollout passes through five hooks:
+    It samples a group of completions for each prompt, and reinforces those with a higher reward than their group's
+    mean. Each rollout passes through five hooks, which a subclass can override:
 
         generate → compute_rewards → compute_advantages → select_samples → token_loss
 
     Args:
         model: A causal language model, or its name or folder.
-        reward_funcs: Functions (plain or async), sequence classifiers or their names. A function is called with the
-            keywords `prompts`, `completions`, `completion_ids`, `trainer_state`, `log_metric`, `log_extra` and each
-            other column, and returns a number or None for each completion.
-        train_dataset: Rows with a `prompt`, which is a string or a list of messages, and perhaps an `image` or
-            `images`. It may be a list or a stream.
-        eval_dataset: The same, or a dict of several.
-        processing_class: The tokenizer, or for images the processor. By default, the one stored with the model.
-        reward_processing_classes: For each reward function, its tokenizer if it is a model, or else None.
-        tools: Functions that the policy may call, each with type hints and a docstring; or `MCPTools`.
-        environment_factory: Makes an environment for an episode, or is a dict of such that each row picks from.
-        harness: An async function of a row and an OpenAI-compatible base URL, which plays an episode and returns its
-            reward. docs/agents.md describes these three.
-        rollout_func: Called as `rollout_func(prompts, trainer)` in place of sampling. It returns a dict of lists,
-            with `prompt_ids`, `completion_ids`, and optionally `logprobs`, `env_mask` and fields of its own.
-            If it has further parameters called `rows` or `requests`, it gets each prompt's columns or `Prompt`.
-        ref_model: The KL term's reference. By default, a copy of `model` as it was passed.
-        compute_metrics: Turns an evaluation's `RolloutPrediction` into further metrics.
-        teacher_model, teacher_processing_class, heads: As for `BaseTrainer`, for hooks of your own.
+        reward_funcs: Reward functions (plain or async), sequence classifiers, or the names of classifiers. A function
+            gets the keyword arguments `prompts`, `completions`, `completion_ids`, `trainer_state`, `log_metric` and
+            `log_extra`, and one for each other column. It returns a number or None for each completion.
+        train_dataset: Rows with a `prompt`, which is a string or a list of messages, and optionally an `image` or
+            `images`. The dataset may also be a list or a stream.
+        eval_dataset: A dataset of the same kind, or a dict of several.
+        processing_class: The tokenizer, or the processor if prompts have images. Defaults to the one stored with the
+            model.
+        reward_processing_classes: One entry for each reward function: its tokenizer if it is a model, or else None.
+        tools: `MCPTools`, or functions that the policy may call, each with type hints and a docstring.
+        environment_factory: A function that makes an environment for an episode, or a dict of such functions from which
+            each row picks one.
+        harness: An async function that takes a row and an OpenAI-compatible base URL, plays an episode, and returns its
+            reward. docs/agents.md describes tools, environments and harnesses.
+        rollout_func: A function that replaces sampling, called as `rollout_func(prompts, trainer)`. It returns a dict
+            of lists with the keys `prompt_ids` and `completion_ids`, and optionally `logprobs`, `env_mask` and keys of
+            its own. If it has a further parameter named `rows` or `requests`, without a default, that parameter gets
+            each prompt's columns or its `Prompt`.
+        ref_model: The reference model of the KL term. Defaults to a copy of the initial `model`.
+        compute_metrics: A function that computes extra metrics from an evaluation's `RolloutPrediction`.
+        teacher_model, teacher_processing_class, heads: As for `BaseTrainer`. They are for use in your own hooks.
         model_init: As for `BaseTrainer`.
 
     Attributes:
-        config_class: What `args` must be.
-        reads: Which of "hidden_states" and "teacher" `token_loss` needs in its batch.
-        needs_reference: Keep a reference for the hooks, even if `beta` is 0.
+        config_class: The class that `args` must have.
+        reads: The optional fields that `token_loss` needs in its batch, out of "hidden_states" and "teacher".
+        needs_reference: Whether to keep a reference model for the hooks, even if `beta` is 0.
         has_custom_loss: Whether `token_loss` may read `batch.ref_logprobs`, or rely on the units and extras that
             `select_samples` sets, also in evaluation. Defaults to whether `token_loss` is overridden.
-        trains_on_zero_advantages: Whether a sample with an advantage of 0 can have a gradient. If not, such samples
-            are skipped. Defaults to whether `token_loss` or `compute_loss` is overridden.
+        trains_on_zero_advantages: Whether a sample with an advantage of 0 can have a gradient. If not, such samples are
+            skipped. Defaults to whether `token_loss` or `compute_loss` is overridden.
         needs_whole_samples: Whether `compute_advantages` or `select_samples` needs more of a sample than its `reward`,
             `rewards` and scalar `advantage`. If so, every rank gets all of a rollout's tokens while they run. Defaults
             to whether either is overridden.
@@ -166,7 +170,7 @@ class GRPOTrainer(AdaptiveEntropyAttribute, SamplingTrainer):
             heads=heads,
         )
         self.rollout_func = rollout_func
-        self._asked_by_rollout_func: list[Prompt] | None = None  # a list while that runs
+        self._asked_by_rollout_func: list[Prompt] | None = None  # This is a list only while `rollout_func` runs.
         self.sampler = self._rollouts.sampler  # Building it now reports a backend's errors before training.
         self._entropy = EntropyControl(args, self.ranks)
 
@@ -231,9 +235,10 @@ class GRPOTrainer(AdaptiveEntropyAttribute, SamplingTrainer):
     # The hooks
 
     def generate(self, prompts: list[Prompt]) -> list[Sample]:
-        """One sample for each of this rank's prompts, which come repeated once for each completion.
+        """Return one sample for each of this rank's prompts. A prompt is repeated once for each of its completions.
 
-        An override may give a list in place of a sample, even an empty one. Groups then differ in size.
+        An override may return a list of samples in place of any one sample, even an empty list. Groups then differ in
+        size.
         """
         if (asked := self._asked_by_rollout_func) is not None:
             asked.extend(prompts)
@@ -249,7 +254,11 @@ class GRPOTrainer(AdaptiveEntropyAttribute, SamplingTrainer):
         return read_rollout(prompts, output, self.sampler.sampling.stop_ids, asked)
 
     def compute_advantages(self, groups: list[Group]) -> Advantages:
-        """For each group of the whole rollout, each sample's advantage: a scalar, or a tensor over its tokens."""
+        """Return the advantage of each sample in each group.
+
+        `groups` holds the whole rollout, from all ranks. An advantage is a scalar, or a tensor with one value for each
+        completion token.
+        """
 
         def padded(rows: list[list[Any]]) -> Tensor:
             tensors = [torch.tensor(row, dtype=torch.float64) for row in rows]
@@ -268,31 +277,38 @@ class GRPOTrainer(AdaptiveEntropyAttribute, SamplingTrainer):
         return table if min(sizes) == max(sizes) else [row[:size] for row, size in zip(table, sizes, strict=True)]
 
     def select_samples(self, groups: list[Group]) -> list[Sample]:
-        """The samples of the whole rollout to train on. The others cost nothing, but stay in the denominators.
+        """Return the samples to train on, out of the whole rollout.
 
-        An override may give a list in place of a sample. That is a unit: it stays in one batch of `token_loss`.
+        The other samples get no forward pass, but still count in the denominators of the loss. An override may return a
+        list of samples in place of any one sample. Such a list is a unit, which stays together in one batch of
+        `token_loss`.
         """
         threshold = self._drop_threshold()
 
         def matters(sample: Sample) -> bool:
             return exceeds(sample.advantage, threshold)
 
-        if self.args.importance_weighted_advantages:  # a small advantage may yet grow, unless all in its group are
+        # Reweighting may enlarge a small advantage, unless all in its group are small.
+        if self.args.importance_weighted_advantages:
             return [sample for group in groups if any(map(matters, group.samples)) for sample in group.samples]
         return [sample for group in groups for sample in group.samples if matters(sample)]
 
     def token_loss(self, batch: MicroBatch) -> Tensor:
-        """The policy loss of each token, as `[samples, tokens]`.
+        """Return the policy loss of each token, as `[samples, tokens]`.
 
-        The trainer then applies the masks, adds the KL, entropy and router terms, and averages as `loss_type` says.
+        The trainer then applies the masks, adds the KL, entropy and router terms, and averages as `loss_type`
+        specifies.
         """
         return surrogate_loss(batch, self.args, self._log.metrics)
 
     def before_reuse(self, samples: list[Sample]) -> None:
-        """The last chance to `score` this rank's samples of later steps under the policy that drew them."""
+        """Receive this rank's samples that later steps will train on, before the policy is updated.
+
+        Override this to `score` them under the policy that sampled them.
+        """
 
     def encode_prompt(self, prompt: str | list[Any]) -> Prompt:
-        """A string or a list of messages, tokenised as a row's prompt is, for `generate` or `score`."""
+        """Tokenize a string or a list of messages like a row's prompt, for use with `generate` or `score`."""
         return self._encoder.encode({"prompt": prompt}, 0)
 
     # Evaluation and state
@@ -333,7 +349,8 @@ class GRPOTrainer(AdaptiveEntropyAttribute, SamplingTrainer):
 
     def _with_advantages(self, groups: list[list[SampleInfo]]) -> Rollout:
         hooks: Any = self
-        if self.is_evaluating and not self.has_custom_loss:  # Only a custom loss may need the selection.
+        # Only a custom loss may depend on the selection, so an evaluation otherwise keeps all samples.
+        if self.is_evaluating and not self.has_custom_loss:
             keep_all = partial(GRPOTrainer.select_samples, self)
             hooks = SimpleNamespace(compute_advantages=self.compute_advantages, select_samples=keep_all)
         if self._credits_turns or self.needs_whole_samples:
@@ -341,7 +358,7 @@ class GRPOTrainer(AdaptiveEntropyAttribute, SamplingTrainer):
         return rollout_from_infos(hooks, groups)
 
     def _drop_threshold(self) -> float | None:
-        """The largest |advantage| that is not trained on, or None to train on all."""
+        """Return the largest absolute advantage that is not trained on, or None to train on all samples."""
         args = self.args
         if self.is_evaluating:
             return None
@@ -351,7 +368,7 @@ class GRPOTrainer(AdaptiveEntropyAttribute, SamplingTrainer):
         has_other_loss = "teacher" in self.reads or self.trains_on_zero_advantages
         if has_other_terms or has_other_loss or args.top_entropy_quantile < 1:
             return None
-        return 0.0  # the loss is the advantage times something, so these samples have no gradient
+        return 0.0  # The loss is proportional to the advantage, so these samples have no gradient.
 
     def _check_inputs(self, args: GRPOConfig, has_rewards: bool, has_rollout_func: bool) -> None:
         check_reads(self.reads)
@@ -376,7 +393,7 @@ class GRPOTrainer(AdaptiveEntropyAttribute, SamplingTrainer):
             raise ValueError("`rollout_func` cannot run ahead of its step. Use a `harness`, or set `max_staleness=0`.")
         if has_rollout_func and args.max_prompt_length is not None:
             raise ValueError(
-                "`rollout_func` tokenises its own prompts. Cut them there, and remove `max_prompt_length`."
+                "`rollout_func` tokenizes its own prompts. Truncate them there, and remove `max_prompt_length`."
             )
 
     def _wants_reference(self, args: GRPOConfig, ref_model: Any) -> bool:

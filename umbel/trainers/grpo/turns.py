@@ -1,4 +1,4 @@
-"""An advantage for each turn of an episode, which leaves out the rewards that came before that turn."""
+"""Per-turn advantages for episodes, in which a turn gets no credit for the rewards of earlier turns."""
 
 from collections.abc import Sequence
 from itertools import accumulate
@@ -11,10 +11,13 @@ from umbel.types import Group, Sample
 
 
 def turn_advantages(groups: list[Group], weight: float, scale: str) -> list[list[Tensor]]:
-    """Turn k's is the episode's, less the group-centred sum of the rewards of the turns before k.
+    """Return each sample's per-token advantages.
+
+    The advantage of turn k is the episode's advantage minus the group-centered sum of the rewards of the turns before
+    k.
 
     Args:
-        weight: Of the turns' rewards in the total.
+        weight: The weight of the turns' rewards in the total reward.
     """
     totals = [_table([torch.nan if each.reward is None else each.reward for each in g.samples]) for g in groups]
     advantages = []
@@ -23,7 +26,7 @@ def turn_advantages(groups: list[Group], weight: float, scale: str) -> list[list
         most = max(len(_turn_rewards(sample)) for sample in group.samples)
         earlier = _table([_sums_before(_turn_rewards(sample), max(most, 1)) for sample in group.samples])
         left = total[:, None] - weight * earlier
-        left = left - left.nan_to_num(-torch.inf).amax(0)  # so that equal ones cancel exactly
+        left = left - left.nan_to_num(-torch.inf).amax(0)  # Shifting by the maximum makes equal rewards cancel exactly.
         table = ((left - left.nanmean(0)) / deviation).nan_to_num(0.0).float()
         advantages.append([_over_tokens(sample, row) for sample, row in zip(group.samples, table, strict=True)])
     return advantages

@@ -1,1 +1,1 @@
-"""Learning from completions that are marked desirable or undesirable."""
+"""KTO, which learns from completions that are labeled desirable or undesirable."""

@@ -1,4 +1,4 @@
-"""What KTO says about its data before and while it trains: the balance of its classes."""
+"""Warnings about an imbalance between KTO's desirable and undesirable rows."""
 
 import warnings
 from collections.abc import Iterable
@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 from umbel.trainers.kto.config import KTOConfig
 
-# The paper's range for (desirable weight × rows) / (undesirable weight × rows), which is as good either way round.
+# This is the paper's bound on the ratio of the two classes' weighted row counts. It is applied in both directions.
 _LARGEST_IMBALANCE = 4 / 3
 _ROWS_TO_JUDGE = 128
 
@@ -34,7 +34,7 @@ def advise_on_balance(labels: Iterable[bool], args: KTOConfig) -> None:
 
 @dataclass
 class ClassWatch:
-    """Gives the same advice on the first rows of a run whose rows could not be counted ahead."""
+    """A check of the class balance on a run's first rows, for runs whose rows cannot be counted in advance."""
 
     args: KTOConfig
     is_needed: bool

@@ -1,4 +1,4 @@
-"""A KTO step: its rows, their mismatched pairs, the baseline that those give, and the loss."""
+"""Planning a KTO step: its rows, their mismatched pairs, the KL baseline from those pairs, and the loss."""
 
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Mapping
@@ -18,12 +18,13 @@ from umbel.types import Sample
 
 @dataclass
 class KTOStep:
-    """A step's rows, within `max_length`. Every rank holds them all.
+    """The rows of one step, truncated to `max_length`. Every rank holds all of them.
 
     Attributes:
-        trained: The rows that have a token of the policy's left.
-        mismatched: Each of their prompts with the first sequence's completion of the row before it, cyclically.
-        last: The partner of the next step's row, should that have only one.
+        trained: The rows that still have a completion token to train on.
+        mismatched: The prompt of each trained row, paired with the completion of the previous row, cyclically. If that
+            row has several sequences, only its first is used.
+        last: The row that supplies the mismatched completion if the next step has only one row.
     """
 
     trained: list[Sample]
@@ -32,7 +33,7 @@ class KTOStep:
 
     @classmethod
     def of(cls, rows: list[Sample], previous: Sample | None, limit: LengthLimit, args: KTOConfig) -> "KTOStep":
-        """`previous` is the `last` of the step before."""
+        """Build a step from its rows. `previous` is the previous step's `last`."""
         trained = [row for row in map(limit.apply, rows) if row.mask_array.any()]
         partners = [*trained[-1:], *trained[:-1]] if len(trained) != 1 else [previous]
         mismatched = [
@@ -50,7 +51,10 @@ class KTOStep:
     def baseline(
         self, policy_totals: Callable[[list[Sample]], list[float]], reference: Mapping[Sample, float]
     ) -> float:
-        """The paper's z. `reference` has each pair's total log-probability."""
+        """Return the KL baseline, which the paper calls z.
+
+        `reference` holds each mismatched pair's total log-probability.
+        """
         if not (pairs := side_by_side(self.mismatched)):
             return 0.0
         policy = policy_totals(pairs)
@@ -65,13 +69,15 @@ def with_same_prompt(samples: list[Sample]) -> list[list[Sample]]:
 
 
 def side_by_side(samples: list[Sample]) -> list[Sample]:
-    """In this order, a forward pass computes each prompt once."""
+    """Put samples with the same prompt next to each other, so that a forward pass computes each prompt once."""
     return [sample for group in with_same_prompt(samples) for sample in group]
 
 
 @dataclass
 class KTOObjective:
-    """The fused loss in two halves: its head has run inside the forward pass, where sharded weights are whole.
+    """The second half of the fused KTO loss.
+
+    The output head has already run inside the forward pass, where sharded weights are gathered.
 
     Attributes:
         reference: Each row's total log-probability under the reference.

@@ -1,4 +1,4 @@
-"""Where KTO's labelled rows come from: a data set, or the policy's own completions and their rewards."""
+"""The sources of KTO's labeled rows: a dataset, or the policy's own completions with their rewards."""
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -21,8 +21,8 @@ from umbel.types import Sample
 from umbel.utils.distributed import Ranks
 
 
-class LabelledData:
-    """Data sets whose rows have been checked, with each pair as two rows."""
+class LabeledData:
+    """The checked datasets of offline KTO, in which each preference pair counts as two rows."""
 
     def __init__(self, train_dataset: Any, eval_dataset: Any, encoder: Encoder, args: KTOConfig) -> None:
         self.train_dataset, self._encoder, self._args = train_dataset, encoder, args
@@ -37,7 +37,7 @@ class LabelledData:
         return RowSource(self._dataset, self._args, ranks, self._sample, self._args.reshuffles)
 
     def steps(self, ranks: Ranks) -> Iterator[list[Sample]]:
-        """The steps of the first epoch, and the first of the next."""
+        """Yield the rows of each step in the first epoch, and of the first step in the second."""
         source = self.source(ranks)
         while source.epoch == 0:
             yield source.take(0, self._args.gradient_accumulation_steps)
@@ -45,24 +45,24 @@ class LabelledData:
     def held_out(self, dataset: Any) -> list[Sample]:
         return [released([self._sample(side)])[0] for side in _SideStream(dataset, self._encoder)]
 
-    def _sample(self, side: Example, _place: int = 0) -> Sample:
+    def _sample(self, side: Example, _index: int = 0) -> Sample:
         return self._encoder.samples(side)[0]
 
 
 class _Sides:
-    """A data set's labelled completions. A pair is two."""
+    """A dataset's labeled completions, of which a preference pair has two."""
 
     def __init__(self, rows: Any, encoder: Encoder) -> None:
         self._rows, self._encoder = rows, encoder
         labels = [encoder.reader.read(row, index).labels for index, row in enumerate(all_rows(rows))]
         self.labels = [label for each in labels for label in each]
-        self._places = [(index, side) for index, each in enumerate(labels) for side in range(len(each))]
+        self._positions = [(index, side) for index, each in enumerate(labels) for side in range(len(each))]
 
     def __len__(self) -> int:
-        return len(self._places)
+        return len(self._positions)
 
-    def __getitem__(self, place: int) -> Example:
-        index, side = self._places[place]
+    def __getitem__(self, position: int) -> Example:
+        index, side = self._positions[position]
         return self._encoder.read(self._rows[index], index).sides()[side]
 
 
@@ -81,16 +81,16 @@ class _SideStream:
 
 
 class OnlineSource(RolloutSource):
-    """Gives each step one whole rollout, as labelled samples."""
+    """The source that gives each step one whole rollout, as labeled samples."""
 
     def take(self, version: int, batches: int) -> list[Sample]:  # type: ignore[override]
         (rollout,) = super().take(version, batches).fresh
         self._rollouts.completions.keep(rollout.groups)
-        return labelled(rollout.groups, self._rollouts)
+        return labeled(rollout.groups, self._rollouts)
 
 
-def labelled(groups: list[list[SampleInfo]], rollouts: Rollouts) -> list[Sample]:
-    """Label the completions that have a reward. The groups are interleaved, so that neighbors have other prompts."""
+def labeled(groups: list[list[SampleInfo]], rollouts: Rollouts) -> list[Sample]:
+    """Label the completions that have a reward. Groups are interleaved, so that neighbors have different prompts."""
     log_rollout(rollouts.learner.metrics, groups, rollouts.task.rewards.names)
     turns = zip_longest(*(group.samples for group in whole_groups(rollouts.learner.ranks, groups)))
     rewarded = [(sample, sample.reward) for turn in turns for sample in turn if sample and sample.reward is not None]
@@ -101,10 +101,10 @@ def labelled(groups: list[list[SampleInfo]], rollouts: Rollouts) -> list[Sample]
 
 def check_prompts(train_dataset: Any, eval_dataset: Any, encoder: Encoder, args: KTOConfig) -> None:
     check_train_dataset(train_dataset, args, args.prompts_per_step)
-    check_rows(train_dataset, eval_dataset, lambda rows: encoder.check(map(_require_unlabelled, rows)))
+    check_rows(train_dataset, eval_dataset, lambda rows: encoder.check(map(_require_unlabeled, rows)))
 
 
-def _require_unlabelled(row: Any) -> Any:
+def _require_unlabeled(row: Any) -> Any:
     if isinstance(row, Mapping) and ({"completion", LABEL} <= row.keys() or {"chosen", "rejected"} <= row.keys()):
         raise ValueError(
             "With `reward_funcs`, the trainer samples and labels completions itself, but these rows have their own. "

@@ -1,4 +1,4 @@
-"""KTO (arXiv 2402.01306): learning from completions that are each marked desirable or undesirable."""
+"""KTO (arXiv 2402.01306), which learns from completions that are each labeled desirable or undesirable."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
@@ -26,7 +26,7 @@ from umbel.trainers.evaluation import FeedbackPrediction
 from umbel.trainers.kto.config import KTOConfig
 from umbel.trainers.kto.data import ClassWatch
 from umbel.trainers.kto.plan import KTOObjective, KTOStep, side_by_side, with_same_prompt
-from umbel.trainers.kto.sources import LabelledData, OnlineSource, check_prompts, labelled
+from umbel.trainers.kto.sources import LabeledData, OnlineSource, check_prompts, labeled
 from umbel.trainers.preference.trainer import PreferenceTrainer
 from umbel.trainers.rollout.source import RolloutBuffer
 from umbel.trainers.rollout.trainer import SamplingTrainer
@@ -34,16 +34,19 @@ from umbel.types import Sample
 
 
 class KTOTrainer(PreferenceTrainer, SamplingTrainer):
-    """Raises the likelihood of desirable completions over a reference's, and lowers that of undesirable ones.
+    """The trainer for Kahneman-Tversky optimization (KTO).
+
+    It makes desirable completions more likely than they are under a reference model, and undesirable ones less likely.
 
     Args:
         model: A causal language model, or its name or folder.
-        ref_model: By default, a copy of `model` as it was passed.
-        train_dataset: Rows of `prompt`, `completion` and `label`, or of `chosen` and `rejected`; a list or a stream.
-        eval_dataset: The same, or a dict of several.
-        compute_metrics: Turns an evaluation's `FeedbackPrediction` into further metrics.
-        reward_funcs: As for `GRPOTrainer`. With these, the rows are prompts alone: the trainer samples completions,
-            and labels them by `reward_threshold`.
+        ref_model: The reference model. Defaults to a copy of the initial `model`.
+        train_dataset: Rows with `prompt`, `completion` and `label`, or with `chosen` and `rejected`. The dataset may
+            also be a list or a stream.
+        eval_dataset: A dataset of the same kind, or a dict of several.
+        compute_metrics: A function that computes extra metrics from an evaluation's `FeedbackPrediction`.
+        reward_funcs: As for `GRPOTrainer`. If you pass these, the rows hold only prompts. The trainer then samples
+            completions, and labels them by comparing their rewards with `reward_threshold`.
         tools, environment_factory, harness: As for `GRPOTrainer`. The completions are then whole episodes.
     """
 
@@ -83,7 +86,7 @@ class KTOTrainer(PreferenceTrainer, SamplingTrainer):
             "harness": harness,
         }
         if agent and not (reward_funcs or agent.reward_names):
-            raise ValueError("Episodes are labelled by their rewards, and there are none. Pass `reward_funcs`.")
+            raise ValueError("Episodes are labeled by their rewards, and there are none. Pass `reward_funcs`.")
         is_online, train_dataset = bool(reward_funcs or agent), rows_for(agent, train_dataset, eval_dataset, args)
         args.require_inputs(is_online)
         inputs: Any = {"datasets": (train_dataset, eval_dataset), "samples": is_online, "is_agent": bool(agent)}
@@ -92,7 +95,7 @@ class KTOTrainer(PreferenceTrainer, SamplingTrainer):
         self._task = Task.build(models, args, agent, reward_funcs, reward_processing_classes, self._samples)
         self._encoder = self._task.encoder if is_online else ConfiguredEncoder(models, args, False, goal="labels")
         self._limit = LengthLimit(args, models.context)
-        self._data = None if is_online else LabelledData(train_dataset, eval_dataset, self._encoder, args)
+        self._data = None if is_online else LabeledData(train_dataset, eval_dataset, self._encoder, args)
         if is_online:
             check_prompts(train_dataset, eval_dataset, self._encoder, args)
         else:
@@ -119,7 +122,7 @@ class KTOTrainer(PreferenceTrainer, SamplingTrainer):
         self.args.require_inputs(is_online=not self._data)
         if self._data:
             if self._data.train_dataset is not self.train_dataset:
-                self._data = LabelledData(self.train_dataset, None, self._encoder, self.args)
+                self._data = LabeledData(self.train_dataset, None, self._encoder, self.args)
             return self._data.source(self.ranks)
         args, self._prompts = self.args, self.make_prompts(self.train_dataset, self._rollouts)
         sizes = args.num_generations, args.per_device_train_batch_size, args.gradient_accumulation_steps
@@ -130,7 +133,11 @@ class KTOTrainer(PreferenceTrainer, SamplingTrainer):
         return OnlineSource(self._prompts, self._rollouts, RolloutBuffer(args.prompts_per_step, *sizes), next_rollout)
 
     def plan_step(self, data: list[Sample]) -> list[Pack]:
-        """The mismatched pairs and their baseline are those of the whole step, however it is cut."""
+        """Return this rank's packs.
+
+        The mismatched pairs and their KL baseline come from the whole step, so they do not depend on how it is split
+        into packs.
+        """
         step = KTOStep.of(data, None if self.is_evaluating else self._previous, self._limit, self.args)
         judges = bool(self._data) and is_stream(self.train_dataset) and not self.is_evaluating
         self._limit.report([[row] for row in data], self.log_ratio, judges)
@@ -159,7 +166,7 @@ class KTOTrainer(PreferenceTrainer, SamplingTrainer):
             firsts = [same[0].prompt for same in with_same_prompt(samples)[: args.eval_rows_at_once]]
             prompts = [(each.index, {"prompt": each.content}) for each in firsts] if self._data else rows
             groups = self._sample_held_out(prompts, 1 if self._data else args.num_generations)
-            samples = samples if self._data else labelled(groups, self._rollouts)
+            samples = samples if self._data else labeled(groups, self._rollouts)
             self._rollouts.completions.write(self.state.global_step, split, groups)
         return self.evaluate_samples(samples, self._in_eval_order(samples))
 
@@ -185,7 +192,10 @@ class KTOTrainer(PreferenceTrainer, SamplingTrainer):
             yield KTOStep.of(self._in_eval_order(data.held_out(dataset)), None, self._limit, args).for_reference
 
     def _in_eval_order(self, rows: list[Sample]) -> list[Sample]:
-        """Shuffled once, or the two sides of a pair would be each other's mismatched completion."""
+        """Shuffle the rows in a fixed order.
+
+        Otherwise one side of a pair would be the other's mismatched completion.
+        """
         return (
             [row for _, row in RowCursor(rows, self.args.shuffle_seed, recognizes_rows=False).take_up_to(len(rows))]
             if rows

@@ -1,1 +1,1 @@
-"""On-policy distillation."""
+"""MiniLLM, which distills a teacher on the student's own samples."""

@@ -1,4 +1,4 @@
-"""The language-modelling loss on plain text, which keeps a distilled model's general skill."""
+"""The language-modeling loss on plain text, which preserves a distilled model's general abilities."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -16,7 +16,7 @@ from umbel.utils.models import base_model
 
 
 class Texts:
-    """Gives each step its packs of texts."""
+    """The supply of plain texts, as extra packs for each step."""
 
     def __init__(self, dataset: Any, trainer: GRPOTrainer) -> None:
         self._trainer, self._args = trainer, trainer.args
@@ -25,7 +25,7 @@ class Texts:
         self.source = RowSource(dataset, trainer.args, trainer.ranks, self._read)
 
     def packs(self, completions: int) -> list[Pack]:
-        """Their loss adds up to `pretrain_loss_coef` × the mean over the step's text tokens."""
+        """Return packs whose losses sum to `pretrain_loss_coef` times the mean loss over the step's text tokens."""
         rows = self.source.take_rows(self._args.pretrain_batch_size or completions)
         texts = [text for text in rows if text.completion.length]
         weight = self._args.pretrain_loss_coef / max(sum(text.completion.length for text in texts), 1)
@@ -43,7 +43,7 @@ class Texts:
 
 
 def check_texts(dataset: Any) -> None:
-    """A stream's rows are checked as they arrive."""
+    """Raise unless every row has a text. The rows of a stream are checked later, as they arrive."""
     if dataset is None:
         return
     if isinstance(dataset, Mapping | str) or not (is_stream(dataset) or len(dataset)):

@@ -1,4 +1,4 @@
-"""MiniLLM (arXiv 2306.08543): the student samples, and learns to lower its reverse KL from a teacher."""
+"""MiniLLM (arXiv 2306.08543), in which the student samples and learns to lower its reverse KL from a teacher."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
@@ -27,14 +27,17 @@ _SAMPLING_LOGQ = "minillm/sampling_logq"
 
 
 class MiniLLMTrainer(GRPOTrainer):
-    """On-policy distillation. It takes `GRPOTrainer`'s arguments and hooks, and `token_loss` also sees the teacher.
+    """The trainer for on-policy distillation with MiniLLM.
+
+    It takes the arguments and hooks of `GRPOTrainer`. The batch that `token_loss` gets also holds the teacher's scores.
 
     Args:
-        teacher_model: A causal language model with the student's tokenizer, or its name or folder. Or a dict of
-            such, from which each row's `teacher_id` picks.
-        reward_funcs: Optional. Their advantage adds to the teacher's.
-        teacher_processing_class: The teacher's tokenizer, to check. By default, the one stored with it, if any.
-        pretrain_dataset: Plain texts for a language-modelling loss: strings, or rows with a `text`.
+        teacher_model: A causal language model with the student's tokenizer, or its name or folder. It may also be a
+            dict of teachers, from which each row's `teacher_id` picks one.
+        reward_funcs: Optional reward functions, whose advantage is added to the advantage from the teacher.
+        teacher_processing_class: The teacher's tokenizer, which is only compared with the student's. Defaults to the
+            one stored with the teacher, if any.
+        pretrain_dataset: Plain texts for an extra language-modeling loss, as strings or as rows with a `text`.
     """
 
     args: MiniLLMConfig
@@ -77,7 +80,7 @@ class MiniLLMTrainer(GRPOTrainer):
             raise ValueError("`teacher_mixed_alpha` mixes in one teacher for all rows. Set it to 0, or pass only one.")
         check_texts(pretrain_dataset)
         others = pretrain_dataset is not None, rollout_func is not None
-        # An agent's own rewards are known only once it has been built.
+        # An agent's own rewards are known only after the agent has been built.
         if not (is_agent := bool(tools) or environment_factory is not None or harness is not None):
             self._require_inputs(args, bool(reward_funcs), *others)
         super().__init__(
@@ -108,10 +111,13 @@ class MiniLLMTrainer(GRPOTrainer):
         self._texts = None if pretrain_dataset is None else Texts(pretrain_dataset, self)
 
     def generate(self, prompts: list[Prompt]) -> list[Sample]:
-        """A padded head may draw an id that the teacher lacks. The completion then ends before it."""
-        if isinstance(self.teacher_model, Mapping):  # a stream's rows are seen only now
+        """Sample as `GRPOTrainer` does, but end each completion before the first token id that the teacher lacks.
+
+        A student can sample such an id if its vocabulary is padded to a larger size than the teacher's.
+        """
+        if isinstance(self.teacher_model, Mapping):  # The rows of a stream could not be checked earlier.
             check_teacher_ids(self.teacher_model, [prompt.row for prompt in prompts])
-        return [_cut_at_unknown(sample, self._shared_ids) for sample in super().generate(prompts)]
+        return [_truncate_at_unknown(sample, self._shared_ids) for sample in super().generate(prompts)]
 
     def before_reuse(self, samples: list[Sample]) -> None:
         args = self.args
@@ -133,11 +139,12 @@ class MiniLLMTrainer(GRPOTrainer):
             )
         loss = super().token_loss(replace(batch, advantages=advantages))
         if args.single_step_decomposition:
-            # The trainer applies the engine correction around this method, except under 'vespo'.
+            # The trainer applies the importance-sampling correction to this method's result, except under "vespo".
             correction = batch.engine_correction if args.loss_type == "vespo" else None
             loss = loss + teacher.reverse_kl * (1 if correction is None else correction)
         if args.teacher_mixed_alpha and not self.is_evaluating:
-            # The sampler's are the mixture's. Only rounding can take the ratio past its bound.
+            # `sampler_logprobs` come from the student-teacher mixture. Only rounding can make the ratio exceed its
+            # bound.
             weight = (batch.old_logprobs - batch.sampler_logprobs).exp()
             loss = loss * weight.clamp(max=1 / (1 - args.teacher_mixed_alpha))
         return loss
@@ -177,10 +184,10 @@ class MiniLLMTrainer(GRPOTrainer):
         return torch.where(table.isnan(), current, table)
 
     def _compares_as_sampled(self) -> bool:
-        """Whether the student is compared with its teacher at the temperature, and over the ids, that it samples by."""
+        """Return whether distillation scores the student at its sampling temperature, over its whole vocabulary."""
         return self.args.temperature == self.args.kd_temperature and vocabulary_size(self.model) <= self._shared_ids
 
 
-def _cut_at_unknown(sample: Sample, vocabulary: int) -> Sample:
+def _truncate_at_unknown(sample: Sample, vocabulary: int) -> Sample:
     (unknown,) = (sample.completion.id_array >= vocabulary).nonzero()
     return sample.first_tokens(unknown[0]) if len(unknown) else sample

@@ -1,1 +1,1 @@
-"""What DPO and KTO share: they hold whole completions against a reference."""
+"""The code that DPO and KTO share to compare whole completions with a reference model."""

@@ -1,4 +1,4 @@
-"""A reference's scores, worked out ahead and kept on disk, so that its model need not stay in memory."""
+"""Precomputing the reference's scores and caching them on disk, so that the model need not stay in memory."""
 
 import hashlib
 import logging
@@ -21,11 +21,14 @@ FORMAT_VERSION = 1
 
 
 class PrecomputedReference:
-    """Scores are looked up by their tokens, so no order of rows can pair one with the wrong sample.
+    """The reference's total log-probabilities, computed in advance.
+
+    They are looked up by a hash of the tokens, so they do not depend on the order of the rows.
 
     Args:
-        identity: All that decides the scores, but for the tokens.
-        batches: Yields every sample that will be asked for, a bounded number at a time. It is called twice.
+        identity: A description of everything except the tokens that determines the scores.
+        batches: A function that yields every sample that will be looked up, in batches of bounded size. `fill` calls it
+            up to twice.
     """
 
     def __init__(
@@ -35,7 +38,10 @@ class PrecomputedReference:
         self._totals: dict[int, float] = {}
 
     def fill(self, score: Callable[[list[Sample]], list[float]]) -> None:
-        """Read the totals of all samples from the cache, or else get those that are not known yet from `score`."""
+        """Read the totals of all samples from the cache.
+
+        If it has no such file, compute the missing totals with `score`.
+        """
         batches, ranks = self._batches, self._ranks
         digest = hashlib.blake2b(f"{FORMAT_VERSION} {self._identity}".encode(), digest_size=16)
         for batch in batches():

@@ -1,4 +1,4 @@
-"""The base of the trainers that hold whole completions against a reference."""
+"""`PreferenceTrainer`, the base of the trainers that compare whole completions with a reference model."""
 
 from collections.abc import Callable, Collection, Iterable, Mapping
 from contextlib import AbstractContextManager
@@ -18,19 +18,20 @@ from umbel.trainers.preference.config import PreferenceConfig
 from umbel.trainers.preference.precomputed import PrecomputedReference
 from umbel.types import Sample
 
-# From a pack's samples and their scores, to the sum of their losses and each one's implicit reward.
+# This maps a pack's samples and their scores to the sum of their losses, and to each sample's implicit reward.
 RowLoss: TypeAlias = Callable[[list[Sample], Scores], tuple[Tensor, Tensor]]
 
-_PLACE = "place"
+_INDEX = "place"
 
 
 class PreferenceTrainer(BaseTrainer):
-    """Adds each completion's total score, a reference that may be precomputed, and an evaluation's rewards.
+    """A trainer that scores whole completions under the policy and a reference, whose scores may be precomputed.
 
-    Every rank holds all of a step's samples, and calls each method with the same ones. The ranks share the work.
+    Every rank holds all of a step's samples and passes the same samples to each method. The ranks share the work. An
+    evaluation collects each sample's implicit reward.
 
     Attributes:
-        samples_per_row: What one place in a batch holds. It sizes the forward passes.
+        samples_per_row: The number of samples that one row of a batch holds. It sets the size of the forward passes.
     """
 
     args: PreferenceConfig
@@ -46,12 +47,18 @@ class PreferenceTrainer(BaseTrainer):
         self._held_out_rewards: list[tuple[int, float]] = []
 
     def policy_totals(self, samples: list[Sample], of_logits: RowScore | None = None) -> list[float]:
-        """Each completion's log-probability, or the sum of what `of_logits` makes of its tokens. No gradient."""
+        """Return each completion's total log-probability under the policy, without gradient.
+
+        If `of_logits` is given, return the sum of its values over the completion's tokens instead.
+        """
         with self._batches():
             return self._totals(samples, "policy", of_logits)
 
     def reference_totals(self, samples: list[Sample]) -> list[float]:
-        """Each completion's log-probability under the reference. Neighbours share their prompt."""
+        """Return each completion's total log-probability under the reference.
+
+        Adjacent samples with the same prompt share its computation.
+        """
         if self._precomputed is None:
             with self._batches():
                 return self._totals(samples, "reference")
@@ -60,7 +67,10 @@ class PreferenceTrainer(BaseTrainer):
         return self._precomputed.totals(samples)
 
     def precompute_reference(self, batches: Callable[[], Iterable[list[Sample]]]) -> None:
-        """Score all that `reference_totals` will be asked for, or read that from the cache, and free the reference."""
+        """Score every sample that `reference_totals` will be asked for, and free the reference model.
+
+        The scores are read from the cache on disk if it has them.
+        """
         args, reference = self.args, self._learner.reference
         assert reference is not None
         folder = Path(args.precompute_ref_cache_dir or Path(args.output_dir) / "_reference_cache")
@@ -74,7 +84,10 @@ class PreferenceTrainer(BaseTrainer):
         self._learner.reference = None
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """A resumed run goes back to its own date, and so to other tokens if the chat template writes that."""
+        """Restore the state, and refresh the precomputed scores if the chat template writes the date.
+
+        A resumed run goes back to its original date, which changes the tokens of its prompts.
+        """
         super().load_state_dict(state)
         if self._precomputed and self._date.is_written and self._date.now != self._scored_at:
             with self._runnable(), self._batches(self.args.precompute_ref_batch_size):
@@ -90,23 +103,29 @@ class PreferenceTrainer(BaseTrainer):
         return self._totals(samples, "policy")
 
     def pack_rows(self, units: Iterable[Any], loss: RowLoss, rows: int, read: Collection[str]) -> list[Pack]:
-        """As `pack`, for a loss that is a mean over the step's `rows`. It adds the router's loss and the entropy."""
+        """Build packs as `pack` does, for a loss that is averaged over the step's `rows`.
+
+        This also adds the router loss and logs the entropy.
+        """
 
         def whole(samples: list[Sample], scores: Scores) -> Tensor:
             total, rewards = loss(samples, scores)
             assert scores.entropy is not None
             self.log_metric("entropy", scores.entropy, scores.mask)
             if self.is_evaluating:
-                self._held_out_rewards += zip((each.extras[_PLACE] for each in samples), rewards.tolist(), strict=True)
+                self._held_out_rewards += zip((each.extras[_INDEX] for each in samples), rewards.tolist(), strict=True)
             return (total + self.router_term(scores) * len(samples) / self.samples_per_row) / rows
 
         with self._batches():
             return self.pack(units, whole, [*read, "entropy", *self.router_reads])
 
     def evaluate_samples(self, samples: list[Sample], step: Any) -> FeedbackPrediction:
-        """Evaluate `step`, which holds `samples` as `plan_step` takes them, and collect the reward of each."""
-        for place, sample in enumerate(samples):
-            sample.extras[_PLACE] = place
+        """Evaluate `step`, and return the implicit reward of each sample.
+
+        `step` holds `samples` in the form that `plan_step` takes.
+        """
+        for index, sample in enumerate(samples):
+            sample.extras[_INDEX] = index
         self._held_out_rewards.clear()
         self.evaluate_step(step)
         return FeedbackPrediction(samples, dict(self.ranks.gather(self._held_out_rewards.copy)))

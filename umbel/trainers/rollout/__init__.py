@@ -1,1 +1,1 @@
-"""From prompts to rewarded groups, for the trainers that sample."""
+"""The parts shared by the trainers that sample and reward completions."""

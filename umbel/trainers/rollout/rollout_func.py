@@ -11,14 +11,17 @@ _ROLLOUT_KEYS = ("prompt_ids", "completion_ids", "logprobs", "env_mask", "prompt
 
 
 def rollout_keywords(function: Callable[..., Any], prompts: Sequence[Prompt]) -> dict[str, Any]:
-    """Those that it names after its first two parameters."""
+    """Return those of `rows` and `requests` that `function` requires after its first two parameters."""
     offered = {"rows": [prompt.row for prompt in prompts], "requests": list(prompts)}
     later = list(inspect.signature(function).parameters.values())[2:]
     return {each.name: offered[each.name] for each in later if each.name in offered and each.default is each.empty}
 
 
 def read_rollout(prompts: Sequence[Prompt], output: Any, stop_ids: Ids, sampled: Sequence[Prompt] = ()) -> list[Sample]:
-    """The samples in what a `rollout_func` returned for `prompts`. It has had the trainer sample from `sampled`."""
+    """Turn the `output` of a `rollout_func` into one sample for each of `prompts`.
+
+    `sampled` holds the prompts that the function passed to the trainer's `generate`.
+    """
     if not isinstance(output, Mapping) or not {"prompt_ids", "completion_ids"} <= output.keys():
         found = f"the keys {list(output)}" if isinstance(output, Mapping) else f"a {type(output).__name__}"
         raise ValueError(f"`rollout_func` returned {found}. Return a dict with 'prompt_ids' and 'completion_ids'.")
@@ -29,8 +32,8 @@ def read_rollout(prompts: Sequence[Prompt], output: Any, stop_ids: Ids, sampled:
         )
     columns = {key: _per_prompt(key, values, len(prompts)) for key, values in output.items()}
     return [
-        _read_sample(prompt, {key: values[place] for key, values in columns.items()}, stop_ids)
-        for place, prompt in enumerate(prompts)
+        _read_sample(prompt, {key: values[index] for key, values in columns.items()}, stop_ids)
+        for index, prompt in enumerate(prompts)
     ]
 
 

@@ -37,7 +37,7 @@ class StepSamples:
 
 @dataclass
 class RolloutBuffer:
-    """Hands a rollout out in `parts` equal parts, `iterations` times over, and then asks for the next.
+    """A buffer that hands out a rollout in `parts` equal parts, `iterations` times over, and then asks for the next.
 
     Groups stay together, so that their prompt is computed once.
 
@@ -90,13 +90,13 @@ class RolloutBuffer:
 
 
 class RolloutSource(Source[StepSamples]):
-    """Gives each step its part of a rollout.
+    """The source that gives each step its part of a rollout.
 
-    Under `max_staleness`, a rollout is submitted as soon as the last step that trains on it is at most that far away.
-    Each step then waits for its own rollout, so no sample exceeds the bound, and none is dropped for being long.
+    A rollout is submitted as soon as the last step that trains on it is at most `max_staleness` steps away. Each step
+    then waits for its own rollout, so no sample exceeds the bound, and none is dropped for being long.
 
     Args:
-        next_rollout: Samples the rollout of the next prompts.
+        next_rollout: A function that samples the rollout of the next prompts.
 
     Attributes:
         tokens: The number of prompt and completion tokens that have been sampled.
@@ -186,7 +186,7 @@ class RolloutSource(Source[StepSamples]):
         episodes, bound = self._rollouts.task.episodes, self._args.max_staleness
         if self._rollouts.sampler.is_remote:
             return 0
-        # An open request would wait through training, while the timeout of a harness's client runs on.
+        # An open request would stall during training, and the harness's client could time out.
         if episodes and episodes.agent.has_deadlines:
             return bound
         return bound // 2  # The rewards of these rollouts overlap training, and later rollouts keep the batch full.

@@ -1,4 +1,4 @@
-"""What the trainers that sample and reward have in common."""
+"""`SamplingTrainer`, the base of the trainers that sample and reward completions."""
 
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -27,7 +27,7 @@ from umbel.utils.models import as_ids
 
 
 class RewardAttributes:
-    """What a TRL script reads and sets about the rewards of a built trainer."""
+    """The reward attributes of a built trainer that TRL scripts read and set."""
 
     args: Any
     _task: Task
@@ -90,7 +90,7 @@ class SamplingTrainer(RewardAttributes, BaseTrainer):
 
     @cached_property
     def sampler(self) -> Sampler:
-        """The generation backend with its options. Its `stream` takes requests of your own."""
+        """The generation backend with its options. Call its `stream` method to submit requests of your own."""
         return self._rollouts.sampler
 
     @cached_property
@@ -103,7 +103,7 @@ class SamplingTrainer(RewardAttributes, BaseTrainer):
         return Hooks(self.generate, self.compute_rewards, self.changes_samples or has_rollout_func)
 
     def _sample(self, prompts: list[Prompt]) -> list[list[SampleInfo]]:
-        """Run `generate` and `compute_rewards` for training prompts, and report the rewards to their supply."""
+        """Run `generate` and `compute_rewards` for training prompts, and pass the rewards to `Prompts.observe`."""
         groups = self._rollouts.sample_infos(prompts, self.args.num_generations, self._hooks)
         self._prompts.observe(prompts, [[info.reward for info in group] for group in groups])
         return groups
@@ -117,8 +117,12 @@ class SamplingTrainer(RewardAttributes, BaseTrainer):
         return Survey.of_some(self.train_dataset, self._encoder)
 
     def train(self, resume_from_checkpoint: str | Path | bool | None = None, *args: Any, **kwargs: Any) -> Any:
-        """Train, or resume from a checkpoint folder. True takes the last one in `output_dir`."""
-        if self.args.eval_max_completion_length and self._encoder.room is not None:  # now, not hours into the run
+        """Train the model, or resume from a checkpoint folder.
+
+        True resumes from the last checkpoint in `output_dir`.
+        """
+        # Check the rows now, not at the first evaluation.
+        if self.args.eval_max_completion_length and self._encoder.room is not None:
             check_rows(None, self.eval_dataset, self._encoder.for_evaluation().check)
         try:
             return super().train(resume_from_checkpoint, *args, **kwargs)
@@ -150,7 +154,7 @@ class SamplingTrainer(RewardAttributes, BaseTrainer):
         return {kind: each if isinstance(each, list | tuple) else [each] for kind, each in listed.items() if each}
 
     def _showing_progress(self, batches: range) -> Iterator[int]:
-        """An evaluation's batches. Trainer would show its bar only once the first is done."""
+        """Yield an evaluation's batches under a progress bar. Trainer would show its bar only after the first batch."""
         handler, now = self.callback_handler, (self.args, self.state, self.control)
         for callback in (each for each in handler.callbacks if isinstance(each, ProgressCallback)):
             callback.on_prediction_step(*now, eval_dataloader=batches)
