@@ -1,3 +1,3 @@
-"""A re-export that lets older checkpoints load, because their `training_args.bin` pickles this module path."""
+"""The module path under which earlier checkpoints pickled this config in `training_args.bin`."""
 
 from umbel.trainers.minillm.config import MiniLLMConfig  # noqa: F401
