@@ -1,3 +1,4 @@
+import asyncio
 import copy
 import signal
 import time
@@ -65,11 +66,19 @@ def test_each_token_is_drawn_by_the_version_that_it_records(server, tmp_path, mo
 
 
 def test_a_pause_catches_a_request_in_transit(server, tmp_path, monkeypatch):
-    ask = VllmServer._ask
+    ask, in_transit = VllmServer._ask, []
+
+    async def ask_late(*arguments):
+        in_transit.append(arguments)
+        await asyncio.sleep(0.5)
+        return await ask(*arguments)
+
     with lasting(rig_on([server], tmp_path).backend, Sampling(500)) as stream:
         with monkeypatch.context() as patch:
-            patch.setattr(VllmServer, "_ask", lambda *arguments: time.sleep(0.5) or ask(*arguments))
+            patch.setattr(VllmServer, "_ask", ask_late)
             futures = [stream.submit(Request((7,), seed)) for seed in range(8)]
+            while len(in_transit) < 8:
+                time.sleep(0.01)
             stream.pause()
         assert not any(future.done() for future in futures)
         for _ in range(3):  # some have drawn nothing when they are aborted

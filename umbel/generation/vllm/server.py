@@ -1,23 +1,20 @@
 """One vLLM server: checking that it suits the model, keeping its weights current, and sampling from it."""
 
+import asyncio
 import time
 from collections.abc import Callable, Sequence
-from contextlib import closing
+from concurrent.futures import Future, as_completed
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
-from queue import SimpleQueue
 from typing import Any, Literal, NamedTuple, TypeAlias
 
 import torch
 from transformers import AutoConfig, PreTrainedModel
 
 from umbel.generation.protocol import GenerationBackend, Sampling
-from umbel.generation.vllm.calls import Calls, Outcomes
-from umbel.generation.vllm.client import START_COMMAND, TOKENS_FLAG, ServerClient, UnavailableError
+from umbel.generation.vllm.client import START_COMMAND, TOKENS_FLAG, ServerClient, UnavailableError, run_in_background
 from umbel.generation.vllm.common import VllmRequest, in_order, to_requests
 from umbel.generation.vllm.images import data_url, ids_fault, pictures, with_placeholders
-from umbel.generation.vllm.line import Line
 from umbel.generation.vllm.served import ServedCheckpoint
 from umbel.generation.vllm.transfer import ADAPTER_NAME, FolderTransfer, NcclTransfer, Transfer
 from umbel.generation.vllm.weights import Weights
@@ -137,22 +134,33 @@ class VllmServer(GenerationBackend):
         return in_order(requests, self.answer(requests))
 
     def answer(self, requests: Sequence[VllmRequest]) -> list[list[Completion]]:
-        outcomes: Outcomes = SimpleQueue()
-        answers: dict[int, list[Completion]] = {}
-        with closing(self.calls(outcomes, _OPEN_REQUESTS)) as calls:
-            for number, request in enumerate(requests):
-                calls.send(number, request)
-            for _ in requests:
-                number, outcome = outcomes.get()
-                if isinstance(outcome, Exception):
-                    raise outcome
-                answers[number] = outcome
+        semaphore = asyncio.Semaphore(_OPEN_REQUESTS)
+        futures = [self.submit(request, semaphore) for request in requests]
+        try:
+            for future in as_completed(futures):
+                future.result()
+        finally:
+            for future in reversed(futures):  # newest first, so that no queued request starts in a freed slot
+                future.cancel()
         self.require_same_weights()
-        return [answers[number] for number in range(len(requests))]
+        return [future.result() for future in futures]
 
-    def calls(self, outcomes: Outcomes, most_open: int, is_paused: Callable[[], bool] = lambda: False) -> Calls:
-        """While `is_paused`, an aborted request gives its tokens so far. At any other time it is an error."""
-        return Calls(self._client, partial(self._complete_when_available, is_paused), outcomes, most_open)
+    def submit(
+        self, request: VllmRequest, semaphore: asyncio.Semaphore, is_paused: Callable[[], bool] = lambda: False
+    ) -> Future[list[Completion]]:
+        """Send a request in the background. Cancelling the future aborts the request.
+
+        Args:
+            semaphore: Limits how many requests are open at the server.
+            is_paused: While this returns True, a request that the server aborts returns its tokens so far, and one
+                that has not started returns no tokens. At any other time, an abort is an error.
+        """
+
+        async def run() -> list[Completion]:
+            async with semaphore:
+                return await self._client.with_watchdog(self._complete_when_available(is_paused, request))
+
+        return run_in_background(run())
 
     def interrupt(self, began: float) -> None:
         """Abort every request that it has got. `began` is when the caller first tried to, by `time.monotonic`."""
@@ -174,28 +182,27 @@ class VllmServer(GenerationBackend):
         if transfer is not None:
             transfer.close()
 
-    def _complete_when_available(
-        self, is_paused: Callable[[], bool], request: VllmRequest, line: Line
-    ) -> list[Completion]:
-        """Send a request again if the server refuses it for now, as vLLM does between `/pause` and `/resume`."""
+    async def _complete_when_available(self, is_paused: Callable[[], bool], request: VllmRequest) -> list[Completion]:
+        """Retry a request while the server refuses it with status 503, as vLLM does between `/pause` and `/resume`."""
         deadline = time.monotonic() + self._client.timeout
-        while True:
+        while not is_paused():
             try:
-                return self._complete(is_paused, request, line)
+                return await self._complete(is_paused, request)
             except UnavailableError:
-                if is_paused():  # the stream holds it like an aborted request, and sends it again after the sync
-                    return [request.sampling.completion([], [])]
+                if is_paused():
+                    break
                 if time.monotonic() > deadline:
                     raise
-            time.sleep(_RETRY_SECONDS)
+            await asyncio.sleep(_RETRY_SECONDS)
+        return [request.sampling.completion([], [])]  # the stream sends it again after the weight sync
 
-    def _complete(self, is_paused: Callable[[], bool], request: VllmRequest, line: Line) -> list[Completion]:
+    async def _complete(self, is_paused: Callable[[], bool], request: VllmRequest) -> list[Completion]:
         parameters, sampling = request.parameters(), request.sampling
         parameters |= {"structured_outputs": {"regex": sampling.regex}} if sampling.regex else {}
         body = {"return_token_ids": True} | ({"model": ADAPTER_NAME} if self._weights.is_adapter else {})
         # The usual route takes no images, and cuts a bias off at -100.
         ask = self._ask_with_images if request.images or sampling.barred_id is not None else self._ask
-        choices = ask(request, parameters, body, line)
+        choices = await ask(request, parameters, body)
         endings = {"stop", "length", "abort"} if is_paused() else {"stop", "length"}
         if unfinished := {choice["finish_reason"] for choice in choices} - endings:
             raise self._client.error(f"gave up a completion ({unfinished.pop()}). See its log, and restart it.")
@@ -204,18 +211,19 @@ class VllmServer(GenerationBackend):
         ordered = sorted(choices, key=lambda choice: choice["index"])
         return [sampling.completion(choice["token_ids"], choice["logprobs"]) for choice in ordered]
 
-    def _ask(self, request: VllmRequest, parameters: _Json, body: _Json, line: Line) -> list[_Json]:
+    async def _ask(self, request: VllmRequest, parameters: _Json, body: _Json) -> list[_Json]:
         body = body | parameters | {"prompt": request.ids, "return_tokens_as_token_ids": True}
-        choices = self._client.call("/v1/completions", body, line)["choices"]
+        choices = (await self._client.call_async("/v1/completions", body))["choices"]
         return [choice | {"logprobs": choice["logprobs"]["token_logprobs"]} for choice in choices]
 
-    def _ask_with_images(self, request: VllmRequest, parameters: _Json, body: _Json, line: Line) -> list[_Json]:
+    async def _ask_with_images(self, request: VllmRequest, parameters: _Json, body: _Json) -> list[_Json]:
+        urls = [await asyncio.to_thread(data_url, image) for image in pictures(request.images)]
         body = body | {
             "token_ids": with_placeholders(request.ids, request.images),
-            "content_parts": [{"type": "image_url", "url": data_url(each)} for each in pictures(request.images)],
+            "content_parts": [{"type": "image_url", "url": url} for url in urls],
             "sampling_params": parameters | {"detokenize": False},
         }
-        answer = self._client.call(_TOKENS_ROUTE, body, line)
+        answer = await self._client.call_async(_TOKENS_ROUTE, body)
         if fault := ids_fault(request.ids, answer["prompt_token_ids"]):
             raise self._client.error(
                 f"{fault} Give it the trainer's processor: serve a folder to which the model and that processor were "

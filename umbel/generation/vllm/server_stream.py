@@ -1,21 +1,23 @@
 """A stream on vLLM servers. Each request goes out as it comes, and a step only collects the answers."""
 
+import asyncio
 import threading
 import time
 from collections import deque
 from collections.abc import Callable, Sequence
+from concurrent.futures import Future
 from contextlib import suppress
 from functools import partial
 from multiprocessing.pool import ThreadPool
 from queue import Empty, SimpleQueue
 
 from umbel.generation.protocol import EngineError, Sampling
-from umbel.generation.vllm.calls import Outcomes
 from umbel.generation.vllm.common import Outcome, VllmRequest
 from umbel.generation.vllm.draft import Draft
 from umbel.generation.vllm.routing import Router
 from umbel.generation.vllm.server import VllmServer
 from umbel.generation.vllm.stream import VllmStream
+from umbel.types import Completion
 from umbel.utils.distributed import Ranks
 
 _STEP_SECONDS = 0.02
@@ -43,10 +45,10 @@ class ServerStream(VllmStream):
         self._servers, self._ranks = servers, ranks
         self._paused = threading.Event()
         self._version: int | None = None
-        self._outcomes: Outcomes = SimpleQueue()
+        self._outcomes: SimpleQueue[tuple[int, Outcome]] = SimpleQueue()
         self._arrived: deque[tuple[int, Outcome]] = deque()
-        share = max(most_open // len(servers), 1)
-        self._calls = [server.calls(self._outcomes, share, self._paused.is_set) for server in servers]
+        self._semaphores = [asyncio.Semaphore(max(most_open // len(servers), 1)) for _ in servers]
+        self._unanswered: list[dict[int, Future[list[Completion]]]] = [{} for _ in servers]
         self._router = Router(first=ranks.rank)  # or ranks with one prompt each would all use one server
         self._drafts: dict[int, Draft] = {}  # oldest first
         self._sent: dict[int, int] = {}  # the server of each draft that is not held back
@@ -87,9 +89,6 @@ class ServerStream(VllmStream):
     def _hold_back(self) -> list[int]:
         with self._listing:
             self._paused.set()
-            for calls in self._calls:
-                for number in calls.take_back_waiting():
-                    del self._sent[number]
         return self._collect(0)
 
     def _interrupt(self, servers: set[int], began: float) -> None:
@@ -114,15 +113,22 @@ class ServerStream(VllmStream):
             self._dispatch(number)
 
     def _dispatch(self, number: int) -> None:
-        draft, loads = self._drafts[number], [calls.load for calls in self._calls]
+        draft, loads = self._drafts[number], list(map(len, self._unanswered))
         # By the prompt alone, so that a group that goes on after a pause still shares it.
         server = self._sent[number] = self._router.choose(draft.request.ids, draft.request.images, loads)
-        self._calls[server].send(number, draft.rest())
+        future = self._servers[server].submit(draft.rest(), self._semaphores[server], self._paused.is_set)
+        self._unanswered[server][number] = future
+        future.add_done_callback(partial(self._on_answer, server, number))
+
+    def _on_answer(self, server: int, number: int, future: Future[list[Completion]]) -> None:
+        del self._unanswered[server][number]
+        if not future.cancelled():
+            self._outcomes.put((number, future.exception() or future.result()))  # type: ignore[arg-type]
 
     def _abort(self, number: int) -> None:
         self._drafts.pop(number, None)
-        if (server := self._sent.pop(number, None)) is not None:
-            self._calls[server].abort(number)
+        if (server := self._sent.pop(number, None)) is not None and (future := self._unanswered[server].get(number)):
+            future.cancel()
 
     def _advance(self) -> bool:
         if not self._futures:
@@ -138,8 +144,6 @@ class ServerStream(VllmStream):
         return True
 
     def _leave(self, error: BaseException | None) -> None:
-        for calls in self._calls:
-            calls.close()
         if error is None and self._version is None:
             for server in self._servers:
                 server.require_same_weights()
