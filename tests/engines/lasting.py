@@ -1,4 +1,4 @@
-"""A stream that outlasts changes of the weights, as a trainer with staleness uses it."""
+"""A stream that stays open across weight syncs, as it does in a trainer with `max_staleness`."""
 
 import threading
 import time
@@ -9,7 +9,7 @@ from umbel import EngineError
 
 @contextmanager
 def lasting(backend, sampling):
-    """At version 0, with a thread that steps it without a break."""
+    """Open a stream at version 0, with a thread that steps it continuously."""
     backend.sync()
     with backend.stream(sampling) as stream:
 

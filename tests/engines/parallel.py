@@ -1,4 +1,4 @@
-"""Run under torchrun: every trainer under one parallel engine. Each case also runs on one plain process."""
+"""A torchrun script that runs every trainer under FSDP2 or DeepSpeed. Each case also runs in a single process."""
 
 import json
 import sys

@@ -1,4 +1,4 @@
-"""Episodes of unequal turn counts, for the model that the engines and servers of these tests already have."""
+"""Episodes with different numbers of turns, for the model that vLLM already has in these tests."""
 
 from tests.engines.weights import weights
 from tests.support.agents import Talking

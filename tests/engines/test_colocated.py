@@ -101,7 +101,7 @@ def test_training_evaluating_resuming_and_closing(tmp_path):
     with pytest.raises(EngineError, match="cache holds 512"):
         trainer.generate([Prompt((7,) * 510)])
 
-    trainer.train(tmp_path / "checkpoint-2")  # the engine holds other weights
+    trainer.train(tmp_path / "checkpoint-2")  # vLLM holds different weights
     assert [s.completion.ids for s in samples_of(trainer.rollouts[-1])] == [
         s.completion.ids for s in samples_of(trainer.rollouts[1])
     ]

@@ -1,4 +1,4 @@
-"""Images through real vLLM engines, and checkpoints with a vision tower that train on text."""
+"""Images with real vLLM, and text-only training of checkpoints that have a vision tower."""
 
 import re
 from dataclasses import replace
@@ -40,7 +40,7 @@ ADAPTERS = ["--enable-lora", "--max-lora-rank", "8"]
 
 
 def qwen_processor():
-    """With its maker's marks and a video processor, both of which vLLM expects."""
+    """Return a processor with the official special tokens and a video processor, both of which vLLM expects."""
     marks = {"<image>": "image_pad", "<video>": "video_pad", "<boi>": "vision_start", "<eoi>": "vision_end"}
     marks = {ours: f"<|{theirs}|>" for ours, theirs in marks.items()}
     core = Tokenizer(models.BPE({marks.get(token, token): number for token, number in IDS.items()}, []))
@@ -108,7 +108,7 @@ def assert_samples_from(trainer, prompts, rows, temperature=1.0):
 def started(launch):
     """They start side by side, and while the engine in this process is tested."""
     images = launch(parts=(vision_model(seed=7, **WIDE), served_processor()), flags=ADAPTERS)
-    # On a CPU, recurrent layers run only in bf16, and their states are cached only if prompts may be cut in chunks.
+    # On a CPU, recurrent layers run only in bf16, and their states are cached only with chunked prefill.
     flags = [*ADAPTERS, "--language-model-only", "--dtype", "bfloat16", "--no-enable-prefix-caching"]
     text = launch(parts=(vision_model("qwen3.5", seed=7, **QWEN3_5), tiny_tokenizer()), flags=flags)
     yield {"images": images, "text": text}

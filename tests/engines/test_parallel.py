@@ -1,4 +1,4 @@
-"""Two real processes under each engine, in one launch each, against one process. That is held to oracles elsewhere."""
+"""Two processes under each distributed backend, compared with one process, which other tests compare with oracles."""
 
 import functools
 import json

@@ -1,4 +1,4 @@
-"""A tower that gets no gradient, on two real processes under each engine, against one process."""
+"""A vision tower without gradients, on two processes under each distributed backend, compared with one process."""
 
 import functools
 

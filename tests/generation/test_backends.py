@@ -1,4 +1,4 @@
-"""The back ends that need nothing but transformers."""
+"""The generation backends that need only transformers."""
 
 import copy
 from dataclasses import replace
@@ -50,7 +50,7 @@ class TestContinuousBatching(Conformance):
     ("name", "kind"), sorted({(name, kind) for name, a in ARCHITECTURES.items() for kind in (a.backend, "generate")})
 )
 def test_greedy_decoding_matches_the_models_own(name, kind):
-    # Past its switch, the long-rope model's own cache disagrees with its own forward.
+    # Beyond the length at which its RoPE frequencies switch, this model's KV cache disagrees with its forward pass.
     assert_greedy_matches(kind, tiny_model(name), max_tokens=4 if name == "phi3-long-rope" else 12)
 
 

@@ -1,4 +1,4 @@
-"""Top-k, top-p and min-p by thresholds, against their definitions."""
+"""Threshold-based top-k, top-p and min-p filtering, compared with their definitions."""
 
 import pytest
 import torch

@@ -55,7 +55,7 @@ def test_finished_rows_are_replaced_at_once():
         pairs = run_engine(engine, wanted)
 
     assert sum(sizes["step"]) == sum(len(completion.ids) - 1 for _, completion in pairs)  # so all were live
-    before_the_last = sizes["step"][:-120]  # the last request has a place for no more steps than that
+    before_the_last = sizes["step"][:-120]  # the last request runs for at most this many steps
     assert sum(before_the_last) / (32 * len(before_the_last)) > 0.99 and max(sizes["step"]) == 32
 
 

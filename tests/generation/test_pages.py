@@ -1,4 +1,4 @@
-"""The scheduler and its pages, with a cache that holds each token's whole start in place of its keys."""
+"""The scheduler and the page allocator, with a fake KV cache that stores each token's prefix instead of its keys."""
 
 import random
 

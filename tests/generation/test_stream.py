@@ -1,4 +1,4 @@
-"""What all streams share."""
+"""Behavior that all streams share."""
 
 from collections import deque
 
@@ -12,7 +12,7 @@ from umbel.generation.vllm.stream import VllmStream
 class Idle(VllmStream):
     _send = _abort = _advance = None
 
-    def _leave(self, error):
+    def _clean_up(self, error):
         self.left_after = error
 
 

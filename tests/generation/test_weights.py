@@ -1,4 +1,4 @@
-"""What is sent to vLLM. None of this needs it installed."""
+"""The weights that are sent to vLLM. These tests do not need vLLM."""
 
 import copy
 
@@ -67,7 +67,7 @@ def test_the_text_part_of_a_served_checkpoint_is_sent_by_its_names_with_the_rest
 def test_a_model_with_a_tower_is_sent_as_its_checkpoint(kind, tmp_path):
     model = AutoModelForImageTextToText.from_pretrained(store_composite(kind, tmp_path))
     stored = load_file(tmp_path / "model.safetensors")
-    if kind == "gemma3":  # as in its maker's files, which is the only spelling that vLLM reads
+    if kind == "gemma3":  # the names in the official checkpoint, which are the only ones that vLLM reads
         stored = {name.replace("vision_tower.", "vision_tower.vision_model."): each for name, each in stored.items()}
     torch.testing.assert_close(dict(Weights(model, torch.float32).named_parameters()), stored, rtol=0, atol=0)
 

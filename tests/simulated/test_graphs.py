@@ -62,14 +62,14 @@ def test_a_graph_is_captured_anew_when_the_cache_moves():
 
 def test_a_shape_is_captured_once_while_rows_come_and_go(monkeypatch):
     """As with slow tools, the number of running rows rises and falls."""
-    model, draw, captured, record = tiny_model(num_hidden_layers=1).cuda(), random.Random(0), [], Graphs.record
+    model, draw, captured, capture = tiny_model(num_hidden_layers=1).cuda(), random.Random(0), [], Graphs.capture
 
     def noting(graphs, step):
         captured.append((step.__self__.shape, step.__self__._runner.pages))
-        return record(graphs, step)
+        return capture(graphs, step)
 
     with Engine(model, Sampling(max_tokens=3)) as engine:
-        monkeypatch.setattr(Graphs, "record", noting)
+        monkeypatch.setattr(Graphs, "capture", noting)
         for _ in range(3):
             earlier = len(captured)
             for count in [70, 3, 30, 65, 9]:
@@ -225,7 +225,7 @@ def test_without_memory_for_a_graph_only_this_engine_runs_eagerly(caplog, monkey
 
     model = tiny_model().cuda()
     with caplog.at_level(logging.WARNING, "umbel"), Engine(model, PLAIN) as engine, monkeypatch.context() as patches:
-        patches.setattr(Graphs, "record", refuse)
+        patches.setattr(Graphs, "capture", refuse)
         assert sample_and_check(engine, model)["replay"] == 0
     assert len(caplog.records) == 1 and not engine.fast_paths["cuda_graphs"]
     with Engine(model, PLAIN, proof=engine.proof) as engine:

@@ -1,4 +1,4 @@
-"""Sampling through the continuous batching of transformers."""
+"""Sampling with the continuous batching of transformers."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -15,15 +15,17 @@ from umbel.utils.seeds import derive_seed, seeded
 NO_IMAGES = "Continuous batching takes no images. Turn `use_transformers_continuous_batching` off."
 
 _PAGE_TOKENS = 256
-# Without flash attention, a forward pass attends over all its requests' keys under one mask.
+# Without flash attention, a forward pass attends over the keys of all its requests with one dense mask.
 _BATCH_TOKENS = 2048
 
 
 class ContinuousBatching(GenerationBackend):
-    """Completions are repeatable for the same prompts and seeds, but depend on how those are batched.
+    """A generation backend that uses the continuous batching of transformers.
+
+    The same prompts and seeds give the same completions only if they are batched in the same way.
 
     Args:
-        options: Fields of `ContinuousBatchingConfig`, which override the sizes that are worked out here.
+        options: Fields of `ContinuousBatchingConfig`, which override the sizes that this class computes.
     """
 
     name = "continuous"
@@ -44,15 +46,16 @@ class ContinuousBatching(GenerationBackend):
             eos_token_id=list(sampling.stop_ids) or -1,
         )
         if not sampling.greedy:
-            cuts = {"top_k": sampling.top_k, "top_p": sampling.top_p, "min_p": sampling.min_p or None}
-            generation.update(temperature=float(sampling.temperature), **cuts)
+            filters = {"top_k": sampling.top_k, "top_p": sampling.top_p, "min_p": sampling.min_p or None}
+            generation.update(temperature=float(sampling.temperature), **filters)
         batching = self._batching_config(prompts, sampling.max_tokens)
-        with seeded(batching.seed):  # the manager reseeds the global generator
+        with seeded(batching.seed):  # the batching manager reseeds the global generator
             inputs = [list(prompt.ids) for prompt in prompts]
-            # It changes its model's mode and attention, and runs in a thread that autocast does not reach.
+            # `generate_batch` changes the model's mode and attention, and runs in a thread without our autocast. It
+            # therefore gets a copy that is already in the compute dtype.
             results = half_twin(self._model).generate_batch(inputs, generation, batching, progress_bar=False).values()
 
-        errors = [result.error for result in results if result.error]  # it logs failures, and does not raise them
+        errors = [result.error for result in results if result.error]  # `generate_batch` only logs failures
         if errors or len(results) != len(prompts):
             raise EngineError(
                 f"Continuous batching finished {len(results) - len(errors)} of {len(prompts)} completions: "
@@ -62,7 +65,7 @@ class ContinuousBatching(GenerationBackend):
         return [sampling.completion(result.generated_tokens, result.logprobs) for result in results]
 
     def _batching_config(self, prompts: Sequence[Prompt], max_tokens: int) -> ContinuousBatchingConfig:
-        """Left to itself, the cache would take nearly all free memory."""
+        """Size the KV cache for these prompts. By default, it would take nearly all free memory."""
         page = self._options.get("page_size") or self._options.get("block_size") or _PAGE_TOKENS
         pages = [math.ceil((len(prompt.ids) + max_tokens) / page) + 1 for prompt in prompts]
         affordable = self.budget.total // (page * self.budget.cached_token)

@@ -1,4 +1,4 @@
-"""The engine as a generation back end."""
+"""Umbel's engine, wrapped as a generation backend."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -17,14 +17,15 @@ from umbel.types import Completion, Prompt
 
 
 class SharedPromptDecoder(GenerationBackend):
-    """Each call has an `Engine` of its own, so training gets all the memory back and nothing goes stale.
+    """A generation backend that samples with Umbel's engine.
 
-    A completion depends on its prompt and seed alone, not on the batch or the rank that drew it.
+    Each call creates a new `Engine`, so training gets all the memory back and no stale weights or KV cache entries
+    remain. A completion depends only on its prompt and seed, not on the batch or the rank that sampled it.
 
     Args:
-        target: Where and how it will run. By default, where the model is and under the present autocast.
-        sampling: An example of how it will be asked to sample.
-        vision: For prompts with images.
+        target: The device and compute dtype to run with. The default is the model's device and the current autocast.
+        sampling: Typical sampling settings, which the start-up checks use.
+        vision: The image processing settings, if prompts may have images.
 
     Raises:
         UnsupportedModelError: If the engine does not reproduce the model's own logits.

@@ -13,18 +13,29 @@ from umbel.utils.models import vocabulary_size
 
 @dataclass(frozen=True)
 class Mixture:
-    """The teacher has a `share` in each token's probability. The sampler reports the mixture's log-probabilities."""
+    """A teacher whose next-token distribution is mixed into the model's.
+
+    The sampler reports log-probabilities under the mixture.
+
+    Attributes:
+        share: The teacher's weight in the mixture.
+    """
 
     teacher: PreTrainedModel
     share: float
 
-    def logits(self, own: Tensor, taught: Tensor, temperature: float) -> Tensor:
-        """Logits that give the mixture once they are divided by `temperature`."""
-        taught = F.pad(taught.float(), (0, own.size(-1) - taught.size(-1)), value=-math.inf)
-        taught = (taught.masked_fill(own.isneginf(), -math.inf) / temperature).log_softmax(-1)  # barred stays barred
+    def logits(self, own: Tensor, teacher: Tensor, temperature: float) -> Tensor:
+        """Return logits whose softmax at `temperature` is the mixture of the two distributions."""
+        teacher = F.pad(teacher.float(), (0, own.size(-1) - teacher.size(-1)), value=-math.inf)
+        # A token that is masked for the model is masked for the teacher too.
+        teacher = (teacher.masked_fill(own.isneginf(), -math.inf) / temperature).log_softmax(-1)
         own = (own.float() / temperature).log_softmax(-1)
-        return torch.logaddexp(own + math.log1p(-self.share), taught + math.log(self.share)) * temperature
+        return torch.logaddexp(own + math.log1p(-self.share), teacher + math.log(self.share)) * temperature
 
     def readable(self, ids: Tensor) -> Tensor:
-        """A padded head may draw an id that the teacher lacks. Training stops there, so any other will do."""
+        """Clamp token ids to the teacher's vocabulary.
+
+        A padded output head may sample an id that the teacher lacks. Training stops there, so any valid id can replace
+        it.
+        """
         return ids.clamp(max=vocabulary_size(self.teacher) - 1)

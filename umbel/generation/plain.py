@@ -1,4 +1,4 @@
-"""Sampling through `model.generate`, for the models and options that the engine cannot serve."""
+"""Sampling with `model.generate`, for the models and options that Umbel's engine does not support."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -23,7 +23,7 @@ from transformers import (
 
 from umbel.generation.mixture import Mixture
 from umbel.generation.plain_calls import call_generate, image_inputs
-from umbel.generation.plain_proofs import cache_options, may_copy_images, prove_generate
+from umbel.generation.plain_proofs import cache_options, check_generate, may_copy_images
 from umbel.generation.protocol import GenerationBackend, Sampling
 from umbel.generation.waves import WaveBudget, pad_left
 from umbel.modeling.images import ImageReader, require_reader
@@ -36,11 +36,13 @@ from umbel.utils.tensors import index_tensor
 
 
 class PlainGenerate(GenerationBackend):
-    """Completions are repeatable for the same prompts and seeds, but depend on how those are batched.
+    """A generation backend that calls `model.generate`.
+
+    The same prompts and seeds give the same completions only if they are batched in the same way.
 
     Args:
-        options: Further fields of `GenerationConfig`.
-        vision: For prompts with images.
+        options: Additional fields of `GenerationConfig`.
+        vision: The image processing settings, if prompts may have images.
     """
 
     name = "generate"
@@ -64,14 +66,14 @@ class PlainGenerate(GenerationBackend):
         self._stop_strings = StopStringCriteria(tokenizer, stop_strings) if stop_strings else None
         try:
             for each in (model, teacher) if teacher else (model,):
-                run_probe(each, partial(prove_generate, padded=True))
+                run_probe(each, partial(check_generate, padded=True))
             self._may_pad = True
         except UnsupportedModelError:
             self._may_pad = False
             self._options = cache_options(model) | self._options
 
     def generate(self, prompts: Sequence[Prompt], sampling: Sampling) -> list[Completion]:
-        # A row is padded with its first token, which must not pass for an image's.
+        # A prompt is padded with its own first token, so padding is unsafe if that is an image token.
         may_pad = self._may_pad and not any(each.ids[0] == span.token for each in prompts for span in each.images)
         runs = groupby(prompts, key=lambda prompt: may_pad or len(prompt.ids))
         waves = [wave for _, run in runs for wave in self.budget.waves([*run], sampling.max_tokens, False)]
@@ -81,15 +83,15 @@ class PlainGenerate(GenerationBackend):
     def _sample(self, prompts: list[Prompt], sampling: Sampling) -> list[Completion]:
         recorder = _LogprobRecorder(sampling.temperature)
         mixer = [_Mixer(sampling.mixture, prompts, sampling.temperature, self._reader)] if sampling.mixture else []
-        barring = [SuppressTokensLogitsProcessor([each], self._model.device) for each in as_ids(sampling.barred_id)]
+        suppressors = [SuppressTokensLogitsProcessor([each], self._model.device) for each in as_ids(sampling.barred_id)]
         copies = _copies_with_images(prompts) if self._may_copy and not sampling.greedy else 1
         options = {
             "do_sample": not sampling.greedy,
             "max_new_tokens": sampling.max_tokens,
             "eos_token_id": list(sampling.stop_ids) or None,
-            "logits_processor": LogitsProcessorList([*barring, *mixer, recorder, *sampling.processors()]),
+            "logits_processor": LogitsProcessorList([*suppressors, *mixer, recorder, *sampling.processors()]),
             "stopping_criteria": StoppingCriteriaList([self._stop_strings] if self._stop_strings else []),
-            **({} if sampling.greedy else {"top_k": 0}),  # or transformers keeps only the 50 likeliest tokens
+            **({} if sampling.greedy else {"top_k": 0}),  # transformers defaults to top_k=50
             **({"num_return_sequences": copies} if copies > 1 else {}),
             **self._options,
             **image_inputs(prompts[::copies], self._reader, self._model.device),
@@ -108,7 +110,10 @@ class PlainGenerate(GenerationBackend):
         ]
 
     def _string_ends(self, sequences: Tensor, start: int) -> list[int]:
-        """The length at which each completion met a stop string, or 0. Padding after it would pass for a stop token."""
+        """Return the length at which each completion reached a stop string, or 0 if it reached none.
+
+        The padding after a stop string would otherwise be mistaken for a stop token.
+        """
         if self._stop_strings is None:
             return [0] * len(sequences)
         ends = range(start + 1, sequences.size(1) + 1)
@@ -117,7 +122,10 @@ class PlainGenerate(GenerationBackend):
 
 
 class _Mixer(LogitsProcessor):
-    """Runs the teacher in step, on a cache of its own if it keeps the usual kind."""
+    """A logits processor that mixes in the teacher's distribution.
+
+    The teacher runs once per token, with its own KV cache if it returns `past_key_values`.
+    """
 
     def __init__(self, mixture: Mixture, prompts: list[Prompt], temperature: float, reader: ImageReader | None) -> None:
         self._mixture, self._prompts = mixture, prompts
@@ -151,7 +159,10 @@ class _Mixer(LogitsProcessor):
 
 
 class _LogprobRecorder(LogitsProcessor):
-    """Keeps one step's distribution until its token is known. `output_scores` would keep every step's."""
+    """A logits processor that records the log-probability of each sampled token.
+
+    It keeps each step's distribution only until the token is known, whereas `output_scores` would keep all of them.
+    """
 
     def __init__(self, temperature: float) -> None:
         self._temperature = temperature
@@ -173,6 +184,6 @@ class _LogprobRecorder(LogitsProcessor):
 
 
 def _copies_with_images(prompts: list[Prompt]) -> int:
-    """How often each prompt comes in a row. Told that, `generate` can encode its images once."""
+    """Return how many times each prompt repeats consecutively, so that `generate` can encode its images once."""
     counts = (len(list(run)) for _, run in groupby(prompts, key=lambda prompt: prompt.key))
     return math.gcd(*counts) if all(prompt.images for prompt in prompts) else 1

@@ -1,4 +1,4 @@
-"""Calling `model.generate` with nothing but what we give it."""
+"""Helpers that call `model.generate` without the checkpoint's own generation defaults."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
@@ -32,13 +32,13 @@ def call_generate(model: PreTrainedModel, prompts: list[Ids], **options: Any) ->
 
 
 def _drop_positions(_module: Any, _args: Any, keywords: dict[str, Any]) -> None:
-    """`generate` counts positions from 0, but RoBERTa and its like, left to themselves, do not."""
+    """Let the model compute its own position ids. `generate` counts from 0, but models such as RoBERTa do not."""
     keywords.pop("position_ids", None)
 
 
 @contextmanager
 def _blank_generation_config(model: PreTrainedModel) -> Iterator[None]:
-    """transformers fills every option that a call leaves unset from the checkpoint's own config."""
+    """Hide the checkpoint's generation config, from which transformers would fill in every unset option."""
     own = model.generation_config
     model.generation_config = GenerationConfig()
     try:

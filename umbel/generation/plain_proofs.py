@@ -1,4 +1,4 @@
-"""What `model.generate` can be trusted with, by comparing it with the model's own forward."""
+"""Start-up checks that compare the logits of `model.generate` with those of the model's forward pass."""
 
 import logging
 from functools import partial
@@ -19,11 +19,15 @@ logger = logging.getLogger(__name__)
 
 
 def cache_options(model: PreTrainedModel) -> dict[str, bool]:
-    """Training scores by the model's forward, so a cache that disagrees with it would sample from another policy."""
+    """Return the `use_cache` setting under which `generate` matches the forward pass, or raise if neither does.
+
+    Training scores tokens with the forward pass, so a KV cache that disagrees with it would sample from a different
+    policy.
+    """
     name, reasons = type(model).__name__, []
     for use_cache in (True, False):
         try:
-            run_probe(model, partial(prove_generate, padded=False, use_cache=use_cache))
+            run_probe(model, partial(check_generate, padded=False, use_cache=use_cache))
         except UnsupportedModelError as reason:
             reasons.append(reason)
             continue
@@ -37,8 +41,12 @@ def cache_options(model: PreTrainedModel) -> dict[str, bool]:
     )
 
 
-def prove_generate(model: PreTrainedModel, padded: bool, use_cache: bool = True) -> None:
-    """Some models ignore the attention mask, count padding among the positions, or have a window in the cache alone."""
+def check_generate(model: PreTrainedModel, padded: bool, use_cache: bool = True) -> None:
+    """Raise unless `generate` gives the same logits as the forward pass.
+
+    Some models ignore the attention mask, count padding in their positions, or apply a sliding window only in the KV
+    cache.
+    """
     short, long = (pair.prompt for pair in probe_pairs(model)[1:3])
     prompts = [short if padded else long[::-1], long]
     options = {"max_new_tokens": 2, "use_cache": use_cache, "output_logits": True, "return_dict_in_generate": True}
@@ -49,15 +57,15 @@ def prove_generate(model: PreTrainedModel, padded: bool, use_cache: bool = True)
 
 
 def may_copy_images(model: PreTrainedModel, reader: ImageReader) -> bool:
-    """Whether `generate` can be left to repeat a prompt with its images. For some models it scrambles their patches."""
+    """Return whether `num_return_sequences` works with images. For some models, it scrambles the image patches."""
     try:
-        run_probe(model, partial(_prove_copies, reader=reader))
+        run_probe(model, partial(_check_copies, reader=reader))
     except UnsupportedModelError:
         return False
     return True
 
 
-def _prove_copies(model: PreTrainedModel, reader: ImageReader) -> None:
+def _check_copies(model: PreTrainedModel, reader: ImageReader) -> None:
     prompts = [Prompt(pair.prompt, images=pair.images) for pair in trial_pairs(model, reader, images=2) if pair.images]
     options = {"max_new_tokens": 1, "do_sample": True, "num_return_sequences": 2}
     options |= {"output_logits": True, "return_dict_in_generate": True}

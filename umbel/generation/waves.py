@@ -1,4 +1,4 @@
-"""Bounding the memory of sampling, by cutting a rollout into waves that are sampled one after another."""
+"""The memory budget for sampling, and the splitting of a rollout into waves: batches that are sampled one by one."""
 
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import astuple, dataclass
@@ -22,7 +22,14 @@ _DEFAULT_BUDGET_BYTES = 4 * 2**30
 
 @dataclass(frozen=True)
 class WaveBudget:
-    """A memory budget and generous estimates of what counts against it, all in bytes."""
+    """A memory budget for sampling, with conservative estimates of what uses it. All values are in bytes.
+
+    Attributes:
+        total: The whole budget.
+        cached_token: The size of one token in the KV cache, in fp32.
+        prefilled_token: The activations of one token during a prefill.
+        logits_row: The logits of one sequence in a decoding step, with their temporary copies.
+    """
 
     total: int
     cached_token: int
@@ -31,7 +38,11 @@ class WaveBudget:
 
     @classmethod
     def for_model(cls, model: PreTrainedModel, gibibytes: float | None = None) -> "WaveBudget":
-        """By default, most of what a GPU has free beside the engine's copy of the weights, or 4 GiB elsewhere."""
+        """Return a budget of `gibibytes` for `model`.
+
+        On a GPU, the default is 90% of the memory that stays free once the engine has made its copy of the weights. On
+        other devices, it is 4 GiB.
+        """
         if gibibytes is not None:
             total = int(gibibytes * 2**30)
         elif model.device.type == "cuda":
@@ -48,13 +59,13 @@ class WaveBudget:
         )
 
     def combined_with(self, other: "WaveBudget") -> "WaveBudget":
-        """The same total, for two models that decode in step."""
+        """Return a budget with the same total and the summed costs of two models that decode together."""
         return WaveBudget(
             self.total, *(ours + theirs for ours, theirs in zip(astuple(self)[1:], astuple(other)[1:], strict=True))
         )
 
     def waves(self, prompts: Sequence[Prompt], max_tokens: int, shares_prompts: bool) -> Iterator[list[Prompt]]:
-        """Consecutive runs of `prompts`, each within the budget unless it is a single prompt."""
+        """Split `prompts` into consecutive batches that fit the budget. A batch of one prompt may exceed it."""
         wave: list[Prompt] = []
         distinct: set[Hashable] = set()
         longest = 0
@@ -74,7 +85,10 @@ class WaveBudget:
 
 
 def _cached_width(config: Any, width: int) -> int:
-    """Of a token's keys and values in all layers. Gemma 4's layers differ, and its last ones have none of their own."""
+    """Return how many values one token adds to the KV cache, over all layers.
+
+    The layers are counted one by one, because Gemma 4's differ in size and its last ones reuse earlier keys and values.
+    """
     count = getattr(config, "num_hidden_layers", 1) - (getattr(config, "num_kv_shared_layers", None) or 0)
     kinds = getattr(config, "layer_types", None) or [None] * count
     total = 0
@@ -88,9 +102,9 @@ def _cached_width(config: Any, width: int) -> int:
 
 
 def pad_left(rows: Sequence[Sequence[int]], device: torch.device) -> tuple[Tensor, Tensor]:
-    """The rows aligned at their ends, and the mask of real entries.
+    """Pad the rows on the left, and return them with a mask of the real entries.
 
-    A row is padded with its own first entry, so a repetition penalty never meets a token that the row lacks.
+    Each row is padded with its own first entry, so padding adds no new token for a repetition penalty to act on.
     """
     width = max(map(len, rows))
     padded = index_tensor([[row[0]] * (width - len(row)) + list(row) for row in rows], device)

@@ -1,1 +1,1 @@
-"""Umbel's own sampler: one engine for every device, over a paged cache."""
+"""Umbel's decoding engine: continuous batching over a paged KV cache, on any device."""

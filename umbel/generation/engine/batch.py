@@ -1,4 +1,4 @@
-"""The decoding step. Its shapes are static and its state is on the device, so a graph can replay it."""
+"""The decoding step. It has static shapes and keeps its state on the device, so that a CUDA graph can replay it."""
 
 from collections import defaultdict
 from collections.abc import Callable, Sequence
@@ -12,24 +12,34 @@ from umbel.generation.engine.choice import Chooser
 from umbel.generation.engine.limits import Limits
 from umbel.generation.engine.pages import BLANK, SCRAP
 from umbel.generation.engine.rows import Row
-from umbel.generation.engine.runner import Feed, Runner, Slots
+from umbel.generation.engine.runner import ForwardInputs, Runner, Slots
 from umbel.generation.engine.tables import chain_tables, padded
 from umbel.kernels.paged_plain import Segments
 from umbel.kernels.recurrent_slots import Pieces
 from umbel.utils.tensors import index_tensor
 
-_MOST_SEATS = 32  # a larger group is read in parts, or every group would be padded to its size
+_MAX_GROUP_ROWS = 32  # a larger group is split, so that the others need not be padded to its size
 
 
 def groups_of(rows: Sequence[Row]) -> list[list[int]]:
-    """The numbers of the rows that share each context."""
+    """Group the indices of the rows by the cached prefix that they share."""
     groups = defaultdict(list)
     for number, row in enumerate(rows):
         groups[row.context[-1:]].append(number)
-    return [group[at : at + _MOST_SEATS] for group in groups.values() for at in range(0, len(group), _MOST_SEATS)]
+    return [
+        group[at : at + _MAX_GROUP_ROWS] for group in groups.values() for at in range(0, len(group), _MAX_GROUP_ROWS)
+    ]
 
 
 class Shape(NamedTuple):
+    """The sizes of a batch's buffers.
+
+    Attributes:
+        seats: The number of rows in the largest group.
+        context_pages: The most pages in a group's shared prefix.
+        own_pages: The most pages that a row has after its shared prefix.
+    """
+
     rows: int
     groups: int
     seats: int
@@ -41,23 +51,24 @@ class Shape(NamedTuple):
         pages = max(len(row.context) for row in rows) or 1, max(len(row.own) for row in rows)
         return cls(len(rows), len(groups), max(map(len, groups)), *pages)
 
-    def rounded(self, most_rows: int, least_pages: int) -> "Shape":
+    def rounded(self, max_rows: int, min_pages: int) -> "Shape":
         rows, groups, seats, *pages = (1 << (size - 1).bit_length() for size in self)
-        rows = min(max(rows, 16), self.rows + -self.rows % 64, most_rows)
-        return Shape(rows, groups, seats, *(max(count, least_pages) for count in pages))
+        rows = min(max(rows, 16), self.rows + -self.rows % 64, max_rows)
+        return Shape(rows, groups, seats, *(max(count, min_pages) for count in pages))
 
     def serves(self, needed: "Shape", rounded: "Shape") -> bool:
-        """Whether it is large enough, and a smaller batch would not halve the rows."""
+        """Return whether this shape holds `needed` and has fewer than twice as many rows as `rounded`."""
         return all(ours >= theirs for ours, theirs in zip(self, needed, strict=True)) and self.rows < 2 * rounded.rows
 
 
 class Batch:
-    """The host `load`s rows, lets `step` run up to `limits.steps` times, and `unload`s what they drew.
+    """The device buffers for decoding a batch of one shape.
 
-    A row that has ended, like a place that is empty, is idle: it stays where it is and reads no keys.
+    The host calls `load` with the rows, runs `step` up to `limits.steps` times, and calls `unload` to read the new
+    tokens. Finished rows and padding rows are idle: they do not advance, and they read nothing from the KV cache.
 
     Attributes:
-        replay: Takes a step by a graph, once there is one.
+        replay: Runs a step by replaying its CUDA graph. It is None until the graph has been captured.
     """
 
     def __init__(self, shape: Shape, runner: Runner, chooser: Chooser, limits: Limits) -> None:
@@ -77,7 +88,7 @@ class Batch:
         self._own = level(torch.arange(shape.rows, device=runner.device)[:, None], shape.own_pages)
         self._seen: Tensor | None = None
         self._stop_ids = index_tensor(chooser.sampling.stop_ids, runner.device)
-        self._turn, self._turns = zeros(1), torch.arange(limits.steps, device=runner.device)
+        self._step_index, self._step_indices = zeros(1), torch.arange(limits.steps, device=runner.device)
         self._drawn = zeros(shape.rows, limits.steps)
         self._uniform, self._logprobs = (zeros(shape.rows, limits.steps, dtype=torch.float32) for _ in range(2))
 
@@ -109,7 +120,7 @@ class Batch:
             (self._own.bounds, starts[:, None] + np.arange(self.shape.own_pages + 1) * self._page),
         ):
             tensor.copy_(torch.from_numpy(np.ascontiguousarray(values)), non_blocking=True)
-        self._turn.zero_()
+        self._step_index.zero_()
         if (seen := self._chooser.seen(rows)) is not None:
             self._seen = seen.new_zeros(self.shape.rows, seen.size(1)) if self._seen is None else self._seen
             self._seen[: len(rows)] = seen
@@ -119,22 +130,24 @@ class Batch:
         pages = self._own.pages.gather(1, offsets[:, None] // self._page)[:, 0]
         places = torch.where(is_live, pages, SCRAP) * self._page + offsets % self._page
         positions = torch.where(is_live, self._positions, -1)
-        feed = Feed(self._tokens, positions, places, (self._shared, self._own), slots=self._next_slots(is_live))
+        feed = ForwardInputs(
+            self._tokens, positions, places, (self._shared, self._own), slots=self._next_slots(is_live)
+        )
         if self._runner.reader:
             feed = feed._replace(position_ids=(self._positions + self._shifts)[None])
         logits = self._runner.logits(feed)
 
-        is_turn = self._turns == self._turn
-        uniform = (self._uniform * is_turn).sum(1)
+        is_current_step = self._step_indices == self._step_index
+        uniform = (self._uniform * is_current_step).sum(1)
         tokens, logprobs = self._chooser(logits, uniform, self._seen, self._runner.kernels.compiler)
-        self._drawn.copy_(torch.where(is_turn, tokens[:, None], self._drawn))
-        self._logprobs.copy_(torch.where(is_turn, logprobs[:, None], self._logprobs))
-        self._turn.add_(1)
+        self._drawn.copy_(torch.where(is_current_step, tokens[:, None], self._drawn))
+        self._logprobs.copy_(torch.where(is_current_step, logprobs[:, None], self._logprobs))
+        self._step_index.add_(1)
 
-        goes_on = (self._left > 1) & (tokens[:, None] != self._stop_ids).all(1)
-        self._tokens.copy_(torch.where(goes_on, tokens, self._tokens))
-        self._positions.add_(goes_on)
-        self._left.sub_(1).mul_(goes_on)
+        continues = (self._left > 1) & (tokens[:, None] != self._stop_ids).all(1)
+        self._tokens.copy_(torch.where(continues, tokens, self._tokens))
+        self._positions.add_(continues)
+        self._left.sub_(1).mul_(continues)
 
     def unload(self, rows: Sequence[Row], steps: int) -> None:
         results = (each[:, :steps].tolist() for each in (self._drawn, self._logprobs))
@@ -146,7 +159,7 @@ class Batch:
                 row.seen = seen
 
     def _next_slots(self, is_live: Tensor) -> Slots | None:
-        """A row's first step reads the state that its group shares, and later ones its own."""
+        """Return the recurrent state slots for this step. A row reads its group's state first, and then its own."""
         if self._pieces is None:
             return None
         sources = torch.where(is_live, self._sources, BLANK)

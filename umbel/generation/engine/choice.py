@@ -1,4 +1,4 @@
-"""From logits to tokens, with no shape or branch that depends on a value."""
+"""Sampling tokens from logits. No shape or branch depends on a tensor's values, so there is no host sync."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -16,19 +16,22 @@ from umbel.utils.tensors import index_tensor
 _KERNELS: tuple[Callable[..., Any], ...] = draw, logprobs_of, cut
 
 
-def cut_options(sampling: Sampling) -> tuple[int, float, float, bool]:
+def filter_options(sampling: Sampling) -> tuple[int, float, float, bool]:
     return int(sampling.top_k), float(sampling.top_p), float(sampling.min_p), sampling.min_p_first
 
 
 class Chooser:
-    """Applies the penalty, the temperature and the cuts, in that order. Only the temperature is in what it reports."""
+    """The sampler, which applies the repetition penalty, the temperature and top-k/top-p/min-p filtering in turn.
+
+    The log-probabilities that it returns reflect only the temperature.
+    """
 
     def __init__(self, sampling: Sampling, vocabulary: int, device: torch.device) -> None:
         self.sampling = sampling
         self._vocabulary, self._device = vocabulary, device
 
     def seen(self, rows: Sequence[Row]) -> Tensor | None:
-        """`[rows, vocabulary]`: the ids that each row has, if a penalty needs them."""
+        """Return a `[rows, vocabulary]` mask of the tokens in each row, or None without a repetition penalty."""
         if self.sampling.repetition_penalty == 1:
             return None
         return torch.stack([self._marked(row.ids) if row.seen is None else row.seen for row in rows])
@@ -36,9 +39,9 @@ class Chooser:
     def __call__(
         self, logits: Tensor, uniform: Tensor, seen: Tensor | None, compiler: Compiler | None = None
     ) -> tuple[Tensor, Tensor]:
-        """Each row's token and its log-probability. The token is marked in `seen`."""
+        """Sample a token for each row, mark it in `seen`, and return the tokens and their log-probabilities."""
         sampling, temperature = self.sampling, float(self.sampling.temperature)
-        drawing, scoring, cutting = (compiler(each) if compiler else each for each in _KERNELS)
+        drawing, scoring, filtering = (compiler(each) if compiler else each for each in _KERNELS)
         if not sampling.reshapes and not sampling.greedy:
             return drawing(logits, uniform, temperature)
 
@@ -52,7 +55,7 @@ class Chooser:
         if sampling.greedy:
             tokens = shaped.argmax(-1)
         else:
-            tokens, _ = drawing(cutting(shaped, temperature, *cut_options(sampling)), uniform, temperature)
+            tokens, _ = drawing(filtering(shaped, temperature, *filter_options(sampling)), uniform, temperature)
         if seen is not None:
             seen.scatter_(1, tokens[:, None], True)
         return tokens, scoring(logits, tokens, temperature)

@@ -1,4 +1,4 @@
-"""The engine's loop, for one set of weights."""
+"""The engine's main loop, for one version of the weights."""
 
 from collections.abc import Sequence
 
@@ -19,15 +19,15 @@ from umbel.modeling.images import ImageReader, require_reader
 from umbel.modeling.target import Target
 from umbel.utils.models import vocabulary_size
 
-_MOST_GRAPHS = 128
-_CAPTURE_ATTEMPTS = 8  # in a row
+_MAX_GRAPHS = 128
+_CAPTURE_ATTEMPTS = 8  # consecutive failures before the engine stops capturing
 
 
 class Decoding:
-    """Add rows to `scheduler.waiting`, and call `advance` until they have come back.
+    """The decoding loop. Add rows to `scheduler.waiting`, and call `advance` until it has returned them all.
 
     Args:
-        readers: For the model and then any teacher, if prompts may have images.
+        readers: The image readers of the model and then of any teacher, if prompts may have images.
     """
 
     def __init__(
@@ -53,9 +53,9 @@ class Decoding:
         return self._runner.slot_bytes
 
     def advance(self) -> list[Row]:
-        """Fill the free places and take a few steps. Returns the rows that have ended."""
+        """Admit waiting rows, run a few decoding steps, and return the rows that have finished."""
         scheduler = self.scheduler
-        # While rows wait, a place that is left idle costs more than a look at the results does.
+        # While rows are waiting, an idle slot in the batch costs more than an extra host sync.
         steps = max(self._limits.steps // 2, 1) if scheduler.waiting and scheduler.running else self._limits.steps
         scheduler.make_room(steps)
         prefills = scheduler.admit()
@@ -69,26 +69,26 @@ class Decoding:
         return ended + scheduler.retire(also_waiting=False)
 
     def close(self) -> None:
-        """Free the weights and the cache. The rows can go on under another `Decoding`."""
-        self.scheduler.send_back_all()
+        """Free the engine's weights and the KV cache. Unfinished rows can continue in another `Decoding`."""
+        self.scheduler.preempt_all()
         self._batches.clear()
         self._graphs.close()
         self._runner.close()
 
     def _fit_cache(self) -> None:
-        """It doubles as rows grow, up to the budget and to what the rows here could ever need."""
+        """Grow the KV cache by doubling, up to the budget and to the most that the current rows could need."""
         pages, states, room, slots = self.scheduler.pages, self.scheduler.states, self._runner.pages, self._runner.slots
         if pages.count > room:
-            at_least = 2 * room if self._limits.pads else 0  # each move of the cache costs new CUDA graphs
+            at_least = 2 * room if self._limits.pads else 0  # each reallocation needs new CUDA graphs
             limit = pages.limit if pages.count <= pages.limit else pages.count * 5 // 4
             room = min(
-                max(2 * pages.count, self._limits.first_pages), limit, max(self.scheduler.most_pages(), at_least)
+                max(2 * pages.count, self._limits.first_pages), limit, max(self.scheduler.max_pages_needed(), at_least)
             )
         if states and states.count > slots:
             slots = max(min(states.count * 3 // 2, states.limit), states.count)
         if (room, slots) != (self._runner.pages, self._runner.slots):
             self._runner.grow(room, slots)
-            self._batches.clear()  # their graphs read the old cache
+            self._batches.clear()  # their CUDA graphs point to the old cache
 
     def _decode(self, rows: list[Row], steps: int) -> None:
         for row in rows:
@@ -107,18 +107,18 @@ class Decoding:
         batch.unload(rows, steps)
 
     def _batch_for(self, needed: Shape) -> Batch:
-        """Each padded shape keeps its batch, and so its CUDA graph, for as long as the cache stays where it is."""
-        # Torch's attention pays for every page of a table, and Triton's only for those that are in use.
-        least_pages = 1 if self._kernels.attention is PagedAttention else 16
+        """Return a batch that holds `needed`. Padded batches and their CUDA graphs last until the cache grows."""
+        # The PyTorch attention reads every entry of a page table, whereas the Triton kernel reads only those in use.
+        min_pages = 1 if self._kernels.attention is PagedAttention else 16
         pads = self._limits.pads
-        shape = needed.rounded(self._limits.rows, least_pages) if pads else needed
+        shape = needed.rounded(self._limits.rows, min_pages) if pads else needed
         for batch in self._batches:
             if batch.shape.serves(needed, shape) if pads else batch.shape == shape:
                 return batch
-        if not pads or len(self._graphs) >= _MOST_GRAPHS:
+        if not pads or len(self._graphs) >= _MAX_GRAPHS:
             self._batches.clear()
             self._graphs.close()
-        # The new shape also serves whatever an earlier one with as many rows did, which keeps the shapes few.
+        # The new batch replaces any earlier one with the same number of rows, which keeps the number of shapes small.
         for earlier in [batch for batch in self._batches if batch.shape.rows == shape.rows]:
             shape = Shape(*map(max, shape, earlier.shape))
             self._batches.remove(earlier)
@@ -126,13 +126,17 @@ class Decoding:
         return self._batches[-1]
 
     def _capture(self, batch: Batch) -> None:
-        """After a failure the steps run eagerly. If another thread may have caused it, the next batch tries again."""
+        """Capture the batch's step as a CUDA graph.
+
+        After a failure, the steps run eagerly. If another thread may have caused the failure, the next batch tries
+        again.
+        """
         try:
-            batch.replay, self._attempts_left = self._graphs.record(batch.step), _CAPTURE_ATTEMPTS
+            batch.replay, self._attempts_left = self._graphs.capture(batch.step), _CAPTURE_ATTEMPTS
         except EngineError:
             raise
         except RuntimeError as error:
-            self._batches = [batch]  # the other graphs are closed
+            self._batches = [batch]  # the failure destroyed the other batches' graphs
             self._attempts_left = (
                 0 if isinstance(error, HostSyncError | torch.OutOfMemoryError) else self._attempts_left - 1
             )

@@ -1,4 +1,4 @@
-"""The engine as its callers see it: requests go in at any time, and futures come out."""
+"""The engine's public interface, which accepts requests at any time and returns futures."""
 
 import threading
 from collections import deque
@@ -29,17 +29,20 @@ from umbel.utils.models import vocabulary_size
 
 
 class Engine(Stream):
-    """Samples from `model`, in the precision of the autocast under which it is made. Any thread may call it.
+    """A decoding engine that samples from `model` with continuous batching and a paged KV cache.
 
-    It has no thread of its own: it advances while someone waits for a result, or calls `step`. A completion depends
-    on its prompt and seed alone, up to rounding.
+    The compute dtype is that of the autocast that is active when the engine is created. Any thread may call the engine,
+    but it has no thread of its own: it advances only while someone waits for a result or calls `step`. A completion
+    depends only on its prompt and seed, up to rounding.
 
     Args:
-        budget: Bounds the cache, a prefill and a step's logits. By default, `WaveBudget.for_model`.
-        max_rows: The most completions in a step, if that is fewer than the budget allows.
-        proof: That of an earlier engine for this model, which saves proving the fast paths again.
-        vision: For requests with images, unless `proof` has it.
-        on_preemptions: Called with the number of requests that a step has preempted because the KV cache was full.
+        budget: The memory limit for the KV cache, a prefill and a step's logits. The default is
+            `WaveBudget.for_model(model)`.
+        max_rows: The maximum number of completions to decode in one step. The budget may allow fewer.
+        proof: The `proof` of an earlier engine for the same model. Passing it skips the start-up checks.
+        vision: The image processing settings, if requests may have images. It is ignored if you pass `proof`.
+        on_preemptions: A function that is called with the number of requests that a step has preempted because the KV
+            cache was full.
 
     Raises:
         UnsupportedModelError: If the engine does not reproduce the model's own logits.
@@ -89,7 +92,7 @@ class Engine(Stream):
         return self.proof.fast_paths
 
     def submit(self, request: Request) -> Future[Completion]:
-        """It never waits for a step. Cancelling the future frees the request's place."""
+        """Queue a request and return its future without waiting for a step. Cancel the future to abort the request."""
         if self._is_closed:
             raise EngineError("This engine has been closed. Make a new one.")
         future = Result(self.step, self._cancelling.set)
@@ -97,20 +100,23 @@ class Engine(Stream):
         return future
 
     def step(self) -> bool:
-        """Take in new requests, decode a few tokens, and finish the futures that are due. False if idle."""
+        """Admit new requests, decode a few tokens and resolve finished futures. Return False if there was no work."""
         with self._lock:
             try:
-                self._take_in()
+                self._accept_submitted()
                 if has_work := bool(self._futures or self._ended):
                     self._advance()
-            except BaseException as error:  # pages may be half written, so nothing can go on
-                self._abandon(error)
+            except BaseException as error:  # the KV cache may be half written, so no request can continue
+                self._fail_all(error)
                 raise
         self._finish_ended()
         return has_work
 
     def load_weights(self, version: int) -> None:
-        """Call this after each change to the model's weights. Unfinished requests go on, and nothing cached is kept."""
+        """Switch to the model's current weights. Call this after every change to them.
+
+        The KV cache is discarded, and unfinished requests continue under the new weights.
+        """
         with self._lock:
             self.pause()
             self.resume(version)
@@ -119,16 +125,16 @@ class Engine(Stream):
         with self._lock:
             self._drop_decoding()
             for row in self._futures:
-                row.date(self.version)
+                row.record_version(self.version)
 
     def resume(self, version: int) -> None:
         self.version, self._records_versions = version, True
 
     def close(self) -> None:
-        """Free the cache and the cast weights. Unfinished requests fail."""
+        """Free the KV cache and the engine's copy of the weights. Unfinished requests fail with an `EngineError`."""
         with self._lock:
             self._is_closed = True
-            self._abandon(EngineError("The engine was closed before this request had finished."))
+            self._fail_all(EngineError("The engine was closed before this request had finished."))
 
     def _row(self, request: Request) -> Row:
         ids = np.asarray(request.ids.tolist() if hasattr(request.ids, "tolist") else request.ids)
@@ -149,7 +155,7 @@ class Engine(Stream):
             raise ValueError(f"A request's `seed` is {request.seed!r}, but must be a whole number of up to 64 bits.")
         return Row(keyed(ids, request.images).tolist(), int(request.seed), limit, tuple(request.images))
 
-    def _take_in(self) -> None:
+    def _accept_submitted(self) -> None:
         new = dict(self._submitted.popleft() for _ in range(len(self._submitted)))
         self._futures |= new
         if self._decoding is None and self._futures:
@@ -157,7 +163,7 @@ class Engine(Stream):
             self._decoding = Decoding(
                 self._model, self._sampling, self._target, proof.kernels, self._limits, proof.readers
             )
-            new = self._futures  # with those that were running on earlier weights
+            new = self._futures  # including the rows that were running under earlier weights
         if self._decoding is not None:
             self._decoding.scheduler.waiting.extend(new)
             if self._cancelling.is_set():
@@ -173,7 +179,7 @@ class Engine(Stream):
     def _advance(self) -> None:
         if self._decoding is not None and self._futures:
             for row in self._decoding.advance():
-                row.date(self.version)
+                row.record_version(self.version)
                 self._ended.append((row, self._futures.pop(row)))
             scheduler = self._decoding.scheduler
             if scheduler.preemptions and self._on_preemptions:
@@ -193,7 +199,7 @@ class Engine(Stream):
             self._decoding.close()
         self._decoding = None
 
-    def _abandon(self, error: BaseException) -> None:
+    def _fail_all(self, error: BaseException) -> None:
         self._drop_decoding()
         futures = [*self._futures.values(), *(self._submitted.popleft()[1] for _ in range(len(self._submitted)))]
         self._futures = {}
@@ -203,7 +209,7 @@ class Engine(Stream):
 
 def _check(sampling: Sampling) -> None:
     if sampling.regex:
-        raise ValueError("The engine cannot hold completions to a pattern. Remove `regex`, or sample with vLLM.")
+        raise ValueError("Umbel's engine does not support structured outputs. Remove `regex`, or sample with vLLM.")
     needs: dict[str, tuple[str, Callable[[Any], bool]]] = {
         "temperature": ("above 0. For the likeliest token, set `greedy=True`", lambda value: value > 0),
         "repetition_penalty": ("above 0", lambda value: value > 0),

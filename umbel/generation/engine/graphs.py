@@ -1,4 +1,4 @@
-"""Capturing a decoding step as a CUDA graph, so that taking it costs the host one launch."""
+"""CUDA graph capture of a decoding step, which reduces the step to one launch on the host."""
 
 import threading
 import warnings
@@ -16,21 +16,21 @@ from umbel.modeling.experts import grouped_mm_syncs
 Step = Callable[[], None]
 
 _CAPTURING = threading.RLock()
-# These wait for the whole device, which invalidates a capture whichever thread calls them.
+# These functions synchronize the whole device, which invalidates a capture no matter which thread calls them.
 _DEVICE_WIDE = [(owner, name) for owner in (torch.cuda, torch.accelerator) for name in ("synchronize", "empty_cache")]
-# Streams are used again, since memory that was cached for one serves no other.
+# Streams are reused, because the allocator cannot give memory that it cached for one stream to another.
 _FREE_STREAMS: defaultdict[torch.device, list[torch.cuda.Stream]] = defaultdict(list)
 
 
 class HostSyncError(RuntimeError):
-    """A step makes the host wait for the device, so it can never be captured."""
+    """The error for a step that contains a host sync, and so can never be captured."""
 
 
 class Graphs:
-    """The graphs of one engine. They share a memory pool, so only one may run at a time.
+    """The CUDA graphs of one engine. They share a memory pool, so only one may run at a time.
 
-    Destroying a graph frees cuBLAS's workspace for its stream, which the stream's other graphs still use. So each
-    instance has a stream of its own, and destroys its graphs only all at once.
+    Destroying a graph frees the cuBLAS workspace of its stream, which the stream's other graphs still use. Each
+    instance therefore has its own stream, and destroys all its graphs together.
     """
 
     def __init__(self, device: torch.device) -> None:
@@ -42,24 +42,24 @@ class Graphs:
         return len(self._graphs)
 
     def warm_up(self, step: Step) -> None:
-        """Take a step on the capture stream, since kernels and their workspaces cannot be set up during a capture."""
+        """Run a step on the capture stream, because kernels and workspaces cannot be initialized during a capture."""
         with self._side_stream():
             step()
 
-    def record(self, step: Step) -> Step:
-        """Capture `step` without taking it, and return a function that takes it. A failure closes all the graphs."""
+    def capture(self, step: Step) -> Step:
+        """Capture `step` without running it, and return a function that replays it. A failure destroys all graphs."""
         free, total = torch.cuda.mem_get_info(self._device)
-        if free < total // 8:  # a graph cannot use what training left cached, nor free it during the capture
+        if free < total // 8:  # a capture can neither use nor free the memory that training left cached
             torch.cuda.empty_cache()
         try:
-            return self._capture(step).replay
+            return self._capture_graph(step).replay
         except RuntimeError:
             self.close()
             self._recover()
             raise
 
     def close(self) -> None:
-        """No graph that it has captured may be replayed after this."""
+        """Destroy all the graphs. None of them may be replayed afterward."""
         with _CAPTURING:
             while self._graphs:
                 self._graphs.pop().reset()
@@ -67,24 +67,27 @@ class Graphs:
                 _FREE_STREAMS[self._device].append(self._stream)
             self._stream = None
 
-    def _capture(self, step: Step) -> torch.cuda.CUDAGraph:
+    def _capture_graph(self, step: Step) -> torch.cuda.CUDAGraph:
         graph, pool = torch.cuda.CUDAGraph(), self._graphs[-1].pool() if self._graphs else None
-        self._graphs.append(graph)  # now, so that `close` also destroys one whose capture fails
+        self._graphs.append(graph)  # before the capture, so that `close` destroys the graph even if that fails
         with self._side_stream(), _holding_device_wide_calls():
             graph.capture_begin(pool=pool, capture_error_mode="thread_local")
             try:
                 with _NoHostSyncs():
                     step()
             finally:
-                with warnings.catch_warnings(action="ignore"):  # that a graph which was cut short is empty
+                with warnings.catch_warnings(action="ignore"):  # torch warns that an interrupted capture is empty
                     graph.capture_end()
         return graph
 
     def _recover(self) -> None:
-        """Before torch 2.13, a failed capture leaves the CUDA generator in capture mode until another one succeeds."""
+        """Repair the CUDA generator after a failed capture.
+
+        Before torch 2.13, the generator stays in capture mode until another capture succeeds.
+        """
         scratch = torch.zeros(1, device=self._device)
         with suppress(RuntimeError):
-            self._capture(scratch.zero_)  # type: ignore[arg-type]
+            self._capture_graph(scratch.zero_)  # type: ignore[arg-type]
         self.close()
         try:
             with torch.random.fork_rng([self._device]):
@@ -109,7 +112,10 @@ class Graphs:
 
 @contextmanager
 def _holding_device_wide_calls() -> Iterator[None]:
-    """Make a tool or a reward function in another thread wait until the capture has ended. It would fail otherwise."""
+    """Block device-wide calls from other threads, such as a tool's or a reward function's, until the capture ends.
+
+    Such a call would otherwise fail.
+    """
 
     def held(function: Callable[..., Any]) -> Callable[..., Any]:
         def call(*args: Any, **kwargs: Any) -> Any:
@@ -129,7 +135,10 @@ def _holding_device_wide_calls() -> Iterator[None]:
 
 
 class _NoHostSyncs(TorchDispatchMode):
-    """Raises before a host sync reaches CUDA. Unlike `set_sync_debug_mode`, it affects only the current thread."""
+    """A dispatch mode that raises before a host sync reaches CUDA.
+
+    Unlike `set_sync_debug_mode`, it affects only the current thread.
+    """
 
     supports_higher_order_operators = True
 

@@ -1,4 +1,4 @@
-"""How much the engine takes on at once."""
+"""The limits on the engine's batch size and KV cache size."""
 
 from dataclasses import dataclass
 
@@ -8,17 +8,17 @@ from umbel.modeling.target import Target
 
 @dataclass(frozen=True)
 class Limits:
-    """Sizes, worked out from the memory budget and the kind of device.
+    """The engine's size limits, which follow from the memory budget and the kind of device.
 
     Attributes:
-        page: The tokens in a page.
-        pages: In the cache. Only a row that runs alone may take more.
-        first_pages: The cache grows to this many at once, if the work may need them.
-        rows: In a step.
-        prefill: The tokens in one forward pass over prompts.
-        steps: Taken before the host looks at the results, which makes it wait for an accelerator.
-        pads: Whether a step's shapes are rounded up, so that they seldom change.
-        states: For a recurrent model, how many sequences' states the cache holds.
+        page: The number of tokens in a KV cache page.
+        pages: The maximum number of pages. Only a row that runs alone may exceed it.
+        first_pages: The number of pages to allocate right away, if the current requests could need that many.
+        rows: The maximum number of rows in a decoding step.
+        prefill: The maximum number of tokens in one prefill pass.
+        steps: The number of decoding steps between two host syncs.
+        pads: Whether batch shapes are rounded up, so that they rarely change.
+        states: The number of recurrent states that the cache holds. It is 0 for a model without recurrent layers.
     """
 
     page: int
@@ -32,23 +32,28 @@ class Limits:
 
     @classmethod
     def of(cls, budget: WaveBudget, target: Target, itemsize: int, slot_bytes: int = 0) -> "Limits":
-        """A prefill and a step's logits use up to a quarter of the budget in turn, and the KV cache gets the rest.
+        """Compute the limits for a budget.
 
-        If a sequence's recurrent states take `slot_bytes`, those get half of the cache.
+        Prefills and a step's logits share up to a quarter of the budget, because they never exist at the same time. The
+        KV cache gets the rest.
+
+        Args:
+            itemsize: The size of the compute dtype in bytes.
+            slot_bytes: The size of one sequence's recurrent states. If it is not 0, the states get half of the cache.
         """
         on_cpu, page = not target.is_accelerator, page_size(target)
-        most_rows, most_prefill = (256, 2048) if on_cpu else (1024, 16384)
-        rest = min(budget.total // 4, max(most_rows * budget.logits_row, most_prefill * budget.prefilled_token))
+        max_rows, max_prefill = (256, 2048) if on_cpu else (1024, 16384)
+        rest = min(budget.total // 4, max(max_rows * budget.logits_row, max_prefill * budget.prefilled_token))
         page_bytes = page * budget.cached_token * itemsize // 4
         cache = (budget.total - rest) // (2 if slot_bytes else 1)
-        rows = min(max(rest // budget.logits_row, 1), most_rows)
+        rows = min(max(rest // budget.logits_row, 1), max_rows)
         states = min(max(cache // slot_bytes, 4), 2 * rows + 2) if slot_bytes else 0
         return cls(
             page=page,
             pages=cache // page_bytes,
-            first_pages=0 if on_cpu else 2**32 // page_bytes,  # growing it costs a new graph
+            first_pages=0 if on_cpu else 2**32 // page_bytes,  # growing the cache needs new CUDA graphs
             rows=min(rows, states * 3 // 4 or rows),
-            prefill=min(max(rest // budget.prefilled_token, 16), most_prefill),
+            prefill=min(max(rest // budget.prefilled_token, 16), max_prefill),
             steps=1 if on_cpu else 16,
             pads=not on_cpu,
             states=states,

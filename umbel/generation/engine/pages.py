@@ -1,16 +1,24 @@
-"""Which tokens each page of the cache holds. Pages form a prefix tree, so a start that is cached is found again."""
+"""The page allocator of the KV cache. Pages form a prefix tree, so that a request can reuse any cached prefix."""
 
 from collections import OrderedDict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple, TypeAlias
 
-BLANK, SCRAP = 0, 1  # two pages that hold no tokens: tables are padded with one, and idle rows write to the other
+# Two reserved pages hold no tokens. Page tables are padded with BLANK, and idle rows write to SCRAP.
+BLANK, SCRAP = 0, 1
 
 
 @dataclass(eq=False)
 class Page:
-    """Its `children` are keyed by how many of its tokens they continue, and by their own first token."""
+    """One page of the KV cache.
+
+    Attributes:
+        children: The pages that continue this one. The key is the number of this page's tokens that precede the child,
+            and the child's first token.
+        siblings: The list in the parent's `children` that contains this page.
+        users: The reference count.
+    """
 
     number: int
     ids: list[int] = field(default_factory=list)
@@ -20,7 +28,7 @@ class Page:
 
 
 class Part(NamedTuple):
-    """The first tokens of a page. A sequence may branch off anywhere, so no page is ever copied."""
+    """The first `tokens` tokens of a page. A sequence may branch off in mid-page, so no page is ever copied."""
 
     page: Page
     tokens: int
@@ -34,10 +42,10 @@ def length_of(chain: Chain) -> int:
 
 
 class Pages:
-    """A page that nobody holds stays cached until its number is needed, the longest unused first.
+    """The page allocator. Unreferenced pages stay cached until space is needed, and are evicted in LRU order.
 
     Attributes:
-        count: How many numbers have been given out, which the cache's tensors must have room for.
+        count: The number of page numbers allocated so far. The KV cache tensors must have room for that many pages.
     """
 
     def __init__(self, size: int, limit: int) -> None:
@@ -55,7 +63,7 @@ class Pages:
         return -(-tokens // self.size)
 
     def take(self) -> Page:
-        """An empty page, which the caller holds. If none is available, it lies beyond the limit."""
+        """Allocate an empty page for the caller. If none is available, the new page exceeds the limit."""
         if self._free:
             return Page(self._free.pop())
         if self.count >= self.limit and self._unused:
@@ -66,10 +74,13 @@ class Pages:
         return Page(self.count - 1)
 
     def longest(self, ids: list[int], can_end: Callable[[Part], bool] | None = None) -> Chain:
-        """The cached pages that hold the most of the start of `ids`, of the chains whose last part `can_end` one."""
+        """Return the chain of pages that holds the longest cached prefix of `ids`.
+
+        If `can_end` is given, only chains whose last part satisfies it are considered.
+        """
         best: tuple[int, Chain] = (0, ())
         trails = [best]
-        while trails:  # it forks only where rows happened to sample the same tokens
+        while trails:  # the search forks only where rows happened to sample the same tokens
             done, chain = trail = trails.pop()
             if done > best[0] and (can_end is None or can_end(chain[-1])):
                 best = trail
@@ -77,13 +88,17 @@ class Pages:
                 page, tokens = chain[-1] if chain else self._root
                 for child in page.children.get((tokens, ids[done]), ()):
                     shared = shared_length(child.ids, ids[done : done + len(child.ids)])
-                    # A prompt's last token is computed again for its logits, so a branch may begin within the match.
+                    # A prompt's last token is recomputed to get its logits, so a child may branch off inside the
+                    # matching tokens.
                     earlier = {at for at, first in child.children if at < shared and first == child.ids[at]}
                     trails += [(done + at, (*chain, Part(child, at))) for at in (*earlier, shared)]
         return best[1]
 
     def publish(self, chain: Chain, pages: Sequence[Page], ids: list[int]) -> Chain:
-        """Record that `pages` hold `ids`, which continue `chain`. Pages that are left empty are given up."""
+        """Add `pages` to the prefix tree as holding `ids` after `chain`, and return the longer chain.
+
+        Pages that get no tokens are freed.
+        """
         parts = [self._root, *chain]
         for number, page in enumerate(pages):
             page.ids = ids[number * self.size : (number + 1) * self.size]

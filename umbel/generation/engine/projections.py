@@ -1,7 +1,8 @@
 """Fused projections for decoding, where a kernel launch costs more than its arithmetic.
 
 Linear layers that read the same input, such as Q, K and V, run as one matrix product. Their LoRA adapters take two more
-products for the whole group. The adapters are never merged into the weights, where bf16 would round small updates away.
+products for the whole group. The adapters are never merged into the weights, because bf16 would round small updates
+away.
 """
 
 import threading
@@ -21,24 +22,27 @@ from umbel.modeling.layers import decoder_layers
 from umbel.modeling.probe import own_logits, probe_pairs
 from umbel.utils.models import overridden_forwards, own_forward
 
-# For a class of module, the names of the children that it calls with one input, in the order of the calls.
+# Each entry is a module class and the names of the children that it calls with the same input, in call order.
 SharedInputs: TypeAlias = frozenset[tuple[type, tuple[str, ...]]]
 
 
 class _Pending(threading.local):
-    """Outputs that wait for their layers' calls. Dynamo would guard on the identity of an object that layers share."""
+    """The fused outputs that their layers have not returned yet.
+
+    They are global because Dynamo would guard on the identity of an object that the layers share.
+    """
 
     input: Tensor | None = None
     outputs: tuple[Tensor, ...] = ()
 
 
 _pending = _Pending()
-# The memory of each fused matrix by its address, for as long as a weight lies in it.
+# Maps the address of each fused matrix to its storage, for as long as some weight is a view of that storage.
 _JOINED: WeakValueDictionary[tuple[torch.device, int], torch.UntypedStorage] = WeakValueDictionary()
 
 
 def shared_inputs(model: PreTrainedModel) -> SharedInputs:
-    """Run the model once to see which of its linear layers share an input."""
+    """Run the model once to find out which of its linear layers share an input."""
     calls: defaultdict[tuple[nn.Module, int], list[tuple[str, Tensor]]] = defaultdict(list)
 
     def record(parent: nn.Module, name: str, _child: nn.Module, args: tuple[Tensor, ...]) -> None:
@@ -56,7 +60,7 @@ def shared_inputs(model: PreTrainedModel) -> SharedInputs:
 
 @contextmanager
 def fused_projections(twin: PreTrainedModel, source: PreTrainedModel, shared: SharedInputs) -> Iterator[None]:
-    """While this is open, `twin` runs its projections fused. It must have been made from `source`."""
+    """Fuse the projections of `twin` inside this context. `twin` must be the engine's copy of `source`."""
     originals = dict(zip(twin.modules(), source.modules(), strict=True))
     groups = sorted(shared, key=lambda group: (-len(group[1]), group[1]))
     leaders: list[Any] = []
@@ -76,7 +80,7 @@ def fused_projections(twin: PreTrainedModel, source: PreTrainedModel, shared: Sh
 
 
 class _Fused(nn.Module):
-    """The linear layers of one group, with their adapters. It returns the output of each."""
+    """A group of linear layers and their adapters as one module, which returns the output of each layer."""
 
     def __init__(self, layers: Sequence[nn.Module], originals: Sequence[Tensor]) -> None:
         super().__init__()
@@ -100,7 +104,7 @@ class _Fused(nn.Module):
 
 
 def _lead(layer: Any, states: Tensor) -> Tensor:
-    """Compute the outputs of the whole group, and leave those of the following layers for them to pick up."""
+    """Run the group's first layer, which computes all the outputs and stores the others for `_follow`."""
     first, *others = layer.fused(states)
     if others:
         _pending.input, _pending.outputs = states, tuple(others)
@@ -108,7 +112,7 @@ def _lead(layer: Any, states: Tensor) -> Tensor:
 
 
 def _follow(layer: Any, states: Tensor) -> Tensor:
-    """If a hook has changed the input, the layer runs by itself."""
+    """Return this layer's precomputed output. If a hook has changed the input, run the layer by itself instead."""
     is_ready, outputs = states is _pending.input, _pending.outputs
     if layer.outputs_left == 1:
         _pending.input, _pending.outputs = None, ()
@@ -117,7 +121,10 @@ def _follow(layer: Any, states: Tensor) -> Tensor:
 
 @torch.library.custom_op("umbel::adapted_linear", mutates_args=())
 def _adapted_linear(states: Tensor, weight: Tensor, bias: Tensor | None, down: Tensor, up: Tensor) -> Tensor:
-    """This is an operator because Inductor would undo the in-place product, which saves a launch."""
+    """Apply a linear layer and its LoRA adapters.
+
+    This is a custom operator because Inductor would undo the in-place product, which saves a kernel launch.
+    """
     rows = states.flatten(0, -2)
     return F.linear(rows, weight, bias).addmm_(F.linear(rows, down), up.T).view(*states.shape[:-1], -1)
 
@@ -128,9 +135,9 @@ def _adapted_output(states: Tensor, weight: Tensor, *_: Any) -> Tensor:
 
 
 def _joined(weights: Sequence[Tensor], originals: Sequence[Tensor]) -> Tensor:
-    """Return the weights as one matrix, and make them views of it so that they are not held twice.
+    """Concatenate the weights into one matrix, and turn them into views of it so that they are not stored twice.
 
-    A frozen original that is the same memory as its weight moves too. The next rollout then finds the matrix in place.
+    A frozen original that shares memory with its weight becomes a view too, so the next rollout can reuse the matrix.
     """
     first, sizes = weights[0], [len(weight) for weight in weights]
     storage = _JOINED.get((first.device, first.data_ptr()))
@@ -149,7 +156,7 @@ def _joined(weights: Sequence[Tensor], originals: Sequence[Tensor]) -> Tensor:
 
 
 def _untied(view: Tensor) -> Tensor:
-    """Return the same memory as a storage of its own. Accelerate would save only one weight of a shared storage."""
+    """Wrap a view's memory in a separate storage, because Accelerate saves only one weight per shared storage."""
     start = int(view.storage_offset()) * view.itemsize
     return view.new_empty(0).set_(view.untyped_storage()[start : start + view.nbytes], 0, view.shape, view.stride())
 
@@ -159,14 +166,14 @@ def _storage_size(tensor: Tensor) -> int:
 
 
 def _parents(model: PreTrainedModel) -> list[nn.Module]:
-    """Return the modules within the layers, except those within an adapter."""
+    """Return the modules inside the decoder layers, except for those that belong to an adapter."""
     modules = [module for layer in decoder_layers(model) for module in layer.modules()]
     adapted = {inner for module in modules if _base(module) is not module for inner in module.modules()}
     return [module for module in modules if module not in adapted]
 
 
 def _is_fusable(layer: Any) -> bool:
-    """Whether it is a plain linear layer, with or without plain LoRA."""
+    """Return whether `layer` is an unmodified `nn.Linear`, with or without plain LoRA."""
     base = _base(layer)
     is_lora = (type(layer).__module__, type(layer).__name__) == ("peft.tuners.lora.layer", "Linear")
     is_plain = layer is base or (is_lora and not (layer.merged or layer.lora_variant or any(layer.lora_bias.values())))
@@ -179,7 +186,7 @@ def _base(layer: nn.Module) -> Any:
 
 
 def _adapters(layer: Any) -> list[tuple[Tensor, Tensor]]:
-    """Return the two matrices of each active adapter, with its scale in the second."""
+    """Return the A and B matrices of each active adapter, with the adapter's scale folded into B."""
     if _base(layer) is layer or layer.disable_adapters:
         return []
     names = [name for name in layer.active_adapters if name in layer.lora_A]

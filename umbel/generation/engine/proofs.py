@@ -1,4 +1,7 @@
-"""Choosing what the engine runs on. Each rung is tried on top of those below it, against the model's own forward."""
+"""The engine's start-up checks.
+
+The fast paths are turned on one at a time. Each stays on only if the engine still matches the model's own forward pass.
+"""
 
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
@@ -11,7 +14,7 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from umbel.generation.engine.choice import cut_options
+from umbel.generation.engine.choice import filter_options
 from umbel.generation.engine.decoding import Decoding
 from umbel.generation.engine.graphs import HostSyncError
 from umbel.generation.engine.limits import Limits, page_size
@@ -43,22 +46,25 @@ from umbel.types import keyed, token_pair
 from umbel.utils.models import vocabulary_size
 
 ENGINE_PATHS = ("engine", "paged_attention", "fused_projections", "compiled_decoding", "cuda_graphs")
-_TOKENS = 4  # one from the prefill, one from a warm-up, and two from a graph
+_TOKENS = 4  # one from the prefill, one from the warm-up step, and two from CUDA graph replays
 
 
 class EngineProof:
-    """What an engine may use for these models. It is slow to make, and any number of engines can share it.
+    """The result of the start-up checks, which says which fast paths an engine may use for a model and its teacher.
+
+    The checks are slow, so any number of engines can share one result.
 
     Args:
-        sampling: As the engine will sample, since the penalty, the cuts and a teacher are all part of its step.
-        vision: For prompts with images.
+        sampling: The settings that the engine will sample with. The repetition penalty, top-k/top-p filtering and the
+            teacher are all part of the decoding step that is checked.
+        vision: The image processing settings, if prompts may have images.
 
     Attributes:
-        readers: Of images, for the model and then any teacher.
-        slot_bytes: What one sequence's recurrent states take, if there are any.
+        readers: The image readers of the model and then of any teacher.
+        slot_bytes: The size of one sequence's recurrent states, or 0 if the model has none.
 
     Raises:
-        UnsupportedModelError: If the engine does not reproduce the logits of the model, or of its teacher.
+        UnsupportedModelError: If the engine does not reproduce the logits of the model or of its teacher.
     """
 
     def __init__(
@@ -68,7 +74,7 @@ class EngineProof:
         self._models = list(map(probed, self._covered))
         self._model, self._target = self._models[0], target or Target.of(model)
         mixture = sampling.mixture and replace(sampling.mixture, teacher=self._models[1])
-        barred = vision.token if vision else None  # a trial must not draw it
+        barred = vision.token if vision else None  # the checks must not sample the image token
         self._sampling = replace(sampling, stop_ids=(), max_length=None, mixture=mixture, barred_id=barred)
         self.readers = [ImageReader(each, vision) for each in self._covered] if vision else []
         self.slot_bytes = 0
@@ -80,7 +86,7 @@ class EngineProof:
             run_probe(each, _require_paged)
         for each, reader in zip(self._models, self.readers, strict=False):
             run_probe(each, reader.read_masks)
-        # First in the weights' own precision, where a small mistake does not pass for rounding.
+        # Check in the weights' dtype before the compute dtype, in which a small bug could look like rounding.
         for precision in dict.fromkeys([None, self._target.precision]):
             self._require_same_logits(self.kernels, replace(self._target, precision=precision))
         prove = self.fast_paths.prove
@@ -94,7 +100,7 @@ class EngineProof:
         on_eager = partial(self.fast_paths.ran_eagerly, "compiled_decoding", self._name)
         on_capture = partial(_note_capture, self.fast_paths, self._name)
         self.kernels = replace(self.kernels, on_eager=on_eager, on_capture=on_capture)
-        del self._model, self._models, self._sampling  # stand-ins take memory
+        del self._model, self._models, self._sampling  # free the stand-in models that the checks ran on
 
     def covers(self, model: PreTrainedModel, sampling: Sampling) -> bool:
         return all(each in self._covered for each in (model, *([sampling.mixture.teacher] if sampling.mixture else ())))
@@ -114,7 +120,7 @@ class EngineProof:
     def _add_compiler(self) -> None:
         assert self._target.compiler
         compiler = replace(self._target.compiler, combines_kernels=self._target.is_accelerator)
-        self._prove_draw(compiler)
+        self._check_sampler(compiler)
         self._adopt(replace(self.kernels, compiler=compiler))
 
     def _add_graphs(self) -> None:
@@ -124,27 +130,27 @@ class EngineProof:
         self._require_same_logits(kernels, self._target)
         self.kernels = kernels
 
-    def _prove_draw(self, compiler: Compiler) -> None:
-        """At a realistic size, since the compiler tunes its kernels for the first that it sees."""
+    def _check_sampler(self, compiler: Compiler) -> None:
+        """Check the compiled sampler on a realistic size, because the compiler tunes for the first that it sees."""
         device, temperature = self._target.device, float(self._sampling.temperature)
         logits = torch.randn(96, vocabulary_size(self._model), device=device) * 4 * temperature
         logits, uniform = logits.to(self._target.precision or self._model.dtype), 1 - torch.rand(96, device=device)
         with torch.no_grad(), self._target.autocast():
             tokens, logprobs = compiler(draw)(logits, uniform, temperature)
             require_same_values([logprobs], [logprobs_of(logits, tokens, temperature)], torch.float32)
-            if (tokens != draw(logits, uniform, temperature)[0]).sum() > 4:  # rounding may tip a few
-                raise UnsupportedModelError("the compiled sampler drew other tokens than the plain one")
+            if (tokens != draw(logits, uniform, temperature)[0]).sum() > 4:  # rounding may change a few tokens
+                raise UnsupportedModelError("the compiled sampler and the eager sampler drew different tokens")
             if self._sampling.cuts() and not self._sampling.greedy:
                 logits = logits if self._sampling.repetition_penalty == 1 else logits.float()
-                kept = (each(logits, temperature, *cut_options(self._sampling)) for each in (compiler(cut), cut))
+                kept = (each(logits, temperature, *filter_options(self._sampling)) for each in (compiler(cut), cut))
                 fast, plain = ((each.float() / temperature).softmax(-1) for each in kept)
-                require_same_values([fast], [plain], torch.bfloat16)  # rounding may tip a token at the threshold
+                require_same_values([fast], [plain], torch.bfloat16)  # rounding may move a token across the threshold
 
     def _require_same_logits(self, kernels: Kernels, target: Target) -> None:
         def probe(_model: PreTrainedModel) -> None:
             with ExitStack() as stack:
                 latest = [stack.enter_context(_watching_logits(model)) for model in self._models]
-                decoding, rows = stack.enter_context(self._trial(kernels, target))
+                decoding, rows = stack.enter_context(self._small_decoding(kernels, target))
                 steps = []
                 for _ in range(_TOKENS - 1):
                     decoding.advance()
@@ -156,8 +162,11 @@ class EngineProof:
         run_probe(self._model, probe)
 
     @contextmanager
-    def _trial(self, kernels: Kernels, target: Target) -> Iterator[tuple[Decoding, list[Row]]]:
-        """Two prompts with a common start, each with two rows, and any with an image. They take single steps."""
+    def _small_decoding(self, kernels: Kernels, target: Target) -> Iterator[tuple[Decoding, list[Row]]]:
+        """Yield a small `Decoding` that takes one step at a time, and its rows.
+
+        The rows are two prompts with a common prefix, twice each, plus prompts with an image if the model reads images.
+        """
         pairs = trial_pairs(min(self._models, key=vocabulary_size), next(iter(self.readers), None), images=1)
         rows = [Row(keyed(pair.prompt, pair.images).tolist(), n, _TOKENS, pair.images) for n, pair in enumerate(pairs)]
         pages = 32 + pairs[-1].length // page_size(target)
@@ -168,10 +177,10 @@ class EngineProof:
             yield decoding, rows
 
     def _compare(self, model: PreTrainedModel, target: Target, logits: list[Tensor], rows: list[Row]) -> None:
-        """`logits` has those of each step, which predict the rows' last tokens."""
+        """Compare the logits of each decoding step with the model's own logits for the last tokens of `rows`."""
         reader, pairs = next(iter(self.readers), None), []
         for row in rows:
-            ids = np.minimum(row.ids, vocabulary_size(model) - 1)  # as a teacher reads
+            ids = np.minimum(row.ids, vocabulary_size(model) - 1)  # as in `Mixture.readable`
             ids = reader.ids(ids) if reader else ids
             pairs.append(token_pair(ids[: -len(logits)], ids[-len(logits) :], row.images))
         with target.autocast():
@@ -179,7 +188,7 @@ class EngineProof:
 
 
 def _note_capture(paths: FastPaths, name: str, error: Exception | None) -> None:
-    """`cuda_graphs` follows the latest capture."""
+    """Update the `cuda_graphs` fast path to show whether the latest capture succeeded."""
     if error is None:
         paths["cuda_graphs"] = FastPath()
     elif paths["cuda_graphs"]:
@@ -195,7 +204,7 @@ def _refuse_failure(error: Exception | None) -> None:
 
 
 def _require_paged(model: PreTrainedModel) -> None:
-    """A step lays its rows side by side, as a tree does its branches."""
+    """Raise unless the model can decode several sequences packed into one, as it must for a prefix tree's branches."""
     require_separate_branches(model)
     if rope_switch_length(model) is not None:
         raise UnsupportedModelError("its rotary frequencies change with the sequence's length")
@@ -203,13 +212,16 @@ def _require_paged(model: PreTrainedModel) -> None:
 
 @contextmanager
 def _watching_logits(model: PreTrainedModel) -> Iterator[list[Tensor]]:
-    """Yield a list that holds the latest step's logits. They are copied there, since a graph replays no Python."""
+    """Yield a list that holds the latest step's logits.
+
+    The logits are copied in place, because a CUDA graph replay does not run the Python hook.
+    """
     held: list[Tensor] = []
 
     def copy(_module: Any, _args: Any, keywords: dict[str, Any], output: Any) -> None:
         if isinstance(keep := keywords["logits_to_keep"], Tensor):
             if output.logits.size(1) != len(keep):
-                raise UnsupportedModelError("it cannot compute the logits of chosen tokens alone")
+                raise UnsupportedModelError("it ignores a tensor of positions in `logits_to_keep`")
         elif held:
             held[0].copy_(output.logits[0])
         else:

@@ -1,4 +1,4 @@
-"""A request, and its state while the engine works on it."""
+"""A request, and its state inside the engine."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -16,13 +16,13 @@ _ODD = 0x9E3779B1
 
 @dataclass(frozen=True)
 class Request:
-    """One completion to draw.
+    """A request for one completion.
 
     Attributes:
-        ids: The prompt.
-        seed: Fixes the draws. Equal requests give equal completions, so give each of a group its own.
-        max_tokens: By default, that of the engine's `Sampling`.
-        images: Those in the prompt, as `Prompt.images` has them.
+        ids: The token ids of the prompt.
+        seed: The random seed. Equal requests give equal completions, so give each member of a group its own seed.
+        max_tokens: The maximum length of the completion. The default is `Sampling.max_tokens`.
+        images: The images in the prompt, in the format of `Prompt.images`.
     """
 
     ids: Sequence[int]
@@ -32,22 +32,30 @@ class Request:
 
     @classmethod
     def of(cls, prompt: Prompt) -> "Request":
-        """With the low half of its seed alone, so that a run draws the same under every release."""
+        """Create the request for a prompt.
+
+        Only the low 32 bits of the seed are used, so that a run samples the same tokens in every release of Umbel.
+        """
         return cls(prompt.ids, prompt.seed % 2**32, images=prompt.images)
 
 
 @dataclass(eq=False)
 class Row:
-    """While it runs, the cache holds all its `ids` but the last.
+    """The state of one request, which occupies one row of the decoding batch.
+
+    While the row is running, the KV cache holds all of its `ids` except the last.
 
     Attributes:
-        ids: The prompt, and then what has been drawn. An image's tokens are its key.
-        context: The pages that it came to the batch with, which its group shares. They hold `start` tokens.
-        own: The pages that it has taken since.
-        seen: Under a repetition penalty, which ids of the vocabulary it has.
-        source, slot: For a recurrent model, where its next step finds its states, and where it leaves them.
-        versions: Of the weights that drew its tokens, up to their last change.
-        shift: What its images add to the positions that the model gets for the text after them.
+        ids: The prompt followed by the sampled tokens. Image tokens are replaced by their image's hash key.
+        limit: The maximum number of tokens to sample.
+        versions: The weight version of each sampled token, up to the last call of `record_version`.
+        context: The pages that the row had when it was admitted, which it shares with its group.
+        start: The number of tokens in `context`.
+        own: The pages that the row has allocated since it was admitted.
+        seen: A mask over the vocabulary of the tokens in the row, if there is a repetition penalty.
+        source: The slot from which the next step reads the row's recurrent states.
+        slot: The slot to which the next step writes the row's recurrent states.
+        shift: The offset that the row's images add to the position ids of the text after them.
     """
 
     ids: list[int]
@@ -74,28 +82,29 @@ class Row:
     def drawn(self) -> list[int]:
         return self.ids[len(self.ids) - len(self.logprobs) :]
 
-    def date(self, version: int) -> None:
-        """The tokens that have no version yet were drawn by this one."""
+    def record_version(self, version: int) -> None:
+        """Record `version` as the weight version of every sampled token that has none yet."""
         self.versions += [version] * (len(self.logprobs) - len(self.versions))
 
     def before_image(self, length: int) -> int:
-        """`length`, or less where that many tokens would end within an image."""
+        """Return `length`, or the start of the image if a prefix of that length would end inside one."""
         return next((span.start for span in self.images if span.start < length < span.stop), length)
 
     def own_tokens_after(self, steps: int) -> int:
         return len(self.ids) - 1 - self.start + min(steps, self.left)
 
     def uniform(self, count: int) -> NDArray[np.float32]:
-        """The numbers that decide its next tokens. There are fewer if it has fewer left."""
+        """Return the uniform random numbers for the next `count` tokens, or fewer if the row has fewer tokens left."""
         if len(self._uniform) < min(needed := len(self.logprobs) + count, self.limit):
             high, low = divmod(self.seed % 2**64, 2**32)
-            generator = torch.Generator().manual_seed(low ^ high * _ODD % 2**32)  # it would keep the low half alone
-            size = min(max(4 * needed, 1024), self.limit)  # a longer draw begins with the shorter one
+            # The CPU generator uses only the low 32 bits of its seed.
+            generator = torch.Generator().manual_seed(low ^ high * _ODD % 2**32)
+            size = min(max(4 * needed, 1024), self.limit)  # with one seed, a longer draw starts with the shorter one
             self._uniform = (1 - torch.rand(size, generator=generator, device="cpu")).numpy()
         return self._uniform[len(self.logprobs) :][:count]
 
     def extend(self, tokens: Sequence[int], logprobs: Sequence[float], stop_ids: Sequence[int]) -> None:
-        """Take tokens up to its end."""
+        """Append sampled tokens until the row reaches a stop token or its limit."""
         for token, logprob in zip(tokens, logprobs, strict=True):
             if self.is_done:
                 return

@@ -1,4 +1,4 @@
-"""The engine's own copy of each model, with its cache."""
+"""The model runner, which holds the engine's copy of each model and its KV cache."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
@@ -29,19 +29,19 @@ from umbel.modeling.twin import twin
 from umbel.types import ImageSpan
 
 _TYPICAL_ROWS = 32
-# A larger KV cache is returned to the driver. Otherwise lasting tensors, such as the optimizer's state, would settle in
-# its blocks, and the next rollout would find them too fragmented to use.
+# A KV cache above this size is returned to the driver when it is freed. Otherwise long-lived tensors, such as the
+# optimizer's state, would be allocated in its blocks and leave them too fragmented for the next rollout.
 _LARGE_CACHE_BYTES = 2**33
 
 
 @dataclass(frozen=True)
 class Kernels:
-    """What a step runs on. The defaults serve any device.
+    """The fast paths that a decoding step uses. The defaults work on any device.
 
     Attributes:
         projections: The linear layers to fuse.
-        on_eager: Called whenever Dynamo runs a layer without compiling it.
-        on_capture: Called after each CUDA graph capture, with its error if it failed.
+        on_eager: A function that is called whenever Dynamo runs a layer without compiling it.
+        on_capture: A function that is called after each CUDA graph capture, with the error or None.
     """
 
     attention: type[PagedAttention] = PagedAttention
@@ -53,19 +53,21 @@ class Kernels:
 
 
 class Slots(NamedTuple):
-    """Where each piece of a pass finds its recurrent states, and where it leaves them."""
+    """The slots from which each sequence in a forward pass reads its recurrent states, and to which it writes them."""
 
     pieces: Pieces
     sources: Tensor
     targets: Tensor
 
 
-class Feed(NamedTuple):
-    """One forward pass, in which each row is one token. `positions` to `lasts` are a `PagedAttention`'s.
+class ForwardInputs(NamedTuple):
+    """The inputs of one forward pass, as a flat list of tokens.
+
+    `positions`, `places`, `levels` and `lasts` are the arguments of `PagedAttention`.
 
     Attributes:
-        position_ids: For the model, where images make them differ from `positions`.
-        images: Those that stand among `tokens`.
+        position_ids: The position ids for the model, if images make them differ from `positions`.
+        images: The images whose tokens are in `tokens`.
     """
 
     tokens: Tensor
@@ -88,13 +90,14 @@ class _Copy:
 
 
 class Runner:
-    """Runs the model, and any teacher beside it. Call it within `mode`.
+    """The runner of the model's forward pass, and of any teacher's. Call it inside `mode()`.
 
     Args:
-        readers: For the model and then the teacher, if prompts may have images.
+        readers: The image readers of the model and then of the teacher, if prompts may have images.
 
     Attributes:
-        pages, slots: How many the cache has room for.
+        pages: The number of KV cache pages that the tensors have room for.
+        slots: The number of recurrent state slots that the tensors have room for.
     """
 
     def __init__(
@@ -116,18 +119,18 @@ class Runner:
 
     @property
     def slot_bytes(self) -> int:
-        """Of one sequence's recurrent states. It is known after the first pass."""
+        """The size of one sequence's recurrent states. It is known only after the first forward pass."""
         return sum(pool[0].nbytes for each in self._copies for pool in each.states)
 
     @contextmanager
     def mode(self) -> Iterator[None]:
-        """Any thread may drive the engine, and each has settings of its own."""
+        """Set the device, grad mode and autocast. These are thread-local, and any thread may step the engine."""
         on_device = torch.cuda.device(self.device) if self.device.type == "cuda" else nullcontext()
         with on_device, torch.inference_mode(False), torch.no_grad(), self._target.autocast():
             yield
 
-    def logits(self, feed: Feed, keep: Tensor | int = 0) -> Tensor:
-        """What to draw from after each of the rows `keep`, or after all."""
+    def logits(self, feed: ForwardInputs, keep: Tensor | int = 0) -> Tensor:
+        """Return the next-token logits for the tokens at the indices `keep`, or for all tokens by default."""
         attention = self.kernels.attention(feed.positions, feed.places, feed.levels, feed.lasts)
         own = self._forward(self._copies[0], feed, attention, keep)
         if (barred := self._sampling.barred_id) is not None:
@@ -138,7 +141,7 @@ class Runner:
         return mixture.logits(own, self._forward(self._copies[1], feed, attention, keep), self._sampling.temperature)
 
     def grow(self, pages: int, slots: int) -> None:
-        """A layer at a time, so that the old cache and the new never both exist whole."""
+        """Enlarge the cache one layer at a time, so that the old and the new cache never both exist in full."""
         for each in self._copies:
             for number, pool in enumerate(each.pools if pages > self.pages else ()):
                 each.pools[number] = Pool(*(_grown(states, pages) for states in pool))
@@ -147,7 +150,7 @@ class Runner:
         self.pages, self.slots = pages, slots
 
     def close(self) -> None:
-        self._changes.close()  # a replaced `forward` refers to its module, so the memory would wait for the collector
+        self._changes.close()  # a patched `forward` forms a reference cycle, which would delay freeing the memory
         held = sum(states.nbytes for each in self._copies for pool in each.pools for states in pool)
         self._copies = []
         if self.device.type == "cuda" and held > _LARGE_CACHE_BYTES:
@@ -156,7 +159,7 @@ class Runner:
     def _copy(self, source: PreTrainedModel, reader: ImageReader | None) -> _Copy:
         model = twin(source)
         if model.config.get_text_config() is model.config:
-            # Or some models wait for the device, to look for padding. Some configs refuse a plain assignment.
+            # With a pad token, some models do a host sync to look for padding. Some configs refuse a plain assignment.
             vars(model.config)["pad_token_id"] = None
         self._changes.enter_context(routed_attention(model))
         self._changes.enter_context(keeping_logits(model))
@@ -169,12 +172,12 @@ class Runner:
             self._changes.enter_context(prepacked_linears(model, _TYPICAL_ROWS))
         return _Copy(model, reader, experts_in(model))
 
-    def _forward(self, own: _Copy, feed: Feed, attention: PagedAttention, keep: Tensor | int) -> Tensor:
+    def _forward(self, own: _Copy, feed: ForwardInputs, attention: PagedAttention, keep: Tensor | int) -> Tensor:
         calls, latest = count(), dict[int | None, Pool]()
 
         def attend(query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions) -> Tensor:
             if not options.borrows_keys:
-                if (number := next(calls)) == len(own.pools):  # only a layer's own call tells its sizes
+                if (number := next(calls)) == len(own.pools):  # a layer's KV sizes are known only once it is called
                     empty = (
                         each.new_zeros(self.pages, each.size(1), self._page, each.size(3)) for each in (key, value)
                     )

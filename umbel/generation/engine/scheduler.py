@@ -1,4 +1,4 @@
-"""Which rows run and which wait. It deals in pages and ids alone, and touches no device."""
+"""The scheduler, which decides which rows run and which wait. It handles only pages and ids, not tensors."""
 
 from collections import deque
 from itertools import groupby, islice, takewhile
@@ -10,14 +10,14 @@ from umbel.generation.engine.rows import Row
 from umbel.generation.engine.states import States
 from umbel.types import Images
 
-_STATES_TO_ADMIT = 3  # its own, its prompt's, and that of a start which it shares
+_STATES_TO_ADMIT = 3  # one for the row, one for its prompt, and one for a shared prefix
 _PROMPTS_AHEAD = 3
 
 
 class Prefill(NamedTuple):
-    """`ids[start:]` are to be computed into the last pages of `chain`, and then each of `rows` draws a token.
+    """A prefill that computes `ids[start:]` into the last pages of `chain`. Each of `rows` then samples a token.
 
-    A recurrent model goes on from the state in the slot `source`, and leaves its last in `target`.
+    A recurrent model starts from the state in slot `source`, and writes its final state to slot `target`.
     """
 
     ids: list[int]
@@ -30,10 +30,10 @@ class Prefill(NamedTuple):
 
 
 class Scheduler:
-    """First come, first served. The oldest row always advances, so every row ends.
+    """A first-come, first-served scheduler. The oldest row is never preempted, so every row finishes.
 
     Attributes:
-        preemptions: How often a row has had to give up its pages because the KV cache was full.
+        preemptions: The number of times that a row has been preempted because the KV cache was full.
     """
 
     def __init__(self, limits: Limits) -> None:
@@ -45,23 +45,23 @@ class Scheduler:
         self.preemptions = 0
 
     def make_room(self, steps: int) -> None:
-        """Give each running row the pages for its next steps. If the cache is full, the youngest go back to wait."""
-        for row in self.running:  # it may get shorter, but only behind `row`
+        """Allocate pages for each running row's next steps. If the KV cache is full, preempt the newest rows."""
+        for row in self.running:  # preemption shortens the list, but only after `row`
             while self._lacks_pages(row, steps):
                 if self.pages.available > 0 or len(self.running) == 1:
                     row.own.append(self.pages.take())
                     continue
                 self.preemptions += 1
-                if self._send_back() is row:
+                if self._preempt_newest() is row:
                     return
 
     def admit(self) -> list[Prefill]:
-        """Move waiting rows into the free places. What the cache lacks of them must be computed, in this order."""
+        """Move waiting rows into the batch while there is room. Return their prefills, which must run in order."""
         prefills: list[Prefill] = []
         states = self.states
         if states:
             states.begin_round()
-        # A page is set aside for each row that may want another, or a newcomer would soon be sent back.
+        # Reserve a page for each row that may need another, or a newly admitted row would soon be preempted.
         spare = sum(self._lacks_pages(row, row.left) for row in self.running) if self.waiting else 0
         while self.waiting and len(self.running) < self._limits.rows:
             row = self.waiting[0]
@@ -84,27 +84,27 @@ class Scheduler:
         return prefills
 
     def retire(self, also_waiting: bool) -> list[Row]:
-        """Take out the rows that are done. Their pages stay cached."""
+        """Remove and return the finished rows. Their pages stay cached."""
         done = [row for row in self.running if row.is_done]
         self.running = [row for row in self.running if not row.is_done]
         for row in done:
-            self._leave(row)
+            self._release(row)
         if also_waiting:
             done += [row for row in self.waiting if row.is_done]
             self.waiting = deque(row for row in self.waiting if not row.is_done)
         return done
 
-    def send_back_all(self) -> None:
+    def preempt_all(self) -> None:
         while self.running:
-            self._send_back()
+            self._preempt_newest()
 
-    def most_pages(self) -> int:
-        """No more than this many are needed for the rows that are here."""
+    def max_pages_needed(self) -> int:
+        """Return an upper bound on the number of pages that the running and waiting rows can need."""
         waiting = sum(self.pages.needed_for(len(row.ids) + row.left) + 2 for row in self.waiting)
         return self.pages.count + waiting + sum(self.pages.needed_for(row.left) for row in self.running)
 
     def _cached(self, row: Row) -> Chain:
-        """The most of its start that it can go on from. An image is computed whole or not at all."""
+        """Return the longest cached prefix that the row can continue from. A prefix never ends inside an image."""
         can_end = self.states.is_kept if self.states else None
         chain = self.pages.longest(row.ids[:-1], can_end)
         if (length := row.before_image(length_of(chain))) < length_of(chain):
@@ -112,13 +112,13 @@ class Scheduler:
         return chain
 
     def _prefill_stops(self, row: Row, cached: int) -> list[int]:
-        # A step can compute the last token, but would do so once for each row of a new group.
+        # A decoding step can compute the last prompt token, but would repeat that work for each row of a new group.
         opens_group = not row.logprobs and len(self.waiting) > 1 and self.waiting[1].ids == row.ids
         if (missing := len(row.ids) - cached) <= (0 if opens_group else 1):
             return []
         if not self.states or missing <= self.pages.size:
             return [len(row.ids)]
-        # A state is kept where other prompts part from this one, so that they need not compute that start again.
+        # Keep a state where other prompts diverge from this one, so that they need not recompute the shared prefix.
         ahead = islice((ids for ids, _ in groupby(each.ids for each in self.waiting)), 1, 1 + _PROMPTS_AHEAD)
         shared = [length_of(self.pages.longest(row.ids[:-1])), *(shared_length(row.ids, ids) for ids in ahead)]
         forks = [length for length in map(row.before_image, shared) if cached + self.pages.size <= length]
@@ -136,22 +136,22 @@ class Scheduler:
         return Prefill(row.ids[:stop], start, chain, rows, images, row.source, slot)
 
     def _first_in_line(self, ids: list[int]) -> list[Row]:
-        """With or without a place, they draw from one prefill's logits."""
+        """Return the rows at the head of the queue with these ids. All sample from one prefill, admitted or not."""
         return list(takewhile(lambda row: row.ids == ids, self.waiting))
 
     def _lacks_pages(self, row: Row, steps: int) -> bool:
         return row.own_tokens_after(steps) > len(row.own) * self.pages.size
 
-    def _send_back(self) -> Row:
-        self.waiting.appendleft(youngest := self.running.pop())
-        self._leave(youngest)
-        return youngest
+    def _preempt_newest(self) -> Row:
+        self.waiting.appendleft(newest := self.running.pop())
+        self._release(newest)
+        return newest
 
-    def _leave(self, row: Row) -> None:
+    def _release(self, row: Row) -> None:
         chain = self.pages.publish(row.context, row.own, row.ids[row.start : -1])
         if self.states and len(chain) > len(row.context):
             self.states.keep(row.slot, chain)
         elif self.states:
-            self.states.give_up(row.slot)
+            self.states.free(row.slot)
         self.pages.release(chain)
         row.context, row.start, row.own, row.seen = (), 0, [], None

@@ -1,4 +1,4 @@
-"""The slots that hold a recurrent model's states: one for each running row, and those kept to go on from."""
+"""The allocator of recurrent state slots: one for each running row, and cached ones that later requests can reuse."""
 
 from collections import OrderedDict
 
@@ -6,12 +6,13 @@ from umbel.generation.engine.pages import BLANK, Chain, Page, Part
 
 
 class States:
-    """A state sums up all tokens so far, so cached pages are of use only up to one at whose end a state was kept.
+    """The allocator of recurrent state slots.
 
-    As with pages, slot `BLANK` stays zero and idle rows write to `SCRAP`.
+    A recurrent state summarizes all earlier tokens, so a cached prefix can be reused only if a state was kept at its
+    end. As with pages, slot `BLANK` stays zero and idle rows write to slot `SCRAP`.
 
     Attributes:
-        count: How many numbers have been given out, which the cache's tensors must have room for.
+        count: The number of slots allocated so far. The state tensors must have room for that many slots.
     """
 
     def __init__(self, limit: int) -> None:
@@ -28,7 +29,7 @@ class States:
         return part.tokens == len(part.page.ids) and part.page in self._kept
 
     def after(self, chain: Chain) -> int:
-        """The slot to go on from. It is not given to another before the next `begin_round`."""
+        """Return the slot with the state at the end of `chain`, and protect it from eviction until `begin_round`."""
         if not chain:
             return BLANK
         self._kept.move_to_end(page := chain[-1].page)
@@ -39,7 +40,7 @@ class States:
         self._needed.clear()
 
     def take(self) -> int:
-        """If none is available, it lies beyond the limit."""
+        """Allocate a slot. If none is available, the new slot exceeds the limit."""
         if self._free:
             return self._free.pop()
         if self.count >= self.limit and len(self._kept) > len(self._needed):
@@ -50,5 +51,5 @@ class States:
     def keep(self, slot: int, chain: Chain) -> None:
         self._kept[chain[-1].page] = slot
 
-    def give_up(self, slot: int) -> None:
+    def free(self, slot: int) -> None:
         self._free.append(slot)

@@ -1,4 +1,4 @@
-"""The host's lists of rows and pages, as the arrays that paged attention reads."""
+"""Conversion of the host's lists of rows and pages to the page tables that paged attention reads."""
 
 from collections.abc import Sequence
 
@@ -16,7 +16,7 @@ def padded(lists: Sequence[Sequence[int]], shape: Sequence[int], filler: int) ->
 
 
 def chain_tables(chains: Sequence[Chain], shape: Sequence[int]) -> tuple[Integers, Integers]:
-    """The `pages` and `bounds` of a segment for each chain."""
+    """Return the `pages` and `bounds` arrays of `Segments`, with one segment for each chain."""
     pages = padded([[part.page.number for part in chain] for chain in chains], shape, BLANK)
     tokens = padded([[0, *(part.tokens for part in chain)] for chain in chains], (shape[0], shape[1] + 1), 0)
     return pages, tokens.cumsum(1)

@@ -1,1 +1,1 @@
-"""vLLM, in this process or as servers. Nothing here imports it until it is used."""
+"""The vLLM backends, colocated and as servers. vLLM itself is imported only when it is used."""

@@ -1,4 +1,4 @@
-"""vLLM in the training process: an engine for each rank, or for each tensor-parallel group of ranks."""
+"""vLLM in the training process, with one instance for each rank or for each tensor-parallel group of ranks."""
 
 import copy
 import gc
@@ -34,13 +34,15 @@ _CPU_OPTIONS = {"enforce_eager": True, "kv_cache_memory_bytes": 2**30, "enable_c
 
 
 class ColocatedVllm(GenerationBackend):
-    """The engine starts empty and gets its weights from the trained model, so that need not be on disk.
+    """A generation backend that runs vLLM in the training process.
+
+    vLLM starts with dummy weights and receives the real ones from the trained model, so the model need not be on disk.
 
     Args:
-        sleeps: Whether the engine gives its memory back while the model trains.
-        replica: If the trained model is sharded, the replica whose `model` this is.
-        vision: Set if prompts may have images. Without it, the engine leaves any vision tower out.
-        engine_options: Keywords of `vllm.LLM`.
+        sleeps: Whether vLLM frees its memory while the model trains.
+        replica: The replica that `model` belongs to, if the trained model is sharded.
+        vision: The image processing settings, if prompts may have images. Without it, vLLM loads no vision tower.
+        engine_options: Keyword arguments for `vllm.LLM`.
     """
 
     name = "vLLM"
@@ -59,7 +61,7 @@ class ColocatedVllm(GenerationBackend):
         **engine_options: Any,
     ) -> None:
         require_sendable(model)
-        # Weights reach the engine by reference, so it must live in this very process.
+        # Weights are passed to vLLM by reference, so it must run in this process.
         os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
         if torch.backends.cuda.matmul.fp32_precision == "tf32":  # vLLM sets this for the whole process
             os.environ.setdefault("VLLM_FLOAT32_MATMUL_PRECISION", "high")
@@ -83,7 +85,7 @@ class ColocatedVllm(GenerationBackend):
             "load_format": "dummy",
             "generation_config": "vllm",
             "logprobs_mode": "processed_logprobs",
-            "max_model_len": -1,  # as long as the cache allows
+            "max_model_len": -1,  # the longest that fits in the KV cache
             "enable_sleep_mode": sleeps and not on_cpu,
             "distributed_executor_backend": "external_launcher" if ranks.size > 1 else "uni",
             "worker_extension_cls": WORKER_EXTENSION,
@@ -97,7 +99,7 @@ class ColocatedVllm(GenerationBackend):
         with self._isolated():
             self._engine: Any = vllm.LLM(folder, **options)
         self._runner = Runner(self._engine.llm_engine, model.device, self._stream)
-        gc.unfreeze()  # vLLM exempts all that exists so far from collection, and the trainer could then never go
+        gc.unfreeze()  # vLLM freezes all existing objects, so the trainer could never be garbage-collected
         self.rest()
 
     def sync(self) -> Sequence[GenerationBackend]:
@@ -109,14 +111,14 @@ class ColocatedVllm(GenerationBackend):
         with self._isolated():
             if self._is_asleep:
                 torch.cuda.empty_cache()
-                self._engine.wake_up(tags=["weights"])  # the cache comes after, to leave room for the reload
+                self._engine.wake_up(tags=["weights"])  # the KV cache wakes later, to leave room for the reload
             self._engine.collective_rpc("reload_weights", kwargs={"weights_iterator": self._weights.named_parameters()})
             self._engine.collective_rpc("repack_head")
             if self._is_asleep:
                 self._engine.wake_up(tags=["kv_cache"])
             if not self._engine.reset_prefix_cache():
                 raise EngineError("vLLM kept prefixes that were cached under older weights. Please report this.")
-            self._engine.llm_engine.reset_encoder_cache()  # it holds what the old tower made of each image
+            self._engine.llm_engine.reset_encoder_cache()  # it holds image embeddings from the old weights
             self._engine.reset_mm_cache()
         self._held, self._is_asleep = current, False
         return [self]
@@ -124,10 +126,11 @@ class ColocatedVllm(GenerationBackend):
     def generate(self, prompts: Sequence[Prompt], sampling: Sampling) -> list[Completion]:
         if self._group_size == 1:
             return self._generate(prompts, sampling)
-        if (stream := self._group_stream) and not stream.is_closed:  # the other ranks are in its exchange, not in ours
+        # The other ranks are in the stream's collective, so they would never join the one below.
+        if (stream := self._group_stream) and not stream.is_closed:
             futures = [stream.submit_prompt(prompt, sampling) for prompt in prompts]
             return [future.result() for future in futures]
-        # The ranks of a tensor-parallel group run one engine, and so must all put the same requests.
+        # The ranks of a tensor-parallel group share one vLLM instance, so they must all submit the same requests.
         bare = [Prompt(prompt.ids, seed=prompt.seed, images=prompt.images) for prompt in prompts]
         calls = self._ranks.gather(lambda: [(bare, sampling)])
         group = calls[self._group]
@@ -147,7 +150,7 @@ class ColocatedVllm(GenerationBackend):
     def rest(self) -> None:
         if self._sleeps and not self._is_asleep:
             with self._stream.entered():
-                self._engine.sleep(level=2)  # which discards the weights: they will have changed by the next rollout
+                self._engine.sleep(level=2)  # level 2 discards the weights, which will change before the next rollout
             self._held, self._is_asleep = None, True
 
     def close(self) -> None:
@@ -155,7 +158,7 @@ class ColocatedVllm(GenerationBackend):
             return
         if self._owns_process_group:
             self._engine.llm_engine.engine_core.shutdown()
-        else:  # the core would destroy the trainer's process group too, now or when it is collected
+        else:  # the engine core would also destroy the trainer's process group, at shutdown or when it is collected
             self._engine.llm_engine.engine_core._finalizer.detach()
             self._engine.llm_engine.model_executor.shutdown()
             import_vllm("vllm.distributed").destroy_model_parallel()
@@ -168,8 +171,8 @@ class ColocatedVllm(GenerationBackend):
 
     @contextmanager
     def _isolated(self) -> Iterator[None]:
-        """Undo vLLM's changes to the global generators and to torch's thread count, and leave autocast meanwhile."""
-        # vLLM's GPU worker drops to one thread for serving, and its CPU worker replaces the function that sets them.
+        """Run a block without autocast, and undo vLLM's changes to the global generators and torch's thread count."""
+        # vLLM's GPU worker sets the thread count to one, and its CPU worker replaces `torch.set_num_threads`.
         threads, set_threads = torch.get_num_threads(), torch.set_num_threads
         try:
             with self._stream.entered(), seeded(0), torch.autocast(self._weights.model.device.type, enabled=False):
@@ -180,17 +183,18 @@ class ColocatedVllm(GenerationBackend):
 
 
 def _for_images(options: dict[str, Any], vision: Vision) -> dict[str, Any]:
-    # vLLM would set memory aside for the longest video and sound.
+    # vLLM would otherwise reserve memory for the longest possible video and audio inputs.
     limits = {"video": 0, "audio": 0} | options.get("limit_mm_per_prompt", {})
     if options.get("language_model_only") or limits.get("image") == 0:
         raise ValueError(
             "The rows have images, but `vllm_engine_kwargs` turns them off. Remove `language_model_only` and "
             "`limit_mm_per_prompt` from it."
         )
-    # A saved processor forgets that it resizes with Pillow, and torchvision gives other pixels.
+    # A saved processor does not record that it resizes with Pillow, and torchvision gives slightly different pixels.
     uses_pillow = getattr(vision.processor.image_processor, "backend", None) == "pil"
     settings = ({"backend": "pil"} if uses_pillow else {}) | options.get("mm_processor_kwargs", {})
-    # The processor normalises, as for the trainer. Some versions of vLLM randomise their own constants for that.
+    # Normalize in the processor, as the trainer does. Some versions of vLLM randomize their own normalization
+    # constants.
     return {"mm_device_do_normalize": False, **options, "limit_mm_per_prompt": limits, "mm_processor_kwargs": settings}
 
 
@@ -199,20 +203,20 @@ def _config_folder(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, v
 
     The folder's path is part of the key of vLLM's compile cache, so its name is a hash of its contents.
     """
-    if getattr(model.config, "auto_map", None):  # its code lives beside the original config
+    if getattr(model.config, "auto_map", None):  # the model's remote code is stored next to the original config
         return model.name_or_path
     root = Path(import_vllm("vllm.envs").VLLM_CACHE_ROOT, "umbel")
     root.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=root) as draft:
-        _save_config(model, tokenizer, vision, Path(draft))
-        names = sorted(path.relative_to(draft) for path in Path(draft).rglob("*") if path.is_file())
-        hashes = [(name.as_posix(), hashlib.sha256((draft / name).read_bytes()).hexdigest()) for name in names]
+    with tempfile.TemporaryDirectory(dir=root) as staging:
+        _save_config(model, tokenizer, vision, Path(staging))
+        names = sorted(path.relative_to(staging) for path in Path(staging).rglob("*") if path.is_file())
+        hashes = [(name.as_posix(), hashlib.sha256((staging / name).read_bytes()).hexdigest()) for name in names]
         folder = root / hashlib.sha256(repr(hashes).encode()).hexdigest()[:24]
         for name in names:
-            # Other ranks may be reading the same files, so each one appears atomically and is then left alone.
+            # Other ranks may be reading the same files, so each file is moved in atomically and never overwritten.
             if not (folder / name).exists():
                 (folder / name).parent.mkdir(parents=True, exist_ok=True)
-                (draft / name).replace(folder / name)
+                (staging / name).replace(folder / name)
     return str(folder)
 
 
@@ -224,7 +228,7 @@ def _save_config(
     config.save_pretrained(folder)
     if vision:
         vision.processor.save_pretrained(folder)
-    elif model.name_or_path and is_composite(model):  # vLLM wants its processor even for text
+    elif model.name_or_path and is_composite(model):  # vLLM needs the processor even for text-only prompts
         with suppress(ImportError, OSError, ValueError):
             AutoProcessor.from_pretrained(model.name_or_path).save_pretrained(folder)
     tokenizer.save_pretrained(folder)

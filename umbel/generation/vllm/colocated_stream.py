@@ -1,4 +1,4 @@
-"""Streams on the vLLM engine in this process: one for a rank's own engine, and one for an engine that ranks share."""
+"""Streams for colocated vLLM: one for a rank that has its own instance, and one for ranks that share an instance."""
 
 from typing import NamedTuple
 
@@ -11,8 +11,12 @@ from umbel.utils.distributed import Ranks
 _STEPS_PER_EXCHANGE = 4
 
 
-class _News(NamedTuple):
-    """What has happened on a rank since its last step. `is_busy` is whether it has any request unanswered."""
+class _Update(NamedTuple):
+    """The requests that a rank has submitted and cancelled since its last step.
+
+    Attributes:
+        is_busy: Whether the rank has any unfinished request.
+    """
 
     rank: int
     submitted: dict[int, VllmRequest]
@@ -22,14 +26,14 @@ class _News(NamedTuple):
 
 
 class ColocatedStream(VllmStream):
-    """Each step adds the new requests to the engine, and draws a token for all."""
+    """A stream in which each step adds the new requests to vLLM and samples one token for every running request."""
 
     def __init__(self, runner: Runner, sampling: Sampling, rank: int) -> None:
         super().__init__(sampling, runner.require_room)
         self._runner, self._rank = runner, rank
         self._submitted: dict[int, VllmRequest] = {}
         self._cancelled: list[int] = []
-        self._running: dict[tuple[int, int], str] = {}  # the runner's name, by rank and number
+        self._running: dict[tuple[int, int], str] = {}  # maps (rank, request number) to the runner's request id
 
     def _send(self, number: int, request: VllmRequest) -> None:
         self._submitted[number] = request
@@ -39,29 +43,29 @@ class ColocatedStream(VllmStream):
             self._cancelled.append(number)
 
     def _advance(self) -> bool:
-        news = self._news()
-        self._work([news], steps=1)
-        return news.is_busy
+        update = self._take_update()
+        self._work([update], steps=1)
+        return update.is_busy
 
-    def _leave(self, error: BaseException | None) -> None:
+    def _clean_up(self, error: BaseException | None) -> None:
         self._runner.drop(self._running.values())
 
-    def _news(self) -> _News:
-        with self._listing:
-            news = _News(self._rank, self._submitted, self._cancelled, bool(self._futures), self.is_closed)
+    def _take_update(self) -> _Update:
+        with self._state_lock:
+            update = _Update(self._rank, self._submitted, self._cancelled, bool(self._futures), self.is_closed)
             self._submitted, self._cancelled = {}, []
-        return news
+        return update
 
-    def _work(self, group: list[_News], steps: int) -> None:
-        """Given the same news, the ranks of a group make the same calls to their engine."""
-        for news in group:
-            keys = [(news.rank, number) for number in news.cancelled]
+    def _work(self, group: list[_Update], steps: int) -> None:
+        """Apply the group's updates and step vLLM. Ranks with the same updates make the same calls to vLLM."""
+        for update in group:
+            keys = [(update.rank, number) for number in update.cancelled]
             self._runner.drop([self._running.pop(key) for key in keys if key in self._running])
-            for number, request in news.submitted.items():
+            for number, request in update.submitted.items():
                 try:
-                    self._running[news.rank, number] = self._runner.add(request)
-                except Exception as error:  # such as an id that the model lacks
-                    if news.rank == self._rank:
+                    self._running[update.rank, number] = self._runner.add(request)
+                except Exception as error:  # such as a token id outside the vocabulary
+                    if update.rank == self._rank:
                         self._end(number, error)
         for _ in range(steps if self._running else 0):
             self._runner.step()
@@ -79,9 +83,10 @@ class ColocatedStream(VllmStream):
 
 
 class TensorParallelStream(ColocatedStream):
-    """Each step begins with an exchange between all ranks, so no other collective may run while it is open.
+    """A stream for ranks that share a tensor-parallel vLLM instance.
 
-    A rank that closes it goes on stepping until all have. An error that ends it on one rank is raised on all.
+    Each step begins with an all-gather over all ranks, so no other collective may run while the stream is open. A rank
+    that closes the stream keeps stepping until all ranks have closed it. An error on one rank is raised on all ranks.
     """
 
     def __init__(self, runner: Runner, sampling: Sampling, ranks: Ranks, group: slice) -> None:
@@ -89,21 +94,21 @@ class TensorParallelStream(ColocatedStream):
         self._ranks, self._group = ranks, group
 
     def _advance(self) -> bool:
-        # While any rank is busy, it waits for this one's next step, which must therefore not be put off.
-        return any(news.is_busy for news in self._step_together())
+        # Report work while any rank is busy, because that rank blocks until this one takes its next step.
+        return any(update.is_busy for update in self._step_together())
 
-    def _leave(self, error: BaseException | None) -> None:
+    def _clean_up(self, error: BaseException | None) -> None:
         try:
             if error is not None:
-                # The others get it in place of this rank's news, unless it came from them.
+                # Send the error to the other ranks in place of this rank's update, unless it came from them.
                 self._ranks.run(lambda: _raise(error))
-            while not all(news.is_closed for news in self._step_together()):
+            while not all(update.is_closed for update in self._step_together()):
                 pass
         finally:
-            super()._leave(error)
+            super()._clean_up(error)
 
-    def _step_together(self) -> list[_News]:
-        everyone = self._ranks.gather(lambda: [self._news()])
+    def _step_together(self) -> list[_Update]:
+        everyone = self._ranks.gather(lambda: [self._take_update()])
         self._work(everyone[self._group], _STEPS_PER_EXCHANGE)
         return everyone
 

@@ -1,4 +1,4 @@
-"""What vLLM in process and as a server have in common: how requests are put, and how answers are read."""
+"""The request format that colocated vLLM and vLLM servers share."""
 
 import importlib
 from collections import defaultdict
@@ -16,7 +16,7 @@ Outcome: TypeAlias = list[Completion] | Exception
 
 MISSING_VLLM = """vLLM is not installed. Add the `vllm` extra: in Umbel's folder, run `pip install ".[vllm]"`."""
 
-_NEVER = -1e9  # JSON has no infinity. No temperature in use lifts this bias to a probability above 0.
+_BANNED_BIAS = -1e9  # JSON has no infinity, but this logit bias gives probability 0 at any practical temperature
 
 
 def import_vllm(module: str = "vllm") -> ModuleType:
@@ -30,28 +30,31 @@ def import_vllm(module: str = "vllm") -> ModuleType:
 
 @dataclass(frozen=True)
 class VllmRequest:
-    """One prompt, sent once for all its completions.
+    """One prompt, which is sent once for all of its completions.
 
     Attributes:
-        places: Where those completions belong in the answer.
+        indices: The positions of those completions in the list that `generate` returns.
     """
 
     ids: Ids
-    places: list[int]
+    indices: list[int]
     seed: int
     sampling: Sampling
     images: Images = ()
 
     @property
     def longest(self) -> int:
-        """The most tokens in the prompt and a completion together."""
+        """The maximum length of the prompt plus one completion."""
         return len(self.ids) + self.sampling.max_tokens
 
     def parameters(self) -> dict[str, Any]:
-        """By the names that `SamplingParams` and the server share. Each is given, so that no default applies."""
+        """Return the sampling parameters, with names that both `SamplingParams` and the server accept.
+
+        Every parameter is set, so that none of vLLM's defaults applies.
+        """
         sampling = self.sampling
         return {
-            "n": 1 if sampling.greedy else len(self.places),  # vLLM will not repeat itself
+            "n": 1 if sampling.greedy else len(self.indices),  # vLLM rejects n > 1 for greedy decoding
             "seed": self.seed,
             "max_tokens": sampling.max_tokens,
             "temperature": 0.0 if sampling.greedy else sampling.temperature,
@@ -62,25 +65,25 @@ class VllmRequest:
             "stop_token_ids": list(sampling.stop_ids),
             "ignore_eos": True,  # only our stop ids count
             "logprobs": 0,
-            "logit_bias": None if sampling.barred_id is None else {sampling.barred_id: _NEVER},
+            "logit_bias": None if sampling.barred_id is None else {sampling.barred_id: _BANNED_BIAS},
         }
 
 
 def to_requests(prompts: Sequence[Prompt], sampling: Sampling) -> list[VllmRequest]:
-    places: dict[tuple[Ids, Images], list[int]] = defaultdict(list)
-    for place, prompt in enumerate(prompts):
-        places[prompt.key].append(place)
-    # vLLM adds each completion's number to the seed, and the sum must still fit 63 bits.
+    indices: dict[tuple[Ids, Images], list[int]] = defaultdict(list)
+    for index, prompt in enumerate(prompts):
+        indices[prompt.key].append(index)
+    # vLLM adds each completion's index to the seed, and the sum must still fit in 63 bits.
     return [
         VllmRequest(ids, own, derive_seed(*(prompts[p].seed for p in own)) >> 1, sampling, images)
-        for (ids, images), own in places.items()
+        for (ids, images), own in indices.items()
     ]
 
 
 def in_order(requests: Sequence[VllmRequest], answers: Iterable[Sequence[Completion]]) -> list[Completion]:
     placed = {
-        place: completion
+        index: completion
         for request, completions in zip(requests, answers, strict=True)
-        for place, completion in zip(request.places, cycle(completions))
+        for index, completion in zip(request.indices, cycle(completions))
     }
-    return [placed[place] for place in range(len(placed))]
+    return [placed[index] for index in range(len(placed))]

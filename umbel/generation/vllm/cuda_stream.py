@@ -7,10 +7,10 @@ import torch
 
 
 class CudaStream:
-    """Confines vLLM's CUDA stream to vLLM's own calls.
+    """The CUDA stream that vLLM uses, which is current only during calls to vLLM.
 
-    vLLM switches the thread that builds it to a new stream for good, and later waits on that stream from any thread.
-    ZeRO-3's overflow check and bitsandbytes' optimizers assume that the trainer is still on the default stream.
+    vLLM permanently switches the thread that builds it to a new stream, and later waits on that stream from any thread.
+    ZeRO-3's overflow check and the optimizers of bitsandbytes assume that the trainer is still on the default stream.
     """
 
     def __init__(self, device: torch.device) -> None:
@@ -25,7 +25,7 @@ class CudaStream:
             return
         callers = torch.cuda.current_stream(self._device)
         if self._stream is None:
-            callers.synchronize()  # vLLM has yet to make its stream
+            callers.synchronize()  # vLLM has not created its stream yet
         else:
             self._stream.wait_stream(callers)
             torch.cuda.set_stream(self._stream)

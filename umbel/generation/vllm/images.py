@@ -1,4 +1,4 @@
-"""Images as vLLM takes them: it is given the placeholders and the pixels, and makes room for each image itself."""
+"""Image inputs for vLLM, which takes placeholder tokens and pixels, and expands each placeholder itself."""
 
 import base64
 import io
@@ -12,25 +12,28 @@ from umbel.types import Ids, Images
 
 
 def with_placeholders(ids: Ids, images: Images) -> list[int]:
-    """The ids as the chat template wrote them."""
+    """Return the ids as the chat template wrote them, before the image placeholders were expanded."""
     short = list(ids)
     for span in reversed(images):
         short[span.start : span.stop] = span.placeholders.tolist()
     return short
 
 
-def pictures(images: Images) -> list[Image.Image]:
+def pil_images(images: Images) -> list[Image.Image]:
     return [Image.fromarray(pixels) for span in images for pixels in span.pixels]
 
 
-def data_url(picture: Image.Image) -> str:
-    """As PNG, since the server must get the very pixels."""
-    picture.save(file := io.BytesIO(), "PNG", compress_level=1)
+def data_url(image: Image.Image) -> str:
+    """Encode an image as a data URL. The format is PNG, because the server must get exactly the same pixels."""
+    image.save(file := io.BytesIO(), "PNG", compress_level=1)
     return "data:image/png;base64," + base64.b64encode(file.getvalue()).decode()
 
 
-def ids_fault(ours: Ids, theirs: Sequence[int]) -> str | None:
-    """How the prompt that vLLM reports differs from the trainer's, in words that follow the engine's name."""
+def prompt_mismatch(ours: Ids, theirs: Sequence[int]) -> str | None:
+    """Describe how vLLM's prompt ids differ from the trainer's, or return None if they match.
+
+    The description is written to follow the backend's name in an error message.
+    """
     if tuple(theirs) == ours:
         return None
     return (

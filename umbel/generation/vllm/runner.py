@@ -1,4 +1,4 @@
-"""Requests in and completions out of the vLLM engine in this process, a step at a time."""
+"""A step-by-step interface to colocated vLLM."""
 
 import itertools
 import threading
@@ -12,19 +12,21 @@ import torch
 from umbel.generation.protocol import EngineError
 from umbel.generation.vllm.common import VllmRequest, import_vllm
 from umbel.generation.vllm.cuda_stream import CudaStream
-from umbel.generation.vllm.images import ids_fault, pictures, with_placeholders
+from umbel.generation.vllm.images import pil_images, prompt_mismatch, with_placeholders
 from umbel.types import Completion
 
 
 class Runner:
-    """Any thread may call it. A step serves all callers, so each answer is kept until its own caller drops it.
+    """A thread-safe wrapper for vLLM's `LLMEngine`.
+
+    A step advances the requests of all callers, so each result is kept until its own caller drops it.
 
     Args:
         engine: The `llm_engine` of a `vllm.LLM`.
     """
 
     def __init__(self, engine: Any, device: torch.device, stream: CudaStream) -> None:
-        self._engine = weakref.proxy(engine)  # its memory must go when the back end closes
+        self._engine = weakref.proxy(engine)  # so that closing the backend frees vLLM's memory
         self._device, self._stream = device, stream
         self._names = map(str, itertools.count())
         self._requests: dict[str, VllmRequest] = {}
@@ -32,7 +34,7 @@ class Runner:
         self._lock = threading.RLock()
 
     def require_room(self, length: int) -> None:
-        if length > (limit := self._engine.model_config.max_model_len):  # it would silently stop early
+        if length > (limit := self._engine.model_config.max_model_len):  # vLLM would silently stop early
             raise EngineError(
                 f"A prompt and its completion may take {length} tokens, but vLLM's cache holds {limit}. Raise "
                 "`vllm_gpu_memory_utilization` or `generation_memory_gb`, or lower `max_completion_length`."
@@ -52,7 +54,7 @@ class Runner:
             self.drop(names)
 
     def add(self, request: VllmRequest) -> str:
-        """Returns the name by which to ask for it."""
+        """Add a request to vLLM, and return its request id."""
         kinds, regex = import_vllm("vllm.sampling_params"), request.sampling.regex
         parameters = kinds.SamplingParams(
             **request.parameters(),
@@ -60,7 +62,7 @@ class Runner:
             structured_outputs=kinds.StructuredOutputsParams(regex=regex) if regex else None,
             output_kind=kinds.RequestOutputKind.FINAL_ONLY,
         )
-        images = {"multi_modal_data": {"image": pictures(request.images)}} if request.images else {}
+        images = {"multi_modal_data": {"image": pil_images(request.images)}} if request.images else {}
         prompt = {"prompt_token_ids": with_placeholders(request.ids, request.images), **images}
         with self._isolated():
             (rendered,) = self._engine.renderer.render_cmpl([prompt])
@@ -78,9 +80,9 @@ class Runner:
 
     def read(self, name: str) -> list[Completion]:
         request, answer = self._requests[name], self._answers[name]
-        if request.images and (fault := ids_fault(request.ids, answer.prompt_token_ids)):
+        if request.images and (mismatch := prompt_mismatch(request.ids, answer.prompt_token_ids)):
             raise EngineError(
-                f"vLLM {fault} Remove any `mm_processor_kwargs` from `vllm_engine_kwargs`, and use a processor "
+                f"vLLM {mismatch} Remove any `mm_processor_kwargs` from `vllm_engine_kwargs`, and use a processor "
                 "that is the same after `save_pretrained`. Otherwise try `vllm_model_impl='transformers'`, or "
                 "turn `use_vllm` off."
             )
@@ -92,7 +94,7 @@ class Runner:
         return list(map(completion, answer.outputs))
 
     def drop(self, names: Iterable[str]) -> None:
-        """Forget them, and abort those that are still running."""
+        """Forget these requests, and abort those that are still running."""
         with self._lock:
             for name in names:
                 del self._requests[name]
@@ -101,9 +103,9 @@ class Runner:
 
     @contextmanager
     def _isolated(self) -> Iterator[None]:
-        """vLLM draws from torch's global generator, and must not run under the trainer's autocast.
+        """Run a call to vLLM without autocast, and restore torch's global generator, from which vLLM draws.
 
-        It leaves the generators of Python and NumPy alone. So must we, since tools on other threads draw from them.
+        The generators of Python and NumPy are not restored. vLLM does not use them, and tools in other threads do.
         """
         kind = self._device.type
         devices = [] if kind == "cpu" else [self._device]

@@ -1,4 +1,4 @@
-"""A server may hold more than the trained model, which may be the text part of a checkpoint with a vision tower."""
+"""Support for training only the language model of a served checkpoint that also has a vision tower."""
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
@@ -20,7 +20,10 @@ class ServedCheckpoint:
     revision: str | None = None
 
     def completed(self, trained: Iterable[tuple[str, Tensor]]) -> Iterator[tuple[str, Tensor]]:
-        """The trained tensors by the checkpoint's names, and then its other ones. A server's reload wants them all."""
+        """Yield the trained tensors under the checkpoint's names, followed by the checkpoint's other tensors.
+
+        A server needs every tensor when it reloads its weights.
+        """
         rest = dict(self._files)
         for name, tensor in trained:
             spellings = (name, f"language_model.{name}", name.replace("model.", "model.language_model.", 1))
@@ -38,7 +41,7 @@ class ServedCheckpoint:
 
     @cached_property
     def _files(self) -> dict[str, Path]:
-        """The file of each tensor."""
+        """The path of the file that holds each tensor."""
         is_local = Path(self.name).is_dir()
         folder = self.name if is_local else snapshot_download(self.name, revision=self.revision, allow_patterns=_FILES)
         files: dict[str, Path] = {}

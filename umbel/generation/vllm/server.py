@@ -1,4 +1,4 @@
-"""One vLLM server: checking that it suits the model, keeping its weights current, and sampling from it."""
+"""One vLLM server: checking that it matches the model, keeping its weights current, and sampling from it."""
 
 import asyncio
 import time
@@ -14,7 +14,7 @@ from transformers import AutoConfig, PreTrainedModel
 from umbel.generation.protocol import GenerationBackend, Sampling
 from umbel.generation.vllm.client import START_COMMAND, TOKENS_FLAG, ServerClient, UnavailableError, run_in_background
 from umbel.generation.vllm.common import VllmRequest, in_order, to_requests
-from umbel.generation.vllm.images import data_url, ids_fault, pictures, with_placeholders
+from umbel.generation.vllm.images import data_url, pil_images, prompt_mismatch, with_placeholders
 from umbel.generation.vllm.served import ServedCheckpoint
 from umbel.generation.vllm.transfer import ADAPTER_NAME, FolderTransfer, NcclTransfer, Transfer
 from umbel.generation.vllm.weights import Weights
@@ -32,10 +32,10 @@ _SHAPE = ("model_type", "vocab_size", "hidden_size", "intermediate_size", "num_h
 
 
 def serve_flags() -> list[str]:
-    """What `vllm serve` needs on this machine for a trainer to use it."""
+    """Return the flags that `vllm serve` needs on this machine so that a trainer can use it."""
     flags = [word for name, value in _NEEDED_FLAGS.items() for word in (_flag(name), value)] + [TOKENS_FLAG]
     if torch.cuda.is_available():
-        # Left to itself, the cache would take the room that incoming weights need.
+        # By default, the KV cache would take the memory that the incoming weights need.
         return [*flags, "--weight-transfer-config", '{"backend":"nccl"}', "--gpu-memory-utilization", "0.9"]
     # On a CPU, vLLM crashes when it prefills a seeded request in chunks.
     return [*flags, "--worker-extension-cls", WORKER_EXTENSION, "--no-enable-chunked-prefill"]
@@ -52,8 +52,13 @@ class TransferOptions:
     port: int
 
 
-class Offer(NamedTuple):
-    """What a server can take. A rank of 0 means no adapters. `checkpoint` is set if it has more than the model."""
+class ServerInfo(NamedTuple):
+    """The settings of a server that the trainer has to respect.
+
+    Attributes:
+        max_adapter_rank: The largest LoRA rank that the server accepts, or 0 if it accepts no adapters.
+        checkpoint: The served checkpoint, if the trained model is only its language model.
+    """
 
     dtype: torch.dtype
     max_adapter_rank: int
@@ -62,12 +67,15 @@ class Offer(NamedTuple):
 
 
 class VllmServer(GenerationBackend):
-    """The server itself stores which weights it holds, so a restart, or another trainer's sync, shows."""
+    """A generation backend for one vLLM server.
+
+    The server stores the fingerprint of its weights, so the trainer can detect a restart or another trainer's sync.
+    """
 
     renormalizes = True
     stale_remedy = (
-        f"Restart it with {START_COMMAND} for this very model. On a CPU, plain `vllm serve` keeps the old output "
-        "head of a model with tied embeddings."
+        f"Restart it with {START_COMMAND} for the model that you train. On a CPU, plain `vllm serve` keeps the old "
+        "output head of a model with tied embeddings."
     )
 
     def __init__(
@@ -84,8 +92,8 @@ class VllmServer(GenerationBackend):
         self._sent: str | None = None
         self._config: dict[str, Any] = {}
 
-    def inspect(self) -> Offer:
-        """Raise unless the server is up, has the needed flags and serves this architecture."""
+    def inspect(self) -> ServerInfo:
+        """Return the server's settings. Raise unless it is up, has the needed flags and serves this architecture."""
         self._client.wait_until_up()
         self._config = self._client.call("/server_info?config_format=json")["vllm_config"]
         served = self._config["model_config"]
@@ -101,32 +109,32 @@ class VllmServer(GenerationBackend):
             self._require_images(served["multimodal_config"])
         lora = self._config["lora_config"] or {}
         dtype = getattr(torch, served["dtype"].removeprefix("torch."))
-        return Offer(dtype, lora.get("max_lora_rank", 0), served["max_model_len"], larger)
+        return ServerInfo(dtype, lora.get("max_lora_rank", 0), served["max_model_len"], larger)
 
     def expect(self, fingerprint: str, weights: Weights) -> None:
-        """These are the weights that it must hold from now on."""
+        """Set the weights that the server must hold from now on."""
         self._expected, self._weights = fingerprint, weights
 
     def update(self) -> bool:
-        """Send the weights unless the server has them. Return whether it needed them."""
+        """Send the weights unless the server already has them, and return whether they were sent."""
         self._client.wait_until_up()
-        held = self._held()
+        held = self._weight_version()
         if held == self._expected == self._sent:
             return False
-        if held != self._sent or self._transfer is None:  # it is new to us, or has been restarted
+        if held != self._sent or self._transfer is None:  # this is the first sync, or the server has restarted
             self.inspect()
-            self._client.call("/resume", {})  # an earlier run may have ended in the middle of an interruption
+            self._client.call("/resume", {})  # an earlier run may have left the server paused
             self._transfer = self._connect(self._weights)
 
-        self._label("umbel-incomplete")
+        self._set_weight_version("umbel-incomplete")
         self._transfer.send()
         if self._config["parallel_config"]["worker_extension_cls"] == WORKER_EXTENSION and not self._weights.is_adapter:
             self._client.call("/collective_rpc", {"method": "repack_head"})
         self._reset_prefix_cache()
         if self._config["model_config"]["multimodal_config"]:
-            self._client.send("/reset_encoder_cache", {})  # it holds what the old tower made of each image
+            self._client.send("/reset_encoder_cache", {})  # it holds image embeddings from the old weights
             self._client.send("/reset_mm_cache", {})
-        self._label(self._expected)
+        self._set_weight_version(self._expected)
         return True
 
     def generate(self, prompts: Sequence[Prompt], sampling: Sampling) -> list[Completion]:
@@ -163,15 +171,19 @@ class VllmServer(GenerationBackend):
         return run_in_background(run())
 
     def interrupt(self, began: float) -> None:
-        """Abort every request that it has got. `began` is when the caller first tried to, by `time.monotonic`."""
+        """Abort every request that the server has received.
+
+        Args:
+            began: The `time.monotonic()` of the caller's first attempt. The timeout counts from then.
+        """
         if time.monotonic() > began + self._client.timeout:
-            raise self._client.too_slow("handing back its requests")
-        # The sync clears the caches. Here, that would take an image away from a request that is in transit.
+            raise self._client.too_slow("aborting its requests")
+        # The weight sync clears the caches. Clearing them here could drop the image of a request that is in transit.
         self._client.call("/pause?mode=abort&clear_cache=false", {})
         self._client.call("/resume", {})
 
     def require_same_weights(self) -> None:
-        if self._held() != self._expected:
+        if self._weight_version() != self._expected:
             raise self._client.error(
                 "changed its weights while it sampled: it was restarted, or another trainer uses it. Give each run "
                 "servers of its own, and resume from a checkpoint."
@@ -200,14 +212,14 @@ class VllmServer(GenerationBackend):
         parameters, sampling = request.parameters(), request.sampling
         parameters |= {"structured_outputs": {"regex": sampling.regex}} if sampling.regex else {}
         body = {"return_token_ids": True} | ({"model": ADAPTER_NAME} if self._weights.is_adapter else {})
-        # The usual route takes no images, and cuts a bias off at -100.
+        # `/v1/completions` takes no images, and clamps a logit bias to -100.
         ask = self._ask_with_images if request.images or sampling.barred_id is not None else self._ask
         choices = await ask(request, parameters, body)
         endings = {"stop", "length", "abort"} if is_paused() else {"stop", "length"}
         if unfinished := {choice["finish_reason"] for choice in choices} - endings:
-            raise self._client.error(f"gave up a completion ({unfinished.pop()}). See its log, and restart it.")
+            raise self._client.error(f"did not finish a completion ({unfinished.pop()}). See its log, and restart it.")
         if any(each["finish_reason"] == "length" and len(each["token_ids"]) < sampling.max_tokens for each in choices):
-            raise self._client.error("cut a completion short. Restart it with a larger `--max-model-len`.")
+            raise self._client.error("truncated a completion. Restart it with a larger `--max-model-len`.")
         ordered = sorted(choices, key=lambda choice: choice["index"])
         return [sampling.completion(choice["token_ids"], choice["logprobs"]) for choice in ordered]
 
@@ -217,17 +229,17 @@ class VllmServer(GenerationBackend):
         return [choice | {"logprobs": choice["logprobs"]["token_logprobs"]} for choice in choices]
 
     async def _ask_with_images(self, request: VllmRequest, parameters: _Json, body: _Json) -> list[_Json]:
-        urls = [await asyncio.to_thread(data_url, image) for image in pictures(request.images)]
+        urls = [await asyncio.to_thread(data_url, image) for image in pil_images(request.images)]
         body = body | {
             "token_ids": with_placeholders(request.ids, request.images),
             "content_parts": [{"type": "image_url", "url": url} for url in urls],
             "sampling_params": parameters | {"detokenize": False},
         }
         answer = await self._client.call_async(_TOKENS_ROUTE, body)
-        if fault := ids_fault(request.ids, answer["prompt_token_ids"]):
+        if mismatch := prompt_mismatch(request.ids, answer["prompt_token_ids"]):
             raise self._client.error(
-                f"{fault} Give it the trainer's processor: serve a folder to which the model and that processor were "
-                "saved, or pass the same settings by `--mm-processor-kwargs`."
+                f"{mismatch} Give it the trainer's processor: serve a folder to which the model and that processor "
+                "were saved, or pass the same settings by `--mm-processor-kwargs`."
             )
         return [
             choice | {"logprobs": [step["logprob"] for step in choice["logprobs"]["content"]]}
@@ -243,11 +255,15 @@ class VllmServer(GenerationBackend):
             )
 
     def _larger_checkpoint(self, name: str, revision: str | None) -> ServedCheckpoint | None:
-        """The served one, if the trained model is only its text part. Raise if it is of another architecture."""
+        """Return the served checkpoint if the trained model is only its language model.
+
+        Raise if the server has a different architecture.
+        """
         try:
             whole = AutoConfig.from_pretrained(name, revision=revision, trust_remote_code=False)
         except (OSError, ValueError):
-            return None  # only the server can read it; another model then fails the first sync, or the check after it
+            # Only the server can read this checkpoint. A wrong model will fail the first sync or the check after it.
+            return None
         theirs, ours = whole.get_text_config(), self._model.config.get_text_config()
         for key in _SHAPE:
             if (served := getattr(theirs, key, None)) != (trained := getattr(ours, key, None)):
@@ -268,17 +284,17 @@ class VllmServer(GenerationBackend):
             return NcclTransfer(self._client, weights, self._options.port)
         return FolderTransfer(self._client, weights, self._options.folder)
 
-    def _held(self) -> str:
+    def _weight_version(self) -> str:
         return self._client.call("/weight_info")["weight_version"]
 
-    def _label(self, version: str | None) -> None:
+    def _set_weight_version(self, version: str | None) -> None:
         self._client.call("/update_weight_version", {"new_version": version})
         self._sent = version
 
     def _reset_prefix_cache(self) -> None:
-        """The server declines while any request still holds blocks."""
+        """Reset the prefix cache. This retries, because the server refuses while any request holds KV cache blocks."""
         deadline = time.monotonic() + self._client.timeout
         while not self._client.call("/reset_prefix_cache", {})["success"]:
             if time.monotonic() > deadline:
-                raise self._client.error("is too busy to drop its cached prefixes. Let no one else send it requests.")
+                raise self._client.error("is too busy to reset its prefix cache. Stop any other clients of it.")
             time.sleep(_RETRY_SECONDS)

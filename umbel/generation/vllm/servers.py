@@ -1,4 +1,4 @@
-"""vLLM as one or more servers, which share the prompts between them."""
+"""The generation backend for one or more vLLM servers, which share the prompts."""
 
 import weakref
 from collections.abc import Sequence
@@ -19,14 +19,16 @@ from umbel.modeling.vision import Vision
 from umbel.types import Completion, Prompt
 from umbel.utils.distributed import Ranks
 
-_OPEN_REQUESTS = 512  # of a stream: each takes a socket, and a process often has only 1024
+_OPEN_REQUESTS = 512  # per stream; each needs a socket, and a process is often limited to 1024 open files
 
 
 class VllmServers(GenerationBackend):
-    """The main rank sends the weights. Each rank sends its own prompts.
+    """A generation backend that divides the prompts among vLLM servers.
+
+    The main rank sends the weights, and each rank sends its own prompts.
 
     Attributes:
-        dtypes: The precision of each server.
+        dtypes: The compute dtype of each server.
     """
 
     name = "vLLM servers"
@@ -51,31 +53,31 @@ class VllmServers(GenerationBackend):
             VllmServer(ServerClient(url, timeout), model, replace(transfer, port=transfer.port + number), bool(vision))
             for number, url in enumerate(urls)
         ]
-        offers = ranks.gather(lambda: [server.inspect() for server in self._servers if ranks.is_main])
-        self.dtypes = [offer.dtype for offer in offers]
-        self._lengths = {url: offer.max_length for url, offer in zip(urls, offers, strict=True)}
-        # vLLM would ignore what an adapter does to the tower.
+        infos = ranks.gather(lambda: [server.inspect() for server in self._servers if ranks.is_main])
+        self.dtypes = [info.dtype for info in infos]
+        self._lengths = {url: info.max_length for url, info in zip(urls, infos, strict=True)}
+        # vLLM would ignore the parts of an adapter that apply to the vision tower.
         rank = None if transfer.kind == "nccl" or (vision and adapts_tower(model)) else adapter_rank(model)
-        is_adapter = rank is not None and all(offer.max_adapter_rank >= rank for offer in offers)
+        is_adapter = rank is not None and all(info.max_adapter_rank >= rank for info in infos)
         dtype = self.dtypes[0] if len(set(self.dtypes)) == 1 else torch.float32
-        self._weights = Weights(model, dtype, replica, is_adapter, offers[0].checkpoint)
+        self._weights = Weights(model, dtype, replica, is_adapter, infos[0].checkpoint)
 
     def sync(self) -> Sequence[GenerationBackend]:
         current, is_main = fingerprint(self._trained, self._ranks), self._ranks.is_main
         if self._is_streaming:
             if current != self._synced:
                 raise RuntimeError("The weights have changed while a stream samples. Call its `pause` before a sync.")
-            return ()  # mending a restarted server now would hide the tokens that it drew with other weights
+            return ()  # updating a restarted server now would hide that it has sampled with the wrong weights
         self._synced = current
         for server in self._servers:
             server.expect(current, self._weights)
-        with self._weights.staged(keeps=is_main):
+        with self._weights.staged(keep=is_main):
             return [server for server in self._servers if is_main and server.update()]
 
     def generate(self, prompts: Sequence[Prompt], sampling: Sampling) -> list[Completion]:
         requests, count = to_requests(prompts, sampling), len(self._servers)
         self._require_room(max((request.longest for request in requests), default=0))
-        # Ranks start at different servers, or ranks with one prompt each would all use the first.
+        # Each rank starts at a different server. Otherwise ranks with one prompt each would all use the first.
         shares = [requests[(number - self._ranks.rank) % count :: count] for number in range(count)]
         with ThreadPool(count) as pool:
             pending = [pool.apply_async(s.answer, (share,)) for s, share in zip(self._servers, shares, strict=True)]
@@ -83,8 +85,8 @@ class VllmServers(GenerationBackend):
         return in_order([request for share in shares for request in share], answers)
 
     def stream(self, sampling: Sampling) -> ServerStream:
-        most_open = _OPEN_REQUESTS // 2 if self._is_streaming else _OPEN_REQUESTS
-        self._streams.add(stream := ServerStream(self._servers, sampling, self._require_room, self._ranks, most_open))
+        max_open = _OPEN_REQUESTS // 2 if self._is_streaming else _OPEN_REQUESTS
+        self._streams.add(stream := ServerStream(self._servers, sampling, self._require_room, self._ranks, max_open))
         return stream
 
     def close(self) -> None:
@@ -97,7 +99,7 @@ class VllmServers(GenerationBackend):
 
     def _require_room(self, length: int) -> None:
         for url, limit in self._lengths.items():
-            if length > limit:  # it would silently stop early
+            if length > limit:  # vLLM would silently stop early
                 raise EngineError(
                     f"The vLLM server at {url} takes {limit} tokens, but a prompt and completion may have {length}. "
                     "Restart it with a larger `--max-model-len`, or lower `max_completion_length`."

@@ -1,4 +1,4 @@
-"""What vLLM's streams have in common: the futures, and how they are cancelled, fail and end."""
+"""The base class of the vLLM streams, which manages their futures, cancellation, failure and closing."""
 
 import itertools
 import operator
@@ -19,10 +19,10 @@ from umbel.types import Completion, Prompt
 
 
 class VllmStream(Stream):
-    """An `EngineError` ends all its requests. Any other fault of a request ends that one alone.
+    """A stream that samples with vLLM. An `EngineError` fails all requests, and any other error fails only its own.
 
     Args:
-        require_room: Raises unless vLLM takes sequences of this many tokens.
+        require_room: A function that raises unless vLLM accepts sequences of the given length.
     """
 
     def __init__(self, sampling: Sampling, require_room: Callable[[int], None]) -> None:
@@ -31,12 +31,12 @@ class VllmStream(Stream):
         self._futures: dict[int, Result] = {}
         self._ended: deque[tuple[Result, Completion | BaseException]] = deque()
         self._failure: BaseException | None = None
-        self._stepping = threading.RLock()
-        self._listing = threading.RLock()  # never held for long, so that a submit need not wait for a step
+        self._step_lock = threading.RLock()
+        self._state_lock = threading.RLock()  # held only briefly, so that `submit` never waits for a step
         self.is_closed = False
 
     def submit(self, request: Request) -> Future[Completion]:
-        """It never waits for a step. Cancelling the future aborts the request."""
+        """Queue a request and return its future without waiting for a step. Cancel the future to abort the request."""
         prompt = Prompt(request.ids, seed=operator.index(request.seed), images=tuple(request.images))
         limit = self._sampling.limit_for(len(prompt.id_array), request.max_tokens)
         return self.submit_prompt(prompt, replace(self._sampling, max_tokens=limit))
@@ -44,7 +44,7 @@ class VllmStream(Stream):
     def submit_prompt(self, prompt: Prompt, sampling: Sampling) -> Future[Completion]:
         (request,) = to_requests([prompt], sampling)
         self._require_room(request.longest)
-        with self._listing:
+        with self._state_lock:
             if self.is_closed:
                 raise EngineError("This stream has been closed. Open a new one.")
             if self._failure is not None:
@@ -55,7 +55,7 @@ class VllmStream(Stream):
 
     def step(self) -> bool:
         try:
-            with self._stepping:
+            with self._step_lock:
                 if self.is_closed:
                     return False
                 if self._failure is not None:
@@ -77,54 +77,54 @@ class VllmStream(Stream):
 
     @abstractmethod
     def _send(self, number: int, request: VllmRequest) -> None:
-        """Any thread may call this, and it must not wait."""
+        """Start a request without blocking. Any thread may call this."""
 
     @abstractmethod
     def _abort(self, number: int) -> None:
-        """Any thread may call this, and it must not wait. The request may have ended."""
+        """Abort a request, which may have finished already, without blocking. Any thread may call this."""
 
     @abstractmethod
     def _advance(self) -> bool:
-        """Do a step's work, and `_end` the requests that are done."""
+        """Do one step's work, call `_end` for each finished request, and return whether there was any work."""
 
     @abstractmethod
-    def _leave(self, error: BaseException | None) -> None:
-        """Leave nothing running. `error` is what ended the stream or the block around it, if anything did."""
+    def _clean_up(self, error: BaseException | None) -> None:
+        """Stop all remaining work. `error` is the exception that ended the stream or its `with` block, if any."""
 
     def _end(self, number: int, outcome: Outcome) -> None:
         if isinstance(outcome, EngineError):
             raise outcome
-        with self._listing:
+        with self._state_lock:
             if future := self._futures.pop(number, None):
                 self._ended.append((future, outcome if isinstance(outcome, Exception) else outcome[0]))
 
     def _fail(self, error: BaseException) -> None:
-        """For a fault that is found outside a step."""
-        with self._listing:
+        """Fail all requests with an error that was found outside a step."""
+        with self._state_lock:
             self._failure = self._failure or error
             self._end_all(self._failure)
         self._finish_ended()
 
     def _cancel(self, number: int) -> None:
-        with self._listing:
+        with self._state_lock:
             if future := self._futures.pop(number, None):
                 self._abort(number)
                 future.set_running_or_notify_cancel()
 
     def _end_all(self, error: BaseException) -> None:
-        with self._listing:
-            for number in reversed(self._futures):  # or an abort would make room for one that is waiting
+        with self._state_lock:
+            for number in reversed(self._futures):  # newest first, so that no queued request starts in a freed slot
                 self._abort(number)
             self._ended.extend((future, error) for future in self._futures.values())
             self._futures.clear()
 
     def _close(self, error: BaseException | None) -> None:
         try:
-            with self._stepping:
+            with self._step_lock:
                 if not self.is_closed:
                     self.is_closed = True
                     self._end_all(EngineError("The stream was closed before this request had finished."))
-                    self._leave(self._failure or error)
+                    self._clean_up(self._failure or error)
         finally:
             self._finish_ended()
 

@@ -1,4 +1,4 @@
-"""The two ways in which weights reach a vLLM server."""
+"""The two ways to send weights to a vLLM server: through a shared folder, and with NCCL."""
 
 import shutil
 import uuid
@@ -25,7 +25,7 @@ class Transfer(Protocol):
 
 
 class FolderTransfer:
-    """Through a folder that the trainer and the server both see under the same path. It works on any hardware."""
+    """A transfer through a folder that the trainer and the server see at the same path. It works on any hardware."""
 
     def __init__(self, client: ServerClient, weights: Weights, root: Path) -> None:
         self._client = client
@@ -62,7 +62,7 @@ class FolderTransfer:
 
 
 class NcclTransfer:
-    """By vLLM's own weight-transfer API, which broadcasts each tensor from this GPU to the server's."""
+    """A transfer with vLLM's weight-transfer API, which broadcasts each tensor from this GPU to the server's GPUs."""
 
     def __init__(self, client: ServerClient, weights: Weights, port: int) -> None:
         transfer = import_vllm("vllm.distributed.weight_transfer")
@@ -77,24 +77,24 @@ class NcclTransfer:
             packed=False,  # packing would reserve gigabytes on both sides
         )
         routes, source = _Routes(client), transfer.ModuleSource(weights)
-        self._engine = self._bounded(
+        self._engine = self._with_timeout(
             lambda: transfer.WeightTransferTrainerFactory.trainer_init(group, client=routes, source=source),
             f"joining this machine's port {port} (`vllm_group_port`)",
         )
 
     def send(self) -> None:
         try:
-            self._bounded(self._engine.send_weights, "receiving weights")
+            self._with_timeout(self._engine.send_weights, "receiving weights")
         except EngineError:
-            self.close()  # aborts a broadcast that is stuck on the GPU, ahead of the collective that reports this
+            self.close()  # abort a broadcast that is stuck on the GPU, before the collective that reports this error
             raise
 
     def close(self) -> None:
         with suppress(RuntimeError):  # the server may be gone already
-            self._bounded(self._engine.shutdown, "leaving the group for weights")
+            self._with_timeout(self._engine.shutdown, "leaving the NCCL group")
 
-    def _bounded(self, work: Callable[[], Any], task: str) -> Any:
-        """A collective with a dead peer never returns, so it runs in a thread that can be left behind."""
+    def _with_timeout(self, work: Callable[[], Any], task: str) -> Any:
+        """Run `work` with a timeout, in a thread that can be abandoned, since a collective with a dead peer hangs."""
 
         def run() -> Any:
             if self._device.type == "cuda":
@@ -115,7 +115,7 @@ class NcclTransfer:
 
 
 class _Routes:
-    """vLLM's `VLLMWeightSyncClient`, with our timeouts and messages."""
+    """An implementation of vLLM's `VLLMWeightSyncClient` that uses our timeouts and error messages."""
 
     def __init__(self, client: ServerClient) -> None:
         self._call = client.call

@@ -1,4 +1,4 @@
-"""The trained weights as an engine wants them: named as in a checkpoint, adapters merged, one tensor at a time."""
+"""The trained weights in the form that vLLM loads: one tensor at a time, with checkpoint names and merged adapters."""
 
 import hashlib
 import json
@@ -31,7 +31,10 @@ _CPU_CHUNK, _ACCELERATOR_CHUNK = 2**18, 2**23  # in elements; an accelerator pay
 
 
 def fingerprint(model: PreTrainedModel, ranks: Ranks = Ranks()) -> str:
-    """Changes whenever a weight does, be it by a step, a resume or a user's hand. It costs one read of the weights."""
+    """Return a checksum of the weights, at the cost of reading them once.
+
+    It changes whenever a weight changes, whether through an optimizer step, a resume or a manual edit.
+    """
     parts = map(local, named_tensors(model).values())
     sums = torch.stack([_sum_of_bits(part).to(model.device) for part in parts])
     adapters = [(_adapters_in_use(layer), layer.scaling) for layer in lora_layers(model).values()]
@@ -47,9 +50,9 @@ def _sum_of_bits(tensor: Tensor) -> Tensor:
 
 
 def require_sendable(model: PreTrainedModel) -> None:
-    """Raise unless `Weights` can describe the model in full."""
+    """Raise unless `Weights` can represent the whole model."""
     if getattr(model, "is_quantized", False):
-        raise NotImplementedError("Quantised weights cannot be sent to vLLM. Turn `use_vllm` or quantisation off.")
+        raise NotImplementedError("Quantized weights cannot be sent to vLLM. Turn `use_vllm` or quantization off.")
     extras = ("use_dora", "lora_bias", "modules_to_save", "trainable_token_indices")
     for adapter in getattr(model, "peft_config", {}).values():
         found = [name for name in extras if getattr(adapter, name, None)]
@@ -61,7 +64,10 @@ def require_sendable(model: PreTrainedModel) -> None:
 
 
 def adapter_rank(model: PreTrainedModel) -> int | None:
-    """The rank of the model's one LoRA adapter, if that is all that it trains and vLLM can hold it apart."""
+    """Return the rank of the model's LoRA adapter if vLLM can load it as an adapter, and None otherwise.
+
+    The model must have exactly one adapter, and that adapter must be all that it trains.
+    """
     adapters, layers = list(getattr(model, "peft_config", {}).values()), _text_lora_layers(model).values()
     if len(adapters) != 1 or adapters[0].bias != "none" or model.get_output_embeddings() in layers:
         return None
@@ -76,12 +82,13 @@ def adapts_tower(model: PreTrainedModel) -> bool:
 
 @dataclass
 class Weights:
-    """The model is only read. Beyond it, no more than one module's tensors exist at a time.
+    """A read-only view of the model's weights. It allocates the tensors of only one module at a time.
 
     Attributes:
-        replica: If the trained model is sharded, the replica whose `model` this is. All ranks must then read together.
-        is_adapter: Whether only the language model's LoRA adapter is meant, in the format of PEFT.
-        served: The checkpoint that the engine holds, if the model is only its text part.
+        replica: The replica that `model` belongs to, if the trained model is sharded. All ranks must then read the
+            weights together.
+        is_adapter: Whether to yield only the language model's LoRA adapter, in PEFT's format.
+        served: The checkpoint that vLLM serves, if the trained model is only its language model.
     """
 
     model: PreTrainedModel
@@ -92,17 +99,17 @@ class Weights:
     _staged: list[tuple[str, Tensor]] = field(default_factory=list)
 
     def named_parameters(self) -> Iterator[tuple[str, Tensor]]:
-        """By this name, so that vLLM's `ModuleSource` takes us for a module."""
+        """Yield the tensors. The method has this name so that vLLM's `ModuleSource` accepts this object as a module."""
         tensors: Iterable[tuple[str, Tensor]] = self._staged or self._own()
         if self.served and not self.is_adapter:
             tensors = self.served.completed(tensors)
         return ((name, tensor.to(self.model.device)) for name, tensor in tensors)
 
     @contextmanager
-    def staged(self, keeps: bool) -> Iterator[None]:
-        """Gather sharded weights on the host of the rank that `keeps` them, which may then read them alone."""
+    def staged(self, keep: bool) -> Iterator[None]:
+        """Gather sharded weights into the CPU memory of the rank that passes `keep=True`, so it can read them alone."""
         if self.replica is not None:
-            self._staged = [(name, tensor.cpu()) for name, tensor in self._own() if keeps]
+            self._staged = [(name, tensor.cpu()) for name, tensor in self._own() if keep]
         try:
             yield
         finally:
@@ -127,7 +134,7 @@ class Weights:
         return self._adapter() if self.is_adapter else self._merged()
 
     def _adapter(self) -> Iterator[tuple[str, Tensor]]:
-        """Each layer's own scale is folded into its B."""
+        """Yield the adapter's tensors, with each layer's scale folded into its B matrix."""
         for name, layer in _text_lora_layers(self.model).items():
             for adapter in layer.lora_A:
                 scale = layer.scaling[adapter] if adapter in _adapters_in_use(layer) else 0
@@ -141,11 +148,12 @@ class Weights:
         named = self.model.state_dict(keep_vars=True).items()
         state = [(name, tensor) for name, tensor in named if ".lora_" not in name and not is_own_head(name)]
         for owner, pairs in groupby(state, key=lambda pair: _unwrapped(pair[0]).rpartition(".")[0]):
-            own = {name: tensor for name, tensor in pairs if tensor not in seen}  # a tied head is the embedding again
+            # Skip a head that is tied to the embedding.
+            own = {name: tensor for name, tensor in pairs if tensor not in seen}
             seen.update(own.values())
             with self._filled(owner) if own else nullcontext():
                 tensors = {_unwrapped(name): self._merge(name, each) for name, each in own.items()}
-            # transformers fuses a checkpoint's experts as it loads them, and vLLM expects them apart.
+            # transformers fuses a checkpoint's experts when it loads them, but vLLM expects separate tensors.
             for name, tensor in revert_weight_conversion(self.model, tensors).items():
                 yield _with_tower_prefix(self.model, name), tensor.contiguous()
 
@@ -156,7 +164,7 @@ class Weights:
             layer = self.model.get_submodule(path := path.removesuffix(".base_layer"))
             if getattr(layer, "parameter_name", "weight") == leaf:
                 value = sum(map(layer.get_delta_weight, _adapters_in_use(layer)), start=value)
-        # Buffers keep their precision: some, such as a router's bias, need it.
+        # Buffers keep their dtype, because some of them, such as a router's bias, need the precision.
         return value.to(self.dtype) if isinstance(tensor, nn.Parameter) and tensor.is_floating_point() else value
 
     def _filled(self, module: str) -> AbstractContextManager[None]:
@@ -164,12 +172,15 @@ class Weights:
 
 
 def _text_lora_layers(model: PreTrainedModel) -> dict[str, Any]:
-    beside = set(beside_language_model(model) if is_composite(model) else ())
-    return {name: layer for name, layer in lora_layers(model).items() if beside.isdisjoint(layer.parameters())}
+    non_text = set(beside_language_model(model) if is_composite(model) else ())
+    return {name: layer for name, layer in lora_layers(model).items() if non_text.isdisjoint(layer.parameters())}
 
 
 def _with_tower_prefix(model: PreTrainedModel, name: str) -> str:
-    """vLLM knows CLIP's and SigLIP's tensors by an older name, which only a model loaded under that name recalls."""
+    """Add the `vision_model.` prefix that vLLM expects in the names of CLIP's and SigLIP's tensors.
+
+    transformers restores this older prefix only for a model that was loaded from a checkpoint that has it.
+    """
     if type(getattr(model.base_model, "vision_tower", None)).__name__ not in _PREFIXED_TOWERS:
         return name
     return re.sub(r"\bvision_tower\.(?!vision_model\.)", "vision_tower.vision_model.", name)

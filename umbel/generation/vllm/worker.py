@@ -6,10 +6,13 @@ WORKER_EXTENSION = f"{__name__}.WorkerExtension"
 
 
 class WorkerExtension:
-    """vLLM mixes this class into its worker, by `--worker-extension-cls`."""
+    """The methods that vLLM mixes into its worker class when it is started with `--worker-extension-cls`."""
 
     def repack_head(self: Any) -> None:
-        """On a CPU, the head multiplies by a packed copy of its weight, which a reload does not renew if it is tied."""
+        """Rebuild the packed copy of the output head's weight that vLLM uses on a CPU.
+
+        Reloading the weights does not update that copy if the head is tied to the embedding.
+        """
         for module in self.model_runner.get_model().modules():
             if hasattr(module, "cpu_linear") and hasattr(module, "num_embeddings") and module.weight.numel():
                 module.quant_method.process_weights_after_loading(module)

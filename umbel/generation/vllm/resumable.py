@@ -1,4 +1,4 @@
-"""A request to a server, with the tokens that it drew before each change of the weights."""
+"""A request to a server that can be interrupted for a weight sync and then continued."""
 
 from dataclasses import dataclass, field, replace
 
@@ -10,23 +10,25 @@ from umbel.utils.seeds import derive_seed
 
 
 @dataclass
-class Draft:
+class ResumableRequest:
+    """A request, with the tokens that the server has returned for it so far."""
+
     request: VllmRequest
     _ids: list[int] = field(default_factory=list)
     _logprobs: list[float] = field(default_factory=list)
     _versions: list[int] = field(default_factory=list)
 
     def rest(self) -> VllmRequest:
-        """The request for the tokens that are still to come."""
+        """Return a request for the remaining tokens."""
         first, drawn = self.request, len(self._ids)
         if not drawn:
             return first
         sampling = replace(first.sampling, max_tokens=first.sampling.max_tokens - drawn)
-        seed = derive_seed(first.seed, "from token", drawn) >> 1  # the same seed would repeat its random numbers
+        seed = derive_seed(first.seed, "from token", drawn) >> 1  # reusing the seed would repeat the random numbers
         return replace(first, ids=(*first.ids, *self._ids), seed=seed, sampling=sampling)
 
     def extend(self, part: Completion, version: int | None) -> Completion | None:
-        """Returns the whole completion, if `part` ends it."""
+        """Append `part`. Return the whole completion if it is now finished, and None otherwise."""
         self._ids += part.ids
         self._logprobs += part.logprobs or ()
         self._versions += [] if version is None else [version] * part.length
