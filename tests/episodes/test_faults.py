@@ -1,4 +1,4 @@
-"""A tool or an environment that misbehaves costs its own episode at most."""
+"""A tool or an environment that misbehaves affects only its own episode."""
 
 import asyncio
 import itertools

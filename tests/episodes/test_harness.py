@@ -1,4 +1,4 @@
-"""Any agent program, through the endpoint. The official client drives it."""
+"""Harnesses, which call the endpoint through the official OpenAI client."""
 
 import asyncio
 import base64
@@ -287,7 +287,7 @@ def test_a_request_that_the_endpoint_does_not_support_is_not_the_policys_fault()
 
 
 def hold_back(monkeypatch, is_slow, wait):
-    """Delay the turns whose prompts are of a length that `is_slow`."""
+    """Delay the turns for whose prompt length `is_slow` returns True."""
     sample = Driver.sample
 
     async def delayed(self, request):

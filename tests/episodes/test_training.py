@@ -1,4 +1,4 @@
-"""Episodes in each trainer and on each back end: the update, the work, images, and resuming."""
+"""Episodes in each trainer and on each generation backend: the update, the work done, images, and resuming."""
 
 import copy
 from collections import Counter
@@ -113,7 +113,7 @@ def test_no_token_is_prefilled_twice_under_one_version_of_the_weights(name, monk
     trainer.train()
     samples = samples_of(trainer.rollouts[0])
     assert set(prefilled.values()) == {1} and max(len(sample.transcript.turns) for sample in samples) > 2
-    # Of a turn, only its last token is yet to be read.
+    # Only the last token of a turn is missing from the KV cache.
     others = sum(each.loss_mask.count(False) + len(each.transcript.turns) - 1 for each in samples)
     assert len(prefilled) <= len(samples[0].prompt.ids) + others
 
@@ -156,7 +156,7 @@ def test_online_kto_labels_whole_episodes(family):
 
 
 class Showing:
-    """Shows a picture at the start, and another after each reply."""
+    """An environment that shows an image at the start, and another after each reply."""
 
     def reset(self, seed):
         self.shown = 0
@@ -182,7 +182,7 @@ def test_an_environment_may_show_images(name):
         barred = IMAGE
 
     def with_pixels(before, number):
-        """The processor's own tensors for the pictures so far."""
+        """The processor's own tensors for the images so far."""
         messages = [{"role": "user", "content": [{"type": "image"}, {"type": "text", "text": "a"}]}] * (number + 1)
         text, pictures = (
             processor.apply_chat_template(messages, tokenize=False),

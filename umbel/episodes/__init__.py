@@ -1,1 +1,1 @@
-"""Episodes of several turns: tools, environments and harnesses."""
+"""Multi-turn episodes with tools, environments and harnesses."""

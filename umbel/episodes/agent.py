@@ -1,4 +1,4 @@
-"""What plays episodes, as a trainer sees it."""
+"""The interface between a trainer and the code that plays its episodes."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
@@ -13,21 +13,24 @@ from umbel.transcript import Message, Transcript
 
 
 class AddedPrompt(list[Message]):
-    """That of a row which had none. It is not one of the row's columns."""
+    """The placeholder prompt of a row that had none. It does not count as one of the row's columns."""
 
 
 class Agent(ABC):
-    """Its coroutines run on the episodes' loop, so they must never block. What they raise ends the run.
+    """The base class for the code that plays episodes.
+
+    Its coroutines run on the episodes' event loop, so they must never block. Any exception that they raise ends the
+    run.
 
     Attributes:
-        reward_names: The keys that it may put in a transcript's `rewards`.
-        has_tools: Whether the chat template must be able to render calls.
-        needs_rows: If not, it can do without a data set.
-        holds_live_objects: Whether reward functions get objects that no checkpoint can hold.
-        has_deadlines: Whether its episodes may have time limits of their own, which would run on during training.
-        gate: Calls in the background pass through it.
-        thread: The trainer's.
-        delivered: The episodes that a trainer's hooks have got, or never will.
+        reward_names: The keys that the agent may set in a transcript's `rewards`.
+        has_tools: Whether the chat template must be able to render tool calls.
+        needs_rows: Whether the agent needs a dataset.
+        holds_live_objects: Whether reward functions receive objects that cannot be saved in a checkpoint.
+        has_deadlines: Whether episodes may have their own time limits, which would keep running while the model trains.
+        gate: The lock that background calls of tools and reward functions must hold.
+        thread: The queue of work for the trainer's thread.
+        delivered: The episodes that the trainer's hooks have received or will never receive, which `release` frees.
     """
 
     reward_names: Sequence[str] = ()
@@ -42,29 +45,29 @@ class Agent(ABC):
 
     @abstractmethod
     def checked_row(self, row: Mapping[str, Any], index: int) -> Mapping[str, Any]:
-        """With a `prompt`. It raises on a row that it cannot play."""
+        """Return the row with a `prompt` column, or raise if the agent cannot play the row."""
 
     async def prepare(self, episodes: Sequence[Episode], call: Caller) -> None:  # noqa: B027 - optional
-        """Before any of these episodes is played, while the trainer's thread waits."""
+        """Set up these episodes before any of them is played. The trainer's thread waits until this returns."""
 
     @abstractmethod
     async def play(self, episode: Episode, call: Caller) -> None:
         """Run the episode until it ends."""
 
     def messages_for_rewards(self, transcript: Transcript) -> list[Message]:
-        """Return the episode's completion as reward functions get it."""
+        """Return the episode's messages in the form that reward functions receive as the completion."""
         return transcript.messages
 
     def reward_keywords(self, transcripts: Sequence[Transcript | None]) -> dict[str, Any]:
-        """What reward functions get about these episodes."""
+        """Return the keyword arguments that reward functions receive for these episodes."""
         return {"transcripts": list(transcripts)}
 
     def release(self) -> None:
-        """Those that were `delivered` have been rewarded."""
+        """Free the resources of the `delivered` episodes, once their rewards have been computed."""
         self.delivered = []
 
     def close(self) -> None:  # noqa: B027 - optional
-        """Free all that it holds. It may be asked to play again."""
+        """Free all resources. The agent must still be able to play episodes afterward."""
 
 
 def empty_prompt() -> list[Message]:
@@ -72,6 +75,10 @@ def empty_prompt() -> list[Message]:
 
 
 def with_prompt(row: Mapping[str, Any]) -> Mapping[str, Any]:
-    """A conversation in another layout is a prompt too, but an `instruction` may well be the environment's own."""
+    """Return the row, with an empty placeholder prompt if it has no prompt.
+
+    A conversation in another chat column counts as a prompt. An `instruction` column does not, because it may be meant
+    for the environment.
+    """
     has_prompt = row.get("prompt") is not None or any(listed_messages(row.get(name)) for name in CHAT_COLUMNS)
     return row if has_prompt else {**row, "prompt": AddedPrompt(empty_prompt())}

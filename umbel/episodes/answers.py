@@ -1,4 +1,4 @@
-"""What answers a turn: the tools that it called, or a plain-text environment's `step`."""
+"""The responses to a policy's turn, which come from the tools that it called or from a plain-text environment."""
 
 import asyncio
 import logging
@@ -25,10 +25,10 @@ logger = logging.getLogger(__name__)
 
 @dataclass
 class Answer:
-    """The messages that follow a turn.
+    """The response to one turn: the messages that follow it, its reward, and whether the episode is over.
 
     Attributes:
-        lists: The results that were lists before they became text, by their places in `messages`.
+        lists: The tool results that were lists before they were converted to text, keyed by their index in `messages`.
     """
 
     messages: list[Message] = field(default_factory=list)
@@ -50,8 +50,9 @@ class Toolbox:
     """The tools of one episode.
 
     Attributes:
-        own: Those that are methods of its `environment`.
-        reported: The names of the tools whose first failure has been logged. It lasts for the run.
+        shared: The tools that all episodes have.
+        own: The tools that are methods of `environment`.
+        reported: The names of the tools whose first failure has been logged. All episodes of a run share this set.
     """
 
     episode: Episode
@@ -72,7 +73,10 @@ class Toolbox:
         return bool(message.get("tool_calls"))
 
     async def answer(self, message: Message) -> Answer:
-        """Plain tools run in order, since one may need another's effect. Async ones run together."""
+        """Run the tool calls in `message`.
+
+        Synchronous tools run in order, because one may depend on another's side effects. Async tools run concurrently.
+        """
         calls, in_order = [each["function"] for each in message["tool_calls"]], asyncio.Lock()
         outcomes = await asyncio.gather(*(self._run(call, in_order) for call in calls))
         answer = Answer()
@@ -83,7 +87,7 @@ class Toolbox:
         return answer
 
     async def _run(self, call: Mapping[str, Any], in_order: asyncio.Lock) -> Outcome | None:
-        """None if the episode has failed before this call."""
+        """Run one tool call. Return None without running it if the episode has already failed."""
         if (tool := self._tools.get(name := call["name"])) is None:
             return Outcome(error=LookupError(f"Tool {name} not found."))
         thread = self.environment.thread if self.environment and tool in self.own else None
@@ -91,7 +95,7 @@ class Toolbox:
             if self.episode.transcript.has_failed:
                 return None
             outcome = await self.call(tool.function, own_copy(call["arguments"]), thread)
-            # The policy reads any other error as the call's result, and the episode goes on.
+            # Only these errors end the episode. The policy receives any other error as the call's result.
             error = outcome.error
             if error is not None and (is_infrastructure(error) or isinstance(error, EnvironmentTimeoutError)):
                 self.episode.fail(f"The tool {name!r}", error)
@@ -116,7 +120,7 @@ class Toolbox:
         return error_content(read.error)
 
     def _report(self, name: str, error: BaseException) -> None:
-        """The model gets every error, so a fault in the tool itself could pass for the model's."""
+        """Log a tool's first failure. The model receives every error, so a bug in the tool could go unnoticed."""
         if name in self._tools and name not in self.reported and not self.episode.transcript.has_failed:
             self.reported.add(name)
             what = f"The model's call of {name!r} failed with {type(error).__name__}: {message_of(error):.200}"
@@ -125,7 +129,7 @@ class Toolbox:
 
 @dataclass
 class Stepper:
-    """An environment that reads each whole reply."""
+    """A plain-text environment, whose `step` method receives each whole reply."""
 
     episode: Episode
     call: Caller

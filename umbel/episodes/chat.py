@@ -1,4 +1,4 @@
-"""A conversation as messages and as the ids that the policy reads, kept in step."""
+"""A conversation, kept both as messages and as the token ids that the policy reads."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -17,21 +17,23 @@ from umbel.episodes.turn_format import TurnFormat
 from umbel.transcript import Message
 from umbel.types import Completion, Images
 
-_CUT = " [...] "
-_MOST_BEGUN = 256
+_ELLIPSIS = " [...] "
+_MAX_CACHED_PROMPTS = 256
 
 
 @dataclass(frozen=True, eq=False)
 class Context:
-    """A conversation so far.
+    """A snapshot of a conversation.
 
-    Successive contexts share their messages and their ids, since a copy for each turn would take quadratic memory.
+    Successive contexts share their message list and their id buffer, because a copy for each turn would take quadratic
+    memory.
 
     Attributes:
-        history: Begins with this context's messages, in which what came from outside is escaped.
-        length: How many those are.
-        options: The keywords that the chat template gets, `tools` among them.
-        added: How many tokens its latest messages from outside took.
+        history: The shared message list, in which text from tools and environments is escaped.
+        length: The number of messages at the start of `history` that belong to this context.
+        options: The keyword arguments for the chat template, including `tools`.
+        added: The number of tokens that the latest tool results or user messages added.
+        buffer: The shared array of which `ids` is a prefix.
     """
 
     history: list[Message]
@@ -40,7 +42,7 @@ class Context:
     ids: NDArray[np.int32]
     images: Images = ()
     added: int = 0
-    tape: "_Tape | None" = None
+    buffer: "_IdBuffer | None" = None
 
     @property
     def messages(self) -> list[Message]:
@@ -49,54 +51,54 @@ class Context:
     def followed_by(self, ids: Any, messages: list[Message], added: int) -> "Context":
         history = self.history if len(self.history) == self.length else self.messages
         history += messages
-        tape, start, stop = self.tape, len(self.ids), len(self.ids) + len(ids)
-        if tape is None or tape.length != start or stop > len(tape.ids):
-            tape = _Tape(np.concatenate([self.ids, np.empty(stop + len(ids), np.int32)], dtype=np.int32), start)
-        tape.ids[start:stop], tape.length = ids, stop
-        return replace(self, history=history, length=len(history), ids=tape.ids[:stop], added=added, tape=tape)
+        buffer, start, stop = self.buffer, len(self.ids), len(self.ids) + len(ids)
+        if buffer is None or buffer.length != start or stop > len(buffer.ids):
+            buffer = _IdBuffer(np.concatenate([self.ids, np.empty(stop + len(ids), np.int32)], dtype=np.int32), start)
+        buffer.ids[start:stop], buffer.length = ids, stop
+        return replace(self, history=history, length=len(history), ids=buffer.ids[:stop], added=added, buffer=buffer)
 
 
 @dataclass
-class _Tape:
+class _IdBuffer:
     ids: NDArray[np.int32]
     length: int
 
 
 class Chat:
-    """Only a first prompt is rendered whole. After that, ids are appended.
+    """The tokenization of an episode's conversation. The first prompt is rendered in full, and later turns append ids.
 
     Args:
-        encoder: It must set no limit on a prompt's length.
+        encoder: The encoder for prompts, which must not limit their length.
     """
 
     def __init__(self, encoder: Encoder) -> None:
         self._encoder, self.tokenizer = encoder, encoder.tokenizer
         self._text, self.format = encoder.template.text, TurnFormat(encoder.template)
         self._has_tools = False
-        self._begun: dict[str, tuple[list[Message], Context]] = {}
+        self._cached_prompts: dict[str, tuple[list[Message], Context]] = {}
 
     def image_spans(self, index: int) -> ImageSpans:
-        """Return the cache of one episode's images."""
+        """Return a new image cache for one episode."""
         return self._encoder.image_spans(index)
 
     def escaped(self, content: Any) -> Any:
-        """Return what a tool or an environment wrote, such that none of it becomes a control token."""
+        """Escape the output of a tool or an environment, so that none of it is tokenized as a control token."""
         return self._text.escaped(content)
 
     def begin(self, messages: list[Message], columns: Mapping[str, Any], index: int, spans: ImageSpans) -> Context:
-        """The members of a group often begin alike, and then share the work and the arrays."""
-        if (key := repr((messages, columns))) not in self._begun:
-            if len(self._begun) >= _MOST_BEGUN:  # a harness may begin anew in each turn
+        """Render and tokenize a first prompt. The result is cached, because a group's episodes often start alike."""
+        if (key := repr((messages, columns))) not in self._cached_prompts:
+            if len(self._cached_prompts) >= _MAX_CACHED_PROMPTS:  # a harness may start a new conversation in each turn
                 self.forget()
             self._require_vision(messages)
             example = self._encoder.read({**columns, "prompt": messages}, index, is_stored=False)
             ids, images, _ = self._encoder.prompt_ids(example, spans)
-            # An image's `repr` is its address, so the messages are kept with the key.
-            self._begun[key] = (
+            # An image's `repr` contains its address, so the messages are kept alive to stop that from being reused.
+            self._cached_prompts[key] = (
                 messages,
                 Context(example.messages, len(example.messages), example.options, np.array(ids, np.int32), images),
             )
-        return self._begun[key][1]
+        return self._cached_prompts[key][1]
 
     def require_tools(self) -> None:
         if not self._has_tools:
@@ -104,7 +106,7 @@ class Chat:
         self._has_tools = True
 
     def forget(self) -> None:
-        self._begun = {}
+        self._cached_prompts = {}
 
     def replied(self, context: Context, completion: Completion, may_call: bool) -> Context:
         tools = context.options.get("tools") if may_call else None
@@ -114,7 +116,10 @@ class Chat:
     def extended(
         self, context: Context, new: list[Message], follows_template: bool, index: int, spans: ImageSpans
     ) -> Context:
-        """After a reply. If it `follows_template`, and that rewrites earlier turns, so are the ids rewritten."""
+        """Return the context with the messages `new` appended after the policy's reply.
+
+        If `follows_template` is set and the chat template rewrites earlier turns, the earlier ids are rewritten too.
+        """
         self._require_vision(new)
         history, options, new = context.messages, context.options, self.escaped(new)
         text, after = self.format.joining_text(history, int(context.ids[-1]), new, options)
@@ -137,11 +142,11 @@ class Chat:
         )
 
     def might_fit(self, messages: list[Message], tokens: int) -> bool:
-        """False only if they cannot. It spares tokenising a huge text."""
+        """Return False if the messages certainly exceed `tokens` tokens. This avoids tokenizing a huge text."""
         return sum(len(text) for message in messages for text in texts(message)) <= tokens * self._longest_token
 
     def shortened(self, message: Message, tokens: int) -> Message:
-        """Each of its texts keeps its first and last tokens. Images stay whole."""
+        """Truncate a message to about `tokens` tokens by removing the middle of each text. Images are kept whole."""
         content, share = message["content"], max(tokens // max(sum(map(bool, texts(message))), 1), 1)
         if isinstance(content, str):
             return {**message, "content": self._shortened(content, share)}
@@ -157,7 +162,7 @@ class Chat:
         if len(ids) <= tokens:
             return ends
         tail = tokens // 2
-        return self.tokenizer.decode(ids[: tokens - tail]) + _CUT + self.tokenizer.decode(ids[len(ids) - tail :])
+        return self.tokenizer.decode(ids[: tokens - tail]) + _ELLIPSIS + self.tokenizer.decode(ids[len(ids) - tail :])
 
     @cached_property
     def _longest_token(self) -> int:

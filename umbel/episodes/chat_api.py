@@ -1,4 +1,4 @@
-"""OpenAI's chat completions on the wire: reading a request, and writing the answer whole or in chunks."""
+"""The wire format of OpenAI's chat completions API: parsing a request, and writing a plain or streamed response."""
 
 import json
 import secrets
@@ -11,11 +11,20 @@ from typing import Any
 from umbel.transcript import Message
 
 _ROLES = {"system": "system", "developer": "system", "user": "user", "assistant": "assistant", "tool": "tool"}
-_READ = {"messages", "tools", "tool_choice", "max_tokens", "max_completion_tokens", "stop", "stream", "stream_options"}
-_LABELS = {"model", "user", "metadata", "store"}  # which change no reply
-_MOST_STOPS = 16
-# Fields that would promise what sampling cannot keep, and the values that promise nothing.
-_ONLY: dict[str, tuple[Any, ...]] = {
+_USED_FIELDS = {
+    "messages",
+    "tools",
+    "tool_choice",
+    "max_tokens",
+    "max_completion_tokens",
+    "stop",
+    "stream",
+    "stream_options",
+}
+_LABEL_FIELDS = {"model", "user", "metadata", "store"}  # fields that never affect a reply
+_MAX_STOPS = 16
+# Fields that training supports only in part, with their supported values.
+_SUPPORTED_VALUES: dict[str, tuple[Any, ...]] = {
     "n": (1,),
     "logprobs": (False,),
     "tool_choice": ("auto", "none"),
@@ -25,7 +34,7 @@ _ONLY: dict[str, tuple[Any, ...]] = {
 
 
 class RequestError(ValueError):
-    """The client gets it as an answer with status 400."""
+    """An error that the client receives as a response with status 400."""
 
     def __init__(self, message: str, code: str = "invalid_request") -> None:
         super().__init__(message)
@@ -34,11 +43,11 @@ class RequestError(ValueError):
 
 @dataclass(frozen=True)
 class ChatRequest:
-    """Its messages are as chat templates take them.
+    """A validated request, with its messages in the format that chat templates take.
 
     Attributes:
-        may_call: False under `tool_choice="none"`. The tools stay in the prompt, but no call is parsed.
-        ignored: The fields that it set to no effect, such as `temperature`.
+        may_call: Whether to parse tool calls. It is False under `tool_choice="none"`, but the tools stay in the prompt.
+        ignored: The fields that the request set but that have no effect, such as `temperature`.
     """
 
     messages: list[Message]
@@ -55,14 +64,14 @@ class ChatRequest:
     def read(cls, body: Any, read_image: Callable[[str], Any]) -> "ChatRequest":
         _require(isinstance(body, dict), "The body must be a JSON object.")
         given = {name: value for name, value in body.items() if value is not None}
-        for name, allowed in _ONLY.items():
+        for name, allowed in _SUPPORTED_VALUES.items():
             words = " or ".join(map(json.dumps, allowed))
             _require(given.get(name, allowed[0]) in allowed, f"`{name}` can only be {words} in training.")
         limit = given.get("max_completion_tokens", given.get("max_tokens"))
         _require(limit is None or (type(limit) is int and limit > 0), "`max_tokens` must be a whole number above 0.")
         stops = [given["stop"]] if isinstance(given.get("stop"), str) else given.get("stop", [])
-        are_stops = _is_list_of(stops, str) and all(stops) and len(stops) <= _MOST_STOPS
-        _require(are_stops, f"`stop` must be a string, or a list of at most {_MOST_STOPS}. None may be empty.")
+        are_stops = _is_list_of(stops, str) and all(stops) and len(stops) <= _MAX_STOPS
+        _require(are_stops, f"`stop` must be a string, or a list of at most {_MAX_STOPS}. None may be empty.")
         options = given.get("stream_options", {})
         return cls(
             _read_messages(given.get("messages"), read_image),
@@ -73,13 +82,18 @@ class ChatRequest:
             streams=bool(given.get("stream")),
             wants_usage=isinstance(options, dict) and bool(options.get("include_usage")),
             model=str(given.get("model", "policy")),
-            ignored=given.keys() - _READ - _LABELS - _ONLY.keys(),
+            ignored=given.keys() - _USED_FIELDS - _LABEL_FIELDS - _SUPPORTED_VALUES.keys(),
         )
 
 
 @dataclass(frozen=True)
 class ChatAnswer:
-    """The policy's `message`, and how many tokens it read and wrote."""
+    """The response to a request.
+
+    Attributes:
+        read: The number of prompt tokens.
+        written: The number of completion tokens.
+    """
 
     request: ChatRequest
     message: Message
@@ -128,7 +142,7 @@ def _read_messages(given: Any, read_image: Callable[[str], Any]) -> list[Message
     messages: list[Message] = []
     called: dict[str, str] = {}
     order: dict[str, int] = {}
-    results: list[int] = []  # for each of the tool results at the end of `messages`, the number of its call
+    results: list[int] = []  # the call index of each tool result at the end of `messages`
     for each in given:
         role = each.get("role")
         _require(isinstance(role, str) and role in _ROLES, f"A message's `role` must be one of {list(_ROLES)}.")
@@ -146,10 +160,10 @@ def _read_messages(given: Any, read_image: Callable[[str], Any]) -> list[Message
             continue
         call_id = str(each.get("tool_call_id"))
         message["name"] = called.get(call_id) or str(each.get("name") or "tool")
-        # Most templates show no ids, so the policy can match results to calls only by their order.
-        place = bisect_right(results, number := order.get(call_id, len(order)))
-        messages.insert(len(messages) - len(results) + place, message)
-        results.insert(place, number)
+        # Most chat templates omit call ids, so the policy can match results to calls only by their order.
+        index = bisect_right(results, number := order.get(call_id, len(order)))
+        messages.insert(len(messages) - len(results) + index, message)
+        results.insert(index, number)
     return messages
 
 

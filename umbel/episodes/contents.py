@@ -1,4 +1,4 @@
-"""From what a tool or an environment returns to the content of a message."""
+"""Conversion of what a tool or an environment returns to the content of a message."""
 
 from typing import Any, TypeAlias
 
@@ -12,13 +12,16 @@ from umbel.transcript import Message
 Content: TypeAlias = str | list[dict[str, Any]]
 
 
-def as_content(value: Any, index: int, most_pixels: int) -> Content:
-    """A list of blocks stays one, with its images decoded. Anything else becomes text."""
+def as_content(value: Any, index: int, max_pixels: int) -> Content:
+    """Return a list of content blocks with its images decoded, or any other value as text.
+
+    An image on its own is treated as a list of one block.
+    """
     value = [{"type": "image", "image": value}] if isinstance(value, Image.Image) else value
     if not are_blocks(value):
         return str(value)
     return [
-        {"type": "image", "image": read_image(block["image"], index, most_pixels)}
+        {"type": "image", "image": read_image(block["image"], index, max_pixels)}
         if block["type"] == "image"
         else {"type": "text", "text": str(block["text"])}
         for block in value
@@ -31,7 +34,7 @@ def error_content(error: BaseException) -> str:
 
 
 def with_addition(messages: list[Message], addition: Content) -> list[Message]:
-    """Joined to the last message, with nothing between."""
+    """Return the messages with `addition` appended to the last one's content, without a separator."""
     content = messages[-1].get("content") or ""
     if not (isinstance(content, str) and isinstance(addition, str)):
         content, addition = _as_blocks(content), _as_blocks(addition)

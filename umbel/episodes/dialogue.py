@@ -1,4 +1,8 @@
-"""A harness's requests as turns of an episode. It sends whole histories as text, and they go on from the ids."""
+"""Conversion of a harness's requests to the turns of an episode.
+
+A harness sends the whole history as text in each request. Where possible, a turn continues from the token ids of the
+previous turn instead of tokenizing that text again.
+"""
 
 import base64
 import time
@@ -18,7 +22,7 @@ from umbel.types import Completion
 
 
 class _Known(NamedTuple):
-    """A history as the harness will send it back, and as the policy has it."""
+    """An answered history: its message keys as the harness will send them back, and the policy's context for it."""
 
     keys: list[Any]
     tools: list[dict[str, Any]]
@@ -27,7 +31,7 @@ class _Known(NamedTuple):
 
 @dataclass
 class _Asked:
-    """A request's history, and whether the harness has had a reply to it."""
+    """A request's history, and whether the harness has received a reply to it."""
 
     keys: list[Any]
     tools: list[dict[str, Any]]
@@ -36,14 +40,17 @@ class _Asked:
 
 
 class Dialogue:
-    """A request that continues an earlier one and its answer is appended to it. Any other starts a new sequence.
+    """The conversation between one run of a harness and the policy.
+
+    A request that extends an earlier request and its reply continues that sequence. Any other request starts a new
+    sequence.
 
     Args:
-        on_ignored: Told the fields of each request that had no effect.
+        on_ignored: A function that is called with the fields of each request that had no effect.
 
     Attributes:
-        is_out_of_room: Whether a request has been refused for its length.
-        was_refused: Whether the latest request was refused for another reason, such as a field that is not supported.
+        is_out_of_room: Whether any request has been refused because it was too long.
+        was_refused: Whether the latest request was refused for another reason, such as an unsupported field.
     """
 
     def __init__(self, episode: Episode, on_ignored: Callable[[set[str]], None]) -> None:
@@ -51,7 +58,7 @@ class Dialogue:
         self._known: list[_Known] = []
         self._asked: list[_Asked] = []
         self._open = 0
-        # Each request holds all the earlier images and texts again. They are decoded, and kept, only once.
+        # Each request repeats all the earlier images and texts, so they are cached to decode and store them only once.
         self._image, self._texts = cache(partial(_image_at, episode)), dict[str, str]()
         self.keep_time_by(time.monotonic)
         self.is_out_of_room = self.was_refused = False
@@ -73,14 +80,14 @@ class Dialogue:
         request = ChatRequest.read(body, self._image)
         self._on_ignored(request.ignored)
         keys = list(map(self._key, request.messages))
-        # A client sends a request again after a time-out. Its messages must be recorded, and paid for, only once.
+        # A client retries after a timeout. The messages must be recorded, and count toward the budget, only once.
         asked = next((each for each in self._asked if each.keys == keys and each.tools == request.tools), None)
         if asked is None:
             self._asked.append(asked := _Asked(keys, request.tools, self._context_for(request, keys)))
         self.was_refused = False
         if (context := asked.context) is None or episode.room_after(context) < 1:
             self.is_out_of_room, asked.is_answered = True, True
-            # LiteLLM and LangChain recognise an overflow by the words "prompt is too long".
+            # LiteLLM and LangChain recognize a context overflow by the words "prompt is too long".
             raise RequestError(
                 "The prompt is too long: the episode has no room left for a reply within `max_completion_length` and "
                 "the model's context.",
@@ -88,8 +95,8 @@ class Dialogue:
             )
         self._open += 1
         try:
-            cut = partial(self._until_stop, request.stops)
-            reply = await episode.reply(context, request.max_tokens, cut, request.may_call)
+            truncate = partial(self._until_stop, request.stops)
+            reply = await episode.reply(context, request.max_tokens, truncate, request.may_call)
             asked.is_answered = True
         finally:
             self._open, self._last_heard = self._open - 1, self._clock()
@@ -97,10 +104,10 @@ class Dialogue:
         message, text = reply.message, reply.message["content"]
         written = episode.chat.tokenizer.decode(reply.completion.id_array.tolist()) if request.stops else ""
         if met := [stop for stop in request.stops if stop in written]:
-            # Parsing has stripped the content, and may have cut into a stop string's white space.
-            places = [text.index(stop) if stop in text else len(text.removesuffix(stop.strip())) for stop in met]
-            message = {**message, "content": text[: min(places)]}
-        # The ids hold a stop string that the harness never sees, so they are not its history.
+            # Parsing strips the content, which may have removed whitespace that belongs to a stop string.
+            positions = [text.index(stop) if stop in text else len(text.removesuffix(stop.strip())) for stop in met]
+            message = {**message, "content": text[: min(positions)]}
+        # If the ids contain a stop string, which the harness never sees, the next request cannot continue from them.
         self._known.append(_Known([*keys, self._key(message)], request.tools, None if met else reply.after))
         return ChatAnswer(request, message, reply.completion.finished, len(context.ids), reply.completion.length)
 
@@ -123,7 +130,7 @@ class Dialogue:
         return context
 
     def _until_stop(self, stops: list[str], completion: Completion) -> Completion:
-        """It ends with the token that completes the first stop string."""
+        """Truncate the completion after the token that completes the first stop string."""
         ids, decode = completion.id_array.tolist(), self._episode.chat.tokenizer.decode
 
         def has_stop(length: int) -> bool:
@@ -135,7 +142,10 @@ class Dialogue:
         return replace(completion.first_tokens(bisect_left(range(len(ids)), True, key=has_stop)), finished=True)
 
     def _key(self, message: Message) -> Any:
-        """Harnesses often strip a reply, and leave its reasoning out."""
+        """Return the key by which messages are compared.
+
+        It ignores a reply's outer whitespace and reasoning, because harnesses often drop them.
+        """
         if isinstance(content := message["content"], str):
             content = content.strip() if message["role"] == "assistant" else content
             content = self._texts.setdefault(content, content)

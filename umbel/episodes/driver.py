@@ -1,4 +1,4 @@
-"""Episodes run as coroutines in a thread of their own, while the trainer's thread advances the model for them."""
+"""The driver, which runs episodes as coroutines in a background thread while the trainer's thread steps the model."""
 
 import asyncio
 import logging
@@ -17,21 +17,24 @@ logger = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
-_FIRST_PATIENCE = 0.25  # so that a group's first turns share one prefill
+_FIRST_PATIENCE = 0.25  # seconds to wait, so that a group's first turns share one prefill
 _POLL_SECONDS, _REPORT_SECONDS = 0.02, 60.0
 
 
 class Driver:
-    """Nothing here is a collective, so ranks may take any number of turns. Any error that it meets ends them all.
+    """The runner of episodes and of the stream that samples their turns.
+
+    It calls no collectives, so ranks may take different numbers of turns. An error in any episode's coroutine ends all
+    episodes.
 
     Attributes:
-        busy_seconds: For how long the stream has had work.
+        busy_seconds: The total time of the stream's steps that had work to do.
     """
 
     def __init__(self, thread: TrainersThread, stream: Stream | None = None) -> None:
         self._thread, self._stream = thread, stream
         self._running: set[Future[Any]] = set()
-        self._arrivals: list[float] = []  # of the requests since the last step
+        self._arrivals: list[float] = []  # the arrival times of the requests since the last step
         self._errors: list[BaseException] = []
         self._patience, self._steps_itself, self._is_stopped = _FIRST_PATIENCE, False, False
         self.busy_seconds = 0.0
@@ -44,7 +47,7 @@ class Driver:
         return future
 
     async def sample(self, request: Request) -> Completion:
-        """The back end's error ends the run, whoever catches it on the way."""
+        """Sample a completion. An error of the generation backend ends the run, even if a caller catches it."""
         try:
             return await asyncio.wrap_future(self.submit(request))
         except Exception as error:
@@ -58,7 +61,7 @@ class Driver:
         return future
 
     def wait(self, futures: Iterable[Future[Any]], what: str = "episodes") -> None:
-        """Advance the stream, and serve the calls that need this thread, until they are all done."""
+        """Step the stream and run the calls that need this thread, until all of `futures` are done."""
         pending, wake, last_work = list(futures), self._thread.wake, time.monotonic()
         for future in pending:
             future.add_done_callback(lambda _: wake.set())
@@ -77,7 +80,7 @@ class Driver:
         raise self._errors[0]
 
     def step_in_background(self) -> None:
-        """From now until `stop`, so that a remote stream goes on while the model trains."""
+        """Step the stream in a new thread until `stop`, so that vLLM servers keep sampling while the model trains."""
 
         def keep_stepping() -> None:
             try:
@@ -97,7 +100,7 @@ class Driver:
             future.cancel()
 
     def _is_step_due(self) -> bool:
-        """A back end that works in batches gains from a short wait for the episodes that are still in their tools."""
+        """Return whether to step now. For larger batches, wait briefly for episodes that are still calling tools."""
         if self._stream is None or self._steps_itself:
             return False
         some_are_missing = 0 < len(self._arrivals) < len(self._running)

@@ -1,4 +1,4 @@
-"""The web server behind a harness's base URL. It listens on 127.0.0.1 alone."""
+"""The web server behind a harness's base URL. It listens only on 127.0.0.1."""
 
 import asyncio
 import json
@@ -11,15 +11,18 @@ from aiohttp import web
 
 from umbel.episodes.chat_api import ChatAnswer
 
-MOST_BYTES = 32 * 2**20  # in a request's body
-_BACKLOG = 4096  # a whole rollout connects at once
+MOST_BYTES = 32 * 2**20  # the maximum size of a request's body
+_BACKLOG = 4096  # all the episodes of a rollout may connect at once
 _KEEP_ALIVE_SECONDS = 2.0
 
 Responder: TypeAlias = Callable[[Any], Awaitable[ChatAnswer]]
 
 
 class Endpoint:
-    """Each episode has a key in its URL, which works only while it lasts. All of this runs on one loop."""
+    """An OpenAI-compatible server, all of whose methods run on one event loop.
+
+    Each episode's base URL contains a secret key, which is valid only while the episode runs.
+    """
 
     def __init__(self) -> None:
         self._episodes: dict[str, tuple[Responder, set[asyncio.Task[Any]]]] = {}
@@ -46,7 +49,7 @@ class Endpoint:
 
     @asynccontextmanager
     async def serving(self, respond: Responder) -> AsyncIterator[str]:
-        """A base URL. Requests that are still open at the end are dropped."""
+        """Yield the base URL for one episode. Requests that are still open when the block ends are cancelled."""
         assert self._runner
         key = secrets.token_urlsafe(32)
         self._episodes[key] = respond, set()
@@ -84,9 +87,9 @@ class Endpoint:
 
 
 async def _answer(request: web.Request, respond: Responder, body: Any) -> web.StreamResponse:
-    """Send filler while a turn waits for the model, so that the client's read timeout does not end the episode.
+    """Write the response, and send keep-alive filler until then so that the client's read timeout does not fire.
 
-    A request that is refused is refused at once, so the filler never commits to a wrong status.
+    Invalid requests are refused immediately, so the filler never commits to status 200 for one of them.
     """
     streams, response = isinstance(body, dict) and bool(body.get("stream")), web.StreamResponse()
     response.content_type, response.charset = "text/event-stream" if streams else "application/json", "utf-8"
@@ -109,7 +112,7 @@ async def _answer(request: web.Request, respond: Responder, body: Any) -> web.St
 
 
 def _unknown_key() -> web.Response:
-    return _error(401, "invalid_api_key", "This base URL is no running episode's. Use the one that the harness got.")
+    return _error(401, "invalid_api_key", "No running episode has this base URL. Use the one passed to the harness.")
 
 
 def _error(status: int, code: str, message: str) -> web.Response:

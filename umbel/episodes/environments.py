@@ -1,4 +1,4 @@
-"""Users' environments: what each kind offers, and the instances, which are made as needed and used again."""
+"""User environments: inspecting what they offer, and pooling their instances."""
 
 import inspect
 import logging
@@ -23,13 +23,13 @@ _SECONDS_TO_CLOSE = 30.0
 
 @dataclass(eq=False)
 class Environment:
-    """An instance, and the thread in which all its plain methods run."""
+    """An environment instance, and the thread in which all its synchronous methods run."""
 
     instance: Any
     thread: OwnThread | TrainersThread
 
     def close(self) -> Future[Outcome]:
-        """If its thread is stuck, that happens once it comes free."""
+        """Close the instance in its own thread, after any call that the thread is stuck in has returned."""
         future = self.thread.submit(self._close)
         self.thread.stop()
         return future
@@ -45,16 +45,18 @@ class Environment:
 
 
 class Pool:
-    """The environments of one factory. It makes the first at once, to see what they offer.
+    """The instances of one environment factory, which are created on demand and reused.
+
+    The first instance is created immediately, so that its methods can be inspected.
 
     Args:
-        thread: If given, they all run there.
+        thread: The thread in which all instances run. If it is None, each instance gets its own.
 
     Attributes:
-        name: Of their class.
-        is_plain_text: Whether they take whole replies by `step`, in place of tool calls.
-        tools: Those of the first, by the names of their methods.
-        has_reward: Whether they have `get_reward`.
+        name: The name of the environment's class.
+        is_plain_text: Whether the environment receives whole replies through `step`, instead of tool calls.
+        tools: The tools of the first instance, keyed by method name.
+        has_reward: Whether the environment has a `get_reward` method.
     """
 
     def __init__(self, factory: Callable[[], Any], thread: TrainersThread | None) -> None:
@@ -83,7 +85,7 @@ class Pool:
             raise
 
     def reset_keywords(self, row: Mapping[str, Any], seed: int) -> dict[str, Any]:
-        """Those that `reset` takes. Gymnasium's takes the row as `options`."""
+        """Return the keyword arguments that `reset` accepts. A Gymnasium-style `reset` gets the row as `options`."""
         named = {"seed": seed, "options": dict(row)}
         takes_all = any(each.kind is each.VAR_KEYWORD for each in self._reset_parameters.values())
         columns = {name: value for name, value in row.items() if takes_all or name in self._reset_parameters}
@@ -98,7 +100,7 @@ class Pool:
         return "seed" in self._reset_parameters
 
     async def take(self, call: Caller) -> Outcome:
-        """Its result is an `Environment`."""
+        """Take an idle `Environment` or create a new one, and return it as the result of an `Outcome`."""
         if self._idle:
             return Outcome(self._idle.pop())
         thread = self._thread or OwnThread()
@@ -145,7 +147,7 @@ class Pool:
 
 
 def _public_methods(instance: Any) -> dict[str, Callable[..., Any]]:
-    """A property is never read, since before `reset` it may raise."""
+    """Return the methods that are offered as tools. Properties are never read, since they may raise before `reset`."""
     reserved = {"reset", "get_reward", *(["close"] if _can_close(instance) else [])}
     names = [name for name in dir(instance) if not name.startswith("_") and name not in reserved]
     kinds = {name: inspect.getattr_static(instance, name, None) for name in names}
@@ -154,7 +156,11 @@ def _public_methods(instance: Any) -> dict[str, Callable[..., Any]]:
 
 
 def _is_plain_text(instance: Any) -> bool:
-    """A `step` with a tool's docstring, or that says it returns a string, is a tool like any other."""
+    """Return whether `step` is a Gymnasium-style method.
+
+    A `step` that is annotated to return a string is an ordinary tool. So is one with a tool's docstring, unless it is
+    annotated to return a tuple or the instance has an `action_space`.
+    """
     if not callable(step := getattr(instance, "step", None)):
         return False
     with suppress(TypeError, ValueError):
@@ -164,7 +170,7 @@ def _is_plain_text(instance: Any) -> bool:
 
 
 def _can_close(instance: Any) -> bool:
-    """A `close` that needs arguments is a tool, as for a door."""
+    """Return whether the instance has a `close` for cleanup. One that needs arguments, as for a door, is a tool."""
     close = getattr(instance, "close", None)
     return callable(close) and not _required(inspect.signature(close).parameters)
 

@@ -1,4 +1,4 @@
-"""One episode: its turns, its budgets, and the sample that it becomes."""
+"""One episode: its turns, its token budgets, and its conversion to a sample."""
 
 from collections.abc import Awaitable, Callable
 from dataclasses import replace
@@ -7,7 +7,7 @@ from typing import Any
 from umbel.data.messages import read_tools
 from umbel.episodes.chat import Chat, Context
 from umbel.episodes.contents import Content, with_addition
-from umbel.episodes.rules import Rules, least
+from umbel.episodes.rules import Rules, min_limit
 from umbel.episodes.sequences import Reply, as_sample
 from umbel.generation import Request
 from umbel.rewards.faults import is_infrastructure, message_of, needs_main_thread
@@ -17,15 +17,17 @@ from umbel.utils.seeds import derive_seed
 
 
 class Episode:
-    """Whatever plays it asks for replies to contexts. Those need not follow from one another.
+    """The state of one episode.
+
+    The agent asks for a reply to each context. A context does not have to continue the previous one.
 
     Attributes:
-        request: The row, and the seeds.
-        prompt: The messages that it began with.
-        replies: In the order of their messages in the transcript.
-        is_early: Whether it was started ahead of the step that will ask for it.
-        cause: The error that ended it, if any.
-        draw: Gives the policy's completion. Whoever plays it sets this first.
+        request: The dataset row and the seeds.
+        prompt: The messages that the episode began with.
+        replies: The policy's replies, in the order of their messages in the transcript.
+        is_early: Whether the episode was prefetched, that is, started before the step that will use it.
+        cause: The error that ended the episode, if any.
+        draw: The function that samples a completion from the policy. It must be set before the episode is played.
     """
 
     draw: Callable[[Request], Awaitable[Completion]]
@@ -42,16 +44,16 @@ class Episode:
 
     @property
     def group_seed(self) -> int:
-        """Small enough for any generator."""
+        """The seed that the episode's group shares, reduced to 31 bits so that any generator accepts it."""
         request = self.request
         return (request.seed if request.group_seed is None else request.group_seed) % 2**31
 
     def begin(self, messages: list[Message], tools: Any = (), addition: Content | None = None) -> Context | None:
-        """Render a whole conversation, or return None if it fills the model's context.
+        """Render a whole conversation, or return None if it leaves no room for a reply.
 
         Args:
-            tools: Their schemas, or a row's cell that holds them.
-            addition: What an environment adds to the last message.
+            tools: The tools' schemas, or the value of a row's `tools` column.
+            addition: The content that an environment appends to the last message.
         """
         row, shown = self.request.row, messages
         if addition is not None:
@@ -67,7 +69,7 @@ class Episode:
         return context
 
     def extend(self, context: Context, new: list[Message]) -> Context | None:
-        """A context that ends in a reply, with the messages that answer it. None if they leave no room for a turn."""
+        """Append `new` to a context that ends in a reply. Return None if that leaves no room for another reply."""
         if not self.chat.might_fit(new, self.room_after(context)):
             return None
         history, are_results = self.rules.history, all(message["role"] == "tool" for message in new)
@@ -80,7 +82,7 @@ class Episode:
         return extended
 
     def note(self, context: Context, new: list[Message]) -> None:
-        """Last messages, which the policy does not read. They are for rewards and logs, unless they are huge."""
+        """Add messages to the transcript for rewards and logs, without adding them to the context. Skip huge ones."""
         if self.chat.might_fit(new, len(context.ids) + self.room_after(context)):
             self.transcript.messages += new
 
@@ -88,33 +90,34 @@ class Episode:
         self,
         context: Context,
         max_tokens: int | None = None,
-        cut: Callable[[Completion], Completion] = lambda completion: completion,
+        truncate: Callable[[Completion], Completion] = lambda completion: completion,
         may_call: bool = True,
     ) -> Reply:
-        """Sample the policy's turn, which there must be room for.
+        """Sample the policy's next turn. The context must leave room for at min_limit one token.
 
         Args:
-            cut: May end the turn earlier.
-            may_call: If false, a tool call stays text in the reply's content.
+            truncate: A function that may shorten the completion.
+            may_call: Whether to parse tool calls. If it is False, they remain as text in the reply's content.
         """
         room, seed = self.room_after(context), derive_seed(self.request.seed, "turn", self._asked)
         self._asked += 1
-        limit = least(room, self.rules.turn_tokens, max_tokens)
-        completion = cut(await self.draw(Request(context.ids, seed, limit, context.images)))  # type: ignore[arg-type]
+        limit = min_limit(room, self.rules.turn_tokens, max_tokens)
+        completion = truncate(await self.draw(Request(context.ids, seed, limit, context.images)))  # type: ignore[arg-type]
         self._spent += completion.length
         after = self.chat.replied(context, completion, may_call)
         reply = Reply(context, completion, after, len(self.transcript.messages))
         self.replies.append(reply)
         self.transcript.messages.append(reply.message)
-        if not completion.finished and limit in (room, self.rules.turn_tokens):  # and not the asker's own limit
+        # The caller's `max_tokens` does not count.
+        if not completion.finished and limit in (room, self.rules.turn_tokens):
             self.end("episode_length" if limit == room else "turn_length")
         return reply
 
     def room_after(self, context: Context, unpaid: int = 0) -> int:
-        """The tokens that a turn may have, once the episode has also paid for `unpaid`."""
+        """Return how many tokens a reply to `context` may have, after charging `unpaid` more tokens to the budget."""
         rules = self.rules
         in_episode = None if rules.episode_tokens is None else rules.episode_tokens - self._spent - unpaid
-        return least(in_episode, None if rules.context is None else rules.context - len(context.ids))
+        return min_limit(in_episode, None if rules.context is None else rules.context - len(context.ids))
 
     def end(self, ending: Ending) -> None:
         """Record why the episode ended. A later reason replaces an earlier one, unless that was an error."""
@@ -122,17 +125,17 @@ class Episode:
             self.transcript.ending = ending
 
     def fail(self, what: str, error: BaseException) -> None:
-        """End the episode with an error that `what` raised, and decide whose fault that is."""
+        """End the episode with an error that `what` raised, and decide whether the policy is to blame."""
         transcript = self.transcript
         if not self.replies or is_infrastructure(error):
             self.crash(what, error)
         elif not transcript.has_failed:
-            # A harness often raises because a turn was cut. The episode then still counts as truncated.
+            # A harness often raises because a turn was truncated. The episode then still counts as truncated.
             self.end("policy_error" if transcript.ending == "answered" else transcript.ending)
             transcript.error, self.cause = _described(what, error), error
 
     def crash(self, what: str, error: BaseException | None = None) -> None:
-        """End the episode with a failure that is known not to be the policy's."""
+        """End the episode with a failure for which the policy is not to blame."""
         if self.transcript.ending != "crashed":
             self.transcript.ending, self.cause = "crashed", error
             self.transcript.error = what if error is None else _described(what, error)

@@ -1,4 +1,4 @@
-"""Episodes that a user's own program plays, through an OpenAI-compatible endpoint."""
+"""Episodes that a harness plays: a user's own agent program, which calls an OpenAI-compatible endpoint."""
 
 import asyncio
 import inspect
@@ -26,11 +26,14 @@ logger = logging.getLogger(__name__)
 _SECONDS_TO_STOP = 10.0
 _WANTED_FILES = 65536
 _RESERVED_FILES = 256  # for the trainer itself
-_FILES_PER_EPISODE = 8  # both ends of its connection, and the pipes and event loop of a typical harness
+_FILES_PER_EPISODE = 8  # both ends of a connection, plus the pipes and event loop of a typical harness
 
 
 class HarnessAgent(Agent):
-    """`harness(row, base_url)` returns the reward. If it has a parameter `seed`, it also gets its group's."""
+    """An agent that calls `harness(row, base_url)`, which plays the episode and returns its reward.
+
+    If the harness has a parameter named `seed`, it also receives the seed of the episode's group.
+    """
 
     has_deadlines = True
 
@@ -43,7 +46,7 @@ class HarnessAgent(Agent):
         except TypeError as error:
             raise TypeError(f"`harness` must be a function of a row and a base URL: {error}.") from error
         self._harness, self._endpoint = harness, Endpoint()
-        self._places: dict[tuple[int | None, bool], asyncio.Semaphore] = {}
+        self._semaphores: dict[tuple[int | None, bool], asyncio.Semaphore] = {}
         self._warned_of: set[str] = set()
         self.reward_names = [function_name(harness)]
 
@@ -54,22 +57,22 @@ class HarnessAgent(Agent):
         await self._endpoint.start()
 
     async def play(self, episode: Episode, call: Caller) -> None:
-        # Early episodes may hold their places until the next step, so an evaluation could never get one of those.
-        if (key := (episode.rules.harness_concurrency, episode.is_early)) not in self._places:
-            most = _episodes_at_once()
-            self._places[key] = asyncio.Semaphore(episode.rules.harness_concurrency or most)
-        async with self._places[key]:
+        # Prefetched episodes have a separate limit. They may run until the next step, which would starve an evaluation.
+        if (key := (episode.rules.harness_concurrency, episode.is_early)) not in self._semaphores:
+            default_limit = _episodes_at_once()
+            self._semaphores[key] = asyncio.Semaphore(episode.rules.harness_concurrency or default_limit)
+        async with self._semaphores[key]:
             dialogue = Dialogue(episode, self._report_ignored)
             async with self._endpoint.serving(dialogue.respond) as url:
                 seed = {"seed": episode.group_seed} if self._takes_seed else {}
                 work = partial(self._harness, own_copy(dict(episode.request.row)), url, **seed)
-                outcome = await _unless_idle(work, dialogue, episode.rules.timeout)
+                outcome = await _run_with_idle_timeout(work, dialogue, episode.rules.timeout)
         if dialogue.is_out_of_room:
             episode.end("episode_length")
         if outcome.error is None:
             episode.transcript.rewards[self.reward_names[0]] = outcome.result
         elif dialogue.was_refused or (dialogue.has_unanswered and is_timeout(outcome.error)):
-            episode.crash("The harness", outcome.error)  # the endpoint let it down
+            episode.crash("The harness", outcome.error)  # the endpoint caused the error
         else:
             episode.fail("The harness", outcome.error)
 
@@ -84,8 +87,8 @@ class HarnessAgent(Agent):
             logger.warning("%s", visible(message))
 
 
-async def _unless_idle(work: Callable[[], Any], dialogue: Dialogue, timeout: float | None) -> Outcome:
-    """The time that it waits for the policy does not count."""
+async def _run_with_idle_timeout(work: Callable[[], Any], dialogue: Dialogue, timeout: float | None) -> Outcome:
+    """Run the harness, and fail it if it makes no request for `timeout` seconds. Waiting for a reply does not count."""
 
     async def run() -> Any:
         outcome = await asyncio.wrap_future(in_a_thread(work))

@@ -1,4 +1,4 @@
-"""Tools from an MCP server, through the official client."""
+"""Tools from an MCP server, called through the official MCP client."""
 
 import asyncio
 import atexit
@@ -25,17 +25,17 @@ from umbel.utils.secrets import mask_secrets, remember_secrets
 
 
 class MCPTools(ToolSource):
-    """The tools of an MCP server: a command to run, or the `url` of one that speaks streamable HTTP.
+    """The tools of an MCP server, which is either a command to run or the `url` of a streamable HTTP server.
 
-    All of a process's episodes share the server. One that has exited or is stuck is started again.
+    All the episodes in a process share one server. If the server exits or gets stuck, Umbel restarts it or reconnects.
 
     Args:
         command: The program and its arguments, as in `MCPTools("python", "server.py")`.
-        env: The command's environment variables, beside a few such as `PATH` and `HOME`. It inherits no others.
-        cwd: The folder to run the command in.
-        headers: For each request to `url`.
-        only: The names of the tools to offer. By default, all.
-        start_timeout: The seconds that the server may take to start and answer.
+        env: The environment variables for the command. It inherits only a few others, such as `PATH` and `HOME`.
+        cwd: The working directory for the command.
+        headers: The HTTP headers to send with each request to `url`.
+        only: The names of the tools to offer. By default, all of the server's tools are offered.
+        start_timeout: How many seconds the server may take to start and respond.
     """
 
     def __init__(
@@ -62,7 +62,7 @@ class MCPTools(ToolSource):
             self._name, self._transport = shlex.join(mask_secrets(words)), partial(over_stdio, words, env, cwd)
             self._remedy = "Give the program and each argument as a string of its own, and any variables in `env`."
         elif url and not command and env is None and cwd is None:
-            parts = urlsplit(url)  # errors go to the logs, so they name it without a password or a query
+            parts = urlsplit(url)  # errors are logged, so the name omits any password and query
             self._name = f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{parts.path}"
             self._transport = partial(over_http, url, headers)
             self._remedy = "Start it, and give its whole address, as in http://127.0.0.1:8000/mcp."
@@ -108,7 +108,8 @@ class MCPTools(ToolSource):
 
     def _function(self, name: str) -> Callable[..., Any]:
         async def call(**arguments: Any) -> Any:
-            # What cannot be sent, such as a lone surrogate, would otherwise break the connection for all.
+            # Fail early on arguments that cannot be encoded, such as a lone surrogate, which would break the shared
+            # connection.
             json.dumps(arguments, ensure_ascii=False).encode()
             return _content(await asyncio.wrap_future(self._submit(lambda client: client.call_tool(name, arguments))))
 
@@ -123,7 +124,7 @@ class MCPTools(ToolSource):
 
 
 def _schema(tool: Any) -> dict[str, Any]:
-    parameters = {"type": "object", "properties": {}} | tool.input_schema  # chat templates take both for granted
+    parameters = {"type": "object", "properties": {}} | tool.input_schema  # chat templates assume both keys
     function = {"name": tool.name, "description": tool.description or "", "parameters": parameters}
     return {"type": "function", "function": function}
 
@@ -147,7 +148,7 @@ def _block(content: Any) -> dict[str, Any]:
 
 
 def _image_block(data: str, mime_type: str) -> dict[str, Any]:
-    """The call has succeeded even if Pillow cannot read its image. An SVG is given as its source."""
+    """Decode an image result. An SVG becomes its source text, and an unreadable image becomes a placeholder."""
     try:
         if "svg" in mime_type:
             return {"type": "text", "text": base64.b64decode(data).decode(errors="replace")}

@@ -1,4 +1,4 @@
-"""The connection to an MCP server, on a loop of its own: starting it, watching it, and starting it again."""
+"""The connection to an MCP server, which has its own event loop and restarts a server that fails."""
 
 import asyncio
 import json
@@ -16,18 +16,18 @@ from typing import Any, TextIO, TypeAlias
 from umbel.report.text import visible
 from umbel.rewards.faults import EnvironmentCrashError
 
-Transport: TypeAlias = Callable[[deque[str]], AbstractAsyncContextManager[Any]]  # it takes a place for stderr's lines
-Request: TypeAlias = Callable[[Any], Awaitable[Any]]  # it takes an `mcp.Client`
+Transport: TypeAlias = Callable[[deque[str]], AbstractAsyncContextManager[Any]]  # its argument collects stderr
+Request: TypeAlias = Callable[[Any], Awaitable[Any]]  # its argument is an `mcp.Client`
 
 _CHECK_SECONDS = 5.0
 _RETRY_SECONDS = (0.5, 1.0, 2.0)
 _BUSY_STATUSES = {429, 503}  # the server has not run the call, so it is safe to send it again
-_ARGUMENT_STATUSES = {400, 413, 422}  # the only failures of HTTP that a call's arguments can cause
+_ARGUMENT_STATUSES = {400, 413, 422}  # the only HTTP errors that a call's arguments can cause
 _logger = logging.getLogger(__name__)
 
 
 class Worker:
-    """A thread with an event loop, because a client is bound to the loop that opened it and callers have their own."""
+    """A thread with an event loop for the MCP client, which works only on the loop that opened it."""
 
     def __init__(self, connect: Callable[[], "Connection"]) -> None:
         self._connect = connect
@@ -59,32 +59,32 @@ class Worker:
         self._is_closed = True
         if self._connection is not None:
             self._connection.end("was closed during the call")
-        while others := asyncio.all_tasks() - {asyncio.current_task()}:  # each ends with the connection
+        while others := asyncio.all_tasks() - {asyncio.current_task()}:  # these tasks end with the connection
             await asyncio.wait(others)
         await self._loop.shutdown_asyncgens()
 
 
 class Connection:
-    """One life of a server, from its start to whatever ends it."""
+    """One session with a server, from its start until it exits, fails or is closed."""
 
     def __init__(self, name: str, transport: Transport, start_timeout: float) -> None:
         import anyio
 
         self._name, self._stderr = name, deque[str](maxlen=10)
         self._reason: str | None = None
-        # Unlike a task's own cancellation, this lets the transport finish ending the process.
+        # Unlike cancelling the task, cancelling this scope lets the transport finish shutting the process down.
         self._scope = anyio.CancelScope()
         self._client: asyncio.Future[Any] = asyncio.Future()
         self._check: asyncio.Task[None] | None = None
         self._answers, self._answers_when_cancelled = 0, -1
-        self.task = asyncio.create_task(self._hold(transport, start_timeout))
+        self.task = asyncio.create_task(self._run_session(transport, start_timeout))
 
     def end(self, reason: str) -> None:
         self._reason = self._reason or reason
         self._scope.cancel()
 
     async def settled(self) -> None:
-        """Wait until it is thought to be well, or has ended."""
+        """Wait for any health check to finish. If the connection is ending, also wait until it has ended."""
         if self._check is not None:
             await asyncio.wait([self._check])
         if self._reason is not None:
@@ -101,18 +101,18 @@ class Connection:
         try:
             result = await self._unless_ended(request(client))
         except asyncio.CancelledError:
-            # A server whose threads are all taken by tools that never return would still pass the check.
+            # A server whose threads are all stuck in tools would still pass the health check.
             if follows_silence and answers == self._answers:
                 self.end("let two calls in a row time out")
             self._answers_when_cancelled = self._answers
             self._start_check()
             raise
-        except MCPError as error:  # which may be about this request, or about the connection
+        except MCPError as error:  # the error may concern this request or the whole connection
             self._start_check()
             await self.settled()
             if self.task.done():
                 raise self._crash() from None
-            # The policy chooses only a call's arguments, so these cannot be its fault.
+            # The policy chooses only a call's arguments, so it cannot have caused these errors.
             if error.code in (CONNECTION_CLOSED, PARSE_ERROR):
                 raise self._crash(f"failed with {_described(error)}") from None
             raise
@@ -121,7 +121,7 @@ class Connection:
         self._answers += 1
         return result
 
-    async def _hold(self, transport: Transport, start_timeout: float) -> None:
+    async def _run_session(self, transport: Transport, start_timeout: float) -> None:
         from mcp import Client
 
         late = f"did not answer within `start_timeout`, {start_timeout:g} s"
@@ -154,7 +154,7 @@ class Connection:
     async def _end_unless_it_answers(self) -> None:
         try:
             async with asyncio.timeout(_CHECK_SECONDS):
-                await self._unless_ended(self._client.result().list_tools())  # newer protocols have no ping
+                await self._unless_ended(self._client.result().list_tools())  # newer protocol versions have no ping
         except TimeoutError:
             self.end(f"was stuck for {_CHECK_SECONDS:g} s")
         except Exception as error:
@@ -188,7 +188,10 @@ async def over_http(url: str, headers: Mapping[str, str] | None, _: deque[str]) 
     from mcp.types import CONNECTION_CLOSED
 
     class Client(httpx2.AsyncClient):
-        """The MCP client drops a response's status, so an outage would look like an error of the tool's own."""
+        """An HTTP client that retries tool calls while the server is busy, and reports outages as connection errors.
+
+        The MCP client discards a response's status, so an outage would otherwise look like an error from the tool.
+        """
 
         async def send(self, request: Any, **options: Any) -> Any:
             response = await super().send(request, **options)
@@ -206,7 +209,7 @@ async def over_http(url: str, headers: Mapping[str, str] | None, _: deque[str]) 
             error = {"code": CONNECTION_CLOSED, "message": f"HTTP status {response.status_code} without a result"}
             return httpx2.Response(status, json={"jsonrpc": "2.0", "id": None, "error": error}, request=request)
 
-    # The caller limits how long a call may take, and how long its result may be.
+    # There are no limits here on a call's duration or its result's size, because the caller enforces both.
     async with (
         Client(headers=headers, timeout=httpx2.Timeout(30, read=None, pool=None)) as http,
         streamable_http_client(url, http_client=http, max_sse_event_size=None) as streams,
@@ -215,7 +218,7 @@ async def over_http(url: str, headers: Mapping[str, str] | None, _: deque[str]) 
 
 
 def _is_answer(response: Any) -> bool:
-    """Return whether the server dealt with the request. A gateway may send its own error page with status 200."""
+    """Return whether the MCP server handled the request. A gateway may send its own error page with status 200."""
     kind = response.headers.get("content-type", "").lower()
     has_result = response.status_code == 200 and kind.startswith(("application/json", "text/event-stream"))
     return has_result or response.is_redirect or response.status_code in _ARGUMENT_STATUSES
@@ -229,7 +232,10 @@ def _is_tool_call(request: Any) -> bool:
 
 @asynccontextmanager
 async def _watched(transport: AbstractAsyncContextManager[Any], on_end: Callable[[], None]) -> AsyncIterator[Any]:
-    """The client does not tell when an idle server has exited, and the next episode would be the one to find out."""
+    """Wrap a transport so that `on_end` is called when it closes.
+
+    The MCP client does not report that an idle server has exited, so the next episode would otherwise fail on it.
+    """
     import anyio
 
     sender, receiver = anyio.create_memory_object_stream[Any]()
@@ -248,7 +254,7 @@ async def _watched(transport: AbstractAsyncContextManager[Any], on_end: Callable
 
 @contextmanager
 def _pipe_into(lines: deque[str]) -> Iterator[TextIO]:
-    """Servers log every request, which would bury the run's own output."""
+    """Yield a file that collects the server's stderr in `lines`, so that its logs do not bury the run's output."""
     reading, writing = os.pipe()
 
     def read() -> None:
@@ -262,7 +268,7 @@ def _pipe_into(lines: deque[str]) -> Iterator[TextIO]:
         with open(writing, "w", encoding="utf-8") as file:
             yield file
     finally:
-        reader.join(0.5)  # a child of the server's may keep the pipe open
+        reader.join(0.5)  # a child process of the server may keep the pipe open
 
 
 async def list_tools(client: Any, seconds: float) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""From what `parse_response` gives to an assistant message of a known shape."""
+"""Validation of the output of `parse_response`, and its conversion to an assistant message with a fixed structure."""
 
 import ast
 import json
@@ -8,14 +8,14 @@ from typing import Any
 from umbel.data.chat_trials import Message
 from umbel.episodes.response_templates import PYTHON_CALLS
 
-# Deeper arguments could overflow the stack of whatever copies, renders or logs them later.
-MOST_DEPTH = 64
+# More deeply nested arguments could overflow the stack when they are copied, rendered or logged.
+_MAX_DEPTH = 64
 _JSON_CONSTANTS = {"true": True, "false": False, "null": None}
 _JSON_TYPES = {bool: "boolean", int: "integer", float: "number", str: "string", list: "array", dict: "object"}
 
 
 def checked_reply(parsed: Message) -> Message:
-    """Raises if any part has the wrong shape."""
+    """Return a normalized assistant message, or raise if any part of `parsed` is malformed."""
     message: Message = {"role": "assistant", "content": (parsed.get("content") or "").strip()}
     thinking = parsed.get("reasoning_content") or parsed.get("thinking") or parsed.get("reasoning") or ""
     if thinking.strip():
@@ -27,10 +27,10 @@ def checked_reply(parsed: Message) -> Message:
 
 
 def with_argument_types(tools: list[Any]) -> list[Any]:
-    """Return the tools for the parser, with each argument's types stated in place.
+    """Return the tools' schemas with an explicit `type` for each argument, as the parser needs them.
 
-    In an XML call every argument is text, which the parser converts by its `type`. It does not follow the `$ref` or
-    `allOf` behind which pydantic puts a nested model, and it does not infer a type from an `enum`.
+    In an XML tool call every argument is text, which the parser converts according to its `type`. The parser does not
+    follow the `$ref` or `allOf` that pydantic uses for a nested model, and it does not infer a type from an `enum`.
     """
     return list(map(_with_argument_types, tools))
 
@@ -56,7 +56,7 @@ def _types(schema: Any, root: dict[str, Any]) -> list[Any]:
 
 def _parts(schema: Any, root: dict[str, Any], seen: set[int]) -> Iterator[dict[str, Any]]:
     """Yield the schema, and every schema that it refers to or combines."""
-    if not isinstance(schema, dict) or id(schema) in seen or len(seen) > 4 * MOST_DEPTH:
+    if not isinstance(schema, dict) or id(schema) in seen or len(seen) > 4 * _MAX_DEPTH:
         return
     seen.add(id(schema))
     yield schema
@@ -89,15 +89,15 @@ def _checked_call(entry: Message) -> Message:
         raise ValueError("A call needs a name and a dict of arguments.")
     _check_depth(arguments)
     checked = {"type": "function", "function": {"name": name, "arguments": arguments}}
-    if isinstance(entry.get("id"), str):  # Mistral's models make up the id that the result must repeat
+    if isinstance(entry.get("id"), str):  # Mistral's models generate an id that the result must repeat
         checked["id"] = entry["id"]
-    # Refuses NaN, lone surrogates and Python's own types, none of which could be logged or served.
+    # The round trip rejects NaN, lone surrogates and non-JSON types, none of which could be logged or served.
     return json.loads(json.dumps(checked, allow_nan=False, ensure_ascii=False).encode())
 
 
 def _check_depth(value: Any, depth: int = 0) -> None:
-    if depth > MOST_DEPTH:
-        raise ValueError(f"Arguments nest more than {MOST_DEPTH} deep.")
+    if depth > _MAX_DEPTH:
+        raise ValueError(f"Arguments nest more than {_MAX_DEPTH} deep.")
     if isinstance(value, dict | list | tuple):
         for item in value.values() if isinstance(value, dict) else value:
             _check_depth(item, depth + 1)
@@ -109,10 +109,10 @@ class _JsonConstants(ast.NodeTransformer):
 
 
 def _python_calls(source: str) -> list[Message]:
-    """Read `[f(a=1), g()]`. Nothing is run: arguments must be literals."""
+    """Parse calls in Python syntax, such as `[f(a=1), g()]`. Nothing is executed, so arguments must be literals."""
     try:
         tree = ast.parse(source, mode="eval").body
-    except SyntaxError:  # LFM's template writes a string's line breaks as they are
+    except SyntaxError:  # LFM's template does not escape line breaks in strings
         tree = ast.parse(source.replace("\n", "\\n"), mode="eval").body
     calls = []
     for node in tree.elts if isinstance(tree, ast.List) else [tree]:

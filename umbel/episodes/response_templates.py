@@ -1,7 +1,7 @@
-"""Response templates for `tokenizer.parse_response`, for the families whose tokenizers have none.
+"""Response templates for `tokenizer.parse_response`, for the model families whose tokenizers have none.
 
-A family's syntax for calls is separate from the tokens around its turns, which are read off its chat template. So one
-entry serves every model that writes calls that way.
+A family's tool-call syntax is defined separately from the tokens around its turns, which are read from the chat
+template. One entry therefore covers every model that uses that syntax.
 """
 
 import re
@@ -11,18 +11,18 @@ from typing import Any
 ResponseTemplate = dict[str, Any]
 Field = dict[str, Any]
 
-# The key of a call that is still Python source. transformers 5.19 has no parser for that.
+# The key under which a call is returned as unparsed Python source, because transformers 5.19 has no parser for it.
 PYTHON_CALLS = "python_calls"
 
 
 def response_templates(
     openings: list[str], stops: list[str], thinking_tags: tuple[str, str] | None
 ) -> Iterator[tuple[str, ResponseTemplate]]:
-    """Every template that might parse a model's calls, with its name.
+    """Yield the name and the response template of every tool-call syntax that a model might use.
 
     Args:
-        openings: The texts after which the model's turn begins.
-        stops: The tokens that end its turn.
+        openings: The strings after which the model's turn begins.
+        stops: The tokens that end the model's turn.
     """
     template = text_template(openings, stops, thinking_tags)
     for name, calls in _call_fields(_any_of(stops)).items():
@@ -31,12 +31,12 @@ def response_templates(
 
 
 def text_template(openings: list[str], stops: list[str], thinking_tags: tuple[str, str] | None) -> ResponseTemplate:
-    """Parses thinking and content, and no calls."""
+    """Return a response template that parses reasoning and content, but no tool calls."""
     anchor = _any_of(openings)
     fields = {"content": {"close_pattern": _any_of(stops), "content_args": {"strip": False}, **_joined("")}}
     if thinking_tags:
         opening, closing = thinking_tags
-        anchor += rf"(?:\s*{re.escape(closing)})?"  # a prompt may turn thinking off by the closing tag alone
+        anchor += rf"(?:\s*{re.escape(closing)})?"  # a prompt may disable thinking with just the closing tag
         fields["reasoning_content"] = {
             "open_pattern": rf"\A\s*{re.escape(opening)}",
             "close_pattern": _any_of([closing, *stops]),
@@ -91,7 +91,7 @@ def _call_fields(stop: str) -> dict[str, Field]:
             **_json(r"\[TOOL_CALLS\]", stop, {**_call({"name": "{name}", "arguments": "{arguments}"}), "id": "{id}"}),
             "transform_each": True,
         },
-        # No tag marks a call: it is a turn that consists of one JSON object.
+        # Llama has no tag for a call. A call is a turn that consists of one JSON object.
         "llama": _json(
             r'\A\s*(?:<\|python_tag\|>\s*)?(?=\{\s*"(?:name|type)")',
             stop,
@@ -101,7 +101,10 @@ def _call_fields(stop: str) -> dict[str, Field]:
 
 
 def _channel_fields(end: str) -> dict[str, Field]:
-    """gpt-oss writes several messages in a turn. A call names its recipient before or after its channel."""
+    """Return the fields for gpt-oss, which writes several messages in one turn.
+
+    A tool call may name its recipient before or after its channel.
+    """
     message = r"<\|message\|>"
     header = rf"(?:<\|channel\|>\w+ )?to=functions\.(?P<name>[^\s<]+)(?:(?!{message}).){{0,80}}{message}"
     text = {"close_pattern": end, **_joined("\n")}
@@ -124,7 +127,7 @@ def _json(opening: str, closing: str, transform: dict[str, Any]) -> Field:
 
 
 def _between(opening: str, closing: str, **field: Any) -> Field:
-    # The parser closes an open field at the end of the text, and would take half a call for a whole one.
+    # The lookahead requires the closing tag. Otherwise the parser would accept a truncated call as complete.
     return {"open_pattern": f"{opening}(?=.*?{closing})", "close_pattern": closing, "transform": _NAMED_CALL, **field}
 
 

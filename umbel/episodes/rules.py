@@ -1,4 +1,4 @@
-"""The limits within which episodes run."""
+"""The limits that apply to episodes."""
 
 from dataclasses import dataclass
 from typing import Literal, TypeAlias
@@ -8,10 +8,19 @@ History: TypeAlias = Literal["auto", "append", "template"]
 
 @dataclass(frozen=True)
 class Rules:
-    """The config's options describe these. None is no limit.
+    """The limits for episodes, which come from the config. None means no limit, except for the two concurrencies.
 
     Attributes:
-        context: The most tokens that the model reads.
+        context: The model's context length.
+        episode_tokens: The maximum number of tokens after the first prompt, including tool results.
+        turn_tokens: The maximum number of tokens in one reply.
+        result_tokens: The value of `max_tool_result_length`.
+        iterations: The value of `max_tool_calling_iterations`.
+        history: The value of `episode_history`.
+        timeout: The value of `tool_timeout`.
+        concurrency: The value of `tool_concurrency`. None selects the default of `Caller`.
+        harness_concurrency: How many harnesses may run at once. None means as many as the open-file limit allows.
+        image_pixels: The maximum number of pixels in an image.
     """
 
     context: int | None
@@ -26,6 +35,6 @@ class Rules:
     image_pixels: int
 
 
-def least(*limits: int | None) -> int:
-    """Of those that are set."""
+def min_limit(*limits: int | None) -> int:
+    """Return the smallest of the limits that are not None."""
     return min(limit for limit in limits if limit is not None)

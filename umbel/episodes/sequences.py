@@ -1,4 +1,7 @@
-"""From an episode's replies to the fewest sequences in which each is scored after the very ids that it followed."""
+"""Conversion of an episode's replies to training sequences.
+
+Replies are merged into as few sequences as possible, such that each reply follows exactly the ids it was sampled after.
+"""
 
 from dataclasses import dataclass, field
 from typing import Any
@@ -15,17 +18,18 @@ TURN_REWARDS = "turn_rewards"
 
 @dataclass(eq=False)
 class Reply:
-    """What the policy wrote in one turn.
+    """One turn of the policy.
 
     Attributes:
-        before, after: The conversation without it, and with it.
-        place: Of its message in the transcript.
+        before: The context that the reply was sampled from.
+        after: That context with the reply appended.
+        message_index: The index of the reply's message in the transcript.
     """
 
     before: Context
     completion: Completion
     after: Context
-    place: int
+    message_index: int
     reward: float | None = None
 
     @property
@@ -35,7 +39,10 @@ class Reply:
 
 @dataclass
 class _Chain:
-    """Replies each of which read all of the one before it. Images can stand only in a sequence's prompt."""
+    """Replies that fit in one sequence, because the context of each starts with the previous context and reply.
+
+    A new image starts a new chain, because a sequence can have images only in its prompt.
+    """
 
     replies: list[Reply] = field(default_factory=list)
 
@@ -43,11 +50,11 @@ class _Chain:
         last = self.replies[-1].after
         if len(last.images) != len(context.images) or last.images != context.images:
             return False
-        is_shared = last.tape is not None and last.tape is context.tape and len(last.ids) <= len(context.ids)
+        is_shared = last.buffer is not None and last.buffer is context.buffer and len(last.ids) <= len(context.ids)
         return is_shared or np.array_equal(context.ids[: len(last.ids)], last.ids)
 
     def span(self, reply: Reply) -> slice:
-        """Within the sequence's completion."""
+        """Return the position of `reply` within the sequence's completion."""
         start = len(self.replies[0].before.ids)
         return slice(len(reply.before.ids) - start, len(reply.after.ids) - start)
 
@@ -76,7 +83,7 @@ class _Chain:
 
 
 def as_sample(prompt: Prompt, replies: list[Reply], transcript: Transcript) -> Sample:
-    """It also writes the transcript's turns."""
+    """Build the episode's sample, and record its turns and their summed reward in `transcript`."""
     chains: list[_Chain] = []
     for reply in replies:
         if (chain := next((each for each in reversed(chains) if each.leads_to(reply.before)), None)) is None:
@@ -87,7 +94,7 @@ def as_sample(prompt: Prompt, replies: list[Reply], transcript: Transcript) -> S
     for chain, sequence in zip(chains, sequences, strict=True):
         for reply in chain.replies:
             span = chain.span(reply)
-            turns.append(Turn(offset + span.start, offset + span.stop, reply.place, reply.reward))
+            turns.append(Turn(offset + span.start, offset + span.stop, reply.message_index, reply.reward))
         offset += len(sequence.completion)
     transcript.turns = sorted(turns, key=lambda turn: turn.message)
     if rewards := [turn.reward for turn in turns if turn.reward is not None]:

@@ -1,4 +1,4 @@
-"""Where plain tools and environments run."""
+"""The threads in which synchronous tools and environments run."""
 
 import asyncio
 import threading
@@ -17,7 +17,7 @@ _POLL_SECONDS = 0.02
 
 
 class OwnThread:
-    """One for each environment, since a database connection or a browser may serve only the thread that made it."""
+    """A thread for one environment. A database connection or a browser may work only in the thread that created it."""
 
     is_stuck = False
 
@@ -38,10 +38,10 @@ class OwnThread:
 
 
 class TrainersThread:
-    """Work from other threads waits until the trainer's calls `run_waiting`.
+    """A queue of work from other threads, which runs when the trainer's thread calls `run_waiting`.
 
     Attributes:
-        wake: Set whenever the trainer's thread may have something to do.
+        wake: An event that is set whenever the trainer's thread may have work to do.
     """
 
     is_stuck = False
@@ -56,7 +56,7 @@ class TrainersThread:
         return future
 
     def stop(self) -> None:
-        """It outlives any environment."""
+        """Do nothing, because the trainer's thread outlives every environment."""
 
     def run_waiting(self) -> None:
         while not self._jobs.empty():
@@ -64,9 +64,10 @@ class TrainersThread:
 
 
 class Gate:
-    """Lets resets that use the global random generators run while no tool or reward function can draw from them.
+    """A readers-writer lock for the global random generators.
 
-    Both threads and coroutines wait here, so they poll.
+    A `reset` that uses those generators holds it exclusively, so that no tool or reward function draws from them at the
+    same time. Waiting is done by polling, because both threads and coroutines use the lock.
     """
 
     def __init__(self) -> None:
@@ -74,7 +75,7 @@ class Gate:
 
     @contextmanager
     def shared(self) -> Iterator[None]:
-        """Wrap a call that a background thread makes."""
+        """Hold the lock in shared mode, from a background thread."""
         while not self._enter():
             time.sleep(_POLL_SECONDS)
         try:
@@ -84,7 +85,7 @@ class Gate:
 
     @asynccontextmanager
     async def shared_async(self) -> AsyncIterator[None]:
-        """Wrap a call that a coroutine makes."""
+        """Hold the lock in shared mode, from a coroutine."""
         while not self._enter():
             await asyncio.sleep(_POLL_SECONDS)
         try:
@@ -94,7 +95,7 @@ class Gate:
 
     @asynccontextmanager
     async def exclusive(self) -> AsyncIterator[None]:
-        """Wait for the calls that are under way, and hold back new ones until the block ends."""
+        """Wait for the running calls to finish, and block new calls until the `async with` block ends."""
         with self._lock:
             self._is_closed = True
         try:

@@ -1,4 +1,4 @@
-"""Episodes with `tools` and `environment_factory`: sample a turn, answer it, and go on."""
+"""The agent for `tools` and `environment_factory`, which alternates between sampling a turn and responding to it."""
 
 import asyncio
 from collections import Counter
@@ -27,7 +27,7 @@ ENVIRONMENT_COLUMN = "environment"
 
 @dataclass
 class _Held:
-    """An episode's environment, until it has been rewarded."""
+    """The environment that an episode holds until its rewards have been computed."""
 
     pool: Pool
     environment: Environment
@@ -36,10 +36,10 @@ class _Held:
 
 
 class ToolAgent(Agent):
-    """Takes a trainer's arguments of the same names.
+    """An agent that plays episodes with the trainer's `tools` and `environment_factory`.
 
     Args:
-        in_main_thread: Whether plain functions run in the trainer's thread.
+        in_main_thread: Whether synchronous functions run in the trainer's thread.
     """
 
     def __init__(self, tools: Any, environment_factory: Any, in_main_thread: bool) -> None:
@@ -49,7 +49,7 @@ class ToolAgent(Agent):
         self._pools: dict[str | None, Pool] = {}
         self._held: dict[Transcript, _Held] = {}
         self._reported: set[str] = set()
-        # These stay out of the transcript, which must survive being pickled and stored as JSON.
+        # List results are kept outside the transcript, which must be serializable with pickle and as JSON.
         self._lists: WeakKeyDictionary[Transcript, dict[int, list[Any]]] = WeakKeyDictionary()
         try:
             self._tools = [tool for each in given for tool in _tools_in(each)]
@@ -81,7 +81,11 @@ class ToolAgent(Agent):
         return row
 
     async def prepare(self, episodes: Sequence[Episode], call: Caller) -> None:
-        """A `reset` that takes no seed may use the global generators, so those run one at a time, each seeded."""
+        """Assign an environment to each episode, and reset the environments whose `reset` takes no seed.
+
+        Such a `reset` may use the global random generators, so these calls run one at a time with the generators
+        seeded.
+        """
         await asyncio.gather(*(self._take_environment(episode, call) for episode in episodes))
         pairs = ((episode, self._held.get(episode.transcript)) for episode in episodes)
         if unseeded := [(episode, held) for episode, held in pairs if held and not held.pool.takes_seed]:
@@ -104,9 +108,9 @@ class ToolAgent(Agent):
             held.has_ended = not transcript.has_failed
 
     def messages_for_rewards(self, transcript: Transcript) -> list[Message]:
-        """A tool's list reaches reward functions as a list, as in TRL, although the policy read it as text."""
+        """Return the messages with each list result as a list, as in TRL, although the policy read it as text."""
         lists, numbered = self._lists.get(transcript, {}), enumerate(transcript.messages)
-        return [{**message, "content": lists[place]} if place in lists else message for place, message in numbered]
+        return [{**message, "content": lists[index]} if index in lists else message for index, message in numbered]
 
     def reward_keywords(self, transcripts: Sequence[Transcript | None]) -> dict[str, Any]:
         held = (self._held.get(transcript) if transcript else None for transcript in transcripts)
@@ -114,7 +118,10 @@ class ToolAgent(Agent):
         return super().reward_keywords(transcripts) | environments
 
     def release(self) -> None:
-        """One that failed, or was interrupted, is in an unknown state and is not used again."""
+        """Return the delivered episodes' environments to their pools.
+
+        The environment of an episode that failed or was interrupted is in an unknown state, so it is discarded.
+        """
         for held in filter(None, [self._held.pop(transcript, None) for transcript in self.delivered]):
             if held.has_ended:
                 held.pool.give_back(held.environment)
@@ -133,21 +140,22 @@ class ToolAgent(Agent):
             source.close()
 
     async def _converse(self, episode: Episode, held: _Held | None, call: Caller) -> None:
-        other_side: Stepper | Toolbox
+        responder: Stepper | Toolbox
         if held and held.pool.is_plain_text:
-            other_side = Stepper(episode, call, held.environment)
+            responder = Stepper(episode, call, held.environment)
         else:
             own = held.pool.tools_of(held.environment) if held else []
-            other_side = Toolbox(episode, call, self._tools, own, held.environment if held else None, self._reported)
+            responder = Toolbox(episode, call, self._tools, own, held.environment if held else None, self._reported)
         if (held.pool if held else None) in self._rewarding:
-            episode.transcript.rewards[TURN_REWARDS] = 0.0  # or one that earns nothing would leave the baseline
+            # Start at 0, or an episode without turn rewards would be left out of its group's baseline.
+            episode.transcript.rewards[TURN_REWARDS] = 0.0
         row, first = episode.request.row, held and held.first_message
         addition = None if first is None else content_for(episode, first)
-        if (context := episode.begin(list(row["prompt"]), other_side.schemas or row.get("tools"), addition)) is None:
+        if (context := episode.begin(list(row["prompt"]), responder.schemas or row.get("tools"), addition)) is None:
             episode.crash("With its tools and what `reset` returned, the prompt fills the model's context.")
         else:
             lists: dict[int, list[Any]] = {}
-            await _take_turns(episode, context, other_side, lists)
+            await _take_turns(episode, context, responder, lists)
             if lists:
                 self._lists[episode.transcript], self.holds_live_objects = lists, True
 
@@ -205,25 +213,25 @@ class ToolAgent(Agent):
 
 
 async def _take_turns(
-    episode: Episode, context: Context, other_side: Stepper | Toolbox, lists: dict[int, list[Any]]
+    episode: Episode, context: Context, responder: Stepper | Toolbox, lists: dict[int, list[Any]]
 ) -> None:
-    """Play until the episode ends. `lists` receives the results that were lists, by their places in the transcript."""
+    """Run the episode until it ends. Tool results that were lists are added to `lists`, keyed by message index."""
     rules, transcript = episode.rules, episode.transcript
     for rounds in count():
         reply = await episode.reply(context)
-        if not reply.completion.finished or not other_side.wants(reply.message):
+        if not reply.completion.finished or not responder.wants(reply.message):
             return None
         if rounds == rules.iterations:
             return episode.end("iterations")
-        answer = await other_side.answer(reply.message)
+        answer = await responder.answer(reply.message)
         reply.reward, messages = answer.reward, answer.messages
         if rules.result_tokens:
             messages = [episode.chat.shortened(message, rules.result_tokens) for message in messages]
         is_whole = [shown == given for shown, given in zip(messages, answer.messages, strict=True)]
-        lists |= {len(transcript.messages) + place: each for place, each in answer.lists.items() if is_whole[place]}
+        lists |= {len(transcript.messages) + index: each for index, each in answer.lists.items() if is_whole[index]}
 
-        # An environment would never hear a reply to its last step.
-        is_last_step = isinstance(other_side, Stepper) and rounds + 1 == rules.iterations
+        # After a plain-text environment's last step, there is no point in sampling a reply that it would not receive.
+        is_last_step = isinstance(responder, Stepper) and rounds + 1 == rules.iterations
         if answer.done or is_last_step or transcript.has_failed:
             episode.note(reply.after, messages)
             return episode.end("environment" if answer.done else "iterations")

@@ -1,4 +1,4 @@
-"""Tools: what the policy is told of each, and what each may give back."""
+"""Tools: the schemas that the policy sees, and the results that tools may return."""
 
 import inspect
 import typing
@@ -13,11 +13,12 @@ from transformers.utils import get_json_schema
 
 @dataclass(frozen=True)
 class ToolResult:
-    """What a tool may return in place of its content. Name it in the tool's return annotation.
+    """A tool's result, with an optional reward. To give rewards, annotate the tool with `-> ToolResult`.
 
     Attributes:
-        reward: For the turn that made the call.
-        done: Ends the episode, once the turn's other calls have run.
+        content: The result that the model sees.
+        reward: The reward for the turn that made the call.
+        done: Whether to end the episode once the turn's other calls have run.
     """
 
     content: Any = ""
@@ -27,10 +28,12 @@ class ToolResult:
 
 @dataclass(frozen=True, eq=False)
 class Tool:
-    """A function, plain or async, that takes the call's arguments as keywords.
+    """A synchronous or async function that the model can call, with its schema.
 
     Attributes:
-        schema: As chat templates take it: `{"type": "function", "function": {"name", "description", "parameters"}}`.
+        schema: The description that chat templates take: `{"type": "function", "function": {"name", "description",
+            "parameters"}}`.
+        function: The function, which receives the call's arguments as keyword arguments.
     """
 
     schema: dict[str, Any]
@@ -53,16 +56,17 @@ class Tool:
 
     @classmethod
     def of(cls, function: Callable[..., Any]) -> "Tool":
-        """Described by its name, its type hints and its Google-style docstring."""
-        described = function if inspect.ismethod(function) else inspect.unwrap(function)  # as from under a cache
+        """Create a tool whose schema comes from the function's name, type hints and Google-style docstring."""
+        # See through decorators such as `functools.cache`.
+        described = function if inspect.ismethod(function) else inspect.unwrap(function)
         if not (inspect.isfunction(described) or inspect.ismethod(described)):
             raise TypeError(f"`tools` holds {function!r:.80}. Give a function, or a `Tool` with a schema of your own.")
         try:
             schema = get_json_schema(described)
-        except Exception as error:  # of several kinds that share no base
+        except Exception as error:  # transformers raises several unrelated exception types
             raise ValueError(
                 f"The tool {function.__qualname__} cannot be described to the model: {error}. Give it type hints, and "
-                "a docstring with a line for each argument under `Args:`. A method whose name begins with _ is no tool."
+                "a docstring with a line for each argument under `Args:`. To hide a method, start its name with _."
             ) from error
         if returns(function, ToolResult):
             schema["function"].pop("return", None)  # the model sees only the content
@@ -70,21 +74,21 @@ class Tool:
 
 
 class ToolSource(ABC):
-    """Tools that live elsewhere, such as in a server. It may stand in `tools` beside functions."""
+    """A provider of external tools, such as a server. It can be listed in `tools` along with functions."""
 
     @abstractmethod
     def tools(self) -> list[Tool]:
-        """Called once, when a trainer is built."""
+        """Return the tools. This is called once, when a trainer is built."""
 
     @abstractmethod
     def close(self) -> None:
-        """Called when training or an evaluation ends. A later call of a tool must start the source again."""
+        """Shut the source down when training or an evaluation ends. A later tool call must start it again."""
 
 
 def returns(function: Callable[..., Any], kind: type) -> bool:
-    """Whether its return annotation is `kind`, or a union with that."""
+    """Return whether the function's return annotation is `kind` or a union that includes it."""
     hint = inspect.signature(function).return_annotation
-    with suppress(NameError, TypeError):  # a name that is local, or a callable that is no function
+    with suppress(NameError, TypeError):  # the hint uses a local name, or the callable is not a function
         hint = typing.get_type_hints(function).get("return")
     if isinstance(hint, str):
         return kind.__name__ in hint

@@ -1,4 +1,4 @@
-"""What a chat template does between turns: where one ends, what it says, and which ids lead to the next."""
+"""The turn structure of a chat template: where a turn ends, how to parse it, and which ids lead to the next turn."""
 
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
@@ -30,17 +30,18 @@ from umbel.episodes.response_templates import (
     without_calls,
 )
 
-# A tokenizer's own response template may look for a header that starts this many ids before its last control token.
+# A tokenizer's own response template may look for a header that starts up to this many ids before the last control
+# token of the generation prompt.
 HEADER_IDS = 8
 
 
 class TurnFormat:
-    """Parses the model's turns under a chat template, and finds the ids that join them.
+    """The parser of the model's turns under a chat template, which also finds the ids between two turns.
 
     Attributes:
-        stop_ids: Every token that ends an assistant's turn, the tokenizer's end-of-sequence token included.
-        response_template: What `parse` goes by, if anything.
-        syntax: The name of the response template, if it reads the template's calls.
+        stop_ids: Every token that ends an assistant turn, including the tokenizer's end-of-sequence token.
+        response_template: The response template that `parse` uses, if any.
+        syntax: The name of that response template, or None if it cannot parse the chat template's tool calls.
     """
 
     def __init__(self, template: ChatTemplate) -> None:
@@ -59,7 +60,7 @@ class TurnFormat:
         self.syntax, self.response_template = self._choose_response_template()
 
     def require_tools(self) -> None:
-        """Raise unless the model can be told of tools, call them and read their results."""
+        """Raise unless the chat template renders tool schemas, calls and results, and its calls can be parsed."""
         parts = {"the tools' schemas": DESCRIPTION, "tool calls": ARGUMENT, "tool results": RESULT}
         text = self._with_call or self._try(ASKING, tools=TOOLS)
         if missing := [part for part, mark in parts.items() if mark not in text]:
@@ -75,15 +76,17 @@ class TurnFormat:
             )
 
     def parse(self, ids: list[int], prefix: Any, tools: list[dict] | None) -> Message:
-        """The message that the model wrote as `ids` after `prefix`. Calls that are broken, or that are made without
-        any tools on offer, stay in its content."""
+        """Parse the ids that the model sampled after `prefix` into a message.
+
+        Tool calls remain as text in the content if they are malformed, or if no tools were offered.
+        """
         ids = self._text.known(ids)
         if self.response_template is not None and ids:
             reply, header = self._parser_input(ids, self._header(prefix))
             if tools and (message := self._parsed(reply, self.response_template, header, with_argument_types(tools))):
                 return message
             message = self._parsed(reply, without_calls(self.response_template), header, None)
-            # With tools, a broken call got us here. A template with channels would leave no trace of it.
+            # With tools, this point is reached only for a malformed call. A template with channels would drop its text.
             if message and (message["content"] or not tools):
                 return message
         if ids and ids[-1] in self.stop_ids:
@@ -93,22 +96,22 @@ class TurnFormat:
     def joining_ids(
         self, history: list[Message], last_id: int, new: list[Message], options: Mapping[str, Any]
     ) -> list[int]:
-        """The ids from the end of the model's turn, through the `new` messages, to the start of its next turn.
+        """Return the ids from the end of the model's turn, through the `new` messages, to the start of its next turn.
 
         Args:
-            history: Ends with the model's turn.
-            last_id: The last id of that turn. If it is not a stop token, the turn is closed first.
+            history: The messages so far, which end with the model's turn.
+            last_id: The last id of that turn. If it is not a stop token, the returned ids close the turn first.
         """
         return self._text.encode(*self.joining_text(history, last_id, new, options))
 
     def joining_text(
         self, history: list[Message], last_id: int, new: list[Message], options: Mapping[str, Any]
     ) -> tuple[str, int]:
-        """Return the text of those ids, and the token that it is encoded after."""
+        """Return the text that `joining_ids` encodes, and the id of the token that precedes it."""
         text, end = self._text_after_turn(history, new, options)
         if end and text.startswith(end):
             end_id = self._text.controls[end]
-            # Any stop token stands in for one that closes a turn, but not for one that opens the next message.
+            # Any stop token can replace the token that closes a turn, but not a token that opens the next message.
             if last_id == end_id or (last_id in self.stop_ids and end == self._closing):
                 return text[len(end) :], end_id
         return text, last_id
@@ -116,12 +119,14 @@ class TurnFormat:
     def rewritten_ids(
         self, history: list[Message], ids: Any, new: list[Message], options: Mapping[str, Any]
     ) -> list[int] | None:
-        """The whole next prompt if the template changes `history` once `new` follows, and otherwise `None`.
+        """Return the whole next prompt if appending `new` changes how `history` is rendered, and None otherwise.
 
-        The prompt starts with as many as it can of `ids`, which are all that the model has read and written.
+        `ids` are all the ids that the model has read and sampled. The new prompt reuses as long a prefix of them as it
+        can.
         """
-        # Rendering all of it in each turn would take quadratic time. A template that changes old turns, rather than the
-        # latest, shows that in one of the whole renderings that are made as the history doubles.
+        # Rendering the whole history in each turn would take quadratic time, so usually only the latest turns are
+        # checked. The whole history is checked each time its length doubles, which detects a template that changes
+        # older turns.
         recent = _abridged(history, new)
         is_due = self._checks_all_history or (len(history) - len(new) - 1).bit_length() < len(history).bit_length()
         if (text := self._rewritten_text(recent, new, options)) is None and not is_due:
@@ -133,7 +138,7 @@ class TurnFormat:
             return None
         ids = list(map(int, ids))
         kept, rest = self._text.shared_start(ids, text)
-        if kept == len(ids):  # what the template dropped, such as an empty thought, the model had never written
+        if kept == len(ids):  # the template dropped only text that the model never wrote, such as empty reasoning
             return None
         return ids[:kept] + self._text.encode(rest, after=ids[kept - 1] if kept else None)
 
@@ -142,7 +147,10 @@ class TurnFormat:
         return self.template.render(given, **{**options, "add_generation_prompt": prompt})
 
     def _find_openings(self) -> list[str]:
-        """How prompts end after a user's message and after a result: from the last control token before any thought."""
+        """Return the generation prompts that follow a user message and a tool result.
+
+        Each runs from its last control token up to any thinking tag.
+        """
         openings = []
         for text in (
             text_after(self._try(ASKING, add_generation_prompt=True), QUESTION),
@@ -177,23 +185,29 @@ class TurnFormat:
     def _parsed(
         self, reply: list[int] | str, template: ResponseTemplate, prefix: list[int] | str, tools: list[dict] | None
     ) -> Message | None:
-        """`None` if the template fails on the reply, or finds nothing in it."""
+        """Parse a reply with a response template. Return None if parsing fails or finds nothing."""
         try:
             message = checked_reply(self._tokenizer.parse_response(reply, template, prefix=prefix, tools=tools))
-        except Exception:  # bad JSON, a missing key, too deep a nesting: a model can write anything
+        except Exception:  # a model can write anything: invalid JSON, missing keys or excessive nesting
             return None
         is_empty = message == {"role": "assistant", "content": ""}
-        # Only a template with channels can miss text. Under the others, empty is what the model said.
+        # Only a template with channels can miss text. With any other, an empty message means that the reply was empty.
         has_channels = any(key.startswith("open") for key in template["fields"].get("content", {}))
         return None if is_empty and has_channels else message
 
     def _parser_input(self, ids: list[int], header: list[int]) -> tuple[str, str] | tuple[list[int], list[int]]:
-        """Text wherever it says the same. Given ids, the parser goes through all added tokens, for up to 10 ms."""
+        """Return the reply and its header as text if that loses nothing, and otherwise as ids.
+
+        Text is faster: given ids, the parser scans all added tokens, which takes up to 10 ms.
+        """
         reply, prefix = self._text.faithful_text(ids), self._text.faithful_text(header)
         return (ids, header) if reply is None or prefix is None else (reply, prefix)
 
     def _header(self, prefix: Any) -> list[int]:
-        """The end of the prompt, which may open a thought. Decoding all of it would cost more than the parsing."""
+        """Return the end of the prompt, which may open a reasoning block.
+
+        Decoding the whole prompt would cost more than parsing the reply.
+        """
         if not self._opening_ids:
             tail = self._text.known(list(map(int, prefix[-8 * HEADER_IDS :])))
             return tail if any(opening in self._text.decode(tail) for opening in self._openings) else []
@@ -205,11 +219,11 @@ class TurnFormat:
     def _text_after_turn(
         self, history: list[Message], new: list[Message], options: Mapping[str, Any]
     ) -> tuple[str, str]:
-        """What the template writes after the words of a turn, and the token with which it ends such a turn."""
+        """Return the text that the chat template writes after a turn's content, and the token that ends such a turn."""
         # A system message can change the generation prompt, as SmolLM3's "/no_think" does.
         start = [message for message in history[:1] if message["role"] == "system"] + [ASKING]
         error = None
-        for turn in _stand_ins(history[-1], new):
+        for turn in _dummy_turns(history[-1], new):
             try:
                 text = self._rendered(self._text.escaped([*start, turn, *new]), options)
             except Exception as refusal:
@@ -228,13 +242,14 @@ class TurnFormat:
         ) from error
 
     def _rewritten_text(self, history: list[Message], new: list[Message], options: Mapping[str, Any]) -> str | None:
-        with suppress(Exception):  # the template refuses something that the model wrote
+        with suppress(Exception):  # the chat template may reject something that the model wrote
             return self._changed_text(self._text.escaped(history), self._text.escaped(new), options)
         return None
 
     def _changed_text(self, history: list[Message], new: list[Message], options: Mapping[str, Any]) -> str | None:
         *earlier, turn = history
-        # Some templates show no thought even in the last turn, so comparing renderings would not reveal its loss.
+        # Some templates omit the reasoning even in the last turn, so comparing two renderings would not reveal its
+        # loss. A marker in the reasoning does.
         thinking = turn.get("reasoning_content")
         marked = {**turn, "reasoning_content": THOUGHT + thinking} if thinking else turn
         text = self._rendered([*earlier, marked, *new], options)
@@ -249,8 +264,11 @@ class TurnFormat:
 
 
 def _abridged(history: list[Message], new: list[Message]) -> list[Message]:
-    """Return the first prompt and the latest turns: before a user's message, all of those since the one before it."""
-    first = next(place for place, message in enumerate(history) if message["role"] == "assistant")
+    """Return the first prompt and the latest turns of `history`.
+
+    If `new` has a user message, the result includes all the turns since the previous user message.
+    """
+    first = next(index for index, message in enumerate(history) if message["role"] == "assistant")
     role, start = "user" if any(message["role"] == "user" for message in new) else "tool", len(history) - 2
     while start > first and history[start]["role"] != role:
         start -= 1
@@ -259,8 +277,8 @@ def _abridged(history: list[Message], new: list[Message]) -> list[Message]:
     return history[:first] + history[max(start, first) :]
 
 
-def _stand_ins(turn: Message, new: list[Message]) -> Iterator[Message]:
-    """Made-up turns that `new` could follow, from the most like the real one to the one that every template takes."""
+def _dummy_turns(turn: Message, new: list[Message]) -> Iterator[Message]:
+    """Yield dummy turns that `new` could follow, from the most realistic to one that every chat template accepts."""
     if results := [message for message in new if message["role"] == "tool"]:
         real = turn.get("tool_calls") or [call(result.get("name", TOOL_NAME)) for result in results]
         calls = [call(entry["function"]["name"]) for entry in real]
