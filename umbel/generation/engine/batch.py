@@ -130,12 +130,12 @@ class Batch:
         pages = self._own.pages.gather(1, offsets[:, None] // self._page)[:, 0]
         places = torch.where(is_live, pages, SCRAP) * self._page + offsets % self._page
         positions = torch.where(is_live, self._positions, -1)
-        feed = ForwardInputs(
+        inputs = ForwardInputs(
             self._tokens, positions, places, (self._shared, self._own), slots=self._next_slots(is_live)
         )
         if self._runner.reader:
-            feed = feed._replace(position_ids=(self._positions + self._shifts)[None])
-        logits = self._runner.logits(feed)
+            inputs = inputs._replace(position_ids=(self._positions + self._shifts)[None])
+        logits = self._runner.logits(inputs)
 
         is_current_step = self._step_indices == self._step_index
         uniform = (self._uniform * is_current_step).sum(1)
