@@ -71,7 +71,7 @@ def _try_seed(model_type: str, seed: int, verbose: bool) -> Verdict:
         try:
             source = _stored(model_type, seed, folder)
             outcome = Outcome.FAILING
-            with _warnings_of("umbel.generation.plain_proofs") as notes:  # such as sampling without a cache
+            with _warnings_of("umbel.generation.plain_checks") as notes:  # such as sampling without a cache
                 trainer = make_trainer(model=folder, rows=ROWS, gradient_checkpointing=True, **OPTIONS)
             verdict = _judge(source, trainer)
             return verdict._replace(why=". ".join([verdict.why, *notes]))

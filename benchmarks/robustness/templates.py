@@ -17,7 +17,7 @@ from pathlib import Path
 from typing import Any
 
 from tests.support.chats import tokenizer_for, turn_format
-from umbel.data.chat_trials import TOOLS, Message
+from umbel.data.probe_messages import TOOLS, Message
 from umbel.episodes.turn_format import TurnFormat
 
 CONTROL = re.compile(r"<[|｜][^\s<>{}'\"]+[|｜]>|<(?:\w+_of_turn|/?seed:\w+|/?assistant|sep)>|\[e~\[|\]~b\]")

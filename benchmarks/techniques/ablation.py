@@ -19,10 +19,10 @@ def returning(function: str, result):
 
 WITHOUT = {
     "nothing": nullcontext,
-    "the prefix tree": failing("umbel.scoring.paths.prove_tree_layout"),
+    "the prefix tree": failing("umbel.scoring.paths.check_tree_layout"),
     "skipping zero-variance groups": returning("umbel.GRPOTrainer._drop_threshold", None),
     "the chunked head": failing("umbel.scoring.paths.measure_logit_transform"),
-    "the decoding engine": failing("umbel.generation.engine.proofs.require_separate_branches"),
+    "the decoding engine": failing("umbel.generation.engine.checks.require_separate_branches"),
 }
 
 

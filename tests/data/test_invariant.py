@@ -206,4 +206,4 @@ def test_a_reward_model_reads_text_as_text(style):
 def test_the_date_is_that_on_which_the_run_began():
     world = World("date", False)
     world.template._date.now = datetime(2031, 2, 3)
-    assert world.template.trial({"role": "user", "content": "hi"}).startswith("03 Feb 2031<|im_start|>")
+    assert world.template.probe({"role": "user", "content": "hi"}).startswith("03 Feb 2031<|im_start|>")

@@ -306,7 +306,7 @@ def test_a_row_past_the_limits_is_refused_without_being_walked():
 
 @pytest.mark.parametrize("prefix_space", [None, "first"])
 @pytest.mark.parametrize("unit", ["the inner <|im_end|> ran\n\n", "theran,\n", "这是，<|im_end|>"])
-def test_a_long_text_is_tokenised_in_chunks_to_the_same_ids(prefix_space, unit):
+def test_a_long_text_is_tokenized_in_chunks_to_the_same_ids(prefix_space, unit):
     tokenizer, text = chat_tokenizer(prefix_space=prefix_space), unit * (150_000 // len(unit))
     encoder, whole = Encoder(tokenizer), tokenizer.encode(text)
     assert encoder.text_ids(text) == whole

@@ -95,7 +95,7 @@ def test_an_endless_loop_is_interrupted_before_the_next_call():
 
 
 @pytest.mark.parametrize("limit", [None, 10])
-def test_a_result_of_100_mb_is_never_tokenised_or_kept(limit):
+def test_a_result_of_100_mb_is_never_tokenized_or_kept(limit):
     huge = "x y" * 35_000_000
     options = {"tools": [tool("huge", lambda n: huge), peek], "max_tool_result_length": limit}
     samples, _ = played(asking("huge", "peek"), by_argument, **options)

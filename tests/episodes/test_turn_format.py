@@ -7,7 +7,7 @@ import pytest
 
 from benchmarks.robustness.templates import Game
 from tests.support.chats import FAMILIES, chat_tokenizer, tokenizer_for, turn_format
-from umbel.data.chat_trials import TOOLS
+from umbel.data.probe_messages import TOOLS
 
 WITH_TOOLS = [family for family in FAMILIES if family != "plain"]
 OPTIONS = {"tools": TOOLS}

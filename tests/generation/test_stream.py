@@ -5,7 +5,7 @@ from collections import deque
 import pytest
 
 from umbel.generation.protocol import Sampling
-from umbel.generation.stream import WithoutLogprobs, drained
+from umbel.generation.stream import WithoutLogprobs, drain
 from umbel.generation.vllm.stream import VllmStream
 
 
@@ -27,4 +27,4 @@ def test_hiding_logprobs_does_not_hide_the_error_that_ends_a_stream():
 
 def test_a_callback_that_drains_the_rest_leaves_nothing_to_finish_twice():
     ended = deque([1, 2, 3])
-    assert [(first, list(drained(ended))) for first in drained(ended)] == [(1, [2, 3])]
+    assert [(first, list(drain(ended))) for first in drain(ended)] == [(1, [2, 3])]

@@ -1,4 +1,4 @@
-"""Tiny runs that every release can make. Completions are scripted, so that they do not depend on the back end."""
+"""Tiny runs that every release can make. Completions are scripted, so that they do not depend on the backend."""
 
 import random
 from pathlib import Path

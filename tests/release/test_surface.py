@@ -2,6 +2,7 @@
 
 import json
 import re
+import sys
 from pathlib import Path
 
 import pytest
@@ -17,13 +18,23 @@ def pinned(request):
     return json.loads((request.param / "surface.json").read_text())
 
 
+def is_gone(name):
+    module, _, member = name.rpartition(".")
+    return member not in getattr(sys.modules.get(module), "__all__", [member])
+
+
 def unlisted(names):
-    """The changelog may leave out a name's module, but not its class. `*.name` stands for a member of any class."""
+    """The changelog may leave out a name's module, but not its class. `*.name` stands for a member of any class.
+
+    The name of a class that was removed also stands for its members.
+    """
 
     def is_listed(name):
         short = re.sub(r"^(umbel[.])([a-z_]+[.])*", "", name)
+        owner = short.partition(".")[0]
         owners = (
-            name.removesuffix(short) + short.partition(".")[0],
+            name.removesuffix(short) + owner,
+            owner if is_gone(name.removesuffix(short) + owner) else name,
             name,
             short,
             re.sub(r"^\w+\.", "*.", short),

@@ -1,4 +1,4 @@
-"""What every generation back end must do. A test class inherits this and provides a `rig` fixture."""
+"""What every generation backend must do. A test class inherits this and provides a `rig` fixture."""
 
 import random
 from concurrent.futures import ThreadPoolExecutor, wait

@@ -90,7 +90,7 @@ def runs(processes):
         return run
 
     def architecture(name):
-        # A rollout of 3 groups puts one on both ranks. A scripted one does not depend on the back end's batches.
+        # A rollout of 3 groups puts one on both ranks. A scripted one does not depend on the backend's batches.
         kind = scripted([9, 10, EOS], [11, EOS], [12, 13, 14, 15, EOS])
         return lambda: sized(kind, tiny_model(name), beta=0.1, gradient_checkpointing=name != "qwen3-moe")()
 

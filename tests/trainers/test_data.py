@@ -99,7 +99,7 @@ def test_a_resume_does_not_pack_again_unless_the_rows_have_changed(tmp_path, mon
         monkeypatch.undo()
 
 
-def test_a_long_document_is_not_tokenised_again_for_each_of_its_pieces(monkeypatch):
+def test_a_long_document_is_not_tokenized_again_for_each_of_its_pieces(monkeypatch):
     trainer = make_sft(rows=[{"text": "ox " * 400}], packing=True, packing_strategy="wrapped", max_length=8)
     encoded = count_encodings(monkeypatch)
     assert len(trainer.source.take(0, 1000)) == 151 and len(encoded) <= 2

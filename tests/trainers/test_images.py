@@ -67,7 +67,7 @@ def test_the_plain_paths_give_the_same(name, monkeypatch):
     def refuse(*_, **__):
         raise UnsupportedModelError("a test says so")
 
-    monkeypatch.setattr("umbel.scoring.paths.prove_tree_layout", refuse)
+    monkeypatch.setattr("umbel.scoring.paths.check_tree_layout", refuse)
     trainer = train(**on_images(name, generation_backend="generate"))
     assert not trainer.fast_paths["prefix_tree"]
     assert_sampled_as_alone(trainer, name)

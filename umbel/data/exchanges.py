@@ -6,8 +6,8 @@ from dataclasses import dataclass, replace
 from itertools import dropwhile, pairwise
 from typing import Any
 
-from umbel.data.chat_trials import QUESTION, text_after
 from umbel.data.messages import texts
+from umbel.data.probe_messages import QUESTION, text_after
 from umbel.data.reader import common_length
 from umbel.data.template import THINKING_TAGS, ChatTemplate, naming_row
 from umbel.transcript import Message

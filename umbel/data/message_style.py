@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from itertools import product
 from typing import Any
 
-from umbel.data.chat_trials import (
+from umbel.data.probe_messages import (
     ANSWER,
     ANSWERING,
     ARGUMENT,
@@ -16,7 +16,7 @@ from umbel.data.chat_trials import (
     THOUGHT,
     TOOLS,
     Message,
-    Trial,
+    Renderer,
     call,
 )
 
@@ -99,12 +99,12 @@ class MessageStyle:
         return entry
 
 
-def find_style(trial: Trial) -> MessageStyle:
+def find_style(try_render: Renderer) -> MessageStyle:
     """Infer the template's message style by rendering synthetic messages."""
-    style = MessageStyle(content_type=_content_type(trial))
+    style = MessageStyle(content_type=_content_type(try_render))
 
     def rendered(style: MessageStyle, *messages: Message) -> str:
-        return trial(style.conversation([ASKING, *messages]), tools=TOOLS)
+        return try_render(style.conversation([ASKING, *messages]), tools=TOOLS)
 
     for null_content, json_arguments, call_ids in product((False, True), repeat=3):
         tried = replace(style, null_content=null_content, json_arguments=json_arguments, call_ids=call_ids)
@@ -134,17 +134,17 @@ def find_style(trial: Trial) -> MessageStyle:
     )
 
 
-def with_thinking_tags(style: MessageStyle, tags: tuple[str, str], trial: Trial) -> MessageStyle:
+def with_thinking_tags(style: MessageStyle, tags: tuple[str, str], try_render: Renderer) -> MessageStyle:
     """Move reasoning into the content if the template then renders it without adding an empty thinking block."""
     tagged = replace(style, thinking_tags=tags)
-    text = trial(tagged.conversation([ASKING, {**ANSWERING, "reasoning_content": THOUGHT}, ASKING]))
+    text = try_render(tagged.conversation([ASKING, {**ANSWERING, "reasoning_content": THOUGHT}, ASKING]))
     turn = text.partition(QUESTION)[2].partition(ANSWER)[0]
     return tagged if THOUGHT in turn and turn.count(tags[0]) == 1 else style
 
 
-def _content_type(trial: Trial) -> type | None:
-    from_string = trial([ASKING])
-    from_blocks = trial([{**ASKING, "content": [{"type": "text", "text": QUESTION}]}])
+def _content_type(try_render: Renderer) -> type | None:
+    from_string = try_render([ASKING])
+    from_blocks = try_render([{**ASKING, "content": [{"type": "text", "text": QUESTION}]}])
     if QUESTION not in from_blocks or f"{QUESTION}'}}" in from_blocks or f'{QUESTION}"}}' in from_blocks:
         return str
     return None if QUESTION in from_string else list

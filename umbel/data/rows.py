@@ -47,7 +47,7 @@ def sampled_rows(dataset: Any) -> list[Any]:
     return [dataset[index] for index in range(0, len(dataset), len(dataset) // _SAMPLED_ROWS + 1)]
 
 
-def in_brief(value: Any) -> str:
+def short_repr(value: Any) -> str:
     """Return a short fingerprint of a value that JSON cannot encode.
 
     An image from a file is identified by its name and size, so it does not have to be decoded.
@@ -261,7 +261,7 @@ def _digest(row: Any) -> int:
     def encode(value: Any) -> Any:
         if isinstance(value, Example):
             return [dict(value.columns), value.labels]
-        return value.tolist() if hasattr(value, "tolist") else in_brief(value)
+        return value.tolist() if hasattr(value, "tolist") else short_repr(value)
 
     try:
         text = json.dumps(row, default=encode, skipkeys=True)

@@ -10,7 +10,9 @@ from typing import Any
 from transformers.utils.chat_template_utils import render_jinja_template
 
 from umbel.data.chat_text import ChatText
-from umbel.data.chat_trials import (
+from umbel.data.images import as_blocks
+from umbel.data.message_style import find_style, with_thinking_tags
+from umbel.data.probe_messages import (
     ANSWER,
     ANSWERING,
     ARGUMENT,
@@ -25,10 +27,8 @@ from umbel.data.chat_trials import (
     TOOLS,
     call,
     text_after,
-    trial_of,
+    without_errors,
 )
-from umbel.data.images import as_blocks
-from umbel.data.message_style import find_style, with_thinking_tags
 from umbel.data.reader import common_length
 from umbel.transcript import Message
 
@@ -79,20 +79,22 @@ class ChatTemplate:
         self._owner = tokenizer
         self._writes_date = any("strftime_now" in str(each.chat_template) for each in (tokenizer, processor) if each)
         self._date.is_written |= self._writes_date
-        self._trial = trial_of(self.render)
+        self._try_render = without_errors(self.render)
         # The templates of some vision-language models ignore any content that is not in blocks.
         self.uses_processor = False
-        if processor is not None and (has_images or QUESTION not in self._trial([ASKING])):
+        if processor is not None and (has_images or QUESTION not in self._try_render([ASKING])):
             self._owner, self.uses_processor = processor, True
         self.source = str(self._owner.chat_template or "")
-        self.style = find_style(self._trial)
-        self.with_call = self.trial(ASKING, {**CALLING, "reasoning_content": THOUGHT}, RETURNING, tools=TOOLS)
-        self._image_text = _inserted(self.trial(ASKING), self._trial([_IMAGE_MESSAGE])) if self.uses_processor else ""
-        seen = f"{self.source}{self.with_call}{self.trial(ASKING, add_generation_prompt=True)}{self._image_text}"
+        self.style = find_style(self._try_render)
+        self.with_call = self.probe(ASKING, {**CALLING, "reasoning_content": THOUGHT}, RETURNING, tools=TOOLS)
+        self._image_text = (
+            _inserted(self.probe(ASKING), self._try_render([_IMAGE_MESSAGE])) if self.uses_processor else ""
+        )
+        seen = f"{self.source}{self.with_call}{self.probe(ASKING, add_generation_prompt=True)}{self._image_text}"
         self.text = ChatText(tokenizer, seen)
         self.thinking_tags = next((tags for tags in THINKING_TAGS if tags[1] in seen), None)
         if self.thinking_tags:
-            self.style = with_thinking_tags(self.style, self.thinking_tags, self._trial)
+            self.style = with_thinking_tags(self.style, self.thinking_tags, self._try_render)
         self._find_stops()
         self._rendered_roles: dict[tuple[str, bool], bool] = {}
 
@@ -125,9 +127,9 @@ class ChatTemplate:
         """Escape the tokens that delimit turns. Markup such as `<think>` and user-added tokens are not escaped."""
         return self.text.escaped(value, self._delimiters)
 
-    def trial(self, *messages: Message, **options: Any) -> str:
+    def probe(self, *messages: Message, **options: Any) -> str:
         """Render probe messages, or return an empty string if the template rejects them."""
-        return self._trial(self.style.conversation(list(messages)), **options)
+        return self._try_render(self.style.conversation(list(messages)), **options)
 
     def require_support(self, messages: list[Message], index: int) -> None:
         """Raise if the template would leave out a whole message, or a tool call."""
@@ -150,18 +152,18 @@ class ChatTemplate:
 
     @cached_property
     def renders_tools(self) -> bool:
-        return self._reads_bare_tools or DESCRIPTION in (self.with_call or self.trial(ASKING, tools=TOOLS))
+        return self._reads_bare_tools or DESCRIPTION in (self.with_call or self.probe(ASKING, tools=TOOLS))
 
     @cached_property
     def _reads_bare_tools(self) -> bool:
         """Whether the template accepts a tool schema only without OpenAI's `{"type": "function"}` wrapper."""
-        wrapped, bare = (self.trial(ASKING, tools=tools) for tools in (TOOLS, [TOOLS[0]["function"]]))
+        wrapped, bare = (self.probe(ASKING, tools=tools) for tools in (TOOLS, [TOOLS[0]["function"]]))
         return TOOL_NAME in bare and TOOL_NAME not in wrapped
 
     @cached_property
     def keeps_last_reply(self) -> bool:
         """Whether a finished conversation renders as the last reply's prompt, the reply, and a stop token."""
-        opening, text = self.trial(ASKING, add_generation_prompt=True), self.trial(ASKING, ANSWERING)
+        opening, text = self.probe(ASKING, add_generation_prompt=True), self.probe(ASKING, ANSWERING)
         return text.startswith(opening) and text.rstrip().endswith(tuple(self.stops))
 
     @cached_property
@@ -195,7 +197,7 @@ class ChatTemplate:
     @cached_property
     def _delimiters(self) -> Any:
         system = {"role": "system", "content": QUESTION}
-        chats = (self.trial(*start, ASKING, ANSWERING, ASKING, add_generation_prompt=True) for start in ([], [system]))
+        chats = (self.probe(*start, ASKING, ANSWERING, ASKING, add_generation_prompt=True) for start in ([], [system]))
         found = {*self.text.controls_in("".join(chats) + self._image_text), *self.stops}
         found |= self.text.special & set(self.text.controls_in(self.with_call))
         found |= {token for token in self.tokenizer.special_tokens_map.values() if isinstance(token, str)}
@@ -213,14 +215,14 @@ class ChatTemplate:
         if (role, is_later) not in self._rendered_roles:
             message = {**RETURNING, "role": role}
             later = [(ASKING, CALLING, message), (ASKING, ANSWERING, message, ASKING)]
-            texts = list(filter(None, (self.trial(*each) for each in (later if is_later else [(message, ASKING)]))))
+            texts = list(filter(None, (self.probe(*each) for each in (later if is_later else [(message, ASKING)]))))
             self._rendered_roles[role, is_later] = any(RESULT in text for text in texts) or not texts
         return self._rendered_roles[role, is_later]
 
     @cached_property
     def _max_calls(self) -> float:
         for count in (1, 2):
-            text = self.trial(ASKING, {**CALLING, "tool_calls": [call()] * count}, tools=TOOLS)
+            text = self.probe(ASKING, {**CALLING, "tool_calls": [call()] * count}, tools=TOOLS)
             if text and text.count(ARGUMENT) < count:
                 return count - 1
         return float("inf")
@@ -228,8 +230,8 @@ class ChatTemplate:
     def _find_stops(self) -> None:
         """Find the stop tokens by comparing what follows a turn when it is last and when another message follows."""
         controls_in, eos = self.text.controls_in, self.tokenizer.eos_token
-        last = controls_in(text_after(self.trial(ASKING, ANSWERING), ANSWER))
-        followed = controls_in(text_after(self.trial(ASKING, ANSWERING, ASKING), ANSWER).partition(QUESTION)[0])
+        last = controls_in(text_after(self.probe(ASKING, ANSWERING), ANSWER))
+        followed = controls_in(text_after(self.probe(ASKING, ANSWERING, ASKING), ANSWER).partition(QUESTION)[0])
         shared = _common_start(last, followed)
         # gpt-oss stops at one token but keeps another in the history. GLM has no end-of-turn token, and stops at the
         # token that opens the next message.
@@ -237,7 +239,7 @@ class ChatTemplate:
         self.closing = self.text_end if last else ""
         text_stop = self.text_end if shared or not last else last[0]
 
-        last = controls_in(text_after(self.trial(ASKING, CALLING, tools=TOOLS), ARGUMENT))
+        last = controls_in(text_after(self.probe(ASKING, CALLING, tools=TOOLS), ARGUMENT))
         followed = controls_in(text_after(self.with_call, ARGUMENT).partition(RESULT)[0])
         shared = _common_start(last, followed)
         if self.text_end in followed:

@@ -25,15 +25,15 @@ class Episode:
         request: The dataset row and the seeds.
         prompt: The messages that the episode began with.
         replies: The policy's replies, in the order of their messages in the transcript.
-        is_early: Whether the episode was prefetched, that is, started before the step that will use it.
+        is_ahead: Whether the episode was prefetched, that is, started before the step that will use it.
         cause: The error that ended the episode, if any.
         draw: The function that samples a completion from the policy. It must be set before the episode is played.
     """
 
     draw: Callable[[Request], Awaitable[Completion]]
 
-    def __init__(self, request: Prompt, chat: Chat, rules: Rules, is_early: bool) -> None:
-        self.request, self.chat, self.rules, self.is_early = request, chat, rules, is_early
+    def __init__(self, request: Prompt, chat: Chat, rules: Rules, is_ahead: bool) -> None:
+        self.request, self.chat, self.rules, self.is_ahead = request, chat, rules, is_ahead
         self.transcript = Transcript()
         self.prompt: list[Message] | None = None
         self.replies: list[Reply] = []

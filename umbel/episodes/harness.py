@@ -58,7 +58,7 @@ class HarnessAgent(Agent):
 
     async def play(self, episode: Episode, call: Caller) -> None:
         # Prefetched episodes have a separate limit. They may run until the next step, which would starve an evaluation.
-        if (key := (episode.rules.harness_concurrency, episode.is_early)) not in self._semaphores:
+        if (key := (episode.rules.harness_concurrency, episode.is_ahead)) not in self._semaphores:
             default_limit = _episodes_at_once()
             self._semaphores[key] = asyncio.Semaphore(episode.rules.harness_concurrency or default_limit)
         async with self._semaphores[key]:

@@ -5,7 +5,7 @@ import json
 from collections.abc import Iterator
 from typing import Any
 
-from umbel.data.chat_trials import Message
+from umbel.data.probe_messages import Message
 from umbel.episodes.response_templates import PYTHON_CALLS
 
 # More deeply nested arguments could overflow the stack when they are copied, rendered or logged.

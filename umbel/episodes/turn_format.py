@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from typing import Any
 
-from umbel.data.chat_trials import (
+from umbel.data.probe_messages import (
     ANSWER,
     ANSWERING,
     ARGUMENT,
@@ -49,7 +49,7 @@ class TurnFormat:
             template,
             template.tokenizer,
             template.text,
-            template.trial,
+            template.probe,
         )
         self._with_call, self._thinking_tags, self._stops = template.with_call, template.thinking_tags, template.stops
         self._text_end, self._closing, self._call_end = template.text_end, template.closing, template.call_end

@@ -4,8 +4,8 @@ from dataclasses import replace
 
 from transformers import PreTrainedModel
 
+from umbel.generation.engine.checks import EngineProof
 from umbel.generation.engine.engine import Engine
-from umbel.generation.engine.proofs import EngineProof
 from umbel.generation.mixture import Mixture
 from umbel.generation.protocol import GenerationBackend, Sampling
 from umbel.generation.waves import WaveBudget

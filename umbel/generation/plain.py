@@ -23,7 +23,7 @@ from transformers import (
 
 from umbel.generation.mixture import Mixture
 from umbel.generation.plain_calls import call_generate, image_inputs
-from umbel.generation.plain_proofs import cache_options, check_generate, may_copy_images
+from umbel.generation.plain_checks import cache_options, check_generate, may_copy_images
 from umbel.generation.protocol import GenerationBackend, Sampling
 from umbel.generation.waves import WaveBudget, pad_left
 from umbel.modeling.images import ImageReader, require_reader

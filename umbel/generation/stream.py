@@ -97,7 +97,7 @@ class Result(Future[Completion]):
         return None if deadline is None else max(deadline - time.monotonic(), 0)
 
 
-def drained(ended: deque[T]) -> Iterator[T]:
+def drain(ended: deque[T]) -> Iterator[T]:
     """Pop and yield the items one at a time.
 
     Call this without holding a lock, because a future's callback may wait for another future or step the stream.

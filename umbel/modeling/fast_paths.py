@@ -36,8 +36,8 @@ class Obstacle(str):
 class FastPaths(dict[str, FastPath]):
     """The status of each fast path, keyed by its name. It prints as a table."""
 
-    def prove(self, name: str, check: Callable[[], T], otherwise: str, unless: str | None = None) -> T | None:
-        """Run the start-up check `check` and return its result. If it fails, disable the path and return None.
+    def check(self, name: str, run: Callable[[], T], otherwise: str, unless: str | None = None) -> T | None:
+        """Run a start-up check and return its result. If it fails, disable the path and return None.
 
         Args:
             otherwise: A description of the fallback, which begins the one-line warning that a failure logs.
@@ -50,7 +50,7 @@ class FastPaths(dict[str, FastPath]):
             return None
         try:
             with start_up_check():
-                return check()
+                return run()
         except UnsupportedModelError as reason:
             self.turn_off(name, otherwise, str(reason))
             return None

@@ -14,7 +14,7 @@ from transformers import PreTrainedModel
 
 from umbel import types
 from umbel.kernels.attention import AttentionOptions
-from umbel.modeling.probe import attention_named, probe_pairs
+from umbel.modeling.probe import attention_named, probe_sequences
 from umbel.modeling.traits import declared_window
 from umbel.modeling.vision import Vision, image_token
 from umbel.tree import Integers
@@ -83,7 +83,7 @@ class ImageReader:
             if isinstance(mask, Tensor) and mask.dim() == 4 and mask[0, 0, 1, 2] == 0:
                 self.two_way.add(bool(declared_window(layer)))
 
-        input_ids = torch.tensor([probe_pairs(model)[0].prompt[:4].tolist()], device=model.device)
+        input_ids = torch.tensor([probe_sequences(model)[0].prompt[:4].tolist()], device=model.device)
         if not (kinds := dict.fromkeys(self.vision.token_types, input_ids.new_tensor([[0, 1, 1, 0]]))):
             return
         with attention_named(model, "eager"), ExitStack() as hooks:

@@ -84,7 +84,7 @@ def _runnable_attention(model: PreTrainedModel) -> AbstractContextManager[None]:
     return attention_named(model, "eager") if is_flash else nullcontext()
 
 
-def probe_pairs(model: PreTrainedModel) -> list[Sequence]:
+def probe_sequences(model: PreTrainedModel) -> list[Sequence]:
     """Return four sequences: two prompts of unequal length with a shared prefix, each with two 3-token completions."""
     vocabulary = vocabulary_size(model)
     # Avoid both ends of the vocabulary, which hold special tokens that some models treat differently.
@@ -108,7 +108,7 @@ def require_same_logits(model: PreTrainedModel, actual: Tensor, expected: Tensor
     """Raise unless the logits agree at every position to within the model's rounding noise."""
 
     def noise() -> float:
-        sequences = probe_pairs(model)
+        sequences = probe_sequences(model)
         with jittered(model):
             noisy = own_logits(model, sequences)
         return min(_logit_error(noisy, own_logits(model, sequences)), _MAX_LOGIT_NOISE)

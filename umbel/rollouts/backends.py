@@ -15,7 +15,7 @@ from umbel import generation
 from umbel.config.sampling import SamplingConfig
 from umbel.generation import EngineError, GenerationBackend, Sampling
 from umbel.generation.continuous import NO_IMAGES
-from umbel.generation.engine.proofs import ENGINE_PATHS
+from umbel.generation.engine.checks import ENGINE_PATHS
 from umbel.generation.vllm.server import TransferOptions
 from umbel.learning.parallelism import Parallelism
 from umbel.modeling.fast_paths import FastPath, FastPaths

@@ -107,31 +107,31 @@ class Requests:
         self._stored: dict[int, Any] = {}
         self._prefetching: _PrefetchStream | None = None
 
-    def submit(self, requests: Sequence[Prompt], is_early: bool, oldest: int = 0) -> list[Pending]:
+    def submit(self, requests: Sequence[Prompt], is_ahead: bool, oldest: int = 0) -> list[Pending]:
         """Return a future for each request, and start those that have not been submitted before.
 
         Args:
-            is_early: Whether the hooks will ask for these requests later. If so, their rewards start in the
+            is_ahead: Whether the hooks will ask for these requests later. If so, their rewards start in the
                 background, and under `max_staleness` they are prefetched. All other requests finish within this call.
             oldest: The oldest policy version that a sample from a checkpoint may have.
         """
-        if is_early and self._prefetching and self._prefetching.sampling != self._sampling():
+        if is_ahead and self._prefetching and self._prefetching.sampling != self._sampling():
             raise ValueError("A sampling option was changed while requests were open. Set `max_staleness=0`.")
         known = list(map(self._find, requests))
         if not (new := [request for request, pending in zip(requests, known, strict=True) if pending is None]):
             return list(filter(None, known))
-        is_prefetch = is_early and self._sampler.args.max_staleness > 0
-        with self._sampler.ready(new), self._driver(new, is_early, is_prefetch) as (driver, sampling):
+        is_prefetch = is_ahead and self._sampler.args.max_staleness > 0
+        with self._sampler.ready(new), self._driver(new, is_ahead, is_prefetch) as (driver, sampling):
             started = [Pending(request, sampling, self.wait) for request in new]
             for pending in started if is_prefetch else ():
                 if stored := self._stored.pop(pending.request.seed, None):
                     pending.restore(stored, oldest, self.rewards.names)
             self._start([each for each in started if not each.done()], driver, is_prefetch)
-            if is_early:
+            if is_ahead:
                 self.rewards.start([each.early for each in started])
             if not is_prefetch:
                 driver.wait(started)
-        self._submitted |= {each.request.seed: each for each in started if is_early}
+        self._submitted |= {each.request.seed: each for each in started if is_ahead}
         in_order = iter(started)
         return [pending or next(in_order) for pending in known]
 
@@ -155,7 +155,7 @@ class Requests:
 
     def collect(self, prompts: Sequence[Prompt]) -> list[Sample]:
         """Return a sample for each prompt. A prompt that was not submitted earlier is sampled now."""
-        futures = self.submit(list(map(self._sampler.seeded, prompts)), is_early=False)
+        futures = self.submit(list(map(self._sampler.seeded, prompts)), is_ahead=False)
         if unfinished := [each for each in futures if not each.done()]:
             self.wait(unfinished)
         samples = list(map(self._claim, futures, prompts))
@@ -231,7 +231,7 @@ class Requests:
         return sample
 
     @contextmanager
-    def _driver(self, requests: list[Prompt], is_early: bool, is_prefetch: bool) -> Iterator[tuple[Driver, Sampling]]:
+    def _driver(self, requests: list[Prompt], is_ahead: bool, is_prefetch: bool) -> Iterator[tuple[Driver, Sampling]]:
         """Yield the driver of the prefetch stream, or else that of a stream which closes with this block."""
         sampler, episodes, sampling = self._sampler, self._episodes, self._sampling()
         thread = episodes.agent.thread if episodes else TrainersThread()
@@ -239,7 +239,7 @@ class Requests:
             opened = self._prefetching = self._prefetching or self._open_prefetch_stream(sampling, thread)
             yield opened.driver, sampling
             return
-        with sampler.open_stream(sampling, batch=() if episodes or is_early else requests) as stream:
+        with sampler.open_stream(sampling, batch=() if episodes or is_ahead else requests) as stream:
             driver = Driver(thread, stream)
             try:
                 yield driver, sampling

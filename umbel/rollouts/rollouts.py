@@ -113,7 +113,7 @@ class Rollouts:
         Args:
             oldest: The oldest policy version that a sample from a checkpoint may have. Trainers set this.
         """
-        return self.requests.submit(self._own_requests(prompts, self._group_size), is_early=True, oldest=oldest)
+        return self.requests.submit(self._own_requests(prompts, self._group_size), is_ahead=True, oldest=oldest)
 
     def generate(self, prompts: list[Prompt]) -> list[Sample]:
         """Return one sample for each prompt on this rank, without rewards."""
@@ -210,7 +210,7 @@ class Rollouts:
         with seeded(requests[0].seed, "hooks"), self.task.rewards.holding_environments():
             with stopwatch.phase("sampling"):
                 if overlaps and self.requests.rewards.functions and sampler.backend.has_stream:
-                    self.requests.submit(requests, is_early=True)  # Rewards then overlap the rest of the sampling.
+                    self.requests.submit(requests, is_ahead=True)  # Rewards then overlap the rest of the sampling.
                 answers = _as_answers(hooks.generate(requests), len(requests))
             samples = [sample for answer in answers for sample in answer]
             stopwatch.tokens["sampling"] += sum(int(sample.mask_array.sum()) for sample in samples)

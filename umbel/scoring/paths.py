@@ -16,12 +16,12 @@ from umbel.losses.head import LogitTransform
 from umbel.modeling.fast_paths import FastPaths
 from umbel.modeling.head import measure_logit_transform
 from umbel.modeling.images import ImageReader
-from umbel.modeling.kernel_proofs import check_fused_head, check_tree_attention
+from umbel.modeling.kernel_checks import check_fused_head, check_tree_attention
 from umbel.modeling.layer_checks import check_compiled_layers
 from umbel.modeling.layers import why_not_compile
 from umbel.modeling.layout import predicting_places
-from umbel.modeling.layout_proofs import logits_alone, prove_tree_layout, reads_beyond, trial_pairs
-from umbel.modeling.probe import UnsupportedModelError, own_logits, probe_pairs, require_same_logits, run_probe
+from umbel.modeling.layout_checks import check_tree_layout, logits_alone, probe_inputs, reads_beyond
+from umbel.modeling.probe import UnsupportedModelError, own_logits, probe_sequences, require_same_logits, run_probe
 from umbel.modeling.target import Target
 from umbel.scoring.padded import PaddedLayout
 
@@ -34,9 +34,9 @@ def check_head(model: PreTrainedModel, target: Target, fp32_head: bool, paths: F
     """Run the start-up checks of the output head, and return its logit transform, or None if it cannot be chunked."""
     name = type(model).__name__
     measure = partial(run_probe, model, measure_logit_transform)
-    transform = paths.prove("chunked_head", measure, f"{name} holds all its logits at once")
+    transform = paths.check("chunked_head", measure, f"{name} holds all its logits at once")
     dtype = torch.float32 if fp32_head else target.precision or model.dtype
-    paths.prove(
+    paths.check(
         "fused_head",
         partial(check_fused_head, transform or LogitTransform(), dtype, target.device),
         f"{name}'s head is not fused",
@@ -53,17 +53,17 @@ def check_body(
     If `trains` is set, the backward pass is checked too.
     """
     name = type(model).__name__
-    check = partial(run_probe, model, partial(prove_tree_layout, reader=reader))
-    paths.prove("prefix_tree", check, f"{name} is scored on padded rows, prompts repeated")
+    check = partial(run_probe, model, partial(check_tree_layout, reader=reader))
+    paths.check("prefix_tree", check, f"{name} is scored on padded rows, prompts repeated")
     unavailable = target.without_cuda() or paths.needing("prefix_tree")
     two_way = bool(reader and paths["prefix_tree"] and reader.two_way)
-    paths.prove(
+    paths.check(
         "flex_attention",
         partial(check_tree_attention, model, target, FlexAttention, trains, two_way=two_way),
         f"{name} does not use FlexAttention",
         unless=unavailable or target.without_compiler(),
     )
-    paths.prove(
+    paths.check(
         "varlen_attention",
         partial(check_tree_attention, model, target, VarlenAttention, trains, two_way=two_way),
         f"{name} attends under dense masks, which take much memory for long completions",
@@ -72,7 +72,7 @@ def check_body(
     kernel: type[TreeAttention] = BlockAttention
     if paths["flex_attention"] or paths["varlen_attention"]:
         kernel = FlexAttention if paths["flex_attention"] else VarlenAttention
-    paths.prove(
+    paths.check(
         "compiled_layers",
         partial(check_compiled_layers, model, target, kernel, trains),
         f"{name}'s layers are not compiled",
@@ -84,7 +84,7 @@ def check_body(
 
 def require_images(model: PreTrainedModel, reader: ImageReader) -> None:
     try:
-        run_probe(model, lambda each: logits_alone(each, trial_pairs(each, reader, images=1), reader))
+        run_probe(model, lambda each: logits_alone(each, probe_inputs(each, reader, images=1), reader))
     except UnsupportedModelError as reason:
         raise ValueError(
             f"{type(model).__name__} cannot read the processor's images, because {reason}. Use the model's own "
@@ -98,7 +98,7 @@ def needs_token_types(model: PreTrainedModel) -> bool:
     def refuses(each: PreTrainedModel) -> bool:
         each.training = each.base_model.training = True  # `run_probe` restores each module's mode
         try:
-            own_logits(each, probe_pairs(each)[:1])
+            own_logits(each, probe_sequences(each)[:1])
         except ValueError as error:
             return TOKEN_TYPES in str(error)
         return False
@@ -120,7 +120,7 @@ def require_one_call_for_all_images(model: PreTrainedModel, reader: ImageReader)
         with ExitStack() as hooks:
             for module in model.modules():
                 hooks.enter_context(module.register_forward_pre_hook(lambda *_: seen.append(None)))
-            model(**PaddedLayout(trial_pairs(model, reader, images), model.device, reader).inputs())
+            model(**PaddedLayout(probe_inputs(model, reader, images), model.device, reader).inputs())
         return len(seen)
 
     if run_probe(model, lambda each: calls(each, 1) != calls(each, 2)):
@@ -150,12 +150,12 @@ def may_pad(model: PreTrainedModel) -> bool:
 
 
 def _looks_ahead(model: PreTrainedModel) -> bool:
-    sequence = probe_pairs(model)[0]
+    sequence = probe_sequences(model)[0]
     return reads_beyond(model, PaddedLayout([sequence], model.device).inputs(), list(range(len(sequence.prompt))))
 
 
 def _check_padded_layout(model: PreTrainedModel) -> None:
-    sequences = probe_pairs(model)
+    sequences = probe_sequences(model)
     layout = PaddedLayout(sequences, model.device)
     logits = model(**layout.inputs()).logits.flatten(0, 1)[predicting_places(sequences, layout.places, model.device)]
     require_same_logits(model, logits, own_logits(model, sequences))

@@ -12,12 +12,12 @@ from typing import Any
 import numpy as np
 from transformers import PreTrainedModel
 
+from umbel.generation.engine.checks import EngineProof
 from umbel.generation.engine.decoding import Decoding
 from umbel.generation.engine.limits import Limits
-from umbel.generation.engine.proofs import EngineProof
 from umbel.generation.engine.rows import Request, Row
 from umbel.generation.protocol import EngineError, Sampling
-from umbel.generation.stream import Result, Stream, drained
+from umbel.generation.stream import Result, Stream, drain
 from umbel.generation.waves import WaveBudget
 from umbel.modeling.fast_paths import FastPaths
 from umbel.modeling.images import require_reader
@@ -187,7 +187,7 @@ class Engine(Stream):
             scheduler.preemptions = 0
 
     def _finish_ended(self) -> None:
-        for row, future in drained(self._ended):
+        for row, future in drain(self._ended):
             versions = np.array(row.versions, np.int32) if self._records_versions else None
             try:
                 future.finish(replace(self._sampling.completion(row.drawn, row.logprobs), versions=versions))

@@ -19,7 +19,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from umbel.modeling.layers import decoder_layers
-from umbel.modeling.probe import own_logits, probe_pairs
+from umbel.modeling.probe import own_logits, probe_sequences
 from umbel.utils.models import overridden_forwards, own_forward
 
 # Each entry is a module class and the names of the children that it calls with the same input, in call order.
@@ -54,7 +54,7 @@ def shared_inputs(model: PreTrainedModel) -> SharedInputs:
             for name, child in parent.named_children():
                 if _is_fusable(child):
                     hooks.enter_context(child.register_forward_pre_hook(partial(record, parent, name)))
-        own_logits(model, probe_pairs(model)[:1])
+        own_logits(model, probe_sequences(model)[:1])
     return frozenset((type(parent), tuple(dict(group))) for (parent, _), group in calls.items())
 
 

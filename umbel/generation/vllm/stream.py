@@ -13,7 +13,7 @@ from typing import Any
 
 from umbel.generation.engine.rows import Request
 from umbel.generation.protocol import EngineError, Sampling
-from umbel.generation.stream import Result, Stream, drained
+from umbel.generation.stream import Result, Stream, drain
 from umbel.generation.vllm.common import Outcome, VllmRequest, to_requests
 from umbel.types import Completion, Prompt
 
@@ -129,5 +129,5 @@ class VllmStream(Stream):
             self._finish_ended()
 
     def _finish_ended(self) -> None:
-        for future, outcome in drained(self._ended):
+        for future, outcome in drain(self._ended):
             future.finish(outcome)

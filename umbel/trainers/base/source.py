@@ -164,7 +164,7 @@ def check_train_dataset(dataset: Any, args: BaseConfig, rows_needed: int = 1) ->
         raise ValueError("A streamed training set has no length to count epochs by. Set `max_steps`.")
 
 
-def surveyed(dataset: Any, encoder: Encoder, limit: LengthLimit) -> Survey | None:
+def survey_of(dataset: Any, encoder: Encoder, limit: LengthLimit) -> Survey | None:
     """Encode some of the training rows, and raise if `max_length` leaves most of them no tokens to train on."""
     if dataset is None or is_stream(dataset):
         return None

@@ -12,7 +12,7 @@ from torch import nn
 from torch.optim.lr_scheduler import LambdaLR
 from transformers import Trainer, TrainingArguments
 
-from umbel.data.rows import in_brief, is_stream, sampled_rows
+from umbel.data.rows import is_stream, sampled_rows, short_repr
 from umbel.learning.adapters import ADAPTER_SHAPE
 from umbel.modeling.own_heads import is_own_head
 from umbel.report.jsonl import plain
@@ -79,7 +79,7 @@ def model_summary(model: nn.Module, tokenizer: Any) -> dict[str, Any]:
 def data_summary(dataset: Any) -> str:
     if is_stream(dataset):  # Reading a stream here might consume it.
         return "a stream"
-    text = json.dumps(sampled_rows(dataset), default=in_brief, skipkeys=True)
+    text = json.dumps(sampled_rows(dataset), default=short_repr, skipkeys=True)
     return f"{len(dataset)} rows with the checksum {text_checksum(text)}"
 
 

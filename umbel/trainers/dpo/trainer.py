@@ -17,7 +17,7 @@ from umbel.data.rows import NumberedRow, all_rows, is_stream
 from umbel.learning.models import Models
 from umbel.learning.pack import Pack
 from umbel.trainers.base.search import ModelInit, takes_model_init
-from umbel.trainers.base.source import RowSource, check_rows, check_train_dataset, named_datasets, surveyed
+from umbel.trainers.base.source import RowSource, check_rows, check_train_dataset, named_datasets, survey_of
 from umbel.trainers.dpo.config import DPOConfig
 from umbel.trainers.dpo.objective import DPOObjective, Pair, to_score
 from umbel.trainers.evaluation import FeedbackPrediction
@@ -69,7 +69,7 @@ class DPOTrainer(PreferenceTrainer):
         self._limit = limit = LengthLimit(args, models.context)
         self._encoder = lambda: models.encoder(args, Reader("pairs"), limit)  # rebuilt, since the config may change
         check_rows(train_dataset, eval_dataset, self._encoder().check)
-        self.row_survey = surveyed(train_dataset, self._encoder(), limit)
+        self.row_survey = survey_of(train_dataset, self._encoder(), limit)
         super().__init__(
             models,
             args,

@@ -21,7 +21,7 @@ from umbel.rollouts.prompts import ConfiguredEncoder
 from umbel.rollouts.rewards import RewardSource
 from umbel.rollouts.rollouts import Task
 from umbel.trainers.base.search import ModelInit, takes_model_init
-from umbel.trainers.base.source import Source, named_datasets, surveyed
+from umbel.trainers.base.source import Source, named_datasets, survey_of
 from umbel.trainers.evaluation import FeedbackPrediction
 from umbel.trainers.kto.config import KTOConfig
 from umbel.trainers.kto.data import ClassWatch
@@ -99,7 +99,7 @@ class KTOTrainer(PreferenceTrainer, SamplingTrainer):
         if is_online:
             check_prompts(train_dataset, eval_dataset, self._encoder, args)
         else:
-            self.row_survey = surveyed(train_dataset, self._encoder, self._limit)
+            self.row_survey = survey_of(train_dataset, self._encoder, self._limit)
         super().__init__(
             models,
             args,

@@ -14,7 +14,7 @@ from umbel.data.rows import NumberedRow, is_stream
 from umbel.learning.models import Models
 from umbel.learning.pack import Pack, Scores, masked
 from umbel.trainers.base.search import ModelInit, takes_model_init
-from umbel.trainers.base.source import Source, check_rows, check_train_dataset, surveyed
+from umbel.trainers.base.source import Source, check_rows, check_train_dataset, survey_of
 from umbel.trainers.base.trainer import BaseTrainer
 from umbel.trainers.evaluation import TokenPrediction
 from umbel.trainers.sft.config import SFTConfig
@@ -22,7 +22,7 @@ from umbel.trainers.sft.entries import Entries
 from umbel.trainers.sft.template import set_template
 from umbel.types import Sample
 
-_PLACE = "sft/place"
+_INDEX = "sft/index"
 
 
 class SFTTrainer(BaseTrainer):
@@ -85,7 +85,7 @@ class SFTTrainer(BaseTrainer):
         entries = self._entries(args)
         self._limit = entries.limit
         check_rows(train_dataset, eval_dataset, entries.encoder.check)
-        self.row_survey = surveyed(train_dataset, entries.encoder, entries.row_limit)
+        self.row_survey = survey_of(train_dataset, entries.encoder, entries.row_limit)
         super().__init__(
             models,
             args,
@@ -124,7 +124,7 @@ class SFTTrainer(BaseTrainer):
             self.log_metric("mean_token_accuracy", scores.is_top, scores.mask)
             losses = self.token_loss(samples, scores) + self.router_term(scores)
             if self.is_evaluating:
-                self._held_out_logprobs += zip((each.extras[_PLACE] for each in samples), scores.logprobs, strict=True)
+                self._held_out_logprobs += zip((each.extras[_INDEX] for each in samples), scores.logprobs, strict=True)
             return masked(losses, scores.mask).sum() / targets
 
         return self.pack(trained, loss, ["entropy", "is_top", *self.router_reads])
@@ -135,7 +135,7 @@ class SFTTrainer(BaseTrainer):
         if not any(sample.completion.length for sample in samples):
             raise ValueError("No held-out row has a token to train on, so there is no loss. Raise `max_length`.")
         for place, sample in enumerate(samples):
-            sample.extras[_PLACE] = place
+            sample.extras[_INDEX] = place
         self.evaluate_step(entries)
         logprobs = self.ranks.gather(lambda: [(place, each.cpu().numpy()) for place, each in self._held_out_logprobs])
         return TokenPrediction(samples, dict(logprobs))

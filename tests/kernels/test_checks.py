@@ -14,7 +14,7 @@ from umbel.kernels.tree_plain import BlockAttention
 from umbel.kernels.tree_varlen import VarlenAttention
 from umbel.losses import LogitTransform
 from umbel.modeling import attention
-from umbel.modeling.kernel_proofs import attention_kinds, check_fused_head, check_tree_attention, prove_paged_attention
+from umbel.modeling.kernel_checks import attention_kinds, check_fused_head, check_paged_attention, check_tree_attention
 from umbel.modeling.probe import UnsupportedModelError, start_up_check
 from umbel.modeling.target import Target
 
@@ -64,7 +64,7 @@ def test_right_kernels_pass_unless_they_refuse(model):
     with start_up_check():
         check_tree_attention(model, TARGET, FlexAttention, trains=True, two_way=True)
         check_tree_attention(model, TARGET, VarlenAttention, trains=True)
-        prove_paged_attention(model, TARGET, TritonPagedAttention, 64, two_way=True)
+        check_paged_attention(model, TARGET, TritonPagedAttention, 64, two_way=True)
     with pytest.raises(UnsupportedModelError, match="bidirectionally within images"), start_up_check():
         check_tree_attention(model, TARGET, VarlenAttention, trains=True, two_way=True)
 
@@ -78,7 +78,7 @@ def test_a_wrong_tree_kernel_fails(model, name):
 @pytest.mark.parametrize("name", PAGED_OVERSIGHTS)
 def test_a_wrong_paged_kernel_fails(model, name):
     with pytest.raises(UnsupportedModelError, match="differed from the plain path"), start_up_check():
-        prove_paged_attention(model, TARGET, overlooking(PagedAttention, PAGED_OVERSIGHTS[name]), 64, two_way=True)
+        check_paged_attention(model, TARGET, overlooking(PagedAttention, PAGED_OVERSIGHTS[name]), 64, two_way=True)
 
 
 @pytest.mark.parametrize("transform", [LogitTransform(), LogitTransform(softcap=30.0)], ids=str)

@@ -10,8 +10,8 @@ from transformers import (
 
 from umbel.generation.plain_calls import call_generate, image_inputs
 from umbel.modeling.images import ImageReader
-from umbel.modeling.layout_proofs import logits_alone, trial_pairs
-from umbel.modeling.probe import UnsupportedModelError, own_logits, probe_pairs, require_same_logits, run_probe
+from umbel.modeling.layout_checks import logits_alone, probe_inputs
+from umbel.modeling.probe import UnsupportedModelError, own_logits, probe_sequences, require_same_logits, run_probe
 from umbel.modeling.traits import short_window
 from umbel.types import Prompt, Sequence
 
@@ -47,7 +47,7 @@ def check_generate(model: PreTrainedModel, padded: bool, use_cache: bool = True)
     Some models ignore the attention mask, count padding in their positions, or apply a sliding window only in the KV
     cache.
     """
-    short, long = (tuple(pair.prompt.tolist()) for pair in probe_pairs(model)[1:3])
+    short, long = (tuple(pair.prompt.tolist()) for pair in probe_sequences(model)[1:3])
     prompts = [short if padded else long[::-1], long]
     options = {"max_new_tokens": 2, "use_cache": use_cache, "output_logits": True, "return_dict_in_generate": True}
     with short_window(model):
@@ -66,7 +66,7 @@ def may_copy_images(model: PreTrainedModel, reader: ImageReader) -> bool:
 
 
 def _check_copies(model: PreTrainedModel, reader: ImageReader) -> None:
-    prompts = [Prompt(pair.prompt, images=pair.images) for pair in trial_pairs(model, reader, images=2) if pair.images]
+    prompts = [Prompt(pair.prompt, images=pair.images) for pair in probe_inputs(model, reader, images=2) if pair.images]
     options = {"max_new_tokens": 1, "do_sample": True, "num_return_sequences": 2}
     options |= {"output_logits": True, "return_dict_in_generate": True}
     output = call_generate(

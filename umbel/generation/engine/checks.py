@@ -27,9 +27,9 @@ from umbel.kernels.cuts import cut
 from umbel.kernels.draw import draw, logprobs_of
 from umbel.modeling.fast_paths import FastPath, FastPaths, refuse_eager
 from umbel.modeling.images import ImageReader
-from umbel.modeling.kernel_proofs import prove_paged_attention
+from umbel.modeling.kernel_checks import check_paged_attention
 from umbel.modeling.layers import why_not_compile
-from umbel.modeling.layout_proofs import logits_alone, require_separate_branches, trial_pairs
+from umbel.modeling.layout_checks import logits_alone, probe_inputs, require_separate_branches
 from umbel.modeling.mixers import mixers
 from umbel.modeling.probe import (
     UnsupportedModelError,
@@ -89,14 +89,14 @@ class EngineProof:
         # Check in the weights' dtype before the compute dtype, in which a small bug could look like rounding.
         for precision in dict.fromkeys([None, self._target.precision]):
             self._require_same_logits(self.kernels, replace(self._target, precision=precision))
-        prove = self.fast_paths.prove
+        check = self.fast_paths.check
         no_compiler = next(filter(None, (why_not_compile(each, self._target) for each in self._covered)), None)
         no_triton = self._target.without_triton()
-        prove("paged_attention", self._add_triton, f"{self._name} decodes with torch's attention", no_triton)
+        check("paged_attention", self._add_triton, f"{self._name} decodes with torch's attention", no_triton)
         no_cuda = self._target.without_cuda()
-        prove("fused_projections", self._add_fusion, f"{self._name} decodes with separate projections", no_cuda)
-        prove("compiled_decoding", self._add_compiler, f"{self._name} decodes without compiling", no_compiler)
-        prove("cuda_graphs", self._add_graphs, f"{self._name} decodes eagerly", no_cuda)
+        check("fused_projections", self._add_fusion, f"{self._name} decodes with separate projections", no_cuda)
+        check("compiled_decoding", self._add_compiler, f"{self._name} decodes without compiling", no_compiler)
+        check("cuda_graphs", self._add_graphs, f"{self._name} decodes eagerly", no_cuda)
         on_eager = partial(self.fast_paths.ran_eagerly, "compiled_decoding", self._name)
         on_capture = partial(_note_capture, self.fast_paths, self._name)
         self.kernels = replace(self.kernels, on_eager=on_eager, on_capture=on_capture)
@@ -110,7 +110,7 @@ class EngineProof:
 
         two_way = any(reader.two_way for reader in self.readers)
         for model in self._models:
-            prove_paged_attention(model, self._target, TritonPagedAttention, page_size(self._target), two_way=two_way)
+            check_paged_attention(model, self._target, TritonPagedAttention, page_size(self._target), two_way=two_way)
         self._adopt(replace(self.kernels, attention=TritonPagedAttention))
 
     def _add_fusion(self) -> None:
@@ -167,7 +167,7 @@ class EngineProof:
 
         The rows are two prompts with a common prefix, twice each, plus prompts with an image if the model reads images.
         """
-        pairs = trial_pairs(min(self._models, key=vocabulary_size), next(iter(self.readers), None), images=1)
+        pairs = probe_inputs(min(self._models, key=vocabulary_size), next(iter(self.readers), None), images=1)
         rows = [Row(keyed(pair.prompt, pair.images).tolist(), n, _TOKENS, pair.images) for n, pair in enumerate(pairs)]
         pages = 32 + pairs[-1].length // page_size(target)
         states = 16 if any(map(mixers, self._models)) else 0

@@ -10,7 +10,7 @@ from transformers import PreTrainedModel
 from umbel.modeling.attention import routed_attention
 from umbel.modeling.images import ImageReader
 from umbel.modeling.layout import TreeLayout, predicting_places
-from umbel.modeling.probe import UnsupportedModelError, probe_pairs, require_same_logits
+from umbel.modeling.probe import UnsupportedModelError, probe_sequences, require_same_logits
 from umbel.modeling.traits import require_known_layers
 from umbel.tree import Integers
 from umbel.types import Sequence, joined
@@ -18,11 +18,11 @@ from umbel.types import Sequence, joined
 _ROUNDING = 1e-6
 
 
-def prove_tree_layout(model: PreTrainedModel, reader: ImageReader | None = None) -> None:
+def check_tree_layout(model: PreTrainedModel, reader: ImageReader | None = None) -> None:
     require_separate_branches(model)
     if reader:
         reader.read_masks(model)
-    sequences = trial_pairs(model, reader, images=2)
+    sequences = probe_inputs(model, reader, images=2)
     layout = TreeLayout(sequences, model.device, reader=reader)
     with routed_attention(model):
         logits = model(**layout.inputs()).logits[0, predicting_places(sequences, layout.places, model.device)]
@@ -36,7 +36,7 @@ def require_separate_branches(model: PreTrainedModel) -> None:
     exactly 0 if there is no leak.
     """
     require_known_layers(model)
-    layout = TreeLayout(probe_pairs(model), model.device)
+    layout = TreeLayout(probe_sequences(model), model.device)
     with routed_attention(model):
         if reads_beyond(model, layout.inputs(), layout.tree.runs[-1].places):
             raise UnsupportedModelError("state leaks between the branches of a prefix tree in the start-up check")
@@ -63,18 +63,18 @@ def reads_beyond(model: PreTrainedModel, inputs: dict[str, Any], places: Any) ->
     return bool(np.delete(sizes, places).max() > _ROUNDING * sizes.max())
 
 
-def trial_pairs(model: PreTrainedModel, reader: ImageReader | None, images: int) -> list[Sequence]:
+def probe_inputs(model: PreTrainedModel, reader: ImageReader | None, images: int) -> list[Sequence]:
     """Return the text sequences for a start-up check.
 
     If there is a `reader`, add `images` more sequences that have the same text as each other but different images.
     """
     if reader is None:
-        return probe_pairs(model)
+        return probe_sequences(model)
 
     def as_text(ids: Integers) -> Integers:
         return ids - (ids == reader.vision.token)
 
-    texts = [Sequence(as_text(each.prompt), as_text(each.completion)) for each in probe_pairs(model)]
+    texts = [Sequence(as_text(each.prompt), as_text(each.completion)) for each in probe_sequences(model)]
     examples = map(reader.vision.example, range(images))
     return [*texts, *(Sequence(ids, texts[0].completion, images=(span,)) for ids, span in examples)]
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from umbel.transcript import Message
 
-Trial = Callable[..., str]
+Renderer = Callable[..., str]
 
 # Random markers that no real message contains.
 QUESTION, ANSWER, THOUGHT, ARGUMENT, RESULT, DESCRIPTION = (f"t{secrets.token_hex(8)}" for _ in range(6))
@@ -41,16 +41,16 @@ CALLING: Message = {"role": "assistant", "content": "", "tool_calls": [call()]}
 RETURNING: Message = {"role": "tool", "name": TOOL_NAME, "content": RESULT}
 
 
-def trial_of(render: Callable[..., str]) -> Trial:
+def without_errors(render: Callable[..., str]) -> Renderer:
     """Wrap `render` so that it returns an empty string for messages that the template rejects."""
 
-    def trial(messages: list[Message], **more: Any) -> str:
+    def try_render(messages: list[Message], **more: Any) -> str:
         for tools in ({}, {"tools": TOOLS}):  # some templates refuse to render without tools
             with suppress(Exception):  # a template is a program, and may raise anything
                 return render(messages, **{"add_generation_prompt": False, **tools, **more})
         return ""
 
-    return trial
+    return try_render
 
 
 def text_after(text: str, mark: str) -> str:

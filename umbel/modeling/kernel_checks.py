@@ -18,7 +18,7 @@ from umbel.kernels.tree_plain import BlockAttention
 from umbel.losses.head import FusedHead, Head, LogitTransform, score_head
 from umbel.modeling.attention import routed_attention
 from umbel.modeling.layout import TreeLayout
-from umbel.modeling.probe import UnsupportedModelError, probe_pairs, require_same_values, run_probe
+from umbel.modeling.probe import UnsupportedModelError, probe_sequences, require_same_values, run_probe
 from umbel.modeling.target import Target
 from umbel.tree import PrefixTree
 from umbel.utils.tensors import index_tensor
@@ -61,7 +61,7 @@ def attention_kinds(model: PreTrainedModel, target: Target, trains: bool = False
     kinds: dict[AttentionKind, None] = {}
 
     def probe(model: PreTrainedModel) -> None:
-        layout = TreeLayout(probe_pairs(model), model.device)
+        layout = TreeLayout(probe_sequences(model), model.device)
 
         def record(query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions) -> Tensor:
             window, chunk = (size and min(size, _CHECK_WINDOW) for size in (options.window, options.chunk))
@@ -111,7 +111,7 @@ def check_tree_attention(
         require_same_values(results[0], results[1], kind.dtype)
 
 
-def prove_paged_attention(
+def check_paged_attention(
     model: PreTrainedModel, target: Target, kernel: type[PagedAttention], page: int, two_way: bool = False
 ) -> None:
     """Check a paged attention kernel against `PagedAttention`.
