@@ -1,7 +1,4 @@
-"""Self-distillation, in which the teacher is the initial model with each row's `solution` added to its prompt.
-
-This script takes the same arguments as `umbel grpo`.
-"""
+"""Self-distillation from the initial model with each row's `solution` in its prompt. It takes `umbel grpo`'s flags."""
 
 from dataclasses import replace
 

@@ -22,11 +22,21 @@ from benchmarks.common.sides import OFFLINE, OUT_OF_MEMORY, ROOT, Side, summary
 TESTS = "GPU tests"
 COLUMNS = ["Job", "Step (s)", "Sampling (s)", "Training (s)", "Tokens sampled", "Peak memory (GB)", "Start-up (s)"]
 COLUMNS += ["Time over Umbel's", "Target", "Notes"]
+VARIANTS = {
+    "drafts and int8": {"kv_cache_dtype": "int8"},
+    "drafts": {},
+    "int8": {"kv_cache_dtype": "int8", "num_draft_tokens": 0},
+    "neither": {"num_draft_tokens": 0},
+    "adaptive prompts": {"adaptive_prompts": True},
+}
 
 
 @dataclass(frozen=True)
 class Job:
-    """One workload with a library's default options. `seconds` is an estimate of the job's total time on an H100."""
+    """One workload with a library's default options, or with one of the `VARIANTS`.
+
+    `seconds` is an estimate of the job's total time on an H100.
+    """
 
     shape: str
     workload: str
@@ -37,11 +47,12 @@ class Job:
     steps: int = 2
     gibibytes: int | None = None
     peer: str | None = None
+    variant: str = ""
 
     @property
     def title(self) -> str:
         memory = f", in {self.gibibytes} GiB" if self.gibibytes else ""
-        return f"{self.shape}{' with LoRA' * self.lora}, {self.workload}{memory}"
+        return f"{self.shape}{' with LoRA' * self.lora}, {self.workload}{memory}{self.variant and f', {self.variant}'}"
 
     @property
     def name(self) -> str:
@@ -54,11 +65,13 @@ class Job:
 SMALL, LARGE = Job("1.7b", "reasoning", False, "3.8 s", 100), Job("8b", "reasoning", True, "8 s", 110)
 # Start-up has compiled the layers, so a long workload needs no warm-up step.
 LONG, KTO = Job("1.7b", "long", False, "135 s", 190, warm_up=0, steps=1), Job("1.7b", "KTO", False, "", 60)
+PREDICTABLE = replace(LONG, workload="long and predictable", target="")
 JOBS = [
     SMALL,
     SMALL.on("TRL with vLLM", "2×", 130),
     LARGE,
     LONG,
+    replace(PREDICTABLE, variant="drafts and int8", target="75 s"),
     Job("1.7b", "documents", False, "under 50 GB", 60),
     SMALL.on("TRL", "7×", 90),
     KTO,
@@ -67,8 +80,11 @@ JOBS = [
     LARGE.on("TRL with vLLM", "2×", 200),
     replace(LONG, shape="8b", lora=True, target="250 s", seconds=320),
     LONG.on("TRL with vLLM", "1.4×", 330),
+    *(replace(PREDICTABLE, variant=variant) for variant in ("drafts", "int8", "neither")),
+    replace(SMALL, variant="adaptive prompts"),
 ]
 REHEARSAL = [replace(job, shape="tiny", workload="toy", seconds=1) for job in (SMALL, SMALL.on("TRL", "", 1), LARGE)]
+REHEARSAL[-1] = replace(REHEARSAL[-1], variant="drafts and int8")
 
 
 def run(command: list[str], log: Path, seconds: float) -> int | None:
@@ -101,7 +117,7 @@ def run_benchmark(job: Job, side: Side, device: str, log: Path, seconds: float) 
     """Run one job and return its result, or None if it timed out."""
     asked = {name: getattr(job, name) for name in ("shape", "workload", "warm_up", "steps", "gibibytes")}
     asked |= {"library": side.library, "device": device, "vllm": job.peer == "TRL with vLLM"}
-    asked |= {"settings": "lora" if job.lora else "defaults"}
+    asked |= {"settings": "lora" if job.lora else "defaults", "options": VARIANTS.get(job.variant, {})}
     status = run([side.python, "-m", "benchmarks.gpu.worker", json.dumps(asked)], log, seconds)
     text = log.read_text()
     if "\nRESULT " in text:

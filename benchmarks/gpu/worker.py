@@ -50,7 +50,8 @@ def build(job: argparse.Namespace, rows: list[dict], folder: str, clock: Clock):
         reference = None if job.settings == "lora" else make_model(job.shape, dtype, job.device)
         return library.KTOTrainer(model, reference, args=library.KTOConfig(**settings), **keywords)
 
-    set_mean_length(model, workload.mean)
+    set_mean_length(model, workload.mean, workload.alphabet)
+    settings |= getattr(job, "options", {})
     settings |= {"num_generations": workload.group, "max_completion_length": workload.longest, "shuffle_dataset": False}
     if job.vllm:  # vLLM loads the model from a folder
         for part in (model, tokenizer):
@@ -111,7 +112,11 @@ def measure(job: argparse.Namespace) -> dict:
         trainer.train()
     off = [name for name, path in getattr(trainer, "fast_paths", {}).items() if not path and "varlen" not in name]
     last = next(each for each in reversed(trainer.state.log_history) if "loss" in each)
-    counts = [f"{name} {last[name]:g}" for name in ("sampling/preemptions", "recompiles") if last.get(name)]
+    counts = [
+        f"{name} {last[name]:g}"
+        for name in ("sampling/preemptions", "sampling/tokens_per_pass", "recompiles")
+        if last.get(name)
+    ]
     return {
         "notes": "; ".join([*counts, *(f"`{name}` is off" for name in off)]),
         "memory_plan": str(getattr(trainer, "memory_plan", "")),

@@ -26,6 +26,8 @@ class Workload:
         common: The length of the prefix that all prompts share.
         own: The minimum and maximum number of tokens that a prompt has after that prefix.
         mean: The mean length that completions would have if they were not truncated at `longest`.
+        alphabet: If not 0, completions consist of this many equally likely tokens. A model with random weights never
+            repeats itself, whereas 3 gives the 1.5 tokens per pass that drafts reach on real text.
     """
 
     prompts: int
@@ -34,6 +36,7 @@ class Workload:
     own: tuple[int, int]
     longest: int
     mean: int = 0
+    alphabet: int = 0
 
     def rows(self, steps: int, vocabulary: int) -> list[dict]:
         draw = random.Random(0)
@@ -52,9 +55,10 @@ WORKLOADS = {
     "reasoning": Workload(16, 8, 32, (64, 128), 512, mean=400),
     "medium": Workload(2, 8, 32, (64, 128), 2048, mean=1500),
     "long": Workload(16, 8, 32, (64, 128), 8192, mean=6000),
+    "long and predictable": Workload(16, 8, 32, (64, 128), 8192, mean=6000, alphabet=3),
     "documents": Workload(8, 8, 512, (1024, 2048), 128, mean=100),
     "KTO": Workload(64, 1, 0, (50, 450), 550),
-    "toy": Workload(2, 4, 5, (8, 16), 24, mean=10),
+    "toy": Workload(2, 4, 5, (8, 16), 24, mean=10, alphabet=3),
 }
 
 
@@ -83,10 +87,10 @@ def make_model(shape: str, dtype: torch.dtype, device: str):
 
 
 @torch.no_grad()
-def set_mean_length(model, mean: int) -> None:
+def set_mean_length(model, mean: int, alphabet: int = 0) -> None:
     """Give the stop token a probability of about 1 / `mean`, so that completion lengths vary as real ones do.
 
-    Channel 0 of the residual stream is held constant, and only the stop token's logit reads it.
+    Channel 0 of the residual stream is held constant, and only the logits of the stop token and the `alphabet` read it.
     """
     model.model.embed_tokens.weight[:, 0] = 0.05
     for layer in model.model.layers:
@@ -94,5 +98,9 @@ def set_mean_length(model, mean: int) -> None:
     model.lm_head.weight[:, 0] = model.lm_head.weight[EOS] = 0
     ids = torch.randint(3, model.config.vocab_size, (4, 256), device=model.device)
     hidden = model.model(ids).last_hidden_state[:, 128:]
-    normalizer = model.lm_head(hidden).float().logsumexp(-1).mean()
-    model.lm_head.weight[EOS, 0] = (normalizer - math.log(mean)) / hidden[..., 0].float().mean()
+    normalizer, constant = model.lm_head(hidden).float().logsumexp(-1).mean(), hidden[..., 0].float().mean()
+    if alphabet:
+        model.lm_head.weight[3 : 3 + alphabet] = 0
+        model.lm_head.weight[3 : 3 + alphabet, 0] = (normalizer + 6) / constant
+        normalizer = normalizer + 6 + math.log(alphabet)
+    model.lm_head.weight[EOS, 0] = (normalizer - math.log(mean)) / constant

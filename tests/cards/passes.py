@@ -111,7 +111,7 @@ def decoding(model, card, shared, **options):
     def step(rows):
         shape, chooser = Shape(rows, max(rows // 8, 1), 8, 16, 16), Chooser(sampling, vocabulary_size(model), DEVICE)
         with runner.mode():
-            Batch(shape, runner, chooser, limits).step()
+            Batch(shape, runner, chooser, limits, None).step()
 
     yield step
     runner.close()

@@ -76,7 +76,7 @@ def test_memory_follows_the_tokens_drawn_and_the_precision():
             engine = Engine(tiny_model(), Sampling(longest, stop_ids=(2, 5, 6)))
         with engine:
             run_engine(engine, [Request([7] * 200, seed) for seed in range(40)])
-            return sum(each.nbytes for pool in engine._decoding._runner._copies[0].pools for each in pool)
+            return sum(each.nbytes for pool in engine._decoding._runner._copies[0].pools for each in pool.paged)
 
     assert largest(100_000, torch.float32) < (200 / 16 + 40 * 2) * 2 * PAGE_BYTES
     assert largest(9, torch.bfloat16) * 2 == largest(9, torch.float32)

@@ -10,7 +10,8 @@ from hypothesis import strategies as st
 from tests.support.attention import illustrated_sequences, paged_error, prefill_error, reused, with_sinks
 from umbel.kernels.attention import AttentionOptions
 from umbel.kernels.draw import draw
-from umbel.kernels.paged_plain import PagedAttention, Pool, Segments
+from umbel.kernels.kv_pool import Pool
+from umbel.kernels.paged_plain import PagedAttention, Segments
 
 MEMBERS = st.tuples(st.integers(0, 40), st.lists(st.none() | st.integers(0, 40), max_size=4)).map(
     lambda m: [m[0], *m[1]]

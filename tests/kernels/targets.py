@@ -15,11 +15,13 @@ from triton.compiler import ASTSource
 
 from umbel.kernels import head_triton, paged_triton
 from umbel.kernels.attention import AttentionOptions
-from umbel.kernels.paged_plain import Pool, Segments
+from umbel.kernels.kv_pool import Pool
+from umbel.kernels.paged_plain import Segments
 from umbel.losses.head import FusedHead, LogitTransform, score_head
 
 KERNELS = {paged_triton: ["_store", "_attend", "_merge"], head_triton: ["_add", "_gradient"]}
 TYPES = {torch.float32: "*fp32", torch.float16: "*fp16", torch.bfloat16: "*bf16", torch.int64: "*i64"}
+TYPES[torch.int8] = "*i8"
 # The widths of keys and values, the precision, and the options
 ATTENTIONS = [
     *((width, width, torch.bfloat16, {}) for width in (8, 64, 80, 96, 128, 512)),
@@ -54,14 +56,13 @@ class Compiling:
         self._results.append([self._kernel.__name__, keywords, compiled.metadata.shared])
 
 
-def attend(key_width, value_width, dtype, options):
+def attend(key_width, value_width, dtype, options, is_int8=False):
     def level(segments, seats):
         return Segments(*(torch.zeros(segments, size, dtype=torch.long) for size in (seats, 4, 5)))
 
-    pool = Pool(*(torch.zeros(4, 2, 64, width, dtype=dtype) for width in (key_width, value_width)))
     sizes = (14, key_width), (2, key_width), (2, value_width)
     states = [torch.zeros(1, 32, *size, dtype=dtype).transpose(1, 2) for size in sizes]
-    rows = torch.zeros(32, dtype=torch.long)
+    rows, pool = torch.zeros(32, dtype=torch.long), Pool.like(*states, 4, 64, is_int8)
     for levels in ([level(1, 32)], [level(1, 32), level(32, 1)]):  # a prefill and a decoding step
         paged_triton.TritonPagedAttention(rows, rows, levels)(*states, pool, AttentionOptions(1.0, **options))
 
@@ -81,6 +82,8 @@ def main(capability):
                 patches.enter_context(patch.object(module, name, Compiling(getattr(module, name), capability, results)))
         for arguments in ATTENTIONS:
             attend(*arguments)
+        for number in (4, 6, 7):  # the usual head size, a wide head with a soft cap, and fp16
+            attend(*ATTENTIONS[number], is_int8=True)
         score(torch.bfloat16, None, taught=False)
         score(torch.float16, 30.0, taught=True)
         score(torch.float32, None, taught=True)

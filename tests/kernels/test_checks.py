@@ -65,6 +65,7 @@ def test_right_kernels_pass_unless_they_refuse(model):
         check_tree_attention(model, TARGET, FlexAttention, trains=True, two_way=True)
         check_tree_attention(model, TARGET, VarlenAttention, trains=True)
         check_paged_attention(model, TARGET, TritonPagedAttention, 64, two_way=True)
+        check_paged_attention(model, TARGET, TritonPagedAttention, 64, is_int8=True)
     with pytest.raises(UnsupportedModelError, match="bidirectionally within images"), start_up_check():
         check_tree_attention(model, TARGET, VarlenAttention, trains=True, two_way=True)
 

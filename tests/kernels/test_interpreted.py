@@ -6,6 +6,7 @@ import torch
 from tests.support.attention import paged_error, prefill_error, reused, with_sinks
 from tests.support.heads import head_errors
 from umbel.kernels.attention import AttentionOptions
+from umbel.kernels.paged_plain import PagedAttention
 from umbel.kernels.paged_triton import TritonPagedAttention
 from umbel.losses import LogitTransform
 from umbel.losses.head import FusedHead, score_head
@@ -28,8 +29,10 @@ CAPPED = LogitTransform(0.5, 3.0, 0.7)
     ids=str,
 )
 @pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-5), (torch.float16, 2e-3)])
-def test_paged_attention(options, heads, widths, dtype, tolerance):
-    assert paged_error(TritonPagedAttention, GROUPS, options, heads, widths, dtype) < tolerance
+@pytest.mark.parametrize("int8", [False, True])
+def test_paged_attention(options, heads, widths, dtype, tolerance, int8):
+    assert paged_error(TritonPagedAttention, GROUPS, options, heads, widths, dtype, int8=int8) < tolerance
+    assert paged_error(PagedAttention, GROUPS, options, heads, widths, dtype, int8=int8) < tolerance
 
 
 def test_a_prefill_with_images_through_layers_of_every_kind(monkeypatch):

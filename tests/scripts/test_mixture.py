@@ -4,6 +4,8 @@ from pathlib import Path
 import pytest
 
 from umbel import DatasetMixtureConfig, TrlParser, get_dataset
+from umbel.data import Columns
+from umbel.scripts.mixture import load_mixture
 
 
 @pytest.fixture(autouse=True)
@@ -28,6 +30,12 @@ def test_fractions_and_streams():
     assert list(get_dataset(weighted)["train"]["a"]) == [*range(10), 100, 101, 102]
     streamed = get_dataset(DatasetMixtureConfig([{"path": "low"}, {"path": "high"}], streaming=True))["train"]
     assert [row["a"] for row in streamed] == [*range(10), *range(100, 110)]
+
+
+@pytest.mark.parametrize("streaming", [False, True])
+def test_each_dataset_gets_its_name_in_the_mixture_column(streaming):
+    rows = load_mixture(DatasetMixtureConfig(["low", "high/train.jsonl"], streaming), Columns(), "source")["train"]
+    assert [row["source"] for row in rows] == ["low"] * 10 + ["train"] * 10
 
 
 @pytest.mark.parametrize(

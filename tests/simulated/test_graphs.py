@@ -18,6 +18,7 @@ from umbel.generation import Engine, EngineError, Mixture, Request, Sampling, Wa
 from umbel.generation.engine.batch import Batch
 from umbel.generation.engine.graphs import Graphs
 from umbel.modeling.head import float32_head
+from umbel.modeling.mixers import mixers
 
 PLAIN = Sampling(max_tokens=40, stop_ids=(2,))
 SHAPED = replace(PLAIN, temperature=1.3, top_k=20, top_p=0.9, min_p=0.02, repetition_penalty=1.4)
@@ -40,17 +41,35 @@ def test_every_architectures_step_replays(name):
     model = tiny_model(name).cuda()
     with Engine(model, PLAIN) as engine:
         assert sample_and_check(engine, model, count=6, longest=24)["replay"] > 0
-    assert all(engine.fast_paths.values())
+    assert [name for name, is_on in engine.fast_paths.items() if not is_on] == ["speculative_decoding"] * bool(
+        mixers(model)
+    )
+
+
+@pytest.mark.parametrize("kv_cache_dtype", ["auto", "int8"])
+def test_a_step_with_drafts_is_one_replay_without_a_host_sync(kv_cache_dtype):
+    model, wanted = tiny_model("gemma2-soft-caps").cuda(), varied_requests(8, group=4, longest=150)
+    sampling, results = Sampling(150, temperature=0.1, top_p=0.9), []
+    for drafts in (0, 4):
+        with Engine(model, sampling, num_draft_tokens=drafts, kv_cache_dtype=kv_cache_dtype) as engine:
+            with device.observed() as events:
+                ids = [completion.ids for _, completion in run_engine(engine, wanted)]
+            results.append((ids, kinds(events)))
+    (plain, without), (drafted, counts) = results
+    assert (
+        drafted == plain and all(engine.fast_paths.values()) and engine.counts["tokens"] > 1.5 * engine.counts["passes"]
+    )
+    assert 0 < counts["replay"] < 0.8 * without["replay"] and counts["sync"] <= without["sync"]
 
 
 def test_replays_follow_rows_that_join_grow_wait_and_leave():
-    model, sampling, preempted = tiny_model("gemma2-soft-caps").cuda(), replace(SHAPED, stop_ids=()), []
+    model, sampling = tiny_model("gemma2-soft-caps").cuda(), replace(SHAPED, stop_ids=())
     budget = WaveBudget.for_model(model, 4e-4)
-    with Engine(model, sampling, budget, max_rows=40, on_preemptions=preempted.append) as engine:
+    with Engine(model, sampling, budget, max_rows=40) as engine:
         with device.observed() as events:
             pairs = run_engine(engine, varied_requests(30, group=7, longest=200))
         assert_drawn_as_alone(model, sampling, pairs)
-    assert kinds(events)["replay"] > 10 * kinds(events)["capture"] and sum(preempted) > 0
+    assert kinds(events)["replay"] > 10 * kinds(events)["capture"] and engine.counts["preemptions"] > 0
 
 
 def test_a_graph_is_captured_anew_when_the_cache_moves():
@@ -112,7 +131,7 @@ def test_most_rows_are_live_while_requests_wait(monkeypatch):
             step(batch)
 
         monkeypatch.setattr(Batch, "step", counted)
-        engine.proof.kernels = replace(engine.proof.kernels, graphs=False)
+        engine._kernels = replace(engine._kernels, graphs=False)
         run_engine(engine, wanted)
     assert torch.cat(live).float().mean() >= 0.85 and len(live) > 300
 

@@ -7,7 +7,8 @@ from itertools import groupby
 import torch
 
 from tests.support.models import flat, relative_error
-from umbel.kernels.paged_plain import Pool, Segments
+from umbel.kernels.kv_pool import Int8, Pool
+from umbel.kernels.paged_plain import Segments
 from umbel.tree import PrefixTree
 
 
@@ -84,12 +85,20 @@ def tree_errors(kernel, sequences, options, heads=(4, 2), widths=(16, 16), dtype
     return [relative_error(flat([a]), flat([b])) for a, b in zip(ours, results(naive), strict=True)]
 
 
-def paged_error(kernel, groups, options, heads=(4, 2), widths=(16, 16), dtype=torch.float32, device="cpu", page=64):
+def dequantized(pool):
+    key_scales, value_scales, center, spread = pool.int8
+    return pool.keys * key_scales[..., None] * spread[:, None] + center[:, None], pool.values * value_scales[..., None]
+
+
+def paged_error(
+    kernel, groups, options, heads=(4, 2), widths=(16, 16), dtype=torch.float32, device="cpu", page=64, int8=False
+):
     """Return the error of a decoding step over two levels.
 
     Args:
         groups: For each group, the number of tokens in each page of its shared prefix, and the number of tokens that
             each of its rows has sampled. None marks an idle row.
+        int8: Whether the cache is in int8. The oracle then reads the values that its integers stand for.
     """
     generator, longest = torch.Generator().manual_seed(0), max(n or 0 for _, rows in groups for n in rows)
     rows = [(number, drawn) for number, (_, members) in enumerate(groups) for drawn in members]
@@ -104,22 +113,11 @@ def paged_error(kernel, groups, options, heads=(4, 2), widths=(16, 16), dtype=to
     pool = Pool(*(random_states(len(numbers), heads[1], page, width) for width in widths))
     sizes = (heads[0], widths[0]), (heads[1], widths[0]), (heads[1], widths[1])
     query, key, value = (random_states(1, len(rows), *size).transpose(1, 2) for size in sizes)
-
-    expected = []
-    for row, (group, drawn) in enumerate(rows):
-        if drawn is not None:
-            history = [
-                [
-                    *(
-                        states[number, :, :fill]
-                        for number, fill in zip(shared_pages[group], groups[group][0], strict=False)
-                    ),
-                    states[own_pages[row]].transpose(0, 1).flatten(1, 2)[:, :drawn],
-                    new[0, :, row, None],
-                ]
-                for states, new in zip(pool, (key, value), strict=True)
-            ]
-            expected.append(naive_attention(query[0, :, row, None], *(torch.cat(h, 1) for h in history), options))
+    if int8:
+        spread = 2 ** torch.randint(3, (heads[1], widths[0]), generator=generator).to(device)
+        scales = (torch.rand(pool.keys.shape[:3], generator=generator).to(device) / 100 for _ in range(2))
+        parts = Int8(*scales, random_states(heads[1], widths[0]).float(), spread.float())
+        pool = Pool(*((each * 40).clamp(-127, 127).to(torch.int8) for each in pool.paged), parts)
 
     seats = [[row for row, (group, _) in enumerate(rows) if group == number] for number in range(len(groups))]
     seats = torch.tensor([each + [-1] * (max(map(len, seats)) - len(each)) for each in seats])
@@ -130,7 +128,28 @@ def paged_error(kernel, groups, options, heads=(4, 2), widths=(16, 16), dtype=to
     levels = [Segments(*(each.to(device) for each in level)) for level in ((seats, shared_pages, bounds), own)]
     places = own_pages[range(len(rows)), drawn // page] * page + drawn % page
     attention = kernel(torch.where(is_live, starts + drawn, -1).to(device), places.to(device), levels)
+    stored = dequantized(pool) if int8 else [each.clone() for each in pool.paged]
     output = attention(query, key, value, pool, options)[0]
+    newest = [each[0].transpose(0, 1) for each in (key, value)]
+    if int8:  # Each new entry is the nearest one, and uses the whole range of the integers.
+        given, newest = newest, [each[places // page, :, places % page] for each in dequantized(pool)]
+        for exact, held, units, scales in zip(given, newest, (spread, 1), pool.int8, strict=False):
+            assert ((exact - held).abs() / units <= 0.501 * scales[places // page, :, places % page, None]).all()
+        assert all((each[places // page, :, places % page].abs().amax(-1) == 127).all() for each in pool[:2])
+
+    expected = []
+    for row, (group, drawn) in enumerate(rows):
+        if drawn is not None:
+            fills = list(zip(shared_pages[group], groups[group][0], strict=False))
+            history = [
+                [
+                    *(states[number, :, :fill] for number, fill in fills),
+                    states[own_pages[row]].transpose(0, 1).flatten(1, 2)[:, :drawn],
+                    new[row, :, None],
+                ]
+                for states, new in zip(stored, newest, strict=True)
+            ]
+            expected.append(naive_attention(query[0, :, row, None], *(torch.cat(h, 1) for h in history), options))
 
     assert output.isfinite().all()
     return relative_error(flat([output[is_live.to(device)]]), flat(expected))

@@ -57,6 +57,9 @@ OTHER_TRAINERS = {
     "rloo": (make_rloo, 12, {"normalize_advantages": True, "num_iterations": 2}),
     "distillation": (make_distillation, 6, {"beta": 0.5}),
 }
+MIXED = [row | {"source": "ab"[row["number"] % 3 == 0], "level": row["number"] % 2} for row in ROWS]
+CHOOSING = {"adaptive_prompts": True, "difficulty_column": "level"}
+CHOOSING |= {"mixture_column": "source", "mixture_weights": {"a": 1, "b": 1}}
 
 
 class Unruly(GRPOTrainer):
@@ -115,6 +118,7 @@ def runs(processes):
         "unruly": sized(Unruly),
         "rows-differ": lambda: sized(rows=ROWS[int(os.environ.get("RANK", 0)) :])(),
         "dynamic-sampling": sized(rewards=sparse_reward, dynamic_sampling=True),
+        "adaptive-prompts": sized(rewards=sparse_reward, rows=MIXED, max_steps=6, max_staleness=1, **CHOOSING),
         "penalized": sized(rewards=brittle_reward, reward_failure="penalize"),
         "evaluation": sized(extra={"eval_dataset": ROWS[:5]}, eval_strategy="steps", num_generations_eval=3, beta=0.1),
     }

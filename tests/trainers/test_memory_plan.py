@@ -9,8 +9,10 @@ import torch
 from tests.support.real_shapes import meta_model
 from tests.support.schedule import run_schedule
 from umbel import DPOConfig, GRPOConfig
+from umbel.generation.engine.draft_count import StepCost
 from umbel.learning.memory import MemoryPlan
 from umbel.learning.needs import Needs, Sharding
+from umbel.modeling.target import Target
 
 GIB = 2**30
 # The total memory, and what is free once CUDA has started
@@ -45,6 +47,24 @@ def test_long_rollouts_of_a_small_model_are_never_preempted_on_80_gb():
     assert (counts.preemptions, counts.steps) == (0, 8191) and counts.prefilled == 16 * 128
     assert counts.captures == len(counts.shapes) < 32
     assert quarter.preemptions > 0 and quarter.steps > 1.5 * 8191  # so the workload does need the memory
+
+
+def test_drafts_take_a_third_off_a_long_rollouts_steps_and_reads_and_stop_if_they_are_rejected():
+    plan = planned("Qwen3-1.7B", "H100", max_completion_length=8192)
+    target = Target(torch.device("cuda"), torch.bfloat16)
+    costs = [StepCost.of(meta_model("Qwen3-1.7B", torch.float32, False), target, False)]
+    budget = replace(plan.needs.cache, total=plan.generation_bytes)
+    plain, likely, never = (
+        run_schedule(budget, prompts=4, costs=given, acceptance=chances)
+        for given, chances in (((), ()), (costs, (0.3, 0.45, 0.55, 0.6)), (costs, (0, 0, 0, 0)))
+    )
+    assert likely.steps < 0.7 * plain.steps and likely.keys_read < 0.7 * plain.keys_read and likely.captures < 40
+    assert never.steps == plain.steps and 0 < never.drafting_steps < 0.05 * never.steps
+
+
+def test_the_plan_counts_an_int8_cache():
+    plain, int8 = (planned("Qwen3-8B", "H100", lora=True, kv_cache_dtype=kind).needs for kind in ("auto", "int8"))
+    assert int8.sampling(2**50)["KV cache"] / plain.sampling(2**50)["KV cache"] == (128 + 4) / 256
 
 
 @pytest.mark.parametrize(

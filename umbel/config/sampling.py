@@ -9,8 +9,9 @@ from typing import Any, Literal, Self
 from transformers import GenerationConfig
 
 from umbel.config.episodes import EpisodeConfig
-from umbel.config.options import COUNT, FRACTION, NON_NEGATIVE, POSITIVE, WHOLE, Rule, hint, option
+from umbel.config.options import COUNT, FRACTION, NON_NEGATIVE, POSITIVE, WHOLE, Rule, hint, option, require_choice
 from umbel.data.images import MOST_PIXELS
+from umbel.generation.engine.draft_count import MAX_DRAFTS
 from umbel.rewards.calls import CallPolicy, OnFailure
 
 # Keys of `generation_kwargs` that are aliases of this config's own fields.
@@ -38,6 +39,7 @@ class SamplingConfig(EpisodeConfig):
     _fixed_once_built = EpisodeConfig._fixed_once_built | {
         *("generation_kwargs", "generation_backend", "generation_memory_gb", "cache_implementation"),
         *("ds3_gather_for_generation", "reward_model_label", "reward_model_truncation"),
+        *("num_draft_tokens", "kv_cache_dtype"),
     }
 
     _fixed_while_training = EpisodeConfig._fixed_while_training | {"max_staleness"}
@@ -106,6 +108,18 @@ class SamplingConfig(EpisodeConfig):
             lambda c: not (c.use_vllm and c.vllm_mode == "server"),
             "a generation backend in this process. Set a vLLM server's memory with its own flags",
         ),
+    )
+    num_draft_tokens: int | None = option(
+        None,
+        "The number of draft tokens per step for speculative decoding in Umbel's engine. Drafts come from n-grams in "
+        "the prompts and completions, and do not change what is sampled. 0 turns them off. By default, the engine "
+        "chooses the number for each batch.",
+        Rule(lambda count: WHOLE.holds(count) and count <= MAX_DRAFTS, f"a whole number from 0 to {MAX_DRAFTS}"),
+    )
+    kv_cache_dtype: str = option(
+        "auto",
+        "The dtype of the KV cache. 'auto' is the compute dtype. 'int8' takes about half the memory of bf16 in Umbel's "
+        "engine. Any other value, such as 'fp8', is passed to colocated vLLM.",
     )
     cache_implementation: str | None = option(
         None, "The KV cache implementation for `model.generate`. Setting it selects the 'generate' backend."
@@ -244,6 +258,7 @@ class SamplingConfig(EpisodeConfig):
             if (value := getattr(self, name)) and not 0.01 <= value <= 2:
                 raise ValueError(f"vLLM samples at a `{name}` from 0.01 to 2, not {value}. Change it.")
         self._check_pass_k()
+        self._check_engine_options(engine)
         if self.max_staleness and self.use_vllm and self.vllm_mode == "colocate":
             raise ValueError("`max_staleness` needs vLLM servers or Umbel's engine. Set `vllm_mode='server'`.")
         if self.max_staleness and self.teacher_share:
@@ -259,6 +274,30 @@ class SamplingConfig(EpisodeConfig):
                 f"{engine or 'The engine'} cannot serve {unserved}. Remove that, or let "
                 "`generation_backend='auto'` choose the backend."
             )
+
+    def _check_engine_options(self, engine: str) -> None:
+        dtype, is_colocated = self.kv_cache_dtype, self.use_vllm and self.vllm_mode == "colocate"
+        if dtype not in ("auto", "int8") and not is_colocated:
+            if self.use_vllm:
+                raise ValueError(
+                    f"`kv_cache_dtype` cannot reach a vLLM server. Start it with `--kv-cache-dtype {dtype}`."
+                )
+            require_choice("kv_cache_dtype", dtype, ("auto", "int8"))
+        if dtype != "auto" and "kv_cache_dtype" in (self.vllm_engine_kwargs or ()):
+            raise ValueError("`kv_cache_dtype` is also set in `vllm_engine_kwargs`. Remove one of them.")
+        uses_generate = self.generation_backend == "generate" or self.generate_only_options()
+        for name in self.engine_only_options() if engine or uses_generate else ():
+            raise ValueError(
+                f"`{name}={getattr(self, name)!r}` needs Umbel's engine, but the other options select "
+                f"{engine or '`model.generate`'}. Remove it"
+                + (
+                    ", or choose a value that vLLM supports, such as 'fp8'."
+                    if is_colocated and name == "kv_cache_dtype"
+                    else "."
+                )
+            )
+        if self.num_draft_tokens and self.repetition_penalty != 1:
+            raise ValueError("`num_draft_tokens` does not work with a `repetition_penalty`. Remove one of them.")
 
     def _check_pass_k(self) -> None:
         k = max(self.pass_k or [1])
@@ -321,6 +360,10 @@ class SamplingConfig(EpisodeConfig):
     def teacher_share(self) -> float:
         """The teacher's weight in the mixture distribution from which tokens are sampled."""
         return 0.0
+
+    def engine_only_options(self) -> list[str]:
+        """Return the names of the options that are set and that only Umbel's engine supports."""
+        return ["num_draft_tokens"] * bool(self.num_draft_tokens) + ["kv_cache_dtype"] * (self.kv_cache_dtype == "int8")
 
     def generate_only_options(self) -> dict[str, Any]:
         """Return the sampling options that only `model.generate` supports."""

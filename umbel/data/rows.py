@@ -80,6 +80,7 @@ class RowCursor:
         reshuffles: If False, every epoch has the order of the first.
         state: The result of `state_dict`, to resume from.
         recognizes_rows: If False, the cursor keeps no digests and resumes by position alone.
+        order: A function that returns the row indices of an epoch, in place of the shuffled ones.
     """
 
     def __init__(
@@ -89,8 +90,9 @@ class RowCursor:
         state: Any = None,
         reshuffles: bool = True,
         recognizes_rows: bool = True,
+        order: Callable[[int], list[int]] | None = None,
     ) -> None:
-        self._dataset = undecoded(dataset)
+        self._dataset, self._own_order = undecoded(dataset), order
         self._seed, self._reshuffles, self._recognizes_rows = seed, reshuffles, recognizes_rows
         state = state or {}
         self.epoch, self.offset = state.get("cursor", (0, 0))
@@ -201,12 +203,14 @@ class RowCursor:
         if self._first_columns and (added := _columns_of(row) - self._first_columns):
             kept = {name: value for name, value in getattr(row, "columns", row).items() if name not in added}
             row = [kept, row.labels] if isinstance(row, Example) else kept
-        return _digest(row)
+        return row_digest(row)
 
     def _shuffler(self) -> random.Random | None:
         return None if self._seed is None else random.Random(derive_seed(self._seed, self.epoch * self._reshuffles))
 
     def _order(self) -> list[int]:
+        if self._own_order:
+            return self._own_order(self.epoch)
         order = list(range(len(self._dataset)))
         if shuffler := self._shuffler():
             shuffler.shuffle(order)
@@ -257,7 +261,9 @@ def _columns_of(row: Any) -> set[str]:
     return {name for name in columns if isinstance(name, str)} if isinstance(columns, Mapping) else set()
 
 
-def _digest(row: Any) -> int:
+def row_digest(row: Any) -> int:
+    """Return a 64-bit hash of a row's content."""
+
     def encode(value: Any) -> Any:
         if isinstance(value, Example):
             return [dict(value.columns), value.labels]

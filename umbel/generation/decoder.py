@@ -1,10 +1,11 @@
 """Umbel's engine, wrapped as a generation backend."""
 
+from collections import Counter
 from dataclasses import replace
 
 from transformers import PreTrainedModel
 
-from umbel.generation.engine.checks import EngineProof
+from umbel.generation.engine.checks import EngineOptions, EngineProof
 from umbel.generation.engine.engine import Engine
 from umbel.generation.mixture import Mixture
 from umbel.generation.protocol import GenerationBackend, Sampling
@@ -29,7 +30,6 @@ class SharedPromptDecoder(GenerationBackend):
     """
 
     name = "decoder"
-    preemptions: int
 
     def __init__(
         self,
@@ -40,13 +40,11 @@ class SharedPromptDecoder(GenerationBackend):
         target: Target | None = None,
         sampling: Sampling | None = None,
         vision: Vision | None = None,
+        options: EngineOptions | None = None,
     ) -> None:
-        self._model, self.budget, self.preemptions = model, budget, 0
+        self._model, self.budget, self.counts = model, budget, Counter()
         example = replace(sampling or Sampling(max_tokens=1), mixture=Mixture(teacher, 0.5) if teacher else None)
-        self.proof = EngineProof(model, example, target, vision)
+        self.proof = EngineProof(model, example, target, vision, options)
 
     def stream(self, sampling: Sampling) -> Engine:
-        return Engine(self._model, sampling, self.budget, proof=self.proof, on_preemptions=self._count_preemptions)
-
-    def _count_preemptions(self, count: int) -> None:
-        self.preemptions += count
+        return Engine(self._model, sampling, self.budget, proof=self.proof, counts=self.counts)

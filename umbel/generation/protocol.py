@@ -3,7 +3,7 @@
 import math
 import threading
 import time
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, replace
@@ -131,15 +131,14 @@ class GenerationBackend:
             and not only the temperature.
         stale_remedy: The advice to show if it disagrees with the trained model just after a sync.
         budget: The memory that it may use, if it samples in this process. A change applies from the next call.
-        preemptions: The number of requests that were preempted because the KV cache was full, if the backend counts
-            them.
+        counts: The `counts` of Umbel's engine, or None for another backend.
     """
 
     name: str
     renormalizes = False
     stale_remedy = ""
     budget: WaveBudget | None = None
-    preemptions: int | None = None
+    counts: Counter[str] | None = None
 
     def generate(self, prompts: Sequence[Prompt], sampling: Sampling) -> list[Completion]:
         """Return one completion for each prompt, in order. To get several, repeat a prompt with other seeds."""

@@ -53,7 +53,7 @@ class WaveBudget:
         vocabulary, width = whole_shape(model.get_input_embeddings().weight)
         return cls(
             total,
-            cached_token=_cached_width(model.config.get_text_config(), width) * _FLOAT_BYTES,
+            cached_token=cached_sizes(model)[0] * _FLOAT_BYTES,
             prefilled_token=16 * width * _FLOAT_BYTES,
             logits_row=6 * vocabulary * _FLOAT_BYTES,
         )
@@ -84,21 +84,30 @@ class WaveBudget:
             yield wave
 
 
-def _cached_width(config: Any, width: int) -> int:
-    """Return how many values one token adds to the KV cache, over all layers.
+def cache_itemsize(model: PreTrainedModel, dtype: torch.dtype, is_int8: bool) -> float:
+    """Return the mean number of bytes per value in the KV cache. In int8, each key and value also has an fp32 scale."""
+    values, vectors = cached_sizes(model)
+    return 1 + _FLOAT_BYTES * vectors / values if is_int8 else dtype.itemsize
+
+
+def cached_sizes(model: PreTrainedModel) -> tuple[int, int]:
+    """Return how many values one token adds to the KV cache over all layers, and how many vectors they form.
 
     The layers are counted one by one, because Gemma 4's differ in size and its last ones reuse earlier keys and values.
     """
+    config: Any = model.config.get_text_config()
+    width = whole_shape(model.get_input_embeddings().weight)[1]
     count = getattr(config, "num_hidden_layers", 1) - (getattr(config, "num_kv_shared_layers", None) or 0)
     kinds = getattr(config, "layer_types", None) or [None] * count
-    total = 0
+    total = vectors = 0
     for number in (number for number, kind in enumerate(kinds[:count]) if kind not in ("linear_attention", "conv")):
         layer = config.per_layer_config[number] if getattr(config, "is_heterogeneous", False) else config
         heads = getattr(layer, "num_attention_heads", None) or 1
         head_width = getattr(layer, "head_dim", None) or width // heads
         widths = (getattr(layer, name, None) or head_width for name in ("qk_head_dim", "v_head_dim"))
-        total += (getattr(layer, "num_key_value_heads", None) or heads) * sum(widths)
-    return total or width
+        key_heads = getattr(layer, "num_key_value_heads", None) or heads
+        total, vectors = total + key_heads * sum(widths), vectors + 2 * key_heads
+    return total or width, vectors
 
 
 def pad_left(rows: Sequence[Sequence[int]], device: torch.device) -> tuple[Tensor, Tensor]:

@@ -12,16 +12,10 @@ import torch
 from torch import Tensor
 
 from umbel.kernels.attention import AttentionOptions, Sight, apply_sinks
+from umbel.kernels.kv_pool import Pool
 
 HIDDEN = -1e30  # the score of a masked key. It is finite, so that a fully masked row does not give NaN.
 _MAX_ELEMENTS = 2**24  # the limit on the gathered keys or scores that exist at a time
-
-
-class Pool(NamedTuple):
-    """The KV cache of one layer. Each tensor is `[pages, key heads, page size, width]` and holds only finite values."""
-
-    keys: Tensor
-    values: Tensor
 
 
 class Segments(NamedTuple):
@@ -84,8 +78,8 @@ class PagedAttention:
         if (key_heads, page) not in self._slots:
             blocks = self._places[:, None] // page * key_heads + torch.arange(key_heads, device=key.device)
             self._slots[key_heads, page] = (blocks * page + self._places[:, None] % page).flatten()
-        for states, new in zip(pool, (key, value), strict=True):
-            states.flatten(0, 2).index_copy_(0, self._slots[key_heads, page], new.transpose(1, 2).flatten(0, 2))
+        for states, new in zip(pool.paged, pool.entries(key[0].transpose(0, 1), value[0].transpose(0, 1)), strict=True):
+            states.flatten(0, 2).index_copy_(0, self._slots[key_heads, page], new.flatten(0, 1))
 
     def _earliest(self, sight: Sight) -> Tensor | None:
         """Return the first position that each row attends to, or None if all rows attend from position 0."""
@@ -130,10 +124,17 @@ class _Plan:
     ) -> tuple[Tensor, Tensor]:
         """Attend to a slice of the segments. Both results have shape `[segments × key heads × seats, group, n]`."""
         blocks, seats, group = self._blocks[segments], self._by_seat[segments], queries.size(1)
-        scores = options.cap(_gathered(queries, seats) @ _gathered(pool.keys.flatten(0, 1), blocks).mT)
+        seated, keys = _gathered(queries, seats), _gathered(pool.keys.flatten(0, 1), blocks)
+        if pool.int8 is None:
+            scores = options.cap(seated @ keys.mT)
+        else:
+            key_scales, value_scales = (_gathered(each.flatten(0, 1)[..., None], blocks).mT for each in pool.int8[:2])
+            center, spread = (each.repeat(len(seats), 1)[:, None] for each in pool.int8[2:])
+            scores = options.cap(torch.addcmul(seated @ center.mT, (seated * spread) @ keys.mT, key_scales))
         scores.view(*seats.shape, group, -1).add_(self._bias[segments])
         weights = scores.softmax(-1)
         normalizer = scores.amax(-1) - weights.amax(-1).log_()
+        weights = weights if pool.int8 is None else weights.mul_(value_scales)
         output = weights @ _gathered(pool.values.flatten(0, 1), blocks)
         return output.view(-1, group, output.size(-1)), normalizer.view(-1, group, 1)
 

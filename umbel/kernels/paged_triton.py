@@ -9,7 +9,8 @@ import triton.language as tl
 from torch import Tensor
 
 from umbel.kernels.attention import AttentionOptions, Sight
-from umbel.kernels.paged_plain import PagedAttention, Pool, Segments
+from umbel.kernels.kv_pool import Pool
+from umbel.kernels.paged_plain import PagedAttention, Segments
 
 _PROGRAMS = 512  # enough to occupy a GPU. With fewer segments, a segment's pages are split among several programs.
 _MAX_SPLITS = 8
@@ -37,8 +38,10 @@ class TritonPagedAttention(PagedAttention):
         query, key, value = (each[0] if each.stride(-1) == 1 else each[0].contiguous() for each in (query, key, value))
         (heads, rows, _), key_heads, value_width = query.shape, len(key), value.size(-1)
         sizes = constants(heads, pool)
+        cache = pool.keys, pool.values, *(pool.int8 or [pool.keys] * 4)  # The kernels read those four only for int8.
         if not options.borrows_keys:
-            _store[rows, key_heads](key, value, *pool, self._places, *key.stride()[:2], *value.stride()[:2], **sizes)
+            strides = *key.stride()[:2], *value.stride()[:2]
+            _store[rows, key_heads](key, value, *cache, self._places, *strides, INT8=bool(pool.int8), **sizes)
 
         if options.sight not in self._reaches:
             limits = self._earliest(options.sight), self._latest(options.sight)
@@ -53,15 +56,16 @@ class TritonPagedAttention(PagedAttention):
         normalizers = query.new_empty(rows, heads, parts, dtype=torch.float32)
         # Both levels run in one launch. A program's tile of queries is sized for the level with the fewest.
         queries = [level.seats.size(1) * heads // key_heads for level in self._levels]
-        tiles, described, programs = tile_sizes(min(queries), pool), [], []
+        tiles, described, programs = tile_sizes(min(queries), pool, query.itemsize), [], []
         for level, span, count, split in zip(self._levels, spans, queries, splits, strict=True):
             described.append((*level, span, level.seats.size(1), level.pages.size(1), split))
             programs.append(len(level.seats) * triton.cdiv(count, tiles["QUERIES"]) * split)
         _attend[sum(programs), key_heads](
-            query, *pool, outputs, normalizers, latest if earliest is None else earliest, latest,
+            query, *cache, outputs, normalizers, latest if earliest is None else earliest, latest,
             *described[0], *described[-1], programs[0], parts,
             options.scale, options.softcap or 0.0, *query.stride()[:2],
-            CAPS=bool(options.softcap), WINDOWED=earliest is not None, **sizes, **tiles, num_stages=2,
+            CAPS=bool(options.softcap), WINDOWED=earliest is not None, INT8=bool(pool.int8),
+            **sizes, **tiles, num_stages=2,
         )  # fmt: skip
 
         output = query.new_empty(1, rows, heads, value_width)
@@ -100,9 +104,9 @@ def constants(heads: int, pool: Pool) -> dict[str, int]:
     }
 
 
-def tile_sizes(queries: int, pool: Pool) -> dict[str, int]:
+def tile_sizes(queries: int, pool: Pool, itemsize: int) -> dict[str, int]:
     """Return how many of a segment's `queries`, and how many of a page's keys, a program processes at a time."""
-    row_bytes = _rounded(max(pool.keys.size(-1), pool.values.size(-1))) * pool.keys.element_size()
+    row_bytes = _rounded(max(pool.keys.size(-1), pool.values.size(-1))) * itemsize
     most = min(max(_TILE_BYTES // row_bytes, 16), 64)
     return {"QUERIES": min(_rounded(queries), most), "KEYS": min(pool.keys.size(2), most)}
 
@@ -114,17 +118,28 @@ def _rounded(size: int) -> int:
 # fmt: off
 @triton.jit
 def _store(
-    key: tl.tensor, value: tl.tensor, keys: tl.tensor, values: tl.tensor, places: tl.tensor,
+    key: tl.tensor, value: tl.tensor, keys: tl.tensor, values: tl.tensor,
+    key_scales: tl.tensor, value_scales: tl.tensor, centers: tl.tensor, spreads: tl.tensor, places: tl.tensor,
     key_head_stride: tl.tensor, key_row_stride: tl.tensor, value_head_stride: tl.tensor, value_row_stride: tl.tensor,
-    HEADS: tl.constexpr, KEY_HEADS: tl.constexpr, PAGE: tl.constexpr,
+    INT8: tl.constexpr, HEADS: tl.constexpr, KEY_HEADS: tl.constexpr, PAGE: tl.constexpr,
     KEY_WIDTH: tl.constexpr, VALUE_WIDTH: tl.constexpr, KEY_BLOCK: tl.constexpr, VALUE_BLOCK: tl.constexpr,
 ) -> None:
     row, head = tl.program_id(0), tl.program_id(1)
     k, v = tl.arange(0, KEY_BLOCK), tl.arange(0, VALUE_BLOCK)
     place = tl.load(places + row)
     slot = (place // PAGE * KEY_HEADS + head) * PAGE + place % PAGE
-    own_key = tl.load(key + head * key_head_stride + row * key_row_stride + k, mask=k < KEY_WIDTH)
-    own_value = tl.load(value + head * value_head_stride + row * value_row_stride + v, mask=v < VALUE_WIDTH)
+    own_key = tl.load(key + head * key_head_stride + row * key_row_stride + k, mask=k < KEY_WIDTH, other=0.0)
+    own_value = tl.load(value + head * value_head_stride + row * value_row_stride + v, mask=v < VALUE_WIDTH, other=0.0)
+    if INT8:  # as in `Pool.entries`
+        center = tl.load(centers + head * KEY_WIDTH + k, mask=k < KEY_WIDTH, other=0.0)
+        spread = tl.load(spreads + head * KEY_WIDTH + k, mask=k < KEY_WIDTH, other=1.0)
+        wide_key, wide_value = (own_key.to(tl.float32) - center) / spread, own_value.to(tl.float32)
+        key_scale = tl.maximum(tl.max(tl.abs(wide_key), 0) / 127, 1e-30)
+        value_scale = tl.maximum(tl.max(tl.abs(wide_value), 0) / 127, 1e-30)
+        tl.store(key_scales + slot, key_scale)
+        tl.store(value_scales + slot, value_scale)
+        own_key = tl.floor(wide_key / key_scale + 0.5).to(tl.int8)
+        own_value = tl.floor(wide_value / value_scale + 0.5).to(tl.int8)
     tl.store(keys + slot * KEY_WIDTH + k, own_key, mask=k < KEY_WIDTH)
     tl.store(values + slot * VALUE_WIDTH + v, own_value, mask=v < VALUE_WIDTH)
 
@@ -133,15 +148,17 @@ def _store(
     "seat_count", "entries", "splits", "second_seat_count", "second_entries", "second_splits", "second_start", "parts"
 ])
 def _attend(
-    query: tl.tensor, keys: tl.tensor, values: tl.tensor, outputs: tl.tensor, normalizers: tl.tensor,
-    earliest: tl.tensor, latest: tl.tensor,
+    query: tl.tensor, keys: tl.tensor, values: tl.tensor,
+    key_scales: tl.tensor, value_scales: tl.tensor, centers: tl.tensor, spreads: tl.tensor,
+    outputs: tl.tensor, normalizers: tl.tensor, earliest: tl.tensor, latest: tl.tensor,
     seats: tl.tensor, pages: tl.tensor, bounds: tl.tensor, spans: tl.tensor,
     seat_count: tl.tensor, entries: tl.tensor, splits: tl.tensor,
     second_seats: tl.tensor, second_pages: tl.tensor, second_bounds: tl.tensor, second_spans: tl.tensor,
     second_seat_count: tl.tensor, second_entries: tl.tensor, second_splits: tl.tensor,
     second_start: tl.tensor, parts: tl.tensor,
     scale: tl.tensor, cap: tl.tensor, head_stride: tl.tensor, row_stride: tl.tensor,
-    CAPS: tl.constexpr, WINDOWED: tl.constexpr, HEADS: tl.constexpr, KEY_HEADS: tl.constexpr, PAGE: tl.constexpr,
+    CAPS: tl.constexpr, WINDOWED: tl.constexpr, INT8: tl.constexpr,
+    HEADS: tl.constexpr, KEY_HEADS: tl.constexpr, PAGE: tl.constexpr,
     KEY_WIDTH: tl.constexpr, VALUE_WIDTH: tl.constexpr, KEY_BLOCK: tl.constexpr, VALUE_BLOCK: tl.constexpr,
     QUERIES: tl.constexpr, KEYS: tl.constexpr,
 ) -> None:
@@ -168,6 +185,10 @@ def _attend(
         first_seen = tl.load(earliest + row, mask=row >= 0, other=0).to(tl.int32)
     starts = query + (head * head_stride + row * row_stride)[:, None]
     queries = tl.load(starts + k[None, :], mask=is_live[:, None] & is_key, other=0.0)
+    if INT8:
+        channels = key_head * KEY_WIDTH + k[None, :]
+        offsets = tl.sum(queries.to(tl.float32) * tl.load(centers + channels, mask=is_key, other=0.0), 1)
+        queries = (queries.to(tl.float32) * tl.load(spreads + channels, mask=is_key, other=1.0)).to(queries.dtype)
 
     peak = tl.full([QUERIES], -1e30, tl.float32)
     mass, total = tl.zeros([QUERIES], tl.float32), tl.zeros([QUERIES, VALUE_BLOCK], tl.float32)
@@ -178,11 +199,16 @@ def _attend(
         page = tl.load(pages + segment * entries + entry)
         held = tl.load(bounds + segment * (entries + 1) + entry).to(tl.int32) + offset
         is_held = (held < tl.load(bounds + segment * (entries + 1) + entry + 1).to(tl.int32)) & (held <= furthest)
-        slots = ((page * KEY_HEADS + key_head) * PAGE + offset)[:, None]
+        slot = (page * KEY_HEADS + key_head) * PAGE + offset
+        slots = slot[:, None]
         tile_keys = tl.load(keys + slots * KEY_WIDTH + k[None, :], mask=is_held[:, None] & is_key, other=0.0)
         tile_values = tl.load(values + slots * VALUE_WIDTH + v[None, :], mask=is_held[:, None] & is_value, other=0.0)
 
-        scores = tl.dot(queries, tl.trans(tile_keys), input_precision="ieee") * scale
+        # Integers up to 127 are exact in every compute dtype, so the scales are applied outside the matrix products.
+        scores = tl.dot(queries, tl.trans(tile_keys.to(queries.dtype)), input_precision="ieee")
+        if INT8:
+            scores = scores * tl.load(key_scales + slot, mask=is_held, other=0.0)[None, :] + offsets[:, None]
+        scores = scores * scale
         if CAPS:
             scores = (2 * tl.sigmoid(2 * scores / cap) - 1) * cap
         is_seen = is_held[None, :] & (held[None, :] <= last_seen[:, None])
@@ -191,8 +217,11 @@ def _attend(
         scores = tl.where(is_seen, scores, -1e30)
         higher = tl.maximum(peak, tl.max(scores, 1))
         terms, rescale = tl.exp(scores - higher[:, None]), tl.exp(peak - higher)
-        total = total * rescale[:, None] + tl.dot(terms.to(tile_values.dtype), tile_values, input_precision="ieee")
         mass, peak = mass * rescale + tl.sum(terms, 1), higher
+        if INT8:
+            terms = terms * tl.load(value_scales + slot, mask=is_held, other=0.0)[None, :]
+        weighted = tl.dot(terms.to(queries.dtype), tile_values.to(queries.dtype), input_precision="ieee")
+        total = total * rescale[:, None] + weighted
 
     mass = tl.maximum(mass, 1e-30)
     part = (row * HEADS + head) * parts + first_part + split

@@ -10,6 +10,7 @@ from torch import nn
 
 from umbel.config.base import BaseConfig
 from umbel.generation import WaveBudget
+from umbel.generation.waves import cache_itemsize
 from umbel.losses.head import default_chunk_size
 from umbel.modeling.footprint import Footprint
 from umbel.utils.models import base_model
@@ -67,6 +68,7 @@ class Needs:
         requests: The number of completions that this rank samples at once without vLLM, or 0.
         cache: The sizes that count against the memory budget for sampling.
         vllm: The memory that colocated vLLM takes. If it `sleeps`, it frees that memory while the model trains.
+        int8_itemsize: The number of bytes per value in the KV cache if it is in int8, and otherwise 0.
     """
 
     policy: Footprint
@@ -84,6 +86,7 @@ class Needs:
     cache: WaveBudget
     vllm: int = 0
     sleeps: bool = False
+    int8_itemsize: float = 0
 
     @classmethod
     def of(
@@ -137,6 +140,7 @@ class Needs:
             cache,
             vllm,
             uses_vllm and options.vllm_enable_sleep_mode,
+            cache_itemsize(base, base.dtype, True) if samples and options.kv_cache_dtype == "int8" else 0,
         )
 
     @property
@@ -235,7 +239,7 @@ class Needs:
         return min(size, parameters * self.itemsize) if self.sharding.casts else size
 
     def _cache(self, requests: int) -> int:
-        return requests * self.longest * self.cache.cached_token * self.itemsize // 4
+        return int(requests * self.longest * self.cache.cached_token * (self.int8_itemsize or self.itemsize) / 4)
 
     def _activations(self, tokens: int) -> int:
         """Return the peak size of the activations. The logits are freed before any layer's backward pass begins."""

@@ -13,7 +13,8 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from umbel.kernels.attention import AttentionOptions, TreeAttention
-from umbel.kernels.paged_plain import PagedAttention, Pool, Segments
+from umbel.kernels.kv_pool import Pool
+from umbel.kernels.paged_plain import PagedAttention, Segments
 from umbel.kernels.tree_plain import BlockAttention
 from umbel.losses.head import FusedHead, Head, LogitTransform, score_head
 from umbel.modeling.attention import routed_attention
@@ -112,7 +113,12 @@ def check_tree_attention(
 
 
 def check_paged_attention(
-    model: PreTrainedModel, target: Target, kernel: type[PagedAttention], page: int, two_way: bool = False
+    model: PreTrainedModel,
+    target: Target,
+    kernel: type[PagedAttention],
+    page: int,
+    two_way: bool = False,
+    is_int8: bool = False,
 ) -> None:
     """Check a paged attention kernel against `PagedAttention`.
 
@@ -129,14 +135,19 @@ def check_paged_attention(
     for kind in _with_two_way(attention_kinds(model, target), two_way):
         options = kind.random_options(target.device)
         query, key, value = kind.random_states(3, target.device)
-        sizes = [(9, kind.key_heads, page, width) for width in (kind.width, kind.value_width)]
-        stored = [torch.randn(size, device=target.device, dtype=kind.dtype) for size in sizes]
+        queries, *earlier = kind.random_states(9 * page, target.device)
+        earlier[0][..., 0] = 4 * earlier[0][..., 0] + 2  # an outlier channel, which an int8 cache shifts and scales
         results = []
         for each in (kernel, PagedAttention):
-            pool = Pool(*(states.clone() for states in stored))
+            pool = Pool.like(queries, earlier[0], earlier[1], 9, page, is_int8)
+            entries = pool.entries(*(states[0].transpose(0, 1) for states in earlier))
+            for states, new in zip(pool.paged, entries, strict=True):
+                states.copy_(new.unflatten(0, (9, page)).transpose(1, 2))
             with torch.autocast(target.device.type, enabled=False):
-                results.append([each(positions, places, levels, lasts)(query, key, value, pool, options), *pool])
-        require_same_values(results[0], results[1], kind.dtype)
+                output = each(positions, places, levels, lasts)(query, key, value, pool, options)
+            results.append([output, *pool.paged])
+        # In int8, a difference in the last bit can move a value to the next integer.
+        require_same_values(results[0], results[1], torch.bfloat16 if is_int8 else kind.dtype)
 
 
 def check_fused_head(transform: LogitTransform, dtype: torch.dtype, device: torch.device) -> None:

@@ -105,6 +105,19 @@ def _signal(recent: _Window, first: _Window, options: Mapping[str, Any]) -> Iter
             f"The gradient was 0 in {share:.0%} of {span}, so the model learned almost nothing. Check that the rows "
             "have targets, and that any loss or `select_samples` of your own leaves something to train on.",
         )
+    elif _wastes_prompts(recent, options):
+        yield Finding(
+            "wasted prompts",
+            f"In {span}, {recent.mean('frac_reward_zero_std'):.0%} of the groups had zero variance, so they were "
+            "sampled but gave no gradient. Unless the task is nearly solved, set `adaptive_prompts=True` to skip such "
+            "prompts.",
+        )
+
+
+def _wastes_prompts(recent: _Window, options: Mapping[str, Any]) -> bool:
+    could_select = options.get("adaptive_prompts") is False and (options.get("num_generations") or 1) > 1
+    is_judged = could_select and recent.steps >= RECENT_STEPS and not recent.values("minillm/reverse_kl")
+    return is_judged and recent.mean("frac_reward_zero_std") > _MOST
 
 
 def _cause_of_no_signal(recent: _Window, first: _Window, options: Mapping[str, Any]) -> Finding | None:
@@ -126,7 +139,8 @@ def _cause_of_no_signal(recent: _Window, first: _Window, options: Mapping[str, A
         return Finding(
             "zero variance",
             "Rewards differed between prompts, but the completions of a prompt got the same reward. Raise "
-            "`temperature` or `num_generations`, or choose prompts that the model solves only sometimes.",
+            "`temperature` or `num_generations`, or set `adaptive_prompts=True` to prefer the prompts that the model "
+            "solves only sometimes.",
         )
     seen = f"Nearly every completion got the same reward, about {as_number(reward)}"
     names = recent.between("rewards/", "/mean")

@@ -15,7 +15,7 @@ from umbel import generation
 from umbel.config.sampling import SamplingConfig
 from umbel.generation import EngineError, GenerationBackend, Sampling
 from umbel.generation.continuous import NO_IMAGES
-from umbel.generation.engine.checks import ENGINE_PATHS
+from umbel.generation.engine.checks import ENGINE_PATHS, EngineOptions
 from umbel.generation.vllm.server import TransferOptions
 from umbel.learning.parallelism import Parallelism
 from umbel.modeling.fast_paths import FastPath, FastPaths
@@ -65,15 +65,17 @@ def build_backend(
         try:
             if options:
                 raise UnsupportedModelError(f"only `model.generate` takes {sorted(options)}")
+            wanted = EngineOptions(args.num_draft_tokens, args.kv_cache_dtype == "int8")
             decoder = generation.SharedPromptDecoder(
-                model, budget, teacher, target=target, sampling=sampling, vision=vision
+                model, budget, teacher, target=target, sampling=sampling, vision=vision, options=wanted
             )
             return decoder, decoder.proof.fast_paths
         except UnsupportedModelError as error:
-            if args.generation_backend == "decoder":
+            if args.generation_backend == "decoder" or args.engine_only_options():
+                remedy = " and ".join(f"`{name}`" for name in args.engine_only_options())
                 raise ValueError(
-                    f"Umbel's engine cannot serve {type(model).__name__}, because {error}. Set "
-                    "`generation_backend='auto'`."
+                    f"Umbel's engine cannot serve {type(model).__name__}, because {error}. "
+                    + (f"Remove {remedy}." if remedy else "Set `generation_backend='auto'`.")
                 ) from error
             reason = str(error)
             logger.warning("%s samples through `model.generate`, because %s.", type(model).__name__, reason)
@@ -98,6 +100,7 @@ def _colocated(
 ) -> generation.ColocatedVllm:
     # A hybrid model reserves a recurrent state for each sequence, and vLLM's default number of them does not fit.
     requests = math.ceil(args.requests_at_once / ranks.size) * args.vllm_tensor_parallel_size
+    defaults = {"max_num_seqs": min(requests, _MOST_VLLM_SEQUENCES), "kv_cache_dtype": args.kv_cache_dtype}
     return generation.ColocatedVllm(
         model,
         tokenizer,
@@ -112,7 +115,7 @@ def _colocated(
         max_model_len=args.vllm_max_model_length,
         model_impl=args.vllm_model_impl,
         trust_remote_code=args.trust_remote_code,
-        **{"max_num_seqs": min(requests, _MOST_VLLM_SEQUENCES)} | dict(args.vllm_engine_kwargs or {}),  # type: ignore[arg-type]
+        **defaults | dict(args.vllm_engine_kwargs or {}),  # type: ignore[arg-type]
     )
 
 

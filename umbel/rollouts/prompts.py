@@ -1,21 +1,34 @@
 """`Prompts`, which reads a dataset's rows and encodes them as prompts."""
 
 import copy
-from collections.abc import Iterable, Mapping
+import warnings
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 from umbel.config.sampling import SamplingConfig
 from umbel.data.encoder import Encoder
 from umbel.data.reader import Example, Goal, Reader
-from umbel.data.rows import PLACE, NumberedRow, RowCursor
+from umbel.data.row_mixture import MixtureOrder, label_of, rows_by_label
+from umbel.data.rows import PLACE, NumberedRow, RowCursor, is_stream, row_digest
 from umbel.episodes.agent import Agent
 from umbel.learning.models import Models
+from umbel.rollouts.selection import Selection
 from umbel.types import Prompt
 from umbel.utils.seeds import derive_seed
 
 if TYPE_CHECKING:
     from umbel.rollouts.rollouts import Rollouts
+
+_MAX_DATASETS = 100  # Each has its own metrics.
+
+
+class _Choice(NamedTuple):
+    """How a prompt was chosen: its key in the `Selection`, its dataset, and how many rows were skipped before it."""
+
+    key: int
+    dataset: str | None
+    skipped: int
 
 
 class Prompts:
@@ -23,6 +36,9 @@ class Prompts:
 
     Every rank calls each method together and gets the same prompts. A prompt's seed depends only on the config's `seed`
     and on how many prompts came before it.
+
+    The config's `adaptive_prompts` and `mixture_…` options choose among the rows. They need the rewards of every batch,
+    so a loop of your own must call `observe`.
 
     Args:
         dataset: Rows with a `prompt`, as for `GRPOTrainer`. It may be a list, a `datasets.Dataset` or a stream.
@@ -32,6 +48,19 @@ class Prompts:
     def __init__(self, dataset: Any, rollouts: "Rollouts") -> None:
         self.dataset, self._encoder = dataset, rollouts.task.encoder
         self._args, self._ranks = rollouts.args, rollouts.learner.ranks
+        self._metrics = rollouts.learner.metrics
+        names = "adaptive_prompts", "difficulty_column", "mixture_column", "mixture_weights"
+        self._is_adaptive, self._difficulty, self._mixture, weights = (
+            getattr(self._args, name, None) for name in names
+        )
+        self._datasets: dict[str, Any] = {}
+        if is_stream(dataset) and weights:
+            raise ValueError("`mixture_weights` needs a dataset with a length. Mix streams with `interleave_datasets`.")
+        if not is_stream(dataset) and self._is_adaptive and self._difficulty:
+            rows_by_label(dataset, self._difficulty, "difficulty_column")  # This raises now if a row has no value.
+        if not is_stream(dataset) and self._mixture:
+            self._add_datasets(rows_by_label(dataset, self._mixture, "mixture_column"))
+        self._order = MixtureOrder(self._datasets, weights, self._args.shuffle_seed) if weights else None
         self.load_state_dict({})
 
     def take(self, count: int) -> list[Prompt]:
@@ -44,6 +73,8 @@ class Prompts:
 
     def take_further(self, count: int) -> list[Prompt]:
         """Return the `count` prompts that follow all the reserved ones, for example to replace discarded groups."""
+        if self._is_adaptive and not self._was_observed and len(self._choices) > count * (2 + self._args.max_staleness):
+            warnings.warn("`adaptive_prompts` has no effect unless `Prompts.observe` gets the rewards.", stacklevel=3)
         prompts = self._read(self._cursor, self._taken, count)
         self._taken += count
         return prompts
@@ -52,18 +83,36 @@ class Prompts:
         """Reserve the prompts of the next `batches` calls of `take(count)`, and return all the reserved batches."""
         while len(self._reserved) < batches:
             position: tuple[int, ...] = (*self._cursor.position, self._taken, count)
-            self._encoded[position] = self.take_further(count)
+            prompts = self.take_further(count)
+            # Which rows were skipped depends on the rewards at this moment, so a checkpoint has to store it.
+            position += tuple(self._choices[each.seed].skipped for each in prompts if self._is_adaptive)
+            self._encoded[position] = prompts
             self._reserved.append(position)
         # A checkpoint holds only the positions of the reserved batches, so a resumed run reads them again.
         for position in self._reserved:
             if position not in self._encoded:
-                epoch, offset, first, size = position
-                cursor = RowCursor(self.dataset, self._args.shuffle_seed, {"cursor": (epoch, offset)})
-                self._encoded[position] = self._read(cursor, first, size)
+                epoch, offset, first, size, *skips = position
+                self._encoded[position] = self._read(self._cursor_at({"cursor": (epoch, offset)}), first, size, skips)
         return [self._encoded[position] for position in self._reserved]
 
     def observe(self, prompts: list[Prompt], rewards: list[list[float | None]]) -> None:
         """Receive the rewards of each prompt's samples. A subclass can use them to choose later prompts."""
+        for prompt, given in zip(prompts, rewards, strict=True):
+            choice, known = self._choices.pop(prompt.seed, None), [float(each) for each in given if each is not None]
+            if choice is None:
+                continue
+            has_gradient = len(set(known)) > 1
+            if self._is_adaptive:
+                self._metrics.ratio("prompts/skipped_ratio", choice.skipped, 1 + choice.skipped)
+                if known:  # A group without rewards, such as one that crashed, says nothing about its row.
+                    self._selection.record(choice.key, has_gradient)
+            if choice.dataset is not None:
+                self._add_datasets({choice.dataset: self._datasets.get(choice.dataset)})
+                for name in self._datasets:
+                    self._metrics.ratio(f"mixture/{name}/share", int(name == choice.dataset), 1)
+                self._metrics.ratio(f"mixture/{choice.dataset}/reward", sum(known), len(known))
+                self._metrics.ratio(f"mixture/{choice.dataset}/frac_reward_zero_std", int(not has_gradient), 1)
+        self._was_observed = True
 
     def finished_epochs(self, count: int | None) -> int:
         """Return the number of epochs that are finished before the next `take(count)`.
@@ -79,10 +128,53 @@ class Prompts:
         """Return how many extra calls of `take(count)` a run in epochs needs, if its rows changed on resuming."""
         return (len(self.dataset) + self._cursor.extra_rows) // count - len(self.dataset) // count
 
-    def _read(self, cursor: RowCursor, first: int, count: int) -> list[Prompt]:
-        def taken() -> list[tuple[int, NumberedRow]]:
-            return list(enumerate(cursor.take(count), start=first))
+    def _add_datasets(self, datasets: Mapping[str, Any]) -> None:
+        self._datasets |= datasets
+        if len(self._datasets) > _MAX_DATASETS:
+            raise ValueError(
+                f"The `mixture_column` {self._mixture!r} has more than {_MAX_DATASETS} values. Name a column that says "
+                "which dataset a row belongs to."
+            )
 
+    def _cursor_at(self, place: Mapping[str, Any]) -> RowCursor:
+        return RowCursor(self.dataset, self._args.shuffle_seed, place, order=self._order)
+
+    def _choice(self, index: int, row: Any, skipped: int = 0) -> _Choice:
+        dataset, key = label_of(row, index, self._mixture, "mixture_column") if self._mixture else None, 0
+        if self._is_adaptive and self._difficulty:
+            key = row_digest([dataset, label_of(row, index, self._difficulty, "difficulty_column")])
+        elif self._is_adaptive:
+            key = row_digest(row)
+        return _Choice(key, dataset, skipped)
+
+    def _select(self, cursor: RowCursor, number: int, skips: int | None) -> tuple[NumberedRow, _Choice]:
+        """Read rows until one is chosen as prompt `number`. If `skips` is given, repeat that earlier choice."""
+        skipped = 0
+        while True:
+            choice = self._choice(*(row := cursor.take(1)[0]), skipped)
+            uniform = derive_seed(self._args.seed, "selection", number, skipped) / 2**63
+            if uniform < self._selection.chance(choice.key) if skips is None else skipped == skips:
+                return row, choice
+            skipped += 1
+
+    def _read(self, cursor: RowCursor, first: int, count: int, skips: Sequence[int] | None = None) -> list[Prompt]:
+        """Return the prompts that are numbered from `first`. `skips` holds the choices of a reserved batch."""
+        choices: list[_Choice] = []
+
+        def taken() -> list[tuple[int, NumberedRow]]:
+            if skips or (skips is None and self._is_adaptive):
+                chosen = [self._select(cursor, first + at, skips[at] if skips else None) for at in range(count)]
+            else:
+                chosen = [(row, self._choice(*row)) for row in cursor.take(count)]
+            choices.extend(choice for _, choice in chosen)
+            return list(enumerate((row for row, _ in chosen), start=first))
+
+        prompts = self._encode(taken)
+        if self._is_adaptive or self._mixture:
+            self._choices |= zip((each.seed for each in prompts), self._ranks.from_main(lambda: choices), strict=True)
+        return prompts
+
+    def _encode(self, taken: Callable[[], list[tuple[int, NumberedRow]]]) -> list[Prompt]:
         def encoded(rows: Iterable[tuple[int, NumberedRow]]) -> list[Prompt]:
             return [
                 replace(self._encoder.encode(row, index), seed=derive_seed(self._args.seed, number))
@@ -99,20 +191,23 @@ class Prompts:
         return prompts
 
     def state_dict(self) -> dict[str, Any]:
-        """Return the position in the data, for a checkpoint."""
-        return {PLACE: self._cursor.state_dict() | {"reserved": list(self._reserved)}, "prompts": self._taken}
+        """Return the position in the data and the state of `adaptive_prompts`, for a checkpoint."""
+        state = {PLACE: self._cursor.state_dict() | {"reserved": list(self._reserved)}, "prompts": self._taken}
+        return state | ({"selection": self._selection.state_dict()} if self._is_adaptive else {})
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Continue from the position that `state_dict` returned."""
         place, self._taken = state.get(PLACE, {}), state.get("prompts", 0)
-        self._cursor = RowCursor(self.dataset, self._args.shuffle_seed, place)
+        self._cursor, self._selection = self._cursor_at(place), Selection(state.get("selection"))
+        self._choices: dict[int, _Choice] = {}
+        self._was_observed = False
         self._reserved: list[tuple[int, ...]] = list(map(tuple, place.get("reserved", ())))
         self._encoded: dict[tuple[int, ...], list[Prompt]] = {}
         if len(self._reserved) > 0 and self._ranks.from_main(lambda: self._cursor.rows_have_moved):
             # The reserved positions now hold other rows, so return the reserved rows to the unread part of the epoch.
             offset = min((each[1] for each in self._reserved if each[0] == self._cursor.epoch), default=0)
             place = place | {"cursor": (self._cursor.epoch, offset), "digests": place["digests"][:offset], "rows": -1}
-            self._cursor, self._reserved = RowCursor(self.dataset, self._args.shuffle_seed, place), []
+            self._cursor, self._reserved = self._cursor_at(place), []
 
 
 def sampling_context(models: Models, args: SamplingConfig) -> int | None:

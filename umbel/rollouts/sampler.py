@@ -8,6 +8,7 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager, nullco
 from dataclasses import replace
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.utils.hooks import RemovableHandle
 
@@ -188,9 +189,11 @@ class Sampler:
             self._uses = {}
             self._gathered.close()
         self.backend.rest()
-        if sampled and (preemptions := self.backend.preemptions) is not None:
-            self._metrics.mean("sampling/preemptions", preemptions)
-            self.backend.preemptions = 0
+        if sampled and (counts := self.backend.counts) is not None:
+            self._metrics.mean("sampling/preemptions", counts["preemptions"])
+            if self.fast_paths["speculative_decoding"]:
+                self._metrics.ratio("sampling/tokens_per_pass", counts["tokens"], counts["passes"])
+            counts.clear()
 
     def sync(self, *prompts: Prompt) -> None:
         """Give the backend the current weights.
@@ -224,6 +227,8 @@ class Sampler:
             return learner.ranks.gather(lambda: [each["logprobs"] for each in scores])
 
         dtypes = [compute_precision(self._model, self.args), *getattr(self.backend, "dtypes", ())]
+        if self.args.kv_cache_dtype != "auto":
+            dtypes.append(torch.float8_e4m3fn)
         gap = verify_weights(checks, score, self.args.vllm_max_logprob_gap or rounding_gap(dtypes))
         self._metrics.extreme("sampling/sync_gap", "max", gap)
 

@@ -2,6 +2,7 @@
 
 import json
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 import datasets as hub
@@ -65,7 +66,8 @@ def get_dataset(mixture_config: DatasetMixtureConfig) -> hub.DatasetDict:
     return load_mixture(mixture_config, Columns())
 
 
-def load_mixture(mixture_config: DatasetMixtureConfig, columns: Columns) -> hub.DatasetDict:
+def load_mixture(mixture_config: DatasetMixtureConfig, columns: Columns, label: str | None = None) -> hub.DatasetDict:
+    """Load the mixture. A dataset that lacks the column `label` gets one that holds the dataset's name."""
     configs, held_out = list(map(_as_config, mixture_config.datasets)), mixture_config.test_split_size
     if not configs:
         raise ValueError("No datasets were loaded from the mixture, which lists none. Add one to `datasets`.")
@@ -76,6 +78,7 @@ def load_mixture(mixture_config: DatasetMixtureConfig, columns: Columns) -> hub.
         raise ValueError("A stream has no length for `fraction` or `test_split_size`. Remove those, or `streaming`.")
 
     parts = [_load(each, mixture_config.streaming, columns) for each in configs]
+    parts = [_labeled(part, label, each) for part, each in zip(parts, configs, strict=True)] if label else parts
     if weights:
         scale = min(len(part) / weight for part, weight in zip(parts, weights, strict=True) if weight)
         parts = [part.select(range(int(scale * weight + 1e-9))) for part, weight in zip(parts, weights, strict=True)]
@@ -83,6 +86,17 @@ def load_mixture(mixture_config: DatasetMixtureConfig, columns: Columns) -> hub.
     if held_out is None:
         return hub.DatasetDict({"train": rows})
     return rows.train_test_split(test_size=held_out if held_out < 1 else int(held_out), seed=_SPLIT_SEED)
+
+
+def _labeled(rows: Any, column: str, config: DatasetConfig) -> Any:
+    if column in (rows.column_names or next(iter(rows))):
+        return rows
+    name = config.name or (Path(config.path).stem if Path(config.path).is_file() else config.path)
+    return (
+        rows.add_column(column, [name] * len(rows))
+        if isinstance(rows, hub.Dataset)
+        else rows.map(lambda _: {column: name})
+    )
 
 
 def _load(config: DatasetConfig, streaming: bool, columns: Columns) -> Any:

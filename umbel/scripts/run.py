@@ -92,7 +92,8 @@ def _build(trainer_class: type[AnyTrainer], run: RunArguments, model: ModelConfi
     evaluates = config.do_eval or config.eval_on_start or config.eval_strategy != "no"
     if run.environment and not run.has_rows and config.max_steps <= 0:
         raise ValueError("Without a dataset, nothing says how long to train. Set `--max_steps`, or `--dataset_name`.")
-    train_dataset, eval_dataset = load_datasets(run, evaluates, columns_read_by(rewards), may_read_images(model))
+    needed, label = columns_read_by(rewards), getattr(config, "mixture_column", None)
+    train_dataset, eval_dataset = load_datasets(run, evaluates, needed, may_read_images(model), label)
     return trainer_class(
         model=model.model_name_or_path,
         args=config,

@@ -18,11 +18,15 @@ from umbel.scripts.mixture import load_mixture
 
 
 def load_datasets(
-    run: RunArguments, evaluates: bool, needed: Collection[str] = (), reads_images: bool = True
+    run: RunArguments,
+    evaluates: bool,
+    needed: Collection[str] = (),
+    reads_images: bool = True,
+    label: str | None = None,
 ) -> tuple[Any, Any]:
     """Return the training and evaluation rows, either of which may be None.
 
-    `needed` lists the columns that reward functions read.
+    `needed` lists the columns that reward functions read. `label` is the config's `mixture_column`.
     """
     if not run.has_rows:
         _require_rows_unneeded(run, needed)
@@ -35,7 +39,7 @@ def load_datasets(
     _refuse_unused_hub_options(run, eval_name)
     layouts = [name for name in LAYOUT_COLUMNS if run.goal != "prompts" or name in CHAT_COLUMNS]
     columns = Columns(run.column_sources(), (*layouts, *needed), reads_images)
-    mixture = load_mixture(run, columns) if run.datasets else {}
+    mixture = load_mixture(run, columns, label) if run.datasets else {}
     train = (
         _read(run.dataset_name, run.dataset_train_split, columns, run)
         if run.dataset_name

@@ -9,9 +9,10 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedTokenizerBase, TrainerCallback
 
-from umbel.config.options import COUNT, FRACTION, NON_NEGATIVE, needing, option
+from umbel.config.options import COUNT, FRACTION, NON_NEGATIVE, option
 from umbel.learning.pack import Pack
 from umbel.learning.teacher import TEACHER_ID, TeacherSource
+from umbel.trainers.grpo.config import INEXACT
 from umbel.trainers.minillm.config import MiniLLMConfig
 from umbel.trainers.minillm.trainer import MiniLLMTrainer
 from umbel.trainers.rollout.source import StepSamples
@@ -67,8 +68,8 @@ class DistillationConfig(MiniLLMConfig):
     vllm_importance_sampling_correction: bool = option(
         False,
         "Whether to apply the importance-sampling correction, which multiplies the loss by the ratio of the trainer's "
-        "probability to vLLM's.",
-        needs=needing("use_vllm"),
+        "probability to the sampler's.",
+        needs=INEXACT,
     )
     rkl_advantage: bool = option(
         False,

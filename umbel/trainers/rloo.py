@@ -6,11 +6,12 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from umbel.config.options import COUNT, NON_NEGATIVE, Rule, needing, option
+from umbel.config.options import COUNT, NON_NEGATIVE, Rule, option
 from umbel.losses import leave_one_out_advantages, token_sum
+from umbel.losses.correction import CorrectionMode
 from umbel.losses.importance import RatioLevel
 from umbel.losses.reduction import LossType
-from umbel.trainers.grpo.config import GRPOConfig
+from umbel.trainers.grpo.config import INEXACT, GRPOConfig
 from umbel.trainers.grpo.trainer import GRPOTrainer
 from umbel.types import Group, MicroBatch, Sample
 
@@ -48,8 +49,8 @@ class RLOOConfig(GRPOConfig):
     vllm_importance_sampling_correction: bool = option(
         False,
         "Whether to apply the importance-sampling correction, which multiplies the loss by the ratio of the trainer's "
-        "probability to vLLM's. RLOO uses one ratio for each completion.",
-        needs=needing("use_vllm"),
+        "probability to the sampler's. RLOO uses one ratio for each completion.",
+        needs=INEXACT,
     )
     loss_type: LossType = option(
         "grpo", "Cannot be changed in RLOO, whose loss is always the mean over completions.", refused=_WHOLE
@@ -72,6 +73,10 @@ class RLOOConfig(GRPOConfig):
         if str(self.vllm_importance_sampling_mode).startswith("token"):
             self.refuse(["vllm_importance_sampling_mode"], _WHOLE)
         super().check()
+
+    @property
+    def correction_mode(self) -> CorrectionMode:
+        return self.vllm_importance_sampling_mode
 
     @property
     def kl_loss_weight(self) -> float:

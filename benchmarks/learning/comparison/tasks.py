@@ -67,21 +67,30 @@ def careless_reply(answer: str, draw: random.Random) -> list[str]:
 
 def pretrained(folder: Path) -> str:
     """Return the path of a two-layer Llama pretrained on `careless_reply`, which can solve the task but seldom does."""
-    if (stored := folder / "comparison-tiny-model").exists():
+
+    def texts(step: int, draw: random.Random) -> list[tuple[list[str], list[str]]]:
+        return [(row["prompt"].split(), careless_reply(row["answer"], draw)) for row in place_rows(32, 100 + step)]
+
+    return pretrain(folder / "comparison-tiny-model", WORDS, texts)
+
+
+def pretrain(stored: Path, words: list[str], texts: Callable[..., list[tuple[list[str], list[str]]]]) -> str:
+    """Train a two-layer Llama, unless it is stored already. `texts` gives each step's prompts and replies."""
+    if stored.exists():
         return str(stored)
-    core = Tokenizer(models.WordLevel({word: number for number, word in enumerate(WORDS)}))
+    core = Tokenizer(models.WordLevel({word: number for number, word in enumerate(words)}))
     core.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
     torch.manual_seed(0)
     sizes = {"hidden_size": 48, "intermediate_size": 96, "num_hidden_layers": 2, "num_attention_heads": 4}
     special = {"pad_token_id": 0, "bos_token_id": None, "eos_token_id": END}
-    model = LlamaForCausalLM(LlamaConfig(vocab_size=len(WORDS), initializer_range=0.1, **sizes, **special))
+    model = LlamaForCausalLM(LlamaConfig(vocab_size=len(words), initializer_range=0.1, **sizes, **special))
     steps, draw = 1200, random.Random(0)
     optimizer = torch.optim.AdamW(model.parameters())
     schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, 5e-3, total_steps=steps)
     for step in range(steps):
-        texts = [[*row["prompt"].split(), *careless_reply(row["answer"], draw)] for row in place_rows(32, 100 + step)]
-        ids = pad_sequence([torch.tensor(list(map(WORDS.index, text))) for text in texts], batch_first=True)
-        labels = ids.masked_fill((ids == 0) | (torch.arange(ids.size(1)) <= 2 * len(PLACES)), -100)
+        pairs = texts(step, draw)
+        ids = pad_sequence([torch.tensor(list(map(words.index, prompt + reply))) for prompt, reply in pairs], True)
+        labels = ids.masked_fill((ids == 0) | (torch.arange(ids.size(1)) < len(pairs[0][0])), -100)
         model(ids, labels=labels).loss.backward()
         optimizer.step()
         optimizer.zero_grad()

@@ -6,9 +6,11 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from umbel.generation.engine.choice import Chooser
+from umbel.generation.engine.drafts import CONTEXT, Drafter, shifted
 from umbel.generation.engine.limits import Limits
 from umbel.generation.engine.pages import BLANK, SCRAP
 from umbel.generation.engine.rows import Row
@@ -31,6 +33,10 @@ def groups_of(rows: Sequence[Row]) -> list[list[int]]:
     ]
 
 
+def padded_rows(rows: int, max_rows: int) -> int:
+    return min(max(1 << (rows - 1).bit_length(), 16), rows + -rows % 64, max_rows)
+
+
 class Shape(NamedTuple):
     """The sizes of a batch's buffers.
 
@@ -38,6 +44,7 @@ class Shape(NamedTuple):
         seats: The number of rows in the largest group.
         context_pages: The most pages in a group's shared prefix.
         own_pages: The most pages that a row has after its shared prefix.
+        drafts: The number of draft tokens that each row feeds in a step, after its last token.
     """
 
     rows: int
@@ -45,20 +52,22 @@ class Shape(NamedTuple):
     seats: int
     context_pages: int
     own_pages: int
+    drafts: int = 0
 
     @classmethod
-    def of(cls, rows: Sequence[Row], groups: list[list[int]]) -> "Shape":
+    def of(cls, rows: Sequence[Row], groups: list[list[int]], drafts: int) -> "Shape":
         pages = max(len(row.context) for row in rows) or 1, max(len(row.own) for row in rows)
-        return cls(len(rows), len(groups), max(map(len, groups)), *pages)
+        return cls(len(rows), len(groups), max(map(len, groups)), *pages, drafts)
 
     def rounded(self, max_rows: int, min_pages: int) -> "Shape":
-        rows, groups, seats, *pages = (1 << (size - 1).bit_length() for size in self)
-        rows = min(max(rows, 16), self.rows + -self.rows % 64, max_rows)
-        return Shape(rows, groups, seats, *(max(count, min_pages) for count in pages))
+        groups, seats, context, own = (1 << (size - 1).bit_length() for size in self[1:-1])
+        pages = max(context, min_pages), max(own, min_pages)
+        return Shape(padded_rows(self.rows, max_rows), groups, seats, *pages, self.drafts)
 
     def serves(self, needed: "Shape", rounded: "Shape") -> bool:
         """Return whether this shape holds `needed` and has fewer than twice as many rows as `rounded`."""
-        return all(ours >= theirs for ours, theirs in zip(self, needed, strict=True)) and self.rows < 2 * rounded.rows
+        holds = all(ours >= theirs for ours, theirs in zip(self, needed, strict=True))
+        return holds and self.drafts == needed.drafts and self.rows < 2 * rounded.rows
 
 
 class Batch:
@@ -67,11 +76,16 @@ class Batch:
     The host calls `load` with the rows, runs `step` up to `limits.steps` times, and calls `unload` to read the new
     tokens. Finished rows and padding rows are idle: they do not advance, and they read nothing from the KV cache.
 
+    With drafts, a step feeds each row's last token and its drafts, and samples at every one of these positions. The row
+    keeps the sampled tokens up to the first that differs from the next draft. The random number of a token depends
+    only on its position, so the row gets the same tokens as without drafts. The keys of rejected drafts lie beyond
+    the row's position, where nothing reads them until later tokens have overwritten them.
+
     Attributes:
         replay: Runs a step by replaying its CUDA graph. It is None until the graph has been captured.
     """
 
-    def __init__(self, shape: Shape, runner: Runner, chooser: Chooser, limits: Limits) -> None:
+    def __init__(self, shape: Shape, runner: Runner, chooser: Chooser, limits: Limits, drafter: Drafter) -> None:
         def zeros(*size: int, dtype: torch.dtype = torch.long) -> Tensor:
             return torch.zeros(size, dtype=dtype, device=runner.device)
 
@@ -80,21 +94,23 @@ class Batch:
 
         self.shape = shape
         self.replay: Callable[[], None] | None = None
-        self._runner, self._chooser, self._page = runner, chooser, limits.page
-        self._tokens, self._positions, self._left = (zeros(shape.rows) for _ in range(3))
+        self._runner, self._chooser, self._drafter, self._page = runner, chooser, drafter, limits.page
+        width = 1 + shape.drafts
+        self._tokens, self._positions, self._left, self._count = (zeros(shape.rows) for _ in range(4))
         self._sources, self._slots, self._shifts = (zeros(shape.rows) for _ in range(3))
         self._pieces = Pieces([1] * shape.rows, runner.device) if limits.states else None
-        self._shared = level(zeros(shape.groups, shape.seats), shape.context_pages)
-        self._own = level(torch.arange(shape.rows, device=runner.device)[:, None], shape.own_pages)
+        self._shared = level(zeros(shape.groups, shape.seats * width), shape.context_pages)
+        self._own = level(torch.arange(shape.rows * width, device=runner.device).view(-1, width), shape.own_pages)
+        self._context, self._ahead = zeros(shape.rows, 1 + CONTEXT), torch.arange(width, device=runner.device)
         self._seen: Tensor | None = None
         self._stop_ids = index_tensor(chooser.sampling.stop_ids, runner.device)
-        self._step_index, self._step_indices = zeros(1), torch.arange(limits.steps, device=runner.device)
-        self._drawn = zeros(shape.rows, limits.steps)
-        self._uniform, self._logprobs = (zeros(shape.rows, limits.steps, dtype=torch.float32) for _ in range(2))
+        self._kept, self._drawn = zeros(shape.rows, width), zeros(shape.rows, limits.steps * width)
+        self._uniform, self._logprobs = (zeros(*self._drawn.shape, dtype=torch.float32) for _ in range(2))
 
     def load(self, rows: Sequence[Row], groups: list[list[int]]) -> None:
         numbers = [
-            (row.ids[-1], len(row.ids) - 1, row.left, row.start, row.source, row.slot, row.shift or 0) for row in rows
+            (row.ids[-1], len(row.ids) - 1, self._room(row), row.start, row.source, row.slot, row.shift or 0)
+            for row in rows
         ]
         table = np.pad(np.array(numbers), ((0, self.shape.rows - len(rows)), (0, 0)))
         tokens, positions, left, starts, sources, slots, shifts = table.T
@@ -102,7 +118,11 @@ class Batch:
         for cells, row in zip(uniform, rows, strict=False):
             cells[: row.left] = row.uniform(len(cells))
         pages, bounds = chain_tables([rows[group[0]].context for group in groups], self._shared.pages.shape)
+        width = len(self._ahead)
+        seats = [[number * width + ahead for number in group for ahead in range(width)] for group in groups]
+        contexts = [(self._context[: len(rows)], self._drafter.load(rows))] if self.shape.drafts else []
         for tensor, values in (
+            *contexts,
             (self._tokens, tokens),
             (self._positions, positions),
             (self._left, left),
@@ -110,7 +130,7 @@ class Batch:
             (self._slots, slots),
             (self._shifts, shifts),
             (self._uniform, uniform),
-            (self._shared.seats, padded(groups, self._shared.seats.shape, -1)),
+            (self._shared.seats, padded(seats, self._shared.seats.shape, -1)),
             (self._shared.pages, pages),
             (self._shared.bounds, bounds),
             (
@@ -120,43 +140,79 @@ class Batch:
             (self._own.bounds, starts[:, None] + np.arange(self.shape.own_pages + 1) * self._page),
         ):
             tensor.copy_(torch.from_numpy(np.ascontiguousarray(values)), non_blocking=True)
-        self._step_index.zero_()
+        self._kept.zero_()
+        self._count.zero_()
         if (seen := self._chooser.seen(rows)) is not None:
             self._seen = seen.new_zeros(self.shape.rows, seen.size(1)) if self._seen is None else self._seen
             self._seen[: len(rows)] = seen
 
     def step(self) -> None:
-        is_live, offsets = self._left > 0, self._positions - self._own.bounds[:, 0]
-        pages = self._own.pages.gather(1, offsets[:, None] // self._page)[:, 0]
-        places = torch.where(is_live, pages, SCRAP) * self._page + offsets % self._page
-        positions = torch.where(is_live, self._positions, -1)
-        inputs = ForwardInputs(
-            self._tokens, positions, places, (self._shared, self._own), slots=self._next_slots(is_live)
-        )
-        if self._runner.reader:
-            inputs = inputs._replace(position_ids=(self._positions + self._shifts)[None])
-        logits = self._runner.logits(inputs)
+        contexts = self._drafter.propose(self._context, self.shape.drafts) if self.shape.drafts else None
+        fed = self._tokens[:, None]
+        if contexts is not None:
+            fed = torch.cat([fed, contexts[:, 1:, -1]], dim=1)
+        left, positions = self._left[:, None] - self._ahead, self._positions[:, None] + self._ahead
+        logits = self._runner.logits(self._inputs(fed, positions, is_live := left > 0))
 
-        is_current_step = self._step_indices == self._step_index
-        uniform = (self._uniform * is_current_step).sum(1)
-        tokens, logprobs = self._chooser(logits, uniform, self._seen, self._runner.kernels.compiler)
-        self._drawn.copy_(torch.where(is_current_step, tokens[:, None], self._drawn))
-        self._logprobs.copy_(torch.where(is_current_step, logprobs[:, None], self._logprobs))
-        self._step_index.add_(1)
+        columns = self._count[:, None] + self._ahead
+        uniform = self._uniform.gather(1, columns).flatten()
+        sampled = self._chooser(logits, uniform, self._seen, self._runner.kernels.compiler)
+        tokens, logprobs = (each.view_as(fed) for each in sampled)
+        self._drawn.scatter_(1, columns, tokens)
+        self._logprobs.scatter_(1, columns, logprobs)
 
-        continues = (self._left > 1) & (tokens[:, None] != self._stop_ids).all(1)
-        self._tokens.copy_(torch.where(continues, tokens, self._tokens))
-        self._positions.add_(continues)
-        self._left.sub_(1).mul_(continues)
+        continues = (left > 1) & (tokens[..., None] != self._stop_ids).all(-1)
+        if contexts is None:
+            self._advance(is_live, is_live[:, 0], tokens[:, 0], continues[:, 0])
+            return
+        is_rejected = ~(continues[:, :-1] & (tokens[:, :-1] == fed[:, 1:]))
+        is_kept = is_live & (F.pad(is_rejected.cumsum(1), (1, 0)) == 0)
+        self._drafter.learn(contexts, tokens, logprobs, is_kept)
+        last = ((count := is_kept.sum(1)) - 1).clamp(min=0)[:, None]
+        newest = tokens.gather(1, last)[:, 0]
+        self._context.copy_(shifted(contexts.take_along_dim(last[..., None], 1)[:, 0], newest))
+        self._advance(is_kept, count, newest, continues.gather(1, last)[:, 0])
 
-    def unload(self, rows: Sequence[Row], steps: int) -> None:
-        results = (each[:, :steps].tolist() for each in (self._drawn, self._logprobs))
-        for row, tokens, logprobs in zip(rows, *results, strict=False):
-            row.extend(tokens, logprobs, self._chooser.sampling.stop_ids)
+    def unload(self, rows: Sequence[Row]) -> list[int]:
+        """Give the rows their new tokens. Entry n of the result is how often a row kept more than n in a step."""
+        integers = torch.cat([self._kept, self._drawn], dim=1)[: len(rows)].cpu().numpy()
+        kept, drawn = np.split(integers, [len(self._ahead)], axis=1)
+        results = kept.sum(1).tolist(), drawn.tolist(), self._logprobs[: len(rows)].tolist()
+        for row, count, tokens, logprobs in zip(rows, *results, strict=True):
+            row.extend(tokens[:count], logprobs[:count], self._chooser.sampling.stop_ids)
             row.source = row.slot
+        if self.shape.drafts:
+            self._drafter.note_learned(rows)
         if self._seen is not None:
             for row, seen in zip(rows, self._seen.clone(), strict=False):
                 row.seen = seen
+        return kept.sum(0).tolist()
+
+    def _room(self, row: Row) -> int:
+        """Return how many tokens the row may sample. If drafts fill its pages, it idles until the next load."""
+        return min(row.left, len(row.own) * self._page - row.own_tokens_after(0))
+
+    def _inputs(self, tokens: Tensor, positions: Tensor, is_live: Tensor) -> ForwardInputs:
+        offsets = (positions - self._own.bounds[:, :1]) * is_live
+        pages = torch.where(is_live, self._own.pages.gather(1, offsets // self._page), SCRAP)
+        places, positions = pages * self._page + offsets % self._page, torch.where(is_live, positions, -1)
+        inputs = ForwardInputs(
+            tokens.flatten(),
+            positions.flatten(),
+            places.flatten(),
+            (self._shared, self._own),
+            slots=self._next_slots(is_live[:, 0]),
+        )
+        if self._runner.reader:
+            return inputs._replace(position_ids=((positions + self._shifts[:, None]) * is_live).view(1, -1))
+        return inputs
+
+    def _advance(self, is_kept: Tensor, count: Tensor, newest: Tensor, continues: Tensor) -> None:
+        self._kept.add_(is_kept)
+        self._count.add_(count)
+        self._tokens.copy_(torch.where(continues, newest, self._tokens))
+        self._positions.add_(count)
+        self._left.add_(count, alpha=-1).mul_(continues)
 
     def _next_slots(self, is_live: Tensor) -> Slots | None:
         """Return the recurrent state slots for this step. A row reads its group's state first, and then its own."""

@@ -7,7 +7,8 @@ from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from itertools import product
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -16,7 +17,9 @@ from transformers import PreTrainedModel
 
 from umbel.generation.engine.choice import filter_options
 from umbel.generation.engine.decoding import Decoding
+from umbel.generation.engine.draft_count import DraftCount, StepCost
 from umbel.generation.engine.graphs import HostSyncError
+from umbel.generation.engine.int8_check import require_small_gap
 from umbel.generation.engine.limits import Limits, page_size
 from umbel.generation.engine.projections import shared_inputs
 from umbel.generation.engine.rows import Row
@@ -45,8 +48,24 @@ from umbel.modeling.vision import Vision
 from umbel.types import Sequence, keyed
 from umbel.utils.models import vocabulary_size
 
-ENGINE_PATHS = ("engine", "paged_attention", "fused_projections", "compiled_decoding", "cuda_graphs")
+ENGINE_PATHS = (
+    "engine",
+    "paged_attention",
+    "fused_projections",
+    "compiled_decoding",
+    "cuda_graphs",
+    "speculative_decoding",
+)
 _TOKENS = 4  # one from the prefill, one from the warm-up step, and two from CUDA graph replays
+_DRAFTS = 2
+_NO_PENALTY = "a repetition penalty would have to be undone for each rejected draft"
+
+
+class EngineOptions(NamedTuple):
+    """The engine's `num_draft_tokens`, and whether its `kv_cache_dtype` is int8."""
+
+    drafts: int | None = None
+    int8: bool = False
 
 
 class EngineProof:
@@ -68,8 +87,14 @@ class EngineProof:
     """
 
     def __init__(
-        self, model: PreTrainedModel, sampling: Sampling, target: Target | None = None, vision: Vision | None = None
+        self,
+        model: PreTrainedModel,
+        sampling: Sampling,
+        target: Target | None = None,
+        vision: Vision | None = None,
+        options: EngineOptions | None = None,
     ) -> None:
+        self.options = options or EngineOptions()
         self._covered = [model, sampling.mixture.teacher] if sampling.mixture else [model]
         self._models = list(map(probed, self._covered))
         self._model, self._target = self._models[0], target or Target.of(model)
@@ -97,20 +122,82 @@ class EngineProof:
         check("fused_projections", self._add_fusion, f"{self._name} decodes with separate projections", no_cuda)
         check("compiled_decoding", self._add_compiler, f"{self._name} decodes without compiling", no_compiler)
         check("cuda_graphs", self._add_graphs, f"{self._name} decodes eagerly", no_cuda)
+        self._check_drafts()
+        self._needs_gap = self.options.int8
         on_eager = partial(self.fast_paths.ran_eagerly, "compiled_decoding", self._name)
         on_capture = partial(_note_capture, self.fast_paths, self._name)
-        self.kernels = replace(self.kernels, on_eager=on_eager, on_capture=on_capture)
+        self.kernels = replace(self.kernels, int8=self.options.int8, on_eager=on_eager, on_capture=on_capture)
+        if self._model is model:  # A stand-in has random weights, so the first engine measures the real ones.
+            self.check_int8_gap()
         del self._model, self._models, self._sampling  # free the stand-in models that the checks ran on
 
     def covers(self, model: PreTrainedModel, sampling: Sampling) -> bool:
         return all(each in self._covered for each in (model, *([sampling.mixture.teacher] if sampling.mixture else ())))
 
+    def kernels_for(self, sampling: Sampling) -> Kernels:
+        """Return the fast paths for these sampling settings, which may differ from those that were checked."""
+        if sampling.repetition_penalty == 1:
+            return self.kernels
+        self._require_no_drafts(_NO_PENALTY)
+        self.fast_paths["speculative_decoding"] = FastPath(_NO_PENALTY)
+        return replace(self.kernels, drafts=0)
+
+    def check_int8_gap(self) -> None:
+        """Raise if an int8 KV cache was asked for and is too inexact for the model. This is measured only once."""
+        if self._needs_gap:
+            require_small_gap(self._covered[0], self._target, self.kernels, self.readers[:1], bool(self.slot_bytes))
+        self._needs_gap = False
+
+    def _check_drafts(self) -> None:
+        drafts, reason = self.options.drafts, None
+        costs = [StepCost.of(each, self._target, self.options.int8) for each in self._covered]
+        if drafts == 0:
+            reason = "`num_draft_tokens` is 0"
+        elif self.slot_bytes:
+            reason = "the model's recurrent states would have to be restored for each rejected draft"
+        elif self._sampling.repetition_penalty != 1:
+            reason = _NO_PENALTY
+        elif not (drafts or self._target.is_accelerator or DraftCount(costs).choose(1, [1024], [0])):
+            reason = "it would not speed this model up on a CPU"
+        self.fast_paths.check(
+            "speculative_decoding", self._require_same_draft_logits, f"{self._name} decodes without drafts", reason
+        )
+        if self.fast_paths["speculative_decoding"]:
+            self.kernels = replace(self.kernels, drafts=drafts, costs=costs)
+        else:
+            self._require_no_drafts(self.fast_paths["speculative_decoding"].reason)
+
+    def _require_no_drafts(self, reason: str | None) -> None:
+        if self.options.drafts:
+            raise ValueError(f"{self._name} cannot decode with drafts, because {reason}. Remove `num_draft_tokens`.")
+
+    def _require_same_draft_logits(self) -> None:
+        """Compare the logits at every draft with the model's own, whether or not the draft is accepted.
+
+        The second step replays the CUDA graph, and writes over the keys of the first step's rejected drafts.
+        """
+        kernels, width = replace(self.kernels, drafts=_DRAFTS), 1 + _DRAFTS
+
+        def probe(_model: PreTrainedModel) -> None:
+            with ExitStack() as stack:
+                latest = [stack.enter_context(_watching_logits(model)) for model in self._models]
+                decoding, rows = stack.enter_context(self._small_decoding(kernels, self._target, 1 + 2 * width))
+                decoding.advance()
+                earlier = [row.ids[:-1] for row in rows]
+                decoding.advance()
+            fed = latest[0][1].view(-1, width).tolist()
+            texts = [[*before, *tokens, tokens[0]] for before, tokens in zip(earlier, fed, strict=False)]
+            for model, (logits, _) in zip(self._models, latest, strict=True):
+                run_probe(model, partial(self._compare, self._target, logits.unflatten(0, (-1, width)), texts, rows))
+
+        run_probe(self._model, probe)
+
     def _add_triton(self) -> None:
         from umbel.kernels.paged_triton import TritonPagedAttention
 
         two_way = any(reader.two_way for reader in self.readers)
-        for model in self._models:
-            check_paged_attention(model, self._target, TritonPagedAttention, page_size(self._target), two_way=two_way)
+        for model, is_int8 in product(self._models, {False, self.options.int8}):
+            check_paged_attention(model, self._target, TritonPagedAttention, page_size(self._target), two_way, is_int8)
         self._adopt(replace(self.kernels, attention=TritonPagedAttention))
 
     def _add_fusion(self) -> None:
@@ -150,25 +237,27 @@ class EngineProof:
         def probe(_model: PreTrainedModel) -> None:
             with ExitStack() as stack:
                 latest = [stack.enter_context(_watching_logits(model)) for model in self._models]
-                decoding, rows = stack.enter_context(self._small_decoding(kernels, target))
+                decoding, rows = stack.enter_context(self._small_decoding(kernels, target, _TOKENS))
                 steps = []
                 for _ in range(_TOKENS - 1):
                     decoding.advance()
                     steps.append([each[0][: len(rows)].clone() for each in latest])
                 self.slot_bytes = decoding.slot_bytes
             for model, logits in zip(self._models, zip(*steps, strict=True), strict=True):
-                run_probe(model, partial(self._compare, target=target, logits=list(logits), rows=rows))
+                run_probe(
+                    model, partial(self._compare, target, torch.stack(logits, 1), [row.ids for row in rows], rows)
+                )
 
         run_probe(self._model, probe)
 
     @contextmanager
-    def _small_decoding(self, kernels: Kernels, target: Target) -> Iterator[tuple[Decoding, list[Row]]]:
+    def _small_decoding(self, kernels: Kernels, target: Target, tokens: int) -> Iterator[tuple[Decoding, list[Row]]]:
         """Yield a small `Decoding` that takes one step at a time, and its rows.
 
         The rows are two prompts with a common prefix, twice each, plus prompts with an image if the model reads images.
         """
         pairs = probe_inputs(min(self._models, key=vocabulary_size), next(iter(self.readers), None), images=1)
-        rows = [Row(keyed(pair.prompt, pair.images).tolist(), n, _TOKENS, pair.images) for n, pair in enumerate(pairs)]
+        rows = [Row(keyed(pair.prompt, pair.images).tolist(), n, tokens, pair.images) for n, pair in enumerate(pairs)]
         pages = 32 + pairs[-1].length // page_size(target)
         states = 16 if any(map(mixers, self._models)) else 0
         limits = Limits(page_size(target), pages, pages, 16, 64, steps=1, pads=target.is_accelerator, states=states)
@@ -176,15 +265,17 @@ class EngineProof:
             decoding.scheduler.waiting.extend(rows)
             yield decoding, rows
 
-    def _compare(self, model: PreTrainedModel, target: Target, logits: list[Tensor], rows: list[Row]) -> None:
-        """Compare the logits of each decoding step with the model's own logits for the last tokens of `rows`."""
-        reader, pairs = next(iter(self.readers), None), []
-        for row in rows:
-            ids = np.minimum(row.ids, vocabulary_size(model) - 1)  # as in `Mixture.readable`
+    def _compare(
+        self, target: Target, logits: Tensor, texts: list[list[int]], rows: list[Row], model: PreTrainedModel
+    ) -> None:
+        """Compare `[rows, tokens, vocabulary]` logits with the model's own logits for the last tokens of `texts`."""
+        reader, sequences, count = next(iter(self.readers), None), [], logits.size(1)
+        for text, row in zip(texts, rows, strict=True):
+            ids = np.minimum(text, vocabulary_size(model) - 1)  # as in `Mixture.readable`
             ids = reader.ids(ids) if reader else ids
-            pairs.append(Sequence(ids[: -len(logits)], ids[-len(logits) :], images=row.images))
+            sequences.append(Sequence(ids[:-count], ids[-count:], images=row.images))
         with target.autocast():
-            require_same_logits(model, torch.stack(logits, dim=1).flatten(0, 1), logits_alone(model, pairs, reader))
+            require_same_logits(model, logits[: len(rows)].flatten(0, 1), logits_alone(model, sequences, reader))
 
 
 def _note_capture(paths: FastPaths, name: str, error: Exception | None) -> None:
@@ -212,9 +303,9 @@ def _require_paged(model: PreTrainedModel) -> None:
 
 @contextmanager
 def _watching_logits(model: PreTrainedModel) -> Iterator[list[Tensor]]:
-    """Yield a list that holds the latest step's logits.
+    """Yield a list that holds the latest step's logits and input ids.
 
-    The logits are copied in place, because a CUDA graph replay does not run the Python hook.
+    They are copied in place, because a CUDA graph replay does not run the Python hook.
     """
     held: list[Tensor] = []
 
@@ -224,8 +315,9 @@ def _watching_logits(model: PreTrainedModel) -> Iterator[list[Tensor]]:
                 raise UnsupportedModelError("it ignores a tensor of positions in `logits_to_keep`")
         elif held:
             held[0].copy_(output.logits[0])
+            held[1].copy_(keywords["input_ids"])
         else:
-            held.append(output.logits[0].clone())
+            held.extend([output.logits[0].clone(), keywords["input_ids"].clone()])
 
     with model.register_forward_hook(copy, with_kwargs=True):
         yield held

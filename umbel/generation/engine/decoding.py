@@ -1,12 +1,15 @@
 """The engine's main loop, for one version of the weights."""
 
+from collections import Counter
 from collections.abc import Sequence
 
 import torch
 from transformers import PreTrainedModel
 
-from umbel.generation.engine.batch import Batch, Shape, groups_of
+from umbel.generation.engine.batch import Batch, Shape, groups_of, padded_rows
 from umbel.generation.engine.choice import Chooser
+from umbel.generation.engine.draft_count import DraftCount
+from umbel.generation.engine.drafts import Drafter
 from umbel.generation.engine.graphs import Graphs, HostSyncError
 from umbel.generation.engine.limits import Limits
 from umbel.generation.engine.prefill import run_prefills
@@ -28,6 +31,9 @@ class Decoding:
 
     Args:
         readers: The image readers of the model and then of any teacher, if prompts may have images.
+
+    Attributes:
+        counts: The number of "tokens" that decoding steps have sampled, and of the "passes" that their rows took.
     """
 
     def __init__(
@@ -47,6 +53,11 @@ class Decoding:
         self._graphs = Graphs(model.device)
         self._batches: list[Batch] = []
         self._attempts_left = _CAPTURE_ATTEMPTS if kernels.graphs else 0
+        self._drafter = Drafter(limits.pages * limits.page, model.device, kernels.compiler)
+        self._draft_count = DraftCount(kernels.costs)
+        self.counts = Counter[str]()
+        if kernels.int8:
+            self._runner.calibrate(bool(limits.states))
 
     @property
     def slot_bytes(self) -> int:
@@ -59,14 +70,19 @@ class Decoding:
         steps = max(self._limits.steps // 2, 1) if scheduler.waiting and scheduler.running else self._limits.steps
         scheduler.make_room(steps)
         prefills = scheduler.admit()
+        if drafts := self._drafts_for(scheduler.running):
+            scheduler.offer_room(steps * (1 + drafts))
         with self._runner.mode():
             self._fit_cache()
             if prefills:
                 run_prefills(prefills, self._runner, self._chooser, self._limits)
             ended = scheduler.retire(also_waiting=any(row.is_done for each in prefills for row in each.rows))
             if scheduler.running:
-                self._decode(scheduler.running, min(steps, max(row.left for row in scheduler.running)))
-        return ended + scheduler.retire(also_waiting=False)
+                self._decode(scheduler.running, min(steps, max(row.left for row in scheduler.running)), drafts)
+        ended += scheduler.retire(also_waiting=False)
+        if self._kernels.drafts != 0:
+            self._drafter.note_ended(ended)
+        return ended
 
     def close(self) -> None:
         """Free the engine's weights and the KV cache. Unfinished rows can continue in another `Decoding`."""
@@ -74,6 +90,16 @@ class Decoding:
         self._batches.clear()
         self._graphs.close()
         self._runner.close()
+
+    def _drafts_for(self, rows: list[Row]) -> int:
+        if self._kernels.drafts is not None or not rows:
+            return self._kernels.drafts or 0
+        limits = self._limits
+        size = padded_rows(len(rows), limits.rows) if limits.pads else len(rows)
+        most = min(limits.tokens // size, max(row.left for row in rows)) - 1
+        return self._draft_count.choose(
+            size, [len(row.ids) - row.start for row in rows], [row.start for row in rows], most
+        )
 
     def _fit_cache(self) -> None:
         """Grow the KV cache by doubling, up to the budget and to the most that the current rows could need."""
@@ -90,13 +116,13 @@ class Decoding:
             self._runner.grow(room, slots)
             self._batches.clear()  # their CUDA graphs point to the old cache
 
-    def _decode(self, rows: list[Row], steps: int) -> None:
+    def _decode(self, rows: list[Row], steps: int, drafts: int) -> None:
         for row in rows:
             if row.images and row.shift is None:
                 positions = require_reader(self._runner.reader).positions(row.ids, row.images)
                 row.shift = int(positions[0, -1]) + 1 - len(row.ids)
         groups = groups_of(rows)
-        batch, taken = self._batch_for(Shape.of(rows, groups)), 0
+        batch, taken = self._batch_for(Shape.of(rows, groups, drafts)), 0
         batch.load(rows, groups)
         if self._attempts_left and batch.replay is None:
             self._graphs.warm_up(batch.step)
@@ -104,7 +130,9 @@ class Decoding:
             taken = 1
         for _ in range(taken, steps):
             (batch.replay or batch.step)()
-        batch.unload(rows, steps)
+        kept = batch.unload(rows)
+        self._draft_count.record(steps, kept)
+        self.counts.update(tokens=sum(kept), passes=kept[0])
 
     def _batch_for(self, needed: Shape) -> Batch:
         """Return a batch that holds `needed`. Padded batches and their CUDA graphs last until the cache grows."""
@@ -118,11 +146,13 @@ class Decoding:
         if not pads or len(self._graphs) >= _MAX_GRAPHS:
             self._batches.clear()
             self._graphs.close()
-        # The new batch replaces any earlier one with the same number of rows, which keeps the number of shapes small.
-        for earlier in [batch for batch in self._batches if batch.shape.rows == shape.rows]:
+        # The new batch replaces any earlier one with as many rows and drafts, which keeps the number of shapes small.
+        for earlier in [
+            each for each in self._batches if (each.shape.rows, each.shape.drafts) == (shape.rows, shape.drafts)
+        ]:
             shape = Shape(*map(max, shape, earlier.shape))
             self._batches.remove(earlier)
-        self._batches.append(Batch(shape, self._runner, self._chooser, self._limits))
+        self._batches.append(Batch(shape, self._runner, self._chooser, self._limits, self._drafter))
         return self._batches[-1]
 
     def _capture(self, batch: Batch) -> None:

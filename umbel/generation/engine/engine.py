@@ -1,7 +1,7 @@
 """The engine's public interface, which accepts requests at any time and returns futures."""
 
 import threading
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable
 from concurrent.futures import Future
 from contextlib import suppress
@@ -12,13 +12,14 @@ from typing import Any
 import numpy as np
 from transformers import PreTrainedModel
 
-from umbel.generation.engine.checks import EngineProof
+from umbel.generation.engine.checks import EngineOptions, EngineProof
 from umbel.generation.engine.decoding import Decoding
+from umbel.generation.engine.draft_count import MAX_DRAFTS
 from umbel.generation.engine.limits import Limits
 from umbel.generation.engine.rows import Request, Row
 from umbel.generation.protocol import EngineError, Sampling
 from umbel.generation.stream import Result, Stream, drain
-from umbel.generation.waves import WaveBudget
+from umbel.generation.waves import WaveBudget, cache_itemsize
 from umbel.modeling.fast_paths import FastPaths
 from umbel.modeling.images import require_reader
 from umbel.modeling.target import Target
@@ -41,11 +42,16 @@ class Engine(Stream):
         max_rows: The maximum number of completions to decode in one step. The budget may allow fewer.
         proof: The `proof` of an earlier engine for the same model. Passing it skips the start-up checks.
         vision: The image processing settings, if requests may have images. It is ignored if you pass `proof`.
-        on_preemptions: A function that is called with the number of requests that a step has preempted because the KV
-            cache was full.
+        num_draft_tokens: The number of draft tokens per step in speculative decoding. 0 turns it off. By default, the
+            engine chooses the number for each batch. With `proof`, the default is the earlier engine's setting.
+        kv_cache_dtype: "auto" stores the KV cache in the compute dtype, and "int8" in about half the memory of bf16.
+            With `proof`, the default is the earlier engine's setting.
+        counts: A counter to which the engine adds its "preemptions", the "tokens" that its decoding steps sampled, and
+            the "passes" that they took, where a step counts as one pass for each row.
 
     Raises:
         UnsupportedModelError: If the engine does not reproduce the model's own logits.
+        ValueError: If the model cannot use the drafts or the int8 KV cache that you asked for.
     """
 
     def __init__(
@@ -57,24 +63,30 @@ class Engine(Stream):
         max_rows: int | None = None,
         proof: EngineProof | None = None,
         vision: Vision | None = None,
-        on_preemptions: Callable[[int], None] | None = None,
+        num_draft_tokens: int | None = None,
+        kv_cache_dtype: str = "auto",
+        counts: Counter[str] | None = None,
     ) -> None:
         _check(sampling)
-        if proof is not None and not proof.covers(model, sampling):
-            raise ValueError("`proof` was made for another model or teacher. Leave it out.")
+        options = _checked_options(num_draft_tokens, kv_cache_dtype)
+        if proof is not None and not (proof.covers(model, sampling) and options in (EngineOptions(), proof.options)):
+            raise ValueError("`proof` was made for another model or teacher, or for other options. Leave it out.")
         if max_rows is not None and max_rows < 1:
             raise ValueError(f"`max_rows` is {max_rows}, but must be at least 1.")
         self._model, self._sampling, self._target = model, sampling, Target.of(model)
-        self.proof = proof or EngineProof(model, sampling, self._target, vision)
+        self.proof = proof or EngineProof(model, sampling, self._target, vision, options)
+        self.proof.check_int8_gap()
+        self._kernels = self.proof.kernels_for(sampling)
         if self.proof.readers and sampling.barred_id is None:
             self._sampling = replace(sampling, barred_id=self.proof.readers[0].vision.token)
         if budget is None:
             budget = WaveBudget.for_model(model)
             if sampling.mixture:
                 budget = budget.combined_with(WaveBudget.for_model(sampling.mixture.teacher))
-        itemsize = (self._target.precision or model.dtype).itemsize
+        itemsize = cache_itemsize(model, self._target.precision or model.dtype, self._kernels.int8)
         limits = Limits.of(budget, self._target, itemsize, self.proof.slot_bytes)
-        self._limits = replace(limits, rows=min(limits.rows, max_rows or limits.rows))
+        fitting = max(limits.tokens // (1 + (self._kernels.drafts or 0)), 1)
+        self._limits = replace(limits, rows=min(limits.rows, max_rows or limits.rows, fitting))
         self._vocabulary = vocabulary_size(model)
         max_length = min(filter(None, (sampling.max_length, hard_length_limit(model))), default=None)
         self._sampling = replace(self._sampling, max_length=max_length)
@@ -85,7 +97,7 @@ class Engine(Stream):
         self._cancelling = threading.Event()
         self._decoding: Decoding | None = None
         self._is_closed = self._records_versions = False
-        self.version, self._on_preemptions = 0, on_preemptions
+        self.version, self.counts = 0, Counter[str]() if counts is None else counts
 
     @property
     def fast_paths(self) -> FastPaths:
@@ -159,9 +171,8 @@ class Engine(Stream):
         new = dict(self._submitted.popleft() for _ in range(len(self._submitted)))
         self._futures |= new
         if self._decoding is None and self._futures:
-            proof = self.proof
             self._decoding = Decoding(
-                self._model, self._sampling, self._target, proof.kernels, self._limits, proof.readers
+                self._model, self._sampling, self._target, self._kernels, self._limits, self.proof.readers
             )
             new = self._futures  # including the rows that were running under earlier weights
         if self._decoding is not None:
@@ -181,10 +192,9 @@ class Engine(Stream):
             for row in self._decoding.advance():
                 row.record_version(self.version)
                 self._ended.append((row, self._futures.pop(row)))
-            scheduler = self._decoding.scheduler
-            if scheduler.preemptions and self._on_preemptions:
-                self._on_preemptions(scheduler.preemptions)
-            scheduler.preemptions = 0
+            self.counts.update(self._decoding.counts, preemptions=self._decoding.scheduler.preemptions)
+            self._decoding.counts.clear()
+            self._decoding.scheduler.preemptions = 0
 
     def _finish_ended(self) -> None:
         for row, future in drain(self._ended):
@@ -205,6 +215,16 @@ class Engine(Stream):
         self._futures = {}
         for future in futures:
             future.finish(error)
+
+
+def _checked_options(drafts: int | None, kv_cache_dtype: str) -> EngineOptions:
+    if drafts is not None and not (isinstance(drafts, Integral) and 0 <= drafts <= MAX_DRAFTS):
+        raise ValueError(
+            f"`num_draft_tokens` is {drafts!r}, but must be None or a whole number from 0 to {MAX_DRAFTS}."
+        )
+    if kv_cache_dtype not in ("auto", "int8"):
+        raise ValueError(f"`kv_cache_dtype` is {kv_cache_dtype!r}, but Umbel's engine supports 'auto' and 'int8'.")
+    return EngineOptions(drafts, kv_cache_dtype == "int8")
 
 
 def _check(sampling: Sampling) -> None:

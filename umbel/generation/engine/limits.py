@@ -1,5 +1,6 @@
 """The limits on the engine's batch size and KV cache size."""
 
+import math
 from dataclasses import dataclass
 
 from umbel.generation.waves import WaveBudget
@@ -19,6 +20,7 @@ class Limits:
         steps: The number of decoding steps between two host syncs.
         pads: Whether batch shapes are rounded up, so that they rarely change.
         states: The number of recurrent states that the cache holds. It is 0 for a model without recurrent layers.
+        tokens: The maximum number of tokens in a decoding step, including drafts.
     """
 
     page: int
@@ -29,22 +31,23 @@ class Limits:
     steps: int
     pads: bool
     states: int = 0
+    tokens: int = 1024
 
     @classmethod
-    def of(cls, budget: WaveBudget, target: Target, itemsize: int, slot_bytes: int = 0) -> "Limits":
+    def of(cls, budget: WaveBudget, target: Target, itemsize: float, slot_bytes: int = 0) -> "Limits":
         """Compute the limits for a budget.
 
         Prefills and a step's logits share up to a quarter of the budget, because they never exist at the same time. The
         KV cache gets the rest.
 
         Args:
-            itemsize: The size of the compute dtype in bytes.
+            itemsize: The number of bytes per value in the KV cache.
             slot_bytes: The size of one sequence's recurrent states. If it is not 0, the states get half of the cache.
         """
         on_cpu, page = not target.is_accelerator, page_size(target)
         max_rows, max_prefill = (256, 2048) if on_cpu else (1024, 16384)
         rest = min(budget.total // 4, max(max_rows * budget.logits_row, max_prefill * budget.prefilled_token))
-        page_bytes = page * budget.cached_token * itemsize // 4
+        page_bytes = math.ceil(page * budget.cached_token * itemsize / 4)
         cache = (budget.total - rest) // (2 if slot_bytes else 1)
         rows = min(max(rest // budget.logits_row, 1), max_rows)
         states = min(max(cache // slot_bytes, 4), 2 * rows + 2) if slot_bytes else 0
@@ -57,6 +60,7 @@ class Limits:
             steps=1 if on_cpu else 16,
             pads=not on_cpu,
             states=states,
+            tokens=rows,
         )
 
 

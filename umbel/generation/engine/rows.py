@@ -79,8 +79,12 @@ class Row:
         return self.limit - len(self.logprobs)
 
     @property
+    def prompt_length(self) -> int:
+        return len(self.ids) - len(self.logprobs)
+
+    @property
     def drawn(self) -> list[int]:
-        return self.ids[len(self.ids) - len(self.logprobs) :]
+        return self.ids[self.prompt_length :]
 
     def record_version(self, version: int) -> None:
         """Record `version` as the weight version of every sampled token that has none yet."""
@@ -90,8 +94,9 @@ class Row:
         """Return `length`, or the start of the image if a prefix of that length would end inside one."""
         return next((span.start for span in self.images if span.start < length < span.stop), length)
 
-    def own_tokens_after(self, steps: int) -> int:
-        return len(self.ids) - 1 - self.start + min(steps, self.left)
+    def own_tokens_after(self, count: int) -> int:
+        """Return the number of tokens in the row's own pages once it has sampled `count` more."""
+        return len(self.ids) - 1 - self.start + min(count, self.left)
 
     def uniform(self, count: int) -> NDArray[np.float32]:
         """Return the uniform random numbers for the next `count` tokens, or fewer if the row has fewer tokens left."""

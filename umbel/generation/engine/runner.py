@@ -6,18 +6,21 @@ from dataclasses import dataclass, field
 from itertools import count
 from typing import NamedTuple
 
+import numpy as np
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
+from umbel.generation.engine.draft_count import StepCost
+from umbel.generation.engine.pages import BLANK, SCRAP
 from umbel.generation.engine.projections import SharedInputs, fused_projections
 from umbel.generation.linear import prepacked_linears
 from umbel.generation.protocol import Sampling
 from umbel.kernels import attention_op
 from umbel.kernels.attention import AttentionOptions
 from umbel.kernels.compiler import Compiler
-from umbel.kernels.paged_plain import PagedAttention, Pool, Segments
+from umbel.kernels.kv_pool import Pool, grown
+from umbel.kernels.paged_plain import PagedAttention, Segments
 from umbel.kernels.recurrent_slots import Pieces, SlotRecurrence
 from umbel.modeling.attention import Routed, routed_attention
 from umbel.modeling.experts import experts_in, grouped_mm_syncs, pinned_experts
@@ -25,10 +28,14 @@ from umbel.modeling.head import keeping_logits
 from umbel.modeling.images import ImageReader, require_reader
 from umbel.modeling.layers import compiled_layers, decoder_layers
 from umbel.modeling.target import Target
+from umbel.modeling.traits import context_length
 from umbel.modeling.twin import twin
 from umbel.types import ImageSpan
+from umbel.utils.models import vocabulary_size
+from umbel.utils.tensors import index_tensor
 
 _TYPICAL_ROWS = 32
+_CALIBRATION_TOKENS, _CALIBRATION_SPAN = 128, 8192
 # A KV cache above this size is returned to the driver when it is freed. Otherwise long-lived tensors, such as the
 # optimizer's state, would be allocated in its blocks and leave them too fragmented for the next rollout.
 _LARGE_CACHE_BYTES = 2**33
@@ -40,6 +47,8 @@ class Kernels:
 
     Attributes:
         projections: The linear layers to fuse.
+        drafts: The number of draft tokens in each step, or None to choose it for each batch from `costs`.
+        int8: Whether the KV cache is stored in int8.
         on_eager: A function that is called whenever Dynamo runs a layer without compiling it.
         on_capture: A function that is called after each CUDA graph capture, with the error or None.
     """
@@ -48,6 +57,9 @@ class Kernels:
     projections: SharedInputs = frozenset()
     compiler: Compiler | None = None
     graphs: bool = False
+    drafts: int | None = 0
+    costs: Sequence[StepCost] = ()
+    int8: bool = False
     on_eager: Callable[[], None] = lambda: None
     on_capture: Callable[[Exception | None], None] = lambda _: None
 
@@ -140,18 +152,52 @@ class Runner:
         feed = feed._replace(tokens=feed.tokens if feed.images else mixture.readable(feed.tokens))
         return mixture.logits(own, self._forward(self._copies[1], feed, attention, keep), self._sampling.temperature)
 
+    def calibrate(self, has_states: bool) -> None:
+        """Run the first forward pass on fixed random tokens, from whose keys an int8 cache takes its channel scales.
+
+        A real prompt would make each completion depend on the other requests. The positions are spread out, because
+        rotary embeddings turn a channel's bias with the position.
+        """
+        models, draw = [each.model for each in self._copies], np.random.default_rng(0)
+        span = min(context_length(model) or _CALIBRATION_SPAN for model in models)
+        count, vocabulary = min(_CALIBRATION_TOKENS, span), min(map(vocabulary_size, models))
+        pages, places = -(-count // self._page), np.arange(count)
+        ids = draw.integers(vocabulary // 8, vocabulary // 2, count)
+        ids -= ids == self._sampling.barred_id
+        spread = np.sort(draw.choice(min(span, _CALIBRATION_SPAN), count, replace=False))
+        tokens, positions, position_ids, source, target, *level = (
+            index_tensor(each, self.device)
+            for each in (
+                ids,
+                places,
+                [spread],
+                [BLANK],
+                [SCRAP],
+                [places],
+                [range(pages)],
+                [np.arange(pages + 1) * self._page],
+            )
+        )
+        slots = Slots(Pieces([count], self.device), source, target) if has_states else None
+        self.grow(pages, 2 * has_states)
+        with self.mode():
+            feed = ForwardInputs(
+                tokens, positions, positions, [Segments(*level)], slots=slots, position_ids=position_ids
+            )
+            self.logits(feed, keep=target)
+
     def grow(self, pages: int, slots: int) -> None:
         """Enlarge the cache one layer at a time, so that the old and the new cache never both exist in full."""
         for each in self._copies:
             for number, pool in enumerate(each.pools if pages > self.pages else ()):
-                each.pools[number] = Pool(*(_grown(states, pages) for states in pool))
+                each.pools[number] = pool.grown(pages)
             for number, states in enumerate(each.states if slots > self.slots else ()):
-                each.states[number] = _grown(states, slots)
+                each.states[number] = grown(states, slots)
         self.pages, self.slots = pages, slots
 
     def close(self) -> None:
         self._changes.close()  # a patched `forward` forms a reference cycle, which would delay freeing the memory
-        held = sum(states.nbytes for each in self._copies for pool in each.pools for states in pool)
+        held = sum(states.nbytes for each in self._copies for pool in each.pools for states in pool.paged)
         self._copies = []
         if self.device.type == "cuda" and held > _LARGE_CACHE_BYTES:
             torch.cuda.empty_cache()
@@ -178,10 +224,7 @@ class Runner:
         def attend(query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions) -> Tensor:
             if not options.borrows_keys:
                 if (number := next(calls)) == len(own.pools):  # a layer's KV sizes are known only once it is called
-                    empty = (
-                        each.new_zeros(self.pages, each.size(1), self._page, each.size(3)) for each in (key, value)
-                    )
-                    own.pools.append(Pool(*empty))
+                    own.pools.append(Pool.like(query, key, value, self.pages, self._page, self.kernels.int8))
                 latest[options.window] = own.pools[number]
             options = require_reader(own.reader).options(options) if feed.images else options
             return attention(query, key, value, latest[options.window], options)
@@ -194,7 +237,3 @@ class Runner:
         dense = is_step and bool(own.experts) and grouped_mm_syncs(self.device, dtype)
         with attention_op.serving(attend), pinned_experts(own.experts, dense):
             return own.model(**inputs, **images, logits_to_keep=keep).logits[0]
-
-
-def _grown(pool: Tensor, size: int) -> Tensor:
-    return F.pad(pool, (0, 0) * (pool.dim() - 1) + (0, size - len(pool)))

@@ -55,6 +55,12 @@ class Scheduler:
                 if self._preempt_newest() is row:
                     return
 
+    def offer_room(self, tokens: int) -> None:
+        """Allocate pages for each running row's next `tokens` tokens, as far as that needs no preemption."""
+        for row in self.running:
+            while self._lacks_pages(row, tokens) and self.pages.available > 0:
+                row.own.append(self.pages.take())
+
     def admit(self) -> list[Prefill]:
         """Move waiting rows into the batch while there is room. Return their prefills, which must run in order."""
         prefills: list[Prefill] = []

@@ -27,7 +27,8 @@ def _with_loss(*names: str) -> Rule:
 _CLIPPED = ("dapo", "grpo", "dr_grpo", "bnpo", "luspo")
 _WEIGHTED = needing("importance_weighted_advantages")
 _ADAPTIVE = needing("use_adaptive_entropy")
-_CORRECTED = Rule(lambda c: c.corrects_engine, "`use_vllm=True` and `vllm_importance_sampling_correction=True`")
+INEXACT = Rule(lambda c: c.use_vllm or c.kv_cache_dtype == "int8", "`use_vllm=True` or `kv_cache_dtype='int8'`")
+_CORRECTED = Rule(lambda c: c.corrects_engine, f"`vllm_importance_sampling_correction=True`, and {INEXACT.words}")
 
 
 @dataclass
@@ -192,18 +193,19 @@ class GRPOConfig(RolloutConfig):
     entropy_coef_min: float = option(0.0, "The lowest weight of the adaptive entropy bonus.", needs=_ADAPTIVE)
     entropy_coef_max: float = option(1.0, "The highest weight of the adaptive entropy bonus.", needs=_ADAPTIVE)
 
-    # The importance-sampling correction for vLLM
+    # The importance-sampling correction for vLLM and the int8 KV cache
     vllm_importance_sampling_correction: bool = option(
         True,
         "Whether to apply the importance-sampling correction, which multiplies the loss by the ratio of the trainer's "
-        "probability to vLLM's. The two differ because of rounding, even with equal weights.",
-        needs=needing("use_vllm"),
+        "probability to the sampler's. With vLLM or an int8 KV cache, the two differ even for equal weights.",
+        needs=INEXACT,
     )
     vllm_importance_sampling_mode: CorrectionMode = option(
         "sequence_mask",
         "How the importance-sampling correction is applied. The 'token_' modes use a ratio for each token, and the "
         "'sequence_' modes use the product over the completion. A ratio outside the bounds is clamped by the "
-        "'_truncate' modes, and set to 0 by the '_mask' modes.",
+        "'_truncate' modes, and set to 0 by the '_mask' modes. With an int8 KV cache, the default becomes "
+        "'token_truncate', because the product over a long completion would be far from 1.",
         needs=_CORRECTED,
     )
     vllm_importance_sampling_clip_max: float | None = option(
@@ -294,7 +296,12 @@ class GRPOConfig(RolloutConfig):
 
     @property
     def corrects_engine(self) -> bool:
-        return self.use_vllm and self.vllm_importance_sampling_correction
+        return INEXACT.holds(self) and self.vllm_importance_sampling_correction
+
+    @property
+    def correction_mode(self) -> CorrectionMode:
+        is_replaced = self.kv_cache_dtype == "int8" and self.vllm_importance_sampling_mode == "sequence_mask"
+        return "token_truncate" if is_replaced else self.vllm_importance_sampling_mode
 
     @property
     def scoring_temperature(self) -> float:

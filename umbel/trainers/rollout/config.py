@@ -2,8 +2,10 @@
 
 import math
 from dataclasses import dataclass
+from numbers import Real
+from typing import Any
 
-from umbel.config.options import COUNT, needing, option
+from umbel.config.options import COUNT, NON_NEGATIVE, needing, option
 from umbel.config.sampling import SamplingConfig
 
 
@@ -16,7 +18,8 @@ class RolloutConfig(SamplingConfig):
     """The options that set how many completions are sampled together, and how many times they are trained on."""
 
     _fixed_while_training = SamplingConfig._fixed_while_training | {
-        *("num_generations", "generation_batch_size", "steps_per_generation", "num_iterations")
+        *("num_generations", "generation_batch_size", "steps_per_generation", "num_iterations"),
+        *("adaptive_prompts", "difficulty_column", "mixture_column", "mixture_weights"),
     }
 
     num_generations: int = option(
@@ -59,6 +62,25 @@ class RolloutConfig(SamplingConfig):
         COUNT,
         needing("dynamic_sampling"),
     )
+    adaptive_prompts: bool = option(
+        False,
+        "Whether to skip most of the rows whose recent groups had zero variance, before sampling from them. Every row "
+        "is still revisited from time to time. This changes the training distribution.",
+    )
+    difficulty_column: str | None = option(
+        None,
+        "A column that sorts the rows into difficulty buckets. `adaptive_prompts` then tracks each bucket instead of "
+        "each row, so it can also skip rows that it has never seen.",
+        needs=needing("adaptive_prompts"),
+    )
+    mixture_column: str | None = option(
+        None, "A column that says which dataset each row belongs to. Each dataset then gets its own metrics."
+    )
+    mixture_weights: dict[str, Any] | str | None = option(
+        None,
+        "The weight of each value of `mixture_column`, such as `{'math': 3, 'code': 1}`. Prompts are drawn from the "
+        "datasets in these proportions, whatever their sizes.",
+    )
 
     def check(self) -> None:
         for name in ("generation_batch_size", "steps_per_generation"):
@@ -66,6 +88,7 @@ class RolloutConfig(SamplingConfig):
                 setattr(self, name, None)
         super().check()
         self._settle_rollout_size()
+        self._check_prompt_options()
         batches, step = self.batches_per_rollout * self.num_iterations, self.gradient_accumulation_steps
         if 0 < self.max_staleness < (age := (step - math.gcd(batches, step) + batches - 1) // step):
             raise ValueError(
@@ -100,6 +123,22 @@ class RolloutConfig(SamplingConfig):
     def eval_rows_at_once(self) -> int:
         # Sampling limits its own memory use, so an evaluation can take at least as many prompts as a rollout.
         return max(super().eval_rows_at_once // self.eval_group_size, self.prompts_per_rollout)
+
+    def _check_prompt_options(self) -> None:
+        if self.adaptive_prompts and self.num_generations == 1:
+            raise ValueError(
+                "`adaptive_prompts` compares completions of one prompt. Set `num_generations` to at least 2."
+            )
+        if (weights := self.mixture_weights) is None:
+            return
+        values = list(weights.values()) if isinstance(weights, dict) else []
+        if not (all(isinstance(each, Real) and NON_NEGATIVE.holds(each) for each in values) and any(values)):
+            raise ValueError(
+                f"`mixture_weights` is {weights!r}, but must map each dataset's name to a number of 0 or more, and not "
+                "all to 0."
+            )
+        if not self.mixture_column:
+            raise ValueError("`mixture_weights` needs `mixture_column`, which says which dataset a row belongs to.")
 
     def _settle_rollout_size(self) -> None:
         size = self.generation_batch_size or self.batches_per_rollout * self.global_batch_size
