@@ -7,6 +7,8 @@ import json
 import datasets
 import numpy as np
 import pytest
+from tokenizers import Tokenizer, models, pre_tokenizers
+from transformers import PreTrainedTokenizerFast
 
 from tests.support.chats import chat_tokenizer, tokenizer_for
 from tests.support.rows import closing_tokenizer, shown
@@ -302,6 +304,12 @@ def test_a_row_past_the_limits_is_refused_without_being_walked():
         with pytest.raises(ValueError, match=f"Row 7 is {fault}"):
             marked({"text": "q", "notes": cell})
     assert marked({"text": "ox", "notes": nested(MAX_DEPTH - 2), "video": "a title"}) == "o«x</s>»"
+
+
+def test_a_small_vocabulary_without_an_unknown_token():
+    core = Tokenizer(models.WordLevel({"</s>": 0, "1": 1, "2": 2}))
+    core.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    assert Encoder(PreTrainedTokenizerFast(tokenizer_object=core, eos_token="</s>")).text_ids("2 1") == [2, 1]
 
 
 @pytest.mark.parametrize("prefix_space", [None, "first"])

@@ -35,8 +35,11 @@ class ChatText:
         self._spellings = {token_id: spelling for spelling, token_id in self.controls.items()}
         self._unfinished = tuple({spelling[:end] for spelling in self.controls for end in range(1, len(spelling))})
         self._control, self._longest = self.pattern_for(self.controls), max(map(len, self.controls), default=0)
-        word, framed = self._ids("a"), tokenizer("a")["input_ids"]
-        self._adds_space = self._ids("\na")[-len(word) :] != word
+        try:
+            word, framed, on_new_line = self._ids("a"), tokenizer("a")["input_ids"], self._ids("\na")
+        except Exception:  # `tokenizers` raises this for a vocabulary that has neither "a" nor an unknown token
+            word, framed, on_new_line = [], tokenizer("")["input_ids"], []
+        self._adds_space = on_new_line[-len(word) :] != word
         start = next(
             (position for position in range(len(framed)) if framed[position : position + len(word)] == word), 0
         )
