@@ -21,7 +21,8 @@ def train(model, reward, rows, args, tokenizer=None):
     optimizer = torch.optim.AdamW(learner.model.parameters(), args.learning_rate, weight_decay=0)
 
     for step in range(1, args.max_steps + 1):
-        groups = rollouts.sample(prompts.take(args.prompts_per_rollout))
+        groups = rollouts.sample(batch := prompts.take(args.prompts_per_rollout))
+        prompts.observe(batch, groups)
         samples = [sample for group in groups for sample in group.samples]
         advantages = losses.group_advantages(torch.stack([group.rewards for group in groups]).double())
         for sample, advantage in zip(samples, advantages.flatten(), strict=True):
@@ -34,10 +35,11 @@ def train(model, reward, rows, args, tokenizer=None):
         optimizer.zero_grad()
         print(f"Step {step}: reward {learner.metrics.flush()['reward']:.2f}")
     rollouts.close()
+    learner.save(args.output_dir)
     return learner.model
 
 
 if __name__ == "__main__":
     from demo import MODEL, SETTINGS, coin_rows, correct
 
-    train(MODEL, correct, coin_rows(150, seed=0), GRPOConfig(**SETTINGS)).save_pretrained("outputs/own_loop")
+    train(MODEL, correct, coin_rows(150, seed=0), GRPOConfig(**SETTINGS | {"output_dir": "outputs/own_loop"}))

@@ -13,7 +13,7 @@ from tests.support.agents import chat_model
 from tests.support.chats import chat_tokenizer
 from tests.support.models import flat, relative_error, tiny_model, tiny_tokenizer
 from tests.support.training import ROWS, make_config, make_trainer, sparse_reward, spread_reward, train, update
-from umbel import BaseConfig, GRPOTrainer, Learner, Prompts, Rollouts, Sequence
+from umbel import BaseConfig, GRPOTrainer, Learner, Prompt, Prompts, Rollouts, Sequence
 
 ADAM = {"optim": "adamw_torch", "learning_rate": 1e-3, "max_grad_norm": 1.0, "max_steps": 3}
 
@@ -75,10 +75,58 @@ def test_a_prefetched_sample_knows_the_version_that_drew_it():
     for future in rollouts.submit(prompts.upcoming(2, 1)[0]):
         future.result()
     learner.forward_backward(learner.pack([Sequence([3], [4])], lambda _, scores: scores.logprobs.sum()))
+    assert learner.version == 0
+    for _ in range(2):
+        torch.optim.SGD(learner.model.parameters(), 0.0).step()
     stale, fresh = (rollouts.sample(prompts.take(2))[0].samples[0] for _ in range(2))
     assert (stale.policy_version, fresh.policy_version) == (0, 1)
     torch.testing.assert_close(stale.old_logprobs, learner.score([stale])[0].logprobs, atol=1e-4, rtol=0)
     rollouts.close()
+
+
+def test_a_loop_goes_on_after_a_reward_error_and_hears_of_too_old_samples():
+    def reward(completion_ids):
+        return [1 / calls.pop(0)] * len(completion_ids) if calls else spread_reward(completion_ids)
+
+    calls, (learner, rollouts, prompts) = [0], parts(reward, max_staleness=1)
+    for batch in prompts.upcoming(2, 2):
+        rollouts.submit(batch)
+    with pytest.raises(Exception, match="division by zero"):
+        rollouts.sample(prompts.take(2))
+    assert not any(future.cancel() or not future.result() for future in rollouts.submit(prompts.upcoming(2, 1)[0]))
+    for _ in range(2):
+        learner.forward_backward(learner.pack([Sequence([3], [4])], lambda _, scores: scores.logprobs.sum()))
+        torch.optim.SGD(learner.model.parameters(), 0.0).step()
+    with pytest.warns(UserWarning, match="older than `max_staleness`"):
+        assert len(rollouts.sample(prompts.take(2))) == 2
+    rollouts.close()
+
+
+def test_a_saved_learner_loads_with_its_tokenizer_heads_and_reference(tmp_path):
+    def build(model, *tokenizer):
+        return Learner(model, make_config(beta=0.1), *tokenizer, heads={"value": torch.nn.Linear(32, 1)})
+
+    (first := build(tiny_model(), tiny_tokenizer())).save(tmp_path)
+    second, sequence = build(str(tmp_path)), Sequence([3, 4], [5, 6])
+    assert torch.equal(flat(first.model.parameters()), flat(second.model.parameters()))
+    assert torch.equal(first.score([sequence])[0].logprobs, second.score([sequence], "reference")[0].logprobs)
+
+
+def test_prompts_without_a_seed_get_new_samples_and_mistakes_are_named():
+    learner, rollouts, prompts = parts()
+    prompt = Prompt((3, 4), {"prompt": "ab"})
+    assert tokens(rollouts.sample([prompt])) != tokens(rollouts.sample([prompt]))
+    prompts.upcoming(2, 1)
+    for call, message in [
+        (lambda: rollouts.sample(["text"]), "at least one `Prompt`"),
+        (lambda: Prompts(ROWS, learner), "not a Learner"),
+        (lambda: Prompts({"prompt": ["a"]}, rollouts), "not a dict"),
+        (lambda: prompts.take(5), "reserved batches of 2"),
+        (lambda: learner.forward_backward([Sequence([3], [4])]), "result of `pack"),
+        (lambda: learner.score([Sequence([3], [4])], temperature=0), "above 0"),
+    ]:
+        with pytest.raises((TypeError, ValueError), match=message):
+            call()
 
 
 def test_an_adapter_trains_away_from_its_reference():

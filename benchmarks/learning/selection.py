@@ -1,8 +1,8 @@
 """Compare `adaptive_prompts` with plain GRPO and `dynamic_sampling`, by held-out accuracy per sampled token.
 
-A row asks for one of three two-digit numbers. A tiny model is pretrained to answer "easy" rows correctly, and "medium"
-rows carelessly. The answer to a "hard" row is not in its prompt. The mixed task has a third of each, and the uniform
-task has only medium rows.
+A "medium" row asks for one of three two-digit numbers, which a tiny model is pretrained to answer carelessly. An "easy"
+row always has the same answer, which the model knows. The answer to a "hard" row is not in its prompt. The mixed task
+has a third of each, and the uniform task has only medium rows.
 """
 
 import argparse
@@ -33,7 +33,7 @@ def rows_of(levels: tuple[str, ...], count: int, seed: int) -> list[dict]:
     draw, rows = random.Random(seed), []
     for number, row in enumerate(tasks.place_rows(count, seed)):
         level = levels[number % len(levels)]
-        answer = " ".join(f"{draw.randrange(10**4):04}") if level == "hard" else row["answer"]
+        answer = {"easy": "0 0", "medium": row["answer"], "hard": " ".join(f"{draw.randrange(10**4):04}")}[level]
         rows.append({"prompt": f"{level} {row['prompt']}", "answer": answer, "level": level})
     return rows
 
@@ -44,7 +44,7 @@ def texts(step: int, draw: random.Random) -> list[tuple[list[str], list[str]]]:
             return [*draw.choices(tasks.FILLERS, k=draw.randint(3, 8)), *row["answer"].split(), "</s>"]
         return tasks.careless_reply(row["answer"][:3], draw)
 
-    return [(row["prompt"].split(), reply(row)) for row in rows_of(LEVELS["mixed"], 33, 100 + step)]
+    return [(row["prompt"].split(), reply(row)) for row in rows_of(("easy", "hard", *["medium"] * 8), 40, 100 + step)]
 
 
 def run(model: str, task: str, options: dict, seed: int) -> tuple[list[float], list[float]]:

@@ -9,7 +9,7 @@ from contextlib import contextmanager, nullcontext
 
 from examples.demo import MODEL, SETTINGS, coin_rows, correct
 from umbel import GRPOConfig, GRPOTrainer
-from umbel.config.base import has_native_bf16
+from umbel.utils.tensors import has_native_bf16
 
 PORT = 8417
 BACKENDS = {

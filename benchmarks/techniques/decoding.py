@@ -13,6 +13,7 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from umbel.generation import Engine, Request, Sampling
+from umbel.generation.engine.rows import Row
 from umbel.generation.waves import cache_itemsize
 
 # Prompts, completions of each, their length limit, and whether they all reach it
@@ -36,10 +37,28 @@ def accepted(model, tokenizer, texts: list[str]) -> None:
         sampling = Sampling(256, (tokenizer.eos_token_id,), temperature)
         drafted = sample(engine := Engine(model, sampling, num_draft_tokens=4), prompts, 8)
         plain = sample(Engine(model, sampling, num_draft_tokens=0), prompts, 8)
-        same = sum(ours.ids == theirs.ids for ours, theirs in zip(drafted, plain, strict=True))
+        pairs = enumerate(zip(drafted, plain, strict=True))
+        margins = [
+            margin(model, prompts[n // 8], n, temperature, a.ids, b.ids) for n, (a, b) in pairs if a.ids != b.ids
+        ]
         tokens, passes = engine.counts["tokens"], engine.counts["passes"]
-        print(f"Temperature {temperature}: {tokens / passes:.2f} tokens per pass over {tokens:,} tokens.", end=" ")
-        print(f"{same} of {len(plain)} completions are identical.", flush=True)
+        print(
+            f"Temperature {temperature}: {tokens / passes:.2f} tokens per pass over {tokens:,} tokens. {len(margins)} "
+            f"of {len(plain)} completions differ, by at most {max(margins, default=0):.1e} in cumulative probability.",
+            flush=True,
+        )
+
+
+@torch.no_grad()
+def margin(model, prompt: list[int], seed: int, temperature: float, first: tuple, second: tuple) -> float:
+    """Return how far rounding must have moved the cumulative distribution where two completions first differ."""
+    at = next(at for at, (a, b) in enumerate(zip(first, second, strict=False)) if a != b)
+    logits = model(torch.tensor([[*prompt, *first[:at]]], device=model.device), logits_to_keep=1).logits[0, 0]
+    ends = (logits.double() / temperature).softmax(-1).cumsum(-1)
+    uniform = float(Row(prompt, seed, at + 1).uniform(at + 1)[at])
+    return max(
+        max(float(ends[token - 1]) - uniform, uniform - float(ends[token]), 0) for token in (first[at], second[at])
+    )
 
 
 def speed(model, tokenizer, texts: list[str]) -> None:

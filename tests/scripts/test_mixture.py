@@ -36,6 +36,9 @@ def test_fractions_and_streams():
 def test_each_dataset_gets_its_name_in_the_mixture_column(streaming):
     rows = load_mixture(DatasetMixtureConfig(["low", "high/train.jsonl"], streaming), Columns(), "source")["train"]
     assert [row["source"] for row in rows] == ["low"] * 10 + ["train"] * 10
+    paths = ["low/train.jsonl", "high/train.jsonl"]
+    rows = load_mixture(DatasetMixtureConfig(paths, streaming), Columns(), "source")["train"]
+    assert {row["source"] for row in rows} == set(paths)
 
 
 @pytest.mark.parametrize(

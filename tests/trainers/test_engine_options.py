@@ -6,6 +6,7 @@ import torch
 from tests.support.models import flat, relative_error, tiny_model
 from tests.support.training import assert_matches_oracle, logged, make_config, make_trainer, samples_of, train
 from tests.support.vision import image_rows, vision_model, vision_processor
+from umbel import MiniLLMConfig
 
 COLD = {"temperature": 0.3, "max_completion_length": 24, "generation_kwargs": None, "max_steps": 2}
 
@@ -44,6 +45,15 @@ def test_an_int8_cache_is_corrected_for_token_by_token():
     actual = flat(trainer.model.parameters()) - flat(model.parameters())
     assert relative_error(actual, update(True)) < 1e-4 < relative_error(actual, update(False)) / 10
     assert 0 < logged(trainer, "sampling/sampling_logp_difference/mean")[0] < 0.03
+
+
+def test_the_corrections_mode_follows_the_cache_unless_it_is_given():
+    def mode(**options):
+        return make_config(**options).vllm_importance_sampling_mode
+
+    assert (mode(), mode(kv_cache_dtype="fp8", use_vllm=True)) == ("sequence_mask", "token_truncate")
+    assert mode(kv_cache_dtype="int8", vllm_importance_sampling_mode="sequence_mask") == "sequence_mask"
+    assert not make_config(MiniLLMConfig, kv_cache_dtype="int8", teacher_mixed_alpha=0.5).corrects_engine
 
 
 @pytest.mark.parametrize(

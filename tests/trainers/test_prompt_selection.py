@@ -90,6 +90,31 @@ def test_a_mixture_keeps_its_proportions_and_repeats_no_row_early(parts, seed):
         assert all(len(set(own[at : at + size])) == len(own[at : at + size]) for at in range(0, len(own), size))
 
 
+def test_new_weights_apply_at_once_on_a_resume():
+    earlier, later = (
+        supply(mixture_column="source", mixture_weights={"small": weight, "large": 1}) for weight in (1, 3)
+    )
+    earlier.take(20)
+    later.load_state_dict(earlier.state_dict())
+    assert sum(prompt.index < 6 for prompt in later.take(12)) == 9 and later.extra_takes(4) == 0
+
+
+def test_skipped_rows_do_not_shorten_a_run_that_resumes_with_more_rows():
+    drawn(earlier := supply(ROWS[:6], adaptive_prompts=True), 40)
+    (later := supply(ROWS[:12], adaptive_prompts=True)).load_state_dict(earlier.state_dict())
+    assert later.extra_takes(2) == 0
+
+
+def test_the_shares_of_a_stream_add_up():
+    trainer = train(
+        SCRIPTED,
+        rows=Dataset.from_list(ROWS[3:]).to_iterable_dataset(),
+        mixture_column="source",
+        per_device_train_batch_size=16,
+    )
+    assert logged(trainer, "mixture/small/share") + logged(trainer, "mixture/large/share") == [0.75, 0.25]
+
+
 def test_a_mixture_has_metrics_for_each_dataset():
     mixture = {"mixture_column": "source", "mixture_weights": '{"small": 3, "large": 1}'}
     trainer = train(

@@ -21,6 +21,7 @@ from umbel.config.options import (
 )
 from umbel.kernels.compiler import Compiler
 from umbel.utils.secrets import MASK, mask_secrets, remember_secrets
+from umbel.utils.tensors import has_native_bf16
 
 # Options of `TrainingArguments` that act on parts of `Trainer` that Umbel replaces. Each maps to the only value that
 # is accepted, and to the advice in the error message.
@@ -318,11 +319,3 @@ class BaseConfig(TrainingArguments):
     @property
     def has_fp32_head(self) -> bool:
         return False
-
-
-def has_native_bf16(on_cpu: bool) -> bool:
-    """Return whether the hardware supports bf16 natively. Emulated bf16 is several times slower than fp32."""
-    if not on_cpu:
-        return torch.cuda.is_available() and torch.cuda.is_bf16_supported(including_emulation=False)
-    capabilities = torch.cpu.get_capabilities()
-    return any(capabilities.get(name) for name in ("avx512_bf16", "amx_bf16", "bf16"))

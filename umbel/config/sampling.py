@@ -114,7 +114,7 @@ class SamplingConfig(EpisodeConfig):
         "The number of draft tokens per step for speculative decoding in Umbel's engine. Drafts come from n-grams in "
         "the prompts and completions, and do not change what is sampled. 0 turns them off. By default, the engine "
         "chooses the number for each batch.",
-        Rule(lambda count: WHOLE.holds(count) and count <= MAX_DRAFTS, f"a whole number from 0 to {MAX_DRAFTS}"),
+        Rule(lambda count: type(count) is int and 0 <= count <= MAX_DRAFTS, f"a whole number from 0 to {MAX_DRAFTS}"),
     )
     kv_cache_dtype: str = option(
         "auto",

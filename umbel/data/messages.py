@@ -183,7 +183,7 @@ def _pop_first(message: Message, *keys: str) -> Any:
 
 
 def _written_calls(content: Any, thought: Any) -> tuple[Any, Any]:
-    """Return the reasoning and tool calls of a ShareGPT message, which holds JSON after optional reasoning."""
+    """Return the reasoning and tool calls of a ShareGPT message, whose text is optional reasoning and then JSON."""
     if not isinstance(content, str):
         return thought, content or [None]
     if found := _THOUGHT.match(content):

@@ -21,7 +21,7 @@ class Stream(ABC):
     It advances while a thread waits for a result or calls `step`.
 
     Attributes:
-        patience: The number of seconds for which it is worth delaying a step, if more requests may arrive.
+        patience: How many seconds to wait for more requests before the next `step`, so that they can be batched.
         is_remote: Whether other processes do the work. If so, one other thread may call `step` while the model trains.
     """
 

@@ -94,7 +94,9 @@ class Upstream(NamedTuple):
 
 
 class HeadKernel:
-    """The per-slice operations of the chunked head. `targets` is `[tokens, 1]`, relative to the slice's first id."""
+    """The operations that the chunked LM head runs on each slice of the vocabulary.
+
+    `targets` is `[tokens, 1]`, relative to the slice's first id."""
 
     def add(
         self,

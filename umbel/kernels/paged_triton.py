@@ -218,10 +218,13 @@ def _attend(
         higher = tl.maximum(peak, tl.max(scores, 1))
         terms, rescale = tl.exp(scores - higher[:, None]), tl.exp(peak - higher)
         mass, peak = mass * rescale + tl.sum(terms, 1), higher
-        if INT8:
-            terms = terms * tl.load(value_scales + slot, mask=is_held, other=0.0)[None, :]
+        largest = 1.0
+        if INT8:  # The scales are relative to the largest, or small terms would underflow in fp16.
+            scales = tl.load(value_scales + slot, mask=is_held, other=1e-30)
+            largest = tl.maximum(tl.max(scales, 0), 1e-30)
+            terms = terms * (scales / largest)[None, :]
         weighted = tl.dot(terms.to(queries.dtype), tile_values.to(queries.dtype), input_precision="ieee")
-        total = total * rescale[:, None] + weighted
+        total = total * rescale[:, None] + (weighted * largest if INT8 else weighted)
 
     mass = tl.maximum(mass, 1e-30)
     part = (row * HEADS + head) * parts + first_part + split

@@ -1,7 +1,10 @@
 """`Learner`, which splits samples into packs and runs them through the policy, the reference or a teacher."""
 
 import logging
+import threading
 import traceback
+import uuid
+import weakref
 from collections import deque
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
@@ -15,31 +18,34 @@ import torch
 from accelerate import Accelerator
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
+from torch.optim.optimizer import register_optimizer_step_post_hook
 from transformers import ProcessorMixin, TrainerState
 
 from umbel.config.base import BaseConfig
 from umbel.config.options import require_choice
 from umbel.config.sampling import SamplingConfig
+from umbel.data.replies import end_of_turn_ids
 from umbel.learning.logs import RunLog
 from umbel.learning.memory import MemoryPlan
 from umbel.learning.models import Models
 from umbel.learning.pack import Loss, Pack, Scores, as_sample, as_unit, check_reads, check_tokens, masked
 from umbel.learning.parallelism import Parallelism
-from umbel.learning.policy import prepare_policy, require_linear_head
+from umbel.learning.policy import load_options, prepare_policy, require_linear_head
 from umbel.learning.reading import Reading
 from umbel.learning.reference import Reference
 from umbel.learning.teacher import Teacher, TeacherSource, teachers_by_id
 from umbel.modeling.fast_paths import FastPaths
-from umbel.modeling.own_heads import HEADS_FILE, attach_heads, load_heads, own_heads
+from umbel.modeling.own_heads import HEADS_FILE, attach_heads, head_weights, load_heads, own_heads
 from umbel.modeling.sharding import reshard
 from umbel.modeling.towers import is_composite
 from umbel.modeling.traits import context_length
+from umbel.saving.model import SavedModel, write_model
 from umbel.scoring import Packer, RowScore, Scorer
 from umbel.scoring.packing import Size
 from umbel.scoring.scorer import as_rows
 from umbel.types import Sample, Sequence, spread
 from umbel.utils.distributed import DeferredFailure, Ranks
-from umbel.utils.models import base_model, disable_dropout, inference, settle_kernels, vocabulary_size
+from umbel.utils.models import base_model, disable_dropout, inference, settle_kernels, stop_ids, vocabulary_size
 
 logger = logging.getLogger(__name__)
 
@@ -57,7 +63,7 @@ _REMEDIES = {
 class Learner:
     """The policy, the reference and the teachers, with their forward and backward passes.
 
-    A learner has no optimizer and saves nothing, so you can use it in a training loop of your own. It takes the same
+    A learner has no optimizer and no checkpoints, so you can use it in a training loop of your own. It takes the same
     fast paths as the trainers, each of which holds one. On several processes, every rank builds one and calls its
     methods together, and gradients are synchronized with DDP.
 
@@ -69,7 +75,8 @@ class Learner:
         quantization_config: How to quantize a model that is given by name.
         peft_config: The adapter to add and train.
         ref_model: A frozen model to score under, or its name or folder.
-        needs_reference: Without a `ref_model`, keep a frozen copy of the policy as the reference.
+        needs_reference: Without a `ref_model`, keep a frozen copy of the policy as the reference. A config with
+            `beta` above 0 has the same effect.
         teacher_model: Another frozen model with the same tokenizer, or a dict from which each row's `teacher_id` picks.
         heads: Modules by name, which run on the hidden state of each completion token and train with the model.
         trains: If False, the policy is frozen, and serves only for sampling and scoring.
@@ -105,6 +112,7 @@ class Learner:
                 model, args, *given, samples=samples, is_agent=may_see_images, peft_config=peft_config, trains=trains
             )
         self.models, self._trains, self._ref_model = model, trains, ref_model
+        needs_reference = needs_reference or (not defers_placement and getattr(args, "uses_reference", False))
         self._has_reference = needs_reference or ref_model is not None
         self.model = self._prepared_policy(peft_config, heads)
 
@@ -116,7 +124,10 @@ class Learner:
         self.get_state: Callable[[], TrainerState] = lambda: state  # A trainer supplies its own.
         self._batch_size: int | None = None
         self._batch_size_binds = self._is_in_loss = False
+        self._awaits_step, self._writer = threading.Event(), uuid.uuid4().hex
         if not defers_placement:
+            hook = register_optimizer_step_post_hook(partial(_count_step, state, self._awaits_step))
+            weakref.finalize(self, hook.remove)
             self.plan_memory()
             accelerator = _plain_accelerator(args)
             Parallelism(accelerator, args).place_frozen(self.model)  # Trainer would move the policy in the same way.
@@ -124,7 +135,7 @@ class Learner:
 
     @property
     def version(self) -> int:
-        """The policy's version: the trainer's step, or in your own loop, the number of `forward_backward` calls."""
+        """The policy's version: the number of steps that a `torch.optim.Optimizer` has taken on its gradients."""
         return self.get_state().global_step
 
     @property
@@ -164,11 +175,13 @@ class Learner:
             wrapped, run: A trainer passes the model as its distributed backend has wrapped it, and a function that
                 runs one pack forward and backward. The function's second argument says whether to sync gradients.
         """
+        if not packs or not all(isinstance(each, Pack) for each in packs):
+            raise TypeError("`forward_backward` takes the result of `pack(samples, loss)`.")
         has_gradients = False
         if wrapped is None or run is None:
             wrapped, run = self._wrapped.train(), self._run_pack
             has_gradients = any(each.grad is not None for each in self.model.parameters())
-            self.get_state().global_step += 1
+            self._awaits_step.set()
 
         def discard_gradients() -> None:
             wrapped.zero_grad()
@@ -211,6 +224,21 @@ class Learner:
         self._check_tokens(samples, model, read)
         named = self.score_by_name(samples, model, read, temperature, vocabulary)
         return [Scores.of(each, torch.tensor(sample.mask_array)) for sample, each in zip(samples, named, strict=True)]
+
+    def save(self, folder: str | Path) -> None:
+        """Save the model or its adapter, the tokenizer and any heads, and verify them. Every rank must call this."""
+        models, options = self.models, dict(getattr(self.args, "chat_template_kwargs", None) or {})
+        stops = stop_ids(base_model(self.model), models.tokenizer) + end_of_turn_ids(models.tokenizer, options)
+        saved = SavedModel(
+            self.model,
+            [each for each in (models.processing_class, models.stored_processor) if each is not None],
+            stops,
+            None,
+            heads=head_weights(self.model),
+            load_options=load_options(self.args),
+        )
+        write = partial(write_model, saved, Path(folder), self._writer, verifies=True)
+        self.ranks.run(write if self.args.should_save else lambda: None)
 
     # The remaining methods are for Umbel's trainers. The first two are steps of construction.
 
@@ -462,6 +490,8 @@ class Learner:
 
     def _reading(self, role: Role, read: Collection[str], temperature: float | None) -> Reading:
         check_reads(read)
+        if temperature is not None and not temperature > 0:
+            raise ValueError(f"`temperature` is {temperature!r}, but must be above 0.")
         if role != "policy" and {"heads", "teacher"} & set(read):
             raise ValueError(f"Only the policy has 'heads' and a 'teacher' to read, not the {role}. Leave those out.")
         if "teacher" in read:
@@ -476,6 +506,11 @@ class Learner:
             teacher_temperature=self.args.teacher_temperature,
             heads=own_heads(self.model) if "heads" in read else {},
         )
+
+
+def _count_step(state: TrainerState, awaits_step: threading.Event, *_: Any) -> None:
+    state.global_step += awaits_step.is_set()  # Several optimizers may share one step's gradients.
+    awaits_step.clear()
 
 
 def _plain_accelerator(args: BaseConfig) -> Accelerator:

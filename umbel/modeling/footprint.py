@@ -57,7 +57,7 @@ class Footprint:
         matrices = [each for each in _matrices(model) if type(each) is nn.Parameter]
         cast = _count(each for each in matrices if each.itemsize > itemsize) * itemsize
         fused = (each for layer in layers for each in _matrices(layer) if each.ndim == 2 and each.requires_grad)
-        chosen = getattr(base.config.get_text_config(), "num_experts_per_tok", None) or 1
+        chosen = experts_per_token(base.config.get_text_config())
         outputs = max(_output_width(layer, chosen) for layer in layers) * itemsize
         inputs = max(_saved_inputs(layer, itemsize) for layer in layers)
         norms = 2 * 4 * width * (1 + any(each.requires_grad for each in layers[0].parameters() if each.ndim == 1))
@@ -79,6 +79,11 @@ class Footprint:
             saved=int(_SAVED_OUTPUTS * outputs) + inputs + norms,
             backward=int(_BACKWARD_OUTPUTS * outputs),
         )
+
+
+def experts_per_token(config: Any) -> int:
+    count = getattr(config, "num_experts_per_tok", None) or 1
+    return max(count) if isinstance(count, list | tuple) else count  # Some configs have a count for each layer.
 
 
 def stored_bytes(parameters: Iterable[Any]) -> int:

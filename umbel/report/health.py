@@ -109,13 +109,15 @@ def _signal(recent: _Window, first: _Window, options: Mapping[str, Any]) -> Iter
         yield Finding(
             "wasted prompts",
             f"In {span}, {recent.mean('frac_reward_zero_std'):.0%} of the groups had zero variance, so they were "
-            "sampled but gave no gradient. Unless the task is nearly solved, set `adaptive_prompts=True` to skip such "
-            "prompts.",
+            "sampled but gave no gradient. Unless the task is nearly solved, "
+            + ("" if options.get("adaptive_prompts") else "set `adaptive_prompts=True`, and ")
+            + "name a `difficulty_column` if the run is shorter than a few epochs.",
         )
 
 
 def _wastes_prompts(recent: _Window, options: Mapping[str, Any]) -> bool:
-    could_select = options.get("adaptive_prompts") is False and (options.get("num_generations") or 1) > 1
+    is_idle = recent.mean("prompts/skipped_ratio") < _SOME and not options.get("difficulty_column")
+    could_select = (options.get("adaptive_prompts") is False or is_idle) and (options.get("num_generations") or 1) > 1
     is_judged = could_select and recent.steps >= RECENT_STEPS and not recent.values("minillm/reverse_kl")
     return is_judged and recent.mean("frac_reward_zero_std") > _MOST
 
@@ -139,8 +141,8 @@ def _cause_of_no_signal(recent: _Window, first: _Window, options: Mapping[str, A
         return Finding(
             "zero variance",
             "Rewards differed between prompts, but the completions of a prompt got the same reward. Raise "
-            "`temperature` or `num_generations`, or set `adaptive_prompts=True` to prefer the prompts that the model "
-            "solves only sometimes.",
+            "`temperature` or `num_generations`, or choose prompts that the model solves only sometimes, for example "
+            "with `adaptive_prompts`.",
         )
     seen = f"Nearly every completion got the same reward, about {as_number(reward)}"
     names = recent.between("rewards/", "/mean")

@@ -73,7 +73,7 @@ class RewardBatch:
 
 
 class RewardRunner:
-    """A runner of reward functions. Async functions run concurrently with each other and with the sync ones.
+    """The caller of reward functions. Async functions run concurrently with each other and with the sync ones.
 
     Attributes:
         names: A distinct name for each function, for metrics and error messages.

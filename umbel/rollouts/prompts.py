@@ -1,6 +1,7 @@
 """`Prompts`, which reads a dataset's rows and encodes them as prompts."""
 
 import copy
+import math
 import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
@@ -14,7 +15,7 @@ from umbel.data.rows import PLACE, NumberedRow, RowCursor, is_stream, row_digest
 from umbel.episodes.agent import Agent
 from umbel.learning.models import Models
 from umbel.rollouts.selection import Selection
-from umbel.types import Prompt
+from umbel.types import Group, Prompt
 from umbel.utils.seeds import derive_seed
 
 if TYPE_CHECKING:
@@ -46,6 +47,10 @@ class Prompts:
     """
 
     def __init__(self, dataset: Any, rollouts: "Rollouts") -> None:
+        if not hasattr(rollouts, "task"):
+            raise TypeError(f"`Prompts` takes a dataset and a `Rollouts`, not a {type(rollouts).__name__}.")
+        if (not isinstance(dataset, Iterable) and is_stream(dataset)) or isinstance(dataset, Mapping | str):
+            raise TypeError(f"`Prompts` takes a list of rows, a dataset or a stream, not a {type(dataset).__name__}.")
         self.dataset, self._encoder = dataset, rollouts.task.encoder
         self._args, self._ranks = rollouts.args, rollouts.learner.ranks
         self._metrics = rollouts.learner.metrics
@@ -67,13 +72,14 @@ class Prompts:
         """Return the next `count` prompts. If `upcoming` has reserved prompts, return its first batch instead."""
         if not self._reserved:
             return self.take_further(count)
-        prompts = self.upcoming(count, 1)[0]
+        if len(prompts := self.upcoming(count, 1)[0]) != count:
+            raise ValueError(f"`upcoming` reserved batches of {len(prompts)} prompts, so `take` cannot return {count}.")
         del self._encoded[self._reserved.pop(0)]
         return prompts
 
     def take_further(self, count: int) -> list[Prompt]:
         """Return the `count` prompts that follow all the reserved ones, for example to replace discarded groups."""
-        if self._is_adaptive and not self._was_observed and len(self._choices) > count * (2 + self._args.max_staleness):
+        if self._is_adaptive and not self._was_observed and len(self._choices) > count * (2 + len(self._reserved)):
             warnings.warn("`adaptive_prompts` has no effect unless `Prompts.observe` gets the rewards.", stacklevel=3)
         prompts = self._read(self._cursor, self._taken, count)
         self._taken += count
@@ -95,21 +101,20 @@ class Prompts:
                 self._encoded[position] = self._read(self._cursor_at({"cursor": (epoch, offset)}), first, size, skips)
         return [self._encoded[position] for position in self._reserved]
 
-    def observe(self, prompts: list[Prompt], rewards: list[list[float | None]]) -> None:
-        """Receive the rewards of each prompt's samples. A subclass can use them to choose later prompts."""
+    def observe(self, prompts: list[Prompt], rewards: Sequence[Group | Iterable[float | None]]) -> None:
+        """Receive each prompt's group, or its rewards. A subclass can use them to choose later prompts."""
         for prompt, given in zip(prompts, rewards, strict=True):
-            choice, known = self._choices.pop(prompt.seed, None), [float(each) for each in given if each is not None]
-            if choice is None:
+            if (choice := self._choices.pop(prompt.seed, None)) is None:
                 continue
+            values = [each.reward for each in given.samples] if isinstance(given, Group) else given
+            known = [float(each) for each in values if each is not None and not math.isnan(each)]
             has_gradient = len(set(known)) > 1
             if self._is_adaptive:
                 self._metrics.ratio("prompts/skipped_ratio", choice.skipped, 1 + choice.skipped)
                 if known:  # A group without rewards, such as one that crashed, says nothing about its row.
-                    self._selection.record(choice.key, has_gradient)
+                    self._selection.record(choice.key, known)
             if choice.dataset is not None:
-                self._add_datasets({choice.dataset: self._datasets.get(choice.dataset)})
-                for name in self._datasets:
-                    self._metrics.ratio(f"mixture/{name}/share", int(name == choice.dataset), 1)
+                self._log_share(choice.dataset)
                 self._metrics.ratio(f"mixture/{choice.dataset}/reward", sum(known), len(known))
                 self._metrics.ratio(f"mixture/{choice.dataset}/frac_reward_zero_std", int(not has_gradient), 1)
         self._was_observed = True
@@ -126,6 +131,8 @@ class Prompts:
 
     def extra_takes(self, count: int) -> int:
         """Return how many extra calls of `take(count)` a run in epochs needs, if its rows changed on resuming."""
+        if self._is_adaptive or self._order or getattr(self._args, "dynamic_sampling", False):
+            return 0  # An epoch is then a number of steps, and not a pass over the rows.
         return (len(self.dataset) + self._cursor.extra_rows) // count - len(self.dataset) // count
 
     def _add_datasets(self, datasets: Mapping[str, Any]) -> None:
@@ -136,8 +143,20 @@ class Prompts:
                 "which dataset a row belongs to."
             )
 
+    def _log_share(self, dataset: str) -> None:
+        if dataset not in self._datasets:  # In a stream, it had no share of the earlier prompts since the last log.
+            names = {f"mixture/{name}/share" for name in self._datasets}
+            earlier = max((count for name, _, count in self._metrics.ratios() if name in names), default=0)
+            self._metrics.ratio(f"mixture/{dataset}/share", 0, earlier)
+            self._add_datasets({dataset: None})
+        for name in self._datasets:
+            self._metrics.ratio(f"mixture/{name}/share", int(name == dataset), 1)
+
     def _cursor_at(self, place: Mapping[str, Any]) -> RowCursor:
-        return RowCursor(self.dataset, self._args.shuffle_seed, place, order=self._order)
+        if self._order is None:
+            return RowCursor(self.dataset, self._args.shuffle_seed, place)
+        # A mixture resumes by position. With new weights, it would otherwise make up for the epoch's earlier part.
+        return RowCursor(self.dataset, None, {**place, "digests": ()}, recognizes_rows=False, order=self._order)
 
     def _choice(self, index: int, row: Any, skipped: int = 0) -> _Choice:
         dataset, key = label_of(row, index, self._mixture, "mixture_column") if self._mixture else None, 0

@@ -48,6 +48,10 @@ class Pending(Future[Sample]):
             self._advance([self])
         return super().result(timeout)
 
+    def cancel(self) -> bool:
+        """Return False, because the step that the request belongs to needs its sample."""
+        return False
+
     def finish(self, source: Future[Any]) -> None:
         """Complete this future with the outcome of an episode or of a single completion."""
         if source.cancelled():
@@ -116,7 +120,7 @@ class Requests:
             oldest: The oldest policy version that a sample from a checkpoint may have.
         """
         if is_ahead and self._prefetching and self._prefetching.sampling != self._sampling():
-            raise ValueError("A sampling option was changed while requests were open. Set `max_staleness=0`.")
+            raise ValueError("Sampling options cannot change once prefetching has started. Set `max_staleness=0`.")
         known = list(map(self._find, requests))
         if not (new := [request for request, pending in zip(requests, known, strict=True) if pending is None]):
             return list(filter(None, known))

@@ -135,7 +135,7 @@ class RewardFunctions:
                 self._agent.release()
 
     def call_one(self, number: int, samples: list[Sample], shared: dict[str, Any]) -> list[KnownReward]:
-        """Call one reward function, from any thread. What it logs is kept until the step that uses these samples."""
+        """Call one reward function, from any thread. Its metrics are logged at the step that uses these samples."""
         copies, logged = [replace(sample, extras={}) for sample in samples], Metrics(Ranks())
         batch = self._batch(copies, shared | {"log_metric": logged.mean})
         others = set(range(len(self.names))) - {number}

@@ -88,6 +88,8 @@ class Rollouts:
         environment_factory: Any = None,
         harness: Callable[..., Any] | None = None,
     ) -> None:
+        if not isinstance(learner, Learner):
+            raise TypeError(f"`Rollouts` takes a `Learner`, not a {type(learner).__name__}.")
         if not isinstance(args := learner.args, SamplingConfig):
             raise TypeError(f"A {type(args).__name__} has no sampling options. Build the learner with a `GRPOConfig`.")
         if not isinstance(task := reward_funcs, Task):
@@ -98,9 +100,23 @@ class Rollouts:
         self.completions = CompletionLog(args, learner.models.tokenizer, task.rewards.names, learner.log, learner.ranks)
 
     def sample(self, prompts: list[Prompt]) -> list[Group]:
-        """Return a group of `num_generations` rewarded samples for each prompt. Every rank gets all the groups."""
-        groups = self.sample_infos(prompts, self._group_size)
+        """Return a group of `num_generations` rewarded samples for each prompt. Every rank gets all the groups.
+
+        A prompt's seed fixes its samples, so sampling it again from the same weights gives the same ones.
+        """
+        try:
+            groups = self.sample_infos(prompts, self._group_size)
+        except Exception:
+            if "requests" in vars(self):
+                self.requests.reset()  # Otherwise prefetched requests would raise the same error again.
+            raise
         log_rollout(self.learner.metrics, groups, self.task.rewards.names)
+        if staleness := [
+            self.learner.version - info.version for group in groups for info in group if self.args.max_staleness
+        ]:
+            self.learner.metrics.extreme("sample/staleness_max", "max", max(staleness))
+            if max(staleness) > self.args.max_staleness:
+                warnings.warn("Some samples are older than `max_staleness`. Submit fewer batches ahead.", stacklevel=2)
         return whole_groups(self.learner.ranks, groups)
 
     def submit(self, prompts: list[Prompt], oldest: int = 0) -> Sequence[Future[Sample]]:
@@ -109,6 +125,9 @@ class Rollouts:
         Submitting the same prompts again returns the same futures. With `max_staleness` above 0, the requests stay
         open while the model trains. Otherwise they finish within this call. Thread-safe reward functions start in the
         background as the completions finish.
+
+        A future's `result` runs the sampler until its completion has finished, and returns the sample without its
+        reward. Unless vLLM servers sample, `concurrent.futures.wait` makes no progress. A future cannot be canceled.
 
         Args:
             oldest: The oldest policy version that a sample from a checkpoint may have. Trainers set this.
@@ -132,6 +151,8 @@ class Rollouts:
     def close(self) -> None:
         """Abandon open requests, close the environments, and shut the generation backend down."""
         self.stop()
+        if "requests" in vars(self):
+            self.requests.reset()
         if "sampler" in vars(self):
             self.sampler.close()
 
@@ -200,6 +221,11 @@ class Rollouts:
 
         A rank without a share gets one request anyway, because the hooks may call collectives.
         """
+        if not len(prompts) or not all(isinstance(each, Prompt) for each in prompts):
+            raise TypeError(
+                f"Expected a list of at least one `Prompt`, as from `Prompts.take`, but got {prompts!r:.80}."
+            )
+        prompts = [self.sampler.seeded(each) if isinstance(each.seed, Unset) else each for each in prompts]
         numbers = self.learner.ranks.share(range(len(prompts) * size))
         return [_request(prompts[number // size], number % size) for number in numbers or [0]]
 

@@ -122,7 +122,7 @@ class Sampler:
         Every rank must call this together.
 
         Args:
-            prompts: Outside a rollout, a prompt on which to check that vLLM has received the new weights.
+            prompts: Prompts with which to verify the weight sync to vLLM. They are needed only outside a rollout.
             stop_ids: Stop tokens in addition to the usual ones.
         """
         with self.ready(prompts), self.open_stream(self.stream_sampling(stop_ids)) as stream:

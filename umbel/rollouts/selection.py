@@ -1,18 +1,21 @@
 """Adaptive prompt selection, which skips most of the rows whose groups have had zero variance."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 _DECAY = 0.8  # for each new group, so that an estimate follows about the last five groups
-_PRIOR = 0.25  # the weight of one imagined group with a gradient, so that a single unlucky group does not bar a row
+_PRIOR = 0.1  # the weight of one imagined group of value 1, so that a single unlucky group does not bar a row
 _MIN_CHANCE = 0.05
 _MAX_KEYS = 2**22
 
 
 class Selection:
-    """For each row or difficulty bucket, an estimate of how often its groups have a gradient.
+    """For each row or difficulty bucket, an estimate of how much its groups can teach.
+
+    A group's value is the share of its completions that earned less than its best one. That is 0 without variance, and
+    higher for a lone success than for a lone failure.
 
     Args:
         state: The result of `state_dict`, to resume from.
@@ -21,7 +24,7 @@ class Selection:
     def __init__(self, state: Mapping[str, Any] | None = None) -> None:
         state = state or {}
         self._keys = np.array(state.get("keys", ()), np.int64)
-        self._counts = np.array(state.get("counts", ()), np.float32).reshape(-1, 2)  # with a gradient, and in all
+        self._counts = np.array(state.get("counts", ()), np.float32).reshape(-1, 2)  # the summed values, and the groups
         self._indices = {key: index for index, key in enumerate(self._keys.tolist())}
         self._best: float | None = None
 
@@ -36,7 +39,8 @@ class Selection:
             self._best = float(_estimate(self._counts[: len(self)]).max())
         return max(float(_estimate(self._counts[self._indices[key]])) / self._best, _MIN_CHANCE)
 
-    def record(self, key: int, has_gradient: bool) -> None:
+    def record(self, key: int, rewards: Sequence[float]) -> None:
+        """Count a group's rewards."""
         if key not in self._indices:
             if (index := len(self)) == _MAX_KEYS:
                 return
@@ -45,7 +49,7 @@ class Selection:
                 self._counts = np.resize(self._counts, (2 * index + 1, 2))
             self._indices[key], self._keys[index], self._counts[index] = index, key, 0
         counts = self._counts[self._indices[key]]
-        counts[:], self._best = counts * _DECAY + (has_gradient, 1), None
+        counts[:], self._best = counts * _DECAY + (np.less(rewards, max(rewards)).mean(), 1), None
 
     def state_dict(self) -> dict[str, Any]:
         return {"keys": self._keys[: len(self)].copy(), "counts": self._counts[: len(self)].copy()}

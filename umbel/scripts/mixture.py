@@ -78,7 +78,8 @@ def load_mixture(mixture_config: DatasetMixtureConfig, columns: Columns, label: 
         raise ValueError("A stream has no length for `fraction` or `test_split_size`. Remove those, or `streaming`.")
 
     parts = [_load(each, mixture_config.streaming, columns) for each in configs]
-    parts = [_labeled(part, label, each) for part, each in zip(parts, configs, strict=True)] if label else parts
+    if label:
+        parts = [_labeled(part, label, name) for part, name in zip(parts, _names(configs), strict=True)]
     if weights:
         scale = min(len(part) / weight for part, weight in zip(parts, weights, strict=True) if weight)
         parts = [part.select(range(int(scale * weight + 1e-9))) for part, weight in zip(parts, weights, strict=True)]
@@ -88,10 +89,18 @@ def load_mixture(mixture_config: DatasetMixtureConfig, columns: Columns, label: 
     return rows.train_test_split(test_size=held_out if held_out < 1 else int(held_out), seed=_SPLIT_SEED)
 
 
-def _labeled(rows: Any, column: str, config: DatasetConfig) -> Any:
+def _names(configs: list[DatasetConfig]) -> list[str]:
+    """Return each dataset's file name without its suffix, or else whatever tells the datasets apart."""
+    names = [Path(each.path).stem if Path(each.path).is_file() else each.path for each in configs]
+    for part in ("path", "name", "data_files", "data_dir", "split"):
+        if len(set(names)) < len(names):
+            names = [str(getattr(each, part) or each.path) for each in configs]
+    return names if len(set(names)) == len(names) else [str(number) for number in range(1, len(names) + 1)]
+
+
+def _labeled(rows: Any, column: str, name: str) -> Any:
     if column in (rows.column_names or next(iter(rows))):
         return rows
-    name = config.name or (Path(config.path).stem if Path(config.path).is_file() else config.path)
     return (
         rows.add_column(column, [name] * len(rows))
         if isinstance(rows, hub.Dataset)

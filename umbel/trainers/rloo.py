@@ -75,8 +75,8 @@ class RLOOConfig(GRPOConfig):
         super().check()
 
     @property
-    def correction_mode(self) -> CorrectionMode:
-        return self.vllm_importance_sampling_mode
+    def usual_correction(self) -> CorrectionMode:
+        return "sequence_mask"
 
     @property
     def kl_loss_weight(self) -> float:

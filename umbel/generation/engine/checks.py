@@ -149,23 +149,27 @@ class EngineProof:
         self._needs_gap = False
 
     def _check_drafts(self) -> None:
-        drafts, reason = self.options.drafts, None
-        costs = [StepCost.of(each, self._target, self.options.int8) for each in self._covered]
+        drafts, reason, name = self.options.drafts, None, "speculative_decoding"
         if drafts == 0:
             reason = "`num_draft_tokens` is 0"
         elif self.slot_bytes:
             reason = "the model's recurrent states would have to be restored for each rejected draft"
         elif self._sampling.repetition_penalty != 1:
             reason = _NO_PENALTY
-        elif not (drafts or self._target.is_accelerator or DraftCount(costs).choose(1, [1024], [0])):
-            reason = "it would not speed this model up on a CPU"
-        self.fast_paths.check(
-            "speculative_decoding", self._require_same_draft_logits, f"{self._name} decodes without drafts", reason
-        )
-        if self.fast_paths["speculative_decoding"]:
-            self.kernels = replace(self.kernels, drafts=drafts, costs=costs)
+
+        def estimate() -> list[StepCost]:
+            return [StepCost.of(each, self._target, self.options.int8) for each in self._covered if drafts is None]
+
+        fallback = f"{self._name} decodes without drafts"
+        costs = self.fast_paths.check(name, estimate, fallback, reason)
+        if costs and not self._target.is_accelerator and not DraftCount(costs).choose(1, [1024], [0]):
+            self.fast_paths[name] = FastPath("it would not speed this model up on a CPU")
+        if self.fast_paths[name]:
+            self.fast_paths.check(name, self._require_same_draft_logits, fallback)
+        if self.fast_paths[name]:
+            self.kernels = replace(self.kernels, drafts=drafts, costs=costs or ())
         else:
-            self._require_no_drafts(self.fast_paths["speculative_decoding"].reason)
+            self._require_no_drafts(self.fast_paths[name].reason)
 
     def _require_no_drafts(self, reason: str | None) -> None:
         if self.options.drafts:

@@ -14,9 +14,10 @@ from transformers import PreTrainedModel
 
 from umbel.generation.waves import cache_itemsize, cached_sizes
 from umbel.modeling.experts import experts_in
-from umbel.modeling.footprint import Footprint
+from umbel.modeling.footprint import Footprint, experts_per_token
 from umbel.modeling.target import Target
 from umbel.utils.models import whole_shape
+from umbel.utils.tensors import has_native_bf16
 
 MAX_DRAFTS = 15
 _CHOICES = (1, 2, 4)  # Each needs its own CUDA graphs, and a fifth draft is seldom accepted.
@@ -51,7 +52,7 @@ class Rates(NamedTuple):
             matmul = 4e14 if dtype.itemsize == 2 else 4e13
             return cls(12 * 3.4e-6, 2e-5, 2.7e12, 2.7e12, matmul, matmul / 2, 3e11)
         threads = torch.get_num_threads()
-        is_native = dtype == torch.float32 or (dtype == torch.bfloat16 and torch.ops.mkldnn._is_mkldnn_bf16_supported())
+        is_native = dtype == torch.float32 or (dtype == torch.bfloat16 and has_native_bf16(on_cpu=True))
         memory, matmul = 1.5e10 * min(threads, 4), (6e10 if is_native else 5e9) * threads
         return cls(6e-4, 1.5e-4, memory, memory / 4, matmul, 2e10 * threads, 2e8 * threads)
 
@@ -95,7 +96,7 @@ class StepCost:
             window,
             sum(kind in ("sliding_attention", "chunked_attention") for kind in kinds) / len(kinds) if window else 0,
             sum(shape.numel() for shape in experts) / footprint.parameters,
-            (getattr(config, "num_experts_per_tok", None) or 1) / experts[0][0] if experts else 1,
+            experts_per_token(config) / experts[0][0] if experts else 1,
         )
 
     def seconds(self, rows: int, width: int, own: Sequence[int], shared: Sequence[int]) -> float:

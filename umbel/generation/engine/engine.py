@@ -45,7 +45,7 @@ class Engine(Stream):
         num_draft_tokens: The number of draft tokens per step in speculative decoding. 0 turns it off. By default, the
             engine chooses the number for each batch. With `proof`, the default is the earlier engine's setting.
         kv_cache_dtype: "auto" stores the KV cache in the compute dtype, and "int8" in about half the memory of bf16.
-            With `proof`, the default is the earlier engine's setting.
+            The default is "auto", or with `proof`, the earlier engine's setting.
         counts: A counter to which the engine adds its "preemptions", the "tokens" that its decoding steps sampled, and
             the "passes" that they took, where a step counts as one pass for each row.
 
@@ -64,12 +64,12 @@ class Engine(Stream):
         proof: EngineProof | None = None,
         vision: Vision | None = None,
         num_draft_tokens: int | None = None,
-        kv_cache_dtype: str = "auto",
+        kv_cache_dtype: str | None = None,
         counts: Counter[str] | None = None,
     ) -> None:
         _check(sampling)
-        options = _checked_options(num_draft_tokens, kv_cache_dtype)
-        if proof is not None and not (proof.covers(model, sampling) and options in (EngineOptions(), proof.options)):
+        options = _checked_options(num_draft_tokens, kv_cache_dtype, proof.options if proof else EngineOptions())
+        if proof is not None and not (proof.covers(model, sampling) and options == proof.options):
             raise ValueError("`proof` was made for another model or teacher, or for other options. Leave it out.")
         if max_rows is not None and max_rows < 1:
             raise ValueError(f"`max_rows` is {max_rows}, but must be at least 1.")
@@ -217,14 +217,15 @@ class Engine(Stream):
             future.finish(error)
 
 
-def _checked_options(drafts: int | None, kv_cache_dtype: str) -> EngineOptions:
-    if drafts is not None and not (isinstance(drafts, Integral) and 0 <= drafts <= MAX_DRAFTS):
+def _checked_options(drafts: int | None, kv_cache_dtype: str | None, default: EngineOptions) -> EngineOptions:
+    if drafts is not None and (isinstance(drafts, bool) or drafts not in range(MAX_DRAFTS + 1)):
         raise ValueError(
             f"`num_draft_tokens` is {drafts!r}, but must be None or a whole number from 0 to {MAX_DRAFTS}."
         )
-    if kv_cache_dtype not in ("auto", "int8"):
+    if kv_cache_dtype not in (None, "auto", "int8"):
         raise ValueError(f"`kv_cache_dtype` is {kv_cache_dtype!r}, but Umbel's engine supports 'auto' and 'int8'.")
-    return EngineOptions(drafts, kv_cache_dtype == "int8")
+    is_int8 = default.int8 if kv_cache_dtype is None else kv_cache_dtype == "int8"
+    return EngineOptions(default.drafts if drafts is None else int(drafts), is_int8)
 
 
 def _check(sampling: Sampling) -> None:

@@ -29,7 +29,7 @@ class States:
         return part.tokens == len(part.page.ids) and part.page in self._kept
 
     def after(self, chain: Chain) -> int:
-        """Return the slot with the state at the end of `chain`, and protect it from eviction until `begin_round`."""
+        """Return the slot of the recurrent state after `chain`'s pages, which is not evicted until `begin_round`."""
         if not chain:
             return BLANK
         self._kept.move_to_end(page := chain[-1].page)

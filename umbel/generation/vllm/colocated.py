@@ -40,7 +40,7 @@ class ColocatedVllm(GenerationBackend):
 
     Args:
         sleeps: Whether vLLM frees its memory while the model trains.
-        replica: The replica that `model` belongs to, if the trained model is sharded.
+        replica: The unsharded copy that `model` belongs to, if the trained model is sharded.
         vision: The image processing settings, if prompts may have images. Without it, vLLM loads no vision tower.
         engine_options: Keyword arguments for `vllm.LLM`.
     """

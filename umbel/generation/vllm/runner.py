@@ -1,4 +1,4 @@
-"""A step-by-step interface to colocated vLLM."""
+"""Running colocated vLLM one engine step at a time."""
 
 import itertools
 import threading

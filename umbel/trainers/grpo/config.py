@@ -200,13 +200,15 @@ class GRPOConfig(RolloutConfig):
         "probability to the sampler's. With vLLM or an int8 KV cache, the two differ even for equal weights.",
         needs=INEXACT,
     )
-    vllm_importance_sampling_mode: CorrectionMode = option(
-        "sequence_mask",
+    vllm_importance_sampling_mode: CorrectionMode | None = option(
+        None,
         "How the importance-sampling correction is applied. The 'token_' modes use a ratio for each token, and the "
         "'sequence_' modes use the product over the completion. A ratio outside the bounds is clamped by the "
-        "'_truncate' modes, and set to 0 by the '_mask' modes. With an int8 KV cache, the default becomes "
-        "'token_truncate', because the product over a long completion would be far from 1.",
-        needs=_CORRECTED,
+        "'_truncate' modes, and set to 0 by the '_mask' modes. The default is 'sequence_mask', or 'token_truncate' if "
+        "`kv_cache_dtype` is set, because the product over a long completion would then be far from 1.",
+        needs=Rule(
+            lambda c: c.corrects_engine or c.vllm_importance_sampling_mode == c.usual_correction, _CORRECTED.words
+        ),
     )
     vllm_importance_sampling_clip_max: float | None = option(
         3.0,
@@ -232,6 +234,7 @@ class GRPOConfig(RolloutConfig):
     )
 
     def __post_init__(self) -> None:
+        self.vllm_importance_sampling_mode = self.vllm_importance_sampling_mode or self.usual_correction
         self.vllm_importance_sampling_clip_max = (
             self.vllm_importance_sampling_cap or self.vllm_importance_sampling_clip_max
         )
@@ -296,12 +299,12 @@ class GRPOConfig(RolloutConfig):
 
     @property
     def corrects_engine(self) -> bool:
-        return INEXACT.holds(self) and self.vllm_importance_sampling_correction
+        # With a teacher mixed in, the loss already has the ratio to the sampler's probabilities.
+        return INEXACT.holds(self) and self.vllm_importance_sampling_correction and not self.teacher_share
 
     @property
-    def correction_mode(self) -> CorrectionMode:
-        is_replaced = self.kv_cache_dtype == "int8" and self.vllm_importance_sampling_mode == "sequence_mask"
-        return "token_truncate" if is_replaced else self.vllm_importance_sampling_mode
+    def usual_correction(self) -> CorrectionMode:
+        return "sequence_mask" if self.kv_cache_dtype == "auto" else "token_truncate"
 
     @property
     def scoring_temperature(self) -> float:

@@ -116,7 +116,11 @@ class Objective:
         )
 
     def _sampler_correction(self, trainer: Tensor, sampler: Tensor, mask: Tensor) -> Tensor:
-        args, metrics, mode = self.args, self.metrics, self.args.correction_mode
+        args, metrics, mode = (
+            self.args,
+            self.metrics,
+            self.args.vllm_importance_sampling_mode or self.args.usual_correction,
+        )
         bounds = args.vllm_importance_sampling_clip_min, args.vllm_importance_sampling_clip_max
         correction = losses.engine_correction(trainer, sampler, mask, mode, *bounds)
 

@@ -378,6 +378,8 @@ class GRPOTrainer(AdaptiveEntropyAttribute, SamplingTrainer):
         )
         if not (has_rewards or has_baseline or has_loss or is_replaced(self, "compute_rewards")):
             raise ValueError("There is no reward to learn from. Pass `reward_funcs`.")
+        if args.adaptive_prompts and not (has_rewards or is_replaced(self, "compute_rewards")):
+            raise ValueError("`adaptive_prompts` chooses prompts by their rewards. Pass `reward_funcs`, or remove it.")
         if args.num_generations == 1 and not (has_baseline or has_loss):
             raise ValueError(
                 "`num_generations` is 1, but an advantage compares completions of one prompt. Set it to at least 2, "
