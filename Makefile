@@ -29,7 +29,7 @@ test: lint
 	$(BIN)/pytest -q -n auto --maxprocesses 8 --ignore $(RANK_TESTS) $(ARGS)
 
 test-adapters: .venv/ready
-	$(BIN)/pytest -q -n auto --maxprocesses 8 tests/adapters $(ARGS)
+	$(BIN)/pytest -q -n auto --maxprocesses 8 -m "not exhaustive" tests/adapters $(ARGS)
 
 test-ranks: .venv/ready
 	$(BIN)/pytest -q $(RANK_TESTS) $(ARGS)

@@ -1,5 +1,7 @@
 """Every way of getting a model back gives the trained one's logits, or the combination is refused before training."""
 
+from itertools import product
+
 import pytest
 import torch
 
@@ -30,9 +32,14 @@ def test_full_fine_tuning(tmp_path, bases, bf16):
     assert life_cycle(tmp_path, bases[bf16], lambda: None, bf16) == {"resumed": 0, "continued": 0, "loaded": 0}
 
 
-@pytest.mark.parametrize("four_bit", [False, True], ids=["plain", "4-bit"])
-@pytest.mark.parametrize("bf16", [False, True], ids=["fp32", "bf16"])
-@pytest.mark.parametrize("name", CASES)
+def combinations():
+    for name, bf16, four_bit in product(CASES, (False, True), (False, True)):
+        marks = [pytest.mark.exhaustive] if bf16 != four_bit and name not in QLORA else []
+        label = f"{name}-{'bf16' if bf16 else 'fp32'}-{'4-bit' if four_bit else 'plain'}"
+        yield pytest.param(name, bf16, four_bit, marks=marks, id=label)
+
+
+@pytest.mark.parametrize(("name", "bf16", "four_bit"), list(combinations()))
 def test_an_adapter(tmp_path, bases, name, bf16, four_bit):
     if four_bit:
         pytest.importorskip("bitsandbytes")

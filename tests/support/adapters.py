@@ -130,6 +130,8 @@ def exact_logits(model):
         tensor.data = tensor.data.float()
     for module in (each for each in model.modules() if hasattr(each, "compute_dtype")):
         module.compute_dtype = torch.float32
+    for module in (each for each in model.modules() if hasattr(each, "get_base_weight")):  # PEFT dequantizes to bf16
+        module.get_base_weight = lambda get=module.get_base_weight: get().float()
     with inference(model):
         return model(input_ids=IDS).logits
 
