@@ -45,7 +45,7 @@ test-simulated: .venv/ready compiler
 		-m "not exhaustive" tests/simulated tests/test_gpu.py $(ARGS)
 
 test-cards: .venv-cards/ready
-	.venv-cards/bin/pytest -q -n auto --maxprocesses 8 tests/cards $(ARGS)
+	.venv-cards/bin/pytest -q -n auto --maxprocesses 8 -m "not exhaustive" tests/cards $(ARGS)
 
 test-engines: .venv-engines/ready
 	$(ENGINES) -m pytest -q tests/engines $(ARGS)

@@ -77,6 +77,7 @@ from umbel.kernels.tree_flex import FlexAttention
 from umbel.kernels.tree_plain import BlockAttention
 from umbel.kernels.tree_varlen import VarlenAttention
 from umbel.losses.head import FusedHead, LogitTransform
+from umbel.modeling.mixers import mixers
 from umbel.modeling.target import Target
 from umbel.scoring import Scorer
 from umbel.types import Sequence
@@ -112,7 +113,7 @@ def test_architectures(name):
     assert bool(trainer.fast_paths["flex_attention"]) == architecture.shares_prompts
     assert bool(trainer.fast_paths["paged_attention"]) == (architecture.backend == "decoder")
     if architecture.backend == "decoder":
-        assert paths_off(trainer) == {}
+        assert list(paths_off(trainer)) == ["speculative_decoding"] * bool(mixers(trainer.model))
     assert_matches_oracle(trainer)
     assert_greedy_matches(ARCHITECTURES[name].backend, tiny_model(name).cuda(), 4 if "long-rope" in name else 20)
 
@@ -120,7 +121,7 @@ def test_architectures(name):
 @pytest.mark.parametrize("name", READ_IMAGES)
 def test_images(name):
     trainer = train(**on_images(name, gradient_checkpointing=True, use_cpu=False))
-    assert paths_off(trainer) == {}
+    assert list(paths_off(trainer)) == ["speculative_decoding"] * bool(mixers(trainer.model))
     assert_matches_oracle(trainer, prompts_of(name, "cuda"))
 
 
@@ -247,7 +248,8 @@ def test_paged_attention(arguments, dtype, tolerance):
     from umbel.kernels.paged_triton import TritonPagedAttention
 
     groups = [([64, 7] * 12, [*range(0, 700, 20), None]), ([], [5]), ([3], [None])]
-    assert paged_error(TritonPagedAttention, groups, *arguments, dtype, "cuda") < tolerance
+    for int8 in (False, True):
+        assert paged_error(TritonPagedAttention, groups, *arguments, dtype, "cuda", int8=int8) < tolerance
 
 
 @PRECISIONS
@@ -312,8 +314,22 @@ def test_the_graphed_engine_draws_as_each_request_would_alone(shaping, gibibytes
     model, sampling = tiny_model("gemma2-soft-caps").cuda(), Sampling(max_tokens=200, temperature=1.3, **shaping)
     with Engine(model, sampling, WaveBudget.for_model(model, gibibytes), max_rows=40) as engine:
         pairs = run_engine(engine, varied_requests(90, group=35, longest=200))
-    assert paths_off(engine) == {}
+    assert list(paths_off(engine)) == ["speculative_decoding"] * bool(shaping)
     assert_drawn_as_alone(model, sampling, pairs)
+
+
+@pytest.mark.essential
+def test_graphed_drafts_draw_as_each_request_would_alone_while_the_cache_is_full():
+    model, sampling = tiny_model("gemma2-soft-caps").cuda(), Sampling(max_tokens=150, temperature=0.1)
+    with Engine(model, sampling, WaveBudget.for_model(model, 4e-4), num_draft_tokens=4) as engine:
+        assert_drawn_as_alone(model, sampling, run_engine(engine, varied_requests(24, group=8, longest=150)))
+    assert paths_off(engine) == {} and engine.counts["tokens"] > 1.5 * engine.counts["passes"]
+
+
+@pytest.mark.essential
+def test_training_with_drafts_and_an_int8_cache_in_bf16():
+    trainer = train(use_cpu=False, bf16=True, kv_cache_dtype="int8", num_draft_tokens=2, max_completion_length=24)
+    assert paths_off(trainer) == {} and 0 < logged(trainer, "sampling/sampling_logp_difference/mean")[0] < 0.06
 
 
 @pytest.mark.essential

@@ -28,7 +28,6 @@ def test_fields_that_raise(name):
 @pytest.mark.parametrize(("config", "defaults"), [(GRPOConfig, TRL_DEFAULTS), (KTOConfig, TRL_KTO_DEFAULTS)])
 def test_every_field_has_trls_default(config, defaults):
     ours = {field.name: field.default for field in dataclasses.fields(config)}
-    ours["vllm_importance_sampling_mode"] = make_config().vllm_importance_sampling_mode  # The config resolves None.
     assert {name: ours.get(name, "missing") for name in defaults} == defaults
 
 

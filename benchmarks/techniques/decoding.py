@@ -16,8 +16,8 @@ from umbel.generation import Engine, Request, Sampling
 from umbel.generation.engine.rows import Row
 from umbel.generation.waves import cache_itemsize
 
-# Prompts, completions of each, their length limit, and whether they all reach it
-SHAPES = [(1, 1, 768, True), (1, 2, 768, True), (1, 4, 512, True), (1, 8, 192, False), (6, 8, 96, False)]
+# The number of prompts, of questions in each, and of completions of each, and the length limit
+SHAPES = [(1, 8, 1, 640), (1, 8, 2, 640), (2, 1, 8, 192), (6, 1, 8, 48)]
 
 
 def sample(engine: Engine, prompts: list[list[int]], group: int) -> list:
@@ -64,14 +64,16 @@ def margin(model, prompt: list[int], seed: int, temperature: float, first: tuple
 def speed(model, tokenizer, texts: list[str]) -> None:
     proofs = [Engine(model, Sampling(1), num_draft_tokens=drafts).proof for drafts in (0, None)]
     for temperature in (1.0, 0.6):
-        for count, group, longest, fills in SHAPES:
-            sampling, seconds = Sampling(longest, () if fills else (tokenizer.eos_token_id,), temperature), []
+        for count, questions, group, longest in SHAPES:
+            sampling, seconds = Sampling(longest, (tokenizer.eos_token_id,), temperature), []
+            chats = as_prompts(tokenizer, ["\n\n".join(texts[n * questions :][:questions]) for n in range(count)])
             for proof in proofs:
                 began = time.perf_counter()
-                sample(engine := Engine(model, sampling, proof=proof), as_prompts(tokenizer, texts[:count]), group)
+                completions = sample(engine := Engine(model, sampling, proof=proof), chats, group)
                 seconds.append(time.perf_counter() - began)
+            length = max(each.length for each in completions)
             print(
-                f"Temperature {temperature}, {count} × {group} rows of {'' if fills else 'up to '}{longest} tokens: "
+                f"Temperature {temperature}, {count} × {group} rows of up to {length} tokens: "
                 f"{seconds[0]:.1f} s without drafts, and {seconds[0] / seconds[1]:.2f}× as fast by default, at "
                 f"{engine.counts['tokens'] / engine.counts['passes']:.2f} tokens per pass.",
                 flush=True,

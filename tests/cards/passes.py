@@ -14,6 +14,7 @@ from umbel.generation import Sampling
 from umbel.generation.engine import projections
 from umbel.generation.engine.batch import Batch, Shape
 from umbel.generation.engine.choice import Chooser
+from umbel.generation.engine.drafts import Drafter
 from umbel.generation.engine.limits import Limits
 from umbel.generation.engine.runner import Kernels, Runner
 from umbel.kernels import head_triton, paged_triton
@@ -107,11 +108,16 @@ def decoding(model, card, shared, **options):
     ):
         runner = Runner(model, sampling, Target(DEVICE, CARDS[card].dtype, compiler), kernels, limits.page)
     runner.grow(limits.pages, states)
+    drafter = Drafter(10**6, DEVICE, compiler)
+    drafter._table = torch.zeros(2**22 - 1, dtype=torch.long, device=DEVICE)
 
-    def step(rows):
-        shape, chooser = Shape(rows, max(rows // 8, 1), 8, 16, 16), Chooser(sampling, vocabulary_size(model), DEVICE)
+    def step(rows, drafts=0):
+        shape, chooser = (
+            Shape(rows, max(rows // 8, 1), 8, 16, 16, drafts),
+            Chooser(sampling, vocabulary_size(model), DEVICE),
+        )
         with runner.mode():
-            Batch(shape, runner, chooser, limits, None).step()
+            Batch(shape, runner, chooser, limits, drafter).step()
 
     yield step
     runner.close()

@@ -2,6 +2,7 @@
 
 import random
 import re
+from itertools import product
 
 import pytest
 from torch._dynamo.utils import counters
@@ -11,6 +12,7 @@ from tests.cards.passes import decoding, shallow_model, shared_inputs, train_on,
 from umbel.utils.models import base_model
 
 MODELS = ["Qwen3-1.7B", "Qwen3.5", "Gemma 4", "Qwen3-30B-A3B"]
+IN_CI = [("Qwen3-1.7B", "H100"), ("Qwen3.5", "RTX 4090"), ("Gemma 4", "T4"), ("Qwen3-30B-A3B", "A100")]
 TRIAL = 5, [126] * 37  # the pack of the start-up check
 
 
@@ -18,8 +20,11 @@ def forward_graphs(compiled):
     return [graph for graph in compiled.graphs if not graph.is_backward]
 
 
-@pytest.mark.parametrize("card", CARDS)
-@pytest.mark.parametrize("name", MODELS)
+def slow(*values):
+    return pytest.param(*values, marks=pytest.mark.exhaustive)
+
+
+@pytest.mark.parametrize(("name", "card"), [each if each in IN_CI else slow(*each) for each in product(MODELS, CARDS)])
 def test_layers_compile_forward_and_backward_and_attention_fits_shared_memory(name, card):
     model = shallow_model(name, card, layers=2)
     with fake_card(card) as compiled:
@@ -34,7 +39,9 @@ def test_layers_compile_forward_and_backward_and_attention_fits_shared_memory(na
         assert sum(graph.runs for graph in forward_graphs(compiled)) == 2 * len(base_model(model).model.layers)
 
 
-@pytest.mark.parametrize(("name", "lora"), [("Qwen3-1.7B", False), ("Qwen3-8B", True), ("Qwen3-30B-A3B", False)])
+@pytest.mark.parametrize(
+    ("name", "lora"), [("Qwen3-1.7B", False), slow("Qwen3-8B", True), slow("Qwen3-30B-A3B", False)]
+)
 def test_fifty_lengths_compile_nothing_after_the_first(name, lora):
     awkward = [2, 127, 128, 129, 255, 256, 257, 2048, 2560, 4096, 5120, 8192, 16384, 65536]
     lengths = awkward + random.Random(0).sample(range(3, 20_000), 50 - len(awkward))
@@ -49,7 +56,12 @@ def test_fifty_lengths_compile_nothing_after_the_first(name, lora):
 
 @pytest.mark.parametrize(
     ("name", "lora", "most"),
-    [("Qwen3-1.7B", False, 12), ("Qwen2.5-1.5B", False, 12), ("Qwen3-8B", True, 20), ("Qwen2.5-1.5B", True, 20)],
+    [
+        ("Qwen3-1.7B", False, 12),
+        slow("Qwen2.5-1.5B", False, 12),
+        ("Qwen3-8B", True, 20),
+        slow("Qwen2.5-1.5B", True, 20),
+    ],
 )
 def test_launches_for_each_layer_in_decoding(name, lora, most):
     model, shared = shallow_model(name, "H100", lora), shared_inputs(name)
@@ -64,7 +76,8 @@ def test_launches_for_each_layer_in_decoding(name, lora, most):
 
 
 @pytest.mark.parametrize(
-    ("name", "card"), [("Qwen3-30B-A3B", "H100"), ("Qwen3-30B-A3B", "A100"), ("Gemma 4", "RTX 4090"), ("Qwen3.5", "T4")]
+    ("name", "card"),
+    [("Qwen3-30B-A3B", "H100"), slow("Qwen3-30B-A3B", "A100"), slow("Gemma 4", "RTX 4090"), ("Qwen3.5", "T4")],
 )
 def test_other_models_decode_compiled(name, card):
     model, shared = shallow_model(name, card), shared_inputs(name)
@@ -74,6 +87,14 @@ def test_other_models_decode_compiled(name, card):
         step(128)
     assert len(compiled.graphs) == warm <= 5
     assert any("grouped_mm" in graph.source for graph in compiled.graphs) == ((name, card) == ("Qwen3-30B-A3B", "H100"))
+
+
+def test_drafts_compile_once_and_leave_the_layer_one_graph():
+    model, shared = shallow_model("Qwen3-1.7B", "H100", layers=1), shared_inputs("Qwen3-1.7B")
+    with fake_card("H100", assembles=lambda _: True) as compiled, decoding(model, "H100", shared) as step:
+        for rows, drafts in ((128, 4), (16, 0), (64, 2), (192, 1)):
+            step(rows, drafts)
+    assert len(compiled.graphs) == 4 and not counters["graph_break"]  # the lookup, the layer, the draw and the entries
 
 
 def test_top_p_sorts_nothing():

@@ -24,7 +24,8 @@ TRL_DEFAULTS = {
     "ref_model_sync_steps": 512, "top_entropy_quantile": 1.0, "entropy_coef": 0.0, "use_adaptive_entropy": False,
     "entropy_coef_min": 0.0, "entropy_coef_max": 1.0, "entropy_coef_delta": 0.005, "entropy_target": 0.2,
     "max_tool_calling_iterations": None, "vllm_importance_sampling_correction": True,
-    "vllm_importance_sampling_mode": "sequence_mask", "vllm_importance_sampling_clip_max": 3.0,
+    "vllm_importance_sampling_mode": None,  # The config replaces it with TRL's "sequence_mask".
+    "vllm_importance_sampling_clip_max": 3.0,
     "vllm_importance_sampling_clip_min": None, "off_policy_mask_threshold": None, "use_bias_correction_kl": True,
     "log_completions": False, "log_multimodal": True, "num_completions_to_print": None, "log_unique_prompts": False,
     "log_completions_hub_repo": None, "use_transformers_continuous_batching": False,

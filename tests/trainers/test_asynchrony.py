@@ -349,7 +349,7 @@ def test_sampling_cannot_change_under_open_requests():
         def on_step_end(self, args, *_, **__):
             args.temperature /= 2
 
-    with pytest.raises(ValueError, match="changed while requests were open"):
+    with pytest.raises(ValueError, match="cannot change once prefetching has started"):
         train(max_staleness=1, max_steps=2, extra={"callbacks": [Cooling()]})
 
 

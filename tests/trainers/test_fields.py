@@ -16,7 +16,8 @@ FIELDS = [
     pytest.param(name, effect, id=f"{kind}-{name}") for kind, table in TABLES.items() for name, effect in table.items()
 ]
 PLAIN = {}  # fields that are tried in one setting share its run
-IN_OTHER_TESTS = {"ds3_gather_for_generation", "rank_wait_timeout", "torch_compile"}
+IN_OTHER_TESTS = {"ds3_gather_for_generation", "rank_wait_timeout", "torch_compile", "num_draft_tokens"}
+IN_OTHER_TESTS |= {"kv_cache_dtype", "adaptive_prompts", "difficulty_column", "mixture_column", "mixture_weights"}
 # tests/episodes and test_asynchrony.py show what each of these does.
 OF_EPISODES = {"turn_advantages", "max_staleness", *EpisodeConfig.__annotations__}
 

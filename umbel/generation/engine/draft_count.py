@@ -54,7 +54,7 @@ class Rates(NamedTuple):
         threads = torch.get_num_threads()
         is_native = dtype == torch.float32 or (dtype == torch.bfloat16 and has_native_bf16(on_cpu=True))
         memory, matmul = 1.5e10 * min(threads, 4), (6e10 if is_native else 5e9) * threads
-        return cls(6e-4, 1.5e-4, memory, memory / 4, matmul, 2e10 * threads, 2e8 * threads)
+        return cls(1.2e-3, 5e-4, memory, memory / 4, matmul, 2e10 * threads, 2e8 * threads)
 
 
 @dataclass(frozen=True)
