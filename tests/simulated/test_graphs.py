@@ -36,7 +36,17 @@ def sample_and_check(engine, model, count=8, longest=40):
     return kinds(events)
 
 
-@pytest.mark.parametrize("name", [name for name, each in ARCHITECTURES.items() if each.backend == "decoder"])
+IN_CI = ("llama", "qwen3-moe", "gpt2-learned-positions", "gemma4-shared-keys", "qwen3.5-delta-net")
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        pytest.param(name, marks=[pytest.mark.exhaustive] * (name not in IN_CI))  # tests/test_gpu.py trains them all
+        for name, each in ARCHITECTURES.items()
+        if each.backend == "decoder"
+    ],
+)
 def test_every_architectures_step_replays(name):
     model = tiny_model(name).cuda()
     with Engine(model, PLAIN) as engine:

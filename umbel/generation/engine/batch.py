@@ -104,7 +104,8 @@ class Batch:
         self._context, self._ahead = zeros(shape.rows, 1 + CONTEXT), torch.arange(width, device=runner.device)
         self._seen: Tensor | None = None
         self._stop_ids = index_tensor(chooser.sampling.stop_ids, runner.device)
-        self._kept, self._drawn = zeros(shape.rows, width), zeros(shape.rows, limits.steps * width)
+        # There is room for one more step, so that a capture after the last step stays within bounds.
+        self._kept, self._drawn = zeros(shape.rows, width), zeros(shape.rows, (limits.steps + 1) * width)
         self._uniform, self._logprobs = (zeros(*self._drawn.shape, dtype=torch.float32) for _ in range(2))
 
     def load(self, rows: Sequence[Row], groups: list[list[int]]) -> None:
