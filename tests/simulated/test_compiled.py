@@ -60,7 +60,7 @@ FURTHER = [
 @pytest.mark.parametrize("name", ["gemma2-soft-caps", "qwen3.5-delta-net", *FURTHER])
 def test_compiled_layers_give_the_oracles_update(name):
     trainer = train(model=tiny_model(name), use_cpu=False, gradient_checkpointing=True)
-    assert paths_off(trainer) == {}
+    assert list(paths_off(trainer)) == ["speculative_decoding"] * ("delta-net" in name)
     assert bool(counters["graph_break"]) == ("delta-net" in name)  # a scan runs between graphs
     assert_matches_oracle(trainer)
 
