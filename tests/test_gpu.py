@@ -306,7 +306,11 @@ def test_fused_head(transform, teacher, barred, dtype, tolerance):
     assert max(head_errors(FusedHead, transform, teacher, outputs, 2100, dtype, "cuda", barred)) < 3 * tolerance
 
 
-@pytest.mark.parametrize("gibibytes", [pytest.param(None, marks=pytest.mark.exhaustive), pytest.param(4e-4, marks=pytest.mark.essential)], ids=["roomy", "full"])
+@pytest.mark.parametrize(
+    "gibibytes",
+    [pytest.param(None, marks=pytest.mark.exhaustive), pytest.param(4e-4, marks=pytest.mark.essential)],
+    ids=["roomy", "full"],
+)
 @pytest.mark.parametrize(
     "shaping", [{}, {"top_k": 20, "top_p": 0.9, "min_p": 0.02, "repetition_penalty": 1.4}], ids=str
 )

@@ -49,7 +49,7 @@ def test_router_logits_leave_compiled_layers_and_all_layers_still_share_their_co
     for layers in (2, 6):
         model = tiny_model("mixtral", router_aux_loss_coef=0.5, num_hidden_layers=layers, initializer_range=0.1)
         eager = train(model=copy.deepcopy(model))
-        compiled = train(model=model, torch_compile=True, torch_compile_backend="aot_eager")
+        compiled = train(model=model, torch_compile=True, torch_compile_backend="aot_eager", num_draft_tokens=0)
         assert compiled.fast_paths["compiled_layers"]
         assert relative_error(update(compiled.model, compiled.start), update(eager.model, eager.start)) < 1e-4
         counts.append(graphs())

@@ -156,7 +156,7 @@ class Batch:
         logits = self._runner.logits(self._inputs(fed, positions, is_live := left > 0))
 
         columns = self._count[:, None] + self._ahead
-        uniform = self._uniform.gather(1, columns).flatten()
+        uniform = self._uniform.gather(1, columns).flatten().clone()  # Dynamo would specialize on a view of width 1.
         sampled = self._chooser(logits, uniform, self._seen, self._runner.kernels.compiler)
         tokens, logprobs = (each.view_as(fed) for each in sampled)
         self._drawn.scatter_(1, columns, tokens)
