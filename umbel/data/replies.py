@@ -12,12 +12,18 @@ from transformers import PreTrainedTokenizerBase
 from umbel.data.images import blocks
 from umbel.data.messages import is_conversation
 from umbel.types import Ids, Sample
+from umbel.utils.models import stop_ids
 
 _TAG = r"(<(seed:)?(think|thinking|thought|reasoning|answer)>|\[THINK\]|<\|begin_of_thought\|>)"
 _UNCLOSED = re.compile(_TAG + r"(?!.*(</|\[/|<\|end)).*", re.DOTALL)
 _AT_THE_END = re.compile(_TAG + r"\s*\Z")
 _OPENING_TOKENS, _ANCHOR_CHARACTERS = 48, 8
 _MARK = "zqxj"
+
+
+def reply_stop_ids(model: Any, tokenizer: PreTrainedTokenizerBase, template_options: Any = None) -> Ids:
+    """Return the tokens at which a saved model must stop: its own EOS tokens, and those that end a turn."""
+    return stop_ids(model, tokenizer) + end_of_turn_ids(tokenizer, dict(template_options or {}))
 
 
 def end_of_turn_ids(tokenizer: PreTrainedTokenizerBase, template_options: Mapping[str, Any]) -> Ids:

@@ -24,7 +24,7 @@ from transformers import ProcessorMixin, TrainerState
 from umbel.config.base import BaseConfig
 from umbel.config.options import require_choice
 from umbel.config.sampling import SamplingConfig
-from umbel.data.replies import end_of_turn_ids
+from umbel.data.replies import reply_stop_ids
 from umbel.learning.logs import RunLog
 from umbel.learning.memory import MemoryPlan
 from umbel.learning.models import Models
@@ -45,7 +45,7 @@ from umbel.scoring.packing import Size
 from umbel.scoring.scorer import as_rows
 from umbel.types import Sample, Sequence, spread
 from umbel.utils.distributed import DeferredFailure, Ranks
-from umbel.utils.models import base_model, disable_dropout, inference, settle_kernels, stop_ids, vocabulary_size
+from umbel.utils.models import base_model, disable_dropout, inference, settle_kernels, vocabulary_size
 
 logger = logging.getLogger(__name__)
 
@@ -227,8 +227,8 @@ class Learner:
 
     def save(self, folder: str | Path) -> None:
         """Save the model or its adapter, the tokenizer and any heads, and verify them. Every rank must call this."""
-        models, options = self.models, dict(getattr(self.args, "chat_template_kwargs", None) or {})
-        stops = stop_ids(base_model(self.model), models.tokenizer) + end_of_turn_ids(models.tokenizer, options)
+        models, options = self.models, getattr(self.args, "chat_template_kwargs", None)
+        stops = reply_stop_ids(base_model(self.model), models.tokenizer, options)
         saved = SavedModel(
             self.model,
             [each for each in (models.processing_class, models.stored_processor) if each is not None],

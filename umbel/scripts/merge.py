@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from umbel.data.replies import end_of_turn_ids
+from umbel.data.replies import reply_stop_ids
 from umbel.learning.processor import StoredProcessor
 from umbel.modeling.own_heads import HEADS_FILE
 from umbel.modeling.towers import is_composite
@@ -24,7 +24,7 @@ from umbel.saving.verify import probe_ids, probe_logprobs
 from umbel.scripts.model_config import ModelConfig, get_quantization_config
 from umbel.scripts.stored_adapter import StoredAdapter
 from umbel.trainers.checkpoints.weights import as_text_class
-from umbel.utils.models import stop_ids, vocabulary_size
+from umbel.utils.models import vocabulary_size
 
 _TOLERANCE = 1e-3  # allows for fp32 rounding
 _HARMLESS_ROUNDING = 0.05  # as a fraction of the adapter's effect on the logits
@@ -70,7 +70,7 @@ def merge_adapter(name: str, output_dir: Path, base: ModelConfig, trust_remote_c
     processor = (
         [StoredProcessor.load(adapter.places, tokenizer, adapter.options)] if image_token(model) is not None else []
     )
-    stops = stop_ids(model, tokenizer) + end_of_turn_ids(tokenizer, {})
+    stops = reply_stop_ids(model, tokenizer)
     card = {"name": output_dir.resolve().name}
     saved = SavedModel(model, [tokenizer, *processor], stops, record, load_options=adapter.options, card=card)
     write_model(saved, output_dir, writer=uuid.uuid4().hex, verifies=True)

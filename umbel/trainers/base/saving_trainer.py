@@ -15,7 +15,7 @@ from transformers import (
 )
 from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR
 
-from umbel.data.replies import end_of_turn_ids
+from umbel.data.replies import reply_stop_ids
 from umbel.data.template import RunDate
 from umbel.learning.adapters import load_named_adapters
 from umbel.learning.logs import RunLog
@@ -37,7 +37,7 @@ from umbel.trainers.checkpoints.record import RunRecord
 from umbel.trainers.checkpoints.saver import Saver
 from umbel.trainers.checkpoints.weights import as_text_class, is_text_only, load_weights
 from umbel.utils.distributed import Ranks
-from umbel.utils.models import base_model, stop_ids
+from umbel.utils.models import base_model
 
 CHANGES, MEMORY, DATE = "umbel/changes", "umbel/memory", "umbel/date"
 
@@ -139,8 +139,8 @@ class SavingTrainer(PushingTrainer):
 
     def _stop_ids(self) -> tuple[int, ...]:
         """Return the token ids that end a reply during training."""
-        options = dict(getattr(self.args, "chat_template_kwargs", None) or {})
-        return stop_ids(base_model(self.model), self._tokenizer) + end_of_turn_ids(self._tokenizer, options)
+        options = getattr(self.args, "chat_template_kwargs", None)
+        return reply_stop_ids(base_model(self.model), self._tokenizer, options)
 
     def _user_code(self) -> dict[str, Any]:
         """Return the user's reward functions, tools and other code for the run record, as a list for each kind."""
