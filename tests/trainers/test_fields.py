@@ -67,7 +67,16 @@ def test_each_field_changes_the_run_and_set_later_does_the_same_or_raises(run, n
     assert later == given or f"`{name}`" in later.get("error", "")
 
 
-@pytest.mark.parametrize("name", sorted(IN_OTHER_TESTS | REFUSED.keys() - {"activation_offloading"}))
+@pytest.mark.parametrize(
+    "name", sorted(IN_OTHER_TESTS - {"adaptive_prompts"} | REFUSED.keys() - {"activation_offloading"})
+)
 def test_the_other_fields_raise_if_set_later(run, name):
-    value = REFUSED.get(name, 0)
-    assert name in run(effects.Effect(value), change=lambda trainer: setattr(trainer.args, name, value))["error"]
+    value = REFUSED.get(name, "absent" if name.endswith("_column") else 0)
+    effect = effects.Effect(value, {"adaptive_prompts": name == "difficulty_column"})
+    assert name in run(effect, change=lambda trainer: setattr(trainer.args, name, value))["error"]
+
+
+def test_adaptive_prompts_set_later_does_the_same(run):
+    effect = effects.Effect(True, {"max_steps": 8})
+    later = run(effect, change=lambda trainer: setattr(trainer.args, "adaptive_prompts", True))
+    assert run(effect) != later == run(effect, options={"adaptive_prompts": True})
