@@ -16,3 +16,9 @@ settings.load_profile("umbel")
 @pytest.fixture(autouse=True, scope="module")
 def _frozen_heap():
     freeze_heap()
+
+
+@pytest.fixture
+def every_layer_recomputed(monkeypatch):
+    """On a GPU, tiny models would otherwise keep all their activations, and leave gradient checkpointing untested."""
+    monkeypatch.setattr("umbel.learning.memory._LEFT_FREE", 1)

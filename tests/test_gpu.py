@@ -82,7 +82,10 @@ from umbel.modeling.target import Target
 from umbel.scoring import Scorer
 from umbel.types import Sequence
 
-pytestmark = pytest.mark.skipif(torch.cuda.device_count() != 1, reason="needs exactly one visible CUDA device")
+pytestmark = [
+    pytest.mark.skipif(torch.cuda.device_count() != 1, reason="needs exactly one visible CUDA device"),
+    pytest.mark.usefixtures("every_layer_recomputed"),
+]
 
 IS_SIMULATED = torch.cuda.is_available() and torch.cuda.get_device_name() == "Simulated"
 LONG_PAIRS = {"common": 70, "prompts": [1, 300], "completions": [1, 900, 1000, 30, 700]}
@@ -113,7 +116,9 @@ def test_architectures(name):
     assert bool(trainer.fast_paths["flex_attention"]) == architecture.shares_prompts
     assert bool(trainer.fast_paths["paged_attention"]) == (architecture.backend == "decoder")
     if architecture.backend == "decoder":
-        assert list(paths_off(trainer)) == ["speculative_decoding"] * bool(mixers(trainer.model))
+        assert list(paths_off(trainer)) == ["speculative_decoding"] * bool(mixers(trainer.model)), str(
+            trainer.fast_paths
+        )
     assert_matches_oracle(trainer)
     assert_greedy_matches(ARCHITECTURES[name].backend, tiny_model(name).cuda(), 4 if "long-rope" in name else 20)
 
@@ -138,6 +143,18 @@ def test_lora_with_and_without_compiling(torch_compile):
     adapter = {"peft_config": LoraConfig(target_modules="all-linear", init_lora_weights=False)}
     trainer = train(extra=adapter, use_cpu=False, beta=0.1, gradient_checkpointing=True, torch_compile=torch_compile)
     assert trainer.fast_paths["cuda_graphs"] and bool(trainer.fast_paths["compiled_layers"]) == (torch_compile is None)
+    assert_matches_oracle(trainer)
+
+
+@pytest.mark.essential
+@pytest.mark.parametrize("options", [{}, {"max_tokens_per_microbatch": 4096}], ids=["default", "explicit"])
+def test_layers_keep_their_activations_if_there_is_room(options, monkeypatch):
+    monkeypatch.setattr("umbel.learning.memory._LEFT_FREE", 0.25)
+    trainer = make_trainer(use_cpu=False, gradient_checkpointing=True, torch_compile=False, **options)
+    passes, projection = [], trainer.model.model.layers[0].self_attn.q_proj
+    projection.register_forward_hook(lambda *_: passes.append(torch.is_grad_enabled()))
+    trainer.train()
+    assert sum(passes) == (2 if options else 1)
     assert_matches_oracle(trainer)
 
 

@@ -19,7 +19,7 @@ from umbel.kernels.compiler import graphs_compiled
 from umbel.modeling import attention
 from umbel.scoring import Scorer
 
-pytestmark = pytest.mark.compiles
+pytestmark = [pytest.mark.compiles, pytest.mark.usefixtures("every_layer_recomputed")]
 
 
 @pytest.fixture(autouse=True)

@@ -164,6 +164,29 @@ def peak_of_training(trainer):
     return torch.cuda.max_memory_allocated() - before
 
 
+def test_only_as_many_layers_keep_their_activations_as_there_is_room_for(folder, limit, tmp_path):
+    def run(mebibytes, **options):
+        held, rows = limit(mebibytes), [{"text": letters(127, seed)} for seed in range(16)]
+        options |= {"per_device_train_batch_size": 16, "max_steps": 1, "torch_compile": False, "save_strategy": "no"}
+        trainer = SFTTrainer(folder, SFTConfig(tmp_path, **options), train_dataset=rows)
+        torch.cuda.reset_peak_memory_stats()
+        trainer.train()
+        return (torch.cuda.max_memory_allocated() - held) / MIB, flat(trainer.model.parameters()).detach().cpu()
+
+    (least, expected), (most, _) = run(2000, max_tokens_per_microbatch=4096), run(2000)
+    peak, weights = run(size := 1.4 * least + 0.5 * (most - least))
+    assert least + 10 < peak < min(most - 10, 0.8 * size)
+    assert torch.equal(weights, expected)
+
+
+def test_a_pack_that_runs_out_of_memory_with_kept_activations_recomputes_them():
+    trainer = long_run(gradient_checkpointing=True)
+    failing_in_backward(trainer.model, calls={1})
+    trainer.train()
+    assert trainer.memory_plan.ceiling is None and not trainer.memory_plan.has_kept
+    assert_matches_oracle(trainer)
+
+
 def test_a_pack_that_runs_out_of_memory_is_halved_and_the_update_is_the_same(card, caplog):
     options = {"max_steps": 3, "beta": 0.1, "use_adaptive_entropy": True, "entropy_target": 9.0, "num_iterations": 2}
     options |= {"importance_weighted_advantages": True}

@@ -166,7 +166,7 @@ def naive_logits(model, prompt, completion):
     }
     logits = model(input_ids=ids, use_cache=False, **inputs).logits[0, len(prompt) - 1 :].float()
     barred = getattr(prompt, "barred", None)
-    return logits if barred is None else logits.index_fill(-1, torch.tensor(barred), -1e4)
+    return logits if barred is None else logits.index_fill(-1, torch.tensor(barred, device=logits.device), -1e4)
 
 
 def naive_scores(model, prompt, completion, temperature=1.0):

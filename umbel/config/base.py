@@ -79,7 +79,8 @@ class BaseConfig(TrainingArguments):
     gradient_checkpointing: bool = option(
         True,
         "Whether to recompute activations in the backward pass instead of storing them. This saves memory and costs "
-        "time.",
+        "time. On a GPU, layers still store theirs while a quarter of its memory stays free, unless "
+        "`max_tokens_per_microbatch` is set.",
     )
     torch_compile: bool | None = option(
         None,

@@ -74,13 +74,7 @@ class Attention(Protocol):
 
 
 class TreeAttention:
-    """An `Attention` over a flattened prefix tree. Each token attends to the same keys as in its own sequence.
-
-    Attributes:
-        least_tokens: The minimum row length in a compiled layer. A shorter row would compile a separate graph.
-    """
-
-    least_tokens = 0
+    """An `Attention` over a flattened prefix tree. Each token attends to the same keys as in its own sequence."""
 
     def __init__(self, tree: PrefixTree, device: torch.device) -> None:
         self._tree, self._device = tree, device
@@ -89,6 +83,11 @@ class TreeAttention:
     def refusal(query: Tensor, value: Tensor, options: AttentionOptions) -> str | None:
         """Return why the kernel does not support this call, as a clause that follows "because", or else None."""
         return None
+
+    @staticmethod
+    def padded_length(tokens: int) -> int:
+        """Return the row length that the kernel needs. A row for compiled layers is padded once, and not per layer."""
+        return tokens
 
     def prepare(self, sights: Iterable[Sight]) -> None:
         """Do the host-side setup for layers with these masks in advance, because a compiled layer cannot do it."""

@@ -13,6 +13,8 @@ from umbel.kernels.kv_pool import Pool
 from umbel.kernels.paged_plain import PagedAttention, Segments
 
 _PROGRAMS = 512  # enough to occupy a GPU. With fewer segments, a segment's pages are split among several programs.
+# Long rows are split further, into up to this many programs of at least this many pages, to even out the load.
+_MAX_PROGRAMS, _PAGES_PER_PROGRAM = 2048, 16
 _MAX_SPLITS = 8
 _TILE_BYTES = 2**14  # the size of one query, key or value tile, chosen so that all three fit any GPU's shared memory
 
@@ -47,10 +49,7 @@ class TritonPagedAttention(PagedAttention):
             limits = self._earliest(options.sight), self._latest(options.sight)
             self._reaches[options.sight] = _Reach(*limits, [_span(level, *limits) for level in self._levels])
         earliest, latest, spans = self._reaches[options.sight]
-        splits = [
-            max(min(_PROGRAMS // (len(level.seats) * key_heads), _MAX_SPLITS, level.pages.size(1)), 1)
-            for level in self._levels
-        ]
+        splits = [_splits(len(level.seats) * key_heads, level.pages.size(1)) for level in self._levels]
         parts = sum(splits)
         outputs = query.new_empty(rows, heads, parts, value_width, dtype=torch.float32)
         normalizers = query.new_empty(rows, heads, parts, dtype=torch.float32)
@@ -65,7 +64,7 @@ class TritonPagedAttention(PagedAttention):
             *described[0], *described[-1], programs[0], parts,
             options.scale, options.softcap or 0.0, *query.stride()[:2],
             CAPS=bool(options.softcap), WINDOWED=earliest is not None, INT8=bool(pool.int8),
-            **sizes, **tiles, num_stages=2,
+            **sizes, **tiles,
         )  # fmt: skip
 
         output = query.new_empty(1, rows, heads, value_width)
@@ -76,6 +75,12 @@ class TritonPagedAttention(PagedAttention):
             SINKS=options.sinks is not None, MOST=most, **sizes, num_warps=1,
         )  # fmt: skip
         return output
+
+
+def _splits(programs: int, pages: int) -> int:
+    """Return the number of programs among which each segment's `pages` are split."""
+    splits = max(min(_PROGRAMS // programs, pages), min(_MAX_PROGRAMS // programs, pages // _PAGES_PER_PROGRAM))
+    return min(max(splits, 1), _MAX_SPLITS)
 
 
 def _span(level: Segments, earliest: Tensor | None, latest: Tensor) -> Tensor:
@@ -105,10 +110,13 @@ def constants(heads: int, pool: Pool) -> dict[str, int]:
 
 
 def tile_sizes(queries: int, pool: Pool, itemsize: int) -> dict[str, int]:
-    """Return how many of a segment's `queries`, and how many of a page's keys, a program processes at a time."""
-    row_bytes = _rounded(max(pool.keys.size(-1), pool.values.size(-1))) * itemsize
-    most = min(max(_TILE_BYTES // row_bytes, 16), 64)
-    return {"QUERIES": min(_rounded(queries), most), "KEYS": min(pool.keys.size(2), most)}
+    """Return how many of a segment's `queries` and of a page's keys a program takes at a time, and its warps."""
+    width = _rounded(max(pool.keys.size(-1), pool.values.size(-1)))
+    most = min(max(_TILE_BYTES // (width * itemsize), 16), 64)
+    queries = min(_rounded(queries), most)
+    # Converting int8 is the bottleneck of a decoding step. On an H100, fewer warps make it a third faster.
+    warps, stages = (2, 3) if pool.int8 and queries * width <= 2048 else (4, 2)
+    return {"QUERIES": queries, "KEYS": min(pool.keys.size(2), most), "num_warps": warps, "num_stages": stages}
 
 
 def _rounded(size: int) -> int:
@@ -195,19 +203,21 @@ def _attend(
     first = tl.load(spans + segment * 2).to(tl.int32)
     last = tl.where(furthest >= 0, tl.load(spans + segment * 2 + 1).to(tl.int32), 0)
     for tile in range(first * TILES + split, last * TILES, splits):
-        entry, offset = tile // TILES, tile % TILES * KEYS + n
+        entry, offset = tile // TILES, tile % TILES * KEYS
         page = tl.load(pages + segment * entries + entry)
-        held = tl.load(bounds + segment * (entries + 1) + entry).to(tl.int32) + offset
+        held = tl.load(bounds + segment * (entries + 1) + entry).to(tl.int32) + offset + n
         is_held = (held < tl.load(bounds + segment * (entries + 1) + entry + 1).to(tl.int32)) & (held <= furthest)
-        slot = (page * KEY_HEADS + key_head) * PAGE + offset
-        slots = slot[:, None]
-        tile_keys = tl.load(keys + slots * KEY_WIDTH + k[None, :], mask=is_held[:, None] & is_key, other=0.0)
-        tile_values = tl.load(values + slots * VALUE_WIDTH + v[None, :], mask=is_held[:, None] & is_value, other=0.0)
+        start = (page * KEY_HEADS + key_head) * PAGE + offset
+        is_read = n[:, None] >= 0 if INT8 else is_held[:, None]  # Any integers are finite, and a mask costs time.
+        tile_keys = tl.load(keys + start * KEY_WIDTH + (n[:, None] * KEY_WIDTH + k), mask=is_read & is_key, other=0.0)
+        tile_values = tl.load(
+            values + start * VALUE_WIDTH + (n[:, None] * VALUE_WIDTH + v), mask=is_read & is_value, other=0.0
+        )
 
         # Integers up to 127 are exact in every compute dtype, so the scales are applied outside the matrix products.
         scores = tl.dot(queries, tl.trans(tile_keys.to(queries.dtype)), input_precision="ieee")
         if INT8:
-            scores = scores * tl.load(key_scales + slot, mask=is_held, other=0.0)[None, :] + offsets[:, None]
+            scores = scores * tl.load(key_scales + start + n, mask=is_held, other=0.0)[None, :] + offsets[:, None]
         scores = scores * scale
         if CAPS:
             scores = (2 * tl.sigmoid(2 * scores / cap) - 1) * cap
@@ -220,7 +230,7 @@ def _attend(
         mass, peak = mass * rescale + tl.sum(terms, 1), higher
         largest = 1.0
         if INT8:  # The scales are relative to the largest, or small terms would underflow in fp16.
-            scales = tl.load(value_scales + slot, mask=is_held, other=1e-30)
+            scales = tl.load(value_scales + start + n, mask=is_held, other=1e-30)
             largest = tl.maximum(tl.max(scales, 0), 1e-30)
             terms = terms * (scales / largest)[None, :]
         weighted = tl.dot(terms.to(queries.dtype), tile_values.to(queries.dtype), input_precision="ieee")

@@ -31,17 +31,19 @@ class FlexAttention(TreeAttention):
     separately.
     """
 
-    least_tokens = _MIN_TOKENS
+    @staticmethod
+    def padded_length(tokens: int) -> int:
+        """Round up to whole blocks, for which the kernel needs no bounds checks. They double its time on an H100."""
+        return max(tokens + -tokens % BLOCK, _MIN_TOKENS)
 
     def __init__(self, tree: PrefixTree, device: torch.device) -> None:
         super().__init__(tree, device)
-        self._length = max(len(tree), _MIN_TOKENS)
-        # The kernel reads whole blocks. A padding token attends only to itself.
-        padding = np.arange(len(tree), self._length + -self._length % BLOCK)
+        self._length = self.padded_length(len(tree))
+        padding = np.arange(len(tree), self._length)  # A padding token attends only to itself.
         self._ends = np.concatenate([tree.ends, padding + 1])
         self._positions = np.pad(tree.positions, (0, len(padding)), mode="edge")
         self._masks: dict[Sight, BlockMask] = {}
-        self._is_padded, self._shared_memory = len(tree) < _MIN_TOKENS, _shared_memory(device)
+        self._is_padded, self._shared_memory = len(tree) < self._length, _shared_memory(device)
         self._plain = BlockAttention(tree, device)
 
     @staticmethod
@@ -62,7 +64,7 @@ class FlexAttention(TreeAttention):
         capped = _softcap_score_mod(torch.full((), options.softcap, device=query.device)) if options.softcap else None
         # Copy the sinks to fp32, so that one compiled kernel serves a parameter of any dtype.
         sinks = None if options.sinks is None else options.sinks.to(torch.float32, copy=True)
-        tiles = _tile_options(row_bytes, self._shared_memory)
+        tiles = {"IS_DIVISIBLE": True, **_tile_options(row_bytes, self._shared_memory)}
         output = _kernel(*states, capped, self._masks[options.sight], options.scale, sinks, tiles).transpose(1, 2)
         return (output[:, : query.size(2)] if self._is_padded else output)[..., : value.size(-1)].contiguous()
 
@@ -124,7 +126,7 @@ class FlexAttention(TreeAttention):
         if rows.size(-1) < _MIN_WIDTH:
             rows = F.pad(rows, (0, _MIN_WIDTH - rows.size(-1)))
         if self._is_padded:
-            rows = F.pad(rows, (0, 0, 0, 0, 0, _MIN_TOKENS - rows.size(1)))
+            rows = F.pad(rows, (0, 0, 0, 0, 0, self._length - rows.size(1)))
         return rows.contiguous().transpose(1, 2)
 
 
@@ -137,10 +139,10 @@ def _row_bytes(width: int, dtype: torch.dtype) -> int:
     return next(2**bits for bits in range(4, 16) if width <= 2**bits) * dtype.itemsize
 
 
-def _tile_options(row_bytes: int, shared_memory: int) -> dict[str, int] | None:
+def _tile_options(row_bytes: int, shared_memory: int) -> dict[str, int]:
     """Return kernel options with smaller tiles if torch's defaults would not fit in the GPU's shared memory."""
     if row_bytes * _ROWS_FOR_USUAL_TILES <= shared_memory:
-        return None
+        return {}
     size = 32 if row_bytes * _ROWS_FOR_SMALL_TILES <= shared_memory else 16
     return dict.fromkeys(_TILE_SIZES, size) | {"fwd_num_stages": 2 if size == 32 else 1, "bwd_num_stages": 1}
 

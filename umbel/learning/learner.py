@@ -7,7 +7,7 @@ import uuid
 import weakref
 from collections import deque
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import replace
 from functools import cached_property, partial, reduce
 from itertools import chain
@@ -35,6 +35,7 @@ from umbel.learning.reading import Reading
 from umbel.learning.reference import Reference
 from umbel.learning.teacher import Teacher, TeacherSource, teachers_by_id
 from umbel.modeling.fast_paths import FastPaths
+from umbel.modeling.layers import decoder_layers, keeping_activations
 from umbel.modeling.own_heads import HEADS_FILE, attach_heads, head_weights, load_heads, own_heads
 from umbel.modeling.sharding import reshard
 from umbel.modeling.towers import is_composite
@@ -324,7 +325,7 @@ class Learner:
     def pack_loss(self, pack: Pack, wrapped: nn.Module) -> Tensor:
         """Run one pack forward and return its loss. `policy` must stay active until the backward pass has run."""
         reading = replace(self._reading("policy", [*pack.read, "heads"], pack.temperature), beta=pack.beta)
-        with self.parallelism.autocast():
+        with self.parallelism.autocast(), self._keeping_activations(pack):
             named = reading(self.policy, pack.samples, wrapped)
         router_loss = named.pop("router_loss", None)
         # Every pack must reach every parameter, whatever its loss does, so that all ranks run the same backward pass.
@@ -420,6 +421,12 @@ class Learner:
             return self.model
         return DistributedDataParallel(self.model, find_unused_parameters=is_composite(self.model))
 
+    def _keeping_activations(self, pack: Pack) -> AbstractContextManager[None]:
+        if not (self.memory.needs and self.parallelism.can_retry_after_oom and torch.is_grad_enabled()):
+            return nullcontext()
+        has_room = self.memory.room_check(self.count_tokens(pack.samples))
+        return keeping_activations(decoder_layers(base_model(self.model)), has_room)
+
     def _run_pack(self, pack: Pack, syncs: bool) -> Tensor:
         wrapped = self._wrapped
         with wrapped.no_sync() if isinstance(wrapped, DistributedDataParallel) and not syncs else nullcontext():
@@ -455,6 +462,10 @@ class Learner:
     def _halve_packs(self, error: torch.OutOfMemoryError, units: Units) -> None:
         """Limit all further packs to half of the one that ran out of memory, or raise if it cannot be split."""
         traceback.clear_frames(error.__traceback__)  # The frames hold the pass's activations.
+        if self.memory.has_kept:
+            logger.warning("A pack ran out of memory. It runs again, and from now on every layer is recomputed.")
+            self.memory.stop_keeping()
+            return
         tokens = self.count_tokens(chain(*units))
         if len(units) < 2:
             error.add_note(

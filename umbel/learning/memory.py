@@ -2,9 +2,10 @@
 
 import logging
 from bisect import bisect_right
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
+import torch
 from torch import nn
 
 from umbel.config.base import BaseConfig
@@ -17,6 +18,7 @@ logger = logging.getLogger(__name__)
 _RESERVE = 0.06  # This share of the GPU is left for fragmentation, workspaces and CUDA graphs.
 # Budgets are rounded down coarsely, so that a small change in free memory seldom changes them.
 _TOKEN_STEP, _STEPS_OF_DEVICE = 256, 64
+_LEFT_FREE = 0.25  # Activations that could be recomputed leave this share of the GPU to sampling and rewards.
 # A pack with this many elements in its hidden states saturates a GPU, so a larger one would only take more memory.
 _ENOUGH_ELEMENTS, _FEWEST_ENOUGH, _MOST_ENOUGH = 2**25, 16384, 65536
 
@@ -34,6 +36,7 @@ class MemoryPlan:
         pack_tokens: The maximum number of tokens in a forward pass, unless `max_tokens_per_microbatch` is set.
         generation_bytes: The memory budget for sampling, unless `generation_memory_gb` is set.
         ceiling: A further limit on the tokens in a pack, which is set once a pack has run out of memory.
+        has_kept: Whether a layer has kept activations that gradient checkpointing could have recomputed.
     """
 
     def __init__(self, args: BaseConfig, needs: Needs | None = None, free: int = 0, total: int = 0) -> None:
@@ -42,6 +45,7 @@ class MemoryPlan:
         self.pack_tokens: int | None = None
         self.generation_bytes: int | None = None
         self.ceiling: int | None = None
+        self.has_kept, self._may_keep, self._total = False, True, total
         if needs is not None:
             enough = min(max(_ENOUGH_ELEMENTS // needs.policy.width, _FEWEST_ENOUGH), _MOST_ENOUGH)
             self.pack_tokens = max(self._most_tokens(needs, self.available, enough), _TOKEN_STEP)
@@ -71,7 +75,10 @@ class MemoryPlan:
 
     @property
     def peak(self) -> int:
-        """The predicted peak of allocated bytes, if packs are full and every completion reaches its maximum length."""
+        """The predicted peak of allocated bytes, if packs are full and every completion reaches its maximum length.
+
+        It does not count activations that layers keep only because there is room.
+        """
         return self.needs.peak(*self._budgets(self.needs)) if self.needs else 0
 
     def require_fit(self) -> None:
@@ -109,6 +116,30 @@ class MemoryPlan:
                 "Something else has taken memory on the GPU, so sampling now gets %s.", as_text(self.generation_bytes)
             )
         return self.generation_bytes
+
+    def room_check(self, tokens: int) -> Callable[[], bool]:
+        """Return a function that says whether the next layer of a pass over `tokens` tokens may keep its activations.
+
+        Keeping them saves their recomputation and changes no result, so it may depend on the memory that is free now.
+        """
+        args, device = self._args, self._args.device
+        options = getattr(args, "activation_checkpointing_kwargs", None) or args.gradient_checkpointing_kwargs
+        is_explicit = args.max_tokens_per_microbatch or set(options or ()) - {"use_reentrant"}
+        if self.needs is None or is_explicit or self.ceiling or not self._may_keep:
+            return lambda: False
+        room = free_bytes(device) - _LEFT_FREE * self._total - sum(self.needs.training(tokens).values())
+        limit = torch.cuda.memory_allocated(device) + room
+
+        def has_room() -> bool:
+            fits = room > 0 and torch.cuda.memory_allocated(device) < limit
+            self.has_kept |= fits
+            return fits
+
+        return has_room
+
+    def stop_keeping(self) -> None:
+        """Recompute every checkpointed layer from now on."""
+        self.has_kept = self._may_keep = False
 
     def state_dict(self) -> dict[str, int | None]:
         budgets = {name: getattr(self, name) for name in ("pack_tokens", "generation_bytes", "ceiling")}

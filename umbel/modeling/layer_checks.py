@@ -1,6 +1,7 @@
 """The start-up check of compiled layers, which uses the same device, dtype and training mode as the run."""
 
 import copy
+from collections.abc import Callable
 from contextlib import AbstractContextManager, ExitStack, suppress
 from functools import partial
 from typing import Any
@@ -11,6 +12,7 @@ from torch.utils._pytree import tree_map_only
 from transformers import PreTrainedModel
 
 from umbel.kernels.attention import TreeAttention
+from umbel.kernels.tree_plain import BlockAttention
 from umbel.modeling.attention import Routed, declared_sights, routed_attention
 from umbel.modeling.experts import experts_in, pinned_experts
 from umbel.modeling.fast_paths import refuse_eager
@@ -40,14 +42,15 @@ def check_compiled_layers(model: PreTrainedModel, target: Target, kernel: type[T
     The check runs on copies of the layers, because the model may still be on the host, waiting to be sharded.
     """
     sequences = _check_sequences(model, target)
-    routed = TreeLayout(sequences, target.device, kernel, sights=declared_sights(model)).routed()
+    layout = partial(TreeLayout, sequences, kernel=kernel, sights=declared_sights(model))
+    routed = layout(target.device).routed()
 
     def placed(tensor: Tensor) -> Tensor:
         casts = target.casts_weights and target.precision and tensor.is_floating_point()
         return tensor.to(target.device, target.precision if casts else None)
 
     try:
-        for layer, call in run_probe(model, partial(_first_calls, sequences=sequences, target=target)):
+        for layer, call in run_probe(model, partial(_first_calls, layout=layout, target=target)):
             layer.to(target.device, target.precision if target.casts_weights else None).train(trains)
             args, keywords = tree_map_only(Tensor, placed, call)
             keywords = {name: routed if isinstance(value, Routed) else value for name, value in keywords.items()}
@@ -89,7 +92,9 @@ class _AllSeen(Exception):
     pass
 
 
-def _first_calls(model: PreTrainedModel, sequences: list[Sequence], target: Target) -> list[tuple[nn.Module, Call]]:
+def _first_calls(
+    model: PreTrainedModel, layout: Callable[[torch.device], TreeLayout], target: Target
+) -> list[tuple[nn.Module, Call]]:
     """Return a copy of the first layer of each kind, and the arguments that the model calls it with."""
     layers = decoder_layers(model)
     calls: dict[tuple[type, ...], tuple[nn.Module, Any]] = {}
@@ -103,7 +108,8 @@ def _first_calls(model: PreTrainedModel, sequences: list[Sequence], target: Targ
         with ExitStack() as hooks, suppress(_AllSeen), target.autocast():
             for layer in layers:
                 hooks.enter_context(layer.register_forward_pre_hook(record, with_kwargs=True))
-            model(**TreeLayout(sequences, model.device).inputs())
+            row = layout(model.device)
+            model(**row.inputs(BlockAttention(row.tree, model.device)))
         if not calls:
             raise UnsupportedModelError("none of its layers ran")
         return [(copy.deepcopy(layer), call) for layer, call in calls.values()]  # the copies keep the routed config

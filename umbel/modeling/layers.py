@@ -53,6 +53,23 @@ def set_checkpointing(layer: Any, is_on: bool) -> None:
     layer.gradient_checkpointing, layer._gradient_checkpointing_func = is_on, partial(checkpoint, use_reentrant=False)
 
 
+@contextmanager
+def keeping_activations(layers: list[Any], has_room: Callable[[], bool]) -> Iterator[None]:
+    """Within this context, a checkpointed layer keeps its activations instead whenever `has_room` returns True."""
+
+    def run(checkpointed: Callable[..., Any], function: Callable[..., Any], *args: Any, **keywords: Any) -> Any:
+        return function(*args, **keywords) if has_room() else checkpointed(function, *args, **keywords)
+
+    originals = {each: each._gradient_checkpointing_func for each in layers if each.gradient_checkpointing}
+    try:
+        for layer, checkpointed in originals.items():
+            layer._gradient_checkpointing_func = partial(run, checkpointed)
+        yield
+    finally:
+        for layer, checkpointed in originals.items():
+            layer._gradient_checkpointing_func = checkpointed
+
+
 def _compiled_forward(layer: Any, compiler: Compiler, on_eager: Callable[[], None]) -> Callable[..., Any]:
     """Return the layer's compiled `forward`, with any gradient checkpointing applied outside the compiled code.
 

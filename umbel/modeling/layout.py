@@ -42,8 +42,9 @@ class TreeLayout:
     ) -> None:
         keys = list(map(joined_keys, sequences))
         self.tree, self._longest = PrefixTree(keys), max(map(len, keys))
-        if sights and len(self.tree) < kernel.least_tokens:
-            self.tree = PrefixTree([*keys, np.zeros(kernel.least_tokens, dtype=np.int64)])
+        if sights and (missing := kernel.padded_length(len(self.tree)) - len(self.tree)):
+            shared = max(len(each) - len(np.trim_zeros(each, "f")) for each in keys)
+            self.tree = PrefixTree([*keys, np.zeros(shared + missing, dtype=np.int64)])
         self.places = self.tree.places[: len(sequences)]
         self._sequences, self._device = sequences, device
         self._reader = require_reader(reader) if any(sequence.images for sequence in sequences) else None
@@ -58,7 +59,7 @@ class TreeLayout:
         return kernel(query, key, value, options)
 
     def routed(self, attention: Attention | None = None) -> Routed:
-        # The padding of a short row must not index past the end of a learned position embedding table.
+        # The padding of a row must not index past the end of a learned position embedding table.
         positions = index_tensor(self.tree.positions.clip(max=self._longest - 1), self._device)
         return Routed(attention or self.attention, TreeRecurrence(self.tree, self._device), positions)
 

@@ -49,8 +49,8 @@ class Rates(NamedTuple):
     @classmethod
     def of(cls, target: Target, dtype: torch.dtype) -> Self:
         if target.is_accelerator:
-            matmul = 4e14 if dtype.itemsize == 2 else 4e13
-            return cls(12 * 3.4e-6, 2e-5, 2.7e12, 2.7e12, matmul, matmul / 2, 3e11)
+            matmul = 7e14 if dtype.itemsize == 2 else 4e13  # These were fitted to an H100's kernel times in bf16.
+            return cls(12 * 3.4e-6, 2e-5, 2.7e12, 2.7e12, matmul, matmul / 4, 4e11)
         threads = torch.get_num_threads()
         is_native = dtype == torch.float32 or (dtype == torch.bfloat16 and has_native_bf16(on_cpu=True))
         memory, matmul = 1.5e10 * min(threads, 4), (6e10 if is_native else 5e9) * threads

@@ -54,7 +54,7 @@ class Limits:
         return cls(
             page=page,
             pages=cache // page_bytes,
-            first_pages=0 if on_cpu else 2**32 // page_bytes,  # growing the cache needs new CUDA graphs
+            first_pages=0 if on_cpu else 2**34 // page_bytes,  # growing the cache needs new CUDA graphs
             rows=min(rows, states * 3 // 4 or rows),
             prefill=min(max(rest // budget.prefilled_token, 16), max_prefill),
             steps=1 if on_cpu else 16,
