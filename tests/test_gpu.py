@@ -369,6 +369,17 @@ def test_a_graph_outlives_earlier_ones_other_engines_and_the_allocators_cache():
 
 
 @pytest.mark.essential
+def test_graphs_that_are_captured_without_a_warm_up():
+    model, sampling, proof = tiny_model().cuda(), Sampling(max_tokens=60), None
+    for _ in range(3):
+        with Engine(model, sampling, proof=proof) as engine:
+            assert_drawn_as_alone(model, sampling, run_engine(engine, varied_requests(40, group=4, longest=60)))
+        proof = engine.proof
+        torch.cuda.empty_cache()
+    assert paths_off(engine) == {}
+
+
+@pytest.mark.essential
 def test_a_model_that_makes_the_host_wait_decodes_eagerly():
     model, sampling = tiny_model().cuda(), Sampling(max_tokens=20)
     model.model.embed_tokens.register_forward_pre_hook(lambda _, args: (args[0].cpu().cuda(),))

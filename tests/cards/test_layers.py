@@ -97,6 +97,12 @@ def test_drafts_compile_once_and_leave_the_layer_one_graph():
     assert len(compiled.graphs) == 4 and not counters["graph_break"]  # the lookup, the layer, the draw and the entries
 
 
+def test_lora_needs_no_cpp_compiler():
+    with fake_card("H100", assembles=lambda _: False) as compiled:
+        train_on(training_scorer(shallow_model("Qwen3-1.7B", "H100", True, layers=1), "H100"), "H100", *TRIAL)
+    assert compiled.graphs and not any("cpp_fused" in graph.source for graph in compiled.graphs)
+
+
 def test_top_p_sorts_nothing():
     model, shared = shallow_model("Qwen3-1.7B", "H100", layers=1), shared_inputs("Qwen3-1.7B")
     with fake_card("H100", assembles=lambda _: True) as compiled, decoding(model, "H100", shared, top_p=0.9) as step:

@@ -93,9 +93,9 @@ def test_a_shape_is_captured_once_while_rows_come_and_go(monkeypatch):
     """As with slow tools, the number of running rows rises and falls."""
     model, draw, captured, capture = tiny_model(num_hidden_layers=1).cuda(), random.Random(0), [], Graphs.capture
 
-    def noting(graphs, step):
+    def noting(graphs, step, *options):
         captured.append((step.__self__.shape, step.__self__._runner.pages))
-        return capture(graphs, step)
+        return capture(graphs, step, *options)
 
     with Engine(model, Sampling(max_tokens=3)) as engine:
         monkeypatch.setattr(Graphs, "capture", noting)
@@ -104,6 +104,18 @@ def test_a_shape_is_captured_once_while_rows_come_and_go(monkeypatch):
             for count in [70, 3, 30, 65, 9]:
                 run_engine(engine, [Request([7, 8], draw.getrandbits(32)) for _ in range(count)])
     assert len(captured) == len(set(captured)) == earlier and len({shape.rows for shape, _ in captured}) == 3
+
+
+@pytest.mark.parametrize("drafts", [0, 2])
+def test_a_later_rollout_captures_the_same_shapes_without_a_warm_up(drafts, monkeypatch):
+    model, warm_ups, warm_up = tiny_model().cuda(), [], Graphs.warm_up
+    with Engine(model, PLAIN, num_draft_tokens=drafts) as engine:
+        first = sample_and_check(engine, model)
+    monkeypatch.setattr(Graphs, "warm_up", lambda *args: warm_ups.append(warm_up(*args)))
+    with Engine(model, PLAIN, proof=engine.proof) as engine:
+        later = sample_and_check(engine, model)
+    assert later["capture"] == first["capture"] > 0 and not warm_ups
+    assert later["replay"] == first["replay"] + first["capture"]
 
 
 def test_a_teacher_an_adapter_and_an_fp32_head_replay_as_they_run_on_a_cpu():

@@ -23,11 +23,14 @@ class Compiler:
     Attributes:
         combines_kernels: Whether Inductor combines independent kernels into one launch, which helps when they are
             small.
+        specializes_floats: Whether Python floats are compiled in as constants. Otherwise they become CPU tensors, and
+            arithmetic on them needs a C++ compiler, whose first use takes about a minute.
     """
 
     backend: str = "inductor"
     mode: str | None = None
     combines_kernels: bool = False
+    specializes_floats: bool = False
 
     def __call__(self, function: F, on_eager: Callable[[], None] | None = None) -> F:
         """Compile `function`. `on_eager` is called after each call that Dynamo runs without compiling."""
@@ -74,7 +77,12 @@ def _compiled(function: Callable[..., Any], compiler: Compiler) -> Callable[...,
         # Duck sizing would tie two sizes together that are equal in the first call by chance.
         limit = max(torch._dynamo.config.recompile_limit, _RECOMPILE_LIMIT)
         with (
-            torch._dynamo.config.patch(recompile_limit=limit, optimize_ddp=False, skip_nnmodule_hook_guards=False),
+            torch._dynamo.config.patch(
+                recompile_limit=limit,
+                optimize_ddp=False,
+                skip_nnmodule_hook_guards=False,
+                specialize_float=compiler.specializes_floats,
+            ),
             shape_config.patch(use_duck_shape=False),  # type: ignore[attr-defined]
         ):
             return compiled(*args, **kwargs)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -40,6 +41,7 @@ def compiled_layers(layers: list[nn.Module], compiler: Compiler, on_eager: Calla
     Args:
         on_eager: A function that is called whenever Dynamo runs a layer without compiling it.
     """
+    compiler = replace(compiler, specializes_floats=True)
     wrapped = [module for layer in layers for module in layer.modules() if _has_idle_kernel_wrapper(module)]
     with (
         replaced_forwards(layers, partial(_compiled_forward, compiler=compiler, on_eager=on_eager)),

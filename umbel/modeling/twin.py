@@ -1,6 +1,7 @@
 """Copies of a model that share its weights but have their own modules, so that a sampler can modify them freely."""
 
 import copy
+from collections import OrderedDict
 from typing import Any
 
 import torch
@@ -9,6 +10,8 @@ from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
 from umbel.utils.tensors import compute_dtype
+
+_TABLES = (dict, OrderedDict, set)
 
 
 def twin(model: PreTrainedModel) -> PreTrainedModel:
@@ -45,6 +48,8 @@ def _sharing_weights(model: PreTrainedModel) -> tuple[PreTrainedModel, list[nn.M
             shared[id(module)] = module
         # Share the hooks, because deep-copying a bound method would also copy its object.
         shared |= {id(hook): hook for hook in (*module._forward_pre_hooks.values(), *module._forward_hooks.values())}
+        # Most of a module's attributes are empty tables of hooks, which `deepcopy` is slow to copy.
+        shared |= {id(each): type(each)() for each in vars(module).values() if type(each) in _TABLES and not each}
     made = copy.deepcopy(model, memo=shared)
     if vars(made).pop("_original_forward", None):  # remove accelerate's wrapper, which applies its own autocast
         del made.forward

@@ -1,7 +1,9 @@
 """The engine's main loop, for one version of the weights."""
 
+import threading
 from collections import Counter
 from collections.abc import Sequence
+from dataclasses import replace
 
 import torch
 from transformers import PreTrainedModel
@@ -125,9 +127,7 @@ class Decoding:
         batch, taken = self._batch_for(Shape.of(rows, groups, drafts)), 0
         batch.load(rows, groups)
         if self._attempts_left and batch.replay is None:
-            self._graphs.warm_up(batch.step)
-            self._capture(batch)
-            taken = 1
+            taken = self._capture(batch)
         for _ in range(taken, steps):
             (batch.replay or batch.step)()
         kept = batch.unload(rows)
@@ -155,14 +155,20 @@ class Decoding:
         self._batches.append(Batch(shape, self._runner, self._chooser, self._limits, self._drafter))
         return self._batches[-1]
 
-    def _capture(self, batch: Batch) -> None:
-        """Capture the batch's step as a CUDA graph.
+    def _capture(self, batch: Batch) -> int:
+        """Capture the batch's step as a CUDA graph, and return the number of warm-up steps that this ran.
 
         After a failure, the steps run eagerly. If another thread may have caused the failure, the next batch tries
         again.
         """
+        # Every rollout captures its graphs again, and a warm-up takes as long as twenty replays. The thread is part of
+        # the key because each thread creates its own cuBLAS handle.
+        sampling = replace(self._chooser.sampling, max_tokens=1, max_length=None, stop_ids=())
+        key = batch.shape, sampling, threading.get_ident()
+        if is_new := key not in self._kernels.captured or not self._runner.has_run:
+            self._graphs.warm_up(batch.step)
         try:
-            batch.replay, self._attempts_left = self._graphs.capture(batch.step), _CAPTURE_ATTEMPTS
+            batch.replay, self._attempts_left = self._graphs.capture(batch.step, is_new), _CAPTURE_ATTEMPTS
         except EngineError:
             raise
         except RuntimeError as error:
@@ -170,6 +176,9 @@ class Decoding:
             self._attempts_left = (
                 0 if isinstance(error, HostSyncError | torch.OutOfMemoryError) else self._attempts_left - 1
             )
+            self._kernels.captured.clear()
             self._kernels.on_capture(error)
         else:
+            self._kernels.captured.add(key)
             self._kernels.on_capture(None)
+        return int(is_new)

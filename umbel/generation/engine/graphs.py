@@ -4,7 +4,7 @@ import threading
 import warnings
 from collections import defaultdict
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from typing import Any
 
 import torch
@@ -46,13 +46,13 @@ class Graphs:
         with self._side_stream():
             step()
 
-    def capture(self, step: Step) -> Step:
+    def capture(self, step: Step, may_sync: bool = True) -> Step:
         """Capture `step` without running it, and return a function that replays it. A failure destroys all graphs."""
         free, total = torch.cuda.mem_get_info(self._device)
         if free < total // 8:  # a capture can neither use nor free the memory that training left cached
             torch.cuda.empty_cache()
         try:
-            return self._capture_graph(step).replay
+            return self._capture_graph(step, may_sync).replay
         except RuntimeError:
             self.close()
             self._recover()
@@ -67,13 +67,13 @@ class Graphs:
                 _FREE_STREAMS[self._device].append(self._stream)
             self._stream = None
 
-    def _capture_graph(self, step: Step) -> torch.cuda.CUDAGraph:
+    def _capture_graph(self, step: Step, may_sync: bool = True) -> torch.cuda.CUDAGraph:
         graph, pool = torch.cuda.CUDAGraph(), self._graphs[-1].pool() if self._graphs else None
         self._graphs.append(graph)  # before the capture, so that `close` destroys the graph even if that fails
         with self._side_stream(), _holding_device_wide_calls():
             graph.capture_begin(pool=pool, capture_error_mode="thread_local")
             try:
-                with _NoHostSyncs():
+                with _NoHostSyncs() if may_sync else nullcontext():
                     step()
             finally:
                 with warnings.catch_warnings(action="ignore"):  # torch warns that an interrupted capture is empty

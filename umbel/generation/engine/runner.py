@@ -1,6 +1,6 @@
 """The model runner, which holds the engine's copy of each model and its KV cache."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from itertools import count
@@ -51,6 +51,7 @@ class Kernels:
         int8: Whether the KV cache is stored in int8.
         on_eager: A function that is called whenever Dynamo runs a layer without compiling it.
         on_capture: A function that is called after each CUDA graph capture, with the error or None.
+        captured: The steps that have been captured before. They have nothing left to compile, and contain no host sync.
     """
 
     attention: type[PagedAttention] = PagedAttention
@@ -62,6 +63,7 @@ class Kernels:
     int8: bool = False
     on_eager: Callable[[], None] = lambda: None
     on_capture: Callable[[Exception | None], None] = lambda _: None
+    captured: set[Hashable] = field(default_factory=set, init=False, compare=False)
 
 
 class Slots(NamedTuple):
@@ -133,6 +135,11 @@ class Runner:
     def slot_bytes(self) -> int:
         """The size of one sequence's recurrent states. It is known only after the first forward pass."""
         return sum(pool[0].nbytes for each in self._copies for pool in each.states)
+
+    @property
+    def has_run(self) -> bool:
+        """Whether a forward pass has run, and so has allocated the KV cache."""
+        return bool(self._copies[0].pools or self._copies[0].states)
 
     @contextmanager
     def mode(self) -> Iterator[None]:
