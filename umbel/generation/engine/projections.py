@@ -9,7 +9,7 @@ import threading
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from functools import partial
+from functools import cache, partial
 from typing import Any, TypeAlias
 from weakref import WeakValueDictionary
 
@@ -100,7 +100,8 @@ class _Fused(nn.Module):
         states = states.to(self.weight.dtype)
         if self.down is None:
             return F.linear(states, self.weight, self.bias).split(self.sizes, dim=-1)
-        return _adapted_linear(states, self.weight, self.bias, self.down, self.up).split(self.sizes, dim=-1)
+        base, update = _adapted_linear(states, self.weight, self.bias, self.down, self.up)
+        return (base + update).split(self.sizes, dim=-1)
 
 
 def _lead(layer: Any, states: Tensor) -> Tensor:
@@ -120,18 +121,34 @@ def _follow(layer: Any, states: Tensor) -> Tensor:
 
 
 @torch.library.custom_op("umbel::adapted_linear", mutates_args=())
-def _adapted_linear(states: Tensor, weight: Tensor, bias: Tensor | None, down: Tensor, up: Tensor) -> Tensor:
-    """Apply a linear layer and its LoRA adapters.
+def _adapted_linear(
+    states: Tensor, weight: Tensor, bias: Tensor | None, down: Tensor, up: Tensor
+) -> tuple[Tensor, Tensor]:
+    """Return the outputs of a linear layer and of its LoRA adapters.
 
-    This is a custom operator because Inductor would undo the in-place product, which saves a kernel launch.
+    In a CUDA graph, the adapters run on a parallel branch, which hides most of their time.
     """
-    rows = states.flatten(0, -2)
-    return F.linear(rows, weight, bias).addmm_(F.linear(rows, down), up.T).view(*states.shape[:-1], -1)
+    if not (states.is_cuda and torch.cuda.is_current_stream_capturing()):
+        return F.linear(states, weight, bias), F.linear(F.linear(states, down), up)
+    main, branch = torch.cuda.current_stream(), _branch_stream(states.device)
+    branch.wait_stream(main)
+    try:
+        with torch.cuda.stream(branch):
+            update = F.linear(F.linear(states, down), up)
+        return F.linear(states, weight, bias), update
+    finally:
+        main.wait_stream(branch)
 
 
 @_adapted_linear.register_fake
-def _adapted_output(states: Tensor, weight: Tensor, *_: Any) -> Tensor:
-    return states.new_empty(*states.shape[:-1], len(weight))
+def _adapted_outputs(states: Tensor, weight: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
+    base = states.new_empty(*states.shape[:-1], len(weight))
+    return base, torch.empty_like(base)
+
+
+@cache
+def _branch_stream(device: torch.device) -> torch.cuda.Stream:
+    return torch.cuda.Stream(device, priority=-1)  # Its own priority keeps it apart from the streams that capture.
 
 
 def _joined(weights: Sequence[Tensor], originals: Sequence[Tensor]) -> Tensor:
