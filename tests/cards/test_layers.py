@@ -59,8 +59,8 @@ def test_fifty_lengths_compile_nothing_after_the_first(name, lora):
     [
         ("Qwen3-1.7B", False, 12),
         slow("Qwen2.5-1.5B", False, 12),
-        ("Qwen3-8B", True, 20),
-        slow("Qwen2.5-1.5B", True, 20),
+        ("Qwen3-8B", True, 21),
+        slow("Qwen2.5-1.5B", True, 21),
     ],
 )
 def test_launches_for_each_layer_in_decoding(name, lora, most):

@@ -3,8 +3,8 @@
 Autocast does not cover grouped matrix products, and transformers chooses their kernel again for each number of tokens.
 """
 
-from collections.abc import Iterable
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from transformers.integrations import moe
 
-from umbel.utils.models import overridden_forwards
+from umbel.utils.models import overridden_forwards, replaced_attributes
 from umbel.utils.tensors import compute_dtype
 
 _WEIGHTS = ("gate_up_proj", "up_proj", "down_proj")
@@ -40,14 +40,17 @@ def grouped_mm_syncs(device: torch.device, dtype: torch.dtype) -> bool:
     )
 
 
-def pinned_experts(modules: Iterable[nn.Module], dense: bool = False) -> AbstractContextManager[None]:
-    """Return a context in which the expert modules use grouped matrix products in the compute dtype.
+@contextmanager
+def pinned_experts(modules: list[nn.Module], dense: bool = False) -> Iterator[None]:
+    """Within this context, the expert modules use grouped matrix products in the compute dtype.
 
     Args:
         dense: Whether to run every expert on every token instead. That needs no host sync, and for the few tokens of a
             decoding step it costs little more than reading the weights once.
     """
-    return overridden_forwards(modules, _dense if dense else _grouped)
+    # The choice is an attribute, because Dynamo in torch 2.11 would reuse a graph that traced another `forward`.
+    with overridden_forwards(modules, _pinned), replaced_attributes(modules, "runs_dense", lambda _: dense):
+        yield
 
 
 class _Cast:
@@ -81,6 +84,10 @@ def _sort(ids: Tensor) -> tuple[Tensor, Tensor]:
 @_sort.register_fake
 def _sorted(ids: Tensor) -> tuple[Tensor, Tensor]:
     return torch.empty_like(ids), torch.empty_like(ids, dtype=torch.int64)
+
+
+def _pinned(experts: Any, *args: Tensor, **named: Tensor) -> Tensor:
+    return _dense(experts, *args, **named) if experts.runs_dense else _grouped(experts, *args, **named)
 
 
 def _grouped(experts: nn.Module, hidden_states: Tensor, *routing: Tensor, **named: Tensor) -> Tensor:
