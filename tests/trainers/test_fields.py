@@ -44,6 +44,7 @@ def test_the_tables_hold_every_field():
         *OF_EPISODES,
         "logging_nan_inf_filter",
         "log_multimodal",
+        "inherit_optimizer_state",
         "max_image_pixels",
     }
     assert names(grpo - set(dataclasses.fields(TrainingArguments))) - elsewhere == effects.GRPO.keys()

@@ -55,7 +55,8 @@ _COMMON = {
     "--per_device_train_batch_size N": "rows or completions per batch on each device",
     "--max_steps N": "stop after this many steps",
     "--save_steps N": "save a checkpoint every N steps",
-    "--resume_from_checkpoint FOLDER": "a checkpoint, or `true` for the last complete one",
+    "--resume_from_checkpoint FOLDER": "a checkpoint, or `auto` for the last complete one if there is any",
+    "--dry_run": "check the inputs and print the run's size and memory plan, without training",
 }
 COMMANDS = {
     "sft": Command(

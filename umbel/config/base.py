@@ -62,6 +62,7 @@ class BaseConfig(TrainingArguments):
         *("lr_scheduler_type", "lr_scheduler_kwargs", "warmup_steps", "seed", "data_seed", "shuffle_dataset"),
         *("gradient_checkpointing", "gradient_checkpointing_kwargs", "use_liger_kernel", "liger_kernel_config"),
         *("activation_checkpointing", "activation_checkpointing_kwargs", "dataloader_drop_last"),
+        "inherit_optimizer_state",
         *("ddp_find_unused_parameters", "ddp_bucket_cap_mb", "ddp_broadcast_buffers", "train_sampling_strategy"),
     }
 
@@ -104,6 +105,11 @@ class BaseConfig(TrainingArguments):
         True,
         "Whether to convert trainable bf16 or fp16 weights to fp32, so that small updates are not lost to rounding. "
         "With Adam, this takes 16 bytes per trainable parameter instead of 8.",
+    )
+    inherit_optimizer_state: bool = option(
+        False,
+        "Whether a new run whose model is a checkpoint folder starts with that checkpoint's optimizer state, such as "
+        "Adam's moments. The step count, the schedule and the position in the data start from the beginning.",
     )
     trust_remote_code: bool = option(
         False,
@@ -209,6 +215,8 @@ class BaseConfig(TrainingArguments):
         for name, (inert, remedy) in _REFUSED.items():
             if (value := getattr(self, name, inert)) != inert and (name, value) not in self._also_served:
                 raise NotImplementedError(f"`{name}={value!r}` is not supported. {remedy}")
+        if self.inherit_optimizer_state and (self.uses_fsdp or self.deepspeed_plugin):
+            raise NotImplementedError("`inherit_optimizer_state` does not support FSDP2 or DeepSpeed. Remove it.")
         if self.use_liger_kernel and self.use_cpu:
             raise ValueError("`use_liger_kernel` needs a GPU, and this run is on a CPU. Remove it.")
         for name in ("per_device_train_batch_size", "per_device_eval_batch_size", "gradient_accumulation_steps"):

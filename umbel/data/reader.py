@@ -162,7 +162,8 @@ class Reader:
         if isinstance(more := cells.cells.get("input"), str) and example.prompt and _last_text(example).endswith(more):
             cells.read.add("input")  # `--prompt_column instruction` has appended it
         example.layout, example.columns = layout or example.layout, row
-        example.only_replies |= layout == _LOG
+        # The completions of `umbel generate` hold tool results too, which the model did not write.
+        example.only_replies |= layout == _LOG or {"row", "finished", "completion"} <= row.keys()
         if self.goal == "prompts" and is_blank(row.get("solution")) and (truth := _ground_truth(row)) is not None:
             example.layout, example.columns = "verl", {**row, "solution": truth}
         self._check_loss_options(example)

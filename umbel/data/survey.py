@@ -36,6 +36,7 @@ class Survey:
     layouts: Counter[str] = field(default_factory=Counter)
     ignored: Counter[str] = field(default_factory=Counter)
     lengths: list[int] = field(default_factory=list)
+    samples: int = 0
     targets: int = 0
     rows: dict[str, list[int]] = field(default_factory=lambda: {kind: [] for kind in KINDS})
     emptied: int = 0
@@ -79,6 +80,7 @@ class Survey:
         self.ignored.update(example.ignored)
         longest = max(each.length for sample in samples for each in sample.pairs)
         self.lengths.append(min(longest, (self.limit and self.limit.tokens) or longest))
+        self.samples += len(samples)
         self.targets += sum(int(sample.mask_array.sum()) for sample in samples)
         self.emptied += status.is_truncated and status.is_empty
         return samples

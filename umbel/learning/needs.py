@@ -22,6 +22,12 @@ _OPTIMIZER_STATES = {"paged": 0, "sgd": 0, "adafactor": 0, "galore": 0, "apollo"
 _OPTIMIZER_STATES |= {"lion": 1, "rmsprop": 1, "adagrad": 1, "muon": 1, "ademamix": 3, "": 2}
 
 
+def in_4_bits(model: Footprint, itemsize: int) -> Footprint:
+    """Return the footprint after quantization, which leaves the embeddings and the head in the compute dtype."""
+    ends = 2 * model.vocabulary * model.width
+    return replace(model, weights=int(0.5625 * max(model.parameters - ends, 0)) + ends * itemsize)
+
+
 @dataclass(frozen=True)
 class Sharding:
     """The share of each kind of training state that one GPU holds. It is 0 for state that is offloaded to the host.
@@ -224,10 +230,8 @@ class Needs:
             is_full = count < policy.trained_parameters
             yield "LoRA (`--use_peft`) on a model given by name" if is_full else "`--dtype bfloat16`", adapted
         if policy.weights > policy.parameters * self.itemsize * 0.9:
-            ends = 2 * policy.vocabulary * policy.width
-            weights = int(0.5625 * max(policy.parameters - ends, 0)) + ends * self.itemsize
             flags = "`--use_peft --load_in_4bit`" if self.trains else "`--load_in_4bit`"
-            yield f"4-bit weights ({flags})", replace(adapted, policy=replace(adapted.policy, weights=weights))
+            yield f"4-bit weights ({flags})", replace(adapted, policy=in_4_bits(adapted.policy, self.itemsize))
         for shorter in (self.completion >> halvings for halvings in range(1, 7)):
             if shorter >= _USUAL_COMPLETION:
                 yield f"`max_completion_length={shorter}`", replace(self, completion=shorter)

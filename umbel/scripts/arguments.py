@@ -5,7 +5,7 @@ import os
 from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
-from umbel.config.options import check_options, option
+from umbel.config.options import POSITIVE, check_options, option
 from umbel.data.reader import Goal
 from umbel.scripts.mixture import DatasetMixtureConfig
 
@@ -53,9 +53,19 @@ class RunArguments(DatasetMixtureConfig, ScriptArguments):
     harness: str | None = option(
         None, "The harness, as `file.py:name` of a function that runs an episode through an endpoint."
     )
+    dry_run: bool = option(
+        False, "Check the data, rewards and tools, and print the run's size and memory plan, without loading weights."
+    )
+    device_memory_gb: float | None = option(
+        None,
+        "The memory in GiB of the GPU that `dry_run` plans for. By default, it plans for this machine's.",
+        POSITIVE,
+    )
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        if self.device_memory_gb and not self.dry_run:
+            raise ValueError("`device_memory_gb` describes a GPU to plan for. Add `--dry_run`, or remove it.")
         if self.datasets and self.dataset_name:
             raise ValueError("`datasets` and `dataset_name` each give the training rows. Remove one.")
         if not self.datasets and (self.streaming or self.test_split_size):

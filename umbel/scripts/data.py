@@ -4,28 +4,22 @@ import io
 import sys
 from collections.abc import Sequence
 from itertools import islice
-from typing import Any
 
 from rich.console import Console
 from transformers.utils.logging import tqdm
 
 from umbel.config.base import BaseConfig
-from umbel.data.limit import LengthLimit
-from umbel.data.reader import Reader
 from umbel.data.rows import all_rows, is_stream
-from umbel.data.survey import Survey
 from umbel.episodes.agent import with_prompt
 from umbel.learning.models import Models
 from umbel.learning.pack import check_tokens
-from umbel.rollouts.prompts import ConfiguredEncoder
+from umbel.scripts.dry_run import empty_survey
 from umbel.scripts.inputs import may_read_images
 from umbel.scripts.mistakes import exiting_on_mistakes
 from umbel.scripts.model_config import load_options
 from umbel.scripts.run import parse_options
 from umbel.scripts.sources import load_datasets
 from umbel.scripts.survey_text import row_text, summary
-from umbel.trainers.sft.entries import Entries
-from umbel.trainers.sft.template import set_template
 from umbel.utils.models import vocabulary_size
 
 
@@ -42,7 +36,7 @@ def show_data(config_class: type[BaseConfig], arguments: Sequence[str], shown_ro
         config.model_init_kwargs = (config.model_init_kwargs or {}) | load_options(model) or None
         dataset, _ = load_datasets(run, False, (), may_read_images(model))
         models = Models.load(model.model_name_or_path, config, datasets=[dataset], loads_weights=False)
-        survey, console = _survey(models, config, run.goal), Console(soft_wrap=True, highlight=False)
+        survey, console = empty_survey(models, config, run.goal), Console(soft_wrap=True, highlight=False)
         total = None if is_stream(dataset) else len(dataset)
         rows = enumerate(map(dict if run.needs_prompts else with_prompt, islice(all_rows(dataset), max_rows)))
         for index, row in tqdm(rows, total=total and min(total, max_rows), leave=False, delay=2, disable=None):
@@ -53,16 +47,3 @@ def show_data(config_class: type[BaseConfig], arguments: Sequence[str], shown_ro
             raise ValueError("The dataset is empty. Check the file, the split and any filter.")
         print(summary(survey, total))
         survey.require_signal()
-
-
-def _survey(models: Models, config: Any, goal: str) -> Survey:
-    limit = LengthLimit(config, models.context)
-    if goal == "imitation":
-        set_template(models, config, has_adapter=False)
-        entries = Entries(models, config)
-        return Survey(entries.encoder, entries.row_limit)
-    if goal == "pairs":
-        return Survey(models.encoder(config, Reader("pairs"), limit), limit)
-    if goal == "labels":
-        return Survey(ConfiguredEncoder(models, config, samples=False, goal="labels"), limit)
-    return Survey(ConfiguredEncoder(models, config))

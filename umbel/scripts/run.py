@@ -1,5 +1,6 @@
 """Running a training job from flags or YAML. The training commands, such as `umbel grpo`, and the examples use it."""
 
+import sys
 from collections.abc import Sequence
 from typing import Any, TypeVar
 
@@ -15,6 +16,7 @@ from umbel.scripts.arguments import (
     RunArguments,
     SFTArguments,
 )
+from umbel.scripts.dry_run import dry_run
 from umbel.scripts.episodes import episode_keywords
 from umbel.scripts.inputs import load_rewards, may_read_images
 from umbel.scripts.mistakes import exiting_on_mistakes
@@ -50,6 +52,8 @@ def run_training(
 ) -> AnyTrainer:
     """Parse the options, train, and save the model. An error in the options exits with only its message.
 
+    With `--dry_run`, the program exits once it has printed the plan.
+
     Args:
         arguments: The command-line arguments to parse. By default, `sys.argv[1:]`.
         defaults: Default values for any of the options. A config file and flags override them.
@@ -62,7 +66,14 @@ def run_training(
 
     with exiting_on_mistakes(is_fault):
         run, model, config = parse_options(config_class, arguments, defaults)
-        trainer = _build(trainer_class, run, model, config)
+        if run.device_memory_gb:  # The defaults of a GPU apply, although this machine may have none.
+            on_a_gpu = {"bf16": not config.fp16, "torch_compile": True}
+            run, model, config = parse_options(config_class, arguments, on_a_gpu | defaults)
+        keywords = _trainer_keywords(run, model, config)
+        if run.dry_run:
+            dry_run(run, keywords)
+            sys.exit(0)
+        trainer = trainer_class(**keywords)
         if isinstance(trainer, BaseTrainer):
             trainer._record.script = vars(run) | vars(model)
         is_shown = run.has_rows and trainer.is_world_process_zero()
@@ -83,7 +94,7 @@ def parse_options(
     return parser.parse_args_and_config(arguments)
 
 
-def _build(trainer_class: type[AnyTrainer], run: RunArguments, model: ModelConfig, config: Any) -> AnyTrainer:
+def _trainer_keywords(run: RunArguments, model: ModelConfig, config: Any) -> dict[str, Any]:
     if not model.model_name_or_path:
         raise ValueError("There is no model to train. Name one with `--model_name_or_path`.")
     config.model_init_kwargs = (config.model_init_kwargs or {}) | load_options(model) or None
@@ -94,7 +105,7 @@ def _build(trainer_class: type[AnyTrainer], run: RunArguments, model: ModelConfi
         raise ValueError("Without a dataset, nothing says how long to train. Set `--max_steps`, or `--dataset_name`.")
     needed, label = columns_read_by(rewards), getattr(config, "mixture_column", None)
     train_dataset, eval_dataset = load_datasets(run, evaluates, needed, may_read_images(model), label)
-    return trainer_class(
+    return dict(
         model=model.model_name_or_path,
         args=config,
         train_dataset=train_dataset,

@@ -73,6 +73,7 @@ def _names(kind: type) -> set[str]:
 
 _TRAINING_ONLY = {
     *("datasets", "streaming", "test_split_size"),
+    *("dry_run", "device_memory_gb"),
     *("dataset_train_split", "eval_dataset_name", "ignore_bias_buffers", "use_peft", "use_rslora", "use_dora"),
     *(name for name in _names(ModelConfig) if name.startswith("lora_")),
     *("max_staleness", "ds3_gather_for_generation", "eval_temperature", "eval_max_completion_length", "log_multimodal"),

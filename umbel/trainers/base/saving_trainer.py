@@ -32,7 +32,7 @@ from umbel.saving.verify import probe_ids, probe_logprobs
 from umbel.trainers.base.pushing import PushingTrainer
 from umbel.trainers.base.safeguards import Snapshot, Termination
 from umbel.trainers.base.settings import Settings, require_model
-from umbel.trainers.checkpoints.inputs import follow_options, hyperparameters
+from umbel.trainers.checkpoints.inputs import follow_options, hyperparameters, inherit_state
 from umbel.trainers.checkpoints.record import RunRecord
 from umbel.trainers.checkpoints.saver import Saver
 from umbel.trainers.checkpoints.weights import as_text_class, is_text_only, load_weights
@@ -223,7 +223,10 @@ class SavingTrainer(PushingTrainer):
 
     def _prepare_for_training(self, max_steps: int, train_dataloader: Any, resume_from_checkpoint: str | None) -> Any:
         if not resume_from_checkpoint:
-            return super()._prepare_for_training(max_steps, train_dataloader, None)
+            prepared = super()._prepare_for_training(max_steps, train_dataloader, None)
+            if self.args.inherit_optimizer_state:
+                inherit_state(self.optimizer, self._record.models["model"]["path"])
+            return prepared
         # Trainer has loaded the checkpoint's intervals, so apply the config's again.
         self.state.compute_steps(self.args, max_steps)
         fresh: list[dict[str, Any]] = []

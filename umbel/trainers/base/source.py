@@ -5,6 +5,7 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
+from fractions import Fraction
 from typing import Any, Generic, TypeVar
 
 import torch
@@ -58,6 +59,10 @@ class Source(ABC, Generic[Data]):
     @abstractmethod
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Continue from the state that `state_dict` returned."""
+
+    def for_other_batches(self, state: Mapping[str, Any], factor: Fraction) -> Mapping[str, Any] | None:
+        """Convert a state for a run that splits each step into `factor` times as many batches, or return None."""
+        return None
 
 
 class RowSource(Source[list[Any]]):
@@ -126,6 +131,9 @@ class RowSource(Source[list[Any]]):
         seed = self._args.shuffle_seed if self._shuffles else None
         reshuffles = self._reshuffles and self._args.train_sampling_strategy != "sequential"
         self._cursor = RowCursor(self._dataset, seed, state.get(PLACE), reshuffles, self._recognizes_rows)
+
+    def for_other_batches(self, state: Mapping[str, Any], factor: Fraction) -> Mapping[str, Any] | None:
+        return None if self._args.dataloader_drop_last else state  # The batch size decides which rows are dropped.
 
 
 @contextmanager

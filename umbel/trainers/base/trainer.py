@@ -53,7 +53,7 @@ from umbel.trainers.base.source import (
 )
 from umbel.trainers.checkpoints.inputs import run_summary
 from umbel.trainers.checkpoints.record import RunRecord, model_source
-from umbel.trainers.checkpoints.saver import Saver
+from umbel.trainers.checkpoints.saver import ACCUMULATION, BATCH_SIZE, Saver
 from umbel.types import Sample, Sequence
 from umbel.utils.models import base_model
 
@@ -222,10 +222,9 @@ class BaseTrainer(ConfigAttributes, SearchingTrainer, SavingTrainer, ABC):
     def batch_shape(self) -> dict[str, Any]:
         """Return the options on which a checkpoint's position in the data depends.
 
-        A resumed run must have the same values.
+        A resumed run must have the same values, except that it may split a step into other batches.
         """
-        steps, size = self.args.gradient_accumulation_steps, self.args.global_batch_size
-        return {"gradient_accumulation_steps": steps, "batch size × processes": size}
+        return {ACCUMULATION: self.args.gradient_accumulation_steps, BATCH_SIZE: self.args.global_batch_size}
 
     def evaluate_rows(self, rows: list[NumberedRow], split: str) -> EvalPrediction:
         """Log an evaluation's metrics, and return the input of `compute_metrics`.
@@ -363,7 +362,8 @@ class BaseTrainer(ConfigAttributes, SearchingTrainer, SavingTrainer, ABC):
     def train(self, resume_from_checkpoint: str | Path | bool | None = None, *args: Any, **kwargs: Any) -> Any:
         """Train the model, or resume from a checkpoint folder.
 
-        True resumes from the last checkpoint in `output_dir`.
+        True resumes from the last checkpoint in `output_dir`. "auto" does too, but starts a new run if that folder
+        does not exist or nothing has been saved in it.
         """
         if self.train_dataset is None:
             raise ValueError("There is nothing to train on. Pass `train_dataset` to the trainer.")
@@ -377,7 +377,7 @@ class BaseTrainer(ConfigAttributes, SearchingTrainer, SavingTrainer, ABC):
             self.source = self.make_source()
             self._record.begin(self, self._user_code())
             self._saver.shape, self._saver.inputs = self._run_shape(), self._run_inputs()
-            state = self._saver.start(checkpoint)
+            state = self._saver.start(checkpoint, self.source)
             self._settings.restore(state.pop(CHANGES, {}))
             self._date.now = datetime.fromisoformat(state.pop(DATE)) if DATE in state else self._date.now
             plans = state.pop(MEMORY, None) or [{}]

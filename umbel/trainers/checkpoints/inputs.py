@@ -8,9 +8,12 @@ from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 from torch.optim.lr_scheduler import LambdaLR
+from torch.utils._pytree import tree_map_only
 from transformers import Trainer, TrainingArguments
+from transformers.trainer import OPTIMIZER_NAME
 
 from umbel.data.rows import is_stream, sampled_rows, short_repr
 from umbel.learning.adapters import ADAPTER_SHAPE
@@ -29,7 +32,7 @@ _IGNORED_PREFIXES = (
     *("vllm_", "use_vllm", "use_transformers", "transformers_", "generation_backend", "generation_memory", "cache_"),
     *("max_tokens_per", "gradient_checkpointing", "torch_compile", "precompute_", "ds3_", "pad_to", "dataset_num"),
     *("model_init", "teacher_model_init", "reward_timeout", "reward_retr", "reward_batch", "reward_concurrency"),
-    *("rank_wait", "eval_", "pass_", "tool_concurrency", "num_draft_tokens"),
+    *("rank_wait", "eval_", "pass_", "tool_concurrency", "num_draft_tokens", "inherit_"),
 )
 _GROUP_KEYS = {"weight_decay": "weight_decay", "adam_beta1": "betas", "adam_beta2": "betas", "adam_epsilon": "eps"}
 
@@ -112,6 +115,24 @@ def text_checksum(text: str) -> str:
 
 def hyperparameters(optimizer: Any) -> list[dict[str, Any]]:
     return [{key: value for key, value in group.items() if key != "params"} for group in optimizer.param_groups]
+
+
+def inherit_state(optimizer: Any, folder: str | None) -> None:
+    """Give a new optimizer the state that is stored in the checkpoint `folder`, but keep its own hyperparameters."""
+    if not folder or not (path := Path(folder, OPTIMIZER_NAME)).is_file():
+        raise ValueError(
+            f"`inherit_optimizer_state` needs a model that is a checkpoint folder with an {OPTIMIZER_NAME}, as runs "
+            "without FSDP2 or DeepSpeed save it. Pass such a folder as the model, or remove the option."
+        )
+    stored, own = torch.load(path, map_location="cpu", weights_only=True, mmap=True), optimizer.state_dict()
+    theirs, ours = ([(group["params"], set(group)) for group in each["param_groups"]] for each in (stored, own))
+    if theirs != ours:
+        raise ValueError(
+            f"The optimizer in {folder} is of another kind, or trained other parameters. Use the same `optim` and "
+            "adapter as that run, or remove `inherit_optimizer_state`."
+        )
+    state = tree_map_only(Tensor, Tensor.clone, stored["state"])  # The file may be deleted while this run goes on.
+    optimizer.load_state_dict(own | {"state": state})
 
 
 def follow_options(optimizer: Any, scheduler: Any, fresh: list[dict[str, Any]], changed: Collection[str]) -> None:

@@ -2,9 +2,11 @@
 
 import json
 import logging
+import math
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
+from fractions import Fraction
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +20,7 @@ from umbel.modeling.own_heads import load_heads
 from umbel.modeling.towers import beside_language_model
 from umbel.report.record import RECORD_FILE, UNSAVED_RECORD_FILE, read_record, write_record
 from umbel.saving.folder import finish_replacing, holds_model
+from umbel.trainers.base.source import Source
 from umbel.trainers.checkpoints.folder import RunFolder, require_whole, seal, unseal
 from umbel.trainers.checkpoints.inputs import REFERENCE, TRAINED, compare_inputs, model_summary
 from umbel.trainers.checkpoints.record import RunRecord
@@ -28,6 +31,7 @@ from umbel.utils.files import explaining_full_disk
 logger = logging.getLogger(__name__)
 
 REFERENCE_FILE = "umbel_reference.safetensors"
+ACCUMULATION, BATCH_SIZE = "gradient_accumulation_steps", "batch size × processes"
 _INPUTS, _TEXT_ONLY = "umbel/inputs", "umbel/text_only"
 _WEIGHT_SUMMARIES = (REFERENCE, "the teacher", "the frozen part of the model")
 
@@ -71,6 +75,8 @@ class Saver:
 
     def find(self, checkpoint: str | Path | bool | None) -> Path | None:
         """Return the checkpoint folder that `resume_from_checkpoint` refers to, or None to start a new run."""
+        if checkpoint == "auto":
+            checkpoint = not self.learner.ranks.from_main(lambda: self.folder.is_unsaved)
         if checkpoint is True and self.learner.ranks.from_main(lambda: self.folder_existed and self.folder.is_unsaved):
             logger.warning("%s holds no checkpoint yet, so the run begins at its first step.", self.folder.path)
             return None
@@ -81,11 +87,11 @@ class Saver:
         require_whole(Path(checkpoint))
         return Path(checkpoint)
 
-    def start(self, folder: Path | None) -> dict[str, Any]:
+    def start(self, folder: Path | None, source: Source[Any]) -> dict[str, Any]:
         """Begin a run, from the checkpoint `folder` if there is one, and return the trainer's stored state."""
         self.changed, self.resumed_attempt = set(), None
         self.step = json.loads((folder / TRAINER_STATE_NAME).read_bytes())["global_step"] if folder else 0
-        state = self._load(folder) if folder else {}
+        state = self._load(folder, source) if folder else {}
         self._on_writers(lambda: finish_replacing(self.folder.path))
         self._on_writers(lambda: self.folder.begin(folder))
         return state
@@ -146,9 +152,14 @@ class Saver:
     def prune(self, *needed: str | Path | None) -> None:
         self._on_writers(lambda: self.folder.prune(self.args.save_total_limit, *needed))
 
-    def _load(self, folder: Path) -> dict[str, Any]:
+    def _load(self, folder: Path, source: Source[Any]) -> dict[str, Any]:
         """Check a checkpoint against this run, restore the reference and the heads, and return the trainer's state."""
         shape, state = load_state(folder)
+        sizes = {name: self.shape.get(name, 0) for name in (ACCUMULATION, BATCH_SIZE)}
+        if shape.get(ACCUMULATION, 0) * shape.get(BATCH_SIZE, 0) == math.prod(sizes.values()) > 0:
+            converted = source.for_other_batches(state["source"], Fraction(sizes[ACCUMULATION], shape[ACCUMULATION]))
+            if converted is not None:
+                shape, state["source"] = shape | sizes, converted
         if changed := [f"{name} = {value}" for name, value in shape.items() if self.shape.get(name) != value]:
             raise ValueError(
                 f"{folder} was trained with {', '.join(changed)}, and its state is valid only with that. "

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
+from fractions import Fraction
 from itertools import count, takewhile
 from typing import Any
 
@@ -152,6 +153,11 @@ class RolloutSource(Source[StepSamples]):
         self.tokens: int = state.get("tokens", 0)
         rollout = Rollout.from_state(place["rollout"], self._learner.ranks) if place.get("rollout") else None
         self._buffer = replace(self._buffer, assigned=place.get("dealt", 0), rollout=rollout)
+
+    def for_other_batches(self, state: Mapping[str, Any], factor: Fraction) -> Mapping[str, Any] | None:
+        if PLACE not in state:
+            return state
+        return {**state, PLACE: state[PLACE] | {"dealt": int(state[PLACE]["dealt"] * factor)}}
 
     def _prefetch(self, version: int) -> None:
         """Submit the rollouts that the bound allows, and wait for those that are needed soon."""

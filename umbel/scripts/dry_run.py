@@ -1,0 +1,188 @@
+"""`--dry_run`: checking a training command's inputs and estimating its size, without loading any weights."""
+
+import copy
+import math
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from itertools import islice
+from statistics import fmean
+from typing import Any
+
+import torch
+from torch import nn
+from transformers import TrainerState
+
+from umbel.data.limit import LengthLimit
+from umbel.data.reader import Reader
+from umbel.data.rows import all_rows, is_stream
+from umbel.data.survey import Survey
+from umbel.episodes.agent import Agent, empty_prompt, with_prompt
+from umbel.generation.engine.draft_count import StepCost
+from umbel.learning.adapters import freezes_base
+from umbel.learning.memory import MemoryPlan
+from umbel.learning.models import Models
+from umbel.learning.needs import Needs, in_4_bits
+from umbel.learning.policy import empty_policy, load_options
+from umbel.modeling.target import Target
+from umbel.report.text import as_number, visible
+from umbel.rollouts.episodes import build_agent
+from umbel.rollouts.prompts import ConfiguredEncoder
+from umbel.rollouts.rollouts import Task
+from umbel.scripts.arguments import RunArguments
+from umbel.scripts.survey_text import short_summary
+from umbel.trainers.base.source import check_rows, check_train_dataset
+from umbel.trainers.kto.config import KTOConfig
+from umbel.trainers.sft.entries import Entries
+from umbel.trainers.sft.template import set_template
+from umbel.transcript import Transcript
+from umbel.types import Completion, Sample
+from umbel.utils.distributed import Ranks
+from umbel.utils.memory import free_bytes, total_bytes
+from umbel.utils.metrics import Metrics
+from umbel.utils.models import base_model
+
+_STREAMED_ROWS, _REWARDED_ROWS, _REPLY = 128, 2, "This is a dry run."
+_TRAINING_FLOPS = 5e14  # the rate that training reached on an H100 in bf16
+
+
+def dry_run(run: RunArguments, keywords: Mapping[str, Any]) -> None:
+    """Print what training would do. `keywords` are the arguments that the trainer would get."""
+    args, dataset = keywords["args"], keywords["train_dataset"]
+    samples = run.goal == "prompts"
+    agent = None
+    if samples:
+        agent = build_agent(keywords.get("tools"), keywords.get("environment_factory"), keywords.get("harness"), args)
+    try:
+        check_train_dataset(dataset, args, _rows_per_rollout(args) if samples else 1)
+        inputs: Any = {"datasets": [dataset], "samples": samples, "is_agent": bool(agent)}
+        models = Models.load(keywords["model"], args, **inputs, loads_weights=False)
+        functions = [each for each in keywords.get("reward_funcs") or () if not isinstance(each, str)]
+        unweighted = copy.copy(args)
+        unweighted.reward_weights = None  # Reward models are left out.
+        task = Task.build(models, unweighted, agent, functions, None, samples=True) if samples else None
+        survey = Survey(task.encoder) if task else empty_survey(models, args, run.goal)
+        check_rows(dataset, keywords["eval_dataset"], survey.encoder.check)
+        if dataset is None or is_stream(dataset):
+            rows = [{"prompt": empty_prompt()}] if dataset is None else list(islice(all_rows(dataset), _STREAMED_ROWS))
+            rows = rows if run.needs_prompts else list(map(with_prompt, rows))
+        else:
+            rows = dataset
+        (survey := Survey.of_some(rows, survey.encoder, survey.limit)).require_signal()
+        if run.has_rows:
+            print(short_summary(survey, len(rows)))
+        for line in _tried(run, task, agent, rows, keywords.get("reward_funcs") or []) if task else ():
+            print(visible(line))
+    finally:
+        if agent:
+            agent.close()
+    policy, needs, plan = _plan(run, models, keywords)
+    print(f"Memory plan:\n{plan}" if plan else "There is no GPU to plan for. Describe one with `--device_memory_gb`.")
+    print(*_size(run, args, dataset, survey, policy, needs), sep="\n")
+    print("This was a dry run. It loaded no weights, and saved nothing.")
+
+
+def empty_survey(models: Models, config: Any, goal: str) -> Survey:
+    """Return a survey that encodes rows as the trainer for this goal does."""
+    limit = LengthLimit(config, models.context)
+    if goal == "imitation":
+        set_template(models, config, has_adapter=False)
+        entries = Entries(models, config)
+        return Survey(entries.encoder, entries.row_limit)
+    if goal == "pairs":
+        return Survey(models.encoder(config, Reader("pairs"), limit), limit)
+    if goal == "labels":
+        return Survey(ConfiguredEncoder(models, config, samples=False, goal="labels"), limit)
+    return Survey(ConfiguredEncoder(models, config))
+
+
+def _tried(run: RunArguments, task: Task, agent: Agent | None, rows: Any, rewards: list[Any]) -> Iterator[str]:
+    """Call the reward functions on a placeholder reply to the first rows, and describe the results."""
+    if run.tools:
+        yield "Tools: their schemas are valid, and they were not called."
+    for name in (each for each in rewards if isinstance(each, str)):
+        yield f"The reward model {name} was not loaded."
+    if not task.rewards.given:
+        return
+    if not run.needs_prompts:
+        yield "The rewards were not called, because they may need a real episode."
+        return
+    reply = Completion(task.encoder.tokenizer.encode(_REPLY, add_special_tokens=False))
+    samples = [
+        Sample(task.encoder.encode(row, index), reply)
+        for index, row in enumerate(islice(all_rows(rows), _REWARDED_ROWS))
+    ]
+    for sample in samples if agent else ():
+        sample.transcript = Transcript([{"role": "assistant", "content": _REPLY}])
+    metrics = Metrics(Ranks())
+    values = task.rewards(samples, metrics, trainer_state=TrainerState(), log_metric=metrics.mean)
+    for name, column in zip(task.rewards.names, values.T.tolist(), strict=True):
+        shown = ("no value" if math.isnan(each) else as_number(each) for each in column)
+        yield f"The reward {name} gave {' and '.join(shown)} for a placeholder reply to the first rows."
+
+
+def _plan(run: RunArguments, models: Models, keywords: Mapping[str, Any]) -> tuple[nn.Module, Needs, MemoryPlan | None]:
+    """Give the empty models the dtypes and the adapter that training would, and plan their memory."""
+    args, adapter, quantization = keywords["args"], keywords["peft_config"], keywords["quantization_config"]
+    asked, half = load_options(args).get("dtype"), args.precision or torch.float32
+    asked = getattr(torch, asked, None) if isinstance(asked, str) else asked
+    if adapter is not None:
+        from peft import get_peft_model
+
+        with torch.device("meta"):
+            policy = get_peft_model(
+                models.policy.to(asked or (half if freezes_base(adapter) else torch.float32)), adapter
+            )
+    else:
+        policy = models.policy.to(torch.float32 if args.fp32_master_weights else asked or torch.float32)
+    teacher = keywords.get("teacher_model") or getattr(args, "teacher_model_name_or_path", None)
+    teachers = [empty_policy(teacher, args).to(half).requires_grad_(False)] if teacher else []
+    has_reference = run.offline_goal in ("pairs", "labels") or getattr(args, "uses_reference", False)
+    if run.device_memory_gb:
+        free = total = int(run.device_memory_gb * 2**30)
+    else:
+        free, total = (free_bytes(args.device), total_bytes(args.device)) if args.device.type == "cuda" else (0, 0)
+    needs = Needs.of(policy, args, total, teachers=teachers, reference=has_reference, samples=models.samples)
+    if quantization is not None and quantization.load_in_4bit:
+        needs = replace(needs, policy=in_4_bits(needs.policy, needs.itemsize))
+    if not total:
+        return policy, needs, None
+    (plan := MemoryPlan(args, needs, free, total)).require_fit()
+    return policy, needs, plan
+
+
+def _rows_per_rollout(args: Any) -> int:
+    return args.prompts_per_step if isinstance(args, KTOConfig) else args.prompts_per_rollout
+
+
+def _size(run: RunArguments, args: Any, dataset: Any, survey: Survey, policy: nn.Module, needs: Needs) -> Iterator[str]:
+    """Describe the number of steps and tokens, and the time that they would take."""
+    length, per_step = fmean(survey.lengths), args.global_batch_size * args.gradient_accumulation_steps
+    rows = 0 if dataset is None or is_stream(dataset) else len(dataset)
+    sides = survey.samples / len(survey.lengths)
+    is_packed, samples = getattr(args, "packing", False), run.goal == "prompts"
+    if samples:
+        at_once, iterations = _rows_per_rollout(args) * args.num_generations, getattr(args, "num_iterations", 1)
+        entries, tokens = rows // _rows_per_rollout(args) * at_once * iterations, length + needs.completion
+    elif is_packed:
+        entries, tokens = rows * length / args.max_length, args.max_length
+    else:
+        entries, tokens = (rows * sides, length) if run.goal == "labels" else (rows, length * sides)
+    if args.dataloader_drop_last:
+        entries -= entries % args.global_batch_size
+    steps = args.max_steps if args.max_steps > 0 else math.ceil(args.num_train_epochs * math.ceil(entries / per_step))
+    trained = tokens * (steps * per_step if args.max_steps > 0 else entries * args.num_train_epochs)
+    about = "about " * (is_packed and args.max_steps <= 0)
+    yield f"Steps: {about}{steps:,}, on {args.world_size} process{'es' * (args.world_size > 1)}."
+    yield f"Tokens: {'at most' if samples else 'about'} {trained:,.0f} to train on, counting a shared prompt each time."
+
+    products = (6 if needs.policy.trained_parameters < needs.policy.parameters / 2 else 8) + 2 * bool(needs.reference)
+    flops = products * needs.policy.parameters + 2 * sum(each.parameters for each in needs.teachers)
+    seconds = trained * flops / _TRAINING_FLOPS / args.world_size
+    if samples:
+        cost = StepCost.of(base_model(policy), Target(torch.device("cuda"), torch.bfloat16), bool(needs.int8_itemsize))
+        requests = math.ceil(at_once / args.world_size)
+        step = cost.seconds(requests, 1, [needs.completion // 2] * requests, [int(length)] * requests)
+        seconds += steps * per_step / (at_once * iterations) * needs.completion * step
+    time = f"{seconds / 3600:.1f} hours" if seconds > 5400 else f"{seconds / 60:.1f} minutes"
+    worst = " It assumes that every completion reaches `max_completion_length`." * samples
+    yield f"Time: roughly {time} on H100s. This is an estimate, without start-up, rewards or evaluation.{worst}"

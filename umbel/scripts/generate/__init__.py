@@ -1,0 +1,1 @@
+"""`umbel generate`, which samples completions into a dataset."""
