@@ -1,6 +1,9 @@
 """Resuming a job that a scheduler starts again, and starting a new run from a checkpoint."""
 
 import json
+import os
+import subprocess
+from pathlib import Path
 
 import pytest
 import torch
@@ -85,3 +88,18 @@ def test_a_new_run_inherits_a_checkpoints_weights_and_optimizer_and_records_its_
         child(optim="sgd")
     with pytest.raises(ValueError, match="needs a model that is a checkpoint folder"):
         child(parent.model)
+
+
+@pytest.mark.parametrize("is_out_of_time", [True, False])
+def test_the_slurm_example_waits_for_the_save_and_requeues_only_an_unfinished_job(tmp_path, is_out_of_time):
+    programs = {"scontrol": 'echo "$@" >> log'}
+    programs["umbel"] = """trap 'sleep 0.2; echo saved >> log; exit 143' TERM; echo "$@" >> log\n"""
+    programs["umbel"] += "kill -USR1 $PPID; for _ in $(seq 100); do sleep 0.1; done" * is_out_of_time
+    for name, code in programs.items():
+        (tmp_path / name).write_text(f"#!/bin/bash\nsleep 0.3\n{code}\n")
+        (tmp_path / name).chmod(0o755)
+    environment = {"PATH": f"{tmp_path}:{os.environ['PATH']}", "SLURM_JOB_ID": "7"}
+    script = Path(__file__).parents[2] / "examples/slurm.sbatch"
+    subprocess.run(["bash", script, "grpo"], cwd=tmp_path, env=environment, check=True)
+    expected = ["grpo --resume_from_checkpoint auto", *["saved", "requeue 7"] * is_out_of_time]
+    assert (tmp_path / "log").read_text().splitlines() == expected

@@ -49,7 +49,12 @@ class Output:
             self.close()
             raise
 
-    def refusal(self, change: str) -> ValueError:
+    def require_rows(self, checksum: int) -> None:
+        """Raise unless this is the checksum of the source rows that are done."""
+        if checksum != self.progress["checksum"]:
+            raise self._refusal("other source rows")
+
+    def _refusal(self, change: str) -> ValueError:
         return ValueError(
             f"{self._path} was begun with {change}. Restore that to continue it, or delete {self._state.name} to start "
             "again."
@@ -87,11 +92,11 @@ class Output:
             return
         state = json.loads(self._state.read_bytes())
         if state["format_version"] > FORMAT_VERSION:
-            raise self.refusal("a newer version of Umbel")
+            raise self._refusal("a newer version of Umbel")
         if changed := [name for name, value in state["options"].items() if self._options.get(name, value) != value]:
-            raise self.refusal(", ".join(f"`{name}={state['options'][name]!r}`" for name in changed))
+            raise self._refusal(", ".join(f"`{name}={state['options'][name]!r}`" for name in changed))
         if self._partial.stat().st_size < state["progress"]["bytes"]:
-            raise self.refusal(f"more rows than {self._partial.name} has now")
+            raise self._refusal(f"more rows than {self._partial.name} has now")
         self.progress = state["progress"]
 
     def _write_parquet(self) -> None:

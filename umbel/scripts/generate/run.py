@@ -54,8 +54,9 @@ def run_generation(arguments: Sequence[str] | None = None) -> None:
             stack.callback(output.close)
         dataset, _ = load_datasets(run, False, columns_read_by(rewards), may_read_images(model))
         rows = islice(repeat({"prompt": empty_prompt()}) if dataset is None else all_rows(dataset), run.num_problems)
-        done = ranks.from_main(lambda: output.progress["done"])
-        checksum = ranks.from_main(lambda: _skip(rows, output))
+        done = ranks.from_main(lambda: output.progress["done"] if ranks.is_main else 0)
+        checksum = ranks.from_main(lambda: _checksum(islice(rows, done), 0))
+        ranks.run(lambda: output.require_rows(checksum) if ranks.is_main else None)
 
         def batches() -> Iterator[list[Any]]:
             while batch := ranks.from_main(lambda: list(islice(rows, config.eval_rows_at_once))):
@@ -83,13 +84,6 @@ def run_generation(arguments: Sequence[str] | None = None) -> None:
         ranks.run(lambda: output.finish() if ranks.is_main else None)
     if ranks.is_main:
         print(visible(f"Wrote {output.progress['rows']:,} rows for {done:,} source rows to {run.output}."))
-
-
-def _skip(rows: Iterator[Any], output: Output) -> int:
-    """Skip the source rows that an interrupted run has finished, and return their checksum."""
-    if (checksum := _checksum(islice(rows, output.progress["done"]), 0)) != output.progress["checksum"]:
-        raise output.refusal("other source rows")
-    return checksum
 
 
 def _checksum(rows: Any, value: int) -> int:
