@@ -50,6 +50,7 @@ _COMMON = {
     "--as_chat": "put string prompts in the model's chat template",
     "--system_prompt TEXT": "like --as_chat, with this system message first",
     "--eval_dataset_name DATA": "a file or dataset to evaluate on",
+    "--test_split_size FRACTION": "or hold out this fraction of the rows to evaluate on",
     "--use_peft": "train a LoRA adapter",
     "--learning_rate RATE": "the optimizer's initial learning rate",
     "--per_device_train_batch_size N": "rows or completions per batch on each device",

@@ -58,8 +58,12 @@ class RunArguments(DatasetMixtureConfig, ScriptArguments):
         super().__post_init__()
         if self.datasets and self.dataset_name:
             raise ValueError("`datasets` and `dataset_name` each give the training rows. Remove one.")
-        if not self.datasets and (self.streaming or self.test_split_size):
-            raise ValueError("`streaming` and `test_split_size` apply to a mixture. Give `datasets`, or remove them.")
+        if self.streaming and not self.datasets:
+            raise ValueError("`streaming` applies to a mixture. Give `datasets`, or use `dataset_streaming`.")
+        if self.test_split_size and not self.has_rows:
+            raise ValueError("`test_split_size` has no rows to hold out. Give `dataset_name`, or remove it.")
+        if self.test_split_size and self.dataset_name and self.dataset_streaming:
+            raise ValueError("A stream has no length for `test_split_size`. Remove that, or `dataset_streaming`.")
         self.dataset_name, self.eval_dataset_name = (
             name and os.path.expanduser(name) for name in (self.dataset_name, self.eval_dataset_name)
         )

@@ -1,11 +1,13 @@
 """Combining several datasets into one, with the same interface as TRL's dataset mixtures."""
 
 import json
+import math
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import datasets as hub
+import numpy as np
 
 from umbel.config.options import Rule, check_options, option
 from umbel.data import Columns
@@ -87,6 +89,20 @@ def load_mixture(mixture_config: DatasetMixtureConfig, columns: Columns, label: 
     if held_out is None:
         return hub.DatasetDict({"train": rows})
     return rows.train_test_split(test_size=held_out if held_out < 1 else int(held_out), seed=_SPLIT_SEED)
+
+
+def split_rows(rows: Any, size: float) -> tuple[Any, Any]:
+    """Return the rows to train on and those that `test_split_size` holds out, each in their original order."""
+    count = math.ceil(round(size * len(rows), 9)) if size < 1 else size
+    if not 0 < count < len(rows) or count % 1:
+        raise ValueError(
+            f"`test_split_size` is {size:g}, and the dataset has {len(rows):,} rows. Give a fraction or a whole "
+            "number that leaves rows both to train on and to evaluate on."
+        )
+    order = np.random.RandomState(_SPLIT_SEED).permutation(len(rows)).tolist()  # NumPy never changes this stream.
+    parts = sorted(order[int(count) :]), sorted(order[: int(count)])
+    train, test = ([rows[index] for index in part] if isinstance(rows, list) else rows.select(part) for part in parts)
+    return train, test
 
 
 def _names(configs: list[DatasetConfig]) -> list[str]:

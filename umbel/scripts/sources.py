@@ -14,7 +14,7 @@ from umbel.data.messages import listed_messages
 from umbel.data.reader import CHAT_COLUMNS, LAYOUT_COLUMNS, Reader
 from umbel.scripts.arguments import RunArguments, ScriptArguments
 from umbel.scripts.hub import ROWS_CHECKED, load_split
-from umbel.scripts.mixture import load_mixture
+from umbel.scripts.mixture import load_mixture, split_rows
 
 
 def load_datasets(
@@ -30,10 +30,13 @@ def load_datasets(
     """
     if not run.has_rows:
         _require_rows_unneeded(run, needed)
-    eval_name = run.eval_dataset_name or (run.dataset_name if evaluates else None)
+    eval_name = run.eval_dataset_name or (run.dataset_name if evaluates and not run.test_split_size else None)
     has_test_rows = run.test_split_size or (run.dataset_name and not is_file(run.dataset_name))
     if evaluates and not (run.eval_dataset_name or has_test_rows):
-        raise ValueError("There is nothing to evaluate on. Name a file for that with `--eval_dataset_name`.")
+        raise ValueError(
+            "There is nothing to evaluate on. Name a file for that with `--eval_dataset_name`, or hold rows out with "
+            "`--test_split_size`."
+        )
     if run.eval_dataset_name and run.test_split_size:
         raise ValueError("`test_split_size` and `eval_dataset_name` each give the rows to evaluate on. Remove one.")
     _refuse_unused_hub_options(run, eval_name)
@@ -50,6 +53,8 @@ def load_datasets(
     holds_images = any(_holds_images(rows) for rows in (train, held) if rows is not None)
     is_chat = holds_images or bool(run.tools or run.environment)
     prepare = partial(_prepare, columns=columns.without_image(), run=run, is_chat=is_chat, needed=needed)
+    if run.dataset_name and run.test_split_size:
+        return split_rows(prepare(train, run.dataset_name), run.test_split_size)
     return prepare(train, run.dataset_name or "The mixture"), prepare(held, eval_name or "The mixture")
 
 
@@ -136,6 +141,8 @@ def _refuse_unused_hub_options(run: RunArguments, eval_name: str | None) -> None
         "dataset_train_split": train_is_hub,
         "dataset_test_split": eval_is_hub,
     }
+    if run.test_split_size and run.dataset_test_split != ScriptArguments.dataset_test_split:
+        raise ValueError("`test_split_size` and `dataset_test_split` each give the rows to evaluate on. Remove one.")
     for name, used in is_used.items():
         if not used and getattr(run, name) != getattr(ScriptArguments, name):
             remedy = "Remove it, or set `eval_strategy`." if train_is_hub and not eval_name else "Remove it."
