@@ -90,7 +90,7 @@ def test_a_mixture_in_yaml_with_rows_held_out(monkeypatch, tmp_path):
     assert (len(trainer.train_dataset), len(trainer.eval_dataset)) == (
         8,
         2,
-    ) and "eval_loss" in trainer.state.log_history[-1]
+    ) and "eval_loss" in trainer.state.log_history[-2]
     with pytest.raises(SystemExit, match="`datasets` and `dataset_name` each give"):
         main(f"sft {ONE_STEP} --config run.yaml --dataset_name ~/texts.jsonl".split())
 

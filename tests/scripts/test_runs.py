@@ -121,7 +121,7 @@ def test_lora_on_chats_with_maths_answers_and_an_evaluation(capsys):
         "--use_peft --system_prompt brief --solution_column answer --eval_dataset_name prompts.csv "
         "--attn_implementation eager --reward_funcs accuracy_reward scores.py:spread"
     )
-    assert trainer.state.log_history[-1]["eval_rewards/accuracy_reward/mean"] == 0
+    assert trainer.state.log_history[-2]["eval_rewards/accuracy_reward/mean"] == 0
     assert "***** eval metrics" in capsys.readouterr().out
     assert trainer.model.config._attn_implementation == "eager"
     assert Path("out/adapter_model.safetensors").exists()

@@ -25,6 +25,12 @@ def as_number(value: float | None) -> str:
     return "-" if value is None else f"{value:.4g}"
 
 
+def aligned(rows: Sequence[Sequence[str]]) -> list[str]:
+    """Return the lines of a table with left-aligned columns. A row may have fewer cells than the first one."""
+    widths = [max(len(row[column]) for row in rows if column < len(row)) for column in range(len(rows[0]))]
+    return ["   ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+
+
 def shorten(text: str, limit: int) -> str:
     """Shorten text by removing its middle, because a prompt's question and a completion's answer are at the end."""
     if len(text) <= limit:

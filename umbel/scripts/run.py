@@ -16,10 +16,10 @@ from umbel.scripts.arguments import (
     SFTArguments,
 )
 from umbel.scripts.episodes import episode_keywords
+from umbel.scripts.held_out import TrainingParser, finish_evaluating, prepare_evaluating
 from umbel.scripts.inputs import load_rewards, may_read_images
 from umbel.scripts.mistakes import exiting_on_mistakes
 from umbel.scripts.model_config import ModelConfig, get_peft_config, get_quantization_config, load_options
-from umbel.scripts.parser import TrlParser
 from umbel.scripts.rewards import columns_read_by
 from umbel.scripts.sources import load_datasets
 from umbel.scripts.survey_text import short_summary
@@ -77,7 +77,7 @@ def parse_options(
 ) -> Sequence[Any]:
     run_class = next(_ARGUMENTS[kind] for kind in config_class.__mro__ if kind in _ARGUMENTS)
     usage = "--model_name_or_path MODEL --dataset_name DATA [--config FILE] [--OPTION VALUE …]"
-    parser = TrlParser([run_class, ModelConfig, config_class], usage=usage)
+    parser = TrainingParser([run_class, ModelConfig, config_class], usage=usage)
     if unknown := parser.set_defaults_with_config(**defaults):
         raise TypeError(f"`run_training` got a default for {unknown[0]}, which is not an option. Remove it.")
     return parser.parse_args_and_config(arguments)
@@ -108,11 +108,11 @@ def _build(trainer_class: type[AnyTrainer], run: RunArguments, model: ModelConfi
 
 
 def _train(trainer: Trainer, config: BaseConfig) -> None:
+    prepare_evaluating(trainer)
     checkpoint = config.resume_from_checkpoint
     trainer.train(resume_from_checkpoint={"true": True, "false": None}.get(str(checkpoint).lower(), checkpoint))
     trainer.save_model()  # this also pushes to the Hub if `push_to_hub` is set
-    if trainer.eval_dataset is not None and config.eval_strategy == "no":
-        trainer.log_metrics("eval", trainer.evaluate())
+    finish_evaluating(trainer)
     if trainer.is_world_process_zero():
         print(visible(f"The model is in {config.output_dir}."))
     trainer.end()
