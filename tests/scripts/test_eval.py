@@ -2,7 +2,9 @@
 
 import json
 import re
+import shutil
 from pathlib import Path
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -16,7 +18,10 @@ from tests.support.training import ROWS, make_trainer, spread_reward
 from tests.support.vision import picture, vision_model, vision_processor
 from umbel.cli import main
 from umbel.scoring import Scorer
+from umbel.scripts.arguments import RunArguments
+from umbel.scripts.eval import evaluator
 from umbel.scripts.eval.intervals import estimate
+from umbel.scripts.sources import load_datasets
 
 REWARD = "--reward_funcs tests.support.training.spread_reward"
 PLAIN = f"--dataset_name rows.jsonl {REWARD} --max_completion_length 8"
@@ -145,6 +150,8 @@ def test_a_data_set_gives_its_test_split():
     flags = f"--dataset_name set {REWARD} --max_completion_length 1"
     assert result(flags)["problems"] == 2
     assert result(f"{flags} --dataset_test_split train --dataset_streaming")["problems"] == 3
+    mixed = result(f"{flags} --dataset_name set rows.jsonl --dataset_test_split train")
+    assert [each["problems"] for each in mixed["results"]] == [3, 12]
 
 
 @pytest.mark.parametrize(
@@ -161,6 +168,13 @@ def test_a_data_set_gives_its_test_split():
         (f"{PLAIN} --output model", "cannot be written"),
         (f"{PLAIN} --output rows.jsonl", "overwrite the data"),
         (f"{PLAIN} --dataset_test_split other", "files have no splits"),
+        (f"{PLAIN} --all_checkpoints", "no complete checkpoint in model"),
+        (f"{PLAIN} --dataset_name rows.jsonl rows.jsonl", "rows.jsonl more than once"),
+        (f"{PLAIN} --dataset_name rows.jsonl prompts.csv --output prompts.csv", "overwrite the data"),
+        (f"{PLAIN} --breakdown_column level", "rows.jsonl, row 0: There is no column 'level'"),
+        (f"{PLAIN} --test_split_size -1", "above 0"),
+        (f"{PLAIN} --dataset_train_split other", "an option of training"),
+        ("--environment own.py:Fragile --num_problems 1 --breakdown_column level", "there are no rows"),
         ("--dataset_name rows.jsonl", "no reward to tell a pass by"),
         ("--environment own.py:Fragile", "`--num_problems`"),
         (f"{PLAIN} --reward_funcs own.py:never", "No completion of model got a reward"),
@@ -179,3 +193,75 @@ def test_the_help_names_real_flags_and_none_of_training(capsys):
 
     assert {"--baseline"} < flags("--help") < (full := flags("--help-all"))
     assert not full & {"--max_steps", "--lora_r", "--output_dir"}
+
+
+def train(flags=""):
+    options = "--use_cpu --bf16 false --learning_rate 0.03 --num_generations 4 --per_device_train_batch_size 4"
+    main(f"grpo --model_name_or_path model --output_dir run {PLAIN} {options} --save_steps 1 {flags}".split())
+
+
+def test_a_sweep_loads_each_of_the_runs_own_models_once_for_all_datasets(capsys):
+    train("--max_steps 3")
+    Path("run/checkpoint-3").rename("run/checkpoint-10")
+    Path("run/checkpoint-2/model.safetensors").write_bytes(b"")
+    shutil.copytree("run/checkpoint-1", "run/checkpoint-5")
+    Path("run/_other_runs.json").write_text('{"checkpoints": ["checkpoint-5"]}')
+    Path("more.jsonl").write_text("\n".join(map(json.dumps, ROWS[5:9])))
+    flags = f"{PLAIN} --num_generations 2 --log_completions"
+    with patch.object(evaluator.Models, "load", wraps=evaluator.Models.load) as load:
+        found = result(f"{flags} --all_checkpoints --dataset_name rows.jsonl more.jsonl", "run")
+    models, printed = {"run/checkpoint-1": 1, "run/checkpoint-10": 10, "run": 3}, capsys.readouterr().out
+    assert [call.args[0] for call in load.call_args_list] == list(models) and found["format_version"] == 2
+    assert [(each["dataset"], each["model"]["name"], each["step"]) for each in found["results"]] == [
+        (dataset, *model) for dataset in ("rows.jsonl", "more.jsonl") for model in models.items()
+    ]
+    assert "Skipping the model in run/checkpoint-2" in printed and "baseline" not in found["results"][0]
+    assert re.search(r"dataset: more.jsonl\n\nmodel +step +pass@1.*\nrun/checkpoint-1 +1 ", printed)
+
+    alone, last = (
+        result(f"{flags} --dataset_name more.jsonl --baseline run/checkpoint-1", "run"),
+        found["results"][-1],
+    )
+    assert alone == {"format_version": 1} | {key: last[key] for key in last.keys() - {"step", "worse"}}
+    assert last["model"]["completions"] != last["baseline"]["completions"]
+
+
+def test_a_sweep_takes_a_baseline_and_leaves_out_an_earlier_runs_model():
+    train("--max_steps 2")
+    make_trainer(model="model", output_dir="run", save_strategy="steps", max_steps=1, save_only_model=True).train()
+    found = result(f"{PLAIN} --all_checkpoints --baseline teacher --num_problems 1", "run")["results"]
+    assert [(each["model"]["name"], each["baseline"]["name"]) for each in found] == [("run/checkpoint-1", "teacher")]
+
+
+def test_a_breakdown_and_the_problems_that_got_worse(capsys):
+    levels = ["10", "9", "a\x1b[2J\nb"]
+    rows = [row | {"prompt": f"{row['prompt']}\x1b", "Level": levels[n % 3]} for n, row in enumerate(ROWS)]
+    Path("rows.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    [found] = result(f"{PLAIN} --num_generations 4 --baseline teacher --breakdown_column level")["results"]
+    ours, theirs = ([row["passed"] for row in found[role]["rows"]] for role in ("model", "baseline"))
+    assert [part["value"] for part in found["breakdown"]["parts"]] == ["9", "10", levels[2]]
+    for part, first in zip(found["breakdown"]["parts"], (1, 0, 2), strict=True):
+        own, other = sum(ours[first::3]) / 16, sum(theirs[first::3]) / 16
+        values = [part[key]["pass@1"]["value"] for key in ("model", "baseline", "comparison")]
+        assert part["problems"] == 4 and values == pytest.approx([own, other, own - other])
+
+    worse = sorted((n for n in range(12) if ours[n] < theirs[n]), key=lambda n: ours[n] - theirs[n])
+    assert [(each["row"], each["prompt"]) for each in found["worse"]] == [(n, rows[n]["prompt"]) for n in worse]
+    printed, top = capsys.readouterr().out, worse[0]
+    assert re.search(rf"got worse: {len(worse)}\n.*\n{top} +{theirs[top]}/4 +{ours[top]}/4 +say", printed)
+    assert "\x1b" not in printed and "\na\\u001b[2J b " in printed
+
+
+def test_a_breakdown_leaves_its_column_to_the_rewards_and_finds_a_renamed_one():
+    flags = "--dataset_name rows.jsonl --reward_funcs own.py:known --max_completion_length 1 --num_problems 3"
+    parts = result(f"{flags} --breakdown_column number")["results"][0]["breakdown"]["parts"]
+    assert ["model" in part and part["model"]["pass@1"]["value"] for part in parts] == [False, 1, 0]
+    flags = f"{PLAIN} --dataset_name prompts.csv --prompt_column Question --solution_column Answer"
+    parts = result(f"{flags} --breakdown_column Answer")["results"][0]["breakdown"]["parts"]
+    assert {part["value"]: part["problems"] for part in parts} == {"7": 2, "007": 2}
+
+
+def test_the_rows_that_training_holds_out_can_be_evaluated():
+    _, held_out = load_datasets(RunArguments("rows.jsonl", test_split_size=0.25), True)
+    found = result(f"{PLAIN} --test_split_size 0.25 --temperature 0 --log_completions")["model"]["completions"]
+    assert [each["columns"]["number"] for each in found] == [row["number"] for row in held_out] != [0, 1, 2]

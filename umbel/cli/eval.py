@@ -8,7 +8,10 @@ _SUMMARY = "measure pass@k with confidence intervals, or compare two models"
 _FLAGS = {
     "--model_name_or_path MODEL": "the name or folder of a model or an adapter",
     "--baseline MODEL": "a second model to compare with on the same problems and seeds",
-    "--dataset_name DATA": "a JSONL, JSON, CSV, TSV or Parquet file, or a dataset on the Hub",
+    "--all_checkpoints": "evaluate every checkpoint of the run in that folder",
+    "--dataset_name DATA …": "JSONL, JSON, CSV, TSV or Parquet files, or datasets on the Hub",
+    "--test_split_size FRACTION": "evaluate the rows that training held out with this flag",
+    "--breakdown_column NAME": "also report the pass rates for each value of this column",
     "--prompt_column NAME": "the column of prompts, if it is not `prompt`",
     "--as_chat": "put string prompts in the model's chat template",
     "--num_problems N": "evaluate only the first N rows, or N tasks of an environment",

@@ -10,16 +10,18 @@ from umbel.episodes.agent import Agent
 from umbel.learning.learner import Learner
 from umbel.learning.models import Models
 from umbel.report.files import read_completions
+from umbel.report.jsonl import plain
 from umbel.report.text import visible
 from umbel.rollouts.metrics import Tally, log_rollout, tallies
 from umbel.rollouts.rewards import RewardSource
 from umbel.rollouts.rollouts import Rollouts, Task
 from umbel.scripts.eval.options import EvalConfig
+from umbel.scripts.eval.problems import Problems
 
 
 @dataclass(frozen=True)
 class Outcome:
-    """One model's results.
+    """One model's results on one dataset.
 
     Attributes:
         tallies: The passes of each row, except for rows to which the reward does not apply.
@@ -36,26 +38,38 @@ def evaluate_model(
     name: str,
     role: str,
     args: EvalConfig,
-    rows: list[Any],
+    datasets: list[Problems],
     reward_funcs: list[RewardSource],
     agent: Agent | None,
     quantization_config: Any,
-) -> Outcome:
-    """Load a model and evaluate it on all ranks. `role` is the heading of its printed completions."""
-    inputs: Any = {"datasets": [rows], "samples": True, "is_agent": bool(agent)}
+) -> list[Outcome]:
+    """Load a model once, and evaluate it on each dataset on all ranks. `role` heads its printed completions."""
+    inputs: Any = {"datasets": [each.rows for each in datasets], "samples": True, "is_agent": bool(agent)}
     models = Models.load(name, args, None, quantization_config, **inputs, trains=False)
     task = Task.build(models, args, agent, reward_funcs, None, samples=True)
-    task.encoder.check(rows)
-    rollouts = Rollouts(learner := Learner(models, args, trains=False), task)
-    is_quiet = args.disable_tqdm or not learner.ranks.is_main
-    progress = partial(tqdm, desc=visible(name), unit="batch", leave=False, disable=is_quiet)
+    for each in datasets:
+        try:
+            task.encoder.check(each.rows)
+        except Exception as error:
+            if len(datasets) > 1:
+                error.add_note(f"The row is in {each.name}.")
+            raise
+    rollouts = Rollouts(Learner(models, args, trains=False), task)
     try:
-        groups = rollouts.evaluate(list(enumerate(rows)), args.eval_group_size, progress)
+        return [
+            _outcome(rollouts, name, f"{role} on {each.name}" if len(datasets) > 1 else role, each.rows)
+            for each in datasets
+        ]
     finally:
         rollouts.close()
-    log_rollout(learner.metrics, groups, task.rewards.names)
-    rollouts.completions.write(0, role, groups)
-    logged = [line for line in read_completions(args.output_dir) if line["split"] == role]
-    return Outcome(
-        name, tallies(groups, args.eval_group_size, args, task.rewards.names), learner.metrics.flush(), logged
-    )
+
+
+def _outcome(rollouts: Rollouts, name: str, heading: str, rows: list[Any]) -> Outcome:
+    args, learner, reward_names = rollouts.args, rollouts.learner, rollouts.task.rewards.names
+    is_quiet = args.disable_tqdm or not learner.ranks.is_main
+    progress = partial(tqdm, desc=visible(name), unit="batch", leave=False, disable=is_quiet)
+    groups = rollouts.evaluate(list(enumerate(rows)), args.eval_group_size, progress)
+    log_rollout(learner.metrics, groups, reward_names)
+    rollouts.completions.write(0, heading, groups)
+    logged = [line for line in read_completions(args.output_dir) if line["split"] == plain(heading)]
+    return Outcome(name, tallies(groups, args.eval_group_size, args, reward_names), learner.metrics.flush(), logged)

@@ -11,9 +11,10 @@ from umbel.config.base import BaseConfig
 from umbel.config.options import COUNT, NON_NEGATIVE, Rule, hint, option
 from umbel.config.sampling import SamplingConfig
 from umbel.report.record import find_record
-from umbel.scripts.arguments import RunArguments
+from umbel.scripts.arguments import RunArguments, ScriptArguments
 from umbel.scripts.model_config import ModelConfig
 from umbel.scripts.parser import TrlParser
+from umbel.scripts.sources import is_file
 from umbel.trainers.grpo.config import GRPOConfig
 
 _GENERATIONS = 8
@@ -30,6 +31,23 @@ class EvalArguments(RunArguments):
         0.95, "The confidence level of the intervals.", Rule(lambda level: 0 < level < 1, "between 0 and 1")
     )
     output: str | None = option(None, "A JSON file to write the result to.")
+    all_checkpoints: bool = option(
+        False, "Evaluate each checkpoint and the final model of the run whose folder is `model_name_or_path`."
+    )
+    breakdown_column: str | None = option(None, "A column for each of whose values the pass rates are also reported.")
+
+    def column_sources(self) -> dict[str, str]:
+        """Leave `breakdown_column` under its own name, by which a reward function may read it."""
+        return {name: source for name, source in super().column_sources().items() if name != "breakdown"}
+
+
+@dataclass
+class _EvalFlags(EvalArguments):
+    dataset_name: list[str] | None = option(  # type: ignore[assignment]
+        None, "The datasets, each on the Hub or in a folder, or a JSONL, JSON, CSV, TSV or Parquet file."
+    )
+    test_split_size: float | None = option(None, "Evaluate the rows that training holds out with the same value.")
+    dataset_train_split: str = option("train", "The dataset split from which `test_split_size` takes its rows.")
 
 
 @dataclass
@@ -84,9 +102,13 @@ _TRAINING_ONLY = {
 }
 
 
-def parse_options(arguments: Sequence[str] | None, folder: str) -> tuple[EvalArguments, ModelConfig, EvalConfig]:
-    """Parse the options of `umbel eval`. `folder` is a scratch directory for the evaluation's own files."""
-    kinds = [_without(kind, _TRAINING_ONLY) for kind in (EvalArguments, EvalModelConfig, EvalConfig)]
+def parse_options(arguments: Sequence[str] | None, folder: str) -> tuple[list[EvalArguments], ModelConfig, EvalConfig]:
+    """Parse the options of `umbel eval`, with an `EvalArguments` for each dataset.
+
+    `folder` is a scratch directory for the evaluation's own files.
+    """
+    refused = _TRAINING_ONLY - {"test_split_size", "dataset_train_split"}
+    kinds = [_without(kind, refused) for kind in (_EvalFlags, EvalModelConfig, EvalConfig)]
     usage = "--model_name_or_path MODEL --dataset_name DATA --reward_funcs REWARD [--config FILE] [--OPTION VALUE …]"
     parser = TrlParser(kinds, usage=usage)
     run, model, config, unknown = parser.parse_args_and_config(arguments, return_remaining_strings=True)
@@ -102,7 +124,20 @@ def parse_options(arguments: Sequence[str] | None, folder: str) -> tuple[EvalArg
         if any(record.get("merge", {}).get("needs_float32") for record in records):
             config.bf16 = False  # in bf16, a merged model would lose a part of its adapter's effect
     config = EvalConfig(output_dir=folder, report_to="none", **vars(config))
-    return EvalArguments(**vars(run)), EvalModelConfig(**vars(model)), config
+    return _for_each_dataset(vars(run)), EvalModelConfig(**vars(model)), config
+
+
+def _for_each_dataset(flags: dict[str, Any]) -> list[EvalArguments]:
+    names = flags["dataset_name"] or [None]
+    if len(set(names)) < len(names):
+        raise ValueError(f"`--dataset_name` names {max(names, key=names.count)} more than once. Remove the repeats.")
+    if flags["dataset_train_split"] != ScriptArguments.dataset_train_split and not flags["test_split_size"]:
+        raise ValueError("`dataset_train_split` is an option of training. Choose a split with `dataset_test_split`.")
+    files = [name for name in names if name and is_file(name)]
+    # Splits and subsets are meant for the datasets that have them. If none has, loading a file refuses the options.
+    hub_options = ("dataset_config", "dataset_train_split", "dataset_test_split", "dataset_streaming")
+    unset = {name: getattr(ScriptArguments, name) for name in hub_options if files != names}
+    return [EvalArguments(**flags | {"dataset_name": name} | (unset if name in files else {})) for name in names]
 
 
 def _without(kind: type, names: Collection[str]) -> Any:

@@ -6,30 +6,25 @@ import os
 import tempfile
 from collections.abc import Sequence
 from dataclasses import replace
-from itertools import islice
 from pathlib import Path
 from typing import Any
 
 from transformers import AutoConfig
 from transformers.utils import find_adapter_config_file
 
-from umbel.data.rows import all_rows
-from umbel.episodes.agent import empty_prompt
 from umbel.report.text import visible
 from umbel.rollouts.episodes import build_agent
 from umbel.rollouts.rewards import RewardSource
-from umbel.scripts.arguments import ScriptArguments
 from umbel.scripts.episodes import episode_keywords
 from umbel.scripts.eval.evaluator import Outcome, evaluate_model
 from umbel.scripts.eval.options import EvalArguments, EvalConfig, parse_options
-from umbel.scripts.eval.recorded import follow_record
-from umbel.scripts.eval.result import result_of
-from umbel.scripts.eval.table import as_table
-from umbel.scripts.inputs import load_rewards, may_read_images
+from umbel.scripts.eval.problems import Problems, load_problems
+from umbel.scripts.eval.result import document_of, result_of
+from umbel.scripts.eval.sweep import saved_models
+from umbel.scripts.eval.table import as_tables
+from umbel.scripts.inputs import load_rewards
 from umbel.scripts.mistakes import exiting_on_mistakes
 from umbel.scripts.model_config import ModelConfig, get_quantization_config, load_options
-from umbel.scripts.rewards import columns_read_by
-from umbel.scripts.sources import is_file, load_datasets
 from umbel.utils.distributed import Ranks
 from umbel.utils.files import write_atomically
 from umbel.utils.secrets import mask_known
@@ -40,24 +35,54 @@ def run_evaluation(arguments: Sequence[str] | None = None) -> None:
     for engine in ("FSDP", "DEEPSPEED"):  # sampling needs the whole model, whatever accelerate's config says
         os.environ.pop(f"ACCELERATE_USE_{engine}", None)
     with exiting_on_mistakes(), tempfile.TemporaryDirectory() as folder:
-        run, model, config = parse_options(arguments, folder)
-        _check(run, model, config)
+        runs, model, config = parse_options(arguments, folder)
+        for run in runs:
+            _check(run, model, config)
+        run, name = runs[0], str(model.model_name_or_path)
+        ranks = Ranks(config.process_index, config.world_size, config.device)
+        # A run that is still training may save a checkpoint between the listings of two ranks.
+        steps, notes = ranks.from_main(lambda: saved_models(name)) if run.all_checkpoints else ({name: None}, [])
+        models = [replace(model, model_name_or_path=each) for each in steps]
         rewards, episodes = load_rewards(run), episode_keywords(run)
-        rows, notes = follow_record(run, model, config, _rows(run, model, config, rewards))
-        if notes and config.process_index == 0:
+        datasets = [load_problems(each, models[-1], config, rewards) for each in runs]
+        notes += dict.fromkeys(note for each in datasets for note in each.notes)
+        if notes and ranks.is_main:
             print(visible("\n".join(notes)))
-        outcomes = [_evaluate(model, "model", config, rows, rewards, episodes)]
+
+        roles = [(f"model {each.model_name_or_path}" if run.all_checkpoints else "model", each) for each in models]
+        if run.baseline:
+            roles.append(("baseline", replace(model, model_name_or_path=run.baseline, model_revision=None)))
+        outcomes: list[list[Outcome]] = []
+        results: list[dict[str, Any]] = []
         try:
-            if run.baseline:
-                _write(result_of(run, config, len(rows), outcomes), run, config)  # it is kept if the baseline fails
-                baseline = replace(model, model_name_or_path=run.baseline, model_revision=None)
-                outcomes.append(_evaluate(baseline, "baseline", config, rows, rewards, episodes))
+            for role, each in roles:
+                outcomes.append(_evaluate(each, role, config, datasets, rewards, episodes))
+                results = _results(run, config, datasets, list(steps.values()), outcomes)
+                if run.output and ranks.is_main:  # These results are kept if a later model fails.
+                    document = document_of(results, len(runs) > 1 or run.all_checkpoints or bool(run.breakdown_column))
+                    write_atomically(Path(run.output), json.dumps(mask_known(document), indent=1) + "\n")
         finally:
-            result = result_of(run, config, len(rows), outcomes)
-            if config.process_index == 0:
-                print(as_table(result))
-        if _write(result, run, config):
+            if results and ranks.is_main:
+                print(as_tables(mask_known(results)))
+        if run.output and ranks.is_main:
             print(visible(f"\nThe result is in {run.output}."))
+
+
+def _results(
+    run: EvalArguments,
+    config: EvalConfig,
+    datasets: list[Problems],
+    steps: list[int | None],
+    outcomes: list[list[Outcome]],
+) -> list[dict[str, Any]]:
+    """Return a result for each dataset and each model so far. `outcomes` is by model, and the baseline comes last."""
+    results = []
+    for problems, own in zip(datasets, zip(*outcomes, strict=True), strict=True):
+        baseline = own[len(steps) :] if run.baseline else own[:1]
+        for outcome, step in zip(own, steps, strict=False):
+            compared = [outcome, *(each for each in baseline if each is not outcome)]
+            results.append(result_of(run, config, problems, compared, step))
+    return results
 
 
 def _check(run: EvalArguments, model: ModelConfig, config: EvalConfig) -> None:
@@ -66,6 +91,8 @@ def _check(run: EvalArguments, model: ModelConfig, config: EvalConfig) -> None:
         raise ValueError("There is no model to evaluate. Name one with `--model_name_or_path`.")
     if not run.dataset_name and not (run.environment and run.num_problems):
         raise ValueError("There are no problems. Give `--dataset_name`, or `--environment` and `--num_problems`.")
+    if run.breakdown_column is not None and not run.dataset_name:
+        raise ValueError("`--breakdown_column` names a column, but there are no rows. Give `--dataset_name`.")
     if run.baseline:
         try:
             adapter = find_adapter_config_file(run.baseline)
@@ -82,27 +109,14 @@ def _check(run: EvalArguments, model: ModelConfig, config: EvalConfig) -> None:
             raise ValueError("`--output` would overwrite the data. Name another file.")
 
 
-def _rows(run: EvalArguments, model: ModelConfig, config: EvalConfig, rewards: list[RewardSource]) -> list[Any]:
-    if run.dataset_name and not is_file(run.dataset_name):  # the rows of `dataset_name` are read as training's
-        run = replace(run, dataset_train_split=run.dataset_test_split)
-        run.dataset_test_split = ScriptArguments.dataset_test_split
-    dataset, _ = load_datasets(run, False, columns_read_by(rewards), may_read_images(model))
-    if dataset is None:
-        return [{"prompt": empty_prompt()} for _ in range(run.num_problems or 0)]
-    ranks = Ranks(config.process_index, config.world_size, config.device)
-    if not (rows := ranks.from_main(lambda: list(islice(all_rows(dataset), run.num_problems)))):  # a stream may differ
-        raise ValueError(f"{run.dataset_name} has no rows to evaluate on.")
-    return rows
-
-
 def _evaluate(
     model: ModelConfig,
     role: str,
     config: EvalConfig,
-    rows: list[Any],
+    datasets: list[Problems],
     rewards: list[RewardSource],
     episodes: dict[str, Any],
-) -> Outcome:
+) -> list[Outcome]:
     args = config.for_evaluation()
     args.model_init_kwargs = dict(config.model_init_kwargs or {}) | load_options(model)  # type: ignore[arg-type]
     name = str(model.model_name_or_path)
@@ -110,18 +124,15 @@ def _evaluate(
     try:
         if not rewards and not (agent and agent.reward_names):
             raise ValueError("There is no reward to tell a pass by. Give `--reward_funcs`, or `--environment`.")
-        outcome = evaluate_model(name, role, args, rows, rewards, agent, get_quantization_config(model))
+        outcomes = evaluate_model(name, role, args, datasets, rewards, agent, get_quantization_config(model))
     finally:
         if agent:
             agent.close()
     gc.collect()  # so that the next model has this one's memory
-    if not outcome.tallies:
-        raise ValueError(f"No completion of {name} got a reward to tell a pass by. Make the reward return a number.")
-    return outcome
-
-
-def _write(result: dict[str, Any], run: EvalArguments, config: EvalConfig) -> bool:
-    if not run.output or config.process_index:
-        return False
-    write_atomically(Path(run.output), json.dumps(mask_known(result), indent=1) + "\n")
-    return True
+    for problems, outcome in zip(datasets, outcomes, strict=True):
+        if not outcome.tallies:
+            where = f" on {problems.name}" if len(datasets) > 1 else ""
+            raise ValueError(
+                f"No completion of {name} got a reward to tell a pass by{where}. Make the reward return a number."
+            )
+    return outcomes

@@ -55,6 +55,10 @@ class RunFolder:
         """Whether no run has finished a save here, for example because it was stopped before its first checkpoint."""
         return not holds_model(self.path) and not any((each / TRAINER_STATE_NAME).exists() for each in self._all())
 
+    def checkpoints(self) -> list[Path]:
+        """Return this run's checkpoints in step order, including any that are incomplete."""
+        return self._own()
+
     def last_whole_checkpoint(self) -> Path:
         for folder in reversed(self._own()):
             if not (fault := fault_of(folder)):
