@@ -179,3 +179,12 @@ def test_the_help_names_real_flags_and_none_of_training(capsys):
 
     assert {"--baseline"} < flags("--help") < (full := flags("--help-all"))
     assert not full & {"--max_steps", "--lora_r", "--output_dir"}
+
+
+def test_it_runs_a_reward_from_a_file_in_worker_processes():
+    Path("crash-once.py").write_text(
+        "import os\ndef reward(number):\n    return os._exit(1) if 0 in number else [1] * len(number)"
+    )
+    flags = "--dataset_name rows.jsonl --reward_funcs crash-once.py:reward --max_completion_length 4 --num_problems 4"
+    workers = "--worker_processes 1 --worker_memory_gb 1 --reward_failure penalize"
+    assert result(f"{flags} --num_generations 1 {workers}")["model"]["pass@1"]["value"] == 0.75

@@ -39,7 +39,7 @@ class SamplingConfig(EpisodeConfig):
     _fixed_once_built = EpisodeConfig._fixed_once_built | {
         *("generation_kwargs", "generation_backend", "generation_memory_gb", "cache_implementation"),
         *("ds3_gather_for_generation", "reward_model_label", "reward_model_truncation"),
-        *("num_draft_tokens", "kv_cache_dtype"),
+        *("num_draft_tokens", "kv_cache_dtype", "worker_processes", "worker_memory_gb"),
     }
 
     _fixed_while_training = EpisodeConfig._fixed_while_training | {"max_staleness"}
@@ -173,9 +173,23 @@ class SamplingConfig(EpisodeConfig):
     reward_concurrency: int | None = option(
         None,
         "The maximum number of concurrent calls to each reward function on each rank. The default is 64 for async "
-        "functions, and 1 for others.",
+        "functions, 1 for others, and `worker_processes` for functions that run in worker processes.",
         COUNT,
         Rule(lambda config: config.reward_batch_size, "`reward_batch_size`"),
+    )
+    worker_processes: int = option(
+        0,
+        "The number of worker processes on each rank that run reward functions and tools. A call that times out, "
+        "crashes or uses too much memory then ends only its worker. With 0, they run in the trainer's process. Worker "
+        "processes are not a security boundary.",
+        WHOLE,
+    )
+    worker_memory_gb: float | None = option(
+        None,
+        "The maximum resident memory in GiB of one worker process and the processes that it starts. A worker that "
+        "exceeds it is killed, and its call fails. None sets no limit.",
+        POSITIVE,
+        Rule(lambda config: config.worker_processes, "`worker_processes` above 0"),
     )
     reward_model_label: str | None = option(
         None, "For a reward model with several labels, the name or index of the label whose log-odds are the reward."

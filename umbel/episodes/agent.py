@@ -9,6 +9,7 @@ from umbel.data.reader import CHAT_COLUMNS
 from umbel.episodes.calls import Caller
 from umbel.episodes.episode import Episode
 from umbel.episodes.threads import Gate, TrainersThread
+from umbel.episodes.tools import Tool
 from umbel.transcript import Message, Transcript
 
 
@@ -24,6 +25,7 @@ class Agent(ABC):
 
     Attributes:
         reward_names: The keys that the agent may set in a transcript's `rewards`.
+        function_tools: The tools that belong to no environment and no server, so that they can run in a worker process.
         has_tools: Whether the chat template must be able to render tool calls.
         needs_rows: Whether the agent needs a dataset.
         holds_live_objects: Whether reward functions receive objects that cannot be saved in a checkpoint.
@@ -34,6 +36,7 @@ class Agent(ABC):
     """
 
     reward_names: Sequence[str] = ()
+    function_tools: Sequence[Tool] = ()
     has_tools = False
     holds_live_objects = False
     needs_rows = True

@@ -10,6 +10,7 @@ from typing import Any
 from umbel.episodes.rules import Rules
 from umbel.episodes.threads import Gate, OwnThread, TrainersThread
 from umbel.rewards.calls import timeout_error
+from umbel.rewards.workers import Workers
 from umbel.utils.calls import SECONDS_TO_UNWIND, Interruptible, Outcome, in_a_thread, is_async, on_users_loop
 from umbel.utils.timing import Timed
 
@@ -29,12 +30,17 @@ class Caller:
 
     Args:
         thread: The thread in which synchronous functions run. If it is None, each call gets a new thread.
+        workers: The worker processes, for the functions that were added to them.
     """
 
-    def __init__(self, rules: Rules, thread: TrainersThread | None, gate: Gate) -> None:
+    def __init__(self, rules: Rules, thread: TrainersThread | None, gate: Gate, workers: Workers | None = None) -> None:
         self._timeout, self._thread, self._gate = rules.timeout, thread, gate
         self._async_semaphore = asyncio.Semaphore(rules.concurrency or _ASYNC_CALLS_AT_ONCE)
         self._sync_semaphore = self._async_semaphore if rules.concurrency else asyncio.Semaphore(1)
+        self._workers = workers
+        self._worker_semaphore = (
+            asyncio.Semaphore(workers.size) if workers and not rules.concurrency else self._async_semaphore
+        )
 
     async def __call__(
         self,
@@ -51,6 +57,11 @@ class Caller:
         """
         work = partial(function, **arguments)
         async with nullcontext() if holds_gate else self._gate.shared_async():
+            if self._workers and function in self._workers:
+                in_worker = partial(self._workers.call, function, arguments, self._timeout, self._timeout_message())
+                async with self._worker_semaphore:
+                    outcome = await asyncio.wrap_future(in_a_thread(in_worker))
+                return outcome if outcome.error else outcome.result
             if not is_async(function):
                 async with self._sync_semaphore:
                     outcome = await self._run(Interruptible(work), thread or self._thread)
@@ -76,7 +87,7 @@ class Caller:
             future.cancel()
 
     def _timeout_message(self) -> str:
-        return f"The call gave no result within {self._timeout:g} s."
+        return f"The call gave no result within {self._timeout or 0:g} s."
 
 
 async def within(

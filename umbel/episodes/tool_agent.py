@@ -52,7 +52,9 @@ class ToolAgent(Agent):
         # List results are kept outside the transcript, which must be serializable with pickle and as JSON.
         self._lists: WeakKeyDictionary[Transcript, dict[int, list[Any]]] = WeakKeyDictionary()
         try:
-            self._tools = [tool for each in given for tool in _tools_in(each)]
+            listed = [(tool, isinstance(each, ToolSource)) for each in given for tool in _tools_in(each)]
+            self._tools = [tool for tool, _ in listed]
+            self.function_tools = [tool for tool, is_external in listed if not is_external]
             self._add_pools(environment_factory, in_main_thread)
             self._check_names()
         except BaseException:

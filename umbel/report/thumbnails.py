@@ -6,13 +6,15 @@ import re
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-import numpy as np
-from numpy.typing import NDArray
 from PIL import Image
 
 from umbel.report.files import COMPLETIONS_FOLDER
+
+if TYPE_CHECKING:  # Importing NumPy starts threads, which the supervisor of a worker process must not have.
+    import numpy as np
+    from numpy.typing import NDArray
 
 THUMBNAILS_FOLDER = f"{COMPLETIONS_FOLDER}/images"
 _SIDE = 256  # pixels
@@ -22,11 +24,11 @@ _MAX_BYTES = 2**18  # larger than any thumbnail that Umbel writes
 _BUDGET = 20_000_000  # characters of thumbnail data per report
 
 
-def thumbnail_name(pixels: NDArray[np.uint8]) -> str:
+def thumbnail_name(pixels: "NDArray[np.uint8]") -> str:
     return hashlib.blake2b(repr(pixels.shape).encode() + pixels.tobytes(), digest_size=12).hexdigest() + ".jpg"
 
 
-def store_thumbnail(run: Path, name: str, pixels: NDArray[np.uint8]) -> Path:
+def store_thumbnail(run: Path, name: str, pixels: "NDArray[np.uint8]") -> Path:
     path = run / THUMBNAILS_FOLDER / name
     if not path.exists():
         image, unfinished = Image.fromarray(pixels), path.with_suffix(".part")

@@ -8,7 +8,8 @@ from concurrent.futures import wait
 from dataclasses import dataclass
 from typing import Any, Literal, TypeAlias
 
-from umbel.rewards.faults import EnvironmentCrashError, is_infrastructure
+from umbel.rewards.faults import EnvironmentCrashError, WorkerError, is_infrastructure
+from umbel.rewards.workers import LIVE_KEYWORDS, Workers
 from umbel.utils.calls import SECONDS_TO_UNWIND, Interruptible, Outcome, caught, in_a_thread, on_users_loop
 from umbel.utils.timing import Timed
 
@@ -20,7 +21,11 @@ _CHECKS = 20  # how often the clock is polled within one timeout
 
 @dataclass(frozen=True)
 class CallPolicy:
-    """The settings for calling reward functions. They mirror the config's `reward_*` options."""
+    """The settings for calling reward functions. They mirror the config's `reward_*` options.
+
+    Attributes:
+        workers: The worker processes, for the functions that were added to them.
+    """
 
     timeout: float | None = None
     retries: int = 0
@@ -28,10 +33,15 @@ class CallPolicy:
     batch_size: int | None = None
     concurrency: int | None = None
     on_failure: OnFailure = "raise"
+    workers: Workers | None = None
 
     def penalizes(self, error: BaseException) -> bool:
         """Return whether a call that failed with this error counts against its completion."""
         return self.on_failure == "penalize" and not is_infrastructure(error)
+
+    def isolates(self, error: BaseException) -> bool:
+        """Return whether a call that failed with this error is repeated for each of its completions separately."""
+        return self.penalizes(error) or (self.on_failure == "skip" and isinstance(error, WorkerError | MemoryError))
 
 
 def call(function: RewardFunction, make_keywords: Callable[[], Mapping[str, Any]], policy: CallPolicy) -> Outcome:
@@ -41,7 +51,11 @@ def call(function: RewardFunction, make_keywords: Callable[[], Mapping[str, Any]
     """
     for retries in range(policy.retries + 1):
         time.sleep(policy.retry_delay * 2 ** (retries - 1) if retries else 0)
-        outcome = _try(functools.partial(function, **make_keywords()), policy.timeout)
+        if policy.workers and function in policy.workers:
+            message = _timeout_message(policy.timeout or 0)
+            outcome = policy.workers.call(function, make_keywords(), policy.timeout, message, LIVE_KEYWORDS)
+        else:
+            outcome = _try(functools.partial(function, **make_keywords()), policy.timeout)
         if outcome.error is None:
             break
     return outcome._replace(retries=retries)

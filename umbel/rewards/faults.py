@@ -13,12 +13,11 @@ this rule:
 import errno
 import math
 import socket
+import sys
 import traceback
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import TypeVar
-
-import torch
 
 from umbel.report.text import visible
 from umbel.utils.secrets import mask_secrets
@@ -52,11 +51,36 @@ class EnvironmentCrashError(Exception):
     """
 
 
+class RewardError(RuntimeError):
+    """The error raised when a reward function fails, or returns something that is not a valid reward."""
+
+    def __init__(self, message: str = "") -> None:
+        super().__init__(visible(message))  # it may quote what the model wrote
+
+
+class WorkerError(Exception):
+    """The error for a call whose worker process exited or was killed."""
+
+
+class WorkerTimeoutError(WorkerError, TimeoutError):
+    """The error for a call whose worker process was killed at the time limit."""
+
+
+class WorkerTraceback(Exception):
+    """The cause of an exception from a worker process, with its traceback and the worker's verdict on it."""
+
+    def __init__(self, text: str, is_infrastructure: bool = False) -> None:
+        super().__init__(text)
+        self.is_infrastructure = is_infrastructure
+
+
 def is_infrastructure(error: BaseException) -> bool:
     """Return whether the error, or one that led to it, reports a failure of a service or of this machine."""
     errors = list(_chain(error))
     if any(isinstance(each, EnvironmentCrashError) for each in errors):
         return True
+    if verdicts := [each.is_infrastructure for each in errors if isinstance(each, WorkerTraceback)]:
+        return any(verdicts)
     # Clients report a host name that the policy made up as a failed connection.
     if any(isinstance(each, socket.gaierror) and each.errno == socket.EAI_NONAME for each in errors):
         return False
@@ -149,7 +173,9 @@ def _is_outage(error: BaseException) -> bool:
         return False
     if isinstance(error, OSError) and error.errno in _RESOURCE_ERRORS | _NETWORK_ERRORS:
         return True
-    if isinstance(error, ConnectionError | socket.gaierror | torch.OutOfMemoryError):
+    # Worker processes use this module, and would start far more slowly if it imported torch.
+    out_of_memory = getattr(sys.modules.get("torch"), "OutOfMemoryError", ())
+    if isinstance(error, (ConnectionError, socket.gaierror, out_of_memory)):
         return True
     if isinstance(error, TimeoutError):  # a socket timeout has no errno, so only its traceback identifies it
         modules = [frame.f_globals.get("__name__") for frame, _ in traceback.walk_tb(error.__traceback__)]

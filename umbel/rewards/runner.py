@@ -9,7 +9,7 @@ import time
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, SupportsFloat
 
 import torch
@@ -17,7 +17,7 @@ from torch import Tensor
 
 from umbel.report.text import visible
 from umbel.rewards.calls import CallPolicy, RewardFunction, call
-from umbel.rewards.faults import caused_by, message_of
+from umbel.rewards.faults import RewardError, caused_by, message_of
 from umbel.utils.calls import Outcome, is_async, thread_pool
 from umbel.utils.copies import own_copy
 
@@ -27,13 +27,6 @@ _LARGEST_REWARD = torch.finfo(torch.float32).max
 _ASYNC_CALLS_AT_ONCE = 64
 _CALLS_TO_FIND_A_ROW = 5  # each call of a judge may cost money
 _REPORT_SECONDS = 60.0
-
-
-class RewardError(RuntimeError):
-    """The error raised when a reward function fails, or returns something that is not a valid reward."""
-
-    def __init__(self, message: str = "") -> None:
-        super().__init__(visible(message))  # it may quote what the model wrote
 
 
 class Rewards(NamedTuple):
@@ -152,7 +145,7 @@ class _Job:
         outcome = call(self.function, lambda: self.batch.keywords(self.function, part), self.policy)
         self.running.discard(part)
         self.retries.append(outcome.retries)
-        if outcome.error is not None and len(part) > 1 and self.policy.penalizes(outcome.error):
+        if outcome.error is not None and len(part) > 1 and self.policy.isolates(outcome.error):
             for position in part:  # one completion's failure must not cost the others their rewards
                 self.run(range(position, position + 1))
             return
@@ -185,7 +178,7 @@ class _Job:
         def fails(suspects: list[int]) -> bool:
             keywords = self.batch.keywords(self.function, [position for position in part if rows[position] in suspects])
             quiet = {name: (lambda *_, **__: None) if callable(value) else value for name, value in keywords.items()}
-            return type(call(self.function, lambda: quiet, CallPolicy(self.policy.timeout)).error) is type(error)
+            return type(call(self.function, lambda: quiet, replace(self.policy, retries=0)).error) is type(error)
 
         suspects, is_confirmed = all_rows, True
         for _ in range(0 if isinstance(error, OSError) else _CALLS_TO_FIND_A_ROW - 1):
@@ -221,6 +214,8 @@ def is_thread_safe(function: RewardFunction) -> bool:
 def calls_at_once(function: RewardFunction, policy: CallPolicy) -> int:
     if not is_thread_safe(function):
         return 1
+    if policy.workers and function in policy.workers:
+        return policy.concurrency or policy.workers.size
     return policy.concurrency or (_ASYNC_CALLS_AT_ONCE if is_async(function) else 1)
 
 

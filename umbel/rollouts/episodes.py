@@ -19,10 +19,12 @@ from umbel.episodes.tool_agent import ToolAgent
 from umbel.learning.models import Models
 from umbel.report.text import visible
 from umbel.rewards.faults import FailureStreak, caused_by
+from umbel.rewards.workers import Workers
 from umbel.rollouts.prompts import ConfiguredEncoder
 from umbel.rollouts.sampler import Sampler
 from umbel.transcript import Ending, Transcript
 from umbel.types import Ids, Prompt, Sample
+from umbel.utils.calls import is_async
 from umbel.utils.metrics import Metrics
 
 logger = logging.getLogger(__name__)
@@ -58,9 +60,12 @@ def rows_for(agent: Agent | None, train_dataset: Any, eval_dataset: Any, args: S
 class Episodes:
     """The component that plays each of this rank's requests as an episode."""
 
-    def __init__(self, agent: Agent, models: Models, args: SamplingConfig) -> None:
-        self.agent, self._models, self._args = agent, models, args
+    def __init__(self, agent: Agent, models: Models, args: SamplingConfig, workers: Workers | None = None) -> None:
+        self.agent, self._models, self._args, self._workers = agent, models, args, workers
         weakref.finalize(self, agent.close)
+        for tool in agent.function_tools:
+            if workers and (is_async(tool.function) or not args.tools_in_main_thread):
+                workers.add(tool.function, f"The tool {tool.name!r}")
         self._chats: dict[str, Chat] = {}  # The key is the chat template, which a script may change.
         self._callers: dict[Rules, Caller] = {}
         self._crashes, self._errors = FailureStreak(1), FailureStreak(_FAILED_BATCHES_TO_STOP)
@@ -110,7 +115,7 @@ class Episodes:
         rules = replace(rules, episode_tokens=None, turn_tokens=None)  # An evaluation may have other token limits.
         if rules not in self._callers:
             thread = self.agent.thread if self._args.tools_in_main_thread else None
-            self._callers[rules] = Caller(rules, thread, self.agent.gate)
+            self._callers[rules] = Caller(rules, thread, self.agent.gate, self._workers)
         return self._callers[rules]
 
     def _chat(self) -> Chat:

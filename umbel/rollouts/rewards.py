@@ -1,5 +1,6 @@
 """Calling the user's reward functions on samples, with the same keyword arguments as in TRL."""
 
+import inspect
 import itertools
 import threading
 import warnings
@@ -20,16 +21,17 @@ from umbel.data.replies import reply_for_rewards
 from umbel.episodes.agent import Agent
 from umbel.episodes.driver import Driver
 from umbel.episodes.threads import TrainersThread
-from umbel.rewards.faults import FailureStreak, caused_by, message_of
+from umbel.rewards.calls import CallPolicy
+from umbel.rewards.faults import FailureStreak, RewardError, caused_by, message_of
 from umbel.rewards.models import RewardModel
 from umbel.rewards.runner import (
     RewardBatch,
-    RewardError,
     RewardRunner,
     calls_at_once,
     is_thread_safe,
     runs_in_background,
 )
+from umbel.rewards.workers import Workers
 from umbel.transcript import Transcript
 from umbel.types import Sample
 from umbel.utils.calls import thread_pool
@@ -77,6 +79,7 @@ class RewardFunctions:
         tokenizer: PreTrainedTokenizerBase,
         args: SamplingConfig,
         agent: Agent | None = None,
+        workers: Workers | None = None,
     ) -> None:
         functions = as_list(sources)
         tokenizers = as_list(reward_tokenizers) or [None] * len(functions)
@@ -92,6 +95,14 @@ class RewardFunctions:
         self.known: dict[Sample, Callable[[], dict[int, KnownReward]]] = {}
         self._exact: dict[Sample, Tensor] = {}
         self._streaks = [FailureStreak(_FAILED_BATCHES_TO_STOP) for _ in functions]
+        self._workers = workers
+        for name, function in zip(self.names, self.given, strict=False):
+            if workers and not _needs_main_process(function):
+                workers.add(function, f"The reward function {name!r}")
+
+    @property
+    def policy(self) -> CallPolicy:
+        return replace(self._args.reward_policy, workers=self._workers)
 
     @property
     def weights(self) -> Tensor:
@@ -140,7 +151,7 @@ class RewardFunctions:
         batch = self._batch(copies, shared | {"log_metric": logged.mean})
         others = set(range(len(self.names))) - {number}
         with self._agent.gate.shared() if self._agent else nullcontext():
-            values, errors, retries = self._runner.run(batch, self._args.reward_policy, others)
+            values, errors, retries = self._runner.run(batch, self.policy, others)
         first, *rest = [
             KnownReward(value, index in errors[number], each.extras, 0, [], errors[number].get(index))
             for index, (value, each) in enumerate(zip(values[:, number].tolist(), copies, strict=True))
@@ -155,7 +166,7 @@ class RewardFunctions:
         return [*map(float, weights), *[1.0] * (len(functions) - len(weights))]
 
     def _run(self, samples: list[Sample], metrics: Metrics, shared: dict[str, Any]) -> Tensor:
-        policy = self._args.reward_policy
+        policy = self.policy
         known = [self.known.pop(sample, dict)() for sample in samples]
         numbers = [number for number in range(self._given) if all(number in each for each in known)]
         values, errors, retries = self._runner.run(self._batch(samples, shared), policy, numbers)
@@ -227,6 +238,12 @@ class RewardFunctions:
         return RewardBatch(ours | theirs, shared_for, [sample.prompt.index for sample in samples])
 
 
+def _needs_main_process(function: Callable[..., Any]) -> bool:
+    """Return whether the function uses live objects: a model, the trainer's thread or the episodes' environments."""
+    is_model = isinstance(function, nn.Module)
+    return is_model or not is_thread_safe(function) or "environments" in inspect.signature(function).parameters
+
+
 def _from_transcripts(name: str) -> Callable[..., Any]:
     def reward(transcripts: list[Transcript | None]) -> list[Any]:
         return [transcript and transcript.rewards.get(name) for transcript in transcripts]
@@ -293,7 +310,7 @@ class BackgroundRewards:
 
         With `max_staleness=0`, a function qualifies only if it would get partial batches and run in threads anyway.
         """
-        policy, is_stale = self._args.reward_policy, self._args.max_staleness > 0
+        policy, is_stale = self._rewards.policy, self._args.max_staleness > 0
         return [
             number
             for number, function in enumerate(self._rewards.given)
@@ -303,7 +320,7 @@ class BackgroundRewards:
 
     def start(self, samples: list[EarlyReward]) -> None:
         """Schedule the calls for this rank's share of one rollout."""
-        policy = self._args.reward_policy
+        policy = self._rewards.policy
         size = policy.batch_size or len(samples)
         for number in self.functions:
             if number not in self._pools:

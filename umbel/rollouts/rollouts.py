@@ -11,6 +11,7 @@ from typing import Any, NamedTuple, Self
 import torch
 from torch import Tensor
 
+from umbel.config.options import warn_if_set
 from umbel.config.sampling import SamplingConfig
 from umbel.data.image_spans import released
 from umbel.data.rows import NumberedRow
@@ -21,6 +22,7 @@ from umbel.learning.pack import check_tokens
 from umbel.losses import total_rewards
 from umbel.modeling.fast_paths import FastPaths
 from umbel.rewards.faults import penalty
+from umbel.rewards.workers import Workers
 from umbel.rollouts.completions import CompletionLog
 from umbel.rollouts.episodes import Episodes, build_agent
 from umbel.rollouts.groups import SampleInfo, gather_infos, renumbered, whole_groups
@@ -37,7 +39,7 @@ from umbel.utils.seeds import derive_seed, seeded
 
 @dataclass(frozen=True)
 class Task:
-    """The episodes, reward functions and prompt encoder of a run.
+    """The episodes, reward functions, prompt encoder and worker processes of a run.
 
     A trainer builds this first, so that it can check its rows before it starts.
     """
@@ -45,14 +47,18 @@ class Task:
     episodes: Episodes | None
     rewards: RewardFunctions
     encoder: ConfiguredEncoder
+    workers: Workers | None = None
 
     @classmethod
     def build(
         cls, models: Models, args: SamplingConfig, agent: Agent | None, rewards: Any, tokenizers: Any, samples: bool
     ) -> Self:
-        episodes = Episodes(agent, models, args) if agent else None
-        functions = RewardFunctions(rewards, tokenizers, models.tokenizer, args, agent)
-        return cls(episodes, functions, ConfiguredEncoder(models, args, samples, agent))
+        workers = Workers(args.worker_processes, args.worker_memory_gb) if args.worker_processes else None
+        episodes = Episodes(agent, models, args, workers) if agent else None
+        functions = RewardFunctions(rewards, tokenizers, models.tokenizer, args, agent, workers)
+        if workers and not workers.functions:
+            warn_if_set(args, ["worker_processes"], "a reward function or a tool that can run in a worker process")
+        return cls(episodes, functions, ConfiguredEncoder(models, args, samples, agent), workers)
 
 
 class Hooks(NamedTuple):
@@ -206,11 +212,13 @@ class Rollouts:
         return renumbered(groups)
 
     def stop(self) -> None:
-        """Abandon open requests and close the environments, but keep the generation backend."""
+        """Abandon open requests and close the environments and workers, but keep the generation backend."""
         if "requests" in vars(self):
             self.requests.close()
         if self.task.episodes:
             self.task.episodes.agent.close()
+        if self.task.workers:
+            self.task.workers.close()
 
     @property
     def _group_size(self) -> int:

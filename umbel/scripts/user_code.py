@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from umbel.config.options import hint
+from umbel.rewards.worker_process import FILE_MODULE_PREFIX
 from umbel.utils.secrets import remember_secrets
 
 _NAME = re.compile(
@@ -104,7 +105,7 @@ def _run_file(path: Path) -> dict[str, Any]:
     sys.path.append(str(path.parent))
     if _is_importable(path):
         return vars(importlib.import_module(path.stem))
-    spec: Any = importlib.util.spec_from_file_location(f"umbel_user_{path.stem}", path)
+    spec: Any = importlib.util.spec_from_file_location(FILE_MODULE_PREFIX + path.stem, path)
     module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)
     return vars(module)

@@ -29,7 +29,7 @@ _IGNORED_PREFIXES = (
     *("vllm_", "use_vllm", "use_transformers", "transformers_", "generation_backend", "generation_memory", "cache_"),
     *("max_tokens_per", "gradient_checkpointing", "torch_compile", "precompute_", "ds3_", "pad_to", "dataset_num"),
     *("model_init", "teacher_model_init", "reward_timeout", "reward_retr", "reward_batch", "reward_concurrency"),
-    *("rank_wait", "eval_", "pass_", "tool_concurrency", "num_draft_tokens"),
+    *("rank_wait", "eval_", "pass_", "tool_concurrency", "num_draft_tokens", "worker_"),
 )
 _GROUP_KEYS = {"weight_decay": "weight_decay", "adam_beta1": "betas", "adam_beta2": "betas", "adam_epsilon": "eps"}
 
