@@ -6,6 +6,7 @@ The trainers that show how to extend Umbel reach none of their bases'.
 import argparse
 import ast
 import inspect
+import os
 import re
 from operator import attrgetter
 from pathlib import Path
@@ -37,6 +38,7 @@ def scheduler():
 
 # For each name: the file that reaches it, a way to what has it, and the parameters that we rely on.
 PRIVATE = {
+    "_exit": ("rewards/worker_process.py", lambda: os, "status"),
     "_build_accelerator_args": (TRAINER, lambda: Trainer, "self kwargs"),
     "_finalize_training": (SAVING, lambda: Trainer, "self"),
     "_finish_current_push": ("trainers/base/pushing.py", lambda: Trainer, "self"),

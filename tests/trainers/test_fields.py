@@ -72,7 +72,7 @@ def test_each_field_changes_the_run_and_set_later_does_the_same_or_raises(run, n
     "name", sorted(IN_OTHER_TESTS - {"adaptive_prompts"} | REFUSED.keys() - {"activation_offloading"})
 )
 def test_the_other_fields_raise_if_set_later(run, name):
-    value = REFUSED.get(name, "absent" if name.endswith("_column") else 0)
+    value = REFUSED.get(name, "absent" if name.endswith("_column") else int(name == "worker_processes"))
     effect = effects.Effect(value, {"adaptive_prompts": name == "difficulty_column"})
     assert name in run(effect, change=lambda trainer: setattr(trainer.args, name, value))["error"]
 
