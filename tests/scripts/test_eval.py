@@ -265,3 +265,12 @@ def test_the_rows_that_training_holds_out_can_be_evaluated():
     _, held_out = load_datasets(RunArguments("rows.jsonl", test_split_size=0.25), True)
     found = result(f"{PLAIN} --test_split_size 0.25 --temperature 0 --log_completions")["model"]["completions"]
     assert [each["columns"]["number"] for each in found] == [row["number"] for row in held_out] != [0, 1, 2]
+
+
+def test_it_runs_a_reward_from_a_file_in_worker_processes():
+    Path("crash-once.py").write_text(
+        "import os\ndef reward(number):\n    return os._exit(1) if 0 in number else [1] * len(number)"
+    )
+    flags = "--dataset_name rows.jsonl --reward_funcs crash-once.py:reward --max_completion_length 4 --num_problems 4"
+    workers = "--worker_processes 1 --worker_memory_gb 1 --reward_failure penalize"
+    assert result(f"{flags} --num_generations 1 {workers}")["model"]["pass@1"]["value"] == 0.75
