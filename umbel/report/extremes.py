@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Iterable, Mapping, Sequence
-from itertools import groupby
+from itertools import accumulate, groupby
 from operator import itemgetter
 from statistics import fmean
 from typing import Any, NamedTuple, TypeAlias
@@ -46,15 +46,23 @@ def collect_extremes(lines: Iterable[Mapping[str, Any]]) -> Extremes:
 
 def completion_logs(runs: Sequence[Extremes]) -> list[dict[str, Any]]:
     """Return a log for each run and split, in the most detail that fits the size budget. No step is left out."""
-    for detail in _DETAILS:
-        logs = [
-            {"run": run, "split": visible(split), "steps": [_step(*item, detail) for item in sorted(steps.items())]}
-            for run, extremes in enumerate(runs)
-            for split, steps in sorted(extremes.items(), key=lambda item: item[0] != "train")
-        ]
-        if len(json.dumps(logs)) <= _BUDGET:
-            break
-    return logs
+    logs = [
+        (run, split, sorted(steps.items()))
+        for run, extremes in enumerate(runs)
+        for split, steps in sorted(extremes.items(), key=lambda item: item[0] != "train")
+    ]
+    every_step = [item for _, _, steps in logs for item in steps]
+    detail = next((detail for detail in _DETAILS[:-1] if _fits(every_step, detail)), _DETAILS[-1])
+    return [
+        {"run": run, "split": visible(split), "steps": [_step(*item, detail) for item in steps]}
+        for run, split, steps in logs
+    ]
+
+
+def _fits(steps: Sequence[tuple[int, Mapping[str, LoggedGroup]]], detail: _Detail) -> bool:
+    """Return whether the steps fit the budget. A long log is judged by its first steps, once those exceed it."""
+    sizes = (len(json.dumps(_step(*item, detail))) for item in steps)
+    return all(total <= _BUDGET for total in accumulate(sizes))
 
 
 def _choose(groups: list[LoggedGroup]) -> dict[str, LoggedGroup]:
