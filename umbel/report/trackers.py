@@ -1,12 +1,15 @@
-"""Sending the run record and tables of completions to wandb and trackio."""
+"""Sending the run record and completions to the trackers, and rewards to a notebook's progress table."""
 
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from umbel.report.files import LoggedCompletion
 from umbel.report.record import public_record
-from umbel.report.text import as_text, visible
+from umbel.report.text import as_number, as_text, visible
+
+_LENGTH = "completions/mean_length"
+_NOTEBOOK_COLUMNS = {"loss": "Training Loss", "reward": "Training Reward", _LENGTH: "Training Length"}
 
 
 def send_record(trackers: Collection[str], record: Mapping[str, Any]) -> None:
@@ -47,6 +50,43 @@ def send_completions(
     for tracker in opened:
         tracker.log({key: table(tracker), **axis})
     return True
+
+
+def send_to_tensorboard(
+    callbacks: Iterable[Any], step: int, split: str, completions: Sequence[LoggedCompletion]
+) -> None:
+    """Write completions as text through each of the trainer's callbacks that has a TensorBoard writer open."""
+    for writer in filter(None, (getattr(callback, "tb_writer", None) for callback in callbacks)):
+        # TensorBoard renders Markdown, which shows indented lines as they are.
+        text = "    " + "\n\n".join(map(_text, completions)).replace("\n", "\n    ")
+        writer.add_text(f"completions/{visible(split)}", text, step)
+        writer.flush()
+
+
+def show_in_notebook(callbacks: Iterable[Any], history: Sequence[Mapping[str, Any]], is_of_training: bool) -> None:
+    """Add the reward and the completion length to the progress table that Trainer shows in a notebook.
+
+    A table of steps gets a row for each training log. A table of epochs gets the latest values at each evaluation.
+    """
+    for tracker in filter(None, (getattr(callback, "training_tracker", None) for callback in callbacks)):
+        columns, now = tracker.inner_table[0], history[-1]
+        is_by_epoch = columns[0] == "Epoch"
+        latest = next((entry for entry in reversed(history) if _LENGTH in entry), None)
+        if latest is None or (is_of_training if is_by_epoch else latest is not now):
+            continue
+        # The first row must fill every column.
+        row: dict[str, Any] = dict.fromkeys(columns if len(tracker.inner_table) == 1 else (), "No Log")
+        row |= {title: latest[name] for name, title in _NOTEBOOK_COLUMNS.items() if name in latest}
+        tracker.write_line(row | {columns[0]: int(now["epoch"]) if is_by_epoch else now["step"]})
+        tracker.display()
+
+
+def _text(one: LoggedCompletion) -> str:
+    scores = {"reward": one.reward, **{f"rewards/{name}": value for name, value in one.rewards.items()}}
+    numbers = ", ".join(f"{name} {as_number(value)}" for name, value in (scores | {"advantage": one.advantage}).items())
+    heading = f"Group {one.group}, row {one.row}: {numbers}, length {one.length}{', truncated' * (not one.finished)}"
+    parts = (heading, f"Prompt: {one.prompt}", f"Completion: {one.completion}")
+    return visible("\n".join(part.replace("\n", "\n  ") for part in parts))
 
 
 def _open(trackers: Collection[str]) -> Iterator[Any]:

@@ -17,7 +17,7 @@ from umbel.report.console import print_completions
 from umbel.report.files import LoggedCompletion
 from umbel.report.jsonl import plain
 from umbel.report.thumbnails import store_thumbnail, thumbnail_name
-from umbel.report.trackers import send_completions
+from umbel.report.trackers import send_completions, send_to_tensorboard
 from umbel.report.transcripts import logged_transcript, transcript_text
 from umbel.rollouts.groups import SampleInfo, whole_groups
 from umbel.types import ImageSpan, Sample
@@ -42,6 +42,7 @@ class CompletionLog:
         self._args, self._tokenizer, self._reward_names = args, tokenizer, reward_names
         self._log, self._ranks = log, ranks
         self._latest: list[list[SampleInfo]] = []
+        self._unsent: list[tuple[int, str, list[LoggedCompletion]]] = []
 
     def keep(self, groups: list[list[SampleInfo]]) -> None:
         """Keep these groups for the next log entry."""
@@ -73,6 +74,12 @@ class CompletionLog:
         send = partial(send_completions, self._args.report_to or [], step, split, shown, thumbnails)
         if not send():  # After training, the trackers open again only when the evaluation's metrics are logged.
             self._log.for_trackers.append(send)
+        self._unsent.append((step, split, shown))
+
+    def send_to_tensorboard(self, callbacks: Sequence[object]) -> None:
+        """Send the completions written since the last call. Call this after a log, which opens TensorBoard's writer."""
+        while self._unsent:
+            send_to_tensorboard(callbacks, *self._unsent.pop(0))
 
     def _store_thumbnails(self, names: Mapping[ImageSpan, list[str]]) -> dict[str, Path]:
         if not self._args.log_multimodal:

@@ -14,6 +14,7 @@ from transformers.trainer_utils import EvalLoopOutput
 
 from umbel.data.rows import NumberedRow, is_stream
 from umbel.data.survey import Survey
+from umbel.report.trackers import show_in_notebook
 from umbel.rollouts.groups import SampleInfo
 from umbel.rollouts.prompts import ConfiguredEncoder, Prompts
 from umbel.rollouts.rewards import as_list
@@ -143,6 +144,8 @@ class SamplingTrainer(RewardAttributes, BaseTrainer):
         super().log(logs, start_time)
         if is_of_training:
             self._rollouts.completions.write_latest(self.state.global_step)
+        self._rollouts.completions.send_to_tensorboard(self.callback_handler.callbacks)
+        show_in_notebook(self.callback_handler.callbacks, self.state.log_history, is_of_training)
 
     def _stop_ids(self) -> tuple[int, ...]:
         chosen = as_ids(self.args.generation_option("eos_token_id"))
