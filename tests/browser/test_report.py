@@ -6,6 +6,7 @@ import math
 import pytest
 from selenium.webdriver import ActionChains, Keys
 from selenium.webdriver.common.by import By
+from selenium.webdriver.support.wait import WebDriverWait
 
 from tests.report.runs import (
     HOSTILE,
@@ -14,6 +15,7 @@ from tests.report.runs import (
     episode,
     evaluation,
     look_up,
+    record,
     started,
     thumbnail,
     with_image,
@@ -68,7 +70,7 @@ def make_run(folder, slope=1.0):
 
 def test_runs_are_overlaid_and_can_be_hidden(page, tmp_path):
     page.open(make_run(tmp_path / "fast"), make_run(tmp_path / "slow", 0.5))
-    assert page.texts(".charts small") == ["reward", "rewards/exact/mean", "kl", "time/sampling", ""]
+    assert page.texts("section > .charts small") == ["reward", ""]
     page.point_at(".plot circle:nth-of-type(2)").perform()
     assert [text.split("\n") for text in page.texts(".tooltip div")] == [
         ["fast, train, step 20", "20"],
@@ -76,7 +78,7 @@ def test_runs_are_overlaid_and_can_be_hidden(page, tmp_path):
         ["slow, train, step 20", "10"],
         ["slow, eval, step 30", "15"],
     ]
-    for box, lines_left in zip(page.all("#legend input"), (6, 0), strict=True):
+    for box, lines_left in zip(page.all("#legend input"), (3, 0), strict=True):
         box.click()
         assert len(page.all(".plot .line")) == lines_left
 
@@ -88,6 +90,94 @@ def test_a_point_lies_at_its_value_and_step(page, tmp_path):
     level, step = (label for label in plot.find_elements(By.TAG_NAME, "text") if label.text == "20")
     assert dot.get_dom_attribute("cx") == step.get_dom_attribute("x")
     assert float(dot.get_dom_attribute("cy")) == pytest.approx(float(level.get_dom_attribute("y")), abs=5)
+
+
+def test_the_page_opens_with_the_health_of_each_run(page, tmp_path):
+    for name, clipped in {"well": 0.0, "cut": 0.5}.items():
+        writer = started(tmp_path / name)
+        for step in (1, 2):
+            writer.metrics(step, {"step_time": 1.0, "reward": step / 4, "completions/clipped_ratio": clipped})
+        record(tmp_path / name, max_completion_length=8)
+    started(tmp_path / "untrained").metrics(0, evaluation("eval", reward=1.0))
+    page.open(tmp_path / "well", tmp_path / "cut", tmp_path / "untrained")
+    assert page.one("main h2").text == "Summary"
+    assert page.texts("#health p") == [
+        "well: Health check after 2 steps: no problem found. The reward went from 0.25 to 0.5.",
+        "cut: Health check after 2 steps: 1 problem found. The reward went from 0.25 to 0.5.",
+        "50% of the completions were truncated at `max_completion_length=8`. Raise that limit, or check that the model "
+        "writes its stop token.",
+        "untrained: No training step was logged, so there is nothing to check.",
+    ]
+    assert page.texts("#differences p")[0] == "The recorded options are the same."
+
+
+def test_the_summary_shows_the_options_that_differ(page, tmp_path):
+    runs = [make_run(tmp_path / name) for name in ("a", "old", "b")]
+    record(runs[0], beta=0.0, seed=1, temperature=1, default_of_a=1, set_in_a=2, changed=["set_in_a"])
+    record(runs[2], HOSTILE, beta=0.04, seed=1, temperature=1.0)
+    page.open(*runs, width=340)
+    assert [page.texts(f"#differences tr > :nth-child({column})") for column in (1, 2, 3)] == [
+        ["", "Model", "beta", "set_in_a"],
+        ["a", "tiny", "0.0", "2"],
+        ["b", SPELT_OUT, "0.04", "–"],
+    ]
+    assert page.texts("#differences p") == ["old has no run record, so its options cannot be compared."]
+    assert (page.all("img"), page.browser.execute_script("return window.ran")) == ([], None)
+    assert page.one("html").get_property("scrollWidth") <= page.one("html").get_property("clientWidth")
+    page.open(runs[0])
+    assert page.all("#differences") == []
+
+
+def test_the_summary_shows_where_the_time_went(page, tmp_path):
+    writer = started(tmp_path / "run", step=100)  # resumed from a checkpoint in another folder
+    writer.metrics(110, {"step_time": 10.0, "time/sampling": 8.0, "time/training": 1.0, "time/sampler_idle": 5.0})
+    writer.metrics(110, evaluation("eval", runtime=50.0))
+    writer.metrics(115, {"step_time": 10.0, "time/sampling": 4.0, "time/training": 6.0, "time/syncing": 0.0})
+    writer.metrics(115, evaluation("train", runtime=999.0))
+    page.open(tmp_path / "run")
+    assert page.texts("#time p, .phases span") == [
+        "run: 3.3 min",
+        *("sampling 50% (1.7 min)", "training 20% (40.0 s)", "other 5% (10.0 s)", "evaluation 25% (50.0 s)"),
+    ]
+    shares = [part.rect["width"] / page.one(".bar").rect["width"] for part in page.all(".bar i")]
+    assert list(filter(None, shares)) == pytest.approx([0.5, 0.2, 0.05, 0.25], abs=0.002)
+
+
+def test_constant_charts_are_folded_until_they_are_asked_for(page, tmp_path):
+    page.open(make_run(tmp_path))
+    assert (page.one("#curves summary").text, page.texts("details small")) == ("Constant metrics (3)", [""] * 3)
+    page.one("#curves summary").click()
+    WebDriverWait(page.browser, 10).until(lambda _: len(page.all("details .plot circle")) == 9)
+    assert page.texts("details small") == ["rewards/exact/mean", "kl", "time/sampling"]
+
+
+def test_each_split_has_its_own_marker_as_in_the_legend(page, tmp_path):
+    def shapes(selector):
+        return [(each.tag_name, (each.get_dom_attribute("d") or "").partition(" ")[2]) for each in page.all(selector)]
+
+    (writer := started(tmp_path)).metrics(1, {"loss": 1.0})
+    writer.metrics(1, evaluation("eval_easy", loss=2.0))
+    writer.metrics(1, evaluation("eval_hard", loss=3.0))
+    page.open(tmp_path)
+    drawn = shapes("#curves section:first-child :is(circle, path)")
+    assert len(set(drawn)) == 3 and drawn == shapes("#legend :is(circle, path)")
+    assert page.one(".plot path").value_of_css_property("fill") == "rgb(255, 255, 255)"
+
+
+def test_smoothing_averages_the_training_curve_only(page, tmp_path):
+    writer = started(tmp_path)
+    for step, loss in enumerate([0.0, 7.0, math.nan, 0.0], start=1):
+        writer.metrics(step, {"loss": loss})
+        writer.metrics(step, evaluation("eval", loss=1.0))
+    page.open(tmp_path)
+    assert page.all(".smoothed") == []
+    page.one("#smoothing").send_keys(Keys.ARROW_RIGHT * 50)
+    [curve] = page.all(".smoothed")
+    zero, seven, _ = (float(dot.get_dom_attribute("cy")) for dot in page.all(".plot circle"))
+    heights = [float(point.split(",")[1]) for point in curve.get_dom_attribute("points").split()]
+    assert [7 * (height - zero) / (seven - zero) for height in heights] == pytest.approx([0, 14 / 3, 2], abs=0.01)
+    page.point_at(".plot circle:nth-of-type(2)").perform()
+    assert (page.one("#weight").text, page.one(".tooltip b").text) == ("0.5", "7")
 
 
 def test_reading_the_groups_of_each_step(page, tmp_path):
@@ -184,7 +274,7 @@ def test_a_users_metric_is_drawn_whatever_its_name_and_size(page, tmp_path):
     (writer := started(tmp_path)).metrics(1, metrics)
     writer.metrics(2, dict.fromkeys(list(metrics)[:3], 0))
     page.open(tmp_path, width=340)
-    assert page.texts("h3") == [SPELT_OUT, *list(metrics)[1:]] and len(page.all(".plot circle")) == 6
+    assert page.texts(".charts h3") == [SPELT_OUT, *list(metrics)[1:]] and len(page.all(".plot circle")) == 6
     assert (page.all("img"), page.browser.execute_script("return window.ran")) == ([], None)
     assert page.one("html").get_property("scrollWidth") <= page.one("html").get_property("clientWidth")
 

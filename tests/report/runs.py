@@ -8,6 +8,7 @@ from PIL import Image
 
 from umbel.report import write_report
 from umbel.report.files import LoggedCompletion, RunWriter
+from umbel.report.record import RECORD_FILE, write_record
 from umbel.report.thumbnails import store_thumbnail, thumbnail_name
 from umbel.report.transcripts import logged_transcript, transcript_text
 from umbel.transcript import Transcript, Turn
@@ -67,6 +68,24 @@ def started(folder, step=0):
     writer = RunWriter(folder)
     writer.start(step)
     return writer
+
+
+def record(folder, model="tiny", changed=(), **options):
+    fields = {
+        "command": ["umbel", str(folder)],
+        "algorithm": "GRPO",
+        "model": {"name": model},
+        "parent": None,
+        "data": {"train": {"path": None, "name": "sums", "fingerprint": "abc"}},
+        "prompt_format": {"system_prompt": None},
+        "code": {},
+        "script": {},
+        "changed_options": list(changed),
+        "options": {"output_dir": str(folder), **options},
+        "versions": {},
+        "hardware": {"processes": 1, "device": "cpu"},
+    }
+    write_record(folder / RECORD_FILE, fields)
 
 
 def page_data(*runs):

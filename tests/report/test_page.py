@@ -109,6 +109,27 @@ def test_a_long_run_loses_detail_but_no_step(tmp_path, monkeypatch):
     assert best["text"].replace("x", "") == "start [... 4,408 characters ...] end"
 
 
+def test_no_more_than_the_budget_is_built_for_a_detail_that_does_not_fit(tmp_path, monkeypatch):
+    built, step = [], extremes._step
+    monkeypatch.setattr(extremes, "_BUDGET", 1000)
+    monkeypatch.setattr(extremes, "_step", lambda number, *rest: built.append(number) or step(number, *rest))
+    (writer := started(tmp_path)).metrics(1, {})
+    for number in range(1, 21):
+        writer.completions(number, "train", [completion("x" * 5000)])
+    page_data(tmp_path)
+    assert [number for number in built if number > 2] == list(range(3, 21))
+
+
+def test_only_a_metric_with_one_finite_value_everywhere_is_folded(tmp_path):
+    first, second = started(tmp_path / "a"), started(tmp_path / "b")
+    for step in (1, 2):
+        first.metrics(step, {"kl": 0.0, "rises": step, "by_run": 1, "by_split": 1, "nan": None})
+    first.metrics(2, evaluation("eval", kl=0.0, by_split=2))
+    second.metrics(1, {"kl": 0.0, "by_run": 2, "once": 1})
+    sections = page_data(tmp_path / "a", tmp_path / "b")["sections"]
+    assert [chart["metric"] for section in sections if section["folded"] for chart in section["charts"]] == ["kl"]
+
+
 def test_errors_name_the_remedy(tmp_path):
     output = tmp_path / "report.html"
     with pytest.raises(ValueError, match="no run"):

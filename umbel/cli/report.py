@@ -7,7 +7,7 @@ from typing import Any
 
 
 def add_commands(commands: Any) -> None:
-    summary = "write an HTML report with the metrics and the best and worst completions of one or more runs"
+    summary = "write an HTML report with a summary, the metrics and the best and worst completions of the runs"
     parser = commands.add_parser("report", help=summary, description=summary)
     parser.add_argument("runs", metavar="RUN", nargs="+", type=Path, help="a run's `output_dir`")
     parser.add_argument(

@@ -1,4 +1,5 @@
-// Draws the chart of one metric. A line is {label, color, dashes, points}, and a point is [step, value or null].
+// Draws the chart of one metric. A line is {label, color, dashes, marker, smoothing, points}, and a point is
+// [step, value or null].
 
 const HEIGHT = 170;
 const MARGIN = { left: 50, right: 14, top: 8, bottom: 20 };
@@ -33,22 +34,38 @@ function bins(points, x) {
   });
 }
 
+/** Return the exponential moving average of the finite points, corrected for its bias toward zero at the start. */
+function smoothed(points, weight) {
+  let [sum, mass] = [0, 0];
+  return points.filter(([, value]) => value !== null).map(([step, value]) => {
+    [sum, mass] = [weight * sum + value, weight * mass + 1];
+    return [step, sum / mass];
+  });
+}
+
+/** Draw a point as the outline `marker`, or as a dot if there is none. */
+function drawPoint(marker, x, y) {
+  return marker ? svg("path", { d: `M${x},${y} ${marker}z` }) : svg("circle", { cx: x, cy: y, r: 2.5 });
+}
+
 function drawLine(line, x, y) {
   const binned = bins(line.points, x);
-  const trace = (part) => binned.map((bin) => `${x(bin.step).toFixed(1)},${y(bin[part]).toFixed(1)}`);
+  const trace = (part, of = binned) => of.map((bin) => `${x(bin.step).toFixed(1)},${y(bin[part]).toFixed(1)}`);
+  const trend = line.smoothing > 0 && bins(smoothed(line.points, line.smoothing), x);
   const dots = binned.length <= MAX_DOTS ? binned : [];
   return svg(
     "g",
     { class: "line", color: line.color },
     svg("polygon", { points: [...trace("high"), ...trace("low").reverse()].join(" ") }),
     svg("polyline", { points: trace("mean").join(" "), "stroke-dasharray": line.dashes }),
-    dots.map((bin) => svg("circle", { cx: x(bin.step), cy: y(bin.mean), r: 2.5 })),
+    trend && svg("polyline", { class: "smoothed", points: trace("mean", trend).join(" ") }),
+    dots.map((bin) => drawPoint(line.marker, x(bin.step), y(bin.mean))),
   );
 }
 
-function swatch({ color, dashes }) {
-  const stroke = svg("polyline", { points: "0,4 22,4", "stroke-dasharray": dashes });
-  return svg("svg", { class: "line swatch", color, width: 22, height: 8 }, stroke);
+function swatch({ color, dashes, marker }) {
+  const stroke = svg("polyline", { points: "0,6 30,6", "stroke-dasharray": dashes });
+  return svg("svg", { class: "line swatch", color, width: 30, height: 12 }, stroke, drawPoint(marker, 15, 6));
 }
 
 function readings(lines, step) {

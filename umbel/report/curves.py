@@ -9,6 +9,7 @@ from umbel.report.titles import titled
 
 Curves: TypeAlias = dict[str, dict[str, dict[int, float | None]]]  # metric → split → step → value
 
+_CONSTANT = "Constant metrics"
 _OTHER = "Other metrics"  # metrics that no pattern matches, which are usually user-defined
 _DETAILS = (
     *("reward_std", "rewards/*", "completions/*", "episodes/*", "tools/*", "clip_ratio/*", "sampling/*", "samples/*"),
@@ -60,18 +61,27 @@ def collect_curves(lines: Iterable[Mapping[str, Any]]) -> Curves:
 
 
 def chart_sections(runs: Sequence[Curves]) -> list[dict[str, Any]]:
-    """Return sections with one chart per metric and one line per run and split. The main metrics come first."""
+    """Return sections with one chart per metric and one line per run and split.
+
+    The main metrics come first, and those that never changed are moved to a folded section at the end.
+    """
     left = {metric: metric for curves in runs for metric in curves}
     titles = {}
     for section, wanted in _SECTIONS.items():
         titles[section] = titled(left, wanted)
         left = {metric: metric for metric in left if metric not in titles[section]}
     titles[_OTHER] = left
-    sections: list[dict[str, Any]] = [
-        {"title": section, "charts": [chart for each in named.items() if (chart := _chart(*each, runs))]}
-        for section, named in titles.items()
-    ]
-    return [section for section in sections if section["charts"]]
+    charts: dict[str, list[dict[str, Any]]] = {section: [] for section in [*titles, _CONSTANT]}
+    for section, named in titles.items():
+        for chart in filter(None, (_chart(*each, runs) for each in named.items())):
+            charts[_CONSTANT if _is_constant(chart["lines"]) else section].append(chart)
+    return [{"title": title, "charts": each, "folded": title == _CONSTANT} for title, each in charts.items() if each]
+
+
+def _is_constant(lines: Sequence[Mapping[str, Any]]) -> bool:
+    """Return whether all lines hold the same finite value. A metric that was logged only once may still change."""
+    values = {value for line in lines for _, value in line["points"]}
+    return len(values) == 1 and None not in values and any(len(line["points"]) > 1 for line in lines)
 
 
 def _chart(metric: str, title: str, runs: Sequence[Curves]) -> dict[str, Any] | None:

@@ -102,6 +102,11 @@ def read_completions(run: str | Path) -> Iterator[dict[str, Any]]:
         yield {"images": [], "given_prompt": None} | line | {"transcript": transcript}
 
 
+def starting_step(run: Path, attempt: str) -> int:
+    """Return the number of steps that had been trained when an attempt started."""
+    return next((start["step"] for start in _our_lines(run / STARTS_FILE) if start["attempt"] == attempt), 0)
+
+
 def _current_lines(run: Path, paths: Sequence[Path]) -> Iterator[dict[str, Any]]:
     last_steps = _last_steps(run)
     for path in paths:

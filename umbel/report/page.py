@@ -9,7 +9,7 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from umbel.report.curves import chart_sections, collect_curves
 from umbel.report.extremes import collect_extremes, completion_logs
 from umbel.report.files import METRICS_FILE, read_completions, read_metrics
-from umbel.report.overview import run_overview
+from umbel.report.overview import as_duration, differences, run_overview
 from umbel.report.text import visible
 from umbel.report.thumbnails import page_thumbnails
 from umbel.utils.files import write_atomically
@@ -23,7 +23,11 @@ def write_report(runs: Sequence[Path], output: Path) -> None:
         _require_metrics(Path(run))
     folders = list(dict.fromkeys(Path(os.path.abspath(run)) for run in runs))
     logs = completion_logs([collect_extremes(read_completions(folder)) for folder in folders])
-    curves = [collect_curves(read_metrics(folder)) for folder in folders]
+    curves, overviews = [], []
+    for folder in folders:
+        lines = list(read_metrics(folder))
+        curves.append(collect_curves(lines))
+        overviews.append(run_overview(folder, lines, curves[-1]))
     data = {
         "runs": _names(folders),
         "sections": chart_sections(curves),
@@ -31,9 +35,14 @@ def write_report(runs: Sequence[Path], output: Path) -> None:
         "thumbnails": page_thumbnails(folders, logs),
     }
     has_sampled = bool(logs) or any("completions/mean_length" in each for each in curves)
-    overviews = list(map(run_overview, folders))
     templates = Environment(loader=PackageLoader("umbel.report", "."), autoescape=True, undefined=StrictUndefined)
-    page = templates.get_template("page.html").render(data=data, has_sampled=has_sampled, overviews=overviews)
+    page = templates.get_template("page.html").render(
+        data=data,
+        has_sampled=has_sampled,
+        runs=list(zip(data["runs"], overviews, strict=True)),
+        differences=differences([each.record for each in overviews if each.record]),
+        as_duration=as_duration,
+    )
     try:
         write_atomically(Path(output), page)
     except OSError as error:
