@@ -39,7 +39,7 @@ def write_report(runs: Sequence[Path], output: Path) -> None:
     page = templates.get_template("page.html").render(
         data=data,
         has_sampled=has_sampled,
-        runs=list(zip(data["runs"], overviews, strict=True)),
+        runs=list(zip(_names(folders), overviews, strict=True)),
         differences=differences([each.record for each in overviews if each.record]),
         as_duration=as_duration,
     )
