@@ -21,7 +21,7 @@ import torch
 from tests.support.agents import Guessing, agent_trainer, asking, by_argument, played, tool
 from tests.support.models import flat
 from tests.support.training import logged, make_config, make_trainer, samples_of, train
-from umbel import EnvironmentCrashError, RewardError, Tool
+from umbel import EnvironmentCrashError, GRPOConfig, RewardError, Tool
 from umbel.episodes.tools import ToolSource
 from umbel.rewards.calls import CallPolicy
 from umbel.rewards.faults import is_infrastructure
@@ -93,7 +93,12 @@ def test_a_faulty_reward_costs_one_sample_and_leaves_no_process(fault, workers, 
     assert survivors(tmp_path / "pids") == []
 
 
-def test_by_default_a_crash_stops_the_run_and_names_its_row(workers):
+def test_workers_make_a_failure_cost_one_sample_by_default():
+    chosen = [{}, {"worker_processes": 1}, {"worker_processes": 1, "reward_failure": "raise"}]
+    assert [GRPOConfig(**each).reward_policy.on_failure for each in chosen] == ["raise", "penalize", "raise"]
+
+
+def test_a_crash_that_stops_the_run_names_its_row(workers):
     with pytest.raises(RewardError, match="on row 2: The worker process exited with status 0"):
         run(lambda n: os._exit(0) if 2 in n else n, workers)
 
@@ -187,6 +192,7 @@ def test_environments_that_are_read_from_kwargs_give_a_clear_error():
             asking("guess", "hi"),
             lambda **kw: list(kw["environments"]),
             environment_factory=Guessing,
+            reward_failure="raise",
             worker_processes=1,
         )
 

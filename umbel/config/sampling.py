@@ -158,11 +158,12 @@ class SamplingConfig(EpisodeConfig):
         NON_NEGATIVE,
         Rule(lambda config: config.reward_retries, "`reward_retries` above 0"),
     )
-    reward_failure: OnFailure = option(
-        "raise",
+    reward_failure: OnFailure | None = option(
+        None,
         "What to do when a call to a reward function still fails after its retries. 'raise' saves a checkpoint and "
         "stops the run. 'skip' leaves the call's completions without a reward. 'penalize' gives the completion that "
-        "caused the failure the lower of 0 and the worst reward in its group.",
+        "caused the failure the lower of 0 and the worst reward in its group. The default is 'penalize' with "
+        "`worker_processes`, and otherwise 'raise'.",
     )
     reward_batch_size: int | None = option(
         None,
@@ -264,6 +265,7 @@ class SamplingConfig(EpisodeConfig):
     def check(self) -> None:
         if self.top_k == -1:  # vLLM uses -1 to turn top-k filtering off
             self.top_k = 0
+        self.reward_failure = self.reward_failure or ("penalize" if self.worker_processes else "raise")
         super().check()
         engine = "vLLM" if self.use_vllm else "Continuous batching" if self.use_transformers_continuous_batching else ""
         if engine and self.generation_backend != "auto":
@@ -368,7 +370,7 @@ class SamplingConfig(EpisodeConfig):
     @property
     def reward_policy(self) -> CallPolicy:
         limits = self.reward_timeout, self.reward_retries, self.reward_retry_delay
-        return CallPolicy(*limits, self.reward_batch_size, self.reward_concurrency, self.reward_failure)
+        return CallPolicy(*limits, self.reward_batch_size, self.reward_concurrency, self.reward_failure or "raise")
 
     @property
     def teacher_share(self) -> float:

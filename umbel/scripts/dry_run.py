@@ -183,6 +183,6 @@ def _size(run: RunArguments, args: Any, dataset: Any, survey: Survey, policy: nn
         requests = math.ceil(at_once / args.world_size)
         step = cost.seconds(requests, 1, [needs.completion // 2] * requests, [int(length)] * requests)
         seconds += steps * per_step / (at_once * iterations) * needs.completion * step
-    time = f"{seconds / 3600:.1f} hours" if seconds > 5400 else f"{seconds / 60:.1f} minutes"
+    time = f"{seconds / 3600:.1f} hours" if seconds > 5400 else f"{math.ceil(seconds / 60)} min"
     worst = " It assumes that every completion reaches `max_completion_length`." * samples
     yield f"Time: roughly {time} on H100s. This is an estimate, without start-up, rewards or evaluation.{worst}"

@@ -89,7 +89,7 @@ def _names(kind: type) -> set[str]:
     return {field.name for field in dataclasses.fields(kind)}
 
 
-_TRAINING_ONLY = {
+TRAINING_ONLY = {
     *("datasets", "streaming", "test_split_size"),
     *("dry_run", "device_memory_gb"),
     *("dataset_train_split", "eval_dataset_name", "ignore_bias_buffers", "use_peft", "use_rslora", "use_dora"),
@@ -108,15 +108,15 @@ def parse_options(arguments: Sequence[str] | None, folder: str) -> tuple[list[Ev
 
     `folder` is a scratch directory for the evaluation's own files.
     """
-    refused = _TRAINING_ONLY - {"test_split_size", "dataset_train_split"}
-    kinds = [_without(kind, refused) for kind in (_EvalFlags, EvalModelConfig, EvalConfig)]
+    refused = TRAINING_ONLY - {"test_split_size", "dataset_train_split"}
+    kinds = [without_fields(kind, refused) for kind in (_EvalFlags, EvalModelConfig, EvalConfig)]
     usage = "--model_name_or_path MODEL --dataset_name DATA --reward_funcs REWARD [--config FILE] [--OPTION VALUE …]"
     parser = TrlParser(kinds, usage=usage)
     run, model, config, unknown = parser.parse_args_and_config(arguments, return_remaining_strings=True)
     if unknown:
         name = unknown[0].removeprefix("--").partition("=")[0].replace("-", "_")
         remedy = hint(name, set().union(*map(_names, kinds))) or " Remove it."
-        if name in _TRAINING_ONLY | _names(GRPOConfig):
+        if name in TRAINING_ONLY | _names(GRPOConfig):
             is_renamed = name.startswith("eval_") or name.endswith("_eval") or name == "output_dir"
             raise ValueError(f"`{name}` is an option of training.{remedy if is_renamed else ' Remove it.'}")
         raise ValueError(f"`umbel eval` has no option {name!r}.{remedy}")
@@ -141,7 +141,7 @@ def _for_each_dataset(flags: dict[str, Any]) -> list[EvalArguments]:
     return [EvalArguments(**flags | {"dataset_name": name} | (unset if name in files else {})) for name in names]
 
 
-def _without(kind: type, names: Collection[str]) -> Any:
+def without_fields(kind: type, names: Collection[str]) -> Any:
     """Return a copy of a dataclass without the fields `names`, so that the parser neither accepts nor lists them."""
     types = typing.get_type_hints(kind)
     kept = [field for field in dataclasses.fields(kind) if field.init and field.name not in names]

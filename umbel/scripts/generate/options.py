@@ -7,7 +7,7 @@ from typing import ClassVar
 
 from umbel.config.options import COUNT, option, require_choice
 from umbel.scripts.arguments import RunArguments
-from umbel.scripts.eval.options import _TRAINING_ONLY, EvalConfig, _without
+from umbel.scripts.eval.options import TRAINING_ONLY, EvalConfig, without_fields
 from umbel.scripts.model_config import ModelConfig
 from umbel.scripts.parser import TrlParser
 
@@ -58,8 +58,8 @@ class GenerateConfig(EvalConfig):
 def parse_options(arguments: Sequence[str] | None, folder: str) -> tuple[GenerateArguments, ModelConfig, EvalConfig]:
     """Parse the options of `umbel generate`. `folder` is a scratch directory."""
     unused = {"pass_k", "log_completions", "num_completions_to_print", "log_unique_prompts", "dataset_test_split"}
-    unused |= _TRAINING_ONLY - {"dataset_train_split"}
-    kinds = [_without(kind, unused) for kind in (GenerateArguments, ModelConfig, GenerateConfig)]
+    unused |= TRAINING_ONLY - {"dataset_train_split"}
+    kinds = [without_fields(kind, unused) for kind in (GenerateArguments, ModelConfig, GenerateConfig)]
     usage = "--model_name_or_path MODEL --dataset_name DATA --output FILE [--config FILE] [--OPTION VALUE …]"
     run, model, config = TrlParser(kinds, usage=usage).parse_args_and_config(arguments)
     if not model.model_name_or_path:
