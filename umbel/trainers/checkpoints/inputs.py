@@ -9,9 +9,8 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 from torch.optim.lr_scheduler import LambdaLR
-from torch.utils._pytree import tree_map_only
 from transformers import Trainer, TrainingArguments
 from transformers.trainer import OPTIMIZER_NAME
 
@@ -124,15 +123,14 @@ def inherit_state(optimizer: Any, folder: str | None) -> None:
             f"`inherit_optimizer_state` needs a model that is a checkpoint folder with an {OPTIMIZER_NAME}, as runs "
             "without FSDP2 or DeepSpeed save it. Pass such a folder as the model, or remove the option."
         )
-    stored, own = torch.load(path, map_location="cpu", weights_only=True, mmap=True), optimizer.state_dict()
+    stored, own = torch.load(path, map_location="cpu", weights_only=True), optimizer.state_dict()
     theirs, ours = ([(group["params"], set(group)) for group in each["param_groups"]] for each in (stored, own))
     if theirs != ours:
         raise ValueError(
             f"The optimizer in {folder} is of another kind, or trained other parameters. Use the same `optim` and "
             "adapter as that run, or remove `inherit_optimizer_state`."
         )
-    state = tree_map_only(Tensor, Tensor.clone, stored["state"])  # The file may be deleted while this run goes on.
-    optimizer.load_state_dict(own | {"state": state})
+    optimizer.load_state_dict(own | {"state": stored["state"]})
 
 
 def follow_options(optimizer: Any, scheduler: Any, fresh: list[dict[str, Any]], changed: Collection[str]) -> None:
