@@ -5,6 +5,7 @@ import re
 from pathlib import Path
 
 import pytest
+from peft import LoraConfig
 from transformers import AutoConfig
 
 from tests.support.models import tiny_tokenizer
@@ -70,12 +71,21 @@ def test_it_plans_a_large_model_for_a_card_that_is_not_there(capsys):
         return float(re.search(r"always +weights +([\d.]+) GiB", dry_run(f"{command} {flags}", capsys))[1])
 
     assert weights("--use_peft --lora_target_modules all-linear") == 15.42  # as on a real GPU
-    assert 5.5 < weights("--use_peft --load_in_4bit") < 6.5
+    assert 5.5 < weights("--use_peft --load_in_4bit") < 6.5 < weights("--use_peft --load_in_8bit") < 10
+    LoraConfig(r=16, target_modules="all-linear", base_model_name_or_path="large").save_pretrained("adapter")
+    assert weights("--model_name_or_path adapter") == 15.42
 
 
 @pytest.mark.parametrize(
-    ("flags", "message"), [("24", "Add `--dry_run`"), ("-1 --dry_run", "`device_memory_gb` is -1")]
+    ("command", "message"),
+    [
+        (f"{GRPO} {REWARD} --device_memory_gb 24", "Add `--dry_run`"),
+        (f"{GRPO} {REWARD} --device_memory_gb -1 --dry_run", "`device_memory_gb` is -1"),
+        (f"{GRPO} {REWARD} --reward_weights 1 2 --dry_run", "`reward_weights` has 2 entries"),
+        (f"{GRPO} --dry_run", "no reward"),
+        ("distillation --dataset_name feedback.csv --dry_run", "no teacher"),
+    ],
 )
-def test_a_bad_device_size_is_refused(flags, message):
+def test_a_mistake_is_named(command, message):
     with pytest.raises(SystemExit, match=message):
-        run(f"{GRPO} {REWARD} --device_memory_gb {flags}")
+        run(command)

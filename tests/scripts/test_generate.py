@@ -109,6 +109,8 @@ def test_an_interrupted_file_is_continued_with_the_same_options_and_rows_only(mo
         file.write('{"prompt": "half a li')
     with pytest.raises(SystemExit, match="was begun with `seed=42`"):
         generate(f"{flags} --seed 1")
+    with pytest.raises(SystemExit, match="was begun with `max_prompt_length=None`"):
+        generate(f"{flags} --max_prompt_length 3")
     Path("other.jsonl").write_text("\n".join(map(json.dumps, ROWS[::-1])))
     with pytest.raises(SystemExit, match="other source rows"):
         generate(f"{flags} --dataset_name other.jsonl")
@@ -141,6 +143,7 @@ def test_two_processes_write_the_file_of_one(monkeypatch):
     [
         ("--output out.csv", "ends in .jsonl or .parquet"),
         ("--output rows.jsonl", "exists already"),
+        ("--tools own.py:clock --output out.parquet", "Write a .jsonl file"),
         ("--keep most", "`keep`"),
         ("--keep best", "choose by reward"),
         ("--num_best 2", "only with `--keep best`"),

@@ -265,7 +265,6 @@ class SamplingConfig(EpisodeConfig):
     def check(self) -> None:
         if self.top_k == -1:  # vLLM uses -1 to turn top-k filtering off
             self.top_k = 0
-        self.reward_failure = self.reward_failure or ("penalize" if self.worker_processes else "raise")
         super().check()
         engine = "vLLM" if self.use_vllm else "Continuous batching" if self.use_transformers_continuous_batching else ""
         if engine and self.generation_backend != "auto":
@@ -370,7 +369,8 @@ class SamplingConfig(EpisodeConfig):
     @property
     def reward_policy(self) -> CallPolicy:
         limits = self.reward_timeout, self.reward_retries, self.reward_retry_delay
-        return CallPolicy(*limits, self.reward_batch_size, self.reward_concurrency, self.reward_failure or "raise")
+        on_failure = self.reward_failure or ("penalize" if self.worker_processes else "raise")
+        return CallPolicy(*limits, self.reward_batch_size, self.reward_concurrency, on_failure)
 
     @property
     def teacher_share(self) -> float:

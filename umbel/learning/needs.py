@@ -22,10 +22,10 @@ _OPTIMIZER_STATES = {"paged": 0, "sgd": 0, "adafactor": 0, "galore": 0, "apollo"
 _OPTIMIZER_STATES |= {"lion": 1, "rmsprop": 1, "adagrad": 1, "muon": 1, "ademamix": 3, "": 2}
 
 
-def in_4_bits(model: Footprint, itemsize: int) -> Footprint:
+def quantized(model: Footprint, itemsize: int, bits: int = 4) -> Footprint:
     """Return the footprint after quantization, which leaves the embeddings and the head in the compute dtype."""
     ends = 2 * model.vocabulary * model.width
-    return replace(model, weights=int(0.5625 * max(model.parameters - ends, 0)) + ends * itemsize)
+    return replace(model, weights=int((bits + 0.5) / 8 * max(model.parameters - ends, 0)) + ends * itemsize)
 
 
 @dataclass(frozen=True)
@@ -231,7 +231,7 @@ class Needs:
             yield "LoRA (`--use_peft`) on a model given by name" if is_full else "`--dtype bfloat16`", adapted
         if policy.weights > policy.parameters * self.itemsize * 0.9:
             flags = "`--use_peft --load_in_4bit`" if self.trains else "`--load_in_4bit`"
-            yield f"4-bit weights ({flags})", replace(adapted, policy=in_4_bits(adapted.policy, self.itemsize))
+            yield f"4-bit weights ({flags})", replace(adapted, policy=quantized(adapted.policy, self.itemsize))
         for shorter in (self.completion >> halvings for halvings in range(1, 7)):
             if shorter >= _USUAL_COMPLETION:
                 yield f"`max_completion_length={shorter}`", replace(self, completion=shorter)

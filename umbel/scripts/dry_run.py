@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 from torch import nn
-from transformers import TrainerState
+from transformers import AutoConfig, TrainerState
 
 from umbel.data.limit import LengthLimit
 from umbel.data.reader import Reader
@@ -21,17 +21,21 @@ from umbel.generation.engine.draft_count import StepCost
 from umbel.learning.adapters import freezes_base
 from umbel.learning.memory import MemoryPlan
 from umbel.learning.models import Models
-from umbel.learning.needs import Needs, in_4_bits
+from umbel.learning.needs import Needs, quantized
 from umbel.learning.policy import empty_policy, load_options
 from umbel.modeling.target import Target
 from umbel.report.text import as_number, visible
 from umbel.rollouts.episodes import build_agent
+from umbel.rollouts.metrics import pass_column
 from umbel.rollouts.prompts import ConfiguredEncoder
 from umbel.rollouts.rollouts import Task
 from umbel.scripts.arguments import RunArguments
 from umbel.scripts.survey_text import short_summary
 from umbel.trainers.base.source import check_rows, check_train_dataset
+from umbel.trainers.distillation import DistillationTrainer
+from umbel.trainers.grpo.trainer import GRPOTrainer
 from umbel.trainers.kto.config import KTOConfig
+from umbel.trainers.rloo import RLOOTrainer
 from umbel.trainers.sft.entries import Entries
 from umbel.trainers.sft.template import set_template
 from umbel.transcript import Transcript
@@ -45,7 +49,7 @@ _STREAMED_ROWS, _REWARDED_ROWS, _REPLY = 128, 2, "This is a dry run."
 _TRAINING_FLOPS = 5e14  # the rate that training reached on an H100 in bf16
 
 
-def dry_run(run: RunArguments, keywords: Mapping[str, Any]) -> None:
+def dry_run(trainer_class: type, run: RunArguments, keywords: Mapping[str, Any]) -> None:
     """Print what training would do. `keywords` are the arguments that the trainer would get."""
     args, dataset = keywords["args"], keywords["train_dataset"]
     samples = run.goal == "prompts"
@@ -56,10 +60,7 @@ def dry_run(run: RunArguments, keywords: Mapping[str, Any]) -> None:
         check_train_dataset(dataset, args, _rows_per_rollout(args) if samples else 1)
         inputs: Any = {"datasets": [dataset], "samples": samples, "is_agent": bool(agent)}
         models = Models.load(keywords["model"], args, **inputs, loads_weights=False)
-        functions = [each for each in keywords.get("reward_funcs") or () if not isinstance(each, str)]
-        unweighted = copy.copy(args)
-        unweighted.reward_weights = None  # Reward models are left out.
-        task = Task.build(models, unweighted, agent, functions, None, samples=True) if samples else None
+        task = _task(trainer_class, models, agent, keywords) if samples else None
         survey = Survey(task.encoder) if task else empty_survey(models, args, run.goal)
         check_rows(dataset, keywords["eval_dataset"], survey.encoder.check)
         if dataset is None or is_stream(dataset):
@@ -95,6 +96,24 @@ def empty_survey(models: Models, config: Any, goal: str) -> Survey:
     return Survey(ConfiguredEncoder(models, config))
 
 
+def _task(trainer_class: type, models: Models, agent: Agent | None, keywords: Mapping[str, Any]) -> Task:
+    """Build the run's episodes and rewards. Of a reward model, only the config is read."""
+    args, rewards = keywords["args"], keywords.get("reward_funcs") or []
+    if trainer_class in (GRPOTrainer, RLOOTrainer) and not rewards and not (agent and agent.reward_names):
+        raise ValueError("There is no reward to learn from. Give `--reward_funcs`.")
+    if trainer_class is DistillationTrainer and not args.teacher_model_name_or_path:
+        raise ValueError("There is no teacher to learn from. Name one with `--teacher_model_name_or_path`.")
+    if names := [each for each in rewards if isinstance(each, str)]:
+        for name in names:
+            AutoConfig.from_pretrained(name, trust_remote_code=args.trust_remote_code)
+        args, rewards = copy.copy(args), [each for each in rewards if not isinstance(each, str)]
+        args.reward_weights = None
+    task = Task.build(models, args, agent, rewards, None, samples=True)
+    if not names:
+        pass_column(args, task.rewards.names)
+    return task
+
+
 def _tried(run: RunArguments, task: Task, agent: Agent | None, rows: Any, rewards: list[Any]) -> Iterator[str]:
     """Call the reward functions on a placeholder reply to the first rows, and describe the results."""
     if run.tools:
@@ -125,6 +144,12 @@ def _plan(run: RunArguments, models: Models, keywords: Mapping[str, Any]) -> tup
     args, adapter, quantization = keywords["args"], keywords["peft_config"], keywords["quantization_config"]
     asked, half = load_options(args).get("dtype"), args.precision or torch.float32
     asked = getattr(torch, asked, None) if isinstance(asked, str) else asked
+    if hasattr(models.policy, "peft_config"):  # The model is a stored adapter, which goes on training.
+        from peft import PeftConfig
+
+        del models.policy.peft_config
+        adapter = PeftConfig.from_pretrained(keywords["model"], revision=load_options(args).get("revision"))
+        adapter.inference_mode = False
     if adapter is not None:
         from peft import get_peft_model
 
@@ -142,8 +167,9 @@ def _plan(run: RunArguments, models: Models, keywords: Mapping[str, Any]) -> tup
     else:
         free, total = (free_bytes(args.device), total_bytes(args.device)) if args.device.type == "cuda" else (0, 0)
     needs = Needs.of(policy, args, total, teachers=teachers, reference=has_reference, samples=models.samples)
-    if quantization is not None and quantization.load_in_4bit:
-        needs = replace(needs, policy=in_4_bits(needs.policy, needs.itemsize))
+    given = quantization.to_dict() if quantization else dict(getattr(policy.config, "quantization_config", None) or {})
+    if bits := 4 if given.get("load_in_4bit") else 8 if given.get("load_in_8bit") else given.get("bits"):
+        needs = replace(needs, policy=quantized(needs.policy, needs.itemsize, bits))
     if not total:
         return policy, needs, None
     (plan := MemoryPlan(args, needs, free, total)).require_fit()

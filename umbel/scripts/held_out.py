@@ -1,6 +1,5 @@
 """Evaluation during a training command: its default schedule, and the summary that compares start, best and end."""
 
-import argparse
 import logging
 import math
 import re
@@ -27,9 +26,8 @@ class TrainingParser(TrlParser):
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        for action in self._actions:
-            if action.dest in _DEFAULTS and action.default is not argparse.SUPPRESS:
-                action.default, action.help = None, f"{action.help} {_DEFAULTS[action.dest]}"
+        for action in self.options_named(_DEFAULTS):
+            action.default, action.help = None, f"{action.help} {_DEFAULTS[action.dest]}"
 
     def parse_known_args(self, args: Any = None, namespace: Any = None) -> Any:
         """Fill in the schedule before the config is built, because the config checks other options against it."""

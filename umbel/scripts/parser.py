@@ -3,7 +3,7 @@
 import argparse
 import os
 import sys
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from pathlib import Path
 from typing import Any, get_type_hints
 
@@ -74,6 +74,10 @@ class TrlParser(HfArgumentParser):
             else:
                 action.default, action.required = _read_value(action, value), False
         return unknown
+
+    def options_named(self, names: Collection[str]) -> list[argparse.Action]:
+        """Return the argparse actions of these options, without their `--no_…` forms."""
+        return [each for each in self._actions if each.dest in names and each.default is not argparse.SUPPRESS]
 
     def _add_negations(self) -> None:
         """Give every switch a `--no_x` flag. transformers adds one only if the default is True.

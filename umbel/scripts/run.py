@@ -71,7 +71,7 @@ def run_training(
             run, model, config = parse_options(config_class, arguments, on_a_gpu | defaults)
         keywords = _trainer_keywords(run, model, config)
         if run.dry_run:
-            dry_run(run, keywords)
+            dry_run(trainer_class, run, keywords)
             sys.exit(0)
         trainer = trainer_class(**keywords)
         if isinstance(trainer, BaseTrainer):

@@ -42,6 +42,14 @@ class GenerateArguments(RunArguments):
             raise ValueError("Name a file that ends in .jsonl or .parquet with `--output`.")
         if not self.dataset_name and not (self.environment and self.num_problems):
             raise ValueError("There are no rows. Give `--dataset_name`, or `--environment` and `--num_problems`.")
+        if self.keep == "rows" and not self.dataset_name:
+            raise ValueError("`--keep rows` writes the rows of a dataset back. Give `--dataset_name`.")
+        if (
+            (self.tools or not self.needs_prompts)
+            and self.keep != "rows"
+            and str(self.output).lower().endswith("parquet")
+        ):
+            raise ValueError("Parquet's column types would change the arguments of tool calls. Write a .jsonl file.")
 
     @property
     def needs_passes(self) -> bool:

@@ -108,7 +108,7 @@ class Output:
             with pyarrow.parquet.ParquetWriter(unfinished, schema) as writer:
                 for rows in self._batches():
                     writer.write_table(pyarrow.Table.from_pylist(rows, schema))
-        except pyarrow.ArrowException as error:
+        except (pyarrow.ArrowException, OverflowError) as error:
             unfinished.unlink(missing_ok=True)
             raise ValueError(
                 f"The rows do not fit one Parquet schema ({error}). They are complete in {self._partial}, so use that."

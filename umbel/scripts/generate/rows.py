@@ -47,7 +47,9 @@ def output_rows(
         if names:
             rewards = (None if math.isnan(each) else each for each in sample.rewards)
             row |= {"reward": sample.reward, "rewards": dict(zip(names, rewards, strict=True))}
-        rows.append(row | ({"passed": pass_rate([info], 1) == 1, "pass_rate": rate} if args.pass_k else {}))
+        if args.pass_k:
+            row |= {"passed": row["finished"] and pass_rate([info], 1) == 1, "pass_rate": rate}
+        rows.append(row)
     if run.keep == "all":
         yield from rows
         return

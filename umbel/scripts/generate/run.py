@@ -37,6 +37,8 @@ from umbel.utils.secrets import mask_secrets
 _SETTINGS = (
     *("num_generations", "temperature", "eval_temperature", "top_p", "top_k", "min_p", "repetition_penalty", "seed"),
     *("max_completion_length", "reward_weights", "pass_reward", "pass_threshold", "chat_template_kwargs"),
+    *("generation_kwargs", "max_prompt_length", "max_image_pixels", "vllm_structured_outputs_regex", "episode_history"),
+    *("max_turn_length", "max_tool_calling_iterations", "max_tool_result_length"),
 )
 
 
@@ -62,7 +64,7 @@ def run_generation(arguments: Sequence[str] | None = None) -> None:
             while batch := ranks.from_main(lambda: list(islice(rows, config.eval_rows_at_once))):
                 yield batch
 
-        first = next(waiting := batches(), [])
+        truncated, first = 0, next(waiting := batches(), [])
         if not first and not done:
             raise ValueError(f"{run.dataset_name} has no rows to sample for.")
         _, notes = follow_record(run, model, config, first)  # type: ignore[arg-type]
@@ -81,9 +83,15 @@ def run_generation(arguments: Sequence[str] | None = None) -> None:
             written = (row for part in parts for row in output_rows(*part, run, rollouts))
             ranks.run(lambda: output.append(written, done, checksum) if ranks.is_main else None)  # noqa: B023
             progress.update(len(batch))
+            truncated += sum(not info.finished for group in infos for info in group)
         ranks.run(lambda: output.finish() if ranks.is_main else None)
     if ranks.is_main:
         print(visible(f"Wrote {output.progress['rows']:,} rows for {done:,} source rows to {run.output}."))
+        if truncated:
+            fate = (
+                "Filter them out by `finished` before training." if run.keep == "all" else "None of them was written."
+            )
+            print(f"{truncated:,} of the new completions were truncated at the length limit. {fate}")
 
 
 def _checksum(rows: Any, value: int) -> int:
