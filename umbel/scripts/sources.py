@@ -155,7 +155,7 @@ def _prepared(row: Row, number: int, columns: Columns, run: RunArguments, is_cha
 
 def formatted(row: Row, number: int, run: RunArguments, is_chat: bool) -> Row:
     """Convert the row's prompt to a chat if that is requested or required. The trainer's reader does the rest."""
-    if "messages" in run.column_sources():  # an explicitly named column takes precedence
+    if getattr(run, "messages_column", None):  # an explicitly named column takes precedence
         row = {name: cell for name, cell in row.items() if name not in ("completion", "input_ids")}
     if not (run.as_chat or run.system_prompt is not None or is_chat):
         return row
