@@ -1,8 +1,9 @@
 """`umbel eval`: measure the pass@k of a model or an adapter, optionally against a baseline."""
 
-import argparse
 from collections.abc import Sequence
 from typing import Any
+
+from umbel.cli.configured import add_configured_command
 
 _SUMMARY = "measure pass@k with confidence intervals, or compare two models"
 _FLAGS = {
@@ -33,21 +34,11 @@ _FLAGS = {
 
 
 def add_commands(commands: Any) -> None:
-    flags = [f"  {flag:<35} {words}" for flag, words in _FLAGS.items()]
-    parser = commands.add_parser(
-        "eval",
-        allow_abbrev=False,
-        help=_SUMMARY,
-        usage="%(prog)s --model_name_or_path MODEL --dataset_name DATA --reward_funcs REWARD [--OPTION VALUE …]",
-        description="\n".join([f"{_SUMMARY.capitalize()}.", "", "main options:", *flags]),
-        epilog="On several devices: accelerate launch -m umbel eval …",
-        formatter_class=argparse.RawDescriptionHelpFormatter,
-    )
-    parser.add_argument("--help-all", action="store_true", help="list every option, which takes a few seconds")
-    parser.set_defaults(run=_evaluate, passes_flags_on=True)
+    usage = "--dataset_name DATA --reward_funcs REWARD"
+    add_configured_command(commands, "eval", _evaluate, summary=_SUMMARY, usage=usage, flags=_FLAGS)
 
 
-def _evaluate(options: argparse.Namespace, flags: Sequence[str]) -> None:
+def _evaluate(flags: Sequence[str]) -> None:
     from umbel.scripts.eval.run import run_evaluation
 
-    run_evaluation(["--help"] if options.help_all else flags)
+    run_evaluation(flags)

@@ -1,8 +1,9 @@
 """`umbel generate`: sample completions into a dataset."""
 
-import argparse
 from collections.abc import Sequence
 from typing import Any
+
+from umbel.cli.configured import add_configured_command
 
 _SUMMARY = "sample completions into a dataset, and filter them by reward"
 _FLAGS = {
@@ -21,21 +22,11 @@ _FLAGS = {
 
 
 def add_commands(commands: Any) -> None:
-    flags = [f"  {flag:<35} {words}" for flag, words in _FLAGS.items()]
-    parser = commands.add_parser(
-        "generate",
-        allow_abbrev=False,
-        help=_SUMMARY,
-        usage="%(prog)s --model_name_or_path MODEL --dataset_name DATA --output FILE [--OPTION VALUE …]",
-        description="\n".join([f"{_SUMMARY.capitalize()}.", "", "main options:", *flags]),
-        epilog="On several devices: accelerate launch -m umbel generate …",
-        formatter_class=argparse.RawDescriptionHelpFormatter,
-    )
-    parser.add_argument("--help-all", action="store_true", help="list every option, which takes a few seconds")
-    parser.set_defaults(run=_generate, passes_flags_on=True)
+    usage = "--dataset_name DATA --output FILE"
+    add_configured_command(commands, "generate", _generate, summary=_SUMMARY, usage=usage, flags=_FLAGS)
 
 
-def _generate(options: argparse.Namespace, flags: Sequence[str]) -> None:
+def _generate(flags: Sequence[str]) -> None:
     from umbel.scripts.generate.run import run_generation
 
-    run_generation(["--help"] if options.help_all else flags)
+    run_generation(flags)

@@ -1,13 +1,11 @@
-"""The training commands, such as `umbel grpo`.
+"""The training commands, such as `umbel grpo`."""
 
-Their options are fields of dataclasses that take seconds to import, so `--help` lists the main ones from this module.
-"""
-
-import argparse
 from collections.abc import Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import umbel
+from umbel.cli.configured import add_configured_command
 
 
 class Command(NamedTuple):
@@ -115,23 +113,13 @@ COMMANDS = {
 
 def add_commands(commands: Any) -> None:
     for name, command in COMMANDS.items():
-        flags = [f"  {flag:<35} {words}" for flag, words in (_SOURCES | command.flags | _COMMON).items()]
-        parser = commands.add_parser(
-            name,
-            allow_abbrev=False,
-            help=f"{command.algorithm}: {command.summary}",
-            usage="%(prog)s --model_name_or_path MODEL --dataset_name DATA [--OPTION VALUE …]",
-            description="\n".join([f"{command.algorithm}: {command.summary}.", "", "main options:", *flags]),
-            epilog=f"On several devices: accelerate launch -m umbel {name} …",
-            formatter_class=argparse.RawDescriptionHelpFormatter,
-        )
-        parser.add_argument("--help-all", action="store_true", help="list every option, which takes a few seconds")
-        parser.set_defaults(run=_train, passes_flags_on=True)
+        run, summary = partial(_train, command.algorithm), f"{command.algorithm}: {command.summary}"
+        flags = _SOURCES | command.flags | _COMMON
+        add_configured_command(commands, name, run, summary=summary, usage="--dataset_name DATA", flags=flags)
 
 
-def _train(options: argparse.Namespace, flags: Sequence[str]) -> None:
+def _train(algorithm: str, flags: Sequence[str]) -> None:
     from umbel.scripts import run_training
 
-    algorithm = COMMANDS[options.command].algorithm
     trainer_class, config_class = (getattr(umbel, algorithm + kind) for kind in ("Trainer", "Config"))
-    run_training(trainer_class, config_class, ["--help"] if options.help_all else flags)
+    run_training(trainer_class, config_class, flags)

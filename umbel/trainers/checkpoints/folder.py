@@ -57,10 +57,11 @@ class RunFolder:
 
     def checkpoints(self) -> list[Path]:
         """Return this run's checkpoints in step order, including any that are incomplete."""
-        return self._own()
+        others = self._others()
+        return [folder for folder in self._all() if folder.name not in others]
 
     def last_whole_checkpoint(self) -> Path:
-        for folder in reversed(self._own()):
+        for folder in reversed(self.checkpoints()):
             if not (fault := fault_of(folder)):
                 return folder
             logger.warning("Skipping %s, because %s.", folder, fault)
@@ -74,7 +75,7 @@ class RunFolder:
 
         This run owns `resumed`, the checkpoints that led to it, and those that it saves.
         """
-        own, kept = self._own(), []
+        own, kept = self.checkpoints(), []
         for folder in self._all() if resumed else ():
             if resumed and folder.samefile(resumed):
                 index = own.index(folder) if folder in own else None
@@ -104,7 +105,7 @@ class RunFolder:
 
         The `needed` checkpoints are never deleted.
         """
-        own, names = self._own(), {Path(each).name for each in needed if each}
+        own, names = self.checkpoints(), {Path(each).name for each in needed if each}
         spare = sorted((folder for folder in own if folder.name not in names), key=lambda each: not fault_of(each))
         for folder in spare[: max(len(own) - limit, 0)] if limit and limit > 0 else ():
             shutil.rmtree(folder, ignore_errors=True)
@@ -112,10 +113,6 @@ class RunFolder:
     def _all(self) -> list[Path]:
         steps = {folder: folder.name.rpartition("-")[2] for folder in self.path.glob(f"{PREFIX_CHECKPOINT_DIR}-*/")}
         return sorted((folder for folder in steps if steps[folder].isdecimal()), key=lambda each: int(steps[each]))
-
-    def _own(self) -> list[Path]:
-        others = self._others()
-        return [folder for folder in self._all() if folder.name not in others]
 
     def _others(self, existing: bool = True) -> list[str]:
         path = self.path / OTHERS_FILE
