@@ -103,3 +103,10 @@ def test_the_slurm_example_waits_for_the_save_and_requeues_only_an_unfinished_jo
     subprocess.run(["bash", script, "grpo"], cwd=tmp_path, env=environment, check=True)
     expected = ["grpo --resume_from_checkpoint auto", *["saved", "requeue 7"] * is_out_of_time]
     assert (tmp_path / "log").read_text().splitlines() == expected
+
+
+@pytest.mark.parametrize(("given", "count"), [("raise", 0), ("skip", 1)])
+def test_a_resume_reports_a_changed_reward_failure_but_not_its_default(given, count, tmp_path, recwarn):
+    make_trainer(output_dir=tmp_path, save_strategy="steps", max_steps=1).train()
+    make_trainer(output_dir=tmp_path, max_steps=2, reward_failure=given).train(True)
+    assert sum("`reward_failure` was 'raise'" in str(each.message) for each in recwarn) == count

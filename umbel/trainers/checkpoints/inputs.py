@@ -32,7 +32,7 @@ _IGNORED_PREFIXES = (
     *("max_tokens_per", "gradient_checkpointing", "torch_compile", "precompute_", "ds3_", "pad_to", "dataset_num"),
     *("model_init", "teacher_model_init", "reward_timeout", "reward_retr", "reward_batch", "reward_concurrency"),
     *("rank_wait", "eval_", "pass_", "tool_concurrency", "num_draft_tokens", "inherit_", "worker_"),
-    *("reward_failure", "steps_per_generation"),  # `generation_batch_size` is part of the run's shape.
+    "steps_per_generation",  # `generation_batch_size` is part of the run's shape.
 )
 _GROUP_KEYS = {"weight_decay": "weight_decay", "adam_beta1": "betas", "adam_beta2": "betas", "adam_epsilon": "eps"}
 
@@ -62,6 +62,8 @@ def _options_summary(args: TrainingArguments, values: Mapping[str, Any]) -> dict
     if not values["lr_scheduler_type"].startswith("constant"):  # The schedule then depends on the run's length.
         names |= {"max_steps", "num_train_epochs"}
     chosen = {name: plain(getattr(values[name], "value", values[name])) for name in sorted(names & values.keys())}
+    if "reward_failure" in chosen:  # Compare what the default means, since checkpoints store that.
+        chosen["reward_failure"] = chosen["reward_failure"] or args.reward_policy.on_failure
     return {f"`{name}`": value for name, value in mask_secrets(chosen).items()}
 
 
