@@ -11,6 +11,7 @@ OLDEST_TESTS ?= tests/data tests/modeling tests/scoring tests/generation tests/r
 	$(addprefix tests/trainers/test_,architectures.py checkpoints.py config.py images.py inherited.py stored_models.py towers.py)
 # The multi-process tests occupy both cores of a small machine for a minute, so they have their own target.
 RANK_TESTS := tests/trainers/test_distributed.py
+FRAMEWORKS := anthropic langchain langchain-openai openai-agents "pydantic-ai-slim[openai,anthropic]" "smolagents[openai]"
 TRL_VERSIONS := 1.14.2 1.20.0
 PEERS = $(foreach v,$(TRL_VERSIONS),--peer "TRL $(v)" .venv-trl-$(v)/bin/python)
 BIN := .venv/bin
@@ -18,7 +19,7 @@ BIN := .venv/bin
 ENGINES := VLLM_HOST_IP=127.0.0.1 GLOO_SOCKET_IFNAME=lo VLLM_NO_USAGE_STATS=1 DO_NOT_TRACK=1 TORCHDYNAMO_DISABLE=1 \
 	.venv-engines/bin/python
 
-.PHONY: demo test test-adapters test-ranks test-oldest test-kernels test-simulated test-cards gpu-report compiler test-engines test-browser test-tutorial test-others chromium lint \
+.PHONY: demo test test-adapters test-ranks test-oldest test-kernels test-simulated test-cards gpu-report compiler test-engines test-frameworks test-browser test-tutorial test-others chromium lint \
 	docs bench bench-gpu bench-backends bench-techniques bench-architectures bench-cpu-kernels bench-rollout \
 	bench-data bench-signals bench-startup bench-sweep differential comparison
 
@@ -50,6 +51,9 @@ test-cards: .venv-cards/ready
 test-engines: .venv-engines/ready
 	$(ENGINES) -m pytest -q tests/engines $(ARGS)
 
+test-frameworks: .venv-frameworks/ready
+	.venv-frameworks/bin/python -m pytest -q tests/frameworks $(ARGS)
+
 test-browser: .venv/ready
 	$(BIN)/pytest -q tests/browser $(ARGS)
 
@@ -58,7 +62,7 @@ test-tutorial: .venv/ready
 
 # These targets run one after another, even if make was started with --jobs.
 test-others:
-	$(MAKE) --jobs 1 --keep-going test-tutorial test-adapters test-ranks test-kernels test-oldest test-browser test-simulated test-cards
+	$(MAKE) --jobs 1 --keep-going test-tutorial test-adapters test-ranks test-kernels test-oldest test-frameworks test-browser test-simulated test-cards
 
 # Install the browser that test-browser needs. This works on Debian, as root.
 chromium:
@@ -143,6 +147,13 @@ comparison: .venv/ready
 	$(PYTHON) -m venv $(@D)
 	$(INSTALL_TORCH) torch==2.13.0
 	$(@D)/bin/python tests/engines/install.py
+	touch $@
+
+# This environment adds its packages to those of .venv, which saves a second copy of torch. reasoning-gym builds a C extension.
+.venv-frameworks/ready: .venv/ready | compiler
+	$(PYTHON) -m venv $(@D)
+	$(BIN)/python -c "import site; print(site.getsitepackages()[0])" > "$$(echo $(@D)/lib/python*/site-packages)/base.pth"
+	$(@D)/bin/pip install -q -e ".[openenv,reasoning-gym]" $(FRAMEWORKS)
 	touch $@
 
 .venv-cards/ready: pyproject.toml
