@@ -29,9 +29,11 @@ from tests.support.agents import (
 from tests.support.training import logged, samples_of, train
 from tests.support.vision import picture, vision_model, vision_processor
 from umbel.episodes import dialogue, endpoint
-from umbel.episodes.chat_api import ChatAnswer, ChatRequest
+from umbel.episodes.apis.base import ChatAnswer
+from umbel.episodes.apis.chat_completions import ChatCompletions
 from umbel.episodes.driver import Driver
 from umbel.episodes.endpoint import MOST_BYTES
+from umbel.utils.calls import on_users_loop
 
 HTTP = openai.DefaultAsyncHttpxClient(trust_env=False)
 HI = [{"role": "user", "content": "hi"}]
@@ -352,10 +354,12 @@ def test_under_staleness_no_request_waits_through_training():
 
 @pytest.mark.parametrize("may_raise_limit", [True, False])
 def test_no_episode_is_lost_to_the_limit_on_open_files(may_raise_limit, monkeypatch):
+    unclosed = []
+
     async def asking_once(row, base_url):
-        async with aiohttp.ClientSession() as session:
-            response = await session.post(f"{base_url}/chat/completions", data=with_messages(max_tokens=1))
-            return (await response.json())["usage"]["completion_tokens"]
+        unclosed.append(session := aiohttp.ClientSession())
+        response = await session.post(f"{base_url}/chat/completions", data=with_messages(max_tokens=1))
+        return (await response.json())["usage"]["completion_tokens"]
 
     limits, set_limit = resource.getrlimit(resource.RLIMIT_NOFILE), resource.setrlimit
     if not may_raise_limit:  # a process that has lowered its hard limit cannot raise it again
@@ -365,6 +369,8 @@ def test_no_episode_is_lost_to_the_limit_on_open_files(may_raise_limit, monkeypa
         samples, _ = talked(asking_once, num_generations=64, per_device_train_batch_size=128)
     finally:
         set_limit(resource.RLIMIT_NOFILE, limits)
+        for session in unclosed:
+            on_users_loop(session.close()).result()
     assert [each.reward for each in samples] == [1] * 128
 
 
@@ -377,11 +383,11 @@ def test_a_request_reads_as_it_does_in_vllms_server():
         {"role": "assistant", "reasoning_content": "so", "tool_calls": calls[::-1]},
         *({"role": "tool", "tool_call_id": name, "content": name} for name in "axc"),
     ]
-    request = ChatRequest.read({"messages": messages}, None)
+    request = ChatCompletions().read({"messages": messages}, None)
     assert request.messages[0] == {"role": "user", "name": "Ann", "content": "one\ntwo"}
     assert "".join(each["content"] for each in request.messages if each["role"] == "tool") == "abccax"
     assert [request.messages[n]["reasoning_content"] for n in (1, 5)] == ["hm", "so"]
-    answer = ChatAnswer(request, request.messages[1], True, 1, 1).whole()["choices"][0]["message"]
+    answer = ChatCompletions().write({}, ChatAnswer(request.messages[1], True, 1, 1))["choices"][0]["message"]
     assert answer["reasoning"] == answer["reasoning_content"] == "hm"
 
 

@@ -14,8 +14,8 @@ from itertools import takewhile
 from typing import Any, NamedTuple
 
 from umbel.data.images import read_image
+from umbel.episodes.apis.base import ChatAnswer, ChatRequest, ImageReader, RequestError
 from umbel.episodes.chat import Context
-from umbel.episodes.chat_api import ChatAnswer, ChatRequest, RequestError
 from umbel.episodes.episode import Episode
 from umbel.transcript import Message
 from umbel.types import Completion
@@ -75,9 +75,10 @@ class Dialogue:
         """Whether the harness gave up on a request, or ended, while the policy was still working on it."""
         return not all(each.is_answered for each in self._asked)
 
-    async def respond(self, body: Any) -> ChatAnswer:
+    async def respond(self, read: Callable[[ImageReader], ChatRequest]) -> ChatAnswer:
+        """Answer the request that `read` returns. If `read` raises, the request counts as refused."""
         episode, self.was_refused = self._episode, True
-        request = ChatRequest.read(body, self._image)
+        request = read(self._image)
         self._on_ignored(request.ignored)
         keys = list(map(self._key, request.messages))
         # A client retries after a timeout. The messages must be recorded, and count toward the budget, only once.
@@ -109,7 +110,8 @@ class Dialogue:
             message = {**message, "content": text[: min(positions)]}
         # If the ids contain a stop string, which the harness never sees, the next request cannot continue from them.
         self._known.append(_Known([*keys, self._key(message)], request.tools, None if met else reply.after))
-        return ChatAnswer(request, message, reply.completion.finished, len(context.ids), reply.completion.length)
+        first_stop = min(met, key=written.index, default=None)
+        return ChatAnswer(message, reply.completion.finished, len(context.ids), reply.completion.length, first_stop)
 
     def _context_for(self, request: ChatRequest, keys: list[Any]) -> Context | None:
         """Record the request's new messages. Return None if they leave no room for a reply."""
@@ -144,12 +146,12 @@ class Dialogue:
     def _key(self, message: Message) -> Any:
         """Return the key by which messages are compared.
 
-        It ignores a reply's outer whitespace and reasoning, because harnesses often drop them.
+        It ignores a reply's outer whitespace and reasoning, because harnesses often drop them, and the ids of calls.
         """
         if isinstance(content := message["content"], str):
             content = content.strip() if message["role"] == "assistant" else content
             content = self._texts.setdefault(content, content)
-        return message["role"], content, message.get("tool_calls") or []
+        return message["role"], content, [each["function"] for each in message.get("tool_calls", ())]
 
 
 def _image_at(episode: Episode, url: str) -> Any:

@@ -5,28 +5,60 @@ import json
 import secrets
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager, suppress
+from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
 from aiohttp import web
 
-from umbel.episodes.chat_api import ChatAnswer
+from umbel.episodes.apis.base import Api, ChatAnswer, ChatRequest, ImageReader, Json, RequestError
+from umbel.episodes.apis.chat_completions import ChatCompletions, openai_error
+from umbel.episodes.apis.messages import Messages, anthropic_error
+from umbel.episodes.apis.reading import require, without_nulls
+from umbel.episodes.apis.responses import Responses
 
 MOST_BYTES = 32 * 2**20  # the maximum size of a request's body
 _BACKLOG = 4096  # all the episodes of a rollout may connect at once
 _KEEP_ALIVE_SECONDS = 2.0
 
-Responder: TypeAlias = Callable[[Any], Awaitable[ChatAnswer]]
+_APIS: dict[str, Callable[[], Api]] = {
+    "chat/completions": ChatCompletions,
+    "responses": Responses,
+    "messages": Messages,
+}
+_NO_ROUTE = (
+    f"The endpoint serves only POST to {', '.join(f'`{each}`' for each in _APIS)} and GET to `models`, under an "
+    "episode's base URL. For token counts, read the `usage` of a response."
+)
+# The list has the fields of both OpenAI's and Anthropic's.
+_MODEL = {"id": "policy", "object": "model", "created": 0, "owned_by": "umbel"}
+_MODEL |= {"type": "model", "display_name": "policy", "created_at": "1970-01-01T00:00:00Z"}
+_MODELS = {"object": "list", "data": [_MODEL], "has_more": False, "first_id": "policy", "last_id": "policy"}
+
+Responder: TypeAlias = Callable[[Callable[[ImageReader], ChatRequest]], Awaitable[ChatAnswer]]
+
+
+@dataclass
+class _Served:
+    """A running episode's responder, its state in each API, and its open requests."""
+
+    respond: Responder
+    apis: dict[str, Api] = field(default_factory=lambda: {route: make() for route, make in _APIS.items()})
+    tasks: set[asyncio.Task[Any]] = field(default_factory=set)
 
 
 class Endpoint:
-    """An OpenAI-compatible server, all of whose methods run on one event loop.
+    """A server of OpenAI's and Anthropic's APIs, all of whose methods run on one event loop.
 
     Each episode's base URL contains a secret key, which is valid only while the episode runs.
+
+    Attributes:
+        keeps_connections: Whether a connection stays open after a response.
     """
 
     def __init__(self) -> None:
-        self._episodes: dict[str, tuple[Responder, set[asyncio.Task[Any]]]] = {}
+        self._episodes: dict[str, _Served] = {}
         self._runner: web.AppRunner | None = None
+        self.keeps_connections = True
 
     @property
     def is_running(self) -> bool:
@@ -35,9 +67,7 @@ class Endpoint:
     async def start(self) -> None:
         if self._runner is None:
             app = web.Application(client_max_size=MOST_BYTES)
-            app.router.add_post("/{key}/v1/chat/completions", self._complete)
-            app.router.add_get("/{key}/v1/models", self._list_models)
-            app.router.add_route("*", "/{path:.*}", self._refuse)
+            app.router.add_route("*", "/{path:.*}", self._handle)
             self._runner = web.AppRunner(app, access_log=None, handler_cancellation=True, shutdown_timeout=1)
             await self._runner.setup()
             await web.TCPSite(self._runner, "127.0.0.1", 0, backlog=_BACKLOG).start()
@@ -52,69 +82,83 @@ class Endpoint:
         """Yield the base URL for one episode. Requests that are still open when the block ends are cancelled."""
         assert self._runner
         key = secrets.token_urlsafe(32)
-        self._episodes[key] = respond, set()
+        self._episodes[key] = _Served(respond)
         try:
             yield f"http://127.0.0.1:{self._runner.addresses[0][1]}/{key}/v1"
         finally:
-            for task in self._episodes.pop(key)[1]:
+            for task in self._episodes.pop(key).tasks:
                 task.cancel()
 
-    async def _complete(self, request: web.Request) -> web.StreamResponse:
-        if (episode := self._episodes.get(request.match_info["key"])) is None:
-            return _unknown_key()
-        (respond, tasks), task = episode, asyncio.current_task()
-        assert task
-        tasks.add(task)
-        try:
-            if (request.content_length or 0) > MOST_BYTES:
-                raise web.HTTPRequestEntityTooLarge(MOST_BYTES, request.content_length or 0)
-            return await _answer(request, respond, json.loads(await request.read()))
-        except web.HTTPRequestEntityTooLarge:
-            return _error(413, "request_too_large", f"A request may have {MOST_BYTES:,} bytes. Send less.")
-        except (ValueError, NotImplementedError, RecursionError) as error:
-            return _error(400, getattr(error, "code", "invalid_request"), f"{error!s:.2000}")
-        finally:
-            tasks.discard(task)
-
-    async def _list_models(self, request: web.Request) -> web.Response:
-        if request.match_info["key"] not in self._episodes:
-            return _unknown_key()
-        model = {"id": "policy", "object": "model", "created": 0, "owned_by": "umbel"}
-        return web.json_response({"object": "list", "data": [model]})
-
-    async def _refuse(self, _: web.Request) -> web.Response:
-        return _error(404, "not_found", "Only `chat/completions` and `models` are served, under an episode's base URL.")
-
-
-async def _answer(request: web.Request, respond: Responder, body: Any) -> web.StreamResponse:
-    """Write the response, and send keep-alive filler until then so that the client's read timeout does not fire.
-
-    Invalid requests are refused immediately, so the filler never commits to status 200 for one of them.
-    """
-    streams, response = isinstance(body, dict) and bool(body.get("stream")), web.StreamResponse()
-    response.content_type, response.charset = "text/event-stream" if streams else "application/json", "utf-8"
-    turn = asyncio.ensure_future(respond(body))
-    try:
+    async def _handle(self, request: web.Request) -> web.StreamResponse:
+        key, _, route = request.match_info["path"].partition("/v1/")
+        route = route.removeprefix("v1/")  # Anthropic's client adds its own "/v1" to the base URL
+        response = web.StreamResponse()
+        response.content_type, response.charset = "application/json", "utf-8"
+        if not self.keeps_connections:
+            response.force_close()
         with suppress(ConnectionError):  # the client has gone
-            while not (await asyncio.wait([turn], timeout=_KEEP_ALIVE_SECONDS))[0]:
-                await response.prepare(request)
-                await response.write(b": waiting\n\n" if streams else b"\n")
-            answer = turn.result()
-            if streams:
-                text = "".join(f"data: {each}\n\n" for each in [*map(json.dumps, answer.chunks()), "[DONE]"])
-            else:
-                text = json.dumps(answer.whole())
+            try:
+                text = await self._route(request, response, key, route)
+            except (ValueError, NotImplementedError, RecursionError) as error:
+                refusal = error if isinstance(error, RequestError) else RequestError(str(error))
+                is_anthropic = route.startswith("messages") or "anthropic-version" in request.headers
+                message, status = f"{refusal!s:.2000}", refusal.status
+                text = json.dumps(
+                    anthropic_error(status, message) if is_anthropic else openai_error(refusal.code, message)
+                )
+                if not response.prepared:
+                    response.set_status(status)
+                    response.content_type = "application/json"
             await response.prepare(request)
             await response.write_eof(text.encode())
         return response
+
+    async def _route(self, request: web.Request, response: web.StreamResponse, key: str, route: str) -> str:
+        """Return the text of the response."""
+        if not route:
+            raise RequestError(_NO_ROUTE, "not_found", 404)
+        if (served := self._episodes.get(key)) is None:
+            message = "No running episode has this base URL. Use the one passed to the harness."
+            raise RequestError(message, "invalid_api_key", 401)
+        if (request.method, route) == ("GET", "models"):
+            return json.dumps(_MODELS)
+        task = asyncio.current_task()
+        assert task
+        served.tasks.add(task)
+        try:
+            if request.method != "POST" or route not in served.apis:
+                await served.respond(_no_route)  # the episode must know that the resulting error is not the policy's
+            return await _answer(request, response, served.apis[route], served.respond)
+        finally:
+            served.tasks.discard(task)
+
+
+async def _answer(request: web.Request, response: web.StreamResponse, api: Api, respond: Responder) -> str:
+    """Return the text of the answer, and send filler until then so that the client's read timeout does not fire.
+
+    Invalid requests are refused immediately, so the filler never commits to status 200 for one of them.
+    """
+    body = await _read_body(request)
+    if streams := bool(body.get("stream")):
+        response.content_type = "text/event-stream"
+    turn = asyncio.ensure_future(respond(lambda read_image: api.read(body, read_image)))
+    try:
+        while not (await asyncio.wait([turn], timeout=_KEEP_ALIVE_SECONDS))[0]:
+            await response.prepare(request)
+            await response.write(b": waiting\n\n" if streams else b"\n")
     finally:
         turn.cancel()
+    whole = api.write(body, turn.result())
+    return "".join(api.stream(body, whole)) if streams else json.dumps(whole)
 
 
-def _unknown_key() -> web.Response:
-    return _error(401, "invalid_api_key", "No running episode has this base URL. Use the one passed to the harness.")
+async def _read_body(request: web.Request) -> Json:
+    with suppress(web.HTTPRequestEntityTooLarge):
+        if (request.content_length or 0) <= MOST_BYTES:
+            require(isinstance(body := json.loads(await request.read()), dict), "The body must be a JSON object.")
+            return without_nulls(body)
+    raise RequestError(f"A request may have {MOST_BYTES:,} bytes. Send less.", "request_too_large", 413)
 
 
-def _error(status: int, code: str, message: str) -> web.Response:
-    error = {"message": message, "type": "invalid_request_error", "param": None, "code": code}
-    return web.json_response({"error": error}, status=status)
+def _no_route(_: ImageReader) -> ChatRequest:
+    raise RequestError(_NO_ROUTE, "not_found", 404)

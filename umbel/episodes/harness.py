@@ -1,4 +1,4 @@
-"""Episodes that a harness plays: a user's own agent program, which calls an OpenAI-compatible endpoint."""
+"""Episodes that a harness plays: a user's own agent program, which calls the policy through an endpoint."""
 
 import asyncio
 import inspect
@@ -59,7 +59,10 @@ class HarnessAgent(Agent):
     async def play(self, episode: Episode, call: Caller) -> None:
         # Prefetched episodes have a separate limit. They may run until the next step, which would starve an evaluation.
         if (key := (episode.rules.harness_concurrency, episode.is_ahead)) not in self._semaphores:
-            default_limit = _episodes_at_once()
+            files = _raise_file_limit()
+            # A client that a harness never closes would hold both ends of its connection until it is garbage-collected.
+            self._endpoint.keeps_connections = files >= _WANTED_FILES
+            default_limit = max(files - _RESERVED_FILES, files // 4, _FILES_PER_EPISODE) // _FILES_PER_EPISODE
             self._semaphores[key] = asyncio.Semaphore(episode.rules.harness_concurrency or default_limit)
         async with self._semaphores[key]:
             dialogue = Dialogue(episode, self._report_ignored)
@@ -103,8 +106,8 @@ async def _run_with_idle_timeout(work: Callable[[], Any], dialogue: Dialogue, ti
     )
 
 
-def _episodes_at_once() -> int:
-    """Raise the soft limit on open files as far as is allowed, and return how many episodes fit within it."""
+def _raise_file_limit() -> int:
+    """Raise the soft limit on open files as far as is allowed, and return it."""
     limit = _WANTED_FILES
     if sys.platform != "win32":
         import resource
@@ -114,4 +117,4 @@ def _episodes_at_once() -> int:
             with suppress(ValueError, OSError):
                 resource.setrlimit(resource.RLIMIT_NOFILE, (limit if hard < 0 else min(limit, hard), hard))
             limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
-    return max(limit - _RESERVED_FILES, limit // 4, _FILES_PER_EPISODE) // _FILES_PER_EPISODE
+    return limit
