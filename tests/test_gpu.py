@@ -32,7 +32,7 @@ from tests.support.distillation import (
 )
 from tests.support.dpo import assert_matches_dpo_oracle, make_dpo
 from tests.support.feedback import assert_matches_kto_oracle, make_kto
-from tests.support.heads import head_errors
+from tests.support.heads import head_errors, restricted_head_errors
 from tests.support.models import (
     ARCHITECTURES,
     assert_scores_match,
@@ -49,11 +49,13 @@ from tests.support.rloo import assert_matches_rloo_oracle, make_rloo
 from tests.support.sampling import (
     PROMPTS,
     assert_drawn_as_alone,
+    assert_follow_word_grammar,
     assert_greedy_matches,
     make_backend,
     requests,
     run_engine,
     varied_requests,
+    word_grammar,
 )
 from tests.support.sft import assert_matches_sft_oracle, make_sft
 from tests.support.training import (
@@ -71,7 +73,7 @@ from tests.support.training import (
 from tests.support.vision import READ_IMAGES, on_images, prompts_of
 from umbel import Rollouts
 from umbel.cli import main
-from umbel.generation import Engine, Sampling, WaveBudget
+from umbel.generation import Engine, Request, Sampling, WaveBudget
 from umbel.kernels.attention import AttentionOptions
 from umbel.kernels.tree_flex import FlexAttention
 from umbel.kernels.tree_plain import BlockAttention
@@ -321,6 +323,7 @@ def test_further_ways_to_attend_over_a_tree(kernel, name):
 def test_fused_head(transform, teacher, barred, dtype, tolerance):
     outputs = [0, 1, 4] if teacher else [0, 1]
     assert max(head_errors(FusedHead, transform, teacher, outputs, 2100, dtype, "cuda", barred)) < 3 * tolerance
+    assert max(restricted_head_errors(FusedHead, transform, 1, 2100, dtype, "cuda")) < 3 * tolerance
 
 
 @pytest.mark.parametrize(
@@ -345,6 +348,15 @@ def test_graphed_drafts_draw_as_each_request_would_alone_while_the_cache_is_full
     with Engine(model, sampling, WaveBudget.for_model(model, 4e-4), num_draft_tokens=4) as engine:
         assert_drawn_as_alone(model, sampling, run_engine(engine, varied_requests(24, group=8, longest=150)))
     assert paths_off(engine) == {} and engine.counts["tokens"] > 1.5 * engine.counts["passes"]
+
+
+@pytest.mark.essential
+def test_graphed_steps_follow_grammars():
+    model, sampling, grammar = tiny_model().cuda(), Sampling(max_tokens=40, stop_ids=(2,)), word_grammar()
+    wanted = [Request(PROMPTS[n % 2], n, grammar=grammar if n % 3 else None) for n in range(20)]
+    with Engine(model, sampling) as engine:
+        assert_follow_word_grammar(model, sampling, run_engine(engine, wanted))
+    assert paths_off(engine) == {}
 
 
 @pytest.mark.essential

@@ -17,6 +17,8 @@ def as_array(values: Any, dtype: Any) -> NDArray[Any]:
     """
     if isinstance(values, np.ndarray) and values.dtype == dtype and values.ndim == 1:
         return values
+    if dtype is object:
+        return np.array(list(values), dtype=object)
     if not isinstance(values, np.ndarray | list | tuple):
         values = values.tolist() if hasattr(values, "tolist") else list(values)
     wide = np.array(values, dtype=_WIDE.get(dtype, dtype))

@@ -63,8 +63,8 @@ def keyed(ids: Any, images: Images) -> NDArray[np.int64]:
 class Sequence:
     """A prompt and a completion that a model reads as one sequence.
 
-    The fields accept lists, arrays or tensors, and are stored as NumPy arrays. `loss_mask`, `logprobs` and `versions`
-    each have one value per completion token, or are None.
+    The fields accept lists, arrays or tensors, and are stored as NumPy arrays. `loss_mask`, `logprobs`, `versions`
+    and `allowed` each have one value per completion token, or are None.
 
     Attributes:
         prompt: The token ids that the model conditions on, and that are not scored.
@@ -73,6 +73,7 @@ class Sequence:
         logprobs: The sampler's log-probability of each token, or NaN where there is none.
         versions: The version of the policy that sampled each token.
         images: The images in the prompt, in the same form as `Prompt.images`.
+        allowed: The ids that each token was sampled from, in the same form as `Completion.allowed`.
     """
 
     prompt: Any
@@ -81,10 +82,11 @@ class Sequence:
     logprobs: Any = None
     versions: Any = None
     images: Images = ()
+    allowed: Any = None
 
     def __post_init__(self) -> None:
         kinds = {"prompt": np.int32, "completion": np.int32, "loss_mask": bool, "logprobs": np.float32}
-        for name, dtype in (kinds | {"versions": np.int32}).items():
+        for name, dtype in (kinds | {"versions": np.int32, "allowed": object}).items():
             if (values := getattr(self, name)) is not None:
                 object.__setattr__(self, name, values := as_array(values, dtype))
                 if name != "prompt" and len(values) != len(self.completion):
@@ -153,12 +155,16 @@ class Completion:
         logprobs: The sampler's log-probability of each token, at the sampling temperature.
         versions: The policy version that sampled each token. It is set by streams that keep running across weight
             updates.
+        allowed: For each token that was sampled under a grammar, the bitmask of the ids that the grammar allowed, as
+            `bytes` with the lowest bit first. Other tokens have None. The sampler's and the trainer's
+            log-probabilities are both normalized over these ids.
     """
 
     ids: TupleView[Ids] = TupleView(np.int32)
     finished: bool = True
     logprobs: TupleView[tuple[float, ...] | None] = TupleView(np.float32, None)
     versions: NDArray[Any] | None = field(default=None, compare=False)
+    allowed: NDArray[Any] | None = field(default=None, compare=False, repr=False)
 
     @property
     def id_array(self) -> NDArray[Any]:
@@ -174,8 +180,9 @@ class Completion:
 
     def first_tokens(self, count: int) -> "Completion":
         """Return a copy that is truncated to `count` tokens and marked as unfinished."""
-        logprobs, versions = (None if each is None else each[:count] for each in (self.logprob_array, self.versions))
-        return Completion(self.id_array[:count], False, logprobs, versions)
+        columns = self.logprob_array, self.versions, self.allowed
+        logprobs, versions, allowed = (None if each is None else each[:count] for each in columns)
+        return Completion(self.id_array[:count], False, logprobs, versions, allowed)
 
 
 class Fork(NamedTuple):
@@ -260,7 +267,7 @@ class Sample:
         starts, versions = np.cumsum([len(part.completion) for part in parts]).tolist(), column("versions", 0)
         return cls(
             replace(prompt, ids=parts[0].prompt, images=parts[0].images),
-            Completion(column("completion", 0), finished, column("logprobs", np.nan)),
+            Completion(column("completion", 0), finished, column("logprobs", np.nan), allowed=column("allowed", None)),
             column("loss_mask", True),
             policy_version=Unset(0) if versions is None or not len(versions) else int(versions.min()),
             forks=tuple(Fork(start, part.prompt, part.images) for start, part in zip(starts, parts[1:], strict=False)),
@@ -273,11 +280,12 @@ class Sample:
         versions = self.versions
         if versions is None and not isinstance(self.policy_version, Unset):
             versions = np.broadcast_to(np.int32(self.policy_version), self.completion.length)
-        ids, per_token = self.completion.id_array, (self.mask_array, self.completion.logprob_array, versions)
+        completion = self.completion
+        per_token = completion.id_array, self.mask_array, completion.logprob_array, versions, completion.allowed
         return [
-            Sequence(prompt, ids[span], mask, logprobs, token_versions, images)
+            Sequence(prompt, ids, mask, logprobs, token_versions, images, allowed)
             for prompt, images, span in self._spans()
-            for mask, logprobs, token_versions in [[None if column is None else column[span] for column in per_token]]
+            for ids, mask, logprobs, token_versions, allowed in [[None if c is None else c[span] for c in per_token]]
         ]
 
     @property
@@ -316,7 +324,8 @@ class Sample:
 
     def check_lengths(self) -> None:
         length = self.completion.length
-        for name, values in (("loss mask", self.mask_array), ("log-probabilities", self.completion.logprob_array)):
+        columns = {"loss mask": self.mask_array, "log-probabilities": self.completion.logprob_array}
+        for name, values in (columns | {"`allowed`": self.completion.allowed}).items():
             if values is not None and len(values) != length:
                 raise ValueError(
                     f"A completion of row {self.prompt.index} has {length} tokens but {len(values)} entries in its "

@@ -26,7 +26,7 @@ class Server:
     """Serves other weights than those that the tests train, so that only a sync can make it right."""
 
     def __init__(self, folder, tied=False, flags=(), command=UMBEL_SERVE, environment=None, parts=None):
-        for part in parts or (engine_model(tied, seed=7), tiny_tokenizer()):
+        for part in parts or (engine_model(tied, seed=7), tiny_tokenizer(for_grammars=True)):
             part.save_pretrained(folder)
         self.port, self.log = free_port(), folder / "server.log"
         self.url = f"http://127.0.0.1:{self.port}"

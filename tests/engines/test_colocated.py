@@ -24,7 +24,9 @@ class TestConformance(Conformance):
     @pytest.fixture(scope="class", params=["untied", "tied-and-sleeping"])
     def rig(self, request):
         model, state = engine_model(tied=request.param != "untied"), torch.get_rng_state()
-        backend = ColocatedVllm(model, tiny_tokenizer(), torch.float32, Ranks(), sleeps=request.param != "untied")
+        backend = ColocatedVllm(
+            model, tiny_tokenizer(for_grammars=True), torch.float32, Ranks(), sleeps=request.param != "untied"
+        )
         assert torch.equal(torch.get_rng_state(), state)
         yield Rig(backend, model)
         backend.close()

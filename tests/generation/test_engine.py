@@ -9,7 +9,14 @@ from peft import LoraConfig, get_peft_model
 
 from tests.support.memory import largest_tensor
 from tests.support.models import VOCABULARY, tiny_model
-from tests.support.sampling import assert_drawn_as_alone, engine_passes, run_engine, varied_requests
+from tests.support.sampling import (
+    assert_drawn_as_alone,
+    assert_follow_word_grammar,
+    engine_passes,
+    run_engine,
+    varied_requests,
+    word_grammar,
+)
 from umbel.generation import Engine, EngineError, Request, Sampling, WaveBudget
 from umbel.generation.engine.rows import Row
 
@@ -30,6 +37,22 @@ def test_a_completion_depends_on_its_request_alone(name, pages, sampling):
     model = tiny_model(name)
     with Engine(model, sampling, room_for(pages, prefill=50), max_rows=5) as engine:
         assert_drawn_as_alone(model, sampling, run_engine(engine, varied_requests(14, group=3, longest=45)))
+
+
+@pytest.mark.parametrize(("sampling", "drafts"), [(PLAIN, 3), (SHAPED, 0)], ids=["plain", "shaped"])
+@pytest.mark.parametrize("pages", [1000, 14], ids=["roomy", "full"])
+def test_grammars_hold_through_preemption_and_new_weights_and_leave_other_rows_alone(pages, sampling, drafts):
+    model, grammar = tiny_model(), word_grammar()
+    wanted = [
+        replace(each, grammar=grammar, max_tokens=20) if each.seed % 4 else each for each in varied_requests(24, 6, 45)
+    ]
+    with Engine(model, sampling, room_for(pages, prefill=50), max_rows=5, num_draft_tokens=drafts) as engine:
+        futures = list(map(engine.submit, wanted))
+        while engine.step():
+            engine.load_weights(engine.version + 1)
+    pairs = [(request, future.result()) for request, future in zip(wanted, futures, strict=True)]
+    assert_follow_word_grammar(model, sampling, pairs)
+    assert_drawn_as_alone(model, sampling, [pair for pair in pairs if not pair[0].grammar])
 
 
 def test_odd_heads_an_adapter_and_a_large_group():

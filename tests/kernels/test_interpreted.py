@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from tests.support.attention import paged_error, prefill_error, reused, with_sinks
-from tests.support.heads import head_errors
+from tests.support.heads import head_errors, restricted_head_errors
 from umbel.kernels.attention import AttentionOptions
 from umbel.kernels.paged_plain import PagedAttention
 from umbel.kernels.paged_triton import TritonPagedAttention
@@ -82,6 +82,11 @@ def test_fused_head(transform, teacher, outputs, chunk_size):
 @pytest.mark.parametrize(("transform", "teacher"), [(CAPPED, LogitTransform()), (LogitTransform(), CAPPED)])
 def test_fused_head_with_a_barred_id(transform, teacher, barred, chunk_size):
     assert max(head_errors(FusedHead, transform, teacher, [0, 1, 4], chunk_size, barred=barred)) < 2e-5
+
+
+@pytest.mark.parametrize(("transform", "beta"), [(CAPPED, 1), (LogitTransform(), 1), (LogitTransform(), 0)])
+def test_fused_head_with_allowed_ids(transform, beta):
+    assert max(restricted_head_errors(FusedHead, transform, beta, 1001)) < 2e-5
 
 
 def test_a_barred_target_is_impossible_but_gives_no_nan():

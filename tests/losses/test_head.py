@@ -3,7 +3,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tests.support.heads import head_errors
+from tests.support.heads import head_errors, restricted_head_errors
 from tests.support.memory import largest_tensor
 from umbel.kernels.head_plain import LOWEST_LOGIT
 from umbel.losses import LogitTransform, chunked_logprobs
@@ -61,6 +61,12 @@ def test_no_tensor_holds_tokens_by_vocabulary():
 def test_a_barred_id_is_as_if_the_vocabulary_lacked_it(transform, teacher, chunk_size, barred):
     outputs = [0, 1, 4] if teacher else [0, 1]
     assert max(head_errors(Head, transform, teacher, outputs, chunk_size, barred=barred)) < 2e-5
+
+
+@pytest.mark.parametrize("transform", TRANSFORMS)
+@pytest.mark.parametrize(("beta", "chunk_size"), [(1, 512), (0, 1001), (1, 4000)])
+def test_each_token_is_normalized_over_its_allowed_ids(transform, beta, chunk_size):
+    assert max(restricted_head_errors(Head, transform, beta, chunk_size)) < 2e-5
 
 
 @pytest.mark.parametrize("transform", TRANSFORMS)

@@ -10,7 +10,7 @@ from safetensors import safe_open
 from safetensors.torch import load_model
 
 from tests.support.chats import chat_tokenizer
-from tests.support.models import flat, naive_scores, relative_error, tiny_model
+from tests.support.models import allowed_ids, flat, naive_scores, relative_error, tiny_model
 from tests.support.training import make_trainer, samples_of, update
 from umbel import ToolResult
 
@@ -165,7 +165,9 @@ def assert_one_step_matches(trainer, advantage_of=None, prompt_of=lambda ids, _:
             for number, (before, written) in enumerate(turn_ids(sample)):
                 deviation = rewards.std().nan_to_num() + 1e-4
                 centred = advantage_of(group, sample, number) if advantage_of else sample.reward - rewards.mean()
-                logprobs, _ = naive_scores(model, prompt_of(before, number), written, args.temperature)
+                turn = sample.transcript.turns[number]
+                allowed = allowed_ids(sample.completion)[turn.start : turn.stop]
+                logprobs, _ = naive_scores(model, prompt_of(before, number), written, args.temperature, allowed)
                 terms.append(logprobs.sum() * centred / deviation)
                 tokens += len(written)
     gradient = flat(torch.autograd.grad(sum(terms) / tokens, list(model.parameters())))

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from tests.support.models import VOCABULARY, naive_logits, tiny_model
-from tests.support.sampling import PROMPTS, naive_distribution, requests
+from tests.support.sampling import PROMPTS, assert_follow_word_grammar, naive_distribution, requests, word_grammar
 from umbel.generation import EngineError, GenerationBackend, Request, Sampling
 from umbel.generation.protocol import Batches
 
@@ -94,6 +94,17 @@ class StreamConformance:
         assert any(each.finished for each in first)
         assert all(each.finished == (each.ids[-1] in STOPS) and not set(each.ids[:-1]) & set(STOPS) for each in first)
         assert torch.equal(torch.get_rng_state(), states[0]) and random.getstate() == states[1]
+
+    def test_a_request_follows_its_grammar_beside_others_that_have_none(self, rig):
+        grammar, sampling = word_grammar(), Sampling(12, STOPS, temperature=1.5)
+        wanted = [Request(PROMPTS[n % 2], n, grammar=grammar if n % 3 else None) for n in range(9)]
+        with rig.stream(sampling) as stream:
+            if isinstance(stream, Batches):
+                with pytest.raises(EngineError, match="cannot follow a grammar"):
+                    stream.submit(wanted[1])
+                return
+            completions = results(stream, wanted)
+        assert_follow_word_grammar(rig.model, sampling, zip(wanted, completions, strict=True), 2e-3)
 
     def test_a_short_request_does_not_wait_for_a_long_one(self, rig):
         with rig.stream(Sampling(max_tokens=2)) as stream:

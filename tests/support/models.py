@@ -24,10 +24,10 @@ CHAT_TEMPLATE = (
 )
 
 
-def tiny_tokenizer(adds_bos=False):
+def tiny_tokenizer(adds_bos=False, for_grammars=False):
     """A token for each letter, and one for "ab", so that some ids do not survive decoding and encoding again."""
     core = Tokenizer(models.BPE({token: number for number, token in enumerate(TOKENS)}, [("a", "b")]))
-    core.decoder = decoders.Fuse()
+    core.decoder = decoders.ByteLevel() if for_grammars else decoders.Fuse()  # llguidance does not know `Fuse`
     if adds_bos:
         core.post_processor = processors.TemplateProcessing(single="<s> $A", special_tokens=[("<s>", BOS)])
     special = {"pad_token": "<pad>", "bos_token": "<s>", "eos_token": "</s>"}
@@ -169,10 +169,21 @@ def naive_logits(model, prompt, completion):
     return logits if barred is None else logits.index_fill(-1, torch.tensor(barred, device=logits.device), -1e4)
 
 
-def naive_scores(model, prompt, completion, temperature=1.0):
-    """Each completion token's log-probability and entropy."""
-    logprobs = (naive_logits(model, prompt, completion) / temperature).log_softmax(-1)
+def naive_scores(model, prompt, completion, temperature=1.0, allowed=None):
+    """Each completion token's log-probability and entropy. `allowed` has a list of ids, or None, for each token."""
+    logits = naive_logits(model, prompt, completion) / temperature
+    if allowed is not None:
+        ids = range(logits.size(1))
+        is_barred = [[each is not None and n not in each for n in ids] for each in allowed]
+        logits = logits.masked_fill(torch.tensor(is_barred, device=logits.device), -1e9)
+    logprobs = logits.log_softmax(-1)
     return logprobs[range(len(completion)), list(completion)], -(logprobs.exp() * logprobs).sum(-1)
+
+
+def allowed_ids(completion):
+    """The set of ids in each token's recorded bitmask, or None for a token that had none."""
+    masks = [None] * completion.length if completion.allowed is None else completion.allowed
+    return [mask and {n for n in range(8 * len(mask)) if mask[n // 8] >> n % 8 & 1} for mask in masks]
 
 
 def flat(tensors):

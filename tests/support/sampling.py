@@ -3,10 +3,12 @@ from contextlib import contextmanager
 
 import torch
 
-from tests.support.models import VOCABULARY, naive_logits
+from tests.support.models import EOS, TOKENS, VOCABULARY, allowed_ids, naive_logits, naive_scores, tiny_tokenizer
 from umbel import Prompt
 from umbel.generation import ContinuousBatching, PlainGenerate, Request, Sampling, SharedPromptDecoder, WaveBudget
+from umbel.generation.grammar import Grammar, grammar_vocabulary
 
+WORDS = [start + end for start in ("x", "xy", "pqrstuvw") for end in ("z", "zz:", "hij")]
 PROMPTS = [(7, 2, 8), (9, 10, 11, 12, 13, 14, 15, 16, 17), (20,), (7, 2, 8, 21, 22)]
 
 
@@ -73,6 +75,26 @@ def assert_drawn_as_alone(model, sampling, pairs):
         for place, token in enumerate(completion.ids):
             chances = naive_distribution(logits[place], (*request.ids, *completion.ids[:place]), sampling)
             assert chances[token] and chances[:token].sum() - 1e-4 < uniform[place] < chances[: token + 1].sum() + 1e-4
+
+
+def word_grammar():
+    """One of `WORDS`, and then the end."""
+    return Grammar(f"start: /{'|'.join(WORDS)}/ <[{EOS}]>", grammar_vocabulary(tiny_tokenizer(for_grammars=True)))
+
+
+@torch.no_grad()
+def assert_follow_word_grammar(model, sampling, pairs, tolerance=2e-4):
+    spelt, words = [[*map(TOKENS.index, word), EOS] for word in WORDS], set()
+    for request, completion in pairs:
+        ids, allowed = list(completion.ids), [None] * completion.length
+        if request.grammar:
+            assert ids in spelt
+            allowed = [{word[n] for word in spelt if word[:n] == ids[:n]} for n in range(len(ids))]
+            words.add(completion.ids)
+        assert allowed_ids(completion) == allowed
+        expected, _ = naive_scores(model, request.ids, ids, sampling.temperature, allowed)
+        torch.testing.assert_close(torch.tensor(completion.logprobs), expected.cpu(), rtol=0, atol=tolerance)
+    assert len(words) > 1
 
 
 def varied_requests(count, group, longest, seed=0):

@@ -30,6 +30,7 @@ class Agent(ABC):
         needs_rows: Whether the agent needs a dataset.
         holds_live_objects: Whether reward functions receive objects that cannot be saved in a checkpoint.
         has_deadlines: Whether episodes may have their own time limits, which would keep running while the model trains.
+        may_need_grammars: Whether a turn may have to follow a grammar.
         gate: The lock that background calls of tools and reward functions must hold.
         thread: The queue of work for the trainer's thread.
         delivered: The episodes that the trainer's hooks have received or will never receive, which `release` frees.
@@ -41,6 +42,7 @@ class Agent(ABC):
     holds_live_objects = False
     needs_rows = True
     has_deadlines = False
+    may_need_grammars = False
 
     def __init__(self) -> None:
         self.thread, self.gate = TrainersThread(), Gate()

@@ -13,7 +13,9 @@ from umbel.data.image_spans import ImageSpans
 from umbel.data.images import image_blocks
 from umbel.data.messages import texts
 from umbel.data.reader import Example
+from umbel.episodes.grammars import Constraint, ReplyGrammars
 from umbel.episodes.turn_format import TurnFormat
+from umbel.generation.grammar import Grammar
 from umbel.transcript import Message
 from umbel.types import Completion, Images
 
@@ -105,6 +107,12 @@ class Chat:
             self.format.require_tools()
         self._has_tools = True
 
+    def grammar(self, context: Context, constraint: Constraint) -> Grammar:
+        """Return the grammar of a reply to `context`. Raise `ValueError` if the constraint cannot be enforced."""
+        if constraint.tools:
+            self.require_tools()
+        return self._grammars.compile(context.ids, constraint)
+
     def forget(self) -> None:
         self._cached_prompts = {}
 
@@ -163,6 +171,10 @@ class Chat:
             return ends
         tail = tokens // 2
         return self.tokenizer.decode(ids[: tokens - tail]) + _ELLIPSIS + self.tokenizer.decode(ids[len(ids) - tail :])
+
+    @cached_property
+    def _grammars(self) -> ReplyGrammars:
+        return ReplyGrammars(self._encoder.template)
 
     @cached_property
     def _longest_token(self) -> int:

@@ -10,6 +10,7 @@ from umbel.episodes.contents import Content, with_addition
 from umbel.episodes.rules import Rules, min_limit
 from umbel.episodes.sequences import Reply, as_sample
 from umbel.generation import Request
+from umbel.generation.grammar import Grammar
 from umbel.rewards.faults import is_infrastructure, message_of, needs_main_thread
 from umbel.transcript import Ending, Message, Transcript
 from umbel.types import Completion, Prompt, Sample
@@ -92,17 +93,19 @@ class Episode:
         max_tokens: int | None = None,
         truncate: Callable[[Completion], Completion] = lambda completion: completion,
         may_call: bool = True,
+        grammar: Grammar | None = None,
     ) -> Reply:
-        """Sample the policy's next turn. The context must leave room for at min_limit one token.
+        """Sample the policy's next turn. The context must leave room for at least one token.
 
         Args:
             truncate: A function that may shorten the completion.
             may_call: Whether to parse tool calls. If it is False, they remain as text in the reply's content.
+            grammar: The grammar that the reply must follow.
         """
         room, seed = self.room_after(context), derive_seed(self.request.seed, "turn", self._asked)
         self._asked += 1
         limit = min_limit(room, self.rules.turn_tokens, max_tokens)
-        completion = truncate(await self.draw(Request(context.ids, seed, limit, context.images)))  # type: ignore[arg-type]
+        completion = truncate(await self.draw(Request(context.ids, seed, limit, context.images, grammar)))  # type: ignore[arg-type]
         self._spent += completion.length
         after = self.chat.replied(context, completion, may_call)
         reply = Reply(context, completion, after, len(self.transcript.messages))

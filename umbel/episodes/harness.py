@@ -35,7 +35,7 @@ class HarnessAgent(Agent):
     If the harness has a parameter named `seed`, it also receives the seed of the episode's group.
     """
 
-    has_deadlines = True
+    has_deadlines = may_need_grammars = True
 
     def __init__(self, harness: Callable[..., Any]) -> None:
         super().__init__()

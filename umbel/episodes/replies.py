@@ -38,23 +38,23 @@ def with_argument_types(tools: list[Any]) -> list[Any]:
 def _with_argument_types(tool: Any) -> Any:
     match tool:
         case {"function": {"parameters": dict(root)} as function}:
-            listed = (part.get("properties") for part in _parts(root, root, set()))
+            listed = (part.get("properties") for part in schema_parts(root, root, set()))
             schemas = {name: schema for each in listed if isinstance(each, dict) for name, schema in each.items()}
-            properties = {name: {"type": _types(schema, root)} for name, schema in schemas.items()}
+            properties = {name: {"type": schema_types(schema, root)} for name, schema in schemas.items()}
             return {**tool, "function": {**function, "parameters": {**root, "properties": properties}}}
     return tool
 
 
-def _types(schema: Any, root: dict[str, Any]) -> list[Any]:
+def schema_types(schema: Any, root: dict[str, Any]) -> list[Any]:
     types = []
-    for part in _parts(schema, root, set()):
+    for part in schema_parts(schema, root, set()):
         values = [part["const"]] if "const" in part else _listed(part.get("enum"))
         types += _listed(part.get("type")) or [_JSON_TYPES.get(type(value), "null") for value in values]
         types += ["null"] if part.get("nullable") else []
     return types
 
 
-def _parts(schema: Any, root: dict[str, Any], seen: set[int]) -> Iterator[dict[str, Any]]:
+def schema_parts(schema: Any, root: dict[str, Any], seen: set[int]) -> Iterator[dict[str, Any]]:
     """Yield the schema, and every schema that it refers to or combines."""
     if not isinstance(schema, dict) or id(schema) in seen or len(seen) > 4 * _MAX_DEPTH:
         return
@@ -64,10 +64,10 @@ def _parts(schema: Any, root: dict[str, Any], seen: set[int]) -> Iterator[dict[s
         target: Any = root
         for key in reference.split("/")[1:]:
             target = target.get(key.replace("~1", "/").replace("~0", "~")) if isinstance(target, dict) else None
-        yield from _parts(target, root, seen)
+        yield from schema_parts(target, root, seen)
     for name in ("allOf", "anyOf", "oneOf"):
         for each in _listed(schema.get(name)):
-            yield from _parts(each, root, seen)
+            yield from schema_parts(each, root, seen)
 
 
 def _listed(value: Any) -> list[Any]:

@@ -32,7 +32,8 @@ def response_templates(
 
 def text_template(openings: list[str], stops: list[str], thinking_tags: tuple[str, str] | None) -> ResponseTemplate:
     """Return a response template that parses reasoning and content, but no tool calls."""
-    anchor = _any_of(openings)
+    # Some SentencePiece tokenizers decode a space after each control token.
+    anchor = re.sub(r"[>\]](?=\w)", r"\g<0> ?", _any_of(openings))
     fields = {"content": {"close_pattern": _any_of(stops), "content_args": {"strip": False}, **_joined("")}}
     if thinking_tags:
         opening, closing = thinking_tags

@@ -72,6 +72,7 @@ class _Chain:
             return values
 
         logprobs, versions = [each.logprob_array for each in completions], [each.versions for each in completions]
+        allowed = [np.full(each.length, None) if each.allowed is None else each.allowed for each in completions]
         return Sequence(
             first.ids,
             ids,
@@ -79,6 +80,7 @@ class _Chain:
             None if logprobs[0] is None else column(logprobs, np.float32(0)),
             None if versions[0] is None else column(versions, versions[0][0]),
             first.images,
+            None if all(each.allowed is None for each in completions) else column(allowed, None),
         )
 
 

@@ -27,6 +27,7 @@ from umbel.generation.waves import WaveBudget
 from umbel.types import Completion, Prompt
 
 _LEAST_PATIENCE = 0.25
+NO_GRAMMARS = "this generation backend cannot follow a grammar. Sample with Umbel's engine or with vLLM"
 
 
 @dataclass(frozen=True)
@@ -60,6 +61,18 @@ class Sampling:
     def reshapes(self) -> bool:
         """Whether a repetition penalty or top-k, top-p or min-p filtering changes the distribution."""
         return self.repetition_penalty != 1 or bool(self.cuts())
+
+    @property
+    def grammar_obstacle(self) -> str | None:
+        """Why requests cannot have grammars under these options, or None if they can."""
+        if self.mixture:
+            return "a teacher is mixed into sampling. Set `teacher_mixed_alpha=0`"
+        return "all completions follow a pattern. Remove `vllm_structured_outputs_regex`" if self.regex else None
+
+    def check_grammar(self, request: Request, obstacle: str | None = None) -> None:
+        """Raise if the request has a grammar that these options, or the caller's `obstacle`, rule out."""
+        if request.grammar and (obstacle := obstacle or self.grammar_obstacle):
+            raise EngineError(f"A request has a JSON schema or must call a tool, but {obstacle}.")
 
     def processors(self) -> LogitsProcessorList:
         """Return the logits processors that turn a model's logits into those that are sampled from."""
@@ -201,6 +214,7 @@ class Batches(Stream):
     def submit(self, request: Request) -> Future[Completion]:
         if self._is_closed:
             raise EngineError("This stream has been closed. Open a new one.")
+        self._sampling.check_grammar(request, NO_GRAMMARS)
         prompt = Prompt(request.ids, seed=request.seed, images=request.images)
         limit = self._sampling.limit_for(len(prompt.id_array), request.max_tokens)
         self._submitted.append((prompt, limit, future := Result(self.step)))

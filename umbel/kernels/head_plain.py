@@ -36,20 +36,22 @@ class Slice(NamedTuple):
     Attributes:
         products: The output of the linear layer, with shape `[tokens, ids]`. A kernel may overwrite it.
         barred: The column whose probability is forced to 0, if the slice contains one.
+        excluded: True for each entry whose probability is forced to 0 because a grammar did not allow it.
     """
 
     products: Tensor
     transform: LogitTransform
     barred: int | None = None
+    excluded: Tensor | None = None
 
     def logits(self) -> Tensor:
         return self.fill_barred(self.transform(self.products.float()), LOWEST_LOGIT)
 
     def fill_barred(self, values: Tensor, fill: float) -> Tensor:
-        """Overwrite the barred column of `values` with `fill`, and return `values`."""
+        """Overwrite the barred column and the excluded entries of `values` with `fill`, and return `values`."""
         if self.barred is not None:
             values[..., self.barred].fill_(fill)
-        return values
+        return values if self.excluded is None else values.masked_fill_(self.excluded, fill)
 
 
 class Sums(NamedTuple):
@@ -61,7 +63,7 @@ class Sums(NamedTuple):
         target: The target's logit.
         moment: Σ e^(logit − peak) × (logit − peak), which gives the entropy.
         gap: Σ e^(logit − peak) × (logit − teacher's logit), which gives the reverse KL.
-        total: Σ logit, excluding the barred id.
+        total: Σ logit, without the barred and excluded ids.
     """
 
     peak: Tensor

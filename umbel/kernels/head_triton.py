@@ -3,6 +3,8 @@
 The forward and the backward pass each read a slice once, and neither stores an fp32 copy of it.
 """
 
+import math
+
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -24,26 +26,33 @@ class TritonHeadKernel(HeadKernel):
         entropy: bool,
         mean: bool,
     ) -> None:
-        other, (tokens, width) = theirs or ours, ours.products.shape
+        other, products = theirs or ours, _products(ours)
+        tokens, width = products.shape
         _add[(tokens,)](
-            ours.products.contiguous(), other.products.contiguous(), targets, *sums, *teacher_sums[:3],
+            products, _products(theirs) if theirs else products, targets, *sums, *teacher_sums[:3],
             width, *_factors(ours.transform), *_factors(other.transform), _barred(ours), _barred(other),
             CAPS=ours.transform.softcap is not None, TEACHER_CAPS=other.transform.softcap is not None,
             TEACHER=theirs is not None, BLOCK=_BLOCK,
         )  # fmt: skip
 
     def gradient(self, ours: Slice, theirs: Slice | None, targets: Tensor, upstream: Upstream) -> Tensor:
-        other, products = theirs or ours, ours.products.contiguous()
+        other, products = theirs or ours, _products(ours)
         tokens, width = products.shape
         columns = [(upstream.d_logprobs if each is None else each).contiguous() for each in upstream]
         _gradient[tokens, triton.cdiv(width, _BLOCK)](
-            products, other.products.contiguous(), targets, *columns,
+            products, _products(theirs) if theirs else products, targets, *columns,
             width, *_factors(ours.transform), *_factors(other.transform), _barred(ours), _barred(other),
             CAPS=ours.transform.softcap is not None, TEACHER_CAPS=other.transform.softcap is not None,
             TEACHER=theirs is not None and upstream.d_kl is not None, ENTROPY=upstream.d_entropy is not None,
             BLOCK=_BLOCK,
         )  # fmt: skip
         return products
+
+
+def _products(products: Slice) -> Tensor:
+    """Return the slice's products, with -inf in the excluded entries. The kernels treat those as barred."""
+    values = products.products.contiguous()
+    return values if products.excluded is None else values.masked_fill_(products.excluded, -math.inf)
 
 
 def _barred(products: Slice) -> int:
@@ -63,10 +72,11 @@ def _logits(
     products: tl.tensor, is_real: tl.tensor, is_barred: tl.tensor, inner: tl.tensor, outer: tl.tensor,
     CAPS: tl.constexpr,
 ) -> tl.tensor:
-    logits = tl.load(products, mask=is_real, other=0.0).to(tl.float32) * inner
+    values = tl.load(products, mask=is_real, other=0.0).to(tl.float32)
+    logits = values * inner
     if CAPS:
         logits = (2 * tl.sigmoid(2 * logits) - 1) * outer
-    return tl.where(is_barred, _LOWEST, logits)
+    return tl.where(is_barred | (values <= _LOWEST), _LOWEST, logits)
 
 
 @triton.jit(do_not_specialize=["barred", "teacher_barred"])
@@ -93,7 +103,7 @@ def _add(
         terms = tl.where(is_real, tl.exp(shifted), 0.0)
         moment = (moment + (peak - higher) * mass) * rescale + tl.sum(shifted * terms, 0)
         peak, mass = higher, mass * rescale + tl.sum(terms, 0)
-        total += tl.sum(tl.where(column == barred, 0.0, logits), 0)
+        total += tl.sum(tl.where(logits <= _LOWEST, 0.0, logits), 0)
         if TEACHER:
             is_barred = column == teacher_barred
             teacher_logits = _logits(theirs + column, is_real, is_barred, teacher_inner, teacher_outer, TEACHER_CAPS)
@@ -131,9 +141,10 @@ def _gradient(
     token = tl.program_id(0).to(tl.int64)
     column = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     places, is_real = token * width + column, column < width
-    is_barred = column == barred
-    logits = tl.where(is_barred, 0.0, _logits(products + places, is_real, is_barred, inner, outer, CAPS))
-    logprobs = tl.where(is_real & (column != barred), logits - tl.load(normalizers + token), 0.0)
+    logits = _logits(products + places, is_real, column == barred, inner, outer, CAPS)
+    is_barred, is_open = logits <= _LOWEST, logits > _LOWEST
+    logits = tl.where(is_barred, 0.0, logits)
+    logprobs = tl.where(is_real & is_open, logits - tl.load(normalizers + token), 0.0)
     d_logprob = tl.load(d_logprobs + token)
     factor = tl.zeros([BLOCK], tl.float32) - d_logprob
     if TEACHER:

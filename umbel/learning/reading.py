@@ -1,12 +1,13 @@
 """Running one forward pass and computing the requested fields of `Scores`."""
 
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
+from umbel.kernels.bitmasks import AllowedTokens
 from umbel.learning.teacher import FILLER, Teacher
 from umbel.losses import Head, chunked_divergence
 from umbel.losses.head import HeadScores, score_head
@@ -60,6 +61,7 @@ class Reading:
             return list(named.values())
 
         def read_head(head: Head, targets: Tensor, _: object) -> list[Tensor]:
+            head = _with_grammar_masks(head, samples) if tokens else head
             rows = {"row_scores": row_scores(self.row_score, head, fed)} if self.row_score else {}
             if is_read.all():
                 return listed(self._of_head(head, targets, teacher_heads) | rows)
@@ -102,3 +104,12 @@ class Reading:
         ]
         order = torch.cat([indices for _, indices in teacher_heads]).argsort()
         return HeadScores(*(torch.cat(column)[order] for column in zip(*parts, strict=True)))
+
+
+def _with_grammar_masks(head: Head, samples: list[Sample]) -> Head:
+    """Restrict the head to the ids that the sampler could choose from, for the tokens sampled under a grammar."""
+    completions = [sample.completion for sample in samples]
+    if all(each.allowed is None for each in completions):
+        return head
+    masks = [mask for each in completions for mask in ([None] * each.length if each.allowed is None else each.allowed)]
+    return replace(head, allowed=AllowedTokens.of(masks, head.vocabulary, head.hidden.device))

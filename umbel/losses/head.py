@@ -1,13 +1,15 @@
 """A chunked output head, which computes softmax statistics from hidden states one vocabulary slice at a time."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from umbel.kernels.bitmasks import AllowedTokens
 from umbel.kernels.head_divergence import Divergence
 from umbel.kernels.head_plain import LOWEST_LOGIT, HeadKernel, LogitTransform, Slice, Sums, Upstream
 
@@ -27,6 +29,8 @@ class Head:
         weight: The head's weight, with shape `[vocabulary, width]`, or None if `hidden` already holds the logits.
         transform: The scale, soft cap and temperature to apply to the logits.
         barred: A token id whose probability is forced to exactly 0. An id outside the vocabulary has no effect.
+        allowed: The ids over which each token is normalized, if a grammar restricted them. A teacher that is compared
+            with this head is restricted in the same way.
     """
 
     hidden: Tensor
@@ -34,6 +38,7 @@ class Head:
     bias: Tensor | None = None
     transform: LogitTransform = LogitTransform()
     barred: int | None = None
+    allowed: AllowedTokens | None = None
 
     @property
     def kernel(self) -> HeadKernel:
@@ -56,7 +61,8 @@ class Head:
 
     def of(self, tokens: Tensor) -> "Head":
         """Return a copy of the head that has only the hidden states at the indices `tokens`."""
-        return replace(self, hidden=self.hidden.index_select(0, tokens))
+        allowed = self.allowed and self.allowed._replace(rows=self.allowed.rows.index_select(0, tokens))
+        return replace(self, hidden=self.hidden.index_select(0, tokens), allowed=allowed)
 
     def logits(self, span: slice = slice(None)) -> Tensor:
         """Compute the logits of the ids in `span`, as a new fp32 tensor."""
@@ -64,12 +70,16 @@ class Head:
 
     def products(self, span: slice) -> Slice:
         """Compute the untransformed logits of the ids in `span`, in a new tensor that the caller may overwrite."""
-        barred = self.barred_column(span)
+        rest = (
+            self.transform,
+            self.barred_column(span),
+            self.allowed and self.allowed.excluded(range(self.vocabulary)[span]),
+        )
         if self.weight is None:
-            return Slice(self.hidden[:, span].float().clamp(min=LOWEST_LOGIT), self.transform, barred)
+            return Slice(self.hidden[:, span].float().clamp(min=LOWEST_LOGIT), *rest)
         weight, bias = (None if part is None else part[span].to(self.hidden.dtype) for part in (self.weight, self.bias))
         with torch.autocast(self.hidden.device.type, enabled=False):
-            return Slice(F.linear(self.hidden, weight, bias), self.transform, barred)  # type: ignore[arg-type]
+            return Slice(F.linear(self.hidden, weight, bias), *rest)  # type: ignore[arg-type]
 
     def barred_column(self, span: slice = slice(None)) -> int | None:
         """Return the index of the barred id within `span`, or None if `span` does not contain it."""
@@ -95,7 +105,7 @@ class HeadScores(NamedTuple):
     Attributes:
         logprobs: The log-probability of the target, with gradients.
         entropy: The entropy of the head's distribution, with gradients.
-        mean_logits: The mean logit over the vocabulary, excluding a barred id.
+        mean_logits: The mean logit over the vocabulary, without the ids whose probability is forced to 0.
         teacher_logprobs: The log-probability of the target under the teacher.
         reverse_kl: The exact KL(head ‖ teacher), with gradients.
         is_top: 1 if no id has a higher logit than the target, and 0 otherwise.
@@ -127,7 +137,8 @@ def score_head(
     """
     if chunk_size is None:
         chunk_size = default_chunk_size(len(targets), on_cpu=targets.device.type == "cpu")
-    job = _Job(head.kernel, targets, head.transform, head.barred, teacher, entropy, mean_logits, chunk_size, beta)
+    bare = partial(Head, transform=head.transform, barred=head.barred, allowed=head.allowed)
+    job = _Job(head.kernel, targets, bare, teacher, entropy, mean_logits, chunk_size, beta)
     values = HeadScores(*_ChunkedHead.apply(head.hidden, head.weight, head.bias, job))
     return values._replace(divergence=values.reverse_kl) if beta == 1 else values
 
@@ -158,8 +169,7 @@ def chunked_logprobs(
 class _Job:
     kernel: HeadKernel
     targets: Tensor
-    transform: LogitTransform
-    barred: int | None
+    head: Callable[[Tensor, Tensor | None, Tensor | None], Head]  # takes the hidden states, the weight and the bias
     teacher: Head | None
     entropy: bool
     mean_logits: bool
@@ -170,8 +180,9 @@ class _Job:
         """Yield each span of ids, both heads' untransformed logits for it, and the targets relative to its start."""
         for start in range(0, head.vocabulary, self.chunk_size):
             span = slice(start, min(start + self.chunk_size, head.vocabulary))
-            teacher_products = None if teacher is None else teacher.products(span)
-            yield span, head.products(span), teacher_products, self.targets.unsqueeze(-1) - start
+            products = head.products(span)
+            teacher_products = None if teacher is None else teacher.products(span)._replace(excluded=products.excluded)
+            yield span, products, teacher_products, self.targets.unsqueeze(-1) - start
 
 
 class _ChunkedHead(torch.autograd.Function):
@@ -182,7 +193,7 @@ class _ChunkedHead(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, hidden: Tensor, weight: Tensor | None, bias: Tensor | None, job: _Job) -> tuple[Tensor, ...]:
-        head = Head(hidden, weight, bias, job.transform, job.barred)
+        head = job.head(hidden, weight, bias)
         ours, theirs = (Sums.empty(len(hidden), hidden.device) for _ in range(2))
         for _, products, teacher_products, targets in job.slices(head, job.teacher):
             job.kernel.add(products, teacher_products, targets, ours, theirs, job.entropy, job.mean_logits)
@@ -192,7 +203,8 @@ class _ChunkedHead(torch.autograd.Function):
         if job.entropy:
             entropy = ours.mass.log() - ours.moment / ours.mass
         if job.mean_logits:
-            mean = ours.total / (head.vocabulary - (head.barred_column() is not None))
+            ids = head.vocabulary - (head.barred_column() is not None)
+            mean = ours.total / (head.allowed.counts(head.vocabulary).clamp(max=ids) if head.allowed else ids)
         if job.teacher is not None:
             gap, teacher_logprobs = ours.gap / ours.mass, theirs.target - theirs.normalizer
             kl = gap - (normalizer - theirs.normalizer)
@@ -217,7 +229,7 @@ class _ChunkedHead(torch.autograd.Function):
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
         hidden, weight, bias, normalizer, entropy, gap, teacher_normalizer, own_term = ctx.saved_tensors
-        job, head = ctx.job, Head(hidden, weight, bias, ctx.job.transform, ctx.job.barred)
+        job, head = ctx.job, ctx.job.head(hidden, weight, bias)
         d_logprobs, d_entropy, _, _, d_kl, _, d_divergence = (each if each is None else each[:, None] for each in grads)
         d_logprobs = torch.zeros_like(normalizer) if d_logprobs is None else d_logprobs
         upstream = Upstream(normalizer, entropy, gap, d_logprobs, d_entropy if job.entropy else None, d_kl)

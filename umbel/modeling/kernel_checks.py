@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from umbel.kernels.attention import AttentionOptions, TreeAttention
+from umbel.kernels.bitmasks import AllowedTokens
 from umbel.kernels.kv_pool import Pool
 from umbel.kernels.paged_plain import PagedAttention, Segments
 from umbel.kernels.tree_plain import BlockAttention
@@ -154,19 +155,21 @@ def check_fused_head(transform: LogitTransform, dtype: torch.dtype, device: torc
     """Check the outputs and gradients of `FusedHead` against `Head`, with and without a teacher.
 
     The vocabulary spans several slices, and the last slice is short. Each case also runs with a barred id, which has a
-    bias that would otherwise make it the most likely token.
+    bias that would otherwise make it the most likely token, and with a grammar's masks.
     """
     hidden, teacher_hidden = torch.randn(2, 5, 32, device=device, dtype=dtype)
     weight, targets = torch.randn(5001, 32, device=device) / 2, torch.randint(5000, (5,), device=device)
     inputs, mix = [hidden.clone().requires_grad_(), weight.clone().requires_grad_()], torch.randn(5, 5, device=device)
     transform = replace(transform, temperature=0.8)
     large_bias = torch.where(torch.arange(5001, device=device) == 5000, 20 / transform.scale, 0.0)
-    for (bias, barred), has_teacher in product(((None, None), (large_bias, 5000)), (False, True)):
+    few_ids = AllowedTokens.of([None, bytes(500) + b"\x0f"] * 2 + [None], 5001, device)
+    targets[1::2] = 4001
+    for (bias, barred, allowed), has_teacher in product(((None,) * 3, (large_bias, 5000, few_ids)), (False, True)):
         teacher = Head(teacher_hidden, weight, bias, transform, barred) if has_teacher else None
         results = []
         for kind in (FusedHead, Head):
             with torch.enable_grad():
-                head = kind(inputs[0], inputs[1], bias, transform, barred)
+                head = kind(inputs[0], inputs[1], bias, transform, barred, allowed)
                 scores = torch.stack(score_head(head, targets, teacher, True, True, chunk_size=3072)[:5])
                 results.append([scores, *torch.autograd.grad((scores * mix).sum(), inputs)])
         require_same_values(results[0], results[1], dtype)

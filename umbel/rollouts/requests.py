@@ -18,6 +18,7 @@ from torch.utils.hooks import RemovableHandle
 from umbel.episodes.driver import Driver
 from umbel.episodes.threads import TrainersThread
 from umbel.generation import Request, Sampling
+from umbel.generation.protocol import NO_GRAMMARS
 from umbel.generation.stream import Stream
 from umbel.learning.learner import Learner
 from umbel.report.jsonl import plain
@@ -110,6 +111,10 @@ class Requests:
         self._submitted: dict[int, Pending] = {}  # The key is the request's seed.
         self._stored: dict[int, Any] = {}
         self._prefetching: _PrefetchStream | None = None
+        obstacle = sampler.sampling.grammar_obstacle if sampler.backend.has_stream else NO_GRAMMARS
+        if obstacle and episodes and episodes.agent.may_need_grammars:
+            what = "The run will stop if the harness asks for a JSON schema or forces a tool call"
+            warnings.warn(f"{what}, because {obstacle}.", stacklevel=2)
 
     def submit(self, requests: Sequence[Prompt], is_ahead: bool, oldest: int = 0) -> list[Pending]:
         """Return a future for each request, and start those that have not been submitted before.

@@ -5,7 +5,6 @@ A reader runs inside the forward pass, while sharded weights are gathered.
 
 from collections import abc
 from collections.abc import Callable
-from dataclasses import replace
 from typing import TypeAlias
 
 import torch
@@ -28,13 +27,12 @@ def row_scores(score: RowScore, head: Head, sequences: list[Sequence]) -> Tensor
     """Apply `score` to each completion token's full logits at temperature 1, a few tokens at a time."""
     plain, device = head.at(1.0), head.hidden.device
     values = [torch.zeros(0, device=device)]
-    for sequence, rows in zip(
-        sequences, head.hidden.split([len(sequence.completion) for sequence in sequences]), strict=True
-    ):
+    rows = torch.arange(len(head.hidden), device=device).split([len(sequence.completion) for sequence in sequences])
+    for sequence, own in zip(sequences, rows, strict=True):
         ids, columns = index_tensor(joined(sequence), device), torch.arange(sequence.length, device=device)
-        for start in range(0, len(rows), _CHUNK_ROWS):
+        for start in range(0, len(own), _CHUNK_ROWS):
             places = columns[len(sequence.prompt) + start :][:_CHUNK_ROWS]
             history = torch.where(columns < places.unsqueeze(-1), ids, ids[0])  # pad with an id already in the history
-            logits = replace(plain, hidden=rows[start : start + _CHUNK_ROWS]).logits()
+            logits = plain.of(own[start : start + _CHUNK_ROWS]).logits()
             values.append(score(logits, history, ids[places]))
     return torch.cat(values)

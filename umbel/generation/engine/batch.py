@@ -16,6 +16,7 @@ from umbel.generation.engine.pages import BLANK, SCRAP
 from umbel.generation.engine.rows import Row
 from umbel.generation.engine.runner import ForwardInputs, Runner, Slots
 from umbel.generation.engine.tables import chain_tables, padded
+from umbel.generation.grammar import Matcher
 from umbel.kernels.paged_plain import Segments
 from umbel.kernels.recurrent_slots import Pieces
 from umbel.utils.tensors import index_tensor
@@ -45,6 +46,7 @@ class Shape(NamedTuple):
         context_pages: The most pages in a group's shared prefix.
         own_pages: The most pages that a row has after its shared prefix.
         drafts: The number of draft tokens that each row feeds in a step, after its last token.
+        has_grammars: Whether any row follows a grammar. Such a batch has no drafts.
     """
 
     rows: int
@@ -53,21 +55,27 @@ class Shape(NamedTuple):
     context_pages: int
     own_pages: int
     drafts: int = 0
+    has_grammars: bool = False
 
     @classmethod
     def of(cls, rows: Sequence[Row], groups: list[list[int]], drafts: int) -> "Shape":
         pages = max(len(row.context) for row in rows) or 1, max(len(row.own) for row in rows)
-        return cls(len(rows), len(groups), max(map(len, groups)), *pages, drafts)
+        return cls(len(rows), len(groups), max(map(len, groups)), *pages, drafts, any(row.matcher for row in rows))
+
+    @property
+    def kind(self) -> tuple[int, bool]:
+        """The fields that change what a step computes, and not only how much it can hold."""
+        return self.drafts, self.has_grammars
 
     def rounded(self, max_rows: int, min_pages: int) -> "Shape":
-        groups, seats, context, own = (1 << (size - 1).bit_length() for size in self[1:-1])
+        groups, seats, context, own = (1 << (size - 1).bit_length() for size in self[1:5])
         pages = max(context, min_pages), max(own, min_pages)
-        return Shape(padded_rows(self.rows, max_rows), groups, seats, *pages, self.drafts)
+        return Shape(padded_rows(self.rows, max_rows), groups, seats, *pages, *self.kind)
 
     def serves(self, needed: "Shape", rounded: "Shape") -> bool:
         """Return whether this shape holds `needed` and has fewer than twice as many rows as `rounded`."""
         holds = all(ours >= theirs for ours, theirs in zip(self, needed, strict=True))
-        return holds and self.drafts == needed.drafts and self.rows < 2 * rounded.rows
+        return holds and self.kind == needed.kind and self.rows < 2 * rounded.rows
 
 
 class Batch:
@@ -103,6 +111,7 @@ class Batch:
         self._own = level(torch.arange(shape.rows * width, device=runner.device).view(-1, width), shape.own_pages)
         self._context, self._ahead = zeros(shape.rows, 1 + CONTEXT), torch.arange(width, device=runner.device)
         self._seen: Tensor | None = None
+        self._allowed = zeros(shape.rows, chooser.mask_bytes, dtype=torch.uint8) if shape.has_grammars else None
         self._stop_ids = index_tensor(chooser.sampling.stop_ids, runner.device)
         # There is room for one more step, so that a capture after the last step stays within bounds.
         self._kept, self._drawn = zeros(shape.rows, width), zeros(shape.rows, (limits.steps + 1) * width)
@@ -146,6 +155,16 @@ class Batch:
         if (seen := self._chooser.seen(rows)) is not None:
             self._seen = seen.new_zeros(self.shape.rows, seen.size(1)) if self._seen is None else self._seen
             self._seen[: len(rows)] = seen
+        if self._allowed is not None:
+            self._load_masks([row.matcher_after() for row in rows])
+
+    def follow_grammars(self, rows: Sequence[Row]) -> None:
+        """Load the masks for the next step. They depend on the last step's tokens, so this takes a host sync."""
+        state = torch.cat([self._left[:, None], self._count[:, None], self._drawn], dim=1)[: len(rows)].tolist()
+        pending = (drawn[:count] if left else None for left, count, *drawn in state)
+        self._load_masks(
+            [None if new is None else row.matcher_after(new) for row, new in zip(rows, pending, strict=True)]
+        )
 
     def step(self) -> None:
         contexts = self._drafter.propose(self._context, self.shape.drafts) if self.shape.drafts else None
@@ -157,7 +176,7 @@ class Batch:
 
         columns = self._count[:, None] + self._ahead
         uniform = self._uniform.gather(1, columns).flatten().clone()  # Dynamo would specialize on a view of width 1.
-        sampled = self._chooser(logits, uniform, self._seen, self._runner.kernels.compiler)
+        sampled = self._chooser(logits, uniform, self._seen, self._allowed, self._runner.kernels.compiler)
         tokens, logprobs = (each.view_as(fed) for each in sampled)
         self._drawn.scatter_(1, columns, tokens)
         self._logprobs.scatter_(1, columns, logprobs)
@@ -188,6 +207,10 @@ class Batch:
             for row, seen in zip(rows, self._seen.clone(), strict=False):
                 row.seen = seen
         return kept.sum(0).tolist()
+
+    def _load_masks(self, matchers: list[Matcher | None]) -> None:
+        assert self._allowed is not None
+        self._allowed.copy_(self._chooser.allowed(matchers + [None] * (self.shape.rows - len(matchers))))
 
     def _room(self, row: Row) -> int:
         """Return how many tokens the row may sample. If drafts fill its pages, it idles until the next load."""

@@ -3,11 +3,14 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from umbel.generation.engine.rows import Row
+from umbel.generation.grammar import Matcher, fill_masks
 from umbel.generation.protocol import Sampling
+from umbel.kernels.bitmasks import unpacked
 from umbel.kernels.compiler import Compiler
 from umbel.kernels.cuts import cut
 from umbel.kernels.draw import draw, logprobs_of
@@ -23,11 +26,11 @@ def filter_options(sampling: Sampling) -> tuple[int, float, float, bool]:
 class Chooser:
     """The sampler, which applies the repetition penalty, the temperature and top-k/top-p/min-p filtering in turn.
 
-    The log-probabilities that it returns reflect only the temperature.
+    The log-probabilities that it returns reflect only the temperature, and the tokens that a grammar allows.
     """
 
     def __init__(self, sampling: Sampling, vocabulary: int, device: torch.device) -> None:
-        self.sampling = sampling
+        self.sampling, self.mask_bytes = sampling, -(-vocabulary // 8)
         self._vocabulary, self._device = vocabulary, device
 
     def seen(self, rows: Sequence[Row]) -> Tensor | None:
@@ -36,12 +39,24 @@ class Chooser:
             return None
         return torch.stack([self._marked(row.ids) if row.seen is None else row.seen for row in rows])
 
+    def allowed(self, matchers: Sequence[Matcher | None]) -> Tensor:
+        """Return the bitmask of the tokens that each row may sample next."""
+        fill_masks(matchers, table := np.empty((len(matchers), self.mask_bytes), np.uint8))
+        return torch.from_numpy(table).to(self._device, non_blocking=True)
+
     def __call__(
-        self, logits: Tensor, uniform: Tensor, seen: Tensor | None, compiler: Compiler | None = None
+        self,
+        logits: Tensor,
+        uniform: Tensor,
+        seen: Tensor | None,
+        allowed: Tensor | None,
+        compiler: Compiler | None = None,
     ) -> tuple[Tensor, Tensor]:
         """Sample a token for each row, mark it in `seen`, and return the tokens and their log-probabilities."""
         sampling, temperature = self.sampling, float(self.sampling.temperature)
         drawing, scoring, filtering = (compiler(each) if compiler else each for each in _KERNELS)
+        if allowed is not None:
+            logits = logits.masked_fill(~unpacked(allowed, 0, logits.size(1)), -torch.inf)
         if not sampling.reshapes and not sampling.greedy:
             return drawing(logits, uniform, temperature)
 

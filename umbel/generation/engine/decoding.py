@@ -94,6 +94,8 @@ class Decoding:
         self._runner.close()
 
     def _drafts_for(self, rows: list[Row]) -> int:
+        if any(row.matcher for row in rows):  # Each draft would need a mask, which only the host can compute.
+            return 0
         if self._kernels.drafts is not None or not rows:
             return self._kernels.drafts or 0
         limits = self._limits
@@ -128,7 +130,9 @@ class Decoding:
         batch.load(rows, groups)
         if self._attempts_left and batch.replay is None:
             taken = self._capture(batch)
-        for _ in range(taken, steps):
+        for step in range(taken, steps):
+            if step and batch.shape.has_grammars:
+                batch.follow_grammars(rows)
             (batch.replay or batch.step)()
         kept = batch.unload(rows)
         self._draft_count.record(steps, kept)
@@ -148,9 +152,9 @@ class Decoding:
             self._graphs.close()
         # The new batch replaces any earlier one with as many rows and drafts, which keeps the number of shapes small.
         for earlier in [
-            each for each in self._batches if (each.shape.rows, each.shape.drafts) == (shape.rows, shape.drafts)
+            each for each in self._batches if (each.shape.rows, each.shape.kind) == (shape.rows, shape.kind)
         ]:
-            shape = Shape(*map(max, shape, earlier.shape))
+            shape = Shape._make(map(max, shape, earlier.shape))
             self._batches.remove(earlier)
         self._batches.append(Batch(shape, self._runner, self._chooser, self._limits, self._drafter))
         return self._batches[-1]

@@ -165,7 +165,9 @@ class Engine(Stream):
         limit = self._sampling.limit_for(len(ids), request.max_tokens)
         if not isinstance(request.seed, int | np.integer) or not -(2**63) <= request.seed < 2**64:
             raise ValueError(f"A request's `seed` is {request.seed!r}, but must be a whole number of up to 64 bits.")
-        return Row(keyed(ids, request.images).tolist(), int(request.seed), limit, tuple(request.images))
+        self._sampling.check_grammar(request)
+        matcher = request.grammar.matcher() if request.grammar else None
+        return Row(keyed(ids, request.images).tolist(), int(request.seed), limit, tuple(request.images), matcher)
 
     def _accept_submitted(self) -> None:
         new = dict(self._submitted.popleft() for _ in range(len(self._submitted)))
@@ -200,8 +202,10 @@ class Engine(Stream):
         for row, future in drain(self._ended):
             versions = np.array(row.versions, np.int32) if self._records_versions else None
             try:
-                future.finish(replace(self._sampling.completion(row.drawn, row.logprobs), versions=versions))
-            except FloatingPointError as error:
+                completion = self._sampling.completion(row.drawn, row.logprobs)
+                allowed = row.matcher.recorded(completion.length) if row.matcher else None
+                future.finish(replace(completion, versions=versions, allowed=allowed))
+            except (FloatingPointError, ValueError) as error:
                 future.finish(error)
 
     def _drop_decoding(self) -> None:
@@ -230,7 +234,7 @@ def _checked_options(drafts: int | None, kv_cache_dtype: str | None, default: En
 
 def _check(sampling: Sampling) -> None:
     if sampling.regex:
-        raise ValueError("Umbel's engine does not support structured outputs. Remove `regex`, or sample with vLLM.")
+        raise ValueError("Umbel's engine does not support `regex`. Remove it, or sample with vLLM.")
     needs: dict[str, tuple[str, Callable[[Any], bool]]] = {
         "temperature": ("above 0. For the likeliest token, set `greedy=True`", lambda value: value > 0),
         "repetition_penalty": ("above 0", lambda value: value > 0),

@@ -57,7 +57,9 @@ def run_prefills(prefills: Sequence[Prefill], runner: Runner, chooser: Chooser, 
             numbers, rows = zip(*to_sample[start : start + limits.rows], strict=True)
             uniform = torch.from_numpy(np.concatenate([row.uniform(1) for row in rows]))
             uniform = uniform.to(runner.device, non_blocking=True)
-            tokens, logprobs = chooser(logits[index_tensor(numbers, runner.device)], uniform, chooser.seen(rows))
+            matchers = [row.matcher_after() for row in rows]
+            masks = chooser.seen(rows), chooser.allowed(matchers) if any(matchers) else None
+            tokens, logprobs = chooser(logits[index_tensor(numbers, runner.device)], uniform, *masks)
             for row, token, logprob in zip(rows, tokens.tolist(), logprobs.tolist(), strict=True):
                 row.extend([token], [logprob], chooser.sampling.stop_ids)
 

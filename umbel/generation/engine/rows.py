@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from umbel.generation.engine.pages import BLANK, Chain, Page
+from umbel.generation.grammar import Grammar, Matcher
 from umbel.types import Images, Prompt
 
 _ODD = 0x9E3779B1
@@ -23,12 +24,14 @@ class Request:
         seed: The random seed. Equal requests give equal completions, so give each member of a group its own seed.
         max_tokens: The maximum length of the completion. The default is `Sampling.max_tokens`.
         images: The images in the prompt, in the format of `Prompt.images`.
+        grammar: The grammar that the completion must follow. Umbel sets it for a harness's structured outputs.
     """
 
     ids: Sequence[int]
     seed: int
     max_tokens: int | None = None
     images: Images = ()
+    grammar: Grammar | None = None
 
     @classmethod
     def of(cls, prompt: Prompt) -> "Request":
@@ -48,6 +51,7 @@ class Row:
     Attributes:
         ids: The prompt followed by the sampled tokens. Image tokens are replaced by their image's hash key.
         limit: The maximum number of tokens to sample.
+        matcher: The row's progress through its grammar, if it has one.
         versions: The weight version of each sampled token, up to the last call of `record_version`.
         context: The pages that the row had when it was admitted, which it shares with its group.
         start: The number of tokens in `context`.
@@ -62,6 +66,7 @@ class Row:
     seed: int
     limit: int
     images: Images = ()
+    matcher: Matcher | None = None
     logprobs: list[float] = field(default_factory=list)
     versions: list[int] = field(default_factory=list)
     is_done: bool = False
@@ -85,6 +90,13 @@ class Row:
     @property
     def drawn(self) -> list[int]:
         return self.ids[self.prompt_length :]
+
+    def matcher_after(self, pending: Sequence[int] = ()) -> Matcher | None:
+        """Return the matcher after the sampled tokens and then `pending`, the tokens that the row has not got yet."""
+        if matcher := self.matcher:
+            ahead = max(matcher.length - len(self.logprobs), 0)
+            matcher.advance([*self.ids[self.prompt_length + matcher.length :], *pending[ahead:]])
+        return matcher
 
     def record_version(self, version: int) -> None:
         """Record `version` as the weight version of every sampled token that has none yet."""

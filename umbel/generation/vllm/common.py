@@ -34,6 +34,7 @@ class VllmRequest:
 
     Attributes:
         indices: The positions of those completions in the list that `generate` returns.
+        grammar: The source of the grammar that the completions must follow.
     """
 
     ids: Ids
@@ -41,11 +42,18 @@ class VllmRequest:
     seed: int
     sampling: Sampling
     images: Images = ()
+    grammar: str | None = None
 
     @property
     def longest(self) -> int:
         """The maximum length of the prompt plus one completion."""
         return len(self.ids) + self.sampling.max_tokens
+
+    @property
+    def structured_outputs(self) -> dict[str, str] | None:
+        if self.grammar:
+            return {"grammar": self.grammar}
+        return {"regex": self.sampling.regex} if self.sampling.regex else None
 
     def parameters(self) -> dict[str, Any]:
         """Return the sampling parameters, with names that both `SamplingParams` and the server accept.

@@ -29,6 +29,8 @@ class ResumableRequest:
 
     def extend(self, part: Completion, version: int | None) -> Completion | None:
         """Append `part`. Return the whole completion if it is now finished, and None otherwise."""
+        if self.request.grammar and not part.finished and part.length < self.request.sampling.max_tokens:
+            return None  # vLLM cannot continue a grammar from the middle, so the request starts again.
         self._ids += part.ids
         self._logprobs += part.logprobs or ()
         self._versions += [] if version is None else [version] * part.length

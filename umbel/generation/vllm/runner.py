@@ -55,11 +55,11 @@ class Runner:
 
     def add(self, request: VllmRequest) -> str:
         """Add a request to vLLM, and return its request id."""
-        kinds, regex = import_vllm("vllm.sampling_params"), request.sampling.regex
+        kinds, structure = import_vllm("vllm.sampling_params"), request.structured_outputs
         parameters = kinds.SamplingParams(
             **request.parameters(),
             detokenize=False,
-            structured_outputs=kinds.StructuredOutputsParams(regex=regex) if regex else None,
+            structured_outputs=kinds.StructuredOutputsParams(**structure) if structure else None,
             output_kind=kinds.RequestOutputKind.FINAL_ONLY,
         )
         images = {"multi_modal_data": {"image": pil_images(request.images)}} if request.images else {}

@@ -210,7 +210,7 @@ class VllmServer(GenerationBackend):
 
     async def _complete(self, is_paused: Callable[[], bool], request: VllmRequest) -> list[Completion]:
         parameters, sampling = request.parameters(), request.sampling
-        parameters |= {"structured_outputs": {"regex": sampling.regex}} if sampling.regex else {}
+        parameters |= {"structured_outputs": request.structured_outputs} if request.structured_outputs else {}
         body = {"return_token_ids": True} | ({"model": ADAPTER_NAME} if self._weights.is_adapter else {})
         # `/v1/completions` takes no images, and clamps a logit bias to -100.
         ask = self._ask_with_images if request.images or sampling.barred_id is not None else self._ask

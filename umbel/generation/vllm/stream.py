@@ -10,8 +10,10 @@ from concurrent.futures import Future
 from dataclasses import replace
 from functools import partial
 from typing import Any
+from weakref import WeakKeyDictionary
 
 from umbel.generation.engine.rows import Request
+from umbel.generation.grammar import Grammar
 from umbel.generation.protocol import EngineError, Sampling
 from umbel.generation.stream import Result, Stream, drain
 from umbel.generation.vllm.common import Outcome, VllmRequest, to_requests
@@ -29,6 +31,7 @@ class VllmStream(Stream):
         self._sampling, self._require_room = sampling, require_room
         self._numbers = itertools.count()
         self._futures: dict[int, Result] = {}
+        self._grammars: WeakKeyDictionary[Result, Grammar | None] = WeakKeyDictionary()
         self._ended: deque[tuple[Result, Completion | BaseException]] = deque()
         self._failure: BaseException | None = None
         self._step_lock = threading.RLock()
@@ -39,10 +42,11 @@ class VllmStream(Stream):
         """Queue a request and return its future without waiting for a step. Cancel the future to abort the request."""
         prompt = Prompt(request.ids, seed=operator.index(request.seed), images=tuple(request.images))
         limit = self._sampling.limit_for(len(prompt.id_array), request.max_tokens)
-        return self.submit_prompt(prompt, replace(self._sampling, max_tokens=limit))
+        self._sampling.check_grammar(request)
+        return self.submit_prompt(prompt, replace(self._sampling, max_tokens=limit), request.grammar)
 
-    def submit_prompt(self, prompt: Prompt, sampling: Sampling) -> Future[Completion]:
-        (request,) = to_requests([prompt], sampling)
+    def submit_prompt(self, prompt: Prompt, sampling: Sampling, grammar: Grammar | None = None) -> Future[Completion]:
+        request = replace(*to_requests([prompt], sampling), grammar=grammar.source if grammar else None)
         self._require_room(request.longest)
         with self._state_lock:
             if self.is_closed:
@@ -51,6 +55,7 @@ class VllmStream(Stream):
                 raise self._failure
             self._send(number := next(self._numbers), request)
             future = self._futures[number] = Result(self.step, partial(self._cancel, number))
+            self._grammars[future] = grammar
         return future
 
     def step(self) -> bool:
@@ -130,4 +135,9 @@ class VllmStream(Stream):
 
     def _finish_ended(self) -> None:
         for future, outcome in drain(self._ended):
+            if isinstance(outcome, Completion) and (grammar := self._grammars[future]):
+                try:
+                    outcome = replace(outcome, allowed=grammar.masks_of(outcome.ids))  # vLLM does not return them.
+                except ValueError as error:
+                    outcome = error
             future.finish(outcome)

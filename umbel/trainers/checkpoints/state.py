@@ -32,6 +32,7 @@ def save_state(folder: Path, shape: dict[str, Any], state: dict[str, Any]) -> No
     tensors: dict[str, Tensor] = {}
     keys: dict[int, str] = {}
     pixels: dict[int, np.ndarray] = {}
+    masks: dict[bytes, np.ndarray] = {}
 
     def stored(value: Tensor | np.ndarray) -> str:
         if id(value) not in keys:  # The samples of a group share their prompt, which is stored only once.
@@ -52,6 +53,8 @@ def save_state(folder: Path, shape: dict[str, Any], state: dict[str, Any]) -> No
             if id(value) not in pixels:
                 pixels[id(value)] = np.array(value if value.mode in ("L", "RGBA") else value.convert("RGB"))
             return {"__image__": stored(pixels[id(value)])}
+        if isinstance(value, bytes):
+            return {"__bytes__": stored(masks.setdefault(value, np.frombuffer(value, np.uint8)))}
         if isinstance(value, os.PathLike):
             return os.fspath(value)
         if hasattr(value, "tolist"):
@@ -77,6 +80,7 @@ def load_state(folder: Path) -> tuple[dict[str, Any], dict[str, Any]]:
         return tensors[key].numpy().copy()
 
     image = cache(lambda key: Image.fromarray(array(key)))
+    as_bytes = cache(lambda key: array(key).tobytes())
 
     def decode(value: dict[str, Any]) -> Any:
         match list(value.items()):
@@ -86,6 +90,10 @@ def load_state(folder: Path) -> tuple[dict[str, Any], dict[str, Any]]:
                 return array(key)
             case [("__image__", key)]:
                 return image(key)
+            case [("__bytes__", key)]:
+                return as_bytes(key)
+            case [("__completion__", {"allowed": list(allowed)} as parts)]:
+                return Completion(**parts | {"allowed": np.array(allowed, dtype=object)})
             case [("__prompt__", parts)]:
                 return Prompt(**parts | {"images": tuple(parts.get("images", ()))})
             case [("__sample__", parts)]:
