@@ -1,6 +1,5 @@
 """Constrained sampling with llguidance, which computes the tokens that a grammar allows at each position."""
 
-import json
 from collections.abc import Sequence
 from functools import cache
 from typing import Any
@@ -31,15 +30,15 @@ class Grammar:
         vocabulary: The result of `grammar_vocabulary`.
 
     Attributes:
-        source: The grammar in llguidance's JSON format. vLLM's other grammar libraries cannot read that, so vLLM
-            computes the same masks as Umbel.
+        source: The grammar after an empty `%llguidance` directive. xgrammar rejects that, so vLLM falls back to
+            llguidance and computes the same masks as Umbel.
         mask_bytes: The size of a mask, which has one bit for each token id, with the lowest bit of a byte first.
     """
 
     def __init__(self, lark: str, vocabulary: Any) -> None:
         from llguidance import LLMatcher
 
-        self.source = json.dumps({"grammars": [{"lark_grammar": lark}]})
+        self.source = f"%llguidance {{}}\n{lark}"
         self.mask_bytes = -(-vocabulary.vocab_size // 32) * 4
         self._start = LLMatcher(vocabulary, self.source, log_level=0)
         if self._start.is_error():
@@ -50,10 +49,15 @@ class Grammar:
         return Matcher(self, self._start.deep_copy())
 
     def masks_of(self, ids: Sequence[int]) -> NDArray[np.object_]:
-        """Return the mask of each token that another sampler drew under this grammar."""
+        """Return the mask of each token that vLLM sampled under this grammar."""
         matcher = self.matcher()
         for token in ids:
-            matcher.masks.append(self.shared(matcher.state.compute_bitmask()))
+            matcher.masks.append(mask := self.shared(matcher.state.compute_bitmask()))
+            if token // 8 >= len(mask) or not mask[token // 8] >> token % 8 & 1:
+                raise ValueError(
+                    f"vLLM sampled token {token}, which the grammar does not allow. Check that it has the trainer's "
+                    "tokenizer, and start it with `--structured-outputs-config.backend guidance`."
+                )
             matcher.advance([token])
         return matcher.recorded(len(ids))
 
@@ -83,10 +87,7 @@ class Matcher:
     def recorded(self, length: int) -> NDArray[np.object_]:
         """Return the masks of the first `length` tokens, or raise if the completion has left the grammar."""
         if self.state.is_error():
-            raise ValueError(
-                f"A completion could not follow its grammar: {_reason(self.state)}. Simplify the schema. With vLLM, "
-                "check that it has the trainer's tokenizer."
-            )
+            raise ValueError(f"A completion could not follow its grammar: {_reason(self.state)}. Simplify the schema.")
         return np.array(self.masks[:length], dtype=object)
 
 
