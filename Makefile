@@ -21,7 +21,7 @@ ENGINES := VLLM_HOST_IP=127.0.0.1 GLOO_SOCKET_IFNAME=lo VLLM_NO_USAGE_STATS=1 DO
 
 .PHONY: demo test test-adapters test-ranks test-oldest test-kernels test-simulated test-cards gpu-report compiler test-engines test-frameworks test-browser test-tutorial test-others chromium lint \
 	docs bench bench-gpu bench-backends bench-techniques bench-architectures bench-cpu-kernels bench-rollout \
-	bench-data bench-signals bench-startup bench-sweep differential comparison
+	bench-data bench-endpoint bench-signals bench-startup bench-sweep differential comparison
 
 demo: .venv/ready
 	$(BIN)/python examples/demo.py
@@ -116,6 +116,9 @@ bench-rollout: .venv/ready
 
 bench-data: .venv/ready
 	$(BIN)/python -m benchmarks.overhead.data $(ARGS)
+
+bench-endpoint: .venv/ready
+	$(BIN)/python -m benchmarks.overhead.endpoint $(ARGS)
 
 bench-signals: .venv/ready
 	$(BIN)/python -m benchmarks.robustness.signals $(ARGS)

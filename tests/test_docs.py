@@ -33,8 +33,9 @@ def code_blocks(page):
 
 
 FRAGMENTS = {("docs/distillation.md", 1), ("docs/images.md", 0), ("docs/scaling.md", 1)}
-# Tests of their own run all the blocks of these pages: here, in tests/tutorial, or in tests/scripts/test_runs.py.
-TESTED_PAGES = {"agents", "algorithms", "command-line", "experiments", "sampling", "tutorial", *SCRIPTS}
+# Tests of their own run all the blocks of these pages: here, in tests/tutorial, in tests/frameworks, or in
+# tests/scripts/test_runs.py.
+TESTED_PAGES = {"agents", "harnesses", "algorithms", "command-line", "experiments", "sampling", "tutorial", *SCRIPTS}
 OTHER_EXAMPLES = [
     (page, number)
     for page in (
@@ -46,7 +47,7 @@ OTHER_EXAMPLES = [
 
 
 def test_no_block_of_a_tested_page_is_overlooked():
-    counts = {"agents": 3, "algorithms": 5, "distillation": 2, "dpo": 2, "kto": 2, "tutorial": 2}
+    counts = {"agents": 3, "algorithms": 5, "distillation": 2, "dpo": 2, "harnesses": 5, "kto": 2, "tutorial": 2}
     assert {page: len(code_blocks(f"docs/{page}.md")) for page in TESTED_PAGES} == dict.fromkeys(
         TESTED_PAGES, 1
     ) | counts

@@ -13,12 +13,16 @@ from functools import cache, partial
 from itertools import takewhile
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from umbel.data.images import read_image
 from umbel.episodes.apis.base import ChatAnswer, ChatRequest, ImageReader, RequestError
 from umbel.episodes.chat import Context
 from umbel.episodes.episode import Episode
 from umbel.transcript import Message
 from umbel.types import Completion
+
+_EMPTY_CONTEXT = Context([], 0, {}, np.empty(0, np.int32))
 
 
 class _Known(NamedTuple):
@@ -80,6 +84,8 @@ class Dialogue:
         episode, self.was_refused = self._episode, True
         request = read(self._image)
         self._on_ignored(request.ignored)
+        if request.constraint:  # a schema that cannot be compiled is refused before its messages are recorded
+            episode.chat.grammar(_EMPTY_CONTEXT, request.constraint)
         keys = list(map(self._key, request.messages))
         # A client retries after a timeout. The messages must be recorded, and count toward the budget, only once.
         asked = next((each for each in self._asked if each.keys == keys and each.tools == request.tools), None)
@@ -97,7 +103,8 @@ class Dialogue:
         self._open += 1
         try:
             truncate = partial(self._until_stop, request.stops)
-            reply = await episode.reply(context, request.max_tokens, truncate, request.may_call)
+            grammar = episode.chat.grammar(context, request.constraint) if request.constraint else None
+            reply = await episode.reply(context, request.max_tokens, truncate, request.may_call, grammar)
             asked.is_answered = True
         finally:
             self._open, self._last_heard = self._open - 1, self._clock()

@@ -153,7 +153,7 @@ def function_tool(tool: Json, kind: str, schema_field: str) -> Json:
     require(isinstance(tool.get("name"), str), "Each of `tools` needs a `name`.")
     parameters = tool.get(schema_field) or {"type": "object", "properties": {}}
     function = {"name": tool["name"], "description": tool.get("description") or "", "parameters": parameters}
-    return {"type": "function", "function": function}
+    return {"type": "function", "function": function | ({"strict": True} if tool.get("strict") else {})}
 
 
 def without_nulls(given: Json) -> Json:
