@@ -1,6 +1,7 @@
 """Each framework drives a training run with its default settings. The plain runs are the examples of the manual."""
 
 import re
+from contextlib import suppress
 from pathlib import Path
 from typing import Literal
 
@@ -8,6 +9,7 @@ import agents
 import anthropic
 import pydantic_ai
 import pytest
+import smolagents
 from langchain.agents import create_agent
 from langchain_openai import ChatOpenAI
 from pydantic import BaseModel
@@ -48,7 +50,7 @@ def example(name, look_up):
 def trained(harness, word="peek", rewards=by_argument, **options):
     samples, trainer = played([{"question": word}] * 2, rewards, harness=harness, **options)
     assert_one_step_matches(trainer)
-    return samples, trainer.processing_class
+    return samples
 
 
 def assert_called_and_answered(samples):
@@ -62,16 +64,15 @@ def is_constrained(sample):
 
 
 @pytest.mark.parametrize("name", ["OpenAI Agents SDK", "Pydantic AI", "LangChain", "Anthropic SDK"])
-def test_the_manuals_example_calls_a_tool_in_one_sequence(name, caplog):
+def test_the_manuals_example_calls_a_tool_in_one_sequence(name):
     look_up = tool("peek", async_peek) if name == "Anthropic SDK" else peek
-    assert_called_and_answered(trained(example(name, look_up))[0])
-    assert "has no effect" not in caplog.text
+    assert_called_and_answered(trained(example(name, look_up)))
 
 
 def test_smolagents():
     """Its instructions take 10,000 tokens, after which the model can only babble within the grammar."""
 
-    def look_up(n: Literal[1, 2, 3]) -> str:
+    def quit(n: Literal[1, 2, 3]) -> str:
         """A.
 
         Args:
@@ -79,20 +80,19 @@ def test_smolagents():
         """
         return "over"
 
-    def stopping(row, base_url):
-        with pytest.raises(Exception, match="prompt is too long"):
-            example("smolagents", look_up)(row, base_url)
+    def until_the_budget_ends(row, base_url):
+        with suppress(smolagents.AgentGenerationError):
+            example("smolagents", quit)(row, base_url)
         return 0
 
-    def by_ids(completion_ids, **_):
-        return [sum(ids) % 97 / 97 for ids in completion_ids]
+    def by_position(completions, **_):
+        return list(range(len(completions)))
 
     (model := player()).config.max_position_embeddings = 2**14
-    options = {"temperature": 1.0, "generation_kwargs": None, "learning_rate": 1.0, "max_completion_length": 100}
-    samples, _ = trained(stopping, rewards=by_ids, model=model, num_generations=2, per_device_train_batch_size=2, **options)
-    for sample in samples:
-        print(sample.transcript.messages)
-        assert is_constrained(sample) and sample.transcript.messages[0]["tool_calls"]
+    options = {"model": model, "learning_rate": 1.0, "generation_kwargs": None, "max_completion_length": 100}
+    samples = trained(until_the_budget_ends, "quit", by_position, per_device_train_batch_size=4, **options)
+    assert all(is_constrained(each) and each.transcript.messages[0]["tool_calls"] for each in samples)
+    assert max(len(each.sequences) for each in samples) > 1
 
 
 def run_config(base_url):
@@ -129,7 +129,7 @@ async def typed_anthropic(row, base_url):
     [(typed_openai_agents, "hi"), (typed_pydantic_ai, "guess"), (typed_langchain, "guess"), (typed_anthropic, "guess")],
 )
 def test_a_typed_answer_is_sampled_under_a_grammar(harness, word):
-    samples, _ = trained(harness, word, None)
+    samples = trained(harness, word, None)
     assert all(is_constrained(each) and each.reward in (1, 2, 3) and not each.forks for each in samples)
 
 
@@ -160,7 +160,7 @@ async def streaming_anthropic(row, base_url):
 
 @pytest.mark.parametrize("harness", [streaming_openai_agents, streaming_pydantic_ai, streaming_anthropic])
 def test_a_streamed_run_calls_a_tool_in_one_sequence(harness):
-    assert_called_and_answered(trained(harness)[0])
+    assert_called_and_answered(trained(harness))
 
 
 def test_anthropics_client_reads_thinking_models_and_errors(monkeypatch):

@@ -11,6 +11,7 @@ from umbel.episodes.apis.reading import (
     build_request,
     function_tool,
     ignored_fields,
+    look_up,
     read_limit,
     read_object,
     read_objects,
@@ -21,15 +22,21 @@ from umbel.episodes.apis.reading import (
 
 _USED_FIELDS = {
     *("messages", "system", "tools", "tool_choice", "output_config", "output_format"),
-    *("max_tokens", "stop_sequences", "thinking", "stream"),
+    *("max_tokens", "stop_sequences", "thinking", "thread", "stream"),
 }
-_SUPPORTED_VALUES = {"mcp_servers": ([],), "container": ()}
+_SUPPORTED_VALUES = {"mcp_servers": ([],), "container": (), "compaction": ()}
 _ERROR_TYPES = {401: "authentication_error", 404: "not_found_error", 413: "request_too_large"}
 _SIGNATURE = "unsigned"  # clients drop a thinking block whose signature is empty
 
 
 class Messages(Api):
+    """A request with a `thread` is kept until its episode ends, so that the next one can send only what is new."""
+
+    def __init__(self) -> None:
+        self._threads: dict[str, Json] = {}
+
     def read(self, body: Json, read_image: ImageReader) -> ChatRequest:
+        body = self._with_thread(body)
         given, output = read_objects(body.get("messages"), "messages"), read_object(body, "output_config")
         require(bool(given), "`messages` must be a list of at least one object.")
         require(given[-1].get("role") != "assistant", "A reply cannot be prefilled. End with a user message.")
@@ -61,8 +68,13 @@ class Messages(Api):
                 {"type": "tool_use", "id": new_id("toolu_"), "name": call["name"], "input": call["arguments"]}
             )
         reason = "tool_use" if answer.calls else "stop_sequence" if answer.stop else "end_turn"
+        name = new_id("msg_")
+        if "thread" in body:
+            whole = self._with_thread(body)
+            messages = [*whole["messages"], {"role": "assistant", "content": blocks}]
+            self._threads[name] = {"messages": messages, "system": whole.get("system"), "tools": whole.get("tools", [])}
         return {
-            "id": new_id("msg_"),
+            "id": name,
             "type": "message",
             "role": "assistant",
             "model": str(body.get("model", "policy")),
@@ -83,6 +95,13 @@ class Messages(Api):
             yield named_event({"type": "content_block_stop", "index": index})
         yield named_event({"type": "message_delta", "delta": ending, "usage": usage})
         yield named_event({"type": "message_stop"})
+
+    def _with_thread(self, body: Json) -> Json:
+        """Return the request with the history, system prompt and tools of the thread that it continues, if any."""
+        if (thread := read_object(body, "thread")).get("type", "create") == "create":
+            return body
+        earlier = look_up(self._threads, thread.get("previous_message_id"), "thread_not_found")
+        return earlier | body | {"messages": earlier["messages"] + read_objects(body.get("messages"), "messages")}
 
 
 def anthropic_error(status: int, message: str) -> Json:

@@ -156,6 +156,13 @@ def function_tool(tool: Json, kind: str, schema_field: str) -> Json:
     return {"type": "function", "function": function | ({"strict": True} if tool.get("strict") else {})}
 
 
+def look_up(stored: dict[str, Any], name: Any, code: str) -> Any:
+    """Return what was stored under an id from an earlier response."""
+    if not isinstance(name, str) or name not in stored:
+        raise RequestError(f"The id {name!r:.80} is unknown. Responses are kept only within their own episode.", code)
+    return stored[name]
+
+
 def without_nulls(given: Json) -> Json:
     return {name: value for name, value in given.items() if value is not None}
 

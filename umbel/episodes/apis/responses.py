@@ -11,6 +11,7 @@ from umbel.episodes.apis.reading import (
     build_request,
     function_tool,
     ignored_fields,
+    look_up,
     read_limit,
     read_object,
     read_objects,
@@ -98,9 +99,9 @@ class Responses(Api):
         given = body.get("input", [])
         items = [{"role": "user", "content": given}] if isinstance(given, str) else read_objects(given, "input")
         previous = body.get("previous_response_id")
-        earlier = [] if previous is None else _stored(self._histories, previous, "previous_response_not_found")
+        earlier = [] if previous is None else look_up(self._histories, previous, "previous_response_not_found")
         return earlier + [
-            _stored(self._outputs, item.get("id"), "item_not_found") if item.get("type") == "item_reference" else item
+            look_up(self._outputs, item.get("id"), "item_not_found") if item.get("type") == "item_reference" else item
             for item in items
         ]
 
@@ -110,12 +111,6 @@ class Responses(Api):
         shared = [old if old == new else new for old, new in zip(latest, items, strict=False)]
         self._histories[name] = shared + items[len(shared) :] + output
         self._outputs |= {item["id"]: item for item in output}
-
-
-def _stored(stored: dict[str, Any], name: Any, code: str) -> Any:
-    if not isinstance(name, str) or name not in stored:
-        raise RequestError(f"The id {name!r:.80} is unknown. Responses are kept only within their own episode.", code)
-    return stored[name]
 
 
 def _as_messages(items: list[Json]) -> list[Json]:
