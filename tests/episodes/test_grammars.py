@@ -40,7 +40,7 @@ class Walker:
 
     def __init__(self, tokenizer, **options):
         self.tokenizer, self.format = tokenizer, turn_format(tokenizer, **options)
-        self.grammars = ReplyGrammars(self.format.template)
+        self.grammars = ReplyGrammars(self.format)
         self.prompt = tokenizer.apply_chat_template(QUESTION, tools=TOOLS, add_generation_prompt=True, **options)[
             "input_ids"
         ]

@@ -174,7 +174,7 @@ class Chat:
 
     @cached_property
     def _grammars(self) -> ReplyGrammars:
-        return ReplyGrammars(self._encoder.template)
+        return ReplyGrammars(self.format)
 
     @cached_property
     def _longest_token(self) -> int:

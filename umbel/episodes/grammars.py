@@ -7,9 +7,9 @@ from typing import Any
 
 from umbel.data.probe_messages import ANSWER, ANSWERING, ASKING, QUESTION, THOUGHT, TOOLS, Message, text_after
 from umbel.data.reader import common_length
-from umbel.data.template import ChatTemplate
 from umbel.episodes.call_syntax import CallSyntax
 from umbel.episodes.lark import Lark, either
+from umbel.episodes.turn_format import TurnFormat
 from umbel.generation.grammar import Grammar, grammar_vocabulary
 
 _CACHED_GRAMMARS = 64
@@ -34,13 +34,22 @@ class Constraint:
 class ReplyGrammars:
     """The compiler of constraints for one chat template. A model that reasons may do so before the constrained text."""
 
-    def __init__(self, template: ChatTemplate) -> None:
-        self._template, self._text = template, template.text
+    def __init__(self, turns: TurnFormat) -> None:
+        self._template = template = turns.template
+        self._text = template.text
         self._vocabulary = grammar_vocabulary(template.tokenizer)
         self._compiled = lru_cache(_CACHED_GRAMMARS)(self._compile)
         self._before_answer, found, self._after_answer = self._turn(ANSWERING).partition(ANSWER)
         if not found:
             raise ValueError("A reply can follow a grammar only if the chat template ends a turn with a special token.")
+        prompt = template.probe(ASKING, add_generation_prompt=True)
+        if template.thinking_tags and prompt.rstrip().endswith(template.thinking_tags[0]):
+            prompt += template.thinking_tags[1]
+        reply, prefix = (
+            self._text.encode(each, None) for each in (f"{self._before_answer}{{}}{self._after_answer}", prompt)
+        )
+        if turns.parse(reply, prefix, None)["content"] != "{}":
+            raise ValueError("This chat template's replies cannot be parsed. Set `response_template` on the tokenizer.")
         self._thinking = template.thinking_tags
         before, found, after = self._turn({**ANSWERING, "reasoning_content": THOUGHT}).partition(THOUGHT)
         if found and not self._thinking:  # gpt-oss reasons in a message of its own
