@@ -48,7 +48,7 @@ class ReplyGrammars:
         reply, prefix = (
             self._text.encode(each, None) for each in (f"{self._before_answer}{{}}{self._after_answer}", prompt)
         )
-        if turns.parse(reply, prefix, None)["content"] != "{}":
+        if turns.parse(reply, prefix, None)["content"].strip() != "{}":
             raise ValueError("This chat template's replies cannot be parsed. Set `response_template` on the tokenizer.")
         self._thinking = template.thinking_tags
         before, found, after = self._turn({**ANSWERING, "reasoning_content": THOUGHT}).partition(THOUGHT)
