@@ -19,6 +19,7 @@ from tests.support.custom import Episodic, Ragged, make_own, make_value_trainer
 from tests.support.distillation import make_distillation
 from tests.support.dpo import make_dpo
 from tests.support.heap import freeze_heap
+from tests.support.judge import shared_server
 from tests.support.models import EOS, flat, tiny_model, tiny_tokenizer
 from tests.support.rloo import make_rloo
 from tests.support.sft import make_sft
@@ -36,6 +37,7 @@ from tests.support.training import (
 from tests.support.vision import image_rows, vision_model, vision_processor
 from umbel import GRPOTrainer
 from umbel.learning.parallelism import Parallelism
+from umbel.rewards import GroupJudge
 from umbel.utils.distributed import Ranks
 
 OPTIONS = [
@@ -97,6 +99,12 @@ def runs(processes):
         kind = scripted([9, 10, EOS], [11, EOS], [12, 13, 14, 15, EOS])
         return lambda: sized(kind, tiny_model(name), beta=0.1, gradient_checkpointing=name != "qwen3-moe")()
 
+    def judged():
+        """The middle one of 3 groups is on both ranks. The judge fails on some completions, which are penalized."""
+        judge = GroupJudge(shared_server().url, "brittle")
+        held_out = {"extra": {"eval_dataset": ROWS[:1]}, "eval_strategy": "steps", "num_generations_eval": 3}
+        return sized(rewards=[judge, sparse_reward], reward_failure="penalize", max_staleness=1, **held_out)()
+
     sees = {"processing_class": vision_processor()}
     small_packs = {"max_tokens_per_microbatch": 40, "gradient_checkpointing": True, "learning_rate": 0.003}
     return {
@@ -120,6 +128,7 @@ def runs(processes):
         "dynamic-sampling": sized(rewards=sparse_reward, dynamic_sampling=True),
         "adaptive-prompts": sized(rewards=sparse_reward, rows=MIXED, max_steps=6, max_staleness=1, **CHOOSING),
         "penalized": sized(rewards=brittle_reward, reward_failure="penalize"),
+        "group-judge": judged,
         "evaluation": sized(extra={"eval_dataset": ROWS[:5]}, eval_strategy="steps", num_generations_eval=3, beta=0.1),
     }
 

@@ -15,7 +15,7 @@ import math
 import socket
 import sys
 import traceback
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import TypeVar
 
@@ -58,6 +58,23 @@ class RewardError(RuntimeError):
         super().__init__(visible(message))  # it may quote what the model wrote
 
 
+class VerdictError(Exception):
+    """The error for a text that a judge rejects, or on which it gives no valid verdict. It is the policy's failure."""
+
+
+class PartialFailure(RewardError):
+    """The error of a call that knows the outcome of each completion, so that one failure does not cost the others.
+
+    Attributes:
+        results: The reward or the error of each completion.
+    """
+
+    def __init__(self, results: Sequence[float | Exception | None]) -> None:
+        errors = [each for each in results if isinstance(each, Exception)]
+        super().__init__(f"{len(errors)} of {len(results)} completions got no reward. {message_of(errors[0])}")
+        self.results = results
+
+
 class WorkerError(Exception):
     """The error for a call whose worker process exited or was killed."""
 
@@ -76,6 +93,8 @@ class WorkerTraceback(Exception):
 
 def is_infrastructure(error: BaseException) -> bool:
     """Return whether the error, or one that led to it, reports a failure of a service or of this machine."""
+    if isinstance(error, VerdictError):  # Its message may quote the policy, which could imitate an outage.
+        return False
     errors = list(_chain(error))
     if any(isinstance(each, EnvironmentCrashError) for each in errors):
         return True

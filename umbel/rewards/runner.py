@@ -17,7 +17,9 @@ from torch import Tensor
 
 from umbel.report.text import visible
 from umbel.rewards.calls import CallPolicy, RewardFunction, call
-from umbel.rewards.faults import RewardError, caused_by, message_of
+from umbel.rewards.faults import PartialFailure, RewardError, caused_by, message_of
+from umbel.rewards.judge_client import JudgeUnavailableError
+from umbel.rewards.judges import Judge
 from umbel.utils.calls import Outcome, is_async, thread_pool
 from umbel.utils.copies import own_copy
 
@@ -145,11 +147,18 @@ class _Job:
         outcome = call(self.function, lambda: self.batch.keywords(self.function, part), self.policy)
         self.running.discard(part)
         self.retries.append(outcome.retries)
-        if outcome.error is not None and len(part) > 1 and self.policy.isolates(outcome.error):
+        if isinstance(outcome.error, PartialFailure):
+            for position, each in zip(part, outcome.error.results, strict=True):
+                own = Outcome(error=each) if isinstance(each, Exception) else Outcome([each])
+                self.outcomes[range(position, position + 1)] = own
+        elif outcome.error is not None and isinstance(self.function, Judge):
+            # A judge names the completions that are at fault, so none is blamed for an error such as `reward_timeout`.
+            self.outcomes[part] = Outcome(error=JudgeUnavailableError(message_of(outcome.error)))
+        elif outcome.error is not None and len(part) > 1 and self.policy.isolates(outcome.error):
             for position in part:  # one completion's failure must not cost the others their rewards
                 self.run(range(position, position + 1))
-            return
-        self.outcomes[part] = outcome
+        else:
+            self.outcomes[part] = outcome
         if outcome.error is not None and self.policy.on_failure == "raise":
             self.has_failed.set()
 

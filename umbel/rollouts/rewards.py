@@ -2,6 +2,7 @@
 
 import inspect
 import itertools
+import math
 import threading
 import warnings
 from collections.abc import Callable, Iterator, Sequence
@@ -23,6 +24,8 @@ from umbel.episodes.driver import Driver
 from umbel.episodes.threads import TrainersThread
 from umbel.rewards.calls import CallPolicy
 from umbel.rewards.faults import FailureStreak, RewardError, caused_by, message_of
+from umbel.rewards.judge_text import as_messages
+from umbel.rewards.judges import GroupJudge, Judge
 from umbel.rewards.models import RewardModel
 from umbel.rewards.runner import (
     RewardBatch,
@@ -32,6 +35,7 @@ from umbel.rewards.runner import (
     runs_in_background,
 )
 from umbel.rewards.workers import Workers
+from umbel.rollouts.metrics import TOTAL
 from umbel.transcript import Transcript
 from umbel.types import Sample
 from umbel.utils.calls import thread_pool
@@ -68,6 +72,7 @@ class RewardFunctions:
     Attributes:
         names: The name of each function in the metrics. The rewards that come from the agent itself are last.
         given: The functions that the user passed, without the agent's rewards.
+        group_judges: The indices of the functions that need a whole group, which `judge_groups` calls.
         known: For each sample that is about to be rewarded, a function that returns its background results by the
             reward function's index.
     """
@@ -99,6 +104,9 @@ class RewardFunctions:
         for name, function in zip(self.names, self.given, strict=False):
             if workers and not _needs_main_process(function):
                 workers.add(function, f"The reward function {name!r}")
+        self.group_judges = [number for number, each in enumerate(self.given) if isinstance(each, GroupJudge)]
+        self._judged: dict[Sample, dict[int, KnownReward]] = {}
+        self._check_judges()
 
     @property
     def policy(self) -> CallPolicy:
@@ -141,7 +149,7 @@ class RewardFunctions:
         try:
             yield
         finally:
-            self.known = {}
+            self.known, self._judged = {}, {}
             if self._agent:
                 self._agent.release()
 
@@ -158,6 +166,59 @@ class RewardFunctions:
         ]
         return [first._replace(retries=retries[number], logged=logged.ratios()), *rest]
 
+    def judge_groups(self, samples: list[Sample], seeds: Sequence[int], ranks: Ranks, metrics: Metrics) -> None:
+        """Call the group judges, and keep their results for `__call__`. Every rank must call this together.
+
+        A group may span ranks, so its messages go to one rank, and the results come back.
+
+        Args:
+            seeds: The seed of each sample's group. It is empty on a rank whose samples are only placeholders.
+        """
+        if not self.group_judges:
+            return
+        parcels: list[list[Any]] = [[] for _ in range(ranks.size)]
+        for index, (sample, seed) in enumerate(zip(samples, seeds, strict=False)):
+            if not sample.has_failed:
+                chat = (
+                    as_messages(sample.prompt.row["prompt"], "user"),
+                    as_messages(self._completion(sample), "assistant"),
+                )
+                parcels[seed % ranks.size].append(((ranks.rank, index), sample.prompt.index, *chat, seed))
+        received = [member for parcel in ranks.send(parcels) for member in parcel]
+        results = dict(ranks.gather(lambda: self._call_group_judges(received, metrics) if received else []))
+        unjudged = dict.fromkeys(self.group_judges, KnownReward(math.nan, False, {}, 0, []))
+        self._judged = {sample: results.get((ranks.rank, index), unjudged) for index, sample in enumerate(samples)}
+
+    def _call_group_judges(self, members: list[Any], metrics: Metrics) -> list[tuple[Any, dict[int, KnownReward]]]:
+        keys, rows, prompts, completions, seeds = map(list, zip(*members, strict=True))
+        columns = {"prompts": prompts, "completions": completions, "group_seeds": seeds}
+        batch = RewardBatch(columns, lambda _: {"log_metric": metrics.mean}, rows)
+        others = set(range(len(self.names))) - set(self.group_judges)
+        values, errors, retries = self._runner.run(batch, replace(self.policy, batch_size=None), others)
+
+        def known(index: int, number: int) -> KnownReward:
+            error, retried = errors[number].get(index), 0 if index else retries[number]
+            return KnownReward(values[index, number].item(), error is not None, {}, retried, [], error)
+
+        return [(key, {each: known(index, each) for each in self.group_judges}) for index, key in enumerate(keys)]
+
+    def _check_judges(self) -> None:
+        args = self._args
+        for name in (self.names[number] for number in self.group_judges):
+            if args.pass_k and (len(self.names) == 1 or args.pass_reward in (name, TOTAL)):
+                raise ValueError(
+                    f"The group judge {name!r} only compares the completions of one prompt, so it cannot tell whether "
+                    "one passes. Use a `RubricJudge`, or name another reward in `pass_reward`."
+                )
+            if min(getattr(args, "num_generations", 1), args.eval_group_size) < 2:
+                raise ValueError(
+                    f"The group judge {name!r} has nothing to compare in a group of one. Use a `RubricJudge`, or set "
+                    "`num_generations` to at least 2, and likewise `num_generations_eval` if evaluation differs."
+                )
+        for function in self.given:
+            if isinstance(function, Judge):
+                function.check()
+
     def _listed_weights(self, functions: Sequence[Any]) -> list[float]:
         """Return a weight for each function. If the config leaves out the agent's own rewards, their weight is 1."""
         weights = [1.0] * self._given if self._args.reward_weights is None else self._args.reward_weights
@@ -167,7 +228,12 @@ class RewardFunctions:
 
     def _run(self, samples: list[Sample], metrics: Metrics, shared: dict[str, Any]) -> Tensor:
         policy = self.policy
-        known = [self.known.pop(sample, dict)() for sample in samples]
+        if self.group_judges and not all(sample in self._judged for sample in samples):
+            raise ValueError(
+                "A group judge scores only the samples that `generate` returned to a trainer or to `Rollouts.sample`. "
+                "Pass those same objects to `compute_rewards`, or use a `RubricJudge`."
+            )
+        known = [self.known.pop(sample, dict)() | self._judged.get(sample, {}) for sample in samples]
         numbers = [number for number in range(self._given) if all(number in each for each in known)]
         values, errors, retries = self._runner.run(self._batch(samples, shared), policy, numbers)
         for number in numbers:
@@ -314,7 +380,7 @@ class BackgroundRewards:
         return [
             number
             for number, function in enumerate(self._rewards.given)
-            if self._may_start and is_thread_safe(function)
+            if self._may_start and is_thread_safe(function) and number not in self._rewards.group_judges
             if is_stale or (policy.batch_size and runs_in_background(function, policy))
         ]
 
@@ -330,7 +396,8 @@ class BackgroundRewards:
                     self._call_when_sampled(number, part)
 
     def has_all(self, early: EarlyReward) -> bool:
-        return early.sample.result().has_failed or len(early.rewards) == len(self._rewards.given)
+        needed = len(self._rewards.given) - len(self._rewards.group_judges)  # Group judges read no environment.
+        return early.sample.result().has_failed or len(early.rewards) >= needed
 
     def offer(self, sample: Sample, early: EarlyReward) -> None:
         """Let `compute_rewards` use the background rewards for `sample`, unless a hook changes the sample first."""

@@ -177,14 +177,16 @@ class Rollouts:
     def sample_infos(self, prompts: list[Prompt], size: int, hooks: Hooks | None = None) -> list[list[SampleInfo]]:
         """Sample and reward `size` completions of each prompt. The tokens stay on the rank that sampled them."""
         ranks, requests = self.learner.ranks, self._own_requests(prompts, size)
+        share, hooks = (
+            ranks.share(range(len(prompts) * size)),
+            hooks or Hooks(self.generate, self.compute_rewards, False),
+        )
         with self.sampler.session():
             self.sampler.sync(*prompts)
-            answers = ranks.run(
-                lambda: self._answer(requests, hooks or Hooks(self.generate, self.compute_rewards, False))
-            )
+            answers = ranks.run(lambda: self._answer(requests, hooks, has_share=bool(share)))
         self.requests.retire(() if self.sampler.is_evaluating else requests)
 
-        pairs = zip(ranks.share(range(len(prompts) * size)), answers, strict=False)
+        pairs = zip(share, answers, strict=False)
         own = [SampleInfo.of(each, *divmod(number, size), ranks.rank) for number, answer in pairs for each in answer]
         groups: list[list[SampleInfo]] = [[] for _ in prompts]
         for info in gather_infos(ranks, own):
@@ -237,7 +239,8 @@ class Rollouts:
         numbers = self.learner.ranks.share(range(len(prompts) * size))
         return [_request(prompts[number // size], number % size) for number in numbers or [0]]
 
-    def _answer(self, requests: list[Prompt], hooks: Hooks) -> list[list[Sample]]:
+    def _answer(self, requests: list[Prompt], hooks: Hooks, has_share: bool) -> list[list[Sample]]:
+        group_seeds = [each.group_seed or 0 for each in requests if has_share]
         learner, sampler, stopwatch = self.learner, self.sampler, self.learner.stopwatch
         overlaps = not (hooks.change_samples or self.args.max_staleness or sampler.is_evaluating)
         sampler.expect(requests)
@@ -252,6 +255,8 @@ class Rollouts:
             for sample in samples:
                 _settle_version(sample, learner.version)
             with stopwatch.phase("rewarding"):
+                seeds = [seed for seed, answer in zip(group_seeds, answers, strict=False) for _ in answer]
+                self.task.rewards.judge_groups(samples, seeds, learner.ranks, learner.metrics)
                 self._set_rewards(samples, hooks.compute_rewards(samples))
         return answers
 

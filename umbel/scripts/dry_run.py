@@ -133,6 +133,7 @@ def _tried(run: RunArguments, task: Task, agent: Agent | None, rows: Any, reward
     for sample in samples if agent else ():
         sample.transcript = Transcript([{"role": "assistant", "content": _REPLY}])
     metrics = Metrics(Ranks())
+    task.rewards.judge_groups(samples, range(len(samples)), Ranks(), metrics)
     values = task.rewards(samples, metrics, trainer_state=TrainerState(), log_metric=metrics.mean)
     for name, column in zip(task.rewards.names, values.T.tolist(), strict=True):
         shown = ("no value" if math.isnan(each) else as_number(each) for each in column)

@@ -2,17 +2,18 @@
 
 import functools
 import inspect
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
 from umbel import rewards
 from umbel.config.options import hint
 from umbel.rewards.answers import require_math_verify
+from umbel.rewards.judges import Judge, RubricJudge
 from umbel.rollouts.rewards import RewardSource
 from umbel.scripts.user_code import Reference
 
-_BUILT_IN = {name: getattr(rewards, name) for name in rewards.__all__ if name.islower()}
+_BUILT_IN = {name: getattr(rewards, name) for name in rewards.__all__ if name != "RewardError"}
 _TRAINERS_KEYWORDS = {
     *("prompts", "completions", "completion_ids", "environments", "transcripts"),
     *("trainer_state", "log_metric", "log_extra"),
@@ -41,10 +42,11 @@ def load_reward(source: RewardSource) -> RewardSource:
     )
 
 
-def columns_read_by(sources: Iterable[RewardSource]) -> list[str]:
+def columns_read_by(sources: Sequence[RewardSource]) -> list[str]:
     """Return the dataset columns that these reward functions require as arguments."""
     functions = [each for each in sources if inspect.isfunction(each) or isinstance(each, functools.partial)]
-    return [
+    rubrics = [each.criteria_column for each in sources if isinstance(each, RubricJudge) and each.criteria_column]
+    return rubrics + [
         name
         for function in functions
         for name, parameter in inspect.signature(function).parameters.items()
@@ -56,8 +58,10 @@ def columns_read_by(sources: Iterable[RewardSource]) -> list[str]:
 
 def _built_in(reference: Reference) -> Callable[..., Any]:
     function = _BUILT_IN[reference.name]
-    if reference.arguments or reference.name.startswith("get_"):
+    if reference.arguments or reference.name.startswith("get_") or inspect.isclass(function):
         function = reference.bound(function)()
     if "solution" in columns_read_by([function]):
         require_math_verify()  # fail now, and not after the first rollout
+    if isinstance(function, Judge):
+        function.check()  # fail before the model is loaded
     return function

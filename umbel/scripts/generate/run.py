@@ -17,6 +17,7 @@ from umbel.learning.learner import Learner
 from umbel.learning.models import Models
 from umbel.report.jsonl import plain
 from umbel.report.text import visible
+from umbel.rewards import GroupJudge
 from umbel.rollouts.episodes import build_agent
 from umbel.rollouts.groups import whole_groups
 from umbel.rollouts.rollouts import Rollouts, Task
@@ -110,7 +111,8 @@ def _rollouts(
     count = len(rewards) + len(agent.reward_names if agent else ())
     if not count and (run.keep != "all" or run.needs_passes):
         raise ValueError("`--keep` and `--pass_rate_range` choose by reward. Give `--reward_funcs` or `--environment`.")
-    args.pass_k = [1] if run.needs_passes or args.pass_reward or count == 1 else None
+    tells_passes = count == 1 and not any(isinstance(each, GroupJudge) for each in rewards)
+    args.pass_k = [1] if run.needs_passes or args.pass_reward or tells_passes else None
     inputs: Any = {"datasets": [dataset], "samples": True, "is_agent": bool(agent), "trains": False}
     models = Models.load(model.model_name_or_path, args, None, get_quantization_config(model), **inputs)
     task = Task.build(models, args, agent, rewards, None, samples=True)

@@ -15,10 +15,11 @@ from umbel.data.rows import NumberedRow, RowCursor, is_stream
 from umbel.learning.models import Models
 from umbel.learning.pack import Pack
 from umbel.modeling.fast_paths import FastPaths
+from umbel.rewards import GroupJudge
 from umbel.rollouts.episodes import build_agent, rows_for
 from umbel.rollouts.groups import Rollout, renumbered
 from umbel.rollouts.prompts import ConfiguredEncoder
-from umbel.rollouts.rewards import RewardSource
+from umbel.rollouts.rewards import RewardSource, as_list
 from umbel.rollouts.rollouts import Task
 from umbel.trainers.base.search import ModelInit, takes_model_init
 from umbel.trainers.base.source import Source, named_datasets, survey_of
@@ -87,6 +88,11 @@ class KTOTrainer(PreferenceTrainer, SamplingTrainer):
         }
         if agent and not (reward_funcs or agent.reward_names):
             raise ValueError("Episodes are labeled by their rewards, and there are none. Pass `reward_funcs`.")
+        if any(isinstance(each, GroupJudge) for each in as_list(reward_funcs)):
+            raise ValueError(
+                "KTO compares each reward with `reward_threshold`, but a group judge's scores are only relative to "
+                "their group. Use a `RubricJudge`."
+            )
         is_online, train_dataset = bool(reward_funcs or agent), rows_for(agent, train_dataset, eval_dataset, args)
         args.require_inputs(is_online)
         inputs: Any = {"datasets": (train_dataset, eval_dataset), "samples": is_online, "is_agent": bool(agent)}
