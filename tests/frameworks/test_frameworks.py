@@ -72,7 +72,7 @@ def test_the_manuals_example_calls_a_tool_in_one_sequence(name):
 def test_smolagents():
     """Its instructions take 10,000 tokens, after which the model can only babble within the grammar."""
 
-    def quit(n: Literal[1, 2, 3]) -> str:
+    def fail(n: Literal[1, 2, 3]) -> str:
         """A.
 
         Args:
@@ -82,7 +82,7 @@ def test_smolagents():
 
     def until_the_budget_ends(row, base_url):
         with suppress(smolagents.AgentGenerationError):
-            example("smolagents", quit)(row, base_url)
+            example("smolagents", fail)(row, base_url)
         return 0
 
     def by_position(completions, **_):
@@ -90,7 +90,7 @@ def test_smolagents():
 
     (model := player()).config.max_position_embeddings = 2**14
     options = {"model": model, "learning_rate": 1.0, "generation_kwargs": None, "max_completion_length": 100}
-    samples = trained(until_the_budget_ends, "quit", by_position, per_device_train_batch_size=4, **options)
+    samples = trained(until_the_budget_ends, "fail", by_position, per_device_train_batch_size=4, **options)
     assert all(is_constrained(each) and each.transcript.messages[0]["tool_calls"] for each in samples)
     assert max(len(each.sequences) for each in samples) > 1
 

@@ -24,7 +24,7 @@ _USED_FIELDS = {
     *("messages", "system", "tools", "tool_choice", "output_config", "output_format"),
     *("max_tokens", "stop_sequences", "thinking", "thread", "stream"),
 }
-_SUPPORTED_VALUES = {"mcp_servers": ([],), "container": (), "compaction": ()}
+_SUPPORTED_VALUES: dict[str, tuple[Any, ...]] = {"mcp_servers": ([],), "container": (), "compaction": ()}
 _ERROR_TYPES = {401: "authentication_error", 404: "not_found_error", 413: "request_too_large"}
 _SIGNATURE = "unsigned"  # clients drop a thinking block whose signature is empty
 
@@ -86,7 +86,7 @@ class Messages(Api):
 
     def stream(self, body: Json, response: Json) -> Iterator[str]:
         ending, usage = {name: response[name] for name in ("stop_reason", "stop_sequence")}, response["usage"]
-        begun = response | dict.fromkeys(ending) | {"content": [], "usage": usage | {"output_tokens": 0}}
+        begun: Json = response | dict.fromkeys(ending) | {"content": [], "usage": usage | {"output_tokens": 0}}
         yield named_event({"type": "message_start", "message": begun})
         for index, block in enumerate(response["content"]):
             empty, deltas = _deltas(block)

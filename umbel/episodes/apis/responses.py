@@ -86,8 +86,8 @@ class Responses(Api):
         }
 
     def stream(self, body: Json, response: Json) -> Iterator[str]:
-        begun = response | {"status": "in_progress", "incomplete_details": None, "output": [], "usage": None}
-        events = [("created", {"response": begun}), ("in_progress", {"response": begun})]
+        begun: Json = response | {"status": "in_progress", "incomplete_details": None, "output": [], "usage": None}
+        events: list[tuple[str, Json]] = [("created", {"response": begun}), ("in_progress", {"response": begun})]
         for index, item in enumerate(response["output"]):
             events += [(kind, {"output_index": index} | fields) for kind, fields in _item_events(item)]
         events.append((response["status"], {"response": response}))
