@@ -8,6 +8,8 @@ from umbel import trl_names
 if TYPE_CHECKING:
     from umbel import losses, rewards
     from umbel.config.base import BaseConfig
+    from umbel.environments.openenv import OpenEnv
+    from umbel.environments.reasoning_gym import ReasoningGym
     from umbel.episodes.mcp import MCPTools
     from umbel.episodes.tools import Tool, ToolResult
     from umbel.generation import EngineError
@@ -65,11 +67,13 @@ __all__ = [
     "MiniLLMConfig",
     "MiniLLMTrainer",
     "ModelConfig",
+    "OpenEnv",
     "Pack",
     "Prompt",
     "Prompts",
     "RLOOConfig",
     "RLOOTrainer",
+    "ReasoningGym",
     "RewardError",
     "RolloutPrediction",
     "Rollouts",
@@ -96,6 +100,8 @@ __all__ = [
 
 # Names are imported on first use, so that the command line and `umbel.losses` start without importing transformers.
 _NAMES = {
+    "environments.openenv": ["OpenEnv"],
+    "environments.reasoning_gym": ["ReasoningGym"],
     "episodes.mcp": ["MCPTools"],
     "episodes.tools": ["Tool", "ToolResult"],
     "rewards.faults": ["EnvironmentCrashError"],

@@ -2,9 +2,10 @@
 
 import inspect
 import logging
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future, wait
-from contextlib import suppress
+from contextlib import AbstractAsyncContextManager, nullcontext, suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -21,12 +22,30 @@ logger = logging.getLogger(__name__)
 _SECONDS_TO_CLOSE = 30.0
 
 
+class RemoteEnvironment(ABC):
+    """An environment on a server, which describes its own tools and may serve only a few episodes at once."""
+
+    @abstractmethod
+    def tools(self) -> list[Tool]:
+        """Return the tools, which are offered instead of the instance's methods."""
+
+    @abstractmethod
+    def session(self) -> AbstractAsyncContextManager[None]:
+        """Wait for room on the server, and hold it for one episode. Leave it to `reset` to raise if there is none.
+
+        The wait is not a call, so it has no `tool_timeout` and does not keep running episodes from making their calls.
+        """
+
+
 @dataclass(eq=False)
 class Environment:
     """An environment instance, and the thread in which all its synchronous methods run."""
 
     instance: Any
     thread: OwnThread | TrainersThread
+
+    def session(self) -> AbstractAsyncContextManager[None]:
+        return self.instance.session() if isinstance(self.instance, RemoteEnvironment) else nullcontext()
 
     def close(self) -> Future[Outcome]:
         """Close the instance in its own thread, after any call that the thread is stuck in has returned."""
@@ -139,10 +158,15 @@ class Pool:
         self._reset_parameters = inspect.signature(instance.reset).parameters
         self.has_reward = callable(getattr(instance, "get_reward", None))
         self.is_plain_text = _is_plain_text(instance)
-        methods = {} if self.is_plain_text else _public_methods(instance)
-        self.tools = {name: Tool.of(method) for name, method in methods.items()}
+        if isinstance(instance, RemoteEnvironment):
+            self.tools = {tool.name: tool for tool in instance.tools()}
+        else:
+            methods = {} if self.is_plain_text else _public_methods(instance)
+            self.tools = {name: Tool.of(method) for name, method in methods.items()}
 
     def tools_of(self, environment: Environment) -> list[Tool]:
+        if isinstance(environment.instance, RemoteEnvironment):
+            return environment.instance.tools()
         return [replace(tool, function=getattr(environment.instance, name)) for name, tool in self.tools.items()]
 
 

@@ -97,10 +97,11 @@ class ToolAgent(Agent):
 
     async def play(self, episode: Episode, call: Caller) -> None:
         transcript, held = episode.transcript, self._held.get(episode.transcript)
-        if held and held.pool.takes_seed:
-            await self._reset(episode, held, call)
-        if not transcript.has_failed:
-            await self._converse(episode, held, call)
+        async with held.environment.session() if held else nullcontext():
+            if held and held.pool.takes_seed:
+                await self._reset(episode, held, call)
+            if not transcript.has_failed:
+                await self._converse(episode, held, call)
         if held and held.pool.has_reward and not transcript.has_failed:
             outcome = await call(held.environment.instance.get_reward, {}, held.environment.thread)
             transcript.rewards[held.pool.name] = outcome.result

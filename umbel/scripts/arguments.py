@@ -8,6 +8,7 @@ from typing import Any, ClassVar
 from umbel.config.options import POSITIVE, check_options, option
 from umbel.data.reader import Goal
 from umbel.scripts.mixture import DatasetMixtureConfig
+from umbel.scripts.tasks import is_task
 
 
 @dataclass
@@ -15,7 +16,8 @@ class ScriptArguments:
     """The dataset options of a script, with the same names and defaults as TRL's `ScriptArguments`."""
 
     dataset_name: str | None = option(
-        None, "A dataset on the Hub or in a folder, or a JSONL, JSON, CSV, TSV or Parquet file."
+        None,
+        "A dataset on the Hub or in a folder, a JSONL, JSON, CSV, TSV or Parquet file, or `reasoning_gym:task(options)`.",
     )
     dataset_config: str | None = option(None, "The subset of a dataset on the Hub.")
     dataset_train_split: str = option("train", "The dataset split to train on.")
@@ -48,7 +50,7 @@ class RunArguments(DatasetMixtureConfig, ScriptArguments):
         None, "The tools, each as `file.py:name` of a function, a `Tool`, a `ToolSource` such as `MCPTools`, or a list."
     )
     environment: str | None = option(
-        None, "The environment, as `file.py:name` of a class, a factory, or a dict of classes or factories."
+        None, "The environment, as `file.py:name` of a class, a factory or a dict of these, or as `openenv:URL`."
     )
     harness: str | None = option(
         None, "The harness, as `file.py:name` of a function that runs an episode through an endpoint."
@@ -90,7 +92,9 @@ class RunArguments(DatasetMixtureConfig, ScriptArguments):
     @property
     def goal(self) -> Goal:
         is_online = self.reward_funcs or self.reward_model_name_or_path or self.tools or not self.needs_prompts
-        return "prompts" if is_online else self.offline_goal
+        # Of the trainers that can do without sampling, only KTO can also sample.
+        samples_task = is_task(self.dataset_name) and self.offline_goal == "labels"
+        return "prompts" if is_online or samples_task else self.offline_goal
 
     def column_sources(self) -> dict[str, str]:
         """Return the renamings that the `*_column` options request, as in `{"prompt": "question"}`."""

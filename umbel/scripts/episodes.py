@@ -1,8 +1,10 @@
 """Converting the values of `--tools`, `--environment` and `--harness` to trainer arguments."""
 
 from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
+from umbel.environments.openenv import OpenEnv
 from umbel.scripts.arguments import RunArguments
 from umbel.scripts.user_code import Reference
 
@@ -35,5 +37,8 @@ def _environment(source: Any) -> Any:
     """Return an environment factory. Arguments are bound and not applied, since each episode gets its own instance."""
     if not isinstance(source, str):
         return source
+    if source.startswith("openenv:"):
+        url, opened, options = source.removeprefix("openenv:").partition("(")
+        return Reference(source, "environment", arguments=opened + options).bound(partial(OpenEnv, url))()
     reference = Reference.parse(source, "environment")
     return reference.bound(reference.find()) if reference.arguments else reference.find()

@@ -9,11 +9,14 @@ from umbel.rollouts.rewards import RewardSource
 from umbel.scripts.arguments import RunArguments
 from umbel.scripts.model_config import ModelConfig
 from umbel.scripts.rewards import load_reward
+from umbel.scripts.tasks import task_rewards
 
 
-def load_rewards(run: RunArguments) -> list[RewardSource]:
+def load_rewards(run: RunArguments, *others: RunArguments) -> list[RewardSource]:
+    """Return the run's rewards, with a task's own last. `others` are the same options with other datasets."""
+    names = [name for each in (run, *others) for name in (each.dataset_name, each.eval_dataset_name)]
     reward_models = [run.reward_model_name_or_path] if run.reward_model_name_or_path else []
-    return [*reward_models, *map(load_reward, run.reward_funcs or [])]
+    return [*reward_models, *map(load_reward, run.reward_funcs or []), *task_rewards(names)]
 
 
 def may_read_images(model: ModelConfig) -> bool:

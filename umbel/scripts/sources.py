@@ -15,6 +15,7 @@ from umbel.data.reader import CHAT_COLUMNS, LAYOUT_COLUMNS, Reader
 from umbel.scripts.arguments import RunArguments, ScriptArguments
 from umbel.scripts.hub import ROWS_CHECKED, load_split
 from umbel.scripts.mixture import load_mixture, split_rows
+from umbel.scripts.tasks import is_task, task_rows
 
 
 def load_datasets(
@@ -72,6 +73,14 @@ def _require_rows_unneeded(run: RunArguments, needed: Collection[str]) -> None:
 
 
 def _read(name: str, split: str, columns: Columns, run: RunArguments) -> Any:
+    if is_task(name):
+        if run.goal != "prompts":
+            raise ValueError(f"{name} has prompts and a reward, but no completions. Write some with `umbel generate`.")
+        if unused := [f"{each}_column" for each in run.column_sources()] + [
+            each for each in ("dataset_config", "dataset_streaming") if getattr(run, each)
+        ]:
+            raise ValueError(f"`{unused[0]}` does not apply to {name}, whose rows are generated. Remove it.")
+        return task_rows(name, split)
     if is_file(name):
         return read_rows(name, columns)
     return undecoded(load_split(name, run.dataset_config, split, run.dataset_streaming, columns))

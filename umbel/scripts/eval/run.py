@@ -43,7 +43,7 @@ def run_evaluation(arguments: Sequence[str] | None = None) -> None:
         # A run that is still training may save a checkpoint between the listings of two ranks.
         steps, notes = ranks.from_main(lambda: saved_models(name)) if run.all_checkpoints else ({name: None}, [])
         models = [replace(model, model_name_or_path=each) for each in steps]
-        rewards, episodes = load_rewards(run), episode_keywords(run)
+        rewards, episodes = load_rewards(*runs), episode_keywords(run)
         datasets = [load_problems(each, models[-1], config, rewards) for each in runs]
         notes += dict.fromkeys(note for each in datasets for note in each.notes)
         if notes and ranks.is_main:

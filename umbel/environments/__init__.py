@@ -1,0 +1,1 @@
+"""Public environments: the tasks of reasoning-gym, and OpenEnv servers."""
