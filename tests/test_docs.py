@@ -33,8 +33,8 @@ def code_blocks(page):
 
 
 FRAGMENTS = {("docs/distillation.md", 1), ("docs/images.md", 0), ("docs/scaling.md", 1)}
-# Tests of their own run all the blocks of these pages: here, in tests/tutorial, or in tests/scripts/test_runs.py.
-TESTED_PAGES = {"agents", "algorithms", "command-line", "experiments", "sampling", "tutorial", *SCRIPTS}
+# Tests of their own run all the blocks of these pages: here, or in tests/tutorial, frameworks or scripts.
+TESTED_PAGES = {"agents", "algorithms", "command-line", "environments", "experiments", "sampling", "tutorial", *SCRIPTS}
 OTHER_EXAMPLES = [
     (page, number)
     for page in (

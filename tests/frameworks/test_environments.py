@@ -2,6 +2,7 @@
 
 import asyncio
 import copy
+import inspect
 import json
 import os
 import re
@@ -27,7 +28,7 @@ from safetensors.torch import load_file
 from tests.support.agents import agent_trainer, asking, assert_one_step_matches, chat_model, played, talking
 from tests.support.chats import chat_tokenizer
 from tests.support.training import samples_of
-from umbel import OpenEnv, ReasoningGym
+from umbel import MCPTools, OpenEnv, ReasoningGym
 from umbel.cli import main
 from umbel.environments import openenv_server
 from umbel.environments import reasoning_gym as tasks
@@ -82,6 +83,10 @@ def test_only_the_extracted_answer_is_scored():
     assert [reward(row, reply) for reply in (word, f"<answer>{word}</answer>", f"{word} or not")] == [1, 1, 0]
 
 
+def test_rows_of_other_datasets_are_not_scored():
+    assert tasks.reasoning_gym_reward(["1"]) == tasks.reasoning_gym_reward(["1"], ["What is 1?"]) == [None]
+
+
 def test_each_entry_reaches_its_scorer_unchanged(monkeypatch):
     rows = [row for task in ("chain_sum", "complex_arithmetic") for row in ReasoningGym(task, size=1).rows()]
     entries, seen = copy.deepcopy([row["problem"]["entry"] for row in rows]), []
@@ -92,14 +97,15 @@ def test_each_entry_reaches_its_scorer_unchanged(monkeypatch):
 
 
 @pytest.mark.parametrize("task", sorted(EVALUATING))
-def test_a_scorer_never_runs_the_models_text(task, tmp_path):
+def test_a_scorer_never_runs_the_models_text(task, tmp_path, monkeypatch):
+    monkeypatch.setenv("PYTHONHASHSEED", "0")
     (row,) = ReasoningGym(task, size=1).rows()
     entry, marker = row["problem"]["entry"], tmp_path / "ran"
     code = f"open({str(marker)!r}, 'w').close()"
     assert reward(row, f"<answer>{code}</answer>") == 0 and not marker.exists()
     assert reward(row, f"<answer>{entry['answer']}</answer>") == 1
     score = reasoning_gym.create_dataset(task, size=1, seed=0).score_answer
-    assert is_safe_for(score, entry["answer"])
+    assert is_safe_for(score, entry["answer"]) or entry["answer"].isalpha()
     assert not any(
         is_safe_for(score, each) for each in ("9**9**9**9", "9**(9999*9999)", "(9**99)**99", "x.n", "exit()")
     )
@@ -122,11 +128,13 @@ def test_no_other_scorer_evaluates_text():
         (["reasoning_gym:chain_sum(max_term=3)"], "no option 'max_term'. Did you mean 'max_terms'"),
         (["reasoning_gym:chain_sum(max_terms=0)"], "does not accept the options.*max_terms must be"),
         (["reasoning_gym:chain_sum(size=0)"], "`size` is 0"),
+        (["reasoning_gym:ransom_note"], "PYTHONHASHSEED=0"),
         ([SUMS, "--dataset_config", "hard"], "`dataset_config` does not apply"),
         ([SUMS, "--dataset_train_split", "all"], "split"),
     ],
 )
-def test_a_mistake_in_a_task_is_named(model, tmp_path, flags, message):
+def test_a_mistake_in_a_task_is_named(model, tmp_path, flags, message, monkeypatch):
+    monkeypatch.delenv("PYTHONHASHSEED", raising=False)
     with pytest.raises(SystemExit, match=message):
         grpo(model, tmp_path, "--dataset_name", *flags)
 
@@ -139,6 +147,11 @@ def test_a_missing_extra_is_named(monkeypatch):
         ReasoningGym("chain_sum")
     with pytest.raises(ImportError, match=re.escape('pip install ".[openenv]"')):
         openenv_server._client_class()
+
+
+def test_the_old_mcp_that_openenv_installs_is_named():
+    with pytest.raises(ImportError, match="`openenv` extra holds mcp below 2"):
+        MCPTools("python", "server.py")
 
 
 def test_a_task_trains_and_resumes_from_one_command(model, tmp_path, monkeypatch):
@@ -154,10 +167,11 @@ def test_a_task_trains_and_resumes_from_one_command(model, tmp_path, monkeypatch
 
 
 def test_the_other_commands_take_a_task(model, tmp_path, capsys, monkeypatch):
-    grpo(model, tmp_path, "--dataset_name", SUMS, "--dry_run")
+    with pytest.raises(SystemExit, match=r"^0$"):
+        grpo(model, tmp_path, "--dataset_name", SUMS, "--dry_run")
     assert "reasoning_gym_reward" in capsys.readouterr().out
     seen, task = set(), ReasoningGym("chain_sum", size=16, test_size=4, max_terms=2, max_digits=1)
-    monkeypatch.setattr(tasks, "_is_correct", lambda _, problem: seen.add(problem["entry"]["question"]))
+    monkeypatch.setattr(tasks, "_is_correct", lambda _, problem: bool(seen.add(problem["entry"]["question"])))
     main(["eval", *model, "--dataset_name", SUMS, "--num_generations", "1"])
     assert seen == set(questions(task.rows("test")))
     main(["generate", *model, "--dataset_name", SUMS, "--num_generations", "1", "--output", str(tmp_path / "a.jsonl")])
@@ -165,11 +179,23 @@ def test_the_other_commands_take_a_task(model, tmp_path, capsys, monkeypatch):
     assert [row["prompt"][0]["content"] for row in written] == questions(task.rows())
 
 
+def test_the_script_in_the_docs(model, tmp_path, monkeypatch):
+    page = (Path(__file__).parents[2] / "docs/environments.md").read_text()
+    (code,), names = re.findall(r"```python\n(.*?)```", page, re.DOTALL), {}
+    monkeypatch.chdir(tmp_path)
+    exec(code.replace("HuggingFaceTB/SmolLM2-135M-Instruct", model[1]).replace("max_steps=2", "max_steps=1"), names)
+    assert names["trainer"].state.global_step == 1
+
+
 class Said(Action):
+    """A."""
+
     message: str
 
 
 class Number(Action):
+    """A."""
+
     n: int
 
 
@@ -261,7 +287,7 @@ def test_a_server_with_one_session_serves_every_episode(caplog):
 
 def test_prefetched_episodes_leave_an_evaluation_its_session():
     with Served(Game, Said) as server:
-        options = {"max_steps": 2, "per_device_train_batch_size": 4, "per_device_eval_batch_size": 4, "max_wait": 3}
+        options = {"max_steps": 2, "per_device_train_batch_size": 4, "per_device_eval_batch_size": 4}
         options |= {"max_staleness": 1, "eval_strategy": "steps", "eval_steps": 1}
         trainer = text_trainer(server, extra={"eval_dataset": asking("hi")}, **options)
         trainer.train()
@@ -297,6 +323,10 @@ def test_a_server_that_stays_full_or_down_stops_the_run():
             full.train()
     with pytest.raises(RuntimeError, match="Restart it"):
         down.train()
+
+
+def test_the_client_still_has_the_private_method_that_is_overridden():
+    assert "_ensure_connected()" in inspect.getsource(GenericEnvClient._send)
 
 
 def test_the_action_schema_becomes_a_tool():

@@ -22,7 +22,7 @@ _SAMPLING = {
 }
 _AGENTS = {
     "--tools FILE.py:NAME …": "functions or MCP servers that the model may call",
-    "--environment FILE.py:NAME": "an environment class; with --max_steps, no dataset is needed",
+    "--environment FILE.py:NAME": "an environment class or openenv:URL; with --max_steps, no dataset is needed",
 }
 _HARNESS = {"--harness FILE.py:NAME": "a function that runs your own agent program"}
 _REINFORCING = {

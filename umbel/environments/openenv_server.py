@@ -18,7 +18,7 @@ from umbel.utils.secrets import mask_secrets, remember_secrets
 logger = logging.getLogger(__name__)
 
 _CONNECTING_AT_ONCE = 8
-_FIRST_DELAY, _LONGEST_DELAY = 0.02, 0.5
+_FIRST_DELAY, _LONGEST_DELAY = 0.02, 0.2
 _SECONDS_TO_ANSWER = 30.0
 _POLICYS_CODES = ("VALIDATION_ERROR", "EXECUTION_ERROR")
 _MORE_SESSIONS = (
@@ -34,7 +34,10 @@ class Server:
     """
 
     def __init__(self, url: str, headers: dict[str, str] | None, max_wait: float) -> None:
+        if not isinstance(headers, dict | None):
+            raise TypeError("`headers` must be a dict of names and values.")
         remember_secrets({"url": url, "headers": headers})
+        remember_secrets([{"api_key": each} for name, each in (headers or {}).items() if name.lower().startswith("x-")])
         self.url = mask_secrets(url)
         if not isinstance(url, str) or not re.fullmatch(r"https?://[^\s/?#]+[^\s?#]*", url):
             raise ValueError(

@@ -4,8 +4,9 @@ import dataclasses
 import functools
 import hashlib
 import logging
+import os
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from itertools import count
 from typing import Any
 
@@ -20,6 +21,10 @@ _INSTRUCTION = "Put your final answer between <answer> and </answer>."
 _HELD_OUT_SHARE = 5  # One question in this many belongs to the test split.
 _PATIENCE = 1000  # A task counts as exhausted after this many problems in a row that add no question.
 _CHUNK = 500
+# The scorers of these tasks give full marks to wrong answers. That of the first accepts any text at all.
+_COMPARED_EXACTLY = ("game_of_life_halting", "letter_jumble", "spell_backward")
+# These tasks draw from sets of strings, whose order differs between processes.
+_HASH_DEPENDENT = ("isomorphic_strings", "polynomial_multiplication", "ransom_note")
 _NUMBER = re.compile(r"(?:(?<![\w)])-)?\d+(?:,\d{3}(?!\d))*(?:\.\d+)?")
 
 
@@ -53,10 +58,16 @@ class ReasoningGym:
         if not isinstance(instruction, str):
             raise TypeError(f"`instruction` is {instruction!r:.80}. Give a string, which may be empty.")
         _check_names(task, options)
+        if task in _HASH_DEPENDENT and not os.environ.get("PYTHONHASHSEED", "").isdecimal():
+            raise ValueError(
+                f"The task {task!r} would give each rank and each resumed run other problems. Start the program with "
+                "the environment variable PYTHONHASHSEED=0."
+            )
         self.task, self.options, self.seed, self.instruction = task, options, seed, instruction
         self._sizes = {"train": size, "test": test_size}
         try:
-            next(self._entries())
+            with seeded(seed):
+                next(self._entries())
         except Exception as error:  # The configs check their fields with `assert`, and not all of them.
             raise ValueError(f"The task {task!r} does not accept the options {options}: {error!r:.300}") from error
 
@@ -81,7 +92,7 @@ class ReasoningGym:
         return [self._row(entry) for entry in found.values()]
 
     @property
-    def reward(self) -> Any:
+    def reward(self) -> Callable[..., list[float | None]]:
         """The reward function, which gives 1 for a correct answer and 0 otherwise. It serves the rows of every task."""
         return reasoning_gym_reward
 
@@ -96,11 +107,11 @@ class ReasoningGym:
         return {"prompt": [{"role": "user", "content": text}], "problem": problem}
 
 
-def reasoning_gym_reward(completions: Sequence[Reply], problem: Sequence[Mapping[str, Any]], **_: Any) -> list[Any]:
+def reasoning_gym_reward(completions: Sequence[Reply], problem: Sequence[Any] = (), **_: Any) -> list[float | None]:
     """Give 1 if the task's scorer gives the extracted answer full marks, and 0 otherwise. Other rows get None."""
     return [
-        float(_is_correct(text_of(completion), each)) if each else None
-        for completion, each in zip(completions, problem, strict=True)
+        float(_is_correct(text_of(completion), each)) if isinstance(each, Mapping) and "entry" in each else None
+        for completion, each in zip(completions, problem or [None] * len(completions), strict=True)
     ]
 
 
@@ -118,6 +129,8 @@ def extract_answer(reply: str, expected: str | None) -> str:
 def _is_correct(reply: str, problem: Mapping[str, Any]) -> bool:
     entry, score = problem["entry"], _scorer(problem["task"], problem["options"])
     answer = extract_answer(reply, entry["answer"])
+    if problem["task"] in _COMPARED_EXACTLY:
+        return answer.lower().split() == entry["answer"].lower().split()
     if not answer or not (answer == entry["answer"] or is_safe_for(score, answer)):
         return False
     try:

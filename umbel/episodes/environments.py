@@ -75,6 +75,7 @@ class Pool:
         name: The name of the environment's class.
         is_plain_text: Whether the environment receives whole replies through `step`, instead of tool calls.
         tools: The tools of the first instance, keyed by method name.
+        is_remote: Whether the environment is a `RemoteEnvironment`.
         has_reward: Whether the environment has a `get_reward` method.
     """
 
@@ -158,14 +159,15 @@ class Pool:
         self._reset_parameters = inspect.signature(instance.reset).parameters
         self.has_reward = callable(getattr(instance, "get_reward", None))
         self.is_plain_text = _is_plain_text(instance)
-        if isinstance(instance, RemoteEnvironment):
+        self.is_remote = isinstance(instance, RemoteEnvironment)
+        if self.is_remote:
             self.tools = {tool.name: tool for tool in instance.tools()}
         else:
             methods = {} if self.is_plain_text else _public_methods(instance)
             self.tools = {name: Tool.of(method) for name, method in methods.items()}
 
     def tools_of(self, environment: Environment) -> list[Tool]:
-        if isinstance(environment.instance, RemoteEnvironment):
+        if self.is_remote:
             return environment.instance.tools()
         return [replace(tool, function=getattr(environment.instance, name)) for name, tool in self.tools.items()]
 

@@ -11,6 +11,7 @@ import threading
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
 from functools import partial
+from importlib.metadata import version
 from importlib.util import find_spec
 from typing import Any
 from urllib.parse import urlsplit
@@ -51,6 +52,11 @@ class MCPTools(ToolSource):
         if find_spec("mcp") is None:
             raise ImportError(
                 """`MCPTools` needs mcp. Add the `mcp` extra: in Umbel's folder, run `pip install ".[mcp]"`."""
+            )
+        if (found := version("mcp")).startswith("1."):
+            raise ImportError(
+                f"`MCPTools` needs mcp 2.4 or later, but {found} is installed. The `openenv` extra holds mcp below 2, "
+                "so install the `mcp` extra in a virtual environment without it."
             )
         remember_secrets([*map(str, command), env, url, headers])
         remember_secrets(

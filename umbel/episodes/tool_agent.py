@@ -66,6 +66,8 @@ class ToolAgent(Agent):
         own_rewards = dict.fromkeys(pool.name for pool in pools if pool.has_reward)
         self.reward_names = [*own_rewards, *([TURN_REWARDS] if self._rewarding else [])]
         self.holds_live_objects = bool(pools)
+        # An episode that paused for a training step would hold a session that an evaluation may be waiting for.
+        self.has_deadlines = any(pool.is_remote for pool in pools)
         self.has_tools, self.needs_rows = bool(every_tool), None not in self._pools
 
     def checked_row(self, row: Mapping[str, Any], index: int) -> Mapping[str, Any]:

@@ -17,7 +17,7 @@ class ScriptArguments:
 
     dataset_name: str | None = option(
         None,
-        "A dataset on the Hub or in a folder, a JSONL, JSON, CSV, TSV or Parquet file, or `reasoning_gym:task(options)`.",
+        "A dataset on the Hub or in a folder, a JSONL, JSON, CSV, TSV or Parquet file, or `reasoning_gym:TASK`.",
     )
     dataset_config: str | None = option(None, "The subset of a dataset on the Hub.")
     dataset_train_split: str = option("train", "The dataset split to train on.")

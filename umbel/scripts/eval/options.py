@@ -44,7 +44,9 @@ class EvalArguments(RunArguments):
 @dataclass
 class _EvalFlags(EvalArguments):
     dataset_name: list[str] | None = option(  # type: ignore[assignment]
-        None, "The datasets, each on the Hub or in a folder, or a JSONL, JSON, CSV, TSV or Parquet file."
+        None,
+        "The datasets, each on the Hub or in a folder, a JSONL, JSON, CSV, TSV or Parquet file, or "
+        "`reasoning_gym:TASK`.",
     )
     test_split_size: float | None = option(None, "Evaluate the rows that training holds out with the same value.")
     dataset_train_split: str = option("train", "The dataset split from which `test_split_size` takes its rows.")
