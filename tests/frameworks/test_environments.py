@@ -175,6 +175,8 @@ def test_the_other_commands_take_a_task(model, tmp_path, capsys, monkeypatch):
     main(["eval", *model, "--dataset_name", SUMS, "--num_generations", "1"])
     assert seen == set(questions(task.rows("test")))
     main(["generate", *model, "--dataset_name", SUMS, "--num_generations", "1", "--output", str(tmp_path / "a.jsonl")])
+    with pytest.raises(SystemExit, match=r"Write a \.jsonl"):
+        main(["generate", *model, "--dataset_name", SUMS, "--output", str(tmp_path / "a.parquet")])
     written = [json.loads(line) for line in (tmp_path / "a.jsonl").read_text().splitlines()]
     assert [row["prompt"][0]["content"] for row in written] == questions(task.rows())
 
@@ -243,8 +245,8 @@ class Tools(MCPEnvironment):
 
 class Served:
     def __init__(self, environment, action, observation=Seen, sessions=None):
-        self._app = lambda: create_fastapi_app(environment, action, observation, max_concurrent_envs=sessions)
-        self.port = 0
+        self._app = lambda: create_fastapi_app(environment, action, observation, max_concurrent_envs=self.sessions)
+        self.port, self.sessions = 0, sessions
 
     def __enter__(self):
         listener = socket.create_server(("127.0.0.1", self.port))
@@ -302,6 +304,7 @@ def test_a_restart_costs_only_the_episodes_in_flight(monkeypatch):
     async def step_after_a_restart(self, reply) -> tuple:
         waiting.append(self)
         if len(waiting) == 2:
+            server.sessions = 16  # There is then room for a client that reconnects in the middle of its episode.
             await asyncio.to_thread(lambda: (server.__exit__(), time.sleep(0.6), server.__enter__()))
             restarted.set()
         await restarted.wait()

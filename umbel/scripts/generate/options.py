@@ -10,6 +10,7 @@ from umbel.scripts.arguments import RunArguments
 from umbel.scripts.eval.options import TRAINING_ONLY, EvalConfig, without_fields
 from umbel.scripts.model_config import ModelConfig
 from umbel.scripts.parser import TrlParser
+from umbel.scripts.tasks import is_task
 
 
 @dataclass
@@ -44,6 +45,8 @@ class GenerateArguments(RunArguments):
             raise ValueError("There are no rows. Give `--dataset_name`, or `--environment` and `--num_problems`.")
         if self.keep == "rows" and not self.dataset_name:
             raise ValueError("`--keep rows` writes the rows of a dataset back. Give `--dataset_name`.")
+        if is_task(self.dataset_name) and str(self.output).lower().endswith("parquet"):
+            raise ValueError("A task's `metadata` does not fit Parquet's column types. Write a .jsonl file.")
         if (
             (self.tools or not self.needs_prompts)
             and self.keep != "rows"
