@@ -33,9 +33,9 @@ def code_blocks(page):
 
 
 FRAGMENTS = {("docs/distillation.md", 1), ("docs/images.md", 0), ("docs/scaling.md", 1)}
-# Tests of their own run all the blocks of these pages: here, in tests/tutorial, in tests/frameworks, or in
-# tests/scripts/test_runs.py.
-TESTED_PAGES = {"agents", "harnesses", "algorithms", "command-line", "experiments", "sampling", "tutorial", *SCRIPTS}
+# Tests of their own run all the blocks of these pages: here, or in tests/tutorial, frameworks or scripts.
+TESTED_PAGES = {"agents", "algorithms", "command-line", "environments", "experiments", "harnesses", "sampling"}
+TESTED_PAGES |= {"tutorial", *SCRIPTS}
 OTHER_EXAMPLES = [
     (page, number)
     for page in (

@@ -9,6 +9,7 @@ import resource
 from urllib.parse import urlsplit
 
 import aiohttp
+import jsonschema
 import openai
 import pytest
 from transformers import TrainerCallback
@@ -26,8 +27,10 @@ from tests.support.agents import (
     tool,
     turn_ids,
 )
+from tests.support.models import allowed_ids
 from tests.support.training import logged, samples_of, train
 from tests.support.vision import picture, vision_model, vision_processor
+from umbel import EngineError
 from umbel.episodes import dialogue, endpoint
 from umbel.episodes.apis.base import ChatAnswer
 from umbel.episodes.apis.chat_completions import ChatCompletions
@@ -266,6 +269,48 @@ def test_an_evaluation_never_waits_for_the_places_of_episodes_that_were_started_
     options = {"max_steps": 3, "eval_strategy": "steps", "eval_steps": 1, "extra": {"eval_dataset": [{}]}}
     _, trainer = talked(asking_once, harness_concurrency=2, max_staleness=1, **options)
     assert len(logged(trainer, "eval_reward")) == 3 and logged(trainer, "episodes/ended/crashed") == [0] * 3
+
+
+PICK = {"type": "object", "properties": {"n": {"enum": [1, 22, 23]}, "ok": {"type": "boolean"}}, "required": ["n"]}
+PICK["additionalProperties"] = False
+
+
+async def picking(row, base_url):
+    """A free turn, and then one under a schema."""
+    history = [*HI, (await ask(base_url, max_tokens=3)).choices[0].message, *HI]
+    form = {"type": "json_schema", "json_schema": {"name": "pick", "schema": PICK}}
+    jsonschema.validate(
+        pick := json.loads((await ask(base_url, history, response_format=form)).choices[0].message.content), PICK
+    )
+    return pick["n"] + pick.get("ok", 3)
+
+
+def test_under_a_schema_the_gradient_is_that_of_the_masked_softmax():
+    samples, trainer = talked(picking)
+    assert logged(trainer, "episodes/ended/answered") == [1]
+    for sample in samples:
+        free, constrained = (allowed_ids(sample.completion)[turn.start : turn.stop] for turn in sample.transcript.turns)
+        assert not any(free) and {len(each) for each in constrained} >= {1, 2}
+    assert_one_step_matches(trainer)
+
+
+def test_masks_reach_the_reference_and_stale_samples_and_survive_a_checkpoint(tmp_path):
+    options = {"max_steps": 3, "max_staleness": 1, "beta": 0.1, "learning_rate": 1e-6, "output_dir": tmp_path}
+    _, whole = talked(picking, save_strategy="steps", save_steps=1, **options)
+    resumed = agent_trainer([{}, {}], None, chat_model(), harness=picking, **talking() | options)
+    resumed.train(tmp_path / "checkpoint-1")
+    assert "__bytes__" in (tmp_path / "checkpoint-1" / "umbel_state.json").read_text()
+    masks = [[allowed_ids(each.completion) for each in samples_of(run.rollouts[-2])] for run in (whole, resumed)]
+    assert masks[0] == masks[1] and logged(resumed, "sample/staleness_max")[1] == 1
+    assert max(logged(resumed, "kl")) < 1e-5 and max(logged(resumed, "clip_ratio/region_mean")) == 0
+
+
+def test_a_backend_without_grammars_says_so_before_the_first_update():
+    trainer = agent_trainer([{}, {}], None, chat_model(), harness=picking, generation_backend="generate", **talking())
+    warns = pytest.warns(UserWarning, match="will stop if the harness asks for a JSON schema")
+    with warns, pytest.raises(EngineError, match="cannot follow a grammar"):
+        trainer.train()
+    assert trainer.state.global_step == 0
 
 
 def test_a_client_that_raises_at_a_cut_turn_earns_the_penalty():
