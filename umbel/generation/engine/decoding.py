@@ -154,7 +154,7 @@ class Decoding:
         for earlier in [
             each for each in self._batches if (each.shape.rows, each.shape.kind) == (shape.rows, shape.kind)
         ]:
-            shape = Shape(*map(max, shape[:5], earlier.shape), *shape.kind)
+            shape = Shape(*map(max, shape, earlier.shape))  # type: ignore[arg-type]
             self._batches.remove(earlier)
         self._batches.append(Batch(shape, self._runner, self._chooser, self._limits, self._drafter))
         return self._batches[-1]
