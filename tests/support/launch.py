@@ -13,8 +13,12 @@ def free_port():
 
 
 def run_on_two_ranks(module, folder, *arguments):
+    return run_on_ranks(2, module, folder, *arguments)
+
+
+def run_on_ranks(count, module, folder, *arguments):
     """Run `module` under torchrun, and return what each rank saved in `folder`."""
-    launch = f"-m torch.distributed.run --nproc-per-node 2 --master-addr 127.0.0.1 --master-port {free_port()}"
+    launch = f"-m torch.distributed.run --nproc-per-node {count} --master-addr 127.0.0.1 --master-port {free_port()}"
     loopback = {"GLOO_SOCKET_IFNAME": "lo"} if sys.platform == "linux" else {}
     with subprocess.Popen(
         [sys.executable, *launch.split(), "-m", module, str(folder), *arguments],
@@ -30,4 +34,4 @@ def run_on_two_ranks(module, folder, *arguments):
             launcher.terminate()  # unlike a kill, this ends the ranks too
             _, errors = launcher.communicate()
     assert launcher.returncode == 0, errors[-8000:]
-    return [torch.load(folder / f"rank-{rank}.pt") for rank in range(2)]
+    return [torch.load(folder / f"rank-{rank}.pt") for rank in range(count)]

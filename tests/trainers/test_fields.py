@@ -47,6 +47,7 @@ def test_the_tables_hold_every_field():
         "log_multimodal",
         "inherit_optimizer_state",
         "max_image_pixels",
+        "context_parallel_size",
     }
     assert names(grpo - set(dataclasses.fields(TrainingArguments))) - elsewhere == effects.GRPO.keys()
     assert names(minillm - grpo) == effects.MINILLM.keys()

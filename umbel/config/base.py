@@ -55,7 +55,7 @@ class BaseConfig(TrainingArguments):
         *("bf16", "fp16", "tf32", "use_cpu", "full_determinism", "use_cache", "disable_dropout", *_COMPILING),
         *("fsdp", "fsdp_config", "deepspeed", "accelerator_config", "parallelism_config", "ddp_backend", "ddp_timeout"),
         *("model_init_kwargs", "trust_remote_code", "rank_wait_timeout", "freeze_vision_tower"),
-        "fp32_master_weights",
+        *("fp32_master_weights", "context_parallel_size"),
     }
     _fixed_while_training: ClassVar[set[str]] = {
         *("per_device_train_batch_size", "gradient_accumulation_steps", "num_train_epochs", "max_steps", "output_dir"),
@@ -128,6 +128,12 @@ class BaseConfig(TrainingArguments):
         "The maximum number of tokens in one forward pass. A longer sample runs in a pass of its own. By default it is "
         "derived from the free memory on a GPU, and from `per_device_train_batch_size` on other devices. It affects "
         "memory use and speed, but not the update, except for the load-balancing loss of a mixture of experts.",
+        COUNT,
+    )
+    context_parallel_size: int = option(
+        1,
+        "The number of GPUs that share each forward pass, with each holding a slice of its tokens. It must divide the "
+        "number of processes and of attention heads. It changes neither the batch size nor the update.",
         COUNT,
     )
     rank_wait_timeout: float = option(
@@ -223,6 +229,11 @@ class BaseConfig(TrainingArguments):
             if not COUNT.holds(value := getattr(self, name)):
                 raise ValueError(f"`{name}` is {value!r}, but must be {COUNT.words}.")
         check_options(self)
+        if self.world_size % self.context_parallel_size:
+            raise ValueError(
+                f"`context_parallel_size={self.context_parallel_size}` must divide the number of processes, which is "
+                f"{self.world_size}. Start a multiple of it with `accelerate launch --num_processes`."
+            )
 
     def to_dict(self) -> dict[str, Any]:
         """Return the options as a dict for experiment trackers, with access tokens and keys masked at any depth."""

@@ -55,6 +55,7 @@ Units: TypeAlias = list[list[Sample]]
 Role: TypeAlias = Literal["policy", "reference", "teacher"]
 
 _ENOUGH_FOR_A_CPU = 1400  # On a CPU, a pack of more tokens is hardly faster and takes more memory.
+_ALWAYS_REACHED = ("logprobs", "router_loss")
 _REMEDIES = {
     "reference": "Build it with `beta` above 0 or a `ref_model`, or set `needs_reference` to True.",
     "teacher": "Pass `teacher_model`.",
@@ -211,7 +212,9 @@ class Learner:
         temperature: float | None = None,
         vocabulary: int | None = None,
     ) -> list[Scores]:
-        """Score each completion on this rank, without gradient. If the model is sharded, every rank must call this.
+        """Score each completion on this rank, without gradient.
+
+        Under sharding or context parallelism, every rank must call this.
 
         Args:
             model: "policy", "reference" or "teacher".
@@ -287,9 +290,13 @@ class Learner:
             self._batch_size, self._batch_size_binds = previous
 
     def shares(self, units: list[T], sizes: Iterable[Iterable[Size]]) -> list[list[T]]:
-        """Divide units among the ranks by the `sizes` of their sequences, and return each rank's share."""
-        shares = self._common_packer.share(list(sizes), self.ranks.size)
-        return [[units[number] for number in share] for share in shares]
+        """Divide units among the ranks by the `sizes` of their sequences, and return each rank's share.
+
+        The first rank of a context-parallel group gets the whole group's share, which its ranks compute together.
+        """
+        size = self.parallelism.group.size
+        shares = self._common_packer.share(list(sizes), self.ranks.size // size)
+        return [[] if rank % size else [units[n] for n in shares[rank // size]] for rank in range(self.ranks.size)]
 
     def own_share(self, units: Units) -> Units:
         """Return this rank's share of units that every rank holds."""
@@ -304,6 +311,7 @@ class Learner:
         sequences = [[each for sample in unit for each in sample.pairs] for unit in units]
         longest = max((each.length for unit in sequences for each in unit), default=0)
         padded = (self._batch_size or args.per_device_train_batch_size) * max(longest, args.row_length)
+        padded *= self.parallelism.group.size
         planned = self.memory.pack_tokens or padded
         # The plan counts neither full logits nor attention masks, so with those a pack stays within a padded batch.
         is_lean = all(scorer.chunks_head and scorer.attends_in_linear_memory for scorer in scorers)
@@ -327,9 +335,9 @@ class Learner:
         reading = replace(self._reading("policy", [*pack.read, "heads"], pack.temperature), beta=pack.beta)
         with self.parallelism.autocast(), self._keeping_activations(pack):
             named = reading(self.policy, pack.samples, wrapped)
-        router_loss = named.pop("router_loss", None)
         # Every pack must reach every parameter, whatever its loss does, so that all ranks run the same backward pass.
-        reached = [each.sum() for name, each in named.items() if name == "logprobs" or name.startswith("heads/")]
+        reached = [each.sum() for name, each in named.items() if name in _ALWAYS_REACHED or name.startswith("heads/")]
+        router_loss = named.pop("router_loss", None)
         loss = torch.stack(reached).sum() * 0
         if pack.samples:
             tables = as_rows(list(named.values()), [sample.completion.length for sample in pack.samples])
@@ -341,7 +349,7 @@ class Learner:
 
     def evaluate_packs(self, packs: list[Pack]) -> None:
         """Run the packs without gradient, and log their total loss."""
-        undo = None if self.parallelism.shards_weights else lambda: None
+        undo = None if self.parallelism.passes_are_collective else lambda: None
         with inference(self.model), self.policy.active(), self.failure.deferred() if undo else nullcontext():
             loss = self._run_packs(packs, partial(self.pack_loss, wrapped=self.model), undo)
             self.metrics.mean("loss", loss * self.ranks.size)
@@ -358,19 +366,19 @@ class Learner:
         row_score: RowScore | None = None,
     ) -> list[dict[str, Tensor]]:
         """Do the work of `score` for samples that are known to be valid, and return a dict of CPU tensors for each."""
-        scorer, is_sharded = self.scorer(role), self.parallelism.shards_weights
+        scorer, is_collective = self.scorer(role), self.parallelism.passes_are_collective
         reading = replace(self._reading(role, read, temperature), vocabulary=vocabulary, row_score=row_score)
-        if is_sharded and self._is_in_loss:
+        if is_collective and self._is_in_loss:
             raise RuntimeError(
-                "A sharded model cannot score from within a loss, which not all ranks run equally often. Score in an "
-                "earlier hook, such as `compute_rewards`, and keep the result in `sample.extras`."
+                "A sharded or context-parallel model cannot score from within a loss, which not all ranks run equally "
+                "often. Score in an earlier hook, such as `compute_rewards`, and keep the result in `sample.extras`."
             )
         packs = self.split([[sample] for sample in dict.fromkeys(samples)], role, read)
-        if not (packs := self._padded(packs) if is_sharded else packs):
+        if not (packs := self._padded(packs) if is_collective else packs):
             return []
         with (
             self.stopwatch.phase("scoring"),
-            self.ranks.sharing_weights() if is_sharded else nullcontext(),
+            self.ranks.sharing_weights() if is_collective else nullcontext(),
             self.reference.swapped_in() if self.reference and role == "reference" else nullcontext(),
         ):
             results, waiting = [], deque(packs)
@@ -380,7 +388,7 @@ class Learner:
                         results.append((pack := list(chain(*waiting[0])), reading(scorer, pack)))
                         waiting.popleft()
                     except torch.OutOfMemoryError as error:
-                        if is_sharded:
+                        if is_collective:
                             raise
                         self._halve_packs(error, waiting[0])
                         waiting = deque(self.split(list(chain(*waiting)), role, read))
@@ -482,7 +490,11 @@ class Learner:
         )
 
     def _padded(self, packs: list[Units]) -> list[Units]:
-        return packs + [[] for _ in range(max(self.ranks.gather(lambda: [len(packs)])) - len(packs))]
+        """Add empty packs until all ranks have equally many. The ranks of a context-parallel group take turns."""
+        counts, group, rank = self.ranks.gather(lambda: [len(packs)]), self.parallelism.group, self.ranks.rank
+        most = max(sum(counts[first : first + group.size]) for first in range(0, len(counts), group.size))
+        before = sum(counts[rank - group.rank : rank])
+        return [*([] for _ in range(before)), *packs, *([] for _ in range(most - before - len(packs)))]
 
     def _check_tokens(self, samples: list[Sample], role: Role, read: Collection[str]) -> None:
         image_token = self.models.vision.token if self.models.vision else None

@@ -18,6 +18,7 @@ from umbel.modeling.stand_in import drop_stand_in, use_stand_in
 from umbel.modeling.target import Target
 from umbel.modeling.vision import Vision
 from umbel.scoring import Scorer
+from umbel.utils.context_group import ContextGroup
 from umbel.utils.distributed import Ranks
 from umbel.utils.models import base_model, compute_4_bit_in, is_packed
 from umbel.utils.slices import has_slices, join_all
@@ -30,6 +31,8 @@ class Parallelism:
 
     Attributes:
         shards_weights: Whether a rank holds only a shard of each weight.
+        group: The ranks that share each forward pass under context parallelism.
+        passes_are_collective: Whether all ranks must run their forward passes together.
         precision: The compute dtype under mixed precision, or else None.
         target: The conditions under which the policy will run once the distributed backend has wrapped it.
     """
@@ -45,10 +48,14 @@ class Parallelism:
         self._zero_stage = deepspeed.zero_stage if deepspeed else None
         self.is_fsdp = self._fsdp is not None
         self.shards_weights = self.is_fsdp or self._zero_stage == 3
+        self.group = ContextGroup.join(args.context_parallel_size, args.device)
+        self.passes_are_collective = self.shards_weights or self.group.size > 1
         self.precision = {"bf16": torch.bfloat16, "fp16": torch.float16}.get(accelerator.mixed_precision)
         casts_weights = self.is_fsdp or self._zero_stage is not None
         distributed = casts_weights, self._zero_stage == 3, bool(args.gradient_checkpointing)
         self.target = Target(accelerator.device, self.precision, args.compiler, *distributed)
+        if deepspeed and self.group.size > 1:
+            raise NotImplementedError("`context_parallel_size` works under DDP and FSDP2, not DeepSpeed. Use FSDP2.")
         if self._fsdp is not None and self._fsdp.fsdp_version != 2:
             raise NotImplementedError("Umbel runs under FSDP2, not FSDP1. Set `fsdp_version: 2`.")
         if self._fsdp is not None and (policy := self._fsdp.mixed_precision_policy) is not None:
@@ -66,10 +73,10 @@ class Parallelism:
     def can_retry_after_oom(self) -> bool:
         """Whether a rank that runs out of GPU memory can retry its training passes without the other ranks."""
         syncs_each_pass = self._accelerator.gradient_state.plugin_kwargs.get("sync_each_batch") and self.ranks.size > 1
-        return self.target.is_accelerator and not self.target.casts_weights and not syncs_each_pass
+        return self.target.is_accelerator and not (self.target.casts_weights or syncs_each_pass or self.group.size > 1)
 
     def scorer(self, model: nn.Module, trains: bool, vision: Vision | None) -> Scorer:
-        return Scorer(model, fp32_head=self._args.has_fp32_head, target=self.target, trains=trains, vision=vision)
+        return Scorer(model, 1.0, self._args.has_fp32_head, self.target, trains, vision, self.group)
 
     def place_trained(self, model: nn.Module) -> None:
         """Prepare the policy for the start-up checks, and under ZeRO-1 or ZeRO-2, move it to its device.

@@ -1,20 +1,23 @@
 """Running one forward pass and computing the requested fields of `Scores`."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import chain, pairwise
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
 from umbel.kernels.bitmasks import AllowedTokens
-from umbel.learning.teacher import FILLER, Teacher
+from umbel.learning.teacher import FILLER, TEACHER_ID, Teacher
 from umbel.losses import Head, chunked_divergence
 from umbel.losses.head import HeadScores, score_head
 from umbel.modeling.own_heads import run_head
 from umbel.scoring import RowScore, Scorer
 from umbel.scoring.readers import row_scores
+from umbel.tree import Integers
 from umbel.types import Sample
+from umbel.utils.context_group import ContextGroup
 from umbel.utils.tensors import index_tensor
 
 
@@ -43,17 +46,22 @@ class Reading:
     def __call__(self, scorer: Scorer, samples: list[Sample], wrapped: nn.Module | None = None) -> dict[str, Tensor]:
         """Run the pass, and return each value as one flat tensor over the completion tokens of all `samples`.
 
-        The pass runs even without samples, because other ranks may be waiting in its collectives.
+        The pass runs even without samples, because other ranks may be waiting in its collectives. Under context
+        parallelism, it covers the samples of the whole group, and each rank gets the values of its own.
         """
-        sequences = [each for sample in samples for each in sample.pairs if len(each.completion)]
-        tokens, fed = sum(len(each.completion) for each in sequences), sequences or [FILLER]
+        group = scorer.group
+        held = group.gather(list(map(_bare, samples)) if group.size > 1 else samples)
+        everyone = list(chain(*held))
+        placed = [(each, sample) for sample in everyone for each in sample.pairs if len(each.completion)]
+        fed = [each for each, _ in placed] or [FILLER]
         # The head skips masked tokens, whose values would be zeroed. It needs at least one to keep the ranks in sync.
-        is_read = np.concatenate([sample.mask_array for sample in samples]) if tokens else np.ones(1, dtype=bool)
-        is_read[0] |= not is_read.any()
+        read = np.flatnonzero(np.concatenate([[], *(sample.mask_array for sample in everyone)]))
+        parts = np.array_split(read, group.size)
+        tokens = [each if len(each) else np.zeros(1, int) for each in parts]
         teacher_heads = []
         if self.teacher:
-            rows = [sample.prompt.row for sample in samples for each in sample.pairs if len(each.completion)]
-            teacher_heads = self.teacher.heads(fed, rows, is_read, self.teacher_temperature)
+            rows = [sample.prompt.row for _, sample in placed]
+            teacher_heads = self.teacher.heads(fed, rows, tokens, self.teacher_temperature)
         names: list[str] = []
 
         def listed(named: dict[str, Tensor]) -> list[Tensor]:
@@ -61,25 +69,21 @@ class Reading:
             return list(named.values())
 
         def read_head(head: Head, targets: Tensor, _: object) -> list[Tensor]:
-            head = _with_grammar_masks(head, samples) if tokens else head
-            rows = {"row_scores": row_scores(self.row_score, head, fed)} if self.row_score else {}
-            if is_read.all():
-                return listed(self._of_head(head, targets, teacher_heads) | rows)
-            indices = index_tensor(np.flatnonzero(is_read), targets.device)
-            read = self._of_head(head.of(indices), targets[indices], teacher_heads)
-            spread = {name: each.new_zeros(tokens).index_copy(0, indices, each) for name, each in read.items()}
-            return listed(spread | rows)
+            head = _with_grammar_masks(head, everyone, tokens[group.rank]) if placed else head
+            rows = {"row_scores": row_scores(self.row_score, head, fed, tokens[group.rank])} if self.row_score else {}
+            return listed(self._of_head(head, targets, teacher_heads) | rows)
 
         def read_hidden(hidden: Tensor) -> list[Tensor]:
             heads = {f"heads/{name}": run_head(head, hidden) for name, head in self.heads.items()}
             return listed(heads | ({"hidden_states": hidden.float()} if "hidden_states" in self.names else {}))
 
         needs_hidden = bool(self.heads) or "hidden_states" in self.names
-        balances = "router_loss" in self.names and bool(sequences)
+        balances = "router_loss" in self.names and bool(placed)
         values = scorer.at(self.temperature).run(
-            fed, read_head, wrapped, balances, read_hidden if needs_hidden else None
+            fed, read_head, wrapped, balances, read_hidden if needs_hidden else None, tokens
         )
-        named = {name: each[:tokens] for name, each in zip(names, values, strict=False)}
+        lengths = [sum(sample.completion.length for sample in each) for each in held]
+        named = dict(zip(names, _for_owner(group, values[: len(names)], parts, lengths), strict=True))
         return named | ({"router_loss": values[-1]} if balances else {})
 
     def _of_head(self, head: Head, targets: Tensor, teacher_heads: list[tuple[Head, Tensor]]) -> dict[str, Tensor]:
@@ -106,10 +110,45 @@ class Reading:
         return HeadScores(*(torch.cat(column)[order] for column in zip(*parts, strict=True)))
 
 
-def _with_grammar_masks(head: Head, samples: list[Sample]) -> Head:
+def _bare(sample: Sample) -> Sample:
+    """Return a copy with only what a forward pass reads, to send to other ranks."""
+    prompt = replace(sample.prompt, row={TEACHER_ID: sample.prompt.row.get(TEACHER_ID)})
+    return Sample(prompt, replace(sample.completion, logprobs=None), sample.mask_array, forks=sample.forks)
+
+
+def _for_owner(
+    group: ContextGroup, values: Sequence[Tensor], parts: list[Integers], lengths: list[int]
+) -> list[Tensor]:
+    """Return each of `values` for all the tokens of this rank's samples, with 0 for those that no rank has read.
+
+    Args:
+        parts: The indices of the tokens that each rank has read.
+        lengths: The number of completion tokens in each rank's samples.
+    """
+    read, starts = np.concatenate(parts), np.cumsum([0, *lengths])
+    owned = [np.arange(*ends) for ends in pairwise(np.searchsorted(read, starts))]
+    if group.size > 1:
+        # With one exchange, every rank runs the same backward pass, whichever values its loss uses.
+        columns = [each.reshape(len(each), -1) for each in values]
+        fetched = group.fetch(torch.cat(columns, dim=1), list(map(len, parts)), owned)
+        columns = fetched.split([each.size(1) for each in columns], dim=1)
+        values = [new.reshape(len(new), *old.shape[1:]) for new, old in zip(columns, values, strict=True)]
+    indices, length = read[owned[group.rank]] - starts[group.rank], lengths[group.rank]
+    if len(indices) == length:
+        return [each[:length] for each in values]
+    places = index_tensor(indices, values[0].device)
+    return [
+        each.new_zeros(length, *each.shape[1:]).index_copy(0, places.to(each.device), each[: len(places)])
+        for each in values
+    ]
+
+
+def _with_grammar_masks(head: Head, samples: list[Sample], tokens: Integers) -> Head:
     """Restrict the head to the ids that the sampler could choose from, for the tokens sampled under a grammar."""
     completions = [sample.completion for sample in samples]
     if all(each.allowed is None for each in completions):
         return head
-    masks = [mask for each in completions for mask in ([None] * each.length if each.allowed is None else each.allowed)]
-    return replace(head, allowed=AllowedTokens.of(masks, head.vocabulary, head.hidden.device))
+    masks = np.concatenate(
+        [np.full(each.length, None) if each.allowed is None else each.allowed for each in completions]
+    )
+    return replace(head, allowed=AllowedTokens.of(masks[tokens].tolist(), head.vocabulary, head.hidden.device))

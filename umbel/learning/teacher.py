@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import Any, TypeAlias
 
 import numpy as np
-from numpy.typing import NDArray
 from torch import Tensor, nn
 from transformers import PreTrainedTokenizerBase
 
@@ -19,6 +18,7 @@ from umbel.losses import Head
 from umbel.modeling.fast_paths import FastPaths
 from umbel.modeling.sharding import reshard, weights_summary
 from umbel.modeling.vision import Vision
+from umbel.tree import Integers
 from umbel.utils.language_models import require_language_model
 from umbel.utils.models import base_model, inference, load_causal_lm, load_tokenizer, loading_whole, vocabulary_size
 from umbel.utils.tensors import index_tensor
@@ -51,7 +51,7 @@ class Teacher:
         for each in models.values():
             parallelism.place_frozen(each)
         self.scorers = {name: parallelism.scorer(each, trains=False, vision=vision) for name, each in models.items()}
-        self.scorer, self._all_run = next(iter(self.scorers.values())), parallelism.shards_weights
+        self.scorer, self._all_run = next(iter(self.scorers.values())), parallelism.passes_are_collective
 
     @property
     def fast_paths(self) -> FastPaths:
@@ -64,16 +64,16 @@ class Teacher:
         self,
         sequences: Sequence[types.Sequence],
         rows: Sequence[Mapping[str, Any]],
-        is_read: NDArray[np.bool_],
+        tokens: Sequence[Integers],
         temperature: float,
     ) -> list[tuple[Head, Tensor]]:
         """Run each teacher's backbone on its sequences, and return its output head for comparison with the student's.
 
-        Each head comes with the indices of its tokens among all the tokens that are read.
+        Each head comes with the indices of its tokens among those that this rank reads.
 
         Args:
             rows: The dataset row of each sequence. It is empty if `sequences` holds only `FILLER`.
-            is_read: For each token of all the completions, whether its values are needed.
+            tokens: The indices of the completion tokens that each rank of the context-parallel group reads.
         """
         ids = [next(iter(self.scorers))] * len(sequences)
         if isinstance(self.model, Mapping) and rows:
@@ -84,14 +84,15 @@ class Teacher:
             own = [each for each, chosen in zip(sequences, ids, strict=True) if chosen == name]
             if not own and not self._all_run:
                 continue
-            with inference(scorer.model), scorer.active():
-                head = scorer.at(temperature).head(own or [FILLER]).at(temperature, self.vocabulary)
-            reshard(scorer.model)
             is_own = np.repeat([chosen == name for chosen in ids], lengths)
-            if len(indices := np.flatnonzero(is_own[is_read])):
-                own_read, device = is_read[is_own], head.hidden.device
-                head = head if own_read.all() else head.of(index_tensor(np.flatnonzero(own_read), device))
-                heads.append((head, index_tensor(indices, device)))
+            parts = [(np.cumsum(is_own) - 1)[each[is_own[each]]] for each in tokens]
+            with inference(scorer.model), scorer.active():
+                head = scorer.at(temperature).head(
+                    own or [FILLER], [each if len(each) else np.zeros(1, int) for each in parts]
+                )
+            reshard(scorer.model)
+            if len(indices := np.flatnonzero(is_own[tokens[scorer.group.rank]])):
+                heads.append((head.at(temperature, self.vocabulary), index_tensor(indices, head.hidden.device)))
         return heads
 
 

@@ -14,6 +14,7 @@ from umbel.modeling.probe import UnsupportedModelError, probe_sequences, require
 from umbel.modeling.traits import require_known_layers
 from umbel.tree import Integers
 from umbel.types import Sequence, joined
+from umbel.utils.tensors import index_tensor
 
 _ROUNDING = 1e-6
 
@@ -25,7 +26,9 @@ def check_tree_layout(model: PreTrainedModel, reader: ImageReader | None = None)
     sequences = probe_inputs(model, reader, images=2)
     layout = TreeLayout(sequences, model.device, reader=reader)
     with routed_attention(model):
-        logits = model(**layout.inputs()).logits[0, predicting_places(sequences, layout.places, model.device)]
+        logits = model(**layout.inputs()).logits[
+            0, index_tensor(predicting_places(sequences, layout.places), model.device)
+        ]
     require_same_logits(model, logits, logits_alone(model, sequences, reader))
 
 

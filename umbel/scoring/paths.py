@@ -23,7 +23,9 @@ from umbel.modeling.layout import predicting_places
 from umbel.modeling.layout_checks import check_tree_layout, logits_alone, probe_inputs, reads_beyond
 from umbel.modeling.probe import UnsupportedModelError, own_logits, probe_sequences, require_same_logits, run_probe
 from umbel.modeling.target import Target
+from umbel.modeling.ulysses import why_not_split
 from umbel.scoring.padded import PaddedLayout
+from umbel.utils.tensors import index_tensor
 
 logger = logging.getLogger(__name__)
 
@@ -80,6 +82,16 @@ def check_body(
         or ("ZeRO-3 hooks every module" if target.hooks_modules else paths.needing("prefix_tree")),
     )
     return kernel
+
+
+def require_splittable(model: PreTrainedModel, size: int, paths: FastPaths, reads_images: bool) -> None:
+    """Raise unless context parallelism can split the model's rows over `size` ranks."""
+    missing = (f"`{name}` is off: {paths[name].reason}" for name in ("prefix_tree", "chunked_head") if not paths[name])
+    if reason := next(missing, None) or ("the run has images" if reads_images else why_not_split(model, size)):
+        raise NotImplementedError(
+            f"`context_parallel_size={size}` cannot serve {type(model).__name__}, because {reason}. Change the size, "
+            "or save memory with `activation_offloading=True` instead."
+        )
 
 
 def require_images(model: PreTrainedModel, reader: ImageReader) -> None:
@@ -157,5 +169,7 @@ def _looks_ahead(model: PreTrainedModel) -> bool:
 def _check_padded_layout(model: PreTrainedModel) -> None:
     sequences = probe_sequences(model)
     layout = PaddedLayout(sequences, model.device)
-    logits = model(**layout.inputs()).logits.flatten(0, 1)[predicting_places(sequences, layout.places, model.device)]
+    logits = model(**layout.inputs()).logits.flatten(0, 1)[
+        index_tensor(predicting_places(sequences, layout.places), model.device)
+    ]
     require_same_logits(model, logits, own_logits(model, sequences))

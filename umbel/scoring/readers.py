@@ -5,12 +5,15 @@ A reader runs inside the forward pass, while sharded weights are gathered.
 
 from collections import abc
 from collections.abc import Callable
+from itertools import pairwise
 from typing import TypeAlias
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from umbel.losses.head import Head
+from umbel.tree import Integers
 from umbel.types import Sequence, joined
 from umbel.utils.tensors import index_tensor
 
@@ -23,16 +26,21 @@ RowScore: TypeAlias = Callable[[Tensor, Tensor, Tensor], Tensor]
 _CHUNK_ROWS = 128
 
 
-def row_scores(score: RowScore, head: Head, sequences: list[Sequence]) -> Tensor:
-    """Apply `score` to each completion token's full logits at temperature 1, a few tokens at a time."""
+def row_scores(score: RowScore, head: Head, sequences: list[Sequence], tokens: Integers) -> Tensor:
+    """Apply `score` to each token's full logits at temperature 1, a few tokens at a time.
+
+    `tokens` are the ascending indices of the head's tokens among the sequences' completion tokens.
+    """
     plain, device = head.at(1.0), head.hidden.device
+    starts = np.cumsum([0, *(len(sequence.completion) for sequence in sequences)])
     values = [torch.zeros(0, device=device)]
-    rows = torch.arange(len(head.hidden), device=device).split([len(sequence.completion) for sequence in sequences])
-    for sequence, own in zip(sequences, rows, strict=True):
+    for sequence, start, (first, last) in zip(
+        sequences, starts, pairwise(np.searchsorted(tokens, starts)), strict=False
+    ):
         ids, columns = index_tensor(joined(sequence), device), torch.arange(sequence.length, device=device)
-        for start in range(0, len(own), _CHUNK_ROWS):
-            places = columns[len(sequence.prompt) + start :][:_CHUNK_ROWS]
+        for row in range(first, last, _CHUNK_ROWS):
+            rows = np.arange(row, min(row + _CHUNK_ROWS, last))
+            places = index_tensor(tokens[rows] - start + len(sequence.prompt), device)
             history = torch.where(columns < places.unsqueeze(-1), ids, ids[0])  # pad with an id already in the history
-            logits = plain.of(own[start : start + _CHUNK_ROWS]).logits()
-            values.append(score(logits, history, ids[places]))
+            values.append(score(plain.of(index_tensor(rows, device)).logits(), history, ids[places]))
     return torch.cat(values)

@@ -38,10 +38,12 @@ from umbel.scoring.paths import (
     needs_token_types,
     require_images,
     require_one_call_for_all_images,
+    require_splittable,
 )
 from umbel.scoring.readers import Reader
 from umbel.tree import Integers
 from umbel.types import Sequence
+from umbel.utils.context_group import ContextGroup
 from umbel.utils.models import base_model
 from umbel.utils.tensors import compute_dtype, index_tensor
 
@@ -54,6 +56,7 @@ class Scorer:
             current autocast state.
         trains: Whether the fast paths must also support a backward pass.
         vision: The processor wrapper, which is needed for prompts with images.
+        group: The ranks that share each pass under context parallelism. They all pass the same sequences to `run`.
 
     Attributes:
         fast_paths: The status of each fast path after its start-up check.
@@ -68,8 +71,9 @@ class Scorer:
         target: Target | None = None,
         trains: bool = True,
         vision: Vision | None = None,
+        group: ContextGroup = ContextGroup(),
     ) -> None:
-        self.model = model
+        self.model, self.group = model, group
         self._base = base_model(model)
         self.temperature = temperature
         self.fp32_head = fp32_head
@@ -82,6 +86,8 @@ class Scorer:
         self.attends_in_linear_memory = self._attention is not BlockAttention
         self.chunks_head = bool(self.fast_paths["chunked_head"])
         self.shares_prompts = bool(self.fast_paths["prefix_tree"])
+        if group.size > 1:
+            require_splittable(self._base, group.size, self.fast_paths, bool(vision))
         if self._reader and not self.shares_prompts:
             require_images(self._base, self._reader)
         if self._reader and self._target.hooks_modules:
@@ -116,6 +122,7 @@ class Scorer:
         wrapped: nn.Module | None = None,
         router_loss: bool = False,
         read_hidden: Callable[[Tensor], abc.Sequence[Tensor]] | None = None,
+        tokens: abc.Sequence[Integers] | None = None,
     ) -> tuple[Tensor, ...]:
         """Run one forward pass over `sequences`, and return values for their concatenated completion tokens.
 
@@ -124,6 +131,8 @@ class Scorer:
             wrapped: The module to call instead of the model, if a distributed backend such as DDP wraps the model.
             router_loss: Whether to compute the load-balancing loss of a mixture of experts.
             read_hidden: Computes values from the hidden states that enter the output head.
+            tokens: For each rank of `group`, the indices of the completion tokens that it reads, of which there must be
+                at least one. By default, each reads them all.
 
         Returns:
             The results of `read`, followed by the results of `read_hidden` and the scalar router loss if requested.
@@ -141,16 +150,21 @@ class Scorer:
             inputs["output_router_logits"] = router_loss and not routers
         if self._needs_token_types:
             inputs.setdefault(TOKEN_TYPES, torch.zeros_like(inputs["input_ids"]))
-        places = predicting_places(sequences, own_places, device)
-        targets = index_tensor(np.concatenate([sequence.completion for sequence in sequences]), device)
+        places, group = predicting_places(sequences, own_places), self.group
+        tokens = tokens or [np.arange(len(places))] * group.size
+        targets = index_tensor(np.concatenate([each.completion for each in sequences])[tokens[group.rank]], device)
+        held = [inputs["input_ids"].numel()] * group.size
+
+        def pick(states: Tensor) -> Tensor:
+            return group.fetch(states.flatten(0, 1), held, [places[each] for each in tokens])
 
         def read_head(head: Head) -> tuple[Tensor, ...]:
             head = replace(head, barred=reader.vision.barred) if reader else head
             return tuple(read(head.at(self.temperature), targets.to(head.hidden.device), sequences))
 
         with ExitStack() as hooks:
-            read_output = hooks.enter_context(self._reading_head(places, read_head))
-            hidden = hooks.enter_context(self._keeping_hidden(places)) if read_hidden else []
+            read_output = hooks.enter_context(self._reading_head(pick, read_head))
+            hidden = hooks.enter_context(self._keeping_hidden(pick)) if read_hidden else []
             bundle = Bundle(joins=is_sharded(self.model))
 
             def to_scores(_module: nn.Module, _args: Any, output: Any) -> tuple[Tensor, ...]:
@@ -165,8 +179,8 @@ class Scorer:
             hooks.enter_context(self.model.register_forward_hook(to_scores, prepend=True))
             return bundle.unwrap((wrapped or self.model)(**inputs))
 
-    def head(self, sequences: list[Sequence]) -> Head:
-        """Run the model up to its output head, and return a `Head` for the completion tokens."""
+    def head(self, sequences: list[Sequence], tokens: abc.Sequence[Integers] | None = None) -> Head:
+        """Run the model up to its output head, and return a `Head` for the `tokens`, as in `run`."""
         held: list[Head] = []
 
         def keep(head: Head, targets: Tensor, _sequences: list[Sequence]) -> list[Tensor]:
@@ -175,32 +189,32 @@ class Scorer:
             held.append(head)
             return [targets.float()]
 
-        self.run(sequences, keep)
+        self.run(sequences, keep, tokens=tokens)
         return held.pop()
 
     def _layout(self, sequences: list[Sequence]) -> TreeLayout | PaddedLayout:
         if self.shares_prompts:
-            return TreeLayout(sequences, self._base.device, self._attention, self._reader, self._sights)
+            return TreeLayout(sequences, self._base.device, self._attention, self._reader, self._sights, self.group)
         return PaddedLayout(sequences, self._base.device, self._reader)
 
     @contextmanager
-    def _keeping_hidden(self, places: Tensor) -> Iterator[list[Tensor]]:
+    def _keeping_hidden(self, pick: Callable[[Tensor], Tensor]) -> Iterator[list[Tensor]]:
         held: list[Tensor] = []
 
         def keep(_module: nn.Module, args: tuple[Tensor]) -> None:
-            held.append(args[0].flatten(0, 1).index_select(0, places.to(args[0].device)))
+            held.append(pick(args[0]))
 
         with self._base.get_output_embeddings().register_forward_pre_hook(keep, prepend=True):
             yield held
 
     @contextmanager
     def _reading_head(
-        self, places: Tensor, read: Callable[[Head], tuple[Tensor, ...]]
+        self, pick: Callable[[Tensor], Tensor], read: Callable[[Head], tuple[Tensor, ...]]
     ) -> Iterator[Callable[[Any], tuple[Tensor, ...]]]:
-        """Yield a function that takes the model's output and returns the result of `read` on the head at `places`."""
+        """Yield a function that maps the model's output to the result of `read` on the tokens that `pick` selects."""
         if (transform := self._transform) is None:
             with float32_head(self._base) if self.fp32_head else nullcontext():
-                yield lambda output: read(Head(output.logits.flatten(0, 1)[places], weight=None))
+                yield lambda output: read(Head(pick(output.logits), weight=None))
             return
 
         module = linear_head(self._base)
@@ -209,7 +223,7 @@ class Scorer:
 
         def from_hidden(hidden: Tensor) -> tuple[Tensor, ...]:
             dtype = torch.float32 if self.fp32_head else compute_dtype(hidden)
-            hidden = hidden.flatten(0, 1).index_select(0, places.to(hidden.device)).to(dtype)
+            hidden = pick(hidden).to(dtype)
             is_fused = self.fast_paths["fused_head"] and is_current(hidden.device)
             return bundle.wrap(read((FusedHead if is_fused else Head)(hidden, module.weight, module.bias, transform)))
 
@@ -224,9 +238,10 @@ class Scorer:
         self, logits: abc.Sequence[Tensor | None], places: abc.Sequence[Integers], input_ids: Tensor
     ) -> Tensor:
         """Compute the router's load-balancing loss, counting a token once for each sequence that contains it."""
-        token_counts = index_tensor(np.bincount(np.concatenate(places), minlength=input_ids.numel()), input_ids.device)
+        counts = np.bincount(np.concatenate(places), minlength=input_ids.numel() * self.group.size)
+        token_counts = index_tensor(counts[self.group.own_slice(len(counts))], input_ids.device)
         top_k = self._base.config.get_text_config().num_experts_per_tok
-        return router_balance_loss([each for each in logits if each is not None], top_k, token_counts)
+        return router_balance_loss([each for each in logits if each is not None], top_k, token_counts, self.group.sum)
 
 
 def as_rows(series: abc.Sequence[Tensor], lengths: abc.Sequence[int]) -> list[Tensor]:

@@ -2,10 +2,11 @@
 
 import atexit
 import pickle
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from datetime import timedelta
+from functools import partial
 from typing import Any, TypeVar
 
 import numpy as np
@@ -17,7 +18,7 @@ T = TypeVar("T")
 _ON_EVERY_RANK = "Every rank stops with this error."
 _ENDS_THE_LAUNCH = "The other ranks are waiting for this one's weights, so the launcher must end them."
 _CPU = torch.device("cpu")
-_GROUPS: dict[tuple[Any, float | None], Any] = {}
+_GROUPS: dict[tuple[Any, Hashable], Any] = {}
 
 
 @dataclass(frozen=True)
@@ -114,14 +115,15 @@ class Ranks:
 
     @property
     def _group(self) -> Any:
-        return _gloo_group(self.timeout)
+        timeout = timedelta(seconds=self.timeout) if self.timeout else None
+        return lasting_group(timeout, partial(dist.new_group, backend="gloo", timeout=timeout))
 
 
-def _gloo_group(timeout: float | None) -> Any:
-    """Return the group for this timeout and the current default group. All ranks make it together on first use."""
+def lasting_group(name: Hashable, make: Callable[[], Any]) -> Any:
+    """Return the named process group of the current default group. All ranks make it together on first use."""
     try:
-        if (key := (dist.group.WORLD, timeout)) not in _GROUPS:
-            _GROUPS[key] = dist.new_group(backend="gloo", timeout=timedelta(seconds=timeout) if timeout else None)
+        if (key := (dist.group.WORLD, name)) not in _GROUPS:
+            _GROUPS[key] = make()
     except RuntimeError as error:
         error.add_note(
             "The ranks could not connect through gloo. On several machines, set GLOO_SOCKET_IFNAME to the network "
@@ -136,7 +138,7 @@ def _close_groups() -> None:
     """Join gloo's threads now. One that frees a tensor while the interpreter shuts down would abort the process."""
     while _GROUPS:
         (world, _), group = _GROUPS.popitem()
-        if world is dist.group.WORLD:  # otherwise it was destroyed together with its default group
+        if world is dist.group.WORLD and group is not world:  # otherwise it goes together with its default group
             dist.destroy_process_group(group)
 
 

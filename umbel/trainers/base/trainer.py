@@ -268,7 +268,9 @@ class BaseTrainer(ConfigAttributes, SearchingTrainer, SavingTrainer, ABC):
         temperature: float | None = None,
         vocabulary: int | None = None,
     ) -> list[Scores]:
-        """Score each completion on this rank, without gradient. If the model is sharded, every rank must call this.
+        """Score each completion on this rank, without gradient.
+
+        Under sharding or context parallelism, every rank must call this.
 
         Args:
             model: "policy", "reference" or "teacher".
@@ -630,6 +632,6 @@ def _refuse_untested_parallelism(trainer: Trainer) -> None:
         )
     if trainer.get_tp_size() * trainer.get_cp_size() * trainer.get_sp_size() > 1:
         raise NotImplementedError(
-            "Umbel does not train under tensor, context or sequence parallelism. Use FSDP2 or DeepSpeed, and "
-            "`max_tokens_per_microbatch`, to save memory."
+            "Umbel does not use the tensor, context or sequence parallelism of `parallelism_config`. Remove it, and "
+            "use FSDP2 to split the weights, or `context_parallel_size` to split long sequences."
         )

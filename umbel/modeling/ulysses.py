@@ -1,0 +1,45 @@
+"""Ulysses attention (arXiv 2309.14509), with which each rank of a group holds only a slice of the row.
+
+An all-to-all trades the slices for whole rows of a few heads, the usual kernel runs, and a second one trades back.
+"""
+
+import math
+from dataclasses import replace
+
+from torch import Tensor
+from transformers import PreTrainedModel
+
+from umbel.kernels.attention import Attention, AttentionOptions
+from umbel.modeling.mixers import mixers
+from umbel.modeling.traits import rope_switch_length
+from umbel.utils.context_group import ContextGroup
+
+
+def attend_across(
+    group: ContextGroup, attention: Attention, query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions
+) -> Tensor:
+    """Run `attention` over the whole row, given this rank's slice of it, and return this rank's slice of the result."""
+    size = group.size
+
+    def by_heads(states: Tensor) -> Tensor:
+        if (copies := size // math.gcd(int(states.size(1)), size)) > 1:  # fewer key-value heads than ranks
+            states = states.repeat_interleave(copies, dim=1)
+        return group.swap(states[0].unflatten(0, (size, -1))).transpose(0, 1).flatten(1, 2)[None]
+
+    if options.sinks is not None:
+        options = replace(options, sinks=options.sinks[group.own_slice(len(options.sinks))])
+    output = attention(by_heads(query), by_heads(key), by_heads(value), options)
+    return group.swap(output[0].unflatten(0, (size, -1))).transpose(0, 1).flatten(1, 2)[None]
+
+
+def why_not_split(model: PreTrainedModel, size: int) -> str | None:
+    """Return why the model's rows cannot be split over `size` ranks, as a clause that follows "because", or None."""
+    config = model.config.get_text_config()
+    layers = config.per_layer_config if getattr(config, "is_heterogeneous", False) else [config]
+    if uneven := [heads for layer in layers if (heads := layer.num_attention_heads) % size]:
+        return f"its {uneven[0]} attention heads do not divide evenly among the ranks"
+    if mixers(model):
+        return "it has convolutions or recurrent layers, which need the tokens on other ranks"
+    if rope_switch_length(model):
+        return "its rotary frequencies depend on the length of the sequence, of which a rank sees only a part"
+    return None
