@@ -3,6 +3,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.support.models import random_pairs
+from umbel import Sequence
 from umbel.scoring import Packer
 from umbel.scoring.packing import Size
 
@@ -44,10 +45,16 @@ def test_ranks_get_equal_tokens_rather_than_equal_samples():
     assert packed(Packer(shares_prompts=True), pairs, budget=100, ranks=2) == [[[0]], [[1, 2, 3, 4]]]
 
 
-def test_rows_that_fit_side_by_side_are_packed_without_building_a_tree(monkeypatch):
-    monkeypatch.delattr("umbel.scoring.packing.PrefixTree")
-    pairs = random_pairs(0, [40, 2, 3, 4], [1])
-    assert packed(Packer(shares_prompts=True), pairs, budget=53) == [[[0, 1, 2, 3]]]
+def test_the_work_of_packing_is_linear_in_the_number_of_rows(monkeypatch):
+    compared = []
+    monkeypatch.setattr("umbel.scoring.packing.shared_length", lambda *pair: compared.append(pair) or 2)
+    rows = [[Sequence([5, 6, number], [7])] for number in range(300)]
+    assert list(map(len, Packer(True).cut(rows, 2 + 2 * 200))) == [200, 100] and len(compared) <= 2 * 300
+
+
+def test_a_long_completion_does_not_share_a_pack_with_thousands_of_short_ones():
+    rows = [[Sequence([1], range(2**15))], *([Sequence([2, number], [7])] for number in range(1000))]
+    assert list(map(len, Packer(True).cut(rows, 10**6))) == [512, 489]
 
 
 @pytest.mark.parametrize(

@@ -70,17 +70,22 @@ class FlexAttention(TreeAttention):
 
     @torch.compiler.disable
     def block_mask(self, window: int | None, chunk: int | None = None, two_way: bool = False) -> BlockMask:
-        """Build the block mask from each block's minima and maxima, without any work per pair of tokens."""
+        """Build the block mask from each block's minima and maxima.
+
+        The tables have an entry for each pair of blocks, so they are built on the device and the host's work is linear.
+        """
         sight = Sight(window, chunk, two_way)
-        columns = self._ends, self._positions, sight.earliest(self._positions), self._lasts(sight)
-        ends, positions, earliest, lasts = (each.reshape(-1, BLOCK) for each in columns)
-        keys = np.arange(len(ends)) * BLOCK
+        columns = np.stack([self._ends, self._positions, sight.earliest(self._positions), self._lasts(sight)])
+        blocks = columns.reshape(len(columns), -1, BLOCK)
+        bounds = self._to_device(np.stack([blocks.min(-1), blocks.max(-1)], axis=1))
+        (first_end, last_end), (lowest, highest), earliest, lasts = *bounds[:2], *bounds[2:, :, :, None]
+        keys = torch.arange(blocks.shape[1], device=self._device) * BLOCK
         queries = keys[:, None]
-        some = (keys <= lasts.max(1)[:, None]) & (ends.max(1) > queries)
-        every = (keys + BLOCK - 1 <= lasts.min(1)[:, None]) & (ends.min(1) >= queries + BLOCK)
+        some = (keys <= lasts[1]) & (last_end > queries)
+        every = (keys + BLOCK - 1 <= lasts[0]) & (first_end >= queries + BLOCK)
         if window or chunk:
-            some &= positions.max(1) >= earliest.min(1)[:, None]
-            every &= positions.min(1) >= earliest.max(1)[:, None]
+            some &= highest >= earliest[0]
+            every &= lowest >= earliest[1]
         return BlockMask.from_kv_blocks(
             *self._kv_blocks(some & ~every),
             *self._kv_blocks(every),
@@ -112,10 +117,10 @@ class FlexAttention(TreeAttention):
             (key <= lasts[query]) & (query < ends[key]) & (positions[key] >= first[query])
         )
 
-    def _kv_blocks(self, chosen: NDArray[np.bool_]) -> tuple[Tensor, Tensor]:
+    def _kv_blocks(self, chosen: Tensor) -> tuple[Tensor, Tensor]:
         """Return each query block's number of chosen key blocks, and the key block indices with the chosen first."""
-        chosen = chosen[None, None]
-        return self._to_device(chosen.sum(-1)), self._to_device(np.argsort(~chosen, axis=-1, kind="stable"))
+        flags = chosen[None, None].to(torch.int8)
+        return flags.sum(-1, dtype=torch.int32), flags.argsort(dim=-1, descending=True, stable=True).int()
 
     def _to_device(self, values: NDArray[Any]) -> Tensor:
         return torch.from_numpy(values.astype(np.int32)).to(self._device, non_blocking=True)

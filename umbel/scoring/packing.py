@@ -1,6 +1,7 @@
 """Splitting sequences into packs of bounded size, and distributing them across ranks. A pack is one forward pass."""
 
 import zlib
+from bisect import bisect_left
 from collections import abc
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
@@ -9,10 +10,12 @@ from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
-from umbel.tree import PrefixTree
+from umbel.tree import PrefixTree, shared_length
 from umbel.types import Sequence, joined_keys
 
 Unit: TypeAlias = list[Sequence]  # sequences that must share a pack, regardless of their size
+# A loss sees `[samples, tokens]` tables, which one long completion beside many short ones would make quadratic.
+_MOST_CELLS = 2**24
 
 
 class Size(NamedTuple):
@@ -62,30 +65,28 @@ class Packer:
         if any(len(unit) > 1 and self._has_solo(unit) for unit in units):
             raise NotImplementedError(self._why_not_together())
 
-        def fits(numbers: list[int], limit: int) -> bool:
-            chosen = [each for number in numbers for each in units[number]]
-            return not self._has_solo(chosen) and self._is_within(chosen, limit)
+        def sequences_of(numbers: list[int]) -> list[Sequence]:
+            return [each for number in numbers for each in units[number]]
 
         passes: list[list[int]] = []
+        last = _GrowingPack(self.shares_prompts)
         for _, members in groupby(range(len(units)), key=lambda number: _prompt_key(units[number][0])):
             group = list(members)
-            for part in [group] if fits(group, budget) else [[number] for number in group]:
-                limit = budget if passes and passes[-1][-1] in group else min(enough or budget, budget)
-                if passes and fits(passes[-1] + part, limit):
-                    passes[-1] = passes[-1] + part
+            whole = sequences_of(group)
+            fits = not self._has_solo(whole) and _GrowingPack(self.shares_prompts).add(whole).is_within(budget)
+            for part in [group] if fits else [[number] for number in group]:
+                limit = budget if passes and passes[-1][-1] >= group[0] else min(enough or budget, budget)
+                last.add(sequences := sequences_of(part))
+                if passes and last.is_within(limit) and last.longest <= (self.solo_length or limit):
+                    passes[-1] += part
                 else:
                     passes.append(part)
+                    last = _GrowingPack(self.shares_prompts).add(sequences)
         return passes
 
     def tokens(self, sequences: list[Sequence]) -> int:
         """Return an upper bound on the number of tokens in a forward pass over `sequences`."""
         return len(PrefixTree(list(map(joined_keys, sequences)))) if self.shares_prompts else _padded_tokens(sequences)
-
-    def _is_within(self, sequences: list[Sequence], limit: int) -> bool:
-        """Return whether the sequences fit in `limit` tokens. Bounds decide most cases without building the tree."""
-        lengths = [sequence.length for sequence in sequences]
-        at_most = sum(lengths) if self.shares_prompts else max(lengths) * len(lengths)
-        return max(lengths) <= limit and (at_most <= limit or self.tokens(sequences) <= limit)
 
     def _has_solo(self, sequences: list[Sequence]) -> bool:
         return self.solo_length is not None and any(sequence.length > self.solo_length for sequence in sequences)
@@ -109,6 +110,30 @@ class Packer:
                 added += completion + (0 if self.shares_prompts and key == previous else prompt)
                 previous = key
             yield added
+
+
+class _GrowingPack:
+    """The size of a pack to which sequences are added. Each addition takes time only for the new tokens."""
+
+    def __init__(self, shares_prompts: bool) -> None:
+        self._shares_prompts, self._sorted = shares_prompts, list[bytes]()
+        self._rows = self._tree_tokens = self._longest_completion = self.longest = 0
+
+    def add(self, sequences: list[Sequence]) -> "_GrowingPack":
+        for sequence in sequences:
+            self._rows, self.longest = self._rows + 1, max(self.longest, sequence.length)
+            self._longest_completion = max(self._longest_completion, len(sequence.completion))
+            if self._shares_prompts:
+                # In sorted order, a sequence shares its longest prefix with one of its two neighbours.
+                place = bisect_left(self._sorted, data := (keys := joined_keys(sequence)).tobytes())
+                neighbours = (np.frombuffer(each, np.int64) for each in self._sorted[max(place - 1, 0) : place + 1])
+                self._tree_tokens += len(keys) - max((shared_length(keys, each) for each in neighbours), default=0)
+                self._sorted.insert(place, data)
+        return self
+
+    def is_within(self, limit: int) -> bool:
+        tokens = self._tree_tokens if self._shares_prompts else self._rows * self.longest
+        return tokens <= limit and self._rows * self._longest_completion <= _MOST_CELLS
 
 
 def _padded_tokens(sequences: list[Sequence]) -> int:
