@@ -15,6 +15,8 @@ FRAMEWORKS := anthropic langchain langchain-openai openai-agents "pydantic-ai-sl
 TRL_VERSIONS := 1.14.2 1.20.0
 PEERS = $(foreach v,$(TRL_VERSIONS),--peer "TRL $(v)" .venv-trl-$(v)/bin/python)
 BIN := .venv/bin
+# The tests start many processes, and the larger environments are installed without bytecode, so Python must cache it.
+unexport PYTHONDONTWRITEBYTECODE
 # These variables keep vLLM on the loopback interface, and turn off its usage reports.
 ENGINES := VLLM_HOST_IP=127.0.0.1 GLOO_SOCKET_IFNAME=lo VLLM_NO_USAGE_STATS=1 DO_NOT_TRACK=1 TORCHDYNAMO_DISABLE=1 \
 	.venv-engines/bin/python
@@ -39,7 +41,7 @@ test-oldest: .venv/ready .venv/oldest/ready
 	PYTHONPATH=$(CURDIR)/.venv/oldest $(BIN)/pytest -q -n auto --maxprocesses 8 $(OLDEST_TESTS) $(ARGS)
 
 test-kernels: .venv/ready
-	$(BIN)/pytest -q -n auto --maxprocesses 8 tests/kernels $(ARGS)
+	$(BIN)/pytest -q -n auto --maxprocesses 8 -m "not exhaustive" tests/kernels $(ARGS)
 
 test-simulated: .venv/ready compiler
 	HF_HUB_OFFLINE=1 $(BIN)/python -m pytest -q -p tests.simulated.plugin -n auto --maxprocesses 8 \
@@ -49,7 +51,7 @@ test-cards: .venv-cards/ready
 	.venv-cards/bin/pytest -q -n auto --maxprocesses 8 -m "not exhaustive" tests/cards $(ARGS)
 
 test-engines: .venv-engines/ready
-	$(ENGINES) -m pytest -q tests/engines $(ARGS)
+	$(ENGINES) -m pytest -q -m "not exhaustive" tests/engines $(ARGS)
 
 test-frameworks: .venv-frameworks/ready
 	.venv-frameworks/bin/python -m pytest -q tests/frameworks $(ARGS)
@@ -148,7 +150,7 @@ comparison: .venv/ready
 
 .venv-engines/ready: pyproject.toml tests/engines/install.py
 	$(PYTHON) -m venv $(@D)
-	$(INSTALL_TORCH) torch==2.13.0
+	$(INSTALL_TORCH) --no-compile torch==2.13.0
 	$(@D)/bin/python tests/engines/install.py
 	touch $@
 
@@ -156,13 +158,13 @@ comparison: .venv/ready
 .venv-frameworks/ready: .venv/ready | compiler
 	$(PYTHON) -m venv $(@D)
 	$(BIN)/python -c "import site; print(site.getsitepackages()[0])" > "$$(echo $(@D)/lib/python*/site-packages)/base.pth"
-	$(@D)/bin/pip install -q -e ".[openenv,reasoning-gym]" $(FRAMEWORKS)
+	$(@D)/bin/pip install -q --no-compile -e ".[openenv,reasoning-gym]" $(FRAMEWORKS)
 	touch $@
 
 .venv-cards/ready: pyproject.toml
 	$(PYTHON) -m venv $(@D)
-	$(@D)/bin/pip install -q "$(CUDA_TORCH)"
-	$(@D)/bin/pip install -q -e ".[peft]" pytest pytest-xdist hypothesis
+	$(@D)/bin/pip install -q --no-compile "$(CUDA_TORCH)"
+	$(@D)/bin/pip install -q --no-compile -e ".[peft]" pytest pytest-xdist hypothesis
 	touch $@
 
 .venv-trl-%/ready:

@@ -21,7 +21,7 @@ UNWANTED = ("torch", "triton", "intel-openmp", "xgrammar")  # these would replac
 
 
 def pip_install(*arguments):
-    subprocess.run([sys.executable, "-m", "pip", "install", "-q", *arguments], check=True)
+    subprocess.run([sys.executable, "-m", "pip", "install", "-q", "--no-compile", *arguments], check=True)
 
 
 def main():

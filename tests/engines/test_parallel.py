@@ -43,7 +43,9 @@ def alone(root):
     return functools.cache(lambda name: run(cases(1, root / "alone")[name], name, root / "alone"))
 
 
-@pytest.fixture(scope="module", params=ENGINES)
+@pytest.fixture(
+    scope="module", params=[pytest.param(each, marks=[pytest.mark.exhaustive] * (each == "zero1")) for each in ENGINES]
+)
 def engine(request):
     return request.param
 

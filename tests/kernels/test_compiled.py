@@ -118,7 +118,7 @@ def test_the_real_flex_traces_once_for_all_trees(monkeypatch, options, width):
     assert counts[0] > 0 and counts[1:] == counts[:1] * 4
 
 
-@pytest.mark.parametrize("engine", ["ddp", "fsdp2"])
+@pytest.mark.parametrize("engine", [pytest.param("ddp", marks=pytest.mark.exhaustive), "fsdp2"])
 def test_compiled_layers_on_two_ranks(tmp_path, engine):
     expected = ranks.run(1)["update"]
     for result in run_on_two_ranks("tests.kernels.ranks", tmp_path, engine):

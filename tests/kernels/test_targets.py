@@ -8,7 +8,9 @@ import pytest
 SHARED_KIB = {80: 163, 89: 99, 90: 227, 120: 99}  # the most that one block may have on each compute capability
 
 
-@pytest.mark.parametrize("capability", SHARED_KIB)
+@pytest.mark.parametrize(
+    "capability", [89, 90, *(pytest.param(each, marks=pytest.mark.exhaustive) for each in (80, 120))]
+)
 def test_every_kernel_compiles_for_the_card_and_fits_its_shared_memory(capability):
     command = [sys.executable, "-m", "tests.kernels.targets", str(capability)]
     done = subprocess.run(command, env=os.environ | {"TRITON_INTERPRET": "0"}, capture_output=True, text=True)
