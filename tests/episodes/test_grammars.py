@@ -125,3 +125,45 @@ def test_a_schema_that_cannot_be_enforced_is_refused_unless_it_describes_a_tool_
         with pytest.raises(ValueError, match=r"cannot be enforced.*uniqueItems"):
             walker.grammars.compile(walker.prompt, constraint)
     assert walker.accepts(Constraint(({"function": function},)), '<tool_call>\n{"name": "f", "arguments": {"a": [1, 1]')
+
+
+def offering(properties, name="f"):
+    return Constraint(({"function": {"name": name, "parameters": {"type": "object", "properties": properties}}},))
+
+
+@pytest.mark.parametrize("family", ["hermes", "qwen-xml"])
+@pytest.mark.parametrize(
+    ("schema", "valid", "invalid"),
+    [
+        ({"type": ["integer", "array"], "nullable": True}, [1, None], True),  # an optional argument in smolagents
+        ({"type": "string", "nullable": True, "enum": ["a"]}, ["a", None], "ab"),
+        ({"$ref": "#/properties/a"}, [True], 1),  # a repeated and a recursive type in Zod
+        ({"$ref": "#"}, [{"b": {"a": True}}], {"a": 1}),
+        ({"type": "string", "pattern": r"^\d\$"}, ["1$", "1$a"], "1"),
+        ({"type": "string", "pattern": r"^(?!\.)\w+\b", "maxLength": 2}, ["ab"], "abc"),
+    ],
+)
+def test_schemas_as_frameworks_write_them(family, schema, valid, invalid):
+    walker, constraint = Walker(chat_tokenizer(family)), offering({"a": {"type": "boolean"}, "b": schema})
+
+    def accepts(value):
+        turn = {"role": "assistant", "tool_calls": [{"function": {"name": "f", "arguments": {"b": value}}}]}
+        text = walker.tokenizer.apply_chat_template([*QUESTION, turn | {"content": ""}], tokenize=False)
+        return walker.accepts(constraint, "</think>" * (family != "hermes") + text[text.index("<tool_call>") : -1])
+
+    assert all(map(accepts, valid)) and not accepts(invalid)
+
+
+@pytest.mark.parametrize(
+    ("family", "name", "count", "message"),
+    [
+        ("hermes", 'a"b', 1, "tool name"),
+        ("hermes", "", 1, "tool name"),
+        ("hermes", "f", 600, "256 arguments"),
+        ("qwen-xml", "f", 600, "256 arguments"),
+    ],
+)
+def test_a_tool_that_could_not_be_called_is_refused_before_sampling(family, name, count, message):
+    walker = Walker(chat_tokenizer(family))
+    with pytest.raises(ValueError, match=message):
+        walker.grammars.compile(walker.prompt, offering({f"p{n}": {"type": "boolean"} for n in range(count)}, name))

@@ -6,6 +6,7 @@ import io
 import json
 import os
 import resource
+from dataclasses import replace
 from urllib.parse import urlsplit
 
 import aiohttp
@@ -303,6 +304,19 @@ def test_masks_reach_the_reference_and_stale_samples_and_survive_a_checkpoint(tm
     masks = [[allowed_ids(each.completion) for each in samples_of(run.rollouts[-2])] for run in (whole, resumed)]
     assert masks[0] == masks[1] and logged(resumed, "sample/staleness_max")[1] == 1
     assert max(logged(resumed, "kl")) < 1e-5 and max(logged(resumed, "clip_ratio/region_mean")) == 0
+
+
+def test_a_hook_cannot_keep_the_mask_of_a_token_that_it_changes():
+    def generate(requests):
+        samples = type(trainer).generate(trainer, requests)
+        completion = samples[0].completion
+        samples[0].completion = replace(completion, ids=[*completion.ids[:-1], 50])
+        return samples
+
+    trainer = agent_trainer([{}, {}], None, chat_model(), harness=picking, **talking())
+    trainer.generate = generate
+    with pytest.raises(ValueError, match="its grammar did not allow"):
+        trainer.train()
 
 
 def test_a_backend_without_grammars_says_so_before_the_first_update():

@@ -15,6 +15,7 @@ from dataclasses import replace
 from email.utils import formatdate
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 
@@ -95,7 +96,8 @@ def test_criteria_from_a_column(server):
     ]
     judge = rubric(server, criteria=None, criteria_column="own")
     assert outcomes(judge, ["ox"] * 7, own=cells) == [0.25, 0.25, 1, 0.5, 0, "skipped", "skipped"]
-    assert ask(judge, ["ox"] * 2, own=[None, []]) == [None, None]
+    assert ask(judge, ["ox"] * 4, own=[None, [], math.nan, " "]) == [None] * 4
+    assert ask(judge, ["ox"] * 2, own=[str(listed), np.array(listed)]) == [0.25] * 2  # as pandas writes and reads it
     assert ask(rubric(server, criteria_column="own"), ["ox"], own=[{"says i": 2}]) == [0.5]
     with pytest.raises(ValueError, match="no column 'own'"):
         ask(judge, ["ox"])
@@ -367,7 +369,7 @@ def test_the_commands(server, tmp_path, monkeypatch, capsys):
     Path("rows.jsonl").write_text("\n".join(json.dumps(row | {"own": ['It has "']}) for row in ROWS[:2]))
     server.key = KEY
     address = f'"{server.url}", "judge", api_key="{KEY}"'
-    Path("rubric.yaml").write_text(f'reward_funcs:\n  - >-\n    RubricJudge({address},\n    criteria_column="own")\n')
+    Path("rubric.yaml").write_text(f'reward_funcs:\n  - >\n    RubricJudge({address},\n    criteria_column="own")\n')
     flags = "--model_name_or_path model --dataset_name rows.jsonl --use_cpu --bf16 false --max_completion_length 4"
     flags, ranking = [*flags.split(), "--num_generations", "2"], ["--reward_funcs", f"GroupJudge({address})"]
 
@@ -375,6 +377,9 @@ def test_the_commands(server, tmp_path, monkeypatch, capsys):
     assert '"rewards/rubric_judge/mean": 1.0' in Path("out/result.json").read_text()
     with pytest.raises(SystemExit, match="whether one passes"):
         main(["eval", *flags, *ranking])
+    with pytest.raises(SystemExit, match="is not known") as caught:
+        main(["eval", *flags, "--reward_funcs", f"RubricJudge({address}"])
+    assert KEY not in str(caught.value)
     with pytest.raises(SystemExit, match="missing"):
         main(["eval", *flags, "--reward_funcs", f'RubricJudge({address}, criteria_column="missing")'])
     main(["generate", *flags, *ranking, "--output", "out/rows.jsonl"])

@@ -76,7 +76,7 @@ def test_tokens_are_stored_as_tensors(tmp_path):
         options = {"output_dir": tmp_path / str(length), "save_strategy": "steps", "save_steps": 1}
         train(scripted([9] * length, [10] * length), num_iterations=2, **options)
         state = tmp_path / str(length) / "checkpoint-1" / STATE_FILE
-        assert json.loads(state.read_text())["format_version"] == 5
+        assert json.loads(state.read_text())["format_version"] == 6
         return state.stat().st_size
 
     assert size(200) < size(2) + 200

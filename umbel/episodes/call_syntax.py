@@ -1,5 +1,6 @@
 """The grammar of a model's tool calls, which is read off its chat template by rendering calls with known values."""
 
+import json
 import re
 import secrets
 from collections.abc import Callable, Mapping, Sequence
@@ -14,6 +15,9 @@ from umbel.episodes.replies import schema_parts, schema_types
 _NAME, _KEY, _TEXT = (f"t{secrets.token_hex(8)}" for _ in range(3))
 _NUMBER = 7_301_985_264
 _OTHER_TYPES = ["array", "boolean", "integer", "null", "number", "object"]
+_TOOL_NAME = re.compile(r"[\w.:/-]+")  # Any other character could be part of a template's syntax.
+_MAX_ARGUMENTS = 256  # With 600, llguidance fails during sampling. With 2,500, it overflows its stack.
+_UNSUPPORTED_PATTERN = re.compile(r"\(\?<?[=!]|\\[bB1-9]")  # lookarounds, word boundaries and backreferences
 
 
 class CallSyntax:
@@ -63,10 +67,8 @@ class CallSyntax:
         choices = []
         end = ending(self._ends, "" if self._is_json else self._shared)
         for function in (tool["function"] for tool in tools):
-            schema = function.get("parameters") or {"properties": {}}
-            if not isinstance(schema, dict):
-                raise ValueError(f"The `parameters` of the tool {function['name']!r:.80} must be a JSON schema.")
             is_strict = function.get("strict") is True
+            schema = _parameters(function, is_strict)
             if self._is_json:
                 # A function raises on an unknown argument, although JSON Schema allows one by default.
                 closed = {"additionalProperties": False} if "properties" in schema else {}
@@ -79,8 +81,7 @@ class CallSyntax:
 
     def _arguments(self, lark: Lark, root: dict[str, Any], is_strict: bool, end: str, bare_end: str) -> str:
         """Match the arguments in the schema's order, with any optional ones left out, and then the end of the call."""
-        objects = [each for each in schema_parts(root, root, set()) if isinstance(each.get("properties"), dict)]
-        schema = objects[0] if objects else {"properties": {}}
+        schema = _with_properties(root)
         separator = lark.literal(self._separator.removeprefix(self._shared))
         # Going backward, `later` matches everything from the key of any argument that may come next.
         later: str | None = None
@@ -88,7 +89,7 @@ class CallSyntax:
         for key, value in reversed(schema["properties"].items()):
             after = either([end] * may_end + [f"{separator} {later}"] * bool(later))
             here = f"{plain(key)} {self._value(lark, value, root, is_strict)} {after}"
-            is_required = key in schema.get("required", ())
+            is_required = key in (schema.get("required") or ())
             later, may_end = (
                 lark.rule(here if is_required or not later else f"{here} | {later}"),
                 may_end and not is_required,
@@ -103,10 +104,42 @@ class CallSyntax:
             choices.append(f"{lark.literal(self._before_string)} {lark.text_until(self._closing, content)}")
             types.remove("string")
         if types:
-            definitions: dict[str, Any] = {name: root[name] for name in ("$defs", "definitions") if name in root}
-            value = lark.json({**definitions, "allOf": [schema, {"type": sorted(types)}]}, is_strict)
+            value = lark.json(_standalone({"allOf": [schema, {"type": sorted(types)}]}, root), is_strict)
             choices.append(f"{lark.literal(self._before_value)} {value} {lark.literal(self._shared)}")
         return either(choices)
+
+
+def _parameters(function: Mapping[str, Any], is_strict: bool) -> dict[str, Any]:
+    """Return a tool's schema in the form that llguidance takes, or raise if a call to it could not be parsed."""
+
+    def standard(part: dict[str, Any]) -> dict[str, Any]:
+        if not is_strict and isinstance(pattern := part.get("pattern"), str) and _UNSUPPORTED_PATTERN.search(pattern):
+            del part["pattern"]
+        if part.get("nullable") is True:  # smolagents marks each optional argument in this way
+            return {"anyOf": [part | {"nullable": False}, {"type": "null"}]}
+        return part
+
+    name, schema = function["name"], function.get("parameters") or {"properties": {}}
+    if not _TOOL_NAME.fullmatch(name):
+        raise ValueError(f"Under a grammar, the tool name {name!r:.80} may have only letters, digits and `_.:/-`.")
+    if not isinstance(schema, dict):
+        raise ValueError(f"The `parameters` of the tool {name!r:.80} must be a JSON schema.")
+    if len(_with_properties(schema)["properties"]) > _MAX_ARGUMENTS:
+        raise ValueError(f"The tool {name!r:.80} has over {_MAX_ARGUMENTS} arguments, which a grammar cannot take.")
+    return json.loads(json.dumps(schema), object_hook=standard)
+
+
+def _with_properties(root: dict[str, Any]) -> dict[str, Any]:
+    objects = (each for each in schema_parts(root, root, set()) if isinstance(each.get("properties"), dict))
+    return next(objects, {"properties": {}})
+
+
+def _standalone(part: dict[str, Any], root: dict[str, Any]) -> dict[str, Any]:
+    """Return a schema that holds a copy of `root` if it refers to it."""
+    if '"$ref"' not in json.dumps(part):
+        return part
+    inner = {name: value for name, value in root.items() if name not in ("$id", "$schema")}
+    return json.loads(json.dumps({"$defs": {"root": inner}, **part}).replace('"$ref": "#', '"$ref": "#/$defs/root'))
 
 
 def _own(schema: dict[str, Any]) -> dict[str, Any]:

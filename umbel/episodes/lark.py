@@ -68,9 +68,10 @@ def string_pattern(schema: Mapping[str, Any]) -> str:
     # Parsers strip the whitespace around a value, which could make it too short.
     parts = [length, "/\\S((?s:.*)\\S)?/"] if schema.get("minLength") else [length]
     if isinstance(pattern := schema.get("pattern"), str):
-        before, after = ("" if is_anchored else "(?s:.*)" for is_anchored in (pattern[:1] == "^", pattern[-1:] == "$"))
-        body = re.sub(r"\\.|/", lambda found: _ESCAPES.get(found[0], found[0]), pattern)
-        parts.append(f"/{before}(?:{body.removeprefix('^').removesuffix('$')}){after}/")
+        pieces = [_ESCAPES.get(each, each) for each in re.findall(r"(?s)\\.|.", pattern)]
+        starts, ends = pieces[:1] == ["^"], pieces[-1:] == ["$"]
+        before, after = ("" if is_anchored else "(?s:.*)" for is_anchored in (starts, ends))
+        parts.append(f"/{before}(?:{''.join(pieces[starts : len(pieces) - ends])}){after}/")
     return " & ".join(parts)
 
 

@@ -7,6 +7,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from umbel.kernels.bitmasks import allows
+
 _MAX_SHARED_MASKS = 4096
 
 
@@ -53,7 +55,7 @@ class Grammar:
         matcher = self.matcher()
         for token in ids:
             matcher.masks.append(mask := self.shared(matcher.state.compute_bitmask()))
-            if token // 8 >= len(mask) or not mask[token // 8] >> token % 8 & 1:
+            if not allows(mask, token):
                 raise ValueError(
                     f"vLLM sampled token {token}, which the grammar does not allow. Check that it has the trainer's "
                     "tokenizer, and start it with `--structured-outputs-config.backend guidance`."

@@ -15,6 +15,10 @@ def unpacked(masks: Tensor, start: int, stop: int) -> Tensor:
     return bits.flatten(1)[:, start % 8 :][:, : stop - start].bool()
 
 
+def allows(mask: bytes, token: int) -> bool:
+    return token // 8 < len(mask) and bool(mask[token // 8] >> token % 8 & 1)
+
+
 class AllowedTokens(NamedTuple):
     """The ids over which each token's softmax is normalized.
 

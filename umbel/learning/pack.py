@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from umbel.config.options import require_choice
+from umbel.kernels.bitmasks import allows
 from umbel.modeling.vision import images_fault
 from umbel.types import Prompt, Sample, Sequence, TeacherScores, joined
 
@@ -138,4 +139,11 @@ def check_tokens(
                 raise ValueError(
                     f"{name} has {sequence.length} tokens, more than the model's context of {context}. End the "
                     "completion earlier."
+                )
+        if (masks := sample.completion.allowed) is not None:
+            tokens = zip(masks, sample.completion.id_array.tolist(), strict=True)
+            if not all(mask is None or allows(mask, token) for mask, token in tokens):
+                raise ValueError(
+                    f"A sample of row {sample.prompt.index} has a token that its grammar did not allow. If a hook "
+                    "changes a token, it must set that token's entry in `completion.allowed` to None."
                 )

@@ -1,7 +1,6 @@
 """Language models as reward functions: a rubric for each completion, and a ranking of each group."""
 
 import asyncio
-import json
 import math
 import random
 from collections.abc import Awaitable, Callable, Coroutine, Mapping, Sequence
@@ -266,11 +265,11 @@ def _is_score(value: Any) -> bool:
 
 def _weighted(criteria: Any) -> list[tuple[str, float]]:
     """Return each criterion's text and weight."""
-    if isinstance(criteria, str) and criteria.lstrip().startswith(("[", "{")):
-        try:
-            criteria = json.loads(criteria)
-        except ValueError as error:
-            raise ValueError(f"The criteria {criteria!r:.80} are not valid JSON: {error}.") from None
+    from umbel.data.cells import is_missing, structured  # The import is deferred because it loads NumPy.
+
+    criteria = None if is_missing(criteria) else structured(criteria)
+    if isinstance(criteria, str) and (criteria := criteria.strip()).startswith(("[", "{")):
+        raise ValueError(f"The criteria {criteria!r:.80} start with a bracket, but are not valid JSON. Correct them.")
     if isinstance(criteria, Mapping):  # A dataset gives each row the keys of all rows, with None for the missing ones.
         pairs = [(text, weight) for text, weight in criteria.items() if weight is not None]
     else:

@@ -34,7 +34,7 @@ def load_reward(source: RewardSource) -> RewardSource:
         return function
     if reference.name in _BUILT_IN:
         return _built_in(reference)
-    if Path(source).is_dir() or ("/" in source and ".py" not in source):
+    if Path(source).is_dir() or ("/" in source and ".py" not in source and "(" not in source):
         return source
     raise ValueError(
         f"The reward {source!r} is not known.{hint(source, _BUILT_IN)} Give `file.py:function`, `module.function`, a "

@@ -38,7 +38,7 @@ class Reference(NamedTuple):
 
     @classmethod
     def parse(cls, text: str, kind: str) -> "Reference":
-        found = _NAME.fullmatch(text)
+        found = _NAME.fullmatch(text.strip())  # A block of YAML ends with a line break.
         return cls(text, kind, **found.groupdict()) if found else cls(text, kind)
 
     @property

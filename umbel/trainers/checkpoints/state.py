@@ -19,7 +19,7 @@ from umbel.transcript import Transcript, Turn
 from umbel.types import Completion, Fork, ImageSpan, Prompt, Sample
 from umbel.utils.secrets import mask_known
 
-FORMAT_VERSION = 5
+FORMAT_VERSION = 6
 STATE_FILE = "umbel_state.json"
 TENSOR_FILE = "umbel_state.safetensors"
 
