@@ -10,7 +10,7 @@ OLDEST_TRANSFORMERS := 5.19.0
 OLDEST_TESTS ?= tests/data tests/modeling tests/scoring tests/generation tests/release tests/test_api_page.py tests/test_private_apis.py \
 	$(addprefix tests/trainers/test_,architectures.py checkpoints.py config.py images.py inherited.py stored_models.py towers.py)
 # The multi-process tests occupy both cores of a small machine for a minute, so they have their own target.
-RANK_TESTS := tests/trainers/test_distributed.py tests/trainers/test_context_parallel.py
+RANK_TESTS := tests/trainers/test_distributed.py tests/trainers/test_context_parallel.py tests/trainers/test_two_hosts.py
 FRAMEWORKS := anthropic langchain langchain-openai openai-agents "pydantic-ai-slim[openai,anthropic]" "smolagents[openai]"
 TRL_VERSIONS := 1.14.2 1.20.0
 PEERS = $(foreach v,$(TRL_VERSIONS),--peer "TRL $(v)" .venv-trl-$(v)/bin/python)

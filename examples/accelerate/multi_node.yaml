@@ -1,5 +1,7 @@
-# FSDP2 on two machines with 8 GPUs each, which must share one output_dir. Launch on each machine with its own
-# --machine_rank, and pass the first machine's address as --main_process_ip.
+# FSDP2 on two machines with 8 GPUs each. Launch on each machine with its own --machine_rank, and pass the first
+# machine's address as --main_process_ip.
+# FSDP2 needs an output_dir that the machines share, which Umbel checks before training. Without shared storage, add
+# --multi_gpu to train with DDP. Each machine then keeps a copy of every checkpoint.
 compute_environment: LOCAL_MACHINE
 distributed_type: FSDP
 num_machines: 2

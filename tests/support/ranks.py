@@ -2,6 +2,7 @@
 
 import itertools
 import os
+import shutil
 import sys
 import time
 from contextlib import suppress
@@ -35,9 +36,10 @@ from tests.support.training import (
     with_token_losses,
 )
 from tests.support.vision import image_rows, vision_model, vision_processor
-from umbel import GRPOTrainer
+from umbel import GRPOConfig, GRPOTrainer
 from umbel.learning.parallelism import Parallelism
 from umbel.rewards import GroupJudge
+from umbel.trainers.checkpoints import machines
 from umbel.utils.distributed import Ranks
 
 OPTIONS = [
@@ -236,6 +238,32 @@ def resumed(folder):
     return [summary(trainer)["update"] for trainer in (unbroken, again)]
 
 
+def on_separate_machines(folder):
+    """Each rank passes for a machine with its own folder, and files travel in several chunks."""
+    rank = torch.distributed.get_rank()
+    own, options = folder / f"machine-{rank}", {"per_device_train_batch_size": 6, "num_iterations": 2, "max_steps": 3}
+
+    def run(name, resume=None):
+        model = tiny_model("gpt2-learned-positions", resid_pdrop=0.1)
+        saving = {"output_dir": own / name, "save_strategy": "steps", "save_steps": 1, "disable_dropout": False}
+        trainer = make_trainer(model=model, **saving, **options)
+        trainer.train(resume)
+        return summary(trainer)["update"], len(trainer.rollouts)
+
+    with patch.object(GRPOConfig, "local_process_index", 0), patch.object(machines, "_CHUNK_BYTES", 2**14):
+        found = {"unbroken": run("a")}
+        run("b")
+        if rank:  # Only the second machine has a checkpoint.
+            shutil.copytree(own / "a/checkpoint-1", own / "replaced/checkpoint-1")
+        found["replaced"] = run("replaced", "auto")
+        shutil.copytree(own / "ab"[rank] / "checkpoint-1", own / "mixed/checkpoint-1")
+        try:
+            run("mixed", "auto")
+        except ValueError as error:
+            found["mixed"] = str(error)
+    return found
+
+
 def own_loop_update(batch_size):
     args = make_config(per_device_train_batch_size=batch_size, max_steps=2, learning_rate=1e-3, max_grad_norm=1.0)
     model = own_loop.train(tiny_model(), sparse_reward, ROWS, args, tiny_tokenizer())
@@ -248,7 +276,7 @@ if __name__ == "__main__":
     results = {name: summary(run()) for name, run in runs(processes=2).items()}
     results |= {"streams": streams(), "failure": failure(), "nested": nested_failure(), "resumed": resumed(folder)}
     results |= {"held": held_samples(), "impatient": impatient(), "out of memory": running_out_of_memory(folder)}
-    results["own loop"] = own_loop_update(6)
+    results |= {"own loop": own_loop_update(6), "machines": on_separate_machines(folder)}
     torch.save(results, folder / f"rank-{torch.distributed.get_rank()}.pt")
     torch.distributed.barrier()
     torch.distributed.destroy_process_group()

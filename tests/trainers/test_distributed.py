@@ -89,3 +89,10 @@ def test_a_checkpoint_of_two_processes_resumes_on_two_and_on_one(ranks, folder):
     alone = make_trainer(num_iterations=2, max_steps=3, per_device_train_batch_size=12)
     alone.train(folder / "run" / "checkpoint-1")
     assert relative_error(summary(alone)["update"], unbroken) < 1e-4
+
+
+def test_machines_without_shared_storage_resume_from_either_ones_checkpoint_but_not_from_two_runs(ranks):
+    for found in (results["machines"] for results in ranks):
+        (unbroken, rollouts), (resumed, later_rollouts) = found["unbroken"], found["replaced"]
+        assert torch.equal(resumed, unbroken) and (rollouts, later_rollouts) == (2, 1)
+        assert "The machines hold checkpoints of different runs" in found["mixed"]

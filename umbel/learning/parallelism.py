@@ -31,6 +31,7 @@ class Parallelism:
 
     Attributes:
         shards_weights: Whether a rank holds only a shard of each weight.
+        shards_checkpoints: Whether each rank writes its own part of a checkpoint's weights or optimizer state.
         group: The ranks that share each forward pass under context parallelism.
         passes_are_collective: Whether all ranks must run their forward passes together.
         precision: The compute dtype under mixed precision, or else None.
@@ -48,6 +49,7 @@ class Parallelism:
         self._zero_stage = deepspeed.zero_stage if deepspeed else None
         self.is_fsdp = self._fsdp is not None
         self.shards_weights = self.is_fsdp or self._zero_stage == 3
+        self.shards_checkpoints = self.is_fsdp or self._zero_stage is not None
         self.group = ContextGroup.join(args.context_parallel_size, args.device)
         self.passes_are_collective = self.shards_weights or self.group.size > 1
         self.precision = {"bf16": torch.bfloat16, "fp16": torch.float16}.get(accelerator.mixed_precision)

@@ -97,7 +97,12 @@ def _save_weights(saved: SavedModel, folder: Path) -> None:
     for name in model.config.sub_configs:  # loading uses these dtypes, but `save_pretrained` sets only the outer one
         if (part := getattr(model.config, name, None)) is not None:
             part.dtype = model.dtype
-    model.save_pretrained(folder, state_dict=state, max_shard_size=_SHARD_SIZE)
+    # transformers would write nothing except on rank 0, even under `save_on_each_node`.
+    vars(model)["should_save_on_this_rank"] = lambda _: True
+    try:
+        model.save_pretrained(folder, state_dict=state, max_shard_size=_SHARD_SIZE)
+    finally:
+        del vars(model)["should_save_on_this_rank"]
     if not getattr(model, "peft_config", None):
         carry_extra_tensors(model, folder, saved.load_options, saved.earlier_save)
 

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
 from fractions import Fraction
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -21,8 +22,9 @@ from umbel.modeling.towers import beside_language_model
 from umbel.report.record import RECORD_FILE, UNSAVED_RECORD_FILE, read_record, write_record
 from umbel.saving.folder import finish_replacing, holds_model
 from umbel.trainers.base.source import Source
-from umbel.trainers.checkpoints.folder import RunFolder, require_whole, seal, unseal
+from umbel.trainers.checkpoints.folder import RunFolder, seal, unseal
 from umbel.trainers.checkpoints.inputs import REFERENCE, TRAINED, compare_inputs, model_summary
+from umbel.trainers.checkpoints.machines import Machines
 from umbel.trainers.checkpoints.record import RunRecord
 from umbel.trainers.checkpoints.state import load_state, save_state
 from umbel.trainers.checkpoints.weights import is_text_only, names_from_text_class
@@ -66,25 +68,33 @@ class Saver:
     def folder(self) -> RunFolder:
         return RunFolder(self.args.output_dir)
 
+    @cached_property
+    def machines(self) -> Machines:
+        return Machines.probe(self.learner.ranks, self.folder, self.args.local_process_index == 0)
+
     @contextmanager
     def locked(self) -> Iterator[None]:
+        """Check that the machines' storage suits the run, and lock `output_dir` on each."""
+        vars(self).pop("machines", None)  # `output_dir` may have changed since the last run.
+        self._require_usable_storage()
         with ExitStack() as lock:
-            ranks = self.learner.ranks
-            ranks.run(lambda: lock.enter_context(self.folder.locked()) if ranks.is_main else None)
+            self._on_keepers(lambda: lock.enter_context(self.folder.locked()))
             yield
 
     def find(self, checkpoint: str | Path | bool | None) -> Path | None:
         """Return the checkpoint folder that `resume_from_checkpoint` refers to, or None to start a new run."""
+        if checkpoint:
+            self.machines.reconcile()
         if checkpoint == "auto":
             checkpoint = not self.learner.ranks.from_main(lambda: self.folder.is_unsaved)
         if checkpoint is True and self.learner.ranks.from_main(lambda: self.folder_existed and self.folder.is_unsaved):
             logger.warning("%s holds no checkpoint yet, so the run begins at its first step.", self.folder.path)
             return None
         if checkpoint is True:
-            return self.learner.ranks.from_main(self.folder.last_whole_checkpoint)
+            checkpoint = self.folder.path / self.learner.ranks.from_main(self.folder.last_whole_checkpoint).name
         if not checkpoint:
             return None
-        require_whole(Path(checkpoint))
+        self.machines.require_same(Path(checkpoint))
         return Path(checkpoint)
 
     def start(self, folder: Path | None, source: Source[Any]) -> dict[str, Any]:
@@ -92,8 +102,8 @@ class Saver:
         self.changed, self.resumed_attempt = set(), None
         self.step = json.loads((folder / TRAINER_STATE_NAME).read_bytes())["global_step"] if folder else 0
         state = self._load(folder, source) if folder else {}
-        self._on_writers(lambda: finish_replacing(self.folder.path))
-        self._on_writers(lambda: self.folder.begin(folder))
+        self._on_keepers(lambda: finish_replacing(self.folder.path))
+        self._on_keepers(lambda: self.folder.begin(folder))
         return state
 
     def write_record(self, record: dict[str, Any]) -> None:
@@ -125,20 +135,22 @@ class Saver:
         Umbel's come first because Trainer ends by pushing the folder to the Hub.
         """
         if best_step:  # Trainer would mistake another run's checkpoint of that step for the best one.
-            self._on_writers(lambda: self.folder.make_room(folder.with_name(f"{PREFIX_CHECKPOINT_DIR}-{best_step}")))
+            self._on_keepers(lambda: self.folder.make_room(folder.with_name(f"{PREFIX_CHECKPOINT_DIR}-{best_step}")))
         reference = self.learner.reference
-        self._on_writers(lambda: self.folder.make_room(folder))
-        self._on_writers(lambda: unseal(folder))
+        self._on_keepers(lambda: self.folder.make_room(folder))
+        self._on_keepers(lambda: unseal(folder))
         with explaining_full_disk(folder):
             if reference and reference.is_in_checkpoints:
                 self.learner.ranks.run(lambda: reference.save(folder / REFERENCE_FILE, self.args.should_save))
             ours = {_INPUTS: self.inputs} | ({_TEXT_ONLY: True} if self.is_text_only else {})
-            self._on_writers(lambda: save_state(folder, self.shape, state | ours))
+            self._on_main(lambda: save_state(folder, self.shape, state | ours))
             with self.keeping_all():
                 yield
+        self.machines.distribute(folder)
 
     def seal(self, folder: Path) -> None:
-        self._on_writers(lambda: seal(folder))
+        self.machines.collect(folder / f"rng_state_{self.args.process_index}.pth")
+        self._on_main(lambda: seal(folder))
 
     @contextmanager
     def keeping_all(self) -> Iterator[None]:
@@ -150,7 +162,7 @@ class Saver:
             self.args.save_total_limit = limit
 
     def prune(self, *needed: str | Path | None) -> None:
-        self._on_writers(lambda: self.folder.prune(self.args.save_total_limit, *needed))
+        self._on_keepers(lambda: self.folder.prune(self.args.save_total_limit, *needed))
 
     def _load(self, folder: Path, source: Source[Any]) -> dict[str, Any]:
         """Check a checkpoint against this run, restore the reference and the heads, and return the trainer's state."""
@@ -220,5 +232,23 @@ class Saver:
             parameter.requires_grad_(False)
         self.inputs[TRAINED] = model_summary(model, None)[TRAINED]
 
-    def _on_writers(self, work: Any) -> None:
-        self.learner.ranks.run(lambda: work() if self.args.should_save else None)
+    def _require_usable_storage(self) -> None:
+        machines, path = self.machines, self.folder.path
+        if not machines.share_folder and self.learner.parallelism.shards_checkpoints:
+            raise ValueError(
+                f"The machines do not share `output_dir` ({path}). Under FSDP2 and DeepSpeed, each rank writes a part "
+                "of every checkpoint, so no machine would hold one that can be resumed. Put `output_dir` on storage "
+                "that all machines mount, or train with DDP, which needs no shared storage."
+            )
+        if self.args.save_on_each_node and len(machines.keepers) < machines.count:
+            raise ValueError(
+                f"Several machines share `output_dir` ({path}), and with `save_on_each_node` they would overwrite each "
+                "other's files. Remove `save_on_each_node`."
+            )
+
+    def _on_main(self, work: Any) -> None:
+        self.learner.ranks.run(lambda: work() if self.learner.ranks.is_main else None)
+
+    def _on_keepers(self, work: Any) -> None:
+        is_keeper = self.machines.is_keeper
+        self.learner.ranks.run(lambda: work() if is_keeper else None)
