@@ -65,11 +65,15 @@ class Machines:
 
     def collect(self, path: Path) -> None:
         """Put each rank's small file `path` into the main rank's folder."""
-        if not self.share_folder:
-            files = self.ranks.gather(lambda: [(path.name, path.read_bytes())])
-            self.ranks.run(
-                lambda: [_write(path.with_name(name), 0, data) for name, data in files if self.ranks.is_main]
-            )
+        if self.share_folder:
+            return
+        files = self.ranks.gather(lambda: [(path.name, path.read_bytes())])
+
+        def write() -> None:
+            for name, data in files if self.ranks.is_main else ():
+                _write(path.with_name(name), 0, data)
+
+        self.ranks.run(write)
 
     def distribute(self, checkpoint: Path) -> None:
         """Copy a checkpoint that the main rank has just saved to the other machines."""
