@@ -71,7 +71,7 @@ from tests.support.training import (
     update,
 )
 from tests.support.vision import READ_IMAGES, on_images, prompts_of
-from umbel import Rollouts
+from umbel import Learner, Rollouts
 from umbel.cli import main
 from umbel.generation import Engine, Request, Sampling, WaveBudget
 from umbel.kernels.attention import AttentionOptions
@@ -158,6 +158,44 @@ def test_layers_keep_their_activations_if_there_is_room(options, monkeypatch):
     trainer.train()
     assert sum(passes) == (2 if options else 1)
     assert_matches_oracle(trainer)
+
+
+SAVINGS = {"activation_offloading": True, "tiled_mlp": True, "offload_optimizer_for_sampling": True}
+
+
+@pytest.mark.parametrize(
+    "names",
+    [
+        *(pytest.param([each], marks=pytest.mark.exhaustive) for each in SAVINGS),
+        pytest.param(SAVINGS, marks=[pytest.mark.essential, pytest.mark.compiles]),
+    ],
+    ids="+".join,
+)
+def test_each_way_to_save_memory_gives_the_oracles_update(names, monkeypatch):
+    monkeypatch.setattr("umbel.modeling.offloading._BLOCK_BYTES", 5000)
+    options = {"use_cpu": False, "gradient_checkpointing": True, "max_steps": 2, "max_tokens_per_microbatch": 40}
+    trainer = train(model=tiny_model(num_hidden_layers=3), **options, **dict.fromkeys(names, True))
+    assert trainer.memory_plan.expected == list(names) and paths_off(trainer) == {}
+    assert logged(trainer, "recompiles") == [0, 0]
+    assert_matches_oracle(trainer)
+
+
+@pytest.mark.skipif(IS_SIMULATED, reason="the simulated device has no races")
+@pytest.mark.essential
+def test_offloading_is_exact_when_copies_take_longer_than_layers():
+    """Each layer's input has 128 MiB, and its MLP is narrow, so a missing wait would read an unfinished copy."""
+    sizes = {"hidden_size": 2048, "intermediate_size": 16, "num_hidden_layers": 6, "initializer_range": 0.02}
+
+    def gradient(offloads):
+        options = {"gradient_checkpointing": True, "activation_offloading": offloads, "torch_compile": False}
+        args = make_config(use_cpu=False, max_tokens_per_microbatch=2**14, **options)
+        learner = Learner(tiny_model(**sizes), args, tiny_tokenizer())
+        rows = torch.randint(3, 30, (768, 64), generator=torch.Generator().manual_seed(0)).tolist()
+        packs = learner.pack([Sequence(row[:1], row[1:]) for row in rows], lambda _, scores: scores.logprobs.sum())
+        learner.forward_backward(packs)
+        return flat(each.grad for each in learner.model.parameters())
+
+    assert relative_error(gradient(True), gradient(False)) < 1e-4
 
 
 def test_liger_layers():

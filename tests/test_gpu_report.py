@@ -9,7 +9,7 @@ from benchmarks.gpu import report as gpu_report
 
 def test_a_report_that_is_cut_off_keeps_its_results_and_the_next_call_goes_on(tmp_path, monkeypatch):
     monkeypatch.setenv("OMP_NUM_THREADS", "1")
-    first, peer, last = gpu_report.REHEARSAL
+    first, peer, last, _ = gpu_report.REHEARSAL
     monkeypatch.setattr(gpu_report, "REHEARSAL", [replace(first, seconds=10_000), peer, last])
     monkeypatch.setattr(gpu_report, "find_peer", lambda _: None)
     (tmp_path / "results.json").write_text(

@@ -28,6 +28,7 @@ VARIANTS = {
     "int8": {"kv_cache_dtype": "int8", "num_draft_tokens": 0},
     "neither": {"num_draft_tokens": 0},
     "adaptive prompts": {"adaptive_prompts": True},
+    "offloaded and tiled": {"activation_offloading": True, "tiled_mlp": True},
 }
 
 
@@ -48,11 +49,13 @@ class Job:
     gibibytes: int | None = None
     peer: str | None = None
     variant: str = ""
+    is_4_bit: bool = False
 
     @property
     def title(self) -> str:
         memory = f", in {self.gibibytes} GiB" if self.gibibytes else ""
-        return f"{self.shape}{' with LoRA' * self.lora}, {self.workload}{memory}{self.variant and f', {self.variant}'}"
+        method = " with QLoRA" if self.is_4_bit else " with LoRA" * self.lora
+        return f"{self.shape}{method}, {self.workload}{memory}{self.variant and f', {self.variant}'}"
 
     @property
     def name(self) -> str:
@@ -66,6 +69,7 @@ SMALL, LARGE = Job("1.7b", "reasoning", False, "3.8 s", 100), Job("8b", "reasoni
 # Start-up has compiled the layers, so a long workload needs no warm-up step.
 LONG, KTO = Job("1.7b", "long", False, "135 s", 190, warm_up=0, steps=1), Job("1.7b", "KTO", False, "", 60)
 PREDICTABLE = replace(LONG, workload="long and predictable", target="")
+LONGEST = Job("8b", "128,000 tokens", True, "it fits in 80 GB", 360, warm_up=0, steps=1, is_4_bit=True)
 JOBS = [
     SMALL,
     SMALL.on("TRL with vLLM", "2×", 130),
@@ -77,14 +81,17 @@ JOBS = [
     KTO,
     KTO.on("TRL", "2×", 50),
     Job("8b", "medium", True, "it fits", 120, warm_up=0, steps=1, gibibytes=24),
+    LONGEST,
     LARGE.on("TRL with vLLM", "2×", 200),
     replace(LONG, shape="8b", lora=True, target="250 s", seconds=320),
     LONG.on("TRL with vLLM", "1.4×", 330),
     *(replace(PREDICTABLE, variant=variant) for variant in ("drafts", "int8", "neither")),
     replace(SMALL, variant="adaptive prompts"),
+    replace(LARGE, variant="offloaded and tiled", target=""),
 ]
 REHEARSAL = [replace(job, shape="tiny", workload="toy", seconds=1) for job in (SMALL, SMALL.on("TRL", "", 1), LARGE)]
 REHEARSAL[-1] = replace(REHEARSAL[-1], variant="drafts and int8")
+REHEARSAL += [replace(LONGEST, shape="tiny", workload="long toy", seconds=1, variant="offloaded and tiled")]
 
 
 def run(command: list[str], log: Path, seconds: float) -> int | None:
@@ -117,7 +124,8 @@ def run_benchmark(job: Job, side: Side, device: str, log: Path, seconds: float) 
     """Run one job and return its result, or None if it timed out."""
     asked = {name: getattr(job, name) for name in ("shape", "workload", "warm_up", "steps", "gibibytes")}
     asked |= {"library": side.library, "device": device, "vllm": job.peer == "TRL with vLLM"}
-    asked |= {"settings": "lora" if job.lora else "defaults", "options": VARIANTS.get(job.variant, {})}
+    asked |= {"settings": "qlora" if job.is_4_bit else "lora" if job.lora else "defaults"}
+    asked |= {"options": VARIANTS.get(job.variant, {})}
     status = run([side.python, "-m", "benchmarks.gpu.worker", json.dumps(asked)], log, seconds)
     text = log.read_text()
     if "\nRESULT " in text:

@@ -5,10 +5,12 @@ import importlib
 import json
 import tempfile
 import time
+from dataclasses import replace
 from statistics import median
 
 import torch
 from datasets import Dataset
+from transformers import BitsAndBytesConfig
 
 from benchmarks.gpu.workloads import SHAPES, WORKLOADS, make_model, make_tokenizer, set_mean_length
 from benchmarks.speed.worker import Clock, peak_bytes
@@ -24,6 +26,18 @@ class LengthClock(Clock):
         return super().reward(completion_ids, flat=[False] * len(completion_ids))
 
 
+def scoring_prompts(umbel) -> type:
+    class ScoringPrompts(umbel.GRPOTrainer):
+        def generate(self, prompts):
+            def moved(sample):
+                prompt, completion = sample.prompt, umbel.Completion(sample.prompt.ids[16:] + sample.completion.ids)
+                return umbel.Sample(replace(prompt, ids=prompt.ids[:16]), completion)
+
+            return list(map(moved, super().generate(prompts)))
+
+    return ScoringPrompts
+
+
 def build(job: argparse.Namespace, rows: list[dict], folder: str, clock: Clock):
     library, workload, defaults = importlib.import_module(job.library), WORKLOADS[job.workload], job.settings != "plain"
     dtype = torch.float32 if job.settings == "defaults" or job.device == "cpu" else torch.bfloat16
@@ -33,8 +47,8 @@ def build(job: argparse.Namespace, rows: list[dict], folder: str, clock: Clock):
         "use_cpu": job.device == "cpu",
         "bf16": defaults and job.device == "cuda",
         "gradient_checkpointing": defaults,
-        "per_device_train_batch_size": 8,
-        "gradient_accumulation_steps": workload.prompts * workload.group // 8,
+        "per_device_train_batch_size": min(workload.prompts * workload.group, 8),
+        "gradient_accumulation_steps": max(workload.prompts * workload.group // 8, 1),
         "max_steps": job.warm_up + job.steps,
         "logging_steps": 1,
         "learning_rate": 1e-9,  # so that training does not change the completion lengths
@@ -43,7 +57,7 @@ def build(job: argparse.Namespace, rows: list[dict], folder: str, clock: Clock):
         "disable_tqdm": True,
     }
     keywords = {"train_dataset": Dataset.from_list(rows), "processing_class": tokenizer, "callbacks": [clock]}
-    if job.settings == "lora":
+    if job.settings in ("lora", "qlora"):
         adapter = importlib.import_module("peft").LoraConfig
         keywords["peft_config"] = adapter(r=16, target_modules="all-linear", task_type="CAUSAL_LM")
     if workload.group == 1:
@@ -59,7 +73,16 @@ def build(job: argparse.Namespace, rows: list[dict], folder: str, clock: Clock):
         model.name_or_path = model.config.name_or_path = folder
         context = workload.common + workload.own[1] + workload.longest
         settings |= {"use_vllm": True, "vllm_mode": "colocate", "vllm_max_model_length": context}
-    return library.GRPOTrainer(model, clock.reward, args=library.GRPOConfig(**settings), **keywords)
+    if job.settings == "qlora":  # weights are quantized as they load
+        model.save_pretrained(stored := f"{folder}/base")
+        model, keywords["quantization_config"] = (
+            stored,
+            BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4"),
+        )
+    if workload.scores_prompt:
+        settings["max_prompt_length"] = workload.common + workload.own[1]
+    kind = scoring_prompts(library) if workload.scores_prompt else library.GRPOTrainer
+    return kind(model, clock.reward, args=library.GRPOConfig(**settings), **keywords)
 
 
 def limit_seconds(job: argparse.Namespace, rows: list[dict], lengths: list[list[int]]) -> float:
@@ -71,7 +94,7 @@ def limit_seconds(job: argparse.Namespace, rows: list[dict], lengths: list[list[
     workload, (vocabulary, width, inner, layers, heads) = WORKLOADS[job.workload], SHAPES[job.shape]
     head_width, dtype = (32, torch.float32) if job.shape == "tiny" else (128, torch.bfloat16)
     body, head = layers * width * (3 * inner + 2 * (heads + 8) * head_width), vocabulary * width
-    products = 4 if job.settings == "lora" else 6
+    products = 4 if "lora" in job.settings else 6
     prompts = sum(len(row["prompt"].split()) for row in rows) * workload.prompts / len(rows)
     bandwidth, rate = device_rates(job.device, dtype)
     if workload.group == 1:  # KTO adds two reference passes, and one policy pass without gradient
@@ -79,6 +102,7 @@ def limit_seconds(job: argparse.Namespace, rows: list[dict], lengths: list[list[
         return ((products + 4) * body * prompts + (products + 6) * (body + head) * tokens) / rate
 
     def step(drawn: list[int]) -> float:
+        drawn = [min(length, workload.longest) for length in drawn]
         cached = sum(length**2 / 2 for length in drawn) + prompts * max(drawn)
         read = (max(drawn) * (body + head) + cached * 2 * layers * 8 * head_width) * dtype.itemsize
         distinct = prompts - workload.common * (workload.prompts - 1)

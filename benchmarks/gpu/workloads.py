@@ -28,6 +28,8 @@ class Workload:
         mean: The mean length that completions would have if they were not truncated at `longest`.
         alphabet: If not 0, completions consist of this many equally likely tokens. A model with random weights never
             repeats itself, whereas 3 gives the 1.5 tokens per pass that drafts reach on real text.
+        scores_prompt: Whether all but the start of each prompt is trained on as a part of the completion. Training then
+            sees a very long completion, which would take too long to decode.
     """
 
     prompts: int
@@ -37,6 +39,7 @@ class Workload:
     longest: int
     mean: int = 0
     alphabet: int = 0
+    scores_prompt: bool = False
 
     def rows(self, steps: int, vocabulary: int) -> list[dict]:
         draw = random.Random(0)
@@ -57,8 +60,10 @@ WORKLOADS = {
     "long": Workload(16, 8, 32, (64, 128), 8192, mean=6000),
     "long and predictable": Workload(16, 8, 32, (64, 128), 8192, mean=6000, alphabet=3),
     "documents": Workload(8, 8, 512, (1024, 2048), 128, mean=100),
+    "128,000 tokens": Workload(1, 2, 0, (127_744, 127_744), 256, mean=10**6, scores_prompt=True),
     "KTO": Workload(64, 1, 0, (50, 450), 550),
     "toy": Workload(2, 4, 5, (8, 16), 24, mean=10, alphabet=3),
+    "long toy": Workload(1, 2, 0, (120, 120), 8, mean=10**6, scores_prompt=True),
 }
 
 
@@ -76,7 +81,7 @@ def make_model(shape: str, dtype: torch.dtype, device: str):
         **dict(zip(_SIZES, SHAPES[shape], strict=True)),
         head_dim=32 if shape == "tiny" else 128,
         num_key_value_heads=8,
-        max_position_embeddings=40960,
+        max_position_embeddings=131072,
         tie_word_embeddings=False,
         pad_token_id=PAD,
         eos_token_id=EOS,

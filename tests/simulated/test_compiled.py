@@ -10,13 +10,13 @@ from transformers import TrainerCallback
 
 from tests.support.models import assert_scores_match, random_pairs, relative_error, tiny_model
 from tests.support.sampling import assert_drawn_as_alone, run_engine, varied_requests
-from tests.support.sft import make_sft, train_sft
+from tests.support.sft import assert_matches_sft_oracle, make_sft, train_sft
 from tests.support.training import assert_matches_oracle, logged, make_trainer, train, update
 from tests.support.vision import on_images, prompts_of
 from tests.test_gpu import paths_off
 from umbel.generation import Engine, Sampling
 from umbel.kernels.compiler import graphs_compiled
-from umbel.modeling import attention
+from umbel.modeling import attention, tiling
 from umbel.scoring import Scorer
 
 pytestmark = [pytest.mark.compiles, pytest.mark.usefixtures("every_layer_recomputed")]
@@ -49,6 +49,29 @@ def test_every_checkpointed_layer_runs_compiled_and_fifty_lengths_compile_nothin
 
     assert paths_off(trainer) == {} and eager == [] and not counters["graph_break"]
     assert logged(trainer, "recompiles") == [0] * 51
+
+
+@pytest.mark.exhaustive
+def test_compiled_passes_alternate_between_whole_and_tiled_mlps(monkeypatch):
+    rows = [{"prompt": "q", "completion": "c" * length} for length in (20, 300, 30, 280)]
+    options = {"use_cpu": False, "gradient_checkpointing": True, "per_device_train_batch_size": 1, "max_steps": 4}
+    trainer, steps, run = make_sft(tiny_model(max_position_embeddings=512), rows, **options), set(), tiling._Tiled._run
+    trainer.memory_plan.thresholds["tiled_mlp"] = 256
+    monkeypatch.setattr(tiling._Tiled, "_run", lambda *args: steps.add(trainer.state.global_step) or run(*args))
+    trainer.train()
+    assert steps == {1, 3} and paths_off(trainer) == {} and logged(trainer, "recompiles")[-1] == 0
+    assert_matches_sft_oracle(trainer)
+
+
+@pytest.mark.exhaustive
+def test_tiled_mlps_are_compiled_once_for_all_lengths():
+    rows = [{"prompt": "q", "completion": "c" * length} for length in (100, 3, 255, 256, 257, 400, 31)]
+    options = {"use_cpu": False, "gradient_checkpointing": True, "tiled_mlp": True, "activation_offloading": True}
+    extra = {"peft_config": LoraConfig(target_modules="all-linear", lora_dropout=0.05)}
+    options |= {"bf16": True, "disable_dropout": False, "per_device_train_batch_size": 1, "max_steps": 7}
+    trainer = make_sft(tiny_model("qwen3"), rows, extra, **options)
+    trainer.train()
+    assert paths_off(trainer) == {} and logged(trainer, "recompiles") == [0] * 7
 
 
 FURTHER = [

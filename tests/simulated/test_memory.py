@@ -3,30 +3,40 @@
 import gc
 import json
 import logging
+import os
 import random
+import re
+import signal
+import warnings
+from contextlib import nullcontext
+from itertools import product
 
 import pytest
 import torch
 from peft import LoraConfig
 from transformers import BitsAndBytesConfig
 
+from tests.simulated.device import observed
 from tests.support.dpo import assert_matches_dpo_oracle, make_dpo
 from tests.support.models import flat, tiny_model, tiny_tokenizer
+from tests.support.sft import assert_matches_sft_oracle, make_sft
 from tests.support.training import (
     assert_matches_oracle,
     failing_in_backward,
     logged,
+    make_config,
     make_trainer,
     scripted,
     spread_reward,
 )
-from umbel import GRPOConfig, GRPOTrainer, SFTConfig, SFTTrainer
+from umbel import GRPOConfig, GRPOTrainer, Learner, SFTConfig, SFTTrainer
 from umbel.cli import main
 from umbel.learning.pack import as_sample
 from umbel.trainers.grpo.objective import Objective
 from umbel.types import Sequence
 
 MIB = 2**20
+SAVINGS = ["activation_offloading", "tiled_mlp"]
 SIZES = {"hidden_size": 256, "intermediate_size": 768, "head_dim": 64, "num_hidden_layers": 6, "vocab_size": 2048}
 LORA = {"peft_config": LoraConfig(r=16, target_modules="all-linear", lora_dropout=0.05)}
 METHODS = {"full": {}, "LoRA": LORA, "QLoRA": LORA | {"quantization_config": BitsAndBytesConfig(load_in_4bit=True)}}
@@ -81,6 +91,22 @@ def test_the_plan_predicts_the_peak_of_training(folder, limit, tmp_path, method,
     options = {"max_tokens_per_microbatch": tokens, "gradient_checkpointing": checkpoints, "torch_compile": False}
     args = SFTConfig(tmp_path, per_device_train_batch_size=count, save_strategy="no", num_train_epochs=1, **options)
     trainer = SFTTrainer(folder, args, train_dataset=rows, **METHODS[method])
+    assert predicted_over_measured(trainer, held) == pytest.approx(1, abs=0.15)
+
+
+@pytest.mark.parametrize(
+    ("method", "names"),
+    [
+        pytest.param(*each, marks=[pytest.mark.exhaustive] * (each != ("QLoRA", SAVINGS)))
+        for each in product(METHODS, [SAVINGS, SAVINGS[:1], SAVINGS[1:]])
+    ],
+    ids=str,
+)
+def test_the_plan_predicts_the_peak_with_offloading_and_tiling(folder, limit, tmp_path, method, names):
+    held, rows = limit(2000), [{"text": letters(127, seed)} for seed in range(16)]
+    options = {"max_tokens_per_microbatch": 1024, "torch_compile": False, **dict.fromkeys(names, True)}
+    options |= {"per_device_train_batch_size": 16 if method == "full" else 8, "save_strategy": "no", "max_steps": 2}
+    trainer = SFTTrainer(folder, SFTConfig(tmp_path, **options), train_dataset=rows, **METHODS[method])
     assert predicted_over_measured(trainer, held) == pytest.approx(1, abs=0.15)
 
 
@@ -299,3 +325,130 @@ def test_a_resume_on_a_smaller_card_says_that_it_will_round_differently(limit, t
     with caplog.at_level(logging.WARNING, "umbel"):
         resumed.train(resume_from_checkpoint=True)
     assert "differ by rounding" in caplog.text and resumed.memory_plan.pack_tokens < 1240
+
+
+def one_pass(model, tokens, **options):
+    """Return a learner, and a function that runs one pack forward and backward."""
+    args = make_config(use_cpu=False, gradient_checkpointing=True, max_tokens_per_microbatch=tokens, **options)
+    learner = Learner(model, args, tiny_tokenizer())
+    rows = [Sequence([3 + number], [4, 5] * 63) for number in range(tokens // 128)]
+    return learner, lambda: learner.forward_backward(learner.pack(rows, lambda _, scores: scores.logprobs.sum()))
+
+
+def test_offloading_takes_a_deep_models_peak_below_60_percent(limit):
+    sizes = {"hidden_size": 16, "intermediate_size": 32, "num_attention_heads": 1, "num_key_value_heads": 1}
+    held = limit(2000)
+    learner, run = one_pass(tiny_model(num_hidden_layers=48, **sizes), 1024, activation_offloading=True)
+
+    def peak():
+        learner.model.zero_grad()
+        torch.cuda.reset_peak_memory_stats()
+        run()
+        return torch.cuda.max_memory_allocated() - held
+
+    offloaded = peak()
+    learner.memory.thresholds.clear()
+    ratio = offloaded / peak()
+    print(f"with offloading over without: {ratio:.3f}")
+    assert ratio < 0.6
+
+
+def test_copies_overlap_the_layers_in_order_and_reuse_their_pinned_memory(monkeypatch):
+    _, run = one_pass(tiny_model(num_hidden_layers=3), 128, activation_offloading=True)
+    run()
+    empty, compute = torch.empty, torch.cuda.current_stream()
+    monkeypatch.setattr(
+        torch, "empty", lambda *sizes, pin_memory=None, **rest: empty(*sizes, **rest) if not pin_memory else 1 / 0
+    )
+    with observed() as events:
+        run()
+
+    def letter(kind, name):
+        return ("(" if name[1] is compute else ")") if kind == "stream wait" else kind[0]
+
+    # The side stream waits at "(", and the compute stream at ")". The letters are launches, downloads and uploads.
+    trace = re.sub(r"l[lu]*", "l", "".join(letter(*each) for each in events)).strip("ul")
+    assert re.fullmatch(r"(\(dl\)){3}l\(u\)(\(ul\)){2}", trace), trace
+
+
+def test_layers_stay_on_the_device_if_the_host_runs_out_of_memory(monkeypatch, caplog):
+    frees = iter([2**30])
+    monkeypatch.setattr("umbel.modeling.offloading.host_bytes", lambda: next(frees, 0))
+    trainer = make_sft(use_cpu=False, gradient_checkpointing=True, activation_offloading=True)
+    with observed() as events:
+        trainer.train()
+    assert [kind for kind, _ in events].count("download") == 1 and "not offloaded" in caplog.text
+    assert_matches_sft_oracle(trainer)
+
+
+def test_a_sample_that_runs_out_of_memory_is_offloaded_and_then_tiled_and_a_resume_remembers(tmp_path, caplog):
+    options = {"use_cpu": False, "gradient_checkpointing": True, "per_device_train_batch_size": 1}
+    options |= {"output_dir": tmp_path, "save_strategy": "steps", "save_steps": 1}
+    trainer = make_sft(tiny_model(num_hidden_layers=3), **options)
+    failing_in_backward(trainer.model, calls={1, 2, 3})  # The first failure only stops layers keeping activations.
+    trainer.train()
+    assert re.findall(r"runs again with `(\w+)`", caplog.text) == SAVINGS
+    assert_matches_sft_oracle(trainer)
+
+    resumed = make_sft(tiny_model(num_hidden_layers=3), **options, max_steps=2)
+    resumed.train(resume_from_checkpoint=True)
+    assert resumed.memory_plan.thresholds == trainer.memory_plan.thresholds == dict.fromkeys(SAVINGS, 5)
+
+
+def test_a_row_that_fits_only_with_both_options_trains_by_default(limit, caplog):
+    rows = [{"prompt": "q", "completion": letters(length, 0)} for length in (9, 1000)]
+    options = {"use_cpu": False, "gradient_checkpointing": True, "per_device_train_batch_size": 2, "max_length": 1024}
+    limit(64)
+    model = tiny_model(intermediate_size=4096, num_hidden_layers=3, initializer_range=0.05)
+    model.config.max_position_embeddings = 1024
+    trainer = make_sft(model, rows, **options)
+    assert trainer.memory_plan.expected == SAVINGS and trainer.fast_paths["tiled_mlp"]
+    trainer.train()
+    assert "ran out of memory" not in caplog.text and caplog.text.count("To fit on the GPU") == 2
+    limit(2000)
+    assert_matches_sft_oracle(trainer)
+
+
+@pytest.mark.parametrize(
+    "ending", ["error", *(pytest.param(each, marks=pytest.mark.exhaustive) for each in ("none", "signal"))]
+)
+def test_the_optimizers_state_is_on_the_host_only_during_sampling(tmp_path, ending):
+    options = {"use_cpu": False, "optim": "adamw_torch_fused", "learning_rate": 1e-3, "max_steps": 3}
+    options |= {"output_dir": tmp_path, "max_completion_length": 2, "torch_compile": False}
+    options |= {"generation_backend": "auto" if ending == "none" else "generate"}
+    seen = []
+
+    def places():
+        return {each["exp_avg"].device.type for each in trainer.optimizer.state.values()}
+
+    def reward(completion_ids, **_):
+        seen.append(places())
+        if trainer.state.global_step == 1 and ending == "error":
+            raise ZeroDivisionError
+        if trainer.state.global_step == 1 and ending == "signal":
+            os.kill(os.getpid(), signal.SIGTERM)
+        return spread_reward(completion_ids)
+
+    trainer = make_trainer(rewards=reward, offload_optimizer_for_sampling=True, **options)
+    with nullcontext() if ending == "none" else pytest.raises((Exception, SystemExit)):
+        trainer.train()
+    assert seen[-1] == {"cpu"} and places() == {"cuda"}
+    if ending != "none":
+        trainer = make_trainer(**options)
+        with warnings.catch_warnings(action="ignore"):  # The reward has another name.
+            trainer.train(resume_from_checkpoint=True)
+        assert len(trainer.rollouts) == {"error": 2, "signal": 1}[ending]
+    (plain := make_trainer(**options | {"output_dir": tmp_path / "plain"})).train()
+    assert torch.equal(flat(trainer.model.parameters()), flat(plain.model.parameters()))
+
+
+def test_a_learner_finds_the_optimizer_of_your_own_loop():
+    learner, run = one_pass(tiny_model(), 128, offload_optimizer_for_sampling=True)
+    optimizer = torch.optim.AdamW(learner.model.parameters())
+    run()
+    optimizer.step()
+    state, before = optimizer.state[learner.model.lm_head.weight], torch.cuda.memory_allocated()
+    learner.make_room_to_sample()
+    assert before - torch.cuda.memory_allocated() == learner.memory.needs.optimizer_state
+    run()
+    assert state["exp_avg"].is_cuda

@@ -47,6 +47,7 @@ def two_teachers(**options):
 # Each has a function that makes the trainer, and one that compares it with its oracle.
 CASES = {
     "sequence-level": grpo(**SEQUENCE_LEVEL, **SMALL_PACKS),
+    "saving-memory": grpo(**SMALL_PACKS, activation_offloading=True, tiled_mlp=True),
     "entropy": grpo(top_entropy_quantile=0.5, entropy_coef=0.2),
     "fewer-tokens-than-ranks": grpo(scripted([EOS], [9], [11, EOS], [12]), max_tokens_per_microbatch=1),
     "lora": grpo(beta=0.1, extra={"peft_config": LoraConfig(target_modules="all-linear", init_lora_weights=False)}),
@@ -70,7 +71,7 @@ AS_ONE_PROCESS = {
 }
 # For each number of ranks: the backend, the size of a group, and the cases.
 LAYOUTS = {
-    2: [("ddp", 2, list(CASES)), ("fsdp2", 2, ["sequence-level", "two-teachers"])],
+    2: [("ddp", 2, list(CASES)), ("fsdp2", 2, ["sequence-level", "two-teachers", "saving-memory"])],
     4: [
         ("ddp", 2, ["sequence-level", "dpo"]),
         ("ddp", 4, ["sequence-level", "gpt-oss-sinks", "fewer-tokens-than-ranks"]),

@@ -1,7 +1,7 @@
-"""The fields of TRL's configs, with their defaults."""
+"""The fields of TRL's configs, with their defaults. Only `activation_offloading` differs: it is False in TRL."""
 
 WITHOUT_EFFECT = {"pad_to_multiple_of": 8, "dataset_num_proc": 2, "use_liger_loss": True}
-REFUSED = {"log_completions_hub_repo": "me/logs", "activation_offloading": True}
+REFUSED = {"log_completions_hub_repo": "me/logs"}
 
 # fmt: off
 TRL_DEFAULTS = {
@@ -37,7 +37,7 @@ TRL_KTO_DEFAULTS = {
     "model_init_kwargs": None, "trust_remote_code": False, "router_aux_loss_coef": None, "disable_dropout": True,
     "dataset_num_proc": None, "max_length": 1024, "pad_to_multiple_of": "auto", "precompute_ref_log_probs": False,
     "precompute_ref_batch_size": None, "loss_type": "kto", "beta": 0.1, "desirable_weight": 1.0,
-    "undesirable_weight": 1.0, "activation_offloading": False, "sync_ref_model": False, "ref_model_mixup_alpha": 0.6,
+    "undesirable_weight": 1.0, "activation_offloading": None, "sync_ref_model": False, "ref_model_mixup_alpha": 0.6,
     "ref_model_sync_steps": 512,
 }
 TRL_SFT_DEFAULTS = {
@@ -46,6 +46,6 @@ TRL_SFT_DEFAULTS = {
     "chat_template_path": None, "dataset_text_field": "text", "dataset_kwargs": None, "dataset_num_proc": None,
     "eos_token": None, "max_length": 1024, "truncation_mode": "keep_start", "shuffle_dataset": False, "packing": False,
     "packing_strategy": "bfd", "padding_free": False, "pad_to_multiple_of": "auto", "eval_packing": None,
-    "completion_only_loss": None, "assistant_only_loss": False, "loss_type": "nll", "activation_offloading": False,
+    "completion_only_loss": None, "assistant_only_loss": False, "loss_type": "nll", "activation_offloading": None,
     "pad_token": None,
 }

@@ -36,7 +36,7 @@ TRL_DEFAULTS = {
     "max_length": 1024, "truncation_mode": "keep_start", "padding_free": False, "pad_to_multiple_of": "auto",
     "precompute_ref_log_probs": False, "precompute_ref_batch_size": None, "loss_type": ["sigmoid"],
     "loss_weights": None, "ld_alpha": None, "f_divergence_type": "reverse_kl", "f_alpha_divergence_coef": 0.5,
-    "label_smoothing": 0.0, "beta": 0.1, "use_weighting": False, "discopop_tau": 0.05, "activation_offloading": False,
+    "label_smoothing": 0.0, "beta": 0.1, "use_weighting": False, "discopop_tau": 0.05, "activation_offloading": None,
     "sync_ref_model": False, "ref_model_mixup_alpha": 0.6, "ref_model_sync_steps": 512, "pad_token": None,
 }  # fmt: skip
 

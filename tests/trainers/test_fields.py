@@ -19,6 +19,7 @@ PLAIN = {}  # fields that are tried in one setting share its run
 IN_OTHER_TESTS = {"ds3_gather_for_generation", "rank_wait_timeout", "torch_compile", "num_draft_tokens"}
 IN_OTHER_TESTS |= {"kv_cache_dtype", "adaptive_prompts", "difficulty_column", "mixture_column", "mixture_weights"}
 IN_OTHER_TESTS |= {"worker_processes", "worker_memory_gb"}
+IN_OTHER_TESTS |= {"activation_offloading", "tiled_mlp", "offload_optimizer_for_sampling"}
 # tests/episodes and test_asynchrony.py show what each of these does.
 OF_EPISODES = {"turn_advantages", "max_staleness", *EpisodeConfig.__annotations__}
 
@@ -70,9 +71,7 @@ def test_each_field_changes_the_run_and_set_later_does_the_same_or_raises(run, n
     assert later == given or f"`{name}`" in later.get("error", "")
 
 
-@pytest.mark.parametrize(
-    "name", sorted(IN_OTHER_TESTS - {"adaptive_prompts"} | REFUSED.keys() - {"activation_offloading"})
-)
+@pytest.mark.parametrize("name", sorted(IN_OTHER_TESTS - {"adaptive_prompts"} | REFUSED.keys()))
 def test_the_other_fields_raise_if_set_later(run, name):
     value = REFUSED.get(name, "absent" if name.endswith("_column") else int(name == "worker_processes"))
     effect = effects.Effect(value, {"adaptive_prompts": name == "difficulty_column"})

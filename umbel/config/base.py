@@ -14,6 +14,7 @@ from umbel.config.options import (
     FRACTION,
     NON_NEGATIVE,
     POSITIVE,
+    Rule,
     check_options,
     needing,
     option,
@@ -55,7 +56,7 @@ class BaseConfig(TrainingArguments):
         *("bf16", "fp16", "tf32", "use_cpu", "full_determinism", "use_cache", "disable_dropout", *_COMPILING),
         *("fsdp", "fsdp_config", "deepspeed", "accelerator_config", "parallelism_config", "ddp_backend", "ddp_timeout"),
         *("model_init_kwargs", "trust_remote_code", "rank_wait_timeout", "freeze_vision_tower"),
-        *("fp32_master_weights", "context_parallel_size"),
+        *("fp32_master_weights", "context_parallel_size", "activation_offloading", "tiled_mlp"),
     }
     _fixed_while_training: ClassVar[set[str]] = {
         *("per_device_train_batch_size", "gradient_accumulation_steps", "num_train_epochs", "max_steps", "output_dir"),
@@ -129,6 +130,18 @@ class BaseConfig(TrainingArguments):
         "derived from the free memory on a GPU, and from `per_device_train_batch_size` on other devices. It affects "
         "memory use and speed, but not the update, except for the load-balancing loss of a mixture of experts.",
         COUNT,
+    )
+    activation_offloading: bool | None = option(
+        None,
+        "Whether to keep each checkpointed layer's input in pinned host memory until the backward pass. It needs "
+        "`gradient_checkpointing`. By default it is on in the passes that would not fit on the GPU without it.",
+        needs=Rule(lambda config: not config.activation_offloading or config.device.type == "cuda", "a CUDA device"),
+    )
+    tiled_mlp: bool | None = option(
+        None,
+        "Whether to run each dense MLP on one slice of the tokens at a time, and recompute each slice in the backward "
+        "pass. It needs `gradient_checkpointing`. By default it is on in the passes that would not fit on the GPU "
+        "with `activation_offloading` alone.",
     )
     context_parallel_size: int = option(
         1,
@@ -223,6 +236,11 @@ class BaseConfig(TrainingArguments):
                 raise NotImplementedError(f"`{name}={value!r}` is not supported. {remedy}")
         if self.inherit_optimizer_state and (self.uses_fsdp or self.deepspeed_plugin):
             raise NotImplementedError("`inherit_optimizer_state` does not support FSDP2 or DeepSpeed. Remove it.")
+        for name in ("activation_offloading", "tiled_mlp"):
+            if getattr(self, name) and not self.gradient_checkpointing:
+                raise ValueError(
+                    f"`{name}=True` needs `gradient_checkpointing=True`, which saves more memory. Set both."
+                )
         if self.use_liger_kernel and self.use_cpu:
             raise ValueError("`use_liger_kernel` needs a GPU, and this run is on a CPU. Remove it.")
         for name in ("per_device_train_batch_size", "per_device_eval_batch_size", "gradient_accumulation_steps"):

@@ -47,11 +47,6 @@ class RowConfig(BaseConfig):
     dataset_num_proc: int | None = option(
         None, "Accepted for compatibility with TRL, and ignored. Rows are tokenized in the training process."
     )
-    activation_offloading: bool = option(
-        False,
-        "Not supported. To save activation memory, lower `max_tokens_per_microbatch` and use gradient checkpointing.",
-        refused="Lower `max_tokens_per_microbatch`, and keep `gradient_checkpointing` on.",
-    )
 
     @property
     def shuffle_seed(self) -> int | None:

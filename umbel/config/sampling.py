@@ -40,6 +40,7 @@ class SamplingConfig(EpisodeConfig):
         *("generation_kwargs", "generation_backend", "generation_memory_gb", "cache_implementation"),
         *("ds3_gather_for_generation", "reward_model_label", "reward_model_truncation"),
         *("num_draft_tokens", "kv_cache_dtype", "worker_processes", "worker_memory_gb"),
+        "offload_optimizer_for_sampling",
     }
 
     _fixed_while_training = EpisodeConfig._fixed_while_training | {"max_staleness"}
@@ -107,6 +108,22 @@ class SamplingConfig(EpisodeConfig):
         Rule(
             lambda c: not (c.use_vllm and c.vllm_mode == "server"),
             "a generation backend in this process. Set a vLLM server's memory with its own flags",
+        ),
+    )
+    offload_optimizer_for_sampling: bool | None = option(
+        None,
+        "Whether to move the optimizer's state to host memory during each rollout, which leaves more of the GPU to the "
+        "KV cache. By default it is on if sampling would not fit otherwise.",
+        needs=Rule(
+            lambda c: (
+                not c.offload_optimizer_for_sampling
+                or (
+                    c.device.type == "cuda"
+                    and not c.deepspeed_plugin
+                    and (not c.use_vllm or (c.vllm_mode == "colocate" and c.vllm_enable_sleep_mode))
+                )
+            ),
+            "a CUDA device on which sampling alternates with training, and an optimizer that DeepSpeed does not manage",
         ),
     )
     num_draft_tokens: int | None = option(

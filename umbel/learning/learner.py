@@ -28,11 +28,13 @@ from umbel.data.replies import reply_stop_ids
 from umbel.learning.logs import RunLog
 from umbel.learning.memory import MemoryPlan
 from umbel.learning.models import Models
+from umbel.learning.optimizer_state import OptimizerState
 from umbel.learning.pack import Loss, Pack, Scores, as_sample, as_unit, check_reads, check_tokens, masked
 from umbel.learning.parallelism import Parallelism
 from umbel.learning.policy import load_options, prepare_policy, require_linear_head
 from umbel.learning.reading import Reading
 from umbel.learning.reference import Reference
+from umbel.learning.savings import Savings
 from umbel.learning.teacher import Teacher, TeacherSource, teachers_by_id
 from umbel.modeling.fast_paths import FastPaths
 from umbel.modeling.layers import decoder_layers, keeping_activations
@@ -124,11 +126,14 @@ class Learner:
         model.date.now = self.ranks.from_main(lambda: model.date.now)
         state = TrainerState()
         self.get_state: Callable[[], TrainerState] = lambda: state  # A trainer supplies its own.
+        stepped: weakref.WeakSet[Any] = weakref.WeakSet()
+        self.get_optimizers: Callable[[], Iterable[Any]] = lambda: stepped  # A trainer supplies its own.
+        self.optimizer_state = OptimizerState()
         self._batch_size: int | None = None
         self._batch_size_binds = self._is_in_loss = False
         self._awaits_step, self._writer = threading.Event(), uuid.uuid4().hex
         if not defers_placement:
-            hook = register_optimizer_step_post_hook(partial(_count_step, state, self._awaits_step))
+            hook = register_optimizer_step_post_hook(partial(_count_step, state, self._awaits_step, stepped))
             weakref.finalize(self, hook.remove)
             self.plan_memory()
             accelerator = _plain_accelerator(args)
@@ -179,6 +184,7 @@ class Learner:
         """
         if not packs or not all(isinstance(each, Pack) for each in packs):
             raise TypeError("`forward_backward` takes the result of `pack(samples, loss)`.")
+        self.optimizer_state.to_device()  # Sampling may have ended in an error, or may not have ended yet.
         has_gradients = False
         if wrapped is None or run is None:
             wrapped, run = self._wrapped.train(), self._run_pack
@@ -264,11 +270,17 @@ class Learner:
         for each in (model, *([self.reference.scorer.model] if self.reference else [])) if args.has_fp32_head else ():
             require_linear_head(each)
         self.policy = parallelism.scorer(model, self._trains, vision)
+        self._savings = Savings(self.policy, self.memory, args, parallelism.target)
         # Ranks must divide the work in the same way, even if a start-up check narrowly failed on one of them.
         self._common_packer = Packer(all(self.ranks.gather(lambda: [self.policy.shares_prompts])))
         if args.disable_dropout:
             disable_dropout(model)  # BigBird builds new layers in its first forward pass.
         parallelism.finish_placement(model)
+
+    def make_room_to_sample(self) -> None:
+        """Move the optimizer's state to the host if the plan says so. `optimizer_state.to_device` brings it back."""
+        if self.memory.needs and self.memory.needs.offload_optimizer_for_sampling:
+            self.optimizer_state.to_host(self.get_optimizers(), self.model)
 
     def scorer(self, role: Role) -> Scorer:
         """Return the scorer of the policy, the reference or the teacher, or raise if there is no such model."""
@@ -333,7 +345,7 @@ class Learner:
     def pack_loss(self, pack: Pack, wrapped: nn.Module) -> Tensor:
         """Run one pack forward and return its loss. `policy` must stay active until the backward pass has run."""
         reading = replace(self._reading("policy", [*pack.read, "heads"], pack.temperature), beta=pack.beta)
-        with self.parallelism.autocast(), self._keeping_activations(pack):
+        with self.parallelism.autocast(), self._savings.applied(), self._keeping_activations(pack):
             named = reading(self.policy, pack.samples, wrapped)
         # Every pack must reach every parameter, whatever its loss does, so that all ranks run the same backward pass.
         reached = [each.sum() for name, each in named.items() if name in _ALWAYS_REACHED or name.startswith("heads/")]
@@ -468,7 +480,7 @@ class Learner:
             packs = [each.holding(units) for each in packs for units in self.split(each.units, read=each.read) or [[]]]
 
     def _halve_packs(self, error: torch.OutOfMemoryError, units: Units) -> None:
-        """Limit all further packs to half of the one that ran out of memory, or raise if it cannot be split."""
+        """Limit further packs to half of the one that ran out of memory, or else save more memory, or else raise."""
         traceback.clear_frames(error.__traceback__)  # The frames hold the pass's activations.
         if self.memory.has_kept:
             logger.warning("A pack ran out of memory. It runs again, and from now on every layer is recomputed.")
@@ -476,6 +488,8 @@ class Learner:
             return
         tokens = self.count_tokens(chain(*units))
         if len(units) < 2:
+            if torch.is_grad_enabled() and self.memory.save_more(tokens):
+                return
             error.add_note(
                 f"A single sample or unit of {tokens:,} tokens does not fit on the GPU. Lower `max_completion_length` "
                 f"or `max_length`, or train an adapter on 4-bit weights. The memory plan was:\n{self.memory}"
@@ -531,7 +545,10 @@ class Learner:
         )
 
 
-def _count_step(state: TrainerState, awaits_step: threading.Event, *_: Any) -> None:
+def _count_step(
+    state: TrainerState, awaits_step: threading.Event, stepped: weakref.WeakSet[Any], optimizer: Any, *_: Any
+) -> None:
+    stepped.add(optimizer)
     state.global_step += awaits_step.is_set()  # Several optimizers may share one step's gradients.
     awaits_step.clear()
 

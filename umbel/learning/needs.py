@@ -13,10 +13,12 @@ from umbel.generation import WaveBudget
 from umbel.generation.waves import cache_itemsize
 from umbel.losses.head import default_chunk_size
 from umbel.modeling.footprint import Footprint
+from umbel.utils.memory import as_text
 from umbel.utils.models import base_model
 
 _USUAL_PROMPT = _USUAL_COMPLETION = 256  # These lengths in tokens are assumed if no option sets them.
 _USUAL_ADAPTER = 0.006  # This is the size of a rank-16 LoRA on every linear layer, as a share of the model.
+_PINNED_ROUNDING = 1.5  # torch rounds the size of each pinned tensor up to a power of two.
 # The first of these words found in an optimizer's name gives the size of its state, relative to the trained weights.
 _OPTIMIZER_STATES = {"paged": 0, "sgd": 0, "adafactor": 0, "galore": 0, "apollo": 0, "4bit": 0.25, "8bit": 0.5}
 _OPTIMIZER_STATES |= {"lion": 1, "rmsprop": 1, "adagrad": 1, "muon": 1, "ademamix": 3, "": 2}
@@ -75,6 +77,8 @@ class Needs:
         cache: The sizes that count against the memory budget for sampling.
         vllm: The memory that colocated vLLM takes. If it `sleeps`, it frees that memory while the model trains.
         int8_itemsize: The number of bytes per value in the KV cache if it is in int8, and otherwise 0.
+        group: The number of ranks that share each pass under context parallelism.
+        activation_offloading, tiled_mlp, offload_optimizer_for_sampling: Whether the option of that name is in use.
     """
 
     policy: Footprint
@@ -93,6 +97,10 @@ class Needs:
     vllm: int = 0
     sleeps: bool = False
     int8_itemsize: float = 0
+    group: int = 1
+    activation_offloading: bool = False
+    tiled_mlp: bool = False
+    offload_optimizer_for_sampling: bool = False
 
     @classmethod
     def of(
@@ -147,29 +155,37 @@ class Needs:
             vllm,
             uses_vllm and options.vllm_enable_sleep_mode,
             cache_itemsize(base, base.dtype, True) if samples and options.kv_cache_dtype == "int8" else 0,
+            args.context_parallel_size,
         )
 
     @property
     def longest(self) -> int:
         return self.prompt + self.completion
 
+    @property
+    def optimizer_state(self) -> int:
+        masters = self.policy.trained_parameters * 4 if self.sharding.casts else 0
+        state = masters + (masters or self.policy.trained) * self.optimizer_states
+        return int(state * self.sharding.optimizer * self.trains)
+
     def lasting(self) -> dict[str, int]:
         """Return the sizes of what stays on the GPU during both training and sampling."""
         policy, sharding = self.policy, self.sharding
-        masters = policy.trained_parameters * 4 if sharding.casts else 0
-        state = masters + (masters or policy.trained) * self.optimizer_states
         sizes = {
             "weights": self._held(policy.weights, policy.parameters) * sharding.weights,
             "reference": self._held(self.reference, policy.parameters) * sharding.weights,
             "teachers": sum(each.weights for each in self.teachers) * sharding.weights,
-            "optimizer state": state * sharding.optimizer * self.trains,
+            "optimizer state": 0 if self.offload_optimizer_for_sampling else self.optimizer_state,
             "DDP's gradient buckets": policy.trained * sharding.buckets,
             "vLLM": 0 if self.sleeps else self.vllm,
         }
         return {name: int(size) for name, size in sizes.items()}
 
     def training(self, tokens: int) -> dict[str, int]:
-        """Return the extra memory of a training pass over `tokens` tokens, including earlier passes' gradients."""
+        """Return the extra memory of a training pass over `tokens` tokens, including earlier passes' gradients.
+
+        Under context parallelism, `tokens` counts the whole group's tokens.
+        """
         if not self.trains:
             return {}
         policy, sharding = self.policy, self.sharding
@@ -178,9 +194,18 @@ class Needs:
         # checkpointed.
         casts = 0 if self.compiles and self.checkpoints else policy.cast
         return {
+            "optimizer state": self.optimizer_state * self.offload_optimizer_for_sampling,
             "gradients": int(self._held(policy.trained, policy.trained_parameters) * sharding.gradients),
             "working copies of weights": policy.largest_gradients + (gathered if sharding.weights < 1 else casts),
-            f"activations of {tokens:,} tokens": self._activations(tokens),
+            f"activations of {tokens:,} tokens": self._activations(math.ceil(tokens / self.group)),
+        }
+
+    def on_host(self, tokens: int) -> dict[str, int]:
+        """Return the pinned host memory of one rank, if its longest pass has `tokens` tokens."""
+        inputs = math.ceil(tokens / self.group) * self.policy.layers * self.policy.residual
+        return {
+            "offloaded activations": inputs * self.activation_offloading,
+            "optimizer state": int(_PINNED_ROUNDING * self.optimizer_state) * self.offload_optimizer_for_sampling,
         }
 
     def sampling(self, budget: int) -> dict[str, int]:
@@ -214,6 +239,16 @@ class Needs:
         policy, adapted = self.policy, self
         if self.trains and not self.checkpoints:
             yield "`gradient_checkpointing=True`", replace(self, checkpoints=True)
+        if self.trains and self.checkpoints and not self.activation_offloading:
+            offloading = replace(self, activation_offloading=True)
+            host = as_text(sum(offloading.on_host(self.longest).values()))
+            yield f"`activation_offloading=True` and {host} of free host memory", offloading
+        if self.trains and self.checkpoints and not self.tiled_mlp:
+            yield "`tiled_mlp=True`", replace(self, tiled_mlp=True)
+        if not self.sharding.casts and not self.offload_optimizer_for_sampling:
+            offloading = replace(self, offload_optimizer_for_sampling=True)
+            host = as_text(sum(offloading.on_host(self.longest).values()))
+            yield f"`offload_optimizer_for_sampling=True` and {host} of free host memory", offloading
         if self.trains and self.optimizer_states > 0.5:
             yield "`optim='adamw_8bit'`", replace(self, optimizer_states=0.5)
         if self.trains and self.reference > policy.trained // 2 > policy.weights // 4:
@@ -238,6 +273,9 @@ class Needs:
         for gpus in (2, 4, 8, 16) if self.trains else ():
             if 1 / gpus < self.sharding.weights:
                 yield f"FSDP2 on {gpus} GPUs", replace(self, sharding=Sharding(1 / gpus, 1 / gpus, 1 / gpus))
+            if self.group < gpus and not self.sharding.casts:
+                split = replace(self, group=gpus, sharding=replace(self.sharding, buckets=self.sharding.weights == 1))
+                yield f"context parallelism on {gpus} GPUs (`context_parallel_size={gpus}`)", split
 
     def _held(self, size: int, parameters: int) -> int:
         return min(size, parameters * self.itemsize) if self.sharding.casts else size
@@ -248,10 +286,14 @@ class Needs:
     def _activations(self, tokens: int) -> int:
         """Return the peak size of the activations. The logits are freed before any layer's backward pass begins."""
         policy = self.policy
-        kept, recomputed = (policy.residual, policy.saved) if self.checkpoints else (policy.saved, 0)
+        kept, in_layer = policy.layers * policy.saved, policy.backward
+        if self.checkpoints:
+            # With offloading, the device holds the inputs of the layer that is running and of the next one.
+            kept = min(policy.layers, 2 if self.activation_offloading else policy.layers) * policy.residual
+            in_layer = policy.tiled if self.tiled_mlp else policy.saved + policy.backward
         # The last hidden states and their gradient stay in memory throughout, in fp32.
-        throughout = policy.layers * kept + 12 * policy.width + sum(each.residual for each in self.teachers)
+        throughout = kept + 12 * policy.width + sum(each.residual for each in self.teachers)
         logits = (
             tokens * min(default_chunk_size(tokens), policy.vocabulary) * self.itemsize * (4 if self.teachers else 2)
         )
-        return tokens * throughout + max(tokens * (recomputed + policy.backward), logits)
+        return tokens * throughout + max(tokens * in_layer, logits)

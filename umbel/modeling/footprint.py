@@ -9,11 +9,13 @@ from torch import nn
 from transformers.pytorch_utils import Conv1D
 
 from umbel.modeling.layers import decoder_layers
+from umbel.modeling.tiling import TILES, dense_mlps
 from umbel.utils.models import base_model, dropout_rates, is_packed, whole_shape
 
 # Per element that a layer's projections output: the elements saved for the backward pass, and the elements that the
 # backward pass allocates. Both were measured on an eager Qwen3 layer. A compiled layer needs fewer.
 _SAVED_OUTPUTS, _BACKWARD_OUTPUTS = 1.5, 0.8
+_TILING_STATES = 2  # A tiled MLP still has its input and its output's gradient for the whole row.
 
 
 @dataclass(frozen=True)
@@ -31,6 +33,7 @@ class Footprint:
         residual: The size of one token's hidden state between two layers.
         saved: The activations that one layer saves per token for the backward pass.
         backward: The additional memory per token that one layer's backward pass allocates.
+        tiled: The sum of `saved` and `backward` if the dense MLPs are tiled.
     """
 
     parameters: int
@@ -47,6 +50,7 @@ class Footprint:
     residual: int
     saved: int
     backward: int
+    tiled: int
 
     @classmethod
     def of(cls, model: nn.Module, compute_dtype: torch.dtype | None = None) -> "Footprint":
@@ -63,6 +67,16 @@ class Footprint:
         norms = 2 * 4 * width * (1 + any(each.requires_grad for each in layers[0].parameters() if each.ndim == 1))
         is_tied = getattr(base.get_output_embeddings(), "weight", None) is embeddings
         in_layers = [stored_bytes(each for each in layer.parameters() if each.requires_grad) for layer in layers]
+        saved, backward = int(_SAVED_OUTPUTS * outputs) + inputs + norms, int(_BACKWARD_OUTPUTS * outputs)
+
+        def in_layer(module: nn.Module) -> float:
+            per_output = (_SAVED_OUTPUTS + _BACKWARD_OUTPUTS) * itemsize
+            return per_output * _output_width(module, chosen) + _saved_inputs(module, itemsize)
+
+        def when_tiled(layer: nn.Module) -> int:
+            freed = sum(map(in_layer, dense_mlps(layer).values())) * (1 - 1 / TILES)
+            return int(in_layer(layer) - freed) + norms + _TILING_STATES * width * itemsize
+
         return cls(
             parameters=_count(model.parameters()),
             trained_parameters=_count(trained),
@@ -76,8 +90,9 @@ class Footprint:
             largest_layer=max(_count(layer.parameters()) for layer in layers),
             largest_gradients=max(stored_bytes([embeddings]) * embeddings.requires_grad * (1 + is_tied), *in_layers),
             residual=width * embeddings.itemsize,
-            saved=int(_SAVED_OUTPUTS * outputs) + inputs + norms,
-            backward=int(_BACKWARD_OUTPUTS * outputs),
+            saved=saved,
+            backward=backward,
+            tiled=min(max(map(when_tiled, layers)), saved + backward),
         )
 
 

@@ -1,8 +1,8 @@
-"""The start-up check of compiled layers, which uses the same device, dtype and training mode as the run."""
+"""The start-up checks of compiled layers and of tiled MLPs."""
 
 import copy
-from collections.abc import Callable
-from contextlib import AbstractContextManager, ExitStack, suppress
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from functools import partial
 from typing import Any
 
@@ -22,10 +22,14 @@ from umbel.modeling.probe import (
     MODEL_HALF_TOLERANCE,
     UnsupportedModelError,
     jittered,
+    own_logits,
+    probe_sequences,
+    require_same_logits,
     require_same_values,
     run_probe,
 )
 from umbel.modeling.target import Target
+from umbel.modeling.tiling import tiled_mlps
 from umbel.modeling.traits import context_length
 from umbel.types import Sequence
 from umbel.utils.models import disable_dropout, dropout_rates, vocabulary_size
@@ -36,8 +40,22 @@ Call = tuple[tuple[Any, ...], dict[str, Any]]
 _CPU_CHECK_SEQUENCES, _ACCELERATOR_CHECK_SEQUENCES = 3, 37
 
 
-def check_compiled_layers(model: PreTrainedModel, target: Target, kernel: type[TreeAttention], trains: bool) -> None:
-    """Compare compiled and eager results for one layer of each kind.
+def check_tiled_mlps(model: PreTrainedModel) -> None:
+    """Compare the logits with tiled MLPs with the model's own. They differ if an MLP mixes tokens."""
+
+    def probe(model: PreTrainedModel) -> None:
+        sequences = probe_sequences(model)[-1:]
+        with tiled_mlps(decoder_layers(model)):
+            tiled = own_logits(model, sequences)
+        require_same_logits(model, tiled, own_logits(model, sequences))
+
+    run_probe(model, probe)
+
+
+def check_compiled_layers(
+    model: PreTrainedModel, target: Target, kernel: type[TreeAttention], trains: bool, tiles: bool = False
+) -> None:
+    """Compare compiled and eager results for one layer of each kind, on the run's device and in its dtype and mode.
 
     The check runs on copies of the layers, because the model may still be on the host, waiting to be sharded.
     """
@@ -55,14 +73,20 @@ def check_compiled_layers(model: PreTrainedModel, target: Target, kernel: type[T
             args, keywords = tree_map_only(Tensor, placed, call)
             keywords = {name: routed if isinstance(value, Routed) else value for name, value in keywords.items()}
             with pinned_experts(experts_in(layer)):
-                _compare(layer, (args, keywords), target, target.precision or model.dtype)
+                _compare(layer, (args, keywords), target, target.precision or model.dtype, tiles)
     except torch.OutOfMemoryError as error:
         raise UnsupportedModelError("there was no memory to run the start-up check on a copy of a layer") from error
 
 
-def _compare(layer: Any, call: Call, target: Target, dtype: torch.dtype) -> None:
-    assert target.compiler
-    compiled = partial(compiled_layers, [layer], target.compiler, refuse_eager)
+def _compare(layer: Any, call: Call, target: Target, dtype: torch.dtype, tiles: bool) -> None:
+    @contextmanager
+    def compiled() -> Iterator[None]:
+        assert target.compiler
+        with (
+            compiled_layers([layer], target.compiler, refuse_eager),
+            tiled_mlps([layer], target.compiler) if tiles else nullcontext(),
+        ):
+            yield
 
     def results(context: AbstractContextManager[None]) -> list[Tensor]:
         with context:

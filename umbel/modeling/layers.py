@@ -1,7 +1,7 @@
 """Per-layer compilation of a model. All layers of one class share the compiled code."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -55,17 +55,22 @@ def set_checkpointing(layer: Any, is_on: bool) -> None:
     layer.gradient_checkpointing, layer._gradient_checkpointing_func = is_on, partial(checkpoint, use_reentrant=False)
 
 
-@contextmanager
-def keeping_activations(layers: list[Any], has_room: Callable[[], bool]) -> Iterator[None]:
+def keeping_activations(layers: list[Any], has_room: Callable[[], bool]) -> AbstractContextManager[None]:
     """Within this context, a checkpointed layer keeps its activations instead whenever `has_room` returns True."""
 
-    def run(checkpointed: Callable[..., Any], function: Callable[..., Any], *args: Any, **keywords: Any) -> Any:
+    def run(_: Any, checkpointed: Callable[..., Any], function: Callable[..., Any], *args: Any, **keywords: Any) -> Any:
         return function(*args, **keywords) if has_room() else checkpointed(function, *args, **keywords)
 
+    return wrapped_checkpoints(layers, run)
+
+
+@contextmanager
+def wrapped_checkpoints(layers: list[Any], run: Callable[..., Any]) -> Iterator[None]:
+    """Within this context, a layer calls `run(layer, checkpointed, function, *args)` in place of `checkpointed`."""
     originals = {each: each._gradient_checkpointing_func for each in layers if each.gradient_checkpointing}
     try:
         for layer, checkpointed in originals.items():
-            layer._gradient_checkpointing_func = partial(run, checkpointed)
+            layer._gradient_checkpointing_func = partial(run, layer, checkpointed)
         yield
     finally:
         for layer, checkpointed in originals.items():

@@ -4,7 +4,7 @@ import random
 import threading
 import weakref
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import replace
 from typing import Any
 
@@ -182,13 +182,18 @@ class Sampler:
             return
         self._is_evaluating, self._is_in_session = evaluates, True
         try:
-            yield
-            sampled = self._is_synced
+            try:
+                yield
+                sampled = self._is_synced
+            finally:
+                self._is_synced = self._is_in_session = self._is_evaluating = False
+                self._uses = {}
+                self._gathered.close()
+            self.backend.rest()
         finally:
-            self._is_synced = self._is_in_session = self._is_evaluating = False
-            self._uses = {}
-            self._gathered.close()
-        self.backend.rest()
+            # After an error, the KV cache may still fill the GPU. The next training pass then moves the rest.
+            with suppress(torch.OutOfMemoryError):
+                self._learner.optimizer_state.to_device()
         if sampled and (counts := self.backend.counts) is not None:
             self._metrics.mean("sampling/preemptions", counts["preemptions"])
             if self.fast_paths["speculative_decoding"]:
@@ -203,6 +208,8 @@ class Sampler:
         # A prompt with images checks the vision tower too.
         prompt = next((each for each in prompts if each.images), prompts[0])
         with self._learner.stopwatch.phase("syncing"), self._learner.parallelism.autocast():
+            if not self._is_synced:
+                self._learner.make_room_to_sample()
             for replica in () if self._is_synced else self._replicas:
                 self._gathered.enter_context(replica.filled())
             if not self._is_synced and self.backend.budget and (planned := self._learner.memory.budget_now()):

@@ -81,9 +81,9 @@ class Scorer:
         self._target = target or Target.of(self._base)
         self._transform = check_head(self._base, self._target, fp32_head, self.fast_paths)
         self._reader = ImageReader(self._base, vision) if vision else None
-        self._attention = check_body(self._base, self._target, trains, self.fast_paths, self._reader)
+        self.attention = check_body(self._base, self._target, trains, self.fast_paths, self._reader)
         self._sights = declared_sights(self._base) if self.fast_paths["compiled_layers"] else set()
-        self.attends_in_linear_memory = self._attention is not BlockAttention
+        self.attends_in_linear_memory = self.attention is not BlockAttention
         self.chunks_head = bool(self.fast_paths["chunked_head"])
         self.shares_prompts = bool(self.fast_paths["prefix_tree"])
         if group.size > 1:
@@ -194,7 +194,7 @@ class Scorer:
 
     def _layout(self, sequences: list[Sequence]) -> TreeLayout | PaddedLayout:
         if self.shares_prompts:
-            return TreeLayout(sequences, self._base.device, self._attention, self._reader, self._sights, self.group)
+            return TreeLayout(sequences, self._base.device, self.attention, self._reader, self._sights, self.group)
         return PaddedLayout(sequences, self._base.device, self._reader)
 
     @contextmanager

@@ -1,6 +1,13 @@
-"""Querying the free and total memory of a CUDA device."""
+"""Querying the memory of a CUDA device and of the host."""
 
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
 import torch
+
+_CGROUP = Path("/sys/fs/cgroup")
+_HOST_RESERVE = 0.1  # Pinned memory cannot be swapped out, so this share of the host's memory is left to the rest.
 
 
 def free_bytes(device: torch.device) -> int:
@@ -12,6 +19,17 @@ def free_bytes(device: torch.device) -> int:
 def total_bytes(device: torch.device) -> int:
     """Return the size of the device, or the share of it that `set_per_process_memory_fraction` allows."""
     return int(torch.cuda.mem_get_info(device)[1] * torch.cuda.get_per_process_memory_fraction(device))
+
+
+def host_bytes() -> int:
+    """Return the host memory that the processes on this machine can still pin, within a container's limit if any."""
+    memory = psutil.virtual_memory()
+    free, total = memory.available, memory.total
+    with suppress(OSError, ValueError, KeyError):  # Without a limit, the file is absent or says "max".
+        total = min(total, int((_CGROUP / "memory.max").read_text()))
+        used = dict(map(str.split, (_CGROUP / "memory.stat").read_text().splitlines()))
+        free = min(free, total - int(used["anon"]) - int(used["shmem"]))
+    return max(free - int(_HOST_RESERVE * total), 0)
 
 
 def as_text(size: float) -> str:

@@ -107,8 +107,8 @@ def _check(operator, args, kwargs, given):
     name = operator._opname
     if name == "copy_" and args[0].is_cuda != (isinstance(args[1], Tensor) and args[1].is_cuda):
         if args[0].numel():
-            is_upload = args[0].is_cuda and len(args) > 2 and args[2]
-            report("upload" if is_upload else "sync", f"copy to {args[0].device.type}")
+            kind = "upload" if args[0].is_cuda else "download"
+            report(kind if len(args) > 2 and args[2] else "sync", f"copy to {args[0].device.type}")
         return
     if name in INDEXING:
         _check_indices(name, args)

@@ -52,10 +52,12 @@ _observers = []
 
 
 def report(kind, name):
-    """Check and announce a "launch", a "sync", an "upload", a "capture", a "replay" or a "stream wait"."""
+    """Check and announce a "launch", "sync", "upload", "download", "capture", "replay" or "stream wait"."""
     if thread.is_in_kernel:
         return
-    if kind in ("sync", "upload") and (spoiled := list(captures) if name == "synchronize" else [thread.graph]):
+    if kind in ("sync", "upload", "download") and (
+        spoiled := list(captures) if name == "synchronize" else [thread.graph]
+    ):
         for graph in filter(None, spoiled):  # a device-wide sync invalidates the captures of other threads too
             graph.is_invalid = True
         if any(spoiled):

@@ -129,6 +129,7 @@ class BaseTrainer(ConfigAttributes, SearchingTrainer, SavingTrainer, ABC):
             defers_placement=True,
         )
         policy, learner.get_state = learner.model, lambda: self.state
+        learner.get_optimizers = lambda: [self.optimizer] if self.optimizer else []
         require_optimized(policy, given, optimizers[0])
         base_model(policy).add_model_tags(["umbel", self._algorithm.lower()])
         use_cache = getattr(policy.config, "use_cache", None)

@@ -32,7 +32,7 @@ _IGNORED_PREFIXES = (
     *("max_tokens_per", "gradient_checkpointing", "torch_compile", "precompute_", "ds3_", "pad_to", "dataset_num"),
     *("model_init", "teacher_model_init", "reward_timeout", "reward_retr", "reward_batch", "reward_concurrency"),
     *("rank_wait", "eval_", "pass_", "tool_concurrency", "num_draft_tokens", "inherit_", "worker_"),
-    "context_parallel",
+    *("context_parallel", "activation_offloading", "tiled_mlp", "offload_optimizer"),
     "steps_per_generation",  # `generation_batch_size` is part of the run's shape.
 )
 _GROUP_KEYS = {"weight_decay": "weight_decay", "adam_beta1": "betas", "adam_beta2": "betas", "adam_epsilon": "eps"}

@@ -64,11 +64,6 @@ class KTOConfig(SamplingConfig, PreferenceConfig):
     use_liger_loss: bool = option(
         False, "Accepted for compatibility with TRL, and ignored. The loss is always fused with the LM head."
     )
-    activation_offloading: bool = option(
-        False,
-        "Not supported. To save activation memory, lower `max_tokens_per_microbatch` and use gradient checkpointing.",
-        refused="Lower `max_tokens_per_microbatch`, and keep `gradient_checkpointing` on.",
-    )
 
     def require_inputs(self, is_online: bool) -> None:
         """Check the options that depend on whether the trainer has reward functions."""
