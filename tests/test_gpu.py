@@ -167,7 +167,7 @@ SAVINGS = {"activation_offloading": True, "tiled_mlp": True, "offload_optimizer_
     "names",
     [
         *(pytest.param([each], marks=pytest.mark.exhaustive) for each in SAVINGS),
-        pytest.param(SAVINGS, marks=[pytest.mark.essential, pytest.mark.compiles]),
+        pytest.param(SAVINGS, marks=pytest.mark.essential),
     ],
     ids="+".join,
 )

@@ -395,6 +395,7 @@ def test_a_sample_that_runs_out_of_memory_is_offloaded_and_then_tiled_and_a_resu
     assert resumed.memory_plan.thresholds == trainer.memory_plan.thresholds == dict.fromkeys(SAVINGS, 5)
 
 
+@pytest.mark.usefixtures("every_layer_recomputed")
 def test_a_row_that_fits_only_with_both_options_trains_by_default(limit, caplog):
     rows = [{"prompt": "q", "completion": letters(length, 0)} for length in (9, 1000)]
     options = {"use_cpu": False, "gradient_checkpointing": True, "per_device_train_batch_size": 2, "max_length": 1024}
