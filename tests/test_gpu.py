@@ -46,6 +46,7 @@ from tests.support.models import (
 )
 from tests.support.oracle import Oracle
 from tests.support.rloo import assert_matches_rloo_oracle, make_rloo
+from tests.support.routing import assert_matches_replaying_oracle, assert_recorded_as_chosen, make_replaying
 from tests.support.sampling import (
     PROMPTS,
     assert_drawn_as_alone,
@@ -158,6 +159,25 @@ def test_layers_keep_their_activations_if_there_is_room(options, monkeypatch):
     trainer.train()
     assert sum(passes) == (2 if options else 1)
     assert_matches_oracle(trainer)
+
+
+def test_routing_replay():
+    trainer = make_replaying(use_cpu=False, gradient_checkpointing=True, max_steps=2, num_draft_tokens=2)
+    syncs, train_on = [], trainer._train_on
+
+    def watched(*args):
+        results = []
+        syncs.extend(host_syncs(lambda: results.append(train_on(*args))))
+        return results[0]
+
+    trainer._train_on = watched
+    trainer.train()
+    assert paths_off(trainer) == {} and logged(trainer, "routing/replayed_ratio") == [1, 1]
+    assert_matches_replaying_oracle(trainer)
+    # In fp32, torch's grouped matrix product waits for the device.
+    assert not [each for each in syncs if "replay.py" in each or "routers.py" in each or "metrics.py" in each]
+    with trainer.sampler.stream() as engine:
+        assert_recorded_as_chosen(trainer.model, run_engine(engine, varied_requests(12, group=4, longest=40)))
 
 
 def test_liger_layers():

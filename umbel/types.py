@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from umbel.arrays import TupleView, as_array
+from umbel.routes import Routes
 from umbel.transcript import Transcript
 
 __all__ = ["Completion", "Group", "ImageSpan", "MicroBatch", "Prompt", "Sample", "Sequence", "TeacherScores"]
@@ -74,6 +75,7 @@ class Sequence:
         versions: The version of the policy that sampled each token.
         images: The images in the prompt, in the same form as `Prompt.images`.
         allowed: The ids that each token was sampled from, in the same form as `Completion.allowed`.
+        routes: The experts that sampled the tokens, in the same form as `Completion.routes`.
     """
 
     prompt: Any
@@ -83,6 +85,7 @@ class Sequence:
     versions: Any = None
     images: Images = ()
     allowed: Any = None
+    routes: tuple[Routes, ...] = ()
 
     def __post_init__(self) -> None:
         kinds = {"prompt": np.int32, "completion": np.int32, "loss_mask": bool, "logprobs": np.float32}
@@ -158,6 +161,8 @@ class Completion:
         allowed: For each token that was sampled under a grammar, the bitmask of the ids that the grammar allowed, as
             `bytes` with the lowest bit first. Other tokens have None. The sampler's and the trainer's
             log-probabilities are both normalized over these ids.
+        routes: With `routing_replay`, the records of the experts that the sampler chose for the prompt's and the
+            completion's tokens. A record knows its own tokens, and applies only up to the first that has changed.
     """
 
     ids: TupleView[Ids] = TupleView(np.int32)
@@ -165,6 +170,7 @@ class Completion:
     logprobs: TupleView[tuple[float, ...] | None] = TupleView(np.float32, None)
     versions: NDArray[Any] | None = field(default=None, compare=False)
     allowed: NDArray[Any] | None = field(default=None, compare=False, repr=False)
+    routes: tuple[Routes, ...] = field(default=(), compare=False, repr=False)
 
     @property
     def id_array(self) -> NDArray[Any]:
@@ -182,7 +188,7 @@ class Completion:
         """Return a copy that is truncated to `count` tokens and marked as unfinished."""
         columns = self.logprob_array, self.versions, self.allowed
         logprobs, versions, allowed = (None if each is None else each[:count] for each in columns)
-        return Completion(self.id_array[:count], False, logprobs, versions, allowed)
+        return Completion(self.id_array[:count], False, logprobs, versions, allowed, self.routes)
 
 
 class Fork(NamedTuple):
@@ -265,9 +271,11 @@ class Sample:
         if len({part.versions is None for part in parts}) > 1:
             raise ValueError(f"Only some sequences of row {prompt.index} have `versions`. Give them to all, or none.")
         starts, versions = np.cumsum([len(part.completion) for part in parts]).tolist(), column("versions", 0)
+        routes = tuple(dict.fromkeys(record for part in parts for record in part.routes))
+        logprobs, allowed = column("logprobs", np.nan), column("allowed", None)
         return cls(
             replace(prompt, ids=parts[0].prompt, images=parts[0].images),
-            Completion(column("completion", 0), finished, column("logprobs", np.nan), allowed=column("allowed", None)),
+            Completion(column("completion", 0), finished, logprobs, allowed=allowed, routes=routes),
             column("loss_mask", True),
             policy_version=Unset(0) if versions is None or not len(versions) else int(versions.min()),
             forks=tuple(Fork(start, part.prompt, part.images) for start, part in zip(starts, parts[1:], strict=False)),
@@ -283,16 +291,16 @@ class Sample:
         completion = self.completion
         per_token = completion.id_array, self.mask_array, completion.logprob_array, versions, completion.allowed
         return [
-            Sequence(prompt, ids, mask, logprobs, token_versions, images, allowed)
+            Sequence(prompt, ids, mask, logprobs, token_versions, images, allowed, completion.routes)
             for prompt, images, span in self._spans()
             for ids, mask, logprobs, token_versions, allowed in [[None if c is None else c[span] for c in per_token]]
         ]
 
     @property
     def pairs(self) -> list[Sequence]:
-        """The sample's sequences with only their token ids and images, which are cheaper to build than `sequences`."""
-        ids = self.completion.id_array
-        return [Sequence(prompt, ids[span], images=images) for prompt, images, span in self._spans()]
+        """The sample's sequences with only their ids, images and routes, which are cheaper than `sequences`."""
+        ids, routes = self.completion.id_array, self.completion.routes
+        return [Sequence(prompt, ids[span], images=images, routes=routes) for prompt, images, span in self._spans()]
 
     @property
     def mask_array(self) -> NDArray[np.bool_]:

@@ -26,6 +26,7 @@ from tests.support.heap import freeze_heap
 from tests.support.memory import saved_bytes
 from tests.support.models import EOS, flat, tiny_model, tiny_tokenizer
 from tests.support.rloo import assert_matches_rloo_oracle, make_rloo
+from tests.support.routing import assert_matches_replaying_oracle, make_replaying
 from tests.support.sft import assert_matches_sft_oracle, make_sft
 from tests.support.training import WithEnvironment, assert_matches_oracle, make_config, make_trainer, scripted, update
 from umbel import Learner, Sequence
@@ -57,6 +58,7 @@ CASES = {
     "rloo": (make_rloo, assert_matches_rloo_oracle),
     "minillm": (make_distiller, assert_distils_as_oracle),
     "two-teachers": (two_teachers, assert_matches_divergence_oracle),
+    "routing-replay": (partial(make_replaying, **SMALL_PACKS), assert_matches_replaying_oracle),
     "compiled": grpo(torch_compile_backend="aot_eager", gradient_checkpointing=True),
 }
 # These have no oracle that works here, so the test compares their update with that of one process.
@@ -70,7 +72,7 @@ AS_ONE_PROCESS = {
 }
 # For each number of ranks: the backend, the size of a group, and the cases.
 LAYOUTS = {
-    2: [("ddp", 2, list(CASES)), ("fsdp2", 2, ["sequence-level", "two-teachers"])],
+    2: [("ddp", 2, list(CASES)), ("fsdp2", 2, ["sequence-level", "two-teachers", "routing-replay"])],
     4: [
         ("ddp", 2, ["sequence-level", "dpo"]),
         ("ddp", 4, ["sequence-level", "gpt-oss-sinks", "fewer-tokens-than-ranks"]),

@@ -18,7 +18,7 @@ FIELDS = [
 PLAIN = {}  # fields that are tried in one setting share its run
 IN_OTHER_TESTS = {"ds3_gather_for_generation", "rank_wait_timeout", "torch_compile", "num_draft_tokens"}
 IN_OTHER_TESTS |= {"kv_cache_dtype", "adaptive_prompts", "difficulty_column", "mixture_column", "mixture_weights"}
-IN_OTHER_TESTS |= {"worker_processes", "worker_memory_gb"}
+IN_OTHER_TESTS |= {"worker_processes", "worker_memory_gb", "routing_replay"}
 # tests/episodes and test_asynchrony.py show what each of these does.
 OF_EPISODES = {"turn_advantages", "max_staleness", *EpisodeConfig.__annotations__}
 
@@ -74,7 +74,9 @@ def test_each_field_changes_the_run_and_set_later_does_the_same_or_raises(run, n
     "name", sorted(IN_OTHER_TESTS - {"adaptive_prompts"} | REFUSED.keys() - {"activation_offloading"})
 )
 def test_the_other_fields_raise_if_set_later(run, name):
-    value = REFUSED.get(name, "absent" if name.endswith("_column") else int(name == "worker_processes"))
+    value = REFUSED.get(
+        name, "absent" if name.endswith("_column") else int(name in ("worker_processes", "routing_replay"))
+    )
     effect = effects.Effect(value, {"adaptive_prompts": name == "difficulty_column"})
     assert name in run(effect, change=lambda trainer: setattr(trainer.args, name, value))["error"]
 

@@ -39,7 +39,7 @@ class SamplingConfig(EpisodeConfig):
     _fixed_once_built = EpisodeConfig._fixed_once_built | {
         *("generation_kwargs", "generation_backend", "generation_memory_gb", "cache_implementation"),
         *("ds3_gather_for_generation", "reward_model_label", "reward_model_truncation"),
-        *("num_draft_tokens", "kv_cache_dtype", "worker_processes", "worker_memory_gb"),
+        *("num_draft_tokens", "kv_cache_dtype", "worker_processes", "worker_memory_gb", "routing_replay"),
     }
 
     _fixed_while_training = EpisodeConfig._fixed_while_training | {"max_staleness"}
@@ -120,6 +120,11 @@ class SamplingConfig(EpisodeConfig):
         "auto",
         "The dtype of the KV cache. 'auto' is the compute dtype. 'int8' takes about half the memory of bf16 in Umbel's "
         "engine. Any other value, such as 'fp8', is passed to colocated vLLM.",
+    )
+    routing_replay: bool = option(
+        False,
+        "Whether a mixture of experts trains each token on the experts that the sampler chose for it. The router's "
+        "current scores still weight those experts, so it keeps learning. This needs Umbel's engine or vLLM.",
     )
     cache_implementation: str | None = option(
         None, "The KV cache implementation for `model.generate`. Setting it selects the 'generate' backend."
@@ -310,6 +315,11 @@ class SamplingConfig(EpisodeConfig):
                     if is_colocated and name == "kv_cache_dtype"
                     else "."
                 )
+            )
+        if self.routing_replay and not self.use_vllm and (engine or uses_generate):
+            raise ValueError(
+                "`routing_replay` needs Umbel's engine or vLLM, which record each token's experts, but the other "
+                f"options select {engine or '`model.generate`'}. Remove it, or them."
             )
         if self.num_draft_tokens and self.repetition_penalty != 1:
             raise ValueError("`num_draft_tokens` does not work with a `repetition_penalty`. Remove one of them.")

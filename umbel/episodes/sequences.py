@@ -10,8 +10,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from umbel.episodes.chat import Context
+from umbel.routes import merged
 from umbel.transcript import Message, Transcript, Turn
-from umbel.types import Completion, Prompt, Sample, Sequence
+from umbel.types import Completion, Prompt, Sample, Sequence, keyed
 
 TURN_REWARDS = "turn_rewards"
 
@@ -73,6 +74,7 @@ class _Chain:
 
         logprobs, versions = [each.logprob_array for each in completions], [each.versions for each in completions]
         allowed = [np.full(each.length, None) if each.allowed is None else each.allowed for each in completions]
+        records = [record for each in completions for record in each.routes]
         return Sequence(
             first.ids,
             ids,
@@ -81,6 +83,7 @@ class _Chain:
             None if versions[0] is None else column(versions, versions[0][0]),
             first.images,
             None if all(each.allowed is None for each in completions) else column(allowed, None),
+            merged(records, keyed(self.replies[-1].after.ids, first.images), len(first.ids)) if records else (),
         )
 
 

@@ -263,7 +263,7 @@ class Learner:
         self.teacher = None if self.models.teacher is None else Teacher(self.models.teacher, parallelism, vision)
         for each in (model, *([self.reference.scorer.model] if self.reference else [])) if args.has_fp32_head else ():
             require_linear_head(each)
-        self.policy = parallelism.scorer(model, self._trains, vision)
+        self.policy = parallelism.scorer(model, self._trains, vision, getattr(args, "routing_replay", False))
         # Ranks must divide the work in the same way, even if a start-up check narrowly failed on one of them.
         self._common_packer = Packer(all(self.ranks.gather(lambda: [self.policy.shares_prompts])))
         if args.disable_dropout:
@@ -334,7 +334,7 @@ class Learner:
         """Run one pack forward and return its loss. `policy` must stay active until the backward pass has run."""
         reading = replace(self._reading("policy", [*pack.read, "heads"], pack.temperature), beta=pack.beta)
         with self.parallelism.autocast(), self._keeping_activations(pack):
-            named = reading(self.policy, pack.samples, wrapped)
+            named = reading(self.policy, pack.samples, wrapped, self.metrics)
         # Every pack must reach every parameter, whatever its loss does, so that all ranks run the same backward pass.
         reached = [each.sum() for name, each in named.items() if name in _ALWAYS_REACHED or name.startswith("heads/")]
         router_loss = named.pop("router_loss", None)

@@ -75,8 +75,8 @@ class Parallelism:
         syncs_each_pass = self._accelerator.gradient_state.plugin_kwargs.get("sync_each_batch") and self.ranks.size > 1
         return self.target.is_accelerator and not (self.target.casts_weights or syncs_each_pass or self.group.size > 1)
 
-    def scorer(self, model: nn.Module, trains: bool, vision: Vision | None) -> Scorer:
-        return Scorer(model, 1.0, self._args.has_fp32_head, self.target, trains, vision, self.group)
+    def scorer(self, model: nn.Module, trains: bool, vision: Vision | None, replays_routes: bool = False) -> Scorer:
+        return Scorer(model, 1.0, self._args.has_fp32_head, self.target, trains, vision, self.group, replays_routes)
 
     def place_trained(self, model: nn.Module) -> None:
         """Prepare the policy for the start-up checks, and under ZeRO-1 or ZeRO-2, move it to its device.

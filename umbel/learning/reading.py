@@ -18,6 +18,7 @@ from umbel.scoring.readers import row_scores
 from umbel.tree import Integers
 from umbel.types import Sample
 from umbel.utils.context_group import ContextGroup
+from umbel.utils.metrics import Metrics
 from umbel.utils.tensors import index_tensor
 
 
@@ -43,11 +44,14 @@ class Reading:
     heads: Mapping[str, nn.Module] = field(default_factory=dict)
     beta: float = 1.0
 
-    def __call__(self, scorer: Scorer, samples: list[Sample], wrapped: nn.Module | None = None) -> dict[str, Tensor]:
+    def __call__(
+        self, scorer: Scorer, samples: list[Sample], wrapped: nn.Module | None = None, metrics: Metrics | None = None
+    ) -> dict[str, Tensor]:
         """Run the pass, and return each value as one flat tensor over the completion tokens of all `samples`.
 
         The pass runs even without samples, because other ranks may be waiting in its collectives. Under context
         parallelism, it covers the samples of the whole group, and each rank gets the values of its own.
+        Routing replay logs to `metrics`, if they are given.
         """
         group = scorer.group
         held = group.gather(list(map(_bare, samples)) if group.size > 1 else samples)
@@ -82,6 +86,8 @@ class Reading:
         values = scorer.at(self.temperature).run(
             fed, read_head, wrapped, balances, read_hidden if needs_hidden else None, tokens
         )
+        if scorer.replay and metrics and placed:
+            scorer.replay.log(metrics)
         lengths = [sum(sample.completion.length for sample in each) for each in held]
         named = dict(zip(names, _for_owner(group, values[: len(names)], parts, lengths), strict=True))
         return named | ({"router_loss": values[-1]} if balances else {})

@@ -25,6 +25,8 @@ from umbel.modeling.probe import (
     require_same_values,
     run_probe,
 )
+from umbel.modeling.routers import controlled_routers, force_experts, routers_in
+from umbel.modeling.routing import Routing
 from umbel.modeling.target import Target
 from umbel.modeling.traits import context_length
 from umbel.types import Sequence
@@ -36,14 +38,19 @@ Call = tuple[tuple[Any, ...], dict[str, Any]]
 _CPU_CHECK_SEQUENCES, _ACCELERATOR_CHECK_SEQUENCES = 3, 37
 
 
-def check_compiled_layers(model: PreTrainedModel, target: Target, kernel: type[TreeAttention], trains: bool) -> None:
+def check_compiled_layers(
+    model: PreTrainedModel, target: Target, kernel: type[TreeAttention], trains: bool, routing: Routing | None = None
+) -> None:
     """Compare compiled and eager results for one layer of each kind.
 
-    The check runs on copies of the layers, because the model may still be on the host, waiting to be sharded.
+    The check runs on copies of the layers, because the model may still be on the host, waiting to be sharded. With
+    `routing`, both results come from forced routes.
     """
     sequences = _check_sequences(model, target)
     layout = partial(TreeLayout, sequences, kernel=kernel, sights=declared_sights(model))
     routed = layout(target.device).routed()
+
+    kinds = {type(router): index for router, index in routers_in(model).items() if routing}
 
     def placed(tensor: Tensor) -> Tensor:
         casts = target.casts_weights and target.precision and tensor.is_floating_point()
@@ -54,7 +61,11 @@ def check_compiled_layers(model: PreTrainedModel, target: Target, kernel: type[T
             layer.to(target.device, target.precision if target.casts_weights else None).train(trains)
             args, keywords = tree_map_only(Tensor, placed, call)
             keywords = {name: routed if isinstance(value, Routed) else value for name, value in keywords.items()}
-            with pinned_experts(experts_in(layer)):
+            routers = {each: kinds[type(each)] for each in layer.modules() if type(each) in kinds}
+            with pinned_experts(experts_in(layer)), controlled_routers(routers):
+                if routing:
+                    route = routing.example(len(routed.positions), target.device)
+                    force_experts(routers, [route] * len(routers), routing.experts)
                 _compare(layer, (args, keywords), target, target.precision or model.dtype)
     except torch.OutOfMemoryError as error:
         raise UnsupportedModelError("there was no memory to run the start-up check on a copy of a layer") from error

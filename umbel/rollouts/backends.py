@@ -21,6 +21,7 @@ from umbel.learning.parallelism import Parallelism
 from umbel.modeling.fast_paths import FastPath, FastPaths
 from umbel.modeling.probe import UnsupportedModelError
 from umbel.modeling.replica import Replica
+from umbel.modeling.routing import Routing
 from umbel.modeling.vision import Vision
 from umbel.types import Prompt, Sample
 from umbel.utils.distributed import Ranks
@@ -41,16 +42,17 @@ def build_backend(
     sampling: generation.Sampling,
     replica: Replica | None = None,
     vision: Vision | None = None,
+    routing: Routing | None = None,
 ) -> tuple[generation.GenerationBackend, FastPaths]:
     """Return the generation backend and the fast paths of sampling.
 
-    If `model` belongs to a replica, pass `replica` too.
+    If `model` belongs to a replica, pass `replica` too. With `routing`, completions come with their routes.
     """
     ranks, target = parallelism.ranks, parallelism.target
     if args.use_vllm and args.vllm_mode == "server":
-        return _servers(model, args, ranks, replica, vision), _without_engine("`use_vllm` is on")
+        return _servers(model, args, ranks, replica, vision, routing), _without_engine("`use_vllm` is on")
     if args.use_vllm:
-        return _colocated(model, tokenizer, args, ranks, replica, vision), _without_engine("`use_vllm` is on")
+        return _colocated(model, tokenizer, args, ranks, replica, vision, routing), _without_engine("`use_vllm` is on")
     teacher = sampling.mixture.teacher if sampling.mixture else None
     budget = generation.WaveBudget.for_model(model, args.generation_memory_gb)
     budget = budget.combined_with(generation.WaveBudget.for_model(teacher)) if teacher else budget
@@ -65,14 +67,15 @@ def build_backend(
         try:
             if options:
                 raise UnsupportedModelError(f"only `model.generate` takes {sorted(options)}")
-            wanted = EngineOptions(args.num_draft_tokens, args.kv_cache_dtype == "int8")
+            wanted = EngineOptions(args.num_draft_tokens, args.kv_cache_dtype == "int8", routing)
             decoder = generation.SharedPromptDecoder(
                 model, budget, teacher, target=target, sampling=sampling, vision=vision, options=wanted
             )
             return decoder, decoder.proof.fast_paths
         except UnsupportedModelError as error:
-            if args.generation_backend == "decoder" or args.engine_only_options():
-                remedy = " and ".join(f"`{name}`" for name in args.engine_only_options())
+            needing = args.engine_only_options() + ["routing_replay"] * args.routing_replay
+            if args.generation_backend == "decoder" or needing:
+                remedy = " and ".join(f"`{name}`" for name in needing)
                 raise ValueError(
                     f"Umbel's engine cannot serve {type(model).__name__}, because {error}. "
                     + (f"Remove {remedy}." if remedy else "Set `generation_backend='auto'`.")
@@ -97,6 +100,7 @@ def _colocated(
     ranks: Ranks,
     replica: Replica | None,
     vision: Vision | None,
+    routing: Routing | None,
 ) -> generation.ColocatedVllm:
     # A hybrid model reserves a recurrent state for each sequence, and vLLM's default number of them does not fit.
     requests = math.ceil(args.requests_at_once / ranks.size) * args.vllm_tensor_parallel_size
@@ -109,6 +113,7 @@ def _colocated(
         sleeps=args.vllm_enable_sleep_mode,
         replica=replica,
         vision=vision,
+        routing=routing,
         tensor_parallel_size=args.vllm_tensor_parallel_size,
         gpu_memory_utilization=args.vllm_gpu_memory_utilization,
         kv_cache_memory_bytes=args.generation_memory_gb and int(args.generation_memory_gb * 2**30),
@@ -120,13 +125,20 @@ def _colocated(
 
 
 def _servers(
-    model: PreTrainedModel, args: SamplingConfig, ranks: Ranks, replica: Replica | None, vision: Vision | None
+    model: PreTrainedModel,
+    args: SamplingConfig,
+    ranks: Ranks,
+    replica: Replica | None,
+    vision: Vision | None,
+    routing: Routing | None,
 ) -> generation.VllmServers:
     kind = "folder" if args.vllm_weights_dir else args.vllm_weight_transfer
     # The leading underscore keeps the folder from being pushed to the Hub.
     folder = Path(args.vllm_weights_dir or Path(args.output_dir) / "_vllm_weights")
     transfer = TransferOptions(kind, folder, args.vllm_group_port)
-    return generation.VllmServers(model, args.server_urls(), args.vllm_server_timeout, transfer, ranks, replica, vision)
+    return generation.VllmServers(
+        model, args.server_urls(), args.vllm_server_timeout, transfer, ranks, replica, vision, routing
+    )
 
 
 def rounding_gap(dtypes: Sequence[torch.dtype]) -> float:

@@ -60,8 +60,11 @@ class Sampler:
         self._gathered = ExitStack()
         self._is_synced = self._is_in_session = self._is_evaluating = False
         self.around_sync: Callable[[], AbstractContextManager[None]] | None = None
+        routing = learner.policy.replay.routing if learner.policy.replay else None
+        if args.routing_replay != bool(routing):
+            raise ValueError("The learner was built with another value of `routing_replay`. Give both the same config.")
         built = build_backend(
-            self._model, tokenizer, args, learner.parallelism, self.sampling, replica, learner.models.vision
+            self._model, tokenizer, args, learner.parallelism, self.sampling, replica, learner.models.vision, routing
         )
         self.backend, self.fast_paths = built
         self.close = weakref.finalize(self, self.backend.close)

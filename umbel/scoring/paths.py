@@ -22,6 +22,7 @@ from umbel.modeling.layers import why_not_compile
 from umbel.modeling.layout import predicting_places
 from umbel.modeling.layout_checks import check_tree_layout, logits_alone, probe_inputs, reads_beyond
 from umbel.modeling.probe import UnsupportedModelError, own_logits, probe_sequences, require_same_logits, run_probe
+from umbel.modeling.routing import Routing
 from umbel.modeling.target import Target
 from umbel.modeling.ulysses import why_not_split
 from umbel.scoring.padded import PaddedLayout
@@ -48,7 +49,12 @@ def check_head(model: PreTrainedModel, target: Target, fp32_head: bool, paths: F
 
 
 def check_body(
-    model: PreTrainedModel, target: Target, trains: bool, paths: FastPaths, reader: ImageReader | None
+    model: PreTrainedModel,
+    target: Target,
+    trains: bool,
+    paths: FastPaths,
+    reader: ImageReader | None,
+    routing: Routing | None = None,
 ) -> type[TreeAttention]:
     """Run the start-up checks of the decoder layers, and return the fastest attention kernel that passes.
 
@@ -76,7 +82,7 @@ def check_body(
         kernel = FlexAttention if paths["flex_attention"] else VarlenAttention
     paths.check(
         "compiled_layers",
-        partial(check_compiled_layers, model, target, kernel, trains),
+        partial(check_compiled_layers, model, target, kernel, trains, routing),
         f"{name}'s layers are not compiled",
         unless=why_not_compile(model, target)
         or ("ZeRO-3 hooks every module" if target.hooks_modules else paths.needing("prefix_tree")),

@@ -23,7 +23,7 @@ from umbel.modeling.images import ImageReader
 from umbel.modeling.layers import compiled_layers, decoder_layers
 from umbel.modeling.layout import TreeLayout, predicting_places
 from umbel.modeling.lean import lean_layers
-from umbel.modeling.routers import keeping_router_logits, routers_in, take_router_logits
+from umbel.modeling.routers import controlled_routers, routers_in, take_router_logits
 from umbel.modeling.sharding import Bundle, is_sharded
 from umbel.modeling.target import Target, is_current
 from umbel.modeling.traits import rope_switch_length
@@ -41,6 +41,7 @@ from umbel.scoring.paths import (
     require_splittable,
 )
 from umbel.scoring.readers import Reader
+from umbel.scoring.replay import Replay
 from umbel.tree import Integers
 from umbel.types import Sequence
 from umbel.utils.context_group import ContextGroup
@@ -57,6 +58,7 @@ class Scorer:
         trains: Whether the fast paths must also support a backward pass.
         vision: The processor wrapper, which is needed for prompts with images.
         group: The ranks that share each pass under context parallelism. They all pass the same sequences to `run`.
+        replays_routes: Whether a mixture of experts uses the experts in each sequence's `routes`.
 
     Attributes:
         fast_paths: The status of each fast path after its start-up check.
@@ -72,6 +74,7 @@ class Scorer:
         trains: bool = True,
         vision: Vision | None = None,
         group: ContextGroup = ContextGroup(),
+        replays_routes: bool = False,
     ) -> None:
         self.model, self.group = model, group
         self._base = base_model(model)
@@ -79,9 +82,11 @@ class Scorer:
         self.fp32_head = fp32_head
         self.fast_paths = FastPaths()
         self._target = target or Target.of(self._base)
+        self.replay = Replay(self._base) if replays_routes else None
         self._transform = check_head(self._base, self._target, fp32_head, self.fast_paths)
         self._reader = ImageReader(self._base, vision) if vision else None
-        self._attention = check_body(self._base, self._target, trains, self.fast_paths, self._reader)
+        routing = self.replay.routing if self.replay else None
+        self._attention = check_body(self._base, self._target, trains, self.fast_paths, self._reader, routing)
         self._sights = declared_sights(self._base) if self.fast_paths["compiled_layers"] else set()
         self.attends_in_linear_memory = self._attention is not BlockAttention
         self.chunks_head = bool(self.fast_paths["chunked_head"])
@@ -110,7 +115,7 @@ class Scorer:
         with (
             routed_attention(self._base) if self.shares_prompts else nullcontext(),
             pinned_experts(experts_in(self._base)),
-            keeping_router_logits(routers_in(self._base)),
+            controlled_routers(routers_in(self._base)),
             compiled_layers(decoder_layers(self._base), compiler, on_eager) if compiler else lean_layers(self._base),
         ):
             yield
@@ -140,7 +145,9 @@ class Scorer:
         device, reader = self._base.device, self._reader
         # A completion's last token predicts nothing, so it is fed only if the router loss needs it.
         end = None if router_loss else -1
-        fed = [Sequence(each.prompt, each.completion[:end], images=each.images) for each in sequences]
+        fed = [
+            Sequence(each.prompt, each.completion[:end], images=each.images, routes=each.routes) for each in sequences
+        ]
         if reader and self._target.casts_weights and not any(sequence.images for sequence in sequences):
             fed.append(reader.filler)  # under FSDP2 and DeepSpeed, all ranks must run the vision tower together
         layout = self._layout(fed)
@@ -154,6 +161,8 @@ class Scorer:
         tokens = tokens or [np.arange(len(places))] * group.size
         targets = index_tensor(np.concatenate([each.completion for each in sequences])[tokens[group.rank]], device)
         held = [inputs["input_ids"].numel()] * group.size
+        if self.replay:
+            self.replay.force(fed, layout.places, places, held[0], group.rank)
 
         def pick(states: Tensor) -> Tensor:
             return group.fetch(states.flatten(0, 1), held, [places[each] for each in tokens])

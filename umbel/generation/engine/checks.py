@@ -42,6 +42,7 @@ from umbel.modeling.probe import (
     run_probe,
     summary,
 )
+from umbel.modeling.routing import Routing
 from umbel.modeling.target import Target
 from umbel.modeling.traits import rope_switch_length
 from umbel.modeling.vision import Vision
@@ -62,10 +63,11 @@ _NO_PENALTY = "a repetition penalty would have to be undone for each rejected dr
 
 
 class EngineOptions(NamedTuple):
-    """The engine's `num_draft_tokens`, and whether its `kv_cache_dtype` is int8."""
+    """The engine's `num_draft_tokens`, whether its `kv_cache_dtype` is int8, and which routes it records."""
 
     drafts: int | None = None
     int8: bool = False
+    routing: Routing | None = None
 
 
 class EngineProof:
@@ -104,7 +106,7 @@ class EngineProof:
         self.readers = [ImageReader(each, vision) for each in self._covered] if vision else []
         self.slot_bytes = 0
         self._name = type(model).__name__
-        self.kernels = Kernels(on_eager=refuse_eager, on_capture=_refuse_failure)
+        self.kernels = Kernels(routing=self.options.routing, on_eager=refuse_eager, on_capture=_refuse_failure)
         self.fast_paths = FastPaths(engine=FastPath())
 
         for each in self._models:

@@ -47,7 +47,7 @@ class Decoding:
         limits: Limits,
         readers: Sequence[ImageReader] = (),
     ) -> None:
-        self.scheduler = Scheduler(limits)
+        self.scheduler = Scheduler(limits, lists_released=bool(kernels.routing))
         self._limits, self._kernels = limits, kernels
         self._runner = Runner(model, sampling, target, kernels, limits.page, readers)
         vocabulary = max(vocabulary_size(model), getattr(model.config.get_text_config(), "vocab_size", 0))
@@ -75,16 +75,25 @@ class Decoding:
         if drafts := self._drafts_for(scheduler.running):
             scheduler.offer_room(steps * (1 + drafts))
         with self._runner.mode():
+            self._read_routes()  # This comes first, because the next pass may overwrite a preempted row's pages.
             self._fit_cache()
             if prefills:
                 run_prefills(prefills, self._runner, self._chooser, self._limits)
+            if self._runner.routes:  # A row that is still waiting may have sampled from a prefill.
+                scheduler.released += [(row, each.chain) for each in prefills for row in each.rows if not row.own]
             ended = scheduler.retire(also_waiting=any(row.is_done for each in prefills for row in each.rows))
             if scheduler.running:
                 self._decode(scheduler.running, min(steps, max(row.left for row in scheduler.running)), drafts)
         ended += scheduler.retire(also_waiting=False)
+        self._read_routes()
         if self._kernels.drafts != 0:
             self._drafter.note_ended(ended)
         return ended
+
+    def preempt_all(self) -> None:
+        """Take all rows out of the batch, and give them what they need from the cache before it is freed."""
+        self.scheduler.preempt_all()
+        self._read_routes()
 
     def close(self) -> None:
         """Free the engine's weights and the KV cache. Unfinished rows can continue in another `Decoding`."""
@@ -92,6 +101,11 @@ class Decoding:
         self._batches.clear()
         self._graphs.close()
         self._runner.close()
+
+    def _read_routes(self) -> None:
+        if self._runner.routes and self.scheduler.released:
+            self._runner.routes.read(self.scheduler.released)
+            self.scheduler.released.clear()
 
     def _drafts_for(self, rows: list[Row]) -> int:
         if any(row.matcher for row in rows):  # Each draft would need a mask, which only the host can compute.

@@ -25,6 +25,7 @@ from umbel.modeling.images import require_reader
 from umbel.modeling.target import Target
 from umbel.modeling.traits import hard_length_limit
 from umbel.modeling.vision import Vision, images_fault
+from umbel.routes import Routes
 from umbel.types import Completion, keyed
 from umbel.utils.models import vocabulary_size
 
@@ -135,6 +136,8 @@ class Engine(Stream):
 
     def pause(self) -> None:
         with self._lock:
+            if self._decoding is not None:
+                self._decoding.preempt_all()
             self._drop_decoding()
             for row in self._futures:
                 row.record_version(self.version)
@@ -204,7 +207,8 @@ class Engine(Stream):
             try:
                 completion = self._sampling.completion(row.drawn, row.logprobs)
                 allowed = row.matcher.recorded(completion.length) if row.matcher else None
-                future.finish(replace(completion, versions=versions, allowed=allowed))
+                routes = () if row.experts is None else (Routes.of(row.ids, row.experts, row.prompt_length),)
+                future.finish(replace(completion, versions=versions, allowed=allowed, routes=routes))
             except (FloatingPointError, ValueError) as error:
                 future.finish(error)
 
@@ -229,7 +233,7 @@ def _checked_options(drafts: int | None, kv_cache_dtype: str | None, default: En
     if kv_cache_dtype not in (None, "auto", "int8"):
         raise ValueError(f"`kv_cache_dtype` is {kv_cache_dtype!r}, but Umbel's engine supports 'auto' and 'int8'.")
     is_int8 = default.int8 if kv_cache_dtype is None else kv_cache_dtype == "int8"
-    return EngineOptions(default.drafts if drafts is None else int(drafts), is_int8)
+    return EngineOptions(default.drafts if drafts is None else int(drafts), is_int8, default.routing)
 
 
 def _check(sampling: Sampling) -> None:

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 import torch
@@ -60,6 +61,7 @@ class Row:
         source: The slot from which the next step reads the row's recurrent states.
         slot: The slot to which the next step writes the row's recurrent states.
         shift: The offset that the row's images add to the position ids of the text after them.
+        experts: The routes of the row's first tokens, as far as they have been read from the device.
     """
 
     ids: list[int]
@@ -77,6 +79,7 @@ class Row:
     source: int = BLANK
     slot: int = BLANK
     shift: int | None = None
+    experts: NDArray[Any] | None = None
     _uniform: NDArray[np.float32] = field(default_factory=lambda: np.empty(0, np.float32))
 
     @property

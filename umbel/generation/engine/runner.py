@@ -14,6 +14,7 @@ from transformers import PreTrainedModel
 from umbel.generation.engine.draft_count import StepCost
 from umbel.generation.engine.pages import BLANK, SCRAP
 from umbel.generation.engine.projections import SharedInputs, fused_projections
+from umbel.generation.engine.route_cache import RouteCache
 from umbel.generation.linear import prepacked_linears
 from umbel.generation.protocol import Sampling
 from umbel.kernels import attention_op
@@ -27,6 +28,8 @@ from umbel.modeling.experts import experts_in, grouped_mm_syncs, pinned_experts
 from umbel.modeling.head import keeping_logits
 from umbel.modeling.images import ImageReader, require_reader
 from umbel.modeling.layers import compiled_layers, decoder_layers
+from umbel.modeling.routers import keeping_choices
+from umbel.modeling.routing import Routing
 from umbel.modeling.target import Target
 from umbel.modeling.traits import context_length
 from umbel.modeling.twin import twin
@@ -49,6 +52,7 @@ class Kernels:
         projections: The linear layers to fuse.
         drafts: The number of draft tokens in each step, or None to choose it for each batch from `costs`.
         int8: Whether the KV cache is stored in int8.
+        routing: The model's routing, if each token's experts are recorded.
         on_eager: A function that is called whenever Dynamo runs a layer without compiling it.
         on_capture: A function that is called after each CUDA graph capture, with the error or None.
         captured: The steps that have been captured before. They have nothing left to compile, and contain no host sync.
@@ -61,6 +65,7 @@ class Kernels:
     drafts: int | None = 0
     costs: Sequence[StepCost] = ()
     int8: bool = False
+    routing: Routing | None = None
     on_eager: Callable[[], None] = lambda: None
     on_capture: Callable[[Exception | None], None] = lambda _: None
     captured: set[Hashable] = field(default_factory=set, init=False, compare=False)
@@ -112,6 +117,7 @@ class Runner:
     Attributes:
         pages: The number of KV cache pages that the tensors have room for.
         slots: The number of recurrent state slots that the tensors have room for.
+        routes: The experts of the cached tokens, if they are recorded.
     """
 
     def __init__(
@@ -130,6 +136,10 @@ class Runner:
             sources = (model, sampling.mixture.teacher) if sampling.mixture else (model,)
             self._copies = [self._copy(each, readers[n] if readers else None) for n, each in enumerate(sources)]
         self.pages = self.slots = 0
+        self.routes: RouteCache | None = None
+        if routing := kernels.routing:
+            self.routes = RouteCache(routing, routing.routers(self._copies[0].model), page, self.device)
+            self._changes.enter_context(keeping_choices(self.routes.routers))
 
     @property
     def slot_bytes(self) -> int:
@@ -152,6 +162,8 @@ class Runner:
         """Return the next-token logits for the tokens at the indices `keep`, or for all tokens by default."""
         attention = self.kernels.attention(feed.positions, feed.places, feed.levels, feed.lasts)
         own = self._forward(self._copies[0], feed, attention, keep)
+        if self.routes:
+            self.routes.write(feed.places)
         if (barred := self._sampling.barred_id) is not None:
             own[:, barred : barred + 1] = -torch.inf
         if (mixture := self._sampling.mixture) is None:
@@ -200,12 +212,14 @@ class Runner:
                 each.pools[number] = pool.grown(pages)
             for number, states in enumerate(each.states if slots > self.slots else ()):
                 each.states[number] = grown(states, slots)
+        if self.routes:
+            self.routes.grow(pages)
         self.pages, self.slots = pages, slots
 
     def close(self) -> None:
         self._changes.close()  # a patched `forward` forms a reference cycle, which would delay freeing the memory
         held = sum(states.nbytes for each in self._copies for pool in each.pools for states in pool.paged)
-        self._copies = []
+        self._copies, self.routes = [], None
         if self.device.type == "cuda" and held > _LARGE_CACHE_BYTES:
             torch.cuda.empty_cache()
 

@@ -34,10 +34,12 @@ class Scheduler:
 
     Attributes:
         preemptions: The number of times that a row has been preempted because the KV cache was full.
+        released: If `lists_released` is set, each row that has left the batch, with the pages that held its tokens.
     """
 
-    def __init__(self, limits: Limits) -> None:
-        self._limits = limits
+    def __init__(self, limits: Limits, lists_released: bool = False) -> None:
+        self._limits, self._lists_released = limits, lists_released
+        self.released: list[tuple[Row, Chain]] = []
         self.pages = Pages(limits.page, limits.pages)
         self.states = States(limits.states) if limits.states else None
         self.waiting: deque[Row] = deque()
@@ -159,5 +161,7 @@ class Scheduler:
             self.states.keep(row.slot, chain)
         elif self.states:
             self.states.free(row.slot)
+        if self._lists_released:
+            self.released.append((row, chain))
         self.pages.release(chain)
         row.context, row.start, row.own, row.seen = (), 0, [], None

@@ -23,6 +23,7 @@ from umbel.generation.vllm.runner import Runner
 from umbel.generation.vllm.weights import Weights, fingerprint, require_sendable
 from umbel.generation.vllm.worker import WORKER_EXTENSION
 from umbel.modeling.replica import Replica
+from umbel.modeling.routing import Routing
 from umbel.modeling.towers import is_composite
 from umbel.modeling.vision import Vision
 from umbel.types import Completion, Prompt
@@ -31,6 +32,10 @@ from umbel.utils.seeds import seeded
 
 # On a CPU, vLLM crashes when it prefills a seeded request in chunks.
 _CPU_OPTIONS = {"enforce_eager": True, "kv_cache_memory_bytes": 2**30, "enable_chunked_prefill": False}
+_ROUTES_NOTE = (
+    "`routing_replay` starts vLLM with `enable_return_routed_experts`, which needs its V2 model runner, Triton and "
+    "prefix caching. If vLLM refuses that, sample with Umbel's engine, or remove `routing_replay`."
+)
 
 
 class ColocatedVllm(GenerationBackend):
@@ -42,6 +47,7 @@ class ColocatedVllm(GenerationBackend):
         sleeps: Whether vLLM frees its memory while the model trains.
         replica: The unsharded copy that `model` belongs to, if the trained model is sharded.
         vision: The image processing settings, if prompts may have images. Without it, vLLM loads no vision tower.
+        routing: The model's routing, if completions should come with their routes.
         engine_options: Keyword arguments for `vllm.LLM`.
     """
 
@@ -58,6 +64,7 @@ class ColocatedVllm(GenerationBackend):
         sleeps: bool = False,
         replica: Replica | None = None,
         vision: Vision | None = None,
+        routing: Routing | None = None,
         **engine_options: Any,
     ) -> None:
         require_sendable(model)
@@ -92,13 +99,19 @@ class ColocatedVllm(GenerationBackend):
             **(_CPU_OPTIONS if on_cpu else {}),
             **({"language_model_only": True} if is_composite(model) and not vision else {}),
             **{name: value for name, value in engine_options.items() if value is not None},
+            **({"enable_return_routed_experts": True} if routing else {}),
         }
         if vision:
             options = _for_images(options, vision)
         folder = _config_folder(model, tokenizer, vision)
-        with self._isolated():
-            self._engine: Any = vllm.LLM(folder, **options)
-        self._runner = Runner(self._engine.llm_engine, model.device, self._stream)
+        try:
+            with self._isolated():
+                self._engine: Any = vllm.LLM(folder, **options)
+        except ValueError as error:
+            if routing:
+                error.add_note(_ROUTES_NOTE)
+            raise
+        self._runner = Runner(self._engine.llm_engine, model.device, self._stream, routing)
         gc.unfreeze()  # vLLM freezes all existing objects, so the trainer could never be garbage-collected
         self.rest()
 

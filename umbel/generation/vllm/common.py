@@ -3,13 +3,18 @@
 import importlib
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import cycle
 from types import ModuleType
 from typing import Any, TypeAlias
 
-from umbel.generation.protocol import Sampling
-from umbel.types import Completion, Ids, Images, Prompt
+import numpy as np
+from numpy.typing import NDArray
+
+from umbel.generation.protocol import EngineError, Sampling
+from umbel.modeling.routing import Routing
+from umbel.routes import Routes
+from umbel.types import Completion, Ids, Images, Prompt, keyed
 from umbel.utils.seeds import derive_seed
 
 Outcome: TypeAlias = list[Completion] | Exception
@@ -75,6 +80,26 @@ class VllmRequest:
             "logprobs": 0,
             "logit_bias": None if sampling.barred_id is None else {sampling.barred_id: _BANNED_BIAS},
         }
+
+
+def with_routes(
+    completion: Completion, request: VllmRequest, experts: NDArray[Any] | None, routing: Routing | None
+) -> Completion:
+    """Add vLLM's `routed_experts` to a completion. They start at the prompt's first token, and may end early."""
+    if routing is None or experts is None or not len(experts):
+        return completion
+    if experts.ndim != 3 or experts.shape[1] <= routing.layers[-1] or experts.shape[2] != routing.top_k:
+        raise EngineError(
+            f"vLLM returned routes of shape {experts.shape}, but the model has at least {routing.layers[-1] + 1} "
+            f"layers and uses {routing.top_k} experts for a token. Serve the model that you train."
+        )
+    keys = keyed([*request.ids, *completion.ids[:-1]], request.images)
+    experts = experts[: len(keys), routing.layers]  # vLLM has a column for each dense layer too.
+    # vLLM leaves zeros where it has captured nothing, which shows as a repeated expert.
+    repeats = (np.diff(np.sort(experts)) == 0).any((1, 2))
+    is_invalid = repeats | ((experts < 0) | (experts >= routing.experts)).any((1, 2))
+    valid = experts[: np.append(is_invalid, True).argmax()].astype(routing.dtype)
+    return replace(completion, routes=(Routes.of(keys, valid, len(request.ids)),))
 
 
 def to_requests(prompts: Sequence[Prompt], sampling: Sampling) -> list[VllmRequest]:

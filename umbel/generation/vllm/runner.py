@@ -10,9 +10,10 @@ from typing import Any
 import torch
 
 from umbel.generation.protocol import EngineError
-from umbel.generation.vllm.common import VllmRequest, import_vllm
+from umbel.generation.vllm.common import VllmRequest, import_vllm, with_routes
 from umbel.generation.vllm.cuda_stream import CudaStream
 from umbel.generation.vllm.images import pil_images, prompt_mismatch, with_placeholders
+from umbel.modeling.routing import Routing
 from umbel.types import Completion
 
 
@@ -23,11 +24,12 @@ class Runner:
 
     Args:
         engine: The `llm_engine` of a `vllm.LLM`.
+        routing: The model's routing, if vLLM returns each token's experts.
     """
 
-    def __init__(self, engine: Any, device: torch.device, stream: CudaStream) -> None:
+    def __init__(self, engine: Any, device: torch.device, stream: CudaStream, routing: Routing | None = None) -> None:
         self._engine = weakref.proxy(engine)  # so that closing the backend frees vLLM's memory
-        self._device, self._stream = device, stream
+        self._device, self._stream, self._routing = device, stream, routing
         self._names = map(str, itertools.count())
         self._requests: dict[str, VllmRequest] = {}
         self._answers: dict[str, Any] = {}
@@ -89,7 +91,8 @@ class Runner:
 
         def completion(output: Any) -> Completion:
             steps = zip(output.token_ids, output.logprobs, strict=True)
-            return request.sampling.completion(output.token_ids, [known[token].logprob for token, known in steps])
+            bare = request.sampling.completion(output.token_ids, [known[token].logprob for token, known in steps])
+            return with_routes(bare, request, getattr(output, "routed_experts", None), self._routing)
 
         return list(map(completion, answer.outputs))
 

@@ -1,6 +1,8 @@
 """One vLLM server: checking that it matches the model, keeping its weights current, and sampling from it."""
 
 import asyncio
+import base64
+import io
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, as_completed
@@ -8,17 +10,20 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal, NamedTuple, TypeAlias
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from transformers import AutoConfig, PreTrainedModel
 
 from umbel.generation.protocol import GenerationBackend, Sampling
 from umbel.generation.vllm.client import START_COMMAND, TOKENS_FLAG, ServerClient, UnavailableError, run_in_background
-from umbel.generation.vllm.common import VllmRequest, in_order, to_requests
+from umbel.generation.vllm.common import VllmRequest, in_order, to_requests, with_routes
 from umbel.generation.vllm.images import data_url, pil_images, prompt_mismatch, with_placeholders
 from umbel.generation.vllm.served import ServedCheckpoint
 from umbel.generation.vllm.transfer import ADAPTER_NAME, FolderTransfer, NcclTransfer, Transfer
 from umbel.generation.vllm.weights import Weights
 from umbel.generation.vllm.worker import WORKER_EXTENSION
+from umbel.modeling.routing import Routing
 from umbel.types import Completion, Prompt
 
 TransferKind: TypeAlias = Literal["auto", "nccl", "folder"]
@@ -28,6 +33,7 @@ _TOKENS_ROUTE = "/inference/v1/generate"
 _OPEN_REQUESTS = 128
 _RETRY_SECONDS = 0.2
 _NEEDED_FLAGS = {"logprobs_mode": "processed_logprobs", "generation_config": "vllm"}
+_RETURNS_ROUTES = "enable_return_routed_experts"
 _SHAPE = ("model_type", "vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads")
 
 
@@ -43,6 +49,11 @@ def serve_flags() -> list[str]:
 
 def _flag(name: str) -> str:
     return "--" + name.replace("_", "-")
+
+
+def _routed_experts(choice: _Json) -> NDArray[Any] | None:
+    encoded = choice.get("routed_experts")
+    return np.load(io.BytesIO(base64.b64decode(encoded)), allow_pickle=False) if encoded else None
 
 
 @dataclass(frozen=True)
@@ -79,7 +90,12 @@ class VllmServer(GenerationBackend):
     )
 
     def __init__(
-        self, client: ServerClient, model: PreTrainedModel, options: TransferOptions, reads_images: bool = False
+        self,
+        client: ServerClient,
+        model: PreTrainedModel,
+        options: TransferOptions,
+        reads_images: bool = False,
+        routing: Routing | None = None,
     ) -> None:
         self.name = f"The vLLM server at {client.url}"
         self._expected: str | None = None
@@ -88,6 +104,7 @@ class VllmServer(GenerationBackend):
         self._model = model
         self._options = options
         self._reads_images = reads_images
+        self._routing = routing
         self._transfer: Transfer | None = None
         self._sent: str | None = None
         self._config: dict[str, Any] = {}
@@ -103,6 +120,11 @@ class VllmServer(GenerationBackend):
             raise self._client.error(
                 """was started without `--weight-transfer-config '{"backend":"nccl"}'`. Restart it with """
                 f"{START_COMMAND}, or set `vllm_weight_transfer='folder'`."
+            )
+        # vLLM has moved this setting from one config to another.
+        if self._routing and not (served | self._config.get("aux_output_config", {})).get(_RETURNS_ROUTES):
+            raise self._client.error(
+                f"was started without `{_flag(_RETURNS_ROUTES)}`, which `routing_replay` needs. Restart it with that."
             )
         larger = self._larger_checkpoint(served["model"], served["revision"])
         if self._reads_images:
@@ -221,7 +243,12 @@ class VllmServer(GenerationBackend):
         if any(each["finish_reason"] == "length" and len(each["token_ids"]) < sampling.max_tokens for each in choices):
             raise self._client.error("truncated a completion. Restart it with a larger `--max-model-len`.")
         ordered = sorted(choices, key=lambda choice: choice["index"])
-        return [sampling.completion(choice["token_ids"], choice["logprobs"]) for choice in ordered]
+
+        def completion(choice: _Json) -> Completion:
+            bare = sampling.completion(choice["token_ids"], choice["logprobs"])
+            return with_routes(bare, request, _routed_experts(choice), self._routing) if self._routing else bare
+
+        return list(map(completion, ordered))
 
     async def _ask(self, request: VllmRequest, parameters: _Json, body: _Json) -> list[_Json]:
         body = body | parameters | {"prompt": request.ids, "return_tokens_as_token_ids": True}

@@ -15,6 +15,7 @@ from umbel.generation.vllm.server import TransferOptions, VllmServer
 from umbel.generation.vllm.server_stream import ServerStream
 from umbel.generation.vllm.weights import Weights, adapter_rank, adapts_tower, fingerprint, require_sendable
 from umbel.modeling.replica import Replica
+from umbel.modeling.routing import Routing
 from umbel.modeling.vision import Vision
 from umbel.types import Completion, Prompt
 from umbel.utils.distributed import Ranks
@@ -43,6 +44,7 @@ class VllmServers(GenerationBackend):
         ranks: Ranks,
         replica: Replica | None = None,
         vision: Vision | None = None,
+        routing: Routing | None = None,
     ) -> None:
         require_sendable(model)
         self._trained = replica.source if replica else model
@@ -50,7 +52,9 @@ class VllmServers(GenerationBackend):
         self._streams: weakref.WeakSet[ServerStream] = weakref.WeakSet()
         self._synced: str | None = None
         self._servers = [
-            VllmServer(ServerClient(url, timeout), model, replace(transfer, port=transfer.port + number), bool(vision))
+            VllmServer(
+                ServerClient(url, timeout), model, replace(transfer, port=transfer.port + number), bool(vision), routing
+            )
             for number, url in enumerate(urls)
         ]
         infos = ranks.gather(lambda: [server.inspect() for server in self._servers if ranks.is_main])

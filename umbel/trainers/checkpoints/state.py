@@ -14,6 +14,7 @@ from PIL import Image
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
+from umbel.routes import Routes
 from umbel.trainers.checkpoints.format_1 import from_format_1
 from umbel.transcript import Transcript, Turn
 from umbel.types import Completion, Fork, ImageSpan, Prompt, Sample
@@ -24,7 +25,7 @@ STATE_FILE = "umbel_state.json"
 TENSOR_FILE = "umbel_state.safetensors"
 
 _RECORDS: dict[str, Any] = {"__prompt__": Prompt, "__completion__": Completion, "__sample__": Sample}
-_RECORDS |= {"__span__": ImageSpan, "__transcript__": Transcript}
+_RECORDS |= {"__span__": ImageSpan, "__transcript__": Transcript, "__routes__": Routes}
 
 
 def save_state(folder: Path, shape: dict[str, Any], state: dict[str, Any]) -> None:
@@ -92,8 +93,9 @@ def load_state(folder: Path) -> tuple[dict[str, Any], dict[str, Any]]:
                 return image(key)
             case [("__bytes__", key)]:
                 return as_bytes(key)
-            case [("__completion__", {"allowed": list(allowed)} as parts)]:
-                return Completion(**parts | {"allowed": np.array(allowed, dtype=object)})
+            case [("__completion__", parts)]:
+                allowed = None if parts.get("allowed") is None else np.array(parts["allowed"], dtype=object)
+                return Completion(**parts | {"allowed": allowed, "routes": tuple(parts.get("routes", ()))})
             case [("__prompt__", parts)]:
                 return Prompt(**parts | {"images": tuple(parts.get("images", ()))})
             case [("__sample__", parts)]:

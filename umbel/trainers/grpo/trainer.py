@@ -39,7 +39,7 @@ from umbel.trainers.grpo.entropy import AdaptiveEntropyAttribute, EntropyControl
 from umbel.trainers.grpo.objective import Objective, surrogate_loss
 from umbel.trainers.grpo.plan import StepPlanner, align_sampler, exceeds, record_for_reuse
 from umbel.trainers.grpo.turns import turn_advantages
-from umbel.trainers.rollout.rollout_func import read_rollout, rollout_keywords
+from umbel.trainers.rollout.rollout_func import Asked, read_rollout, rollout_keywords
 from umbel.trainers.rollout.source import Batch, RolloutBuffer, RolloutSource, StepSamples
 from umbel.trainers.rollout.trainer import SamplingTrainer
 from umbel.types import Group, MicroBatch, Prompt, Sample
@@ -170,7 +170,7 @@ class GRPOTrainer(AdaptiveEntropyAttribute, SamplingTrainer):
             heads=heads,
         )
         self.rollout_func = rollout_func
-        self._asked_by_rollout_func: list[Prompt] | None = None  # This is a list only while `rollout_func` runs.
+        self._asked_by_rollout_func: Asked | None = None  # This is set only while `rollout_func` runs.
         self.sampler = self._rollouts.sampler  # Building it now reports a backend's errors before training.
         self._entropy = EntropyControl(args, self.ranks)
 
@@ -241,17 +241,20 @@ class GRPOTrainer(AdaptiveEntropyAttribute, SamplingTrainer):
         size.
         """
         if (asked := self._asked_by_rollout_func) is not None:
-            asked.extend(prompts)
-        if self.rollout_func is None or asked is not None:
+            samples = super().generate(prompts)
+            asked.prompts.extend(prompts)
+            asked.routes.extend(record for sample in samples for record in sample.completion.routes)
+            return samples
+        if self.rollout_func is None:
             return super().generate(prompts)
-        self._asked_by_rollout_func = asked = []
+        self._asked_by_rollout_func = asked = Asked([], [])
         try:
             with self.accelerator.autocast(), inference(self.model):
                 keywords = rollout_keywords(self.rollout_func, prompts)
                 output = self.rollout_func([prompt.content for prompt in prompts], self, **keywords)
         finally:
             self._asked_by_rollout_func = None
-        return read_rollout(prompts, output, self.sampler.sampling.stop_ids, asked)
+        return read_rollout(prompts, output, self.sampler.sampling.stop_ids, *asked)
 
     def compute_advantages(self, groups: list[Group]) -> Advantages:
         """Return the advantage of each sample in each group.
