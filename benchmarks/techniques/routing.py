@@ -1,10 +1,12 @@
 """Measure the gap between the sampler's and the trainer's log-probabilities in bf16, with and without routing replay.
 
-Each run is one GRPO step of a small mixture of experts with random weights, sampled by Umbel's engine.
+Each run is one GRPO step of a small mixture of experts with random weights, sampled by Umbel's engine. The run without
+replay samples the same tokens, and drops their routes.
 """
 
 import argparse
 import tempfile
+from dataclasses import replace
 
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM, PrinterCallback
@@ -31,6 +33,12 @@ def measure(family, replays, seed=0, completions=16, tokens=128, on_cpu=True):
     before = {name: each.detach().clone() for name, each in routers.items()}
 
     class Watching(GRPOTrainer):
+        def generate(self, prompts):
+            samples = super().generate(prompts)
+            for sample in () if replays else samples:
+                sample.completion = replace(sample.completion, routes=())
+            return samples
+
         def token_loss(self, batch):
             gaps.append((batch.logprobs.detach() - batch.sampler_logprobs)[batch.mask].abs())
             return super().token_loss(batch)
@@ -38,7 +46,7 @@ def measure(family, replays, seed=0, completions=16, tokens=128, on_cpu=True):
     with tempfile.TemporaryDirectory() as folder:
         args = GRPOConfig(
             folder,
-            routing_replay=replays,
+            routing_replay=True,
             bf16=True,
             use_cpu=on_cpu,
             seed=seed,

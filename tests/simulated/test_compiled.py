@@ -9,6 +9,7 @@ from torch._dynamo.utils import counters
 from transformers import TrainerCallback
 
 from tests.support.models import assert_scores_match, random_pairs, relative_error, tiny_model
+from tests.support.routing import assert_matches_replaying_oracle, make_replaying
 from tests.support.sampling import assert_drawn_as_alone, run_engine, varied_requests
 from tests.support.sft import make_sft, train_sft
 from tests.support.training import assert_matches_oracle, logged, make_trainer, train, update
@@ -63,6 +64,16 @@ def test_compiled_layers_give_the_oracles_update(name):
     assert list(paths_off(trainer)) == ["speculative_decoding"] * ("delta-net" in name)
     assert bool(counters["graph_break"]) == ("delta-net" in name)  # a scan runs between graphs
     assert_matches_oracle(trainer)
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("name", ["qwen3-moe", "glm4-moe"])
+def test_routing_replay_breaks_no_graph_and_compiles_nothing_more(name):
+    trainer = make_replaying(name, use_cpu=False, gradient_checkpointing=True, max_steps=4, num_draft_tokens=0)
+    trainer.train()
+    assert list(paths_off(trainer)) == ["speculative_decoding"] and not counters["graph_break"]
+    assert logged(trainer, "recompiles")[1:] == [0] * 3
+    assert_matches_replaying_oracle(trainer)
 
 
 def test_a_mixtures_layers_are_one_graph_with_its_balancing_loss():

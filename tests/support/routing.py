@@ -104,4 +104,8 @@ def assert_matches_replaying_oracle(trainer, experts_of=lambda sample: recorded(
     oracle = ReplayingOracle(trainer.start, trainer.args, rollouts).train()
     assert relative_error(update(trainer.model, trainer.start), update(oracle.model, trainer.start)) < 1e-4
     assert logged(trainer, "loss") == pytest.approx(oracle.losses, rel=1e-3, abs=2e-5)
-    assert all(map(torch.any, map(update, gates(trainer.model), gates(trainer.start))))
+    assert all(
+        update(*pair).any()
+        for pair in zip(gates(trainer.model), gates(trainer.start), strict=True)
+        if pair[0].weight.requires_grad
+    )

@@ -54,8 +54,9 @@ def random_routes(keys, seed=0):
 
 @pytest.mark.parametrize(("name", "drafts"), [("qwen3-moe", 3), ("glm4-moe", 0)])
 def test_the_engine_records_cached_preempted_and_drafted_tokens(name, drafts):
-    model, sampling = moe_model(name), Sampling(40, stop_ids=(2,), temperature=0.1)
-    wanted = [*varied_requests(12, group=4, longest=40), *(Request((9, 8, 7), seed, 1) for seed in range(9))]
+    model, sampling = moe_model(name), Sampling(100, temperature=0.1)
+    wanted = [*varied_requests(8, group=4, longest=20), *(Request((9, 8, 7), seed, 1) for seed in range(9))]
+    wanted += [Request((7, 8, 10 + seed), seed) for seed in range(6)]  # These outgrow the cache.
     with recording_engine(model, sampling, 1.2e-4, drafts, max_rows=6) as engine:
         pairs = run_engine(engine, wanted)
     assert engine.counts["preemptions"] and (engine.counts["tokens"] > engine.counts["passes"]) == bool(drafts)
@@ -86,7 +87,11 @@ def test_a_token_keeps_the_route_of_the_weights_that_sampled_after_it():
         ("glm4-moe", {"gradient_checkpointing": True}),
         pytest.param("mixtral", {}, marks=exhaustive),
         pytest.param("gpt-oss-sinks", {"gradient_checkpointing": True}, marks=exhaustive),
-        pytest.param("qwen3-moe", {"extra": {"peft_config": LoraConfig(target_modules=["q_proj"])}}, marks=exhaustive),
+        pytest.param(
+            "qwen3-moe",
+            {"extra": {"peft_config": LoraConfig(target_modules=["q_proj"], target_parameters=["gate.weight"])}},
+            marks=exhaustive,
+        ),
     ],
 )
 def test_the_update_is_the_oracles(name, options):
@@ -95,8 +100,9 @@ def test_the_update_is_the_oracles(name, options):
     assert logged(trainer, "routing/replayed_ratio") == [1, 1] and min(logged(trainer, "routing/changed_ratio")) > 0.5
 
 
+@exhaustive
 @pytest.mark.compiles
-def test_compiled_layers_replay_with_one_graph_for_all_layers_and_lengths():
+def test_compiled_layers_replay_with_the_same_graphs_for_all_layers_and_lengths():
     options = make_config(routing_replay=True, gradient_checkpointing=True, torch_compile_backend="aot_eager")
     learner, graphs = Learner(model := moe_model(), options, tiny_tokenizer()), [graphs_compiled()]
     for length in (9, 14, 23):
@@ -107,7 +113,9 @@ def test_compiled_layers_replay_with_one_graph_for_all_layers_and_lengths():
         graphs.append(graphs_compiled())
     with forced(model, np.concatenate(routes.blocks)):
         assert loss.item() == pytest.approx(naive_scores(model, (5, 6, 7), range(3, 26))[0].sum().item(), rel=1e-5)
-    assert learner.fast_paths["compiled_layers"] and graphs[-1] == graphs[1] <= graphs[0] + 1
+    assert (
+        learner.fast_paths["compiled_layers"] and graphs[-1] == graphs[1] <= graphs[0] + 2
+    )  # attention splits a layer
 
 
 @pytest.mark.parametrize("shares_prompts", [True, False], ids=["tree", "padded"])
@@ -234,7 +242,7 @@ def test_vllms_routes_lose_their_dense_layers_and_may_end_early():
     ("name", "options", "reason"),
     [
         ("llama", {}, "not a mixture of experts"),
-        ("llama4-chunks", {}, "do not each pass one router's choice"),
+        ("llama4-chunks", {}, "declares no routers"),
         ("qwen3-moe", {"generation_backend": "generate"}, "select `model.generate`"),
         ("qwen3-moe", {"use_transformers_continuous_batching": True}, "select Continuous batching"),
     ],

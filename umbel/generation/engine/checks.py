@@ -42,12 +42,15 @@ from umbel.modeling.probe import (
     run_probe,
     summary,
 )
+from umbel.modeling.routers import controlled_routers, force_experts, routers_in
 from umbel.modeling.routing import Routing
 from umbel.modeling.target import Target
 from umbel.modeling.traits import rope_switch_length
 from umbel.modeling.vision import Vision
+from umbel.tree import shared_length
 from umbel.types import Sequence, keyed
 from umbel.utils.models import vocabulary_size
+from umbel.utils.tensors import index_tensor
 
 ENGINE_PATHS = (
     "engine",
@@ -191,6 +194,7 @@ class EngineProof:
                 decoding.advance()
                 earlier = [row.ids[:-1] for row in rows]
                 decoding.advance()
+                decoding.preempt_all()  # This gives the rows their routes.
             fed = latest[0][1].view(-1, width).tolist()
             texts = [[*before, *tokens, tokens[0]] for before, tokens in zip(earlier, fed, strict=False)]
             for model, (logits, _) in zip(self._models, latest, strict=True):
@@ -275,13 +279,31 @@ class EngineProof:
         self, target: Target, logits: Tensor, texts: list[list[int]], rows: list[Row], model: PreTrainedModel
     ) -> None:
         """Compare `[rows, tokens, vocabulary]` logits with the model's own logits for the last tokens of `texts`."""
-        reader, sequences, count = next(iter(self.readers), None), [], logits.size(1)
+        reader, expected, count = next(iter(self.readers), None), [], logits.size(1)
         for text, row in zip(texts, rows, strict=True):
             ids = np.minimum(text, vocabulary_size(model) - 1)  # as in `Mixture.readable`
             ids = reader.ids(ids) if reader else ids
-            sequences.append(Sequence(ids[:-count], ids[-count:], images=row.images))
+            with target.autocast(), self._replaying(model, row, text):
+                expected.append(logits_alone(model, [Sequence(ids[:-count], ids[-count:], images=row.images)], reader))
         with target.autocast():
-            require_same_logits(model, logits[: len(rows)].flatten(0, 1), logits_alone(model, sequences, reader))
+            require_same_logits(model, logits[: len(rows)].flatten(0, 1), torch.cat(expected))
+
+    @contextmanager
+    def _replaying(self, model: PreTrainedModel, row: Row, text: list[int]) -> Iterator[None]:
+        """Force the row's recorded routes on a pass over `text`.
+
+        That checks the record too, and keeps a route that rounding has changed from failing the comparison.
+        """
+        if not (routing := self.options.routing) or model is not self._model:
+            yield
+            return
+        assert row.experts is not None
+        routes = np.full((len(routing.used), len(text), routing.top_k), -1)
+        known = shared_length(np.array(row.ids[: len(row.experts)]), np.array(text))
+        routes[:, :known] = row.experts[:known].swapaxes(0, 1)
+        with controlled_routers(routers_in(model)):
+            force_experts(routing.routers(model), index_tensor(routes, model.device), routing.experts)
+            yield
 
 
 def _note_capture(paths: FastPaths, name: str, error: Exception | None) -> None:
