@@ -45,7 +45,7 @@ def test_the_members_of_a_group_share_their_prompts_array():
 @given(st.lists(st.tuples(IDS, IDS, st.integers(0, 3)), min_size=1, max_size=4))
 def test_an_episode_gives_its_sequences_back(parts):
     def columns(sequences):
-        return [[list(value) for value in vars(each).values()] for each in sequences]
+        return [[value is None or list(value) for value in vars(each).values()] for each in sequences]
 
     sequences = [
         Sequence(prompt, ids, [token % 2 for token in ids], [-token for token in ids], [version] * len(ids))
