@@ -24,6 +24,7 @@ from tests.support.attention import (
     with_sinks,
 )
 from tests.support.cases import run_case
+from tests.support.centering import assert_matches_centered_oracle
 from tests.support.distillation import (
     assert_distils_as_oracle,
     assert_matches_divergence_oracle,
@@ -72,7 +73,7 @@ from tests.support.training import (
     update,
 )
 from tests.support.vision import READ_IMAGES, on_images, prompts_of
-from umbel import Rollouts
+from umbel import AsyncGRPOConfig, AsyncGRPOTrainer, Rollouts
 from umbel.cli import main
 from umbel.generation import Engine, Request, Sampling, WaveBudget
 from umbel.kernels.attention import AttentionOptions
@@ -377,6 +378,20 @@ def test_graphed_steps_follow_grammars():
     with Engine(model, sampling) as engine:
         assert_follow_word_grammar(model, sampling, run_engine(engine, wanted))
     assert paths_off(engine) == {}
+
+
+def test_score_centering_with_a_replayed_mask():
+    options = {
+        "use_cpu": False,
+        "use_vllm": False,
+        "max_steps": 2,
+        "max_staleness": 1,
+        "top_k": 9,
+        "num_draft_tokens": 2,
+    }
+    trainer = train(AsyncGRPOTrainer, config=AsyncGRPOConfig, vllm_importance_sampling_clip_min=0.9, **options)
+    assert_matches_centered_oracle(trainer)
+    assert set(paths_off(trainer)) <= {"varlen_attention"}
 
 
 @pytest.mark.essential

@@ -1,5 +1,6 @@
 """Per-token values that are stored as compact arrays and that users read as tuples."""
 
+from collections.abc import Sequence
 from typing import Any, Generic, TypeVar
 
 import numpy as np
@@ -27,6 +28,30 @@ def as_array(values: Any, dtype: Any) -> NDArray[Any]:
     with np.errstate(over="ignore"):
         narrow = wide.astype(dtype)
     return narrow if np.array_equal(narrow, wide, equal_nan=True) else wide
+
+
+def top_records(ids: Any, logprobs: Any) -> NDArray[Any]:
+    """Combine two `[tokens, k]` tables into one record for each token, with the fields "ids" and "logprobs"."""
+    tokens, count = np.shape(ids)
+    records = np.empty(tokens, [("ids", np.int32, (count,)), ("logprobs", np.float32, (count,))])
+    records["ids"], records["logprobs"] = ids, logprobs
+    return records
+
+
+def joined_top(parts: Sequence[tuple[NDArray[Any] | None, int]]) -> NDArray[Any] | None:
+    """Concatenate the results of `top_records`, each given with its number of tokens. Return None if all are None.
+
+    Missing entries get the log-probability -inf.
+    """
+    if not (count := max((top["ids"].shape[1] for top, _ in parts if top is not None), default=0)):
+        return None
+    shape, start = (sum(length for _, length in parts), count), 0
+    records = top_records(np.zeros(shape, np.int32), -np.inf)
+    for top, length in parts:
+        for name in ("ids", "logprobs") if top is not None else ():
+            records[name][start : start + length, : top["ids"].shape[1]] = top[name]  # type: ignore[index]
+        start += length
+    return records
 
 
 class TupleView(Generic[View]):

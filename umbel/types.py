@@ -10,7 +10,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from umbel.arrays import TupleView, as_array
+from umbel.arrays import TupleView, as_array, joined_top
 from umbel.routes import Routes
 from umbel.transcript import Transcript
 
@@ -76,6 +76,7 @@ class Sequence:
         images: The images in the prompt, in the same form as `Prompt.images`.
         allowed: The ids that each token was sampled from, in the same form as `Completion.allowed`.
         routes: The experts that sampled the tokens, in the same form as `Completion.routes`.
+        top: The sampler's likeliest tokens at each position, in the same form as `Completion.top`.
     """
 
     prompt: Any
@@ -86,6 +87,7 @@ class Sequence:
     images: Images = ()
     allowed: Any = None
     routes: tuple[Routes, ...] = ()
+    top: Any = None
 
     def __post_init__(self) -> None:
         kinds = {"prompt": np.int32, "completion": np.int32, "loss_mask": bool, "logprobs": np.float32}
@@ -163,6 +165,9 @@ class Completion:
             log-probabilities are both normalized over these ids.
         routes: With `routing_replay`, the records of the experts that the sampler chose for the prompt's and the
             completion's tokens. A record knows its own tokens, and applies only up to the first that has changed.
+        top: The sampler's likeliest tokens at each position, if the loss needs them. `top["ids"]` and `top["logprobs"]`
+            have the shape `[tokens, k]`. An entry that does not exist, or was filtered out, has a log-probability of
+            -inf.
     """
 
     ids: TupleView[Ids] = TupleView(np.int32)
@@ -171,6 +176,7 @@ class Completion:
     versions: NDArray[Any] | None = field(default=None, compare=False)
     allowed: NDArray[Any] | None = field(default=None, compare=False, repr=False)
     routes: tuple[Routes, ...] = field(default=(), compare=False, repr=False)
+    top: NDArray[Any] | None = field(default=None, compare=False, repr=False)
 
     @property
     def id_array(self) -> NDArray[Any]:
@@ -186,9 +192,9 @@ class Completion:
 
     def first_tokens(self, count: int) -> "Completion":
         """Return a copy that is truncated to `count` tokens and marked as unfinished."""
-        columns = self.logprob_array, self.versions, self.allowed
-        logprobs, versions, allowed = (None if each is None else each[:count] for each in columns)
-        return Completion(self.id_array[:count], False, logprobs, versions, allowed, self.routes)
+        columns = self.logprob_array, self.versions, self.allowed, self.top
+        logprobs, versions, allowed, top = (None if each is None else each[:count] for each in columns)
+        return Completion(self.id_array[:count], False, logprobs, versions, allowed, self.routes, top)
 
 
 class Fork(NamedTuple):
@@ -273,9 +279,10 @@ class Sample:
         starts, versions = np.cumsum([len(part.completion) for part in parts]).tolist(), column("versions", 0)
         routes = tuple(dict.fromkeys(record for part in parts for record in part.routes))
         logprobs, allowed = column("logprobs", np.nan), column("allowed", None)
+        top = joined_top([(part.top, len(part.completion)) for part in parts])
         return cls(
             replace(prompt, ids=parts[0].prompt, images=parts[0].images),
-            Completion(column("completion", 0), finished, logprobs, allowed=allowed, routes=routes),
+            Completion(column("completion", 0), finished, logprobs, allowed=allowed, routes=routes, top=top),
             column("loss_mask", True),
             policy_version=Unset(0) if versions is None or not len(versions) else int(versions.min()),
             forks=tuple(Fork(start, part.prompt, part.images) for start, part in zip(starts, parts[1:], strict=False)),
@@ -289,11 +296,16 @@ class Sample:
         if versions is None and not isinstance(self.policy_version, Unset):
             versions = np.broadcast_to(np.int32(self.policy_version), self.completion.length)
         completion = self.completion
-        per_token = completion.id_array, self.mask_array, completion.logprob_array, versions, completion.allowed
+        columns = {
+            "completion": completion.id_array,
+            "loss_mask": self.mask_array,
+            "logprobs": completion.logprob_array,
+        }
+        columns |= {"versions": versions, "allowed": completion.allowed, "top": completion.top}
+        given = {name: values for name, values in columns.items() if values is not None}
         return [
-            Sequence(prompt, ids, mask, logprobs, token_versions, images, allowed, completion.routes)
+            Sequence(prompt, images=images, routes=completion.routes, **{name: given[name][span] for name in given})
             for prompt, images, span in self._spans()
-            for ids, mask, logprobs, token_versions, allowed in [[None if c is None else c[span] for c in per_token]]
         ]
 
     @property
@@ -333,7 +345,7 @@ class Sample:
     def check_lengths(self) -> None:
         length = self.completion.length
         columns = {"loss mask": self.mask_array, "log-probabilities": self.completion.logprob_array}
-        for name, values in (columns | {"`allowed`": self.completion.allowed}).items():
+        for name, values in (columns | {"`allowed`": self.completion.allowed, "`top`": self.completion.top}).items():
             if values is not None and len(values) != length:
                 raise ValueError(
                     f"A completion of row {self.prompt.index} has {length} tokens but {len(values)} entries in its "
@@ -393,6 +405,9 @@ class MicroBatch:
             single sample is a unit of one row.
         divergence: The divergence from the teacher, with gradients. It is set together with `teacher`, and is the
             reverse KL unless the trainer selects another divergence.
+        top_logprobs: The log-probabilities of the tokens in `Completion.top` under the trained policy, with gradients
+            and the shape `[samples, tokens, k]`. It is set if the trainer's `reads` includes it and the samples have
+            `top`.
     """
 
     samples: list[Sample]
@@ -410,6 +425,7 @@ class MicroBatch:
     heads: Mapping[str, Tensor] = field(default_factory=dict)
     units: list[slice] = field(default_factory=list)
     divergence: Tensor | None = None
+    top_logprobs: Tensor | None = None
 
     def extra(self, name: str) -> Tensor:
         """Return a numeric field of `Sample.extras` as a `[samples, tokens]` tensor.

@@ -5,6 +5,7 @@ from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import contextmanager
 from dataclasses import dataclass
 
+import numpy as np
 import pytest
 import torch
 
@@ -105,6 +106,18 @@ class StreamConformance:
                 return
             completions = results(stream, wanted)
         assert_follow_word_grammar(rig.model, sampling, zip(wanted, completions, strict=True), 2e-3)
+
+    @pytest.mark.parametrize("filters", [{}, {"top_k": 4, "top_p": 0.6, "reports_filtered": True}], ids=["all", "kept"])
+    def test_the_likeliest_tokens_are_reported(self, rig, filters):
+        if not rig.backend.has_stream:
+            pytest.skip("it cannot report them")
+        sampling, prompts = Sampling(6, STOPS, temperature=0.8, top_logprobs=4, **filters), requests(PROMPTS)
+        for prompt, completion in zip(prompts, rig.generate(prompts, sampling), strict=True):
+            logits = naive_logits(rig.model, prompt.ids, completion.ids).detach()
+            for row, (ids, logprobs) in zip(logits, completion.top, strict=True):
+                expected = naive_distribution(row, prompt.ids, sampling).topk(4)
+                assert np.exp(logprobs) == pytest.approx(expected.values.numpy(), abs=2e-3)
+                assert ids[np.isfinite(logprobs)].tolist() == expected.indices[expected.values > 0].tolist()
 
     def test_a_short_request_does_not_wait_for_a_long_one(self, rig):
         with rig.stream(Sampling(max_tokens=2)) as stream:

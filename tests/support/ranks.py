@@ -36,7 +36,7 @@ from tests.support.training import (
     with_token_losses,
 )
 from tests.support.vision import image_rows, vision_model, vision_processor
-from umbel import GRPOConfig, GRPOTrainer
+from umbel import AsyncGRPOConfig, AsyncGRPOTrainer, GRPOConfig, GRPOTrainer
 from umbel.learning.parallelism import Parallelism
 from umbel.rewards import GroupJudge
 from umbel.trainers.checkpoints import machines
@@ -125,6 +125,9 @@ def runs(processes):
         "own-trainer": trained(make_own, 4),
         **{name: trained(partial(make, **options), size) for name, (make, size, options) in OTHER_TRAINERS.items()},
         "images": lambda: sized(model=vision_model(), rows=image_rows(), extra=sees, size=16, **small_packs)(),
+        "centered": sized(
+            AsyncGRPOTrainer, config=AsyncGRPOConfig, use_vllm=False, max_staleness=0, num_iterations=2, top_k=9
+        ),
         "unruly": sized(Unruly),
         "rows-differ": lambda: sized(rows=ROWS[int(os.environ.get("RANK", 0)) :])(),
         "dynamic-sampling": sized(rewards=sparse_reward, dynamic_sampling=True),

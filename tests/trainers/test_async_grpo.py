@@ -5,27 +5,25 @@ import inspect
 import warnings
 from functools import partial
 
+import numpy as np
 import pytest
 import torch
 
-from tests.support.agents import agent_trainer, asking, by_argument, tool
+from tests.support.agents import agent_trainer, asking, by_argument, peek, tool
+from tests.support.centering import assert_matches_centered_oracle
 from tests.support.effects import CHATS, Effect, each, outcome, stored
-from tests.support.models import flat, relative_error, tiny_model, tiny_tokenizer
-from tests.support.oracle import Oracle
+from tests.support.models import flat, tiny_model, tiny_tokenizer
 from tests.support.training import (
     ROWS,
-    episodes,
     logged,
     make_config,
     make_trainer,
     samples_of,
     sparse_reward,
     spread_reward,
-    update,
 )
 from umbel import AsyncGRPOConfig, AsyncGRPOTrainer, GRPOConfig
-
-pytestmark = pytest.mark.filterwarnings("ignore:`score_centering=True`")
+from umbel.losses.centering import centering_term
 
 # fmt: off
 TRL_ARGUMENTS = [
@@ -57,6 +55,7 @@ WORKING = {
            temperature=0.5, top_p=0.5, top_k=2, min_p=0.5, token_budget=12, log_completions=True),
     **each(STALE, make_async, lr_scheduler_type="linear", max_staleness=1, score_centering=False,
            vllm_importance_sampling_clip_min=0.95, vllm_importance_sampling_clip_max=1.05),
+    **each(STALE | {"vllm_importance_sampling_clip_min": 0.95}, make_async, num_sampler_logprobs=2),
     **each(STALE | {"score_centering": False}, make_async, epsilon=0.01, epsilon_high=0.01),
     **each({"model": stored(tiny_model)}, make_async, model_init_kwargs={"rms_norm_eps": 0.1}, dtype="bfloat16"),
     **each({"model": lambda _: tiny_model("qwen3-moe")}, make_async, router_aux_loss_coef=0.5),
@@ -67,7 +66,7 @@ WORKING = {
     **each(SERVER, make_async, vllm_server_base_url="http://127.0.0.1:1", vllm_server_timeout=1.0),
 }
 # fmt: on
-WITHOUT_EFFECT = {"num_sampler_logprobs": 2, "max_concurrent_rollouts": 1, "rollout_worker_timeout": 1e-9}
+WITHOUT_EFFECT = {"max_concurrent_rollouts": 1, "rollout_worker_timeout": 1e-9}
 IN_TESTS_OF_THEIR_OWN = {"weight_sync_steps", "ignore_data_skip", "max_tool_calling_iterations", "trust_remote_code"}
 
 
@@ -136,13 +135,13 @@ def test_remote_code_is_trusted_only_if_asked(monkeypatch):
         make_async(model="name", trust_remote_code=True)
 
 
-def test_the_missing_centering_term_is_reported_and_so_is_clipping_that_does_not_apply():
-    with pytest.warns(UserWarning, match="without its centering term"):
-        make_async()
+def test_a_missing_centering_term_is_reported_and_so_is_clipping_that_does_not_apply():
+    with pytest.warns(UserWarning, match="lacks its centering term"):
+        make_async(generation_backend="generate", top_k=5).train()
     with pytest.warns(UserWarning, match="`epsilon=0.1` has no effect without `score_centering=False`"):
         make_config(AsyncGRPOConfig, epsilon=0.1)
     with warnings.catch_warnings(action="error"):
-        make_async(score_centering=False, epsilon=0.1)
+        make_async(score_centering=False, epsilon=0.1), make_async()
 
 
 def test_a_rollout_loop_is_refused():
@@ -154,26 +153,14 @@ def test_a_rollout_loop_is_refused():
         trainer.train()
 
 
-class AgainstTheSampler(Oracle):
-    def next_rollout(self, step):
-        members = super().next_rollout(step)
-        for episode in members:
-            episode.old, episode.born = self.sampler(episode), None
-        return members
-
-    def builtin_surrogate(self, logprobs, old, advantage):
-        c, ratio = self.c, (logprobs - old).exp().detach()
-        terms = -ratio * advantage * logprobs
-        terms = terms if c.score_centering else super().builtin_surrogate(logprobs, old, advantage)
-        return terms * (ratio >= c.vllm_importance_sampling_clip_min) * (ratio <= c.vllm_importance_sampling_clip_max)
-
-
 @pytest.mark.parametrize(
     "options",
     [
         {},
         {"score_centering": False},
-        {"top_k": 12},
+        {"top_k": 12, "top_p": 0.9, "beta": 0.1, "max_tokens_per_microbatch": 20},
+        {"top_k": 12, "sampling_mask_replay": False, "num_sampler_logprobs": 40},
+        {"num_draft_tokens": 2, "temperature": 0.7, "num_sampler_logprobs": 3},
         {"importance_weighted_advantages": True},
     ],
     ids=str,
@@ -182,10 +169,49 @@ def test_the_update_is_the_oracles(options):
     bounds = {"vllm_importance_sampling_clip_min": 0.7, "vllm_importance_sampling_clip_max": 1.4}
     trainer = make_async(max_steps=4, max_staleness=2, **bounds, **options)
     trainer.train()
-    oracle = AgainstTheSampler(trainer.start, trainer.args, episodes(trainer.rollouts)).train()
-    assert relative_error(update(trainer.model, trainer.start), update(oracle.model, trainer.start)) < 1e-4
+    assert_matches_centered_oracle(trainer)
     assert max(logged(trainer, "sample/staleness_max")) == 2
     assert 0 < max(logged(trainer, "clip_ratio/masked_mean")) < 1
+
+
+def test_with_the_whole_vocabulary_and_a_constant_advantage_the_expected_gradient_is_0():
+    torch.manual_seed(0)
+    logits, sampler = torch.randn(50, requires_grad=True), torch.randn(50).log_softmax(-1)
+    logprobs = logits.log_softmax(-1)
+    ratio = (logprobs - sampler).exp().detach()
+    scores = (sampler.exp() * ratio * (ratio >= 0.5) * (ratio <= 5) * logprobs).sum()
+    drift, centered = (
+        torch.autograd.grad(each, logits, retain_graph=True)[0]
+        for each in (scores, scores - centering_term(logprobs, sampler, 0.5, 5.0))
+    )
+    assert drift.norm() > 0.05 and centered.norm() < 1e-6
+
+
+def test_the_likeliest_tokens_follow_an_episodes_turns_and_survive_a_checkpoint(tmp_path):
+    options = {"tools": [peek], "max_steps": 3, "max_staleness": 1, "top_k": 3, "output_dir": tmp_path} | ASYNC
+    rows = asking("peek", "peek")
+    agent_trainer(rows, by_argument, save_strategy="steps", save_steps=1, **options).train()
+    resumed = agent_trainer(rows, by_argument, **options)
+    resumed.train(tmp_path / "checkpoint-1")
+    assert "__top__" in (tmp_path / "checkpoint-1" / "umbel_state.json").read_text()
+    for sample in samples_of(resumed.rollouts[0]):
+        top, mask = sample.completion.top, sample.mask_array
+        chosen = top["logprobs"][mask][top["ids"][mask] == sample.completion.id_array[mask, None]]
+        assert chosen == pytest.approx(sample.completion.logprob_array[mask], abs=1e-5) and not mask.all()
+        assert np.isinf(top["logprobs"][~mask]).all()
+
+
+@pytest.mark.parametrize(
+    ("options", "words"),
+    [
+        ({}, "needs a `top_k`"),
+        ({"top_k": 5, "repetition_penalty": 2.0}, "does not work"),
+        ({"top_k": 5, "generation_backend": "generate"}, "needs Umbel's engine or vLLM"),
+    ],
+)
+def test_mask_replay_is_refused_where_it_cannot_work(options, words):
+    with pytest.raises(ValueError, match=words):
+        make_trainer(sampling_mask_replay=True, **options)
 
 
 def test_rewards_get_one_group_at_a_time_and_flat_groups_are_skipped():

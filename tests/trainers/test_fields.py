@@ -18,7 +18,7 @@ FIELDS = [
 PLAIN = {}  # fields that are tried in one setting share its run
 IN_OTHER_TESTS = {"ds3_gather_for_generation", "rank_wait_timeout", "torch_compile", "num_draft_tokens"}
 IN_OTHER_TESTS |= {"kv_cache_dtype", "adaptive_prompts", "difficulty_column", "mixture_column", "mixture_weights"}
-IN_OTHER_TESTS |= {"worker_processes", "worker_memory_gb", "routing_replay"}
+IN_OTHER_TESTS |= {"sampling_mask_replay", "worker_processes", "worker_memory_gb", "routing_replay"}
 # tests/episodes and test_asynchrony.py show what each of these does.
 OF_EPISODES = {"turn_advantages", "max_staleness", *EpisodeConfig.__annotations__}
 

@@ -18,8 +18,6 @@ from tests.support.models import flat, relative_error, tiny_model, tiny_tokenize
 from tests.support.training import ROWS, make_config, spread_reward
 from tests.support.trl_names import METHODS
 
-pytestmark = pytest.mark.filterwarnings("ignore:`score_centering=True`")
-
 TRAINER_METHODS = [name for name, _ in inspect.getmembers(Trainer, inspect.isfunction) if not name.startswith("__")]
 GIVEN_ROWS = {"SFT": sft.PAIRS, "DPO": dpo.PAIRS, "KTO": feedback.FEEDBACK}
 WHOLE_RUN = {"max_steps": 2, "save_strategy": "steps", "save_steps": 1, "eval_strategy": "steps", "eval_steps": 1}

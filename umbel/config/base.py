@@ -337,5 +337,14 @@ class BaseConfig(TrainingArguments):
         return {}
 
     @property
+    def replays_sampling_mask(self) -> bool:
+        return False
+
+    @property
+    def top_logprobs(self) -> int:
+        """The number of likeliest tokens that the sampler must report at each position."""
+        return 0
+
+    @property
     def has_fp32_head(self) -> bool:
         return False

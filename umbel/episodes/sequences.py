@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from umbel.arrays import joined_top, top_records
 from umbel.episodes.chat import Context
 from umbel.routes import merged
 from umbel.transcript import Message, Transcript, Turn
@@ -75,6 +76,8 @@ class _Chain:
         logprobs, versions = [each.logprob_array for each in completions], [each.versions for each in completions]
         allowed = [np.full(each.length, None) if each.allowed is None else each.allowed for each in completions]
         records = [record for each in completions for record in each.routes]
+        if (top := joined_top([(each.top, each.length) for each in completions])) is not None:
+            top = column([top], top_records(top["ids"][:1], -np.inf)[0])
         return Sequence(
             first.ids,
             ids,
@@ -84,6 +87,7 @@ class _Chain:
             first.images,
             None if all(each.allowed is None for each in completions) else column(allowed, None),
             merged(records, keyed(self.replies[-1].after.ids, first.images), len(first.ids)) if records else (),
+            top,
         )
 
 

@@ -8,8 +8,10 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, replace
 from numbers import Integral
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 from torch import Tensor
 from transformers import (
     LogitsProcessorList,
@@ -26,6 +28,7 @@ from umbel.generation.stream import Result, Stream
 from umbel.generation.waves import WaveBudget
 from umbel.types import Completion, Prompt
 
+MOST_TOP_LOGPROBS = 256
 _LEAST_PATIENCE = 0.25
 NO_GRAMMARS = "this generation backend cannot follow a grammar. Sample with Umbel's engine or with vLLM"
 
@@ -41,6 +44,10 @@ class Sampling:
         max_length: The maximum number of tokens in a prompt and its completion together. Only Umbel's engine and
             streams enforce it.
         barred_id: The image token, which is never sampled. Log-probabilities are normalized without it.
+        top_logprobs: The number of likeliest tokens to report at each position, in `Completion.top`. Only Umbel's
+            engine and vLLM report them.
+        reports_filtered: Whether Umbel's engine normalizes its log-probabilities over the tokens that the filters keep,
+            as vLLM always does. It then keeps at most `top_logprobs` tokens, even if more have equal logits.
     """
 
     max_tokens: int
@@ -56,6 +63,8 @@ class Sampling:
     mixture: Mixture | None = None
     max_length: int | None = None
     barred_id: int | None = None
+    top_logprobs: int = 0
+    reports_filtered: bool = False
 
     @property
     def reshapes(self) -> bool:
@@ -116,7 +125,7 @@ class Sampling:
             )
         return int(limit)
 
-    def completion(self, ids: Sequence[int], logprobs: Sequence[float]) -> Completion:
+    def completion(self, ids: Sequence[int], logprobs: Sequence[float], top: NDArray[Any] | None = None) -> Completion:
         """Return the completion that ends with the first stop token in `ids`, or has all of `ids` if there is none."""
         stop = next((index for index, token in enumerate(ids) if token in self.stop_ids), None)
         length = len(ids) if stop is None else stop + 1
@@ -125,7 +134,8 @@ class Sampling:
                 "The model's logits were not finite while sampling. Its weights have probably diverged: resume from "
                 "an earlier checkpoint with a lower `learning_rate`, or use bf16 rather than fp16."
             )
-        return Completion(tuple(ids[:length]), finished=stop is not None, logprobs=tuple(logprobs[:length]))
+        top = None if top is None else top[:length]
+        return Completion(tuple(ids[:length]), stop is not None, tuple(logprobs[:length]), top=top)
 
 
 class EngineError(RuntimeError):

@@ -528,6 +528,7 @@ class Learner:
             teacher=self.teacher if "teacher" in read else None,
             teacher_temperature=self.args.teacher_temperature,
             heads=own_heads(self.model) if "heads" in read else {},
+            replays_mask=role != "teacher" and self.args.replays_sampling_mask,
         )
 
 

@@ -13,7 +13,7 @@ from umbel.kernels.bitmasks import allows
 from umbel.modeling.vision import images_fault
 from umbel.types import Prompt, Sample, Sequence, TeacherScores, joined
 
-READS = ("entropy", "mean_logits", "is_top", "hidden_states", "heads", "teacher", "router_loss")
+READS = ("entropy", "mean_logits", "is_top", "hidden_states", "heads", "teacher", "router_loss", "top_logprobs")
 
 
 @dataclass(frozen=True)
@@ -31,6 +31,7 @@ class Scores:
         router_loss: The load-balancing loss of a mixture of experts, as one number for the whole pack.
         is_top: 1 where the token is the model's most likely one, and 0 elsewhere. It has no gradient.
         divergence: The divergence from the teacher that the pack's `beta` selects. Reading "teacher" sets it.
+        top_logprobs: The log-probabilities of the tokens in `Completion.top`, if any sample has those.
     """
 
     mask: Tensor
@@ -43,6 +44,7 @@ class Scores:
     router_loss: Tensor | None = None
     is_top: Tensor | None = None
     divergence: Tensor | None = None
+    top_logprobs: Tensor | None = None
 
     @classmethod
     def of(cls, named: Mapping[str, Tensor], mask: Tensor, router_loss: Tensor | None = None) -> "Scores":

@@ -3,15 +3,19 @@
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import chain, pairwise
+from typing import Any
 
 import numpy as np
 import torch
+import torch.nn.functional as F
+from numpy.typing import NDArray
 from torch import Tensor, nn
 
+from umbel.arrays import joined_top
 from umbel.kernels.bitmasks import AllowedTokens
 from umbel.learning.teacher import FILLER, TEACHER_ID, Teacher
 from umbel.losses import Head, chunked_divergence
-from umbel.losses.head import HeadScores, score_head
+from umbel.losses.head import HeadScores, score_head, score_with_others
 from umbel.modeling.own_heads import run_head
 from umbel.scoring import RowScore, Scorer
 from umbel.scoring.readers import row_scores
@@ -33,6 +37,7 @@ class Reading:
         teacher: The teacher to compare with, if any.
         heads: The modules to run on the hidden states.
         beta: Selects the divergence from the teacher, as in `Pack`.
+        replays_mask: Whether to normalize over the tokens in `Completion.top`, which the sampler's filters kept.
     """
 
     names: Collection[str]
@@ -43,6 +48,7 @@ class Reading:
     teacher_temperature: float = 1.0
     heads: Mapping[str, nn.Module] = field(default_factory=dict)
     beta: float = 1.0
+    replays_mask: bool = False
 
     def __call__(
         self, scorer: Scorer, samples: list[Sample], wrapped: nn.Module | None = None, metrics: Metrics | None = None
@@ -75,7 +81,12 @@ class Reading:
         def read_head(head: Head, targets: Tensor, _: object) -> list[Tensor]:
             head = _with_grammar_masks(head, everyone, tokens[group.rank]) if placed else head
             rows = {"row_scores": row_scores(self.row_score, head, fed, tokens[group.rank])} if self.row_score else {}
-            return listed(self._of_head(head, targets, teacher_heads) | rows)
+            is_needed = bool(placed) and (self.replays_mask or "top_logprobs" in self.names)
+            top = (
+                joined_top([(each.completion.top, each.completion.length) for each in everyone]) if is_needed else None
+            )
+            own_top = None if top is None else top[tokens[group.rank]]
+            return listed(self._of_head(head, targets, teacher_heads, own_top) | rows)
 
         def read_hidden(hidden: Tensor) -> list[Tensor]:
             heads = {f"heads/{name}": run_head(head, hidden) for name, head in self.heads.items()}
@@ -92,7 +103,9 @@ class Reading:
         named = dict(zip(names, _for_owner(group, values[: len(names)], parts, lengths), strict=True))
         return named | ({"router_loss": values[-1]} if balances else {})
 
-    def _of_head(self, head: Head, targets: Tensor, teacher_heads: list[tuple[Head, Tensor]]) -> dict[str, Tensor]:
+    def _of_head(
+        self, head: Head, targets: Tensor, teacher_heads: list[tuple[Head, Tensor]], top: NDArray[Any] | None
+    ) -> dict[str, Tensor]:
         head, named, own = head.at(self.temperature, self.vocabulary), {}, None
         if teacher_heads:
             both = self._compared(head.at(self.teacher_temperature), targets, teacher_heads)
@@ -102,8 +115,27 @@ class Reading:
             is_same_view = self.temperature == self.teacher_temperature and shares_all_ids
             own = both if is_same_view and "mean_logits" not in self.names else None
         wanted = {name: name in self.names for name in ("entropy", "mean_logits", "is_top")}
-        own = own or score_head(head, targets, entropy=wanted["entropy"], mean_logits=wanted["mean_logits"])
+        options: dict[str, Any] = {"entropy": wanted["entropy"], "mean_logits": wanted["mean_logits"]}
+        if top is None:
+            own = own or score_head(head, targets, **options)
+        else:
+            own, of_top = self._with_top(head, targets, top, options)
+            named |= {"top_logprobs": of_top} if "top_logprobs" in self.names else {}
         return {"logprobs": own.logprobs} | {name: getattr(own, name) for name in wanted if wanted[name]} | named
+
+    def _with_top(
+        self, head: Head, targets: Tensor, top: NDArray[Any], options: dict[str, Any]
+    ) -> tuple[HeadScores, Tensor]:
+        """Return the targets' scores, and the log-probabilities of the sampler's likeliest tokens."""
+        ids, is_listed = (index_tensor(each, targets.device) for each in (top["ids"], np.isfinite(top["logprobs"])))
+        own, gaps = score_with_others(head, targets, ids, **options)
+        if self.replays_mask:
+            # The target always counts. If logits tie, vLLM may sample a token that it does not list.
+            rivals = gaps.masked_fill((is_listed == 0) | (ids == targets[:, None]), -torch.inf)
+            own = own._replace(
+                logprobs=torch.where(is_listed.any(-1), -F.pad(rivals, (1, 0)).logsumexp(-1), own.logprobs)
+            )
+        return own, own.logprobs[:, None] + gaps
 
     def _compared(self, head: Head, targets: Tensor, teacher_heads: list[tuple[Head, Tensor]]) -> HeadScores:
         if len(teacher_heads) == 1:

@@ -135,12 +135,35 @@ def score_head(
     No head materializes more than `tokens × chunk_size` logits at a time, in the forward or the backward pass. `beta`
     is 0 for the forward KL, 1 for the reverse KL, and in between for the Jensen-Shannon divergence.
     """
+    return _scores(head, targets, teacher, entropy, mean_logits, chunk_size, beta)[0]
+
+
+def score_with_others(head: Head, targets: Tensor, others: Tensor, **options: Any) -> tuple[HeadScores, Tensor]:
+    """Return the result of `score_head`, and by how much the logit of each id in `others` exceeds its target's.
+
+    `others` has the shape `[tokens, k]`. Both results come from one pass over the vocabulary, and have gradients.
+    """
+    scores, logits = _scores(head, targets, picks=torch.cat([targets[:, None], others], dim=1), **options)
+    return scores, logits[:, 1:] - logits[:, :1]
+
+
+def _scores(
+    head: Head,
+    targets: Tensor,
+    teacher: Head | None = None,
+    entropy: bool = False,
+    mean_logits: bool = False,
+    chunk_size: int | None = None,
+    beta: float = 1.0,
+    picks: Tensor | None = None,
+) -> tuple[HeadScores, Tensor]:
     if chunk_size is None:
         chunk_size = default_chunk_size(len(targets), on_cpu=targets.device.type == "cpu")
     bare = partial(Head, transform=head.transform, barred=head.barred, allowed=head.allowed)
-    job = _Job(head.kernel, targets, bare, teacher, entropy, mean_logits, chunk_size, beta)
-    values = HeadScores(*_ChunkedHead.apply(head.hidden, head.weight, head.bias, job))
-    return values._replace(divergence=values.reverse_kl) if beta == 1 else values
+    job = _Job(head.kernel, targets, bare, teacher, entropy, mean_logits, chunk_size, beta, picks)
+    *columns, picked = _ChunkedHead.apply(head.hidden, head.weight, head.bias, job)
+    values = HeadScores(*columns)
+    return values._replace(divergence=values.reverse_kl) if beta == 1 else values, picked
 
 
 def default_chunk_size(tokens: int, on_cpu: bool = False) -> int:
@@ -175,6 +198,13 @@ class _Job:
     mean_logits: bool
     chunk_size: int
     beta: float
+    picks: Tensor | None  # the `[tokens, k]` ids whose logits are returned too
+
+    def picks_in(self, span: slice) -> tuple[Tensor, Tensor]:
+        """Return a column of the slice for each pick, and whether the pick lies in the slice."""
+        assert self.picks is not None
+        columns = (self.picks - span.start).clamp(0, span.stop - span.start - 1)
+        return columns, columns + span.start == self.picks
 
     def slices(self, head: Head, teacher: Head | None) -> Iterator[tuple[slice, Slice, Slice | None, Tensor]]:
         """Yield each span of ids, both heads' untransformed logits for it, and the targets relative to its start."""
@@ -195,7 +225,11 @@ class _ChunkedHead(torch.autograd.Function):
     def forward(ctx: Any, hidden: Tensor, weight: Tensor | None, bias: Tensor | None, job: _Job) -> tuple[Tensor, ...]:
         head = job.head(hidden, weight, bias)
         ours, theirs = (Sums.empty(len(hidden), hidden.device) for _ in range(2))
-        for _, products, teacher_products, targets in job.slices(head, job.teacher):
+        picked = hidden.new_zeros(0 if job.picks is None else job.picks.shape, dtype=torch.float32)
+        for span, products, teacher_products, targets in job.slices(head, job.teacher):
+            if job.picks is not None:
+                columns, is_here = job.picks_in(span)
+                picked = torch.where(is_here, products.products.gather(1, columns), picked)
             job.kernel.add(products, teacher_products, targets, ours, theirs, job.entropy, job.mean_logits)
 
         normalizer = ours.normalizer
@@ -216,21 +250,24 @@ class _ChunkedHead(torch.autograd.Function):
                 part, own_part = measure.sums(products, teacher_products)
                 divergence, own_term = divergence + part, own_term + own_part
         is_top = (ours.target >= ours.peak).float()
-        columns = ours.target - normalizer, entropy, mean, teacher_logprobs, kl, is_top, divergence
-        scores = HeadScores(*(each[:, 0].clone() for each in columns))
+        table = ours.target - normalizer, entropy, mean, teacher_logprobs, kl, is_top, divergence
+        scores = HeadScores(*(each[:, 0].clone() for each in table))
+        picked = head.transform(picked)
 
         ctx.job = job
-        ctx.save_for_backward(hidden, weight, bias, normalizer, entropy, gap, theirs.normalizer, own_term)
+        ctx.save_for_backward(hidden, weight, bias, normalizer, entropy, gap, theirs.normalizer, own_term, picked)
         ctx.set_materialize_grads(False)
         ctx.mark_non_differentiable(scores.mean_logits, scores.teacher_logprobs, scores.is_top)
-        return tuple(scores)
+        return *scores, picked
 
     @staticmethod
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
-        hidden, weight, bias, normalizer, entropy, gap, teacher_normalizer, own_term = ctx.saved_tensors
+        hidden, weight, bias, normalizer, entropy, gap, teacher_normalizer, own_term, picked = ctx.saved_tensors
         job, head = ctx.job, ctx.job.head(hidden, weight, bias)
-        d_logprobs, d_entropy, _, _, d_kl, _, d_divergence = (each if each is None else each[:, None] for each in grads)
+        *of_scores, d_picked = grads
+        d_logprobs, d_entropy, _, _, d_kl, _, d_divergence = (g if g is None else g[:, None] for g in of_scores)
+        d_picked = None if d_picked is None else d_picked * head.transform.slope(picked)
         d_logprobs = torch.zeros_like(normalizer) if d_logprobs is None else d_logprobs
         upstream = Upstream(normalizer, entropy, gap, d_logprobs, d_entropy if job.entropy else None, d_kl)
         d_hidden = torch.zeros_like(hidden, dtype=torch.float32)
@@ -245,6 +282,9 @@ class _ChunkedHead(torch.autograd.Function):
                 d_extra = measure.gradient(products, teacher_products, own_term, d_divergence)
             d_products = job.kernel.gradient(products, teacher_products, targets, upstream)
             d_products = d_products if d_extra is None else d_extra.add_(d_products).to(d_products.dtype)
+            if d_picked is not None and job.picks is not None:
+                columns, is_here = job.picks_in(span)
+                d_products.scatter_add_(1, columns, (d_picked * is_here).to(d_products.dtype))
             if weight is None:
                 d_hidden[:, span] = d_products
                 continue

@@ -67,6 +67,11 @@ class Sampler:
             self._model, tokenizer, args, learner.parallelism, self.sampling, replica, learner.models.vision, routing
         )
         self.backend, self.fast_paths = built
+        if getattr(args, "sampling_mask_replay", False) and not self.backend.has_stream:
+            raise ValueError(
+                "`sampling_mask_replay` needs Umbel's engine or vLLM, which report the tokens that their filters keep. "
+                "Remove it, or the options that select another generation backend."
+            )
         self.close = weakref.finalize(self, self.backend.close)
 
     @property
@@ -104,13 +109,20 @@ class Sampler:
             min_p_first=args.use_vllm,
             mixture=Mixture(self._teacher, args.teacher_share) if mixes else None,
             barred_id=self._learner.models.vision.token if self._learner.models.vision else None,
+            top_logprobs=0 if args.is_greedy else args.top_logprobs,
+            reports_filtered=args.replays_sampling_mask,
         )
 
     @property
     def renormalize(self) -> RowScore | None:
         """The function that maps logits to the backend's log-probabilities, or None if the temperature suffices."""
         sampling = self.sampling
-        return sampling.renormalized_logprobs if self.backend.renormalizes and sampling.reshapes else None
+        is_replayed = sampling.reports_filtered and self.backend.has_stream
+        return (
+            sampling.renormalized_logprobs
+            if self.backend.renormalizes and sampling.reshapes and not is_replayed
+            else None
+        )
 
     def check_images(self, prompts: Sequence[Prompt]) -> None:
         """Raise if a prompt's image tokens do not match its images."""

@@ -6,12 +6,15 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Literal
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from transformers import PreTrainedTokenizerBase, SchedulerType, TrainerCallback
 
 from umbel.config.options import COUNT, NON_NEGATIVE, POSITIVE, WHOLE, Rule, needing, option, warn_if_set
+from umbel.generation.protocol import MOST_TOP_LOGPROBS
 from umbel.losses import importance_ratio
+from umbel.losses.centering import centering_term, is_within
 from umbel.rollouts.rewards import RewardSource
 from umbel.trainers.grpo.config import GRPOConfig
 from umbel.trainers.grpo.trainer import GRPOTrainer
@@ -37,7 +40,12 @@ class AsyncGRPOConfig(GRPOConfig):
     It has the names and defaults of TRL's `AsyncGRPOConfig`, and also the other options of `GRPOConfig`.
     """
 
-    _fixed_once_built = GRPOConfig._fixed_once_built | {"dtype", "token_budget"}
+    _fixed_once_built = GRPOConfig._fixed_once_built | {
+        "dtype",
+        "token_budget",
+        "score_centering",
+        "num_sampler_logprobs",
+    }
 
     lr_scheduler_type: SchedulerType | str = option("constant", "The learning rate schedule.")
     logging_steps: float = option(
@@ -105,10 +113,24 @@ class AsyncGRPOConfig(GRPOConfig):
     # The loss
     score_centering: bool = option(
         True,
-        "Whether to use TRL's score-centered loss, which does not clip the importance ratio. Umbel does not implement "
-        "the centering term itself, and warns about that. False uses the PPO-style clipped loss.",
+        "Whether to use the score-centered loss, which masks the importance ratio instead of clipping it, and "
+        "subtracts the gradient that the sampler's own distribution would give. False uses the PPO-style clipped loss.",
     )
-    num_sampler_logprobs: int = _idle(8, "the centering term of `score_centering`", "Remove it")
+    num_sampler_logprobs: int = option(
+        8,
+        "The number of the sampler's likeliest tokens from which `score_centering` estimates its term. Under "
+        "`sampling_mask_replay`, it uses all the kept tokens instead.",
+        Rule(lambda count: 0 < count <= MOST_TOP_LOGPROBS and count == int(count), f"from 1 to {MOST_TOP_LOGPROBS}"),
+        Rule(
+            lambda c: c.score_centering and not c.replays_sampling_mask,
+            "`score_centering=True`, and no `sampling_mask_replay`",
+        ),
+    )
+    sampling_mask_replay: bool | None = option(
+        None,
+        "Whether to normalize each token's log-probability over the tokens that `top_k`, `top_p` and `min_p` kept when "
+        "it was sampled. By default, it is on if `top_k` is set.",
+    )
     vllm_importance_sampling_clip_min: float | None = option(
         0.5,
         "A token gets no loss if the ratio of its probability under the current policy to its probability at sampling "
@@ -142,6 +164,10 @@ class AsyncGRPOConfig(GRPOConfig):
             raise ValueError(
                 f"The {self.loss_type!r} loss has its own surrogate objective. Set `score_centering=False`."
             )
+
+    @property
+    def top_logprobs(self) -> int:
+        return super().top_logprobs or self.num_sampler_logprobs * self.score_centering
 
     @property
     def completion_budget(self) -> None:
@@ -181,12 +207,7 @@ class AsyncGRPOTrainer(GRPOTrainer):
         args = AsyncGRPOConfig.given(args)
         _load_in_dtype(model, args)
         if args.score_centering:
-            warnings.warn(
-                "`score_centering=True` gives the masked policy gradient without its centering term, which needs the "
-                "top log-probabilities at each sampled position. Umbel's generation backends do not report those. "
-                "Set `score_centering=False` for the PPO-style clipped loss.",
-                stacklevel=2,
-            )
+            self.reads = (*self.reads, "top_logprobs")
         super().__init__(
             model,
             reward_funcs,
@@ -205,10 +226,25 @@ class AsyncGRPOTrainer(GRPOTrainer):
         args, batch = self.args, replace(batch, old_logprobs=batch.sampler_logprobs)
         ratio = importance_ratio(batch.logprobs, batch.old_logprobs, batch.mask, args.importance_sampling_level)
         low, high = args.vllm_importance_sampling_clip_min, args.vllm_importance_sampling_clip_max
-        is_kept = (ratio.clamp(low or 0.0, high) == ratio).expand_as(batch.mask)
+        is_kept = is_within(ratio, low, high).expand_as(batch.mask)
         self._log.metrics.mean("clip_ratio/masked_mean", ~is_kept, batch.mask)
-        loss = -ratio * batch.advantages if args.score_centering else super().token_loss(batch)
-        return torch.where(is_kept, loss, 0.0)
+        if not args.score_centering:
+            return torch.where(is_kept, super().token_loss(batch), 0.0)
+        score = torch.where(is_kept, ratio.detach(), 0.0) * batch.logprobs
+        if batch.top_logprobs is None:
+            warnings.warn(
+                "These samples do not list the sampler's likeliest tokens, so the loss lacks its centering term. "
+                "Sample with Umbel's engine or vLLM and keep `Completion.top` in your hooks, or set "
+                "`score_centering=False`.",
+                stacklevel=2,
+            )
+            return -batch.advantages * score
+        sampler = np.full(batch.top_logprobs.shape, -np.inf, np.float32)
+        for row, top in zip(sampler, (sample.completion.top for sample in batch.samples), strict=True):
+            if top is not None:
+                row[: len(top), : top["logprobs"].shape[1]] = top["logprobs"]
+        on_device = torch.from_numpy(sampler).to(score.device, non_blocking=True)
+        return -batch.advantages * (score - centering_term(batch.top_logprobs, on_device, low, high))
 
 
 def _load_in_dtype(model: str | Path | nn.Module | None, args: AsyncGRPOConfig) -> None:

@@ -116,6 +116,7 @@ class Batch:
         # There is room for one more step, so that a capture after the last step stays within bounds.
         self._kept, self._drawn = zeros(shape.rows, width), zeros(shape.rows, (limits.steps + 1) * width)
         self._uniform, self._logprobs = (zeros(*self._drawn.shape, dtype=torch.float32) for _ in range(2))
+        self._top = zeros(*self._drawn.shape, 2, chooser.sampling.top_logprobs, dtype=torch.float32)
 
     def load(self, rows: Sequence[Row], groups: list[list[int]]) -> None:
         numbers = [
@@ -176,10 +177,13 @@ class Batch:
 
         columns = self._count[:, None] + self._ahead
         uniform = self._uniform.gather(1, columns).flatten().clone()  # Dynamo would specialize on a view of width 1.
-        sampled = self._chooser(logits, uniform, self._seen, self._allowed, self._runner.kernels.compiler)
+        *sampled, top = self._chooser(logits, uniform, self._seen, self._allowed, self._runner.kernels.compiler)
         tokens, logprobs = (each.view_as(fed) for each in sampled)
         self._drawn.scatter_(1, columns, tokens)
         self._logprobs.scatter_(1, columns, logprobs)
+        if top is not None:
+            top = top.unflatten(0, fed.shape)
+            self._top.scatter_(1, columns[..., None, None].expand_as(top), top)
 
         continues = (left > 1) & (tokens[..., None] != self._stop_ids).all(-1)
         if contexts is None:
@@ -198,8 +202,10 @@ class Batch:
         integers = torch.cat([self._kept, self._drawn], dim=1)[: len(rows)].cpu().numpy()
         kept, drawn = np.split(integers, [len(self._ahead)], axis=1)
         results = kept.sum(1).tolist(), drawn.tolist(), self._logprobs[: len(rows)].tolist()
-        for row, count, tokens, logprobs in zip(rows, *results, strict=True):
-            row.extend(tokens[:count], logprobs[:count], self._chooser.sampling.stop_ids)
+        top = self._top[: len(rows)].cpu().numpy() if self._top.numel() else None
+        for number, (row, count, tokens, logprobs) in enumerate(zip(rows, *results, strict=True)):
+            own = None if top is None else top[number, :count]
+            row.extend(tokens[:count], logprobs[:count], self._chooser.sampling.stop_ids, own)
             row.source = row.slot
         if self.shape.drafts:
             self._drafter.note_learned(rows)

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from umbel.generation.engine.rows import Row
@@ -26,7 +27,8 @@ def filter_options(sampling: Sampling) -> tuple[int, float, float, bool]:
 class Chooser:
     """The sampler, which applies the repetition penalty, the temperature and top-k/top-p/min-p filtering in turn.
 
-    The log-probabilities that it returns reflect only the temperature, and the tokens that a grammar allows.
+    The log-probabilities that it returns reflect the temperature and any grammar, and only with
+    `reports_filtered` the filters.
     """
 
     def __init__(self, sampling: Sampling, vocabulary: int, device: torch.device) -> None:
@@ -51,13 +53,35 @@ class Chooser:
         seen: Tensor | None,
         allowed: Tensor | None,
         compiler: Compiler | None = None,
-    ) -> tuple[Tensor, Tensor]:
-        """Sample a token for each row, mark it in `seen`, and return the tokens and their log-probabilities."""
-        sampling, temperature = self.sampling, float(self.sampling.temperature)
-        drawing, scoring, filtering = (compiler(each) if compiler else each for each in _KERNELS)
+    ) -> tuple[Tensor, Tensor, Tensor | None]:
+        """Sample a token for each row, and mark it in `seen`.
+
+        Returns:
+            The tokens, their log-probabilities, and if `sampling.top_logprobs` is set, a `[rows, 2, k]` tensor with the
+            ids and the log-probabilities of the likeliest tokens. Ids are exact in fp32.
+        """
+        sampling = self.sampling
         if allowed is not None:
             logits = logits.masked_fill(~unpacked(allowed, 0, logits.size(1)), -torch.inf)
-        if not sampling.reshapes and not sampling.greedy:
+        if not sampling.top_logprobs:
+            return *self._draw(logits, uniform, seen, compiler), None
+        if sampling.reports_filtered:
+            filtering = compiler(cut) if compiler else cut
+            logits = filtering(logits, float(sampling.temperature), *filter_options(sampling))
+        values, ids = logits.topk(min(sampling.top_logprobs, logits.size(1)))
+        if sampling.reports_filtered:
+            logits = torch.full_like(logits, -torch.inf).scatter(1, ids, values)
+        tokens, logprobs = self._draw(logits, uniform, seen, compiler)
+        gaps = (values.float() - logits.gather(1, tokens[:, None]).float()) / sampling.temperature
+        top = torch.stack([ids.float(), logprobs[:, None] + gaps], dim=1)
+        return tokens, logprobs, F.pad(top, (0, sampling.top_logprobs - top.size(2)), value=-torch.inf)
+
+    def _draw(
+        self, logits: Tensor, uniform: Tensor, seen: Tensor | None, compiler: Compiler | None
+    ) -> tuple[Tensor, Tensor]:
+        sampling, temperature = self.sampling, float(self.sampling.temperature)
+        drawing, scoring, filtering = (compiler(each) if compiler else each for each in _KERNELS)
+        if sampling.reports_filtered or not (sampling.reshapes or sampling.greedy):
             return drawing(logits, uniform, temperature)
 
         shaped = logits

@@ -205,7 +205,7 @@ class Engine(Stream):
         for row, future in drain(self._ended):
             versions = np.array(row.versions, np.int32) if self._records_versions else None
             try:
-                completion = self._sampling.completion(row.drawn, row.logprobs)
+                completion = self._sampling.completion(row.drawn, row.logprobs, row.top_records())
                 allowed = row.matcher.recorded(completion.length) if row.matcher else None
                 routes = () if row.experts is None else (Routes.of(row.ids, row.experts, row.prompt_length),)
                 future.finish(replace(completion, versions=versions, allowed=allowed, routes=routes))
@@ -239,6 +239,8 @@ def _checked_options(drafts: int | None, kv_cache_dtype: str | None, default: En
 def _check(sampling: Sampling) -> None:
     if sampling.regex:
         raise ValueError("Umbel's engine does not support `regex`. Remove it, or sample with vLLM.")
+    if sampling.reports_filtered and (sampling.greedy or sampling.repetition_penalty != 1 or not sampling.top_logprobs):
+        raise ValueError("`reports_filtered` needs `top_logprobs`, and neither `greedy` nor a `repetition_penalty`.")
     needs: dict[str, tuple[str, Callable[[Any], bool]]] = {
         "temperature": ("above 0. For the likeliest token, set `greedy=True`", lambda value: value > 0),
         "repetition_penalty": ("above 0", lambda value: value > 0),

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from itertools import accumulate, pairwise
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -59,9 +59,10 @@ def run_prefills(prefills: Sequence[Prefill], runner: Runner, chooser: Chooser, 
             uniform = uniform.to(runner.device, non_blocking=True)
             matchers = [row.matcher_after() for row in rows]
             masks = chooser.seen(rows), chooser.allowed(matchers) if any(matchers) else None
-            tokens, logprobs = chooser(logits[index_tensor(numbers, runner.device)], uniform, *masks)
-            for row, token, logprob in zip(rows, tokens.tolist(), logprobs.tolist(), strict=True):
-                row.extend([token], [logprob], chooser.sampling.stop_ids)
+            tokens, logprobs, top = chooser(logits[index_tensor(numbers, runner.device)], uniform, *masks)
+            tops: Any = [None] * len(rows) if top is None else top[:, None].cpu().numpy()
+            for row, token, logprob, own in zip(rows, tokens.tolist(), logprobs.tolist(), tops, strict=True):
+                row.extend([token], [logprob], chooser.sampling.stop_ids, own)
 
 
 def _passes(prefills: Sequence[Prefill], max_tokens: int) -> Iterator[list[_Piece]]:

@@ -9,6 +9,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from umbel.arrays import top_records
 from umbel.generation.engine.pages import BLANK, Chain, Page
 from umbel.generation.grammar import Grammar, Matcher
 from umbel.types import Images, Prompt
@@ -62,6 +63,7 @@ class Row:
         slot: The slot to which the next step writes the row's recurrent states.
         shift: The offset that the row's images add to the position ids of the text after them.
         experts: The routes of the row's first tokens, as far as they have been read from the device.
+        top: The likeliest tokens at each sampled position, in parts and in the format of `Chooser`.
     """
 
     ids: list[int]
@@ -80,6 +82,7 @@ class Row:
     slot: int = BLANK
     shift: int | None = None
     experts: NDArray[Any] | None = None
+    top: list[NDArray[Any]] = field(default_factory=list)
     _uniform: NDArray[np.float32] = field(default_factory=lambda: np.empty(0, np.float32))
 
     @property
@@ -123,8 +126,17 @@ class Row:
             self._uniform = (1 - torch.rand(size, generator=generator, device="cpu")).numpy()
         return self._uniform[len(self.logprobs) :][:count]
 
-    def extend(self, tokens: Sequence[int], logprobs: Sequence[float], stop_ids: Sequence[int]) -> None:
+    def top_records(self) -> NDArray[Any] | None:
+        if not self.top:
+            return None
+        ids, logprobs = np.concatenate(self.top).swapaxes(0, 1)
+        return top_records(ids.clip(min=0), logprobs)
+
+    def extend(
+        self, tokens: Sequence[int], logprobs: Sequence[float], stop_ids: Sequence[int], top: NDArray[Any] | None = None
+    ) -> None:
         """Append sampled tokens until the row reaches a stop token or its limit."""
+        self.top += [] if top is None else [top.copy()]
         for token, logprob in zip(tokens, logprobs, strict=True):
             if self.is_done:
                 return

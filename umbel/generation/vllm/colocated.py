@@ -15,7 +15,7 @@ import torch
 import torch.distributed as dist
 from transformers import AutoProcessor, PreTrainedModel, PreTrainedTokenizerBase
 
-from umbel.generation.protocol import EngineError, GenerationBackend, Sampling
+from umbel.generation.protocol import MOST_TOP_LOGPROBS, EngineError, GenerationBackend, Sampling
 from umbel.generation.vllm.colocated_stream import ColocatedStream, TensorParallelStream
 from umbel.generation.vllm.common import import_vllm, in_order, to_requests
 from umbel.generation.vllm.cuda_stream import CudaStream
@@ -92,6 +92,7 @@ class ColocatedVllm(GenerationBackend):
             "load_format": "dummy",
             "generation_config": "vllm",
             "logprobs_mode": "processed_logprobs",
+            "max_logprobs": MOST_TOP_LOGPROBS,
             "max_model_len": -1,  # the longest that fits in the KV cache
             "enable_sleep_mode": sleeps and not on_cpu,
             "distributed_executor_backend": "external_launcher" if ranks.size > 1 else "uni",

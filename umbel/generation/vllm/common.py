@@ -2,7 +2,7 @@
 
 import importlib
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import cycle
 from types import ModuleType
@@ -11,6 +11,7 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
+from umbel.arrays import top_records
 from umbel.generation.protocol import EngineError, Sampling
 from umbel.modeling.routing import Routing
 from umbel.routes import Routes
@@ -21,6 +22,7 @@ Outcome: TypeAlias = list[Completion] | Exception
 
 MISSING_VLLM = """vLLM is not installed. Add the `vllm` extra: in Umbel's folder, run `pip install ".[vllm]"`."""
 
+_LEAST_LOGPROB = -9999  # A server writes this in place of -inf.
 _BANNED_BIAS = -1e9  # JSON has no infinity, but this logit bias gives probability 0 at any practical temperature
 
 
@@ -77,9 +79,19 @@ class VllmRequest:
             "repetition_penalty": sampling.repetition_penalty,
             "stop_token_ids": list(sampling.stop_ids),
             "ignore_eos": True,  # only our stop ids count
-            "logprobs": 0,
+            "logprobs": sampling.top_logprobs,
             "logit_bias": None if sampling.barred_id is None else {sampling.barred_id: _BANNED_BIAS},
         }
+
+
+def top_of(steps: Iterable[Mapping[int, float]], count: int) -> NDArray[Any] | None:
+    """Return `Completion.top`, given the log-probability of each id that vLLM has listed at each position."""
+    if not count:
+        return None
+    missing = [(0, -np.inf)] * count
+    table = np.array([[*sorted(each.items(), key=lambda pair: -pair[1]), *missing][:count] for each in steps])
+    ids, logprobs = table.reshape(-1, count, 2).transpose(2, 0, 1)
+    return top_records(ids, np.where(logprobs > _LEAST_LOGPROB, logprobs, -np.inf))
 
 
 def with_routes(

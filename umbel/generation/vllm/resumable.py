@@ -1,9 +1,12 @@
 """A request to a server that can be interrupted for a weight sync and then continued."""
 
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
+from umbel.arrays import joined_top
 from umbel.generation.vllm.common import VllmRequest
 from umbel.routes import Routes
 from umbel.types import Completion
@@ -18,6 +21,7 @@ class ResumableRequest:
     _ids: list[int] = field(default_factory=list)
     _logprobs: list[float] = field(default_factory=list)
     _versions: list[int] = field(default_factory=list)
+    _top: list[tuple[NDArray[Any] | None, int]] = field(default_factory=list)
     _routes: tuple[Routes, ...] = ()
 
     def rest(self) -> VllmRequest:
@@ -34,10 +38,18 @@ class ResumableRequest:
         if self.request.grammar and not part.finished and part.length < self.request.sampling.max_tokens:
             return None  # vLLM cannot continue a grammar from the middle, so the request starts again.
         self._ids += part.ids
+        self._top.append((part.top, part.length))
         self._routes += part.routes if part.length else ()
         self._logprobs += part.logprobs or ()
         self._versions += [] if version is None else [version] * part.length
         if not part.finished and len(self._ids) < self.request.sampling.max_tokens:
             return None
         versions = np.array(self._versions, np.int32) if len(self._versions) == len(self._ids) else None
-        return Completion(tuple(self._ids), part.finished, tuple(self._logprobs), versions, routes=self._routes)
+        return Completion(
+            tuple(self._ids),
+            part.finished,
+            tuple(self._logprobs),
+            versions,
+            routes=self._routes,
+            top=joined_top(self._top),
+        )

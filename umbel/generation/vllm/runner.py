@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from umbel.generation.protocol import EngineError
-from umbel.generation.vllm.common import VllmRequest, import_vllm, with_routes
+from umbel.generation.vllm.common import VllmRequest, import_vllm, top_of, with_routes
 from umbel.generation.vllm.cuda_stream import CudaStream
 from umbel.generation.vllm.images import pil_images, prompt_mismatch, with_placeholders
 from umbel.modeling.routing import Routing
@@ -91,7 +91,9 @@ class Runner:
 
         def completion(output: Any) -> Completion:
             steps = zip(output.token_ids, output.logprobs, strict=True)
-            bare = request.sampling.completion(output.token_ids, [known[token].logprob for token, known in steps])
+            listed = ({token: each.logprob for token, each in known.items()} for known in output.logprobs)
+            top = top_of(listed, request.sampling.top_logprobs)
+            bare = request.sampling.completion(output.token_ids, [known[token].logprob for token, known in steps], top)
             return with_routes(bare, request, getattr(output, "routed_experts", None), self._routing)
 
         return list(map(completion, answer.outputs))

@@ -15,9 +15,9 @@ import torch
 from numpy.typing import NDArray
 from transformers import AutoConfig, PreTrainedModel
 
-from umbel.generation.protocol import GenerationBackend, Sampling
+from umbel.generation.protocol import MOST_TOP_LOGPROBS, GenerationBackend, Sampling
 from umbel.generation.vllm.client import START_COMMAND, TOKENS_FLAG, ServerClient, UnavailableError, run_in_background
-from umbel.generation.vllm.common import VllmRequest, in_order, to_requests, with_routes
+from umbel.generation.vllm.common import VllmRequest, in_order, to_requests, top_of, with_routes
 from umbel.generation.vllm.images import data_url, pil_images, prompt_mismatch, with_placeholders
 from umbel.generation.vllm.served import ServedCheckpoint
 from umbel.generation.vllm.transfer import ADAPTER_NAME, FolderTransfer, NcclTransfer, Transfer
@@ -40,6 +40,7 @@ _SHAPE = ("model_type", "vocab_size", "hidden_size", "intermediate_size", "num_h
 def serve_flags() -> list[str]:
     """Return the flags that `vllm serve` needs on this machine so that a trainer can use it."""
     flags = [word for name, value in _NEEDED_FLAGS.items() for word in (_flag(name), value)] + [TOKENS_FLAG]
+    flags += ["--max-logprobs", str(MOST_TOP_LOGPROBS)]
     if torch.cuda.is_available():
         # By default, the KV cache would take the memory that the incoming weights need.
         return [*flags, "--weight-transfer-config", '{"backend":"nccl"}', "--gpu-memory-utilization", "0.9"]
@@ -245,7 +246,8 @@ class VllmServer(GenerationBackend):
         ordered = sorted(choices, key=lambda choice: choice["index"])
 
         def completion(choice: _Json) -> Completion:
-            bare = sampling.completion(choice["token_ids"], choice["logprobs"])
+            listed = ({int(name.removeprefix("token_id:")): step[name] for name in step} for step in choice["top"])
+            bare = sampling.completion(choice["token_ids"], choice["logprobs"], top_of(listed, sampling.top_logprobs))
             return with_routes(bare, request, _routed_experts(choice), self._routing) if self._routing else bare
 
         return list(map(completion, ordered))
@@ -253,7 +255,11 @@ class VllmServer(GenerationBackend):
     async def _ask(self, request: VllmRequest, parameters: _Json, body: _Json) -> list[_Json]:
         body = body | parameters | {"prompt": request.ids, "return_tokens_as_token_ids": True}
         choices = (await self._client.call_async("/v1/completions", body))["choices"]
-        return [choice | {"logprobs": choice["logprobs"]["token_logprobs"]} for choice in choices]
+        listed = ((choice, choice["logprobs"]) for choice in choices)
+        return [
+            choice | {"logprobs": each["token_logprobs"], "top": each.get("top_logprobs") or ()}
+            for choice, each in listed
+        ]
 
     async def _ask_with_images(self, request: VllmRequest, parameters: _Json, body: _Json) -> list[_Json]:
         urls = [await asyncio.to_thread(data_url, image) for image in pil_images(request.images)]
@@ -268,10 +274,12 @@ class VllmServer(GenerationBackend):
                 f"{mismatch} Give it the trainer's processor: serve a folder to which the model and that processor "
                 "were saved, or pass the same settings by `--mm-processor-kwargs`."
             )
-        return [
-            choice | {"logprobs": [step["logprob"] for step in choice["logprobs"]["content"]]}
-            for choice in answer["choices"]
-        ]
+
+        def read(steps: list[_Json]) -> _Json:
+            top = ({each["token"]: each["logprob"] for each in step["top_logprobs"]} for step in steps)
+            return {"logprobs": [step["logprob"] for step in steps], "top": top}
+
+        return [choice | read(choice["logprobs"]["content"]) for choice in answer["choices"]]
 
     def _require_images(self, settings: _Json | None) -> None:
         limit = ((settings or {}).get("limit_per_prompt") or {}).get("image") or {}

@@ -14,6 +14,7 @@ from PIL import Image
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
+from umbel.arrays import top_records
 from umbel.routes import Routes
 from umbel.trainers.checkpoints.format_1 import from_format_1
 from umbel.transcript import Transcript, Turn
@@ -33,6 +34,7 @@ def save_state(folder: Path, shape: dict[str, Any], state: dict[str, Any]) -> No
     tensors: dict[str, Tensor] = {}
     keys: dict[int, str] = {}
     pixels: dict[int, np.ndarray] = {}
+    tables: dict[int, list[np.ndarray]] = {}
     masks: dict[bytes, np.ndarray] = {}
 
     def stored(value: Tensor | np.ndarray) -> str:
@@ -50,6 +52,8 @@ def save_state(folder: Path, shape: dict[str, Any], state: dict[str, Any]) -> No
             return {"__tensor__": stored(value)}
         if isinstance(value, np.ndarray) and value.dtype.kind in "bifu":
             return {"__array__": stored(value)}
+        if isinstance(value, np.ndarray) and value.dtype.names == ("ids", "logprobs"):
+            return {"__top__": tables.setdefault(id(value), [value["ids"], value["logprobs"]])}
         if isinstance(value, Image.Image):
             if id(value) not in pixels:
                 pixels[id(value)] = np.array(value if value.mode in ("L", "RGBA") else value.convert("RGB"))
@@ -91,6 +95,8 @@ def load_state(folder: Path) -> tuple[dict[str, Any], dict[str, Any]]:
                 return array(key)
             case [("__image__", key)]:
                 return image(key)
+            case [("__top__", parts)]:
+                return top_records(*parts)
             case [("__bytes__", key)]:
                 return as_bytes(key)
             case [("__completion__", parts)]:

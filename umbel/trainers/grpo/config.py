@@ -13,6 +13,7 @@ from umbel.config.options import (
     option,
     require_choice,
 )
+from umbel.generation.protocol import MOST_TOP_LOGPROBS
 from umbel.losses.advantages import Aggregation
 from umbel.losses.correction import CorrectionMode
 from umbel.losses.importance import RatioLevel, WeightLevel
@@ -35,7 +36,11 @@ _CORRECTED = Rule(lambda c: c.corrects_engine, f"`vllm_importance_sampling_corre
 class GRPOConfig(RolloutConfig):
     """The options of `GRPOTrainer`: those of TRL's `GRPOConfig` with the same names and defaults, and Umbel's own."""
 
-    _fixed_once_built = RolloutConfig._fixed_once_built | {"cast_lm_head_to_fp32", "vllm_importance_sampling_cap"}
+    _fixed_once_built = RolloutConfig._fixed_once_built | {
+        "cast_lm_head_to_fp32",
+        "vllm_importance_sampling_cap",
+        "sampling_mask_replay",
+    }
 
     # Advantages
     multi_objective_aggregation: Aggregation = option(
@@ -154,6 +159,11 @@ class GRPOConfig(RolloutConfig):
         "tokens.",
         FRACTION,
     )
+    sampling_mask_replay: bool | None = option(
+        False,
+        "Whether to normalize each token's log-probability over the tokens that `top_k`, `top_p` and `min_p` kept when "
+        "it was sampled. This needs `top_k`, and Umbel's engine or vLLM.",
+    )
     cast_lm_head_to_fp32: bool = option(
         False,
         "Whether to compute the logits in fp32, both in sampling and in training. This does not apply inside vLLM.",
@@ -271,6 +281,11 @@ class GRPOConfig(RolloutConfig):
             raise ValueError("`turn_advantages` works on summed rewards. Leave `multi_objective_aggregation` as it is.")
         if self.loss_type == "dr_grpo" and self.max_completion_length is None:
             raise ValueError("The 'dr_grpo' loss divides by `max_completion_length`. Give it a value.")
+        if self.sampling_mask_replay and not self.can_replay_mask:
+            raise ValueError(
+                f"`sampling_mask_replay` stores the kept tokens of each position, so it needs a `top_k` from 1 to "
+                f"{MOST_TOP_LOGPROBS}. It does not work with greedy decoding or a `repetition_penalty`."
+            )
         if self.entropy_coef_min > self.entropy_coef_max:
             raise ValueError("`entropy_coef_min` is above `entropy_coef_max`. Swap them.")
 
@@ -309,6 +324,18 @@ class GRPOConfig(RolloutConfig):
     @property
     def scoring_temperature(self) -> float:
         return self.temperature
+
+    @property
+    def can_replay_mask(self) -> bool:
+        return 0 < (self.top_k or 0) <= MOST_TOP_LOGPROBS and self.repetition_penalty == 1 and not self.is_greedy
+
+    @property
+    def replays_sampling_mask(self) -> bool:
+        return self.can_replay_mask and self.sampling_mask_replay is not False
+
+    @property
+    def top_logprobs(self) -> int:
+        return (self.top_k or 0) * self.replays_sampling_mask
 
     @property
     def has_fp32_head(self) -> bool:

@@ -113,6 +113,7 @@ class Objective:
             heads={name: masked(values, mask) for name, values in scores.heads.items()},
             units=[slice(*ends) for ends in pairwise(accumulate(unit_sizes, initial=0))],
             divergence=None if scores.divergence is None else masked(scores.divergence, mask),
+            top_logprobs=None if scores.top_logprobs is None else masked(scores.top_logprobs, mask),
         )
 
     def _sampler_correction(self, trainer: Tensor, sampler: Tensor, mask: Tensor) -> Tensor:

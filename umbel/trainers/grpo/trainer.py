@@ -83,7 +83,8 @@ class GRPOTrainer(AdaptiveEntropyAttribute, SamplingTrainer):
 
     Attributes:
         config_class: The class that `args` must have.
-        reads: The optional fields that `token_loss` needs in its batch, out of "hidden_states" and "teacher".
+        reads: The optional fields that `token_loss` needs in its batch, out of "hidden_states", "teacher" and
+            "top_logprobs".
         needs_reference: Whether to keep a reference model for the hooks, even if `beta` is 0.
         has_custom_loss: Whether `token_loss` may read `batch.ref_logprobs`, or rely on the units and extras that
             `select_samples` sets, also in evaluation. Defaults to whether `token_loss` is overridden.

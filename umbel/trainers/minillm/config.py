@@ -87,6 +87,7 @@ class MiniLLMConfig(GRPOConfig):
     )
 
     def check(self) -> None:
+        self.refuse(["sampling_mask_replay"], "The teacher is compared over the whole vocabulary. Remove it.")
         super().check()
         if not self.rkl_advantage and not self.single_step_decomposition:
             raise ValueError(
