@@ -121,6 +121,7 @@ class Prompt:
             seed gets fresh draws. Without a seed, a trainer samples each request independently.
         images: The spans of `ids` that represent images, with their pixels.
         group_seed: A seed that is the same for all requests of a group.
+        teacher: In self-distillation, the privileged prompt that the teacher sees in place of this one.
     """
 
     ids: TupleView[Ids] = TupleView(np.int32)
@@ -129,6 +130,7 @@ class Prompt:
     seed: int = Unset(0)
     images: Images = ()
     group_seed: int | None = None
+    teacher: "Prompt | None" = None
 
     @property
     def id_array(self) -> NDArray[Any]:

@@ -62,6 +62,16 @@ def test_the_other_commands_train_and_report(command):
     assert f"- {command}\n" in Path("out/README.md").read_text()
 
 
+def test_self_distillation_from_a_table(capsys):
+    Path("hints.csv").write_text("prompt,hinted\n" + "say ox,ox is it so say ox\n" * 4)
+    flags = f"distillation {SMALL} --dataset_name hints.csv --max_completion_length 4 --teacher_prompt_column"
+    with pytest.raises(SystemExit) as stop:
+        main(f"{flags} hint --dry_run".split())
+    assert "Did you mean 'hinted'" in f"{stop.value} {capsys.readouterr().err}"
+    main(f"{flags} hinted --teacher_ema_decay 0.9 --system_prompt be".split())
+    assert not torch.equal(weights("out"), weights("model"))
+
+
 @pytest.mark.parametrize(
     ("name", "text", "flags", "expected"),
     [

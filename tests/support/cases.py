@@ -6,6 +6,7 @@ from tests.support.training import WithEnvironment, patchy_reward, sparse_reward
 
 SCHEDULE = {"per_device_train_batch_size": 6, "gradient_accumulation_steps": 2, "num_iterations": 4, "max_steps": 4}
 WEIGHTED = {"importance_weighted_advantages": True}
+UNNORMALIZED = WEIGHTED | {"importance_weight_estimator": "unnormalized"}
 SPANNING = {"per_device_train_batch_size": 2, "gradient_accumulation_steps": 3, "generation_batch_size": 12}
 
 
@@ -73,6 +74,13 @@ OPTION_CASES = {
     "weighted-clip": Case({"importance_weight_clip": 1.1}, WEIGHTED),
     "weighted-unclipped": Case({"importance_weight_clip": None}, WEIGHTED | {"learning_rate": 0.08}),
     "weighted-token-mean": Case({"importance_weight_level": "token_mean"}, WEIGHTED),
+    "unnormalized": Case({"importance_weight_estimator": "unnormalized"}, WEIGHTED | SPANNING, **SPARSE),
+    "unnormalized-clip": Case({"importance_weight_clip_max": 1.1}, UNNORMALIZED, rewards=(patchy_reward,)),
+    "unnormalized-as-published": Case(
+        {"epsilon": 1e9},
+        UNNORMALIZED | {"scale_rewards": "none", "gradient_filtering": True, "gradient_filtering_threshold": 0.1},
+        **SPARSE,
+    ),
     **{
         f"weighted-filtering-{name}": Case(
             {"gradient_filtering": True, "gradient_filtering_threshold": 0.6}, WEIGHTED | {"beta": 0.2} | cut

@@ -16,8 +16,10 @@ from tests.support.custom import Episodic, make_value_trainer
 from tests.support.distillation import (
     assert_distils_as_oracle,
     assert_matches_divergence_oracle,
+    assert_matches_self_distillation_oracle,
     make_distillation,
     make_distiller,
+    make_self_distillation,
     tiny_teacher,
 )
 from tests.support.dpo import assert_matches_dpo_oracle, make_dpo
@@ -57,6 +59,7 @@ CASES = {
     "rloo": (make_rloo, assert_matches_rloo_oracle),
     "minillm": (make_distiller, assert_distils_as_oracle),
     "two-teachers": (two_teachers, assert_matches_divergence_oracle),
+    "self-distillation": (partial(make_self_distillation, **SMALL_PACKS), assert_matches_self_distillation_oracle),
     "compiled": grpo(torch_compile_backend="aot_eager", gradient_checkpointing=True),
 }
 # These have no oracle that works here, so the test compares their update with that of one process.
@@ -70,7 +73,7 @@ AS_ONE_PROCESS = {
 }
 # For each number of ranks: the backend, the size of a group, and the cases.
 LAYOUTS = {
-    2: [("ddp", 2, list(CASES)), ("fsdp2", 2, ["sequence-level", "two-teachers"])],
+    2: [("ddp", 2, list(CASES)), ("fsdp2", 2, ["sequence-level", "two-teachers", "self-distillation"])],
     4: [
         ("ddp", 2, ["sequence-level", "dpo"]),
         ("ddp", 4, ["sequence-level", "gpt-oss-sinks", "fewer-tokens-than-ranks"]),

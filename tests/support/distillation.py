@@ -7,12 +7,14 @@ import math
 import pytest
 import torch
 
-from tests.support.models import flat, naive_logits, relative_error, tiny_model
+from tests.support.models import flat, naive_logits, relative_error, tiny_model, tiny_tokenizer
 from tests.support.oracle import Oracle, set_advantages
 from tests.support.training import ROWS, episodes, logged, make_trainer, samples_of, update
 from umbel import DistillationConfig, DistillationTrainer, MiniLLMConfig, MiniLLMTrainer
 from umbel.losses import LogitTransform
 from umbel.losses.distillation import chunked_divergence
+
+HINTED = [row | {"hinted": f"{row['prompt'][4:]} is it so {row['prompt']}"} for row in ROWS]
 
 
 def tiny_teacher(name="qwen2", **options):
@@ -188,3 +190,36 @@ def assert_matches_divergence_oracle(trainer, **prompts):
     oracle = DivergenceOracle(trainer.start, teacher_of, trainer.args, rollouts).train()
     assert relative_error(update(trainer.model, trainer.start), update(oracle.model, trainer.start)) < 1e-4
     assert logged(trainer, "loss") == pytest.approx(oracle.losses, rel=1e-3, abs=2e-5)
+
+
+def make_self_distillation(model=None, rows=HINTED, extra=None, **options):
+    def build(model, _rewards, config, rows, **keywords):
+        return DistillationTrainer(model, args=config, train_dataset=rows, **keywords)
+
+    options = {"num_generations": 1, "teacher_prompt_column": "hinted", "learning_rate": 0.1} | options
+    return make_trainer(build, model, rows=rows, extra=extra, config=DistillationConfig, **options)
+
+
+def assert_matches_self_distillation_oracle(trainer, teacher_prompt_of=None, prompt_of=lambda each: each.prompt.ids):
+    """Each step has its own rollout. The teacher is a moving average, which is the student at a decay of 0."""
+    c, student, teacher, losses = trainer.args, copy.deepcopy(trainer.start), copy.deepcopy(trainer.start).eval(), []
+    hinted = teacher_prompt_of or (lambda each: tiny_tokenizer().encode(HINTED[each.prompt.index]["hinted"]))
+    for groups in trainer.rollouts:
+        terms = []
+        for sample in samples_of(groups):
+            logq, logp = (
+                (naive_logits(model, prompt(sample), sample.completion.ids) / c.temperature).log_softmax(-1)
+                for model, prompt in ((student, prompt_of), (teacher, hinted))
+            )
+            possible = logq[0].isfinite()  # A model that reads images never writes the image token.
+            terms.append(naive_divergence(logq[:, possible], logp[:, possible].detach(), c.beta))
+        student.zero_grad()
+        (loss := torch.cat(terms).mean()).backward()
+        losses.append(loss.item())
+        with torch.no_grad():
+            for ours, average in zip(student.parameters(), teacher.parameters(), strict=True):
+                if ours.grad is not None:
+                    ours -= c.learning_rate * ours.grad
+                    average.copy_(c.teacher_ema_decay * average + (1 - c.teacher_ema_decay) * ours)
+    assert relative_error(update(trainer.model, trainer.start), update(student, trainer.start)) < 1e-4
+    assert logged(trainer, "loss") == pytest.approx(losses, rel=1e-3, abs=2e-5)

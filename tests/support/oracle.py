@@ -122,9 +122,14 @@ class Oracle:
         weights = []
         for member in members:
             log_ratio = self.scores(self.model, member)[0] - member.old
-            weight = math.exp(log_ratio.sum() if c.importance_weight_level == "sequence" else log_ratio.mean())
-            clip = c.importance_weight_clip or math.inf
-            weights.append(min(max(weight, 1 / clip), clip))
+            weights.append(math.exp(log_ratio.sum() if c.importance_weight_level == "sequence" else log_ratio.mean()))
+        if c.importance_weight_estimator == "unnormalized":
+            rewards = {m: weighted_sum(m.rewards, c.reward_weights or [1.0] * len(m.rewards)) for m in members}
+            terms = [min(w, c.importance_weight_clip_max) * rewards[m] for w, m in zip(weights, members, strict=True)]
+            scale = deviation(terms) + 1e-4 if c.scale_rewards == "group" else 1
+            return (rewards[episode] - statistics.mean(terms)) / scale if members[1:] else 0.0
+        clip = c.importance_weight_clip or math.inf
+        weights = [min(max(weight, 1 / clip), clip) for weight in weights]
         return episode.advantage - sum(w * m.advantage for w, m in zip(weights, members, strict=True)) / sum(weights)
 
     def is_filtered(self, episode, advantage):
@@ -132,6 +137,7 @@ class Oracle:
         if not c.gradient_filtering:
             return False
         whole_group = all(abs(member.advantage) <= c.gradient_filtering_threshold for member in self.group_of[episode])
+        whole_group &= c.importance_weight_estimator != "unnormalized"
         return whole_group or bool((torch.as_tensor(advantage).abs() <= c.gradient_filtering_threshold).all())
 
     def sampler(self, episode):

@@ -16,7 +16,7 @@ from examples.online_dpo import OnlineDPOTrainer
 from examples.reinforce_plus_plus import ReinforcePlusPlusTrainer
 from tests.support.cases import run_case
 from tests.support.custom import Episodic, Ragged, make_own, make_value_trainer
-from tests.support.distillation import make_distillation
+from tests.support.distillation import make_distillation, make_self_distillation
 from tests.support.dpo import make_dpo
 from tests.support.heap import freeze_heap
 from tests.support.judge import shared_server
@@ -43,6 +43,7 @@ from umbel.utils.distributed import Ranks
 OPTIONS = [
     *("dapo", "grpo", "kl", "moving-reference", "scale-batch", "normalize-then-sum", "entropy-quantile"),
     *("adaptive-entropy", "filtering", "weighted", "weighted-across-steps", "weighted-filtering-across-packs"),
+    "unnormalized",
 ]
 BACKENDS = {
     "decoder": {},
@@ -58,6 +59,7 @@ OTHER_TRAINERS = {
     "dpo-weighted": (make_dpo, 4, {"use_weighting": True, "max_tokens_per_microbatch": 20}),
     "rloo": (make_rloo, 12, {"normalize_advantages": True, "num_iterations": 2}),
     "distillation": (make_distillation, 6, {"beta": 0.5}),
+    "self-distillation": (make_self_distillation, 6, {"teacher_ema_decay": 0.5, "max_tokens_per_microbatch": 40}),
 }
 MIXED = [row | {"source": "ab"[row["number"] % 3 == 0], "level": row["number"] % 2} for row in ROWS]
 CHOOSING = {"adaptive_prompts": True, "difficulty_column": "level"}

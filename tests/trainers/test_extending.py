@@ -11,7 +11,6 @@ from transformers import AutoModelForCausalLM
 
 from examples.online_dpo import OnlineDPOTrainer
 from examples.reinforce_plus_plus import ReinforcePlusPlusTrainer
-from examples.self_distillation import SelfDistillationTrainer
 from tests.support.custom import TEXTS, Episodic, OwnSFT, Ragged, make_own, make_value_trainer, value_head
 from tests.support.models import flat, naive_logits, naive_scores, relative_error, tiny_model, tiny_tokenizer
 from tests.support.training import ROWS, logged, make_trainer, samples_of, train, update
@@ -47,7 +46,7 @@ def standardized(group):
     return (group.rewards - group.rewards.mean()) / (group.rewards.std() + 1e-4) if group.samples[1:] else [0.0]
 
 
-@pytest.mark.parametrize("name", ["online_dpo", "reinforce_plus_plus", "self_distillation"])
+@pytest.mark.parametrize("name", ["online_dpo", "reinforce_plus_plus"])
 def test_each_example_is_short(name):
     assert len((Path(__file__).parents[2] / "examples" / f"{name}.py").read_text().splitlines()) < 40
 
@@ -79,22 +78,6 @@ def test_reinforce_plus_plus(cut):
         returns = torch.tensor(returns)
         advantages = (returns - returns.mean()) / (returns.std(correction=0) + 1e-4)
         return reinforced(torch.cat([logprobs(model, each) for each in samples_of(groups)]), advantages) / len(returns)
-
-    assert_descends(trainer, step_loss)
-
-
-@two_cuts
-def test_self_distillation(cut):
-    rows = [row | {"solution": row["prompt"][4:]} for row in ROWS]
-    trainer = train(SelfDistillationTrainer, rewards=None, rows=rows, num_generations=1, max_steps=3, **cut)
-
-    def step_loss(model, groups):
-        loss, samples = 0, samples_of(groups)
-        for sample in samples:
-            hinted = tiny_tokenizer().encode("The answer is {solution}. {prompt}".format(**sample.prompt.row))
-            teacher, student = naive_scores(trainer.start, hinted, sample.completion.ids)[0], logprobs(model, sample)
-            loss = loss + reinforced(student, (teacher - student).detach())
-        return loss / sum(len(sample.completion.ids) for sample in samples)
 
     assert_descends(trainer, step_loss)
 

@@ -100,6 +100,7 @@ COMMANDS = {
         "match a teacher's next-token distribution on the student's own completions",
         {
             **_TEACHER,
+            "--teacher_prompt_column NAME": "self-distillation: the model teaches itself from this column's prompts",
             "--beta BETA": "0 for forward KL, 1 for reverse KL, and in between for Jensen-Shannon",
             "--max_completion_length N": "the maximum completion length in tokens",
             **_AGENTS,

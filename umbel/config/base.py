@@ -332,6 +332,16 @@ class BaseConfig(TrainingArguments):
         return self.scoring_temperature
 
     @property
+    def privileged_column(self) -> str | None:
+        """The column of the teacher's prompts if the model is its own teacher, and otherwise None."""
+        return None
+
+    @property
+    def reference_updates(self) -> tuple[int, float] | None:
+        """The steps between updates of the reference and the policy's share in each, or None if it stays fixed."""
+        return (self.ref_model_sync_steps, self.ref_model_mixup_alpha) if self.sync_ref_model else None
+
+    @property
     def teacher_load_options(self) -> dict[str, Any]:
         """The keyword arguments for the teacher's `from_pretrained`."""
         return {}

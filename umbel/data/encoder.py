@@ -109,17 +109,21 @@ class Encoder:
 
     def check(self, rows: Iterable[Any]) -> None:
         """Raise on bad rows before training starts. Only long prompts and the first row of each kind are tokenized."""
-        kinds = set()
+        kinds: set[Any] = set()
         for index, row in enumerate(rows):
-            example = self.read(row, index)
-            kind = example.layout, *example.options, frozenset(key for each in example.messages for key in each)
-            if example.completions or example.tokens:
-                if kind not in kinds:
-                    copy.copy(self).samples(example)  # the copy keeps these prompts out of the truncation count
-            elif kind not in kinds or (self.room is not None and _token_upper_bound(example) > self.room):
-                length = len(self.prompt_ids(example, None)[0])
-                self._require_room(min(length, self.max_length or length), index)
-            kinds.add(kind)
+            self.check_row(row, index, kinds)
+
+    def check_row(self, row: Any, index: int, kinds: set[Any]) -> None:
+        """Check one row, and add its kind to the `kinds` that have been tokenized."""
+        example = self.read(row, index)
+        kind = example.layout, *example.options, frozenset(key for each in example.messages for key in each)
+        if example.completions or example.tokens:
+            if kind not in kinds:
+                copy.copy(self).samples(example)  # the copy keeps these prompts out of the truncation count
+        elif kind not in kinds or (self.room is not None and _token_upper_bound(example) > self.room):
+            length = len(self.prompt_ids(example, None)[0])
+            self._require_room(min(length, self.max_length or length), index)
+        kinds.add(kind)
 
     def encode(self, row: Any, index: int) -> Prompt:
         """Return a row's prompt for sampling. `Prompt.row` holds the normalized prompt, with decoded images."""

@@ -33,6 +33,7 @@ from umbel.learning.parallelism import Parallelism
 from umbel.learning.policy import load_options, prepare_policy, require_linear_head
 from umbel.learning.reading import Reading
 from umbel.learning.reference import Reference
+from umbel.learning.self_teacher import SelfTeacher
 from umbel.learning.teacher import Teacher, TeacherSource, teachers_by_id
 from umbel.modeling.fast_paths import FastPaths
 from umbel.modeling.layers import decoder_layers, keeping_activations
@@ -266,6 +267,10 @@ class Learner:
         self.policy = parallelism.scorer(model, self._trains, vision)
         # Ranks must divide the work in the same way, even if a start-up check narrowly failed on one of them.
         self._common_packer = Packer(all(self.ranks.gather(lambda: [self.policy.shares_prompts])))
+        if args.privileged_column:
+            self.teacher = SelfTeacher(self.policy, self.reference, parallelism)
+            if self.reference and args.reference_updates:
+                self.reference.require_fp32()
         if args.disable_dropout:
             disable_dropout(model)  # BigBird builds new layers in its first forward pass.
         parallelism.finish_placement(model)
@@ -308,7 +313,8 @@ class Learner:
         args, scorers = self.args, [self.scorer(role)]
         scorers += self.teacher.scorers.values() if self.teacher and "teacher" in read else ()
         packer = reduce(Packer.combined_with, (scorer.packer for scorer in scorers))
-        sequences = [[each for sample in unit for each in sample.pairs] for unit in units]
+        pairs = self.teacher.longest_pairs if self.teacher and "teacher" in read else lambda sample: sample.pairs
+        sequences = [[each for sample in unit for each in pairs(sample)] for unit in units]
         longest = max((each.length for unit in sequences for each in unit), default=0)
         padded = (self._batch_size or args.per_device_train_batch_size) * max(longest, args.row_length)
         padded *= self.parallelism.group.size
@@ -379,7 +385,7 @@ class Learner:
         with (
             self.stopwatch.phase("scoring"),
             self.ranks.sharing_weights() if is_collective else nullcontext(),
-            self.reference.swapped_in() if self.reference and role == "reference" else nullcontext(),
+            self.reference.swapped_in() if self.reference and scorer is self.reference.scorer else nullcontext(),
         ):
             results, waiting = [], deque(packs)
             with inference(scorer.model), scorer.active(), self.parallelism.autocast():

@@ -60,8 +60,7 @@ class Reading:
         tokens = [each if len(each) else np.zeros(1, int) for each in parts]
         teacher_heads = []
         if self.teacher:
-            rows = [sample.prompt.row for _, sample in placed]
-            teacher_heads = self.teacher.heads(fed, rows, tokens, self.teacher_temperature)
+            teacher_heads = self.teacher.heads(fed, [sample for _, sample in placed], tokens, self.teacher_temperature)
         names: list[str] = []
 
         def listed(named: dict[str, Tensor]) -> list[Tensor]:

@@ -73,15 +73,22 @@ class Reference:
     def is_in_checkpoints(self) -> bool:
         """Whether checkpoints store the reference's weights.
 
-        They do under `sync_ref_model`, and for an adapter's initial weights, which are small and may be random.
+        They do if it follows the policy, and for an adapter's initial weights, which are small and may be random.
         """
-        return self._args.sync_ref_model or (self.is_copy and hasattr(self._policy, "peft_config"))
+        return bool(self._args.reference_updates) or (self.is_copy and hasattr(self._policy, "peft_config"))
 
     def require_frozen(self) -> None:
         if thawed := [name for name, each in self._shared.items() if each.requires_grad]:
             raise ValueError(
                 f"{thawed[0]} was frozen when the trainer was built, so the reference shares it and would train with "
                 "it. Set `requires_grad` before you build the trainer, or pass `ref_model`."
+            )
+
+    def require_fp32(self) -> None:
+        if any(tensor.dtype.itemsize < 4 for tensor in self._synced_parameters().values()):
+            raise NotImplementedError(
+                "A moving average of the policy needs fp32 weights, because half precision would round its updates "
+                "away. Leave `fp32_master_weights` on and use DDP or FSDP2, or set `teacher_ema_decay` to 0 or 1."
             )
 
     def replace_by(self, name: str, revision: str | None) -> None:

@@ -60,10 +60,14 @@ class Teacher:
         ]
         return FastPaths({name: path for paths in named for name, path in paths.items()})
 
+    def longest_pairs(self, sample: types.Sample) -> list[types.Sequence]:
+        """Return the sample's sequences as the student or the teacher reads them, whichever are longer."""
+        return sample.pairs
+
     def heads(
         self,
         sequences: Sequence[types.Sequence],
-        rows: Sequence[Mapping[str, Any]],
+        samples: Sequence[types.Sample],
         tokens: Sequence[Integers],
         temperature: float,
     ) -> list[tuple[Head, Tensor]]:
@@ -72,12 +76,12 @@ class Teacher:
         Each head comes with the indices of its tokens among those that this rank reads.
 
         Args:
-            rows: The dataset row of each sequence. It is empty if `sequences` holds only `FILLER`.
+            samples: The sample of each sequence. It is empty if `sequences` holds only `FILLER`.
             tokens: The indices of the completion tokens that each rank of the context-parallel group reads.
         """
         ids = [next(iter(self.scorers))] * len(sequences)
-        if isinstance(self.model, Mapping) and rows:
-            check_teacher_ids(self.scorers, rows)
+        if isinstance(self.model, Mapping) and samples:
+            check_teacher_ids(self.scorers, rows := [sample.prompt.row for sample in samples])
             ids = [row[TEACHER_ID] for row in rows]
         lengths, heads = [len(each.completion) for each in sequences], []
         for name, scorer in self.scorers.items():

@@ -6,10 +6,12 @@ from typing import Literal, NamedTuple, TypeAlias
 import torch
 from torch import Tensor
 
+from umbel.losses.advantages import STD_FLOOR, reward_std
 from umbel.losses.reduction import token_mean, token_sum
 
 RatioLevel: TypeAlias = Literal["token", "sequence"]
 WeightLevel: TypeAlias = Literal["sequence", "token_mean"]
+WeightEstimator: TypeAlias = Literal["self_normalized", "unnormalized"]
 
 
 def importance_ratio(logprobs: Tensor, old_logprobs: Tensor, mask: Tensor, level: RatioLevel = "token") -> Tensor:
@@ -57,9 +59,40 @@ def importance_weighted_advantages(
     bound = math.inf if clip is None else math.log(clip)
     weights = log_weights.clamp(-bound, bound).masked_fill(~scored, -torch.inf).softmax(-1).nan_to_num(0.0)
     baseline = (weights * advantages).sum(-1, keepdim=True)
-    effective_size = weights.square().sum(-1).reciprocal().nan_to_num(posinf=0.0)
     return WeightedAdvantages(
         advantages=torch.where(scored, advantages - baseline, 0.0).detach(),
-        effective_share=effective_size / advantages.size(-1),
+        effective_share=_effective_share(weights),
         clamped=scored & (log_weights.abs() > bound),
     )
+
+
+def unnormalized_weighted_advantages(
+    rewards: Tensor, log_weights: Tensor, clip_max: float = 2.0, scale: bool = True
+) -> WeightedAdvantages:
+    """Subtract from each reward its group's mean of the weighted rewards min(w, `clip_max`) × r.
+
+    The last dimension indexes the completions of a group. A reward of NaN is left out and gets an advantage of 0, and
+    so does a group's only reward. The weights are not normalized, so equal rewards can have an advantage other than 0.
+
+    Args:
+        scale: Whether to divide by the standard deviation of the group's weighted rewards.
+
+    Returns:
+        The same named tuple as `importance_weighted_advantages`.
+    """
+    scored, bound = ~rewards.isnan(), math.log(clip_max)
+    bounded = log_weights.detach().to(rewards.dtype).clamp(max=bound).masked_fill(~scored, -torch.inf)
+    weighted = bounded.exp() * rewards
+    # Averaging the differences makes equal rewards with weights of 1 cancel exactly.
+    advantages = (rewards.unsqueeze(-1) - weighted.unsqueeze(-2)).nanmean(-1)
+    if scale:
+        advantages = advantages / (reward_std(weighted) + STD_FLOOR)
+    return WeightedAdvantages(
+        advantages=torch.where(scored & (scored.sum(-1, keepdim=True) > 1), advantages, 0.0).float(),
+        effective_share=_effective_share(bounded.softmax(-1).nan_to_num(0.0)).float(),
+        clamped=scored & (log_weights > bound),
+    )
+
+
+def _effective_share(normalized_weights: Tensor) -> Tensor:
+    return normalized_weights.square().sum(-1).reciprocal().nan_to_num(posinf=0.0) / normalized_weights.size(-1)

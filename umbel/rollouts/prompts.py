@@ -12,6 +12,7 @@ from umbel.data.encoder import Encoder
 from umbel.data.reader import Example, Goal, Reader
 from umbel.data.row_mixture import MixtureOrder, label_of, rows_by_label
 from umbel.data.rows import PLACE, NumberedRow, RowCursor, is_stream, row_digest
+from umbel.data.teacher_prompts import TeacherEncoder
 from umbel.episodes.agent import Agent
 from umbel.learning.models import Models
 from umbel.rollouts.selection import Selection
@@ -251,14 +252,17 @@ class ConfiguredEncoder(Encoder):
     ) -> None:
         super().__init__(models.tokenizer, Reader(goal), **models.encoder_parts)
         self._args, self._context, self._samples = args, sampling_context(models, args), samples
-        self._agent = agent
+        self._agent, self._teacher = agent, None
+        if column := args.privileged_column:
+            self._teacher = TeacherEncoder(models.tokenizer, self.reader, column=column, **models.encoder_parts)
+        self._teacher_context = models.context  # The teacher never runs in vLLM, whose limit may be lower.
         self._follow_config()
         self.for_evaluation()  # This raises if the completion length for evaluation leaves no room for a prompt.
 
     def for_evaluation(self) -> Self:
         """Return a copy of this encoder that leaves room for completions of the evaluation's length."""
         own = copy.copy(self)
-        own._args = self._args.for_evaluation()
+        own._args, own._teacher = self._args.for_evaluation(), copy.copy(self._teacher)
         own._follow_config()
         return own
 
@@ -267,6 +271,17 @@ class ConfiguredEncoder(Encoder):
         row = self._agent.checked_row(row, index) if self._agent and isinstance(row, Mapping) else row
         return super().read(row, index, is_stored)
 
+    def check_row(self, row: Any, index: int, kinds: set[Any]) -> None:
+        super().check_row(row, index, kinds)
+        if self._teacher:
+            self._teacher.check_row(row, index, kinds)
+
+    def encode(self, row: Any, index: int, with_teacher: bool = True) -> Prompt:
+        prompt = super().encode(row, index)
+        if not (self._teacher and with_teacher):
+            return prompt
+        return replace(prompt, teacher=replace(self._teacher.encode(row, index), row={}))
+
     def _follow_config(self) -> None:
         args = self._args
         self.room = _room(self._context, args, bool(self._agent)) if self._samples else None
@@ -274,6 +289,9 @@ class ConfiguredEncoder(Encoder):
         self.max_tokens = min(filter(None, (getattr(args, "max_length", None), self._context)), default=None)
         self.max_image_pixels = args.max_image_pixels
         self.template_options = dict(args.chat_template_kwargs or {})  # type: ignore[arg-type]
+        if teacher := self._teacher:
+            teacher.room = _room(self._teacher_context, args, is_agent=False)
+            teacher.max_image_pixels, teacher.template_options = self.max_image_pixels, self.template_options
 
 
 def _room(context: int | None, args: SamplingConfig, is_agent: bool) -> int | None:

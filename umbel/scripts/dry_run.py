@@ -101,8 +101,10 @@ def _task(trainer_class: type, models: Models, agent: Agent | None, keywords: Ma
     args, rewards = keywords["args"], keywords.get("reward_funcs") or []
     if trainer_class in (GRPOTrainer, RLOOTrainer) and not rewards and not (agent and agent.reward_names):
         raise ValueError("There is no reward to learn from. Give `--reward_funcs`.")
-    if trainer_class is DistillationTrainer and not args.teacher_model_name_or_path:
-        raise ValueError("There is no teacher to learn from. Name one with `--teacher_model_name_or_path`.")
+    if trainer_class is DistillationTrainer and not (args.teacher_model_name_or_path or args.privileged_column):
+        raise ValueError(
+            "There is no teacher to learn from. Set `--teacher_model_name_or_path` or `--teacher_prompt_column`."
+        )
     if names := [each for each in rewards if isinstance(each, str)]:
         for name in names:
             AutoConfig.from_pretrained(name, trust_remote_code=args.trust_remote_code)

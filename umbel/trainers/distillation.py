@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedTokenizerBase, TrainerCallback
 
-from umbel.config.options import COUNT, FRACTION, NON_NEGATIVE, option
+from umbel.config.options import COUNT, FRACTION, NON_NEGATIVE, Rule, option
 from umbel.learning.pack import Pack
 from umbel.learning.teacher import TEACHER_ID, TeacherSource
 from umbel.trainers.grpo.config import INEXACT
@@ -19,6 +19,7 @@ from umbel.trainers.rollout.source import StepSamples
 from umbel.types import MicroBatch, spread
 
 _NO_POLICY_LOSS = "Distillation's loss has no advantages or importance ratios. Use `MiniLLMTrainer` for those."
+_OWN_TEACHER = "With `teacher_prompt_column`, the model is its own teacher. Remove that option, or the other teacher."
 _OF_THE_POLICY_LOSS = (
     *("multi_objective_aggregation", "scale_rewards", "importance_weighted_advantages", "turn_advantages"),
     *("gradient_filtering", "dynamic_sampling", "importance_sampling_level", "epsilon", "epsilon_high", "delta"),
@@ -34,7 +35,9 @@ class DistillationConfig(MiniLLMConfig):
     distillation.
     """
 
-    _fixed_once_built = MiniLLMConfig._fixed_once_built | {"teacher_model_name_or_path", "teacher_model_revision"}
+    _fixed_once_built = MiniLLMConfig._fixed_once_built | {
+        *("teacher_model_name_or_path", "teacher_model_revision", "teacher_prompt_column", "teacher_ema_decay"),
+    }
 
     teacher_model_name_or_path: dict[str, Any] | str | None = option(
         None,
@@ -43,6 +46,18 @@ class DistillationConfig(MiniLLMConfig):
     )
     teacher_model_revision: str | None = option(
         None, "The branch, tag or commit of the teacher model on the Hugging Face Hub."
+    )
+    teacher_prompt_column: str | None = option(
+        None,
+        "The column that holds a privileged prompt for each row, such as the question with its solution. Setting it "
+        "turns on self-distillation: the teacher is the model itself, and sees that prompt in place of the student's.",
+    )
+    teacher_ema_decay: float = option(
+        0.0,
+        "The decay d of the teacher's weights in self-distillation. After each optimizer step, teacher = d × teacher + "
+        "(1 − d) × student. At 0, the teacher is the current student, and at 1, it is the initial model.",
+        FRACTION,
+        Rule(lambda config: config.teacher_prompt_column, "`teacher_prompt_column`"),
     )
     beta: float = option(
         1.0,
@@ -79,9 +94,14 @@ class DistillationConfig(MiniLLMConfig):
 
     def check(self) -> None:
         self.refuse(_OF_THE_POLICY_LOSS, _NO_POLICY_LOSS)
-        self.refuse(["sync_ref_model", "use_bias_correction_kl"], "Distillation has no reference. Remove it.")
+        self.refuse(["sync_ref_model"], "Distillation has no reference. In self-distillation, set `teacher_ema_decay`.")
+        self.refuse(["use_bias_correction_kl"], "Distillation has no reference. Remove it.")
         self.refuse(["kd_temperature"], "Set `temperature`, which applies to both sampling and the divergence.")
         super().check()
+        if self.teacher_prompt_column:
+            self.refuse([f"teacher_model_{name}" for name in ("name_or_path", "revision", "init_kwargs")], _OWN_TEACHER)
+        if self.teacher_prompt_column and self.max_completion_length is None:
+            raise ValueError("A completion must also fit after the teacher's prompt. Set `max_completion_length`.")
         revision, given = self.teacher_model_revision, super().teacher_load_options.get("revision")
         if revision and given and revision != given:
             raise ValueError("`teacher_model_revision` and `teacher_model_init_kwargs` name two revisions. Remove one.")
@@ -100,8 +120,16 @@ class DistillationConfig(MiniLLMConfig):
         return 0.0
 
     @property
+    def privileged_column(self) -> str | None:
+        return self.teacher_prompt_column
+
+    @property
     def uses_reference(self) -> bool:
-        return False
+        return bool(self.teacher_prompt_column and self.teacher_ema_decay)  # The reference holds the moving average.
+
+    @property
+    def reference_updates(self) -> tuple[int, float] | None:
+        return (1, 1 - self.teacher_ema_decay) if self.uses_reference and self.teacher_ema_decay < 1 else None
 
     @property
     def learns_from_rewards(self) -> bool:
@@ -112,7 +140,7 @@ class DistillationTrainer(MiniLLMTrainer):
     """A trainer that distills a teacher into a student, on the student's own completions.
 
     The loss is the divergence between the two models' next-token distributions, over the whole vocabulary. Rewards are
-    logged, but not trained on.
+    logged, but not trained on. With the config's `teacher_prompt_column`, the model is its own teacher.
 
     The positional arguments are in TRL's order. Pass any other argument of `MiniLLMTrainer` by keyword.
 
@@ -145,6 +173,12 @@ class DistillationTrainer(MiniLLMTrainer):
         args = DistillationConfig.given(args)
         if keywords.get("ref_model") is not None:
             raise ValueError("Distillation has no reference. Remove `ref_model`, or pass it as `teacher_model`.")
+        episodes = {"tools": tools or None, "environment_factory": environment_factory} | keywords
+        for name in ("tools", "environment_factory", "harness", "rollout_func") if args.teacher_prompt_column else ():
+            if episodes.get(name) is not None:
+                raise NotImplementedError(
+                    f"`{name}` builds its own prompts, which `teacher_prompt_column` cannot replace. Remove either."
+                )
         super().__init__(
             model,
             _chosen_teacher(teacher_model, args),
@@ -174,11 +208,16 @@ class DistillationTrainer(MiniLLMTrainer):
         return batch.divergence
 
 
-def _chosen_teacher(given: TeacherSource | None, args: DistillationConfig) -> TeacherSource:
+def _chosen_teacher(given: TeacherSource | None, args: DistillationConfig) -> TeacherSource | None:
+    if args.teacher_prompt_column:
+        if given is not None:
+            raise ValueError(_OWN_TEACHER)
+        return None
     named = args.teacher_model_name_or_path
     if (teacher := named if given is None else given) is None:
         raise ValueError(
-            "There is no teacher to learn from. Pass `teacher_model`, or set `teacher_model_name_or_path`."
+            "There is no teacher to learn from. Pass `teacher_model`, or set `teacher_model_name_or_path`. For "
+            "self-distillation, set `teacher_prompt_column`."
         )
     if named is not None and str(named) != str(getattr(teacher, "name_or_path", teacher)):
         warnings.warn(

@@ -70,6 +70,7 @@ class RLOOConfig(GRPOConfig):
         self.refuse(["top_entropy_quantile", "turn_advantages"], _WHOLE)
         self.refuse(["multi_objective_aggregation"], "RLOO compares summed rewards. Set `reward_weights`.")
         self.refuse(["use_bias_correction_kl"], "RLOO's KL penalty is in the reward, and has no ratio. Remove it.")
+        self.refuse(["importance_weight_estimator"], "It would replace RLOO's baseline. Use `GRPOTrainer` for it.")
         if str(self.vllm_importance_sampling_mode).startswith("token"):
             self.refuse(["vllm_importance_sampling_mode"], _WHOLE)
         super().check()

@@ -16,13 +16,14 @@ from umbel.trainers.grpo import reweighting
 class Watched(GRPOTrainer):
     """A trainer that logs `lone_success`: the fraction of its advantage that a stale group's only success keeps."""
 
+    trains_on_zero_advantages = False
+
     def select_samples(self, groups: list[Group]) -> list[Sample]:
         for group in groups:
             successes = sum(sample.reward == 1 for sample in group.samples)
             for sample in group.samples:
                 sample.extras["lone_success"] = successes == 1 and sample.reward == 1
-        # A trainer with its own `token_loss` would also compute zero-variance groups, which have no gradient.
-        return super().select_samples([each for each in groups if len({s.reward for s in each.samples}) > 1])
+        return super().select_samples(groups)
 
     def token_loss(self, batch: MicroBatch) -> Tensor:
         for row, sample in enumerate(batch.samples if torch.is_grad_enabled() else ()):

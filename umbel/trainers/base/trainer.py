@@ -163,7 +163,7 @@ class BaseTrainer(ConfigAttributes, SearchingTrainer, SavingTrainer, ABC):
                 "is_copy": reference.is_copy,
                 "checksum": reference.exact_summary,
             }
-        if teacher:
+        if teacher and models.teacher is not None:
             self._record.models["teachers"] = {name: model_source(each.model) for name, each in teacher.scorers.items()}
         self._saver = Saver(args, self._learner, self._record, folder_existed)
         self._guard, self._termination = GradientGuard(self._log.metrics), Termination(self.ranks)
@@ -577,9 +577,9 @@ class BaseTrainer(ConfigAttributes, SearchingTrainer, SavingTrainer, ABC):
         self._epochs = None if self.source.batches_per_epoch is not None else self._finished_epochs()
 
     def _end_step(self) -> None:
-        args, reference = self.args, self._learner.reference
-        if reference and args.sync_ref_model and self.state.global_step % args.ref_model_sync_steps == 0:
-            reference.move_towards_policy(args.ref_model_mixup_alpha)
+        reference, updates = self._learner.reference, self.args.reference_updates
+        if reference and updates and self.state.global_step % updates[0] == 0:
+            reference.move_towards_policy(updates[1])
         self.end_step()
         self._log.end_step()
         if self._epochs is not None:  # Trainer treats a stream as one endless epoch, unless it is told when to end it.

@@ -1,5 +1,6 @@
 """The options of `GRPOTrainer`."""
 
+import math
 import warnings
 from collections.abc import Iterable
 from dataclasses import dataclass, fields
@@ -15,7 +16,7 @@ from umbel.config.options import (
 )
 from umbel.losses.advantages import Aggregation
 from umbel.losses.correction import CorrectionMode
-from umbel.losses.importance import RatioLevel, WeightLevel
+from umbel.losses.importance import RatioLevel, WeightEstimator, WeightLevel
 from umbel.losses.reduction import LossType
 from umbel.trainers.rollout.config import RolloutConfig
 
@@ -62,12 +63,25 @@ class GRPOConfig(RolloutConfig):
             "samples from an earlier step: raise `generation_batch_size`, `num_iterations` or `max_staleness`",
         ),
     )
+    importance_weight_estimator: WeightEstimator = option(
+        "self_normalized",
+        "The baseline of `importance_weighted_advantages`. 'self_normalized' divides the weights by their sum in the "
+        "group. 'unnormalized' is the estimator of DASH's authors, which is the group's mean of weight × reward. With "
+        "it, `scale_rewards='group'` divides by the standard deviation of those products.",
+        needs=_WEIGHTED,
+    )
     importance_weight_clip: float | None = option(
         5.0,
-        "The bound c for the weights of `importance_weighted_advantages`, which are clamped to [1/c, c]. None does not "
-        "clamp them.",
+        "The bound c for the weights of the 'self_normalized' `importance_weight_estimator`, which are clamped to "
+        "[1/c, c]. None does not clamp them.",
         Rule(lambda c: c >= 1, "at least 1"),
         _WEIGHTED,
+    )
+    importance_weight_clip_max: float = option(
+        2.0,
+        "The upper bound on the weights of the 'unnormalized' `importance_weight_estimator`. They have no lower bound.",
+        Rule(lambda c: 1 <= c < math.inf, "at least 1, and finite"),
+        Rule(lambda c: c.weighs_rewards, f"{_WEIGHTED.words} and `importance_weight_estimator='unnormalized'`"),
     )
     importance_weight_level: WeightLevel = option(
         "sequence",
@@ -256,6 +270,14 @@ class GRPOConfig(RolloutConfig):
                 "samples gain weight by being trained on, which drags their group's advantages down. Turn it off.",
                 stacklevel=2,
             )
+        if self.weighs_rewards:
+            unnormalized = "The 'unnormalized' `importance_weight_estimator`"
+            self.refuse(["importance_weight_clip"], f"{unnormalized} is bounded by `importance_weight_clip_max`.")
+            self.refuse(["multi_objective_aggregation"], f"{unnormalized} weights summed rewards. Remove either.")
+            if self.scale_rewards == "batch":
+                raise NotImplementedError(
+                    f"{unnormalized} scales each group by itself. Set `scale_rewards` to 'group' or 'none'."
+                )
         low, high = self.vllm_importance_sampling_clip_min, self.vllm_importance_sampling_clip_max
         if low is not None and high is not None and low >= high:
             raise ValueError("`vllm_importance_sampling_clip_min` must be below `vllm_importance_sampling_clip_max`.")
@@ -292,6 +314,11 @@ class GRPOConfig(RolloutConfig):
     @property
     def uses_reference(self) -> bool:
         return self.beta > 0
+
+    @property
+    def weighs_rewards(self) -> bool:
+        """Whether stale groups get their advantages from the 'unnormalized' estimator, which reads the raw rewards."""
+        return self.importance_weighted_advantages and self.importance_weight_estimator == "unnormalized"
 
     @property
     def learns_from_rewards(self) -> bool:

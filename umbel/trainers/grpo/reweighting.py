@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from umbel.losses import importance_weighted_advantages, log_importance_weights
+from umbel.losses.importance import unnormalized_weighted_advantages
 from umbel.rollouts.groups import SampleInfo
 from umbel.trainers.grpo.config import GRPOConfig
 from umbel.types import Sample, spread
@@ -36,7 +37,7 @@ class Reweighter:
     ) -> Tensor:
         """Return the amount to add to the advantage of each of `infos`, given their `log_weights` as `weights`.
 
-        `infos` must include every member of `groups` that has a reward.
+        `infos` must be the members of `groups` that have a reward.
         """
         if any(info.has_token_advantages for group in groups for info in group):
             raise ValueError(
@@ -50,7 +51,12 @@ class Reweighter:
         scored, within = rows != nowhere, rows.clamp(max=nowhere - 1)
 
         plain = torch.tensor([info.advantage for info in infos]).to(device, non_blocking=True)[within]
-        weighted = importance_weighted_advantages(plain, weights[within], scored, self.args.importance_weight_clip)
+        if (args := self.args).weighs_rewards:
+            rewards = torch.tensor([*(info.reward for info in infos), torch.nan], dtype=torch.float64, device=device)
+            clip, scale = args.importance_weight_clip_max, args.scale_rewards == "group"
+            weighted = unnormalized_weighted_advantages(rewards[rows], weights[within], clip, scale)
+        else:
+            weighted = importance_weighted_advantages(plain, weights[within], scored, args.importance_weight_clip)
         if log:
             sizes = index_tensor(list(map(len, groups)), device)
             self.metrics.mean("iw/ess", weighted.effective_share * width / sizes)

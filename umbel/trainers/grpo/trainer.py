@@ -286,7 +286,8 @@ class GRPOTrainer(AdaptiveEntropyAttribute, SamplingTrainer):
         threshold = self._drop_threshold()
 
         def matters(sample: Sample) -> bool:
-            return exceeds(sample.advantage, threshold)
+            # Under unnormalized weights, equal rewards other than 0 get an advantage once they are stale.
+            return exceeds(sample.advantage, threshold) or (self.args.weighs_rewards and bool(sample.reward))
 
         # Reweighting may enlarge a small advantage, unless all in its group are small.
         if self.args.importance_weighted_advantages:
@@ -309,7 +310,7 @@ class GRPOTrainer(AdaptiveEntropyAttribute, SamplingTrainer):
 
     def encode_prompt(self, prompt: str | list[Any]) -> Prompt:
         """Tokenize a string or a list of messages like a row's prompt, for use with `generate` or `score`."""
-        return self._encoder.encode({"prompt": prompt}, 0)
+        return self._encoder.encode({"prompt": prompt}, 0, with_teacher=False)
 
     # Evaluation and state
 
@@ -378,6 +379,11 @@ class GRPOTrainer(AdaptiveEntropyAttribute, SamplingTrainer):
         )
         if not (has_rewards or has_baseline or has_loss or is_replaced(self, "compute_rewards")):
             raise ValueError("There is no reward to learn from. Pass `reward_funcs`.")
+        if args.weighs_rewards and has_baseline:
+            raise ValueError(
+                "`importance_weight_estimator='unnormalized'` computes advantages from the rewards, and would discard "
+                "those of your `compute_advantages`. Use 'self_normalized', which only shifts them."
+            )
         if args.adaptive_prompts and not (has_rewards or is_replaced(self, "compute_rewards")):
             raise ValueError("`adaptive_prompts` chooses prompts by their rewards. Pass `reward_funcs`, or remove it.")
         if args.num_generations == 1 and not (has_baseline or has_loss):

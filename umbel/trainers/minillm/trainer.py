@@ -74,7 +74,7 @@ class MiniLLMTrainer(GRPOTrainer):
         model_init: ModelInit | None = None,
     ) -> None:
         args = self.config_class.given(args)
-        if teacher_model is None:
+        if teacher_model is None and not args.privileged_column:
             raise ValueError("There is no teacher to learn from. Pass `teacher_model`, or use `GRPOTrainer`.")
         if isinstance(teacher_model, Mapping) and args.teacher_mixed_alpha:
             raise ValueError("`teacher_mixed_alpha` mixes in one teacher for all rows. Set it to 0, or pass only one.")
