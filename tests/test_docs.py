@@ -32,7 +32,7 @@ def code_blocks(page):
     return re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
 
 
-FRAGMENTS = {("docs/distillation.md", 1), ("docs/images.md", 0), ("docs/scaling.md", 1)}
+FRAGMENTS = {("docs/distillation.md", 1), ("docs/distillation.md", 2), ("docs/images.md", 0), ("docs/scaling.md", 1)}
 # Tests of their own run all the blocks of these pages: here, or in tests/tutorial, frameworks or scripts.
 TESTED_PAGES = {"agents", "algorithms", "command-line", "environments", "experiments", "harnesses", "sampling"}
 TESTED_PAGES |= {"tutorial", *SCRIPTS}
@@ -47,7 +47,7 @@ OTHER_EXAMPLES = [
 
 
 def test_no_block_of_a_tested_page_is_overlooked():
-    counts = {"agents": 3, "algorithms": 5, "distillation": 2, "dpo": 2, "harnesses": 5, "kto": 2, "tutorial": 2}
+    counts = {"agents": 3, "algorithms": 5, "distillation": 3, "dpo": 2, "harnesses": 5, "kto": 2, "tutorial": 2}
     assert {page: len(code_blocks(f"docs/{page}.md")) for page in TESTED_PAGES} == dict.fromkeys(
         TESTED_PAGES, 1
     ) | counts

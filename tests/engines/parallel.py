@@ -21,7 +21,7 @@ from tests.engines.weights import weights
 from tests.support import custom, dpo, feedback, sft, training
 from tests.support.conformance import engine_model
 from tests.support.custom import make_value_trainer, value_head
-from tests.support.distillation import make_distillation, make_distiller, make_self_distillation
+from tests.support.distillation import make_distillation, make_distiller
 from tests.support.feedback import FEEDBACK, make_kto
 from tests.support.heap import freeze_heap
 from tests.support.models import flat, tiny_model
@@ -114,7 +114,6 @@ def cases(processes, folder, **engine):
         "distillation-two-teachers": sized(
             make_distillation, 6, teacher={"a": str(folder.parent / "teacher"), "b": str(folder.parent / "tied")}, **CUT
         ),
-        "self-distillation-lora": sized(make_self_distillation, 6, extra=lora(), teacher_ema_decay=0.5, **CUT),
         "kto": sized(make_kto, 2, gradient_accumulation_steps=2, model=stored("tied"), **CUT),
         "kto-lora": sized(make_kto, 10, extra=lora()),  # its second step has one row
         "kto-precomputed": sized(
@@ -136,13 +135,13 @@ def run(make, name, folder):
     held_out = FEEDBACK[:5] if name.startswith("kto") and "online" not in name else ROWS[:3]
     held_out = image_rows()[:3] if "images" in name else held_out
     held_out = {"sft": sft.PAIRS[:3], "dpo": dpo.PAIRS[:3]}.get(name[:3], held_out)
-    held_out = trainer.train_dataset[:3] if "teachers" in name or "self" in name else held_out
+    held_out = trainer.train_dataset[:3] if "teachers" in name else held_out
     evaluates = "precomputed" not in name
     start, losses = weights(trainer.model), [trainer.evaluate(held_out)["eval_loss"]] if evaluates else []
     trainer.train()
     losses += logged(trainer, "loss") + ([trainer.evaluate(held_out)["eval_loss"]] if evaluates else [])
     trainer.save_model(str(folder / name))
-    frozen = [*teachers_by_id(None if "self" in name else trainer.teacher_model).values(), trainer.ref_model]
+    frozen = [*teachers_by_id(trainer.teacher_model).values(), trainer.ref_model]
     return {
         "update": weights(trainer.model) - start,
         "weights": weights(trainer.model),

@@ -29,6 +29,7 @@ CASES = {
     "lora": {"extra": LORA},
     "lora-average": {"extra": LORA, "teacher_ema_decay": 0.6},
 }
+FURTHER = ("average-accumulated", "lora")
 
 
 def trained(*arguments, **options):
@@ -37,7 +38,9 @@ def trained(*arguments, **options):
     return trainer
 
 
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize(
+    "name", [pytest.param(each, marks=[pytest.mark.exhaustive] * (each in FURTHER)) for each in CASES]
+)
 def test_the_update_is_the_oracles(name):
     trainer = trained(max_steps=3, **CASES[name])
     assert_matches_self_distillation_oracle(trainer)
@@ -61,6 +64,7 @@ def test_chats_with_a_teachers_prompt_as_messages_as_json_or_as_the_users_text()
     assert rows[3]["prompt"][1]["content"] == "say it"
 
 
+@pytest.mark.exhaustive
 def test_the_teacher_sees_the_rows_image():
     rows = [row | {"hinted": "say ox or what"} for row in image_rows()[:3]]
     trainer = trained(**on_images(rows=rows, per_device_train_batch_size=3))
@@ -78,6 +82,7 @@ def test_the_teachers_pass_keeps_to_the_token_budget():
     assert max(sizes["no_grad"]) <= 60 and len(sizes["no_grad"]) == len(sizes["training"])
 
 
+@pytest.mark.exhaustive
 def test_every_weight_trains_under_autocast():
     trainer = trained(bf16=True)
     assert all(
@@ -90,7 +95,7 @@ def linear_layers(model):
     return [each for each in model.modules() if isinstance(each, torch.nn.Linear)]
 
 
-@pytest.mark.parametrize("extra", [None, LORA], ids=["full", "lora"])
+@pytest.mark.parametrize("extra", [None, pytest.param(LORA, marks=pytest.mark.exhaustive)], ids=["full", "lora"])
 def test_a_resume_within_a_rollout_ends_on_the_same_student_and_teacher(tmp_path, extra):
     options = {"teacher_ema_decay": 0.6, "steps_per_generation": 2, "max_steps": 3, "per_device_train_batch_size": 4}
     options |= {"output_dir": tmp_path, "extra": extra}

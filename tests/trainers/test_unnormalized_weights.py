@@ -30,7 +30,7 @@ def test_weights_of_1_give_the_plain_advantages():
     assert not advantages[0].any()
 
 
-@pytest.mark.parametrize("budget", [1, 25])
+@pytest.mark.parametrize("budget", [1, pytest.param(25, marks=pytest.mark.exhaustive)])
 def test_any_micro_batch_size_gives_the_oracles_update(budget):
     assert_matches_oracle(run_case("unnormalized", max_tokens_per_microbatch=budget))
 

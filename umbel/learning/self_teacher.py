@@ -24,6 +24,8 @@ class SelfTeacher(Teacher):
     """
 
     def __init__(self, policy: Scorer, reference: Reference | None, parallelism: Parallelism) -> None:
+        if parallelism.shards_weights and not parallelism.is_fsdp:
+            raise NotImplementedError("Self-distillation does not run under DeepSpeed ZeRO-3. Use FSDP2 instead.")
         self._reference, self.scorer = reference, reference.scorer if reference else policy
         self.model, self.scorers = self.scorer.model, {"": self.scorer}
         self.summary, self.sampled_from, self.vocabulary = "", None, vocabulary_size(self.model)
@@ -45,7 +47,7 @@ class SelfTeacher(Teacher):
     ) -> list[tuple[Head, Tensor]]:
         with self._reference.swapped_in() if self._reference else nullcontext():
             heads = super().heads(list(map(_privileged, samples)) or sequences, samples, tokens, temperature)
-        # The student's pass must not reuse the weights that autocast has just cast without gradient.
+        # Autocast caches cast weights, and the student's pass must not reuse those that were cast without gradient.
         torch.clear_autocast_cache()
         return heads
 
