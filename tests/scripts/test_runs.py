@@ -67,7 +67,7 @@ def test_self_distillation_from_a_table(capsys):
     flags = f"distillation {SMALL} --dataset_name hints.csv --max_completion_length 4 --teacher_prompt_column"
     with pytest.raises(SystemExit) as stop:
         main(f"{flags} hint --dry_run".split())
-    assert "Did you mean 'hinted'" in f"{stop.value} {capsys.readouterr().err}"
+    assert "no column 'hint', only" in f"{stop.value} {capsys.readouterr().err}"
     main(f"{flags} hinted --teacher_ema_decay 0.9 --system_prompt be".split())
     assert not torch.equal(weights("out"), weights("model"))
 

@@ -4,7 +4,6 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
-from umbel.config.options import hint
 from umbel.data.cells import is_blank
 from umbel.data.encoder import Encoder
 from umbel.data.messages import is_broken_chat, listed_messages
@@ -32,7 +31,7 @@ class TeacherEncoder(Encoder):
         if self.column not in row:
             raise ValueError(
                 f"Row {index} has no column {self.column!r}, only {list(row)!r:.400}. Add the teacher's prompt to "
-                f"every row, or change `teacher_prompt_column`.{hint(self.column, map(str, row))}"
+                "every row, or change `teacher_prompt_column`."
             )
         if is_blank(cell := row[self.column]):
             raise ValueError(f"The {self.column!r} of row {index} is empty. Fill it in or filter the row out.")
