@@ -16,9 +16,10 @@ from tests.support.vision import OraclePrompt, chat, image_rows, on_images, prom
 
 LORA = {"peft_config": LoraConfig(target_modules=["q_proj", "down_proj"], init_lora_weights=False)}
 LONG = [*HINTED[:8], HINTED[8] | {"hinted": "ox " * 170}]
+SAVING = {"gradient_checkpointing": True, "tiled_mlp": True, "activation_offloading": True}
 CASES = {
     "itself": {},
-    "itself-in-small-packs": {"max_tokens_per_microbatch": 1, "beta": 0.0, "gradient_checkpointing": True},
+    "itself-in-small-packs": {"max_tokens_per_microbatch": 1, "beta": 0.0} | SAVING,
     "average": {"teacher_ema_decay": 0.6, "beta": 0.3, "temperature": 0.7, "remove_unused_columns": True},
     "average-accumulated": {
         "teacher_ema_decay": 0.6,
