@@ -200,8 +200,9 @@ def test_offloading_is_exact_when_copies_take_longer_than_layers():
     assert relative_error(gradient(True), gradient(False)) < 1e-4
 
 
-def test_routing_replay():
-    trainer = make_replaying(use_cpu=False, gradient_checkpointing=True, max_steps=2, num_draft_tokens=2)
+def test_routing_replay_with_every_way_to_save_memory():
+    options = {"use_cpu": False, "gradient_checkpointing": True, "max_steps": 2, "num_draft_tokens": 2}
+    trainer = make_replaying("glm4-moe", **options, **SAVINGS)
     syncs, train_on = [], trainer._train_on
 
     def watched(*args):
@@ -429,7 +430,7 @@ def test_score_centering_with_a_replayed_mask():
     }
     trainer = train(AsyncGRPOTrainer, config=AsyncGRPOConfig, vllm_importance_sampling_clip_min=0.9, **options)
     assert_matches_centered_oracle(trainer)
-    assert set(paths_off(trainer)) <= {"varlen_attention"}
+    assert paths_off(trainer) == {}
 
 
 @pytest.mark.essential

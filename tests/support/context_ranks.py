@@ -16,8 +16,10 @@ from tests.support.custom import Episodic, make_value_trainer
 from tests.support.distillation import (
     assert_distils_as_oracle,
     assert_matches_divergence_oracle,
+    assert_matches_self_distillation_oracle,
     make_distillation,
     make_distiller,
+    make_self_distillation,
     tiny_teacher,
 )
 from tests.support.dpo import assert_matches_dpo_oracle, make_dpo
@@ -34,6 +36,7 @@ from umbel.modeling import sharding
 
 SEQUENCE_LEVEL = {"importance_sampling_level": "sequence", "loss_type": "grpo", "num_iterations": 2, "beta": 0.1}
 SMALL_PACKS = {"max_tokens_per_microbatch": 30, "gradient_checkpointing": True}
+ALL_OPTIONS = SMALL_PACKS | SEQUENCE_LEVEL | {"activation_offloading": True, "tiled_mlp": True}
 ARCHITECTURES = ["gpt-oss-sinks", "llama4-chunks", "gemma4-shared-keys", "gpt2-learned-positions"]
 
 
@@ -48,7 +51,6 @@ def two_teachers(**options):
 # Each has a function that makes the trainer, and one that compares it with its oracle.
 CASES = {
     "sequence-level": grpo(**SEQUENCE_LEVEL, **SMALL_PACKS),
-    "saving-memory": grpo(**SMALL_PACKS, activation_offloading=True, tiled_mlp=True),
     "entropy": grpo(top_entropy_quantile=0.5, entropy_coef=0.2),
     "fewer-tokens-than-ranks": grpo(scripted([EOS], [9], [11, EOS], [12]), max_tokens_per_microbatch=1),
     "lora": grpo(beta=0.1, extra={"peft_config": LoraConfig(target_modules="all-linear", init_lora_weights=False)}),
@@ -59,7 +61,8 @@ CASES = {
     "rloo": (make_rloo, assert_matches_rloo_oracle),
     "minillm": (make_distiller, assert_distils_as_oracle),
     "two-teachers": (two_teachers, assert_matches_divergence_oracle),
-    "routing-replay": (partial(make_replaying, **SMALL_PACKS), assert_matches_replaying_oracle),
+    "self-distillation": (partial(make_self_distillation, **SMALL_PACKS), assert_matches_self_distillation_oracle),
+    "all-options": (partial(make_replaying, "glm4-moe", **ALL_OPTIONS), assert_matches_replaying_oracle),
     "compiled": grpo(torch_compile_backend="aot_eager", gradient_checkpointing=True),
 }
 # These have no oracle that works here, so the test compares their update with that of one process.
@@ -73,11 +76,14 @@ AS_ONE_PROCESS = {
 }
 # For each number of ranks: the backend, the size of a group, and the cases.
 LAYOUTS = {
-    2: [("ddp", 2, list(CASES)), ("fsdp2", 2, ["sequence-level", "two-teachers", "saving-memory", "routing-replay"])],
+    2: [
+        ("ddp", 2, list(CASES)),
+        ("fsdp2", 2, ["sequence-level", "two-teachers", "all-options", "self-distillation"]),
+    ],
     4: [
         ("ddp", 2, ["sequence-level", "dpo"]),
         ("ddp", 4, ["sequence-level", "gpt-oss-sinks", "fewer-tokens-than-ranks"]),
-        ("fsdp2", 2, ["sequence-level", "kto"]),
+        ("fsdp2", 2, ["sequence-level", "kto", "all-options"]),
     ],
 }
 

@@ -86,7 +86,7 @@ class HarnessAgent(Agent):
     def _report_ignored(self, names: set[str]) -> None:
         for name in sorted(names - self._warned_of):
             self._warned_of.add(name)
-            message = f"The harness's requests set {name!r:.80}, which has no effect. The config decides."
+            message = f"The harness's requests set {name!r:.80}, which has no effect in training."
             logger.warning("%s", visible(message))
 
 
