@@ -134,6 +134,7 @@ bench-sweep: .venv/ready .venv-trl-1.14.2/ready
 differential: .venv/ready .venv-trl-1.20.0/ready
 	$(BIN)/python -m benchmarks.differential.run --trl-python .venv-trl-1.20.0/bin/python
 	$(BIN)/python -m benchmarks.differential.agents.run --trl-python .venv-trl-1.20.0/bin/python
+	$(BIN)/python -m benchmarks.differential.utilities --trl-python .venv-trl-1.21.0/bin/python
 
 comparison: .venv/ready
 	$(BIN)/python -m benchmarks.learning.comparison.run $(ARGS)

@@ -22,6 +22,8 @@ TOPICS = {
     "Training steps and evaluation": ("umbel.trainers", "umbel.learning"),
     "Samples": ("umbel.types", "umbel.transcript"),
     "Agents": ("umbel.episodes",),
+    "Callbacks": ("umbel.callbacks",),
+    "Data and chat templates": ("umbel.data_utils", "umbel.chat_template_utils"),
     "Scripts": ("umbel",),
 }
 FROM_TRAINER = ("train", "save_model", "create_model_card")  # Umbel's other overrides are called only by Trainer

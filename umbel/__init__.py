@@ -6,8 +6,31 @@ from typing import TYPE_CHECKING, Any
 from umbel import trl_names
 
 if TYPE_CHECKING:
-    from umbel import losses, rewards
+    from umbel import chat_template_utils, data_utils, losses, rewards
+    from umbel.callbacks.bema import BEMACallback
+    from umbel.callbacks.completions import LogCompletionsCallback
+    from umbel.callbacks.progress import RichProgressCallback
+    from umbel.callbacks.reference import SyncRefModelCallback
+    from umbel.chat_template_utils import (
+        add_response_schema,
+        clone_chat_template,
+        get_training_chat_template,
+        supports_tool_calling,
+    )
     from umbel.config.base import BaseConfig
+    from umbel.data_utils import (
+        apply_chat_template,
+        extract_prompt,
+        is_conversational,
+        is_conversational_from_value,
+        maybe_apply_chat_template,
+        maybe_convert_to_chatml,
+        maybe_extract_prompt,
+        maybe_unpair_preference_dataset,
+        pack_dataset,
+        prepare_multimodal_messages,
+        unpair_preference_dataset,
+    )
     from umbel.environments.openenv import OpenEnv
     from umbel.environments.reasoning_gym import ReasoningGym
     from umbel.episodes.mcp import MCPTools
@@ -21,6 +44,7 @@ if TYPE_CHECKING:
     from umbel.rollouts.rollouts import Rollouts
     from umbel.scripts import ModelConfig, ScriptArguments, TrlParser, get_peft_config, get_quantization_config
     from umbel.scripts.mixture import DatasetMixtureConfig, get_dataset
+    from umbel.scripts.verbosity import init_zero_verbose
     from umbel.trainers.async_grpo import AsyncGRPOConfig, AsyncGRPOTrainer
     from umbel.trainers.base.source import Source
     from umbel.trainers.base.trainer import BaseTrainer
@@ -44,6 +68,7 @@ __version__ = "0.1.0"
 __all__ = [
     "AsyncGRPOConfig",
     "AsyncGRPOTrainer",
+    "BEMACallback",
     "BaseConfig",
     "BaseTrainer",
     "Completion",
@@ -62,6 +87,7 @@ __all__ = [
     "KTOConfig",
     "KTOTrainer",
     "Learner",
+    "LogCompletionsCallback",
     "MCPTools",
     "MicroBatch",
     "MiniLLMConfig",
@@ -75,6 +101,7 @@ __all__ = [
     "RLOOTrainer",
     "ReasoningGym",
     "RewardError",
+    "RichProgressCallback",
     "RolloutPrediction",
     "Rollouts",
     "SFTConfig",
@@ -84,6 +111,7 @@ __all__ = [
     "ScriptArguments",
     "Sequence",
     "Source",
+    "SyncRefModelCallback",
     "TeacherScores",
     "TokenPrediction",
     "Tool",
@@ -91,15 +119,57 @@ __all__ = [
     "Transcript",
     "TrlParser",
     "Turn",
+    "add_response_schema",
+    "apply_chat_template",
+    "chat_template_utils",
+    "clone_chat_template",
+    "data_utils",
+    "extract_prompt",
     "get_dataset",
     "get_peft_config",
     "get_quantization_config",
+    "get_training_chat_template",
+    "init_zero_verbose",
+    "is_conversational",
+    "is_conversational_from_value",
     "losses",
+    "maybe_apply_chat_template",
+    "maybe_convert_to_chatml",
+    "maybe_extract_prompt",
+    "maybe_unpair_preference_dataset",
+    "pack_dataset",
+    "prepare_multimodal_messages",
     "rewards",
+    "supports_tool_calling",
+    "unpair_preference_dataset",
 ]
 
 # Names are imported on first use, so that the command line and `umbel.losses` start without importing transformers.
 _NAMES = {
+    "callbacks.bema": ["BEMACallback"],
+    "callbacks.completions": ["LogCompletionsCallback"],
+    "callbacks.progress": ["RichProgressCallback"],
+    "callbacks.reference": ["SyncRefModelCallback"],
+    "chat_template_utils": [
+        "add_response_schema",
+        "clone_chat_template",
+        "get_training_chat_template",
+        "supports_tool_calling",
+    ],
+    "data_utils": [
+        "apply_chat_template",
+        "extract_prompt",
+        "is_conversational",
+        "is_conversational_from_value",
+        "maybe_apply_chat_template",
+        "maybe_convert_to_chatml",
+        "maybe_extract_prompt",
+        "maybe_unpair_preference_dataset",
+        "pack_dataset",
+        "prepare_multimodal_messages",
+        "unpair_preference_dataset",
+    ],
+    "scripts.verbosity": ["init_zero_verbose"],
     "environments.openenv": ["OpenEnv"],
     "environments.reasoning_gym": ["ReasoningGym"],
     "episodes.mcp": ["MCPTools"],
@@ -139,7 +209,7 @@ trl_names.explain_failed_imports()
 if not TYPE_CHECKING:  # A type checker that saw `__getattr__` would accept any name.
 
     def __getattr__(name: str) -> Any:
-        if name in ("losses", "rewards"):
+        if name in ("chat_template_utils", "data_utils", "losses", "rewards"):
             return importlib.import_module(f"umbel.{name}")
         for module, names in _NAMES.items():
             if name in names:

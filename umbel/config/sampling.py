@@ -249,6 +249,11 @@ class SamplingConfig(EpisodeConfig):
     )
 
     def __post_init__(self) -> None:
+        self._read_generation_kwargs()
+        super().__post_init__()
+
+    def _read_generation_kwargs(self) -> None:
+        """Check `generation_kwargs`, and copy the keys that are aliases to this config's own fields."""
         if isinstance(self.generation_kwargs, str):
             self.generation_kwargs = json.loads(self.generation_kwargs)
         for key, value in self._generation_kwargs().items():
@@ -260,7 +265,6 @@ class SamplingConfig(EpisodeConfig):
                 raise ValueError(
                     f"`generation_kwargs` holds {key!r}, which `GenerationConfig` lacks.{hint(key, known)}"
                 )
-        super().__post_init__()
 
     def check(self) -> None:
         if self.top_k == -1:  # vLLM uses -1 to turn top-k filtering off

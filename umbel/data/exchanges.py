@@ -9,7 +9,7 @@ from typing import Any
 from umbel.data.messages import texts
 from umbel.data.probe_messages import QUESTION, text_after
 from umbel.data.reader import common_length
-from umbel.data.template import THINKING_TAGS, ChatTemplate, naming_row
+from umbel.data.template import THINKING_TAGS, ChatTemplate, naming_row, opening_options
 from umbel.transcript import Message
 
 _LONGEST_OPENING = 64  # the most characters by which a generation prompt may differ from a finished turn
@@ -54,8 +54,7 @@ class Conversation:
 
     def opening(self) -> str:
         """Return the prompt for the next reply, or for continuing the last message if that is a prefilled reply."""
-        continues = self._messages[-1]["role"] == "assistant"
-        return self._render(self._messages, add_generation_prompt=not continues, continue_final_message=continues)
+        return self._render(self._messages, **opening_options(self._messages))
 
     def can_open(self, turn: int) -> bool:
         """Return whether a prompt can be rendered for this turn. Some templates require a user message first."""

@@ -63,7 +63,7 @@ def as_blocks(messages: list[Any]) -> list[Message]:
     return [{**message, "content": content(message)} for message in messages]
 
 
-def with_images(messages: list[Any], images: list[Any], index: int) -> list[Message]:
+def with_images(messages: list[Any], images: list[Any], index: int | None) -> list[Message]:
     """Return a copy of the messages in which each image block holds its image.
 
     The images fill the empty image blocks. If there are none, they replace the `<image>` placeholders, or else go
@@ -81,8 +81,9 @@ def with_images(messages: list[Any], images: list[Any], index: int) -> list[Mess
     if not empty and first is not None and isinstance(messages[first].get("content"), str):
         filled[first]["content"][:0] = empty = [{"type": "image"} for _ in images]
     if len(empty) != len(images):
+        row = "The row" if index is None else f"Row {index}"
         raise ValueError(
-            f"Row {index} has {len(images)} images, and its prompt has {len(empty)} places for them. Give one "
+            f"{row} has {len(images)} images, and its prompt has {len(empty)} places for them. Give one "
             "{'type': 'image'} block or one <image> mark for each, or give the user's message as a string without any."
         )
     for block, image in zip(empty, images, strict=True):

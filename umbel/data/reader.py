@@ -334,11 +334,7 @@ def _read_pair(cells: _Cells) -> Example:
                     f"or pass `--prompt_column {name}`."
                 )
         cells.read.discard("prompt")
-        shared = common_length(chosen, rejected)
-        is_text = isinstance(chosen, str)
-        shared = (
-            len(_LAST_WORD.sub("", chosen[:shared])) if is_text else min(shared, len(chosen) - 1, len(rejected) - 1)
-        )
+        shared = implicit_prompt_length(chosen, rejected)
         layout, prompt, chosen, rejected = (
             "pair with an implicit prompt",
             chosen[:shared],
@@ -438,6 +434,14 @@ def _refuse_media(cells: _Cells) -> None:
 def _ground_truth(row: Mapping[str, Any]) -> Any:
     settings = structured(row.get("reward_model"))
     return settings.get("ground_truth") if isinstance(settings, dict) else None
+
+
+def implicit_prompt_length(chosen: Content, rejected: Content) -> int:
+    """Return the length of a pair's shared prompt, which ends at a word boundary or before each side's last message."""
+    shared = common_length(chosen, rejected)
+    if isinstance(chosen, str):
+        return len(_LAST_WORD.sub("", chosen[:shared]))
+    return min(shared, len(chosen) - 1, len(rejected) - 1)
 
 
 def common_length(first: Any, second: Any) -> int:

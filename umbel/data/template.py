@@ -253,6 +253,12 @@ class ChatTemplate:
 _IMAGE_MESSAGE: Message = {"role": "user", "content": [{"type": "image"}, {"type": "text", "text": QUESTION}]}
 
 
+def opening_options(messages: list[Message]) -> dict[str, bool]:
+    """Return the template's options for prompting the next reply, or for continuing a prefilled one."""
+    continues = messages[-1]["role"] == "assistant"
+    return {"add_generation_prompt": not continues, "continue_final_message": continues}
+
+
 @contextmanager
 def naming_row(index: int) -> Iterator[None]:
     try:

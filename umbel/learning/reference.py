@@ -14,7 +14,15 @@ from umbel.config.base import BaseConfig
 from umbel.learning.parallelism import Parallelism
 from umbel.learning.policy import load_options
 from umbel.modeling.own_heads import is_own_head
-from umbel.modeling.sharding import assign, named_tensors, sliced_copy, weights_summary, whole, whole_copy
+from umbel.modeling.sharding import (
+    assign,
+    named_tensors,
+    sliced_copy,
+    trained_tensors,
+    weights_summary,
+    whole,
+    whole_copy,
+)
 from umbel.modeling.vision import Vision
 from umbel.utils.language_models import require_language_model
 from umbel.utils.models import base_model, load_causal_lm, loading_whole, lora_layers, vocabulary_size, whole_shape
@@ -58,7 +66,7 @@ class Reference:
         else:
             self._model = parallelism.unsharded(_load(source, policy, args))
         if args.sync_ref_model:
-            self._synced_parameters()  # This raises now if the parameters do not match, not at the first sync.
+            self.synced_parameters()  # This raises now if the parameters do not match, not at the first sync.
         self.summary, self.exact_summary = self._summary(torch.bfloat16), self._summary(torch.float32)
         if not self._adapter:
             parallelism.place_frozen(self._model)
@@ -106,19 +114,19 @@ class Reference:
 
     def move_towards_policy(self, share: float) -> None:
         trained = self._trained()
-        for name, tensor in self._synced_parameters().items():
+        for name, tensor in self.synced_parameters().items():
             ours = whole(tensor)
             assign(tensor, ours.lerp(whole(trained[name]).to(ours), share))
 
     def save(self, path: Path, writes: bool) -> None:
         """Write the parameters that `move_towards_policy` changes."""
-        gathering = ((name, whole(tensor)) for name, tensor in self._synced_parameters().items())
+        gathering = ((name, whole(tensor)) for name, tensor in self.synced_parameters().items())
         if tensors := {name: tensor.cpu().contiguous() for name, tensor in gathering if writes}:
             save_file(tensors, path)
 
     def load(self, path: Path, renamed: Mapping[str, str]) -> None:
         stored = {renamed.get(name, name): tensor for name, tensor in load_file(path).items()}
-        for name, tensor in self._synced_parameters().items():
+        for name, tensor in self.synced_parameters().items():
             assign(tensor, stored[name].to(tensor.device, tensor.dtype))
 
     @contextmanager
@@ -138,11 +146,9 @@ class Reference:
         return weights_summary(self._adapter.values() or self._model.parameters(), dtype)
 
     def _trained(self) -> dict[str, Tensor]:
-        names = {tensor: name for name, tensor in named_tensors(self._policy).items() if tensor.requires_grad}
-        # Tied weights appear only once.
-        return {name: tensor for tensor, name in names.items() if not is_own_head(name)}
+        return {name: tensor for name, tensor in trained_tensors(self._policy).items() if not is_own_head(name)}
 
-    def _synced_parameters(self) -> dict[str, Tensor]:
+    def synced_parameters(self) -> dict[str, Tensor]:
         ours, trained = self._adapter or named_tensors(self._model), self._trained()
         for name, tensor in trained.items():
             if name not in ours or ours[name].shape != whole_shape(tensor):

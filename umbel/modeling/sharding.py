@@ -49,6 +49,12 @@ def named_tensors(model: nn.Module) -> dict[str, Tensor]:
     return model.state_dict(keep_vars=True)
 
 
+def trained_tensors(model: nn.Module) -> dict[str, Tensor]:
+    """Return the entries of `named_tensors` that train. A tied weight appears only once."""
+    names = {tensor: name for name, tensor in named_tensors(model).items() if tensor.requires_grad}
+    return {name: tensor for tensor, name in names.items()}
+
+
 def whole(tensor: Tensor) -> Tensor:
     """Return the full, detached value of a tensor that may be sharded."""
     if slices.is_sliced(tensor):

@@ -1,6 +1,7 @@
 """Printing completions as a table in the terminal."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 
 from rich.console import Console, Group
 from rich.padding import Padding
@@ -15,12 +16,14 @@ _PROMPT_LIMIT, _COMPLETION_LIMIT, _MESSAGE_LIMIT = 600, 2000, 600  # characters
 _MAX_MESSAGES = 20
 
 
+def inert_text(console: Console, text: str, style: str = "") -> Text:
+    """Return `text` in a form that prints literally. rich reads markup in a string, but not in a `Text`."""
+    return Text(visible(text).encode(console.encoding, "backslashreplace").decode(console.encoding), style)
+
+
 def print_completions(title: str, completions: Sequence[LoggedCompletion]) -> None:
     console = Console()
-
-    def cell(text: str, style: str = "") -> Text:  # rich reads markup in a string, but not in a `Text`
-        return Text(visible(text).encode(console.encoding, "backslashreplace").decode(console.encoding), style)
-
+    cell = partial(inert_text, console)
     table = Table(title=cell(title), title_justify="left", show_lines=True, expand=True)
     table.add_column("Prompt", ratio=2, overflow="fold")
     table.add_column("Completion", ratio=3, overflow="fold")

@@ -29,6 +29,7 @@ from umbel.report.text import visible
 from umbel.saving.folder import replace_card
 from umbel.saving.model import SavedModel, card_text, write_model
 from umbel.saving.verify import probe_ids, probe_logprobs
+from umbel.trainers.base.callbacks import attached_callbacks
 from umbel.trainers.base.pushing import PushingTrainer
 from umbel.trainers.base.safeguards import Snapshot, Termination
 from umbel.trainers.base.settings import Settings, require_model
@@ -204,6 +205,7 @@ class SavingTrainer(PushingTrainer):
         state = (before.state if before else self.ranks.run(self.state_dict)) | {CHANGES: self._settings.changes(self)}
         state[MEMORY] = self.ranks.gather(lambda: [before.budgets if before else self.memory_plan.state_dict()])
         state[DATE] = self._date.now.isoformat()
+        state |= {key: own for key, each in attached_callbacks(self).items() if (own := each.state_dict())}
         self._checkpoint = folder
         try:
             with self._saver.saving(folder, state, self.state.best_global_step):

@@ -37,6 +37,7 @@ from umbel.modeling.fast_paths import FastPaths
 from umbel.modeling.own_heads import own_heads
 from umbel.modeling.sharding import weights_summary
 from umbel.modeling.towers import is_composite
+from umbel.trainers.base.callbacks import attached_callbacks
 from umbel.trainers.base.overrides import inputs_for, refuse_dead_overrides, require_pack, require_row_loader
 from umbel.trainers.base.safeguards import GradientGuard, Termination
 from umbel.trainers.base.saving_trainer import CHANGES, DATE, MEMORY, SavingTrainer
@@ -371,6 +372,9 @@ class BaseTrainer(ConfigAttributes, SearchingTrainer, SavingTrainer, ABC):
             raise ValueError("There is nothing to train on. Pass `train_dataset` to the trainer.")
         refuse_dead_overrides(self)
         self._prepare_new_run(kwargs.get("trial", args[0] if args else None))
+        callbacks = attached_callbacks(self)
+        for callback in callbacks.values():
+            callback.attach(self, self._learner)
         self._settings.begin_run(self)
         self._saver.require_own_folder()
         require_savable(self.model)
@@ -384,6 +388,8 @@ class BaseTrainer(ConfigAttributes, SearchingTrainer, SavingTrainer, ABC):
             self._date.now = datetime.fromisoformat(state.pop(DATE)) if DATE in state else self._date.now
             plans = state.pop(MEMORY, None) or [{}]
             self.memory_plan.load_state_dict(plans[self.ranks.rank % len(plans)])
+            for key, callback in callbacks.items():
+                callback.load_state_dict(state.pop(key, {}))
             self.load_state_dict(state)
             if checkpoint is None and "source" not in self.state_dict():
                 raise ValueError(

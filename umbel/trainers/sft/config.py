@@ -7,6 +7,7 @@ from transformers import TrainingArguments
 
 from umbel.config.options import Rule, option
 from umbel.config.rows import RowConfig
+from umbel.trainers.sft.packing import Strategy
 
 _PACKING = Rule(lambda config: config.packing or config.eval_packing, "`packing=True`")
 
@@ -47,7 +48,7 @@ class SFTConfig(RowConfig):
         "Whether each entry of a batch holds as many rows as fit in `max_length` tokens, instead of one row. Packed "
         "rows never attend to each other.",
     )
-    packing_strategy: Literal["bfd", "bfd_split", "wrapped"] = option(
+    packing_strategy: Strategy = option(
         "bfd",
         "How rows are packed. 'bfd' (best-fit decreasing) truncates rows that are longer than `max_length`. "
         "'bfd_split' splits those rows and keeps all their tokens. 'wrapped' keeps the rows in order, and splits a row "

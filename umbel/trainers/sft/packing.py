@@ -5,7 +5,9 @@ Packing only determines how many rows an optimizer step has. No row ever attends
 
 from bisect import bisect_left, insort
 from collections.abc import Iterable, Iterator
-from typing import NamedTuple
+from typing import Literal, NamedTuple
+
+Strategy = Literal["bfd", "bfd_split", "wrapped"]
 
 ROWS_AT_ONCE = 1000  # packing in blocks works on a streaming dataset, and gives a list the same result
 

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from transformers import AutoTokenizer, PreTrainedTokenizerBase
+from transformers import AddedToken, AutoTokenizer, PreTrainedTokenizerBase
 
 from umbel.data.files import read_text
 from umbel.learning.models import Models
@@ -16,11 +16,8 @@ def set_template(models: Models, args: SFTConfig, has_adapter: bool) -> None:
     if path and (Path(path).is_file() or Path(path).suffix in (".jinja", ".j2", ".txt")):
         tokenizer.chat_template = read_text(Path(path))
     elif path:
-        source = AutoTokenizer.from_pretrained(path, trust_remote_code=args.trust_remote_code)
-        if not source.chat_template:
-            raise ValueError(f"`chat_template_path` is {path!r}, whose tokenizer has no chat template. Name another.")
-        _add_tokens(models, source, can_grow=not has_adapter and not args.shards_weights)
-        tokenizer.chat_template, tokenizer.eos_token = source.chat_template, source.eos_token or tokenizer.eos_token
+        source = template_source(path, args.trust_remote_code)
+        _take_template(models, source, can_grow=not has_adapter and not args.shards_weights)
     if path and models.processor is not None:
         models.processor.chat_template = tokenizer.chat_template
     if args.eos_token is not None:
@@ -29,9 +26,26 @@ def set_template(models: Models, args: SFTConfig, has_adapter: bool) -> None:
         tokenizer.eos_token = args.eos_token
 
 
-def _add_tokens(models: Models, source: PreTrainedTokenizerBase, can_grow: bool) -> None:
-    known = models.tokenizer.get_vocab()
-    new = [token for token in source.added_tokens_decoder.values() if token.content not in known]
+def template_source(path: str, trust_remote_code: bool = False) -> PreTrainedTokenizerBase:
+    source = AutoTokenizer.from_pretrained(path, trust_remote_code=trust_remote_code)
+    if not source.chat_template:
+        raise ValueError(f"The tokenizer {path!r} has no chat template to copy. Name another.")
+    return source
+
+
+def missing_tokens(tokenizer: PreTrainedTokenizerBase, source: PreTrainedTokenizerBase) -> list[AddedToken]:
+    known = tokenizer.get_vocab()
+    return [token for token in source.added_tokens_decoder.values() if token.content not in known]
+
+
+def copy_template(tokenizer: PreTrainedTokenizerBase, source: PreTrainedTokenizerBase) -> None:
+    """Give `tokenizer` the chat template, the added tokens and the EOS token of `source`."""
+    tokenizer.add_tokens(missing_tokens(tokenizer, source))
+    tokenizer.chat_template, tokenizer.eos_token = source.chat_template, source.eos_token or tokenizer.eos_token
+
+
+def _take_template(models: Models, source: PreTrainedTokenizerBase, can_grow: bool) -> None:
+    new = missing_tokens(models.tokenizer, source)
     grows = len(models.tokenizer) + len(new) > vocabulary_size(models.policy)
     if (new or grows) and not can_grow:
         raise ValueError(
@@ -39,7 +53,7 @@ def _add_tokens(models: Models, source: PreTrainedTokenizerBase, can_grow: bool)
             "they cannot be added here: add them to the tokenizer, call `resize_token_embeddings`, save "
             "both, and train from that folder. An adapter then needs the embeddings in `modules_to_save`."
         )
-    models.tokenizer.add_tokens(new)
+    copy_template(models.tokenizer, source)
     if grows:
         model = base_model(models.policy)
         model.resize_token_embeddings(len(models.tokenizer), mean_resizing=model.device.type != "meta")

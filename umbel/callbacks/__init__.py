@@ -1,0 +1,1 @@
+"""TRL's callbacks, for Umbel's trainers."""
