@@ -68,9 +68,8 @@ def parse_response(tokenizer: Any, ids: list[int], prefix: list[int], tools: lis
 
 
 def has_generation_markers(chat_template: str | Mapping[str, str]) -> bool:
-    """Return whether a chat template, or each of several named ones, has a `{% generation %}` block."""
-    sources = chat_template.values() if isinstance(chat_template, Mapping) else [chat_template]
-    return all("endgeneration" in source for source in sources)
+    """Return whether a chat template, or the default among several named ones, has a `{% generation %}` block."""
+    return "endgeneration" in (chat_template["default"] if isinstance(chat_template, Mapping) else chat_template)
 
 
 def is_chat_template_prefix_preserving(processing_class: Any) -> bool:

@@ -139,9 +139,10 @@ def template_cases(library, folder, rows):
             "prompt": [{"role": "user", "content": "Add."}],
             "completion": [{"role": "assistant", "content": "", "tool_calls": [CALL]}],
         }
-        yield "apply_chat_template", partial(library.apply_chat_template, calling, tokenizer, TOOLS), "split tag"
+        yield "apply_chat_template", partial(library.apply_chat_template, calling, tokenizer, TOOLS), None
         for name in ("supports_tool_calling", "is_chat_template_prefix_preserving"):
-            yield name, partial(getattr(utilities, name), tokenizer), None
+            reason = "adapted probe" if path.name in ("deepseek-v3", "mistral") else None
+            yield name, partial(getattr(utilities, name), tokenizer), reason
         yield "has_generation_markers", partial(utilities.has_generation_markers, tokenizer.chat_template), None
         for multiple in (64, None):
             yield "clone_chat_template", partial(cloned, path, multiple), None
