@@ -18,6 +18,7 @@ from umbel.rollouts.sampler import Sampler
 from umbel.trainers.base.callbacks import AttachedCallback
 from umbel.trainers.base.trainer import BaseTrainer
 from umbel.types import Sample
+from umbel.utils.models import base_model
 from umbel.utils.seeds import derive_seed
 
 _PRINTED = 4
@@ -53,7 +54,7 @@ class LogCompletionsCallback(AttachedCallback):
         self._learner: Learner | None = None
 
     def attach(self, trainer: Any, learner: Learner) -> None:
-        if not learner.model.can_generate():
+        if not base_model(learner.model).can_generate():
             raise TypeError("This trainer's model does not generate text. Remove `LogCompletionsCallback`.")
         options = _sampling_config(trainer.args, self.generation_config)
         encoder = ConfiguredEncoder(learner.models, options)
@@ -85,7 +86,7 @@ def _sampling_config(args: BaseConfig, generation: GenerationConfig | None) -> S
     # The constructor would set the distributed backend up again. Fields that are not set here keep their defaults.
     config = object.__new__(SamplingConfig)
     sampling = {each.name for each in fields(SamplingConfig)} - {each.name for each in fields(BaseConfig)}
-    vars(config).update({name: each for name, each in vars(args).items() if name not in sampling - {*_FROM_TRAINER}})
+    config.__dict__ = {name: each for name, each in vars(args).items() if name not in sampling - {*_FROM_TRAINER}}
     given = generation.to_diff_dict() if generation else {}
     ignored = {"transformers_version", "_from_model_config", *["max_length"] * ("max_new_tokens" in given)}
     config.generation_kwargs = {"do_sample": False} | {key: each for key, each in given.items() if key not in ignored}
