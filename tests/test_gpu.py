@@ -24,6 +24,7 @@ from tests.support.attention import (
     with_sinks,
 )
 from tests.support.cases import run_case
+from tests.support.centering import assert_matches_centered_oracle
 from tests.support.distillation import (
     assert_distils_as_oracle,
     assert_matches_divergence_oracle,
@@ -46,6 +47,7 @@ from tests.support.models import (
 )
 from tests.support.oracle import Oracle
 from tests.support.rloo import assert_matches_rloo_oracle, make_rloo
+from tests.support.routing import assert_matches_replaying_oracle, assert_recorded_as_chosen, make_replaying
 from tests.support.sampling import (
     PROMPTS,
     assert_drawn_as_alone,
@@ -71,7 +73,7 @@ from tests.support.training import (
     update,
 )
 from tests.support.vision import READ_IMAGES, on_images, prompts_of
-from umbel import Learner, Rollouts
+from umbel import AsyncGRPOConfig, AsyncGRPOTrainer, Learner, Rollouts
 from umbel.cli import main
 from umbel.generation import Engine, Request, Sampling, WaveBudget
 from umbel.kernels.attention import AttentionOptions
@@ -196,6 +198,25 @@ def test_offloading_is_exact_when_copies_take_longer_than_layers():
         return flat(each.grad for each in learner.model.parameters())
 
     assert relative_error(gradient(True), gradient(False)) < 1e-4
+
+
+def test_routing_replay():
+    trainer = make_replaying(use_cpu=False, gradient_checkpointing=True, max_steps=2, num_draft_tokens=2)
+    syncs, train_on = [], trainer._train_on
+
+    def watched(*args):
+        results = []
+        syncs.extend(host_syncs(lambda: results.append(train_on(*args))))
+        return results[0]
+
+    trainer._train_on = watched
+    trainer.train()
+    assert paths_off(trainer) == {} and logged(trainer, "routing/replayed_ratio") == [1, 1]
+    assert_matches_replaying_oracle(trainer)
+    # In fp32, torch's grouped matrix product waits for the device.
+    assert not [each for each in syncs if "replay.py" in each or "routers.py" in each or "metrics.py" in each]
+    with trainer.sampler.stream() as engine:
+        assert_recorded_as_chosen(trainer.model, run_engine(engine, varied_requests(12, group=4, longest=40)))
 
 
 def test_liger_layers():
@@ -395,6 +416,20 @@ def test_graphed_steps_follow_grammars():
     with Engine(model, sampling) as engine:
         assert_follow_word_grammar(model, sampling, run_engine(engine, wanted))
     assert paths_off(engine) == {}
+
+
+def test_score_centering_with_a_replayed_mask():
+    options = {
+        "use_cpu": False,
+        "use_vllm": False,
+        "max_steps": 2,
+        "max_staleness": 1,
+        "top_k": 9,
+        "num_draft_tokens": 2,
+    }
+    trainer = train(AsyncGRPOTrainer, config=AsyncGRPOConfig, vllm_importance_sampling_clip_min=0.9, **options)
+    assert_matches_centered_oracle(trainer)
+    assert set(paths_off(trainer)) <= {"varlen_attention"}
 
 
 @pytest.mark.essential

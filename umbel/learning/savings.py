@@ -53,7 +53,8 @@ class Savings:
         def check() -> None:
             check_tiled_mlps(base)
             if is_expected and self._policy.fast_paths["compiled_layers"]:
-                check_compiled_layers(base, target, self._policy.attention, trains=True, tiles=True)
+                routing = self._policy.replay.routing if self._policy.replay else None
+                check_compiled_layers(base, target, self._policy.attention, True, routing, tiles=True)
 
         # A run that is not expected to tile does not list the path, and does not spend time on compiling it.
         paths = self._policy.fast_paths if is_expected else FastPaths()

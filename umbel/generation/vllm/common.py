@@ -2,20 +2,27 @@
 
 import importlib
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from itertools import cycle
 from types import ModuleType
 from typing import Any, TypeAlias
 
-from umbel.generation.protocol import Sampling
-from umbel.types import Completion, Ids, Images, Prompt
+import numpy as np
+from numpy.typing import NDArray
+
+from umbel.arrays import top_records
+from umbel.generation.protocol import EngineError, Sampling
+from umbel.modeling.routing import Routing
+from umbel.routes import Routes
+from umbel.types import Completion, Ids, Images, Prompt, keyed
 from umbel.utils.seeds import derive_seed
 
 Outcome: TypeAlias = list[Completion] | Exception
 
 MISSING_VLLM = """vLLM is not installed. Add the `vllm` extra: in Umbel's folder, run `pip install ".[vllm]"`."""
 
+_LEAST_LOGPROB = -9999  # A server writes this in place of -inf.
 _BANNED_BIAS = -1e9  # JSON has no infinity, but this logit bias gives probability 0 at any practical temperature
 
 
@@ -72,9 +79,39 @@ class VllmRequest:
             "repetition_penalty": sampling.repetition_penalty,
             "stop_token_ids": list(sampling.stop_ids),
             "ignore_eos": True,  # only our stop ids count
-            "logprobs": 0,
+            "logprobs": sampling.top_logprobs,
             "logit_bias": None if sampling.barred_id is None else {sampling.barred_id: _BANNED_BIAS},
         }
+
+
+def top_of(steps: Iterable[Mapping[int, float]], count: int) -> NDArray[Any] | None:
+    """Return `Completion.top`, given the log-probability of each id that vLLM has listed at each position."""
+    if not count:
+        return None
+    missing = [(0, -np.inf)] * count
+    table = np.array([[*sorted(each.items(), key=lambda pair: -pair[1]), *missing][:count] for each in steps])
+    ids, logprobs = table.reshape(-1, count, 2).transpose(2, 0, 1)
+    return top_records(ids, np.where(logprobs > _LEAST_LOGPROB, logprobs, -np.inf))
+
+
+def with_routes(
+    completion: Completion, request: VllmRequest, experts: NDArray[Any] | None, routing: Routing | None
+) -> Completion:
+    """Add vLLM's `routed_experts` to a completion. They start at the prompt's first token, and may end early."""
+    if routing is None or experts is None or not len(experts):
+        return completion
+    if experts.ndim != 3 or experts.shape[1] <= routing.layers[-1] or experts.shape[2] != routing.top_k:
+        raise EngineError(
+            f"vLLM returned routes of shape {experts.shape}, but the model has at least {routing.layers[-1] + 1} "
+            f"layers and uses {routing.top_k} experts for a token. Serve the model that you train."
+        )
+    keys = keyed([*request.ids, *completion.ids[:-1]], request.images)
+    experts = experts[: len(keys), routing.layers]  # vLLM has a column for each dense layer too.
+    # vLLM leaves zeros where it has captured nothing, which shows as a repeated expert.
+    repeats = (np.diff(np.sort(experts)) == 0).any((1, 2))
+    is_invalid = repeats | ((experts < 0) | (experts >= routing.experts)).any((1, 2))
+    valid = experts[: np.append(is_invalid, True).argmax()].astype(routing.dtype)
+    return replace(completion, routes=(Routes.of(keys, valid, len(request.ids)),))
 
 
 def to_requests(prompts: Sequence[Prompt], sampling: Sampling) -> list[VllmRequest]:

@@ -14,6 +14,8 @@ from PIL import Image
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
+from umbel.arrays import top_records
+from umbel.routes import Routes
 from umbel.trainers.checkpoints.format_1 import from_format_1
 from umbel.transcript import Transcript, Turn
 from umbel.types import Completion, Fork, ImageSpan, Prompt, Sample
@@ -24,7 +26,7 @@ STATE_FILE = "umbel_state.json"
 TENSOR_FILE = "umbel_state.safetensors"
 
 _RECORDS: dict[str, Any] = {"__prompt__": Prompt, "__completion__": Completion, "__sample__": Sample}
-_RECORDS |= {"__span__": ImageSpan, "__transcript__": Transcript}
+_RECORDS |= {"__span__": ImageSpan, "__transcript__": Transcript, "__routes__": Routes}
 
 
 def save_state(folder: Path, shape: dict[str, Any], state: dict[str, Any]) -> None:
@@ -32,6 +34,7 @@ def save_state(folder: Path, shape: dict[str, Any], state: dict[str, Any]) -> No
     tensors: dict[str, Tensor] = {}
     keys: dict[int, str] = {}
     pixels: dict[int, np.ndarray] = {}
+    tables: dict[int, list[np.ndarray]] = {}
     masks: dict[bytes, np.ndarray] = {}
 
     def stored(value: Tensor | np.ndarray) -> str:
@@ -49,6 +52,8 @@ def save_state(folder: Path, shape: dict[str, Any], state: dict[str, Any]) -> No
             return {"__tensor__": stored(value)}
         if isinstance(value, np.ndarray) and value.dtype.kind in "bifu":
             return {"__array__": stored(value)}
+        if isinstance(value, np.ndarray) and value.dtype.names == ("ids", "logprobs"):
+            return {"__top__": tables.setdefault(id(value), [value["ids"], value["logprobs"]])}
         if isinstance(value, Image.Image):
             if id(value) not in pixels:
                 pixels[id(value)] = np.array(value if value.mode in ("L", "RGBA") else value.convert("RGB"))
@@ -90,10 +95,13 @@ def load_state(folder: Path) -> tuple[dict[str, Any], dict[str, Any]]:
                 return array(key)
             case [("__image__", key)]:
                 return image(key)
+            case [("__top__", parts)]:
+                return top_records(*parts)
             case [("__bytes__", key)]:
                 return as_bytes(key)
-            case [("__completion__", {"allowed": list(allowed)} as parts)]:
-                return Completion(**parts | {"allowed": np.array(allowed, dtype=object)})
+            case [("__completion__", parts)]:
+                allowed = None if parts.get("allowed") is None else np.array(parts["allowed"], dtype=object)
+                return Completion(**parts | {"allowed": allowed, "routes": tuple(parts.get("routes", ()))})
             case [("__prompt__", parts)]:
                 return Prompt(**parts | {"images": tuple(parts.get("images", ()))})
             case [("__sample__", parts)]:
