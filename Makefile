@@ -12,7 +12,7 @@ OLDEST_TESTS ?= tests/data tests/modeling tests/scoring tests/generation tests/r
 # The multi-process tests occupy both cores of a small machine for a minute, so they have their own target.
 RANK_TESTS := tests/trainers/test_distributed.py tests/trainers/test_context_parallel.py
 FRAMEWORKS := anthropic langchain langchain-openai openai-agents "pydantic-ai-slim[openai,anthropic]" "smolagents[openai]"
-TRL_VERSIONS := 1.14.2 1.20.0
+TRL_VERSIONS := 1.14.2 1.21.0
 PEERS = $(foreach v,$(TRL_VERSIONS),--peer "TRL $(v)" .venv-trl-$(v)/bin/python)
 BIN := .venv/bin
 # The tests start many processes, and the larger environments are installed without bytecode, so Python must cache it.
@@ -131,9 +131,9 @@ bench-startup: .venv-engines/ready
 bench-sweep: .venv/ready .venv-trl-1.14.2/ready
 	$(BIN)/python -m benchmarks.speed.sweep .venv-trl-1.14.2/bin/python $(ARGS)
 
-differential: .venv/ready .venv-trl-1.20.0/ready
-	$(BIN)/python -m benchmarks.differential.run --trl-python .venv-trl-1.20.0/bin/python
-	$(BIN)/python -m benchmarks.differential.agents.run --trl-python .venv-trl-1.20.0/bin/python
+differential: .venv/ready .venv-trl-1.21.0/ready
+	$(BIN)/python -m benchmarks.differential.run --trl-python .venv-trl-1.21.0/bin/python
+	$(BIN)/python -m benchmarks.differential.agents.run --trl-python .venv-trl-1.21.0/bin/python
 
 comparison: .venv/ready
 	$(BIN)/python -m benchmarks.learning.comparison.run $(ARGS)

@@ -22,6 +22,7 @@ SCRIPTS = {
     "sft": "loss",
     "dpo": "rewards/margins",
     "kto": "rewards/margins",
+    "reward": "margin",
     "rloo": "entropy",
     "distillation": "loss",
     "minillm": "minillm/reverse_kl",

@@ -56,7 +56,7 @@ def test_so_does_importing_one_of_its_modules(module):
 def test_tools_that_inspect_the_package_are_not_disturbed():
     exec("from umbel import *", names := {})
     assert names.keys() - {"__builtins__"} == set(umbel.__all__) == set(dict(inspect.getmembers(umbel)))
-    assert not hasattr(umbel, "RewardTrainer") and pydoc.locate("umbel.RewardTrainer") is None
+    assert not hasattr(umbel, "import_utils") and pydoc.locate("umbel.import_utils") is None
     assert pickle.loads(pickle.dumps(umbel.GRPOConfig)) is umbel.GRPOConfig
     with pytest.raises(ImportError, match="cannot import name 'Nonsense'"):
         exec("from umbel import Nonsense")

@@ -10,13 +10,14 @@ from umbel import (
     GRPOConfig,
     KTOConfig,
     MiniLLMConfig,
+    RewardConfig,
     RLOOConfig,
     SFTConfig,
 )
 from umbel.config.base import BaseConfig
 from umbel.config.engines import EngineConfig
 from umbel.config.episodes import EpisodeConfig
-from umbel.config.rows import RowConfig
+from umbel.config.rows import RowConfig, TemplateConfig
 from umbel.config.sampling import SamplingConfig
 from umbel.trainers.preference.config import PreferenceConfig
 from umbel.trainers.rollout.config import RolloutConfig
@@ -24,11 +25,13 @@ from umbel.trainers.rollout.config import RolloutConfig
 PAGE = Path(__file__).parents[1] / "docs" / "options.md"
 SECTIONS = {
     "All trainers": BaseConfig,
-    "SFT and DPO": RowConfig,
+    "SFT, DPO and reward models": RowConfig,
+    "SFT and reward models": TemplateConfig,
     "SFT": SFTConfig,
     "DPO and KTO": PreferenceConfig,
     "DPO": DPOConfig,
     "KTO": KTOConfig,
+    "Reward models": RewardConfig,
     "Sampling, rewards and logging": SamplingConfig,
     "Agents": EpisodeConfig,
     "vLLM and continuous batching": EngineConfig,

@@ -34,6 +34,8 @@ if TYPE_CHECKING:
     from umbel.trainers.kto.trainer import KTOTrainer
     from umbel.trainers.minillm.config import MiniLLMConfig
     from umbel.trainers.minillm.trainer import MiniLLMTrainer
+    from umbel.trainers.reward.config import RewardConfig
+    from umbel.trainers.reward.trainer import RewardTrainer
     from umbel.trainers.rloo import RLOOConfig, RLOOTrainer
     from umbel.trainers.sft.config import SFTConfig
     from umbel.trainers.sft.trainer import SFTTrainer
@@ -74,7 +76,9 @@ __all__ = [
     "RLOOConfig",
     "RLOOTrainer",
     "ReasoningGym",
+    "RewardConfig",
     "RewardError",
+    "RewardTrainer",
     "RolloutPrediction",
     "Rollouts",
     "SFTConfig",
@@ -127,6 +131,8 @@ _NAMES = {
     "trainers.distillation": ["DistillationConfig", "DistillationTrainer"],
     "trainers.dpo.config": ["DPOConfig"],
     "trainers.dpo.trainer": ["DPOTrainer"],
+    "trainers.reward.config": ["RewardConfig"],
+    "trainers.reward.trainer": ["RewardTrainer"],
     "trainers.rloo": ["RLOOConfig", "RLOOTrainer"],
     "trainers.sft.config": ["SFTConfig"],
     "trainers.sft.trainer": ["SFTTrainer"],

@@ -8,18 +8,12 @@ _TEMPLATES = (
 )
 _LAYOUTS = "Pass the rows to the trainer as they are, since it recognizes their layout itself. See docs/data.md."
 _IMAGES = "Pass rows with an `image` or `images` column to the trainer as they are. See docs/images.md."
-_REWARD_MODELS = (
-    "Umbel does not train reward models. Train a sequence classifier with TRL or transformers, and pass it to an "
-    "Umbel trainer in `reward_funcs`."
-)
 _TOOL_CALLS = "Remove the call. A trainer that gets `tools` works out how to parse calls, and raises if it cannot."
 _VERBOSITY = "Call `transformers.logging.set_verbosity_error()`, or set `log_level` in the config."
 _TOP_LEVEL = "Import trainers, configs and the helpers for scripts from `umbel` itself."
 _REWARDS = "Import the reward functions from `umbel.rewards` itself."
 
 REMEDIES = {
-    "RewardTrainer": _REWARD_MODELS,
-    "RewardConfig": _REWARD_MODELS,
     "BEMACallback": "To average the weights, write a `transformers.TrainerCallback` that does so in `on_step_end`.",
     "LogCompletionsCallback": "Set `log_completions=True` in the config of a trainer that samples.",
     "RichProgressCallback": "Remove it, since the trainer shows a progress bar by default.",

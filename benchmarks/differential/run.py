@@ -19,7 +19,7 @@ from safetensors.torch import load_file, save_file
 from tests.support.models import flat, relative_error, tiny_model
 
 TOLERANCE = 1e-3
-TRAINERS = ("grpo", "kto", "sft", "dpo", "rloo", "distillation")
+TRAINERS = ("grpo", "kto", "sft", "dpo", "rloo", "distillation", "reward")
 PLAIN = {
     "use_cpu": True,
     "bf16": False,

@@ -16,6 +16,7 @@ from transformers import (
     AutoConfig,
     AutoModelForCausalLM,
     AutoModelForImageTextToText,
+    AutoModelForSequenceClassification,
     AutoProcessor,
     AutoTokenizer,
     TrainerCallback,
@@ -68,10 +69,12 @@ def peak_bytes(device: str) -> int:
 
 def load(name: str, dtype: torch.dtype, job: argparse.Namespace):
     kind = AutoModelForImageTextToText if job.workload.get("images") else AutoModelForCausalLM
+    head = {"num_labels": 1} if job.workload.get("method") == "Reward" else {}
+    kind = AutoModelForSequenceClassification if head else kind
     if not job.random_weights:
-        return kind.from_pretrained(name, dtype=dtype)
+        return kind.from_pretrained(name, dtype=dtype, **head)
     with torch.device(job.device):
-        return kind.from_config(AutoConfig.from_pretrained(name), dtype=dtype)
+        return kind.from_config(AutoConfig.from_pretrained(name, **head), dtype=dtype)
 
 
 def processor(job: argparse.Namespace):

@@ -18,17 +18,17 @@ PACKED_TOKENS = 1024
 
 @dataclass(frozen=True)
 class Workload:
-    """The shape of one optimizer step: 32 completions in 4 batches of 8, or `step_rows` rows in SFT and DPO.
+    """The shape of one optimizer step: 32 completions in 4 batches of 8, or `step_rows` rows if nothing is sampled.
 
     Attributes:
         examples: The number of worked problems before each question. All prompts share the same ones, unless
-            `own_examples` is set.
+            `own_examples` is set. A pair has its own, and this many more than usual.
         flat_share: The fraction of zero-variance groups, in which all rewards are equal.
         brief: Whether a prompt is a few words instead of a word problem, which leaves almost no prefix to share.
         images: Whether a prompt is a short question about an image, for a vision-language model.
         tools: "plain" or "async" for multi-turn episodes with a synchronous or an async tool.
-        step_rows: The number of rows in a step. It counts pairs in DPO, and with `packing` it counts entries of up to
-            `PACKED_TOKENS` tokens.
+        step_rows: The number of rows in a step. It counts pairs in DPO and for a reward model, and with `packing` it
+            counts entries of up to `PACKED_TOKENS` tokens.
         batch_size: The `per_device_train_batch_size` of both libraries.
         also_unpadded: Whether TRL also runs with a batch size of 1, which avoids nearly all of its padding.
     """
@@ -49,12 +49,12 @@ class Workload:
 
     @property
     def is_supervised(self) -> bool:
-        return self.method in ("SFT", "DPO")
+        return self.method in ("SFT", "DPO", "Reward")
 
     def rows(self, steps: int, gsm8k: str | None = None) -> list[dict]:
         draw, count = random.Random(0), steps * COMPLETIONS // self.group_size
-        if self.method == "DPO":
-            return [preference(draw) for _ in range(steps * self.step_rows)]
+        if self.method in ("DPO", "Reward"):
+            return [preference(draw, self.examples) for _ in range(steps * self.step_rows)]
         if self.method == "SFT":  # about four rows fill a packed entry, and every timed entry should be full
             return [demonstration(draw) for _ in range(steps * self.step_rows * (6 if self.packing else 1))]
         if self.method == "KTO":
@@ -96,6 +96,7 @@ WORKLOADS = {
     "MiniLLM": Workload("MiniLLM", group_size=4, flat_share=1.0),
     "KTO": Workload("KTO", group_size=1),
     "DPO": Workload("DPO", step_rows=8, batch_size=2, also_unpadded=True),
+    "reward": Workload("Reward", examples=2, step_rows=8, batch_size=2, also_unpadded=True),
     "SFT": Workload("SFT", step_rows=16, batch_size=4, also_unpadded=True),
     "SFT-packed": Workload("SFT", step_rows=4, batch_size=1, packing=True),
     "images": Workload(max_new_tokens=32, images=True),
@@ -142,9 +143,12 @@ def several_problems(draw: random.Random) -> tuple[str, str]:
     return " ".join(questions[: 1 + len(questions) // 4]), " ".join(solutions)
 
 
-def preference(draw: random.Random) -> dict:
-    """Return a DPO row with a prompt of 370 to 700 tokens, and two replies of 25 to 75 that start differently."""
-    examples = worked_examples(draw, draw.randint(3, 6))
+def preference(draw: random.Random, more_examples: int = 0) -> dict:
+    """Return a DPO row with a prompt of 370 to 700 tokens, and two replies of 25 to 75 that start differently.
+
+    Each of `more_examples` adds about 100 tokens to the prompt.
+    """
+    examples = worked_examples(draw, draw.randint(3, 6) + more_examples)
     (question, solution), (_, wrong) = word_problem(draw), word_problem(draw)
     guess = f"I would rather not work it out, but a fair guess for a market like that is {draw.randint(10, 200)}."
     replies = {"chosen": solution, "rejected": draw.choice([guess, f"Let me see. {wrong}", f"{guess} {wrong}"])}

@@ -25,6 +25,7 @@ from tests.support.feedback import assert_matches_kto_oracle, make_kto
 from tests.support.heap import freeze_heap
 from tests.support.memory import saved_bytes
 from tests.support.models import EOS, flat, tiny_model, tiny_tokenizer
+from tests.support.reward import assert_matches_reward_oracle, make_reward
 from tests.support.rloo import assert_matches_rloo_oracle, make_rloo
 from tests.support.sft import assert_matches_sft_oracle, make_sft
 from tests.support.training import WithEnvironment, assert_matches_oracle, make_config, make_trainer, scripted, update
@@ -54,6 +55,7 @@ CASES = {
     "sft": (partial(make_sft, **SMALL_PACKS), assert_matches_sft_oracle),
     "dpo": (make_dpo, assert_matches_dpo_oracle),
     "kto": (make_kto, assert_matches_kto_oracle),
+    "reward": (make_reward, assert_matches_reward_oracle),
     "rloo": (make_rloo, assert_matches_rloo_oracle),
     "minillm": (make_distiller, assert_distils_as_oracle),
     "two-teachers": (two_teachers, assert_matches_divergence_oracle),

@@ -21,6 +21,7 @@ from tests.support.dpo import make_dpo
 from tests.support.heap import freeze_heap
 from tests.support.judge import shared_server
 from tests.support.models import EOS, flat, tiny_model, tiny_tokenizer
+from tests.support.reward import make_reward
 from tests.support.rloo import make_rloo
 from tests.support.sft import make_sft
 from tests.support.training import (
@@ -56,6 +57,7 @@ OTHER_TRAINERS = {
     "sft-packed": (make_sft, 2, {"packing": True, "max_length": 40, "packing_strategy": "bfd_split"}),
     "dpo": (make_dpo, 10, {"loss_type": ["sigmoid", "aot", "sft"], "ld_alpha": 0.5}),
     "dpo-weighted": (make_dpo, 4, {"use_weighting": True, "max_tokens_per_microbatch": 20}),
+    "reward": (make_reward, 10, {}),
     "rloo": (make_rloo, 12, {"normalize_advantages": True, "num_iterations": 2}),
     "distillation": (make_distillation, 6, {"beta": 0.5}),
 }

@@ -35,6 +35,10 @@ _REINFORCING = {
 }
 _TEACHER = {"--teacher_model_name_or_path MODEL": "the teacher model"}
 _COMPLETION = {"--completion_column NAME": "the column of completions, if it is not `completion`"}
+_PAIRS = {
+    "--chosen_column NAME": "the column of preferred completions, if it is not `chosen`",
+    "--rejected_column NAME": "the column of rejected completions, if it is not `rejected`",
+}
 _BETA = {"--beta BETA": "the strength of the regularization toward the reference model"}
 _SOURCES = {
     "--model_name_or_path MODEL": "the name or folder of the model to train",
@@ -75,8 +79,7 @@ COMMANDS = {
         "DPO",
         "direct preference optimization on pairs of chosen and rejected completions",
         {
-            "--chosen_column NAME": "the column of preferred completions, if it is not `chosen`",
-            "--rejected_column NAME": "the column of rejected completions, if it is not `rejected`",
+            **_PAIRS,
             **_BETA,
             "--loss_type NAME …": "sigmoid, ipo or another loss; several losses are summed",
             "--precompute_ref_log_probs": "score all pairs with the reference model first, then free it",
@@ -91,6 +94,15 @@ COMMANDS = {
             **_BETA,
             **_AGENTS,
             **_HARNESS,
+        },
+    ),
+    "reward": Command(
+        "Reward",
+        "train a reward model on pairs of chosen and rejected completions",
+        {
+            **_PAIRS,
+            "--max_length N": "leave out pairs with more tokens than this",
+            "--center_rewards_coefficient WEIGHT": "the weight of a penalty that centers the rewards on 0",
         },
     ),
     "grpo": Command("GRPO", "policy optimization with advantages relative to each prompt's group", _REINFORCING),

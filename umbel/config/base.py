@@ -49,6 +49,7 @@ class BaseConfig(TrainingArguments):
     """The base class of Umbel's configs: `TrainingArguments` with defaults that work on any hardware."""
 
     _VALID_DICT_FIELDS = [*TrainingArguments._VALID_DICT_FIELDS, "model_init_kwargs"]  # noqa: RUF012
+    trains_classifier: ClassVar[bool] = False  # whether the model is loaded with a one-label head, and no LM head
     _also_served: ClassVar[tuple[tuple[str, Any], ...]] = ()
     # A field in neither set can be changed at any time, and the change takes effect at the next step.
     _fixed_once_built: ClassVar[set[str]] = {

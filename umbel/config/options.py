@@ -92,6 +92,11 @@ def refuse_arguments(**arguments: Any) -> None:
             raise NotImplementedError(f"`{name}` is not supported. {_INSTEAD[name]}")
 
 
+def require_one_optimizer(optimizer: Any, optimizer_cls_and_kwargs: Any) -> None:
+    if optimizer and optimizer_cls_and_kwargs:
+        raise ValueError("`optimizers` and `optimizer_cls_and_kwargs` each give the optimizer. Remove one.")
+
+
 def require_choice(name: str, value: Any, choices: tuple[str, ...]) -> None:
     if value not in choices:
         raise ValueError(f"`{name}` is {value!r}. Choose from {', '.join(map(repr, choices))}.{hint(value, choices)}")

@@ -10,7 +10,7 @@ from umbel.data.images import MOST_PIXELS
 
 @dataclass
 class RowConfig(BaseConfig):
-    """The options that `SFTConfig` and `DPOConfig` share."""
+    """The options that `SFTConfig`, `DPOConfig` and `RewardConfig` share."""
 
     _also_served: ClassVar[tuple[tuple[str, Any], ...]] = (("train_sampling_strategy", "sequential"),)
     _fixed_while_training = BaseConfig._fixed_while_training | {
@@ -56,3 +56,17 @@ class RowConfig(BaseConfig):
     @property
     def shuffle_seed(self) -> int | None:
         return None if self.train_sampling_strategy == "sequential" else super().shuffle_seed
+
+
+@dataclass
+class TemplateConfig(RowConfig):
+    """The options with which `SFTConfig` and `RewardConfig` change the tokenizer."""
+
+    _fixed_once_built = RowConfig._fixed_once_built | {"chat_template_path", "eos_token"}
+
+    chat_template_path: str | None = option(
+        None,
+        "The path of a Jinja file to use as the chat template, or the name or path of a tokenizer whose chat template "
+        "and special tokens are copied.",
+    )
+    eos_token: str | None = option(None, "The token that ends a text. The default is the tokenizer's EOS token.")

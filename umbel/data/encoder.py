@@ -189,10 +189,10 @@ class Encoder:
     def row_samples(self, row: Any, index: int) -> list[Sample]:
         return self.samples(self.read(row, index))
 
-    def transcript_ids(self, messages: list[Message]) -> list[int]:
+    def transcript_ids(self, messages: list[Message], **options: Any) -> list[int]:
         """Return the token ids of a finished conversation, as input for a reward model."""
         template, messages = self.template, read_messages(listed_messages(messages) or [], 0)
-        return template.text.encode(template.render(template.prepared(messages)), None)
+        return template.text.encode(template.render(template.prepared(messages), **options), None)
 
     def text_ids(self, text: str, max_tokens: int | None = None) -> list[int]:
         """Return the token ids of a plain text, with the tokenizer's BOS token prepended unless it is already there."""

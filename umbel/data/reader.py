@@ -136,8 +136,8 @@ class _Cells:
 class Reader:
     """A reader of rows for one kind of trainer. A row that it cannot read raises an error that names the row.
 
-    A row may fit several layouts, as in UltraFeedback, so `goal` decides which columns are used. The other attributes
-    mirror the options of `SFTConfig`.
+    A row may fit several layouts, as in UltraFeedback, so `goal` decides which columns are used. Without
+    `needs_prompt`, a pair's sides may have nothing in common. The other attributes mirror the options of `SFTConfig`.
     """
 
     goal: Goal = "prompts"
@@ -145,6 +145,7 @@ class Reader:
     formatting_func: Callable[[Any], str] | None = None
     completion_only: bool | None = None
     assistant_only: bool = False
+    needs_prompt: bool = True
 
     def read(self, row: Any, index: int) -> Example:
         """Normalize a row. Images in its columns are not moved into its messages until `place_images` is called."""
@@ -201,7 +202,7 @@ class Reader:
             if "label" not in cells.cells and "kto_tag" not in cells.cells:
                 raise cells.lacking("label", goal)
             example.labels = [read_label(cells.take("label", "kto_tag"), index)]
-        if not example.prompt and (goal != "imitation" or isinstance(example.prompt, str)):
+        if not example.prompt and self.needs_prompt and (goal != "imitation" or isinstance(example.prompt, str)):
             raise ValueError(f"The prompt of row {index} is empty. Fill it in or filter the row out.")
         if example.messages:
             example.prompt = _as_messages(example.prompt, "user")

@@ -1,5 +1,6 @@
 """Adding a new PEFT adapter to the policy, or loading a saved one from a folder or a checkpoint."""
 
+import copy
 import re
 import warnings
 from collections.abc import Iterable, Mapping
@@ -12,6 +13,7 @@ from torch import Tensor, nn
 from transformers import GenerationConfig
 from transformers.utils import find_adapter_config_file
 
+from umbel.data.replies import reply_stop_ids
 from umbel.learning.adapter_types import refusal_of, rewrites_base_on_loading, unmergeable_bias
 from umbel.learning.lora_targets import with_adaptable_targets
 from umbel.modeling.own_heads import is_own_head
@@ -19,13 +21,15 @@ from umbel.modeling.sharding import is_sharded
 from umbel.report.record import find_record
 from umbel.saving.adapters import has_initial_factors, keep_initial_factors, recorded_base
 from umbel.saving.verify import changed_base_weight
+from umbel.utils.classifiers import HEAD, align_tokens, output_head
 from umbel.utils.language_models import require_language_adapter
-from umbel.utils.models import base_model, load_causal_lm, vocabulary_size
+from umbel.utils.models import base_model, load_causal_lm, load_tokenizer, loading_whole, vocabulary_size
 from umbel.utils.seeds import seeded
 from umbel.utils.slices import join_all
 
 _HUB_OPTIONS = ("revision", "subfolder", "token", "cache_dir")
 _RANDOM_INITS = (True, False, "gaussian")
+_CLASSIFIER_HEADS = {HEAD, "classifier"}  # PEFT adds both to the `modules_to_save` of a classifier
 ADAPTER_SHAPE = (
     "peft_type",
     "r",
@@ -39,12 +43,17 @@ ADAPTER_SHAPE = (
 
 
 def load_with_adapter(
-    name: str, options: Mapping[str, Any], sliced: bool = False, frozen_dtype: torch.dtype | None = None
+    name: str,
+    options: Mapping[str, Any],
+    sliced: bool = False,
+    frozen_dtype: torch.dtype | None = None,
+    classifies: bool = False,
 ) -> nn.Module | None:
     """Load a saved adapter on its base model, ready for further training. Return None if `name` is not an adapter.
 
     Args:
         frozen_dtype: The default dtype of the base model, if the adapter leaves all its weights frozen.
+        classifies: Whether the adapter must be that of a sequence classifier, instead of a language model.
     """
     hub_options = {key: options[key] for key in _HUB_OPTIONS if key in options}
     if not is_adapter(name, hub_options):
@@ -58,7 +67,10 @@ def load_with_adapter(
     except ModuleNotFoundError as error:
         raise ImportError(f"{name} is an adapter, which needs PEFT. Add Umbel's `peft` extra.") from error
     config = PeftConfig.from_pretrained(name, **hub_options)
-    require_language_adapter(config, f"The adapter {name}")
+    if not classifies:
+        require_language_adapter(config, f"The adapter {name}")
+    elif config.task_type != "SEQ_CLS":
+        raise ValueError(f"The adapter {name} is not that of a classifier. Merge it first, as with `umbel merge`.")
     if not config.base_model_name_or_path:
         raise ValueError(
             f"The adapter {name} names no base model. Load it with `PeftModel.from_pretrained`, and pass that."
@@ -73,7 +85,7 @@ def load_with_adapter(
     # A relative path may have been written from another working directory.
     source = source if Path(source).is_dir() else folder or source
     dtype = frozen_dtype if freezes_base(config) else None
-    base = load_causal_lm(source, rest, dtype, text_only, sliced)
+    base = load_causal_lm(source, rest, dtype, text_only, sliced, classifies)
     _gather_weights_for_init(base, config)
     fit_embeddings(base, weights)
     with suppress(OSError):  # The generation config holds the tokens at which the adapter has learned to stop.
@@ -82,9 +94,28 @@ def load_with_adapter(
     return PeftModel.from_pretrained(base, name, is_trainable=True, **hub_options)
 
 
+def classifier_adapter(config: Any) -> Any:
+    """Return a copy of a PEFT config for a sequence classifier, with which PEFT trains and saves the head."""
+    config = copy.deepcopy(config)
+    config.task_type = "SEQ_CLS"
+    return config
+
+
+def load_reward_adapter(name: str, options: Mapping[str, Any]) -> tuple[nn.Module, Any] | None:
+    """Load an adapter that `RewardTrainer` saved, and its tokenizer. Return None if `name` is anything else."""
+    if not is_adapter(name, {}) or (find_record(name) or {}).get("algorithm") != "Reward":
+        return None
+    with seeded(0), loading_whole():  # The base's head is drawn at random before the adapter's replaces it.
+        model: Any = load_with_adapter(name, options, classifies=True)
+    tokenizer = load_tokenizer(name, "reward_processing_classes", **options)
+    align_tokens(base_model(model), tokenizer, reply_stop_ids(base_model(model), tokenizer))
+    return model.eval().requires_grad_(False), tokenizer
+
+
 def freezes_base(config: Any) -> bool:
     """Return whether the adapter neither trains nor rewrites any base weight. If so, the base need not be in fp32."""
-    trains_some = any(getattr(config, name, None) for name in ("modules_to_save", "trainable_token_indices"))
+    copied = set(getattr(config, "modules_to_save", None) or ()) - _CLASSIFIER_HEADS
+    trains_some = copied or getattr(config, "trainable_token_indices", None)
     is_drawn = config.peft_type == "LORA" and config.init_lora_weights in _RANDOM_INITS
     return is_drawn and not trains_some and config.bias == "none"
 
@@ -115,7 +146,7 @@ def require_stored_base(model: Any, peft_config: Any) -> None:
     if is_sharded(model) or has_initial_factors(model):
         return
     rewrites = any(map(rewrites_base_on_loading, getattr(model, "peft_config", {}).values()))
-    copied = set(getattr(peft_config, "modules_to_save", None) or ())
+    copied = set(getattr(peft_config, "modules_to_save", None) or ()) | _CLASSIFIER_HEADS
     targets = getattr(peft_config, "target_modules", None) or ()
     if getattr(peft_config, "trainable_token_indices", None) or "embed" in str(targets) or "lm_head" in targets:
         copied |= {"embed_tokens", "lm_head"}
@@ -146,7 +177,7 @@ def require_savable(model: Any) -> None:
             "have a bias, or turn `lora_bias` off."
         )
     parameters, base = dict(model.named_parameters(remove_duplicate=False)), base_model(model)
-    ends = {each for end in (base.get_input_embeddings(), base.get_output_embeddings()) for each in end.parameters()}
+    ends = {each for end in (base.get_input_embeddings(), output_head(base)) for each in end.parameters()}
     foreign = {
         name: each
         for name, each in parameters.items()

@@ -1,6 +1,7 @@
 """Loading a run's models, without placing them yet, so that its data can be checked against them first."""
 
 from collections.abc import Iterable
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -20,8 +21,10 @@ from umbel.learning.processor import StoredProcessor, holds_images
 from umbel.learning.teacher import TeacherSource, load_teacher, teachers_by_id
 from umbel.modeling.traits import context_length
 from umbel.modeling.vision import Vision, image_token
+from umbel.utils.classifiers import as_classifier
 from umbel.utils.language_models import require_language_model
 from umbel.utils.models import base_model
+from umbel.utils.seeds import seeded
 
 
 @dataclass(frozen=True)
@@ -79,18 +82,23 @@ class Models:
         if teacher_model is None and teacher_processing_class is not None:
             raise ValueError("`teacher_processing_class` has no teacher. Pass `teacher_model` too, or remove it.")
         is_frozen = not trains or (peft_config is not None and freezes_base(peft_config))
-        policy = (
-            load_policy(model, args, quantization_config, is_frozen)
-            if loads_weights
-            else empty_policy(str(model), args)
-        )
-        require_language_model(policy, "model", peft_config)
+        # A classifier's new head must be the same on every rank, and in a resumed run.
+        with seeded(args.seed, "head") if args.trains_classifier else nullcontext():
+            policy = (
+                load_policy(model, args, quantization_config, is_frozen)
+                if loads_weights
+                else empty_policy(str(model), args)
+            )
+            if args.trains_classifier:
+                policy = as_classifier(policy)
+            else:
+                require_language_model(policy, "model", peft_config)
         name = None if isinstance(model, nn.Module) else str(model)
         tokenizer, teacher = policy_tokenizer(processing_class, policy, name, args), None
         if teacher_model is not None:
             teacher = load_teacher(teacher_model, teacher_processing_class, tokenizer, args)
         given = tokenizer if processing_class is None else processing_class
-        if (token := image_token(base_model(policy))) is None:
+        if args.trains_classifier or (token := image_token(base_model(policy))) is None:
             return cls(policy, tokenizer, given, teacher, name, samples=samples)
 
         has_images, stored, processor = holds_images(datasets), None, processing_class

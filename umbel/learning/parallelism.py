@@ -18,6 +18,7 @@ from umbel.modeling.stand_in import drop_stand_in, use_stand_in
 from umbel.modeling.target import Target
 from umbel.modeling.vision import Vision
 from umbel.scoring import Scorer
+from umbel.utils.classifiers import output_head
 from umbel.utils.context_group import ContextGroup
 from umbel.utils.distributed import Ranks
 from umbel.utils.models import base_model, compute_4_bit_in, is_packed
@@ -186,7 +187,7 @@ class Parallelism:
         state = sharding.named_tensors(model)
         # PEFT saves the adapter, and also the embeddings if the adapter changes them.
         if hasattr(model, "peft_config"):
-            ends = (base_model(model).get_input_embeddings(), base_model(model).get_output_embeddings())
+            ends = (base_model(model).get_input_embeddings(), output_head(base_model(model)))
             needed = {parameter for module in ends for parameter in module.parameters()}
             # These are saved even if they are frozen.
             marks = getattr(model.base_model, "prefix", "lora_"), "modules_to_save"

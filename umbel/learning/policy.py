@@ -18,6 +18,7 @@ from umbel.modeling.head import linear_head
 from umbel.modeling.probe import UnsupportedModelError
 from umbel.modeling.sharding import is_sharded
 from umbel.modeling.towers import image_encoder_parameters
+from umbel.utils.classifiers import output_head
 from umbel.utils.models import (
     base_model,
     compute_4_bit_in,
@@ -49,8 +50,9 @@ def load_policy(
     quantization = {} if quantization_config is None else {"quantization_config": quantization_config}
     # ZeRO-3 needs no slices, because it partitions the model during loading.
     options, sliced = load_options(args) | quantization, args.uses_fsdp
-    adapted = load_with_adapter(str(model), options, sliced, args.precision)
-    return adapted or load_causal_lm(str(model), options, args.precision if is_frozen else None, sliced=sliced)
+    dtype, classifies = args.precision if is_frozen else None, args.trains_classifier
+    adapted = load_with_adapter(str(model), options, sliced, args.precision, classifies)
+    return adapted or load_causal_lm(str(model), options, dtype, sliced=sliced, classifies=classifies)
 
 
 def empty_policy(name: str, args: BaseConfig) -> nn.Module:
@@ -58,7 +60,8 @@ def empty_policy(name: str, args: BaseConfig) -> nn.Module:
     options = {key: value for key, value in load_options(args).items() if key in _HUB_OPTIONS}
     adapter = find_adapter_config_file(name, **{key: options[key] for key in options.keys() - {"trust_remote_code"}})
     base = json.loads(Path(adapter).read_bytes())["base_model_name_or_path"] if adapter else name
-    model = empty_causal_lm(base, {"trust_remote_code": args.trust_remote_code} if adapter else options)
+    options = {"trust_remote_code": args.trust_remote_code} if adapter else options
+    model = empty_causal_lm(base, options, args.trains_classifier)
     if adapter:
         model.peft_config = {}  # This makes `policy_tokenizer` look for the adapter's own tokenizer.
     return model
@@ -126,13 +129,21 @@ def _keep_master_weights(model: nn.Module, ref_model: Any, args: BaseConfig) -> 
         return
     half = {name: each for name, each in model.named_parameters() if each.dtype in _HALF and each.requires_grad}
     parameters = list(half.values())
+    head = output_head(base_model(model)) if args.trains_classifier else nn.Identity()
+    in_head = set(head.parameters())
+    for layer in (each for each in head.modules() if isinstance(each, nn.Linear)):
+        layer.register_forward_pre_hook(_cast_input)
     # A LoRA layer casts its own inputs. Any other fp32 module would fail in a half-precision model outside autocast.
-    if not all("lora_" in name for name in half):
+    if not all("lora_" in name or each in in_head for name, each in half.items()):
         # The reference is cast too, so that equal weights still give equal scores.
         parameters = [*model.parameters(), *(ref_model.parameters() if isinstance(ref_model, nn.Module) else ())]
     for parameter in parameters:
         if parameter.dtype in _HALF and not is_packed(parameter):
             cast(parameter, torch.float32)
+
+
+def _cast_input(layer: nn.Module, args: tuple[torch.Tensor]) -> tuple[torch.Tensor]:
+    return (args[0].to(next(layer.parameters()).dtype),)
 
 
 def _require_savable_config(model: nn.Module) -> None:

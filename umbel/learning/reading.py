@@ -17,6 +17,7 @@ from umbel.scoring import RowScore, Scorer
 from umbel.scoring.readers import row_scores
 from umbel.tree import Integers
 from umbel.types import Sample
+from umbel.utils.classifiers import HEAD
 from umbel.utils.context_group import ContextGroup
 from umbel.utils.tensors import index_tensor
 
@@ -69,6 +70,8 @@ class Reading:
             return list(named.values())
 
         def read_head(head: Head, targets: Tensor, _: object) -> list[Tensor]:
+            if scorer.classifies:
+                return listed({"logprobs": head.hidden.new_zeros(len(targets)), f"heads/{HEAD}": head.hidden})
             head = _with_grammar_masks(head, everyone, tokens[group.rank]) if placed else head
             rows = {"row_scores": row_scores(self.row_score, head, fed, tokens[group.rank])} if self.row_score else {}
             return listed(self._of_head(head, targets, teacher_heads) | rows)

@@ -17,6 +17,7 @@ from transformers.pytorch_utils import Conv1D
 from umbel.modeling.sharding import gathered
 from umbel.modeling.stand_in import stand_in
 from umbel.types import Sequence, joined
+from umbel.utils.classifiers import is_classifier, states_as_logits
 from umbel.utils.models import inference, vocabulary_size
 from umbel.utils.seeds import seeded
 
@@ -38,7 +39,8 @@ def run_probe(model: PreTrainedModel, probe: Callable[[PreTrainedModel], T]) -> 
     Any failure except running out of memory is raised as an `UnsupportedModelError`.
     """
     model = probed(model)
-    with start_up_check(), inference(model), gathered(model.parameters()), _runnable_attention(model):
+    per_token = states_as_logits(model) if is_classifier(model) else nullcontext()
+    with start_up_check(), inference(model), gathered(model.parameters()), _runnable_attention(model), per_token:
         return probe(model)
 
 

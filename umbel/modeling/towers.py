@@ -3,6 +3,7 @@
 from torch import nn
 
 from umbel.modeling.own_heads import is_own_head
+from umbel.utils.classifiers import output_head
 from umbel.utils.models import base_model
 
 _PROJECTORS = ("merger", "projector", "connector")  # some models keep the projector inside the encoder
@@ -16,7 +17,7 @@ def is_composite(model: nn.Module) -> bool:
 def beside_language_model(model: nn.Module) -> list[nn.Parameter]:
     """Return the parameters outside the language model, which a forward pass on text alone never uses."""
     base = base_model(model)
-    own = {each for part in (base.get_decoder(), base.get_output_embeddings()) for each in part.parameters()}
+    own = {each for part in (base.get_decoder(), output_head(base)) for each in part.parameters()}
     return [each for name, each in base.named_parameters() if each not in own and not is_own_head(name)]
 
 

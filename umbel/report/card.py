@@ -61,7 +61,7 @@ _USAGE = """\
 
 path = {name!r}  # this folder, or its id on the Hub
 {reader} = Auto{kind}.from_pretrained(path)
-model = {loader}.from_pretrained(path)"""
+model = {loader}.from_pretrained(path{options})"""
 
 
 def card_of_record(
@@ -105,11 +105,12 @@ def model_card(
     has_processor: bool = False,
 ) -> str:
     """Return a model card for the Hub. Cards get published, so local paths are reduced to their last component."""
-    name = _public(name)
+    name, classifies = _public(name), method == "Reward"
+    task = "image-text-to-text" if reads_images else "text-generation"
     front_matter = {
         "model_name": name,
         "library_name": "peft" if is_adapter else "transformers",
-        "pipeline_tag": "image-text-to-text" if reads_images else "text-generation",
+        "pipeline_tag": "text-classification" if classifies else task,
         # The Hub refuses a card whose `base_model` or `datasets` is not one of its ids.
         "base_model": base_model if base_model and _is_hub_id(base_model) else None,
         "datasets": [dataset] if dataset and _is_hub_id(dataset) else None,
@@ -132,7 +133,7 @@ def model_card(
         front_matter=yaml.safe_dump({key: value for key, value in front_matter.items() if value}, sort_keys=False),
         name=_code(name),
         summary=summary,
-        usage=_usage(name, is_adapter, reads_images, has_processor),
+        usage=_usage(name, is_adapter, reads_images, has_processor, classifies),
         tables="\n\n".join(_table(title, rows) for title, rows in tables.items() if rows),
     )
 
@@ -144,15 +145,17 @@ def _cited(method: str) -> str:
     return f"{method}, from the {paper} paper ([arXiv:{arxiv}](https://arxiv.org/abs/{arxiv}))"
 
 
-def _usage(name: str, is_adapter: bool, reads_images: bool, has_processor: bool) -> str:
+def _usage(name: str, is_adapter: bool, reads_images: bool, has_processor: bool, classifies: bool) -> str:
     kind = "Processor" if has_processor else "Tokenizer"
+    task, options = ("SequenceClassification", ", num_labels=1") if classifies else ("CausalLM", "")
+    reads_images = reads_images and not classifies
     if is_adapter and not reads_images:
-        loader = "AutoPeftModelForCausalLM"
+        loader = f"AutoPeftModelFor{task}"
         imports = f"from peft import {loader}\nfrom transformers import Auto{kind}"
     else:  # PEFT has no auto class for vision-language models, but the transformers class loads adapters too
-        loader = "AutoModelForImageTextToText" if reads_images else "AutoModelForCausalLM"
+        loader = "AutoModelForImageTextToText" if reads_images else f"AutoModelFor{task}"
         imports = f"from transformers import {loader}, Auto{kind}"
-    return _USAGE.format(imports=imports, name=name, loader=loader, reader=kind.lower(), kind=kind)
+    return _USAGE.format(imports=imports, name=name, loader=loader, reader=kind.lower(), kind=kind, options=options)
 
 
 def _is_hub_id(name: str) -> bool:

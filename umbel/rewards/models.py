@@ -7,10 +7,11 @@ import torch
 from transformers import AutoModelForSequenceClassification, PreTrainedModel, PreTrainedTokenizerBase
 
 from umbel.data.encoder import Encoder
-from umbel.data.images import blocks, image_blocks
-from umbel.data.messages import are_blocks, texts
+from umbel.data.messages import are_blocks
+from umbel.data.scored_text import scored_ids
 from umbel.modeling.sharding import is_sharded, whole_copy
 from umbel.modeling.traits import context_length
+from umbel.utils.classifiers import TEXT_END
 from umbel.utils.models import base_model, inference, load_tokenizer, loading_whole
 from umbel.utils.tensors import index_tensor
 
@@ -68,10 +69,10 @@ class RewardModel:
 
     def _encode(self, prompt: Any, completion: Any) -> list[int]:
         """Tokenize a prompt and completion with escaping, so that the policy cannot forge control tokens."""
-        template = self._encoder.template
-        if isinstance(prompt, str):
-            return self._encoder.text_ids(prompt + template.escaped_text(completion)) + template.text.end_ids
-        return self._encoder.transcript_ids(_joined(_text(prompt), _text(list(map(_as_read, completion)))))
+        template, trained_end = self._encoder.template, getattr(self._model.config, TEXT_END, None)
+        completion = template.escaped_text(completion) if isinstance(prompt, str) else list(map(_as_read, completion))
+        end = template.text.end_ids if trained_end is None else [trained_end]
+        return scored_ids(self._encoder, prompt, completion, end)
 
     def _fit(self, ids: list[int]) -> list[int]:
         """Truncate `ids` to the limit. The first and last tokens are kept, because a classifier reads one of them."""
@@ -116,23 +117,6 @@ def _as_read(message: Any) -> Any:
     """Convert a tool result that is a list to the text that the policy read. Reward functions get it as a list."""
     content = message.get("content")
     return {**message, "content": str(content)} if isinstance(content, list) and not are_blocks(content) else message
-
-
-def _text(prompt: Any) -> Any:
-    """Flatten content blocks to strings, because a classifier's chat template would print their `repr`."""
-    if not any(blocks(prompt)):
-        return prompt
-    if image_blocks(prompt):
-        warnings.warn("A reward model reads a prompt's text, and not its images.", stacklevel=2)
-    return [{**message, "content": "".join(texts(message))} for message in prompt]
-
-
-def _joined(prompt: Any, completion: Any) -> Any:
-    """Concatenate the messages, merging a prefilled reply with its continuation into one turn."""
-    if not completion or prompt[-1]["role"] != "assistant":
-        return prompt + completion
-    opening, (first, *rest) = prompt[-1]["content"], completion
-    return [*prompt[:-1], {**first, "content": opening + first["content"].removeprefix(opening)}, *rest]
 
 
 def _load(name: str, options: dict[str, Any]) -> PreTrainedModel:

@@ -22,6 +22,7 @@ from umbel.data.replies import reply_for_rewards
 from umbel.episodes.agent import Agent
 from umbel.episodes.driver import Driver
 from umbel.episodes.threads import TrainersThread
+from umbel.learning.adapters import load_reward_adapter
 from umbel.rewards.calls import CallPolicy
 from umbel.rewards.faults import FailureStreak, RewardError, caused_by, message_of
 from umbel.rewards.judge_text import as_messages
@@ -334,7 +335,11 @@ def _as_function(source: Any, tokenizer: PreTrainedTokenizerBase | None, args: S
     if isinstance(source, str) or (isinstance(source, nn.Module) and hasattr(source, "config")):
         reading = {"label": args.reward_model_label, "truncation": args.reward_model_truncation}
         batch_size, trust = args.per_device_train_batch_size, args.trust_remote_code
-        return RewardModel(source, tokenizer, batch_size, args.device, **reading, trust_remote_code=trust)  # type: ignore[arg-type]
+        adapted = load_reward_adapter(source, {"trust_remote_code": trust}) if isinstance(source, str) else None
+        model, tokenizer = (adapted[0], tokenizer or adapted[1]) if adapted else (source, tokenizer)
+        reward = RewardModel(model, tokenizer, batch_size, args.device, **reading, trust_remote_code=trust)  # type: ignore[arg-type]
+        reward.__name__ = str(source).rstrip("/").rpartition("/")[2] if adapted else reward.__name__
+        return reward
     if not callable(source):
         raise TypeError(f"`reward_funcs` holds {source!r:.80}. Give a function, a sequence classifier or its name.")
     return source

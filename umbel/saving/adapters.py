@@ -16,6 +16,7 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor
 from transformers import PreTrainedConfig
 
+from umbel.utils.classifiers import output_head
 from umbel.utils.models import base_model, stored_revision
 
 _CONFIG, _WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
@@ -45,7 +46,7 @@ def has_initial_factors(model: Any) -> bool:
 
 
 def save_adapter(model: Any, folder: Path, state: dict[str, Tensor] | None) -> None:
-    ends = base_model(model).get_input_embeddings(), base_model(model).get_output_embeddings()
+    ends = base_model(model).get_input_embeddings(), output_head(base_model(model))
     # By default, PEFT saves the embeddings only if they were resized or adapted.
     trains_ends = any(each.requires_grad for end in ends for each in end.parameters(recurse=False))
     model.save_pretrained(folder, state_dict=state, save_embedding_layers=trains_ends or "auto")

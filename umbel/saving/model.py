@@ -18,6 +18,7 @@ from umbel.saving.adapters import save_adapter
 from umbel.saving.extra_tensors import carry_extra_tensors
 from umbel.saving.folder import ARGS_FILE, CARD_FILE, replacing_model, set_aside
 from umbel.saving.verify import saved_model_fault
+from umbel.utils.classifiers import is_classifier
 from umbel.utils.models import as_ids, base_model
 from umbel.utils.secrets import mask_known
 
@@ -66,7 +67,10 @@ def write_model(saved: SavedModel, folder: Path, writer: str | None, verifies: b
             _save_weights(saved, new)
         finally:
             base.generation_config = generation_config
-        _with_stop_ids(generation_config, saved.stop_ids).to_json_file(new / "generation_config.json", use_diff=True)
+        if not is_classifier(base):
+            _with_stop_ids(generation_config, saved.stop_ids).to_json_file(
+                new / "generation_config.json", use_diff=True
+            )
         for processor in saved.processors:
             processor.save_pretrained(new)
         if saved.heads:
@@ -98,7 +102,7 @@ def _save_weights(saved: SavedModel, folder: Path) -> None:
         if (part := getattr(model.config, name, None)) is not None:
             part.dtype = model.dtype
     model.save_pretrained(folder, state_dict=state, max_shard_size=_SHARD_SIZE)
-    if not getattr(model, "peft_config", None):
+    if not getattr(model, "peft_config", None) and not is_classifier(model):  # It would get the LM head back.
         carry_extra_tensors(model, folder, saved.load_options, saved.earlier_save)
 
 

@@ -16,7 +16,16 @@ from torch import Tensor, nn
 from transformers.utils.logging import disable_progress_bar, enable_progress_bar, is_progress_bar_enabled
 
 from umbel.modeling.probe import summary
-from umbel.utils.models import base_model, inference, load_causal_lm, loading_whole, stored_revision, whole_shape
+from umbel.utils.classifiers import is_classifier, token_scores
+from umbel.utils.models import (
+    base_model,
+    holds_classifier,
+    inference,
+    load_causal_lm,
+    loading_whole,
+    stored_revision,
+    whole_shape,
+)
 from umbel.utils.seeds import seeded
 from umbel.utils.slices import loading_reduced, placeholder
 
@@ -53,9 +62,14 @@ def saved_model_fault(
 
 
 def probe_logprobs(model: nn.Module, ids: list[int]) -> list[float]:
-    """Return the log-probability of each token but the first. The run record stores these to verify a merge."""
+    """Return the log-probability of each token but the first. The run record stores these to verify a merge.
+
+    For a classifier, return its score at each token.
+    """
     tokens = torch.tensor([ids], device=base_model(model).get_input_embeddings().weight.device)
     with inference(model):
+        if is_classifier(base_model(model)):
+            return token_scores(model, tokens).flatten().tolist()
         logits = model(input_ids=tokens, use_cache=False).logits[0, :-1]
     return logits.float().log_softmax(-1).gather(-1, tokens[0, 1:, None].to(logits.device)).flatten().tolist()
 
@@ -97,7 +111,7 @@ def _samples(name: str, options: Mapping[str, Any]) -> dict[str, tuple[torch.Siz
         if is_progress_bar_enabled():
             stack.callback(enable_progress_bar)
             disable_progress_bar()
-        model = load_causal_lm(name, {"dtype": "auto", **options})
+        model = load_causal_lm(name, {"dtype": "auto", **options}, classifies=holds_classifier(name, options))
     tensors = model.state_dict(keep_vars=True).items()
     return {
         key: (each.shape, getattr(each, _SAMPLE) if hasattr(each, _SAMPLE) else _sample(each)) for key, each in tensors

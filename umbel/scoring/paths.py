@@ -25,6 +25,7 @@ from umbel.modeling.probe import UnsupportedModelError, own_logits, probe_sequen
 from umbel.modeling.target import Target
 from umbel.modeling.ulysses import why_not_split
 from umbel.scoring.padded import PaddedLayout
+from umbel.utils.classifiers import is_classifier
 from umbel.utils.tensors import index_tensor
 
 logger = logging.getLogger(__name__)
@@ -36,7 +37,8 @@ def check_head(model: PreTrainedModel, target: Target, fp32_head: bool, paths: F
     """Run the start-up checks of the output head, and return its logit transform, or None if it cannot be chunked."""
     name = type(model).__name__
     measure = partial(run_probe, model, measure_logit_transform)
-    transform = paths.check("chunked_head", measure, f"{name} holds all its logits at once")
+    no_head = "a classifier has no LM head" if is_classifier(model) else None
+    transform = paths.check("chunked_head", measure, f"{name} holds all its logits at once", unless=no_head)
     dtype = torch.float32 if fp32_head else target.precision or model.dtype
     paths.check(
         "fused_head",
@@ -86,7 +88,8 @@ def check_body(
 
 def require_splittable(model: PreTrainedModel, size: int, paths: FastPaths, reads_images: bool) -> None:
     """Raise unless context parallelism can split the model's rows over `size` ranks."""
-    missing = (f"`{name}` is off: {paths[name].reason}" for name in ("prefix_tree", "chunked_head") if not paths[name])
+    needed = ["prefix_tree"] if is_classifier(model) else ["prefix_tree", "chunked_head"]
+    missing = (f"`{name}` is off: {paths[name].reason}" for name in needed if not paths[name])
     if reason := next(missing, None) or ("the run has images" if reads_images else why_not_split(model, size)):
         raise NotImplementedError(
             f"`context_parallel_size={size}` cannot serve {type(model).__name__}, because {reason}. Change the size, "

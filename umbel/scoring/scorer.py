@@ -43,6 +43,7 @@ from umbel.scoring.paths import (
 from umbel.scoring.readers import Reader
 from umbel.tree import Integers
 from umbel.types import Sequence
+from umbel.utils.classifiers import is_classifier, output_head, watching_head
 from umbel.utils.context_group import ContextGroup
 from umbel.utils.models import base_model
 from umbel.utils.tensors import compute_dtype, index_tensor
@@ -61,6 +62,8 @@ class Scorer:
     Attributes:
         fast_paths: The status of each fast path after its start-up check.
         packer: A packer that splits sequences into packs that this model can run.
+        classifies: Whether the model is a sequence classifier. A reader then gets the score at each completion token
+            itself, in place of the logits that predict it.
     """
 
     def __init__(
@@ -84,7 +87,8 @@ class Scorer:
         self._attention = check_body(self._base, self._target, trains, self.fast_paths, self._reader)
         self._sights = declared_sights(self._base) if self.fast_paths["compiled_layers"] else set()
         self.attends_in_linear_memory = self._attention is not BlockAttention
-        self.chunks_head = bool(self.fast_paths["chunked_head"])
+        self.classifies = is_classifier(self._base)
+        self.chunks_head = self.classifies or bool(self.fast_paths["chunked_head"])
         self.shares_prompts = bool(self.fast_paths["prefix_tree"])
         if group.size > 1:
             require_splittable(self._base, group.size, self.fast_paths, bool(vision))
@@ -138,8 +142,8 @@ class Scorer:
             The results of `read`, followed by the results of `read_hidden` and the scalar router loss if requested.
         """
         device, reader = self._base.device, self._reader
-        # A completion's last token predicts nothing, so it is fed only if the router loss needs it.
-        end = None if router_loss else -1
+        # A completion's last token predicts nothing, so it is fed only if the router loss or a classifier needs it.
+        end = None if router_loss or self.classifies else -1
         fed = [Sequence(each.prompt, each.completion[:end], images=each.images) for each in sequences]
         if reader and self._target.casts_weights and not any(sequence.images for sequence in sequences):
             fed.append(reader.filler)  # under FSDP2 and DeepSpeed, all ranks must run the vision tower together
@@ -150,7 +154,7 @@ class Scorer:
             inputs["output_router_logits"] = router_loss and not routers
         if self._needs_token_types:
             inputs.setdefault(TOKEN_TYPES, torch.zeros_like(inputs["input_ids"]))
-        places, group = predicting_places(sequences, own_places), self.group
+        places, group = predicting_places(sequences, [each[self.classifies :] for each in own_places]), self.group
         tokens = tokens or [np.arange(len(places))] * group.size
         targets = index_tensor(np.concatenate([each.completion for each in sequences])[tokens[group.rank]], device)
         held = [inputs["input_ids"].numel()] * group.size
@@ -204,7 +208,7 @@ class Scorer:
         def keep(_module: nn.Module, args: tuple[Tensor]) -> None:
             held.append(pick(args[0]))
 
-        with self._base.get_output_embeddings().register_forward_pre_hook(keep, prepend=True):
+        with output_head(self._base).register_forward_pre_hook(keep, prepend=True):
             yield held
 
     @contextmanager
@@ -212,6 +216,10 @@ class Scorer:
         self, pick: Callable[[Tensor], Tensor], read: Callable[[Head], tuple[Tensor, ...]]
     ) -> Iterator[Callable[[Any], tuple[Tensor, ...]]]:
         """Yield a function that maps the model's output to the result of `read` on the tokens that `pick` selects."""
+        if self.classifies:
+            with watching_head(self._base) as seen:
+                yield lambda _: read(Head(pick(seen["scores"]).float(), weight=None))
+            return
         if (transform := self._transform) is None:
             with float32_head(self._base) if self.fp32_head else nullcontext():
                 yield lambda output: read(Head(pick(output.logits), weight=None))

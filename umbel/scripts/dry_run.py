@@ -15,10 +15,11 @@ from transformers import AutoConfig, TrainerState
 from umbel.data.limit import LengthLimit
 from umbel.data.reader import Reader
 from umbel.data.rows import all_rows, is_stream
+from umbel.data.scored_text import DroppingLimit
 from umbel.data.survey import Survey
 from umbel.episodes.agent import Agent, empty_prompt, with_prompt
 from umbel.generation.engine.draft_count import StepCost
-from umbel.learning.adapters import freezes_base
+from umbel.learning.adapters import classifier_adapter, freezes_base
 from umbel.learning.memory import MemoryPlan
 from umbel.learning.models import Models
 from umbel.learning.needs import Needs, quantized
@@ -35,6 +36,8 @@ from umbel.trainers.base.source import check_rows, check_train_dataset
 from umbel.trainers.distillation import DistillationTrainer
 from umbel.trainers.grpo.trainer import GRPOTrainer
 from umbel.trainers.kto.config import KTOConfig
+from umbel.trainers.preference.config import PreferenceConfig
+from umbel.trainers.reward.trainer import pair_encoder
 from umbel.trainers.rloo import RLOOTrainer
 from umbel.trainers.sft.entries import Entries
 from umbel.trainers.sft.template import set_template
@@ -84,6 +87,8 @@ def dry_run(trainer_class: type, run: RunArguments, keywords: Mapping[str, Any])
 
 def empty_survey(models: Models, config: Any, goal: str) -> Survey:
     """Return a survey that encodes rows as the trainer for this goal does."""
+    if config.trains_classifier:
+        return Survey(pair_encoder(models, config, has_adapter=False), DroppingLimit(config, models.context))
     limit = LengthLimit(config, models.context)
     if goal == "imitation":
         set_template(models, config, has_adapter=False)
@@ -154,6 +159,7 @@ def _plan(run: RunArguments, models: Models, keywords: Mapping[str, Any]) -> tup
     if adapter is not None:
         from peft import get_peft_model
 
+        adapter = classifier_adapter(adapter) if args.trains_classifier else adapter
         with torch.device("meta"):
             policy = get_peft_model(
                 models.policy.to(asked or (half if freezes_base(adapter) else torch.float32)), adapter
@@ -162,7 +168,7 @@ def _plan(run: RunArguments, models: Models, keywords: Mapping[str, Any]) -> tup
         policy = models.policy.to(torch.float32 if args.fp32_master_weights else asked or torch.float32)
     teacher = keywords.get("teacher_model") or getattr(args, "teacher_model_name_or_path", None)
     teachers = [empty_policy(teacher, args).to(half).requires_grad_(False)] if teacher else []
-    has_reference = run.offline_goal in ("pairs", "labels") or getattr(args, "uses_reference", False)
+    has_reference = isinstance(args, PreferenceConfig) or getattr(args, "uses_reference", False)
     if run.device_memory_gb:
         free = total = int(run.device_memory_gb * 2**30)
     else:
@@ -185,6 +191,8 @@ def _size(run: RunArguments, args: Any, dataset: Any, survey: Survey, policy: nn
     """Describe the number of steps and tokens, and the time that they would take."""
     length, per_step = fmean(survey.lengths), args.global_batch_size * args.gradient_accumulation_steps
     rows = 0 if dataset is None or is_stream(dataset) else len(dataset)
+    if args.trains_classifier:  # Long pairs are left out.
+        rows -= rows * survey.emptied // len(survey.lengths)
     sides = survey.samples / len(survey.lengths)
     is_packed, samples = getattr(args, "packing", False), run.goal == "prompts"
     if samples:

@@ -24,7 +24,8 @@ from umbel.saving.verify import probe_ids, probe_logprobs
 from umbel.scripts.model_config import ModelConfig, get_quantization_config
 from umbel.scripts.stored_adapter import StoredAdapter
 from umbel.trainers.checkpoints.weights import as_text_class
-from umbel.utils.models import vocabulary_size
+from umbel.utils.classifiers import align_tokens, is_classifier, output_head, token_scores
+from umbel.utils.models import base_model, vocabulary_size
 
 _TOLERANCE = 1e-3  # allows for fp32 rounding
 _HARMLESS_ROUNDING = 0.05  # as a fraction of the adapter's effect on the logits
@@ -71,6 +72,8 @@ def merge_adapter(name: str, output_dir: Path, base: ModelConfig, trust_remote_c
         [StoredProcessor.load(adapter.places, tokenizer, adapter.options)] if image_token(model) is not None else []
     )
     stops = reply_stop_ids(model, tokenizer)
+    if is_classifier(model) and adapter.record:
+        align_tokens(model, tokenizer, stops)
     card = {"name": output_dir.resolve().name}
     saved = SavedModel(model, [tokenizer, *processor], stops, record, load_options=adapter.options, card=card)
     write_model(saved, output_dir, writer=uuid.uuid4().hex, verifies=True)
@@ -129,6 +132,8 @@ def _require_as_trained(model: nn.Module, adapter: StoredAdapter) -> None:
 
 def _logits(model: nn.Module, ids: Tensor) -> Tensor:
     """Return the logits minus their mean, which affects no probability and is large in some models."""
+    if is_classifier(base_model(model)):
+        return token_scores(model, ids)
     logits = model(input_ids=ids, use_cache=False).logits
     return logits - logits.mean(-1, keepdim=True)
 
@@ -149,12 +154,12 @@ def _name(dtype: torch.dtype) -> str:
 
 
 def _is_tied(model: Any) -> bool:
-    return not set(model.get_input_embeddings().parameters()).isdisjoint(model.get_output_embeddings().parameters())
+    return not set(model.get_input_embeddings().parameters()).isdisjoint(output_head(model).parameters())
 
 
 def _untie(model: Any) -> None:
     shared = set(model.get_input_embeddings().parameters())
-    for module in model.get_output_embeddings().modules():
+    for module in output_head(model).modules():
         if isinstance(module, nn.Linear) and module.weight in shared:
             module.weight = nn.Parameter(module.weight.clone(), module.weight.requires_grad)
 
@@ -170,7 +175,7 @@ def _merged(wrapped: Any) -> PreTrainedModel:
 
 
 def _retie(model: PreTrainedModel, was_tied: bool) -> None:
-    embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
+    embedding, head = model.get_input_embeddings(), output_head(model)
     if is_tied := was_tied and torch.equal(embedding.weight, head.weight):
         head.weight = embedding.weight
     for config in (model.config, model.config.get_text_config()):

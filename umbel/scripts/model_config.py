@@ -40,7 +40,7 @@ class ModelConfig:
     lora_modules_to_save: list[str] | None = option(
         None, "Modules to train in full along with the adapter.", needs=_PEFT
     )
-    lora_task_type: str = option("CAUSAL_LM", "The PEFT task type.", needs=_PEFT)
+    lora_task_type: str = option("CAUSAL_LM", "The PEFT task type. A reward model always gets 'SEQ_CLS'.", needs=_PEFT)
     use_rslora: bool = option(
         False, "Use rank-stabilized LoRA, which scales by `lora_alpha / sqrt(lora_r)`.", needs=_PEFT
     )

@@ -30,6 +30,7 @@ from umbel.trainers.distillation import DistillationConfig
 from umbel.trainers.dpo.config import DPOConfig
 from umbel.trainers.kto.config import KTOConfig
 from umbel.trainers.minillm.config import MiniLLMConfig
+from umbel.trainers.reward.config import RewardConfig
 from umbel.trainers.sft.config import SFTConfig
 
 AnyTrainer = TypeVar("AnyTrainer", bound=Trainer)
@@ -37,6 +38,7 @@ AnyTrainer = TypeVar("AnyTrainer", bound=Trainer)
 _ARGUMENTS: dict[type, type[RunArguments]] = {
     SFTConfig: SFTArguments,
     DPOConfig: DPOArguments,
+    RewardConfig: DPOArguments,
     KTOConfig: KTOArguments,
     MiniLLMConfig: MiniLLMArguments,
     DistillationConfig: RunArguments,  # its config already has the teacher option

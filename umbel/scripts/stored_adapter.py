@@ -98,7 +98,7 @@ class StoredAdapter:
         quantized = {"quantization_config": quantization, "device_map": "cpu"}
         is_quantized = quantization or getattr(self.base_config, "quantization_config", None)
         options = {**recorded_base(self.record)[1], **self.options, **(quantized if is_quantized else {})}
-        model = load_causal_lm(self.base, options, text_only=text_only)
+        model = load_causal_lm(self.base, options, text_only=text_only, classifies=self.config.task_type == "SEQ_CLS")
         if getattr(model, "is_quantized", False):
             try:
                 model.dequantize()

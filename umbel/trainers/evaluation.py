@@ -29,11 +29,11 @@ class RolloutPrediction(EvalPrediction):
 
 
 class FeedbackPrediction(EvalPrediction):
-    """All the labeled rows of a KTO or DPO evaluation. A preference pair counts as two rows, with the chosen one first.
+    """All the labeled rows of a KTO, DPO or reward evaluation. A pair counts as two rows, with the chosen one first.
 
     Attributes:
         predictions: Each row's implicit reward, which is β times its log-ratio to the reference. It is 0 if truncation
-            removed the whole completion.
+            removed the whole completion. For a reward model, it is the score, and pairs over `max_length` are left out.
         label_ids: Whether each row is desirable.
         samples: The sample of each row.
     """

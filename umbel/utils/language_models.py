@@ -10,7 +10,7 @@ _OTHER_HEAD = re.compile(r"For\w*(Classification|QuestionAnswering|MultipleChoic
 _OTHER_TASKS = ("SEQ_CLS", "TOKEN_CLS", "QUESTION_ANS")
 _REMEDY = (
     "Use a causal language model, of the kind that `AutoModelForCausalLM` loads. A reward model belongs in "
-    "`reward_funcs`."
+    "`reward_funcs`, or in `RewardTrainer`."
 )
 
 

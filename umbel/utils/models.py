@@ -13,6 +13,7 @@ from transformers import (
     AutoConfig,
     AutoModelForCausalLM,
     AutoModelForImageTextToText,
+    AutoModelForSequenceClassification,
     AutoTokenizer,
     FineGrainedFP8Config,
     Mxfp4Config,
@@ -26,6 +27,7 @@ from transformers.models.auto.modeling_auto import (
     MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES,
 )
 
+from umbel.utils.classifiers import require_one_label
 from umbel.utils.language_models import require_language_checkpoint
 from umbel.utils.slices import cast, loading_sliced
 
@@ -43,6 +45,7 @@ def load_causal_lm(
     dtype: torch.dtype | None = None,
     text_only: bool = False,
     sliced: bool = False,
+    classifies: bool = False,
 ) -> PreTrainedModel:
     """Load a causal language model, in fp32 by default because small updates vanish in half-precision weights.
 
@@ -52,10 +55,14 @@ def load_causal_lm(
     Args:
         text_only: Omit the vision tower, if transformers has a class for the language model alone.
         sliced: Keep only this rank's slice of the layers' weights, unless they are quantized or have a `device_map`.
+        classifies: Load a sequence classifier with one label instead. Its head is random unless it is stored.
     """
     stored = _stored_config(name, options)
-    require_language_checkpoint(name, stored)
-    defaults: dict[str, Any] = {}
+    defaults: dict[str, Any] = {"num_labels": 1} if classifies else {}
+    if not classifies:
+        require_language_checkpoint(name, stored)
+    elif holds_classifier(name, options):
+        require_one_label(len(stored.get("id2label") or range(2)), repr(name))
     if stored.get("attn_logit_softcapping"):  # SDPA leaves the soft cap out in some versions of transformers
         defaults["attn_implementation"] = "eager"
     if not sets_dtype(options):
@@ -70,7 +77,8 @@ def load_causal_lm(
     is_plain = (
         (dequantizes or not quantization) and not given.get("quantization_config") and not given.get("device_map")
     )
-    loader = _declared_loader(stored, bool(options.get("trust_remote_code")), text_only)
+    trusts = bool(options.get("trust_remote_code"))
+    loader = AutoModelForSequenceClassification if classifies else _declared_loader(stored, trusts, text_only)
     with loading_sliced() if sliced and is_plain else nullcontext():
         model = loader.from_pretrained(name, **defaults | given)
     if dequantizes and not getattr(model, "is_quantized", False):
@@ -79,11 +87,17 @@ def load_causal_lm(
     return model
 
 
-def empty_causal_lm(name: str, options: Mapping[str, Any]) -> PreTrainedModel:
+def holds_classifier(name: str, options: Mapping[str, Any]) -> bool:
+    return any("SequenceClassification" in each for each in _stored_config(name, options).get("architectures") or ())
+
+
+def empty_causal_lm(name: str, options: Mapping[str, Any], classifies: bool = False) -> PreTrainedModel:
     """Build the model that `load_causal_lm` would return on the meta device, without reading its weights."""
     trusts = bool(options.get("trust_remote_code"))
     loader: Any = _declared_loader(_stored_config(name, options), trusts, False)
     config = AutoConfig.from_pretrained(name, **options)
+    if classifies:
+        loader, config.num_labels = AutoModelForSequenceClassification, 1
     with torch.device("meta"):
         return loader.from_config(config, trust_remote_code=trusts)
 

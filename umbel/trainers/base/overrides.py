@@ -79,6 +79,7 @@ _NEVER_CALLED = {
         **dict.fromkeys(("_compute_loss", "dpo_loss", "get_batch_loss_metrics"), _PREFERENCE_LOSS),
         **dict.fromkeys(("_get_per_token_logps_and_entropies", "concatenated_forward"), _PREFERENCE_LOSS),
     },
+    "RewardTrainer": {"_prepare_dataset": _ROWS},
     "KTOTrainer": {
         "_prepare_dataset": _ROWS,
         **dict.fromkeys(("compute_ref_log_probs", "_compute_ref_log_probs", "_precompute_ref_logps"), _REFERENCE),

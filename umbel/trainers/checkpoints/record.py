@@ -33,7 +33,16 @@ from umbel.utils.secrets import mask_secrets, remember_attributes, remember_sett
 from umbel.utils.seeds import seeded
 
 _LIBRARIES = ("umbel", "transformers", "torch", "accelerate", "datasets", "peft", "bitsandbytes", "vllm", "deepspeed")
-_OUTCOMES = ("loss", "reward", "kl", "entropy", "mean_token_accuracy", "rewards/margins", "minillm/reverse_kl")
+_OUTCOMES = (
+    "loss",
+    "reward",
+    "kl",
+    "entropy",
+    "mean_token_accuracy",
+    "rewards/margins",
+    "margin",
+    "minillm/reverse_kl",
+)
 _STREAMED_ROWS = 16
 _PROMPT_COLUMNS = ("prompt", "messages", "conversations", "chosen")
 

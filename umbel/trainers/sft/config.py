@@ -6,17 +6,16 @@ from typing import Any, Literal, Self
 from transformers import TrainingArguments
 
 from umbel.config.options import Rule, option
-from umbel.config.rows import RowConfig
+from umbel.config.rows import TemplateConfig
 
 _PACKING = Rule(lambda config: config.packing or config.eval_packing, "`packing=True`")
 
 
 @dataclass
-class SFTConfig(RowConfig):
+class SFTConfig(TemplateConfig):
     """The options of `SFTTrainer`, with the names and defaults of TRL's `SFTConfig`."""
 
-    _fixed_once_built = RowConfig._fixed_once_built | {"chat_template_path", "eos_token"}
-    _fixed_while_training = RowConfig._fixed_while_training | {
+    _fixed_while_training = TemplateConfig._fixed_while_training | {
         *("dataset_text_field", "completion_only_loss", "assistant_only_loss", "packing", "packing_strategy")
     }
 
@@ -35,12 +34,6 @@ class SFTConfig(RowConfig):
         False, "Whether to compute the loss only on the assistant's turns of a conversation."
     )
     dataset_text_field: str = option("text", "The name of the dataset column that contains plain text.")
-    chat_template_path: str | None = option(
-        None,
-        "The path of a Jinja file to use as the chat template, or the name or path of a tokenizer whose chat template "
-        "and special tokens are copied.",
-    )
-    eos_token: str | None = option(None, "The token that ends a text. The default is the tokenizer's EOS token.")
 
     packing: bool = option(
         False,

@@ -4,13 +4,13 @@ from pathlib import Path
 
 from transformers import AutoTokenizer, PreTrainedTokenizerBase
 
+from umbel.config.rows import TemplateConfig
 from umbel.data.files import read_text
 from umbel.learning.models import Models
-from umbel.trainers.sft.config import SFTConfig
 from umbel.utils.models import base_model, vocabulary_size
 
 
-def set_template(models: Models, args: SFTConfig, has_adapter: bool) -> None:
+def set_template(models: Models, args: TemplateConfig, has_adapter: bool) -> None:
     """Apply `chat_template_path` and `eos_token`. This changes the tokenizer, which is saved with the model."""
     tokenizer, path = models.tokenizer, args.chat_template_path
     if path and (Path(path).is_file() or Path(path).suffix in (".jinja", ".j2", ".txt")):

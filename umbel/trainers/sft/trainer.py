@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedTokenizerBase, TrainerCallback, set_seed
 
-from umbel.config.options import refuse_arguments
+from umbel.config.options import refuse_arguments, require_one_optimizer
 from umbel.data.image_spans import released
 from umbel.data.rows import NumberedRow, is_stream
 from umbel.learning.models import Models
@@ -74,8 +74,7 @@ class SFTTrainer(BaseTrainer):
             compute_loss_func=compute_loss_func,
             preprocess_logits_for_metrics=preprocess_logits_for_metrics,
         )
-        if optimizer_cls_and_kwargs and optimizers[0]:
-            raise ValueError("`optimizers` and `optimizer_cls_and_kwargs` each give the optimizer. Remove one.")
+        require_one_optimizer(optimizers[0], optimizer_cls_and_kwargs)
         check_train_dataset(train_dataset, args)
         set_seed(args.seed)  # for the embeddings of any new tokens
         sources, datasets = (processing_class, quantization_config), (train_dataset, eval_dataset)
