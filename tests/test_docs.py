@@ -22,7 +22,7 @@ SCRIPTS = {
     "sft": "loss",
     "dpo": "rewards/margins",
     "kto": "rewards/margins",
-    "reward": "margin",
+    "reward": "loss",
     "rloo": "entropy",
     "distillation": "loss",
     "minillm": "minillm/reverse_kl",
@@ -109,7 +109,7 @@ def test_every_recipe_is_a_config_that_draws_no_warning():
     recipes = re.findall(r"\| `(\w+Config)` \| `(.*)` \|", (ROOT / "docs/recipes.md").read_text())
     with warnings.catch_warnings(action="error"):
         configs = [eval(f"umbel.{config}(use_cpu=True, {options})", {"umbel": umbel}) for config, options in recipes]
-    assert len(configs) == 21
+    assert len(configs) == 22
 
 
 def test_the_list_of_options_is_current():

@@ -8,6 +8,7 @@ import torch
 from transformers import TrainerCallback
 
 from umbel.scoring import Scorer
+from umbel.utils.classifiers import output_head
 
 _WIDTHS = (576, 1536)
 
@@ -23,7 +24,7 @@ class Products(TrainerCallback):
         self._device, self._steps, self._decoding, self._bulk = trainer.args.device, [], 0, 0
         for model in filter(None, (trainer.model, trainer.ref_model, getattr(trainer, "teacher_model", None))):
             model.register_forward_pre_hook(self._count, with_kwargs=True)
-            for layer in _linear_layers(model) - _linear_layers(model.get_decoder()) - {model.get_output_embeddings()}:
+            for layer in _linear_layers(model) - _linear_layers(model.get_decoder()) - {output_head(model)}:
                 layer.register_forward_pre_hook(self._count_tower)
         trainer.add_callback(self)
 
@@ -33,14 +34,14 @@ class Products(TrainerCallback):
 
         def counted(scorer, pairs, *args, **kwargs):
             tokens = sum(len(pair.completion) for pair in pairs)
-            self._add_bulk(scorer.model.get_output_embeddings().weight.numel() * tokens)
+            self._add_bulk(output_head(scorer.model).weight.numel() * tokens)
             return run(scorer, pairs, *args, **kwargs)
 
         with patch.object(Scorer, "run", counted):
             yield
 
     def _count(self, model, _args, inputs):
-        head, tokens = model.get_output_embeddings().weight.numel(), inputs["input_ids"].numel()
+        head, tokens = output_head(model).weight.numel(), inputs["input_ids"].numel()
         body = sum(each.weight.numel() for each in _linear_layers(model.get_decoder()))
         if isinstance(inputs.get("logits_to_keep"), int):  # a decoding step
             self._decoding += 2 * (body + head) * tokens

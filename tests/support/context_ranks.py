@@ -72,7 +72,7 @@ AS_ONE_PROCESS = {
 }
 # For each number of ranks: the backend, the size of a group, and the cases.
 LAYOUTS = {
-    2: [("ddp", 2, list(CASES)), ("fsdp2", 2, ["sequence-level", "two-teachers"])],
+    2: [("ddp", 2, list(CASES)), ("fsdp2", 2, ["sequence-level", "two-teachers", "reward"])],
     4: [
         ("ddp", 2, ["sequence-level", "dpo"]),
         ("ddp", 4, ["sequence-level", "gpt-oss-sinks", "fewer-tokens-than-ranks"]),
