@@ -13,6 +13,7 @@ from tests.simulated import device
 from tests.support.distillation import assert_distils_as_oracle, distil
 from tests.support.feedback import assert_matches_kto_oracle, train_kto
 from tests.support.models import assert_scores_match, random_pairs, tiny_model, tiny_tokenizer
+from tests.support.reward import assert_matches_reward_oracle, train_reward
 from tests.support.training import ROWS, assert_matches_oracle, logged, make_trainer, train
 from tests.test_gpu import paths_off
 from umbel.cli import main
@@ -37,6 +38,12 @@ def test_minillm_and_kto_with_the_fused_head():
     assert trainer.fast_paths["teacher/fused_head"] and ("launch", "triton _gradient") in events
     assert_distils_as_oracle(trainer)
     assert_matches_kto_oracle(train_kto(max_steps=2, use_cpu=False))
+
+
+def test_a_reward_model():
+    trainer = train_reward(tiny_model(**NARROW), use_cpu=False, torch_compile=False, max_steps=2)
+    assert trainer.model.device.type == "cuda" and trainer.memory_plan.pack_tokens
+    assert_matches_reward_oracle(trainer)
 
 
 def test_without_compiling_half_precision_takes_varlen():
