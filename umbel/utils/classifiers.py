@@ -18,7 +18,7 @@ def is_classifier(model: Any) -> bool:
     return isinstance(getattr(model, HEAD, None), nn.Module) and model.get_output_embeddings() is None
 
 
-def output_head(model: Any) -> nn.Module:
+def output_head(model: Any) -> Any:
     """Return the LM head of a language model, or the linear head of a classifier."""
     return getattr(model, HEAD) if is_classifier(model) else model.get_output_embeddings()
 
