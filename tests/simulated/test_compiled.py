@@ -9,14 +9,15 @@ from torch._dynamo.utils import counters
 from transformers import TrainerCallback
 
 from tests.support.models import assert_scores_match, random_pairs, relative_error, tiny_model
+from tests.support.routing import assert_matches_replaying_oracle, make_replaying
 from tests.support.sampling import assert_drawn_as_alone, run_engine, varied_requests
-from tests.support.sft import make_sft, train_sft
+from tests.support.sft import assert_matches_sft_oracle, make_sft, train_sft
 from tests.support.training import assert_matches_oracle, logged, make_trainer, train, update
 from tests.support.vision import on_images, prompts_of
 from tests.test_gpu import paths_off
 from umbel.generation import Engine, Sampling
 from umbel.kernels.compiler import graphs_compiled
-from umbel.modeling import attention
+from umbel.modeling import attention, tiling
 from umbel.scoring import Scorer
 
 pytestmark = [pytest.mark.compiles, pytest.mark.usefixtures("every_layer_recomputed")]
@@ -51,6 +52,30 @@ def test_every_checkpointed_layer_runs_compiled_and_fifty_lengths_compile_nothin
     assert logged(trainer, "recompiles") == [0] * 51
 
 
+@pytest.mark.exhaustive
+def test_compiled_passes_alternate_between_whole_and_tiled_mlps(monkeypatch):
+    rows = [{"prompt": "q", "completion": "c" * length} for length in (20, 300, 30, 280)]
+    options = {"use_cpu": False, "gradient_checkpointing": True, "per_device_train_batch_size": 1, "max_steps": 4}
+    trainer, steps, run = make_sft(tiny_model(max_position_embeddings=512), rows, **options), set(), tiling._Tiled._run
+    trainer.memory_plan.thresholds["tiled_mlp"] = 256
+    monkeypatch.setattr(tiling._Tiled, "_run", lambda *args: steps.add(trainer.state.global_step) or run(*args))
+    trainer.train()
+    assert steps == {1, 3} and paths_off(trainer) == {}
+    assert logged(trainer, "recompiles")[2] == logged(trainer, "recompiles")[3]
+    assert_matches_sft_oracle(trainer)
+
+
+@pytest.mark.exhaustive
+def test_tiled_mlps_are_compiled_once_for_all_lengths():
+    rows = [{"prompt": "q", "completion": "c" * length} for length in (100, 3, 255, 256, 257, 400, 31)]
+    options = {"use_cpu": False, "gradient_checkpointing": True, "tiled_mlp": True, "activation_offloading": True}
+    extra = {"peft_config": LoraConfig(target_modules="all-linear", lora_dropout=0.05)}
+    options |= {"bf16": True, "disable_dropout": False, "per_device_train_batch_size": 1, "max_steps": 7}
+    trainer = make_sft(tiny_model("qwen3"), rows, extra, **options)
+    trainer.train()
+    assert paths_off(trainer) == {} and logged(trainer, "recompiles") == [0] * 7
+
+
 FURTHER = [
     pytest.param(each, marks=pytest.mark.exhaustive)
     for each in ("gemma4-shared-keys", "gpt-oss-sinks", "llama4-chunks")
@@ -63,6 +88,16 @@ def test_compiled_layers_give_the_oracles_update(name):
     assert list(paths_off(trainer)) == ["speculative_decoding"] * ("delta-net" in name)
     assert bool(counters["graph_break"]) == ("delta-net" in name)  # a scan runs between graphs
     assert_matches_oracle(trainer)
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("name", ["qwen3-moe", "glm4-moe"])
+def test_routing_replay_breaks_no_graph_and_compiles_nothing_more(name):
+    trainer = make_replaying(name, use_cpu=False, gradient_checkpointing=True, max_steps=4, num_draft_tokens=0)
+    trainer.train()
+    assert list(paths_off(trainer)) == ["speculative_decoding"] and not counters["graph_break"]
+    assert logged(trainer, "recompiles")[1:] == [0] * 3
+    assert_matches_replaying_oracle(trainer)
 
 
 def test_a_mixtures_layers_are_one_graph_with_its_balancing_loss():

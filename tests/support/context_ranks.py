@@ -27,6 +27,7 @@ from tests.support.memory import saved_bytes
 from tests.support.models import EOS, flat, tiny_model, tiny_tokenizer
 from tests.support.reward import assert_matches_reward_oracle, make_reward
 from tests.support.rloo import assert_matches_rloo_oracle, make_rloo
+from tests.support.routing import assert_matches_replaying_oracle, make_replaying
 from tests.support.sft import assert_matches_sft_oracle, make_sft
 from tests.support.training import WithEnvironment, assert_matches_oracle, make_config, make_trainer, scripted, update
 from umbel import Learner, Sequence
@@ -48,6 +49,7 @@ def two_teachers(**options):
 # Each has a function that makes the trainer, and one that compares it with its oracle.
 CASES = {
     "sequence-level": grpo(**SEQUENCE_LEVEL, **SMALL_PACKS),
+    "saving-memory": grpo(**SMALL_PACKS, activation_offloading=True, tiled_mlp=True),
     "entropy": grpo(top_entropy_quantile=0.5, entropy_coef=0.2),
     "fewer-tokens-than-ranks": grpo(scripted([EOS], [9], [11, EOS], [12]), max_tokens_per_microbatch=1),
     "lora": grpo(beta=0.1, extra={"peft_config": LoraConfig(target_modules="all-linear", init_lora_weights=False)}),
@@ -59,6 +61,7 @@ CASES = {
     "rloo": (make_rloo, assert_matches_rloo_oracle),
     "minillm": (make_distiller, assert_distils_as_oracle),
     "two-teachers": (two_teachers, assert_matches_divergence_oracle),
+    "routing-replay": (partial(make_replaying, **SMALL_PACKS), assert_matches_replaying_oracle),
     "compiled": grpo(torch_compile_backend="aot_eager", gradient_checkpointing=True),
 }
 # These have no oracle that works here, so the test compares their update with that of one process.
@@ -72,7 +75,10 @@ AS_ONE_PROCESS = {
 }
 # For each number of ranks: the backend, the size of a group, and the cases.
 LAYOUTS = {
-    2: [("ddp", 2, list(CASES)), ("fsdp2", 2, ["sequence-level", "two-teachers", "reward"])],
+    2: [
+        ("ddp", 2, list(CASES)),
+        ("fsdp2", 2, ["sequence-level", "two-teachers", "saving-memory", "routing-replay", "reward"]),
+    ],
     4: [
         ("ddp", 2, ["sequence-level", "dpo"]),
         ("ddp", 4, ["sequence-level", "gpt-oss-sinks", "fewer-tokens-than-ranks"]),

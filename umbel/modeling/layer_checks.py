@@ -1,8 +1,8 @@
-"""The start-up check of compiled layers, which uses the same device, dtype and training mode as the run."""
+"""The start-up checks of compiled layers and of tiled MLPs."""
 
 import copy
-from collections.abc import Callable
-from contextlib import AbstractContextManager, ExitStack, suppress
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from functools import partial
 from typing import Any
 
@@ -22,10 +22,16 @@ from umbel.modeling.probe import (
     MODEL_HALF_TOLERANCE,
     UnsupportedModelError,
     jittered,
+    own_logits,
+    probe_sequences,
+    require_same_logits,
     require_same_values,
     run_probe,
 )
+from umbel.modeling.routers import controlled_routers, force_experts, routers_in
+from umbel.modeling.routing import Routing
 from umbel.modeling.target import Target
+from umbel.modeling.tiling import tiled_mlps
 from umbel.modeling.traits import context_length
 from umbel.types import Sequence
 from umbel.utils.models import disable_dropout, dropout_rates, vocabulary_size
@@ -36,14 +42,36 @@ Call = tuple[tuple[Any, ...], dict[str, Any]]
 _CPU_CHECK_SEQUENCES, _ACCELERATOR_CHECK_SEQUENCES = 3, 37
 
 
-def check_compiled_layers(model: PreTrainedModel, target: Target, kernel: type[TreeAttention], trains: bool) -> None:
-    """Compare compiled and eager results for one layer of each kind.
+def check_tiled_mlps(model: PreTrainedModel) -> None:
+    """Compare the logits with tiled MLPs with the model's own. They differ if an MLP mixes tokens."""
 
-    The check runs on copies of the layers, because the model may still be on the host, waiting to be sharded.
+    def probe(model: PreTrainedModel) -> None:
+        sequences = probe_sequences(model)[-1:]
+        with tiled_mlps(decoder_layers(model)):
+            tiled = own_logits(model, sequences)
+        require_same_logits(model, tiled, own_logits(model, sequences))
+
+    run_probe(model, probe)
+
+
+def check_compiled_layers(
+    model: PreTrainedModel,
+    target: Target,
+    kernel: type[TreeAttention],
+    trains: bool,
+    routing: Routing | None = None,
+    tiles: bool = False,
+) -> None:
+    """Compare compiled and eager results for one layer of each kind, on the run's device and in its dtype and mode.
+
+    The check runs on copies of the layers, because the model may still be on the host, waiting to be sharded. With
+    `routing`, both results come from forced routes.
     """
     sequences = _check_sequences(model, target)
     layout = partial(TreeLayout, sequences, kernel=kernel, sights=declared_sights(model))
     routed = layout(target.device).routed()
+
+    kinds = {type(router): index for router, index in routers_in(model).items() if routing}
 
     def placed(tensor: Tensor) -> Tensor:
         casts = target.casts_weights and target.precision and tensor.is_floating_point()
@@ -54,15 +82,25 @@ def check_compiled_layers(model: PreTrainedModel, target: Target, kernel: type[T
             layer.to(target.device, target.precision if target.casts_weights else None).train(trains)
             args, keywords = tree_map_only(Tensor, placed, call)
             keywords = {name: routed if isinstance(value, Routed) else value for name, value in keywords.items()}
-            with pinned_experts(experts_in(layer)):
-                _compare(layer, (args, keywords), target, target.precision or model.dtype)
+            routers = {each: kinds[type(each)] for each in layer.modules() if type(each) in kinds}
+            with pinned_experts(experts_in(layer)), controlled_routers(routers):
+                if routing:
+                    route = routing.example(len(routed.positions), target.device)
+                    force_experts(routers, [route] * len(routers), routing.experts)
+                _compare(layer, (args, keywords), target, target.precision or model.dtype, tiles)
     except torch.OutOfMemoryError as error:
         raise UnsupportedModelError("there was no memory to run the start-up check on a copy of a layer") from error
 
 
-def _compare(layer: Any, call: Call, target: Target, dtype: torch.dtype) -> None:
-    assert target.compiler
-    compiled = partial(compiled_layers, [layer], target.compiler, refuse_eager)
+def _compare(layer: Any, call: Call, target: Target, dtype: torch.dtype, tiles: bool) -> None:
+    @contextmanager
+    def compiled() -> Iterator[None]:
+        assert target.compiler
+        with (
+            compiled_layers([layer], target.compiler, refuse_eager),
+            tiled_mlps([layer], target.compiler) if tiles else nullcontext(),
+        ):
+            yield
 
     def results(context: AbstractContextManager[None]) -> list[Tensor]:
         with context:
