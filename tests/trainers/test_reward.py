@@ -28,7 +28,7 @@ TRL_DEFAULTS = {
     "learning_rate": 1e-4, "logging_steps": 10, "gradient_checkpointing": True, "model_init_kwargs": None,
     "trust_remote_code": False, "chat_template_path": None, "disable_dropout": True, "dataset_num_proc": None,
     "eos_token": None, "max_length": 1024, "pad_to_multiple_of": "auto", "center_rewards_coefficient": None,
-    "activation_offloading": False, "pad_token": None, "bf16": None,
+    "pad_token": None, "bf16": None,
 }  # fmt: skip
 
 
