@@ -22,6 +22,7 @@ SCRIPTS = {
     "sft": "loss",
     "dpo": "rewards/margins",
     "kto": "rewards/margins",
+    "reward": "loss",
     "rloo": "entropy",
     "distillation": "loss",
     "minillm": "minillm/reverse_kl",

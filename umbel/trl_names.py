@@ -2,16 +2,10 @@
 
 import sys
 
-_REWARD_MODELS = (
-    "Umbel does not train reward models. Train a sequence classifier with TRL or transformers, and pass it to an "
-    "Umbel trainer in `reward_funcs`."
-)
 _TOP_LEVEL = "Import trainers, configs and the helpers for scripts from `umbel` itself."
 _REWARDS = "Import the reward functions from `umbel.rewards` itself."
 
 REMEDIES = {
-    "RewardTrainer": _REWARD_MODELS,
-    "RewardConfig": _REWARD_MODELS,
     "WeaveCallback": "Set `report_to='wandb'`, and `log_completions=True` or a `LogCompletionsCallback`.",
     "create_reference_model": "Leave `ref_model` out, since the trainer copies the model itself.",
     "prepare_multimodal_messages_vllm": "Pass rows with images to the trainer as they are. See docs/images.md.",

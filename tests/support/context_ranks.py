@@ -27,6 +27,7 @@ from tests.support.feedback import assert_matches_kto_oracle, make_kto
 from tests.support.heap import freeze_heap
 from tests.support.memory import saved_bytes
 from tests.support.models import EOS, flat, tiny_model, tiny_tokenizer
+from tests.support.reward import assert_matches_reward_oracle, make_reward
 from tests.support.rloo import assert_matches_rloo_oracle, make_rloo
 from tests.support.routing import assert_matches_replaying_oracle, make_replaying
 from tests.support.sft import assert_matches_sft_oracle, make_sft
@@ -58,6 +59,7 @@ CASES = {
     "sft": (partial(make_sft, **SMALL_PACKS), assert_matches_sft_oracle),
     "dpo": (make_dpo, assert_matches_dpo_oracle),
     "kto": (make_kto, assert_matches_kto_oracle),
+    "reward": (make_reward, assert_matches_reward_oracle),
     "rloo": (make_rloo, assert_matches_rloo_oracle),
     "minillm": (make_distiller, assert_distils_as_oracle),
     "two-teachers": (two_teachers, assert_matches_divergence_oracle),
@@ -78,7 +80,7 @@ AS_ONE_PROCESS = {
 LAYOUTS = {
     2: [
         ("ddp", 2, list(CASES)),
-        ("fsdp2", 2, ["sequence-level", "two-teachers", "all-options", "self-distillation"]),
+        ("fsdp2", 2, ["sequence-level", "two-teachers", "all-options", "self-distillation", "reward"]),
     ],
     4: [
         ("ddp", 2, ["sequence-level", "dpo"]),
