@@ -93,7 +93,7 @@ class Reference:
             )
 
     def require_fp32(self) -> None:
-        if any(tensor.dtype.itemsize < 4 for tensor in self._synced_parameters().values()):
+        if any(tensor.dtype.itemsize < 4 for tensor in self.synced_parameters().values()):
             raise NotImplementedError(
                 "A moving average of the policy needs fp32 weights, because half precision would round its updates "
                 "away. Leave `fp32_master_weights` on and use DDP or FSDP2, or set `teacher_ema_decay` to 0 or 1."
