@@ -1,13 +1,17 @@
 """A start-up check allows for a model's own rounding noise, and still catches a fault."""
 
+from contextlib import nullcontext
+
 import pytest
 import torch
+from transformers import AttentionInterface
 
 from tests.support.models import tiny_model
 from umbel.generation import Engine, Sampling
+from umbel.generation.engine.checks import EngineOptions, EngineProof
 from umbel.kernels import tree_plain
 from umbel.kernels.compiler import Compiler
-from umbel.modeling import probe
+from umbel.modeling import attention, probe
 from umbel.modeling.target import Target
 from umbel.scoring import Scorer
 
@@ -54,3 +58,21 @@ def test_a_wrong_attention_is_still_caught(monkeypatch, score):
     attend = tree_plain._Block.attend
     monkeypatch.setattr(tree_plain._Block, "attend", lambda *arguments: attend(*arguments) * 1.1)
     assert "differed from its own forward's" in Scorer(with_large_scores(score)).fast_paths["prefix_tree"].reason
+
+
+@pytest.mark.parametrize("is_wrong", [False, True])
+def test_a_route_that_rounding_changes_does_not_fail_a_check(monkeypatch, is_wrong):
+    """Umbel's attention is off by 0.001%, which is enough for a router whose experts are all but tied."""
+    model = tiny_model("qwen3-moe")
+    for layer in model.model.layers:
+        gate = layer.mlp.gate
+        with torch.no_grad():
+            gate.weight.copy_(gate.weight[:1] * (1 + 1e-7 * torch.randn_like(gate.weight)))
+    monkeypatch.setattr(probe, "_NOISE_MULTIPLE", 0)  # The measured noise includes changed routes only by chance.
+    attend, factor = attention._route, 1.1 if is_wrong else 1 + 1e-5
+    monkeypatch.setitem(
+        AttentionInterface._global_mapping, "umbel", lambda *given, **more: (attend(*given, **more)[0] * factor, None)
+    )
+    assert bool(Scorer(model).fast_paths["prefix_tree"]) != is_wrong
+    with pytest.raises(probe.UnsupportedModelError, match="differed") if is_wrong else nullcontext():
+        assert EngineProof(model, Sampling(4), options=EngineOptions(drafts=2)).fast_paths["speculative_decoding"]

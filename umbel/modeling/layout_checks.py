@@ -11,6 +11,7 @@ from umbel.modeling.attention import routed_attention
 from umbel.modeling.images import ImageReader
 from umbel.modeling.layout import TreeLayout, predicting_places
 from umbel.modeling.probe import UnsupportedModelError, probe_sequences, require_same_logits
+from umbel.modeling.routing import compare_despite_routing
 from umbel.modeling.traits import require_known_layers
 from umbel.tree import Integers
 from umbel.types import Sequence, joined
@@ -25,11 +26,14 @@ def check_tree_layout(model: PreTrainedModel, reader: ImageReader | None = None)
         reader.read_masks(model)
     sequences = probe_inputs(model, reader, images=2)
     layout = TreeLayout(sequences, model.device, reader=reader)
-    with routed_attention(model):
-        logits = model(**layout.inputs()).logits[
-            0, index_tensor(predicting_places(sequences, layout.places), model.device)
-        ]
-    require_same_logits(model, logits, logits_alone(model, sequences, reader))
+    places = index_tensor(predicting_places(sequences, layout.places), model.device)
+
+    def compare() -> None:
+        with routed_attention(model):
+            logits = model(**layout.inputs()).logits[0, places]
+        require_same_logits(model, logits, logits_alone(model, sequences, reader))
+
+    compare_despite_routing([model], compare)
 
 
 def require_separate_branches(model: PreTrainedModel) -> None:

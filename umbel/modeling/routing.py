@@ -1,6 +1,8 @@
-"""The shape of a model's routes, and the start-up check that routing replay controls its experts."""
+"""The shape of a model's routes, and the use of forced routes in start-up checks."""
 
-from contextlib import ExitStack
+from collections.abc import Callable, Iterable
+from contextlib import ExitStack, suppress
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -51,6 +53,34 @@ class Routing(NamedTuple):
         """Return a route for start-up checks, which visits every expert and differs from layer to layer."""
         route = np.arange(layer, layer + tokens * self.top_k).reshape(tokens, self.top_k) % self.experts
         return torch.from_numpy(route.astype(np.int16)).to(device)
+
+
+def compare_despite_routing(models: Iterable[PreTrainedModel], compare: Callable[[], None]) -> None:
+    """Run a comparison of logits. If it fails, run it again with experts that depend only on each token's id.
+
+    In a mixture of experts, rounding can send a token to another expert, which changes its logits as much as a fault.
+    """
+    try:
+        compare()
+    except UnsupportedModelError:
+        routings = {}
+        for model in models:
+            with suppress(UnsupportedModelError):
+                routings[model] = run_probe(model, _checked_routing)
+        if not routings:
+            raise
+        with ExitStack() as stack:
+            for model, routing in routings.items():
+                stack.enter_context(controlled_routers(routers_in(model)))
+                stack.enter_context(model.register_forward_pre_hook(partial(_route_by_id, routing), with_kwargs=True))
+            compare()
+
+
+def _route_by_id(routing: Routing, model: Any, _args: Any, keywords: dict[str, Any]) -> None:
+    """Force the routes of `model`, which may be the engine's copy. A CUDA graph can capture this."""
+    ids = keywords["input_ids"].reshape(-1, 1)
+    routes = (ids + torch.arange(layer, layer + routing.top_k, device=ids.device) for layer in routing.layers)
+    force_experts(routing.routers(model), (each % routing.experts for each in routes), routing.experts)
 
 
 def _checked_routing(model: PreTrainedModel) -> Routing:

@@ -3,7 +3,7 @@
 The fast paths are turned on one at a time. Each stays on only if the engine still matches the model's own forward pass.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import replace
 from functools import partial
@@ -43,7 +43,7 @@ from umbel.modeling.probe import (
     summary,
 )
 from umbel.modeling.routers import controlled_routers, force_experts, routers_in
-from umbel.modeling.routing import Routing
+from umbel.modeling.routing import Routing, compare_despite_routing
 from umbel.modeling.target import Target
 from umbel.modeling.traits import rope_switch_length
 from umbel.modeling.vision import Vision
@@ -200,7 +200,7 @@ class EngineProof:
             for model, (logits, _) in zip(self._models, latest, strict=True):
                 run_probe(model, partial(self._compare, self._target, logits.unflatten(0, (-1, width)), texts, rows))
 
-        run_probe(self._model, probe)
+        self._run_comparison(probe)
 
     def _add_triton(self) -> None:
         from umbel.kernels.paged_triton import TritonPagedAttention
@@ -258,7 +258,11 @@ class EngineProof:
                     model, partial(self._compare, target, torch.stack(logits, 1), [row.ids for row in rows], rows)
                 )
 
-        run_probe(self._model, probe)
+        self._run_comparison(probe)
+
+    def _run_comparison(self, probe: Callable[[PreTrainedModel], None]) -> None:
+        routed_freely = self._models[1:] if self.options.routing else self._models
+        compare_despite_routing(routed_freely, partial(run_probe, self._model, probe))
 
     @contextmanager
     def _small_decoding(self, kernels: Kernels, target: Target, tokens: int) -> Iterator[tuple[Decoding, list[Row]]]:
