@@ -76,6 +76,15 @@ def test_completions_are_the_policys_and_do_not_change_the_run(make, tmp_path, c
     assert "Step 2, samples: 2 of 2 completions" in capsys.readouterr().out
 
 
+def test_completions_are_logged_in_a_run_that_replays_routes_and_masks(tmp_path):
+    options = {"routing_replay": True, "sampling_mask_replay": True, "top_k": 5, "max_steps": 1, "output_dir": tmp_path}
+    trainer = make_trainer(model=tiny_model("qwen3-moe"), extra={"eval_dataset": [{"prompt": "say ox"}]}, **options)
+    trainer.add_callback(LogCompletionsCallback(trainer, GenerationConfig(max_new_tokens=5), freq=1))
+    trainer.train()
+    logged = [each["completion"] for each in read_completions(tmp_path) if each["split"] == "samples"]
+    assert logged == [naive_completion(trainer.model, "say ox", 5)]
+
+
 def test_completions_that_cannot_be_sampled_are_refused_before_the_first_step():
     with pytest.raises(ValueError, match="`eval_dataset`"):
         LogCompletionsCallback(make_sft())

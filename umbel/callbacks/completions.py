@@ -86,6 +86,7 @@ def _sampling_config(args: BaseConfig, generation: GenerationConfig | None) -> S
     # The constructor would set the distributed backend up again. Fields that are not set here keep their defaults.
     config = object.__new__(SamplingConfig)
     sampling = {each.name for each in fields(SamplingConfig)} - {each.name for each in fields(BaseConfig)}
+    sampling.add("sampling_mask_replay")  # This is a field of `GRPOConfig`, but the sampler reads it.
     config.__dict__ = {name: each for name, each in vars(args).items() if name not in sampling - {*_FROM_TRAINER}}
     given = generation.to_diff_dict() if generation else {}
     ignored = {"transformers_version", "_from_model_config", *["max_length"] * ("max_new_tokens" in given)}

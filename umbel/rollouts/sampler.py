@@ -60,9 +60,9 @@ class Sampler:
         self._gathered = ExitStack()
         self._is_synced = self._is_in_session = self._is_evaluating = False
         self.around_sync: Callable[[], AbstractContextManager[None]] | None = None
-        routing = learner.policy.replay.routing if learner.policy.replay else None
-        if args.routing_replay != bool(routing):
-            raise ValueError("The learner was built with another value of `routing_replay`. Give both the same config.")
+        routing = learner.policy.replay.routing if args.routing_replay and learner.policy.replay else None
+        if args.routing_replay and not routing:
+            raise ValueError("The learner was built without `routing_replay`. Set it before you build the learner.")
         built = build_backend(
             self._model, tokenizer, args, learner.parallelism, self.sampling, replica, learner.models.vision, routing
         )
