@@ -32,6 +32,7 @@ def test_a_rank_holds_its_share_of_the_activations(monkeypatch):
     monkeypatch.setattr(
         context_group, "_all_to_all", lambda rows, _, counts: rows.new_zeros(sum(counts), *rows.shape[1:])
     )
+    monkeypatch.setattr(ContextGroup, "gather", lambda group, value: [value] * group.size)
     monkeypatch.setattr(stand_ins, "visible_by", stand_ins._visible)  # The real kernel keeps no dense mask.
     whole = peak_activations(1)
     for size in (2, 4):

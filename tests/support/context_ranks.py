@@ -5,6 +5,7 @@ import sys
 import traceback
 from functools import partial
 from pathlib import Path
+from unittest import mock
 
 import torch
 import torch.distributed as dist
@@ -34,6 +35,9 @@ from tests.support.sft import assert_matches_sft_oracle, make_sft
 from tests.support.training import WithEnvironment, assert_matches_oracle, make_config, make_trainer, scripted, update
 from umbel import Learner, Sequence
 from umbel.modeling import sharding
+from umbel.modeling.probe import UnsupportedModelError
+from umbel.scoring import Scorer, paths
+from umbel.utils import context_group
 
 SEQUENCE_LEVEL = {"importance_sampling_level": "sequence", "loss_type": "grpo", "num_iterations": 2, "beta": 0.1}
 SMALL_PACKS = {"max_tokens_per_microbatch": 30, "gradient_checkpointing": True}
@@ -137,6 +141,27 @@ def activation_bytes(size):
     return saved.total
 
 
+def faults():
+    """Compile on one rank only, and then run out of memory on both in a pass over one rank's sample."""
+    AcceleratorState._shared_state.clear()
+    options = {"torch_compile_backend": "aot_eager", "max_tokens_per_microbatch": 40, "ddp_timeout": 777}
+    failing = UnsupportedModelError("of a fault") if dist.get_rank() else None
+    with mock.patch.object(paths, "check_compiled_layers", side_effect=failing):
+        learner = Learner(tiny_model(), make_config(context_parallel_size=2, **options), tiny_tokenizer())
+    groups = context_group._device_group(2, "cpu"), context_group._host_group(2)
+    timeouts = [each._get_backend(torch.device("cpu")).options._timeout.seconds for each in groups]
+    packs = learner.pack([Sequence([5] * 11, [6] * 19)], lambda _, scores: scores.logprobs.sum())
+    with mock.patch.object(Scorer, "run", side_effect=torch.OutOfMemoryError):
+        try:
+            learner.forward_backward(packs)
+        except torch.OutOfMemoryError as error:
+            return {
+                "compiling": learner.fast_paths["compiled_layers"].reason,
+                "timeouts": timeouts,
+                "notes": error.__notes__,
+            }
+
+
 def refusals():
     found = {}
     models = {name: tiny_model(name) for name in ("qwen3.5-delta-net", "phi3-long-rope", "bloom-alibi")}
@@ -153,7 +178,7 @@ if __name__ == "__main__":
     folder, world = Path(sys.argv[1]), make_config().world_size
     results = {"bytes": {size: activation_bytes(size) for size in {1, 2, world}}}
     if world == 2:
-        results["refusals"] = refusals()
+        results["refusals"], results["faults"] = refusals(), faults()
         for name, make in AS_ONE_PROCESS.items():
             trainer = trained(make, context_parallel_size=2)
             results[name] = update(trainer.model, trainer.start)

@@ -475,10 +475,14 @@ class Learner:
                 return loss
             except torch.OutOfMemoryError as error:
                 if undo is None:
+                    # Under context parallelism, the samples of the pass may all belong to another rank.
+                    budget = self.args.max_tokens_per_microbatch or self.memory.pack_tokens or 0
+                    tokens = self.count_tokens(pack.samples) or budget
                     error.add_note(
                         "This step can neither run again nor be saved, because its gradients are shared with other "
                         "ranks or earlier passes. Resume from the last checkpoint with "
-                        f"`max_tokens_per_microbatch={self.count_tokens(pack.samples) // 2}`."
+                        f"`max_tokens_per_microbatch={max(tokens // 2, 1)}`. If a single sample is longer than that, "
+                        "also set `activation_offloading=True` and `tiled_mlp=True`."
                     )
                     raise
                 undo()

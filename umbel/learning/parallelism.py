@@ -51,7 +51,7 @@ class Parallelism:
         self.is_fsdp = self._fsdp is not None
         self.shards_weights = self.is_fsdp or self._zero_stage == 3
         self.shards_checkpoints = self.is_fsdp or self._zero_stage is not None
-        self.group = ContextGroup.join(args.context_parallel_size, args.device)
+        self.group = ContextGroup.join(args.context_parallel_size, args.device, args.ddp_timeout)
         self.passes_are_collective = self.shards_weights or self.group.size > 1
         self.precision = {"bf16": torch.bfloat16, "fp16": torch.float16}.get(accelerator.mixed_precision)
         casts_weights = self.is_fsdp or self._zero_stage is not None

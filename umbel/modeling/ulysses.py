@@ -5,7 +5,9 @@ An all-to-all trades the slices for whole rows of a few heads, the usual kernel 
 
 import math
 from dataclasses import replace
+from operator import index
 
+import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
@@ -19,16 +21,25 @@ def attend_across(
     group: ContextGroup, attention: Attention, query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions
 ) -> Tensor:
     """Run `attention` over the whole row, given this rank's slice of it, and return this rank's slice of the result."""
-    size = group.size
+    size = index(group.size)  # Unlike `int`, `index` makes Dynamo specialize, which `gcd` needs in order to be traced.
 
-    def by_heads(states: Tensor) -> Tensor:
-        if (copies := size // math.gcd(int(states.size(1)), size)) > 1:  # fewer key-value heads than ranks
+    def by_rank(states: Tensor) -> Tensor:
+        """Return `[ranks, tokens, features]`, with the heads that each rank attends with."""
+        if (copies := size // math.gcd(index(states.size(1)), size)) > 1:  # fewer key-value heads than ranks
             states = states.repeat_interleave(copies, dim=1)
-        return group.swap(states[0].unflatten(0, (size, -1))).transpose(0, 1).flatten(1, 2)[None]
+        return states[0].unflatten(0, (size, -1)).transpose(1, 2).flatten(2)
 
+    # With one exchange for all three, a compiler cannot give one rank another order of collectives than the rest.
+    parts = [by_rank(each) for each in (query, key, value)]
+    rows = group.swap(torch.cat(parts, dim=2)).flatten(0, 1).split([index(each.size(2)) for each in parts], dim=1)
+    query, key, value = (
+        row.contiguous().unflatten(1, (-1, each.size(3))).transpose(0, 1)[None]
+        for row, each in zip(rows, (query, key, value), strict=True)
+    )
+    del parts, rows
     if options.sinks is not None:
         options = replace(options, sinks=options.sinks[group.own_slice(len(options.sinks))])
-    output = attention(by_heads(query), by_heads(key), by_heads(value), options)
+    output = attention(query, key, value, options)
     return group.swap(output[0].unflatten(0, (size, -1))).transpose(0, 1).flatten(1, 2)[None]
 
 

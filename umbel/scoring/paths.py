@@ -27,6 +27,7 @@ from umbel.modeling.target import Target
 from umbel.modeling.ulysses import why_not_split
 from umbel.scoring.padded import PaddedLayout
 from umbel.utils.classifiers import is_classifier
+from umbel.utils.context_group import ContextGroup
 from umbel.utils.tensors import index_tensor
 
 logger = logging.getLogger(__name__)
@@ -90,6 +91,16 @@ def check_body(
         or ("ZeRO-3 hooks every module" if target.hooks_modules else paths.needing("prefix_tree")),
     )
     return kernel
+
+
+def agree_on_compiling(
+    model: PreTrainedModel, group: ContextGroup, kernel: type[TreeAttention], paths: FastPaths
+) -> None:
+    """Turn compiled layers off unless all ranks of `group` pad a row alike, which they do for their compiled kernel."""
+    kernels = group.gather(kernel.__name__ if paths["compiled_layers"] else None)
+    if paths["compiled_layers"] and len(set(kernels)) > 1:
+        reason = "a start-up check failed on only some ranks of the context-parallel group"
+        paths.turn_off("compiled_layers", f"{type(model).__name__}'s layers are not compiled", reason)
 
 
 def require_splittable(model: PreTrainedModel, size: int, paths: FastPaths, reads_images: bool) -> None:

@@ -32,6 +32,7 @@ from umbel.scoring.packing import Packer
 from umbel.scoring.padded import PaddedLayout
 from umbel.scoring.paths import (
     TOKEN_TYPES,
+    agree_on_compiling,
     check_body,
     check_head,
     may_pad,
@@ -90,6 +91,8 @@ class Scorer:
         self._reader = ImageReader(self._base, vision) if vision else None
         routing = self.replay.routing if self.replay else None
         self.attention = check_body(self._base, self._target, trains, self.fast_paths, self._reader, routing)
+        if group.size > 1:
+            agree_on_compiling(self._base, group, self.attention, self.fast_paths)
         self._sights = declared_sights(self._base) if self.fast_paths["compiled_layers"] else set()
         self.attends_in_linear_memory = self.attention is not BlockAttention
         self.classifies = is_classifier(self._base)

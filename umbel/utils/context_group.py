@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from datetime import timedelta
 from typing import Any, TypeVar
 
 import numpy as np
@@ -29,11 +30,12 @@ class ContextGroup:
     size: int = 1
 
     @classmethod
-    def join(cls, size: int, device: torch.device) -> "ContextGroup":
-        """Divide the world into groups of `size`. All ranks call this together."""
+    def join(cls, size: int, device: torch.device, timeout: float) -> "ContextGroup":
+        """Divide the world into groups of `size` that wait up to `timeout` seconds. All ranks call this together."""
         if size == 1:
             return cls()
-        _device_group(size, device.type), _host_group(size)
+        for group in _device_group(size, device.type), _host_group(size):
+            group.set_timeout(timedelta(seconds=timeout))  # A new group does not inherit the default group's.
         return cls(dist.get_rank() % size, size)
 
     def own_slice(self, length: int) -> slice:

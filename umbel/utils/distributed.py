@@ -135,10 +135,15 @@ def lasting_group(name: Hashable, make: Callable[[], Any]) -> Any:
 
 @atexit.register
 def _close_groups() -> None:
-    """Join gloo's threads now. One that frees a tensor while the interpreter shuts down would abort the process."""
+    """Join gloo's threads now. One that frees a tensor while the interpreter shuts down would abort the process.
+
+    NCCL's groups stay open. Closing one can wait for ranks that are still in a collective, and so keep a rank that has
+    failed from exiting.
+    """
     while _GROUPS:
         (world, _), group = _GROUPS.popitem()
-        if world is dist.group.WORLD and group is not world:  # otherwise it goes together with its default group
+        is_open = world is dist.group.WORLD and group is not world  # otherwise it goes together with its default group
+        if is_open and "nccl" not in dist.get_backend(group):
             dist.destroy_process_group(group)
 
 
