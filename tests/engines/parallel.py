@@ -10,7 +10,12 @@ import torch
 from accelerate.state import AcceleratorState
 from peft import LoraConfig, PeftModel
 from safetensors.torch import load_file
-from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, BitsAndBytesConfig
+from transformers import (
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+    AutoModelForSequenceClassification,
+    BitsAndBytesConfig,
+)
 from transformers.integrations.deepspeed import unset_hf_deepspeed_config
 
 from benchmarks.common.distributed import engine_options
@@ -18,7 +23,7 @@ from examples.online_dpo import OnlineDPOTrainer
 from examples.reinforce_plus_plus import ReinforcePlusPlusTrainer
 from tests.engines.talks import talk
 from tests.engines.weights import weights
-from tests.support import custom, dpo, feedback, sft, training
+from tests.support import custom, dpo, feedback, reward, sft, training
 from tests.support.conformance import engine_model
 from tests.support.custom import make_value_trainer, value_head
 from tests.support.distillation import make_distillation, make_distiller
@@ -109,6 +114,7 @@ def cases(processes, folder, **engine):
         "sft-packed-lora": sized(sft.make_sft, 2, extra=lora(), packing=True, max_length=40),
         "dpo": sized(dpo.make_dpo, 10, model=stored("tied"), loss_type=["sigmoid", "aot", "sft"], **CUT),
         "dpo-precomputed-lora": sized(dpo.make_dpo, 4, extra=lora(), precompute_ref_log_probs=True, use_weighting=True),
+        "reward": sized(reward.make_reward, 10, model=stored("tied"), **CUT),  # its second step has one pair
         "rloo": sized(make_rloo, num_iterations=2, **CUT),
         "distillation": sized(make_distillation, 6, model=stored("tied"), beta=0.5, **CUT),
         "distillation-two-teachers": sized(
@@ -134,7 +140,7 @@ def run(make, name, folder):
     trainer = make()
     held_out = FEEDBACK[:5] if name.startswith("kto") and "online" not in name else ROWS[:3]
     held_out = image_rows()[:3] if "images" in name else held_out
-    held_out = {"sft": sft.PAIRS[:3], "dpo": dpo.PAIRS[:3]}.get(name[:3], held_out)
+    held_out = {"sft": sft.PAIRS[:3], "dpo": dpo.PAIRS[:3], "rew": reward.ROWS[:3]}.get(name[:3], held_out)
     held_out = trainer.train_dataset[:3] if "teachers" in name else held_out
     evaluates = "precomputed" not in name
     start, losses = weights(trainer.model), [trainer.evaluate(held_out)["eval_loss"]] if evaluates else []
@@ -163,7 +169,7 @@ def load_saved(folder, name):
         model = PeftModel.from_pretrained(base, folder / name)
     else:
         kind = AutoModelForImageTextToText if "images" in name else AutoModelForCausalLM
-        model = kind.from_pretrained(folder / name)
+        model = (AutoModelForSequenceClassification if name == "reward" else kind).from_pretrained(folder / name)
     if "value-head" in name:
         model.heads = torch.nn.ModuleDict({"value": value_head()})
         model.heads.load_state_dict(load_file(folder / name / "umbel_heads.safetensors"))
@@ -242,7 +248,7 @@ def _share(model):
 
 def keep_no_start():
     """The builders of trainers copy the model for an oracle, and a model that FSDP2 has sharded cannot be copied."""
-    for module in (custom, dpo, feedback, sft, training):
+    for module in (custom, dpo, feedback, reward, sft, training):
         module.copy = SimpleNamespace(deepcopy=lambda _: None)
 
 

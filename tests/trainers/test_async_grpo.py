@@ -12,7 +12,7 @@ import torch
 from tests.support.agents import agent_trainer, asking, by_argument, peek, tool
 from tests.support.centering import assert_matches_centered_oracle
 from tests.support.effects import CHATS, Effect, each, outcome, stored
-from tests.support.models import flat, tiny_model, tiny_tokenizer
+from tests.support.models import flat, relative_error, tiny_model, tiny_tokenizer
 from tests.support.training import (
     ROWS,
     logged,
@@ -22,8 +22,9 @@ from tests.support.training import (
     sparse_reward,
     spread_reward,
 )
-from umbel import AsyncGRPOConfig, AsyncGRPOTrainer, GRPOConfig
+from umbel import AsyncGRPOConfig, AsyncGRPOTrainer, GRPOConfig, GRPOTrainer
 from umbel.losses.centering import centering_term
+from umbel.losses.head import Head, score_with_others
 
 # fmt: off
 TRL_ARGUMENTS = [
@@ -136,12 +137,45 @@ def test_remote_code_is_trusted_only_if_asked(monkeypatch):
 
 
 def test_a_missing_centering_term_is_reported_and_so_is_clipping_that_does_not_apply():
-    with pytest.warns(UserWarning, match="lacks its centering term"):
+    with pytest.warns(UserWarning, match="do not list the sampler's likeliest tokens"):
         make_async(generation_backend="generate", top_k=5).train()
     with pytest.warns(UserWarning, match="`epsilon=0.1` has no effect without `score_centering=False`"):
         make_config(AsyncGRPOConfig, epsilon=0.1)
     with warnings.catch_warnings(action="error"):
-        make_async(score_centering=False, epsilon=0.1), make_async()
+        make_async(score_centering=False, epsilon=0.1)
+        make_async(eval_temperature=0.0).evaluate(ROWS[:2])  # Greedy decoding lists no tokens, and needs none.
+
+
+def test_a_hook_that_drops_the_kept_tokens_of_one_sample_is_reported():
+    class Forgetful(GRPOTrainer):
+        def generate(self, prompts):
+            samples = super().generate(prompts)
+            samples[0].completion = dataclasses.replace(samples[0].completion, top=None)
+            return samples
+
+    with pytest.warns(UserWarning, match="keep `Completion.top`"):
+        make_trainer(Forgetful, top_k=5, sampling_mask_replay=True).train()
+
+
+def test_a_ratio_for_the_whole_completion_gets_no_centering_term():
+    options = STALE | {"importance_sampling_level": "sequence", "vllm_importance_sampling_clip_min": 0.95}
+    with pytest.warns(UserWarning, match="trains without it"):
+        few, many = (make_async(num_sampler_logprobs=count, **options) for count in (1, 8))
+    few.train(), many.train()
+    assert relative_error(flat(few.model.parameters()), flat(many.model.parameters())) < 1e-6
+
+
+def test_the_centered_gradient_of_confident_tokens_survives_bf16():
+    def gradient(dtype):
+        weight = logits.clone().requires_grad_()
+        ids = logits.T.topk(8).indices
+        scores, gaps = score_with_others(Head(torch.eye(64, dtype=dtype), weight), ids[:, 0], ids)
+        listed = scores.logprobs[:, None] + gaps
+        return torch.autograd.grad((scores.logprobs - (listed.detach().exp() * listed).sum(-1)).sum(), weight)[0]
+
+    logits = torch.randn(40, 64, generator=torch.Generator().manual_seed(0))
+    logits = logits.index_add(0, torch.tensor([3]), torch.full((1, 64), 12.0)).bfloat16().float()
+    assert relative_error(gradient(torch.bfloat16), gradient(torch.float32)) < 0.02
 
 
 def test_a_rollout_loop_is_refused():
@@ -207,6 +241,7 @@ def test_the_likeliest_tokens_follow_an_episodes_turns_and_survive_a_checkpoint(
         ({}, "needs a `top_k`"),
         ({"top_k": 5, "repetition_penalty": 2.0}, "does not work"),
         ({"top_k": 5, "generation_backend": "generate"}, "needs Umbel's engine or vLLM"),
+        ({"top_k": 5, "extra": {"rollout_func": print}}, "`rollout_func` cannot return"),
     ],
 )
 def test_mask_replay_is_refused_where_it_cannot_work(options, words):

@@ -76,6 +76,24 @@ def test_completions_are_the_policys_and_do_not_change_the_run(make, tmp_path, c
     assert "Step 2, samples: 2 of 2 completions" in capsys.readouterr().out
 
 
+@pytest.mark.parametrize("replay", ["sampling_mask_replay", "routing_replay"])
+def test_completions_are_logged_beside_a_replay(replay, tmp_path):
+    options = {"extra": {"eval_dataset": PAIRS[:1]}, "top_k": 5, "output_dir": tmp_path, replay: True}
+    trainer = make_trainer(model=tiny_model("qwen3-moe"), **options)
+    trainer.add_callback(LogCompletionsCallback(trainer, GenerationConfig(max_new_tokens=2), freq=1))
+    trainer.train()
+    assert [each["split"] for each in read_completions(tmp_path)] == ["samples"]
+
+
+def test_a_pairs_prompt_is_read_as_dpo_reads_it(tmp_path):
+    rows = [{"instruction": "say it", "system": "be brief", "chosen": "so yes", "rejected": "so no"}]
+    trainer = make_dpo(extra={"eval_dataset": rows}, output_dir=tmp_path)
+    trainer.add_callback(LogCompletionsCallback(trainer, GenerationConfig(max_new_tokens=2), freq=1))
+    trainer.train()
+    (prompt,) = {str(each["prompt"]) for each in read_completions(tmp_path)}
+    assert "be brief" in prompt and "say it" in prompt
+
+
 def test_completions_that_cannot_be_sampled_are_refused_before_the_first_step():
     with pytest.raises(ValueError, match="`eval_dataset`"):
         LogCompletionsCallback(make_sft())

@@ -185,6 +185,7 @@ REFUSED = {
     "with 3 labels": lambda folder: make_reward(stored(folder, tiny_classifier(num_labels=3))),
     "with 2 labels": lambda _: make_reward(tiny_classifier(num_labels=2)),
     "has no classifier": lambda _: make_reward(tiny_model("mamba")),
+    "has no classifier.*'mamba'": lambda folder: make_reward(stored(folder, tiny_model("mamba"))),
     "head frozen": lambda _: make_reward(get_peft_model(tiny_classifier(), LoraConfig())),
     "Merge it first": lambda _: make_reward(get_peft_model(tiny_model(), LoraConfig())),
     "margin of row 1 is 'wide'": lambda _: make_reward(rows=[ROWS[0], ROWS[1] | {"margin": "wide"}]),

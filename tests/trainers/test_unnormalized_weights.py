@@ -59,6 +59,13 @@ def test_senseless_combinations_are_refused(options, message):
         make_config(**STALE | options)
 
 
+def test_scaling_by_a_spread_that_can_vanish_draws_a_warning():
+    rewards, far_behind = torch.tensor([[1.0, 0, 1, 0]]), torch.full((1, 4), -20.0)
+    assert unnormalized_weighted_advantages(rewards, far_behind).advantages.max() == pytest.approx(1e4, rel=1e-3)
+    with pytest.warns(UserWarning, match="10,000 times"):
+        make_config(**STALE)
+
+
 def test_it_does_not_discard_advantages_of_your_own():
     class Own(GRPOTrainer):
         def compute_advantages(self, groups):

@@ -8,8 +8,8 @@ from transformers import GenerationConfig
 
 from umbel.config.base import BaseConfig
 from umbel.config.sampling import SamplingConfig
+from umbel.data.reader import Reader
 from umbel.data.rows import all_rows
-from umbel.data_utils import maybe_extract_prompt
 from umbel.learning.learner import Learner
 from umbel.rollouts.completions import CompletionLog
 from umbel.rollouts.groups import SampleInfo, gather_infos
@@ -22,7 +22,7 @@ from umbel.utils.models import base_model
 from umbel.utils.seeds import derive_seed
 
 _PRINTED = 4
-_FROM_TRAINER = ("chat_template_kwargs", "max_prompt_length", "max_image_pixels", "log_multimodal")
+_FROM_TRAINER = ("chat_template_kwargs", "max_prompt_length", "max_image_pixels", "log_multimodal", "routing_replay")
 
 
 class LogCompletionsCallback(AttachedCallback):
@@ -59,7 +59,7 @@ class LogCompletionsCallback(AttachedCallback):
         options = _sampling_config(trainer.args, self.generation_config)
         encoder = ConfiguredEncoder(learner.models, options)
         rows = learner.ranks.from_main(lambda: list(islice(all_rows(trainer.eval_dataset), self.num_prompts)))
-        prompts = (encoder.encode(maybe_extract_prompt(row), index) for index, row in enumerate(rows))
+        prompts = (encoder.encode(_with_prompt(row, index), index) for index, row in enumerate(rows))
         self._prompts = [replace(each, seed=derive_seed(options.seed, "samples", each.index)) for each in prompts]
         if not self._prompts:
             raise ValueError("`LogCompletionsCallback` needs prompts, but the trainer's `eval_dataset` is empty.")
@@ -79,6 +79,12 @@ class LogCompletionsCallback(AttachedCallback):
         infos = gather_infos(ranks, [SampleInfo.of(each, each.prompt.index, 0, ranks.rank) for each in samples])
         self._log.write(state.global_step, "samples", [[info] for info in infos])
         self._log.send_to_tensorboard(self._trainer.callback_handler.callbacks)
+
+
+def _with_prompt(row: Any, index: int) -> Any:
+    """Give a preference pair the prompt that DPO reads from it, whatever its layout."""
+    is_pair = all(row.get(side) is not None for side in ("chosen", "rejected"))
+    return {**row, "prompt": Reader("pairs").read(row, index).prompt} if is_pair else row
 
 
 def _sampling_config(args: BaseConfig, generation: GenerationConfig | None) -> SamplingConfig:

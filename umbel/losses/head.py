@@ -144,7 +144,8 @@ def score_with_others(head: Head, targets: Tensor, others: Tensor, **options: An
     `others` has the shape `[tokens, k]`. Both results come from one pass over the vocabulary, and have gradients.
     """
     scores, logits = _scores(head, targets, picks=torch.cat([targets[:, None], others], dim=1), **options)
-    return scores, logits[:, 1:] - logits[:, :1]
+    # A target's gap to itself gets no gradient. Its two large parts would not cancel in half precision.
+    return scores, (logits[:, 1:] - logits[:, :1]).masked_fill(others == targets[:, None], 0.0)
 
 
 def _scores(

@@ -67,7 +67,8 @@ class Sampler:
             self._model, tokenizer, args, learner.parallelism, self.sampling, replica, learner.models.vision, routing
         )
         self.backend, self.fast_paths = built
-        if getattr(args, "sampling_mask_replay", False) and not self.backend.has_stream:
+        # Where replay is only the default, a backend that cannot report the mask gives a warning at the first step.
+        if args.replays_sampling_mask and getattr(args, "sampling_mask_replay", None) and not self.backend.has_stream:
             raise ValueError(
                 "`sampling_mask_replay` needs Umbel's engine or vLLM, which report the tokens that their filters keep. "
                 "Remove it, or the options that select another generation backend."

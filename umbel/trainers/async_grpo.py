@@ -129,7 +129,8 @@ class AsyncGRPOConfig(GRPOConfig):
     sampling_mask_replay: bool | None = option(
         None,
         "Whether to normalize each token's log-probability over the tokens that `top_k`, `top_p` and `min_p` kept when "
-        "it was sampled. By default, it is on if `top_k` is set.",
+        f"it was sampled. By default, it is on if `top_k` is from 1 to {MOST_TOP_LOGPROBS} and there is no "
+        "`repetition_penalty`.",
     )
     vllm_importance_sampling_clip_min: float | None = option(
         0.5,
@@ -160,6 +161,12 @@ class AsyncGRPOConfig(GRPOConfig):
         super().check()
         if self.score_centering:
             warn_if_set(self, ["epsilon", "epsilon_high", "delta"], "`score_centering=False`")
+        if self.score_centering and self.importance_sampling_level == "sequence":
+            warnings.warn(
+                "The centering term offsets each token's own ratio, so `importance_sampling_level='sequence'` trains "
+                "without it. Remove that option, or set `score_centering=False` for the clipped loss.",
+                stacklevel=2,
+            )
         if self.score_centering and self.loss_type in ("cispo", "sapo", "vespo"):
             raise ValueError(
                 f"The {self.loss_type!r} loss has its own surrogate objective. Set `score_centering=False`."
@@ -231,13 +238,7 @@ class AsyncGRPOTrainer(GRPOTrainer):
         if not args.score_centering:
             return torch.where(is_kept, super().token_loss(batch), 0.0)
         score = torch.where(is_kept, ratio.detach(), 0.0) * batch.logprobs
-        if batch.top_logprobs is None:
-            warnings.warn(
-                "These samples do not list the sampler's likeliest tokens, so the loss lacks its centering term. "
-                "Sample with Umbel's engine or vLLM and keep `Completion.top` in your hooks, or set "
-                "`score_centering=False`.",
-                stacklevel=2,
-            )
+        if batch.top_logprobs is None or args.importance_sampling_level == "sequence":
             return -batch.advantages * score
         sampler = np.full(batch.top_logprobs.shape, -np.inf, np.float32)
         for row, top in zip(sampler, (sample.completion.top for sample in batch.samples), strict=True):

@@ -10,6 +10,10 @@ from transformers import MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING, PreTrainedMo
 
 HEAD = "score"  # transformers gives the head this name in the classifiers of all causal models
 TEXT_END = "umbel_text_end_id"  # the config attribute that holds the token which training appended to plain texts
+NO_CLASSIFIER = (
+    "transformers has no classifier that puts a linear head on the backbone of {}, so the reward model could not be "
+    "loaded again. Choose another model."
+)
 
 _LOADING_STATE = ("is_quantized", "is_loaded_in_", "hf_quantizer", "quantization_method", "hf_device_map")
 
@@ -60,10 +64,7 @@ def _with_new_head(model: PreTrainedModel) -> PreTrainedModel:
         with torch.device("meta"):
             classifier = MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING[type(config)](config)
     if classifier is None or not is_classifier(classifier) or type(classifier.base_model) is not type(backbone):
-        raise ValueError(
-            f"transformers has no classifier that puts a linear head on the backbone of {type(model).__name__}, so "
-            "the reward model could not be loaded again. Choose another model."
-        )
+        raise ValueError(NO_CLASSIFIER.format(type(model).__name__))
     setattr(classifier, classifier.base_model_prefix, backbone)
     place = model.get_output_embeddings().weight
     head = output_head(classifier).to(model.dtype).to_empty(device=place.device)

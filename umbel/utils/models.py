@@ -25,9 +25,10 @@ from transformers.integrations import deepspeed
 from transformers.models.auto.modeling_auto import (
     MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,
     MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES,
+    MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING_NAMES,
 )
 
-from umbel.utils.classifiers import require_one_label
+from umbel.utils.classifiers import NO_CLASSIFIER, require_one_label
 from umbel.utils.language_models import require_language_checkpoint
 from umbel.utils.slices import cast, loading_sliced
 
@@ -78,13 +79,24 @@ def load_causal_lm(
         (dequantizes or not quantization) and not given.get("quantization_config") and not given.get("device_map")
     )
     trusts = bool(options.get("trust_remote_code"))
-    loader = AutoModelForSequenceClassification if classifies else _declared_loader(stored, trusts, text_only)
+    loader = _classifier_loader(stored) if classifies else _declared_loader(stored, trusts, text_only)
     with loading_sliced() if sliced and is_plain else nullcontext():
         model = loader.from_pretrained(name, **defaults | given)
     if dequantizes and not getattr(model, "is_quantized", False):
         _finish_dequantizing(model)
     keep_4_bit_layout(model)
     return model
+
+
+def _classifier_loader(stored: Mapping[str, Any]) -> Any:
+    is_remote = AutoModelForSequenceClassification.__name__ in (stored.get("auto_map") or ())
+    if (
+        (kind := stored.get("model_type"))
+        and kind not in MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING_NAMES
+        and not is_remote
+    ):
+        raise ValueError(NO_CLASSIFIER.format(f"the model type {kind!r}"))
+    return AutoModelForSequenceClassification
 
 
 def holds_classifier(name: str, options: Mapping[str, Any]) -> bool:
@@ -97,7 +109,7 @@ def empty_causal_lm(name: str, options: Mapping[str, Any], classifies: bool = Fa
     loader: Any = _declared_loader(_stored_config(name, options), trusts, False)
     config = AutoConfig.from_pretrained(name, **options)
     if classifies:
-        loader, config.num_labels = AutoModelForSequenceClassification, 1
+        loader, config.num_labels = _classifier_loader(_stored_config(name, options)), 1
     with torch.device("meta"):
         return loader.from_config(config, trust_remote_code=trusts)
 

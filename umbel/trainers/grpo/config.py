@@ -288,6 +288,12 @@ class GRPOConfig(RolloutConfig):
                 raise NotImplementedError(
                     f"{unnormalized} scales each group by itself. Set `scale_rewards` to 'group' or 'none'."
                 )
+            if self.scale_rewards == "group":
+                warnings.warn(
+                    f"{unnormalized} divides by the spread of weight × reward. If all of a stale group's weights are "
+                    "near 0, its advantages are then up to 10,000 times its rewards. Set `scale_rewards='none'`.",
+                    stacklevel=2,
+                )
         low, high = self.vllm_importance_sampling_clip_min, self.vllm_importance_sampling_clip_max
         if low is not None and high is not None and low >= high:
             raise ValueError("`vllm_importance_sampling_clip_min` must be below `vllm_importance_sampling_clip_max`.")

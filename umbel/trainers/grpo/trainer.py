@@ -5,7 +5,7 @@ five hooks that they call come after them.
 """
 
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
@@ -230,6 +230,8 @@ class GRPOTrainer(AdaptiveEntropyAttribute, SamplingTrainer):
         plan = StepPlanner(args, learner, metrics, version, threshold).plan(data.batches, reads)
         if reads_reference:
             learner.score_reference(plan.entries)
+        if args.top_logprobs and not self.is_evaluating:
+            _warn_of_missing_top(plan.entries)
         loss = Objective(args, plan, self.token_loss, metrics, self._entropy, self.router_term)
         return learner.pad_across_ranks(plan.packs, Pack([], loss, reads))
 
@@ -403,6 +405,11 @@ class GRPOTrainer(AdaptiveEntropyAttribute, SamplingTrainer):
             )
         if has_rollout_func and args.max_staleness:
             raise ValueError("`rollout_func` cannot run ahead of its step. Use a `harness`, or set `max_staleness=0`.")
+        if has_rollout_func and args.sampling_mask_replay:
+            raise ValueError(
+                "`rollout_func` cannot return the tokens that the filters kept, which `sampling_mask_replay` needs. "
+                "Override `generate` or use a `harness` instead, or remove the option."
+            )
         if has_rollout_func and args.max_prompt_length is not None:
             raise ValueError(
                 "`rollout_func` tokenizes its own prompts. Truncate them there, and remove `max_prompt_length`."
@@ -415,3 +422,12 @@ class GRPOTrainer(AdaptiveEntropyAttribute, SamplingTrainer):
         if ref_model is not None or args.sync_ref_model:
             warnings.warn("`ref_model` and `sync_ref_model` have no effect without `beta` above 0.", stacklevel=3)
         return False
+
+
+def _warn_of_missing_top(samples: Iterable[Sample]) -> None:
+    if any(sample.completion.top is None and sample.completion.length for sample in samples):
+        warnings.warn(
+            "Some samples do not list the sampler's likeliest tokens, so `score_centering` and `sampling_mask_replay` "
+            "do not apply to them. Sample with Umbel's engine or vLLM, and keep `Completion.top` in your hooks.",
+            stacklevel=2,
+        )
