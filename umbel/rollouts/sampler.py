@@ -60,14 +60,15 @@ class Sampler:
         self._gathered = ExitStack()
         self._is_synced = self._is_in_session = self._is_evaluating = False
         self.around_sync: Callable[[], AbstractContextManager[None]] | None = None
-        routing = learner.policy.replay.routing if args.routing_replay and learner.policy.replay else None
-        if args.routing_replay and not routing:
-            raise ValueError("The learner was built without `routing_replay`. Set it before you build the learner.")
+        routing = learner.policy.replay.routing if learner.policy.replay else None
+        if args.routing_replay != bool(routing):
+            raise ValueError("The learner was built with another value of `routing_replay`. Give both the same config.")
         built = build_backend(
             self._model, tokenizer, args, learner.parallelism, self.sampling, replica, learner.models.vision, routing
         )
         self.backend, self.fast_paths = built
-        if getattr(args, "sampling_mask_replay", False) and not self.backend.has_stream:
+        # Where replay is only the default, a backend that cannot report the mask gives a warning at the first step.
+        if args.replays_sampling_mask and getattr(args, "sampling_mask_replay", None) and not self.backend.has_stream:
             raise ValueError(
                 "`sampling_mask_replay` needs Umbel's engine or vLLM, which report the tokens that their filters keep. "
                 "Remove it, or the options that select another generation backend."
