@@ -109,7 +109,7 @@ def test_every_recipe_is_a_config_that_draws_no_warning():
     recipes = re.findall(r"\| `(\w+Config)` \| `(.*)` \|", (ROOT / "docs/recipes.md").read_text())
     with warnings.catch_warnings(action="error"):
         configs = [eval(f"umbel.{config}(use_cpu=True, {options})", {"umbel": umbel}) for config, options in recipes]
-    assert len(configs) == 22
+    assert len(configs) == 23
 
 
 def test_the_list_of_options_is_current():

@@ -196,7 +196,12 @@ def test_the_record_of_the_best_model_has_its_step(base, tmp_path):
 
 def test_verification_holds_no_matrix_of_the_layers(base, monkeypatch):
     loaded, load_causal_lm = [], verify.load_causal_lm
-    monkeypatch.setattr(verify, "load_causal_lm", lambda *given: loaded.append(load_causal_lm(*given)) or loaded[0])
+
+    def keeping(*given, **keywords):
+        loaded.append(load_causal_lm(*given, **keywords))
+        return loaded[0]
+
+    monkeypatch.setattr(verify, "load_causal_lm", keeping)
     assert verify.saved_model_fault(Path(base), tiny_model(), None, {}) is None
     assert {each.untyped_storage().nbytes() for each in loaded[0].model.layers.parameters() if each.ndim > 1} == {4}
     loaded.clear()

@@ -38,7 +38,7 @@ def run_schedule(budget, prompts=16, group=8, prompt_tokens=128, longest=8192, m
     With `costs`, the engine chooses its drafts, and `acceptance` has the chance of each once those before it are kept.
     """
     counts, draw, lengths = Counts(), random.Random(0), {}
-    runner = SimpleNamespace(pages=0, slots=0, mode=nullcontext)
+    runner = SimpleNamespace(pages=0, slots=0, routes=None, mode=nullcontext)
     runner.grow = lambda pages, slots: vars(runner).update(pages=pages, slots=slots)
 
     def give(row, count):
