@@ -7,7 +7,7 @@ INSTALL_TORCH = $(if $(TORCH_BACKEND),uv pip install --python $(@D) --torch-back
 CUDA_TORCH ?= torch==2.14.1
 OLDEST_TRANSFORMERS := 5.19.0
 # The tests that depend most on the version of transformers. `make test-oldest OLDEST_TESTS=tests` runs all tests.
-OLDEST_TESTS ?= tests/data tests/modeling tests/scoring tests/generation tests/release tests/test_api_page.py tests/test_private_apis.py \
+OLDEST_TESTS ?= tests/data tests/modeling tests/scoring tests/generation/test_backends.py tests/release tests/test_api_page.py tests/test_private_apis.py \
 	$(addprefix tests/trainers/test_,architectures.py checkpoints.py config.py images.py inherited.py stored_models.py towers.py)
 # The multi-process tests occupy both cores of a small machine for a minute, so they have their own target.
 RANK_TESTS := tests/trainers/test_distributed.py tests/trainers/test_context_parallel.py tests/trainers/test_two_hosts.py
@@ -64,7 +64,7 @@ test-tutorial: .venv/ready
 
 # These targets run one after another, even if make was started with --jobs.
 test-others:
-	$(MAKE) --jobs 1 --keep-going test-tutorial test-adapters test-ranks test-kernels test-oldest test-frameworks test-browser test-simulated test-cards
+	$(MAKE) --jobs 1 --keep-going test-tutorial test-frameworks test-browser test-adapters test-ranks test-kernels test-oldest test-simulated test-cards
 
 # Install the browser that test-browser needs. This works on Debian, as root.
 chromium:

@@ -369,7 +369,11 @@ def test_further_ways_to_attend_over_pages(name, dtype, tolerance):
 
 @pytest.mark.parametrize(
     ("kernel", "name"),
-    [*product((BlockAttention, FlexAttention), FURTHER_ATTENTIONS), *product([VarlenAttention], ("chunks", "sinks"))],
+    [
+        *(pytest.param(BlockAttention, name, marks=pytest.mark.exhaustive) for name in FURTHER_ATTENTIONS),
+        *product([FlexAttention], FURTHER_ATTENTIONS),
+        *product([VarlenAttention], ("chunks", "sinks")),
+    ],
 )
 def test_further_ways_to_attend_over_a_tree(kernel, name):
     sequences = illustrated_sequences(0, 4, 700)

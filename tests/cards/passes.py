@@ -53,7 +53,7 @@ def training_scorer(model, card):
         paths.update(chunked_head=FastPath(), fused_head=FastPath())
         return LogitTransform()
 
-    def body(_model, _target, _trains, paths, _reader):
+    def body(_model, _target, _trains, paths, _reader, _routing):
         paths.update(prefix_tree=FastPath(), compiled_layers=FastPath())
         return FlexAttention
 

@@ -44,7 +44,8 @@ def alone(root):
 
 
 @pytest.fixture(
-    scope="module", params=[pytest.param(each, marks=[pytest.mark.exhaustive] * (each == "zero1")) for each in ENGINES]
+    scope="module",
+    params=[pytest.param(each, marks=[pytest.mark.exhaustive] * (each in ("zero1", "zero2"))) for each in ENGINES],
 )
 def engine(request):
     return request.param

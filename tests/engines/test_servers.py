@@ -243,6 +243,7 @@ def test_weights_that_another_trainer_replaces_are_noticed(servers):
         trainer.train()
 
 
+@pytest.mark.exhaustive
 def test_servers_without_the_needed_flags(servers, launch):
     plain = launch(command=STOCK_SERVE)
     in_dev_mode = launch(command=STOCK_SERVE, environment={"VLLM_SERVER_DEV_MODE": "1"})

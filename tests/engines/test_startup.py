@@ -13,7 +13,9 @@ def stored(tmp_path_factory):
 
 
 @pytest.mark.parametrize("engine", ENGINES)
-@pytest.mark.parametrize(("case", "models"), [("policy", 1), ("reference", 2)])
+@pytest.mark.parametrize(
+    ("case", "models"), [pytest.param("policy", 1, marks=pytest.mark.exhaustive), ("reference", 2)]
+)
 def test_a_rank_peaks_at_little_more_than_its_half_of_each_model(stored, engine, case, models):
     folder, size = stored
     first, second = launch(Side(), folder, engine, case)

@@ -33,7 +33,11 @@ def graphs():
     return counters["stats"]["unique_graphs"]
 
 
-@pytest.mark.parametrize("extra", [{}, {"peft_config": LoraConfig(target_modules="all-linear")}], ids=["whole", "LoRA"])
+@pytest.mark.parametrize(
+    "extra",
+    [pytest.param({}, marks=pytest.mark.exhaustive), {"peft_config": LoraConfig(target_modules="all-linear")}],
+    ids=["whole", "LoRA"],
+)
 def test_torch_compile_gives_the_oracles_update_on_a_cpu_too(extra):
     options = {"beta": 0.1, "gradient_checkpointing": True, "max_steps": 2, "max_tokens_per_microbatch": 30}
     trainer = train(extra=extra, torch_compile=True, torch_compile_backend="aot_eager", **options)

@@ -30,7 +30,9 @@ def nothing_compiled():
 
 
 @pytest.mark.parametrize(
-    "adapter", [None, LoraConfig(target_modules="all-linear", lora_dropout=0.05)], ids=["full", "LoRA"]
+    "adapter",
+    [pytest.param(None, marks=pytest.mark.exhaustive), LoraConfig(target_modules="all-linear", lora_dropout=0.05)],
+    ids=["full", "LoRA"],
 )
 def test_every_checkpointed_layer_runs_compiled_and_fifty_lengths_compile_nothing_more(adapter, monkeypatch):
     eager, route = [], attention.AttentionOptions
@@ -82,7 +84,9 @@ FURTHER = [
 ]
 
 
-@pytest.mark.parametrize("name", ["gemma2-soft-caps", "qwen3.5-delta-net", *FURTHER])
+@pytest.mark.parametrize(
+    "name", [pytest.param("gemma2-soft-caps", marks=pytest.mark.exhaustive), "qwen3.5-delta-net", *FURTHER]
+)
 def test_compiled_layers_give_the_oracles_update(name):
     trainer = train(model=tiny_model(name), use_cpu=False, gradient_checkpointing=True)
     assert list(paths_off(trainer)) == ["speculative_decoding"] * ("delta-net" in name)

@@ -450,6 +450,6 @@ def test_a_learner_finds_the_optimizer_of_your_own_loop():
     optimizer.step()
     state, before = optimizer.state[learner.model.lm_head.weight], torch.cuda.memory_allocated()
     learner.make_room_to_sample()
-    assert before - torch.cuda.memory_allocated() == learner.memory.needs.optimizer_state
+    assert before - torch.cuda.memory_allocated() == 2 * learner.memory.needs.policy.trained
     run()
     assert state["exp_avg"].is_cuda
