@@ -5,6 +5,7 @@ import time
 from contextlib import contextmanager, suppress
 
 from umbel import EngineError
+from umbel.generation.vllm.client import run_in_background
 
 
 @contextmanager
@@ -23,9 +24,13 @@ def lasting(backend, sampling):
         yield stream
 
 
+def tokens_generated(client):
+    return run_in_background(client._count_tokens()).result()
+
+
 def wait_for_tokens(server, count):
-    goal, deadline = server.client.tokens_generated() + count, time.monotonic() + 60
-    while (server.client.tokens_generated() or 0) < goal:
+    goal, deadline = tokens_generated(server.client) + count, time.monotonic() + 60
+    while (tokens_generated(server.client) or 0) < goal:
         assert time.monotonic() < deadline
 
 

@@ -7,7 +7,7 @@ import time
 import torch
 from transformers import TrainerCallback
 
-from tests.engines.lasting import by_version
+from tests.engines.lasting import by_version, tokens_generated
 from tests.engines.test_servers import After
 from tests.support.conformance import engine_model, naive_sampler_logprobs
 from tests.support.models import EOS, flat
@@ -34,7 +34,7 @@ class Versions(TrainerCallback):
             time.sleep(0.01)
 
     def _drawn(self):
-        return sum(client.tokens_generated() for client in self._clients)
+        return sum(tokens_generated(client) for client in self._clients)
 
 
 def outlive_a_server(folder, urls, kill, restart):

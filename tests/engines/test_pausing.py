@@ -7,7 +7,7 @@ from contextlib import contextmanager
 import numpy as np
 import pytest
 
-from tests.engines.lasting import by_version, lasting, wait_for_tokens
+from tests.engines.lasting import by_version, lasting, tokens_generated, wait_for_tokens
 from tests.engines.test_servers import fails, rig_on
 from tests.support.conformance import LONG_PROMPT, engine_model, naive_sampler_logprobs, results
 from umbel import EngineError, Prompt
@@ -45,9 +45,9 @@ def test_each_token_is_drawn_by_the_version_that_it_records(server, tmp_path, mo
             models.append(engine_model(seed=version))
             rig.model.load_state_dict(models[-1].state_dict())
             rig.backend.sync()
-            drawn = server.client.tokens_generated()
+            drawn = tokens_generated(server.client)
             rig.backend.generate([Prompt((7,), seed=0)], Sampling(3))
-            assert server.client.tokens_generated() == drawn + 3
+            assert tokens_generated(server.client) == drawn + 3
             stream.resume(version)
 
         assert not rig.backend.sync()  # as an evaluation does

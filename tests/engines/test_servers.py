@@ -9,6 +9,7 @@ from peft import LoraConfig
 from transformers import TrainerCallback
 
 from tests.engines import gloo
+from tests.engines.lasting import tokens_generated
 from tests.engines.servers import STOCK_SERVE
 from tests.engines.talks import assert_trained_as_oracle, talk
 from tests.support.conformance import LONG_PROMPT, Conformance, Rig, engine_model, results
@@ -143,13 +144,13 @@ def test_two_servers_share_the_prompts_and_one_is_restarted_and_then_killed(pair
         second.kill()
         second.start()  # the trainer waits for it
 
-    before = first.client.tokens_generated()
+    before = tokens_generated(first.client)
     options = first.options(second) | {"learning_rate": 0.01, "per_device_train_batch_size": 16}
     trainer = train(model=engine_model(), extra={"callbacks": [After(2, restart)]}, max_steps=3, **options)
     assert_matches_oracle(trainer)
     assert max(logged(trainer, "sampling/sampling_logp_difference/max")) < 2e-3
     sampled = sum(len(s.completion.ids) for groups in trainer.rollouts for s in samples_of(groups[::2]))
-    assert first.client.tokens_generated() - before == sampled + 3 * 32  # with the check after each sync
+    assert tokens_generated(first.client) - before == sampled + 3 * 32  # with the check after each sync
 
     trainer = never_stopping(**options)
     generate = trainer.generate
@@ -170,14 +171,14 @@ def test_a_stream_aborts_what_is_cancelled_and_notices_a_hang_and_other_weights(
     with fails(server, "another trainer"), rig.stream(Sampling(max_tokens=480)) as stream:
         with fails(server, "takes 512 tokens.* may have 520"):
             stream.submit(Request((7,) * 40, 0))
-        before = server.client.tokens_generated()
+        before = tokens_generated(server.client)
         future = stream.submit(Request((7,), 0))
-        while server.client.tokens_generated() == before:
+        while tokens_generated(server.client) == before:
             stream.step()
         assert future.cancel()
         while not server.client.call("/reset_prefix_cache", {})["success"]:  # until nothing runs
             time.sleep(0.1)
-        assert server.client.tokens_generated() < before + 480
+        assert tokens_generated(server.client) < before + 480
         server.client.call("/update_weight_version", {"new_version": "theirs"})
 
     try:

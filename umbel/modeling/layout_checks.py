@@ -10,11 +10,11 @@ from transformers import PreTrainedModel
 from umbel.modeling.attention import routed_attention
 from umbel.modeling.images import ImageReader
 from umbel.modeling.layout import TreeLayout, predicting_places
-from umbel.modeling.probe import UnsupportedModelError, probe_sequences, require_same_logits
+from umbel.modeling.probe import UnsupportedModelError, own_logits, probe_sequences, require_same_logits
 from umbel.modeling.routing import compare_despite_routing
 from umbel.modeling.traits import require_known_layers
 from umbel.tree import Integers
-from umbel.types import Sequence, joined
+from umbel.types import Sequence
 from umbel.utils.tensors import index_tensor
 
 _ROUNDING = 1e-6
@@ -87,12 +87,5 @@ def probe_inputs(model: PreTrainedModel, reader: ImageReader | None, images: int
 
 
 def logits_alone(model: PreTrainedModel, sequences: list[Sequence], reader: ImageReader | None) -> Tensor:
-    """Return the logits that predict each completion token, from a separate plain forward pass for each sequence."""
-    rows = []
-    for sequence in sequences:
-        input_ids = torch.from_numpy(joined(sequence)).to(model.device)[None]
-        dtype = model.get_input_embeddings().weight.dtype
-        images = reader.vision.inputs(sequence.images, input_ids, dtype) if reader else {}
-        output = model(input_ids=input_ids, attention_mask=torch.ones_like(input_ids), use_cache=False, **images)
-        rows.append(output.logits[0, len(sequence.prompt) - 1 : -1])
-    return torch.cat(rows)
+    """Return `own_logits` for sequences that may have images."""
+    return own_logits(model, sequences, reader.vision if reader else None)

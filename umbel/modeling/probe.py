@@ -16,6 +16,7 @@ from transformers.pytorch_utils import Conv1D
 
 from umbel.modeling.sharding import gathered
 from umbel.modeling.stand_in import stand_in
+from umbel.modeling.vision import Vision
 from umbel.types import Sequence, joined
 from umbel.utils.classifiers import is_classifier, states_as_logits
 from umbel.utils.models import inference, vocabulary_size
@@ -96,12 +97,13 @@ def probe_sequences(model: PreTrainedModel) -> list[Sequence]:
     return [Sequence(prompt, completion) for prompt, completion in zip(prompts, completions, strict=True)]
 
 
-def own_logits(model: PreTrainedModel, sequences: list[Sequence]) -> Tensor:
+def own_logits(model: PreTrainedModel, sequences: list[Sequence], vision: Vision | None = None) -> Tensor:
     """Return the logits that predict each completion token, from a separate plain forward pass for each sequence."""
     rows = []
     for sequence in sequences:
         input_ids = torch.from_numpy(joined(sequence)).to(model.device)[None]
-        output = model(input_ids=input_ids, attention_mask=torch.ones_like(input_ids), use_cache=False)
+        images = vision.inputs(sequence.images, input_ids, model.get_input_embeddings().weight.dtype) if vision else {}
+        output = model(input_ids=input_ids, attention_mask=torch.ones_like(input_ids), use_cache=False, **images)
         rows.append(output.logits[0, len(sequence.prompt) - 1 : -1])
     return torch.cat(rows)
 

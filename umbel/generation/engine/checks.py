@@ -26,8 +26,8 @@ from umbel.generation.engine.rows import Row
 from umbel.generation.engine.runner import Kernels
 from umbel.generation.protocol import Sampling
 from umbel.kernels.compiler import Compiler
-from umbel.kernels.cuts import cut
 from umbel.kernels.draw import draw, logprobs_of
+from umbel.kernels.filters import filter_logits
 from umbel.modeling.fast_paths import FastPath, FastPaths, refuse_eager
 from umbel.modeling.images import ImageReader
 from umbel.modeling.kernel_checks import check_paged_attention
@@ -239,7 +239,10 @@ class EngineProof:
                 raise UnsupportedModelError("the compiled sampler and the eager sampler drew different tokens")
             if self._sampling.cuts() and not self._sampling.greedy:
                 logits = logits if self._sampling.repetition_penalty == 1 else logits.float()
-                kept = (each(logits, temperature, *filter_options(self._sampling)) for each in (compiler(cut), cut))
+                kept = (
+                    each(logits, temperature, *filter_options(self._sampling))
+                    for each in (compiler(filter_logits), filter_logits)
+                )
                 fast, plain = ((each.float() / temperature).softmax(-1) for each in kept)
                 require_same_values([fast], [plain], torch.bfloat16)  # rounding may move a token across the threshold
 

@@ -13,11 +13,11 @@ from umbel.generation.grammar import Matcher, fill_masks
 from umbel.generation.protocol import Sampling
 from umbel.kernels.bitmasks import unpacked
 from umbel.kernels.compiler import Compiler
-from umbel.kernels.cuts import cut
 from umbel.kernels.draw import draw, logprobs_of
+from umbel.kernels.filters import filter_logits
 from umbel.utils.tensors import index_tensor
 
-_KERNELS: tuple[Callable[..., Any], ...] = draw, logprobs_of, cut
+_KERNELS: tuple[Callable[..., Any], ...] = draw, logprobs_of, filter_logits
 
 
 def filter_options(sampling: Sampling) -> tuple[int, float, float, bool]:
@@ -66,7 +66,7 @@ class Chooser:
         if not sampling.top_logprobs:
             return *self._draw(logits, uniform, seen, compiler), None
         if sampling.reports_filtered:
-            filtering = compiler(cut) if compiler else cut
+            filtering = compiler(filter_logits) if compiler else filter_logits
             logits = filtering(logits, float(sampling.temperature), *filter_options(sampling))
         values, ids = logits.topk(min(sampling.top_logprobs, logits.size(1)))
         if sampling.reports_filtered:

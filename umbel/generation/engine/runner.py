@@ -31,6 +31,7 @@ from umbel.modeling.layers import compiled_layers, decoder_layers
 from umbel.modeling.routers import keeping_choices
 from umbel.modeling.routing import Routing
 from umbel.modeling.target import Target
+from umbel.modeling.towers import is_composite
 from umbel.modeling.traits import context_length
 from umbel.modeling.twin import twin
 from umbel.types import ImageSpan
@@ -225,7 +226,7 @@ class Runner:
 
     def _copy(self, source: PreTrainedModel, reader: ImageReader | None) -> _Copy:
         model = twin(source)
-        if model.config.get_text_config() is model.config:
+        if not is_composite(model):
             # With a pad token, some models do a host sync to look for padding. Some configs refuse a plain assignment.
             vars(model.config)["pad_token_id"] = None
         self._changes.enter_context(routed_attention(model))

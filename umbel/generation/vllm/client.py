@@ -108,10 +108,6 @@ class ServerClient:
             "`vllm_server_timeout` if it is only slow."
         )
 
-    def tokens_generated(self) -> float | None:
-        """Return the server's count of generated tokens, or None if its metrics cannot be read."""
-        return run_in_background(self._count_tokens()).result()
-
     def own_address(self) -> str:
         """Return the address at which the server can reach this machine."""
         port = self._address.port or socket.getservbyname(self._address.scheme)
@@ -119,6 +115,7 @@ class ServerClient:
             return connection.getsockname()[0]
 
     async def _count_tokens(self) -> float | None:
+        """Return the server's count of generated tokens, or None if its metrics cannot be read."""
         with suppress(OSError):
             text = await self._request("/metrics", None, self.timeout)
             return sum(map(float, re.findall(r"^vllm:generation_tokens_total\S* (\S+)$", text, re.MULTILINE)))

@@ -4,7 +4,9 @@ import torch
 from torch import Tensor
 
 
-def cut(logits: Tensor, temperature: float, top_k: int, top_p: float, min_p: float, min_p_first: bool) -> Tensor:
+def filter_logits(
+    logits: Tensor, temperature: float, top_k: int, top_p: float, min_p: float, min_p_first: bool
+) -> Tensor:
     """Return the logits with -inf for every filtered token. Tokens with equal logits are all kept or all removed."""
     peak = logits.amax(-1, keepdim=True).float()
 

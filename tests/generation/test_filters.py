@@ -5,7 +5,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from umbel.kernels.cuts import cut
+from umbel.kernels.filters import filter_logits
 
 
 def naive_kept(row, temperature, top_k, top_p, min_p, min_p_first, slack):
@@ -31,7 +31,7 @@ def naive_kept(row, temperature, top_k, top_p, min_p, min_p_first, slack):
 def test_the_kept_tokens_are_those_of_the_definition(seed, dtype, centre, **options):
     logits = (torch.randn(3, 200, generator=torch.Generator().manual_seed(seed)) * 2 + centre).to(dtype)
     logits[:, :3] = torch.tensor([-torch.inf, 0.0, -0.0]) + torch.tensor([0, centre, centre])
-    result = cut(logits, **options)
+    result = filter_logits(logits, **options)
     for row, found in zip(logits, result, strict=True):
         fewest, most = (naive_kept(row, **options, slack=slack) & row.isfinite() for slack in (-1e-5, 1e-5))
         assert (fewest <= found.isfinite()).all() and (found.isfinite() <= most).all()
@@ -41,4 +41,4 @@ def test_the_kept_tokens_are_those_of_the_definition(seed, dtype, centre, **opti
 @pytest.mark.parametrize("top_p", [0.5, 1.0])
 def test_logits_that_are_not_finite_stay_so(top_p):
     logits = torch.tensor([[1.0, torch.nan, 2.0]])
-    assert cut(logits, 1.0, 0, top_p, 0.1, False).isnan().any()
+    assert filter_logits(logits, 1.0, 0, top_p, 0.1, False).isnan().any()
