@@ -61,14 +61,13 @@ def test_a_wrong_attention_is_still_caught(monkeypatch, score):
 
 
 @pytest.mark.parametrize("is_wrong", [False, True])
-def test_a_route_that_rounding_changes_does_not_fail_a_check(monkeypatch, is_wrong):
+def test_a_route_that_rounding_changes_neither_fails_a_check_nor_hides_a_fault(monkeypatch, is_wrong):
     """Umbel's attention is off by 0.001%, which is enough for a router whose experts are all but tied."""
     model = tiny_model("qwen3-moe")
     for layer in model.model.layers:
         gate = layer.mlp.gate
         with torch.no_grad():
             gate.weight.copy_(gate.weight[:1] * (1 + 1e-7 * torch.randn_like(gate.weight)))
-    monkeypatch.setattr(probe, "_NOISE_MULTIPLE", 0)  # The measured noise includes changed routes only by chance.
     attend, factor = attention._route, 1.1 if is_wrong else 1 + 1e-5
     monkeypatch.setitem(
         AttentionInterface._global_mapping, "umbel", lambda *given, **more: (attend(*given, **more)[0] * factor, None)

@@ -11,7 +11,7 @@ from umbel.modeling.attention import routed_attention
 from umbel.modeling.images import ImageReader
 from umbel.modeling.layout import TreeLayout, predicting_places
 from umbel.modeling.probe import UnsupportedModelError, own_logits, probe_sequences, require_same_logits
-from umbel.modeling.routing import compare_despite_routing
+from umbel.modeling.routing import compare_despite_routing, fixed_experts
 from umbel.modeling.traits import require_known_layers
 from umbel.tree import Integers
 from umbel.types import Sequence
@@ -31,7 +31,7 @@ def check_tree_layout(model: PreTrainedModel, reader: ImageReader | None = None)
     def compare() -> None:
         with routed_attention(model):
             logits = model(**layout.inputs()).logits[0, places]
-        require_same_logits(model, logits, logits_alone(model, sequences, reader))
+        require_same_logits(model, logits, logits_alone(model, sequences, reader), fixed_experts([model]))
 
     compare_despite_routing([model], compare)
 

@@ -108,14 +108,21 @@ def own_logits(model: PreTrainedModel, sequences: list[Sequence], vision: Vision
     return torch.cat(rows)
 
 
-def require_same_logits(model: PreTrainedModel, actual: Tensor, expected: Tensor) -> None:
-    """Raise unless the logits agree at every position to within the model's rounding noise."""
+def require_same_logits(
+    model: PreTrainedModel, actual: Tensor, expected: Tensor, noise_context: AbstractContextManager[Any] | None = None
+) -> None:
+    """Raise unless the logits agree at every position to within the model's rounding noise.
+
+    Args:
+        noise_context: The context in which to measure that noise, if the usual tolerance is exceeded.
+    """
 
     def noise() -> float:
         sequences = probe_sequences(model)
-        with jittered(model):
-            noisy = own_logits(model, sequences)
-        return min(_logit_error(noisy, own_logits(model, sequences)), _MAX_LOGIT_NOISE)
+        with noise_context or nullcontext():
+            with jittered(model):
+                noisy = own_logits(model, sequences)
+            return min(_logit_error(noisy, own_logits(model, sequences)), _MAX_LOGIT_NOISE)
 
     _require_within(
         _logit_error(actual, expected), _tolerance(model), noise, "its logits differed from its own forward's"

@@ -1,7 +1,7 @@
 """The shape of a model's routes, and the use of forced routes in start-up checks."""
 
-from collections.abc import Callable, Iterable
-from contextlib import ExitStack, suppress
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -56,24 +56,34 @@ class Routing(NamedTuple):
 
 
 def compare_despite_routing(models: Iterable[PreTrainedModel], compare: Callable[[], None]) -> None:
-    """Run a comparison of logits. If it fails, run it again with experts that depend only on each token's id.
+    """Run a comparison of logits. If it fails, run it again under `fixed_experts`.
 
     In a mixture of experts, rounding can send a token to another expert, which changes its logits as much as a fault.
     """
     try:
         compare()
     except UnsupportedModelError:
-        routings = {}
-        for model in models:
-            with suppress(UnsupportedModelError):
-                routings[model] = run_probe(model, _checked_routing)
-        if not routings:
-            raise
-        with ExitStack() as stack:
-            for model, routing in routings.items():
-                stack.enter_context(controlled_routers(routers_in(model)))
-                stack.enter_context(model.register_forward_pre_hook(partial(_route_by_id, routing), with_kwargs=True))
+        with fixed_experts(models) as any_fixed:
+            if not any_fixed:
+                raise
             compare()
+
+
+@contextmanager
+def fixed_experts(models: Iterable[PreTrainedModel]) -> Iterator[bool]:
+    """Within this context, a token's experts depend only on its id. Yield whether any model has been changed.
+
+    A model is left alone if it does not follow forced routes, which includes one that is already in this context.
+    """
+    routings = {}
+    for model in models:
+        with suppress(UnsupportedModelError):
+            routings[model] = run_probe(model, _checked_routing)
+    with ExitStack() as stack:
+        for model, routing in routings.items():
+            stack.enter_context(controlled_routers(routers_in(model)))
+            stack.enter_context(model.register_forward_pre_hook(partial(_route_by_id, routing), with_kwargs=True))
+        yield bool(routings)
 
 
 def _route_by_id(routing: Routing, model: Any, _args: Any, keywords: dict[str, Any]) -> None:

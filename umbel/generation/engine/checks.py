@@ -43,7 +43,7 @@ from umbel.modeling.probe import (
     summary,
 )
 from umbel.modeling.routers import controlled_routers, force_experts, routers_in
-from umbel.modeling.routing import Routing, compare_despite_routing
+from umbel.modeling.routing import Routing, compare_despite_routing, fixed_experts
 from umbel.modeling.target import Target
 from umbel.modeling.traits import rope_switch_length
 from umbel.modeling.vision import Vision
@@ -198,7 +198,9 @@ class EngineProof:
             fed = latest[0][1].view(-1, width).tolist()
             texts = [[*before, *tokens, tokens[0]] for before, tokens in zip(earlier, fed, strict=False)]
             for model, (logits, _) in zip(self._models, latest, strict=True):
-                run_probe(model, partial(self._compare, self._target, logits.unflatten(0, (-1, width)), texts, rows))
+                run_probe(
+                    model, partial(self._compare, kernels, self._target, logits.unflatten(0, (-1, width)), texts, rows)
+                )
 
         self._run_comparison(probe)
 
@@ -258,7 +260,8 @@ class EngineProof:
                 self.slot_bytes = decoding.slot_bytes
             for model, logits in zip(self._models, zip(*steps, strict=True), strict=True):
                 run_probe(
-                    model, partial(self._compare, target, torch.stack(logits, 1), [row.ids for row in rows], rows)
+                    model,
+                    partial(self._compare, kernels, target, torch.stack(logits, 1), [row.ids for row in rows], rows),
                 )
 
         self._run_comparison(probe)
@@ -283,7 +286,13 @@ class EngineProof:
             yield decoding, rows
 
     def _compare(
-        self, target: Target, logits: Tensor, texts: list[list[int]], rows: list[Row], model: PreTrainedModel
+        self,
+        kernels: Kernels,
+        target: Target,
+        logits: Tensor,
+        texts: list[list[int]],
+        rows: list[Row],
+        model: PreTrainedModel,
     ) -> None:
         """Compare `[rows, tokens, vocabulary]` logits with the model's own logits for the last tokens of `texts`."""
         reader, expected, count = next(iter(self.readers), None), [], logits.size(1)
@@ -292,8 +301,11 @@ class EngineProof:
             ids = reader.ids(ids) if reader else ids
             with target.autocast(), self._replaying(model, row, text):
                 expected.append(logits_alone(model, [Sequence(ids[:-count], ids[-count:], images=row.images)], reader))
+        # Changed routes would inflate the measured noise. That is tolerated for compiled and captured steps, because a
+        # second attempt with forced routes would compile and capture other graphs than those that will run.
+        noise_context = fixed_experts([] if kernels.compiler or kernels.graphs else [model])
         with target.autocast():
-            require_same_logits(model, logits[: len(rows)].flatten(0, 1), torch.cat(expected))
+            require_same_logits(model, logits[: len(rows)].flatten(0, 1), torch.cat(expected), noise_context)
 
     @contextmanager
     def _replaying(self, model: PreTrainedModel, row: Row, text: list[int]) -> Iterator[None]:
