@@ -21,7 +21,7 @@ class Routes:
     """The experts of each token of one request, from the first token of its prompt onward.
 
     A route depends on every earlier token. The record therefore holds its own tokens, and applies to a sequence only as
-    far as that sequence begins with them, however it has been cut or edited since.
+    far as that sequence begins with them, even if it has been truncated or edited since.
 
     Attributes:
         keys: The tokens, with each image token replaced by its span's key.
@@ -35,10 +35,11 @@ class Routes:
     def of(cls, keys: ArrayLike, experts: NDArray[Any], prompt_length: int) -> "Routes":
         """Make the record for the first `len(experts)` of `keys`.
 
-        Equal blocks are stored once, so a group shares its prompt's, and an episode's turns share their history's.
+        Equal blocks are stored once, so a group's samples share the prompt's blocks, and an episode's turns share those
+        of their history.
         """
-        cuts = sorted({*range(0, len(experts), _BLOCK_TOKENS), min(prompt_length, len(experts)), len(experts)})
-        blocks = [_shared(experts[start:stop].copy()) for start, stop in pairwise(cuts)]
+        bounds = sorted({*range(0, len(experts), _BLOCK_TOKENS), min(prompt_length, len(experts)), len(experts)})
+        blocks = [_shared(experts[start:stop].copy()) for start, stop in pairwise(bounds)]
         return cls(np.array(keys, dtype=np.int64)[: len(experts)], blocks)
 
     def between(self, start: int, stop: int) -> Iterator[NDArray[Any]]:
@@ -51,7 +52,7 @@ class Routes:
 def experts_along(records: Iterable[Routes], keys: Integers, start: int = 0) -> NDArray[Any] | None:
     """Return the experts of `keys[start:]` as far as they are recorded, or None if there are none.
 
-    The earliest record of a token counts, because that pass sampled the next token.
+    If several records cover a token, the earliest is used, because its forward pass sampled the next token.
     """
     parts: list[NDArray[Any]] = []
     for record in records:
@@ -62,7 +63,7 @@ def experts_along(records: Iterable[Routes], keys: Integers, start: int = 0) -> 
 
 
 def merged(records: Iterable[Routes], keys: Integers, prompt_length: int) -> tuple[Routes, ...]:
-    """Reduce `records` to at most one, which has all that they say about `keys`."""
+    """Merge the parts of `records` that apply to `keys` into one record, or into none if no part applies."""
     experts = experts_along(records, keys)
     return () if experts is None else (Routes.of(keys, experts, prompt_length),)
 

@@ -126,7 +126,7 @@ def test_the_default_drafts_only_where_steps_are_bound_by_memory():
         for kind, dtype in (("cuda", None), ("cpu", torch.float32))
     )
     assert gpu.choose(128, [4000] * 128, [100] * 128) >= 2 and gpu.choose(16, [50] * 8, [100] * 8) == 4
-    assert gpu.choose(512, [50] * 512, [100] * 512) == 0 and gpu.choose(128, [4000] * 128, [100] * 128, most=1) == 1
+    assert gpu.choose(512, [50] * 512, [100] * 512) == 0 and gpu.choose(128, [4000] * 128, [100] * 128, limit=1) == 1
     assert cpu.choose(64, [200] * 64, [100] * 64) == 0
 
     gpu.record(16, [2000, 20, 2, 0, 0])

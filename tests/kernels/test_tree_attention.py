@@ -90,5 +90,8 @@ def test_varlen_keeps_no_copy_of_a_context_for_the_backward_pass():
 
 
 def test_flex_refuses_to_run_uncompiled():
-    with torch.compiler.set_stance("force_eager"), pytest.raises(RuntimeError, match="would hold every score"):
+    with (
+        torch.compiler.set_stance("force_eager"),
+        pytest.raises(RuntimeError, match="would materialize all attention scores"),
+    ):
         FlexAttention(PrefixTree([[1, 2]]), CPU)(*torch.zeros(3, 1, 1, 2, 16), AttentionOptions(1.0))

@@ -37,7 +37,7 @@ def test_a_tensor_on_the_wrong_device_raises(monkeypatch, message):
 
 @pytest.mark.parametrize(
     ("owner", "name", "fault", "reason"),
-    [(Batch, "step", replacing_a_buffer, "has been freed"), (Chooser, "__call__", with_a_sync, "makes the host wait")],
+    [(Batch, "step", replacing_a_buffer, "has been freed"), (Chooser, "__call__", with_a_sync, "causes a host sync")],
 )
 def test_a_step_that_cannot_be_replayed_is_noticed(monkeypatch, owner, name, fault, reason):
     monkeypatch.setattr(owner, name, fault)

@@ -179,7 +179,7 @@ def test_a_model_with_a_host_sync_runs_eagerly(caplog, fault):
     with caplog.at_level(logging.WARNING, "umbel"), Engine(model, PLAIN) as engine:
         assert sample_and_check(engine, model)["replay"] == 0
 
-    assert "makes the host wait" in engine.fast_paths["cuda_graphs"].reason
+    assert "causes a host sync" in engine.fast_paths["cuda_graphs"].reason
     assert [record.getMessage().partition(",")[0] for record in caplog.records] == ["LlamaForCausalLM decodes eagerly"]
 
 

@@ -6,10 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import (
-    GenerationConfig,
-    PreTrainedModel,
-)
+from transformers import GenerationConfig, PreTrainedModel
 
 from umbel.generation.waves import pad_left
 from umbel.modeling.images import ImageReader, require_reader

@@ -4,9 +4,7 @@ import logging
 from functools import partial
 
 import torch
-from transformers import (
-    PreTrainedModel,
-)
+from transformers import PreTrainedModel
 
 from umbel.generation.plain_calls import call_generate, image_inputs
 from umbel.modeling.images import ImageReader

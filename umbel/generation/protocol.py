@@ -29,7 +29,7 @@ from umbel.generation.waves import WaveBudget
 from umbel.types import Completion, Prompt
 
 MOST_TOP_LOGPROBS = 256
-_LEAST_PATIENCE = 0.25
+_MIN_PATIENCE = 0.25
 NO_GRAMMARS = "this generation backend cannot follow a grammar. Sample with Umbel's engine or with vLLM"
 
 
@@ -76,7 +76,7 @@ class Sampling:
         """Why requests cannot have grammars under these options, or None if they can."""
         if self.mixture:
             return "a teacher is mixed into sampling. Set `teacher_mixed_alpha=0`"
-        return "all completions follow a pattern. Remove `vllm_structured_outputs_regex`" if self.regex else None
+        return "all completions must match a regex. Remove `vllm_structured_outputs_regex`" if self.regex else None
 
     def check_grammar(self, request: Request, obstacle: str | None = None) -> None:
         """Raise if the request has a grammar that these options, or the caller's `obstacle`, rule out."""
@@ -152,7 +152,7 @@ class GenerationBackend:
         name: The backend's name in messages.
         renormalizes: Whether its log-probabilities include the repetition penalty and top-k, top-p and min-p filtering,
             and not only the temperature.
-        stale_remedy: The advice to show if it disagrees with the trained model just after a sync.
+        stale_remedy: The advice to show if it disagrees with the trained model just after a weight sync.
         budget: The memory that it may use, if it samples in this process. A change applies from the next call.
         counts: The `counts` of Umbel's engine, or None for another backend.
     """
@@ -207,7 +207,7 @@ class Batches(Stream):
             reproducible.
     """
 
-    patience = _LEAST_PATIENCE
+    patience = _MIN_PATIENCE
 
     def __init__(
         self,
@@ -244,7 +244,7 @@ class Batches(Stream):
                     future.finish(error)
                 raise
             if taken:
-                self.patience = max((time.monotonic() - began) / 4, _LEAST_PATIENCE)
+                self.patience = max((time.monotonic() - began) / 4, _MIN_PATIENCE)
         return bool(taken)
 
     def pause(self) -> None:
@@ -261,10 +261,10 @@ class Batches(Stream):
 
     def _run_batch(self, waiting: list[tuple[Prompt, int, Result]]) -> list[tuple[Prompt, int, Result]]:
         """Run one batch with the largest token limit, and return the requests whose prompts leave no room for it."""
-        most, context = max(limit for _, limit, _ in waiting), self._sampling.max_length
-        fits = [context is None or len(prompt.id_array) + most <= context for prompt, *_ in waiting]
+        max_tokens, context = max(limit for _, limit, _ in waiting), self._sampling.max_length
+        fits = [context is None or len(prompt.id_array) + max_tokens <= context for prompt, *_ in waiting]
         batch = [each for each, does_fit in zip(waiting, fits, strict=True) if does_fit]
-        completions = self._generate([prompt for prompt, *_ in batch], replace(self._sampling, max_tokens=most))
+        completions = self._generate([prompt for prompt, *_ in batch], replace(self._sampling, max_tokens=max_tokens))
         for (_, limit, future), completion in zip(batch, completions, strict=True):
             kept = completion.first_tokens(limit) if completion.length > limit else completion
             versions = None if self._version is None else np.full(kept.length, self._version, np.int32)

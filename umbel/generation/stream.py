@@ -45,11 +45,11 @@ class Stream(ABC):
 
         Every rank calls this together. Requests may still be submitted, and unfinished requests keep their tokens.
         """
-        raise NotImplementedError(f"{type(self).__name__} cannot outlast a change of the weights.")
+        raise NotImplementedError(f"{type(self).__name__} cannot stay open while the weights change.")
 
     def resume(self, version: int) -> None:
         """Continue sampling, and record `version` in `Completion.versions` for each new token."""
-        raise NotImplementedError(f"{type(self).__name__} cannot outlast a change of the weights.")
+        raise NotImplementedError(f"{type(self).__name__} cannot stay open while the weights change.")
 
     def abandon(self) -> None:
         """Close the stream as after an error, without running checks or waiting for other ranks."""

@@ -98,7 +98,8 @@ class Upstream(NamedTuple):
 class HeadKernel:
     """The operations that the chunked LM head runs on each slice of the vocabulary.
 
-    `targets` is `[tokens, 1]`, relative to the slice's first id."""
+    `targets` is `[tokens, 1]`, relative to the slice's first id.
+    """
 
     def add(
         self,

@@ -49,14 +49,14 @@ class TritonHeadKernel(HeadKernel):
         return products
 
 
-def _products(products: Slice) -> Tensor:
+def _products(part: Slice) -> Tensor:
     """Return the slice's products, with -inf in the excluded entries. The kernels treat those as barred."""
-    values = products.products.contiguous()
-    return values if products.excluded is None else values.masked_fill_(products.excluded, -math.inf)
+    values = part.products.contiguous()
+    return values if part.excluded is None else values.masked_fill_(part.excluded, -math.inf)
 
 
-def _barred(products: Slice) -> int:
-    return -1 if products.barred is None else products.barred
+def _barred(part: Slice) -> int:
+    return -1 if part.barred is None else part.barred
 
 
 def _factors(transform: LogitTransform) -> tuple[float, float]:

@@ -14,7 +14,7 @@ from torch import Tensor
 from umbel.kernels.attention import AttentionOptions, Sight, apply_sinks
 from umbel.kernels.kv_pool import Pool
 
-HIDDEN = -1e30  # the score of a masked key. It is finite, so that a fully masked row does not give NaN.
+_MASKED = -1e30  # the score of a masked key. It is finite, so that a fully masked row does not give NaN.
 _MAX_ELEMENTS = 2**24  # the limit on the gathered keys or scores that exist at a time
 
 
@@ -109,7 +109,7 @@ class _Plan:
         is_held, held = (each.flatten(1)[:, None] for each in (held < bounds[:, 1:, None], held))
         visible = is_held & (held <= latest[seated][..., None])
         visible = visible if earliest is None else visible & (held >= earliest[seated][..., None])
-        self._bias = torch.where(visible, 0.0, HIDDEN)[:, None, :, None]
+        self._bias = torch.where(visible, 0.0, _MASKED)[:, None, :, None]
 
     def attend(self, queries: Tensor, pool: Pool, options: AttentionOptions) -> tuple[Tensor, Tensor]:
         """Return this level's output and log-sum-exp for queries of shape `[rows × key heads, group, width]`."""

@@ -33,7 +33,7 @@ class FlexAttention(TreeAttention):
 
     @staticmethod
     def padded_length(tokens: int) -> int:
-        """Round up to whole blocks, for which the kernel needs no bounds checks. They double its time on an H100."""
+        """Round up to whole blocks to avoid bounds checks, which double the kernel's time on an H100."""
         return max(tokens + -tokens % BLOCK, _MIN_TOKENS)
 
     def __init__(self, tree: PrefixTree, device: torch.device) -> None:
@@ -169,7 +169,9 @@ def _flex(
     tiles: Any,
 ) -> Any:
     if not torch.compiler.is_compiling():
-        raise RuntimeError("FlexAttention was not compiled, and would hold every score. Set `torch_compile=False`.")
+        raise RuntimeError(
+            "FlexAttention was not compiled, and would materialize all attention scores. Set `torch_compile=False`."
+        )
     if sinks is None:
         return flex_attention(query, key, value, capped, mask, scale, enable_gqa=True, kernel_options=tiles)
     output, extras = flex_attention(

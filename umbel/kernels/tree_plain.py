@@ -48,8 +48,8 @@ class BlockAttention(TreeAttention):
 
     def _blocks(self, two_way: bool) -> list["_Block"]:
         if two_way not in self._block_cache:
-            least = _CPU_BLOCK_TOKENS if self._device.type == "cpu" else _ACCELERATOR_BLOCK_TOKENS
-            spans = _merged_runs(self._tree, least)
+            min_tokens = _CPU_BLOCK_TOKENS if self._device.type == "cpu" else _ACCELERATOR_BLOCK_TOKENS
+            spans = _merged_runs(self._tree, min_tokens)
             self._block_cache[two_way] = [_Block(self._tree, *each, two_way, self._device) for each in spans]
         return self._block_cache[two_way]
 
@@ -59,16 +59,16 @@ class BlockAttention(TreeAttention):
         return self._places[two_way]
 
 
-def _merged_runs(tree: PrefixTree, least: int) -> Iterator[tuple[Integers, range]]:
+def _merged_runs(tree: PrefixTree, min_tokens: int) -> Iterator[tuple[Integers, range]]:
     """Yield each block's context and span. Short runs are merged into one block if they share most of their context.
 
     Each block keeps a copy of its context for the backward pass. To offset that copy, runs are merged up to half the
-    length of the context, or up to `least` tokens if that is more.
+    length of the context, or up to `min_tokens` tokens if that is more.
     """
     first, *others = tree.runs
     stop = first.span.stop
     for run in others:
-        limit = max(least, first.depth / 2)
+        limit = max(min_tokens, first.depth / 2)
         if run.span.stop - first.span.start > limit or first.depth - run.depth > limit:
             yield first.places[: first.depth], range(first.span.start, stop)
             first = run

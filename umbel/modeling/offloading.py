@@ -28,7 +28,7 @@ class Offloader:
         self._device, self._api = device, torch.get_device_module(device)
         self._stream = self._api.Stream(device)
         self._in_flight: list[Tensor] = []
-        self._free: list[Tensor] = []  # Only the side stream touches a block, so its next use cannot overtake its last.
+        self._free: list[Tensor] = []  # Only the side stream uses the blocks, so reusing one cannot cause a race.
         self._latest: Callable[[], _Stored | None] = lambda: None
         self._has_warned = False
 
@@ -72,7 +72,7 @@ class Offloader:
         return stored
 
     def _load(self, stored: "Tensor | _Stored") -> Tensor:
-        """Return a layer's input, and prefetch that of the layer before, whose backward pass comes next."""
+        """Return a layer's input, and prefetch the previous layer's, whose backward pass comes next."""
         if isinstance(stored, Tensor):
             return stored
         tensor = self._start_loading(stored) if stored.prefetched is None else stored.prefetched
@@ -102,7 +102,7 @@ class Offloader:
 
 
 class _Stored:
-    """A layer's input on the host. `before` is that of the layer before it."""
+    """A layer's input on the host. `before` is the previous layer's input."""
 
     def __init__(self, blocks: list[Tensor], shape: torch.Size, dtype: torch.dtype, before: "_Stored | None") -> None:
         self.blocks, self.shape, self.dtype, self.before = blocks, shape, dtype, before

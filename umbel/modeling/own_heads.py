@@ -47,7 +47,7 @@ def load_heads(model: nn.Module, folder: Path) -> None:
     stored = load_file(folder / HEADS_FILE) if (folder / HEADS_FILE).exists() else {}
     if stored.keys() != ours.keys():
         raise ValueError(
-            f"{folder} holds the head weights {sorted(stored)}, and this trainer has {sorted(ours)}. Pass the same "
+            f"{folder} holds the head weights {sorted(stored)}, but this trainer has {sorted(ours)}. Pass the same "
             "`heads`, or pass the folder as `model` and train afresh."
         )
     for name, tensor in ours.items():

@@ -1,4 +1,4 @@
-"""The shape of a model's routes, and the use of forced routes in start-up checks."""
+"""The shape of a model's expert routes, and the use of forced routes in start-up checks."""
 
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -20,7 +20,7 @@ class Routing(NamedTuple):
 
     Attributes:
         used: The indices in `routers_in` of the routers that run. PEFT keeps an idle original beside a trained copy.
-        layers: The index of each one's decoder layer.
+        layers: The index of each such router's decoder layer.
         experts: The number of experts in a layer.
         top_k: The number of experts that a token uses in a layer.
     """
@@ -37,7 +37,7 @@ class Routing(NamedTuple):
             return run_probe(model, _checked_routing)
         except UnsupportedModelError as reason:
             raise ValueError(
-                f"`routing_replay` cannot serve {type(model).__name__}, because {reason}. Remove the option."
+                f"`routing_replay` does not support {type(model).__name__}, because {reason}. Remove the option."
             ) from reason
 
     @property
@@ -58,7 +58,7 @@ class Routing(NamedTuple):
 def compare_despite_routing(models: Iterable[PreTrainedModel], compare: Callable[[], None]) -> None:
     """Run a comparison of logits. If it fails, run it again under `fixed_experts`.
 
-    In a mixture of experts, rounding can send a token to another expert, which changes its logits as much as a fault.
+    In a mixture of experts, rounding can send a token to another expert, which changes its logits as a bug would.
     """
     try:
         compare()
@@ -112,7 +112,7 @@ def _checked_routing(model: PreTrainedModel) -> Routing:
             raise UnsupportedModelError("its routers do not choose their experts with a top-k")
         # A small weight can underflow in fp16.
         if not weights.isfinite().all() or (weights.dtype != torch.float16 and not weights.all()):
-            raise UnsupportedModelError("its routers give no weight to an expert outside their own best groups")
+            raise UnsupportedModelError("its routers give no weight to an expert outside their highest-scoring groups")
     return routing
 
 

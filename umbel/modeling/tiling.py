@@ -11,7 +11,7 @@ from torch.utils.checkpoint import checkpoint
 
 from umbel.kernels.compiler import Compiler
 
-TILES = 8  # With more, the MLP would shrink further, but attention already takes most of a layer's memory.
+TILES = 8  # More tiles would save little, because attention then takes most of a layer's memory.
 _NAMES = ("mlp", "feed_forward")
 
 

@@ -1,6 +1,7 @@
 """Ulysses attention (arXiv 2309.14509), with which each rank of a group holds only a slice of the row.
 
-An all-to-all trades the slices for whole rows of a few heads, the usual kernel runs, and a second one trades back.
+An all-to-all gives each rank the whole row for a subset of the heads. The usual kernel runs on those, and a second
+all-to-all restores the slices.
 """
 
 import math

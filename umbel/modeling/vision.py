@@ -96,7 +96,7 @@ class Vision:
         types = {name: output.pop(name) for name in _TOKEN_TYPES if name in output}
         is_image = (ids == self.token).long()
         if "cross_attention_mask" in output or not all(torch.equal(each.long(), is_image) for each in types.values()):
-            raise NotImplementedError("Umbel takes images only for models that read them as tokens of the prompt.")
+            raise NotImplementedError("Umbel supports images only in models that embed them as tokens of the prompt.")
         self._token_types = list(types)
         return ids[0].numpy(), {name: each for name, each in output.items() if isinstance(each, Tensor)}
 
@@ -132,7 +132,7 @@ def images_fault(ids: NDArray[Any], images: Images, token: int | None = None) ->
         if ids[-1] == span.token or not np.array_equal(ids[span.start : span.stop], span.ids):
             return "no longer has its images in their place, with text after them. Change only the ids that follow."
     if token is not None and (keyed(ids, images) == token).any():
-        return "has the token that stands for an image where there is none. Give its `images` too, or take it out."
+        return "has the token that stands for an image where there is none. Give its `images` too, or remove it."
     return None
 
 

@@ -86,8 +86,8 @@ class Batch:
 
     With drafts, a step feeds each row's last token and its drafts, and samples at every one of these positions. The row
     keeps the sampled tokens up to the first that differs from the next draft. The random number of a token depends
-    only on its position, so the row gets the same tokens as without drafts. The keys of rejected drafts lie beyond
-    the row's position, where nothing reads them until later tokens have overwritten them.
+    only on its position, so the row gets the same tokens as without drafts. The KV cache entries of rejected
+    drafts come after the row's position, so nothing reads them before later tokens overwrite them.
 
     Attributes:
         replay: Runs a step by replaying its CUDA graph. It is None until the graph has been captured.
@@ -198,7 +198,7 @@ class Batch:
         self._advance(is_kept, count, newest, continues.gather(1, last)[:, 0])
 
     def unload(self, rows: Sequence[Row]) -> list[int]:
-        """Give the rows their new tokens. Entry n of the result is how often a row kept more than n in a step."""
+        """Append the new tokens to the rows. Entry n of the result is how often a row kept over n tokens in a step."""
         integers = torch.cat([self._kept, self._drawn], dim=1)[: len(rows)].cpu().numpy()
         kept, drawn = np.split(integers, [len(self._ahead)], axis=1)
         results = kept.sum(1).tolist(), drawn.tolist(), self._logprobs[: len(rows)].tolist()

@@ -109,7 +109,7 @@ class EngineProof:
         self.readers = [ImageReader(each, vision) for each in self._covered] if vision else []
         self.slot_bytes = 0
         self._name = type(model).__name__
-        self.kernels = Kernels(routing=self.options.routing, on_eager=refuse_eager, on_capture=_refuse_failure)
+        self.kernels = Kernels(routing=self.options.routing, on_eager=refuse_eager, on_capture=_raise_capture_error)
         self.fast_paths = FastPaths(engine=FastPath())
 
         for each in self._models:
@@ -334,7 +334,7 @@ def _note_capture(paths: FastPaths, name: str, error: Exception | None) -> None:
         paths.turn_off("cuda_graphs", f"{name} decodes eagerly until a capture succeeds", reason)
 
 
-def _refuse_failure(error: Exception | None) -> None:
+def _raise_capture_error(error: Exception | None) -> None:
     if isinstance(error, HostSyncError):
         raise UnsupportedModelError(str(error)) from error
     if error:

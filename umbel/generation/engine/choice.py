@@ -27,8 +27,8 @@ def filter_options(sampling: Sampling) -> tuple[int, float, float, bool]:
 class Chooser:
     """The sampler, which applies the repetition penalty, the temperature and top-k/top-p/min-p filtering in turn.
 
-    The log-probabilities that it returns reflect the temperature and any grammar, and only with
-    `reports_filtered` the filters.
+    The log-probabilities that it returns reflect the temperature and any grammar. They reflect the filters only if
+    `sampling.reports_filtered` is set.
     """
 
     def __init__(self, sampling: Sampling, vocabulary: int, device: torch.device) -> None:

@@ -35,7 +35,7 @@ class Decoding:
         readers: The image readers of the model and then of any teacher, if prompts may have images.
 
     Attributes:
-        counts: The number of "tokens" that decoding steps have sampled, and of the "passes" that their rows took.
+        counts: The number of "tokens" that decoding steps have sampled, and of "passes", one for each row in a step.
     """
 
     def __init__(
@@ -91,7 +91,7 @@ class Decoding:
         return ended
 
     def preempt_all(self) -> None:
-        """Take all rows out of the batch, and give them what they need from the cache before it is freed."""
+        """Preempt all running rows, and read their routes from the cache before it is freed."""
         self.scheduler.preempt_all()
         self._read_routes()
 
@@ -114,9 +114,9 @@ class Decoding:
             return self._kernels.drafts or 0
         limits = self._limits
         size = padded_rows(len(rows), limits.rows) if limits.pads else len(rows)
-        most = min(limits.tokens // size, max(row.left for row in rows)) - 1
+        limit = min(limits.tokens // size, max(row.left for row in rows)) - 1
         return self._draft_count.choose(
-            size, [len(row.ids) - row.start for row in rows], [row.start for row in rows], most
+            size, [len(row.ids) - row.start for row in rows], [row.start for row in rows], limit
         )
 
     def _fit_cache(self) -> None:

@@ -24,7 +24,7 @@ _CHOICES = (1, 2, 4)  # Each needs its own CUDA graphs, and a fifth draft is sel
 _MIN_GAIN = 1.1  # a margin for the errors of the cost model
 # Until there are counts, assume these chances that a draft is accepted if all the drafts before it were.
 _PRIOR, _PRIOR_PASSES = np.array([0.28, 0.45, 0.55, 0.6]), 32
-_HALF_LIFE = 256  # Counts fade within this many steps, so drafts that were turned off are tried again.
+_HALF_LIFE = 256  # Counts halve in this many steps, so drafts that were turned off are tried again.
 
 
 class Rates(NamedTuple):
@@ -122,7 +122,7 @@ class StepCost:
 
 
 class DraftCount:
-    """The chooser of the number of drafts that gives the most tokens per second, which may be 0.
+    """A policy that chooses the number of drafts with the highest expected throughput, which may be 0.
 
     Args:
         costs: The cost of the model, and of any teacher that decodes with it.
@@ -132,20 +132,20 @@ class DraftCount:
         self._costs = costs
         self._tried, self._accepted = np.zeros(len(_PRIOR)), np.zeros(len(_PRIOR))
 
-    def choose(self, rows: int, own: Sequence[int], shared: Sequence[int], most: int = MAX_DRAFTS) -> int:
-        """Return the number of drafts for a batch, up to `most`. The other arguments are as in `StepCost.seconds`."""
+    def choose(self, rows: int, own: Sequence[int], shared: Sequence[int], limit: int = MAX_DRAFTS) -> int:
+        """Return the number of drafts for a batch, up to `limit`. The other arguments are as in `StepCost.seconds`."""
         chances = (self._accepted + _PRIOR * _PRIOR_PASSES) / (self._tried + _PRIOR_PASSES)
         tokens = [_MIN_GAIN, *(1 + chances.cumprod().cumsum())]
 
         def speed(drafts: int) -> float:
             return tokens[drafts] / sum(cost.seconds(rows, 1 + drafts, own, shared) for cost in self._costs)
 
-        return max((drafts for drafts in (0, *_CHOICES) if drafts <= most), key=speed, default=0)
+        return max((drafts for drafts in (0, *_CHOICES) if drafts <= limit), key=speed, default=0)
 
     def record(self, steps: int, kept: Sequence[int]) -> None:
         """Count the results of some steps. `kept[n]` is the number of times that a row kept more than n tokens."""
-        fading, depth = 0.5 ** (steps / _HALF_LIFE), min(len(kept) - 1, len(_PRIOR))
-        self._tried *= fading
-        self._accepted *= fading
+        decay, depth = 0.5 ** (steps / _HALF_LIFE), min(len(kept) - 1, len(_PRIOR))
+        self._tried *= decay
+        self._accepted *= decay
         self._tried[:depth] += kept[:depth]
         self._accepted[:depth] += kept[1 : depth + 1]

@@ -55,7 +55,7 @@ class Drafter:
         self._factors = index_tensor(factors, device)
 
     def load(self, rows: Sequence[Row]) -> Integers:
-        """Learn the tokens that no step has learned, such as prompts, and return each row's context."""
+        """Add the tokens that no step has added, such as prompts, to the table. Return each row's context."""
         if not len(self._table):
             self._table = torch.zeros(self._size, dtype=torch.long, device=self._device)
         prompts = set(map(self._prompt_hash, rows))

@@ -148,7 +148,7 @@ class _NoHostSyncs(TorchDispatchMode):
 
     def __torch_dispatch__(self, operator: Any, _types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if _syncs(operator, args, kwargs or {}):
-            raise HostSyncError(f"its forward pass makes the host wait for the device, in {operator}")
+            raise HostSyncError(f"its forward pass causes a host sync, in {operator}")
         return operator(*args, **kwargs or {})
 
 

@@ -124,6 +124,7 @@ class Pages:
 
 
 def shared_length(first: list[int], second: list[int]) -> int:
+    """Return the length of the longest common prefix. Unlike `umbel.tree.shared_length`, this takes lists."""
     if first == second:
         return len(first)
     differing = (place for place, (a, b) in enumerate(zip(first, second, strict=False)) if a != b)

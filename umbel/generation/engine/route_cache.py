@@ -36,7 +36,8 @@ class RouteCache:
     def read(self, chains: Sequence[tuple[Row, Chain]]) -> None:
         """Give each row the routes in its chain of pages, with one host sync for all of them.
 
-        A row keeps the routes that it already has, because those sampled its tokens, and a recomputation may differ.
+        A row keeps the routes that it already has, because its tokens were sampled with them. A recomputation may
+        choose other experts.
         """
         numbers = list({page.number for _, chain in chains for page, _ in chain})
         pages = dict(zip(numbers, self._table[index_tensor(numbers, self._table.device)].cpu().numpy(), strict=True))

@@ -63,7 +63,7 @@ class Row:
         slot: The slot to which the next step writes the row's recurrent states.
         shift: The offset that the row's images add to the position ids of the text after them.
         experts: The routes of the row's first tokens, as far as they have been read from the device.
-        top: The likeliest tokens at each sampled position, in parts and in the format of `Chooser`.
+        top: The likeliest tokens at each sampled position, as consecutive arrays in the format that `Chooser` returns.
     """
 
     ids: list[int]
@@ -98,7 +98,7 @@ class Row:
         return self.ids[self.prompt_length :]
 
     def matcher_after(self, pending: Sequence[int] = ()) -> Matcher | None:
-        """Return the matcher after the sampled tokens and then `pending`, the tokens that the row has not got yet."""
+        """Return the matcher after the sampled tokens and then `pending`, which have not been appended to the row."""
         if matcher := self.matcher:
             ahead = max(matcher.length - len(self.logprobs), 0)
             matcher.advance([*self.ids[self.prompt_length + matcher.length :], *pending[ahead:]])

@@ -176,7 +176,7 @@ class Runner:
         """Run the first forward pass on fixed random tokens, from whose keys an int8 cache takes its channel scales.
 
         A real prompt would make each completion depend on the other requests. The positions are spread out, because
-        rotary embeddings turn a channel's bias with the position.
+        rotary embeddings rotate a channel's bias by an angle that depends on the position.
         """
         models, draw = [each.model for each in self._copies], np.random.default_rng(0)
         span = min(context_length(model) or _CALIBRATION_SPAN for model in models)

@@ -58,7 +58,7 @@ class Scheduler:
                     return
 
     def offer_room(self, tokens: int) -> None:
-        """Allocate pages for each running row's next `tokens` tokens, as far as that needs no preemption."""
+        """Allocate pages for each running row's next `tokens` tokens, without preempting any row."""
         for row in self.running:
             while self._lacks_pages(row, tokens) and self.pages.available > 0:
                 row.own.append(self.pages.take())

@@ -22,8 +22,8 @@ Outcome: TypeAlias = list[Completion] | Exception
 
 MISSING_VLLM = """vLLM is not installed. Add the `vllm` extra: in Umbel's folder, run `pip install ".[vllm]"`."""
 
-_LEAST_LOGPROB = -9999  # A server writes this in place of -inf.
-_BANNED_BIAS = -1e9  # JSON has no infinity, but this logit bias gives probability 0 at any practical temperature
+_MIN_LOGPROB = -9999  # A server writes this in place of -inf.
+_BARRED_BIAS = -1e9  # JSON has no infinity, but this logit bias gives probability 0 at any practical temperature
 
 
 def import_vllm(module: str = "vllm") -> ModuleType:
@@ -80,7 +80,7 @@ class VllmRequest:
             "stop_token_ids": list(sampling.stop_ids),
             "ignore_eos": True,  # only our stop ids count
             "logprobs": sampling.top_logprobs,
-            "logit_bias": None if sampling.barred_id is None else {sampling.barred_id: _BANNED_BIAS},
+            "logit_bias": None if sampling.barred_id is None else {sampling.barred_id: _BARRED_BIAS},
         }
 
 
@@ -91,7 +91,7 @@ def top_of(steps: Iterable[Mapping[int, float]], count: int) -> NDArray[Any] | N
     missing = [(0, -np.inf)] * count
     table = np.array([[*sorted(each.items(), key=lambda pair: -pair[1]), *missing][:count] for each in steps])
     ids, logprobs = table.reshape(-1, count, 2).transpose(2, 0, 1)
-    return top_records(ids, np.where(logprobs > _LEAST_LOGPROB, logprobs, -np.inf))
+    return top_records(ids, np.where(logprobs > _MIN_LOGPROB, logprobs, -np.inf))
 
 
 def with_routes(

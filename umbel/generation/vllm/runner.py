@@ -38,7 +38,7 @@ class Runner:
     def require_room(self, length: int) -> None:
         if length > (limit := self._engine.model_config.max_model_len):  # vLLM would silently stop early
             raise EngineError(
-                f"A prompt and its completion may take {length} tokens, but vLLM's cache holds {limit}. Raise "
+                f"A prompt and its completion may need {length} tokens, but vLLM's cache holds {limit}. Raise "
                 "`vllm_gpu_memory_utilization` or `generation_memory_gb`, or lower `max_completion_length`."
             )
 

@@ -272,7 +272,7 @@ class VllmServer(GenerationBackend):
         if mismatch := prompt_mismatch(request.ids, answer["prompt_token_ids"]):
             raise self._client.error(
                 f"{mismatch} Give it the trainer's processor: serve a folder to which the model and that processor "
-                "were saved, or pass the same settings by `--mm-processor-kwargs`."
+                "were saved, or pass the same settings with `--mm-processor-kwargs`."
             )
 
         def read(steps: list[_Json]) -> _Json:

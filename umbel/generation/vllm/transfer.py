@@ -108,7 +108,7 @@ class NcclTransfer:
             raise error
         if error:
             raise self._client.error(
-                f"failed in {task}: {error}. Restart it on GPUs that the trainer does not use, or set "
+                f"failed while {task}: {error}. Restart it on GPUs that the trainer does not use, or set "
                 "`vllm_weights_dir` to send weights through a folder."
             ) from error
         return result
