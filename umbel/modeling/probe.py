@@ -16,6 +16,7 @@ from transformers.pytorch_utils import Conv1D
 
 from umbel.modeling.sharding import gathered
 from umbel.modeling.stand_in import stand_in
+from umbel.modeling.vision import Vision
 from umbel.types import Sequence, joined
 from umbel.utils.classifiers import is_classifier, states_as_logits
 from umbel.utils.models import inference, vocabulary_size
@@ -96,24 +97,32 @@ def probe_sequences(model: PreTrainedModel) -> list[Sequence]:
     return [Sequence(prompt, completion) for prompt, completion in zip(prompts, completions, strict=True)]
 
 
-def own_logits(model: PreTrainedModel, sequences: list[Sequence]) -> Tensor:
+def own_logits(model: PreTrainedModel, sequences: list[Sequence], vision: Vision | None = None) -> Tensor:
     """Return the logits that predict each completion token, from a separate plain forward pass for each sequence."""
     rows = []
     for sequence in sequences:
         input_ids = torch.from_numpy(joined(sequence)).to(model.device)[None]
-        output = model(input_ids=input_ids, attention_mask=torch.ones_like(input_ids), use_cache=False)
+        images = vision.inputs(sequence.images, input_ids, model.get_input_embeddings().weight.dtype) if vision else {}
+        output = model(input_ids=input_ids, attention_mask=torch.ones_like(input_ids), use_cache=False, **images)
         rows.append(output.logits[0, len(sequence.prompt) - 1 : -1])
     return torch.cat(rows)
 
 
-def require_same_logits(model: PreTrainedModel, actual: Tensor, expected: Tensor) -> None:
-    """Raise unless the logits agree at every position to within the model's rounding noise."""
+def require_same_logits(
+    model: PreTrainedModel, actual: Tensor, expected: Tensor, noise_context: AbstractContextManager[Any] | None = None
+) -> None:
+    """Raise unless the logits agree at every position to within the model's rounding noise.
+
+    Args:
+        noise_context: The context in which to measure that noise, if the usual tolerance is exceeded.
+    """
 
     def noise() -> float:
         sequences = probe_sequences(model)
-        with jittered(model):
-            noisy = own_logits(model, sequences)
-        return min(_logit_error(noisy, own_logits(model, sequences)), _MAX_LOGIT_NOISE)
+        with noise_context or nullcontext():
+            with jittered(model):
+                noisy = own_logits(model, sequences)
+            return min(_logit_error(noisy, own_logits(model, sequences)), _MAX_LOGIT_NOISE)
 
     _require_within(
         _logit_error(actual, expected), _tolerance(model), noise, "its logits differed from its own forward's"

@@ -26,8 +26,8 @@ from umbel.generation.engine.rows import Row
 from umbel.generation.engine.runner import Kernels
 from umbel.generation.protocol import Sampling
 from umbel.kernels.compiler import Compiler
-from umbel.kernels.cuts import cut
 from umbel.kernels.draw import draw, logprobs_of
+from umbel.kernels.filters import filter_logits
 from umbel.modeling.fast_paths import FastPath, FastPaths, refuse_eager
 from umbel.modeling.images import ImageReader
 from umbel.modeling.kernel_checks import check_paged_attention
@@ -43,7 +43,7 @@ from umbel.modeling.probe import (
     summary,
 )
 from umbel.modeling.routers import controlled_routers, force_experts, routers_in
-from umbel.modeling.routing import Routing, compare_despite_routing
+from umbel.modeling.routing import Routing, compare_despite_routing, fixed_experts
 from umbel.modeling.target import Target
 from umbel.modeling.traits import rope_switch_length
 from umbel.modeling.vision import Vision
@@ -109,7 +109,7 @@ class EngineProof:
         self.readers = [ImageReader(each, vision) for each in self._covered] if vision else []
         self.slot_bytes = 0
         self._name = type(model).__name__
-        self.kernels = Kernels(routing=self.options.routing, on_eager=refuse_eager, on_capture=_refuse_failure)
+        self.kernels = Kernels(routing=self.options.routing, on_eager=refuse_eager, on_capture=_raise_capture_error)
         self.fast_paths = FastPaths(engine=FastPath())
 
         for each in self._models:
@@ -198,7 +198,9 @@ class EngineProof:
             fed = latest[0][1].view(-1, width).tolist()
             texts = [[*before, *tokens, tokens[0]] for before, tokens in zip(earlier, fed, strict=False)]
             for model, (logits, _) in zip(self._models, latest, strict=True):
-                run_probe(model, partial(self._compare, self._target, logits.unflatten(0, (-1, width)), texts, rows))
+                run_probe(
+                    model, partial(self._compare, kernels, self._target, logits.unflatten(0, (-1, width)), texts, rows)
+                )
 
         self._run_comparison(probe)
 
@@ -239,7 +241,10 @@ class EngineProof:
                 raise UnsupportedModelError("the compiled sampler and the eager sampler drew different tokens")
             if self._sampling.cuts() and not self._sampling.greedy:
                 logits = logits if self._sampling.repetition_penalty == 1 else logits.float()
-                kept = (each(logits, temperature, *filter_options(self._sampling)) for each in (compiler(cut), cut))
+                kept = (
+                    each(logits, temperature, *filter_options(self._sampling))
+                    for each in (compiler(filter_logits), filter_logits)
+                )
                 fast, plain = ((each.float() / temperature).softmax(-1) for each in kept)
                 require_same_values([fast], [plain], torch.bfloat16)  # rounding may move a token across the threshold
 
@@ -255,7 +260,8 @@ class EngineProof:
                 self.slot_bytes = decoding.slot_bytes
             for model, logits in zip(self._models, zip(*steps, strict=True), strict=True):
                 run_probe(
-                    model, partial(self._compare, target, torch.stack(logits, 1), [row.ids for row in rows], rows)
+                    model,
+                    partial(self._compare, kernels, target, torch.stack(logits, 1), [row.ids for row in rows], rows),
                 )
 
         self._run_comparison(probe)
@@ -280,7 +286,13 @@ class EngineProof:
             yield decoding, rows
 
     def _compare(
-        self, target: Target, logits: Tensor, texts: list[list[int]], rows: list[Row], model: PreTrainedModel
+        self,
+        kernels: Kernels,
+        target: Target,
+        logits: Tensor,
+        texts: list[list[int]],
+        rows: list[Row],
+        model: PreTrainedModel,
     ) -> None:
         """Compare `[rows, tokens, vocabulary]` logits with the model's own logits for the last tokens of `texts`."""
         reader, expected, count = next(iter(self.readers), None), [], logits.size(1)
@@ -289,8 +301,11 @@ class EngineProof:
             ids = reader.ids(ids) if reader else ids
             with target.autocast(), self._replaying(model, row, text):
                 expected.append(logits_alone(model, [Sequence(ids[:-count], ids[-count:], images=row.images)], reader))
+        # Changed routes would inflate the measured noise. That is tolerated for compiled and captured steps, because a
+        # second attempt with forced routes would compile and capture other graphs than those that will run.
+        noise_context = fixed_experts([] if kernels.compiler or kernels.graphs else [model])
         with target.autocast():
-            require_same_logits(model, logits[: len(rows)].flatten(0, 1), torch.cat(expected))
+            require_same_logits(model, logits[: len(rows)].flatten(0, 1), torch.cat(expected), noise_context)
 
     @contextmanager
     def _replaying(self, model: PreTrainedModel, row: Row, text: list[int]) -> Iterator[None]:
@@ -319,7 +334,7 @@ def _note_capture(paths: FastPaths, name: str, error: Exception | None) -> None:
         paths.turn_off("cuda_graphs", f"{name} decodes eagerly until a capture succeeds", reason)
 
 
-def _refuse_failure(error: Exception | None) -> None:
+def _raise_capture_error(error: Exception | None) -> None:
     if isinstance(error, HostSyncError):
         raise UnsupportedModelError(str(error)) from error
     if error:
