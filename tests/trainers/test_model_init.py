@@ -1,6 +1,5 @@
 """`model_init`, and Trainer's hyperparameter search."""
 
-import gc
 import weakref
 
 import optuna
@@ -43,11 +42,17 @@ def test_each_run_starts_from_a_new_model_and_frees_the_last(name, tmp_path, mon
     monkeypatch.chdir(tmp_path)
     for part in (tiny_model(seed=1), tiny_tokenizer()):
         part.save_pretrained("teacher")
-    expected, trainer = trained_weights(build(name, model=tiny_model())), build(name, model_init=lambda: tiny_model())
+    alive = weakref.WeakSet()
+
+    def model_init():
+        assert not alive, "The last model must be freed before the next one is loaded."
+        alive.add(model := tiny_model())
+        return model
+
+    expected, trainer = trained_weights(build(name, model=tiny_model())), build(name, model_init=model_init)
     assert torch.equal(trained_weights(trainer), expected)
     first = weakref.ref(trainer.model)
     assert torch.equal(trained_weights(trainer), expected)
-    gc.collect()
     assert first() is None
 
 

@@ -30,6 +30,7 @@ _ATTRIBUTES_WITH_MODELS = (
     "optimizer",
     "lr_scheduler",
     "accelerator",
+    "gather_function",  # This is a method of the accelerator, which holds the model and the optimizer.
     "callback_handler",
     "sampler",
 )

@@ -10,6 +10,7 @@ from torch import nn
 from transformers import PreTrainedTokenizerBase, ProcessorMixin, TrainerCallback
 
 from umbel.config.options import refuse_arguments
+from umbel.data.encoder import Encoder
 from umbel.data.image_spans import released
 from umbel.data.limit import LengthLimit
 from umbel.data.reader import Reader
@@ -66,10 +67,10 @@ class DPOTrainer(PreferenceTrainer):
         check_train_dataset(train_dataset, args)
         sources, datasets = (processing_class, quantization_config), (train_dataset, eval_dataset)
         models = Models.load(model, args, *sources, datasets=datasets, peft_config=peft_config)
-        self._limit = limit = LengthLimit(args, models.context)
-        self._encoder = lambda: models.encoder(args, Reader("pairs"), limit)  # rebuilt, since the config may change
-        check_rows(train_dataset, eval_dataset, self._encoder().check)
-        self.row_survey = survey_of(train_dataset, self._encoder(), limit)
+        self._models, self._limit = models, LengthLimit(args, models.context)
+        encoder = self._encoder(args)
+        check_rows(train_dataset, eval_dataset, encoder.check)
+        self.row_survey = survey_of(train_dataset, encoder, self._limit)
         super().__init__(
             models,
             args,
@@ -85,7 +86,7 @@ class DPOTrainer(PreferenceTrainer):
             self.precompute_reference(self._all_to_score)
 
     def make_source(self) -> RowSource:
-        return RowSource(self.train_dataset, self.args, self.ranks, self._encoder().row_samples)
+        return RowSource(self.train_dataset, self.args, self.ranks, self._encoder(self.args).row_samples)
 
     def plan_step(self, data: list[Pair]) -> list[Pack]:
         """Split a step's pairs into packs. A pair always stays in one pack, so that its prompt is computed once."""
@@ -99,8 +100,12 @@ class DPOTrainer(PreferenceTrainer):
         pairs = self._encoded(rows)
         return self.evaluate_samples([each for pair in pairs for each in pair], pairs)
 
+    def _encoder(self, args: DPOConfig) -> Encoder:
+        """Build an encoder from the current options, which a script may have changed."""
+        return self._models.encoder(args, Reader("pairs"), self._limit)
+
     def _encoded(self, rows: Iterable[NumberedRow]) -> list[Pair]:
-        encoder = self._encoder()
+        encoder = self._encoder(self.args)
         return [released(encoder.row_samples(row, index)) for index, row in rows]
 
     def _trained(self, pairs: list[Pair]) -> list[Pair]:
