@@ -10,7 +10,7 @@ import torch
 from benchmarks.gpu.longest import needs_of
 from tests.support.real_shapes import meta_model
 from tests.support.schedule import run_schedule
-from umbel import DPOConfig, GRPOConfig
+from umbel import DistillationConfig, DPOConfig, GRPOConfig
 from umbel.generation.engine.draft_count import StepCost
 from umbel.learning.memory import MemoryPlan
 from umbel.learning.needs import Needs, Sharding
@@ -191,3 +191,14 @@ def test_a_rank_of_a_context_parallel_group_holds_its_share_of_a_pass():
     four = MemoryPlan(one._args, replace(one.needs, group=4), *(int(each * GIB) for each in CARDS["H100"][::-1]))
     assert four.pack_tokens == 4 * one.pack_tokens
     assert list(four.needs.training(40_000).values()) == list(one.needs.training(10_000).values())
+
+
+def test_self_distillation_counts_the_teachers_pass_and_its_moving_average():
+    model, options = shared_model("Qwen3-1.7B", torch.float32, False), {"use_cpu": True, "bf16": True}
+    args = DistillationConfig(teacher_prompt_column="hinted", teacher_ema_decay=0.99, **options)
+    own = Needs.of(model, args, 0, reference=args.uses_reference)
+    other = Needs.of(model, DistillationConfig(**options), 0, teachers=[model])
+    assert own.training(256) == other.training(256)
+    assert sum(own.lasting().values()) == sum(other.lasting().values())
+    remedies = " ".join(change for change, _ in own.alternatives())
+    assert "`teacher_ema_decay=0`" in remedies and "beta=0" not in remedies

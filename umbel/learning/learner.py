@@ -450,8 +450,9 @@ class Learner:
     def _keeping_activations(self, pack: Pack) -> AbstractContextManager[None]:
         if not (self.memory.needs and self.parallelism.can_retry_after_oom and torch.is_grad_enabled()):
             return nullcontext()
-        has_room = self.memory.room_check(self.count_tokens(pack.samples))
-        return keeping_activations(decoder_layers(base_model(self.model)), has_room)
+        if not (layers := [each for each in decoder_layers(base_model(self.model)) if each.gradient_checkpointing]):
+            return nullcontext()
+        return keeping_activations(layers, self.memory.room_check(self.count_tokens(pack.samples)))
 
     def _run_pack(self, pack: Pack, syncs: bool) -> Tensor:
         wrapped = self._wrapped

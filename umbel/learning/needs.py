@@ -78,6 +78,7 @@ class Needs:
         vllm: The memory that colocated vLLM takes. If it `sleeps`, it frees that memory while the model trains.
         int8_itemsize: The number of bytes per value in the KV cache if it is in int8, and otherwise 0.
         group: The number of ranks that share each pass under context parallelism.
+        is_own_teacher: Whether the run is self-distillation. `reference` is then the teacher's moving average.
         activation_offloading, tiled_mlp, offload_optimizer_for_sampling: Whether the option of that name is in use.
     """
 
@@ -98,6 +99,7 @@ class Needs:
     sleeps: bool = False
     int8_itemsize: float = 0
     group: int = 1
+    is_own_teacher: bool = False
     activation_offloading: bool = False
     tiled_mlp: bool = False
     offload_optimizer_for_sampling: bool = False
@@ -156,6 +158,7 @@ class Needs:
             uses_vllm and options.vllm_enable_sleep_mode,
             cache_itemsize(base, base.dtype, True) if samples and options.kv_cache_dtype == "int8" else 0,
             args.context_parallel_size,
+            bool(args.privileged_column),
         )
 
     @property
@@ -252,7 +255,8 @@ class Needs:
         if self.trains and self.optimizer_states > 0.5:
             yield "`optim='adamw_8bit'`", replace(self, optimizer_states=0.5)
         if self.trains and self.reference > policy.trained // 2 > policy.weights // 4:
-            yield "no reference in memory: `beta=0` or `precompute_ref_log_probs=True`", replace(self, reference=0)
+            options = "`teacher_ema_decay=0`" if self.is_own_teacher else "`beta=0` or `precompute_ref_log_probs=True`"
+            yield f"no reference in memory: {options}", replace(self, reference=0)
         if self.vllm and not self.sleeps:
             yield "`vllm_enable_sleep_mode=True`", replace(self, sleeps=True)
         if self.vllm // 2 > policy.parameters * self.itemsize + self.least_budget:
@@ -286,14 +290,13 @@ class Needs:
     def _activations(self, tokens: int) -> int:
         """Return the peak size of the activations. The logits are freed before any layer's backward pass begins."""
         policy = self.policy
+        teachers = [policy] if self.is_own_teacher else self.teachers
         kept, in_layer = policy.layers * policy.saved, policy.backward
         if self.checkpoints:
             # With offloading, the device holds the inputs of the layer that is running and of the next one.
             kept = min(policy.layers, 2 if self.activation_offloading else policy.layers) * policy.residual
             in_layer = policy.tiled if self.tiled_mlp else policy.saved + policy.backward
         # The last hidden states and their gradient stay in memory throughout, in fp32.
-        throughout = kept + 12 * policy.width + sum(each.residual for each in self.teachers)
-        logits = (
-            tokens * min(default_chunk_size(tokens), policy.vocabulary) * self.itemsize * (4 if self.teachers else 2)
-        )
+        throughout = kept + 12 * policy.width + sum(each.residual for each in teachers)
+        logits = tokens * min(default_chunk_size(tokens), policy.vocabulary) * self.itemsize * (4 if teachers else 2)
         return tokens * throughout + max(tokens * in_layer, logits)
