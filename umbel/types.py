@@ -455,3 +455,9 @@ def spread(samples: list[Sample], values: list[Any], device: torch.device) -> Te
             )
         row[:length] = value
     return torch.from_numpy(table).to(device, non_blocking=True)
+
+
+def spread_over(samples: list[Sample], values: list[Any], fallback: Tensor) -> Tensor:
+    """Stack the values as `spread` does, but take those of `fallback` wherever a value is None or NaN."""
+    table = spread(samples, [np.nan if value is None else value for value in values], fallback.device)
+    return torch.where(table.isnan(), fallback, table)

@@ -27,7 +27,6 @@ from umbel.utils.models import base_model, load_causal_lm, load_tokenizer, loadi
 from umbel.utils.seeds import seeded
 from umbel.utils.slices import join_all
 
-_HUB_OPTIONS = ("revision", "subfolder", "token", "cache_dir")
 _RANDOM_INITS = (True, False, "gaussian")
 _CLASSIFIER_HEADS = {HEAD, "classifier"}  # PEFT adds both to the `modules_to_save` of a classifier
 ADAPTER_SHAPE = (
@@ -55,7 +54,7 @@ def load_with_adapter(
         frozen_dtype: The default dtype of the base model, if the adapter leaves all its weights frozen.
         classifies: Whether the adapter must be that of a sequence classifier, instead of a language model.
     """
-    hub_options = {key: options[key] for key in _HUB_OPTIONS if key in options}
+    hub_options = hub_options_in(options)
     if not is_adapter(name, hub_options):
         return None
     if any(Path(name, hub_options.get("subfolder", "")).glob("model*.safetensors")):
@@ -255,6 +254,11 @@ def _gather_weights_for_init(model: nn.Module, config: Any) -> None:
     for name, module in model.named_modules():
         if name.endswith(copied) or (module is model and (not is_plain or config.layer_replication)):
             join_all(module)
+
+
+def hub_options_in(options: Mapping[str, Any]) -> dict[str, Any]:
+    """Return those of a model's loading options that locate its files."""
+    return {key: options[key] for key in ("revision", "subfolder", "token", "cache_dir") if key in options}
 
 
 def is_adapter(name: str, hub_options: Mapping[str, Any]) -> bool:

@@ -13,7 +13,13 @@ from transformers import PreTrainedTokenizerBase, ProcessorMixin
 from transformers.utils import find_adapter_config_file
 
 from umbel.config.base import BaseConfig
-from umbel.learning.adapters import load_with_adapter, require_stored_base, require_supported, with_adapter
+from umbel.learning.adapters import (
+    hub_options_in,
+    load_with_adapter,
+    require_stored_base,
+    require_supported,
+    with_adapter,
+)
 from umbel.modeling.head import linear_head
 from umbel.modeling.probe import UnsupportedModelError
 from umbel.modeling.sharding import is_sharded
@@ -33,7 +39,6 @@ from umbel.utils.models import (
 from umbel.utils.slices import cast
 
 _HALF = (torch.bfloat16, torch.float16)
-_HUB_OPTIONS = ("trust_remote_code", "revision", "subfolder", "token", "cache_dir")
 
 
 def load_policy(
@@ -57,10 +62,10 @@ def load_policy(
 
 def empty_policy(name: str, args: BaseConfig) -> nn.Module:
     """Build a model on the meta device, from its config alone. For an adapter, build its base model."""
-    options = {key: value for key, value in load_options(args).items() if key in _HUB_OPTIONS}
-    adapter = find_adapter_config_file(name, **{key: options[key] for key in options.keys() - {"trust_remote_code"}})
+    hub_options = hub_options_in(given := load_options(args))
+    adapter = find_adapter_config_file(name, **hub_options)
     base = json.loads(Path(adapter).read_bytes())["base_model_name_or_path"] if adapter else name
-    options = {"trust_remote_code": args.trust_remote_code} if adapter else options
+    options = {"trust_remote_code": given["trust_remote_code"]} | ({} if adapter else hub_options)
     model = empty_causal_lm(base, options, args.trains_classifier)
     if adapter:
         model.peft_config = {}  # This makes `policy_tokenizer` look for the adapter's own tokenizer.

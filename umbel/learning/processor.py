@@ -12,9 +12,9 @@ from transformers.utils import cached_file
 
 from umbel.data.images import IMAGE_COLUMNS, has_images
 from umbel.data.rows import all_rows, is_stream
+from umbel.learning.adapters import hub_options_in
 from umbel.modeling.probe import summary
 
-_HUB_OPTIONS = ("revision", "subfolder", "token", "cache_dir")
 _FILES = ("processor_config.json", "preprocessor_config.json", "video_preprocessor_config.json")
 
 
@@ -56,7 +56,7 @@ class StoredProcessor:
 
         The processor takes over `tokenizer`, and any chat template that the user has set on the tokenizer.
         """
-        hub_options, stored = {key: options[key] for key in _HUB_OPTIONS if key in options}, cls()
+        hub_options, stored = hub_options_in(options), cls()
         for name in filter(None, dict.fromkeys(names)):
             try:
                 processor = AutoProcessor.from_pretrained(

@@ -35,9 +35,9 @@ def group_advantages(rewards: Tensor, scale: RewardScale = "group") -> Tensor:
     if scale == "group":
         advantages = _standardize(rewards, dim=-1)
     elif scale == "batch":
-        advantages = _center(rewards, dim=-1) / (reward_std(rewards.flatten()) + STD_FLOOR)
+        advantages = center(rewards, dim=-1) / (reward_std(rewards.flatten()) + STD_FLOOR)
     elif scale == "none":
-        advantages = _center(rewards, dim=-1)
+        advantages = center(rewards, dim=-1)
     else:
         raise ValueError(f"Unknown scale {scale!r}. Choose 'group', 'batch' or 'none'.")
     return advantages.float().nan_to_num(0.0)
@@ -51,7 +51,7 @@ def leave_one_out_advantages(rewards: Tensor, normalize: bool = False) -> Tensor
         normalize: Whether to divide by the standard deviation of all the advantages. Their mean is already 0.
     """
     count = (~rewards.isnan()).sum(-1, keepdim=True)
-    advantages = _center(_to_float64(rewards), dim=-1) * count / (count - 1)  # NaN if a group has one reward
+    advantages = center(_to_float64(rewards), dim=-1) * count / (count - 1)  # NaN if a group has one reward
     if normalize:
         advantages = advantages / (reward_std(advantages.flatten()) + STD_FLOOR)
     return advantages.float().nan_to_num(0.0)
@@ -69,20 +69,21 @@ def normalized_sum_advantages(rewards: Tensor, weights: Tensor) -> Tensor:
 
 def reward_std(rewards: Tensor, dim: int = -1) -> Tensor:
     """Return the sample standard deviation along `dim`, keeping that dimension. Fewer than two rewards give 0."""
-    squares = _center(rewards, dim).square().nansum(dim, keepdim=True)
+    squares = center(rewards, dim).square().nansum(dim, keepdim=True)
     count = (~rewards.isnan()).sum(dim, keepdim=True)
     return (squares / (count - 1).clamp(min=1)).sqrt()
+
+
+def center(values: Tensor, dim: int) -> Tensor:
+    """Subtract the mean along `dim`."""
+    # Subtract the maximum first, so that equal rewards cancel exactly. Their rounded mean might not equal them.
+    shifted = values - values.nan_to_num(-torch.inf).amax(dim, keepdim=True)
+    return shifted - shifted.nanmean(dim, keepdim=True)
 
 
 def _to_float64(values: Tensor) -> Tensor:
     return values.float() if values.is_mps else values.double()
 
 
-def _center(values: Tensor, dim: int) -> Tensor:
-    # Subtract the maximum first, so that equal rewards cancel exactly. Their rounded mean might not equal them.
-    shifted = values - values.nan_to_num(-torch.inf).amax(dim, keepdim=True)
-    return shifted - shifted.nanmean(dim, keepdim=True)
-
-
 def _standardize(values: Tensor, dim: int) -> Tensor:
-    return _center(values, dim) / (reward_std(values, dim) + STD_FLOOR)
+    return center(values, dim) / (reward_std(values, dim) + STD_FLOOR)

@@ -5,6 +5,7 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import dataclass
 from fractions import Fraction
 from typing import Any, Generic, TypeVar
 
@@ -72,7 +73,7 @@ class RowSource(Source[list[Any]]):
 
     Args:
         read: Maps a row and its index to the item that a step gets. By default, a step gets the row itself.
-        reshuffles: If False, every epoch has the same order as the first.
+        reshuffles: If False, or under `train_sampling_strategy="sequential"`, every epoch has the first one's order.
         shuffles: If False, the rows stay in order, whatever the config says.
         recognizes_rows: As for `RowCursor`.
     """
@@ -134,6 +135,21 @@ class RowSource(Source[list[Any]]):
 
     def for_other_batches(self, state: Mapping[str, Any], factor: Fraction) -> Mapping[str, Any] | None:
         return None if self._args.dataloader_drop_last else state  # The batch size decides which rows are dropped.
+
+
+@dataclass
+class MappedStream:
+    """A stream of the items that `transform` makes from a dataset's numbered rows."""
+
+    rows: Any
+    transform: Callable[[Iterator[NumberedRow]], Iterator[Any]]
+
+    def __iter__(self) -> Iterator[Any]:
+        return self.transform(enumerate(all_rows(self.rows)))
+
+    def set_epoch(self, epoch: int) -> None:
+        if hasattr(self.rows, "set_epoch"):
+            self.rows.set_epoch(epoch)
 
 
 @contextmanager

@@ -14,7 +14,7 @@ from umbel.learning.pack import Scores, masked
 from umbel.trainers.grpo.config import GRPOConfig
 from umbel.trainers.grpo.entropy import EntropyControl
 from umbel.trainers.grpo.plan import Entry, StepPlan
-from umbel.types import MicroBatch, Sample, TeacherScores, spread
+from umbel.types import MicroBatch, Sample, TeacherScores, spread, spread_over
 from umbel.utils.metrics import Metrics
 
 
@@ -80,19 +80,18 @@ class Objective:
         return loss
 
     def _micro_batch(self, samples: list[Sample], entries: list[Entry], scores: Scores) -> MicroBatch:
-        def table(values: list[Any], fallback: Tensor | None = None) -> Tensor:
-            """Lay out the values as `[samples, tokens]`, with `fallback` where a sample has none."""
-            laid_out = spread(samples, [math.nan if value is None else value for value in values], scores.mask.device)
-            return laid_out if fallback is None else torch.where(laid_out.isnan(), fallback, laid_out)
+        def table(values: list[Any]) -> Tensor:
+            return spread(samples, [math.nan if value is None else value for value in values], scores.mask.device)
 
         mask = scores.mask & table([entry.is_trained for entry in entries]).bool()
         advantages = table([entry.info.held.advantage + entry.shift for entry in entries])
 
-        old = table([each.info.held.old_logprobs if each.stale else None for each in entries], scores.logprobs.detach())
+        current = scores.logprobs.detach()
+        old = spread_over(samples, [each.info.held.old_logprobs if each.stale else None for each in entries], current)
         reported = table([sample.completion.logprob_array for sample in samples])
         correction = None
         if self.args.corrects_engine:
-            at_sampling = table([sample.old_logprobs for sample in samples], scores.logprobs.detach())
+            at_sampling = spread_over(samples, [sample.old_logprobs for sample in samples], current)
             correction = self._sampler_correction(at_sampling, reported, mask)
         references = [sample.ref_logprobs for sample in samples]
         unit_sizes = (len(list(unit)) for _, unit in groupby(entries, key=lambda entry: entry.unit[0]))
@@ -117,11 +116,8 @@ class Objective:
         )
 
     def _sampler_correction(self, trainer: Tensor, sampler: Tensor, mask: Tensor) -> Tensor:
-        args, metrics, mode = (
-            self.args,
-            self.metrics,
-            self.args.vllm_importance_sampling_mode or self.args.usual_correction,
-        )
+        args, metrics = self.args, self.metrics
+        mode = args.vllm_importance_sampling_mode or args.usual_correction
         bounds = args.vllm_importance_sampling_clip_min, args.vllm_importance_sampling_clip_max
         correction = losses.engine_correction(trainer, sampler, mask, mode, *bounds)
 

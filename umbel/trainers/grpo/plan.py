@@ -11,7 +11,7 @@ from umbel.losses import loss_weights, top_entropy_mask
 from umbel.rollouts.groups import Rollout, SampleInfo, local_samples, transfer_samples
 from umbel.scoring import RowScore
 from umbel.trainers.grpo.config import GRPOConfig
-from umbel.trainers.grpo.reweighting import Reweighter, log_weights, scored_members
+from umbel.trainers.grpo.reweighting import advantage_shifts, log_weight, scored_members
 from umbel.trainers.rollout.source import Batch
 from umbel.types import Sample
 from umbel.utils.metrics import Metrics
@@ -155,11 +155,11 @@ class StepPlanner:
     def _reweight_groups(self, groups: list[Infos], members: Infos, scores: dict[Sample, dict[str, Tensor]]) -> None:
         def own_weights() -> list[tuple[int, float]]:
             held = [(number, info.sample) for number, info in enumerate(members) if info.sample is not None]
-            return [(n, log_weights([each], scores[each]["logprobs"][None], self.args).item()) for n, each in held]
+            return [(n, log_weight(each, scores[each]["logprobs"], self.args)) for n, each in held]
 
         weights = torch.tensor([weight for _, weight in sorted(self.learner.ranks.gather(own_weights))])
-        shifts = Reweighter(self.args, self.metrics).shifts(groups, members, weights, log=self.learner.ranks.is_main)
-        for info, shift in zip(members, shifts.tolist(), strict=True):
+        metrics = self.metrics if self.learner.ranks.is_main else None  # Every rank computes the same values.
+        for info, shift in zip(members, advantage_shifts(groups, members, weights, self.args, metrics), strict=True):
             if info in self._entries:
                 self._entries[info].shift = shift
 

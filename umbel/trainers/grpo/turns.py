@@ -6,7 +6,7 @@ from itertools import accumulate
 import torch
 from torch import Tensor
 
-from umbel.losses.advantages import STD_FLOOR, reward_std
+from umbel.losses.advantages import STD_FLOOR, center, reward_std
 from umbel.types import Group, Sample
 
 
@@ -25,9 +25,7 @@ def turn_advantages(groups: list[Group], weight: float, scale: str) -> list[list
         deviation = 1.0 if scale == "none" else reward_std(total if scale == "group" else torch.cat(totals)) + STD_FLOOR
         most = max(len(_turn_rewards(sample)) for sample in group.samples)
         earlier = _table([_sums_before(_turn_rewards(sample), max(most, 1)) for sample in group.samples])
-        left = total[:, None] - weight * earlier
-        left = left - left.nan_to_num(-torch.inf).amax(0)  # Shifting by the maximum makes equal rewards cancel exactly.
-        table = ((left - left.nanmean(0)) / deviation).nan_to_num(0.0).float()
+        table = (center(total[:, None] - weight * earlier, dim=0) / deviation).nan_to_num(0.0).float()
         advantages.append([_over_tokens(sample, row) for sample, row in zip(group.samples, table, strict=True)])
     return advantages
 

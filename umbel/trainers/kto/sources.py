@@ -1,7 +1,6 @@
 """The sources of KTO's labeled rows: a dataset, or the policy's own completions with their rewards."""
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
 from itertools import zip_longest
 from typing import Any
 
@@ -9,11 +8,11 @@ from umbel.data.encoder import LABEL, Encoder
 from umbel.data.image_spans import released
 from umbel.data.images import undecoded
 from umbel.data.reader import Example
-from umbel.data.rows import all_rows, is_stream
+from umbel.data.rows import NumberedRow, all_rows, is_stream
 from umbel.rollouts.groups import SampleInfo, whole_groups
 from umbel.rollouts.metrics import log_rollout
 from umbel.rollouts.rollouts import Rollouts
-from umbel.trainers.base.source import RowSource, check_rows, check_train_dataset
+from umbel.trainers.base.source import MappedStream, RowSource, check_rows, check_train_dataset
 from umbel.trainers.kto.config import KTOConfig
 from umbel.trainers.kto.data import advise_on_balance
 from umbel.trainers.rollout.source import RolloutSource
@@ -28,7 +27,7 @@ class LabeledData:
         self.train_dataset, self._encoder, self._args = train_dataset, encoder, args
         check_train_dataset(train_dataset, args)
         check_rows(train_dataset, eval_dataset, encoder.check)
-        self._dataset: Any = _SideStream(undecoded(train_dataset), encoder)
+        self._dataset: Any = MappedStream(undecoded(train_dataset), self._sides)
         if train_dataset is not None and not is_stream(train_dataset):
             self._dataset = _Sides(undecoded(train_dataset), encoder)
             advise_on_balance(self._dataset.labels, args)
@@ -43,7 +42,11 @@ class LabeledData:
             yield source.take(0, self._args.gradient_accumulation_steps)
 
     def held_out(self, dataset: Any) -> list[Sample]:
-        return [released([self._sample(side)])[0] for side in _SideStream(dataset, self._encoder)]
+        return [released([self._sample(side)])[0] for side in MappedStream(dataset, self._sides)]
+
+    def _sides(self, rows: Iterator[NumberedRow]) -> Iterator[Example]:
+        for index, row in rows:
+            yield from self._encoder.read(row, index).sides()
 
     def _sample(self, side: Example, _index: int = 0) -> Sample:
         return self._encoder.samples(side)[0]
@@ -64,20 +67,6 @@ class _Sides:
     def __getitem__(self, position: int) -> Example:
         index, side = self._positions[position]
         return self._encoder.read(self._rows[index], index).sides()[side]
-
-
-@dataclass
-class _SideStream:
-    rows: Any
-    encoder: Encoder
-
-    def __iter__(self) -> Iterator[Example]:
-        for index, row in enumerate(all_rows(self.rows)):
-            yield from self.encoder.read(row, index).sides()
-
-    def set_epoch(self, epoch: int) -> None:
-        if hasattr(self.rows, "set_epoch"):
-            self.rows.set_epoch(epoch)
 
 
 class OnlineSource(RolloutSource):

@@ -20,7 +20,7 @@ from umbel.trainers.grpo.trainer import GRPOTrainer
 from umbel.trainers.minillm.config import MiniLLMConfig
 from umbel.trainers.minillm.pretraining import Texts, check_texts
 from umbel.trainers.rollout.source import StepSamples
-from umbel.types import MicroBatch, Prompt, Sample, spread
+from umbel.types import MicroBatch, Prompt, Sample, spread_over
 from umbel.utils.models import vocabulary_size
 
 _SAMPLING_LOGQ = "minillm/sampling_logq"
@@ -143,8 +143,7 @@ class MiniLLMTrainer(GRPOTrainer):
             correction = batch.engine_correction if args.loss_type == "vespo" else None
             loss = loss + teacher.reverse_kl * (1 if correction is None else correction)
         if args.teacher_mixed_alpha and not self.is_evaluating:
-            # `sampler_logprobs` come from the student-teacher mixture. Only rounding can make the ratio exceed its
-            # bound.
+            # `sampler_logprobs` come from the student-teacher mixture. Only rounding can exceed the ratio's bound.
             weight = (batch.old_logprobs - batch.sampler_logprobs).exp()
             loss = loss * weight.clamp(max=1 / (1 - args.teacher_mixed_alpha))
         return loss
@@ -175,13 +174,9 @@ class MiniLLMTrainer(GRPOTrainer):
             return current
         if self._compares_as_sampled():
             return batch.old_logprobs
-        is_stale = [sample.policy_version != self.state.global_step for sample in batch.samples]
-        recorded = [
-            sample.extras.get(_SAMPLING_LOGQ, torch.nan) if stale else torch.nan
-            for sample, stale in zip(batch.samples, is_stale, strict=True)
-        ]
-        table = spread(batch.samples, recorded, current.device)
-        return torch.where(table.isnan(), current, table)
+        step = self.state.global_step
+        recorded = [None if each.policy_version == step else each.extras.get(_SAMPLING_LOGQ) for each in batch.samples]
+        return spread_over(batch.samples, recorded, current)
 
     def _compares_as_sampled(self) -> bool:
         """Return whether distillation scores the student at its sampling temperature, over its whole vocabulary."""

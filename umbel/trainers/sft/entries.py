@@ -6,7 +6,7 @@ An entry is a list of samples that counts as one item of a batch. It holds one r
 import random
 import warnings
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import cached_property
 from itertools import chain, islice
 from typing import Any
@@ -18,9 +18,9 @@ from umbel.data.chat_tokens import as_sequences
 from umbel.data.images import undecoded
 from umbel.data.limit import FIRST_REPLY, LengthLimit
 from umbel.data.reader import Reader
-from umbel.data.rows import NumberedRow, all_rows, is_stream
+from umbel.data.rows import NumberedRow, is_stream
 from umbel.learning.models import Models
-from umbel.trainers.base.source import RowSource
+from umbel.trainers.base.source import MappedStream, RowSource
 from umbel.trainers.checkpoints.inputs import data_summary, text_checksum
 from umbel.trainers.sft.config import SFTConfig
 from umbel.trainers.sft.packing import ROWS_AT_ONCE, Piece, packed
@@ -58,10 +58,10 @@ class Entries:
     def source(self, dataset: Any, ranks: Ranks) -> RowSource:
         args, shuffles = self.args, bool(self.args.shuffle_dataset or not is_stream(dataset))
         if not args.packing:
-            return RowSource(dataset, args, ranks, self._of_row, not args.is_sequential, shuffles)
+            return RowSource(dataset, args, ranks, self._of_row, shuffles=shuffles)
         if is_stream(dataset):
-            stream = _PackedStream(dataset, self)
-            return RowSource(stream, args, ranks, self._of_entry, not args.is_sequential, shuffles, False)
+            stream = MappedStream(dataset, self.pack)
+            return RowSource(stream, args, ranks, self._of_entry, shuffles=shuffles, recognizes_rows=False)
         return _PackedSource(_PackedRows(undecoded(dataset), self, ranks), args, ranks, self._of_entry)
 
     def held_out(self, rows: list[NumberedRow]) -> Iterator[list[Sample]]:
@@ -208,7 +208,7 @@ class _PackedSource(RowSource):
 
     def __init__(self, rows: _PackedRows, args: SFTConfig, ranks: Ranks, read: Callable[[Any, int], Any]) -> None:
         self._packed = rows
-        super().__init__(rows, args, ranks, read, not args.is_sequential, not args.is_sequential, False)
+        super().__init__(rows, args, ranks, read, shuffles=not args.is_sequential, recognizes_rows=False)
 
     def state_dict(self) -> dict[str, Any]:
         return super().state_dict() | {"packing": {"identity": self._packed.identity, "sizes": self._packed.sizes}}
@@ -227,16 +227,3 @@ class _PackedSource(RowSource):
         if self._ranks.from_main(lambda: self._packed.identity == stored["identity"]):
             self._packed.sizes = stored["sizes"]
             self._packed.sizes.flags.writeable = False
-
-
-@dataclass
-class _PackedStream:
-    rows: Any
-    entries: Entries
-
-    def __iter__(self) -> Iterator[_Entry]:
-        return self.entries.pack(enumerate(all_rows(self.rows)))
-
-    def set_epoch(self, epoch: int) -> None:
-        if hasattr(self.rows, "set_epoch"):
-            self.rows.set_epoch(epoch)
