@@ -289,7 +289,7 @@ def test_the_bound_on_packs_falls_with_every_retry():
     trainer = make_trainer(use_cpu=False)
     units = [[as_sample(Sequence([3] * 50, [4] * 50))] for _ in range(2)]
     trainer.memory_plan.ceiling = 40
-    trainer._learner._halve_packs(torch.OutOfMemoryError(), units)
+    trainer._learner._recover_from_oom(torch.OutOfMemoryError(), units)
     assert trainer.memory_plan.ceiling == 20
 
 

@@ -57,7 +57,7 @@ T = TypeVar("T")
 Units: TypeAlias = list[list[Sample]]
 Role: TypeAlias = Literal["policy", "reference", "teacher"]
 
-_ENOUGH_FOR_A_CPU = 1400  # On a CPU, a pack of more tokens is hardly faster and takes more memory.
+_CPU_PACK_TOKENS = 1400  # On a CPU, a pack of more tokens is hardly faster and takes more memory.
 _ALWAYS_REACHED = ("logprobs", "router_loss")
 _REMEDIES = {
     "reference": "Build it with `beta` above 0 or a `ref_model`, or set `needs_reference` to True.",
@@ -336,7 +336,7 @@ class Learner:
         planned = planned if is_lean and not self._batch_size_binds else min(planned, padded)
         budget = args.max_tokens_per_microbatch or planned
         is_small = args.device.type == "cpu" and not args.max_tokens_per_microbatch
-        budget, enough = min(budget, self.memory.ceiling or budget), _ENOUGH_FOR_A_CPU if is_small else None
+        budget, enough = min(budget, self.memory.ceiling or budget), _CPU_PACK_TOKENS if is_small else None
         return [[units[number] for number in numbers] for numbers in packer.cut(sequences, budget, enough)]
 
     def pad_across_ranks(self, packs: list[Units], template: Pack) -> list[Pack]:
@@ -408,7 +408,7 @@ class Learner:
                     except torch.OutOfMemoryError as error:
                         if is_collective:
                             raise
-                        self._halve_packs(error, waiting[0])
+                        self._recover_from_oom(error, waiting[0])
                         waiting = deque(self.split(list(chain(*waiting)), role, read))
             reshard(scorer.model)
             scores = dict(pair for each in results for pair in _for_each_sample(*each))
@@ -487,11 +487,14 @@ class Learner:
                     )
                     raise
                 undo()
-                self._halve_packs(error, pack.units)
+                self._recover_from_oom(error, pack.units)
             packs = [each.holding(units) for each in packs for units in self.split(each.units, read=each.read) or [[]]]
 
-    def _halve_packs(self, error: torch.OutOfMemoryError, units: Units) -> None:
-        """Limit further packs to half of the one that ran out of memory, or else save more memory, or else raise."""
+    def _recover_from_oom(self, error: torch.OutOfMemoryError, units: Units) -> None:
+        """Lower the memory use of later passes after these units ran out of memory, or raise if nothing can.
+
+        First recompute every checkpointed layer, then halve the token limit, and for a single unit, offload or tile.
+        """
         traceback.clear_frames(error.__traceback__)  # The frames hold the pass's activations.
         if self.memory.has_kept:
             logger.warning("A pack ran out of memory. It runs again, and from now on every layer is recomputed.")

@@ -37,7 +37,7 @@ class RunLog:
         self._is_warm, self._graphs_before, self._recompiles = False, 0, 0
         self.for_trackers: list[Callable[[], object]] = []
         self._reported: set[str] = set()
-        # Each holds the counts since the last log and since the start of the run.
+        # Each list holds the count since the last log, and the count since the start of the run.
         self._steps, self._empty_steps = [0, 0], [0, 0]
 
     @property

@@ -32,8 +32,8 @@ class Models:
     """A run's models, with the tokenizer and the processor that turn rows into their inputs.
 
     Attributes:
-        processing_class: The one that was given. Defaults to the tokenizer, or to the processor if the rows have
-            images.
+        processing_class: The tokenizer or processor that the user gave. Defaults to the tokenizer, or to the processor
+            if the rows have images.
         name: The name or folder from which the policy was loaded, if any.
         processor: The processor, if the model reads images.
         vision: The handling of images, which is set only if the rows may have images.

@@ -184,7 +184,7 @@ class Parallelism:
     def whole_state(self, model: nn.Module, keeps: bool) -> dict[str, Tensor]:
         """Gather the state dict that `save_pretrained` needs from a sharded model.
 
-        Ranks with `keeps` get it on the CPU.
+        A rank gets it on the CPU if `keeps` is true, and otherwise gets an empty dict.
         """
         state = sharding.named_tensors(model)
         # PEFT saves the adapter, and also the embeddings if the adapter changes them.

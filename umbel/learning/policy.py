@@ -183,7 +183,9 @@ def require_linear_head(model: nn.Module) -> None:
     try:
         linear_head(base_model(model))
     except UnsupportedModelError as reason:
-        raise ValueError(f"`cast_lm_head_to_fp32` cannot serve this model, because {reason}. Turn it off.") from reason
+        raise ValueError(
+            f"`cast_lm_head_to_fp32` does not support this model, because {reason}. Turn it off."
+        ) from reason
 
 
 def router_coefficient(model: nn.Module, args: BaseConfig) -> float:

@@ -61,7 +61,7 @@ class Reading:
         Routing replay logs to `metrics`, if they are given.
         """
         group = scorer.group
-        held = group.gather(list(map(_bare, samples)) if group.size > 1 else samples)
+        held = group.gather(list(map(_stripped, samples)) if group.size > 1 else samples)
         everyone = list(chain(*held))
         placed = [(each, sample) for sample in everyone for each in sample.pairs if len(each.completion)]
         fed = [each for each, _ in placed] or [FILLER]
@@ -150,7 +150,7 @@ class Reading:
         return HeadScores(*(torch.cat(column)[order] for column in zip(*parts, strict=True)))
 
 
-def _bare(sample: Sample) -> Sample:
+def _stripped(sample: Sample) -> Sample:
     """Return a copy with only what a forward pass reads, to send to other ranks."""
     prompt = replace(sample.prompt, row={TEACHER_ID: sample.prompt.row.get(TEACHER_ID)})
     return Sample(prompt, replace(sample.completion, logprobs=None), sample.mask_array, forks=sample.forks)

@@ -126,7 +126,7 @@ class Reference:
             assign(tensor, ours.lerp(whole(trained[name]).to(ours), share))
 
     def save(self, path: Path, writes: bool) -> None:
-        """Write the parameters that `move_towards_policy` changes."""
+        """Save the parameters that the policy trains. Every rank gathers them, and those with `writes` write them."""
         gathering = ((name, whole(tensor)) for name, tensor in self.synced_parameters().items())
         if tensors := {name: tensor.cpu().contiguous() for name, tensor in gathering if writes}:
             save_file(tensors, path)

@@ -23,8 +23,8 @@ def chunked_divergence(
 
     Args:
         beta: The choice of divergence, as in arXiv 2306.13649. 0 gives KL(p ‖ q), and 1 gives KL(q ‖ p). A value in
-            between gives the generalized Jensen-Shannon divergence β KL(p ‖ m) + (1 − β) KL(q ‖ m), where m = β p + (1
-            − β) q.
+            between gives the generalized Jensen-Shannon divergence β KL(p ‖ m) + (1 − β) KL(q ‖ m), where
+            m = β p + (1 − β) q.
     """
     if not 0 <= beta <= 1:
         raise ValueError(f"`beta` is {beta!r}, but must be between 0 and 1.")

@@ -1,6 +1,6 @@
 """Loss reductions as per-token weights. A step's loss is Σ weight × token loss for any split into micro-batches."""
 
-from typing import Literal, TypeAlias
+from typing import Literal, TypeAlias, get_args
 
 import torch
 from torch import Tensor
@@ -30,7 +30,7 @@ def loss_weights(lengths: Tensor, loss_type: LossType, max_completion_length: in
                 raise ValueError("The 'dr_grpo' loss divides by `max_completion_length`. Give it a value.")
             denominator = lengths.new_tensor(completions * max_completion_length)
         case _:
-            raise ValueError(f"Unknown loss type {loss_type!r}. Choose from {LossType}.")
+            raise ValueError(f"Unknown loss type {loss_type!r}. Choose from {get_args(LossType)}.")
     return torch.where(lengths > 0, denominator.reciprocal(), 0.0).float()
 
 

@@ -96,7 +96,7 @@ def check_body(
 def agree_on_compiling(
     model: PreTrainedModel, group: ContextGroup, kernel: type[TreeAttention], paths: FastPaths
 ) -> None:
-    """Turn compiled layers off unless all ranks of `group` pad a row alike, which they do for their compiled kernel."""
+    """Turn compiled layers off unless all ranks of `group` compile the same kernel, which sets how a row is padded."""
     kernels = group.gather(kernel.__name__ if paths["compiled_layers"] else None)
     if paths["compiled_layers"] and len(set(kernels)) > 1:
         reason = "a start-up check failed on only some ranks of the context-parallel group"
@@ -109,8 +109,8 @@ def require_splittable(model: PreTrainedModel, size: int, paths: FastPaths, read
     missing = (f"`{name}` is off: {paths[name].reason}" for name in needed if not paths[name])
     if reason := next(missing, None) or ("the run has images" if reads_images else why_not_split(model, size)):
         raise NotImplementedError(
-            f"`context_parallel_size={size}` cannot serve {type(model).__name__}, because {reason}. Change the size, "
-            "or save memory with `activation_offloading=True` instead."
+            f"`context_parallel_size={size}` does not support {type(model).__name__}, because {reason}. Change the "
+            "size, or save memory with `activation_offloading=True` instead."
         )
 
 

@@ -18,7 +18,7 @@ logger = logging.getLogger(__name__)
 
 
 class Replay:
-    """The replay of routes in one model. Creating it runs the start-up check."""
+    """Routing replay for one model. Creating it runs the start-up check."""
 
     def __init__(self, model: PreTrainedModel) -> None:
         self.routing = Routing.of(model)

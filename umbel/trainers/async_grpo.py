@@ -24,7 +24,7 @@ from umbel.types import MicroBatch
 _SERVER = Rule(lambda c: c.use_vllm and c.vllm_mode == "server", "`use_vllm=True` and `vllm_mode='server'`")
 
 
-def _idle(default: float, lacking: str, instead: str) -> Any:
+def _ignored_option(default: float, lacking: str, instead: str) -> Any:
     words = f"{lacking}, which Umbel does not have. {instead}"
     return option(
         default,
@@ -103,10 +103,10 @@ class AsyncGRPOConfig(GRPOConfig):
         "The number of optimizer steps between weight syncs to the generation backend. Only 1 is supported.",
         refused="Umbel syncs the weights after every step. Remove it.",
     )
-    max_concurrent_rollouts: int = _idle(
+    max_concurrent_rollouts: int = _ignored_option(
         512, "TRL's rollout worker", "Use `max_staleness` to limit how far sampling runs ahead"
     )
-    rollout_worker_timeout: float = _idle(
+    rollout_worker_timeout: float = _ignored_option(
         300.0, "TRL's rollout worker", "Set `vllm_server_timeout`, `tool_timeout` or `reward_timeout`"
     )
 
@@ -151,7 +151,8 @@ class AsyncGRPOConfig(GRPOConfig):
     )
 
     def __post_init__(self) -> None:
-        self.ignore_data_skip = False  # TRL restores the data position despite its default, and True would not
+        # TRL's default is True, yet it restores the position in the data. Umbel restores it only under False.
+        self.ignore_data_skip = False
         self.max_tokens_per_microbatch = self.token_budget or self.max_tokens_per_microbatch
         super().__post_init__()
 

@@ -87,14 +87,13 @@ class Termination:
 
     @contextmanager
     def deferred(self) -> Iterator[None]:
-        self._signal = 0
+        self._signal, self._process = 0, os.getpid()
         numbers = [signal.SIGTERM]
-        # Otherwise SIGINT is ignored, or has another handler.
+        # Leave SIGINT alone if it is ignored or has another handler.
         if signal.getsignal(signal.SIGINT) is signal.default_int_handler:
             numbers.append(signal.SIGINT)
         is_main = threading.current_thread() is threading.main_thread()  # Only the main thread can handle signals.
         previous = {number: signal.signal(number, self._note) for number in numbers if is_main}
-        self._process = os.getpid()
         try:
             yield
         finally:

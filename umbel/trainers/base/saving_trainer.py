@@ -9,10 +9,7 @@ from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
-from transformers import (
-    Trainer,
-    TrainerControl,
-)
+from transformers import Trainer, TrainerControl
 from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR
 
 from umbel.data.replies import reply_stop_ids
@@ -78,9 +75,8 @@ class SavingTrainer(PushingTrainer):
     def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
         """Save a model that `from_pretrained` can load, and verify it.
 
-        If the model is sharded, every rank must call this.
-
-        Any other model in the folder is moved to the subfolder `_earlier`.
+        Any other model in the folder is moved to the subfolder `_earlier`. If the model is sharded, every rank must
+        call this.
         """
         require_model(self)
         self._head_weights = head_weights(self.model)

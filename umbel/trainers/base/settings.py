@@ -167,10 +167,9 @@ class Settings:
             value = getattr(self._args, field.name)
             if hasattr(value, "tolist"):  # A schedule may have set a tensor.
                 setattr(self._args, field.name, value := value.tolist())
-            # FSDP2 and DeepSpeed fill in their own configs as they start, so these are not copied, and such edits are
-            # ignored.
-            is_engines = field.name in ("deepspeed", "fsdp_config")
-            values[field.name] = copy.copy(value) if isinstance(value, list | dict) and not is_engines else value
+            # FSDP2 and DeepSpeed edit their own configs as they start. Without a copy, such edits count as no change.
+            is_backends = field.name in ("deepspeed", "fsdp_config")
+            values[field.name] = copy.copy(value) if isinstance(value, list | dict) and not is_backends else value
         return values
 
 

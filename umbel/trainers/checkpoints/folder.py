@@ -29,6 +29,8 @@ _REWRITTEN = (MANIFEST_FILE, TRAINER_STATE_NAME, CARD_FILE, LISTING_FILE, RECORD
 
 
 class RunFolder:
+    """A run's `output_dir`. It tracks which of the checkpoints there belong to this run."""
+
     def __init__(self, path: str | Path) -> None:
         self.path = Path(path)
 
@@ -151,8 +153,8 @@ def require_whole(folder: Path) -> None:
     if fault := fault_of(folder):
         raise ValueError(
             f"{folder} cannot be resumed, because {fault}. It is incomplete, was saved with `save_only_model`, or was "
-            "not saved by Umbel. Pass True to resume from the last whole checkpoint, or pass the folder as `model` "
-            "and train afresh."
+            "not saved by Umbel. Pass True to resume from the last complete checkpoint, or pass the folder as "
+            "`model` and train afresh."
         )
 
 

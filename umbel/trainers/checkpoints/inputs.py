@@ -25,7 +25,7 @@ from umbel.utils.secrets import mask_secrets
 _INHERITED = {*OPTIMIZER_OPTIONS, "seed", "data_seed", "lr_scheduler_type", "warmup_steps", "max_grad_norm"}
 _INHERITED |= {"lr_scheduler_kwargs", "metric_for_best_model", "greater_is_better"}
 TRAINED, REFERENCE = "what is trained", "the reference"
-# Options with these prefixes affect only speed, memory or logging, so a resumed run does not compare them.
+# A resumed run does not compare the options with these prefixes, which concern the backend, speed, memory or logging.
 _IGNORED_PREFIXES = (
     *("log", "num_completions_to_print", "generate_during_eval", "num_generations_eval", "bf16", "trust_remote_code"),
     *("vllm_", "use_vllm", "use_transformers", "transformers_", "generation_backend", "generation_memory", "cache_"),

@@ -199,7 +199,7 @@ class Saver:
     ) -> None:
         """Restore the run's original reference, unless `ref_model` was passed.
 
-        This holds whichever model the trainer was built from.
+        It is restored even if the trainer was built from another model, such as the checkpoint itself.
         """
         reference, ours, stored = self.learner.reference, self.record.models.get("reference"), record.get("reference")
         has_file = bool(reference and reference.is_in_checkpoints and (folder / REFERENCE_FILE).exists())

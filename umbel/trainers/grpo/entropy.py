@@ -35,7 +35,7 @@ class EntropyControl:
 
     @property
     def weight(self) -> float:
-        """The bonus's weight in this step. An adaptive bonus applies only while the entropy is below its target."""
+        """The bonus's weight in this step. An adaptive bonus applies only while the entropy is at most its target."""
         return self.coef if self._is_low or not self._args.use_adaptive_entropy else 0.0
 
     def restart(self) -> None:

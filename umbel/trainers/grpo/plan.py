@@ -222,8 +222,8 @@ def align_sampler(
     vLLM reports log-probabilities over only the tokens that survive filtering. `renormalize` applies the same filtering
     to the trainer's logits, and the difference that this makes is subtracted from the sampler's values.
 
-    This also records `old_logprobs` without dropout, which the importance-sampling correction needs if the model has
-    any.
+    This also records `old_logprobs` without dropout, which the importance-sampling correction needs if the model uses
+    dropout.
     """
     is_read = args.corrects_engine or args.off_policy_mask_threshold is not None
     if not (renormalize and is_read) and not (args.corrects_engine and has_dropout):

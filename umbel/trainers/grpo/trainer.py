@@ -172,7 +172,7 @@ class GRPOTrainer(AdaptiveEntropyAttribute, SamplingTrainer):
         )
         self.rollout_func = rollout_func
         self._asked_by_rollout_func: Asked | None = None  # This is set only while `rollout_func` runs.
-        self.sampler = self._rollouts.sampler  # Building it now reports a backend's errors before training.
+        self.sampler = self._rollouts.sampler  # Building it here reports a backend's errors before training.
         self._entropy = EntropyControl(args, self.ranks)
 
     # The step
@@ -198,10 +198,10 @@ class GRPOTrainer(AdaptiveEntropyAttribute, SamplingTrainer):
         groups = self._sample(self._prompts.take(args.prompts_per_rollout))  # `generate` and `compute_rewards`
         sampled = list(groups)
         for _ in range(args.dynamic_sampling_max_rounds if args.dynamic_sampling else 0):
-            if not (useless := [index for index, group in enumerate(groups) if has_zero_variance(group)]):
+            if not (zero_variance := [index for index, group in enumerate(groups) if has_zero_variance(group)]):
                 break
-            sampled += (more := self._sample(self._prompts.take_further(len(useless))))
-            for index, group in zip(useless, more, strict=True):
+            sampled += (more := self._sample(self._prompts.take_further(len(zero_variance))))
+            for index, group in zip(zero_variance, more, strict=True):
                 groups[index] = group
         rollout = self._with_advantages(renumbered(groups))  # `compute_advantages` and `select_samples`
 
@@ -379,10 +379,8 @@ class GRPOTrainer(AdaptiveEntropyAttribute, SamplingTrainer):
 
     def _check_inputs(self, args: GRPOConfig, has_rewards: bool, has_rollout_func: bool) -> None:
         check_reads(self.reads)
-        has_baseline, has_loss = (
-            is_replaced(self, "compute_advantages"),
-            "teacher" in self.reads or self.has_custom_loss,
-        )
+        has_baseline = is_replaced(self, "compute_advantages")
+        has_loss = "teacher" in self.reads or self.has_custom_loss
         if not (has_rewards or has_baseline or has_loss or is_replaced(self, "compute_rewards")):
             raise ValueError("There is no reward to learn from. Pass `reward_funcs`.")
         if args.weighs_rewards and has_baseline:

@@ -121,7 +121,7 @@ class KTOTrainer(PreferenceTrainer, SamplingTrainer):
         self._previous: Sample | None = None
         if args.precompute_ref_log_probs:
             self.precompute_reference(self._all_to_score)
-        if self._samples:  # Building it now reports a backend's errors before training.
+        if self._samples:  # Building it here reports a backend's errors before training.
             self.sampler = self._rollouts.sampler
 
     def make_source(self) -> Source[Any]:
@@ -145,8 +145,8 @@ class KTOTrainer(PreferenceTrainer, SamplingTrainer):
         into packs.
         """
         step = KTOStep.of(data, None if self.is_evaluating else self._previous, self._limit, self.args)
-        judges = bool(self._data) and is_stream(self.train_dataset) and not self.is_evaluating
-        self._limit.report([[row] for row in data], self.log_ratio, judges)
+        may_raise = bool(self._data) and is_stream(self.train_dataset) and not self.is_evaluating
+        self._limit.report([[row] for row in data], self.log_ratio, may_raise)
         self.log_tokens(step.trained)
         if not self.is_evaluating:
             self._previous = step.last
@@ -202,8 +202,6 @@ class KTOTrainer(PreferenceTrainer, SamplingTrainer):
 
         Otherwise one side of a pair would be the other's mismatched completion.
         """
-        return (
-            [row for _, row in RowCursor(rows, self.args.shuffle_seed, recognizes_rows=False).take_up_to(len(rows))]
-            if rows
-            else []
-        )
+        if not rows:
+            return []
+        return [row for _, row in RowCursor(rows, self.args.shuffle_seed, recognizes_rows=False).take_up_to(len(rows))]

@@ -160,12 +160,9 @@ class RolloutSource(Source[StepSamples]):
         return {**state, PLACE: state[PLACE] | {"dealt": int(state[PLACE]["dealt"] * factor)}}
 
     def _prefetch(self, version: int) -> None:
-        """Submit the rollouts that the bound allows, and wait for those that are needed soon."""
-        rollouts, bound, steps_left = (
-            self._rollouts,
-            self._args.max_staleness,
-            self._learner.get_state().max_steps - version,
-        )
+        """Submit the rollouts that `max_staleness` allows, and wait for those that are needed soon."""
+        rollouts, bound = self._rollouts, self._args.max_staleness
+        steps_left = self._learner.get_state().max_steps - version
 
         def may_start(number: int) -> bool:
             first, last = self._steps_until(number)

@@ -118,10 +118,6 @@ class SamplingTrainer(RewardAttributes, BaseTrainer):
         return Survey.of_some(self.train_dataset, self._encoder)
 
     def train(self, resume_from_checkpoint: str | Path | bool | None = None, *args: Any, **kwargs: Any) -> Any:
-        """Train the model, or resume from a checkpoint folder.
-
-        True resumes from the last checkpoint in `output_dir`.
-        """
         # Check the rows now, not at the first evaluation.
         if self.args.eval_max_completion_length and self._encoder.room is not None:
             check_rows(None, self.eval_dataset, self._encoder.for_evaluation().check)

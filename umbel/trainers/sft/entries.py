@@ -84,10 +84,9 @@ class Entries:
         example = self.encoder.read(row, index)
         if example.messages and self.args.packing_strategy == "wrapped":  # splitting needs the exact length
             return None
-        length = self.encoder.length(example)
-        return (
-            None if length is None or not 1 < length <= (self.limit.tokens or 0) else -length if self.splits else length
-        )
+        if (length := self.encoder.length(example)) is None or not 1 < length <= (self.limit.tokens or 0):
+            return None
+        return -length if self.splits else length
 
     def size(self, sample: Sample) -> int:
         """Return the number of tokens that a row takes in an entry.

@@ -9,7 +9,7 @@ from typing import Literal, NamedTuple
 
 Strategy = Literal["bfd", "bfd_split", "wrapped"]
 
-ROWS_AT_ONCE = 1000  # packing in blocks works on a streaming dataset, and gives a list the same result
+ROWS_AT_ONCE = 1000  # Packing in blocks works on a stream, and gives the same entries for a list of the same rows.
 
 
 class Piece(NamedTuple):

@@ -114,8 +114,8 @@ class SFTTrainer(BaseTrainer):
         trained = [sample for sample in rows if sample.completion.length]
         targets = sum(int(sample.mask_array.sum()) for sample in trained)
         self.log_tokens(trained)
-        judges = is_stream(self.train_dataset) and not (self.is_evaluating or self.args.packing)
-        self._limit.report([[row] for row in rows], self.log_ratio, judges)
+        may_raise = is_stream(self.train_dataset) and not (self.is_evaluating or self.args.packing)
+        self._limit.report([[row] for row in rows], self.log_ratio, may_raise)
 
         def loss(samples: list[Sample], scores: Scores) -> Tensor:
             assert scores.entropy is not None and scores.is_top is not None
