@@ -342,3 +342,9 @@ def test_a_template_that_numbers_its_turns_is_not_misread_by_abridging():
     source += "{% if add_generation_prompt %}{{ messages | length + 1 }}:{% endif %}"
     text = marked({"messages": [Q, R] * 5}, tokenizer=tokenizer_for(source, "</s>"), assistant_only=True)
     assert text == "".join(f"{2 * n + 1}:q</s>{2 * n + 2}:«r</s>»" for n in range(5))
+
+
+def test_a_system_column_reaches_both_sides_of_a_pair_that_shares_no_prompt():
+    sides = {side: [say("user", side), say("assistant", "a")] for side in ("chosen", "rejected")}
+    example = Reader("pairs", needs_prompt=False).read(sides | {"system": "be"}, 0)
+    assert example.completions == [[say("system", "be"), *each] for each in sides.values()]

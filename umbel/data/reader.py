@@ -385,11 +385,12 @@ def _as_messages(content: Content, role: str) -> list[Message]:
 
 def _add_system_message(example: Example, cells: _Cells) -> None:
     """Prepend the `system` column as a message, unless the conversation has its own system message."""
-    if example.messages[0]["role"] == "system" or not isinstance(cells.cells.get("system"), str):
+    if not isinstance(cells.cells.get("system"), str):
         return
-    if system := cells.take("system"):
-        first: Any = example.prompt or example.completions[0]
-        first.insert(0, {"role": "system", "content": system})
+    starts: Any = [example.prompt] if example.prompt else example.completions  # a pair's sides may share no prompt
+    for messages in starts:
+        if messages[0]["role"] != "system" and (system := cells.take("system")):
+            messages.insert(0, {"role": "system", "content": system})
 
 
 def _template_options(cells: _Cells) -> dict[str, Any]:
