@@ -15,6 +15,8 @@ GRPO = "grpo --dataset_name prompts.csv --prompt_column Question --num_generatio
 REWARD = "--reward_funcs scores.py:spread"
 RUNS = {
     "sft": "sft --dataset_name feedback.csv --completion_column reply --per_device_train_batch_size 3",
+    "drop_last": "sft --dataset_name feedback.csv --completion_column reply --per_device_train_batch_size 3 "
+    "--dataloader_drop_last",
     "dpo": "dpo --dataset_name pairs.csv --chosen_column better --rejected_column worse --num_train_epochs 1.5",
     "kto": "kto --dataset_name pairs.csv --chosen_column better --rejected_column worse --num_train_epochs 1",
     "grpo": f"{GRPO} {REWARD} --num_iterations 2 --gradient_accumulation_steps 3 --num_train_epochs 2",
@@ -57,6 +59,12 @@ def test_it_calls_the_rewards_and_checks_every_row(capsys):
     Path("rows.jsonl").write_text('{"text": "fine"}\n' * 700 + '{"text": 5}\n' + '{"text": "fine"}\n' * 300)
     with pytest.raises(SystemExit, match="row 700"):
         run("sft --dataset_name rows.jsonl --dry_run")
+
+
+def test_it_does_not_give_the_rows_that_it_read_as_the_size_of_a_stream(capsys):
+    Path("texts").mkdir()
+    Path("texts/train.jsonl").write_text('{"text": "fine"}\n' * 200)
+    assert "Data: a stream," in dry_run("sft --dataset_name texts --dataset_streaming --max_steps 2", capsys)
 
 
 def test_it_plans_a_large_model_for_a_card_that_is_not_there(capsys):

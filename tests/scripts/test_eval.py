@@ -159,6 +159,7 @@ def test_a_data_set_gives_its_test_split():
     [
         (f"{PLAIN} --learning_rate 0.1", "`learning_rate` is an option of training. Remove it"),
         (f"{PLAIN} --use_peft", "an option of training"),
+        (f"{PLAIN} --offload_optimizer_for_sampling", "an option of training"),
         (f"{PLAIN} --eval_temperature=0", "training. Did you mean 'temperature'"),
         (f"{PLAIN} --basline teacher", "no option 'basline'. Did you mean 'baseline'"),
         (f"{PLAIN} --pass_k 9", "Raise `num_generations`"),
@@ -175,7 +176,7 @@ def test_a_data_set_gives_its_test_split():
         (f"{PLAIN} --test_split_size -1", "above 0"),
         (f"{PLAIN} --dataset_train_split other", "an option of training"),
         ("--environment own.py:Fragile --num_problems 1 --breakdown_column level", "there are no rows"),
-        ("--dataset_name rows.jsonl", "no reward to tell a pass by"),
+        ("--dataset_name rows.jsonl", "no reward that decides a pass"),
         ("--environment own.py:Fragile", "`--num_problems`"),
         (f"{PLAIN} --reward_funcs own.py:never", "No completion of model got a reward"),
     ],

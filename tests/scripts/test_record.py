@@ -12,6 +12,7 @@ from tests.support.training import make_trainer, spread_reward, train
 from umbel.cli import main
 from umbel.report import read_record
 from umbel.scripts.eval import run as evaluation
+from umbel.scripts.generate import run as generation
 
 SHARED = "--dataset_name prompts.csv --prompt_column Question --reward_funcs scores.py:spread --max_completion_length 4"
 
@@ -98,12 +99,13 @@ def test_the_format_of_a_scripts_rows_is_recorded_too(systems):
     assert asked("run") == rows[0]["messages"][len(set(systems)) - 1 : 2]
 
 
-def test_eval_keeps_a_merge_in_fp32_if_bf16_would_lose_its_update(monkeypatch):
+def test_eval_and_generate_keep_a_merge_in_fp32_if_bf16_would_lose_its_update(monkeypatch):
     grpo("--use_peft --learning_rate 1e-4")
     main(["merge", "run", "--output_dir", "merged"])
     monkeypatch.setattr("umbel.config.base.has_native_bf16", lambda on_cpu: True)
-    chosen = [evaluation.parse_options(["--model_name_or_path", name], "out")[2].bf16 for name in ("merged", "run")]
-    assert chosen == [False, True]
+    for command, flags in ((evaluation, []), (generation, ["--dataset_name", "a.csv", "--output", "b.jsonl"])):
+        parsed = [command.parse_options(["--model_name_or_path", name, *flags], "out") for name in ("merged", "run")]
+        assert [config.bf16 for _, _, config in parsed] == [False, True]
 
 
 def test_eval_keeps_the_first_result_if_the_baseline_fails(capsys):

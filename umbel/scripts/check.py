@@ -62,8 +62,8 @@ def _run(name: str, config: GRPOConfig, use_peft: bool) -> Iterator[Section]:
     trainer = GRPOTrainer(name, _distinct_rewards, config, rows, peft_config=_adapter() if use_peft else None)
     started, model = time.perf_counter(), base_model(trainer.model)
     size = f"{sum(each.numel() for each in model.parameters()):,} parameters"
-    computing = {"bf16": "bfloat16", "fp16": "float16"}.get(trainer.accelerator.mixed_precision, model.dtype)
-    precision = f"{model.dtype} weights, compute dtype {computing}".replace("torch.", "")
+    compute_dtype = {"bf16": "bfloat16", "fp16": "float16"}.get(trainer.accelerator.mixed_precision, model.dtype)
+    precision = f"{model.dtype} weights, compute dtype {compute_dtype}".replace("torch.", "")
     yield "Model", {"class": f"{type(model).__name__}, {size}", "precision": precision, "device": str(model.device)}
     yield "Fast paths", _paths(trainer)
     if trainer.memory_plan.needs:

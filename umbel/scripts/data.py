@@ -16,7 +16,7 @@ from umbel.learning.pack import check_tokens
 from umbel.scripts.dry_run import empty_survey
 from umbel.scripts.inputs import may_read_images
 from umbel.scripts.mistakes import exiting_on_mistakes
-from umbel.scripts.model_config import load_options
+from umbel.scripts.model_config import init_kwargs
 from umbel.scripts.run import parse_options
 from umbel.scripts.sources import load_datasets
 from umbel.scripts.survey_text import row_text, summary
@@ -33,7 +33,7 @@ def show_data(config_class: type[BaseConfig], arguments: Sequence[str], shown_ro
             raise ValueError("The tokens depend on the model. Name one with `--model_name_or_path`.")
         if not run.has_rows:
             raise ValueError("There are no rows to show. Name a file or a dataset, as in `umbel data rows.jsonl`.")
-        config.model_init_kwargs = (config.model_init_kwargs or {}) | load_options(model) or None
+        config.model_init_kwargs = init_kwargs(config, model)
         dataset, _ = load_datasets(run, False, (), may_read_images(model))
         models = Models.load(model.model_name_or_path, config, datasets=[dataset], loads_weights=False)
         survey, console = empty_survey(models, config, run.goal), Console(soft_wrap=True, highlight=False)

@@ -3,6 +3,7 @@
 import copy
 import math
 from collections.abc import Iterator, Mapping
+from contextlib import nullcontext
 from dataclasses import replace
 from itertools import islice
 from statistics import fmean
@@ -26,13 +27,13 @@ from umbel.learning.needs import Needs, quantized
 from umbel.learning.policy import empty_policy, load_options
 from umbel.modeling.target import Target
 from umbel.report.text import as_number, visible
-from umbel.rollouts.episodes import build_agent
 from umbel.rollouts.metrics import pass_column
 from umbel.rollouts.prompts import ConfiguredEncoder
 from umbel.rollouts.rollouts import Task
 from umbel.scripts.arguments import RunArguments
+from umbel.scripts.episodes import open_agent
 from umbel.scripts.survey_text import short_summary
-from umbel.trainers.base.source import check_rows, check_train_dataset
+from umbel.trainers.base.source import RowSource, check_rows, check_train_dataset
 from umbel.trainers.distillation import DistillationTrainer
 from umbel.trainers.grpo.trainer import GRPOTrainer
 from umbel.trainers.kto.config import KTOConfig
@@ -56,10 +57,7 @@ def dry_run(trainer_class: type, run: RunArguments, keywords: Mapping[str, Any])
     """Print what training would do. `keywords` are the arguments that the trainer would get."""
     args, dataset = keywords["args"], keywords["train_dataset"]
     samples = run.goal == "prompts"
-    agent = None
-    if samples:
-        agent = build_agent(keywords.get("tools"), keywords.get("environment_factory"), keywords.get("harness"), args)
-    try:
+    with open_agent(keywords, args) if samples else nullcontext() as agent:
         check_train_dataset(dataset, args, _rows_per_rollout(args) if samples else 1)
         inputs: Any = {"datasets": [dataset], "samples": samples, "is_agent": bool(agent)}
         models = Models.load(keywords["model"], args, **inputs, loads_weights=False)
@@ -73,15 +71,12 @@ def dry_run(trainer_class: type, run: RunArguments, keywords: Mapping[str, Any])
             rows = dataset
         (survey := Survey.of_some(rows, survey.encoder, survey.limit)).require_signal()
         if run.has_rows:
-            print(short_summary(survey, len(rows)))
-        for line in _tried(run, task, agent, rows, keywords.get("reward_funcs") or []) if task else ():
+            print(short_summary(survey, None if is_stream(dataset) else len(rows)))
+        for line in _try_rewards(run, task, agent, rows, keywords.get("reward_funcs") or []) if task else ():
             print(visible(line))
-    finally:
-        if agent:
-            agent.close()
     policy, needs, plan = _plan(run, models, keywords)
     print(f"Memory plan:\n{plan}" if plan else "There is no GPU to plan for. Describe one with `--device_memory_gb`.")
-    print(*_size(run, args, dataset, survey, policy, needs), sep="\n")
+    print(*_describe_size(run, args, dataset, survey, policy, needs), sep="\n")
     print("This was a dry run. It loaded no weights, and saved nothing.")
 
 
@@ -121,7 +116,7 @@ def _task(trainer_class: type, models: Models, agent: Agent | None, keywords: Ma
     return task
 
 
-def _tried(run: RunArguments, task: Task, agent: Agent | None, rows: Any, rewards: list[Any]) -> Iterator[str]:
+def _try_rewards(run: RunArguments, task: Task, agent: Agent | None, rows: Any, rewards: list[Any]) -> Iterator[str]:
     """Call the reward functions on a placeholder reply to the first rows, and describe the results."""
     if run.tools:
         yield "Tools: their schemas are valid, and they were not called."
@@ -189,7 +184,9 @@ def _rows_per_rollout(args: Any) -> int:
     return args.prompts_per_step if isinstance(args, KTOConfig) else args.prompts_per_rollout
 
 
-def _size(run: RunArguments, args: Any, dataset: Any, survey: Survey, policy: nn.Module, needs: Needs) -> Iterator[str]:
+def _describe_size(
+    run: RunArguments, args: Any, dataset: Any, survey: Survey, policy: nn.Module, needs: Needs
+) -> Iterator[str]:
     """Describe the number of steps and tokens, and the time that they would take."""
     length, per_step = fmean(survey.lengths), args.global_batch_size * args.gradient_accumulation_steps
     rows = 0 if dataset is None or is_stream(dataset) else len(dataset)
@@ -203,10 +200,11 @@ def _size(run: RunArguments, args: Any, dataset: Any, survey: Survey, policy: nn
     elif is_packed:
         entries, tokens = rows * length / args.max_length, args.max_length
     else:
-        entries, tokens = (rows * sides, length) if run.goal == "labels" else (rows, length * sides)
-    if args.dataloader_drop_last:
-        entries -= entries % args.global_batch_size
-    steps = args.max_steps if args.max_steps > 0 else math.ceil(args.num_train_epochs * math.ceil(entries / per_step))
+        entries, tokens = (round(rows * sides), length) if run.goal == "labels" else (rows, length * sides)
+    batches = RowSource(range(math.ceil(entries)), args, Ranks()).batches_per_epoch or 0
+    entries, steps = min(entries, batches * args.global_batch_size), args.max_steps
+    if steps <= 0:  # Trainer does this in a method that needs a built trainer.
+        steps = math.ceil(args.num_train_epochs * math.ceil(batches / args.gradient_accumulation_steps))
     trained = tokens * (steps * per_step if args.max_steps > 0 else entries * args.num_train_epochs)
     about = "about " * (is_packed and args.max_steps <= 0)
     yield f"Steps: {about}{steps:,}, on {args.world_size} process{'es' * (args.world_size > 1)}."

@@ -1,10 +1,14 @@
 """Converting the values of `--tools`, `--environment` and `--harness` to trainer arguments."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
+from umbel.config.sampling import SamplingConfig
 from umbel.environments.openenv import OpenEnv
+from umbel.episodes.agent import Agent
+from umbel.rollouts.episodes import build_agent
 from umbel.scripts.arguments import RunArguments
 from umbel.scripts.user_code import Reference
 
@@ -21,6 +25,17 @@ def episode_keywords(run: RunArguments) -> dict[str, Any]:
     if run.harness:
         keywords["harness"] = _loaded(run.harness, "harness")
     return keywords
+
+
+@contextmanager
+def open_agent(keywords: Mapping[str, Any], args: SamplingConfig) -> Iterator[Agent | None]:
+    """Build the agent that these trainer arguments describe, if there is one, and close it after the block."""
+    agent = build_agent(keywords.get("tools"), keywords.get("environment_factory"), keywords.get("harness"), args)
+    try:
+        yield agent
+    finally:
+        if agent:
+            agent.close()
 
 
 def _loaded(source: Any, kind: str) -> Any:

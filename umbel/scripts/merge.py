@@ -81,8 +81,7 @@ def merge_adapter(name: str, output_dir: Path, base: ModelConfig, trust_remote_c
     noise = _median_norm(error) / (_median_norm(effect) or float("inf"))
     notes = {
         f"The merged weights are in {_name(dtype)}. A cast to {_name(half)} keeps {kept:.0%} of the adapter's effect "
-        "on "
-        f"the logits, with an error of {noise:.0%} of that effect.": True,
+        f"on the logits, with an error of {noise:.0%} of that effect.": True,
         "To keep all of it, serve this model in float32, as with vLLM's `--dtype float32`, or serve the base with the "
         "adapter.": merge["needs_float32"],
         "To keep all of it, merge with `--dtype float32`.": dtype != torch.float32 and not is_harmless,

@@ -99,7 +99,8 @@ def get_quantization_config(model_args: ModelConfig) -> BitsAndBytesConfig | Non
     return BitsAndBytesConfig(load_in_8bit=True) if model_args.load_in_8bit else None
 
 
-def load_options(model_args: ModelConfig) -> dict[str, Any]:
-    """Return the `from_pretrained` keyword arguments that differ from the trainers' defaults."""
+def init_kwargs(config: Any, model_args: ModelConfig) -> dict[str, Any] | None:
+    """Return the config's `model_init_kwargs`, overridden by the loading options that `model_args` sets."""
     options = {"revision": model_args.model_revision, "attn_implementation": model_args.attn_implementation}
-    return {name: value for name, value in (options | {"dtype": model_args.dtype}).items() if value is not None}
+    given = {name: value for name, value in (options | {"dtype": model_args.dtype}).items() if value is not None}
+    return (config.model_init_kwargs or {}) | given or None

@@ -21,7 +21,7 @@ from umbel.scripts.episodes import episode_keywords
 from umbel.scripts.held_out import TrainingParser, finish_evaluating, prepare_evaluating
 from umbel.scripts.inputs import load_rewards, may_read_images
 from umbel.scripts.mistakes import exiting_on_mistakes
-from umbel.scripts.model_config import ModelConfig, get_peft_config, get_quantization_config, load_options
+from umbel.scripts.model_config import ModelConfig, get_peft_config, get_quantization_config, init_kwargs
 from umbel.scripts.rewards import columns_read_by
 from umbel.scripts.sources import load_datasets
 from umbel.scripts.survey_text import short_summary
@@ -99,12 +99,12 @@ def parse_options(
 def _trainer_keywords(run: RunArguments, model: ModelConfig, config: Any) -> dict[str, Any]:
     if not model.model_name_or_path:
         raise ValueError("There is no model to train. Name one with `--model_name_or_path`.")
-    config.model_init_kwargs = (config.model_init_kwargs or {}) | load_options(model) or None
+    config.model_init_kwargs = init_kwargs(config, model)
     rewards = load_rewards(run)
     episodes = episode_keywords(run)
     evaluates = config.do_eval or config.eval_on_start or config.eval_strategy != "no"
     if run.environment and not run.has_rows and config.max_steps <= 0:
-        raise ValueError("Without a dataset, nothing says how long to train. Set `--max_steps`, or `--dataset_name`.")
+        raise ValueError("Without a dataset, there are no epochs to count. Set `--max_steps`, or `--dataset_name`.")
     needed, label = columns_read_by(rewards), getattr(config, "mixture_column", None)
     train_dataset, eval_dataset = load_datasets(run, evaluates, needed, may_read_images(model), label)
     return dict(

@@ -173,7 +173,7 @@ def formatted(row: Row, number: int, run: RunArguments, is_chat: bool) -> Row:
         # The environment's `reset` fills it in.
         row = row if any(row.get(name) for name in CHAT_COLUMNS) else {**row, "prompt": ""}
     if "prompt" not in row and not has_chat and (run.system_prompt is not None or (run.as_chat and run.needs_prompts)):
-        raise ValueError(f"Row {number} has no prompt to make a chat of, only {list(row)}. Set `--prompt_column`.")
+        raise ValueError(f"Row {number} has no prompt to convert to a chat, only {list(row)}. Set `--prompt_column`.")
     # An empty prompt is left for the trainer to refuse, unless an environment is to fill it.
     if (
         isinstance(text := row.get("prompt"), str)
@@ -194,7 +194,7 @@ def _is_in_sides(row: Row, run: RunArguments) -> bool:
 def _with_system_prompt(row: Row, number: int, run: RunArguments) -> Row:
     example = Reader(run.goal).read(row, number)
     if not example.messages:
-        raise ValueError(f"Row {number} has no prompt to make a chat of, only {list(row)}. Set `--prompt_column`.")
+        raise ValueError(f"Row {number} has no prompt to convert to a chat, only {list(row)}. Set `--prompt_column`.")
     if example.messages[0]["role"] == "system":
         raise ValueError(f"Row {number} has a system message of its own. Remove that, or `--system_prompt`.")
     # This avoids passing an extra column to reward functions.

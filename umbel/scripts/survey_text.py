@@ -65,11 +65,12 @@ def summary(survey: Survey, total: int | None) -> str:
     return visible("\n".join([*table, "", "Rows by token count", *_histogram(survey.lengths)]))
 
 
-def short_summary(survey: Survey, total: int) -> str:
-    count = len(survey.lengths)
+def short_summary(survey: Survey, total: int | None) -> str:
+    """Format the summary that precedes training. `total` is the number of rows, or None for a stream."""
+    count, size = len(survey.lengths), "a stream" if total is None else f"{total:,} row{'s' * (total != 1)}"
     shares = ", ".join(f"{len(rows) / count:.0%} {kind}" for kind, rows in survey.rows.items() if rows)
     lines = [
-        f"Data: {total:,} row{'s' * (total != 1)}, read as {_layouts(survey)}."
+        f"Data: {size}, read as {_layouts(survey)}."
         + (f" Ignored columns: {_ignored(survey)}." if survey.ignored else ""),
         f"Tokens in {'a row' if count == total else f'a sample of {count} rows'}: {_lengths(survey)}."
         + (f" Rows: {shares}." if shares else "")

@@ -1,11 +1,14 @@
 """Sampling and rewarding one model's answers to a set of problems."""
 
+from collections.abc import Callable
+from contextlib import closing
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 from transformers.utils.logging import tqdm
 
+from umbel.data.encoder import Encoder
 from umbel.episodes.agent import Agent
 from umbel.learning.learner import Learner
 from umbel.learning.models import Models
@@ -17,6 +20,7 @@ from umbel.rollouts.rewards import RewardSource
 from umbel.rollouts.rollouts import Rollouts, Task
 from umbel.scripts.eval.options import EvalConfig
 from umbel.scripts.eval.problems import Problems
+from umbel.scripts.model_config import ModelConfig, get_quantization_config, init_kwargs
 
 
 @dataclass(frozen=True)
@@ -34,34 +38,49 @@ class Outcome:
     completions: list[dict[str, Any]]
 
 
-def evaluate_model(
-    name: str,
-    role: str,
-    args: EvalConfig,
-    datasets: list[Problems],
-    reward_funcs: list[RewardSource],
+def load_rollouts(
+    model: ModelConfig,
+    config: EvalConfig,
+    datasets: list[Any],
+    rewards: list[RewardSource],
     agent: Agent | None,
-    quantization_config: Any,
+    check_rows: Callable[[Encoder], None] = lambda _: None,
+) -> Rollouts:
+    """Load a model for sampling only. `check_rows` runs before the start-up checks, so that a bad row fails early."""
+    args = config.for_evaluation()
+    args.model_init_kwargs = init_kwargs(config, model)
+    inputs: Any = {"datasets": datasets, "samples": True, "is_agent": bool(agent), "trains": False}
+    models = Models.load(model.model_name_or_path, args, None, get_quantization_config(model), **inputs)
+    task = Task.build(models, args, agent, rewards, None, samples=True)
+    check_rows(task.encoder)
+    return Rollouts(Learner(models, args, trains=False), task)
+
+
+def evaluate_model(
+    model: ModelConfig,
+    role: str,
+    config: EvalConfig,
+    datasets: list[Problems],
+    rewards: list[RewardSource],
+    agent: Agent | None,
 ) -> list[Outcome]:
     """Load a model once, and evaluate it on each dataset on all ranks. `role` heads its printed completions."""
-    inputs: Any = {"datasets": [each.rows for each in datasets], "samples": True, "is_agent": bool(agent)}
-    models = Models.load(name, args, None, quantization_config, **inputs, trains=False)
-    task = Task.build(models, args, agent, reward_funcs, None, samples=True)
-    for each in datasets:
-        try:
-            task.encoder.check(each.rows)
-        except Exception as error:
-            if len(datasets) > 1:
-                error.add_note(f"The row is in {each.name}.")
-            raise
-    rollouts = Rollouts(Learner(models, args, trains=False), task)
-    try:
+
+    def check_rows(encoder: Encoder) -> None:
+        for each in datasets:
+            try:
+                encoder.check(each.rows)
+            except Exception as error:
+                if len(datasets) > 1:
+                    error.add_note(f"The row is in {each.name}.")
+                raise
+
+    name, rows = str(model.model_name_or_path), [each.rows for each in datasets]
+    with closing(load_rollouts(model, config, rows, rewards, agent, check_rows)) as rollouts:
         return [
             _outcome(rollouts, name, f"{role} on {each.name}" if len(datasets) > 1 else role, each.rows)
             for each in datasets
         ]
-    finally:
-        rollouts.close()
 
 
 def _outcome(rollouts: Rollouts, name: str, heading: str, rows: list[Any]) -> Outcome:

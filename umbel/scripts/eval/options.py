@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import os
 import typing
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
@@ -16,16 +17,23 @@ from umbel.scripts.model_config import ModelConfig
 from umbel.scripts.parser import TrlParser
 from umbel.scripts.sources import is_file
 from umbel.trainers.grpo.config import GRPOConfig
+from umbel.utils.distributed import Ranks
 
 _GENERATIONS = 8
 
 
 @dataclass
-class EvalArguments(RunArguments):
-    baseline: str | None = option(None, "A second model or adapter, to compare with on the same problems and seeds.")
+class InferenceArguments(RunArguments):
+    """The script options that `umbel eval` and `umbel generate` share."""
+
     use_training_format: bool = option(
         True, "Use the chat template and system prompt from the run record of the model's training."
     )
+
+
+@dataclass
+class EvalArguments(InferenceArguments):
+    baseline: str | None = option(None, "A second model or adapter, to compare with on the same problems and seeds.")
     num_problems: int | None = option(None, "Evaluate only the first N rows, or N tasks of an environment.", COUNT)
     confidence: float = option(
         0.95, "The confidence level of the intervals.", Rule(lambda level: 0 < level < 1, "between 0 and 1")
@@ -54,7 +62,7 @@ class _EvalFlags(EvalArguments):
 
 @dataclass
 class EvalModelConfig(ModelConfig):
-    model_name_or_path: str | None = option(None, "The name or folder of the model or adapter to evaluate.")
+    model_name_or_path: str | None = option(None, "The name or folder of the model or adapter to sample from.")
 
 
 @dataclass
@@ -86,6 +94,10 @@ class EvalConfig(SamplingConfig):
     def requests_at_once(self) -> int:
         return self.eval_rows_at_once * self.eval_group_size
 
+    @property
+    def ranks(self) -> Ranks:
+        return Ranks(self.process_index, self.world_size, self.device, self.rank_wait_timeout)
+
 
 def _names(kind: type) -> set[str]:
     return {field.name for field in dataclasses.fields(kind)}
@@ -97,6 +109,7 @@ TRAINING_ONLY = {
     *("dataset_train_split", "eval_dataset_name", "ignore_bias_buffers", "use_peft", "use_rslora", "use_dora"),
     *(name for name in _names(ModelConfig) if name.startswith("lora_")),
     *("max_staleness", "ds3_gather_for_generation", "eval_temperature", "eval_max_completion_length", "log_multimodal"),
+    *("routing_replay", "offload_optimizer_for_sampling"),
     *_names(BaseConfig).difference(
         ["seed", "bf16", "fp16", "tf32", "use_cpu", "disable_tqdm", "per_device_eval_batch_size", "ddp_backend"],
         ["torch_compile", "torch_compile_backend", "torch_compile_mode", "model_init_kwargs", "trust_remote_code"],
@@ -122,12 +135,21 @@ def parse_options(arguments: Sequence[str] | None, folder: str) -> tuple[list[Ev
             is_renamed = name.startswith("eval_") or name.endswith("_eval") or name == "output_dir"
             raise ValueError(f"`{name}` is an option of training.{remedy if is_renamed else ' Remove it.'}")
         raise ValueError(f"`umbel eval` has no option {name!r}.{remedy}")
-    if config.bf16 is None and not config.fp16 and model.dtype is None:
-        records = (find_record(name) or {} for name in (model.model_name_or_path, run.baseline) if name)
-        if any(record.get("merge", {}).get("needs_float32") for record in records):
-            config.bf16 = False  # in bf16, a merged model would lose a part of its adapter's effect
-    config = EvalConfig(output_dir=folder, report_to="none", **vars(config))
+    config = build_config(EvalConfig, config, folder, model, run.baseline)
     return _for_each_dataset(vars(run)), EvalModelConfig(**vars(model)), config
+
+
+def build_config(
+    kind: type[EvalConfig], flags: Any, folder: str, model: ModelConfig, baseline: str | None = None
+) -> EvalConfig:
+    """Build the config of a command that samples without training, from its parsed `flags`."""
+    for backend in ("FSDP", "DEEPSPEED"):  # sampling needs the whole model, whatever accelerate's config says
+        os.environ.pop(f"ACCELERATE_USE_{backend}", None)
+    if flags.bf16 is None and not flags.fp16 and model.dtype is None:
+        records = (find_record(name) or {} for name in (model.model_name_or_path, baseline) if name)
+        if any(record.get("merge", {}).get("needs_float32") for record in records):
+            flags.bf16 = False  # in bf16, a merged model would lose a part of its adapter's effect
+    return kind(output_dir=folder, report_to="none", **vars(flags))
 
 
 def _for_each_dataset(flags: dict[str, Any]) -> list[EvalArguments]:

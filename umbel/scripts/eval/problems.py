@@ -22,7 +22,6 @@ from umbel.scripts.inputs import may_read_images
 from umbel.scripts.model_config import ModelConfig
 from umbel.scripts.rewards import columns_read_by
 from umbel.scripts.sources import is_file, load_datasets
-from umbel.utils.distributed import Ranks
 from umbel.utils.secrets import mask_known
 
 
@@ -52,7 +51,8 @@ class Problems:
 
 def load_problems(run: EvalArguments, model: ModelConfig, config: EvalConfig, rewards: list[RewardSource]) -> Problems:
     rows = _rows(run, model, config, rewards)
-    formatted, notes = follow_record(run, model, config, rows)
+    format_row, notes = follow_record(run, model, config, run.baseline)
+    formatted = [format_row(row, number) for number, row in enumerate(rows)]
     return Problems(run.dataset_name, formatted, _parts(run, rows), notes)
 
 
@@ -63,8 +63,8 @@ def _rows(run: EvalArguments, model: ModelConfig, config: EvalConfig, rewards: l
     whole, held_out = load_datasets(run, False, columns_read_by(rewards), may_read_images(model))
     if (dataset := held_out if run.test_split_size else whole) is None:
         return [{"prompt": empty_prompt()} for _ in range(run.num_problems or 0)]
-    ranks = Ranks(config.process_index, config.world_size, config.device)
-    if not (rows := ranks.from_main(lambda: list(islice(all_rows(dataset), run.num_problems)))):  # a stream may differ
+    # A stream may yield different rows on each rank.
+    if not (rows := config.ranks.from_main(lambda: list(islice(all_rows(dataset), run.num_problems)))):
         raise ValueError(f"{run.dataset_name} has no rows to evaluate on.")
     return rows
 

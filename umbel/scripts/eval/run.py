@@ -1,4 +1,4 @@
-"""A whole evaluation from flags or YAML."""
+"""Running `umbel eval` from flags or YAML."""
 
 import gc
 import json
@@ -13,9 +13,8 @@ from transformers import AutoConfig
 from transformers.utils import find_adapter_config_file
 
 from umbel.report.text import visible
-from umbel.rollouts.episodes import build_agent
 from umbel.rollouts.rewards import RewardSource
-from umbel.scripts.episodes import episode_keywords
+from umbel.scripts.episodes import episode_keywords, open_agent
 from umbel.scripts.eval.evaluator import Outcome, evaluate_model
 from umbel.scripts.eval.options import EvalArguments, EvalConfig, parse_options
 from umbel.scripts.eval.problems import Problems, load_problems
@@ -24,22 +23,18 @@ from umbel.scripts.eval.sweep import saved_models
 from umbel.scripts.eval.table import as_tables
 from umbel.scripts.inputs import load_rewards
 from umbel.scripts.mistakes import exiting_on_mistakes
-from umbel.scripts.model_config import ModelConfig, get_quantization_config, load_options
-from umbel.utils.distributed import Ranks
+from umbel.scripts.model_config import ModelConfig
 from umbel.utils.files import write_atomically
 from umbel.utils.secrets import mask_known
 
 
 def run_evaluation(arguments: Sequence[str] | None = None) -> None:
     """Read the options, evaluate, and print the result. A mistake in them ends the program with its message alone."""
-    for engine in ("FSDP", "DEEPSPEED"):  # sampling needs the whole model, whatever accelerate's config says
-        os.environ.pop(f"ACCELERATE_USE_{engine}", None)
     with exiting_on_mistakes(), tempfile.TemporaryDirectory() as folder:
         runs, model, config = parse_options(arguments, folder)
         for run in runs:
             _check(run, model, config)
-        run, name = runs[0], str(model.model_name_or_path)
-        ranks = Ranks(config.process_index, config.world_size, config.device)
+        run, name, ranks = runs[0], str(model.model_name_or_path), config.ranks
         # A run that is still training may save a checkpoint between the listings of two ranks.
         steps, notes = ranks.from_main(lambda: saved_models(name)) if run.all_checkpoints else ({name: None}, [])
         models = [replace(model, model_name_or_path=each) for each in steps]
@@ -86,7 +81,7 @@ def _results(
 
 
 def _check(run: EvalArguments, model: ModelConfig, config: EvalConfig) -> None:
-    """What would otherwise show only after the first model's evaluation."""
+    """Raise for the mistakes that would otherwise show only after the first model has been evaluated."""
     if not model.model_name_or_path:
         raise ValueError("There is no model to evaluate. Name one with `--model_name_or_path`.")
     if not run.dataset_name and not (run.environment and run.num_problems):
@@ -117,22 +112,16 @@ def _evaluate(
     rewards: list[RewardSource],
     episodes: dict[str, Any],
 ) -> list[Outcome]:
-    args = config.for_evaluation()
-    args.model_init_kwargs = dict(config.model_init_kwargs or {}) | load_options(model)  # type: ignore[arg-type]
-    name = str(model.model_name_or_path)
-    agent = build_agent(episodes.get("tools"), episodes.get("environment_factory"), episodes.get("harness"), args)
-    try:
+    with open_agent(episodes, config) as agent:
         if not rewards and not (agent and agent.reward_names):
-            raise ValueError("There is no reward to tell a pass by. Give `--reward_funcs`, or `--environment`.")
-        outcomes = evaluate_model(name, role, args, datasets, rewards, agent, get_quantization_config(model))
-    finally:
-        if agent:
-            agent.close()
+            raise ValueError("There is no reward that decides a pass. Give `--reward_funcs`, or `--environment`.")
+        outcomes = evaluate_model(model, role, config, datasets, rewards, agent)
     gc.collect()  # so that the next model has this one's memory
     for problems, outcome in zip(datasets, outcomes, strict=True):
         if not outcome.tallies:
             where = f" on {problems.name}" if len(datasets) > 1 else ""
             raise ValueError(
-                f"No completion of {name} got a reward to tell a pass by{where}. Make the reward return a number."
+                f"No completion of {model.model_name_or_path} got a reward that decides a pass{where}. Make the reward "
+                "return a number."
             )
     return outcomes

@@ -3,25 +3,25 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import ClassVar
 
 from umbel.config.options import COUNT, option, require_choice
-from umbel.scripts.arguments import RunArguments
-from umbel.scripts.eval.options import TRAINING_ONLY, EvalConfig, without_fields
+from umbel.scripts.eval.options import (
+    TRAINING_ONLY,
+    EvalConfig,
+    EvalModelConfig,
+    InferenceArguments,
+    build_config,
+    without_fields,
+)
 from umbel.scripts.model_config import ModelConfig
 from umbel.scripts.parser import TrlParser
 from umbel.scripts.tasks import is_task
 
 
 @dataclass
-class GenerateArguments(RunArguments):
-    baseline: ClassVar[None] = None  # There is no second model whose run record could give the prompt format.
-
+class GenerateArguments(InferenceArguments):
     output: str | None = option(None, "The JSONL or Parquet file to write.")
     num_problems: int | None = option(None, "Sample only the first N rows, or N tasks of an environment.", COUNT)
-    use_training_format: bool = option(
-        True, "Use the chat template and system prompt from the run record of the model's training."
-    )
     keep: str = option(
         "all",
         "What to write for each row: 'all' completions, those that 'passed', the 'best' ones, one pair of its best and "
@@ -45,13 +45,10 @@ class GenerateArguments(RunArguments):
             raise ValueError("There are no rows. Give `--dataset_name`, or `--environment` and `--num_problems`.")
         if self.keep == "rows" and not self.dataset_name:
             raise ValueError("`--keep rows` writes the rows of a dataset back. Give `--dataset_name`.")
-        if is_task(self.dataset_name) and str(self.output).lower().endswith("parquet"):
+        is_parquet = str(self.output).lower().endswith(".parquet")
+        if is_parquet and is_task(self.dataset_name):
             raise ValueError("A task's `metadata` does not fit Parquet's column types. Write a .jsonl file.")
-        if (
-            (self.tools or not self.needs_prompts)
-            and self.keep != "rows"
-            and str(self.output).lower().endswith("parquet")
-        ):
+        if is_parquet and (self.tools or not self.needs_prompts) and self.keep != "rows":
             raise ValueError("Parquet's column types would change the arguments of tool calls. Write a .jsonl file.")
 
     @property
@@ -70,12 +67,12 @@ def parse_options(arguments: Sequence[str] | None, folder: str) -> tuple[Generat
     """Parse the options of `umbel generate`. `folder` is a scratch directory."""
     unused = {"pass_k", "log_completions", "num_completions_to_print", "log_unique_prompts", "dataset_test_split"}
     unused |= TRAINING_ONLY - {"dataset_train_split"}
-    kinds = [without_fields(kind, unused) for kind in (GenerateArguments, ModelConfig, GenerateConfig)]
+    kinds = [without_fields(kind, unused) for kind in (GenerateArguments, EvalModelConfig, GenerateConfig)]
     usage = "--model_name_or_path MODEL --dataset_name DATA --output FILE [--config FILE] [--OPTION VALUE …]"
     run, model, config = TrlParser(kinds, usage=usage).parse_args_and_config(arguments)
     if not model.model_name_or_path:
         raise ValueError("There is no model to sample from. Name one with `--model_name_or_path`.")
-    config = GenerateConfig(output_dir=folder, report_to="none", **vars(config))
+    config = build_config(GenerateConfig, config, folder, model)
     if run.keep == "pairs" and config.eval_group_size < 2:
         raise ValueError("`--keep pairs` needs two completions of each row. Set `--num_generations` to at least 2.")
     return GenerateArguments(**vars(run)), ModelConfig(**vars(model)), config

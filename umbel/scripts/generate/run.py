@@ -1,7 +1,6 @@
 """Running `umbel generate` from flags or YAML."""
 
 import json
-import os
 import tempfile
 import zlib
 from collections.abc import Iterator, Sequence, Sized
@@ -12,16 +11,14 @@ from typing import Any
 from transformers.utils.logging import tqdm
 
 from umbel.data.rows import all_rows
-from umbel.episodes.agent import empty_prompt
-from umbel.learning.learner import Learner
-from umbel.learning.models import Models
+from umbel.episodes.agent import Agent, empty_prompt
 from umbel.report.jsonl import plain
 from umbel.report.text import visible
 from umbel.rewards import GroupJudge
-from umbel.rollouts.episodes import build_agent
 from umbel.rollouts.groups import whole_groups
-from umbel.rollouts.rollouts import Rollouts, Task
-from umbel.scripts.episodes import episode_keywords
+from umbel.rollouts.rollouts import Rollouts
+from umbel.scripts.episodes import episode_keywords, open_agent
+from umbel.scripts.eval.evaluator import load_rollouts
 from umbel.scripts.eval.options import EvalConfig
 from umbel.scripts.eval.recorded import follow_record
 from umbel.scripts.generate.options import GenerateArguments, parse_options
@@ -29,10 +26,9 @@ from umbel.scripts.generate.output import Output
 from umbel.scripts.generate.rows import output_rows
 from umbel.scripts.inputs import load_rewards, may_read_images
 from umbel.scripts.mistakes import exiting_on_mistakes
-from umbel.scripts.model_config import ModelConfig, get_quantization_config, load_options
+from umbel.scripts.model_config import ModelConfig
 from umbel.scripts.rewards import columns_read_by
 from umbel.scripts.sources import load_datasets
-from umbel.utils.distributed import Ranks
 from umbel.utils.secrets import mask_secrets
 
 _SETTINGS = (
@@ -45,11 +41,9 @@ _SETTINGS = (
 
 def run_generation(arguments: Sequence[str] | None = None) -> None:
     """Read the options, and write the samples. A mistake in the options ends the program with its message alone."""
-    for engine in ("FSDP", "DEEPSPEED"):  # sampling needs the whole model, whatever accelerate's config says
-        os.environ.pop(f"ACCELERATE_USE_{engine}", None)
     with exiting_on_mistakes(), tempfile.TemporaryDirectory() as folder, ExitStack() as stack:
         run, model, config = parse_options(arguments, folder)
-        ranks, rewards = Ranks(config.process_index, config.world_size, config.device), load_rewards(run)
+        ranks, rewards = config.ranks, load_rewards(run)
         options = vars(run) | vars(model) | {name: getattr(config, name) for name in _SETTINGS}
         del options["num_problems"], options["output"], options["dataset_name"]  # The rows have a checksum instead.
         output: Any = ranks.run(lambda: Output(str(run.output), mask_secrets(options)) if ranks.is_main else None)
@@ -68,15 +62,16 @@ def run_generation(arguments: Sequence[str] | None = None) -> None:
         truncated, first = 0, next(waiting := batches(), [])
         if not first and not done:
             raise ValueError(f"{run.dataset_name} has no rows to sample for.")
-        _, notes = follow_record(run, model, config, first)  # type: ignore[arg-type]
+        format_row, notes = follow_record(run, model, config)
         if ranks.is_main and (notes := notes + [f"Continuing after {done:,} rows."] * bool(done)):
             print(visible("\n".join(notes)))
-        rollouts = stack.enter_context(closing(_rollouts(run, model, config, rewards, dataset, stack)))
+        agent = stack.enter_context(open_agent(episode_keywords(run), config))
+        rollouts = stack.enter_context(closing(_rollouts(run, model, config, dataset, rewards, agent)))
         total = min(filter(None, [isinstance(dataset, Sized) and len(dataset), run.num_problems]), default=None)
         is_quiet = config.disable_tqdm or not ranks.is_main
         progress = stack.enter_context(tqdm(total=total, initial=done, unit="row", disable=is_quiet))
         for batch in chain([first] * bool(first), waiting):
-            prompts, _ = follow_record(run, model, config, batch)  # type: ignore[arg-type]
+            prompts = [format_row(row, number) for number, row in enumerate(batch, done)]
             infos = rollouts.evaluate(list(enumerate(prompts, done)), config.eval_group_size, iter)
             groups = whole_groups(ranks, infos, is_wanted=ranks.is_main)
             done, checksum = done + len(batch), _checksum(batch, checksum)
@@ -102,18 +97,17 @@ def _checksum(rows: Any, value: int) -> int:
 
 
 def _rollouts(
-    run: GenerateArguments, model: ModelConfig, config: EvalConfig, rewards: list[Any], dataset: Any, stack: ExitStack
+    run: GenerateArguments,
+    model: ModelConfig,
+    config: EvalConfig,
+    dataset: Any,
+    rewards: list[Any],
+    agent: Agent | None,
 ) -> Rollouts:
-    args, episodes = config.for_evaluation(), episode_keywords(run)
-    args.model_init_kwargs = dict(config.model_init_kwargs or {}) | load_options(model)  # type: ignore[arg-type]
-    if agent := build_agent(episodes.get("tools"), episodes.get("environment_factory"), episodes.get("harness"), args):
-        stack.callback(agent.close)
+    """Load the model. Passes are counted if the options need them, or if a single reward can decide them."""
     count = len(rewards) + len(agent.reward_names if agent else ())
     if not count and (run.keep != "all" or run.needs_passes):
         raise ValueError("`--keep` and `--pass_rate_range` choose by reward. Give `--reward_funcs` or `--environment`.")
-    tells_passes = count == 1 and not any(isinstance(each, GroupJudge) for each in rewards)
-    args.pass_k = [1] if run.needs_passes or args.pass_reward or tells_passes else None
-    inputs: Any = {"datasets": [dataset], "samples": True, "is_agent": bool(agent), "trains": False}
-    models = Models.load(model.model_name_or_path, args, None, get_quantization_config(model), **inputs)
-    task = Task.build(models, args, agent, rewards, None, samples=True)
-    return Rollouts(Learner(models, args, trains=False), task)
+    decides_passes = count == 1 and not any(isinstance(each, GroupJudge) for each in rewards)
+    config.pass_k = [1] if run.needs_passes or config.pass_reward or decides_passes else None
+    return load_rollouts(model, config, [dataset], rewards, agent)
