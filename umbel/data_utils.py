@@ -8,7 +8,7 @@ import datasets
 import numpy as np
 import pyarrow as pa
 
-from umbel.data.images import CHAT_COLUMNS, with_images
+from umbel.data.images import MESSAGE_COLUMNS, with_images
 from umbel.data.messages import is_conversation
 from umbel.data.reader import common_length, implicit_prompt_length
 from umbel.data.template import opening_options
@@ -42,7 +42,7 @@ def maybe_convert_to_chatml(example: dict[str, Any]) -> dict[str, Any]:
         is_message = isinstance(message, Mapping)
         return {_CHATML_KEYS.get(key, key): value for key, value in message.items()} if is_message else message
 
-    for name in CHAT_COLUMNS:
+    for name in MESSAGE_COLUMNS:
         if name in example and isinstance(example[name], list):
             example[name] = list(map(renamed, example[name]))
     if "conversations" in example:

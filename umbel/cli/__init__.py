@@ -7,7 +7,9 @@ from umbel.cli import check, data, env, eval, generate, merge, report, serve, tr
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
-    parser = argparse.ArgumentParser(prog="umbel", description="Reinforcement learning for language models.")
+    parser = argparse.ArgumentParser(
+        prog="umbel", description="Fine-tuning and reinforcement learning for language models."
+    )
     parser.set_defaults(passes_flags_on=False)
     commands = parser.add_subparsers(dest="command", required=True)
     for module in (train, data, eval, generate, merge, report, serve, check, env):

@@ -25,7 +25,7 @@ _AGENTS = {
     "--environment FILE.py:NAME": "an environment class or openenv:URL; with --max_steps, no dataset is needed",
 }
 _HARNESS = {"--harness FILE.py:NAME": "a function that runs your own agent program"}
-_REINFORCING = {
+_POLICY_GRADIENT = {
     **_REWARDS,
     "--solution_column NAME": "the column of answers, if it is not `solution`",
     **_SAMPLING,
@@ -92,6 +92,7 @@ COMMANDS = {
             **_COMPLETION,
             "--label_column NAME": "the column of labels, if it is not `label`",
             **_BETA,
+            **_REWARDS,
             **_AGENTS,
             **_HARNESS,
         },
@@ -105,8 +106,8 @@ COMMANDS = {
             "--center_rewards_coefficient WEIGHT": "the weight of a penalty that centers the rewards on 0",
         },
     ),
-    "grpo": Command("GRPO", "policy optimization with advantages relative to each prompt's group", _REINFORCING),
-    "rloo": Command("RLOO", "REINFORCE with a leave-one-out baseline", _REINFORCING),
+    "grpo": Command("GRPO", "policy optimization with advantages relative to each prompt's group", _POLICY_GRADIENT),
+    "rloo": Command("RLOO", "REINFORCE with a leave-one-out baseline", _POLICY_GRADIENT),
     "distillation": Command(
         "Distillation",
         "match a teacher's next-token distribution on the student's own completions",

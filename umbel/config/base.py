@@ -36,7 +36,7 @@ _REFUSED: dict[str, tuple[Any, str]] = {
     "train_sampling_strategy": ("random", "Use `shuffle_dataset`. Batches are unpadded, so sorting gains nothing."),
 }
 # Options that have no effect in Umbel. Each maps to the value that it is reset to, and to the reason in the warning.
-_IDLE: dict[str, tuple[Any, str]] = {
+_NO_EFFECT: dict[str, tuple[Any, str]] = {
     "include_for_metrics": ([], "`compute_metrics` always gets the whole samples"),
     "label_names": (None, "rows have no labels for `Trainer` to read"),
     "ddp_static_graph": (None, "the number of forward passes varies from step to step"),
@@ -51,6 +51,7 @@ class BaseConfig(TrainingArguments):
 
     _VALID_DICT_FIELDS = [*TrainingArguments._VALID_DICT_FIELDS, "model_init_kwargs"]  # noqa: RUF012
     trains_classifier: ClassVar[bool] = False  # whether the model is loaded with a one-label head, and no LM head
+    # The option names and values that a subclass accepts although `_REFUSED` does not.
     _also_served: ClassVar[tuple[tuple[str, Any], ...]] = ()
     # A field in neither set can be changed at any time, and the change takes effect at the next step.
     _fixed_once_built: ClassVar[set[str]] = {
@@ -228,7 +229,7 @@ class BaseConfig(TrainingArguments):
                 f"`optim={optimizer!r}` steps within each backward pass, so the update would depend on how a step is "
                 "split into packs. Choose one that steps once, such as 'adamw_torch' or 'adafactor'."
             )
-        for name, (inert, reason) in _IDLE.items():
+        for name, (inert, reason) in _NO_EFFECT.items():
             if value := getattr(self, name, None):
                 warnings.warn(f"`{name}={value!r}` has no effect, because {reason}.", stacklevel=2)
                 setattr(self, name, inert)

@@ -6,8 +6,8 @@ from umbel.config.engines import EngineConfig
 from umbel.config.options import COUNT, POSITIVE, WHOLE, option, warn_if_set
 from umbel.episodes.rules import History
 
-_OF_TOOLS = ("max_tool_calling_iterations", "max_tool_result_length", "tool_concurrency", "tools_in_main_thread")
-_OF_BOTH = ("max_turn_length", "episode_history", "tool_timeout")
+_TOOL_OPTIONS = ("max_tool_calling_iterations", "max_tool_result_length", "tool_concurrency", "tools_in_main_thread")
+_AGENT_OPTIONS = ("max_turn_length", "episode_history", "tool_timeout")
 
 
 @dataclass
@@ -66,8 +66,8 @@ class EpisodeConfig(EngineConfig):
     def require_agent(self, has_tools: bool, has_harness: bool) -> None:
         """Warn about options that have no effect because the trainer has no tools, environment or harness."""
         if not has_tools:
-            warn_if_set(self, _OF_TOOLS, "`tools` or `environment_factory`")
+            warn_if_set(self, _TOOL_OPTIONS, "`tools` or `environment_factory`")
         if not has_harness:
             warn_if_set(self, ["harness_concurrency"], "`harness`")
         if not has_tools and not has_harness:
-            warn_if_set(self, _OF_BOTH, "`tools`, `environment_factory` or `harness`")
+            warn_if_set(self, _AGENT_OPTIONS, "`tools`, `environment_factory` or `harness`")

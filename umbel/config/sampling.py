@@ -307,12 +307,12 @@ class SamplingConfig(EpisodeConfig):
                 "`max_staleness` needs the student's own sampling probabilities for its importance ratio. Remove "
                 "`teacher_mixed_alpha`."
             )
-        unserved = sorted(self.generate_only_options())
+        unsupported = sorted(self.generate_only_options())
         if self.use_transformers_continuous_batching and self.repetition_penalty != 1:
-            unserved.append("repetition_penalty")
-        if unserved and (engine or self.generation_backend == "decoder"):
+            unsupported.append("repetition_penalty")
+        if unsupported and (engine or self.generation_backend == "decoder"):
             raise ValueError(
-                f"{engine or 'The engine'} cannot serve {unserved}. Remove that, or let "
+                f"{engine or 'The engine'} does not support {unsupported}. Remove that, or let "
                 "`generation_backend='auto'` choose the backend."
             )
 
@@ -414,8 +414,8 @@ class SamplingConfig(EpisodeConfig):
 
     def generate_only_options(self) -> dict[str, Any]:
         """Return the sampling options that only `model.generate` supports."""
-        served = {*_ALIASES, *_RESERVED, "do_sample", "eos_token_id", "pad_token_id", "bos_token_id", "use_cache"}
-        options = {key: value for key, value in self._generation_kwargs().items() if key not in served}
+        supported = {*_ALIASES, *_RESERVED, "do_sample", "eos_token_id", "pad_token_id", "bos_token_id", "use_cache"}
+        options = {key: value for key, value in self._generation_kwargs().items() if key not in supported}
         return options | ({"cache_implementation": self.cache_implementation} if self.cache_implementation else {})
 
     def generation_option(self, key: str, default: Any = None) -> Any:

@@ -72,14 +72,14 @@ class ChatTokens:
         """Return one sequence, or more if the template rewrites earlier turns or a later turn has an image."""
         example = self._example
         prompt: list[Message] = example.prompt  # type: ignore[assignment]
-        is_begun = bool(prompt) and prompt[-1]["role"] == completion[0]["role"] == "assistant"
+        has_prefill = bool(prompt) and prompt[-1]["role"] == completion[0]["role"] == "assistant"
         messages = (
-            [*prompt[:-1], _joined(prompt[-1], completion[0]), *completion[1:]] if is_begun else prompt + completion
+            [*prompt[:-1], _joined(prompt[-1], completion[0]), *completion[1:]] if has_prefill else prompt + completion
         )
-        first = 0 if trains_prompt else len(prompt) - is_begun
+        first = 0 if trains_prompt else len(prompt) - has_prefill
         sequences: list[Sequence] = []
         for chain in self._chains(messages, first):
-            if is_begun and not trains_prompt and chain[0].exchange.turn == first:
+            if has_prefill and not trains_prompt and chain[0].exchange.turn == first:
                 chain[0] = self._continuing(chain[0], prompt, messages[first])
             while chain:
                 more, chain = self._tokenized(chain, messages)
@@ -255,7 +255,7 @@ def _text(parts: Iterable[_Part]) -> str:
     return "".join(part.exchange.context + part.exchange.reply for part in parts)
 
 
-def _joined(begun: Message, rest: Message) -> Message:
-    if type(begun["content"]) is not type(rest["content"]):
-        begun, rest = as_blocks([begun, rest])
-    return {**begun, **rest, "content": begun["content"] + rest["content"]}
+def _joined(prefill: Message, rest: Message) -> Message:
+    if type(prefill["content"]) is not type(rest["content"]):
+        prefill, rest = as_blocks([prefill, rest])
+    return {**prefill, **rest, "content": prefill["content"] + rest["content"]}

@@ -95,7 +95,7 @@ class Conversation:
         """Return the reply's character ranges that are in `{% generation %}` blocks, plus its stop token's range."""
         positions = [*range(self._head), *range(max(exchange.turn - 2, self._head), exchange.turn + 1)]
         positions = (
-            positions if exchange.turn > self._head + 2 and self._is_plain(positions) else [*range(exchange.turn + 1)]
+            positions if exchange.turn > self._head + 2 and self._can_render(positions) else [*range(exchange.turn + 1)]
         )
         messages, reply = [self._messages[position] for position in positions], exchange.reply
         with naming_row(self._index):
@@ -106,7 +106,7 @@ class Conversation:
         shift = len(text) - found + max(end[0] - _LONGEST_OPENING, 0) if found >= 0 and end[0] else len(reply)
         return [(max(shift - start, 0), shift - stop) for start, stop in blocks if shift > stop] + [end]
 
-    def _is_plain(self, positions: list[int]) -> bool:
+    def _can_render(self, positions: list[int]) -> bool:
         try:
             return bool(self._render([self._messages[position] for position in positions]))
         except ValueError:
@@ -146,7 +146,7 @@ class Conversation:
             return Exchange(turn, self._render(history), "")
         message, template = self._messages[turn], self._template
         context, text = self._render(history, add_generation_prompt=True), self._render([*history, message])
-        reply = text[len(context) :] if text.startswith(context) else self._reply_apart(history, message, turn)
+        reply = text[len(context) :] if text.startswith(context) else self._extract_reply(history, message, turn)
         if template.thinking_tags:
             reply = self._with_reasoning(context, reply, turn)
         if ends := [reply.rindex(stop) + len(stop) for stop in template.stops if stop in reply]:
@@ -160,7 +160,7 @@ class Conversation:
         self._latest = list(positions), Exchange(turn, context, reply)
         return self._latest[1]
 
-    def _reply_apart(self, history: list[Message], message: Message, turn: int) -> str:
+    def _extract_reply(self, history: list[Message], message: Message, turn: int) -> str:
         """Extract the reply when the template renders the prompt differently once a reply follows it.
 
         A template may drop earlier reasoning, move the system message, or put a thinking block in the generation prompt

@@ -13,7 +13,7 @@ from typing import Any
 from PIL import Image
 
 from umbel.data.columns import Columns, Row, loose
-from umbel.data.images import CHAT_COLUMNS, IMAGE_COLUMNS, image_blocks
+from umbel.data.images import IMAGE_COLUMNS, MESSAGE_COLUMNS, image_blocks
 
 _SUFFIX = re.compile(r"\.(png|jpe?g|jfif|gif|bmp|webp|tiff?|avif|heic|p[bgp]m)\b", re.IGNORECASE)
 _ADDRESS = re.compile(r"https?://|data:")
@@ -50,7 +50,7 @@ def with_image_names(row: Mapping[str, Any], names: Mapping[str, str]) -> Row:
 
 
 def with_full_paths(
-    row: Row, names: Collection[str], folders: Collection[Path], prompts: Collection[str] = CHAT_COLUMNS
+    row: Row, names: Collection[str], folders: Collection[Path], prompts: Collection[str] = MESSAGE_COLUMNS
 ) -> Row:
     """Return the row with absolute image paths in the columns `names` and in the image blocks of `prompts`.
 

@@ -50,7 +50,7 @@ class ImageSpans:
 
     def __init__(self, template: ChatTemplate, vision: Vision | None, max_pixels: int, index: int) -> None:
         self._template, self._vision, self._index = template, vision, index
-        self._read = partial(read_image, index=index, most_pixels=max_pixels)
+        self._read = partial(read_image, index=index, max_pixels=max_pixels)
         self._images: dict[int, tuple[Any, Image.Image]] = {}  # holding the source keeps its `id` from being reused
         self._spans: dict[tuple[Any, ...], ImageSpan] = {}
 

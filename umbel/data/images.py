@@ -17,7 +17,8 @@ from umbel.data.cells import is_blank
 from umbel.transcript import Message
 
 IMAGE_COLUMNS = ("image", "images")
-CHAT_COLUMNS = ("prompt", "completion", "messages", "conversations", "conversation", "chosen", "rejected")
+# The columns that may hold messages, and so image blocks.
+MESSAGE_COLUMNS = ("prompt", "completion", "messages", "conversations", "conversation", "chosen", "rejected")
 MOST_PIXELS = 64_000_000
 IMAGE_MARK = "<image>"  # the image placeholder in LLaVA, LlamaFactory and verl datasets
 _WRITTEN_BLOCK = re.compile(r"""["']type["']: ?["'](input_)?image""")
@@ -26,7 +27,7 @@ _WRITTEN_BLOCK = re.compile(r"""["']type["']: ?["'](input_)?image""")
 def has_images(row: Any) -> bool:
     if not isinstance(row, Mapping):
         return False
-    cells = [cell for name in CHAT_COLUMNS if (cell := row.get(name)) is not None]
+    cells = [cell for name in MESSAGE_COLUMNS if (cell := row.get(name)) is not None]
     cells += [request.get("messages")] if isinstance(request := row.get("input"), Mapping) else []  # OpenAI's pairs
     kinds = {block.get("type") for cell in cells for block in blocks(cell)}
     is_written = any(isinstance(cell, str) and cell[:1] == "[" and _WRITTEN_BLOCK.search(cell) for cell in cells)
@@ -104,7 +105,7 @@ def image_blocks(messages: Any) -> list[Message]:
 
 
 @contextmanager
-def opened(value: Any, index: int, most_pixels: int) -> Iterator[Image.Image]:
+def opened(value: Any, index: int, max_pixels: int) -> Iterator[Image.Image]:
     """Open an image lazily, reading only its header. Any error, including one in the block, names the row."""
     source: Any = (value.get("bytes") or value.get("path")) if isinstance(value, Mapping) else value
     is_path = isinstance(source, str | os.PathLike)
@@ -113,11 +114,11 @@ def opened(value: Any, index: int, most_pixels: int) -> Iterator[Image.Image]:
         raise TypeError(f"{name} is {value!r:.80}. Give a PIL image, the path of a file, or its bytes.")
     if isinstance(source, str) and source.startswith(("http://", "https://", "data:")):
         raise ValueError(f"{name} is a URL, and Umbel fetches nothing. Save it as a file, and give the path.")
-    too_large = f"`max_image_pixels` allows {most_pixels:,}. Scale the image down, or raise that."
+    too_large = f"`max_image_pixels` allows {max_pixels:,}. Scale the image down, or raise that."
     try:
         image = source if isinstance(source, Image.Image) else Image.open(source if is_path else io.BytesIO(source))
         try:
-            if fits := 0 < image.width * image.height <= most_pixels:
+            if fits := 0 < image.width * image.height <= max_pixels:
                 yield image
         finally:
             if image is not source:
@@ -132,9 +133,9 @@ def opened(value: Any, index: int, most_pixels: int) -> Iterator[Image.Image]:
         raise ValueError(f"{name} has {image.width} × {image.height} pixels, and {too_large}")
 
 
-def read_image(value: Any, index: int, most_pixels: int) -> Image.Image:
+def read_image(value: Any, index: int, max_pixels: int) -> Image.Image:
     """Decode an image to RGB as a viewer would show it, with EXIF rotation applied and transparency on white."""
-    with opened(value, index, most_pixels) as stored:
+    with opened(value, index, max_pixels) as stored:
         image = ImageOps.exif_transpose(stored)
         if image.mode.startswith("I") or image.mode == "F":  # `convert` would clip these modes
             values = np.nan_to_num(np.asarray(image, dtype=np.float64)).clip(0)
@@ -166,7 +167,7 @@ def undecoded(dataset: Any) -> Any:
         return dataset
     if isinstance(dataset, datasets.Dataset) and dataset.format["type"] == "custom":  # its transform expects images
         return dataset
-    for name in dataset.features.keys() & {*CHAT_COLUMNS, *IMAGE_COLUMNS}:
+    for name in dataset.features.keys() & {*MESSAGE_COLUMNS, *IMAGE_COLUMNS}:
         if (feature := _without_decoding(dataset.features[name])) == dataset.features[name]:
             continue
         if isinstance(dataset, datasets.IterableDataset):

@@ -11,7 +11,7 @@ from umbel.types import Completion, Sample
 # Keys of `Sample.extras`. They record that the sample was truncated, that the chat template dropped part of its row,
 # and where its first reply begins if there are targets before that reply.
 CUT, INCOMPLETE, FIRST_REPLY = "data/cut", "data/incomplete", "data/first_reply"
-_ROWS_TO_JUDGE = 32
+_MIN_ROWS_CHECKED = 32
 
 
 class RowStatus(NamedTuple):
@@ -61,7 +61,7 @@ class LengthLimit:
         names = "prompt", "completion", "loss_mask", "forks", "versions"
         return replace(sample, **{name: getattr(truncated, name) for name in names}, extras=sample.extras | {CUT: True})
 
-    def losses(self, row: list[Sample]) -> RowStatus:
+    def status(self, row: list[Sample]) -> RowStatus:
         """Return the status of a row, given its samples either before or after truncation."""
         row, last = list(map(self.apply, row)), np.inf if self.keeps_end else self.tokens or np.inf
         is_empty = any(not each.mask_array.any() or each.extras.get(FIRST_REPLY, 0) >= last for each in row)
@@ -73,16 +73,16 @@ class LengthLimit:
 
     def report(self, rows: list[list[Sample]], log_ratio: Callable[[str, float, float], None], judges: bool) -> None:
         """Log the shares of truncated, empty and incomplete rows. With `judges`, also pass the counts to `judge`."""
-        losses = list(map(self.losses, rows))
-        for name, flags in zip(("cut", "empty", "incomplete"), zip(*losses, strict=True), strict=False):
+        statuses = list(map(self.status, rows))
+        for name, flags in zip(("cut", "empty", "incomplete"), zip(*statuses, strict=True), strict=False):
             log_ratio(f"rows/{name}_ratio", sum(flags), len(rows))
         if judges:
-            self.judge(sum(lost.is_truncated and lost.is_empty for lost in losses), len(rows))
+            self.judge(sum(each.is_truncated and each.is_empty for each in statuses), len(rows))
 
     def judge(self, emptied: int, rows: int) -> None:
         """Count more rows of a stream, which cannot be checked in advance, and raise if truncation emptied most."""
         self._rows, self._emptied = self._rows + rows, self._emptied + emptied
-        if self._rows >= _ROWS_TO_JUDGE:
+        if self._rows >= _MIN_ROWS_CHECKED:
             self.require_signal(self._emptied, self._rows)
 
     def require_signal(self, emptied: int, rows: int) -> None:

@@ -11,6 +11,7 @@ from umbel.data.cells import structured
 from umbel.transcript import Message
 
 MASKED = "masked"  # the key that marks a message as excluded from the loss
+CONTENT_KEYS = {"content", "value", "tool_calls"}
 
 _ROLES = {
     alias: role
@@ -29,7 +30,6 @@ _WRITTEN_MESSAGES = re.compile(r"""\s*\[?\s*\{\s*["']\w+["']\s*:""")
 _WRITTEN_CHAT = re.compile(
     r"""\s*\[\s*\{\s*["'](role|from|content)["']: .*?["'](system|user|human|assistant|gpt)["']""", re.DOTALL
 )
-_CONTENT_KEYS = {"content", "value", "tool_calls"}
 _RESULT_TAGS = re.compile(r"\s*</?tool_response>\s*")
 _THOUGHT = re.compile(r"\s*<think>(.*?)</think>", re.DOTALL)
 _CALL_TAGS = re.compile(r"</tool_call>\s*<tool_call>")
@@ -54,7 +54,7 @@ def listed_messages(cell: Any) -> list[Any] | None:
     if not (is_list and all(isinstance(each, dict) and each.keys() & {"role", "from"} for each in value)):
         return None
     # A string could also be a prompt or an answer in JSON that happens to have keys such as "from" and "to".
-    is_known = any(_raw_role(each).lower() in _ROLES and each.keys() & _CONTENT_KEYS for each in value)
+    is_known = any(_raw_role(each).lower() in _ROLES and each.keys() & CONTENT_KEYS for each in value)
     return value if is_known or not isinstance(cell, str) else None
 
 

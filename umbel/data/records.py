@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from umbel.data.columns import Columns, Row
+from umbel.data.messages import CONTENT_KEYS
 
 _START = re.compile(r"[^\s\ufeff]")  # concatenated files have a byte-order mark at each join
 # JSON reads the first letter of these LaTeX commands as a control character, unless their backslash is doubled.
@@ -14,7 +15,6 @@ _LATEX = re.compile(
     r"|nabla|right|rightarrow|rangle|rho)(?![A-Za-z]))"
 )
 _BACKSLASHES = "Write each backslash twice, as in \\\\frac."
-_CONTENT_KEYS = {"content", "value", "tool_calls"}
 # A list or an object under one of these names is a cell of a row, and not a container of rows.
 _NESTED_CELLS = {"input_ids", "preferred_output", "history"}
 
@@ -71,4 +71,4 @@ def _list_of_rows(value: Any, columns: Columns, is_lines: bool) -> list[Any] | N
 
 def _is_chat(cell: Any) -> bool:
     first = cell[0] if isinstance(cell, list) and cell else cell
-    return isinstance(first, dict) and bool(first.keys() & {"role", "from"}) and bool(first.keys() & _CONTENT_KEYS)
+    return isinstance(first, dict) and bool(first.keys() & {"role", "from"}) and bool(first.keys() & CONTENT_KEYS)

@@ -3,7 +3,6 @@
 import copy
 import hashlib
 from collections import Counter
-from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -12,7 +11,6 @@ import numpy as np
 from umbel.data.encoder import Encoder
 from umbel.data.images import undecoded
 from umbel.data.limit import INCOMPLETE, LengthLimit, RowStatus
-from umbel.data.rows import NumberedRow
 from umbel.types import Sample, joined_keys
 
 _ROWS, _ROWS_WITH_IMAGES = 128, 8  # large enough to be representative, and still quick
@@ -49,13 +47,10 @@ class Survey:
     def of_some(cls, dataset: Any, encoder: Encoder, limit: LengthLimit | None = None) -> "Survey":
         """Survey evenly spaced rows of a dataset that is not a stream."""
         dataset, count = undecoded(dataset), min(_ROWS_WITH_IMAGES if encoder.vision else _ROWS, len(dataset))
-        positions = (position * len(dataset) // count for position in range(count))
-        return cls(encoder, limit).add_all((index, dataset[index]) for index in positions)
-
-    def add_all(self, rows: Iterable[NumberedRow]) -> "Survey":
-        for index, row in rows:
-            self.add(row, index)
-        return self
+        survey = cls(encoder, limit)
+        for index in (position * len(dataset) // count for position in range(count)):
+            survey.add(dataset[index], index)
+        return survey
 
     def add(self, row: Any, index: int) -> list[Sample]:
         """Count a row, and return its samples as they will be trained. A prompt for sampling has no completion."""
@@ -63,7 +58,7 @@ class Survey:
         example = encoder.read(row, index)
         samples = encoder.samples(example) if self.limit else [encoder.prompt_sample(example)]
         samples = list(map(self.limit.apply, samples)) if self.limit else samples
-        status = self.limit.losses(samples) if self.limit else RowStatus(False, False, INCOMPLETE in samples[0].extras)
+        status = self.limit.status(samples) if self.limit else RowStatus(False, False, INCOMPLETE in samples[0].extras)
         digest = hashlib.blake2b(repr(example.labels).encode(), digest_size=12)
         for sample in samples:
             digest.update(np.concatenate([*map(joined_keys, sample.pairs), sample.mask_array]).tobytes())

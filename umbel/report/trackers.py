@@ -36,7 +36,7 @@ def send_completions(
     columns = list(dict.fromkeys(name for row in rows for name in row))
     data = [[row.get(name) for name in columns] for row in rows]
     key = f"completions/{visible(split)}"[:100]  # wandb makes it part of a name of at most 128 characters
-    # The same axis as in Trainer's callbacks, so the trackers' own counters are unaffected.
+    # Trainer's callbacks use this axis too, so the trackers' own step counters are unaffected.
     axis = {"train/global_step": step}
 
     def table(tracker: Any) -> Any:

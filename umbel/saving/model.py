@@ -107,7 +107,8 @@ def _save_weights(saved: SavedModel, folder: Path) -> None:
         model.save_pretrained(folder, state_dict=state, max_shard_size=_SHARD_SIZE)
     finally:
         del vars(model)["should_save_on_this_rank"]
-    if not getattr(model, "peft_config", None) and not is_classifier(model):  # It would get the LM head back.
+    # For a classifier, the source model's LM head would count as an extra tensor.
+    if not getattr(model, "peft_config", None) and not is_classifier(model):
         carry_extra_tensors(model, folder, saved.load_options, saved.earlier_save)
 
 

@@ -23,7 +23,7 @@ _GROUPS: dict[tuple[Any, Hashable], Any] = {}
 
 @dataclass(frozen=True)
 class Ranks:
-    """The data-parallel group, as seen from this process. Every rank must make the same calls in the same order.
+    """All the ranks of a run, as seen from this process. Every rank must make the same calls in the same order.
 
     Objects are exchanged through a gloo group, so that no exchange waits for a GPU or uses GPU memory.
 

@@ -220,7 +220,7 @@ def load_tokenizer(model: nn.Module | str, argument: str, **options: Any) -> Pre
         )
     places = ("trust_remote_code", "revision", "subfolder", "token", "cache_dir")
     tokenizer = AutoTokenizer.from_pretrained(name, **{key: options[key] for key in places if key in options})
-    # Transformers returns this if there are no files.
+    # If there are no tokenizer files, transformers returns a tokenizer that has only special tokens.
     if tokenizer.get_vocab().keys() <= set(tokenizer.all_special_tokens):
         raise ValueError(f"{name!r} has no tokenizer stored with it. Pass `{argument}`.")
     return tokenizer

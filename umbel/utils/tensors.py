@@ -1,4 +1,4 @@
-"""Small helpers for tensors, which need nothing but torch."""
+"""Small helpers for tensors and dtypes."""
 
 import numpy as np
 import torch
