@@ -1,5 +1,7 @@
 """`Learner`, `Rollouts` and `Prompts` train without a Trainer."""
 
+import gc
+import weakref
 from concurrent.futures import wait
 from functools import partial
 from pathlib import Path
@@ -37,6 +39,16 @@ def test_the_example_gives_the_trainers_update(reward, options):
     trainer = train(rewards=reward, **ADAM, **options)
     model = own_loop.train(tiny_model(), reward, ROWS, make_config(**ADAM, **options), tiny_tokenizer())
     assert relative_error(update(model, trainer.start), update(trainer.model, trainer.start)) < 1e-3
+
+
+def test_compute_rewards_does_not_keep_its_samples_alive():
+    _, rollouts, prompts = parts()
+    samples = rollouts.generate(prompts.take(2))
+    assert rollouts.compute_rewards(samples).shape == (2, 1)
+    first = weakref.ref(samples[0])
+    del samples
+    gc.collect()
+    assert first() is None
 
 
 def test_it_has_the_trainers_gradient_and_fast_paths():

@@ -31,7 +31,7 @@ from tests.support.agents import (
 from tests.support.models import allowed_ids
 from tests.support.training import logged, samples_of, train
 from tests.support.vision import picture, vision_model, vision_processor
-from umbel import EngineError
+from umbel import Completion, EngineError, Sample
 from umbel.episodes import dialogue, endpoint
 from umbel.episodes.apis.base import ChatAnswer
 from umbel.episodes.apis.chat_completions import ChatCompletions
@@ -317,6 +317,20 @@ def test_a_hook_cannot_keep_the_mask_of_a_token_that_it_changes():
     trainer.generate = generate
     with pytest.raises(ValueError, match="its grammar did not allow"):
         trainer.train()
+
+
+@pytest.mark.parametrize("keeps_masks", [False, True])
+def test_a_hook_that_drops_the_masks_gets_a_warning(keeps_masks, recwarn):
+    def generate(requests):
+        samples = type(trainer).generate(trainer, requests)
+        old = samples[0].completion
+        new = Completion(old.ids, allowed=old.allowed if keeps_masks else None)
+        return [Sample(samples[0].prompt, new, samples[0].loss_mask), *samples[1:]]
+
+    trainer = agent_trainer([{}, {}], None, chat_model(), harness=picking, **talking())
+    trainer.generate = generate
+    trainer.train()
+    assert any("`Completion.allowed`" in str(each.message) for each in recwarn) != keeps_masks
 
 
 def test_a_backend_without_grammars_says_so_before_the_first_update():

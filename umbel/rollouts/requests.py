@@ -110,6 +110,7 @@ class Requests:
         self.rewards = BackgroundRewards(rewards, sampler.args, lambda: {"trainer_state": learner.get_state()})
         self._submitted: dict[int, Pending] = {}  # The key is the request's seed.
         self._stored: dict[int, Any] = {}
+        self._constrained: set[int] = set()  # These are the seeds of the claimed samples that followed a grammar.
         self._prefetching: _PrefetchStream | None = None
         obstacle = sampler.sampling.grammar_obstacle if sampler.backend.has_stream else NO_GRAMMARS
         if obstacle and episodes and episodes.agent.may_need_grammars:
@@ -168,9 +169,20 @@ class Requests:
         if unfinished := [each for each in futures if not each.done()]:
             self.wait(unfinished)
         samples = list(map(self._claim, futures, prompts))
+        self._constrained |= {each.prompt.seed for each in samples if each.completion.allowed is not None}
         if self._episodes and samples:
             self._episodes.deliver(samples, self._learner.metrics, self._sampler.is_evaluating)
         return samples
+
+    def warn_of_dropped_masks(self, samples: Sequence[Sample]) -> None:
+        """Warn if the hooks returned a sample without the grammar masks that it was collected with."""
+        seeds, self._constrained = self._constrained, set()
+        if any(each.prompt.seed in seeds and each.completion.allowed is None for each in samples):
+            warnings.warn(
+                "A hook dropped `Completion.allowed` from a sample that followed a grammar, so its tokens are trained "
+                "as if they had been sampled freely. Pass `allowed` on, with None for each token that the hook wrote.",
+                stacklevel=2,
+            )
 
     def retire(self, requests: Sequence[Prompt]) -> None:
         """Forget requests whose hooks have run, and warn if the hooks did not use their samples."""

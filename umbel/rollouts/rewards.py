@@ -12,6 +12,7 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from multiprocessing.pool import ThreadPool
 from typing import Any, NamedTuple, TypeAlias
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor, nn
@@ -99,7 +100,8 @@ class RewardFunctions:
         self._listed, self._weights = [1.0] * len(functions), torch.ones(len(functions))
         self.given = self.functions[: self._given]
         self.known: dict[Sample, Callable[[], dict[int, KnownReward]]] = {}
-        self._exact: dict[Sample, Tensor] = {}
+        # The keys are weak, because a loop that calls `Rollouts.compute_rewards` itself never reads these values.
+        self._unrounded: WeakKeyDictionary[Sample, Tensor] = WeakKeyDictionary()
         self._streaks = [FailureStreak(_FAILED_BATCHES_TO_STOP) for _ in functions]
         self._workers = workers
         for name, function in zip(self.names, self.given, strict=False):
@@ -141,7 +143,7 @@ class RewardFunctions:
         indices = [index for index, sample in enumerate(samples) if not sample.has_failed]
         if indices and self.names:
             table[indices] = self._run([samples[index] for index in indices], metrics, shared)
-        self._exact |= zip(samples, table, strict=True)
+        self._unrounded.update(zip(samples, table, strict=True))
         return table.float()
 
     @contextmanager
@@ -268,7 +270,7 @@ class RewardFunctions:
 
     def unrounded(self, samples: list[Sample], rewards: Tensor) -> Tensor:
         """Return `rewards` in float64, with the functions' unrounded values wherever no hook has changed them."""
-        exact, self._exact = self._exact, {}
+        exact, self._unrounded = self._unrounded, WeakKeyDictionary()
         if not samples or not all(sample in exact for sample in samples):
             return rewards.double()
         table = torch.stack([exact[sample] for sample in samples])

@@ -141,7 +141,10 @@ class Rollouts:
         return self.requests.submit(self._own_requests(prompts, self._group_size), is_ahead=True, oldest=oldest)
 
     def generate(self, prompts: list[Prompt]) -> list[Sample]:
-        """Return one sample for each prompt on this rank, without rewards."""
+        """Return one sample for each prompt on this rank, without rewards.
+
+        The episodes keep their environments until the next call of `sample` or `close`.
+        """
         return self.requests.collect(prompts)
 
     def compute_rewards(self, samples: list[Sample], **keywords: Any) -> Tensor:
@@ -258,6 +261,7 @@ class Rollouts:
                 seeds = [seed for seed, answer in zip(group_seeds, answers, strict=False) for _ in answer]
                 self.task.rewards.judge_groups(samples, seeds, learner.ranks, learner.metrics)
                 self._set_rewards(samples, hooks.compute_rewards(samples))
+        self.requests.warn_of_dropped_masks(samples)
         return answers
 
     def _set_rewards(self, samples: list[Sample], result: Any) -> None:
