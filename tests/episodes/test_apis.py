@@ -259,7 +259,7 @@ def test_errors_have_the_form_that_each_client_expects(monkeypatch):
         await post(f"{base_url}/messages", {"messages": HI})
         return 0
 
-    monkeypatch.setattr(endpoint, "MOST_BYTES", 4000)
+    monkeypatch.setattr(endpoint, "MAX_BODY_BYTES", 4000)
     played([{}, {}], harness=probing, harness_concurrency=1)
     for api, errors in answers.items():
         assert [status for status, _ in errors] == [400, 401, 404, 413]

@@ -36,7 +36,7 @@ from umbel.episodes import dialogue, endpoint
 from umbel.episodes.apis.base import ChatAnswer
 from umbel.episodes.apis.chat_completions import ChatCompletions
 from umbel.episodes.driver import Driver
-from umbel.episodes.endpoint import MOST_BYTES
+from umbel.episodes.endpoint import MAX_BODY_BYTES
 from umbel.utils.calls import on_users_loop
 
 HTTP = openai.DefaultAsyncHttpxClient(trust_env=False)
@@ -243,7 +243,7 @@ def test_the_endpoint_is_local_needs_a_live_key_and_refuses_bad_requests():
         if len(urls) == 2:
             answers["ended"] = await post(urls[0], with_messages())
             answers["guessed"] = await post(base_url.replace("/v1", "x/v1"), with_messages())
-            answers["large"] = await post(base_url, io.BytesIO(b" " * (MOST_BYTES + 1)))
+            answers["large"] = await post(base_url, io.BytesIO(b" " * (MAX_BODY_BYTES + 1)))
             answers["surrogate"] = await post(base_url, with_messages({"role": "user", "content": "\ud800"}))
             answers.update({body: await post(base_url, body) for body in BAD_BODIES})
         return (await ask(base_url)).usage.completion_tokens

@@ -65,11 +65,12 @@ def test_a_chosen_label_gives_its_log_odds(label):
 @pytest.mark.parametrize(("truncation", "kept"), [("left", "xefgh"), ("right", "xbcdh")])
 def test_a_long_input_is_cut_at_the_chosen_end(truncation, kept):
     model, tokenizer = classifier(), tiny_tokenizer()
-    reward = RewardModel(model, tokenizer, truncation=truncation, max_length=5)
+    tokenizer.model_max_length = 5
+    reward = RewardModel(model, tokenizer, truncation=truncation)
     expected = model(torch.tensor([tokenizer.encode(kept, add_special_tokens=False)])).logits.item()
     assert reward(["xbcd"], ["efgh"]) == pytest.approx([expected], abs=1e-5)
     with pytest.warns(UserWarning, match="reward_model_truncation"):
-        RewardModel(model, tokenizer, max_length=5)(["abcd"], ["efgh"])
+        RewardModel(model, tokenizer)(["abcd"], ["efgh"])
 
 
 def test_a_reply_that_the_prompt_began_is_scored_as_one_turn():

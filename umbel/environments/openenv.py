@@ -9,7 +9,7 @@ from typing import Any
 from umbel.config.options import hint
 from umbel.environments.openenv_server import Server
 from umbel.episodes.environments import RemoteEnvironment
-from umbel.episodes.tools import Tool, ToolResult
+from umbel.episodes.tools import Tool, ToolResult, tool_schema
 from umbel.rewards.faults import EnvironmentCrashError
 from umbel.utils.calls import on_users_loop
 
@@ -55,7 +55,7 @@ class OpenEnv:
         else:
             parameters = {name: action[name] for name in ("required", "$defs") if name in action}
             description = action.get("description") or "Take an action in the environment."
-            self._tools = [_schema("step", description, {"type": "object", "properties": fields, **parameters})]
+            self._tools = [tool_schema("step", description, {"type": "object", "properties": fields, **parameters})]
 
     def __call__(self) -> "OpenEnvSession":
         return (OpenEnvSession if self._text_field is None else OpenEnvTextSession)(self)
@@ -72,7 +72,7 @@ class OpenEnv:
         if not tools:
             cause = f" It failed with {error!r:.300}." if error else ""
             raise ValueError(f"The OpenEnv server at {self._server.url} lists no tools.{cause} Check its log.")
-        return [_schema(tool["name"], tool["description"], tool["input_schema"]) for tool in tools]
+        return [tool_schema(tool["name"], tool["description"], tool["input_schema"]) for tool in tools]
 
     def _text(self, observation: Mapping[str, Any]) -> str:
         """Return the value of the only field that the model sees, or else all those fields as JSON."""
@@ -165,10 +165,6 @@ def _tool_text(observation: Mapping[str, Any]) -> str:
 
 def _as_text(value: Any) -> str:
     return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
-
-
-def _schema(name: str, description: str, parameters: dict[str, Any]) -> dict[str, Any]:
-    return {"type": "function", "function": {"name": name, "description": description, "parameters": parameters}}
 
 
 def _fields(schema: Mapping[str, Any]) -> dict[str, Any]:

@@ -18,9 +18,9 @@ from umbel.utils.secrets import mask_secrets, remember_secrets
 logger = logging.getLogger(__name__)
 
 _CONNECTING_AT_ONCE = 8
-_FIRST_DELAY, _LONGEST_DELAY = 0.02, 0.2
+_FIRST_DELAY, _MAX_DELAY = 0.02, 0.2
 _SECONDS_TO_ANSWER = 30.0
-_POLICYS_CODES = ("VALIDATION_ERROR", "EXECUTION_ERROR")
+_POLICY_ERROR_CODES = ("VALIDATION_ERROR", "EXECUTION_ERROR")
 _MORE_SESSIONS = (
     "To run more episodes at once, pass `max_concurrent_envs` to the server's `create_app`, and set "
     "`SUPPORTS_CONCURRENT_SESSIONS = True` on its environment."
@@ -76,18 +76,18 @@ class Server:
             delay = _FIRST_DELAY
             while True:
                 try:
-                    return await self._admitted()
+                    return await self._try_to_connect()
                 except EnvironmentCrashError as error:
                     self._note_refusal(error)
                 await asyncio.sleep(delay)
-                delay = min(2 * delay, _LONGEST_DELAY)
+                delay = min(2 * delay, _MAX_DELAY)
 
     async def ask(self, request: Awaitable[Any]) -> Any:
         """Await a client's request. Only an error that the environment itself reports may be the policy's fault."""
         try:
             result = await request
         except Exception as error:
-            if _code_of(error) in _POLICYS_CODES:
+            if _code_of(error) in _POLICY_ERROR_CODES:
                 raise
             what = f"The OpenEnv server at {self.url} failed with {type(error).__name__}: {message_of(error):.500}"
             raise EnvironmentCrashError(what) from error
@@ -99,7 +99,7 @@ class Server:
             self._warnings.add(what)
             logger.warning("%s", visible(f"The OpenEnv server at {self.url} {what}"))
 
-    async def _admitted(self) -> Any:
+    async def _try_to_connect(self) -> Any:
         # `tool_timeout` limits each request.
         client = self._client_class(self._address, message_timeout_s=None, headers=self._headers, mode="simulation")
         try:
@@ -130,7 +130,7 @@ async def _open_session(client: Any) -> None:
     try:
         await client.state()
     except RuntimeError as error:
-        if _code_of(error) not in _POLICYS_CODES:  # An environment may have no state before its reset.
+        if _code_of(error) not in _POLICY_ERROR_CODES:  # An environment may have no state before its reset.
             raise
 
 

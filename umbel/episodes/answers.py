@@ -4,6 +4,7 @@ import asyncio
 import logging
 import math
 from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from functools import partial
 from numbers import Real
@@ -91,7 +92,7 @@ class Toolbox:
         if (tool := self._tools.get(name := call["name"])) is None:
             return Outcome(error=LookupError(f"Tool {name} not found."))
         thread = self.environment.thread if self.environment and tool in self.own else None
-        async with asyncio.Lock() if is_async(tool.function) else in_order:
+        async with nullcontext() if is_async(tool.function) else in_order:
             if self.episode.transcript.has_failed:
                 return None
             outcome = await self.call(tool.function, own_copy(call["arguments"]), thread)

@@ -9,12 +9,11 @@ from typing import Any
 
 from umbel.episodes.rules import Rules
 from umbel.episodes.threads import Gate, OwnThread, TrainersThread
-from umbel.rewards.calls import timeout_error
+from umbel.rewards.calls import POLLS_PER_TIMEOUT, timeout_error
 from umbel.rewards.workers import Workers
 from umbel.utils.calls import SECONDS_TO_UNWIND, Interruptible, Outcome, in_a_thread, is_async, on_users_loop
 from umbel.utils.timing import Timed
 
-_POLLS_PER_TIMEOUT = 20  # how many times the clock is checked within one time limit
 _ASYNC_CALLS_AT_ONCE = 64
 
 
@@ -97,7 +96,7 @@ async def within(
     future = asyncio.wrap_future(on_users_loop(timed))
     try:
         while not future.done() and (timeout is None or not (timed.is_stuck(timeout) or seconds() >= timeout)):
-            await asyncio.wait([future], timeout=timeout and timeout / _POLLS_PER_TIMEOUT)
+            await asyncio.wait([future], timeout=timeout and timeout / POLLS_PER_TIMEOUT)
         return future.result() if future.done() else Outcome(error=timeout_error(timed, message()))
     finally:
         future.cancel()

@@ -64,15 +64,15 @@ class Dialogue:
         self._open = 0
         # Each request repeats all the earlier images and texts, so they are cached to decode and store them only once.
         self._image, self._texts = cache(partial(_image_at, episode)), dict[str, str]()
-        self.keep_time_by(time.monotonic)
+        self.set_clock(time.monotonic)
         self.is_out_of_room = self.was_refused = False
 
-    def keep_time_by(self, clock: Callable[[], float]) -> None:
-        self._clock, self._last_heard = clock, clock()
+    def set_clock(self, clock: Callable[[], float]) -> None:
+        self._clock, self._last_activity = clock, clock()
 
     @property
     def idle_seconds(self) -> float:
-        return 0.0 if self._open else self._clock() - self._last_heard
+        return 0.0 if self._open else self._clock() - self._last_activity
 
     @property
     def has_unanswered(self) -> bool:
@@ -107,7 +107,7 @@ class Dialogue:
             reply = await episode.reply(context, request.max_tokens, truncate, request.may_call, grammar)
             asked.is_answered = True
         finally:
-            self._open, self._last_heard = self._open - 1, self._clock()
+            self._open, self._last_activity = self._open - 1, self._clock()
 
         message, text = reply.message, reply.message["content"]
         written = episode.chat.tokenizer.decode(reply.completion.id_array.tolist()) if request.stops else ""

@@ -16,7 +16,7 @@ from umbel.episodes.apis.messages import Messages, anthropic_error
 from umbel.episodes.apis.reading import require, without_nulls
 from umbel.episodes.apis.responses import Responses
 
-MOST_BYTES = 32 * 2**20  # the maximum size of a request's body
+MAX_BODY_BYTES = 32 * 2**20
 _BACKLOG = 4096  # all the episodes of a rollout may connect at once
 _KEEP_ALIVE_SECONDS = 2.0
 
@@ -66,7 +66,7 @@ class Endpoint:
 
     async def start(self) -> None:
         if self._runner is None:
-            app = web.Application(client_max_size=MOST_BYTES)
+            app = web.Application(client_max_size=MAX_BODY_BYTES)
             app.router.add_route("*", "/{path:.*}", self._handle)
             self._runner = web.AppRunner(app, access_log=None, handler_cancellation=True, shutdown_timeout=1)
             await self._runner.setup()
@@ -154,10 +154,10 @@ async def _answer(request: web.Request, response: web.StreamResponse, api: Api, 
 
 async def _read_body(request: web.Request) -> Json:
     with suppress(web.HTTPRequestEntityTooLarge):
-        if (request.content_length or 0) <= MOST_BYTES:
+        if (request.content_length or 0) <= MAX_BODY_BYTES:
             require(isinstance(body := json.loads(await request.read()), dict), "The body must be a JSON object.")
             return without_nulls(body)
-    raise RequestError(f"A request may have {MOST_BYTES:,} bytes. Send less.", "request_too_large", 413)
+    raise RequestError(f"A request may have {MAX_BODY_BYTES:,} bytes. Send less.", "request_too_large", 413)
 
 
 def _no_route(_: ImageReader) -> ChatRequest:

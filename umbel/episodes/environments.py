@@ -140,9 +140,9 @@ class Pool:
     def discard(self, environment: Environment) -> None:
         self._live.discard(id(environment.instance))
         closed = environment.close()
-        self._closing = [each for each in self._closing if not each.done()] + [closed] * (
-            not environment.thread.is_stuck
-        )
+        self._closing = [each for each in self._closing if not each.done()]
+        if not environment.thread.is_stuck:
+            self._closing.append(closed)
 
     def close(self) -> None:
         while self._idle:

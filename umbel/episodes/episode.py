@@ -26,21 +26,21 @@ class Episode:
         request: The dataset row and the seeds.
         prompt: The messages that the episode began with.
         replies: The policy's replies, in the order of their messages in the transcript.
-        is_ahead: Whether the episode was prefetched, that is, started before the step that will use it.
+        is_prefetched: Whether the episode was started before the step that will use it.
         cause: The error that ended the episode, if any.
         draw: The function that samples a completion from the policy. It must be set before the episode is played.
     """
 
     draw: Callable[[Request], Awaitable[Completion]]
 
-    def __init__(self, request: Prompt, chat: Chat, rules: Rules, is_ahead: bool) -> None:
-        self.request, self.chat, self.rules, self.is_ahead = request, chat, rules, is_ahead
+    def __init__(self, request: Prompt, chat: Chat, rules: Rules, is_prefetched: bool) -> None:
+        self.request, self.chat, self.rules, self.is_prefetched = request, chat, rules, is_prefetched
         self.transcript = Transcript()
         self.prompt: list[Message] | None = None
         self.replies: list[Reply] = []
         self.cause: BaseException | None = None
         self._first: Context | None = None
-        self._spent = self._asked = 0
+        self._used_tokens = self._requested_turns = 0
         self._spans = chat.image_spans(request.index)
 
     @property
@@ -78,7 +78,7 @@ class Episode:
         extended = self.chat.extended(context, new, follows_template, self.request.index, self._spans)
         if self.room_after(extended, extended.added) < 1:
             return None
-        self._spent += extended.added
+        self._used_tokens += extended.added
         self.transcript.messages += new
         return extended
 
@@ -102,11 +102,11 @@ class Episode:
             may_call: Whether to parse tool calls. If it is False, they remain as text in the reply's content.
             grammar: The grammar that the reply must follow.
         """
-        room, seed = self.room_after(context), derive_seed(self.request.seed, "turn", self._asked)
-        self._asked += 1
+        room, seed = self.room_after(context), derive_seed(self.request.seed, "turn", self._requested_turns)
+        self._requested_turns += 1
         limit = min_limit(room, self.rules.turn_tokens, max_tokens)
         completion = truncate(await self.draw(Request(context.ids, seed, limit, context.images, grammar)))  # type: ignore[arg-type]
-        self._spent += completion.length
+        self._used_tokens += completion.length
         after = self.chat.replied(context, completion, may_call)
         reply = Reply(context, completion, after, len(self.transcript.messages))
         self.replies.append(reply)
@@ -116,10 +116,10 @@ class Episode:
             self.end("episode_length" if limit == room else "turn_length")
         return reply
 
-    def room_after(self, context: Context, unpaid: int = 0) -> int:
-        """Return how many tokens a reply to `context` may have, after charging `unpaid` more tokens to the budget."""
+    def room_after(self, context: Context, extra: int = 0) -> int:
+        """Return how many tokens a reply to `context` may have, after charging `extra` more tokens to the budget."""
         rules = self.rules
-        in_episode = None if rules.episode_tokens is None else rules.episode_tokens - self._spent - unpaid
+        in_episode = None if rules.episode_tokens is None else rules.episode_tokens - self._used_tokens - extra
         return min_limit(in_episode, None if rules.context is None else rules.context - len(context.ids))
 
     def end(self, ending: Ending) -> None:

@@ -58,7 +58,7 @@ class HarnessAgent(Agent):
 
     async def play(self, episode: Episode, call: Caller) -> None:
         # Prefetched episodes have a separate limit. They may run until the next step, which would starve an evaluation.
-        if (key := (episode.rules.harness_concurrency, episode.is_ahead)) not in self._semaphores:
+        if (key := (episode.rules.harness_concurrency, episode.is_prefetched)) not in self._semaphores:
             files = _raise_file_limit()
             # A client that a harness never closes would hold both ends of its connection until it is garbage-collected.
             self._endpoint.keeps_connections = files >= _WANTED_FILES
@@ -100,7 +100,7 @@ async def _run_with_idle_timeout(work: Callable[[], Any], dialogue: Dialogue, ti
         return await outcome.result if inspect.isawaitable(outcome.result) else outcome.result
 
     timed = Timed(run())
-    dialogue.keep_time_by(timed.clock)
+    dialogue.set_clock(timed.clock)
     return await within(
         timed, timeout, lambda: dialogue.idle_seconds, lambda: f"It made no request for `tool_timeout` = {timeout:g} s."
     )

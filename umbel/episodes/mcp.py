@@ -19,7 +19,7 @@ from urllib.parse import urlsplit
 from PIL import Image
 
 from umbel.episodes.mcp_connection import Connection, Request, Transport, Worker, list_tools, over_http, over_stdio
-from umbel.episodes.tools import Tool, ToolSource
+from umbel.episodes.tools import Tool, ToolSource, tool_schema
 from umbel.report.text import visible
 from umbel.rewards.faults import caused_by
 from umbel.utils.secrets import mask_secrets, remember_secrets
@@ -131,8 +131,7 @@ class MCPTools(ToolSource):
 
 def _schema(tool: Any) -> dict[str, Any]:
     parameters = {"type": "object", "properties": {}} | tool.input_schema  # chat templates assume both keys
-    function = {"name": tool.name, "description": tool.description or "", "parameters": parameters}
-    return {"type": "function", "function": function}
+    return tool_schema(tool.name, tool.description, parameters)
 
 
 def _content(result: Any) -> str | list[dict[str, Any]]:

@@ -50,7 +50,7 @@ class _Chain:
 
     def leads_to(self, context: Context) -> bool:
         last = self.replies[-1].after
-        if len(last.images) != len(context.images) or last.images != context.images:
+        if last.images != context.images:
             return False
         is_shared = last.buffer is not None and last.buffer is context.buffer and len(last.ids) <= len(context.ids)
         return is_shared or np.array_equal(context.ids[: len(last.ids)], last.ids)

@@ -85,6 +85,12 @@ class ToolSource(ABC):
         """Shut the source down when training or an evaluation ends. A later tool call must start it again."""
 
 
+def tool_schema(name: str, description: str | None, parameters: Any, **fields: Any) -> dict[str, Any]:
+    """Return a tool's schema in the format that chat templates take."""
+    function = {"name": name, "description": description or "", "parameters": parameters}
+    return {"type": "function", "function": function | fields}
+
+
 def returns(function: Callable[..., Any], kind: type) -> bool:
     """Return whether the function's return annotation is `kind` or a union that includes it."""
     hint = inspect.signature(function).return_annotation

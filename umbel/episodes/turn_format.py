@@ -32,7 +32,7 @@ from umbel.episodes.response_templates import (
 
 # A tokenizer's own response template may look for a header that starts up to this many ids before the last control
 # token of the generation prompt.
-HEADER_IDS = 8
+_HEADER_IDS = 8
 
 
 class TurnFormat:
@@ -45,12 +45,7 @@ class TurnFormat:
     """
 
     def __init__(self, template: ChatTemplate) -> None:
-        self.template, self._tokenizer, self._text, self._try = (
-            template,
-            template.tokenizer,
-            template.text,
-            template.probe,
-        )
+        self.template, self._tokenizer, self._text = template, template.tokenizer, template.text
         self._with_call, self._thinking_tags, self._stops = template.with_call, template.thinking_tags, template.stops
         self._text_end, self._closing, self._call_end = template.text_end, template.closing, template.call_end
         self.stop_ids = tuple(self._text.controls[stop] for stop in self._stops)
@@ -62,7 +57,7 @@ class TurnFormat:
     def require_tools(self) -> None:
         """Raise unless the chat template renders tool schemas, calls and results, and its calls can be parsed."""
         parts = {"the tools' schemas": DESCRIPTION, "tool calls": ARGUMENT, "tool results": RESULT}
-        text = self._with_call or self._try(ASKING, tools=TOOLS)
+        text = self._with_call or self.template.probe(ASKING, tools=TOOLS)
         if missing := [part for part, mark in parts.items() if mark not in text]:
             raise ValueError(
                 f"The chat template does not render {' or '.join(missing)}, so the model cannot use tools. Set "
@@ -151,10 +146,10 @@ class TurnFormat:
 
         Each runs from its last control token up to any thinking tag.
         """
-        openings = []
+        openings, probe = [], self.template.probe
         for text in (
-            text_after(self._try(ASKING, add_generation_prompt=True), QUESTION),
-            text_after(self._try(ASKING, CALLING, RETURNING, tools=TOOLS, add_generation_prompt=True), RESULT),
+            text_after(probe(ASKING, add_generation_prompt=True), QUESTION),
+            text_after(probe(ASKING, CALLING, RETURNING, tools=TOOLS, add_generation_prompt=True), RESULT),
         ):
             for tag in self._thinking_tags or ():
                 text = text.partition(tag)[0]
@@ -209,11 +204,11 @@ class TurnFormat:
         Decoding the whole prompt would cost more than parsing the reply.
         """
         if not self._opening_ids:
-            tail = self._text.known(list(map(int, prefix[-8 * HEADER_IDS :])))
+            tail = self._text.known(list(map(int, prefix[-8 * _HEADER_IDS :])))
             return tail if any(opening in self._text.decode(tail) for opening in self._openings) else []
         for position in range(len(prefix) - 1, -1, -1):
             if prefix[position] in self._opening_ids:
-                return self._text.known(list(map(int, prefix[max(position - HEADER_IDS, 0) :])))
+                return self._text.known(list(map(int, prefix[max(position - _HEADER_IDS, 0) :])))
         return []
 
     def _text_after_turn(

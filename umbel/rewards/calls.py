@@ -16,7 +16,7 @@ from umbel.utils.timing import Timed
 RewardFunction: TypeAlias = Callable[..., Any]
 OnFailure: TypeAlias = Literal["raise", "skip", "penalize"]
 
-_CHECKS = 20  # how often the clock is polled within one timeout
+POLLS_PER_TIMEOUT = 20
 
 
 @dataclass(frozen=True)
@@ -86,7 +86,7 @@ def _run_within(work: Interruptible, timeout: float) -> Outcome:
 
 def _await_within(timed: Timed, timeout: float | None) -> Outcome:
     began, future = timed.clock(), on_users_loop(timed)
-    while timeout is not None and not wait([future], timeout / _CHECKS).done:
+    while timeout is not None and not wait([future], timeout / POLLS_PER_TIMEOUT).done:
         if timed.is_stuck(timeout) or timed.clock() - began >= timeout:
             error = timeout_error(timed, _timeout_message(timeout))
             future.cancel()

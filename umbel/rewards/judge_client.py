@@ -26,7 +26,7 @@ if TYPE_CHECKING:
 
 _MAX_REPLY_BYTES = 2**22
 _VERDICT_RETRIES = 2  # More would rarely help, and each one is paid for.
-_SHORTEST_KEY = 8  # Masking a placeholder such as "1" would change the verdict.
+_MIN_KEY_LENGTH = 8  # Masking a placeholder such as "1" would change the verdict.
 _FIXED_FIELDS = {"model", "messages", "stream", "n"}
 _SETUP_HINTS = {
     **dict.fromkeys(range(300, 400), "Redirects are not followed, so give the final address as `base_url`."),
@@ -229,7 +229,7 @@ class JudgeSession:
 
     def _without_key(self, text: str) -> str:
         key = self.http.headers.get("Authorization", "").removeprefix("Bearer ")
-        return text.replace(key, MASK) if len(key) >= _SHORTEST_KEY else text
+        return text.replace(key, MASK) if len(key) >= _MIN_KEY_LENGTH else text
 
     def _shown(self, text: str) -> str:
         return visible(mask_secrets(" ".join(self._without_key(text)[:4000].split()))[:300])

@@ -21,8 +21,7 @@ class RewardModel:
 
     Args:
         label: For a model with several labels, the index or name of the label whose log-odds are the reward.
-        truncation: The side from which to truncate an input that is longer than `max_length`.
-        max_length: The maximum input length in tokens. By default, the model's context length.
+        truncation: The side from which to truncate an input that is longer than the model's context.
     """
 
     is_thread_safe = False
@@ -36,7 +35,6 @@ class RewardModel:
         *,
         label: int | str | None = None,
         truncation: Literal["left", "right"] | None = None,
-        max_length: int | None = None,
         **load_options: Any,
     ) -> None:
         self._model = _load(model, load_options) if isinstance(model, str) else model
@@ -48,15 +46,13 @@ class RewardModel:
                 f"The reward model {self.__name__!r} must be a sequence classifier with one label. For any other "
                 "model, write a reward function that turns its outputs into a number."
             )
-        if truncation not in (None, "left", "right"):
-            raise ValueError(f"`truncation` is {truncation!r}. Choose 'left' or 'right'.")
-        self._label, self._truncation = _label_number(base.config, label, self.__name__), truncation
+        self._label, self._truncation = _label_index(base.config, label, self.__name__), truncation
         if device is not None and not getattr(base, "hf_device_map", None):
             self._model.to(device)
         trust = load_options.get("trust_remote_code", False)
         self._tokenizer = tokenizer or load_tokenizer(base, "reward_processing_classes", trust_remote_code=trust)
         self._encoder = Encoder(self._tokenizer)
-        self._max_length = max_length or min(filter(None, (context_length(base), self._tokenizer.model_max_length)))
+        self._max_length = min(filter(None, (context_length(base), self._tokenizer.model_max_length)))
         # A classifier finds the end of a row by its own pad token id. Without one, it can only take unpadded rows.
         self._pad_id = base.config.get_text_config().pad_token_id
         self._batch_size = 1 if self._pad_id is None else batch_size
@@ -101,7 +97,7 @@ class RewardModel:
         return logits[:, self._label] - others.logsumexp(-1)
 
 
-def _label_number(config: Any, label: int | str | None, name: str) -> int:
+def _label_index(config: Any, label: int | str | None, name: str) -> int:
     if config.num_labels == 1:
         return 0
     numbers = {str(key): number for number, word in config.id2label.items() for key in (number, word)}

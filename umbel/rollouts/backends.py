@@ -29,7 +29,7 @@ from umbel.utils.seeds import derive_seed
 
 logger = logging.getLogger(__name__)
 
-_MOST_VLLM_SEQUENCES = 512
+_MAX_VLLM_SEQUENCES = 512
 _ROWS, _TOKENS = 4, 16  # These tokens are enough to get past an opening phrase that every policy would write.
 _FP32_GAP, _HALF_PRECISION_GAP = 0.01, 0.25
 
@@ -39,11 +39,11 @@ def build_backend(
     tokenizer: PreTrainedTokenizerBase,
     args: SamplingConfig,
     parallelism: Parallelism,
-    sampling: generation.Sampling,
+    sampling: Sampling,
     replica: Replica | None = None,
     vision: Vision | None = None,
     routing: Routing | None = None,
-) -> tuple[generation.GenerationBackend, FastPaths]:
+) -> tuple[GenerationBackend, FastPaths]:
     """Return the generation backend and the fast paths of sampling.
 
     If `model` belongs to a replica, pass `replica` too. With `routing`, completions come with their routes.
@@ -89,10 +89,6 @@ def _without_engine(reason: str) -> FastPaths:
     return FastPaths({name: FastPath(reason if name == "engine" else "it needs `engine`") for name in ENGINE_PATHS})
 
 
-def compute_precision(model: PreTrainedModel, args: SamplingConfig) -> torch.dtype:
-    return args.precision or model.dtype
-
-
 def _colocated(
     model: PreTrainedModel,
     tokenizer: PreTrainedTokenizerBase,
@@ -104,11 +100,11 @@ def _colocated(
 ) -> generation.ColocatedVllm:
     # A hybrid model reserves a recurrent state for each sequence, and vLLM's default number of them does not fit.
     requests = math.ceil(args.requests_at_once / ranks.size) * args.vllm_tensor_parallel_size
-    defaults = {"max_num_seqs": min(requests, _MOST_VLLM_SEQUENCES), "kv_cache_dtype": args.kv_cache_dtype}
+    defaults = {"max_num_seqs": min(requests, _MAX_VLLM_SEQUENCES), "kv_cache_dtype": args.kv_cache_dtype}
     return generation.ColocatedVllm(
         model,
         tokenizer,
-        compute_precision(model, args),
+        args.precision or model.dtype,
         ranks,
         sleeps=args.vllm_enable_sleep_mode,
         replica=replica,

@@ -78,11 +78,13 @@ class Episodes:
     def stop_ids(self) -> Ids:
         return self._chat().format.stop_ids
 
-    def start(self, requests: list[Prompt], sampler: Sampler, driver: Driver, are_early: bool) -> list[Future[Sample]]:
+    def start(
+        self, requests: list[Prompt], sampler: Sampler, driver: Driver, is_prefetch: bool
+    ) -> list[Future[Sample]]:
         """Give each request its environment, and then start all the episodes on the driver's stream."""
         chat, rules, resets = self._chat(), _rules(sampler), Driver(self.agent.thread)
         chat.forget()
-        episodes = [Episode(request, chat, rules, are_early) for request in requests]
+        episodes = [Episode(request, chat, rules, is_prefetch) for request in requests]
         try:
             resets.wait([resets.start(self.agent.prepare(episodes, self._caller(rules)))] if episodes else [], "resets")
         finally:

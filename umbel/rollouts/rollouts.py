@@ -117,11 +117,10 @@ class Rollouts:
                 self.requests.reset()  # Otherwise prefetched requests would raise the same error again.
             raise
         log_rollout(self.learner.metrics, groups, self.task.rewards.names)
-        if staleness := [
-            self.learner.version - info.version for group in groups for info in group if self.args.max_staleness
-        ]:
-            self.learner.metrics.extreme("sample/staleness_max", "max", max(staleness))
-            if max(staleness) > self.args.max_staleness:
+        if self.args.max_staleness and any(groups):
+            staleness = self.learner.version - min(info.version for group in groups for info in group)
+            self.learner.metrics.extreme("sample/staleness_max", "max", staleness)
+            if staleness > self.args.max_staleness:
                 warnings.warn("Some samples are older than `max_staleness`. Submit fewer batches ahead.", stacklevel=2)
         return whole_groups(self.learner.ranks, groups)
 
@@ -180,13 +179,11 @@ class Rollouts:
     def sample_infos(self, prompts: list[Prompt], size: int, hooks: Hooks | None = None) -> list[list[SampleInfo]]:
         """Sample and reward `size` completions of each prompt. The tokens stay on the rank that sampled them."""
         ranks, requests = self.learner.ranks, self._own_requests(prompts, size)
-        share, hooks = (
-            ranks.share(range(len(prompts) * size)),
-            hooks or Hooks(self.generate, self.compute_rewards, False),
-        )
+        share = ranks.share(range(len(prompts) * size))
+        hooks = hooks or Hooks(self.generate, self.compute_rewards, change_samples=False)
         with self.sampler.session():
             self.sampler.sync(*prompts)
-            answers = ranks.run(lambda: self._answer(requests, hooks, has_share=bool(share)))
+            answers = ranks.run(lambda: self._run_hooks(requests, hooks, has_share=bool(share)))
         self.requests.retire(() if self.sampler.is_evaluating else requests)
 
         pairs = zip(share, answers, strict=False)
@@ -242,7 +239,7 @@ class Rollouts:
         numbers = self.learner.ranks.share(range(len(prompts) * size))
         return [_request(prompts[number // size], number % size) for number in numbers or [0]]
 
-    def _answer(self, requests: list[Prompt], hooks: Hooks, has_share: bool) -> list[list[Sample]]:
+    def _run_hooks(self, requests: list[Prompt], hooks: Hooks, has_share: bool) -> list[list[Sample]]:
         group_seeds = [each.group_seed or 0 for each in requests if has_share]
         learner, sampler, stopwatch = self.learner, self.sampler, self.learner.stopwatch
         overlaps = not (hooks.change_samples or self.args.max_staleness or sampler.is_evaluating)
@@ -256,7 +253,7 @@ class Rollouts:
             stopwatch.tokens["sampling"] += sum(int(sample.mask_array.sum()) for sample in samples)
             check_tokens(samples, vocabulary_size(learner.model), sampler.context, sampler.sampling.barred_id)
             for sample in samples:
-                _settle_version(sample, learner.version)
+                _set_version(sample, learner.version)
             with stopwatch.phase("rewarding"):
                 seeds = [seed for seed, answer in zip(group_seeds, answers, strict=False) for _ in answer]
                 self.task.rewards.judge_groups(samples, seeds, learner.ranks, learner.metrics)
@@ -313,7 +310,7 @@ def _as_answers(result: Any, count: int) -> list[list[Sample]]:
     return answers
 
 
-def _settle_version(sample: Sample, version: int) -> None:
+def _set_version(sample: Sample, version: int) -> None:
     """Give a new sample the current version, and a stale one its sampler's log-probabilities as `old_logprobs`."""
     if isinstance(sample.policy_version, Unset):
         sample.policy_version = version

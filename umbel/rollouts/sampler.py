@@ -21,7 +21,7 @@ from umbel.learning.learner import Learner
 from umbel.modeling.head import float32_head
 from umbel.modeling.replica import Replica
 from umbel.modeling.vision import images_fault
-from umbel.rollouts.backends import WeightCheck, build_backend, compute_precision, rounding_gap, verify_weights
+from umbel.rollouts.backends import WeightCheck, build_backend, rounding_gap, verify_weights
 from umbel.scoring import RowScore
 from umbel.types import Ids, Prompt, Sample, Unset
 from umbel.utils.models import as_ids, base_model, inference, stop_ids
@@ -37,6 +37,7 @@ class Sampler:
         context: The maximum number of tokens in a prompt and its completion together.
         backend: The generation backend.
         close: Shuts the backend down. It also runs when the sampler is garbage-collected, or the program ends.
+        is_evaluating: Whether the current session is an evaluation.
         around_sync: A context manager that pauses open requests while the weights change, or None if none is needed.
     """
 
@@ -47,7 +48,7 @@ class Sampler:
         self._model = replica.model if replica else base_model(learner.model)
         self.tokenizer = tokenizer
         self._ends_of_turn: dict[str, tuple[int, ...]] = {}  # The key is the chat template, which a script may change.
-        self._uses: dict[int, int] = {}
+        self._seed_uses: dict[int, int] = {}
         teacher = learner.teacher.sampled_from if learner.teacher and args.teacher_share else None
         self._teacher = teacher.model if isinstance(teacher, Replica) else teacher
         # vLLM receives the weights one module at a time, so its replica is never filled as a whole.
@@ -58,7 +59,7 @@ class Sampler:
                 "or set `use_vllm=True`."
             )
         self._gathered = ExitStack()
-        self._is_synced = self._is_in_session = self._is_evaluating = False
+        self._is_synced = self._is_in_session = self.is_evaluating = False
         self.around_sync: Callable[[], AbstractContextManager[None]] | None = None
         routing = learner.policy.replay.routing if learner.policy.replay else None
         if args.routing_replay != bool(routing):
@@ -78,11 +79,7 @@ class Sampler:
     @property
     def options(self) -> SamplingConfig:
         """The config, or during an evaluation, a copy with the evaluation's temperature and completion length."""
-        return self.args.for_evaluation() if self._is_evaluating else self.args
-
-    @property
-    def is_evaluating(self) -> bool:
-        return self._is_evaluating
+        return self.args.for_evaluation() if self.is_evaluating else self.args
 
     @property
     def sampling(self) -> Sampling:
@@ -95,7 +92,7 @@ class Sampler:
         stops = as_ids(args.generation_option("eos_token_id")) or usual_stops
         if args.teacher_share and self._teacher is None:
             raise ValueError("`teacher_mixed_alpha` was 0 when the trainer was built. Build it with a value above 0.")
-        mixes = self._teacher and not self._is_evaluating and args.teacher_share
+        mixes = self._teacher and not self.is_evaluating and args.teacher_share
         return Sampling(
             max_tokens=args.max_completion_length or self.context or 0,
             # A completion that matches the regex ends with the EOS token.
@@ -127,8 +124,10 @@ class Sampler:
 
     def check_images(self, prompts: Sequence[Prompt]) -> None:
         """Raise if a prompt's image tokens do not match its images."""
-        for prompt in prompts if (vision := self._learner.models.vision) else ():
-            if vision and (fault := images_fault(prompt.id_array, prompt.images, vision.token)):
+        if not (vision := self._learner.models.vision):
+            return
+        for prompt in prompts:
+            if fault := images_fault(prompt.id_array, prompt.images, vision.token):
                 raise ValueError(f"A prompt of row {prompt.index} {fault}")
 
     @contextmanager
@@ -185,7 +184,7 @@ class Sampler:
 
         A hook that uses one again, such as for a second turn, must get different random draws.
         """
-        self._uses = dict.fromkeys((request.seed for request in requests), 0)
+        self._seed_uses = dict.fromkeys((request.seed for request in requests), 0)
 
     @contextmanager
     def session(self, evaluates: bool = False) -> Iterator[None]:
@@ -196,14 +195,14 @@ class Sampler:
         if self._is_in_session:
             yield
             return
-        self._is_evaluating, self._is_in_session = evaluates, True
+        self.is_evaluating, self._is_in_session = evaluates, True
         try:
             try:
                 yield
                 sampled = self._is_synced
             finally:
-                self._is_synced = self._is_in_session = self._is_evaluating = False
-                self._uses = {}
+                self._is_synced = self._is_in_session = self.is_evaluating = False
+                self._seed_uses = {}
                 self._gathered.close()
             self.backend.rest()
         finally:
@@ -226,10 +225,10 @@ class Sampler:
         with self._learner.stopwatch.phase("syncing"), self._learner.parallelism.autocast():
             if not self._is_synced:
                 self._learner.make_room_to_sample()
-            for replica in () if self._is_synced else self._replicas:
-                self._gathered.enter_context(replica.filled())
-            if not self._is_synced and self.backend.budget and (planned := self._learner.memory.budget_now()):
-                self.backend.budget = replace(self.backend.budget, total=planned)
+                for replica in self._replicas:
+                    self._gathered.enter_context(replica.filled())
+                if self.backend.budget and (planned := self._learner.memory.budget_now()):
+                    self.backend.budget = replace(self.backend.budget, total=planned)
             if self.args.use_vllm:
                 sampling, ranks = self._sampling_for([prompt]), self._learner.ranks
                 with (self.around_sync or nullcontext)():
@@ -237,10 +236,10 @@ class Sampler:
                         lambda: [WeightCheck.run(each, prompt, sampling) for each in self.backend.sync()]
                     )
                 if checks:
-                    self._check(checks)
+                    self._check_weights(checks)
         self._is_synced = True
 
-    def _check(self, checks: list[WeightCheck]) -> None:
+    def _check_weights(self, checks: list[WeightCheck]) -> None:
         learner = self._learner
 
         def score(samples: list[Sample]) -> list[Tensor]:
@@ -249,7 +248,7 @@ class Sampler:
             )
             return learner.ranks.gather(lambda: [each["logprobs"] for each in scores])
 
-        dtypes = [compute_precision(self._model, self.args), *getattr(self.backend, "dtypes", ())]
+        dtypes = [self.args.precision or self._model.dtype, *getattr(self.backend, "dtypes", ())]
         if self.args.kv_cache_dtype != "auto":
             dtypes.append(torch.float8_e4m3fn)
         gap = verify_weights(checks, score, self.args.vllm_max_logprob_gap or rounding_gap(dtypes))
@@ -268,7 +267,7 @@ class Sampler:
 
     def hides_logprobs(self, sampling: Sampling) -> bool:
         """Return whether to drop the backend's log-probabilities, because the trainer cannot reproduce them."""
-        is_off_policy = self._is_evaluating and sampling.temperature != self.args.temperature
+        is_off_policy = self.is_evaluating and sampling.temperature != self.args.temperature
         return is_off_policy or (self.backend.renormalizes and bool(sampling.greedy or sampling.regex))
 
     def seeded(self, prompt: Prompt) -> Prompt:
@@ -276,8 +275,8 @@ class Sampler:
         if isinstance(prompt.seed, Unset):
             # Within a hook, the global generator is seeded by the request. Outside a hook, ranks may share its state.
             return replace(prompt, seed=derive_seed(random.getrandbits(63), self._learner.ranks.rank))
-        if (uses := self._uses.get(prompt.seed)) is not None:
-            self._uses[prompt.seed] += 1
+        if (uses := self._seed_uses.get(prompt.seed)) is not None:
+            self._seed_uses[prompt.seed] += 1
         return replace(prompt, seed=derive_seed(prompt.seed, "again", uses)) if uses else prompt
 
     def _sampling_for(self, prompts: Sequence[Prompt]) -> Sampling:

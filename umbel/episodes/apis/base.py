@@ -46,15 +46,13 @@ class ChatAnswer:
     """The policy's reply to a request.
 
     Attributes:
-        read: The number of prompt tokens.
-        written: The number of completion tokens.
         stop: The stop string that ended the reply, if any.
     """
 
     message: Message
     is_finished: bool
-    read: int
-    written: int
+    prompt_tokens: int
+    completion_tokens: int
     stop: str | None = None
 
     @property

@@ -49,9 +49,9 @@ class ChatCompletions(Api):
             "model": str(body.get("model", "policy")),
             "choices": [{"index": 0, "message": message, "finish_reason": reason}],
             "usage": {
-                "prompt_tokens": answer.read,
-                "completion_tokens": answer.written,
-                "total_tokens": answer.read + answer.written,
+                "prompt_tokens": answer.prompt_tokens,
+                "completion_tokens": answer.completion_tokens,
+                "total_tokens": answer.prompt_tokens + answer.completion_tokens,
             },
         }
 

@@ -81,7 +81,7 @@ class Messages(Api):
             "content": blocks,
             "stop_reason": reason if answer.is_finished else "max_tokens",
             "stop_sequence": answer.stop if reason == "stop_sequence" else None,
-            "usage": {"input_tokens": answer.read, "output_tokens": answer.written},
+            "usage": {"input_tokens": answer.prompt_tokens, "output_tokens": answer.completion_tokens},
         }
 
     def stream(self, body: Json, response: Json) -> Iterator[str]:

@@ -8,6 +8,7 @@ from typing import Any
 
 from umbel.episodes.apis.base import ChatRequest, ImageReader, Json, RequestError
 from umbel.episodes.grammars import Constraint
+from umbel.episodes.tools import tool_schema
 from umbel.transcript import Message
 
 UNSUPPORTED_PART = (
@@ -152,8 +153,8 @@ def function_tool(tool: Json, kind: str, schema_field: str) -> Json:
         raise RequestError(f"The built-in tool type {given!r:.80} is not supported. Give the tool a JSON schema.")
     require(isinstance(tool.get("name"), str), "Each of `tools` needs a `name`.")
     parameters = tool.get(schema_field) or {"type": "object", "properties": {}}
-    function = {"name": tool["name"], "description": tool.get("description") or "", "parameters": parameters}
-    return {"type": "function", "function": function | ({"strict": True} if tool.get("strict") else {})}
+    strict = {"strict": True} if tool.get("strict") else {}
+    return tool_schema(tool["name"], tool.get("description"), parameters, **strict)
 
 
 def look_up(stored: dict[str, Any], name: Any, code: str) -> Any:

@@ -77,11 +77,11 @@ class Responses(Api):
             "incomplete_details": None if answer.is_finished else {"reason": "max_output_tokens"},
             "output": output,
             "usage": {
-                "input_tokens": answer.read,
+                "input_tokens": answer.prompt_tokens,
                 "input_tokens_details": {"cached_tokens": 0, "cache_write_tokens": 0},
-                "output_tokens": answer.written,
+                "output_tokens": answer.completion_tokens,
                 "output_tokens_details": {"reasoning_tokens": 0},
-                "total_tokens": answer.read + answer.written,
+                "total_tokens": answer.prompt_tokens + answer.completion_tokens,
             },
         }
 
