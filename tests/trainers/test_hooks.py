@@ -112,13 +112,13 @@ def test_rewards_from_a_hook_need_no_function():
 @pytest.mark.parametrize(
     ("hook", "body", "message"),
     [
-        ("generate", lambda prompts: [], "a `Sample` of its own for each of its 8 prompts"),
+        ("generate", lambda prompts: [], "a distinct `Sample`.* for each of its 8 prompts"),
         ("compute_rewards", lambda samples: torch.ones(3), r"as \[8 samples, 1 reward functions\]"),
         ("compute_rewards", lambda samples: torch.full((8,), torch.inf), "finite"),
         ("compute_advantages", lambda groups: torch.ones(8), "each of the 4 samples in each of the 2 groups"),
         ("compute_advantages", lambda groups: torch.ones(2, 4, 99), "one for each of its"),
         ("compute_advantages", lambda groups: torch.full((2, 4), torch.nan), "finite"),
-        ("select_samples", lambda groups: groups, "the very samples"),
+        ("select_samples", lambda groups: groups, "own `Sample` objects"),
         ("select_samples", lambda groups: [groups[0].samples.pop()], "changed `group.samples`"),
         ("token_loss", lambda batch: batch.logprobs.mean(), "leave the averaging to the trainer"),
     ],

@@ -28,7 +28,7 @@ class OpenEnv:
         text_field: A string field of the action. If it is set, there are no tools, and the field gets each whole reply.
         observation_fields: The fields of an observation that the model sees. By default, it sees all but `metadata`.
         headers: HTTP headers to send, for example for authorization.
-        max_wait: The number of seconds for which the server may serve none of this rank's episodes. After that, the
+        max_wait: How many seconds to wait while the server serves none of this rank's episodes. After that, the
             waiting episodes crash.
     """
 
@@ -83,7 +83,7 @@ class OpenEnv:
 
 
 class OpenEnvSession(RemoteEnvironment):
-    """The environment of one episode at a time.
+    """An environment that holds a server session for one episode at a time.
 
     Attributes:
         results: The client's `StepResult` of the episode's reset and of each step, for reward functions to read.

@@ -110,7 +110,7 @@ class Server:
         return client
 
     def _note_refusal(self, error: EnvironmentCrashError) -> None:
-        """Warn that episodes are waiting, or raise if more waiting is of no use."""
+        """Warn that episodes are waiting, or raise if waiting longer cannot help."""
         code = _code_of(error.__cause__)
         if not (is_full := code == "CAPACITY_REACHED") and code is not None:
             raise error
@@ -125,7 +125,7 @@ class Server:
 
 
 async def _open_session(client: Any) -> None:
-    """Connect, and send a first request, because a full server accepts the socket and refuses only afterwards."""
+    """Connect, and send a first request, because a full server accepts the socket and refuses only afterward."""
     await client.connect()
     try:
         await client.state()
@@ -142,7 +142,7 @@ def _code_of(error: BaseException | None) -> str | None:
 
 @functools.cache
 def _client_class() -> Any:
-    # Importing the client also imports gradio and fastmcp, which would otherwise contact their makers.
+    # The client imports gradio and fastmcp, which would otherwise send telemetry and check for updates.
     os.environ.setdefault("GRADIO_ANALYTICS_ENABLED", "False")
     os.environ.setdefault("FASTMCP_CHECK_FOR_UPDATES", "off")
     try:

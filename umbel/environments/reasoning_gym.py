@@ -21,7 +21,7 @@ _INSTRUCTION = "Put your final answer between <answer> and </answer>."
 _HELD_OUT_SHARE = 5  # One question in this many belongs to the test split.
 _PATIENCE = 1000  # A task counts as exhausted after this many problems in a row that add no question.
 _CHUNK = 500
-# The scorers of these tasks give full marks to wrong answers. That of the first accepts any text at all.
+# The scorers of these tasks give full marks to wrong answers. The first one accepts any text.
 _COMPARED_EXACTLY = ("game_of_life_halting", "letter_jumble", "spell_backward")
 # These tasks draw from sets of strings, whose order differs between processes.
 _HASH_DEPENDENT = ("isomorphic_strings", "polynomial_multiplication", "ransom_note")
@@ -60,15 +60,15 @@ class ReasoningGym:
         _check_names(task, options)
         if task in _HASH_DEPENDENT and not os.environ.get("PYTHONHASHSEED", "").isdecimal():
             raise ValueError(
-                f"The task {task!r} would give each rank and each resumed run other problems. Start the program with "
-                "the environment variable PYTHONHASHSEED=0."
+                f"The task {task!r} would give each rank and each resumed run different problems. Start the program "
+                "with the environment variable PYTHONHASHSEED=0."
             )
         self.task, self.options, self.seed, self.instruction = task, options, seed, instruction
         self._sizes = {"train": size, "test": test_size}
         try:
             with seeded(seed):
                 next(self._entries())
-        except Exception as error:  # The configs check their fields with `assert`, and not all of them.
+        except Exception as error:  # The configs use `assert`, and leave some fields unchecked.
             raise ValueError(f"The task {task!r} does not accept the options {options}: {error!r:.300}") from error
 
     def rows(self, split: str = "train") -> list[dict[str, Any]]:
@@ -93,7 +93,7 @@ class ReasoningGym:
 
     @property
     def reward(self) -> Callable[..., list[float | None]]:
-        """The reward function, which gives 1 for a correct answer and 0 otherwise. It serves the rows of every task."""
+        """The reward function, which gives 1 for a correct answer and 0 otherwise. It works for every task."""
         return reasoning_gym_reward
 
     def _entries(self) -> Iterator[dict[str, Any]]:

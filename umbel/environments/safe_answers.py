@@ -15,7 +15,7 @@ _UNPARSABLE = (ValueError, TypeError, OverflowError, RecursionError, MemoryError
 
 
 def is_safe_for(score: Callable[..., Any], answer: str) -> bool:
-    """Return whether the scorer may be given this answer. A scorer that evaluates nothing may be given any."""
+    """Return whether this answer is safe to pass to the scorer. Any answer is safe if it evaluates no code."""
     names = set(score.__code__.co_names)
     if names & {"parse_expr", "sympify"}:  # SymPy parses with `eval`.
         return len(answer) <= _MAX_CHARACTERS and _is_formula(answer)

@@ -33,7 +33,7 @@ class Agent(ABC):
         may_need_grammars: Whether a turn may have to follow a grammar.
         gate: The lock that background calls of tools and reward functions must hold.
         thread: The queue of work for the trainer's thread.
-        delivered: The episodes that the trainer's hooks have received or will never receive, which `release` frees.
+        delivered: The episodes that `release` frees, because the hooks have received them or have skipped them.
     """
 
     reward_names: Sequence[str] = ()

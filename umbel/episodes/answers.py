@@ -107,7 +107,7 @@ class Toolbox:
         transcript.calls += 1
         if isinstance(result, ToolResult):
             if result.reward is not None and not self._tools[name].gives_rewards:
-                raise TypeError(f"The tool {name!r} gave a reward. Say so by its return annotation: `-> ToolResult`.")
+                raise TypeError(f"The tool {name!r} gave a reward, so it needs the return annotation `-> ToolResult`.")
             answer.add_reward(result.reward, f"The tool {name!r}")
             answer.done |= bool(result.done)
             result = result.content

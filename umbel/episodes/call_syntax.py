@@ -1,4 +1,4 @@
-"""The grammar of a model's tool calls, which is read off its chat template by rendering calls with known values."""
+"""The grammar of a model's tool calls, which is inferred by rendering known calls with its chat template."""
 
 import json
 import re
@@ -42,7 +42,8 @@ class CallSyntax:
         self._is_json = len(one) == 3
         if not self._is_json and (len(one), len(parts(strings)), len(parts({}))) != (6, 6, 2):
             raise ValueError(
-                "Umbel cannot derive a grammar from this chat template's tool calls. Let the model choose."
+                "Umbel cannot derive a grammar from this chat template's tool calls. Use `tool_choice='auto'` without "
+                "a schema for the reply."
             )
         self._opening, self._after_name = one[:2]
         # After a call's last value, the turn either ends, or goes on up to the next call's name.

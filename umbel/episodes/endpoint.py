@@ -29,7 +29,7 @@ _NO_ROUTE = (
     f"The endpoint serves only POST to {', '.join(f'`{each}`' for each in _APIS)} and GET to `models`, under an "
     "episode's base URL. For token counts, read the `usage` of a response."
 )
-# The list has the fields of both OpenAI's and Anthropic's.
+# The model list has the fields of both OpenAI's and Anthropic's APIs.
 _MODEL = {"id": "policy", "object": "model", "created": 0, "owned_by": "umbel"}
 _MODEL |= {"type": "model", "display_name": "policy", "created_at": "1970-01-01T00:00:00Z"}
 _MODELS = {"object": "list", "data": [_MODEL], "has_more": False, "first_id": "policy", "last_id": "policy"}
@@ -79,7 +79,7 @@ class Endpoint:
 
     @asynccontextmanager
     async def serving(self, respond: Responder) -> AsyncIterator[str]:
-        """Yield the base URL for one episode. Requests that are still open when the block ends are cancelled."""
+        """Yield the base URL for one episode. Requests that are still open when the block ends are canceled."""
         assert self._runner
         key = secrets.token_urlsafe(32)
         self._episodes[key] = _Served(respond)
@@ -134,9 +134,9 @@ class Endpoint:
 
 
 async def _answer(request: web.Request, response: web.StreamResponse, api: Api, respond: Responder) -> str:
-    """Return the text of the answer, and send filler until then so that the client's read timeout does not fire.
+    """Return the text of the answer. Until then, send keep-alive bytes so that the client does not time out.
 
-    Invalid requests are refused immediately, so the filler never commits to status 200 for one of them.
+    Invalid requests are refused immediately, before those bytes commit the response to status 200.
     """
     body = await _read_body(request)
     if streams := bool(body.get("stream")):
@@ -157,7 +157,7 @@ async def _read_body(request: web.Request) -> Json:
         if (request.content_length or 0) <= MAX_BODY_BYTES:
             require(isinstance(body := json.loads(await request.read()), dict), "The body must be a JSON object.")
             return without_nulls(body)
-    raise RequestError(f"A request may have {MAX_BODY_BYTES:,} bytes. Send less.", "request_too_large", 413)
+    raise RequestError(f"A request may have at most {MAX_BODY_BYTES:,} bytes.", "request_too_large", 413)
 
 
 def _no_route(_: ImageReader) -> ChatRequest:

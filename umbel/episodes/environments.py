@@ -31,9 +31,10 @@ class RemoteEnvironment(ABC):
 
     @abstractmethod
     def session(self) -> AbstractAsyncContextManager[None]:
-        """Wait for room on the server, and hold it for one episode. Leave it to `reset` to raise if there is none.
+        """Wait for a free session on the server, and hold it for one episode.
 
-        The wait is not a call, so it has no `tool_timeout` and does not keep running episodes from making their calls.
+        If no session becomes free, `reset` must raise, and not this method. The wait counts toward neither
+        `tool_timeout` nor `tool_concurrency`, so it does not block the calls of running episodes.
         """
 
 
@@ -89,7 +90,7 @@ class Pool:
             thread.run_waiting()
         if (made := future.result()).error is not None:
             own.stop()
-            made.error.add_note("`environment_factory` is called without arguments, and must make an environment.")
+            made.error.add_note("`environment_factory` is called without arguments, and must return an environment.")
             if is_printable(made.error):
                 raise made.error
             what = f"`environment_factory` raised {type(made.error).__name__}: {message_of(made.error):.2000}"
@@ -129,7 +130,7 @@ class Pool:
             thread.stop()
             return made
         if id(made.result) in self._live:
-            raise ValueError(f"`environment_factory` gave the same {self.name} twice. Make a new one in each call.")
+            raise ValueError(f"`environment_factory` returned the same {self.name} twice. Create one in each call.")
         self._live.add(id(made.result))
         remember_attributes(made.result)
         return Outcome(Environment(made.result, thread))
@@ -196,7 +197,7 @@ def _is_plain_text(instance: Any) -> bool:
 
 
 def _can_close(instance: Any) -> bool:
-    """Return whether the instance has a `close` for cleanup. One that needs arguments, as for a door, is a tool."""
+    """Return whether the instance has a `close` for cleanup. A `close` that needs arguments is a tool."""
     close = getattr(instance, "close", None)
     return callable(close) and not _required(inspect.signature(close).parameters)
 

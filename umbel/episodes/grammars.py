@@ -32,7 +32,7 @@ class Constraint:
 
 
 class ReplyGrammars:
-    """The compiler of constraints for one chat template. A model that reasons may do so before the constrained text."""
+    """The compiler of constraints for one chat template. Reasoning may precede the constrained text."""
 
     def __init__(self, turns: TurnFormat) -> None:
         self._template = template = turns.template

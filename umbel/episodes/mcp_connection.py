@@ -72,7 +72,7 @@ class Connection:
 
         self._name, self._stderr = name, deque[str](maxlen=10)
         self._reason: str | None = None
-        # Unlike cancelling the task, cancelling this scope lets the transport finish shutting the process down.
+        # Unlike canceling the task, canceling this scope lets the transport finish shutting the process down.
         self._scope = anyio.CancelScope()
         self._client: asyncio.Future[Any] = asyncio.Future()
         self._check: asyncio.Task[None] | None = None

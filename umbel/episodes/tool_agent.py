@@ -170,7 +170,7 @@ class ToolAgent(Agent):
             if outcome.error is None:
                 self._held[episode.transcript] = _Held(pool, outcome.result)
             else:
-                episode.fail(f"Making a {pool.name}", outcome.error)
+                episode.fail(f"Creating a {pool.name}", outcome.error)
 
     async def _reset(self, episode: Episode, held: _Held, call: Caller) -> None:
         pool, environment = held.pool, held.environment

@@ -66,7 +66,7 @@ class TurnFormat:
             )
         if self.syntax is None:
             raise ValueError(
-                "No response template reads back the tool calls that this chat template writes. Set "
+                "No response template can parse the tool calls that this chat template writes. Set "
                 "`response_template` on the tokenizer to one that does: see `parse_response` in transformers."
             )
 

@@ -63,7 +63,7 @@ class VerdictError(Exception):
 
 
 class PartialFailure(RewardError):
-    """The error of a call that knows the outcome of each completion, so that one failure does not cost the others.
+    """An error that holds the outcome of each completion, so that the successful ones keep their rewards.
 
     Attributes:
         results: The reward or the error of each completion.
@@ -84,7 +84,7 @@ class WorkerTimeoutError(WorkerError, TimeoutError):
 
 
 class WorkerTraceback(Exception):
-    """The cause of an exception from a worker process, with its traceback and the worker's verdict on it."""
+    """The cause of an exception from a worker process, with its traceback and the result of `is_infrastructure`."""
 
     def __init__(self, text: str, is_infrastructure: bool = False) -> None:
         super().__init__(text)

@@ -42,7 +42,7 @@ _jitter = random.Random()
 class JudgeUnavailableError(ConnectionError):
     """The error for a missing verdict that the completion did not cause. It counts as an infrastructure failure."""
 
-    retry_after: float | None = None  # the least delay before a retry, or None if no retry can help
+    retry_after: float | None = None  # the minimum delay before a retry, or None if no retry can help
 
 
 def _temporary(message: str, retry_after: float = 0.0) -> JudgeUnavailableError:

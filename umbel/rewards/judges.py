@@ -25,7 +25,7 @@ _HARMLESS = "Hello."
 
 @dataclass(eq=False, kw_only=True)
 class Judge(JudgeServer):
-    """The base class of judges. A judge decides for each missing verdict whether the completion caused it."""
+    """The base class of judges. When a verdict is missing, a judge decides whether the completion caused that."""
 
     name: str = "judge"
     in_main_process = True  # All calls share the cache and the concurrency limit.

@@ -78,8 +78,8 @@ class RewardModel:
         if self._truncation:
             return ids[:1] + ids[1 - limit :] if self._truncation == "left" else ids[: limit - 1] + ids[-1:]
         problem = (
-            f"The reward model {self.__name__!r} reads {limit} tokens, and a prompt with its completion has more. Set "
-            "`reward_model_truncation` to 'left' or 'right'."
+            f"The reward model {self.__name__!r} reads {limit} tokens at most, but a prompt with its completion is "
+            "longer. Set `reward_model_truncation` to 'left' or 'right'."
         )
         if not getattr(self._model.config.get_text_config(), "rope_parameters", None):
             raise ValueError(problem)

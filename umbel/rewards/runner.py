@@ -68,7 +68,7 @@ class RewardBatch:
 
 
 class RewardRunner:
-    """The caller of reward functions. Async functions run concurrently with each other and with the sync ones.
+    """A runner of reward functions. Async functions run concurrently with each other and with the sync ones.
 
     Attributes:
         names: A distinct name for each function, for metrics and error messages.
@@ -178,10 +178,7 @@ class _Job:
             logger.warning("%s", visible(f"{what}, so {result}: {message_of(error):.200}"))
 
     def _failing_rows(self, part: range, error: BaseException) -> str:
-        """Bisect the rows to find which ones cause the error.
-
-        An `OSError` is not bisected, since it says nothing about a row.
-        """
+        """Bisect the rows to find those that cause the error, unless it is an `OSError`, which no row causes."""
         rows, all_rows = self.batch.rows, list(dict.fromkeys(self.batch.rows[position] for position in part))
 
         def fails(suspects: list[int]) -> bool:

@@ -56,14 +56,14 @@ def _numbered_units(selected: list[Any], samples: list[Sample]) -> list[tuple[in
     units = [each if isinstance(each, list | tuple) else [each] for each in selected]
     if not all(isinstance(sample, Sample) and sample in numbers for unit in units for sample in unit):
         raise ValueError(
-            "`select_samples` must return some of the very samples in the groups, in one list. An entry may be a list "
-            "of samples that must stay together."
+            "`select_samples` must return a list of the groups' own `Sample` objects, and not copies. An entry may be "
+            "a list of samples that must stay together."
         )
     distinct = list(dict.fromkeys(tuple(numbers[sample] for sample in unit) for unit in units if unit))
     if sum(map(len, distinct)) > len({number for unit in distinct for number in unit}):
         raise ValueError(
-            "`select_samples` put a sample into a unit twice, or into two. Return its whole group as one unit, and "
-            "form the pairs in `token_loss`."
+            "`select_samples` put a sample into a unit twice, or into two units. Return its whole group as one unit, "
+            "and form the pairs in `token_loss`."
         )
     return distinct
 

@@ -44,7 +44,7 @@ def build_backend(
     vision: Vision | None = None,
     routing: Routing | None = None,
 ) -> tuple[GenerationBackend, FastPaths]:
-    """Return the generation backend and the fast paths of sampling.
+    """Return the generation backend, and the status of each sampling fast path.
 
     If `model` belongs to a replica, pass `replica` too. With `routing`, completions come with their routes.
     """
@@ -176,7 +176,7 @@ def verify_weights(checks: list[WeightCheck], score: Callable[[list[Sample]], li
         if not gaps[-1] <= limit:
             raise EngineError(
                 f"{check.backend} does not hold the trained weights: just after a sync, its log-probabilities differ "
-                f"from the trainer's by {gaps[-1]:.3g} nats a token, and rounding explains {limit:g}. {check.remedy} "
+                f"from the trainer's by {gaps[-1]:.3g} nats per token, and rounding explains {limit:g}. {check.remedy} "
                 "If vLLM is quantized on purpose, raise `vllm_max_logprob_gap`."
             )
     return max(gaps)

@@ -26,7 +26,7 @@ from umbel.utils.secrets import mask_known
 
 
 class CompletionLog:
-    """The log of sampled completions.
+    """A writer of sampled completions to the run's logs.
 
     Every rank calls these methods with the same values, but only the main rank receives the tokens and writes them.
     """

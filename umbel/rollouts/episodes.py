@@ -58,7 +58,7 @@ def rows_for(agent: Agent | None, train_dataset: Any, eval_dataset: Any, args: S
 
 
 class Episodes:
-    """The component that plays each of this rank's requests as an episode."""
+    """The multi-turn episodes of this rank's requests, with their metrics and failure checks."""
 
     def __init__(self, agent: Agent, models: Models, args: SamplingConfig, workers: Workers | None = None) -> None:
         self.agent, self._models, self._args, self._workers = agent, models, args, workers
@@ -106,10 +106,7 @@ class Episodes:
         self._watch_errors(samples, is_evaluating)
 
     def mark_delivered(self, samples: list[Sample]) -> None:
-        """Mark these episodes as delivered.
-
-        Their environments are released once the next samples have been rewarded.
-        """
+        """Schedule these episodes' environments for release after the next reward computation."""
         self.agent.delivered += _transcripts(samples)
 
     def _caller(self, rules: Rules) -> Caller:
@@ -124,7 +121,7 @@ class Episodes:
         models = self._models
         templates = [getattr(each, "chat_template", None) for each in (models.tokenizer, models.processor)]
         if not any(templates):
-            raise ValueError("Episodes are chats, and this tokenizer has no chat template. Set its `chat_template`.")
+            raise ValueError("Episodes need a chat, but this tokenizer has no chat template. Set its `chat_template`.")
         if (key := repr((templates, self._args.chat_template_kwargs))) not in self._chats:
             chat = Chat(ConfiguredEncoder(models, self._args, samples=False))
             if self.agent.has_tools:

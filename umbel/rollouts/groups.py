@@ -23,7 +23,7 @@ class SampleInfo:
         owner: The rank that holds the sample's tokens.
         sizes: The size of each of the sample's sequences.
         own_tokens: The number of tokens that the policy wrote.
-        surprisal: The negative sum of the sampler's log-probabilities of those tokens, and the number that it reported.
+        surprisal: The negative sum of the sampler's log-probabilities of those tokens, and how many values it sums.
         advantage: The scalar advantage, or the per-token advantage of the largest magnitude.
         sample: The sample itself on its owner, and None on other ranks.
     """

@@ -33,15 +33,15 @@ def pass_column(args: SamplingConfig, reward_names: Sequence[str]) -> int | None
     """Return the index of the reward that decides a pass, or None if the weighted sum of all rewards decides."""
     if args.pass_reward is None:
         if args.pass_k and len(reward_names) > 1:
-            raise _undecided(f"the rewards {', '.join(map(repr, reward_names))}")
+            raise _ambiguous_pass_error(f"the rewards {', '.join(map(repr, reward_names))}")
         return 0 if reward_names else None
     require_choice("pass_reward", args.pass_reward, (*reward_names, TOTAL))
     return reward_names.index(args.pass_reward) if args.pass_reward in reward_names else None
 
 
-def _undecided(rewards: str) -> ValueError:
+def _ambiguous_pass_error(rewards: str) -> ValueError:
     return ValueError(
-        f"pass@k needs to know which of {rewards} tells a correct answer, or a reward for the format could make a "
+        f"pass@k needs to know which of {rewards} measures correctness. Otherwise a format reward could make a "
         f"wrong answer pass. Set `pass_reward` to its name, or to {TOTAL!r} to compare the weighted sum of all rewards "
         "with `pass_threshold`."
     )
@@ -60,7 +60,7 @@ def tallies(
     for group in groups:
         # Rewards from a hook have no names to choose by.
         if args.pass_reward is None and any(len(info.rewards) > 1 for info in group):
-            raise _undecided("the columns of `compute_rewards`")
+            raise _ambiguous_pass_error("the columns of `compute_rewards`")
         given = [info.reward if column is None else info.rewards[column] for info in group if not info.is_penalized]
         rewards = [reward for reward in given if reward is not None and not math.isnan(reward)]
         if rewards or any(info.has_crashed or info.is_penalized for info in group):

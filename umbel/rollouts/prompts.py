@@ -145,7 +145,7 @@ class Prompts:
             )
 
     def _log_share(self, dataset: str) -> None:
-        if dataset not in self._datasets:  # In a stream, it had no share of the earlier prompts since the last log.
+        if dataset not in self._datasets:  # A dataset that is new in a stream had a share of 0 until this prompt.
             names = {f"mixture/{name}/share" for name in self._datasets}
             earlier = max((count for name, _, count in self._metrics.ratios() if name in names), default=0)
             self._metrics.ratio(f"mixture/{dataset}/share", 0, earlier)
@@ -239,7 +239,7 @@ def sampling_context(models: Models, args: SamplingConfig) -> int | None:
 class ConfiguredEncoder(Encoder):
     """A prompt encoder that follows changes to the config.
 
-    If the trainer `samples`, each prompt must leave room for its completion in the context.
+    If `samples` is true, each prompt must leave room for its completion in the context.
     """
 
     def __init__(
@@ -300,7 +300,7 @@ def _room(context: int | None, args: SamplingConfig, is_agent: bool) -> int | No
     An episode ends when the context is full, so it needs only one free token.
     """
     if context is None and args.max_completion_length is None:
-        raise ValueError("This model states no context length to fill. Give `max_completion_length` a value.")
+        raise ValueError("This model's config gives no context length. Set `max_completion_length`.")
     room = None if context is None else context - (1 if is_agent else args.max_completion_length or 1)
     if room is not None and room < 1:
         length = args.max_completion_length

@@ -1,6 +1,6 @@
-"""The one path from a request to its sample: submit it to a stream, wait for it, and hand it to the hooks.
+"""Submitting requests to a stream, waiting for their samples, and handing those to the hooks.
 
-Prefetching under `max_staleness` is the same `submit`, made some steps earlier on a stream that stays open.
+Prefetching under `max_staleness` calls the same `submit` some steps earlier, on a stream that stays open.
 """
 
 import hashlib
@@ -272,7 +272,7 @@ class Requests:
         if sampler.hides_logprobs(sampling):
             raise ValueError(
                 "`max_staleness` needs the sampler's log-probabilities, which this backend does not give under greedy "
-                "decoding or a pattern. Remove either."
+                "decoding or `vllm_structured_outputs_regex`. Remove one of these options."
             )
         driver = Driver(thread, stream := sampler.open_stream(sampling))
         if stream.is_remote:

@@ -117,10 +117,7 @@ class RewardFunctions:
 
     @property
     def weights(self) -> Tensor:
-        """The weight of each function in the total reward.
-
-        It follows the config, and an in-place edit updates the config.
-        """
+        """The weight of each function in the total reward. Editing it in place updates `reward_weights` too."""
         if (listed := self._listed_weights(self.names)) != self._listed:
             self._listed, self._weights = listed, torch.tensor(listed)
         elif not torch.equal(self._weights, torch.tensor(listed)):
@@ -361,7 +358,7 @@ class EarlyReward:
 
 
 class BackgroundRewards:
-    """The component that calls reward functions in background threads, as soon as a call's completions have finished.
+    """A scheduler that starts each reward call in a background thread as soon as its completions have finished.
 
     A call covers the same completions as it would in its own step: `reward_batch_size` consecutive ones, or all of a
     rank's share.
@@ -415,7 +412,7 @@ class BackgroundRewards:
             if has_same_tokens and not sample.extras and are_equal(sample.prompt.row, kept.prompt.row):
                 Driver(TrainersThread()).wait(early.calls, "calls of reward functions")
                 return early.rewards
-            self._give_up()
+            self._disable()
             return {}
 
         if early.rewards or early.calls:
@@ -427,7 +424,7 @@ class BackgroundRewards:
         for pool in pools.values():
             pool.terminate()
 
-    def _give_up(self) -> None:
+    def _disable(self) -> None:
         if self._may_start:
             self._may_start = False
             warnings.warn(

@@ -74,7 +74,7 @@ class Hooks(NamedTuple):
 
 
 class Rollouts:
-    """The component that samples completions or episodes from a learner's policy, and rewards them.
+    """A source of rewarded completions or episodes, which it samples from a learner's policy.
 
     The learner's config chooses the generation backend and the sampling options. The backend gets the current weights
     whenever it samples. On several processes, every rank calls each method together with the same prompts.
@@ -268,7 +268,7 @@ class Rollouts:
         if samples and (rewards.shape != (len(samples), len(weights)) or rewards.isinf().any()):
             raise ValueError(
                 f"`compute_rewards` must return finite rewards or NaN, as [{len(samples)} samples, {len(weights)} "
-                f"reward functions], but its result of shape {list(rewards.shape)} is not that."
+                f"reward functions]. Its result has the shape {list(rewards.shape)}."
             )
         rewards = self.task.rewards.unrounded(samples, rewards).clone()
         for index, sample in enumerate(samples):
@@ -304,8 +304,7 @@ def _as_answers(result: Any, count: int) -> list[list[Sample]]:
     samples = [sample for answer in answers for sample in answer]
     if len(answers) != count or not all(isinstance(s, Sample) for s in samples) or len(set(samples)) < len(samples):
         raise ValueError(
-            f"`generate` must return a `Sample` of its own for each of its {count} prompts, in order, or a list of "
-            "them in place of one."
+            f"`generate` must return a distinct `Sample`, or a list of them, for each of its {count} prompts, in order."
         )
     return answers
 

@@ -36,7 +36,7 @@ class Sampler:
     Attributes:
         context: The maximum number of tokens in a prompt and its completion together.
         backend: The generation backend.
-        close: Shuts the backend down. It also runs when the sampler is garbage-collected, or the program ends.
+        close: A function that shuts the backend down. It also runs on garbage collection and at exit.
         is_evaluating: Whether the current session is an evaluation.
         around_sync: A context manager that pauses open requests while the weights change, or None if none is needed.
     """
@@ -188,7 +188,7 @@ class Sampler:
 
     @contextmanager
     def session(self, evaluates: bool = False) -> Iterator[None]:
-        """Enclose all the calls to `sync` and all the sampling for one version of the weights.
+        """Open a block that holds every `sync` and all the sampling for one version of the weights.
 
         If `evaluates` is true, the evaluation's options apply, and no teacher is mixed in.
         """
@@ -206,7 +206,7 @@ class Sampler:
                 self._gathered.close()
             self.backend.rest()
         finally:
-            # After an error, the KV cache may still fill the GPU. The next training pass then moves the rest.
+            # After an error, the KV cache may still fill the GPU. The next training pass then restores the state.
             with suppress(torch.OutOfMemoryError):
                 self._learner.optimizer_state.to_device()
         if sampled and (counts := self.backend.counts) is not None:
@@ -216,10 +216,7 @@ class Sampler:
             counts.clear()
 
     def sync(self, *prompts: Prompt) -> None:
-        """Give the backend the current weights.
-
-        Check each vLLM instance that received new ones, on one of `prompts`.
-        """
+        """Give the backend the current weights, and verify each updated vLLM instance on one of `prompts`."""
         # A prompt with images checks the vision tower too.
         prompt = next((each for each in prompts if each.images), prompts[0])
         with self._learner.stopwatch.phase("syncing"), self._learner.parallelism.autocast():

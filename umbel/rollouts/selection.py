@@ -5,17 +5,17 @@ from typing import Any
 
 import numpy as np
 
-_DECAY = 0.8  # for each new group, so that an estimate follows about the last five groups
-_PRIOR = 0.1  # the weight of one imagined group of value 1, so that a single unlucky group does not bar a row
+_DECAY = 0.8  # This applies at each new group, so an estimate reflects about the last five groups.
+_PRIOR = 0.1  # This pseudo-count of value 1 keeps a single unlucky group from excluding a row.
 _MIN_CHANCE = 0.05
 _MAX_KEYS = 2**22
 
 
 class Selection:
-    """For each row or difficulty bucket, an estimate of how much its groups can teach.
+    """For each row or difficulty bucket, an estimate of how useful its groups are for training.
 
-    A group's value is the share of its completions that earned less than its best one. That is 0 without variance, and
-    higher for a lone success than for a lone failure.
+    A group's value is the share of its completions that earned less than its best one. It is 0 for a zero-variance
+    group, and higher for a single success than for a single failure.
 
     Args:
         state: The result of `state_dict`, to resume from.
@@ -40,7 +40,7 @@ class Selection:
         return max(float(_estimate(self._counts[self._indices[key]])) / self._best, _MIN_CHANCE)
 
     def record(self, key: int, rewards: Sequence[float]) -> None:
-        """Count a group's rewards."""
+        """Update the estimate for `key` with a group's rewards."""
         if key not in self._indices:
             if (index := len(self)) == _MAX_KEYS:
                 return

@@ -1,1 +1,1 @@
-"""The wire formats of the endpoint. Each is a translation to one internal request, and from one internal answer."""
+"""The wire formats of the endpoint. Each translates requests to a `ChatRequest`, and replies from a `ChatAnswer`."""

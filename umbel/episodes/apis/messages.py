@@ -30,7 +30,7 @@ _SIGNATURE = "unsigned"  # clients drop a thinking block whose signature is empt
 
 
 class Messages(Api):
-    """A request with a `thread` is kept until its episode ends, so that the next one can send only what is new."""
+    """The Messages API. It stores each `thread` until the episode ends, so a request may send only new messages."""
 
     def __init__(self) -> None:
         self._threads: dict[str, Json] = {}

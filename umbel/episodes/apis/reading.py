@@ -1,4 +1,4 @@
-"""The parts of reading a request that all APIs share. Messages and tools are given as in chat completions."""
+"""The request parsing that all APIs share. It takes messages and tools in the format of chat completions."""
 
 import json
 from bisect import bisect_right

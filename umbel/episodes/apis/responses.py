@@ -40,7 +40,7 @@ _REPEATED_FIELDS: Json = {
 
 
 class Responses(Api):
-    """Responses are kept until their episode ends, so that a later request can refer to them or to their items."""
+    """The Responses API. It stores responses until the episode ends, so a request can refer to them or their items."""
 
     def __init__(self) -> None:
         self._histories: dict[str, list[Json]] = {}
