@@ -4,6 +4,7 @@ import asyncio
 import logging
 import math
 from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from functools import partial
 from numbers import Real
@@ -91,7 +92,7 @@ class Toolbox:
         if (tool := self._tools.get(name := call["name"])) is None:
             return Outcome(error=LookupError(f"Tool {name} not found."))
         thread = self.environment.thread if self.environment and tool in self.own else None
-        async with asyncio.Lock() if is_async(tool.function) else in_order:
+        async with nullcontext() if is_async(tool.function) else in_order:
             if self.episode.transcript.has_failed:
                 return None
             outcome = await self.call(tool.function, own_copy(call["arguments"]), thread)
@@ -106,7 +107,7 @@ class Toolbox:
         transcript.calls += 1
         if isinstance(result, ToolResult):
             if result.reward is not None and not self._tools[name].gives_rewards:
-                raise TypeError(f"The tool {name!r} gave a reward. Say so by its return annotation: `-> ToolResult`.")
+                raise TypeError(f"The tool {name!r} gave a reward, so it needs the return annotation `-> ToolResult`.")
             answer.add_reward(result.reward, f"The tool {name!r}")
             answer.done |= bool(result.done)
             result = result.content

@@ -29,7 +29,7 @@ from umbel.utils.seeds import derive_seed
 
 logger = logging.getLogger(__name__)
 
-_MOST_VLLM_SEQUENCES = 512
+_MAX_VLLM_SEQUENCES = 512
 _ROWS, _TOKENS = 4, 16  # These tokens are enough to get past an opening phrase that every policy would write.
 _FP32_GAP, _HALF_PRECISION_GAP = 0.01, 0.25
 
@@ -39,12 +39,12 @@ def build_backend(
     tokenizer: PreTrainedTokenizerBase,
     args: SamplingConfig,
     parallelism: Parallelism,
-    sampling: generation.Sampling,
+    sampling: Sampling,
     replica: Replica | None = None,
     vision: Vision | None = None,
     routing: Routing | None = None,
-) -> tuple[generation.GenerationBackend, FastPaths]:
-    """Return the generation backend and the fast paths of sampling.
+) -> tuple[GenerationBackend, FastPaths]:
+    """Return the generation backend, and the status of each sampling fast path.
 
     If `model` belongs to a replica, pass `replica` too. With `routing`, completions come with their routes.
     """
@@ -89,10 +89,6 @@ def _without_engine(reason: str) -> FastPaths:
     return FastPaths({name: FastPath(reason if name == "engine" else "it needs `engine`") for name in ENGINE_PATHS})
 
 
-def compute_precision(model: PreTrainedModel, args: SamplingConfig) -> torch.dtype:
-    return args.precision or model.dtype
-
-
 def _colocated(
     model: PreTrainedModel,
     tokenizer: PreTrainedTokenizerBase,
@@ -104,11 +100,11 @@ def _colocated(
 ) -> generation.ColocatedVllm:
     # A hybrid model reserves a recurrent state for each sequence, and vLLM's default number of them does not fit.
     requests = math.ceil(args.requests_at_once / ranks.size) * args.vllm_tensor_parallel_size
-    defaults = {"max_num_seqs": min(requests, _MOST_VLLM_SEQUENCES), "kv_cache_dtype": args.kv_cache_dtype}
+    defaults = {"max_num_seqs": min(requests, _MAX_VLLM_SEQUENCES), "kv_cache_dtype": args.kv_cache_dtype}
     return generation.ColocatedVllm(
         model,
         tokenizer,
-        compute_precision(model, args),
+        args.precision or model.dtype,
         ranks,
         sleeps=args.vllm_enable_sleep_mode,
         replica=replica,
@@ -180,7 +176,7 @@ def verify_weights(checks: list[WeightCheck], score: Callable[[list[Sample]], li
         if not gaps[-1] <= limit:
             raise EngineError(
                 f"{check.backend} does not hold the trained weights: just after a sync, its log-probabilities differ "
-                f"from the trainer's by {gaps[-1]:.3g} nats a token, and rounding explains {limit:g}. {check.remedy} "
+                f"from the trainer's by {gaps[-1]:.3g} nats per token, and rounding explains {limit:g}. {check.remedy} "
                 "If vLLM is quantized on purpose, raise `vllm_max_logprob_gap`."
             )
     return max(gaps)

@@ -58,7 +58,7 @@ def rows_for(agent: Agent | None, train_dataset: Any, eval_dataset: Any, args: S
 
 
 class Episodes:
-    """The component that plays each of this rank's requests as an episode."""
+    """The multi-turn episodes of this rank's requests, with their metrics and failure checks."""
 
     def __init__(self, agent: Agent, models: Models, args: SamplingConfig, workers: Workers | None = None) -> None:
         self.agent, self._models, self._args, self._workers = agent, models, args, workers
@@ -78,11 +78,13 @@ class Episodes:
     def stop_ids(self) -> Ids:
         return self._chat().format.stop_ids
 
-    def start(self, requests: list[Prompt], sampler: Sampler, driver: Driver, are_early: bool) -> list[Future[Sample]]:
+    def start(
+        self, requests: list[Prompt], sampler: Sampler, driver: Driver, is_prefetch: bool
+    ) -> list[Future[Sample]]:
         """Give each request its environment, and then start all the episodes on the driver's stream."""
         chat, rules, resets = self._chat(), _rules(sampler), Driver(self.agent.thread)
         chat.forget()
-        episodes = [Episode(request, chat, rules, are_early) for request in requests]
+        episodes = [Episode(request, chat, rules, is_prefetch) for request in requests]
         try:
             resets.wait([resets.start(self.agent.prepare(episodes, self._caller(rules)))] if episodes else [], "resets")
         finally:
@@ -104,10 +106,7 @@ class Episodes:
         self._watch_errors(samples, is_evaluating)
 
     def mark_delivered(self, samples: list[Sample]) -> None:
-        """Mark these episodes as delivered.
-
-        Their environments are released once the next samples have been rewarded.
-        """
+        """Schedule these episodes' environments for release after the next reward computation."""
         self.agent.delivered += _transcripts(samples)
 
     def _caller(self, rules: Rules) -> Caller:
@@ -122,7 +121,7 @@ class Episodes:
         models = self._models
         templates = [getattr(each, "chat_template", None) for each in (models.tokenizer, models.processor)]
         if not any(templates):
-            raise ValueError("Episodes are chats, and this tokenizer has no chat template. Set its `chat_template`.")
+            raise ValueError("Episodes need a chat, but this tokenizer has no chat template. Set its `chat_template`.")
         if (key := repr((templates, self._args.chat_template_kwargs))) not in self._chats:
             chat = Chat(ConfiguredEncoder(models, self._args, samples=False))
             if self.agent.has_tools:

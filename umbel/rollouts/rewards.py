@@ -12,6 +12,7 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from multiprocessing.pool import ThreadPool
 from typing import Any, NamedTuple, TypeAlias
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor, nn
@@ -99,7 +100,8 @@ class RewardFunctions:
         self._listed, self._weights = [1.0] * len(functions), torch.ones(len(functions))
         self.given = self.functions[: self._given]
         self.known: dict[Sample, Callable[[], dict[int, KnownReward]]] = {}
-        self._exact: dict[Sample, Tensor] = {}
+        # The keys are weak, because a loop that calls `Rollouts.compute_rewards` itself never reads these values.
+        self._unrounded: WeakKeyDictionary[Sample, Tensor] = WeakKeyDictionary()
         self._streaks = [FailureStreak(_FAILED_BATCHES_TO_STOP) for _ in functions]
         self._workers = workers
         for name, function in zip(self.names, self.given, strict=False):
@@ -115,10 +117,7 @@ class RewardFunctions:
 
     @property
     def weights(self) -> Tensor:
-        """The weight of each function in the total reward.
-
-        It follows the config, and an in-place edit updates the config.
-        """
+        """The weight of each function in the total reward. Editing it in place updates `reward_weights` too."""
         if (listed := self._listed_weights(self.names)) != self._listed:
             self._listed, self._weights = listed, torch.tensor(listed)
         elif not torch.equal(self._weights, torch.tensor(listed)):
@@ -141,7 +140,7 @@ class RewardFunctions:
         indices = [index for index, sample in enumerate(samples) if not sample.has_failed]
         if indices and self.names:
             table[indices] = self._run([samples[index] for index in indices], metrics, shared)
-        self._exact |= zip(samples, table, strict=True)
+        self._unrounded.update(zip(samples, table, strict=True))
         return table.float()
 
     @contextmanager
@@ -268,7 +267,7 @@ class RewardFunctions:
 
     def unrounded(self, samples: list[Sample], rewards: Tensor) -> Tensor:
         """Return `rewards` in float64, with the functions' unrounded values wherever no hook has changed them."""
-        exact, self._exact = self._exact, {}
+        exact, self._unrounded = self._unrounded, WeakKeyDictionary()
         if not samples or not all(sample in exact for sample in samples):
             return rewards.double()
         table = torch.stack([exact[sample] for sample in samples])
@@ -359,7 +358,7 @@ class EarlyReward:
 
 
 class BackgroundRewards:
-    """The component that calls reward functions in background threads, as soon as a call's completions have finished.
+    """A scheduler that starts each reward call in a background thread as soon as its completions have finished.
 
     A call covers the same completions as it would in its own step: `reward_batch_size` consecutive ones, or all of a
     rank's share.
@@ -413,7 +412,7 @@ class BackgroundRewards:
             if has_same_tokens and not sample.extras and are_equal(sample.prompt.row, kept.prompt.row):
                 Driver(TrainersThread()).wait(early.calls, "calls of reward functions")
                 return early.rewards
-            self._give_up()
+            self._disable()
             return {}
 
         if early.rewards or early.calls:
@@ -425,7 +424,7 @@ class BackgroundRewards:
         for pool in pools.values():
             pool.terminate()
 
-    def _give_up(self) -> None:
+    def _disable(self) -> None:
         if self._may_start:
             self._may_start = False
             warnings.warn(

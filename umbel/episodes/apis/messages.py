@@ -30,7 +30,7 @@ _SIGNATURE = "unsigned"  # clients drop a thinking block whose signature is empt
 
 
 class Messages(Api):
-    """A request with a `thread` is kept until its episode ends, so that the next one can send only what is new."""
+    """The Messages API. It stores each `thread` until the episode ends, so a request may send only new messages."""
 
     def __init__(self) -> None:
         self._threads: dict[str, Json] = {}
@@ -81,7 +81,7 @@ class Messages(Api):
             "content": blocks,
             "stop_reason": reason if answer.is_finished else "max_tokens",
             "stop_sequence": answer.stop if reason == "stop_sequence" else None,
-            "usage": {"input_tokens": answer.read, "output_tokens": answer.written},
+            "usage": {"input_tokens": answer.prompt_tokens, "output_tokens": answer.completion_tokens},
         }
 
     def stream(self, body: Json, response: Json) -> Iterator[str]:

@@ -40,7 +40,7 @@ _REPEATED_FIELDS: Json = {
 
 
 class Responses(Api):
-    """Responses are kept until their episode ends, so that a later request can refer to them or to their items."""
+    """The Responses API. It stores responses until the episode ends, so a request can refer to them or their items."""
 
     def __init__(self) -> None:
         self._histories: dict[str, list[Json]] = {}
@@ -77,11 +77,11 @@ class Responses(Api):
             "incomplete_details": None if answer.is_finished else {"reason": "max_output_tokens"},
             "output": output,
             "usage": {
-                "input_tokens": answer.read,
+                "input_tokens": answer.prompt_tokens,
                 "input_tokens_details": {"cached_tokens": 0, "cache_write_tokens": 0},
-                "output_tokens": answer.written,
+                "output_tokens": answer.completion_tokens,
                 "output_tokens_details": {"reasoning_tokens": 0},
-                "total_tokens": answer.read + answer.written,
+                "total_tokens": answer.prompt_tokens + answer.completion_tokens,
             },
         }
 
