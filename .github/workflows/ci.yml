@@ -20,7 +20,7 @@ jobs:
       matrix:
         # Those of .ci/run. Each has a runner to itself, so no disk holds more than one environment.
         targets:
-          [test, test-ranks, test-kernels, test-simulated, test-cards, test-oldest, test-frameworks, chromium test-browser, test-engines, test-tutorial]
+          [test, test-adapters, test-ranks, test-kernels, test-simulated, test-cards, test-oldest, test-frameworks, chromium test-browser, test-engines, test-tutorial]
     runs-on: ubuntu-24.04
     timeout-minutes: 60
     container:

@@ -95,3 +95,11 @@ def test_an_exception_names_the_function_and_the_row(is_async):
 def test_a_missing_column_is_named():
     with pytest.raises(RewardError, match="solution"):
         run(lambda completions, solution: solution)
+
+
+def test_every_function_gets_a_name_of_its_own():
+    def brief(): ...
+
+    def brief_2(): ...
+
+    assert RewardRunner([brief, brief, brief_2]).names == ["brief", "brief_2", "brief_2_2"]

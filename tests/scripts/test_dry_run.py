@@ -67,6 +67,12 @@ def test_it_does_not_give_the_rows_that_it_read_as_the_size_of_a_stream(capsys):
     assert "Data: a stream," in dry_run("sft --dataset_name texts --dataset_streaming --max_steps 2", capsys)
 
 
+def test_it_plans_for_several_teachers(capsys):
+    command = "distillation --dataset_name prompts.csv --prompt_column Question --max_completion_length 4"
+    teachers = json.dumps({"a": "teacher", "b": "teacher"}, separators=",:")
+    assert "teachers" in dry_run(f"{command} --teacher_model_name_or_path {teachers} --device_memory_gb 24", capsys)
+
+
 def test_it_plans_a_large_model_for_a_card_that_is_not_there(capsys):
     sizes = {"hidden_size": 4096, "intermediate_size": 12288, "num_hidden_layers": 36, "num_key_value_heads": 8}
     AutoConfig.for_model("qwen3", **sizes).save_pretrained("large")

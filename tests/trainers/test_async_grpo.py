@@ -120,6 +120,7 @@ def test_fields_without_effect(run, name):
         ({"dtype": "bfloat16", "model": "name", "model_init_kwargs": {"dtype": torch.float16}}, "different dtypes"),
         ({"num_generations": None}, "`num_generations` is None"),
         ({"config": GRPOConfig}, "Use `umbel.AsyncGRPOConfig`"),
+        ({"token_budget": 12, "max_tokens_per_microbatch": 24}, "the same option"),
     ],
 )
 def test_what_raises(options, message):
@@ -289,3 +290,9 @@ def test_it_takes_grpos_further_arguments_by_keyword():
     trainer.train()
     assert len(logged(trainer, "eval_reward")) == 2 and logged(trainer, "kl")[-1] > 0
     assert not torch.equal(flat(trainer.model.parameters()), flat(tiny_model().parameters()))
+
+
+def test_a_resume_warns_of_a_changed_mask(tmp_path):
+    make_async(output_dir=tmp_path, max_steps=1, save_strategy="steps", save_steps=1).train()
+    with pytest.warns(UserWarning, match="`vllm_importance_sampling_clip_max` was 5.0, and now it is 3"):
+        make_async(output_dir=tmp_path, max_steps=2, vllm_importance_sampling_clip_max=3.0).train(True)

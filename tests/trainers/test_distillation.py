@@ -231,3 +231,8 @@ def test_the_language_modelling_loss_adds_to_the_divergence():
     plain, mixed = (train_distillation(extra={"pretrain_dataset": texts}, beta=0.5) for texts in (None, ["the fox"]))
     (added,) = logged(mixed, "minillm/pretrain_loss")
     assert logged(mixed, "loss") == pytest.approx([logged(plain, "loss")[0] + added], abs=1e-3)
+
+
+def test_the_health_check_does_not_ask_for_rewards_that_differ(caplog):
+    trainer = train_distillation(num_generations=2, max_steps=10)
+    assert logged(trainer, "frac_reward_zero_std")[-1] == 1 and "zero variance" not in caplog.text

@@ -22,6 +22,7 @@ ARGUMENTS = {
     "Distillation": {"train_dataset": ROWS, "teacher_model": "teacher"},
     "KTO": {"train_dataset": FEEDBACK},
     "DPO": {"train_dataset": PREFERENCES},
+    "Reward": {"train_dataset": PREFERENCES},
     "SFT": {"train_dataset": PAIRS},
 }
 

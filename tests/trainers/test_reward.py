@@ -9,6 +9,7 @@ from peft import AutoPeftModelForSequenceClassification, LoraConfig, get_peft_mo
 from safetensors.torch import load_file
 from transformers import AutoModelForSequenceClassification, AutoTokenizer, BertConfig, BitsAndBytesConfig
 
+from tests.support.chats import chat_tokenizer
 from tests.support.models import EOS, flat, relative_error, tiny_model, tiny_tokenizer
 from tests.support.reward import (
     ROWS,
@@ -23,6 +24,8 @@ from tests.support.rows import closing_tokenizer
 from tests.support.training import forward_sizes, logged, make_trainer, train, update
 from umbel import RewardConfig
 from umbel.cli import main
+from umbel.data.reader import Reader
+from umbel.data.scored_text import DroppingLimit, PairEncoder
 
 TRL_DEFAULTS = {
     "learning_rate": 1e-4, "logging_steps": 10, "gradient_checkpointing": True, "model_init_kwargs": None,
@@ -108,6 +111,25 @@ def test_long_pairs_are_left_out_before_batching_and_in_evaluation():
     output, (_, expected) = trainer.predict(ROWS), naive_step(trainer.model, short, 0.1)
     assert {name: output.metrics[f"test_{name}"] for name in expected} == pytest.approx(expected, abs=1e-4)
     assert output.predictions == pytest.approx(naive_rewards(trainer.model, short).flatten().tolist(), abs=1e-4)
+
+
+@pytest.mark.parametrize("is_chat", [False, True])
+def test_the_quick_filter_admits_what_encoding_every_pair_would(is_chat, monkeypatch):
+    draw, rows = random.Random(0), []
+
+    def text(role):
+        words = " ".join(draw.choices(["a", "cat", "Ü", "12"], k=draw.choice([1, 4, 12, 50])))
+        return turn(role, words) if is_chat else words
+
+    for _ in range(300):
+        history = text("user") + (text("assistant") + text("user") if draw.random() < 0.3 else text("user")[:0])
+        rows.append({"prompt": history, "chosen": text("assistant"), "rejected": text("assistant")})
+    encoder, limit = PairEncoder(chat_tokenizer(), Reader("pairs")), DroppingLimit(RewardConfig(max_length=200), None)
+    expected = [index for index, row in enumerate(rows) if limit.admits(encoder.row_samples(row, index))]
+    encoded, samples = [], encoder.samples
+    monkeypatch.setattr(encoder, "samples", lambda example: encoded.append(example) or samples(example))
+    assert list(encoder.admitted(rows, limit)) == expected
+    assert 20 < len(rows) - len(expected) < len(encoded) < len(rows) - 20
 
 
 @pytest.mark.parametrize("adapts", [False, True])

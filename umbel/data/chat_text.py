@@ -149,12 +149,18 @@ class ChatText:
             start = stop
         yield text[start:]
 
-    def _ids(self, text: str) -> list[int]:
-        text = text if text.isascii() else _SURROGATE.sub("\ufffd", text)
+    def encode_all(self, texts: list[str]) -> list[list[int]]:
+        """Encode each text by itself, without adding special tokens. A fast tokenizer does this on all cores."""
+        texts = [text if text.isascii() else _SURROGATE.sub("\ufffd", text) for text in texts]
         backend = self._backend
         if backend and not (backend.truncation or backend.padding or backend.encode_special_tokens):
-            return backend.encode_batch_fast([text], add_special_tokens=False)[0].ids  # this skips computing offsets
-        return self._tokenizer.encode(text, add_special_tokens=False, split_special_tokens=False, verbose=False)
+            # This method skips computing offsets.
+            return [each.ids for each in backend.encode_batch_fast(texts, add_special_tokens=False)]
+        options = {"add_special_tokens": False, "split_special_tokens": False, "verbose": False}
+        return [self._tokenizer.encode(text, **options) for text in texts]
+
+    def _ids(self, text: str) -> list[int]:
+        return self.encode_all([text])[0]
 
     def _ids_within_text(self, text: str) -> list[int]:
         """Encode text from the middle of a document, without the leading space that SentencePiece would add."""

@@ -2,8 +2,9 @@
 
 import math
 import warnings
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
+from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -17,6 +18,10 @@ from umbel.data.reader import Example, common_length
 from umbel.types import Completion, Prompt, Sample
 
 MARGIN = "margin"
+
+_ROWS_AT_ONCE = 256
+_LONGEST_COUNTED = 2**15  # characters; a tokenizer needs hundreds of bytes for each
+_TOKENS_PER_TEXT, _SAFETY = 16, 1.1  # generous allowances for a template's markup, and for escaping
 
 
 def scored_ids(
@@ -66,6 +71,31 @@ class PairEncoder(Encoder):
             for ids, place, label in zip(sides, places, example.labels, strict=True)
         ]
 
+    def admitted(self, rows: Iterable[Any], limit: "DroppingLimit") -> Iterator[int]:
+        """Check the rows, and yield the indices of those that `limit` admits.
+
+        Rendering and tokenizing both sides of every pair is slow. So the bare texts are counted first, in batches and
+        with the prompt once, and a pair is encoded only if it may be too long, or is the first of its kind.
+        """
+        examples = (self.read(row, index) for index, row in enumerate(rows))
+        markup: dict[Any, int] = {}  # the tokens that the template added to the first pair of each kind
+        while block := [(each, _bare_texts(each)) for each in islice(examples, _ROWS_AT_ONCE)]:
+            encoded = iter(
+                self.template.text.encode_all([text for _, parts in block for part in parts for text in part])
+            )
+            for example, parts in block:
+                prompt, *sides = [sum(map(len, islice(encoded, len(part)))) for part in parts] or [0, 0]
+                kind = example.layout, *sorted({each["role"] for each in example.messages})
+                bare, allowance = prompt + max(sides), _TOKENS_PER_TEXT * sum(map(len, parts))
+                bound = _SAFETY * bare + allowance + markup.get(kind, math.inf)
+                if prompt + min(sides) < 2 or bound >= (limit.tokens or math.inf):
+                    samples = self.samples(example)
+                    if parts:
+                        markup.setdefault(kind, max(each.pairs[0].length for each in samples) - bare)
+                    if not limit.admits(samples):
+                        continue
+                yield example.index
+
     def _ids(self, example: Example, completion: Any) -> list[int]:
         eos, end = self.tokenizer.eos_token, []
         if isinstance(completion, str) and eos and not f"{example.prompt}{completion}".endswith(eos):
@@ -88,6 +118,17 @@ class DroppingLimit(LengthLimit):
                 f"All {rows} pairs that were checked are longer than {self.tokens} tokens, and such pairs are left "
                 "out. Raise `max_length` or set it to None."
             )
+
+
+def _bare_texts(example: Example) -> list[list[str]]:
+    """Return the texts of the prompt and of each side, or nothing if the pair is huge or holds more than text."""
+    if example.options or any(each.keys() - {"role", "content"} for each in example.messages):
+        return []
+    parts = [
+        [part] if isinstance(part, str) else [text for message in part for text in texts(message)]
+        for part in (example.prompt, *example.completions)
+    ]
+    return parts if sum(len(text) for part in parts for text in part) <= _LONGEST_COUNTED else []
 
 
 def _margin(example: Example) -> float:

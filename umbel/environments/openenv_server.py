@@ -13,7 +13,7 @@ from urllib.parse import urlsplit
 
 from umbel.report.text import visible
 from umbel.rewards.faults import EnvironmentCrashError, message_of
-from umbel.utils.secrets import mask_secrets, remember_secrets
+from umbel.utils.secrets import mask_secrets, remember_headers, remember_secrets
 
 logger = logging.getLogger(__name__)
 
@@ -36,8 +36,8 @@ class Server:
     def __init__(self, url: str, headers: dict[str, str] | None, max_wait: float) -> None:
         if not isinstance(headers, dict | None):
             raise TypeError("`headers` must be a dict of names and values.")
-        remember_secrets({"url": url, "headers": headers})
-        remember_secrets([{"api_key": each} for name, each in (headers or {}).items() if name.lower().startswith("x-")])
+        remember_secrets({"url": url})
+        remember_headers(headers)
         self.url = mask_secrets(url)
         if not isinstance(url, str) or not re.fullmatch(r"https?://[^\s/?#]+[^\s?#]*", url):
             raise ValueError(

@@ -22,7 +22,7 @@ from umbel.episodes.mcp_connection import Connection, Request, Transport, Worker
 from umbel.episodes.tools import Tool, ToolSource, tool_schema
 from umbel.report.text import visible
 from umbel.rewards.faults import caused_by
-from umbel.utils.secrets import mask_secrets, remember_secrets
+from umbel.utils.secrets import mask_secrets, remember_headers, remember_secrets
 
 
 class MCPTools(ToolSource):
@@ -58,10 +58,8 @@ class MCPTools(ToolSource):
                 f"`MCPTools` needs mcp 2.4 or later, but {found} is installed. The `openenv` extra holds mcp below 2, "
                 "so install the `mcp` extra in a virtual environment without it."
             )
-        remember_secrets([*map(str, command), env, url, headers])
-        remember_secrets(
-            [{"api_key": value} for name, value in (headers or {}).items() if name.lower().startswith("x-")]
-        )
+        remember_secrets([*map(str, command), env, url])
+        remember_headers(headers)
         self._transport: Transport
         if command and url is None and headers is None:
             words = [os.fspath(word) for word in command]

@@ -19,6 +19,7 @@ from umbel.episodes.episode import Episode
 from umbel.episodes.sequences import TURN_REWARDS
 from umbel.episodes.tools import Tool, ToolSource
 from umbel.transcript import Message, Transcript
+from umbel.utils.calls import as_list
 from umbel.utils.copies import own_copy
 from umbel.utils.seeds import seeded
 
@@ -44,7 +45,7 @@ class ToolAgent(Agent):
 
     def __init__(self, tools: Any, environment_factory: Any, in_main_thread: bool) -> None:
         super().__init__()
-        given = [] if tools is None else list(tools) if isinstance(tools, list | tuple) else [tools]
+        given = as_list(tools)
         self._sources = [each for each in given if isinstance(each, ToolSource)]
         self._pools: dict[str | None, Pool] = {}
         self._held: dict[Transcript, _Held] = {}

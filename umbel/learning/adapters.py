@@ -23,7 +23,14 @@ from umbel.saving.adapters import has_initial_factors, keep_initial_factors, rec
 from umbel.saving.verify import changed_base_weight
 from umbel.utils.classifiers import HEAD, align_tokens, output_head
 from umbel.utils.language_models import require_language_adapter
-from umbel.utils.models import base_model, load_causal_lm, load_tokenizer, loading_whole, vocabulary_size
+from umbel.utils.models import (
+    base_model,
+    hub_options_in,
+    load_causal_lm,
+    load_tokenizer,
+    loading_whole,
+    vocabulary_size,
+)
 from umbel.utils.seeds import seeded
 from umbel.utils.slices import join_all
 
@@ -254,11 +261,6 @@ def _gather_weights_for_init(model: nn.Module, config: Any) -> None:
     for name, module in model.named_modules():
         if name.endswith(copied) or (module is model and (not is_plain or config.layer_replication)):
             join_all(module)
-
-
-def hub_options_in(options: Mapping[str, Any]) -> dict[str, Any]:
-    """Return those of a model's loading options that locate its files."""
-    return {key: options[key] for key in ("revision", "subfolder", "token", "cache_dir") if key in options}
 
 
 def is_adapter(name: str, hub_options: Mapping[str, Any]) -> bool:

@@ -14,7 +14,6 @@ from transformers.utils import find_adapter_config_file
 
 from umbel.config.base import BaseConfig
 from umbel.learning.adapters import (
-    hub_options_in,
     load_with_adapter,
     require_stored_base,
     require_supported,
@@ -30,6 +29,7 @@ from umbel.utils.models import (
     compute_4_bit_in,
     disable_dropout,
     empty_causal_lm,
+    hub_options_in,
     is_packed,
     keep_4_bit_layout,
     load_causal_lm,

@@ -12,8 +12,8 @@ from transformers.utils import cached_file
 
 from umbel.data.images import IMAGE_COLUMNS, has_images
 from umbel.data.rows import all_rows, is_stream
-from umbel.learning.adapters import hub_options_in
 from umbel.modeling.probe import summary
+from umbel.utils.models import hub_options_in
 
 _FILES = ("processor_config.json", "preprocessor_config.json", "video_preprocessor_config.json")
 

@@ -115,10 +115,15 @@ def _signal(recent: _Window, first: _Window, options: Mapping[str, Any]) -> Iter
         )
 
 
+def _has_teacher(options: Mapping[str, Any]) -> bool:
+    """Return whether the run is a distillation, which learns from its teacher regardless of the rewards."""
+    return "teacher_model_init_kwargs" in options
+
+
 def _wastes_prompts(recent: _Window, options: Mapping[str, Any]) -> bool:
     is_idle = recent.mean("prompts/skipped_ratio") < _SOME and not options.get("difficulty_column")
     could_select = (options.get("adaptive_prompts") is False or is_idle) and (options.get("num_generations") or 1) > 1
-    is_judged = could_select and recent.steps >= RECENT_STEPS and not recent.values("minillm/reverse_kl")
+    is_judged = could_select and recent.steps >= RECENT_STEPS and not _has_teacher(options)
     return is_judged and recent.mean("frac_reward_zero_std") > _MOST
 
 
@@ -133,8 +138,7 @@ def _cause_of_no_signal(recent: _Window, first: _Window, options: Mapping[str, A
     if recent.mean("rewards/unscored_ratio") >= _NEARLY_ALL or recent.mean("episodes/ended/crashed") >= _NEARLY_ALL:
         return Finding("no reward", "Almost no completion got a reward. Fix the failures or the missing rewards below.")
     compares = (options.get("num_generations") or 1) > 1 and "reward_threshold" not in options
-    # A distillation trainer learns from its teacher regardless of the rewards.
-    has_zero_variance = recent.mean("frac_reward_zero_std") >= _NEARLY_ALL and not recent.values("minillm/reverse_kl")
+    has_zero_variance = recent.mean("frac_reward_zero_std") >= _NEARLY_ALL and not _has_teacher(options)
     if not (compares and has_zero_variance and recent.values("reward")):
         return None
     if recent.mean("reward_std") > _MANY * max(abs(reward), 1):

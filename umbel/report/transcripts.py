@@ -8,6 +8,7 @@ from PIL import Image
 from umbel.report.jsonl import plain
 from umbel.report.text import as_number, as_text, shorten
 from umbel.transcript import Transcript
+from umbel.utils.calls import as_list
 
 _LONGEST = 100_000  # the maximum characters per logged text, because a tool may return any amount
 _ENDINGS = {
@@ -53,11 +54,11 @@ def logged_transcript(transcript: Transcript, name_image: Callable[[Image.Image]
     called: dict[str, str] = {}  # a harness identifies a tool result only by the id of its call
     messages = []
     for position, message in enumerate(transcript.messages):
-        calls = _listed(message.get("tool_calls"))
+        calls = as_list(message.get("tool_calls"))
         called |= {str(call["id"]): _call(call)["name"] for call in calls if isinstance(call, Mapping) and "id" in call}
         name = message.get("name") or called.get(str(message.get("tool_call_id", "")))
         turn, reward = turns.get(position, (None, None))
-        blocks = _listed(message.get("content"))
+        blocks = as_list(message.get("content"))
         images = [block.get("image") for block in blocks if isinstance(block, Mapping)]
         logged = LoggedMessage(
             role=_text(message.get("role")),
@@ -102,10 +103,6 @@ def call_text(call: LoggedCall) -> str:
 def why_it_ended(transcript: LoggedTranscript) -> str:
     reason = _ENDINGS.get(transcript["ending"], transcript["ending"])
     return f"Ended because {reason}: {transcript['error']}" if transcript["error"] else f"Ended because {reason}"
-
-
-def _listed(value: Any) -> list[Any]:
-    return [] if value is None else list(value) if isinstance(value, list | tuple) else [value]
 
 
 def _call(call: Any) -> LoggedCall:

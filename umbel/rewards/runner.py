@@ -6,7 +6,6 @@ import logging
 import math
 import threading
 import time
-from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
@@ -76,11 +75,10 @@ class RewardRunner:
 
     def __init__(self, functions: Sequence[RewardFunction]) -> None:
         self.functions = tuple(functions)
-        seen: Counter[str] = Counter()
-        self.names = []
+        self.names: list[str] = []
         for name in map(function_name, functions):
-            seen[name] += 1
-            self.names.append(name if seen[name] == 1 else f"{name}_{seen[name]}")
+            numbered = (f"{name}_{number}" for number in range(2, len(functions) + 1))
+            self.names.append(next(each for each in (name, *numbered) if each not in self.names))
         # The concurrency limit spans batches, because an evaluation may call a function while a rollout is calling it.
         self._semaphores: dict[tuple[str, int], threading.Semaphore] = {}
 

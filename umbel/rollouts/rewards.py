@@ -40,7 +40,7 @@ from umbel.rewards.workers import Workers
 from umbel.rollouts.metrics import TOTAL
 from umbel.transcript import Transcript
 from umbel.types import Sample
-from umbel.utils.calls import thread_pool
+from umbel.utils.calls import as_list, thread_pool
 from umbel.utils.copies import are_equal
 from umbel.utils.distributed import Ranks
 from umbel.utils.metrics import Metrics
@@ -324,10 +324,6 @@ def _require_one_each(name: str, values: Sequence[Any], functions: Sequence[Any]
             f"`{name}` has {len(values)} entries, but there are {len(functions)} reward functions. Give one for each, "
             "in the same order."
         )
-
-
-def as_list(value: Any) -> list[Any]:
-    return [] if value is None else list(value) if isinstance(value, list | tuple) else [value]
 
 
 def _as_function(source: Any, tokenizer: PreTrainedTokenizerBase | None, args: SamplingConfig) -> Callable[..., Any]:

@@ -25,6 +25,7 @@ from umbel.learning.memory import MemoryPlan
 from umbel.learning.models import Models
 from umbel.learning.needs import Needs, quantized
 from umbel.learning.policy import empty_policy, load_options
+from umbel.learning.teacher import teachers_by_id
 from umbel.modeling.target import Target
 from umbel.report.text import as_number, visible
 from umbel.rollouts.metrics import pass_column
@@ -164,7 +165,7 @@ def _plan(run: RunArguments, models: Models, keywords: Mapping[str, Any]) -> tup
     else:
         policy = models.policy.to(torch.float32 if args.fp32_master_weights else asked or torch.float32)
     teacher = keywords.get("teacher_model") or getattr(args, "teacher_model_name_or_path", None)
-    teachers = [empty_policy(teacher, args).to(half).requires_grad_(False)] if teacher else []
+    teachers = [empty_policy(name, args).to(half).requires_grad_(False) for name in teachers_by_id(teacher).values()]
     has_reference = isinstance(args, PreferenceConfig) or getattr(args, "uses_reference", False)
     if run.device_memory_gb:
         free = total = int(run.device_memory_gb * 2**30)
@@ -210,8 +211,10 @@ def _describe_size(
     yield f"Steps: {about}{steps:,}, on {args.world_size} process{'es' * (args.world_size > 1)}."
     yield f"Tokens: {'at most' if samples else 'about'} {trained:,.0f} to train on, counting a shared prompt each time."
 
-    products = (6 if needs.policy.trained_parameters < needs.policy.parameters / 2 else 8) + 2 * bool(needs.reference)
-    flops = products * needs.policy.parameters + 2 * sum(each.parameters for each in needs.teachers)
+    has_second_pass = bool(needs.reference) or needs.is_own_teacher
+    products = (6 if needs.policy.trained_parameters < needs.policy.parameters / 2 else 8) + 2 * has_second_pass
+    teacher = max((each.parameters for each in needs.teachers), default=0)  # A row has only one teacher.
+    flops = products * needs.policy.parameters + 2 * teacher
     seconds = trained * flops / _TRAINING_FLOPS / args.world_size
     if samples:
         cost = StepCost.of(base_model(policy), Target(torch.device("cuda"), torch.bfloat16), bool(needs.int8_itemsize))

@@ -1,13 +1,39 @@
 """The predictions that an evaluation passes to `compute_metrics`."""
 
+from collections.abc import Callable, Mapping
+from typing import SupportsFloat
+
 import numpy as np
 from numpy.typing import NDArray
+from torch import Tensor
 from transformers import EvalPrediction
 
 from umbel.data.encoder import LABEL
 from umbel.types import Group, Sample
+from umbel.utils.distributed import Ranks
 
 _PADDING = -100
+_INDEX = "evaluation/index"
+
+
+class HeldOutValues:
+    """A collector of what a loss computes for each sample of an evaluation, in whichever pack and rank holds it."""
+
+    def __init__(self) -> None:
+        self._values: list[tuple[int, NDArray[np.float32]]] = []
+
+    def add(self, samples: list[Sample], values: Tensor) -> None:
+        self._values += zip((each.extras[_INDEX] for each in samples), values.float().cpu().numpy(), strict=True)
+
+    def collect(
+        self, samples: list[Sample], evaluate: Callable[[], object], ranks: Ranks
+    ) -> dict[int, NDArray[np.float32]]:
+        """Call `evaluate`, and return the values that all ranks added, by their sample's index in `samples`."""
+        for index, sample in enumerate(samples):
+            sample.extras[_INDEX] = index
+        self._values.clear()
+        evaluate()
+        return dict(ranks.gather(self._values.copy))
 
 
 class RolloutPrediction(EvalPrediction):
@@ -38,8 +64,8 @@ class FeedbackPrediction(EvalPrediction):
         samples: The sample of each row.
     """
 
-    def __init__(self, samples: list[Sample], rewards: dict[int, float]) -> None:
-        predictions = np.array([rewards.get(index, 0.0) for index in range(len(samples))])
+    def __init__(self, samples: list[Sample], rewards: Mapping[int, SupportsFloat]) -> None:
+        predictions = np.array([float(rewards.get(index, 0.0)) for index in range(len(samples))])
         super().__init__(predictions, label_ids=np.array([sample.extras[LABEL] for sample in samples]))
         self.samples = samples
 

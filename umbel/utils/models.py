@@ -209,6 +209,11 @@ def loading_whole() -> Iterator[None]:
         deepspeed._hf_deepspeed_config_weak_ref = config
 
 
+def hub_options_in(options: Mapping[str, Any]) -> dict[str, Any]:
+    """Return those of a model's loading options that locate its files."""
+    return {key: options[key] for key in ("revision", "subfolder", "token", "cache_dir") if key in options}
+
+
 def load_tokenizer(model: nn.Module | str, argument: str, **options: Any) -> PreTrainedTokenizerBase:
     """Load the tokenizer that is stored with `model`. Errors suggest passing a tokenizer as `argument` instead.
 
@@ -218,8 +223,8 @@ def load_tokenizer(model: nn.Module | str, argument: str, **options: Any) -> Pre
         raise ValueError(
             f"This {type(model).__name__} was built in memory, so it has no tokenizer to load. Pass `{argument}`."
         )
-    places = ("trust_remote_code", "revision", "subfolder", "token", "cache_dir")
-    tokenizer = AutoTokenizer.from_pretrained(name, **{key: options[key] for key in places if key in options})
+    trusts = options.get("trust_remote_code")
+    tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=trusts, **hub_options_in(options))
     # If there are no tokenizer files, transformers returns a tokenizer that has only special tokens.
     if tokenizer.get_vocab().keys() <= set(tokenizer.all_special_tokens):
         raise ValueError(f"{name!r} has no tokenizer stored with it. Pass `{argument}`.")

@@ -42,6 +42,12 @@ def remember_secrets(value: Any) -> None:
     _remembered.update(_secrets_in(value))
 
 
+def remember_headers(headers: Mapping[str, str] | None) -> None:
+    """Register the secrets in HTTP headers. Every custom `X-` header counts as one, whatever its name."""
+    custom = [{"api_key": value} for name, value in (headers or {}).items() if name.lower().startswith("x-")]
+    remember_secrets([headers, *custom])
+
+
 def remember_settings(values: Mapping[str, Any]) -> None:
     """Register the secrets among a function's keyword arguments or an object's attributes, without searching data."""
     is_searched = {name: isinstance(each, str) or name in ("headers", "env") for name, each in values.items()}

@@ -60,6 +60,7 @@ def run_summary(trainer: Trainer, options: Mapping[str, Any], frozen: str, **oth
 def _options_summary(args: TrainingArguments, values: Mapping[str, Any]) -> dict[str, Any]:
     own = set(dataclasses.fields(args)) - set(dataclasses.fields(TrainingArguments))
     names = _INHERITED | {field.name for field in own if not field.name.startswith(_IGNORED_PREFIXES)}
+    names |= {field.name for field in own if field.name.startswith("vllm_importance_")}  # These change the loss.
     if not values["lr_scheduler_type"].startswith("constant"):  # The schedule then depends on the run's length.
         names |= {"max_steps", "num_train_epochs"}
     chosen = {name: plain(getattr(values[name], "value", values[name])) for name in sorted(names & values.keys())}

@@ -19,7 +19,7 @@ from umbel.rewards import GroupJudge
 from umbel.rollouts.episodes import build_agent, rows_for
 from umbel.rollouts.groups import Rollout, renumbered
 from umbel.rollouts.prompts import ConfiguredEncoder
-from umbel.rollouts.rewards import RewardSource, as_list
+from umbel.rollouts.rewards import RewardSource
 from umbel.rollouts.rollouts import Task
 from umbel.trainers.base.search import ModelInit, takes_model_init
 from umbel.trainers.base.source import Source, named_datasets, survey_of
@@ -32,6 +32,7 @@ from umbel.trainers.preference.trainer import PreferenceTrainer
 from umbel.trainers.rollout.source import RolloutBuffer
 from umbel.trainers.rollout.trainer import SamplingTrainer
 from umbel.types import Sample
+from umbel.utils.calls import as_list
 
 
 class KTOTrainer(PreferenceTrainer, SamplingTrainer):

@@ -13,15 +13,13 @@ from umbel.learning.models import Models
 from umbel.learning.pack import Pack, Scores
 from umbel.scoring import RowScore
 from umbel.trainers.base.trainer import BaseTrainer
-from umbel.trainers.evaluation import FeedbackPrediction
+from umbel.trainers.evaluation import FeedbackPrediction, HeldOutValues
 from umbel.trainers.preference.config import PreferenceConfig
 from umbel.trainers.preference.precomputed import PrecomputedReference
 from umbel.types import Sample
 
 # This maps a pack's samples and their scores to the sum of their losses, and to each sample's implicit reward.
 RowLoss: TypeAlias = Callable[[list[Sample], Scores], tuple[Tensor, Tensor]]
-
-_INDEX = "place"
 
 
 class PreferenceTrainer(BaseTrainer):
@@ -44,7 +42,7 @@ class PreferenceTrainer(BaseTrainer):
         super().__init__(models, args, train_dataset, *more, **keywords)
         self._began_as_reference = keywords.get("ref_model") is None
         self._precomputed: PrecomputedReference | None = None
-        self._held_out_rewards: list[tuple[int, float]] = []
+        self._held_out = HeldOutValues()
 
     def policy_totals(self, samples: list[Sample], of_logits: RowScore | None = None) -> list[float]:
         """Return each completion's total log-probability under the policy, without gradient.
@@ -113,7 +111,7 @@ class PreferenceTrainer(BaseTrainer):
             assert scores.entropy is not None
             self.log_metric("entropy", scores.entropy, scores.mask)
             if self.is_evaluating:
-                self._held_out_rewards += zip((each.extras[_INDEX] for each in samples), rewards.tolist(), strict=True)
+                self._held_out.add(samples, rewards)
             return (total + self.router_term(scores) * len(samples) / self.samples_per_row) / rows
 
         with self._batches():
@@ -124,11 +122,8 @@ class PreferenceTrainer(BaseTrainer):
 
         `step` holds `samples` in the form that `plan_step` takes.
         """
-        for index, sample in enumerate(samples):
-            sample.extras[_INDEX] = index
-        self._held_out_rewards.clear()
-        self.evaluate_step(step)
-        return FeedbackPrediction(samples, dict(self.ranks.gather(self._held_out_rewards.copy)))
+        rewards = self._held_out.collect(samples, lambda: self.evaluate_step(step), self.ranks)
+        return FeedbackPrediction(samples, rewards)
 
     def _batches(self, rows: int | None = None) -> AbstractContextManager[None]:
         usual = self.args.per_device_eval_batch_size if self.is_evaluating else self.args.per_device_train_batch_size

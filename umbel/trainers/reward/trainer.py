@@ -14,7 +14,7 @@ from transformers import PreTrainedTokenizerBase, TrainerCallback
 from umbel.config.options import refuse_arguments, require_one_optimizer
 from umbel.data.reader import Reader
 from umbel.data.replies import reply_stop_ids
-from umbel.data.rows import NumberedRow, all_rows, is_stream
+from umbel.data.rows import NumberedRow, is_stream
 from umbel.data.scored_text import MARGIN, DroppingLimit, PairEncoder
 from umbel.learning.adapters import classifier_adapter
 from umbel.learning.models import Models
@@ -23,15 +23,13 @@ from umbel.losses.reward import bradley_terry_loss
 from umbel.trainers.base.search import ModelInit, takes_model_init
 from umbel.trainers.base.source import RowSource, check_rows, check_train_dataset, survey_of
 from umbel.trainers.base.trainer import BaseTrainer
-from umbel.trainers.evaluation import FeedbackPrediction
+from umbel.trainers.evaluation import FeedbackPrediction, HeldOutValues
 from umbel.trainers.reward.config import RewardConfig
 from umbel.trainers.sft.template import set_template
 from umbel.types import Sample
 from umbel.utils.classifiers import HEAD, align_tokens
 from umbel.utils.models import base_model
 from umbel.utils.seeds import seeded
-
-_INDEX = "place"
 
 
 class RewardTrainer(BaseTrainer):
@@ -77,10 +75,10 @@ class RewardTrainer(BaseTrainer):
         models = Models.load(model, args, processing_class, quantization_config, peft_config=peft_config)
         self._encoder = pair_encoder(models, args, peft_config is not None or hasattr(models.policy, "peft_config"))
         self._limit = DroppingLimit(args, models.context)
-        check_rows(train_dataset, eval_dataset, self._encoder.check)
+        check_rows(None, eval_dataset, self._encoder.check)
         train_dataset = self._without_long_pairs(train_dataset)
         self.row_survey = survey_of(train_dataset, self._encoder, self._limit)
-        self._held_out_rewards: list[tuple[int, float]] = []
+        self._held_out = HeldOutValues()
         super().__init__(
             models,
             args,
@@ -109,11 +107,8 @@ class RewardTrainer(BaseTrainer):
         pairs = [self._encoder.row_samples(row, index) for index, row in rows]
         samples = [each for pair in filter(self._limit.admits, pairs) for each in pair]
         self._limit.require_signal(len(pairs) - len(samples) // 2, len(pairs))
-        for index, sample in enumerate(samples):
-            sample.extras[_INDEX] = index
-        self._held_out_rewards.clear()
-        self.evaluate_step(pairs)
-        return FeedbackPrediction(samples, dict(self.ranks.gather(self._held_out_rewards.copy)))
+        rewards = self._held_out.collect(samples, lambda: self.evaluate_step(pairs), self.ranks)
+        return FeedbackPrediction(samples, rewards)
 
     def _loss(self, pairs_in_step: int, samples: list[Sample], scores: Scores) -> Tensor:
         rewards = scores.heads[HEAD].sum((1, 2))  # The mask keeps one token of each sample.
@@ -125,16 +120,19 @@ class RewardTrainer(BaseTrainer):
         self._learner.metrics.extreme("min_reward", "min", rewards)
         self._learner.metrics.extreme("max_reward", "max", rewards)
         if self.is_evaluating:
-            self._held_out_rewards += zip((each.extras[_INDEX] for each in samples), rewards.tolist(), strict=True)
+            self._held_out.add(samples, rewards)
         centering = self.args.center_rewards_coefficient or 0.0
         return bradley_terry_loss(chosen, rejected, margins, centering).sum() / pairs_in_step
 
     def _without_long_pairs(self, dataset: Any) -> Any:
-        """Filter a dataset by `max_length`, so that every batch is full. A stream is filtered in each step instead."""
+        """Check a dataset's rows, and filter them by `max_length` so that every batch is full.
+
+        A stream is filtered in each step instead.
+        """
         if dataset is None or is_stream(dataset):
             return dataset
-        pairs = (self._encoder.row_samples(row, index) for index, row in enumerate(all_rows(dataset)))
-        kept = [index for index, pair in enumerate(pairs) if self._limit.admits(pair)]
+        kept: list[int] = []
+        check_rows(dataset, None, lambda rows: kept.extend(self._encoder.admitted(rows, self._limit)))
         self._limit.require_signal(dropped := len(dataset) - len(kept), len(dataset))
         if not dropped:
             return dataset

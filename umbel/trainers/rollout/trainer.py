@@ -17,13 +17,13 @@ from umbel.data.survey import Survey
 from umbel.report.trackers import show_in_notebook
 from umbel.rollouts.groups import SampleInfo
 from umbel.rollouts.prompts import ConfiguredEncoder, Prompts
-from umbel.rollouts.rewards import as_list
 from umbel.rollouts.rollouts import Hooks, Rollouts, Task
 from umbel.rollouts.sampler import Sampler
 from umbel.trainers.base.overrides import if_overridden
 from umbel.trainers.base.source import check_rows
 from umbel.trainers.base.trainer import BaseTrainer
 from umbel.types import Prompt, Sample
+from umbel.utils.calls import as_list
 from umbel.utils.models import as_ids
 
 

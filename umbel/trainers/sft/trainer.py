@@ -16,13 +16,11 @@ from umbel.learning.pack import Pack, Scores, masked
 from umbel.trainers.base.search import ModelInit, takes_model_init
 from umbel.trainers.base.source import Source, check_rows, check_train_dataset, survey_of
 from umbel.trainers.base.trainer import BaseTrainer
-from umbel.trainers.evaluation import TokenPrediction
+from umbel.trainers.evaluation import HeldOutValues, TokenPrediction
 from umbel.trainers.sft.config import SFTConfig
 from umbel.trainers.sft.entries import Entries
 from umbel.trainers.sft.template import set_template
 from umbel.types import Sample
-
-_INDEX = "sft/index"
 
 
 class SFTTrainer(BaseTrainer):
@@ -96,7 +94,7 @@ class SFTTrainer(BaseTrainer):
             peft_config=peft_config,
         )
         self.optimizer_cls_and_kwargs = optimizer_cls_and_kwargs
-        self._held_out_logprobs: list[tuple[int, Tensor]] = []
+        self._held_out = HeldOutValues()
 
     def token_loss(self, samples: list[Sample], scores: Scores) -> Tensor:
         """Return the loss of each token, as `[samples, tokens]`.
@@ -123,21 +121,18 @@ class SFTTrainer(BaseTrainer):
             self.log_metric("mean_token_accuracy", scores.is_top, scores.mask)
             losses = self.token_loss(samples, scores) + self.router_term(scores)
             if self.is_evaluating:
-                self._held_out_logprobs += zip((each.extras[_INDEX] for each in samples), scores.logprobs, strict=True)
+                self._held_out.add(samples, scores.logprobs)
             return masked(losses, scores.mask).sum() / targets
 
         return self.pack(trained, loss, ["entropy", "is_top", *self.router_reads])
 
     def evaluate_rows(self, rows: list[NumberedRow], split: str) -> TokenPrediction:
         entries = list(map(released, self._entries(self.args).held_out(rows)))
-        samples, self._held_out_logprobs = [sample for entry in entries for sample in entry], []
+        samples = [sample for entry in entries for sample in entry]
         if not any(sample.completion.length for sample in samples):
             raise ValueError("No held-out row has a token to train on, so there is no loss. Raise `max_length`.")
-        for place, sample in enumerate(samples):
-            sample.extras[_INDEX] = place
-        self.evaluate_step(entries)
-        logprobs = self.ranks.gather(lambda: [(place, each.cpu().numpy()) for place, each in self._held_out_logprobs])
-        return TokenPrediction(samples, dict(logprobs))
+        logprobs = self._held_out.collect(samples, lambda: self.evaluate_step(entries), self.ranks)
+        return TokenPrediction(samples, logprobs)
 
     def _entries(self, args: SFTConfig) -> Entries:
         return Entries(self._models, args, self._formatting_func)
