@@ -394,7 +394,7 @@ class MicroBatch:
             equal `logprobs.detach()`.
         sampler_logprobs: The log-probabilities that the generation backend reported, or `old_logprobs` if it reported
             none.
-        ref_logprobs: The log-probabilities under the reference model, or None when `beta` is 0.
+        ref_logprobs: The log-probabilities under the reference model, or None if the loss does not read them.
         high_entropy: True for the tokens within the step's `top_entropy_quantile`.
         engine_correction: The importance-sampling correction for numerical differences between vLLM and the trainer. It
             has one weight per token, or one per completion with shape `[samples, 1]`. The trainer multiplies the loss

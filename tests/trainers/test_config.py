@@ -126,7 +126,7 @@ def test_foreign_arguments_and_a_reference_that_is_the_policy_are_refused(tmp_pa
 
 
 def test_a_back_end_that_cannot_serve_the_model_is_an_error_only_if_it_was_asked_for():
-    with pytest.raises(ValueError, match="cannot serve MambaForCausalLM"):
+    with pytest.raises(ValueError, match="does not support MambaForCausalLM"):
         make_trainer(model=tiny_model("mamba"), generation_backend="decoder")
 
 

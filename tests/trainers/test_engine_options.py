@@ -75,5 +75,5 @@ def test_options_that_cannot_take_effect_are_refused(options, message):
 
 
 def test_a_model_without_the_engine_does_not_ignore_them():
-    with pytest.raises(ValueError, match=r"engine cannot serve.*Remove `kv_cache_dtype`"):
+    with pytest.raises(ValueError, match=r"engine does not support.*Remove `kv_cache_dtype`"):
         make_trainer(model=tiny_model("bloom-alibi"), kv_cache_dtype="int8")

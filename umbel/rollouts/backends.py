@@ -77,7 +77,7 @@ def build_backend(
             if args.generation_backend == "decoder" or needing:
                 remedy = " and ".join(f"`{name}`" for name in needing)
                 raise ValueError(
-                    f"Umbel's engine cannot serve {type(model).__name__}, because {error}. "
+                    f"Umbel's engine does not support {type(model).__name__}, because {error}. "
                     + (f"Remove {remedy}." if remedy else "Set `generation_backend='auto'`.")
                 ) from error
             reason = str(error)

@@ -70,7 +70,7 @@ class GRPOTrainer(AdaptiveEntropyAttribute, SamplingTrainer):
         tools: `MCPTools`, or functions that the policy may call, each with type hints and a docstring.
         environment_factory: A function that makes an environment for an episode, or a dict of such functions from which
             each row picks one.
-        harness: An async function that takes a row and a base URL for OpenAI's or Anthropic's API, plays an episode,
+        harness: A function that takes a row and a base URL for OpenAI's or Anthropic's API, plays an episode,
             and returns its reward. docs/agents.md describes tools, environments and harnesses.
         rollout_func: A function that replaces sampling, called as `rollout_func(prompts, trainer)`. It returns a dict
             of lists with the keys `prompt_ids` and `completion_ids`, and optionally `logprobs`, `env_mask` and keys of
