@@ -19,8 +19,8 @@ from umbel.episodes.episode import Episode
 from umbel.episodes.sequences import TURN_REWARDS
 from umbel.episodes.tools import Tool, ToolSource
 from umbel.transcript import Message, Transcript
-from umbel.utils.calls import as_list
 from umbel.utils.copies import own_copy
+from umbel.utils.lists import as_list
 from umbel.utils.seeds import seeded
 
 ENVIRONMENT_COLUMN = "environment"

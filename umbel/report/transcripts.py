@@ -8,7 +8,7 @@ from PIL import Image
 from umbel.report.jsonl import plain
 from umbel.report.text import as_number, as_text, shorten
 from umbel.transcript import Transcript
-from umbel.utils.calls import as_list
+from umbel.utils.lists import as_list
 
 _LONGEST = 100_000  # the maximum characters per logged text, because a tool may return any amount
 _ENDINGS = {

@@ -40,9 +40,10 @@ from umbel.rewards.workers import Workers
 from umbel.rollouts.metrics import TOTAL
 from umbel.transcript import Transcript
 from umbel.types import Sample
-from umbel.utils.calls import as_list, thread_pool
+from umbel.utils.calls import thread_pool
 from umbel.utils.copies import are_equal
 from umbel.utils.distributed import Ranks
+from umbel.utils.lists import as_list
 from umbel.utils.metrics import Metrics
 
 RewardSource: TypeAlias = str | nn.Module | Callable[..., Any]

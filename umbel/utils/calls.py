@@ -135,8 +135,3 @@ def _device_setter() -> Callable[[], None]:
     has_accelerator = torch.accelerator.current_accelerator(check_available=True) is not None
     device = torch.accelerator.current_device_index() if has_accelerator else 0
     return lambda: torch.accelerator.set_device_index(device) if device else None
-
-
-def as_list(value: Any) -> list[Any]:
-    """Return an argument that may be None, one item or several items as a list."""
-    return [] if value is None else list(value) if isinstance(value, list | tuple) else [value]

@@ -32,7 +32,7 @@ from umbel.trainers.preference.trainer import PreferenceTrainer
 from umbel.trainers.rollout.source import RolloutBuffer
 from umbel.trainers.rollout.trainer import SamplingTrainer
 from umbel.types import Sample
-from umbel.utils.calls import as_list
+from umbel.utils.lists import as_list
 
 
 class KTOTrainer(PreferenceTrainer, SamplingTrainer):

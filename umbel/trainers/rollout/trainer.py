@@ -23,7 +23,7 @@ from umbel.trainers.base.overrides import if_overridden
 from umbel.trainers.base.source import check_rows
 from umbel.trainers.base.trainer import BaseTrainer
 from umbel.types import Prompt, Sample
-from umbel.utils.calls import as_list
+from umbel.utils.lists import as_list
 from umbel.utils.models import as_ids
 
 
