@@ -1,4 +1,4 @@
-"""Distill SmolLM2-360M-Instruct into SmolLM2-135M-Instruct, with MiniLLM's defaults and with the paper's settings."""
+"""Distill SmolLM2-360M-Instruct into SmolLM2-135M-Instruct, with MiniLLM's defaults or the paper's settings."""
 
 import argparse
 import random
@@ -52,12 +52,13 @@ def distill(steps: int, **settings) -> list[dict]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--steps", type=int, default=20)
+    parser.add_argument("--variants", choices=VARIANTS, nargs="+", default=["default"])
     parser.add_argument("--plot", type=Path, default=Path("minillm.png"))
     options = parser.parse_args()
 
     figure, panels = plt.subplots(1, len(CURVES), figsize=(10, 3), layout="constrained")
-    for name, settings in VARIANTS.items():
-        began, logs = time.perf_counter(), distill(options.steps, **settings)
+    for name in options.variants:
+        began, logs = time.perf_counter(), distill(options.steps, **VARIANTS[name])
         print(f"\n{name}: {time.perf_counter() - began:.0f} seconds")
         for panel, (key, title) in zip(panels, CURVES.items(), strict=True):
             print(f"{title}:", *(f"{log[key]:.3f}" for log in logs), flush=True)

@@ -73,7 +73,10 @@ def write_inputs(folder: Path, sizes: list[int]) -> None:
 
 
 def measure(arguments: str, folder: Path) -> str:
-    """Run a command on one thread, and return its CPU time and peak memory as two table cells."""
+    """Run a command on one thread, and return its CPU time and peak memory as two table cells.
+
+    Linux counts the memory of this process, about 0.5 GB, as the least peak of any child.
+    """
     environment = os.environ | {"OMP_NUM_THREADS": "1", "PYTHONPATH": str(ROOT), "HF_DATASETS_CACHE": str(folder)}
     with (log := folder / "log.txt").open("w") as file:
         command = [sys.executable, "-m", "umbel", *arguments.split()]
