@@ -96,6 +96,12 @@ def test_the_default_config_draws_no_warning_and_can_be_copied(options):
     assert (config.use_vllm, config.vllm_mode, config.reward_batch_size) == (not options, "server", 4)
 
 
+def test_the_token_budget_overrides_its_alias_with_a_warning():
+    with pytest.warns(UserWarning, match="`token_budget=24` overrides"):
+        config = dataclasses.replace(AsyncGRPOConfig(use_cpu=True, token_budget=12), token_budget=24)
+    assert config.max_tokens_per_microbatch == 24
+
+
 @pytest.mark.parametrize("name", WORKING)
 def test_fields_that_work(run, name):
     assert run(WORKING[name], options={name: WORKING[name].value}) != run(WORKING[name])
@@ -120,7 +126,6 @@ def test_fields_without_effect(run, name):
         ({"dtype": "bfloat16", "model": "name", "model_init_kwargs": {"dtype": torch.float16}}, "different dtypes"),
         ({"num_generations": None}, "`num_generations` is None"),
         ({"config": GRPOConfig}, "Use `umbel.AsyncGRPOConfig`"),
-        ({"token_budget": 12, "max_tokens_per_microbatch": 24}, "the same option"),
     ],
 )
 def test_what_raises(options, message):

@@ -132,6 +132,20 @@ def test_the_quick_filter_admits_what_encoding_every_pair_would(is_chat, monkeyp
     assert 20 < len(rows) - len(expected) < len(encoded) < len(rows) - 20
 
 
+@pytest.mark.parametrize(
+    ("family", "first", "second"),
+    [("deepseek-v3.1", f"<think>{'so ' * 300}</think>Four.", "word " * 100), ("hermes", "Four.", "<|im_end|>" * 40)],
+    ids=["reasoning that the template drops", "control tokens that are escaped"],
+)
+def test_the_quick_filter_drops_a_pair_that_is_longer_than_its_bare_texts_suggest(family, first, second):
+    rows = [
+        {"prompt": turn("user", "Sum?"), "chosen": turn("assistant", reply), "rejected": turn("assistant", "No.")}
+        for reply in (first, second)
+    ]
+    encoder = PairEncoder(chat_tokenizer(family), Reader("pairs"))
+    assert list(encoder.admitted(rows, DroppingLimit(RewardConfig(max_length=256), None))) == [0]
+
+
 @pytest.mark.parametrize("adapts", [False, True])
 def test_bf16_keeps_the_trained_weights_in_fp32(adapts, tmp_path):
     name = stored(tmp_path)

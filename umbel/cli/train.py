@@ -129,6 +129,8 @@ def add_commands(commands: Any) -> None:
     for name, command in COMMANDS.items():
         run, summary = partial(_train, command.algorithm), f"{command.algorithm}: {command.summary}"
         flags = _SOURCES | command.flags | _COMMON
+        if name == "reward":  # a reward model reads only text
+            del flags["--image_column NAME"]
         add_configured_command(commands, name, run, summary=summary, usage="--dataset_name DATA", flags=flags)
 
 

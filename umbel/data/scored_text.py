@@ -21,7 +21,7 @@ MARGIN = "margin"
 
 _ROWS_AT_ONCE = 256
 _LONGEST_COUNTED = 2**15  # characters; a tokenizer needs hundreds of bytes for each
-_TOKENS_PER_TEXT, _SAFETY = 16, 1.1  # generous allowances for a template's markup, and for escaping
+_TOKENS_PER_TEXT, _SAFETY = 16, 1.1  # generous allowances for a template's markup, and for tokens that merge
 
 
 def scored_ids(
@@ -78,8 +78,8 @@ class PairEncoder(Encoder):
         with the prompt once, and a pair is encoded only if it may be too long, or is the first of its kind.
         """
         examples = (self.read(row, index) for index, row in enumerate(rows))
-        markup: dict[Any, int] = {}  # the tokens that the template added to the first pair of each kind
-        while block := [(each, _bare_texts(each)) for each in islice(examples, _ROWS_AT_ONCE)]:
+        markup: dict[Any, int] = {}  # the most tokens that the template has added to a pair of each kind
+        while block := [(each, self._bare_texts(each)) for each in islice(examples, _ROWS_AT_ONCE)]:
             encoded = iter(
                 self.template.text.encode_all([text for _, parts in block for part in parts for text in part])
             )
@@ -90,11 +90,24 @@ class PairEncoder(Encoder):
                 bound = _SAFETY * bare + allowance + markup.get(kind, math.inf)
                 if prompt + min(sides) < 2 or bound >= (limit.tokens or math.inf):
                     samples = self.samples(example)
-                    if parts:
-                        markup.setdefault(kind, max(each.pairs[0].length for each in samples) - bare)
+                    if parts and (added := max(each.pairs[0].length for each in samples) - bare) >= 0:
+                        markup[kind] = max(added, markup.get(kind, 0))
                     if not limit.admits(samples):
                         continue
                 yield example.index
+
+    def _bare_texts(self, example: Example) -> list[list[str]]:
+        """Return the texts of the prompt and of each side, or nothing if their tokens do not bound the pair's."""
+        if example.options or any(each.keys() - {"role", "content"} for each in example.messages):
+            return []
+        parts = [
+            [part] if isinstance(part, str) else [text for message in part for text in texts(message)]
+            for part in (example.prompt, *example.completions)
+        ]
+        whole = "".join(text for part in parts for text in part)
+        # A template may drop reasoning, and a control token in a message is escaped into several tokens.
+        is_rewritten = example.messages and ("</think>" in whole or self.template.text.controls_in(whole))
+        return [] if is_rewritten or len(whole) > _LONGEST_COUNTED else parts
 
     def _ids(self, example: Example, completion: Any) -> list[int]:
         eos, end = self.tokenizer.eos_token, []
@@ -118,17 +131,6 @@ class DroppingLimit(LengthLimit):
                 f"All {rows} pairs that were checked are longer than {self.tokens} tokens, and such pairs are left "
                 "out. Raise `max_length` or set it to None."
             )
-
-
-def _bare_texts(example: Example) -> list[list[str]]:
-    """Return the texts of the prompt and of each side, or nothing if the pair is huge or holds more than text."""
-    if example.options or any(each.keys() - {"role", "content"} for each in example.messages):
-        return []
-    parts = [
-        [part] if isinstance(part, str) else [text for message in part for text in texts(message)]
-        for part in (example.prompt, *example.completions)
-    ]
-    return parts if sum(len(text) for part in parts for text in part) <= _LONGEST_COUNTED else []
 
 
 def _margin(example: Example) -> float:

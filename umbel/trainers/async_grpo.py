@@ -154,7 +154,11 @@ class AsyncGRPOConfig(GRPOConfig):
         # TRL's default is True, yet it restores the position in the data. Umbel restores it only under False.
         self.ignore_data_skip = False
         if self.token_budget and self.max_tokens_per_microbatch not in (None, self.token_budget):
-            raise ValueError("`token_budget` and `max_tokens_per_microbatch` are the same option. Remove one.")
+            warnings.warn(
+                f"`token_budget={self.token_budget}` overrides `max_tokens_per_microbatch`, because they are the same "
+                "option. Set only one of them.",
+                stacklevel=2,
+            )
         self.max_tokens_per_microbatch = self.token_budget or self.max_tokens_per_microbatch
         super().__post_init__()
 
