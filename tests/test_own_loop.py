@@ -1,6 +1,7 @@
 """`Learner`, `Rollouts` and `Prompts` train without a Trainer."""
 
 import gc
+import threading
 import weakref
 from concurrent.futures import wait
 from functools import partial
@@ -47,6 +48,9 @@ def test_compute_rewards_does_not_keep_its_samples_alive():
     assert rollouts.compute_rewards(samples).shape == (2, 1)
     first = weakref.ref(samples[0])
     del samples
+    for thread in threading.enumerate():
+        if thread.name == "umbel-reward-waits":  # it holds the batch until it notices that the calls have ended
+            thread.join(10)
     gc.collect()
     assert first() is None
 
