@@ -21,7 +21,7 @@ unexport PYTHONDONTWRITEBYTECODE
 ENGINES := VLLM_HOST_IP=127.0.0.1 GLOO_SOCKET_IFNAME=lo VLLM_NO_USAGE_STATS=1 DO_NOT_TRACK=1 TORCHDYNAMO_DISABLE=1 \
 	.venv-engines/bin/python
 
-.PHONY: demo test test-adapters test-ranks test-oldest test-kernels test-simulated test-cards gpu-report compiler test-engines test-frameworks test-browser test-tutorial test-others chromium lint \
+.PHONY: demo test test-adapters test-ranks test-oldest test-kernels test-simulated test-cards gpu-report compiler test-engines test-frameworks test-browser test-tutorial chromium lint \
 	docs bench bench-gpu bench-backends bench-techniques bench-architectures bench-cpu-kernels bench-rollout \
 	bench-data bench-endpoint bench-signals bench-startup bench-sweep differential comparison
 
@@ -61,10 +61,6 @@ test-browser: .venv/ready
 
 test-tutorial: .venv/ready
 	$(BIN)/pytest -q tests/tutorial $(ARGS)
-
-# These targets run one after another, even if make was started with --jobs.
-test-others:
-	$(MAKE) --jobs 1 --keep-going test-tutorial test-frameworks test-browser test-adapters test-ranks test-kernels test-oldest test-simulated test-cards
 
 # Install the browser that test-browser needs. This works on Debian, as root.
 chromium:
