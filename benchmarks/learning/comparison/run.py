@@ -29,6 +29,7 @@ WEIGHTINGS: dict[str, dict[str, Any]] = {
     "Weighted": WEIGHTED,
     "Leave-one-out": WEIGHTED | {"trainer": LeaveOneOut},
     "Token mean": WEIGHTED | {"importance_weight_level": "token_mean"},
+    "Unclipped": {"epsilon": 1e9},  # This is the control for the authors' setting, which also removes the clip.
     "Unnormalized": UNNORMALIZED,
     "Unnormalized, unclipped": UNNORMALIZED | {"epsilon": 1e9},
 }
