@@ -62,7 +62,7 @@ class GRPOConfig(RolloutConfig):
     importance_weighted_advantages: bool = option(
         False,
         "Whether to recompute a group's baseline as an importance-weighted mean when its completions come from an "
-        "earlier policy. This has not improved learning in any of Umbel's measurements.",
+        "earlier policy. In most of Umbel's measurements, this did not improve learning.",
         needs=Rule(
             lambda config: config.reuses_rollouts or config.max_staleness,
             "samples from an earlier step: raise `generation_batch_size`, `num_iterations` or `max_staleness`",
