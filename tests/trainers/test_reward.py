@@ -244,6 +244,8 @@ def test_the_commands(tmp_path, capsys):
     flags += ["--output_dir", str(tmp_path / "out")]
     main(["data", "--trainer", "reward", *flags])
     assert "«</s>»" in (shown := capsys.readouterr().out) and "margin" not in shown
+    main(["data", "--trainer", "reward", *flags, "--max_length", "18", "--rows", "11"])
+    assert "Left out" in (shown := capsys.readouterr().out) and "truncated" not in shown.lower()
     with pytest.raises(SystemExit, match="0"):
         main(["reward", *flags, "--use_peft", "--dry_run", "--device_memory_gb", "24"])
     assert "Steps: 6," in (shown := capsys.readouterr().out) and "reference" not in shown

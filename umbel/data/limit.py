@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
@@ -32,8 +32,10 @@ class LengthLimit:
 
     Attributes:
         args: A config with `max_length`, or None.
+        outcome: What happens to a longer row, in the words that a summary uses.
     """
 
+    outcome: ClassVar[str] = "truncated"
     args: Any
     context: int | None
     _rows: int = 0

@@ -119,6 +119,8 @@ class PairEncoder(Encoder):
 class DroppingLimit(LengthLimit):
     """A limit that empties a long sample instead of truncating it, because a classifier reads the last token."""
 
+    outcome = "left out"
+
     def apply(self, sample: Sample) -> Sample:
         return sample if self.admits([sample]) else replace(sample.first_tokens(0), extras=sample.extras | {CUT: True})
 

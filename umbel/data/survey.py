@@ -4,6 +4,7 @@ import copy
 import hashlib
 from collections import Counter
 from dataclasses import dataclass, field
+from itertools import compress
 from typing import Any
 
 import numpy as np
@@ -14,7 +15,6 @@ from umbel.data.limit import INCOMPLETE, LengthLimit, RowStatus
 from umbel.types import Sample, joined_keys
 
 _ROWS, _ROWS_WITH_IMAGES = 128, 8  # large enough to be representative, and still quick
-KINDS = ("truncated", "empty", "incomplete", "duplicated")
 
 
 @dataclass
@@ -25,7 +25,7 @@ class Survey:
         limit: The length limit, for a trainer that reads its completions from the rows.
         ignored: For each column that does not reach the model, the number of rows in which it is not empty.
         lengths: The token count of each row's longest sequence, after any truncation.
-        rows: For each of `KINDS`, the indices of the rows of that kind.
+        rows: The indices of the rows that are too long, empty, incomplete and duplicated, under the name of each kind.
         emptied: The number of rows that are empty because they were truncated.
     """
 
@@ -36,12 +36,18 @@ class Survey:
     lengths: list[int] = field(default_factory=list)
     samples: int = 0
     targets: int = 0
-    rows: dict[str, list[int]] = field(default_factory=lambda: {kind: [] for kind in KINDS})
+    rows: dict[str, list[int]] = field(init=False)
     emptied: int = 0
     _seen: set[bytes] = field(default_factory=set)
 
     def __post_init__(self) -> None:
         self.encoder = copy.copy(self.encoder)  # the survey must not change the run's count of truncated prompts
+        self.rows = {kind: [] for kind in (self.outcome, "empty", "incomplete", "duplicated")}
+
+    @property
+    def outcome(self) -> str:
+        """What happens to a row that is too long."""
+        return (self.limit or LengthLimit).outcome
 
     @classmethod
     def of_some(cls, dataset: Any, encoder: Encoder, limit: LengthLimit | None = None) -> "Survey":
@@ -68,8 +74,8 @@ class Survey:
             status.is_incomplete,
             digest.digest() in self._seen,
         )
-        for kind in (kind for kind, flag in zip(KINDS, flags, strict=True) if flag):
-            self.rows[kind].append(index)
+        for rows in compress(self.rows.values(), flags):
+            rows.append(index)
         self._seen.add(digest.digest())
         self.layouts[example.layout] += 1
         self.ignored.update(example.ignored)

@@ -42,7 +42,7 @@ def show_data(config_class: type[BaseConfig], arguments: Sequence[str], shown_ro
         for index, row in tqdm(rows, total=total and min(total, max_rows), leave=False, delay=2, disable=None):
             check_tokens(samples := survey.add(row, index), vocabulary_size(models.policy), None)
             if index < shown_rows:
-                console.print(row_text(index, samples, models.tokenizer), end="")
+                console.print(row_text(index, samples, survey), end="")
         if not survey.lengths:
             raise ValueError("The dataset is empty. Check the file, the split and any filter.")
         print(summary(survey, total))

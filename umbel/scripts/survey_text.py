@@ -16,13 +16,14 @@ from umbel.types import Sample, Sequence
 _LONGEST_RUN, _MAX_SEQUENCES, _BINS, _BAR, _EXAMPLES = 2000, 6, 8, 40, 5
 _MEANINGS = {
     "truncated": "longer than the length limit",
+    "left out": "longer than the length limit",
     "empty": "nothing is left to learn from",
     "incomplete": "the chat template leaves out a part",
     "duplicated": "the same tokens as an earlier row",
 }
 
 
-def row_text(index: int, samples: list[Sample], tokenizer: Any) -> Text:
+def row_text(index: int, samples: list[Sample], survey: Survey) -> Text:
     """Format each sequence of a row, with its targets between « and », and in color if the terminal supports it."""
     text = Text()
     for sample in samples:
@@ -37,10 +38,10 @@ def row_text(index: int, samples: list[Sample], tokenizer: Any) -> Text:
             counts = f"{sequence.length:,} tokens" + f", {int(sequence.loss_mask.sum()):,} targets" * bool(
                 sample.completion.length
             )
-            truncated = "" if sample.completion.finished else ", truncated"
-            text.append(f"Row {index}{names.get(sample.extras.get(LABEL), '')}{part}: {counts}{truncated}\n", "bold")  # type: ignore[arg-type]
+            outcome = "" if sample.completion.finished else f", {survey.outcome}"
+            text.append(f"Row {index}{names.get(sample.extras.get(LABEL), '')}{part}: {counts}{outcome}\n", "bold")  # type: ignore[arg-type]
             text.append("  ")
-            for run, is_target in _runs(sequence, tokenizer):
+            for run, is_target in _runs(sequence, survey.encoder.tokenizer):
                 # The indent keeps a row's text from being mistaken for a heading.
                 shown = visible(shorten(run, _LONGEST_RUN)).replace("\n", "\n  ")
                 text.append(f"«{shown}»" if is_target else shown, "green" if is_target else "")
