@@ -443,11 +443,15 @@ class MicroBatch:
 
 
 def spread(samples: list[Sample], values: list[Any], device: torch.device) -> Tensor:
-    """Stack one scalar or one per-token sequence for each sample into a zero-padded `[samples, tokens]` tensor."""
+    """Stack one scalar or one per-token sequence for each sample into a zero-padded `[samples, tokens]` tensor.
+
+    A value of None becomes NaN.
+    """
     lengths = [sample.completion.length for sample in samples]
     table = np.zeros((len(samples), max(lengths)), dtype=np.float32)
     for row, sample, length, value in zip(table, samples, lengths, values, strict=True):
-        value = value.detach().float().cpu().numpy() if isinstance(value, Tensor) else np.asarray(value)
+        value = value.detach().float().cpu().numpy() if isinstance(value, Tensor) else value
+        value = np.asarray(np.nan if value is None else value)
         if value.shape not in ((), (length,)):
             raise ValueError(
                 f"A completion of row {sample.prompt.index} has {length} tokens but a value of shape "
@@ -459,5 +463,5 @@ def spread(samples: list[Sample], values: list[Any], device: torch.device) -> Te
 
 def spread_over(samples: list[Sample], values: list[Any], fallback: Tensor) -> Tensor:
     """Stack the values as `spread` does, but take those of `fallback` wherever a value is None or NaN."""
-    table = spread(samples, [np.nan if value is None else value for value in values], fallback.device)
+    table = spread(samples, values, fallback.device)
     return torch.where(table.isnan(), fallback, table)

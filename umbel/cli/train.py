@@ -12,6 +12,7 @@ class Command(NamedTuple):
     algorithm: str
     summary: str
     flags: dict[str, str]
+    reads_images: bool = True
 
 
 _REWARDS = {"--reward_funcs REWARD …": "built-in names such as accuracy_reward, file.py:function, or reward models"}
@@ -46,9 +47,9 @@ _SOURCES = {
     "--output_dir FOLDER": "where the model, checkpoints and logs go",
     "--config FILE": "a YAML file of options; flags override it",
 }
+_IMAGES = {"--image_column NAME": "the column of images or their paths, if it is not `image`"}
 _COMMON = {
     "--prompt_column NAME": "the column of prompts, if it is not `prompt`",
-    "--image_column NAME": "the column of images or their paths, if it is not `image`",
     "--as_chat": "put string prompts in the model's chat template",
     "--system_prompt TEXT": "like --as_chat, with this system message first",
     "--eval_dataset_name DATA": "a file or dataset to evaluate on",
@@ -105,6 +106,7 @@ COMMANDS = {
             "--max_length N": "leave out pairs with more tokens than this",
             "--center_rewards_coefficient WEIGHT": "the weight of a penalty that centers the rewards on 0",
         },
+        reads_images=False,
     ),
     "grpo": Command("GRPO", "policy optimization with advantages relative to each prompt's group", _POLICY_GRADIENT),
     "rloo": Command("RLOO", "REINFORCE with a leave-one-out baseline", _POLICY_GRADIENT),
@@ -128,9 +130,7 @@ COMMANDS = {
 def add_commands(commands: Any) -> None:
     for name, command in COMMANDS.items():
         run, summary = partial(_train, command.algorithm), f"{command.algorithm}: {command.summary}"
-        flags = _SOURCES | command.flags | _COMMON
-        if name == "reward":  # a reward model reads only text
-            del flags["--image_column NAME"]
+        flags = _SOURCES | command.flags | (_IMAGES if command.reads_images else {}) | _COMMON
         add_configured_command(commands, name, run, summary=summary, usage="--dataset_name DATA", flags=flags)
 
 

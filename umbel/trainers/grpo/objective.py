@@ -1,10 +1,9 @@
 """Computing one pack's part of a GRPO step's loss from its scores."""
 
-import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from itertools import accumulate, groupby, pairwise
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -80,9 +79,7 @@ class Objective:
         return loss
 
     def _micro_batch(self, samples: list[Sample], entries: list[Entry], scores: Scores) -> MicroBatch:
-        def table(values: list[Any]) -> Tensor:
-            return spread(samples, [math.nan if value is None else value for value in values], scores.mask.device)
-
+        table = partial(spread, samples, device=scores.mask.device)
         mask = scores.mask & table([entry.is_trained for entry in entries]).bool()
         advantages = table([entry.info.held.advantage + entry.shift for entry in entries])
 
