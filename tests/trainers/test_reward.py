@@ -1,6 +1,7 @@
 import dataclasses
 import json
 import random
+import re
 
 import pytest
 import torch
@@ -246,6 +247,7 @@ def test_the_commands(tmp_path, capsys):
     assert "«</s>»" in (shown := capsys.readouterr().out) and "margin" not in shown
     main(["data", "--trainer", "reward", *flags, "--max_length", "18", "--rows", "11"])
     assert "Left out" in (shown := capsys.readouterr().out) and "truncated" not in shown.lower()
+    assert re.search(r"Left out +[1-9]", shown) and re.search(r"Empty +0.0%", shown)
     with pytest.raises(SystemExit, match="0"):
         main(["reward", *flags, "--use_peft", "--dry_run", "--device_memory_gb", "24"])
     assert "Steps: 6," in (shown := capsys.readouterr().out) and "reference" not in shown

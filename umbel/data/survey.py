@@ -68,9 +68,10 @@ class Survey:
         digest = hashlib.blake2b(repr(example.labels).encode(), digest_size=12)
         for sample in samples:
             digest.update(np.concatenate([*map(joined_keys, sample.pairs), sample.mask_array]).tobytes())
+        is_left_out = status.is_truncated and self.outcome != LengthLimit.outcome
         flags = (
             status.is_truncated or encoder.cut > truncated_before,
-            status.is_empty,
+            status.is_empty and not is_left_out,
             status.is_incomplete,
             digest.digest() in self._seen,
         )
