@@ -157,22 +157,58 @@ def test_an_adapter_trains_away_from_its_reference():
         Rollouts(learner, spread_reward)
 
 
-def test_episodes_need_no_trainer():
-    class Twice:
-        def reset(self):
-            self.turns = 0
-            return "go", {}
+class Twice:
+    def reset(self):
+        self.turns = 0
+        return "go", {}
 
-        def step(self, action):
-            self.turns += 1
-            return "again", 0.5, self.turns == 2, False, {}
+    def step(self, action):
+        self.turns += 1
+        return "again", 0.5, self.turns == 2, False, {}
 
+
+def episode_parts(reward=None):
     stops = {"eos_token_id": list(range(150, 230))}
     args = make_config(max_completion_length=200, generation_kwargs=stops)
-    rollouts = Rollouts(Learner(chat_model(), args, chat_tokenizer()), environment_factory=Twice)
-    (group,) = rollouts.sample(Prompts([{"prompt": [{"role": "user", "content": "hi"}]}], rollouts).take(1))
+    rollouts = Rollouts(Learner(chat_model(), args, chat_tokenizer()), reward, environment_factory=Twice)
+    return rollouts, Prompts([{"prompt": [{"role": "user", "content": "hi"}]}], rollouts)
+
+
+def test_episodes_need_no_trainer():
+    rollouts, prompts = episode_parts()
+    (group,) = rollouts.sample(prompts.take(1))
     rollouts.close()
     assert [(len(sample.transcript.turns), sample.reward) for sample in group.samples] == [(2, 1.0)] * 4
+
+
+def test_an_environment_is_reused_once_its_episode_has_been_rewarded_and_not_before():
+    def turns(environments, **_):
+        seen.extend(environments)
+        return [each.turns for each in environments]
+
+    seen, (rollouts, prompts) = [], episode_parts(turns)
+    waiting = rollouts.generate(prompts.take(1))
+    for _ in range(3):
+        rollouts.compute_rewards(rollouts.generate(prompts.take(1)))
+    assert rollouts.compute_rewards(waiting).tolist() == [[2.0, 1.0]]
+    rollouts.close()
+    assert seen[0] is seen[1] is seen[2] is not seen[3]
+
+
+def test_a_hook_can_compute_the_rewards_of_an_episode_twice():
+    class Repeating(GRPOTrainer):
+        def compute_rewards(self, samples):
+            super().compute_rewards(samples)
+            return super().compute_rewards(samples)
+
+    def turns(environments, **_):
+        seen.extend(each.turns for each in environments)
+        return [0.0] * len(environments)
+
+    seen, rows = [], [{"prompt": [{"role": "user", "content": "hi"}]}] * 2
+    args = make_config(max_completion_length=200, generation_kwargs={"eos_token_id": list(range(150, 230))})
+    Repeating(chat_model(), turns, args, rows, processing_class=chat_tokenizer(), environment_factory=Twice).train()
+    assert len(seen) == 2 * args.generation_batch_size
 
 
 def test_a_trainer_reports_each_prompts_rewards_to_its_supply():

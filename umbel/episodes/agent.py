@@ -33,7 +33,7 @@ class Agent(ABC):
         may_need_grammars: Whether a turn may have to follow a grammar.
         gate: The lock that background calls of tools and reward functions must hold.
         thread: The queue of work for the trainer's thread.
-        delivered: The episodes that `release` frees, because the hooks have received them or have skipped them.
+        delivered: The episodes that the hooks have received or skipped, and that have not been released yet.
     """
 
     reward_names: Sequence[str] = ()
@@ -67,9 +67,10 @@ class Agent(ABC):
         """Return the keyword arguments that reward functions receive for these episodes."""
         return {"transcripts": list(transcripts)}
 
-    def release(self) -> None:
-        """Free the resources of the `delivered` episodes, once their rewards have been computed."""
-        self.delivered = []
+    def release(self, transcripts: Sequence[Transcript]) -> None:
+        """Free the resources of these episodes, once their rewards have been computed."""
+        released = set(transcripts)
+        self.delivered = [each for each in self.delivered if each not in released]
 
     def close(self) -> None:  # noqa: B027 - optional
         """Free all resources. The agent must still be able to play episodes afterward."""

@@ -123,17 +123,17 @@ class ToolAgent(Agent):
         environments = {"environments": [each and each.environment.instance for each in held]} if self._pools else {}
         return super().reward_keywords(transcripts) | environments
 
-    def release(self) -> None:
-        """Return the delivered episodes' environments to their pools.
+    def release(self, transcripts: Sequence[Transcript]) -> None:
+        """Return these episodes' environments to their pools.
 
         The environment of an episode that failed or was interrupted is in an unknown state, so it is discarded.
         """
-        for held in filter(None, [self._held.pop(transcript, None) for transcript in self.delivered]):
+        for held in filter(None, [self._held.pop(transcript, None) for transcript in transcripts]):
             if held.has_ended:
                 held.pool.give_back(held.environment)
             else:
                 held.pool.discard(held.environment)
-        super().release()
+        super().release(transcripts)
         self.thread.run_waiting()
 
     def close(self) -> None:

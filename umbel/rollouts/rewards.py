@@ -110,6 +110,7 @@ class RewardFunctions:
                 workers.add(function, f"The reward function {name!r}")
         self.group_judges = [number for number, each in enumerate(self.given) if isinstance(each, GroupJudge)]
         self._judged: dict[Sample, dict[int, KnownReward]] = {}
+        self._holds_environments = False
         self._check_judges()
 
     @property
@@ -142,17 +143,20 @@ class RewardFunctions:
         if indices and self.names:
             table[indices] = self._run([samples[index] for index in indices], metrics, shared)
         self._unrounded.update(zip(samples, table, strict=True))
+        if self._agent and not self._holds_environments:
+            self._agent.release([sample.transcript for sample in samples if sample.transcript])
         return table.float()
 
     @contextmanager
     def holding_environments(self) -> Iterator[None]:
-        """Keep the episodes' environments alive within this block, because reward functions may inspect them."""
+        """Keep the episodes' environments until this block ends, because hooks may compute rewards more than once."""
+        self._holds_environments = True
         try:
             yield
         finally:
-            self.known, self._judged = {}, {}
+            self.known, self._judged, self._holds_environments = {}, {}, False
             if self._agent:
-                self._agent.release()
+                self._agent.release(self._agent.delivered)
 
     def call_one(self, number: int, samples: list[Sample], shared: dict[str, Any]) -> list[KnownReward]:
         """Call one reward function, from any thread. Its metrics are logged at the step that uses these samples."""

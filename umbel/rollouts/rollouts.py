@@ -142,7 +142,7 @@ class Rollouts:
     def generate(self, prompts: list[Prompt]) -> list[Sample]:
         """Return one sample for each prompt on this rank, without rewards.
 
-        The episodes keep their environments until the next call of `sample` or `close`.
+        An episode keeps its environment until `compute_rewards` has scored it, or until `sample` or `close` is called.
         """
         return self.requests.collect(prompts)
 
