@@ -322,6 +322,24 @@ def test_a_long_text_is_tokenized_in_chunks_to_the_same_ids(prefix_space, unit):
     assert 10 < len(start) < len(whole) / 2 and start == whole[: len(start)]
 
 
+@pytest.mark.parametrize("family", ["hermes", "llama"])
+def test_rows_of_mixed_kinds_are_counted_together_as_they_are_tokenized_alone(family):
+    encoder = Encoder(tokenizer := chat_tokenizer(family), Reader("imitation"))
+    counted = [
+        {"text": "the rain"},
+        {"text": "ran " * 20_000},
+        {"messages": [Q, say("assistant", f"the {tokenizer.eos_token} is text")]},
+        {"prompt": "the", "completion": " inner"},
+        {"text": f"rain{tokenizer.eos_token}"},
+        {"messages": [Q, R, S, T]},
+    ]
+    rows = [{"input_ids": [5, 6, 7]}, *counted[:3], {"messages": [Q, R, T]}, *counted[3:]]
+    examples = [encoder.read(row, index) for index, row in enumerate(rows)]
+    assert list(encoder.lengths(examples)) == [
+        encoder.row_samples(row, 0)[0].pairs[-1].length if row in counted else None for row in rows
+    ]
+
+
 @pytest.mark.parametrize("family", ["hermes", "glm"])
 def test_ten_times_the_turns_render_about_ten_times_the_messages(family, monkeypatch):
     tokenizer, counts = chat_tokenizer(family), []

@@ -84,8 +84,8 @@ def test_a_run_keeps_its_date_when_it_resumes_on_another_day(tmp_path, monkeypat
 
 
 def count_encodings(monkeypatch):
-    texts, encode = [], ChatText.encode
-    monkeypatch.setattr(ChatText, "encode", lambda self, text, *more: texts.append(text) or encode(self, text, *more))
+    texts, encode = [], ChatText.encode_all
+    monkeypatch.setattr(ChatText, "encode_all", lambda self, batch: texts.extend(batch) or encode(self, batch))
     return texts
 
 

@@ -4,6 +4,7 @@ import re
 import secrets
 from bisect import bisect_left
 from collections.abc import Iterable, Iterator, Mapping
+from itertools import compress
 from typing import Any
 
 # A marker at which escaped text is split before encoding. It has only letters and digits, which pass through `tojson`,
@@ -104,6 +105,13 @@ class ChatText:
                 break
             ids += self._ids_within_text(chunk)
         return ids
+
+    def encode_each(self, texts: list[str], max_tokens: int | None = None) -> Iterator[list[int]]:
+        """Yield what `encode` returns for each text by itself. The short texts are encoded together, on all cores."""
+        is_short = [len(text) <= _CHUNK and BREAK not in text for text in texts]
+        short = iter(self.encode_all(list(compress(texts, is_short))))
+        for text, is_encoded in zip(texts, is_short, strict=True):
+            yield next(short) if is_encoded else self.encode(text, None, max_tokens)
 
     def known(self, ids: list[int]) -> list[int]:
         """Drop the ids that are outside the tokenizer's vocabulary, which only a padded embedding has."""

@@ -64,9 +64,9 @@ class ChatTokens:
         self._require_images(messages, images, len(ids))
         return ids, images
 
-    def length(self) -> int:
-        """Return the approximate token count of the last sequence of a row without images."""
-        return len(self._encode(self._conversation(self._example.messages).last_text(), None))
+    def last_text(self) -> str:
+        """Return the rendered text of the row's last sequence."""
+        return self._conversation(self._example.messages).last_text()
 
     def sequences(self, completion: list[Message], trains_prompt: bool) -> list[Sequence]:
         """Return one sequence, or more if the template rewrites earlier turns or a later turn has an image."""

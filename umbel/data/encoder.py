@@ -5,7 +5,7 @@ It turns an `Example` into a tokenized prompt, or into samples with loss masks.
 
 import copy
 import warnings
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from itertools import pairwise
 from typing import Any
@@ -174,21 +174,23 @@ class Encoder:
             sample.extras |= extras | ({LABEL: example.labels[position]} if example.labels else {})
         return samples
 
-    def length(self, example: Example) -> int | None:
-        """Return the token count of a prompt and its one completion, or None if only `samples` can determine it.
+    def lengths(self, examples: list[Example]) -> Iterator[int | None]:
+        """Yield the token count of each prompt with its one completion, or None if only `samples` can determine it.
 
         The count is exact for strings. For a conversation it may be off by a token or two, and covers only one
         sequence.
         """
-        if example.tokens or image_blocks(messages := example.messages):
-            return None
-        if not messages:
-            return len(self._string_ids(example, str(example.completions[0]), self.max_tokens)[0])
-        is_plain = len(messages) > 2 - (messages[0]["role"] == "user") and not any(MASKED in each for each in messages)
-        is_plain = is_plain and not any(
-            first["role"] == second["role"] == "assistant" for first, second in pairwise(messages)
-        )
-        return ChatTokens(self.template, example, None, self.max_tokens).length() if is_plain else None
+        encoding, whole_texts = self.template.text, list(map(self._whole_text, examples))
+        encoded = encoding.encode_each([text for text in whole_texts if text], self.max_tokens)
+        for example, text in zip(examples, whole_texts, strict=True):
+            if text and example.messages:
+                yield len(encoding.with_start(next(encoded)) if self.template.uses_processor else next(encoded))
+            elif text:
+                yield len(self._with_end(encoding.with_start(next(encoded)), 0, example.index))
+            elif example.tokens or example.messages:
+                yield None
+            else:
+                yield len(self._string_ids(example, str(example.completions[0]), self.max_tokens)[0])
 
     def row_samples(self, row: Any, index: int) -> list[Sample]:
         return self.samples(self.read(row, index))
@@ -202,6 +204,18 @@ class Encoder:
         """Return the token ids of a plain text, with the tokenizer's BOS token prepended unless it is already there."""
         encoding = self.template.text
         return encoding.with_start(encoding.encode(text, None, max_tokens))
+
+    def _whole_text(self, example: Example) -> str | None:
+        """Return the one text whose tokens give a row's length, or None if the row is not that simple."""
+        if example.tokens or image_blocks(messages := example.messages):
+            return None
+        if not messages:
+            return None if example.prompt else str(example.completions[0])
+        is_plain = len(messages) > 2 - (messages[0]["role"] == "user") and not any(MASKED in each for each in messages)
+        is_plain = is_plain and not any(
+            first["role"] == second["role"] == "assistant" for first, second in pairwise(messages)
+        )
+        return ChatTokens(self.template, example, None, self.max_tokens).last_text() if is_plain else None
 
     def _sequences(
         self, example: Example, completion: Content, spans: ImageSpans
@@ -229,10 +243,14 @@ class Encoder:
             ids = prompt + self.template.text.encode(completion, prompt[-1], max_tokens)
         else:
             prompt, ids = [], self.text_ids(completion, max_tokens)
-        if (end := self.tokenizer.eos_token_id) is not None and ids[len(prompt) :][-1:] != [end]:
+        return self._with_end(ids, len(prompt), example.index), len(prompt)
+
+    def _with_end(self, ids: list[int], start: int, index: int) -> list[int]:
+        """Check a text's ids, and append the EOS token unless the completion at `start` already ends with it."""
+        if (end := self.tokenizer.eos_token_id) is not None and ids[start:][-1:] != [end]:
             ids.append(end)
-        self._refuse_image_token(ids, example.index)
-        return ids, len(prompt)
+        self._refuse_image_token(ids, index)
+        return ids
 
     def _text_prompt(self, example: Example, max_tokens: int | None) -> list[int]:
         if not (ids := self.text_ids(str(example.prompt), max_tokens)):

@@ -29,6 +29,7 @@ from umbel.utils.distributed import Ranks
 
 _Entry = list[tuple[Piece, Sample]]  # each piece, with the sample of its whole row
 _CACHED_TOKENS = 2**28  # the limit for the cache of rows that span several entries, at 5 bytes per token
+_COUNTED_AT_ONCE = 128
 
 
 class Entries:
@@ -72,21 +73,25 @@ class Entries:
     def pack(self, rows: Iterator[NumberedRow]) -> Iterator[_Entry]:
         while block := dict(islice(rows, ROWS_AT_ONCE)):
             samples = {index: self.whole(row, index) for index, row in block.items()}
-            sizes = {index: self.measure(row, index) or self.size(samples[index]) for index, row in block.items()}
+            sizes = dict(zip(block, self.measure(iter(block.items()), samples.__getitem__), strict=True))
             for entry in self.packed(sizes):
                 yield [(piece, samples[piece.row]) for piece in entry]
 
     def whole(self, row: Any, index: int) -> Sample:
         return self.encoder.row_samples(row, index)[0]
 
-    def measure(self, row: Any, index: int) -> int | None:
-        """Return a row's `size` without building its sample, or None if the size cannot be found that way."""
-        example = self.encoder.read(row, index)
-        if example.messages and self.args.packing_strategy == "wrapped":  # splitting needs the exact length
-            return None
-        if (length := self.encoder.length(example)) is None or not 1 < length <= (self.limit.tokens or 0):
-            return None
-        return -length if self.splits else length
+    def measure(self, rows: Iterator[NumberedRow], whole: Callable[[int], Sample]) -> Iterator[int]:
+        """Yield each row's `size`. A row's sample is taken from `whole` only if counting its tokens is not enough."""
+        is_wrapped = self.args.packing_strategy == "wrapped"
+        while examples := [self.encoder.read(row, index) for index, row in islice(rows, _COUNTED_AT_ONCE)]:
+            # Wrapping splits rows, so it needs a conversation's exact length.
+            counted = [each for each in examples if not (is_wrapped and each.messages)]
+            lengths = dict(zip((each.index for each in counted), self.encoder.lengths(counted), strict=True))
+            for example in examples:
+                if 1 < (length := lengths.get(example.index) or 0) <= (self.limit.tokens or 0):
+                    yield -length if self.splits else length
+                else:
+                    yield self.size(whole(example.index))
 
     def size(self, sample: Sample) -> int:
         """Return the number of tokens that a row takes in an entry.
@@ -157,8 +162,8 @@ class _PackedRows:
     @cached_property
     def sizes(self) -> NDArray[np.int32]:
         """The size of each row. Measuring is a collective operation, so all ranks must first read this together."""
-        mine = self._ranks.share(range(len(self._rows)))
-        sizes = np.array(self._ranks.gather(lambda: list(map(self._size, mine))), np.int32)
+        mine = ((row, self._rows[row]) for row in self._ranks.share(range(len(self._rows))))
+        sizes = np.array(self._ranks.gather(lambda: list(self._entries.measure(mine, self._whole))), np.int32)
         sizes.flags.writeable = False
         return sizes
 
@@ -179,9 +184,6 @@ class _PackedRows:
 
     def __getitem__(self, number: int) -> _Entry:
         return [self._with_row(piece) for piece in self._plan[number]]
-
-    def _size(self, row: int) -> int:
-        return self._entries.measure(self._rows[row], row) or self._entries.size(self._whole(row))
 
     def _with_row(self, piece: Piece) -> tuple[Piece, Sample]:
         sample = self._whole(piece.row)
