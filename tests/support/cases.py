@@ -75,7 +75,10 @@ OPTION_CASES = {
     "weighted-unclipped": Case({"importance_weight_clip": None}, WEIGHTED | {"learning_rate": 0.08}),
     "weighted-token-mean": Case({"importance_weight_level": "token_mean"}, WEIGHTED),
     "unnormalized": Case({"importance_weight_estimator": "unnormalized"}, WEIGHTED | SPANNING, **SPARSE),
-    "unnormalized-clip": Case({"importance_weight_clip_max": 1.1}, UNNORMALIZED, rewards=(patchy_reward,)),
+    # Equal rewards with clipped weights have no spread. Scaling by it makes the run diverge and amplifies rounding.
+    "unnormalized-clip": Case(
+        {"importance_weight_clip_max": 1.1}, UNNORMALIZED | {"scale_rewards": "none"}, rewards=(patchy_reward,)
+    ),
     "unnormalized-as-published": Case(
         {"epsilon": 1e9},
         UNNORMALIZED | {"scale_rewards": "none", "gradient_filtering": True, "gradient_filtering_threshold": 0.1},

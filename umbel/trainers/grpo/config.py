@@ -291,7 +291,8 @@ class GRPOConfig(RolloutConfig):
             if self.scale_rewards == "group":
                 warnings.warn(
                     f"{unnormalized} divides by the spread of weight × reward. If all of a stale group's weights are "
-                    "near 0, its advantages are then up to 10,000 times its rewards. Set `scale_rewards='none'`.",
+                    "near 0, or its rewards are equal and all its weights are clipped, its advantages are up to "
+                    "10,000 times its rewards. Set `scale_rewards='none'`.",
                     stacklevel=2,
                 )
         low, high = self.vllm_importance_sampling_clip_min, self.vllm_importance_sampling_clip_max
