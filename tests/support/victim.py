@@ -86,6 +86,8 @@ def in_a_fork(work):
     if not (child := os.fork()):
         status = 1
         try:
+            # After a fork, PyTorch rebuilds its thread pool on first use, which is not thread-safe.
+            torch.set_num_threads(1)
             work()
             status = 0
         except SystemExit as ending:
